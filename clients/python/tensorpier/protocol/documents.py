@@ -1,0 +1,77 @@
+"""The JSON documents that describe a server, its models and its ops. The SDK returns them as they are."""
+
+from typing import Any, NotRequired
+
+# pydantic reads only this TypedDict before Python 3.12.
+from typing_extensions import TypedDict
+
+
+class ErrorBody(TypedDict):
+    error: str
+    odla_status: str
+    odla_code: int
+    infini_status: str
+
+
+class ServerStatus(TypedDict):
+    version: str
+    ready: bool
+    reason: str
+    device: str
+    worker_restarts: int
+    queued: int
+
+
+class TensorMetadata(TypedDict):
+    """A model's input or output. -1 is a free dimension."""
+
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class ModelMetadata(TypedDict):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+class ModelState(TypedDict):
+    """One version of a model. `state` is READY or UNAVAILABLE, and `reason` says why it is unavailable."""
+
+    name: str
+    version: str
+    state: str
+    reason: str
+
+
+class OpTensor(TypedDict):
+    name: str
+    summary: str
+    optional: bool
+
+
+class OpParam(TypedDict):
+    """`offset` is the param's place in the op's C struct; an extra param has none."""
+
+    name: str
+    summary: str
+    type: str
+    required: bool
+    default: NotRequired[Any]
+    minimum: NotRequired[int | float]
+    maximum: NotRequired[int | float]
+    choices: NotRequired[dict[str, int]]
+    offset: NotRequired[int]
+
+
+class OpSchema(TypedDict):
+    name: str
+    number: NotRequired[int]
+    summary: str
+    inputs: list[OpTensor]
+    outputs: list[OpTensor]
+    params: list[OpParam]
+    struct_size: NotRequired[int]

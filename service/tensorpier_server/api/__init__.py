@@ -1,0 +1,1 @@
+"""The HTTP and gRPC doors: they decode, call the core and encode."""

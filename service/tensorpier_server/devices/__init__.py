@@ -1,0 +1,1 @@
+"""The hardware that a worker drives."""

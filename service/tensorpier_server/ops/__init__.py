@@ -1,0 +1,1 @@
+"""Single ops that clients call by name or number."""
