@@ -1,0 +1,1 @@
+"""The arithmetic that ops share. It checks nothing: its callers have."""

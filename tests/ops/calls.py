@@ -1,0 +1,63 @@
+"""Calling ops in tests, with the promises that every op makes checked on every call."""
+
+import warnings
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from tensorpier.protocol.errors import OdlaError
+from tensorpier.protocol.tensors import to_raw
+from tensorpier_server.ops.registry import builtin_ops
+
+OPS = builtin_ops()
+
+
+def run(name, inputs, struct=None, **named):
+    op = OPS.find(name)
+    params = op.parse_params(named, struct)
+    inputs = [_read_only_and_unaligned(np.asarray(array)) for array in inputs]
+    with warnings.catch_warnings(action="error"):
+        most_bytes = op.check(inputs, params)
+        outputs = op.process(inputs, params)
+    assert len(outputs) == len(op.output_names(params))
+    assert [output.dtype for output in outputs] == op.dtype([array.dtype for array in inputs], params)
+    assert sum(len(to_raw(output)) for output in outputs) <= most_bytes
+    for output in outputs:
+        assert isinstance(output, np.ndarray)
+        assert output.flags.c_contiguous
+        assert not any(np.may_share_memory(output, array) for array in inputs)
+    return outputs
+
+
+def reshape(name, shapes, **named):
+    op = OPS.find(name)
+    return op.reshape(shapes, op.parse_params(named))
+
+
+def check(name, inputs, **named):
+    op = OPS.find(name)
+    return op.check([np.asarray(array) for array in inputs], op.parse_params(named))
+
+
+def process(name, inputs, **named):
+    op = OPS.find(name)
+    return op.process([np.asarray(array) for array in inputs], op.parse_params(named))
+
+
+@contextmanager
+def refused(cause, text):
+    with pytest.raises(OdlaError) as refusal:
+        yield
+    assert text in str(refusal.value)
+    assert refusal.value.cause is cause
+
+
+def zeros(*shape):
+    return np.zeros(shape, np.float32)
+
+
+def _read_only_and_unaligned(array):
+    if array.dtype.hasobject:
+        return array
+    return np.ndarray(array.shape, array.dtype, b"\0" + array.tobytes(), offset=1)

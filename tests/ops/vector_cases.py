@@ -1,0 +1,59 @@
+"""The bmcpu test vectors: each case gives its params both by name and as the bytes of the op's C struct."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+VECTORS = Path(__file__).parent / "vectors"
+# The params that are in no struct, and so travel beside its bytes.
+EXTRAS = {"topk": {"num_outputs"}}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class VectorCase:
+    op: str
+    number: int
+    name: str
+    params: dict
+    struct: bytes
+    extras: dict
+    inputs: list
+    outputs: list
+    tolerance: float
+
+    def __repr__(self):
+        return f"{self.op}-{self.name}"
+
+    def check(self, outputs):
+        assert [(got.shape, got.dtype) for got in outputs] == [(due.shape, due.dtype) for due in self.outputs]
+        for got, due in zip(outputs, self.outputs, strict=True):
+            if due.dtype.kind == "f":
+                np.testing.assert_allclose(got, due, rtol=self.tolerance, atol=self.tolerance)
+            else:
+                np.testing.assert_array_equal(got, due)
+
+
+def load_cases():
+    return [case for path in sorted(VECTORS.glob("*.json")) for case in _cases_in(path)]
+
+
+def _cases_in(path):
+    listing = json.loads(path.read_text())
+    extras = EXTRAS.get(listing["op"], ())
+    with np.load(path.with_suffix(".npz")) as arrays:
+        return [
+            VectorCase(
+                op=listing["op"],
+                number=listing["op_type"],
+                name=case["name"],
+                params=case["params"],
+                struct=bytes.fromhex(case["param_hex"]),
+                extras={name: value for name, value in case["params"].items() if name in extras},
+                inputs=[arrays[key] for key in case["inputs"]],
+                outputs=[arrays[key] for key in case["outputs"]],
+                tolerance=case["tol"],
+            )
+            for case in listing["cases"]
+        ]
