@@ -1,10 +1,13 @@
 """Calling ops in tests, with the promises that every op makes checked on every call."""
 
+import tracemalloc
 import warnings
 from contextlib import contextmanager
 
 import numpy as np
+import onnxruntime
 import pytest
+from onnx import helper
 
 from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.tensors import to_raw
@@ -53,8 +56,38 @@ def refused(cause, text):
     assert refusal.value.cause is cause
 
 
+@contextmanager
+def memory_under(megabytes):
+    tracemalloc.start()
+    try:
+        yield
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < megabytes << 20
+
+
+def onnxruntime_node(op_type, inputs, output_type, **attributes):
+    """The one output of a single ONNX node, from an implementation that shares nothing with ours."""
+    feeds = {f"input{position}": np.asarray(array) for position, array in enumerate(inputs)}
+    graph = helper.make_graph(
+        [helper.make_node(op_type, list(feeds), ["output"], **attributes)],
+        op_type,
+        [_value_info(name, array.dtype) for name, array in feeds.items()],
+        [_value_info("output", np.dtype(output_type))],
+    )
+    model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)[0]
+
+
 def zeros(*shape):
     return np.zeros(shape, np.float32)
+
+
+def _value_info(name, dtype):
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
 
 
 def _read_only_and_unaligned(array):
