@@ -121,7 +121,7 @@ def test_any_region_of_a_plane_of_ones_averages_from_zero_to_one(corners, scale,
 
 @pytest.mark.parametrize(
     ("plane", "grid", "reach"),
-    [((1, 20000), (20000, 1), 1), ((20000, 1), (1, 20000), 1), ((20000, 1), (1000, 1), 1000)],
+    [((1, 20000), (20000, 1), 1), ((20000, 1), (1, 20000), 1), ((20000, 1), (20000, 1), 20000)],
 )
 def test_lopsided_planes_and_grids_need_little_memory(plane, grid, reach):
     with memory_under(40):

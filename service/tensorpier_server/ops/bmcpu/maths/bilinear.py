@@ -4,7 +4,7 @@ A bin's samples are an arithmetic progression, so those between two pixels are c
 listed: the cost follows the pixels that a bin covers, whatever the number of samples.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -42,12 +42,20 @@ class Bins:
         start, size, samples = np.where(sampled, start, -2), np.where(sampled, size, 0), np.where(sampled, samples, 1)
         return cls(start, size, samples.astype(np.float64), count, pixels)
 
+    def __getitem__(self, regions: slice) -> Self:
+        return replace(self, start=self.start[regions], size=self.size[regions], samples=self.samples[regions])
+
+    def near_plane(self) -> range:
+        """The bins that may have a sample on the plane, with a margin for rounding. All others read as zero."""
+        crossings = np.nan_to_num((np.array([[-2], [self.pixels + 1]]) - self.start) / self.size)
+        return range(max(int(crossings.min()) - 2, 0), min(int(crossings.max()) + 3, self.count))
+
     def most_taps(self) -> int:
         return min(self.pixels, int(np.abs(self.size).max()) + 3)
 
-    def taps(self, regions: slice, bins: range) -> list[Taps | None]:
-        """The taps of these bins for each of these regions, or None where no sample falls on the plane."""
-        start, size, samples = (array[regions, None, None] for array in (self.start, self.size, self.samples))
+    def taps(self, bins: range) -> list[Taps | None]:
+        """The taps of these bins for each region, or None where no sample falls on the plane."""
+        start, size, samples = (array[:, None, None] for array in (self.start, self.size, self.samples))
         progression = _Progression(
             start + np.arange(bins.start, bins.stop, dtype=np.float32)[:, None] * size, size, samples
         )

@@ -1,7 +1,6 @@
 """ROI align. Bilinear sampling is separable, so a region is reduced along one axis and then along the other."""
 
 from collections.abc import Iterator
-from itertools import product
 
 import numpy as np
 
@@ -20,27 +19,30 @@ def roi_align(data: Array, images: Array, rows: Bins, columns: Bins) -> Array:
     # With channels last, every tap is one contiguous run.
     planes = np.ascontiguousarray(np.moveaxis(data, 1, -1), np.float32)
     cells = np.moveaxis(pooled, 1, -1)
-    for regions, row_bins, column_bins in _passes(len(images), rows, columns):
-        all_taps = rows.taps(regions, row_bins), columns.taps(regions, column_bins)
-        for region_cells, image, down, across in zip(cells[regions], images[regions], *all_taps, strict=True):
-            if down and across:
-                region_cells[down.bins, across.bins] = _pool(planes[image, down.window, across.window], down, across)
+    most_taps = max(min(bins.count, _MOST_BINS_PER_PASS) * bins.most_taps() for bins in (rows, columns))
+    regions_per_pass = max(1, _TAPS_PER_PASS // most_taps)
+    for first in range(0, len(images), regions_per_pass):
+        some = slice(first, first + regions_per_pass)
+        _pool_regions(planes, images[some], rows[some], columns[some], cells[some])
     return pooled
 
 
-def _passes(region_count: int, rows: Bins, columns: Bins) -> Iterator[tuple[slice, range, range]]:
-    """Runs of regions, row bins and column bins whose taps are few enough to hold at once."""
-    (row_runs, row_taps), (column_runs, column_taps) = _bin_runs(rows), _bin_runs(columns)
-    step = max(1, _TAPS_PER_PASS // max(row_taps, column_taps))
-    for first, row_bins, column_bins in product(range(0, region_count, step), row_runs, column_runs):
-        yield slice(first, first + step), row_bins, column_bins
+def _pool_regions(planes: Array, images: Array, rows: Bins, columns: Bins, cells: Array) -> None:
+    for row_taps in _taps_in_passes(rows):
+        for column_taps in _taps_in_passes(columns):
+            for out, image, down, across in zip(cells, images, row_taps, column_taps, strict=True):
+                if down and across:
+                    out[down.bins, across.bins] = _pool(planes[image, down.window, across.window], down, across)
 
 
-def _bin_runs(bins: Bins) -> tuple[list[range], int]:
-    """The bins in runs, and the most taps that one region has in a run."""
-    taps = bins.most_taps()
-    step = max(1, min(bins.count, _MOST_BINS_PER_PASS, _TAPS_PER_PASS // taps))
-    return [range(first, min(first + step, bins.count)) for first in range(0, bins.count, step)], step * taps
+def _taps_in_passes(bins: Bins) -> Iterator[list[Taps | None]]:
+    near, step = bins.near_plane(), _bins_per_pass(bins)
+    for first in range(0, len(near), step):
+        yield bins.taps(near[first : first + step])
+
+
+def _bins_per_pass(bins: Bins) -> int:
+    return max(1, min(bins.count, _MOST_BINS_PER_PASS, _TAPS_PER_PASS // (len(bins.start) * bins.most_taps())))
 
 
 def _pool(window: Array, down: Taps, across: Taps) -> Array:
