@@ -1,0 +1,128 @@
+"""Reads an ONNX file without its weights.
+
+Parsing a whole model holds the GIL for as long as it takes to copy every weight, which stalls inference in the same
+process. Here the weights are cut out of the encoded message first, so their pages are never touched.
+"""
+
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, cast
+
+import onnx
+from google.protobuf.descriptor import Descriptor
+from google.protobuf.message import DecodeError, Message
+
+LARGEST_KEPT_TENSOR = 4096
+_DEEPEST_NESTING = 100  # protobuf's own limit
+
+_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+
+_TENSOR_DATA = {
+    onnx.TensorProto.DESCRIPTOR.fields_by_name[f"{kind}_data"].number
+    for kind in ("raw", "float", "double", "int32", "int64", "uint64", "string")
+}
+_ATTRIBUTE_LISTS = {
+    onnx.AttributeProto.DESCRIPTOR.fields_by_name[name].number for name in ("floats", "ints", "strings")
+}
+
+
+class _Field(NamedTuple):
+    number: int
+    start: int
+    body: int
+    end: int
+
+
+def read_outline(path: Path) -> onnx.ModelProto:
+    """The model at `path`, where large tensors keep their name, type and dims but no data.
+
+    Raises ValueError if the file is not a protobuf message.
+    """
+    kind = cast(Descriptor, onnx.ModelProto.DESCRIPTOR)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        outline = _without_weights(data, 0, len(data), kind, depth=0)
+    try:
+        return onnx.ModelProto.FromString(outline)
+    except DecodeError as error:
+        raise ValueError(f"not an ONNX model: {error}") from error
+
+
+def external_files(model: onnx.ModelProto) -> list[str]:
+    """The distinct locations of external data that any tensor in the model names."""
+    locations = (entry.value for tensor in _tensors(model) for entry in tensor.external_data if entry.key == "location")
+    # protobuf hands over a string that is not UTF-8 as bytes.
+    return list(dict.fromkeys(map(os.fsdecode, locations)))
+
+
+def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    if isinstance(message, onnx.TensorProto):
+        yield message
+    elif not isinstance(message, onnx.ValueInfoProto):
+        for field, content in message.ListFields():
+            if field.message_type is not None:
+                for child in [content] if isinstance(content, Message) else content:
+                    yield from _tensors(child)
+
+
+def _without_weights(data: mmap.mmap, start: int, end: int, kind: Descriptor, depth: int) -> bytes:
+    if depth > _DEEPEST_NESTING:
+        raise ValueError("not an ONNX model: messages nest too deeply")
+    kept = bytearray()
+    uncopied = start
+    for field in _fields(data, start, end):
+        if kind is onnx.AttributeProto.DESCRIPTOR and field.number in _ATTRIBUTE_LISTS:
+            break  # A list holds no tensor, and a tree ensemble's can have millions of entries.
+        if kind is onnx.TensorProto.DESCRIPTOR and field.number in _TENSOR_DATA:
+            replacement = b""
+        elif field.end - field.body > LARGEST_KEPT_TENSOR and (child := _message_kind(kind, field.number)):
+            body = _without_weights(data, field.body, field.end, child, depth + 1)
+            replacement = _encode_varint(field.number << 3 | _DELIMITED) + _encode_varint(len(body)) + body
+        else:
+            continue
+        kept += data[uncopied : field.start] + replacement
+        uncopied = field.end
+    return bytes(kept) + data[uncopied:end]
+
+
+def _message_kind(parent: Descriptor, number: int) -> Descriptor | None:
+    field = parent.fields_by_number.get(number)
+    return field.message_type if field else None
+
+
+def _fields(data: mmap.mmap, position: int, end: int) -> Iterator[_Field]:
+    while position < end:
+        tag, body = _read_varint(data, position, end)
+        wire_type = tag & 7
+        if wire_type == _DELIMITED:
+            length, body = _read_varint(data, body, end)
+        elif wire_type == _VARINT:
+            length = _read_varint(data, body, end)[1] - body
+        elif wire_type in (_FIXED32, _FIXED64):
+            length = 4 if wire_type == _FIXED32 else 8
+        else:
+            raise ValueError(f"not an ONNX model: wire type {wire_type} at byte {position}")
+        if tag >> 3 == 0 or body + length > end:
+            raise ValueError(f"not an ONNX model: broken field at byte {position}")
+        yield _Field(tag >> 3, position, body, body + length)
+        position = body + length
+
+
+def _read_varint(data: mmap.mmap, start: int, end: int) -> tuple[int, int]:
+    """The number at `start`, and the position after it."""
+    number = 0
+    for index, byte in enumerate(data[start : min(start + 10, end)]):
+        number |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return number, start + index + 1
+    raise ValueError(f"not an ONNX model: broken number at byte {start}")
+
+
+def _encode_varint(number: int) -> bytes:
+    encoded = bytearray()
+    while number >= 0x80:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    encoded.append(number)
+    return bytes(encoded)
