@@ -1,1 +1,30 @@
 """The Python SDK for a tensorpier server."""
+
+from tensorpier._async_client import AsyncClient
+from tensorpier._client import Client
+from tensorpier._version import __version__
+from tensorpier.protocol.element_types import ElementType
+from tensorpier.protocol.errors import (
+    DeadlineError,
+    InvalidRequestError,
+    NotFoundError,
+    OdlaError,
+    TooLargeError,
+    UnavailableError,
+)
+from tensorpier.protocol.statuses import InfiniStatus, OdlaStatus
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "DeadlineError",
+    "ElementType",
+    "InfiniStatus",
+    "InvalidRequestError",
+    "NotFoundError",
+    "OdlaError",
+    "OdlaStatus",
+    "TooLargeError",
+    "UnavailableError",
+    "__version__",
+]

@@ -20,6 +20,9 @@ MAX_ELEMENTS = 1 << 48
 # Each string becomes a Python object, which costs far more than its four bytes on the wire.
 MAX_STRINGS = 1 << 20
 
+# A protobuf message holds less than 2 GiB, names and shapes included.
+MAX_GRPC_TENSOR_BYTES = 2**31 - 2**20
+
 _LENGTH = struct.Struct("<I")
 
 

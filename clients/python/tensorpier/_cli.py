@@ -1,0 +1,183 @@
+"""The `tensorpier` command."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tensorpier import Client, OdlaError, _requests
+from tensorpier._array_files import read_arrays, show_arrays, write_arrays
+from tensorpier._connect import DEFAULT_TIMEOUT, DEFAULT_URL
+from tensorpier.protocol.documents import OpSchema, TensorMetadata
+from tensorpier.protocol.errors import Cause
+
+app = typer.Typer(help="Call a tensorpier server.", no_args_is_help=True, add_completion=False)
+
+Url = Annotated[
+    str, typer.Option("--url", "-u", envvar="TENSORPIER_URL", help="grpc://, grpcs://, http:// or https://")
+]
+Key = Annotated[str | None, typer.Option(envvar="TENSORPIER_KEY", help="Sent as a bearer token.")]
+Timeout = Annotated[float, typer.Option(help="In seconds.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Output = Annotated[Path | None, typer.Option("--output", "-o", help="Save to this .npz (or .npy, for one result).")]
+
+
+@app.command()
+def status(url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False) -> None:
+    """Show whether the server is ready, and its device. Exits with 1 unless it is ready."""
+    with Client(url, key, retries=0) as pier:
+        found = pier.status()
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        print(
+            f"tensorpier {found['version']} at {url} is", "ready" if found["ready"] else f"not ready: {found['reason']}"
+        )
+        print(f"device {found['device']}, {found['queued']} queued, {found['worker_restarts']} worker restarts")
+    raise typer.Exit(0 if found["ready"] else 1)
+
+
+@app.command()
+def models(url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False) -> None:
+    """List the models, with their inputs and outputs."""
+    with Client(url, key, retries=0) as pier:
+        states = pier.models()
+        if as_json:
+            print(json.dumps(states, indent=2))
+            return
+        rows = []
+        for state in states:
+            details = state["reason"]
+            if state["state"] == "READY":
+                metadata = pier.model_metadata(state["name"], version=state["version"])
+                details = "\n".join([*_tensors("in ", metadata["inputs"]), *_tensors("out", metadata["outputs"])])
+            rows.append([state["name"], state["version"], state["state"], details])
+    _print_table(["model", "version", "state", "details"], rows)
+
+
+@app.command()
+def ops(
+    name: Annotated[str | None, typer.Argument(help="Describe this op in full.")] = None,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the ops, or describe one."""
+    with Client(url, key, retries=0) as pier:
+        schemas = pier.ops()
+    chosen = None if name is None else _find_op(schemas, name)
+    if as_json:
+        print(json.dumps(chosen or schemas, indent=2))
+    elif chosen is None:
+        _print_table(["op", "number", "summary"], [[op["name"], op.get("number", ""), op["summary"]] for op in schemas])
+    else:
+        rows = [
+            [role, tensor["name"], "optional" if tensor["optional"] else "", tensor["summary"]]
+            for role, tensors in (("input", chosen["inputs"]), ("output", chosen["outputs"]))
+            for tensor in tensors
+        ]
+        for param in chosen["params"]:
+            default = "required" if param["required"] else f"= {json.dumps(param.get('default'))}"
+            rows.append(["param", param["name"], f"{param['type']} {default}", param["summary"]])
+        print(f"{chosen['name']}: {chosen['summary']}")
+        _print_table(["", "name", "type", "meaning"], rows)
+
+
+@app.command()
+def infer(
+    model: str,
+    files: Annotated[list[str], typer.Argument(help="FILE.npz, NAME=FILE.npy, or .npy files in the model's order.")],
+    output: Output = None,
+    version: Annotated[str | None, typer.Option(help="The highest by default.")] = None,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Run a model on arrays from files."""
+    arrays = read_arrays(files)
+    with Client(url, key, timeout=timeout) as pier:
+        names = [spec["name"] for spec in pier.model_metadata(model, version=version)["inputs"]]
+        inputs = {name: array for name, array in arrays if name is not None}
+        unnamed = [array for name, array in arrays if name is None]
+        free = [name for name in names if name not in inputs]
+        if len(unnamed) > len(free) or len(inputs) + len(unnamed) < len(arrays):
+            raise ValueError(f"{len(arrays)} arrays were given, but the model takes one each for {', '.join(names)}")
+        results = pier.infer(model, inputs | dict(zip(free, unnamed, strict=False)), version=version)
+    _deliver(results, output)
+
+
+@app.command("run-op")
+def run_op(
+    op: Annotated[str, typer.Argument(help="A name or a number.")],
+    files: Annotated[list[str], typer.Argument(help=".npy or .npz files, in the op's order unless arrays are named.")],
+    param: Annotated[list[str] | None, typer.Option("--param", "-p", help="NAME=VALUE; may be repeated.")] = None,
+    output: Output = None,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Run an op on arrays from files."""
+    arrays = read_arrays(files)
+    params = dict(map(_parse_param, param or []))
+    with Client(url, key, timeout=timeout) as pier:
+        order = [tensor["name"] for tensor in _find_op(pier.ops(), op)["inputs"]]
+        given = [name for name, _ in arrays]
+        if set(given) == set(order[: len(arrays)]):
+            arrays.sort(key=lambda named: order.index(named[0] or ""))
+        elif any(name in order and order.index(name) != position for position, name in enumerate(given)):
+            raise ValueError(f"the op's inputs are {', '.join(order)}; only the last may be left out")
+        # Client.run_op leaves out the names of the outputs, which a file needs.
+        call = _requests.run_op(pier._dialect, op, [array for _, array in arrays], params, None, 0)
+        results = pier._call(call, timeout)
+    _deliver(results, output)
+
+
+def _find_op(schemas: Sequence[OpSchema], name: str) -> OpSchema:
+    for schema in schemas:
+        if name.lower() in (schema["name"], str(schema.get("number"))):
+            return schema
+    raise Cause.UNKNOWN_OP.error(f"unknown op {name!r}; `tensorpier ops` lists them")
+
+
+def _parse_param(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError(f"param {text!r} is not of the form NAME=VALUE")
+    try:
+        return name.strip(), json.loads(value.lower())
+    except ValueError:
+        return name.strip(), value
+
+
+def _deliver(results: dict[str, Any], output: Path | None) -> None:
+    if output is not None:
+        write_arrays(output, results)
+    print(show_arrays(results, with_values=output is None))
+
+
+def _tensors(role: str, specs: Iterable[TensorMetadata]) -> list[str]:
+    return [f"{role} {spec['name']} {spec['datatype']} {spec['shape']}" for spec in specs]
+
+
+def _print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for column in columns:
+        table.add_column(column, overflow="fold", no_wrap=column != columns[-1])
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))  # Text, so that a name is never read as markup
+    Console().print(table)
+
+
+def main() -> None:
+    try:
+        app()
+    except OdlaError as error:
+        sys.exit(f"tensorpier: {error.status.wire_name}: {error}")
+    except (ValueError, OSError) as error:
+        sys.exit(f"tensorpier: {error}")

@@ -1,0 +1,22 @@
+"""The gRPC messages, in a descriptor pool of their own.
+
+tritonclient and kserve each claim the package `inference` in protobuf's default pool, and would clash with ours.
+"""
+
+from importlib import resources
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+POOL = descriptor_pool.DescriptorPool()
+
+_compiled = resources.files(__package__).joinpath("descriptors.binpb").read_bytes()
+for _file in descriptor_pb2.FileDescriptorSet.FromString(_compiled).file:
+    POOL.Add(_file)
+
+
+def module_contents(file_name: str) -> dict[str, Any]:
+    """What a generated module would hold for this file: its descriptor and its message classes."""
+    file = POOL.FindFileByName(file_name)
+    classes = {name: message_factory.GetMessageClass(message) for name, message in file.message_types_by_name.items()}
+    return {"DESCRIPTOR": file, **classes}
