@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: serve test install lint bench proto constraints
+
+# Pass server flags with ARGS, as in: make serve ARGS="--models my-models"
+serve: .venv/.server
+	@exec $(BIN)/tensorpier-server --example $(ARGS)
+
+test: .venv/.tests
+	$(BIN)/pytest $(ARGS)
+
+install: .venv/.tests
+
+lint: .venv/.tests
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.tests .venv-triton/.installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+proto: .venv/.tests
+	$(BIN)/python proto/generate.py
+
+# Records the versions that are installed now.
+constraints: .venv/.tests
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.server: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing the server into .venv ..."
+	@$(PIP) --editable .
+	@touch $@
+
+.venv/.tests: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing the server and the test tools into .venv ..."
+	@$(PIP) --editable '.[test]'
+	@touch $@ .venv/.server
+
+.venv-triton/.installed: benchmarks/triton-requirements.txt
+	$(PYTHON) -m venv .venv-triton
+	.venv-triton/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	@touch $@

@@ -1,0 +1,3 @@
+from tensorpier_server.cli import main
+
+main()

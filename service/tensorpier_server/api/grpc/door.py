@@ -1,0 +1,65 @@
+"""Opens and closes the gRPC port."""
+
+from typing import Any
+
+import grpc
+
+from tensorpier.protocol.errors import Cause, quoted
+from tensorpier_server.api import rules
+from tensorpier_server.api.grpc import accelerator_service, inference_service
+from tensorpier_server.api.grpc.calls import Context, fail, unary_handlers
+from tensorpier_server.api.grpc.standard_services import standard_handlers
+from tensorpier_server.core import Core
+from tensorpier_server.settings import SettingsError
+
+# gRPC refuses a message over its own limit without our status, so that limit sits a little above ours.
+_HEADROOM = 64 * 1024 * 1024
+_LARGEST_MESSAGE = 2**31 - 1
+
+
+class _Router(grpc.GenericRpcHandler):
+    def __init__(self, handlers: dict[str, Any]) -> None:
+        self._handlers = handlers
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        method = handler_call_details.method
+        if method in self._handlers:
+            return self._handlers[method]
+
+        async def refuse(requests: object, context: Context) -> None:
+            await fail(context, Cause.NOT_OFFERED.error(f"the method {quoted(method)} is not offered"))
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+class GrpcDoor:
+    def __init__(self, core: Core) -> None:
+        host, port, limit = core.settings.host, core.settings.grpc_port, core.settings.max_request
+        inference, accelerator = inference_service.SERVICE, accelerator_service.SERVICE
+        handlers = {
+            **unary_handlers(inference, inference_service.InferenceService(core).methods(), limit),
+            **unary_handlers(accelerator, accelerator_service.AcceleratorService(core).methods(), limit),
+            **standard_handlers(core, [inference, accelerator]),
+        }
+        self._server = grpc.aio.server(
+            handlers=[_Router(handlers)],
+            options=[
+                ("grpc.max_receive_message_length", min(limit + _HEADROOM, _LARGEST_MESSAGE)),
+                ("grpc.max_send_message_length", _LARGEST_MESSAGE),
+                ("grpc.so_reuseport", 0),  # or a second server would silently take half of the calls
+                # A burst must reach the fair queue, which refuses with a reason; gRPC would just cancel it.
+                ("grpc.server.max_pending_requests", 1 << 20),
+                ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
+            ],
+        )
+        try:
+            self.address = rules.join_address(host, self._server.add_insecure_port(rules.join_address(host, port)))
+        except RuntimeError:
+            raise SettingsError(f"cannot listen for gRPC on {host} port {port} (grpc_port); is it in use?") from None
+
+    async def open(self) -> None:
+        await self._server.start()
+
+    async def close(self, seconds: float) -> None:
+        """Stop listening, and give replies that are still being written this long."""
+        await self._server.stop(seconds)

@@ -1,0 +1,120 @@
+"""Tensors in gRPC messages."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorpier.protocol import accelerator_pb, inference_pb, tensors
+from tensorpier.protocol.element_types import ElementType
+from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.tensors import MAX_GRPC_TENSOR_BYTES, Array
+from tensorpier_server.api import rules
+from tensorpier_server.api.numbers import CHUNK_VALUES, narrow
+from tensorpier_server.targets import Tensors, size_of
+
+_CONTENTS_FIELDS = {
+    ElementType.BOOL: "bool_contents",
+    ElementType.INT8: "int_contents",
+    ElementType.INT16: "int_contents",
+    ElementType.INT32: "int_contents",
+    ElementType.INT64: "int64_contents",
+    ElementType.UINT8: "uint_contents",
+    ElementType.UINT16: "uint_contents",
+    ElementType.UINT32: "uint_contents",
+    ElementType.UINT64: "uint64_contents",
+    ElementType.FP32: "fp32_contents",
+    ElementType.FP64: "fp64_contents",
+    ElementType.BYTES: "bytes_contents",
+}
+
+
+async def decode_open(request: inference_pb.ModelInferRequest) -> list[tuple[str, Array]]:
+    raw = request.raw_input_contents
+    inputs = []
+    for position, tensor in enumerate(request.inputs):
+        name, shape = tensor.name, tensor.shape[:]
+        label = rules.input_label(name, position)
+        element = rules.input_type(label, tensor.datatype, open_protocol=True)
+        rules.refuse_extensions(label, "shared_memory_region" in tensor.parameters)
+        if not raw:
+            heavy = tensors.element_count(label, shape) > CHUNK_VALUES
+            array = await rules.off_loop_if(heavy, _from_contents, label, element, shape, tensor.contents)
+        elif len(raw) != len(request.inputs) or (tensor.HasField("contents") and tensor.contents.ListFields()):
+            raise Cause.BAD_REQUEST.error(
+                f"{len(request.inputs)} inputs came with {len(raw)} raw_input_contents; "
+                "give one raw entry for each input, or contents in each, but not both"
+            )
+        else:
+            array = await _from_raw(label, element, shape, raw[position])
+        inputs.append((name, array))
+    return inputs
+
+
+async def decode(given: Iterable[accelerator_pb.Tensor]) -> list[tuple[str, Array]]:
+    inputs = []
+    for position, tensor in enumerate(given):
+        label = rules.input_label(tensor.name, position)
+        element = rules.input_type(label, tensor.datatype, open_protocol=False)
+        inputs.append((tensor.name, await _from_raw(label, element, tensor.shape[:], tensor.data)))
+    return inputs
+
+
+async def encode_open(response: inference_pb.ModelInferResponse, outputs: Tensors) -> None:
+    _check_size(outputs)
+    for name, array in outputs.items():
+        element = rules.output_type(name, array, open_protocol=True)
+        response.outputs.add(name=name, datatype=element.name, shape=array.shape)
+        response.raw_output_contents.append(await _to_raw(array))
+
+
+async def encode(outputs: Tensors) -> accelerator_pb.TensorsResponse:
+    _check_size(outputs)
+    response = accelerator_pb.TensorsResponse()
+    for name, array in outputs.items():
+        datatype = ElementType.of(array.dtype).name
+        response.outputs.add(name=name, datatype=datatype, shape=array.shape, data=await _to_raw(array))
+    return response
+
+
+def _check_size(outputs: Tensors) -> None:
+    if (size := size_of(outputs)) > MAX_GRPC_TENSOR_BYTES:
+        raise Cause.TOO_LARGE.error(
+            f"the result is {size} bytes, over gRPC's limit of {MAX_GRPC_TENSOR_BYTES}; use HTTP"
+        )
+
+
+async def _from_raw(label: str, element: ElementType, shape: Sequence[int], raw: bytes) -> Array:
+    heavy = element is ElementType.BYTES and len(raw) > rules.LOOP_BYTES
+    return await rules.off_loop_if(heavy, tensors.from_raw, label, element, shape, raw)
+
+
+async def _to_raw(array: Array) -> bytes:
+    if not array.dtype.hasobject:
+        return array.tobytes()
+    return bytes(await rules.off_loop_if(array.nbytes > rules.LOOP_BYTES, tensors.to_raw, array))
+
+
+def _from_contents(
+    label: str, element: ElementType, shape: Sequence[int], contents: inference_pb.InferTensorContents
+) -> Array:
+    count = tensors.element_count(label, shape)
+    field = _CONTENTS_FIELDS.get(element)
+    filled = [descriptor.name for descriptor, _ in contents.ListFields()]
+    if field is None and (count or filled):
+        raise Cause.BAD_REQUEST.error(
+            f"{label} is {element.name}, which has no contents field; send it as raw data in raw_input_contents"
+        )
+    if filled not in ([], [field]):
+        raise Cause.BAD_REQUEST.error(f"{label} is {element.name}, which goes in {field}, but {', '.join(filled)} came")
+    values: Any = getattr(contents, field) if field else []
+    if element is ElementType.BYTES:
+        return tensors.string_tensor(label, shape, values)
+    if len(values) != count:
+        raise Cause.BAD_SHAPE.error(
+            f"{label} has shape {list(shape)}, which needs {count} values, but {len(values)} came"
+        )
+    array = np.empty(count, element.dtype)
+    for start in range(0, count, CHUNK_VALUES):
+        array[start : start + CHUNK_VALUES] = narrow(label, element, values[start : start + CHUNK_VALUES])
+    return array.reshape(shape)

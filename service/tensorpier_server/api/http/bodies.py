@@ -1,0 +1,132 @@
+"""The JSON bodies of the routes that carry tensors. They decode requests, encode replies and fill the OpenAPI page."""
+
+import codecs
+import re
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from tensorpier.protocol.errors import Cause
+
+_Body = TypeVar("_Body")
+_Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+_Data = Annotated[
+    Raw, Meta(description='Flat or nested. Floats that are not finite are "NaN", "Infinity", "-Infinity".')
+]
+
+# tritonclient writes bare NaN and Infinity, which JSON lacks. Strings are matched too, to step over them.
+_STRING_OR_NOT_FINITE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|(-?Infinity|NaN)', re.DOTALL)
+
+
+class InputParameters(Struct):
+    binary_data_size: _Count | None = None
+    shared_memory_region: str | None = None
+
+
+class Input(Struct):
+    """Give `data`, or `parameters.binary_data_size` and the bytes after the JSON. An op's inputs need no name."""
+
+    datatype: str
+    shape: list[int]
+    name: str = ""
+    data: _Data = Raw()
+    parameters: InputParameters | None = None
+
+
+class OutputParameters(Struct):
+    binary_data: bool | None = None
+    classification: int | None = None
+    shared_memory_region: str | None = None
+
+
+class RequestedOutput(Struct):
+    name: str
+    parameters: OutputParameters | None = None
+
+
+class Parameters(Struct):
+    """`timeout` is in microseconds. `priority` orders a client's own requests: 1 is the most urgent."""
+
+    timeout: _Count = 0
+    priority: int = 0
+    binary_data_output: bool = False
+    sequence_id: int | str = 0
+    sequence_start: bool = False
+    sequence_end: bool = False
+
+
+class InferRequest(Struct):
+    """Without `outputs`, all of them come back."""
+
+    inputs: list[Input]
+    id: str | int | None = None
+    outputs: list[RequestedOutput] | None = None
+    parameters: Parameters | None = None
+
+
+class OpParams(Struct, kw_only=True, forbid_unknown_fields=True):
+    """`params` is an object of params by name. Beside `param_struct`, the op's C struct, it holds only the extras."""
+
+    params: Raw = Raw()
+    param_struct: bytes | None = None
+
+
+class RunOpRequest(OpParams):
+    inputs: list[Input]
+    parameters: Parameters | None = None
+
+
+class OpShapesRequest(OpParams):
+    shapes: list[list[int]]
+
+
+class OpDtypesRequest(OpParams):
+    datatypes: list[str]
+
+
+class BinarySize(Struct):
+    binary_data_size: int
+
+
+class Output(Struct, omit_defaults=True):
+    """Holds flat `data`, or `parameters.binary_data_size` when its bytes follow the JSON."""
+
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: Raw | None = None
+    parameters: BinarySize | None = None
+
+
+class InferResponse(Struct, kw_only=True, omit_defaults=True):
+    model_name: str
+    model_version: str
+    id: str | int | None = None
+    outputs: list[Output]
+
+
+class RunOpResponse(Struct):
+    outputs: list[Output]
+
+
+class IndexRequest(Struct):
+    ready: bool = False
+
+
+class LoadRequest(Struct):
+    parameters: dict[str, Raw] | None = None
+
+
+def parse(text: bytes, kind: type[_Body]) -> _Body:
+    text = text.removeprefix(codecs.BOM_UTF8)
+    if b"NaN" in text or b"Infinity" in text:
+        text = _STRING_OR_NOT_FINITE.sub(lambda found: b'"%b"' % found[1] if found[1] else found[0], text)
+    try:
+        return msgspec.json.decode(text, type=kind, strict=False)
+    except msgspec.ValidationError as failure:
+        raise Cause.BAD_REQUEST.error(f"the request is malformed: {str(failure)[:300]}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as failure:
+        raise Cause.BAD_REQUEST.error(f"the request is not valid JSON: {failure}") from None
+    except RecursionError:
+        raise Cause.BAD_REQUEST.error("the request's JSON is nested too deeply") from None

@@ -1,0 +1,55 @@
+"""gzip and deflate bodies, in both directions."""
+
+import re
+import zlib
+
+from tensorpier.protocol.errors import Cause, quoted
+from tensorpier_server.api import rules
+from tensorpier_server.api.http.exchange import Reply
+
+_WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
+_REFUSED = re.compile(rb"q=0(\.0*)?")
+# tritonclient will not inflate more than this.
+_LARGEST_COMPRESSED_REPLY = 32 * 1024 * 1024
+_FASTEST = 1
+_SAMPLE_BYTES = 16 * 1024
+_WORTHWHILE_RATIO = 0.75
+
+
+def inflate(body: bytes, encoding: bytes, limit: int) -> bytes:
+    encoding = encoding.lower()
+    if encoding in (b"", b"identity"):
+        return body
+    name = quoted(encoding.decode("latin-1"))
+    if encoding not in _WINDOW_BITS:
+        raise Cause.BAD_REQUEST.error(f"Content-Encoding {name} is not supported; use gzip or deflate")
+    inflater = zlib.decompressobj(_WINDOW_BITS[encoding])
+    try:
+        inflated = inflater.decompress(body, limit + 1)
+    except zlib.error as failure:
+        raise Cause.BAD_REQUEST.error(f"the body is not valid {name} data: {failure}") from None
+    if len(inflated) > limit:
+        raise rules.request_too_large(f"{len(body)} bytes compressed and inflates to at least {limit + 1}", limit)
+    if not inflater.eof or inflater.unused_data:
+        raise Cause.BAD_REQUEST.error(f"the body is not one whole {name} stream")
+    return inflated
+
+
+async def deflate_if_accepted(reply: Reply, accepted: bytes) -> Reply:
+    offers = (offer.partition(b";") for offer in accepted.lower().replace(b" ", b"").split(b","))
+    encoding = next((name for name, _, q in offers if name in _WINDOW_BITS and not _REFUSED.fullmatch(q)), None)
+    size = sum(map(len, reply.parts))
+    if encoding is None or size > _LARGEST_COMPRESSED_REPLY:
+        return reply
+    return await rules.off_loop_if(size > _SAMPLE_BYTES, _deflate, reply, encoding)
+
+
+def _deflate(reply: Reply, encoding: bytes) -> Reply:
+    # Many clients accept gzip unasked, and large tensors of floats cost much time to compress for little gain.
+    largest = max(reply.parts, key=len)
+    if len(largest) > rules.LOOP_BYTES:
+        sample = largest[len(largest) // 2 :][:_SAMPLE_BYTES]
+        if len(zlib.compress(sample, _FASTEST)) > _WORTHWHILE_RATIO * len(sample):
+            return reply
+    body = zlib.compress(b"".join(reply.parts), _FASTEST, _WINDOW_BITS[encoding])
+    return Reply(reply.code, [*reply.headers, (b"content-encoding", encoding)], [body])

@@ -1,0 +1,201 @@
+"""The routes that carry no tensors: health, metadata, statistics, the repository and the ops' schemas."""
+
+from typing import NoReturn, TypeVar
+
+from fastapi import FastAPI, Request
+from starlette.exceptions import HTTPException
+from typing_extensions import TypedDict
+
+from tensorpier.protocol import __version__
+from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerStatus
+from tensorpier.protocol.errors import Cause, quoted
+from tensorpier_server.api import op_queries
+from tensorpier_server.api.http import bodies
+from tensorpier_server.core import Core, ServerMetadata
+from tensorpier_server.models.model_config import ModelConfig
+from tensorpier_server.models.statistics import ModelStatistics
+
+_Body = TypeVar("_Body")
+
+# Where the gate leaves the body that it has read, limited and inflated.
+BODY_KEY = "tensorpier.body"
+_MODEL = "/v2/models/{name}"
+_VERSION = "/v2/models/{name}/versions/{version}"
+_NOT_OFFERED = {
+    "tracing": ["/v2/trace/setting", f"{_MODEL}/trace/setting"],
+    "log settings": ["/v2/logging"],
+    "system shared memory": ["/v2/systemsharedmemory/{rest:path}"],
+    "CUDA shared memory": ["/v2/cudasharedmemory/region/{region}/register"],
+}
+
+
+class Live(TypedDict):
+    live: bool
+
+
+class Ready(TypedDict):
+    ready: bool
+
+
+class ModelReady(TypedDict):
+    name: str
+    ready: bool
+
+
+class Statistics(TypedDict):
+    model_stats: list[ModelStatistics]
+
+
+class OpShapes(TypedDict):
+    shapes: list[tuple[int, ...]]
+
+
+class OpDtypes(TypedDict):
+    datatypes: list[str]
+
+
+class Done(TypedDict):
+    pass
+
+
+def create_app(core: Core) -> FastAPI:
+    app = FastAPI(
+        title="tensorpier",
+        version=__version__,
+        summary="/v2 is the Open Inference Protocol. /v1 adds ops and more element types.",
+        redoc_url=None,
+        redirect_slashes=False,
+        swagger_ui_oauth2_redirect_url=None,
+        exception_handlers={HTTPException: _refuse_route},
+    )
+    _add_server_routes(app, core)
+    _add_model_routes(app, core)
+    _add_repository_routes(app, core)
+    _add_op_routes(app, core)
+    _add_absent_extensions(app)
+    return app
+
+
+def _body(request: Request, kind: type[_Body]) -> _Body:
+    return bodies.parse(request.scope[BODY_KEY].strip() or b"{}", kind)
+
+
+def _version(request: Request) -> str:
+    return str(request.path_params.get("version", ""))
+
+
+async def _refuse_route(request: Request, failure: HTTPException) -> NoReturn:
+    path = quoted(request.scope["path"])
+    if failure.status_code == Cause.BAD_METHOD.http_code:
+        raise Cause.BAD_METHOD.error(f"{path} does not take {request.method}")
+    raise Cause.NOT_FOUND.error(f"there is no route {path}; the routes are listed at /docs")
+
+
+def _add_server_routes(app: FastAPI, core: Core) -> None:
+    @app.get("/v2/health/live", tags=["server"])
+    async def live() -> Live:
+        """Succeeds whenever the server process answers."""
+        return {"live": True}
+
+    @app.get("/v2/health/ready", tags=["server"])
+    async def ready() -> Ready:
+        """Fails with 503 while the server starts, restarts its worker or drains."""
+        core.require_ready()
+        return {"ready": True}
+
+    @app.get("/v2", tags=["server"])
+    async def server_metadata() -> ServerMetadata:
+        return core.server_metadata()
+
+    @app.get("/v1/status", tags=["server"])
+    async def status() -> ServerStatus:
+        return core.status()
+
+
+def _add_model_routes(app: FastAPI, core: Core) -> None:
+    @app.get("/v2/models/stats", tags=["models"])
+    async def all_statistics() -> Statistics:
+        return {"model_stats": core.repository.statistics("", "")}
+
+    @app.get(_VERSION, tags=["models"])
+    @app.get(_MODEL, tags=["models"])
+    async def model_metadata(name: str, request: Request) -> ModelMetadata:
+        return core.model_metadata(name, _version(request))
+
+    @app.get(f"{_VERSION}/ready", tags=["models"])
+    @app.get(f"{_MODEL}/ready", tags=["models"])
+    async def model_ready(name: str, request: Request) -> ModelReady:
+        """Fails, with the reason, unless the model can serve now."""
+        core.require_model_ready(name, _version(request))
+        return {"name": name, "ready": True}
+
+    @app.get(f"{_VERSION}/config", tags=["models"])
+    @app.get(f"{_MODEL}/config", tags=["models"])
+    async def model_config(name: str, request: Request) -> ModelConfig:
+        return core.repository.find(name, _version(request)).config()
+
+    @app.get(f"{_VERSION}/stats", tags=["models"])
+    @app.get(f"{_MODEL}/stats", tags=["models"])
+    async def model_statistics(name: str, request: Request) -> Statistics:
+        return {"model_stats": core.repository.statistics(name, _version(request))}
+
+
+def _add_repository_routes(app: FastAPI, core: Core) -> None:
+    @app.post("/v2/repository/index", tags=["repository"])
+    async def index(request: Request) -> list[ModelState]:
+        return core.repository.index(_body(request, bodies.IndexRequest).ready)
+
+    @app.post("/v2/repository/models/{name}/load", tags=["repository"])
+    async def load(name: str, request: Request) -> Done:
+        """Answers once the model is usable. A loaded model is reloaded, and keeps serving if that fails."""
+        await core.load(name, _body(request, bodies.LoadRequest).parameters or {})
+        return {}
+
+    @app.post("/v2/repository/models/{name}/unload", tags=["repository"])
+    async def unload(name: str) -> Done:
+        """Requests that were already accepted still finish."""
+        await core.unload(name)
+        return {}
+
+
+def _add_op_routes(app: FastAPI, core: Core) -> None:
+    @app.get("/v1/ops", tags=["ops"])
+    async def list_ops() -> list[OpSchema]:
+        return [op.schema() for op in core.ops]
+
+    @app.get("/v1/ops/{op}", tags=["ops"])
+    async def op_schema(op: str) -> OpSchema:
+        return core.ops.find(op).schema()
+
+    @app.post("/v1/ops/{op}/shapes", tags=["ops"])
+    async def op_shapes(op: str, request: Request) -> OpShapes:
+        """The output shapes for these input shapes, or their upper bound where they depend on values."""
+        body = _body(request, bodies.OpShapesRequest)
+        return {"shapes": op_queries.shapes(core.ops.find(op), body.shapes, bytes(body.params), body.param_struct)}
+
+    @app.post("/v1/ops/{op}/dtypes", tags=["ops"])
+    async def op_dtypes(op: str, request: Request) -> OpDtypes:
+        body = _body(request, bodies.OpDtypesRequest)
+        found = core.ops.find(op)
+        return {"datatypes": op_queries.datatypes(found, body.datatypes, bytes(body.params), body.param_struct)}
+
+
+def _add_absent_extensions(app: FastAPI) -> None:
+    # No CUDA region can be registered, but load generators list and clear them regardless.
+    @app.get("/v2/cudasharedmemory/status", include_in_schema=False)
+    @app.get("/v2/cudasharedmemory/region/{region}/status", include_in_schema=False)
+    async def cuda_regions() -> list[Done]:
+        return []
+
+    @app.post("/v2/cudasharedmemory/unregister", include_in_schema=False)
+    @app.post("/v2/cudasharedmemory/region/{region}/unregister", include_in_schema=False)
+    async def unregister_cuda_regions() -> Done:
+        return {}
+
+    for feature, paths in _NOT_OFFERED.items():
+
+        async def refuse(_: Request, feature: str = feature) -> NoReturn:
+            raise Cause.NOT_OFFERED.error(f"the extension for {feature} is not offered")
+
+        for path in paths:
+            app.add_route(path, refuse, ["GET", "POST"], include_in_schema=False)

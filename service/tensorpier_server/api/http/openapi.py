@@ -1,0 +1,83 @@
+"""Completes FastAPI's OpenAPI document with what it cannot see: the tensor routes, the bodies and the errors."""
+
+import re
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI
+
+from tensorpier.protocol import headers
+from tensorpier.protocol.documents import ErrorBody
+from tensorpier.protocol.statuses import OdlaStatus
+from tensorpier_server import example
+from tensorpier_server.api.http import bodies
+
+_TENSOR_ROUTES = {
+    **{
+        f"/{api}/models/{{name}}{version}/infer": ("models", summary, bodies.InferRequest, bodies.InferResponse)
+        for api, summary in (("v2", "Infer"), ("v1", "Infer, with any element type"))
+        for version in ("", "/versions/{version}")
+    },
+    "/v1/ops/{op}/run": ("ops", "Run an op", bodies.RunOpRequest, bodies.RunOpResponse),
+}
+# The body of each other route that reads one, and whether it is required.
+_CONTROL_BODIES = {
+    "/v2/repository/index": (bodies.IndexRequest, False),
+    "/v2/repository/models/{name}/load": (bodies.LoadRequest, False),
+    "/v1/ops/{op}/shapes": (bodies.OpShapesRequest, True),
+    "/v1/ops/{op}/dtypes": (bodies.OpDtypesRequest, True),
+}
+_BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+_JSON_LENGTH = {
+    "description": "With binary tensors: how many bytes of the body are JSON. The tensors' bytes follow, in order.",
+    "schema": {"type": "integer", "minimum": 0},
+}
+_CLIENT = {"description": "The name whose share of the device this request draws on.", "schema": {"type": "string"}}
+_STATUS = {"required": True, "schema": {"enum": [status.wire_name for status in OdlaStatus]}}
+
+
+def describe(app: FastAPI) -> dict[str, Any]:
+    document = FastAPI.openapi(app)
+    components = document["components"]["schemas"]
+    for never_sent in ("HTTPValidationError", "ValidationError"):
+        components.pop(never_sent, None)
+
+    def as_json(kind: type) -> dict[str, Any]:
+        (reference,), used = msgspec.json.schema_components([kind], ref_template="#/components/schemas/{name}")
+        components.update(used)
+        return {"application/json": {"schema": reference}}
+
+    paths = document["paths"]
+    for path, (tag, summary, request, response) in _TENSOR_ROUTES.items():
+        success = {"content": as_json(response) | _BINARY, "headers": {headers.JSON_LENGTH: _JSON_LENGTH}}
+        paths[path] = {
+            "post": {
+                "tags": [tag],
+                "summary": summary,
+                "parameters": [
+                    {"name": headers.JSON_LENGTH, "in": "header", **_JSON_LENGTH},
+                    {"name": headers.CLIENT, "in": "header", **_CLIENT},
+                ],
+                "requestBody": {"required": True, "content": as_json(request) | _BINARY},
+                "responses": {"200": {"description": "The outputs", **success}},
+            }
+        }
+    for path, (request, required) in _CONTROL_BODIES.items():
+        paths[path]["post"]["requestBody"] = {"required": required, "content": as_json(request)}
+    for path, operations in paths.items():
+        for operation in operations.values():
+            _complete(path, operation, as_json(ErrorBody))
+    components["InferRequest"]["examples"] = [example.REQUEST]
+    return document
+
+
+def _complete(path: str, operation: dict[str, Any], error_content: dict[str, Any]) -> None:
+    in_path = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in re.findall(r"{(\w+)}", path)
+    ]
+    operation["parameters"] = in_path + [other for other in operation.get("parameters", []) if other["in"] != "path"]
+    failure = {"description": "A failure", "content": error_content}
+    operation["responses"] = {"200": operation["responses"]["200"], "default": failure}
+    for response in operation["responses"].values():
+        response.setdefault("headers", {})[headers.ODLA_STATUS] = _STATUS

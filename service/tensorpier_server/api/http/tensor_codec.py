@@ -1,0 +1,116 @@
+"""Bodies that carry tensors: a JSON part, then the bytes of whichever tensors are binary."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import msgspec
+
+from tensorpier.protocol import headers, tensors
+from tensorpier.protocol.element_types import ElementType
+from tensorpier.protocol.errors import Cause, quoted
+from tensorpier.protocol.tensors import Array, Buffer
+from tensorpier_server.api import rules
+from tensorpier_server.api.http import bodies, json_tensors
+from tensorpier_server.api.http.exchange import JSON, SUCCESS, Reply, Request
+from tensorpier_server.models.model import Model
+from tensorpier_server.models.signature import FREE
+from tensorpier_server.targets import Tensors
+
+_Body = TypeVar("_Body", bodies.InferRequest, bodies.RunOpRequest)
+
+JSON_LENGTH = headers.JSON_LENGTH.encode()
+_BINARY = (b"content-type", b"application/octet-stream")
+_LONGEST_LENGTH = 19
+
+
+def json_length(request: Request) -> int:
+    """How much of the body is JSON."""
+    stated = request.headers.get(JSON_LENGTH)
+    if stated is None:
+        return len(request.body)
+    if not stated.isdigit() or len(stated) > _LONGEST_LENGTH or int(stated) > len(request.body):
+        raise Cause.BAD_REQUEST.error(
+            f"Inference-Header-Content-Length is {quoted(stated.decode('latin-1'))}, "
+            f"but must be a number of bytes within the body's {len(request.body)}"
+        )
+    return int(stated)
+
+
+def decode(body: bytes, length: int, kind: type[_Body], open_protocol: bool) -> tuple[_Body, list[tuple[str, Array]]]:
+    parsed = bodies.parse(body[:length], kind)
+    inputs = []
+    position = length
+    for index, tensor in enumerate(parsed.inputs):
+        label = rules.input_label(tensor.name, index)
+        element = rules.input_type(label, tensor.datatype, open_protocol)
+        text = bytes(tensor.data)
+        has_data = text not in (b"", b"null")
+        size = None
+        if tensor.parameters is not None:
+            rules.refuse_extensions(label, tensor.parameters.shared_memory_region)
+            size = tensor.parameters.binary_data_size
+        if has_data == (size is not None):
+            raise Cause.BAD_REQUEST.error(f"{label} needs either data or the parameter binary_data_size, and not both")
+        if size is None:
+            array = json_tensors.decode(label, element, tensor.shape, text)
+        elif position + size > len(body):
+            raise Cause.BAD_REQUEST.error(
+                f"{label} has a binary_data_size of {size}, but only {len(body) - position} bytes are left in the body"
+            )
+        else:
+            array = tensors.from_raw(label, element, tensor.shape, memoryview(body)[position : position + size])
+            position += size
+        inputs.append((tensor.name, array))
+    if position != len(body):
+        raise Cause.BAD_REQUEST.error(
+            f"{len(body) - length} bytes follow the JSON, but binary_data_size adds up to {position - length}"
+        )
+    return parsed, inputs
+
+
+def decode_bare(body: bytes, model: Model) -> tuple[str, Array]:
+    """The one input of a model, from a body that has no JSON part."""
+    specs = list(model.signature.inputs.values())
+    shape = specs[0].dims() if len(specs) == 1 else []
+    if model.has_rows and shape.count(FREE) > 1:
+        shape[0] = 1
+    if len(specs) != 1 or shape.count(FREE) > 1:
+        raise Cause.BAD_REQUEST.error("a body without JSON needs a model of one input with at most one free dimension")
+    name, element = specs[0].name, specs[0].element
+    label = rules.input_label(name, 0)
+    if element is ElementType.BYTES:
+        return name, tensors.string_tensor(label, [abs(size) for size in shape], [body])
+    free_size = len(body) // max(1, abs(math.prod(shape)) * element.dtype.itemsize)
+    return name, tensors.from_raw(label, element, [free_size if size == FREE else size for size in shape], body)
+
+
+def is_heavy(outputs: Tensors, as_binary: Callable[[str], bool]) -> bool:
+    """Whether encoding these takes long enough to hold up other requests."""
+    return any(
+        array.nbytes > rules.LOOP_BYTES and (array.dtype.hasobject or not as_binary(name))
+        for name, array in outputs.items()
+    )
+
+
+def encode(
+    response: bodies.InferResponse | bodies.RunOpResponse,
+    outputs: Tensors,
+    as_binary: Callable[[str], bool],
+    open_protocol: bool,
+) -> Reply:
+    blobs: list[Buffer] = []
+    for name, array in outputs.items():
+        element = rules.output_type(name, array, open_protocol)
+        output = bodies.Output(name, element.name, array.shape)
+        if as_binary(name):
+            blobs.append(tensors.to_raw(array))
+            output.parameters = bodies.BinarySize(len(blobs[-1]))
+        else:
+            output.data = msgspec.Raw(json_tensors.encode(f"output {name!r}", element, array))
+        response.outputs.append(output)
+    head = msgspec.json.encode(response)
+    if not blobs:
+        return Reply(200, [JSON, SUCCESS], [head])
+    parts: Sequence[Buffer] = [head, *blobs]
+    return Reply(200, [_BINARY, SUCCESS, (JSON_LENGTH, b"%d" % len(head))], parts)

@@ -1,0 +1,40 @@
+"""The `tensorpier-server` command."""
+
+import argparse
+import os
+import sys
+
+import uvloop
+
+from tensorpier.protocol import __version__
+from tensorpier.protocol.errors import OdlaError
+from tensorpier_server.app import serve
+from tensorpier_server.diagnostics import configure_logging
+from tensorpier_server.settings import Settings, SettingsError, load_settings
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "tensorpier-server",
+        description="Share one device among many clients, over gRPC and REST.",
+        epilog="Every flag is also a variable (TENSORPIER_HTTP_PORT) and a key of the config file (http_port).",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    for name, field in Settings.model_fields.items():
+        action = "store_true" if field.annotation is bool else "append" if name == "model" else "store"
+        default = f" (default: {field.default})" if field.default else ""
+        parser.add_argument(f"--{name.replace('_', '-')}", action=action, help=f"{field.description}{default}")
+    return parser
+
+
+def main() -> None:
+    flags = vars(_parser().parse_args())
+    configure_logging()
+    try:
+        uvloop.run(serve(load_settings(flags)))
+    except (SettingsError, OdlaError) as failure:
+        sys.exit(f"tensorpier-server: {failure}")
+    # A normal exit would wait for a download that is still running on its thread.
+    os._exit(0)

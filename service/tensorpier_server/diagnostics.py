@@ -1,0 +1,24 @@
+"""Logging, and the one place where an unexpected exception becomes something a client may see."""
+
+import logging
+import secrets
+
+from tensorpier.protocol.errors import Cause, OdlaError
+
+log = logging.getLogger(__name__)
+
+
+def configure_logging() -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("tensorpier_server").setLevel(logging.INFO)
+
+
+def explain(failure: Exception) -> OdlaError:
+    """Known errors keep their text. Any other goes to the log, and the client gets only a reference to it."""
+    if isinstance(failure, OdlaError):
+        return failure
+    if isinstance(failure, MemoryError):
+        return Cause.TOO_LARGE.error("the server ran out of memory for this request")
+    reference = secrets.token_hex(6)
+    log.error("internal error %s", reference, exc_info=failure)
+    return Cause.INTERNAL.error(f"internal error; the server's log has the details under {reference}")

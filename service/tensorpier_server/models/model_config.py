@@ -1,0 +1,85 @@
+"""Triton's model config: what we read from a config.pbtxt, and what we report."""
+
+from pathlib import Path
+from typing import NamedTuple, NotRequired
+
+from google.protobuf import text_format
+from typing_extensions import TypedDict
+
+from tensorpier.protocol import inference_pb
+from tensorpier.protocol.element_types import ElementType
+from tensorpier.protocol.errors import Cause
+from tensorpier_server.models.signature import Signature, TensorSpec
+
+PLATFORM = "onnxruntime_onnx"
+_BACKEND = "onnxruntime"
+
+
+class Declared(NamedTuple):
+    """What the operator says of a model."""
+
+    max_rows: int | None = None  # 0 forbids merging
+    dynamic_batching: bool = False
+    file_name: str = "model.onnx"
+
+
+class ConfigTensor(TypedDict):
+    name: str
+    data_type: str
+    dims: list[int]
+    optional: NotRequired[bool]
+
+
+class ModelConfig(TypedDict):
+    """With `max_batch_size` above 0, `dims` leaves out the batch dimension."""
+
+    name: str
+    platform: str
+    backend: str
+    max_batch_size: int
+    input: list[ConfigTensor]
+    output: list[ConfigTensor]
+    dynamic_batching: NotRequired[dict[str, int]]
+
+
+def read_declared(path: Path) -> Declared:
+    if not path.exists():
+        return Declared()
+    config = inference_pb.ModelConfig()
+    try:
+        text_format.Parse(path.read_text("utf-8-sig"), config, allow_unknown_field=True)
+    except (text_format.ParseError, UnicodeDecodeError, OSError) as failure:
+        raise Cause.BAD_REQUEST.error(f"{path.name} cannot be read: {failure}") from None
+    for named, ours in ((config.platform, PLATFORM), (config.backend, _BACKEND)):
+        if named.lower() not in ("", ours):
+            raise Cause.NOT_OFFERED.error(f"{path.name} asks for {named!r}, but only ONNX models are served")
+    if config.max_batch_size < 0:
+        raise Cause.BAD_REQUEST.error(f"{path.name} has a negative max_batch_size")
+    return Declared(
+        config.max_batch_size if config.HasField("max_batch_size") else None,
+        config.HasField("dynamic_batching"),
+        config.default_model_filename or Declared().file_name,
+    )
+
+
+def report(name: str, signature: Signature, max_rows: int, merges: bool) -> ModelConfig:
+    config: ModelConfig = {
+        "name": name,
+        "platform": PLATFORM,
+        "backend": _BACKEND,
+        "max_batch_size": max_rows,
+        "input": [_config_tensor(spec, max_rows) for spec in signature.inputs.values()],
+        "output": [_config_tensor(spec, max_rows) for spec in signature.outputs.values()],
+    }
+    for spec, tensor in zip(signature.inputs.values(), config["input"], strict=True):
+        if spec.optional:
+            tensor["optional"] = True
+    if merges and max_rows:
+        config["dynamic_batching"] = {}
+    return config
+
+
+def _config_tensor(spec: TensorSpec, max_rows: int) -> ConfigTensor:
+    name = "STRING" if spec.element is ElementType.BYTES else spec.element.name
+    data_type = f"TYPE_{name}" if spec.element.in_open_protocol else "TYPE_INVALID"
+    return {"name": spec.name, "data_type": data_type, "dims": spec.dims()[1 if max_rows else 0 :]}

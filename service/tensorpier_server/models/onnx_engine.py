@@ -1,0 +1,161 @@
+"""Runs an ONNX model on ONNX Runtime. Only the worker imports this."""
+
+import ctypes
+import re
+from collections.abc import Container
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as native
+
+from tensorpier.protocol.element_types import ElementType
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.tensors import Array
+from tensorpier_server.models.signature import FREE, Signature, TensorSpec
+from tensorpier_server.targets import Device, Interrupt, Tensors
+
+_ELEMENTS = {
+    "bool": ElementType.BOOL,
+    "int8": ElementType.INT8,
+    "int16": ElementType.INT16,
+    "int32": ElementType.INT32,
+    "int64": ElementType.INT64,
+    "uint8": ElementType.UINT8,
+    "uint16": ElementType.UINT16,
+    "uint32": ElementType.UINT32,
+    "uint64": ElementType.UINT64,
+    "float16": ElementType.FP16,
+    "bfloat16": ElementType.BF16,
+    "float": ElementType.FP32,
+    "double": ElementType.FP64,
+    "string": ElementType.BYTES,
+    "float8e4m3fn": ElementType.FP8E4M3,
+    "float8e5m2": ElementType.FP8E5M2,
+}
+# ONNX Runtime takes and gives these only as OrtValues.
+_NOT_IN_NUMPY = {
+    ElementType.BF16: onnx.TensorProto.BFLOAT16,
+    ElementType.FP8E4M3: onnx.TensorProto.FLOAT8E4M3FN,
+    ElementType.FP8E5M2: onnx.TensorProto.FLOAT8E5M2,
+}
+_TYPE = re.compile(r"(?P<optional>optional\()?(?P<sequence>seq\()?tensor\((?P<element>\w+)\)+")
+_RUNTIME_ERRORS: tuple[type[Exception], ...] = (
+    RuntimeError,
+    *(kind for kind in vars(native).values() if isinstance(kind, type) and issubclass(kind, Exception)),
+)
+_PREAMBLE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
+_OUT_OF_MEMORY = re.compile(r"Failed to allocate memory|bad_alloc")
+_LOG_ONLY_FATAL = 4  # failures reach the caller; they are not the operator's concern
+
+
+class OnnxRunner:
+    def __init__(self, path: Path, device: Device, scalars: Container[str]) -> None:
+        """`scalars` names the tensors of rank 0, which ONNX Runtime reports just like those of unknown rank."""
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = device.threads
+        options.log_severity_level = _LOG_ONLY_FATAL
+        # Threads that spin on between runs would take the cores that the server and its clients need.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        try:
+            self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        except _RUNTIME_ERRORS as failure:
+            raise _translate(failure) from None
+        self._session.disable_fallback()
+        self.signature = Signature(
+            {value.name: _spec(value, scalars, is_input=True) for value in self._session.get_inputs()},
+            {value.name: _spec(value, scalars, is_input=False) for value in self._session.get_outputs()},
+        )
+        specs = [*self.signature.inputs.values(), *self.signature.outputs.values()]
+        self._plain = not any(
+            spec.element in _NOT_IN_NUMPY or spec.element is ElementType.BYTES or spec.sequence or spec.optional
+            for spec in specs
+        )
+        self._gives_ort_values = any(spec.element in _NOT_IN_NUMPY for spec in self.signature.outputs.values())
+        if self._gives_ort_values and any(spec.element is ElementType.BYTES or spec.sequence for spec in specs):
+            raise Cause.BAD_DTYPE.error("a model with BF16 or FP8 outputs cannot also have strings or sequences")
+
+    def run(self, inputs: Tensors, outputs: tuple[str, ...], params: None, interrupt: Interrupt) -> Tensors:
+        options = onnxruntime.RunOptions()
+        options.log_severity_level = _LOG_ONLY_FATAL
+        interrupt.on_request(lambda: setattr(options, "terminate", True))
+        try:
+            if self._plain:
+                return dict(zip(outputs, self._session.run(outputs, inputs, options), strict=True))
+            return self._run_converting(inputs, outputs, options)
+        except _RUNTIME_ERRORS as failure:
+            raise _translate(failure) from None
+
+    def _run_converting(self, inputs: Tensors, outputs: tuple[str, ...], options: Any) -> Tensors:
+        feed = {name: self._to_runtime(name, array) for name, array in inputs.items()}
+        if self._gives_ort_values:
+            values = self._session.run_with_ort_values(outputs, feed, options)
+            return {
+                name: _copy_out(value, self.signature.outputs[name].element)
+                for name, value in zip(outputs, values, strict=True)
+                if value.has_value()
+            }
+        tensors: Tensors = {}
+        for name, value in zip(outputs, self._session.run(outputs, feed, options), strict=True):
+            if isinstance(value, list):
+                tensors.update({f"{name}.{index}": _encode_strings(item) for index, item in enumerate(value)})
+            elif value is not None:
+                tensors[name] = _encode_strings(value)
+        return tensors
+
+    def _to_runtime(self, name: str, array: Array) -> Any:
+        element = self.signature.inputs[name].element
+        if element is ElementType.BYTES:
+            return _decode_strings(name, array)
+        if element in _NOT_IN_NUMPY:
+            return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, _NOT_IN_NUMPY[element])
+        return onnxruntime.OrtValue.ortvalue_from_numpy(array) if self._gives_ort_values else array
+
+
+def _spec(value: Any, scalars: Container[str], is_input: bool) -> TensorSpec:
+    match = _TYPE.fullmatch(value.type)
+    if match is None or match["element"] not in _ELEMENTS or (is_input and match["sequence"]):
+        role = "input" if is_input else "output"
+        hint = "; for a scikit-learn model, export with zipmap=False" if "map(" in value.type else ""
+        raise Cause.BAD_DTYPE.error(f"{role} {value.name!r} is a {value.type}, which cannot cross the wire{hint}")
+    shape = tuple(size if isinstance(size, int) and size >= 0 else FREE for size in value.shape)
+    known_rank = bool(shape) or value.name in scalars
+    return TensorSpec(
+        value.name,
+        _ELEMENTS[match["element"]],
+        shape if known_rank else None,
+        optional=bool(match["optional"]),
+        sequence=bool(match["sequence"]),
+    )
+
+
+def _decode_strings(name: str, array: Array) -> Array:
+    # Given bytes, ONNX Runtime would silently take the text of their repr.
+    try:
+        return np.fromiter(map(bytes.decode, array.flat), np.object_, array.size).reshape(array.shape)
+    except UnicodeDecodeError as failure:
+        raise Cause.BAD_REQUEST.error(f"input {name!r} must hold UTF-8 text, as ONNX strings do: {failure}") from None
+
+
+def _encode_strings(array: Array) -> Array:
+    if not array.dtype.hasobject:
+        return array
+    return np.fromiter(map(str.encode, array.flat), np.object_, array.size).reshape(array.shape)
+
+
+def _copy_out(value: Any, element: ElementType) -> Array:
+    array = np.empty(value.shape(), element.dtype)
+    if array.size:
+        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    return array
+
+
+def _translate(failure: Exception) -> OdlaError:
+    text = _PREAMBLE.sub("", str(failure)).strip()
+    if _OUT_OF_MEMORY.search(text):
+        return Cause.TOO_LARGE.error(text)
+    if isinstance(failure, native.NotImplemented):
+        return Cause.NOT_OFFERED.error(text)
+    return Cause.BAD_REQUEST.error(text)

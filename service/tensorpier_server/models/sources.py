@@ -1,0 +1,68 @@
+"""Where models are found: a folder, flat or in Triton's layout, and sources given by name."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorpier.protocol.errors import Cause
+from tensorpier_server.models import hub
+from tensorpier_server.models.model_config import Declared, read_declared
+
+_ONLY_VERSION = "1"
+_MODEL_SUFFIXES = (".onnx", ".pt2")
+
+
+class Located(NamedTuple):
+    files: dict[str, Path]  # by version
+    declared: Declared
+
+
+class Sources:
+    def __init__(self, folder: Path | None, named: Mapping[str, str]) -> None:
+        self._folder = folder
+        self._named = named
+
+    def names(self) -> list[str]:
+        return sorted({*self._named, *self._scan()})
+
+    def locate(self, name: str, refresh: bool) -> Located:
+        """Find a model's files, downloading them if need be. This blocks."""
+        source = self._named.get(name)
+        if source is not None and source.lower().startswith(hub.SCHEME):
+            return Located({_ONLY_VERSION: hub.fetch(source, refresh)}, Declared())
+        paths = [Path(source).expanduser()] if source is not None else self._scan().get(name, [])
+        if not paths:
+            raise Cause.NOT_FOUND.error("it is no longer in the model folder")
+        if len(paths) > 1:
+            raise Cause.BAD_REQUEST.error(f"both {paths[0].name} and {paths[1].name} claim its name; rename one")
+        if paths[0].is_dir():
+            return _locate_versions(paths[0])
+        if paths[0].suffix.lower() == ".pt2":
+            raise Cause.NOT_OFFERED.error(f"{paths[0].name} is a PyTorch model, but only ONNX models are served")
+        return Located({_ONLY_VERSION: paths[0]}, Declared())
+
+    def _scan(self) -> dict[str, list[Path]]:
+        found: dict[str, list[Path]] = {}
+        if self._folder is None or not self._folder.is_dir():
+            return found
+        for path in sorted(self._folder.iterdir()):
+            if path.name.startswith((".", "__")):
+                continue
+            if path.is_dir():
+                found.setdefault(path.name, []).append(path)
+            elif path.suffix.lower() in _MODEL_SUFFIXES:
+                found.setdefault(path.stem, []).append(path)
+        return found
+
+
+def _locate_versions(folder: Path) -> Located:
+    declared = read_declared(folder / "config.pbtxt")
+    try:
+        versions = sorted(path for path in folder.iterdir() if path.name.isdecimal() and path.is_dir())
+    except OSError as failure:
+        raise Cause.NOT_FOUND.error(f"cannot read {folder}: {failure.strerror}") from None
+    if versions:
+        return Located({str(int(path.name)): path / declared.file_name for path in versions}, declared)
+    if (folder / declared.file_name).exists():
+        return Located({_ONLY_VERSION: folder / declared.file_name}, declared)
+    raise Cause.NOT_FOUND.error(f"its folder holds no VERSION/{declared.file_name}")

@@ -1,0 +1,96 @@
+"""What the server and its worker say to each other, and how it is framed.
+
+Two sockets join them. Runs travel on the lane, one batch at a time. Loads and interrupts travel on the control
+socket, so that they neither wait for a run nor hold one up. Only our own two processes see these pickles.
+"""
+
+import asyncio
+import pickle
+import socket
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias, cast
+
+from tensorpier.protocol.errors import OdlaError
+from tensorpier_server.runtime.shared_memory import Block, Packed
+from tensorpier_server.targets import Device, Loadable
+
+_LENGTH = struct.Struct("<Q")
+
+# The lane is the hot path, and plain tuples pickle several times faster than classes.
+# A run: the target's key, the inputs, the outputs wanted, and the params.
+PackedRun: TypeAlias = tuple[str, Packed, tuple[str, ...], object]
+# A batch: its serial number, its runs, and the result blocks that the server has finished with.
+Batch: TypeAlias = tuple[int, list[PackedRun], list[Block]]
+# The answer to a batch holds one of these for each run that was started.
+PackedOutcome: TypeAlias = tuple[Packed | OdlaError, tuple[float, float, float]]
+
+
+class Setup(NamedTuple):
+    """The first message on the control socket. The worker echoes it once it is up."""
+
+    device: Device
+    max_result_bytes: int
+
+
+class Load(NamedTuple):
+    key: str
+    loadable: Loadable
+
+
+class Loaded(NamedTuple):
+    key: str
+    description: object  # or the OdlaError that stopped the load
+
+
+class Unload(NamedTuple):
+    key: str
+
+
+class Stop(NamedTuple):
+    """Interrupt the batch with this serial number."""
+
+    batch: int
+
+
+def frame(message: object) -> bytes:
+    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(payload)) + payload
+
+
+def receive_all(connection: socket.socket) -> Iterator[Any]:
+    """The messages on a blocking socket, until the other side closes it."""
+    with connection.makefile("rb") as stream:
+        while header := stream.read(_LENGTH.size):
+            yield pickle.loads(stream.read(_LENGTH.unpack(header)[0]))
+
+
+class Channel(asyncio.Protocol):
+    """The event loop's end of a socket."""
+
+    def __init__(self, on_message: Callable[[Any], None]) -> None:
+        self._on_message = on_message
+        self._buffer = bytearray()
+        self.closed = asyncio.Event()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+
+    def data_received(self, data: bytes) -> None:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+            if len(buffer) < end:
+                return
+            message = pickle.loads(buffer[_LENGTH.size : end])
+            del buffer[:end]
+            self._on_message(message)
+
+    def send(self, message: object) -> None:
+        # A closed socket means a dead worker, which the supervisor is about to hear of.
+        if not self._transport.is_closing():
+            self._transport.write(frame(message))

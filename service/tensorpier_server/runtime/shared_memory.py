@@ -1,0 +1,127 @@
+"""Tensors that cross between the server and the worker.
+
+Each direction has one anonymous file (memfd), which has no name to guess and goes when its last user does.
+The writer cuts it into blocks and reuses them, because fresh pages cost more than the copy itself.
+"""
+
+import mmap
+import os
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from tensorpier.protocol.element_types import ElementType
+from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.targets import Tensors
+
+# Below this, a tensor is cheaper inside the message than in a block.
+INLINE_BYTES = 16 * 1024
+_SMALLEST_BLOCK = 256 * 1024
+_ALIGNMENT = 64
+_IDLE_BYTES_KEPT = 128 * 1024 * 1024
+
+_DTYPES = [element.dtype for element in ElementType]
+_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
+
+
+class Block(NamedTuple):
+    offset: int
+    size: int
+
+
+# Name, dtype code, shape, and the data: its bytes, its strings, or its offset in the block.
+_Entry: TypeAlias = tuple[str, int, Shape, bytes | list[bytes] | int]
+Packed: TypeAlias = tuple[list[_Entry], Block | None]
+
+
+def create_file() -> int:
+    return os.memfd_create("tensorpier")
+
+
+class _Mapping:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._maps: dict[Block, mmap.mmap] = {}
+        weakref.finalize(self, os.close, descriptor)
+
+    def _map(self, block: Block) -> mmap.mmap:
+        if block not in self._maps:
+            self._maps[block] = mmap.mmap(self._descriptor, block.size, offset=block.offset)
+        return self._maps[block]
+
+
+class TensorWriter(_Mapping):
+    """Packs tensors for the other process. A block stays taken until `release`."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(descriptor)
+        self._end = 0
+        self._warm: dict[int, list[Block]] = defaultdict(list)
+        self._cold: dict[int, list[Block]] = defaultdict(list)
+        self._warm_bytes = 0
+
+    def pack(self, tensors: Mapping[str, Array]) -> Packed:
+        entries: list[_Entry] = []
+        large: list[tuple[int, Array]] = []
+        size = 0
+        for name, array in tensors.items():
+            data: bytes | list[bytes] | int
+            if array.dtype.hasobject:
+                data = array.ravel().tolist()
+            elif array.nbytes < INLINE_BYTES:
+                data = array.tobytes()
+            else:
+                data = size
+                large.append((size, array))
+                size += array.nbytes + -array.nbytes % _ALIGNMENT
+            entries.append((name, _CODES[array.dtype], array.shape, data))
+        if not large:
+            return entries, None
+        block = self._take(size)
+        for offset, array in large:
+            np.copyto(np.ndarray(array.shape, array.dtype, self._map(block), offset), array)
+        return entries, block
+
+    def release(self, block: Block) -> None:
+        if self._warm_bytes + block.size <= _IDLE_BYTES_KEPT:
+            self._warm_bytes += block.size
+            self._warm[block.size].append(block)
+        else:
+            self._map(block).madvise(mmap.MADV_REMOVE)
+            self._cold[block.size].append(block)
+
+    def _take(self, needed: int) -> Block:
+        size = max(_SMALLEST_BLOCK, 1 << (needed - 1).bit_length())
+        if self._warm[size]:
+            self._warm_bytes -= size
+            return self._warm[size].pop()
+        if self._cold[size]:
+            return self._cold[size].pop()
+        block = Block(self._end, size)
+        self._end += size
+        os.ftruncate(self._descriptor, self._end)
+        return block
+
+
+class TensorReader(_Mapping):
+    """Opens what the other process packed, without copying what lies in a block."""
+
+    def unpack(self, packed: Packed, when_unused: Callable[[Block], object] | None = None) -> Tensors:
+        """`when_unused` is called, on any thread, once no array or view refers to the block."""
+        entries, block = packed
+        if block is not None:
+            memory = np.frombuffer(self._map(block), np.uint8)
+            if when_unused is not None:
+                weakref.finalize(memory, when_unused, block).atexit = False
+        tensors: Tensors = {}
+        for name, code, shape, data in entries:
+            if isinstance(data, bytes):
+                tensors[name] = np.ndarray(shape, _DTYPES[code], data)
+            elif isinstance(data, int):
+                tensors[name] = np.ndarray(shape, _DTYPES[code], memory, data)
+            else:
+                tensors[name] = np.fromiter(data, np.object_, len(data)).reshape(shape)
+        return tensors

@@ -1,0 +1,220 @@
+"""Feeds the worker from the fair queue, one batch at a time, and answers each request."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.diagnostics import explain
+from tensorpier_server.runtime.worker_process import Outcome, WorkerProcess
+from tensorpier_server.sharing import costs, merging
+from tensorpier_server.sharing.fair_queue import FairQueue, Ticket
+from tensorpier_server.targets import Caller, Job, Result, Urgency
+
+# Tiny runs travel together, up to this much predicted time, to save round trips to the worker.
+_BATCH_SECONDS = 0.001
+# What a merged run may take, and so what it may cost a client who arrives just after it starts.
+_MERGED_SECONDS = 0.1
+# With nobody else about, even slow requests may pair up.
+_UNCONTENDED_STRETCH = 2.5
+_INTERRUPT_GRACE_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False, slots=True)
+class _Request:
+    job: Job
+    reply: asyncio.Future[Result]
+    arrived: float
+    suspect: bool = False  # it was in flight when a worker died, and now runs by itself
+
+
+_Members: TypeAlias = list[Ticket[_Request]]
+
+
+@dataclass(slots=True)
+class _Batch:
+    runs: list[_Members]
+    watchdog: asyncio.TimerHandle
+    started: float = field(default_factory=time.perf_counter)
+    overdue: bool = False
+
+
+def _predict(request: _Request) -> float:
+    return costs.predict(request.job)
+
+
+def _fail(request: _Request, error: OdlaError) -> None:
+    if not request.reply.done():
+        request.reply.set_exception(error)
+
+
+def timed_out(timeout: float) -> OdlaError:
+    return Cause.TIMEOUT.error(f"the timeout of {round(timeout * 1e6)} microseconds ({timeout:g} s) ran out")
+
+
+def _expire(request: _Request, timeout: float) -> None:
+    _fail(request, timed_out(timeout))
+
+
+class Scheduler:
+    def __init__(self, max_queue: int, max_queue_bytes: int, max_run_seconds: float) -> None:
+        self._queue: FairQueue[_Request] = FairQueue(max_queue, max_queue_bytes)
+        self._max_run_seconds = max_run_seconds
+        self._loop = asyncio.get_running_loop()
+        self._worker: WorkerProcess | None = None
+        self._batch: _Batch | None = None
+        self._dispatch_due = False
+        self._unanswered: set[_Request] = set()
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue)
+
+    async def run(self, job: Job, caller: Caller, urgency: Urgency) -> Result:
+        """Queue the job and wait for its answer. Cancelling the wait drops the job."""
+        request = _Request(job, self._loop.create_future(), time.perf_counter())
+        ticket = self._queue.push(caller.client, request, job.size, urgency.priority, merging.group_of(job))
+        timeout = urgency.timeout
+        timer = None if timeout is None else self._loop.call_later(timeout, _expire, request, timeout)
+        if self._batch is None and not self._dispatch_due:
+            # Not at once: requests that came in on the same turn of the loop can then travel together.
+            self._dispatch_due = True
+            self._loop.call_soon(self._dispatch)
+        self._unanswered.add(request)
+        try:
+            return await request.reply
+        except BaseException:
+            self._abandon(ticket)
+            raise
+        finally:
+            self._unanswered.remove(request)
+            if timer is not None:
+                timer.cancel()
+
+    def fail_all(self, cause: Cause, message: str) -> None:
+        for request in self._unanswered:
+            _fail(request, cause.error(message))
+
+    def worker_ready(self, worker: WorkerProcess) -> None:
+        self._worker = worker
+        self._dispatch()
+
+    def worker_lost(self) -> None:
+        """Rerun what was in flight, one request at a time. The culprit is the one that kills a worker again."""
+        self._worker = None
+        batch, self._batch = self._batch, None
+        if batch is None:
+            return
+        batch.watchdog.cancel()
+        tickets = [ticket for members in batch.runs for ticket in members]
+        share = (time.perf_counter() - batch.started) / len(tickets)
+        for ticket in tickets:
+            request = ticket.item
+            if batch.overdue and len(tickets) == 1:
+                _fail(request, self._overdue_error(request.job))
+            elif request.suspect:
+                label = request.job.target.label
+                _fail(request, Cause.WORKER_LOST.error(f"the worker died twice while running this request on {label}"))
+            request.suspect = True
+            ticket.group = None
+            self._settle(ticket, share)
+
+    def _abandon(self, ticket: Ticket[_Request]) -> None:
+        if ticket.waiting:
+            self._queue.remove(ticket)
+        elif self._batch is not None and self._worker is not None:
+            requests = [member.item for members in self._batch.runs for member in members]
+            if all(request.reply.done() for request in requests):
+                self._worker.interrupt()
+
+    def _dispatch(self) -> None:
+        self._dispatch_due = False
+        while self._worker is not None and self._batch is None and self._queue:
+            runs = self._choose_runs()
+            try:
+                merged = [merging.merge([ticket.item.job for ticket in members]) for members in runs]
+                self._worker.run(merged, self._finish)
+            except (MemoryError, OSError) as failure:
+                for members in runs:
+                    for ticket in members:
+                        _fail(ticket.item, explain(failure))
+                        self._settle(ticket, 0.0)
+            else:
+                self._batch = _Batch(runs, self._loop.call_later(self._max_run_seconds, self._stop_overdue_batch))
+
+    def _choose_runs(self) -> list[_Members]:
+        runs: list[_Members] = []
+        predicted = 0.0
+        while predicted < _BATCH_SECONDS and (first := self._queue.pop(_predict)) is not None:
+            if runs and (first.item.suspect or predicted + first.charged > _BATCH_SECONDS):
+                self._queue.settle(first, 0.0, requeue=True)
+                break
+            members = [first, *self._companions(first, _BATCH_SECONDS - predicted if runs else None)]
+            runs.append(members)
+            if first.item.suspect:
+                break
+            predicted += sum([ticket.charged for ticket in members])
+        return runs
+
+    def _companions(self, first: Ticket[_Request], seconds: float | None) -> _Members:
+        if first.group is None or not self._queue:
+            return []
+        if seconds is None:
+            stretch = 0.0 if self._queue.contended else _UNCONTENDED_STRETCH
+            seconds = max(_MERGED_SECONDS, stretch * first.charged)
+        room = merging.Room(first.item.job, seconds)
+        return self._queue.pop_companions(first.group, seconds, lambda request: room.take(request.job))
+
+    def _finish(self, outcomes: list[Outcome]) -> None:
+        batch, self._batch = self._batch, None
+        if batch is None:  # given up at shutdown
+            return
+        batch.watchdog.cancel()
+        for members, outcome in zip(batch.runs, outcomes, strict=False):
+            self._answer(members, outcome, batch)
+        for members in batch.runs[len(outcomes) :]:  # handed back without being started
+            for ticket in members:
+                self._settle(ticket, 0.0)
+        self._dispatch()
+
+    def _answer(self, members: _Members, outcome: Outcome, batch: _Batch) -> None:
+        answer, timing = outcome
+        jobs = [ticket.item.job for ticket in members]
+        target = jobs[0].target
+        rows = sum([job.rows for job in jobs])
+        seconds = sum(timing)
+        if isinstance(answer, OdlaError):
+            if len(members) == 1:
+                _fail(members[0].item, self._overdue_error(jobs[0]) if batch.overdue else answer)
+        elif (answers := merging.split(jobs, answer)) is None:
+            log.warning("%s does not return one row for each row in, so its requests now run alone", target.label)
+            target.merged_rows = 0
+        else:
+            costs.learn(target, sum([job.size for job in jobs]), len(jobs), seconds)
+            if target.observer is not None:
+                target.observer.ran(rows, timing)
+            for ticket, outputs in zip(members, answers, strict=True):
+                request = ticket.item
+                if not request.reply.done():
+                    request.reply.set_result(Result(outputs, batch.started - request.arrived, timing))
+        for ticket in members:
+            ticket.group = None  # if a merged run failed, its members try alone
+            self._settle(ticket, seconds * ticket.item.job.rows / rows if rows else seconds)
+
+    def _settle(self, ticket: Ticket[_Request], seconds: float) -> None:
+        self._queue.settle(ticket, seconds, requeue=not ticket.item.reply.done())
+
+    def _stop_overdue_batch(self) -> None:
+        assert self._batch is not None and self._worker is not None
+        self._batch.overdue = True
+        self._worker.interrupt()
+        self._batch.watchdog = self._loop.call_later(_INTERRUPT_GRACE_SECONDS, self._worker.kill)
+
+    def _overdue_error(self, job: Job) -> OdlaError:
+        return Cause.TIMEOUT.error(
+            f"{job.target.label} was stopped at the limit of {self._max_run_seconds:g} seconds (max_run_seconds)"
+        )
