@@ -63,17 +63,34 @@ class Symbols:
         self._ids = itertools.count(1)
         self._derived: dict[Hashable, Size] = {}
         self._broadcast_from: dict[Size, frozenset[Size]] = {}
+        self._run_time: set[int] = set()
 
     def fresh(self, *, signed: bool = False) -> Size:
         symbol = next(self._ids)
         return Size(1, symbols=(-symbol if signed else symbol,))
 
-    def derived(self, function: Hashable, *arguments: Size, signed: bool = False) -> Size:
+    def free_dimension(self) -> Size:
+        size = self.fresh()
+        self._run_time.update(size.symbols)
+        return size
+
+    def known_only_at_run_time(self, *sizes: Size) -> bool:
+        """Other symbols may stand for constants that an optimizer can work out, though the proof could not."""
+        symbols = {symbol for size in sizes for symbol in size.symbols}
+        return bool(symbols) and symbols <= self._run_time
+
+    def depending_on(self, *arguments: Size, signed: bool = False) -> Size:
         if any(argument.rows for argument in arguments):
             raise Unproved(LEAK)
+        size = self.fresh(signed=signed)
+        if self.known_only_at_run_time(*arguments):
+            self._run_time.update(size.symbols)
+        return size
+
+    def derived(self, function: Hashable, *arguments: Size, signed: bool = False) -> Size:
         key = (function, arguments)
         if key not in self._derived:
-            self._derived[key] = self.fresh(signed=signed)
+            self._derived[key] = self.depending_on(*arguments, signed=signed)
         return self._derived[key]
 
     def add(self, left: Size, right: Size) -> Size:
@@ -93,7 +110,7 @@ class Symbols:
                 return size
         sources = frozenset().union(*(self._broadcast_from.get(size, {size}) for size in candidates))
         if len(sources) > _MOST_FACTORS:
-            return self.fresh()
-        result = self.derived(sources)
+            return self.depending_on(*candidates)
+        result = self.derived("broadcast", *sorted(sources, key=lambda size: (size.symbols, size.factor)))
         self._broadcast_from[result] = sources
         return result

@@ -75,7 +75,10 @@ class Trace:
                 raise Unproved(f"has the fixed size {dims[0].dim_value} on axis 0")
             # Each free dimension gets its own symbol: nothing enforces that equal names mean equal sizes.
             return Value(
-                (BATCH, *(Size(dim.dim_value) if _is_fixed(dim) else self._symbols.fresh() for dim in dims[1:]))
+                (
+                    BATCH,
+                    *(Size(dim.dim_value) if _is_fixed(dim) else self._symbols.free_dimension() for dim in dims[1:]),
+                )
             )
         except Unproved as error:
             raise Unproved(f"input {quoted(declared.name)} {error}") from None

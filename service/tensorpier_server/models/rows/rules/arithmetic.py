@@ -7,7 +7,7 @@ from tensorpier_server.models.rows.sizes import ONE, ZERO, Size, Symbols
 
 def within_int32(symbols: Symbols, size: Size) -> Size:
     """Element types are not followed, so a number that would wrap around in the narrower one is forgotten."""
-    return size if abs(size.factor) < 2**31 else symbols.derived(symbols.fresh(), size, signed=True)
+    return size if abs(size.factor) < 2**31 else symbols.depending_on(size, signed=True)
 
 
 def _subtract(symbols: Symbols, left: Size, right: Size) -> Size:
@@ -29,7 +29,7 @@ def _remainder(symbols: Symbols, left: Size, right: Size) -> Size:
     if left.known is not None and right.known and left.never_negative and right.never_negative:
         return Size(left.factor % right.factor)
     # The sign convention is an attribute, so two remainders of the same operands need not be equal.
-    return symbols.derived(symbols.fresh(), left, right, signed=True)
+    return symbols.depending_on(left, right, signed=True)
 
 
 def _equal(symbols: Symbols, left: Size, right: Size) -> Size:

@@ -83,8 +83,8 @@ def _layer_normalization(step: Step) -> list[Value]:
     source = step.tensor(0)
     axes = range(source.axis(step.attribute("axis", -1)), source.rank)
     result = _normalized_over(step, axes)
-    if broadcast(step.symbols, *step.tensors()).batch_axis != source.batch_axis:
-        raise Unproved("takes inputs whose rows do not line up")
+    # The scale and bias may reach past `axis`, but must not vary along the batch.
+    broadcast(step.symbols, source, *(step.shared(index) for index in (1, 2) if step.has(index)))
     statistics = source.resized(dict.fromkeys(axes, ONE))
     return [result, statistics, statistics]
 

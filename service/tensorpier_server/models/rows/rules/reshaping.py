@@ -31,13 +31,22 @@ def regroup(source: Value, sizes: Iterable[Size]) -> Value:
 def _reshape(step: Step) -> Value:
     source = step.carried(0)
     zero_copies = not step.attribute("allowzero")
-    target = [source.shape[axis] if size == ZERO and zero_copies else size for axis, size in enumerate(step.sizes(1))]
+    written = step.sizes(1)
+    target = [source.shape[axis] if size == ZERO and zero_copies else size for axis, size in enumerate(written)]
     # A computed size is not what it says if it turns out to be 0, which copies a dimension, or -1.
     open_axes = [
         axis
         for axis, size in enumerate(target)
         if (size.symbols or size.factor < 0) and source.shape[axis : axis + 1] != (size,)
     ]
+    # Where the optimizer sees a single computed size it puts -1 instead, so a wrong count of elements is no error.
+    may_be_rewritten = (
+        any(size.known is None for size in written)
+        and _INFERRED not in written
+        and not any(step.symbols.known_only_at_run_time(target[axis]) for axis in open_axes)
+    )
+    if may_be_rewritten and product(target) != product(source.shape):
+        raise Unproved("has a shape that may not match its count of elements")
     if len(open_axes) == 1 and (size := _only_fitting_size(source, target, open_axes[0])):
         target[open_axes[0]] = size
         return regroup(source, target)
@@ -46,7 +55,7 @@ def _reshape(step: Step) -> Value:
     for axis in open_axes:
         if _may_follow_batch(source, target[axis], axis):
             raise Unproved("has a computed size that may depend on the batch size")
-        target[axis] = step.symbols.fresh()
+        target[axis] = step.symbols.depending_on(target[axis])
     return regroup(source, target)
 
 

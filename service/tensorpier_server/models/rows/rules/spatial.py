@@ -53,7 +53,7 @@ def _slid(step: Step, size: Size, window: _Window) -> Size:
             return size
     elif mode.startswith(b"SAME") and size.known and window.dilation == 1 and not rounds_up:
         return Size(-(-size.known // window.stride))
-    return step.symbols.fresh()
+    return step.symbols.depending_on(size)
 
 
 def _slide(step: Step, channels: Size, weights: Shape = ()) -> Value:
@@ -84,7 +84,7 @@ def _transposed_convolution(step: Step) -> Value:
     space = [
         Size((size.known - 1) * window.stride + extra + window.span - window.padding)
         if explicit and size.known
-        else step.symbols.fresh()
+        else step.symbols.depending_on(size)
         for size, window, extra in zip(source.shape[2:], _windows(step, weights), extras, strict=True)
     ]
     return source.with_shape((source.shape[0], weights[1] * Size(step.attribute("group", 1)), *space))
@@ -96,7 +96,7 @@ def _move_blocks(step: Step) -> Value:
     block = Size(step.attribute("blocksize"))
 
     def divided(size: Size, divisor: Size) -> Size:
-        return size.over(divisor) or step.symbols.fresh()
+        return size.over(divisor) or step.symbols.depending_on(size)
 
     if step.op == "DepthToSpace":
         return source.with_shape((samples, divided(channels, block * block), height * block, width * block))
@@ -129,7 +129,7 @@ def _resize(step: Step) -> Value:
 
 
 def _scaled(symbols: Symbols, size: Size, scale: float) -> Size:
-    return size * Size(int(scale)) if scale.is_integer() else symbols.fresh()
+    return size * Size(int(scale)) if scale.is_integer() else symbols.depending_on(size)
 
 
 RULES: dict[str, Rule] = {
