@@ -1,6 +1,61 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 from hypothesis import HealthCheck, settings
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import onnx_models  # noqa: E402
+from tests.support.server import Server  # noqa: E402
+from tests.support.stock_client import StockClient  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    onnx_models.write_collection(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def server(model_folder):
+    """Shared by every test that leaves a server as it found it."""
+    with Server("--models", model_folder, "--example") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def strict_server(model_folder):
+    """Has limits low enough to reach."""
+    limits = ["--max-request=1MiB", "--max-response=2MiB", "--max-queue=4", "--max-queue-bytes=1MiB"]
+    with Server("--models", model_folder, *limits) as running:
+        yield running
+
+
+@pytest.fixture(params=["http", "grpc"])
+def door(request):
+    return request.param
+
+
+@pytest.fixture
+def stock(server, door):
+    return StockClient(server, door)
+
+
+@pytest.fixture
+def pier(server, door):
+    with server.client(door) as client:
+        yield client
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor(64) as pool:
+        yield pool

@@ -54,7 +54,7 @@ class Target:
     label: str
     merged_rows: int = 0  # the most rows of a merged run; 0 where requests must run alone
     observer: RunObserver | None = None
-    seconds_per_byte: float | None = None  # learned from its runs
+    seconds_per_byte: tuple[float, ...] = ()  # in its latest runs
 
 
 @dataclass(eq=False, slots=True)

@@ -1,5 +1,6 @@
 """Triton's model config: what we read from a config.pbtxt, and what we report."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple, NotRequired
 
@@ -13,6 +14,9 @@ from tensorpier_server.models.signature import Signature, TensorSpec
 
 PLATFORM = "onnxruntime_onnx"
 _BACKEND = "onnxruntime"
+# protobuf can skip an unknown `name: [...]`, but not the `name [...]` that Triton's configs are full of.
+# Strings and comments are matched too, to step over them.
+_LIST_WITHOUT_COLON = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|#.*|(\w+)(?=\s*\[)""")
 
 
 class Declared(NamedTuple):
@@ -47,7 +51,8 @@ def read_declared(path: Path) -> Declared:
         return Declared()
     config = inference_pb.ModelConfig()
     try:
-        text_format.Parse(path.read_text("utf-8-sig"), config, allow_unknown_field=True)
+        text = _LIST_WITHOUT_COLON.sub(lambda found: found[0] + ":" * bool(found[1]), path.read_text("utf-8-sig"))
+        text_format.Parse(text, config, allow_unknown_field=True)
     except (text_format.ParseError, UnicodeDecodeError, OSError) as failure:
         raise Cause.BAD_REQUEST.error(f"{path.name} cannot be read: {failure}") from None
     for named, ours in ((config.platform, PLATFORM), (config.backend, _BACKEND)):

@@ -42,7 +42,7 @@ class OnnxFile:
         try:
             outline = read_outline(self.path)
         except (ValueError, OSError) as failure:
-            raise Cause.BAD_REQUEST.error(f"{self.path.name} is not a readable ONNX model: {failure}") from None
+            raise Cause.BAD_REQUEST.error(f"cannot read {self.path.name}: {failure}") from None
         self._check_size([self.path, *(self.path.parent / name for name in external_files(outline))])
         scalars = {
             value.name

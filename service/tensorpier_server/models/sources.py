@@ -1,5 +1,6 @@
 """Where models are found: a folder, flat or in Triton's layout, and sources given by name."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -30,7 +31,7 @@ class Sources:
         source = self._named.get(name)
         if source is not None and source.lower().startswith(hub.SCHEME):
             return Located({_ONLY_VERSION: hub.fetch(source, refresh)}, Declared())
-        paths = [Path(source).expanduser()] if source is not None else self._scan().get(name, [])
+        paths = [Path(source).expanduser()] if source is not None else self._scan(name).get(name, [])
         if not paths:
             raise Cause.NOT_FOUND.error("it is no longer in the model folder")
         if len(paths) > 1:
@@ -41,12 +42,14 @@ class Sources:
             raise Cause.NOT_OFFERED.error(f"{paths[0].name} is a PyTorch model, but only ONNX models are served")
         return Located({_ONLY_VERSION: paths[0]}, Declared())
 
-    def _scan(self) -> dict[str, list[Path]]:
+    def _scan(self, prefix: str = "") -> dict[str, list[Path]]:
         found: dict[str, list[Path]] = {}
         if self._folder is None or not self._folder.is_dir():
             return found
-        for path in sorted(self._folder.iterdir()):
-            if path.name.startswith((".", "__")):
+        # Names, not paths: this runs once for each model, in folders of thousands.
+        for name in sorted(name for name in os.listdir(self._folder) if name.startswith(prefix)):  # noqa: PTH208
+            path = self._folder / name
+            if name.startswith((".", "__")):
                 continue
             if path.is_dir():
                 found.setdefault(path.name, []).append(path)

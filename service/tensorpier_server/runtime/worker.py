@@ -114,6 +114,7 @@ def main() -> None:
     if os.getppid() != parent:
         return
     configure_logging()
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports on its use to Microsoft
     # A load in progress must hand the GIL back to the lane promptly.
     sys.setswitchinterval(0.0005)
     Worker(socket.socket(fileno=control), socket.socket(fileno=lane), inputs, outputs).serve()

@@ -6,15 +6,13 @@ from tensorpier_server.targets import Job, Target
 _UNKNOWN_SECONDS = 0.01
 # Every job costs something, even one with empty inputs.
 _OVERHEAD_BYTES = 16
-_WEIGHT_OF_LATEST = 0.5
 
 
 def predict(job: Job) -> float:
-    rate = job.target.seconds_per_byte
-    return _UNKNOWN_SECONDS if rate is None else rate * (job.size + _OVERHEAD_BYTES)
+    """The faster of the last two runs sets the rate, so that one cold or interrupted run misleads nobody."""
+    rates = job.target.seconds_per_byte
+    return min(rates) * (job.size + _OVERHEAD_BYTES) if rates else _UNKNOWN_SECONDS
 
 
 def learn(target: Target, size: int, jobs: int, seconds: float) -> None:
-    latest = seconds / (size + jobs * _OVERHEAD_BYTES)
-    known = target.seconds_per_byte
-    target.seconds_per_byte = latest if known is None else known + _WEIGHT_OF_LATEST * (latest - known)
+    target.seconds_per_byte = (*target.seconds_per_byte[-1:], seconds / (size + jobs * _OVERHEAD_BYTES))

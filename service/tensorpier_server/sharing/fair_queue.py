@@ -66,6 +66,9 @@ class FairQueue(Generic[Item]):
         """Whether more than one client has wanted the device since it was last idle."""
         return len(self._clients) > 1
 
+    def holds(self, group: Hashable | None) -> bool:
+        return group in self._groups
+
     def push(self, name: str, item: Item, size: int, priority: int = 0, group: Hashable | None = None) -> Ticket[Item]:
         client = self._clients.get(name) or self._admit(name)
         if client.waiting >= self._max_waiting:

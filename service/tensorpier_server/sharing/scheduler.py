@@ -150,22 +150,22 @@ class Scheduler:
         runs: list[_Members] = []
         predicted = 0.0
         while predicted < _BATCH_SECONDS and (first := self._queue.pop(_predict)) is not None:
-            if runs and (first.item.suspect or predicted + first.charged > _BATCH_SECONDS):
-                self._queue.settle(first, 0.0, requeue=True)
+            has_company = self._queue.holds(first.group)
+            if runs and (has_company or first.item.suspect or predicted + first.charged > _BATCH_SECONDS):
+                self._queue.settle(
+                    first, 0.0, requeue=True
+                )  # it leads the next batch, and delays no answer of this one
                 break
-            members = [first, *self._companions(first, _BATCH_SECONDS - predicted if runs else None)]
+            members = [first, *self._companions(first)] if has_company else [first]
             runs.append(members)
             if first.item.suspect:
                 break
             predicted += sum([ticket.charged for ticket in members])
         return runs
 
-    def _companions(self, first: Ticket[_Request], seconds: float | None) -> _Members:
-        if first.group is None or not self._queue:
-            return []
-        if seconds is None:
-            stretch = 0.0 if self._queue.contended else _UNCONTENDED_STRETCH
-            seconds = max(_MERGED_SECONDS, stretch * first.charged)
+    def _companions(self, first: Ticket[_Request]) -> _Members:
+        stretch = 0.0 if self._queue.contended else _UNCONTENDED_STRETCH
+        seconds = max(_MERGED_SECONDS, stretch * first.charged)
         room = merging.Room(first.item.job, seconds)
         return self._queue.pop_companions(first.group, seconds, lambda request: room.take(request.job))
 

@@ -30,7 +30,7 @@ class Input(Struct):
     datatype: str
     shape: list[int]
     name: str = ""
-    data: _Data = Raw()
+    data: _Data = msgspec.field(default_factory=Raw)
     parameters: InputParameters | None = None
 
 
@@ -68,7 +68,7 @@ class InferRequest(Struct):
 class OpParams(Struct, kw_only=True, forbid_unknown_fields=True):
     """`params` is an object of params by name. Beside `param_struct`, the op's C struct, it holds only the extras."""
 
-    params: Raw = Raw()
+    params: Raw = msgspec.field(default_factory=Raw)
     param_struct: bytes | None = None
 
 

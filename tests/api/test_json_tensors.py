@@ -1,0 +1,36 @@
+import json
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+from tensorpier import ElementType, OdlaError
+from tensorpier_server.api.http import json_tensors
+from tests.support.onnx_models import OPEN_TYPES
+
+NUMERIC = [element for element in OPEN_TYPES if element not in (ElementType.BYTES, ElementType.BF16)]
+SHAPES = hnp.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
+LEAVES = (
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text('[],"a1')
+)
+ANY_JSON = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.just("k"), inner))
+
+
+@given(st.sampled_from(NUMERIC).flatmap(lambda element: hnp.arrays(element.dtype, SHAPES)))
+def test_numbers_survive_json_flat_or_nested(array):
+    element = ElementType.of(array.dtype)
+    flat = json_tensors.encode("x", element, array)
+    nested = json.dumps(np.array(json.loads(flat), object).reshape(array.shape).tolist(), indent=1).encode()
+    for text in (flat, nested):
+        np.testing.assert_array_equal(json_tensors.decode("x", element, array.shape, text), array, strict=True)
+
+
+@given(st.sampled_from(ElementType), SHAPES, ANY_JSON)
+def test_any_json_gives_the_stated_tensor_or_a_refusal(element, shape, data):
+    try:
+        array = json_tensors.decode("input 'x'", element, shape, json.dumps(data).encode())
+    except OdlaError as refusal:
+        assert "input 'x'" in str(refusal)
+    else:
+        assert (array.shape, array.dtype) == (shape, element.dtype)

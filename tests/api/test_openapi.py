@@ -1,0 +1,54 @@
+"""The OpenAPI document is true: each operation in it is called, and answers as it says."""
+
+import re
+
+import jsonschema
+
+from tensorpier_server.api.http import tensor_routes
+
+TENSOR = {"datatype": "FP32", "shape": [1, 2], "data": [1, 2]}
+BODIES = {
+    "infer": {"id": "1", "inputs": [{"name": "x", **TENSOR}], "outputs": [{"name": "y"}]},
+    "run": {"inputs": [TENSOR], "params": {"k": 1}},
+    "shapes": {"shapes": [[2, 6]], "params": {"k": 1}},
+    "dtypes": {"datatypes": ["FP32"]},
+    "index": {"ready": False},
+    "load": {},
+}
+GOOD = {"name": "scale", "version": "2", "op": "topk"}
+
+
+def test_every_operation_answers_as_described(server):
+    document = server.http("GET", "/openapi.json").json()
+
+    def validate(value, described):
+        schema = described["content"]["application/json"]["schema"]
+        jsonschema.validate(value, {**schema, "components": document["components"]})
+
+    # Unloading comes before loading, so that the shared server is left as it was.
+    paths = sorted(
+        document["paths"].items(), key=lambda item: (not item[0].endswith("/unload"), not item[0].endswith("/load"))
+    )
+    for path, operations in paths:
+        ((method, operation),) = operations.items()
+        names = re.findall(r"{(\w+)}", path)
+        assert [parameter["name"] for parameter in operation["parameters"] if parameter["in"] == "path"] == names
+        body = BODIES.get(path.rpartition("/")[2])
+        assert (body is not None) == ("requestBody" in operation), path
+        if body is not None:
+            validate(body, operation["requestBody"])
+        reply = server.http(method.upper(), path.format(**GOOD), body)
+        assert (reply.code, reply.headers["odla-status"]) == (200, "ODLA_SUCCESS"), path
+        validate(reply.json(), operation["responses"]["200"])
+        if names:
+            reply = server.http(method.upper(), path.format(**dict.fromkeys(names, "unknown")), body)
+            assert reply.code == 404, path
+            validate(reply.json(), operation["responses"]["default"])
+    assert sum(bool(tensor_routes.ROUTE.fullmatch(path)) for path, _ in paths) == 5
+    assert "422" not in str(document)
+
+
+def test_the_page_is_served(server):
+    reply = server.http("GET", "/docs")
+    assert (reply.code, reply.headers["odla-status"]) == (200, "ODLA_SUCCESS")
+    assert b"/openapi.json" in reply.body

@@ -1,0 +1,84 @@
+"""Every example, and the lines that the server and the README tell a newcomer to run."""
+
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import onnxruntime
+import pytest
+from huggingface_hub import hf_hub_download
+
+from tensorpier_server import example
+from tests.support.server import ROOT, Server
+
+
+def run(*arguments):
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    with Server("--model", "minilm=hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx") as running:
+        yield running
+
+
+def test_quickstart(server, door):
+    names, indices, error = run("examples/quickstart.py", server.url(door)).splitlines()
+    assert (names, indices) == ("['orange', 'blue']", "[1 3]")
+    assert error.startswith("INVALID_PARAM input 'rgb'")
+
+
+def test_many_at_once(server, door):
+    assert re.match(r"{'black': \d+, .*'grey': \d+, .*'white': \d+}", run("examples/many_at_once.py", server.url(door)))
+
+
+def test_with_tritonclient(server):
+    assert run("examples/with_tritonclient.py", server.address("grpc")) == "orange\n"
+
+
+def test_the_example_model_is_the_one_that_its_script_builds(tmp_path):
+    run("examples/build_colour_model.py", tmp_path / "built.onnx")
+    assert (tmp_path / "built.onnx").read_bytes() == example.PATH.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("question", "word"), [("How do I make bread?", "dough"), ("Will I need an umbrella?", "rain is")]
+)
+def test_sentence_search(minilm, question, word):
+    ranked = run("examples/sentence_search.py", question, "--url", minilm.url("grpc")).splitlines()
+    assert len(ranked) == 3
+    assert word in ranked[0]
+
+
+def test_minilm_merged_equals_minilm_in_process(minilm, door, threads):
+    session = onnxruntime.InferenceSession(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    random = np.random.default_rng(0)
+    requests = [
+        {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        for ids in (random.integers(0, 30_000, (1, length)) for length in [16, 20] * 16)
+    ]
+    before = minilm.statistics("minilm")["execution_count"]
+    with minilm.client(door) as pier:
+        answers = list(threads.map(lambda inputs: pier.infer("minilm", inputs), requests))
+    assert minilm.statistics("minilm")["execution_count"] - before < len(requests)
+    for inputs, answer in zip(requests, answers, strict=True):
+        np.testing.assert_allclose(answer["last_hidden_state"], session.run(None, inputs)[0], atol=1e-5)
+
+
+def first_output_of_curl(text, server):
+    line = re.search(r"curl .*", text)[0].replace("127.0.0.1:8000", server.address("http"))
+    return json.loads(subprocess.run(line, shell=True, check=True, capture_output=True).stdout)["outputs"][0]["data"]
+
+
+def test_the_printed_curl_lines_work(server, minilm):
+    assert first_output_of_curl(server.log(), server) == ["orange"]
+    assert first_output_of_curl(minilm.log(), minilm) == [9, 7]
+
+
+def test_the_readmes_snippets_work(server):
+    readme = (ROOT / "README.md").read_text()
+    assert first_output_of_curl(readme, server) == ["orange"]
+    program = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
+    assert "orange" in run("-c", program.replace("localhost:8001", server.address("grpc")))

@@ -1,0 +1,135 @@
+"""A worker that dies or hangs, on a real server."""
+
+import os
+import signal
+
+import grpc
+import numpy as np
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+import tensorpier
+from tensorpier import OdlaStatus
+from tests.support import onnx_models
+from tests.support.arrays import floats
+from tests.support.server import Server, wait_until
+from tests.support.stock_client import StockClient
+
+
+@pytest.fixture(scope="module")
+def server(model_folder):
+    with Server("--models", model_folder, "--max-run-seconds", 3) as running:
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def ready(server):
+    wait_until(lambda: server.status()["ready"])
+
+
+def kill_worker(server):
+    """Returns once the server has noticed."""
+    restarts = server.status()["worker_restarts"]
+    server.worker().kill()
+    wait_until(lambda: server.status()["worker_restarts"] > restarts)
+
+
+def wait_for_a_run(server):
+    worker = server.worker()
+    idle = worker.cpu_times().user
+    wait_until(lambda: worker.cpu_times().user > idle + 0.1)
+
+
+def test_readiness_tells_the_truth_through_a_restart(server, stock, threads):
+    kill_worker(server)
+    successor = server.worker()
+    successor.suspend()
+    try:
+        assert stock.call("is_server_live")
+        assert not stock.call("is_server_ready")
+        assert not stock.call("is_model_ready", "rows")
+        waiting = threads.submit(stock.infer, "rows", {"x": floats(1, 4)})
+        server.wait_for_queue(1)
+    finally:
+        successor.resume()
+    assert waiting.result()["y"].tolist() == [[0, 1, 2, 3]]
+    assert stock.call("is_server_ready")
+    assert stock.call("is_model_ready", "rows")
+
+
+def test_the_health_stream_follows_a_restart(server):
+    with grpc.insecure_channel(server.address("grpc")) as channel:
+        updates = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=60)
+        first = next(updates)
+        kill_worker(server)
+        assert [first.status, next(updates).status, next(updates).status] == [
+            first.SERVING,
+            first.NOT_SERVING,
+            first.SERVING,
+        ]
+
+
+def test_requests_in_flight_are_rerun(server, stock, threads):
+    sent = floats(500_000)
+    server.worker().suspend()
+    calls = [threads.submit(stock.infer, "identity_fp32", {"x": sent + index}) for index in range(4)]
+    wait_until(lambda: server.status()["queued"] == 3)
+    kill_worker(server)
+    for index, call in enumerate(calls):
+        np.testing.assert_array_equal(call.result()["y"], sent + index)
+
+
+def test_only_the_request_that_is_there_at_two_deaths_fails(server, pier, threads):
+    culprit = threads.submit(pier.infer, "spin", {"steps": onnx_models.ENDLESS})
+    wait_for_a_run(server)
+    bystander = threads.submit(pier.run_op, "topk", [floats(4)], {"k": 1})
+    server.wait_for_queue(1)
+    kill_worker(server)
+    wait_until(lambda: server.status()["ready"])
+    wait_for_a_run(server)
+    kill_worker(server)
+    assert culprit.exception().status is OdlaStatus.PARTITION_RESET
+    assert bystander.result()[0].tolist() == [3]
+
+
+def test_an_endless_run_is_stopped_without_a_restart(server):
+    restarts = server.status()["worker_restarts"]
+    with server.client("grpc") as pier:
+        with pytest.raises(tensorpier.DeadlineError, match=r"3 seconds \(max_run_seconds\)"):
+            pier.infer("spin", {"steps": onnx_models.ENDLESS})
+        assert pier.infer("spin", {"steps": 3})["count"] == 3
+    assert server.status()["worker_restarts"] == restarts
+
+
+def test_a_worker_that_ignores_the_stop_is_killed(server):
+    frozen = server.worker()
+    os.kill(frozen.pid, signal.SIGSTOP)
+    stock = StockClient(server, "http")
+    with stock.refused(504, "max_run_seconds"):
+        stock.infer("rows", {"x": floats(1, 4)})
+    assert stock.infer("rows", {"x": floats(1, 4)})["y"].shape == (1, 4)
+    assert server.worker().pid != frozen.pid
+
+
+def test_a_file_that_changed_is_checked_afresh_after_a_restart(tmp_path):
+    for name in ("swapped", "ruined"):
+        onnx_models.save(onnx_models.softmax(1), tmp_path / f"{name}.onnx")
+    with Server("--models", tmp_path) as server, server.client("grpc") as pier:
+        onnx_models.save(onnx_models.lookup(), tmp_path / "swapped.onnx")
+        (tmp_path / "ruined.onnx").write_bytes(b"ruined")
+        kill_worker(server)
+        wait_until(lambda: server.status()["ready"])
+        assert pier.infer("swapped", {"ids": np.array([1])})["vectors"].tolist() == [[4, 5, 6, 7]]
+        with pytest.raises(tensorpier.OdlaError, match="'ruined' version 1 failed to load"):
+            pier.infer("ruined", {"x": floats(1, 2)})
+
+
+def test_a_model_whose_load_keeps_killing_the_worker_is_given_up(tmp_path, threads):
+    with Server("--models", tmp_path) as server, server.client("http") as pier:
+        onnx_models.save(onnx_models.slow_to_load(400), tmp_path / "fatal.onnx")
+        loading = threads.submit(pier.load, "fatal")
+        for _ in range(3):
+            wait_until(lambda: server.worker().memory_info().rss > 150 * 2**20)
+            kill_worker(server)
+        assert "'fatal' version 1 failed to load: loading it kills the worker" in str(loading.exception())
+        assert pier.run_op("topk", [floats(2)], {"k": 1})[0].tolist() == [1]

@@ -1,0 +1,134 @@
+"""A real server process on free loopback ports."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+import tensorpier
+from tests.support import onnx_models
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+FREE_PORTS = {"TENSORPIER_HTTP_PORT": "0", "TENSORPIER_GRPC_PORT": "0"}
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return result
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class HttpReply(NamedTuple):
+    code: int
+    headers: http.client.HTTPMessage
+    body: bytes
+
+    def json(self):
+        return json.loads(self.body)
+
+
+class Server:
+    def __init__(self, *arguments, env=None, command=(BIN / "tensorpier-server",), cwd=None):
+        self._output = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*command, *map(str, arguments)],
+            stdout=self._output,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, **FREE_PORTS, **(env or {})},
+            cwd=cwd,
+        )
+        try:
+            wait_until(lambda: "  curl " in self.log() or self.process.poll() is not None, seconds=280)
+            assert self.process.poll() is None, self.log()
+        except BaseException:
+            self.stop()
+            raise
+        ports = re.findall(r"^  (HTTP|gRPC) +\w+://\S+:(\d+)", self.log(), re.MULTILINE)
+        self.ports = {door.lower(): int(port) for door, port in ports}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        assert "Traceback" not in self.log(), self.log()
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        finally:
+            self.process.kill()
+
+    def log(self):
+        return Path(self._output.name).read_text()
+
+    def address(self, door):
+        return f"127.0.0.1:{self.ports[door]}"
+
+    def url(self, door):
+        return f"{door}://{self.address(door)}"
+
+    def client(self, door, **options):
+        return tensorpier.Client(self.url(door), **options)
+
+    def worker(self):
+        (child,) = psutil.Process(self.process.pid).children()
+        return child
+
+    def http(self, method, path, body=None, headers=None):
+        if isinstance(body, dict | list):
+            body = json.dumps(body)
+        with contextlib.closing(http.client.HTTPConnection(self.address("http"), timeout=60)) as connection:
+            connection.request(method, path, body.encode() if isinstance(body, str) else body, headers or {})
+            reply = connection.getresponse()
+            return HttpReply(reply.status, reply.headers, reply.read())
+
+    def status(self):
+        return self.http("GET", "/v1/status").json()
+
+    def statistics(self, model):
+        return self.http("GET", f"/v2/models/{model}/stats").json()["model_stats"][-1]
+
+    def wait_for_queue(self, length):
+        wait_until(lambda: self.status()["queued"] == length)
+
+    def send_and_leave_open(self, model, body, client="someone"):
+        """An infer request whose reply nobody reads yet. Closing the socket hangs up on it."""
+        encoded = json.dumps(body).encode()
+        head = f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: test\r\ntensorpier-client: {client}\r\n"
+        connection = socket.create_connection(("127.0.0.1", self.ports["http"]))
+        connection.sendall(f"{head}Content-Length: {len(encoded)}\r\n\r\n".encode() + encoded)
+        return connection
+
+    @contextlib.contextmanager
+    def device_held(self):
+        """Keep the device busy with an endless run of `spin`, so that whatever is sent meanwhile waits."""
+        steps = {"name": "steps", "datatype": "INT64", "shape": [], "data": [onnx_models.ENDLESS]}
+        with self.send_and_leave_open("spin", {"inputs": [steps]}, "holder") as holder:
+            self.status()
+            # Only once the first request runs does a second one stay alone in the queue.
+            with self.send_and_leave_open("spin", {"inputs": [steps]}, "holder"):
+                self.wait_for_queue(1)
+            self.wait_for_queue(0)
+            yield holder

@@ -1,0 +1,85 @@
+import os
+import socket
+import subprocess
+
+import pytest
+
+from tensorpier_server.settings import Settings, SettingsError, load_settings
+from tests.support.server import BIN, FREE_PORTS, ROOT
+
+
+@pytest.fixture
+def config(tmp_path):
+    def load(text, **flags):
+        (tmp_path / "server.toml").write_text(text)
+        return load_settings({"config": str(tmp_path / "server.toml"), **flags})
+
+    return load
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(config, monkeypatch):
+    monkeypatch.setenv("TENSORPIER_HTTP_PORT", "2")
+    monkeypatch.setenv("TENSORPIER_GRPC_PORT", "20")
+    settings = config("http_port = 1\ngrpc_port = 10\nmax_queue = 7", http_port="3")
+    assert (settings.http_port, settings.grpc_port, settings.max_queue) == (3, 20, 7)
+
+
+def test_the_file_and_the_models_may_come_from_variables(tmp_path, monkeypatch):
+    (tmp_path / "c.toml").write_text("max_queue = 7")
+    monkeypatch.setenv("TENSORPIER_CONFIG", str(tmp_path / "c.toml"))
+    monkeypatch.setenv("TENSORPIER_MODEL", "a=a.onnx, b=hf://o/r/b.onnx")
+    settings = load_settings({})
+    assert (settings.max_queue, settings.model) == (7, {"a": "a.onnx", "b": "hf://o/r/b.onnx"})
+
+
+@pytest.mark.parametrize(
+    "models", ['model = ["A=a.onnx", "b=hf://o/r/b"]', '[model]\r\nA = "a.onnx"\r\nb = "hf://o/r/b"']
+)
+def test_a_file_as_people_write_it(config, tmp_path, models):
+    (tmp_path / "zoo").mkdir()
+    settings = config(f'\ufeffMax-Request = "1.5 mib"\r\nmodels = "zoo"\r\n{models}')
+    assert (settings.max_request, settings.models) == (1_572_864, tmp_path / "zoo")
+    assert settings.model == {"A": str(tmp_path / "a.onnx"), "b": "hf://o/r/b"}
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase"),
+    [
+        ("max_requests = 1", "unknown setting 'max_requests'"),
+        ('max_request = "lots"', "max_request: .*'lots'"),
+        ("max_queue = 0", "max_queue: .*greater than 0"),
+        ("max_queue = 1\nMAX_QUEUE = 2", "twice"),
+        ('model = ["a"]', "NAME=SOURCE"),
+        ('model = ["a/b=c"]', "without '/'"),
+        ('models = "absent"', "models: .*absent"),
+        ("\nhttp_port = ", "line 2|end of document"),
+        ("http_port = 8001", "both 8001"),
+        ('host = "0.0.0.0"', "--allow-anonymous"),
+    ],
+)
+def test_a_wrong_file_names_the_fault(config, text, phrase):
+    with pytest.raises(SettingsError, match=phrase):
+        config(text)
+
+
+def refusal_at_start(*flags):
+    env = {**os.environ, **FREE_PORTS}
+    done = subprocess.run([BIN / "tensorpier-server", *flags], env=env, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1
+    assert "Traceback" not in done.stderr
+    return done.stderr
+
+
+def test_a_port_in_use_stops_the_start(door):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port} ({door}_port)" in refusal_at_start(f"--{door}-port={port}")
+
+
+def test_an_unsupported_device_stops_the_start():
+    assert "device 'nvidia:0' is not supported" in refusal_at_start("--device=nvidia:0")
+
+
+def test_every_setting_is_documented():
+    page = (ROOT / "docs/server.md").read_text()
+    assert [name for name in Settings.model_fields if f"| `{name}` |" not in page] == []
