@@ -198,6 +198,11 @@ UNKNOWN = {
     "the same with a constant that only the optimizer knows": graph(
         "float[N,S] x", f"{SIZES}  a = Neg(last)  t = Concat<axis = 0>(n, a)  bad = Reshape(x, t)  y = Relu(bad)"
     ),
+    "the same with a constant that the optimizer does not know": graph(
+        "float[N,1,S] x",
+        f"""{SIZES}  t = Concat<axis = 0>(zero, zero, four, s)  bad = Reshape(x, t)
+        u = Concat<axis = 0>(last, four, s)  y = Reshape(bad, u)""",
+    ),
     "concatenated rows": graph(TABLE, "bad = Concat<axis = 0>(x, x)  y = Relu(bad)"),
     "tiled rows": graph(TABLE, f"t = {ints(2, 1)}  bad = Tile(x, t)  y = Relu(bad)"),
     "rows shifted by padding": graph(TABLE, f"t = {ints(1, 0, -1, 0)}  bad = Pad(x, t)  y = Relu(bad)"),

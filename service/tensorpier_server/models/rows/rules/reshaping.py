@@ -31,21 +31,17 @@ def regroup(source: Value, sizes: Iterable[Size]) -> Value:
 def _reshape(step: Step) -> Value:
     source = step.carried(0)
     zero_copies = not step.attribute("allowzero")
-    written = step.sizes(1)
-    target = [source.shape[axis] if size == ZERO and zero_copies else size for axis, size in enumerate(written)]
+    target = [source.shape[axis] if size == ZERO and zero_copies else size for axis, size in enumerate(step.sizes(1))]
     # A computed size is not what it says if it turns out to be 0, which copies a dimension, or -1.
     open_axes = [
         axis
         for axis, size in enumerate(target)
         if (size.symbols or size.factor < 0) and source.shape[axis : axis + 1] != (size,)
     ]
-    # Where the optimizer sees a single computed size it puts -1 instead, so a wrong count of elements is no error.
-    may_be_rewritten = (
-        any(size.known is None for size in written)
-        and _INFERRED not in written
-        and not any(step.symbols.known_only_at_run_time(target[axis]) for axis in open_axes)
-    )
-    if may_be_rewritten and product(target) != product(source.shape):
+    # onnxruntime's optimizer puts -1 in place of a lone computed size, so a request of the wrong size does not fail
+    # but changes the shape. That is harmless only where a size is open already.
+    flexible = _INFERRED in target or any(step.symbols.known_only_at_run_time(target[axis]) for axis in open_axes)
+    if not flexible and product(target) != product(source.shape):
         raise Unproved("has a shape that may not match its count of elements")
     if len(open_axes) == 1 and (size := _only_fitting_size(source, target, open_axes[0])):
         target[open_axes[0]] = size
