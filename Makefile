@@ -44,5 +44,5 @@ $(BIN)/python:
 
 .venv-triton/.installed: benchmarks/triton-requirements.txt
 	$(PYTHON) -m venv .venv-triton
-	.venv-triton/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	.venv-triton/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --requirement $<
 	@touch $@

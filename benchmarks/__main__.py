@@ -1,0 +1,21 @@
+import argparse
+import os
+import platform
+from importlib.metadata import version
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+from benchmarks import beside_triton, minilm, startup
+
+SECTIONS = {"startup": startup.run, "minilm": minilm.run, "triton": beside_triton.run}
+
+parser = argparse.ArgumentParser("python -m benchmarks")
+parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
+parser.add_argument("--rounds", type=int, default=5, help="how often each contender takes a turn")
+parser.add_argument("--seconds", type=float, default=2.0, help="the length of a turn")
+arguments = parser.parse_args()
+
+cores = len(os.sched_getaffinity(0))
+print(f"{cores} cores, Python {platform.python_version()}, onnxruntime {version('onnxruntime')}")
+for name in arguments.sections or SECTIONS:
+    SECTIONS[name](arguments.rounds, arguments.seconds)

@@ -1,0 +1,69 @@
+"""Starts tensorpier and Triton on free loopback ports, and stops them again."""
+
+import contextlib
+import http.client
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+_TRITON_VENV = Path(__file__).parents[1] / ".venv-triton"
+TRITON_PACKAGES = Path(sysconfig.get_path("purelib", vars={"base": _TRITON_VENV}))
+TRITON_LIBRARIES = TRITON_PACKAGES / "nvidia_pytriton.libs"
+PERF_ANALYZER = _TRITON_VENV / "bin/perf_analyzer"
+
+
+class Running(NamedTuple):
+    pid: int
+    addresses: dict[str, str]  # by door
+    seconds_to_ready: float
+
+
+def _free_ports():
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        return {"http": first.getsockname()[1], "grpc": second.getsockname()[1]}
+
+
+def _is_ready(address):
+    with contextlib.suppress(OSError), contextlib.closing(http.client.HTTPConnection(address)) as connection:
+        connection.request("GET", "/v2/health/ready")
+        return connection.getresponse().status == 200
+    return False
+
+
+@contextlib.contextmanager
+def _serving(command, env=None):
+    ports = _free_ports()
+    addresses = {door: f"127.0.0.1:{port}" for door, port in ports.items()}
+    command = [*command, *(f"--{door}-port={port}" for door, port in ports.items())]
+    began = time.perf_counter()
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, env=env, stdout=log, stderr=log) as process:
+        try:
+            while not _is_ready(addresses["http"]):
+                if process.poll() is not None or time.perf_counter() > began + 120:
+                    log.seek(0)
+                    raise RuntimeError(f"{command[0]} did not start:\n{log.read()}")
+                time.sleep(0.02)
+            yield Running(process.pid, addresses, time.perf_counter() - began)
+        finally:
+            process.terminate()
+
+
+def tensorpier(*arguments):
+    return _serving([Path(sys.executable).with_name("tensorpier-server"), *arguments])
+
+
+def triton(models):
+    home = TRITON_PACKAGES / "pytriton/tritonserver"
+    stub = home / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
+    shutil.copy(stub, home / "backends/python")
+    env = {**os.environ, "PYTHONHOME": sys.base_prefix, "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib:{TRITON_LIBRARIES}"}
+    options = ["--http-address=127.0.0.1", "--grpc-address=127.0.0.1", "--allow-metrics=false"]
+    folders = [f"--model-repository={models}", f"--backend-directory={home / 'backends'}"]
+    return _serving([home / "bin/tritonserver", *folders, *options], env)
