@@ -148,7 +148,7 @@ class Core:
         """Refuse new work, and give what was accepted this long to finish."""
         self.draining = True
         give_up_at = time.monotonic() + seconds
-        while self._accepted and time.monotonic() < give_up_at:  # noqa: ASYNC110 (keeps events off the hot path)
+        while self._accepted and time.monotonic() < give_up_at:  # noqa: ASYNC110
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
         self._scheduler.fail_all(Cause.UNAVAILABLE, "the server shut down before this request finished")
 

@@ -16,7 +16,7 @@ def open_ends():
 
 
 TENSORS = st.builds(
-    random_bits, st.sampled_from(ElementType), st.sampled_from([(), (0, 2), (3,), (17_001,), (9, 4_001)])
+    random_bits, st.sampled_from(ElementType), st.sampled_from([(), (0, 2), (3,), (17_001,), (9, 8_001)])
 )
 
 
@@ -32,7 +32,7 @@ def test_tensors_held_at_once_keep_their_bits(messages):
 def test_a_block_is_in_use_while_any_view_of_it_lives():
     writer, reader, _ = open_ends()
     unused = []
-    packed = writer.pack({"x": floats(100, 100)})
+    packed = writer.pack({"x": floats(200, 100)})
     view = memoryview(reader.unpack(packed, unused.append)["x"][3:5].ravel().view(np.uint8))
     assert not unused
     del view

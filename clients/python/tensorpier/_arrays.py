@@ -10,6 +10,7 @@ from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
 
+_PYTHON_TYPES = (list, tuple, range, int, float, str, bytes)
 _TORCH_TYPES_NOT_IN_NUMPY: dict[str, Any] = {
     "torch.bfloat16": ml_dtypes.bfloat16,
     "torch.float8_e4m3fn": ml_dtypes.float8_e4m3fn,
@@ -20,7 +21,7 @@ _TORCH_TYPES_NOT_IN_NUMPY: dict[str, Any] = {
 
 def is_untyped(value: object) -> bool:
     """Whether this is made of Python's own values, which have no element type."""
-    return isinstance(value, list | tuple | range | int | float | str | bytes) and not isinstance(value, np.generic)
+    return isinstance(value, _PYTHON_TYPES) and not isinstance(value, np.generic)
 
 
 def to_array(label: str, value: Any, wanted: ElementType | None = None) -> Array:
@@ -30,7 +31,7 @@ def to_array(label: str, value: Any, wanted: ElementType | None = None) -> Array
     except (ValueError, TypeError, OverflowError, BufferError) as failure:
         raise Cause.BAD_REQUEST.error(f"{label} is not a tensor: {failure}") from failure
     element = ElementType.of(array.dtype)
-    if element is not ElementType.BYTES:
+    if not element.dtype.hasobject:
         return array.astype(element.dtype, copy=False)  # only swaps the byte order
     strings = [item.encode() if isinstance(item, str) else item for item in array.ravel().tolist()]
     if not all(isinstance(string, bytes) for string in strings):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from tensorpier.protocol import tensors
+from tensorpier.protocol.addresses import join_address
 from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerStatus
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError, UnavailableError
@@ -30,10 +31,15 @@ class OpCall(NamedTuple):
 
 
 class Endpoint(NamedTuple):
-    address: str  # HOST:PORT
+    host: str
+    port: int
     path: str  # what an HTTP gateway puts before every route
     secure: bool
     headers: dict[str, str]
+
+    @property
+    def address(self) -> str:
+        return join_address(self.host, self.port)
 
 
 class Dialect(Protocol):

@@ -31,9 +31,10 @@ def wire_for(url: str, key: str | None, name: str | None) -> Wire:
     sent = {headers.CLIENT: quote(name or _user_at_host(), safe=string.punctuation)}
     if key:
         sent["authorization"] = f"Bearer {key.strip()}"
-    host = f"[{parts.hostname}]" if ":" in parts.hostname else parts.hostname
-    address = f"{host}:{parts.port or _DEFAULT_PORTS[parts.scheme]}"
-    endpoint = Endpoint(address, parts.path.rstrip("/"), parts.scheme.endswith("s"), sent)
+    port = parts.port or _DEFAULT_PORTS[parts.scheme]
+    endpoint = Endpoint(
+        parts.hostname, port, quote(parts.path.rstrip("/"), safe="/%"), parts.scheme.endswith("s"), sent
+    )
 
     if parts.scheme.startswith("grpc"):
         from tensorpier._grpc.dialect import GrpcDialect
@@ -42,14 +43,9 @@ def wire_for(url: str, key: str | None, name: str | None) -> Wire:
         return Wire(GrpcDialect(), lambda: GrpcTransport(endpoint), lambda: AsyncGrpcTransport(endpoint))
 
     from tensorpier._http.dialect import HttpDialect
-    from tensorpier._http.transport import HttpTransport
+    from tensorpier._http.transports import AsyncHttpTransport, HttpTransport
 
-    def async_transport() -> AsyncTransport:
-        from tensorpier._http.async_transport import AsyncHttpTransport
-
-        return AsyncHttpTransport(endpoint)
-
-    return Wire(HttpDialect(), lambda: HttpTransport(endpoint), async_transport)
+    return Wire(HttpDialect(), lambda: HttpTransport(endpoint), lambda: AsyncHttpTransport(endpoint))
 
 
 def _user_at_host() -> str:

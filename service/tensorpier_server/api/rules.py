@@ -70,9 +70,5 @@ async def off_loop_if(heavy: bool, work: Callable[[*_Arguments], _Result], *argu
     return await asyncio.to_thread(work, *arguments) if heavy else work(*arguments)
 
 
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 def _only_on_v1(label: str, element: ElementType) -> OdlaError:
     return Cause.BAD_DTYPE.error(f"{label} is {element.name}, which the Open Inference Protocol lacks; use /v1")

@@ -43,7 +43,8 @@ class Model:
         job = Job(self.target, inputs, self.signature.check_outputs(self._label, wanted), size_of(inputs))
         if self.has_rows and (rows := self._rows_of(inputs)):
             job.rows = rows
-            job.mergeable = rows < self.target.merged_rows
+            # ONNX Runtime is unreliable on empty tensors, and one request's bad luck must stay its own.
+            job.mergeable = rows < self.target.merged_rows and all(array.size for array in inputs.values())
         return job
 
     def config(self) -> ModelConfig:

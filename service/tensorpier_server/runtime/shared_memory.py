@@ -18,7 +18,7 @@ from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.targets import Tensors
 
 # Below this, a tensor is cheaper inside the message than in a block.
-INLINE_BYTES = 16 * 1024
+INLINE_BYTES = 64 * 1024
 _SMALLEST_BLOCK = 256 * 1024
 _ALIGNMENT = 64
 _IDLE_BYTES_KEPT = 128 * 1024 * 1024

@@ -60,10 +60,10 @@ class WorkerProcess:
             *map(str, (os.getpid(), *descriptors)),
         ]
         with their_control, their_lane:
-            # The loop's own spawn forks, which disturbs gRPC's threads. With a session of its own, the worker
+            # The loop's own spawn forks, which disturbs gRPC's threads. In a process group of its own, the worker
             # does not get the Ctrl-C that starts a drain.
             process = subprocess.Popen(  # noqa: ASYNC220
-                command, stdin=subprocess.DEVNULL, pass_fds=descriptors, start_new_session=True
+                command, stdin=subprocess.DEVNULL, pass_fds=descriptors, process_group=0
             )
         worker = cls(process, inputs, outputs)
         loop = asyncio.get_running_loop()

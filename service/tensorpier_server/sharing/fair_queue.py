@@ -69,6 +69,9 @@ class FairQueue(Generic[Item]):
     def holds(self, group: Hashable | None) -> bool:
         return group in self._groups
 
+    def count(self, group: Hashable) -> int:
+        return sum(map(len, self._groups.get(group, {}).values()))
+
     def push(self, name: str, item: Item, size: int, priority: int = 0, group: Hashable | None = None) -> Ticket[Item]:
         client = self._clients.get(name) or self._admit(name)
         if client.waiting >= self._max_waiting:

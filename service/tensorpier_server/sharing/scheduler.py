@@ -15,10 +15,6 @@ from tensorpier_server.targets import Caller, Job, Result, Urgency
 
 # Tiny runs travel together, up to this much predicted time, to save round trips to the worker.
 _BATCH_SECONDS = 0.001
-# What a merged run may take, and so what it may cost a client who arrives just after it starts.
-_MERGED_SECONDS = 0.1
-# With nobody else about, even slow requests may pair up.
-_UNCONTENDED_STRETCH = 2.5
 _INTERRUPT_GRACE_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
@@ -38,7 +34,6 @@ _Members: TypeAlias = list[Ticket[_Request]]
 @dataclass(slots=True)
 class _Batch:
     runs: list[_Members]
-    watchdog: asyncio.TimerHandle
     started: float = field(default_factory=time.perf_counter)
     overdue: bool = False
 
@@ -67,8 +62,10 @@ class Scheduler:
         self._loop = asyncio.get_running_loop()
         self._worker: WorkerProcess | None = None
         self._batch: _Batch | None = None
-        self._dispatch_due = False
+        self._gathering: merging.Gathering | None = None
+        self._gathering_timer: asyncio.TimerHandle | None = None
         self._unanswered: set[_Request] = set()
+        self._watch()
 
     @property
     def queued(self) -> int:
@@ -80,10 +77,8 @@ class Scheduler:
         ticket = self._queue.push(caller.client, request, job.size, urgency.priority, merging.group_of(job))
         timeout = urgency.timeout
         timer = None if timeout is None else self._loop.call_later(timeout, _expire, request, timeout)
-        if self._batch is None and not self._dispatch_due:
-            # Not at once: requests that came in on the same turn of the loop can then travel together.
-            self._dispatch_due = True
-            self._loop.call_soon(self._dispatch)
+        if self._batch is None:
+            self._dispatch_unless_gathering()
         self._unanswered.add(request)
         try:
             return await request.reply
@@ -109,7 +104,6 @@ class Scheduler:
         batch, self._batch = self._batch, None
         if batch is None:
             return
-        batch.watchdog.cancel()
         tickets = [ticket for members in batch.runs for ticket in members]
         share = (time.perf_counter() - batch.started) / len(tickets)
         for ticket in tickets:
@@ -131,8 +125,20 @@ class Scheduler:
             if all(request.reply.done() for request in requests):
                 self._worker.interrupt()
 
+    def _dispatch_unless_gathering(self) -> None:
+        gathering, waiting = self._gathering, len(self._queue)
+        if gathering is not None and gathering.jobs > waiting == self._queue.count(gathering.group):
+            wait = gathering.until - time.perf_counter()
+            if wait > 0:
+                self._gathering_timer = self._gathering_timer or self._loop.call_later(wait, self._dispatch)
+                return
+        self._dispatch()
+
     def _dispatch(self) -> None:
-        self._dispatch_due = False
+        self._gathering = None
+        if self._gathering_timer is not None:
+            self._gathering_timer.cancel()
+            self._gathering_timer = None
         while self._worker is not None and self._batch is None and self._queue:
             runs = self._choose_runs()
             try:
@@ -144,7 +150,7 @@ class Scheduler:
                         _fail(ticket.item, explain(failure))
                         self._settle(ticket, 0.0)
             else:
-                self._batch = _Batch(runs, self._loop.call_later(self._max_run_seconds, self._stop_overdue_batch))
+                self._batch = _Batch(runs)
 
     def _choose_runs(self) -> list[_Members]:
         runs: list[_Members] = []
@@ -164,22 +170,26 @@ class Scheduler:
         return runs
 
     def _companions(self, first: Ticket[_Request]) -> _Members:
-        stretch = 0.0 if self._queue.contended else _UNCONTENDED_STRETCH
-        seconds = max(_MERGED_SECONDS, stretch * first.charged)
-        room = merging.Room(first.item.job, seconds)
-        return self._queue.pop_companions(first.group, seconds, lambda request: room.take(request.job))
+        room = merging.Room(first.item.job, self._queue.contended)
+        return self._queue.pop_companions(first.group, room.seconds, lambda request: room.take(request.job))
 
     def _finish(self, outcomes: list[Outcome]) -> None:
         batch, self._batch = self._batch, None
         if batch is None:  # given up at shutdown
             return
-        batch.watchdog.cancel()
+        self._gathering = merging.gathering_after(
+            [ticket.item.job for ticket in batch.runs[0]],
+            outcomes[0].timing.compute,
+            len(self._queue),
+            time.perf_counter(),
+        )
         for members, outcome in zip(batch.runs, outcomes, strict=False):
             self._answer(members, outcome, batch)
         for members in batch.runs[len(outcomes) :]:  # handed back without being started
             for ticket in members:
                 self._settle(ticket, 0.0)
-        self._dispatch()
+        if self._queue:
+            self._dispatch_unless_gathering()
 
     def _answer(self, members: _Members, outcome: Outcome, batch: _Batch) -> None:
         answer, timing = outcome
@@ -208,11 +218,17 @@ class Scheduler:
     def _settle(self, ticket: Ticket[_Request], seconds: float) -> None:
         self._queue.settle(ticket, seconds, requeue=not ticket.item.reply.done())
 
-    def _stop_overdue_batch(self) -> None:
-        assert self._batch is not None and self._worker is not None
-        self._batch.overdue = True
-        self._worker.interrupt()
-        self._batch.watchdog = self._loop.call_later(_INTERRUPT_GRACE_SECONDS, self._worker.kill)
+    def _watch(self) -> None:
+        """Interrupt a batch that runs too long, and kill the worker if that fails. One timer serves every batch."""
+        batch, wait = self._batch, self._max_run_seconds
+        if batch is not None and self._worker is not None:
+            wait += batch.started - time.perf_counter()
+            if batch.overdue:
+                self._worker.kill()
+            elif wait <= 0:
+                batch.overdue = True
+                self._worker.interrupt()
+        self._loop.call_later(wait if wait > 0 else _INTERRUPT_GRACE_SECONDS, self._watch)
 
     def _overdue_error(self, job: Job) -> OdlaError:
         return Cause.TIMEOUT.error(

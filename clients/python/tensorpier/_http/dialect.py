@@ -65,8 +65,8 @@ def _op_fields(call: OpCall) -> dict[str, Any]:
 
 
 def _json_call(method: str, path: str, body: object = None) -> Call[Any]:
-    encoded = None if body is None else json.dumps(body).encode()
-    return Call(Request(method, path, encoded), lambda reply: json.loads(reply.body))
+    parts = [] if body is None else [json.dumps(body).encode()]
+    return Call(Request(method, path, parts), lambda reply: json.loads(reply.body))
 
 
 def _tensor_call(
@@ -79,7 +79,7 @@ def _tensor_call(
         described.append({"name": name, "datatype": datatype, "shape": array.shape, "parameters": size})
     parameters = {"binary_data_output": True, "priority": priority}
     head = json.dumps({**fields, "inputs": described, "parameters": parameters}).encode()
-    return Call(Request("POST", path, b"".join([head, *blobs]), len(head)), _read_tensors)
+    return Call(Request("POST", path, [head, *blobs], len(head)), _read_tensors)
 
 
 def _read_tensors(reply: Reply) -> dict[str, Array]:

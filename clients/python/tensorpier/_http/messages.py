@@ -1,13 +1,18 @@
-"""An HTTP request and reply, apart from any library that sends them."""
+"""An HTTP request and its reply, as bytes, apart from any socket."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import httptools
 
 from tensorpier._calls import Endpoint, reported_error
 from tensorpier.protocol import headers
 from tensorpier.protocol.errors import Cause, quoted
+from tensorpier.protocol.tensors import Buffer
 
+# A larger body is sent from where it lies, without a copy.
+_JOINED_BYTES = 64 * 1024
 # What a gateway in front of the server means when it answers by itself.
 _GATEWAY_CAUSES = {
     401: Cause.NOT_PERMITTED,
@@ -23,13 +28,8 @@ _GATEWAY_CAUSES = {
 class Request(NamedTuple):
     method: str
     path: str
-    body: bytes | None = None
+    parts: Sequence[Buffer] = ()
     json_length: int | None = None
-
-    def headers(self, endpoint: Endpoint) -> dict[str, str]:
-        if self.json_length is None:
-            return endpoint.headers
-        return {**endpoint.headers, headers.JSON_LENGTH: str(self.json_length)}
 
 
 class Reply(NamedTuple):
@@ -37,17 +37,66 @@ class Reply(NamedTuple):
     json_length: int
 
 
-def base_url(endpoint: Endpoint) -> str:
-    return f"{'https' if endpoint.secure else 'http'}://{endpoint.address}"
+class RequestWriter:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._prefix = endpoint.path
+        sent = {"host": endpoint.address, **endpoint.headers}
+        self._headers = "".join(f"{name}: {value}\r\n" for name, value in sent.items())
+
+    def write(self, request: Request) -> Sequence[Buffer]:
+        method, path, parts, json_length = request
+        size = sum(map(len, parts))
+        head = f"{method} {self._prefix}{path} HTTP/1.1\r\n{self._headers}content-length: {size}\r\n"
+        if json_length is not None:
+            head += f"{headers.JSON_LENGTH}: {json_length}\r\n"
+        pieces = [f"{head}\r\n".encode(), *parts]
+        return pieces if size > _JOINED_BYTES else [b"".join(pieces)]
 
 
-def checked_reply(code: int, received: Mapping[str, str], body: bytes) -> Reply:
-    if headers.ODLA_STATUS not in received:
-        text = quoted(body[:200].decode(errors="replace"))
-        raise _GATEWAY_CAUSES.get(code, Cause.NOT_FOUND).error(
-            f"something other than tensorpier answered, with HTTP {code}: {text}"
-        )
-    if code != 200:
-        error = json.loads(body)
-        raise reported_error(error["odla_status"], error["infini_status"], code, error["error"])
-    return Reply(body, int(received.get(headers.JSON_LENGTH, len(body))))
+class ReplyReader:
+    """Takes the bytes of one reply as they come."""
+
+    def __init__(self) -> None:
+        self.done = False
+        self.keep_alive = False
+        self._code = 0
+        self._headers: dict[str, str] = {}
+        self._chunks: list[bytes] = []
+        self._parser = httptools.HttpResponseParser(self)
+
+    def feed(self, data: bytes) -> None:
+        if not data:
+            if not self._code or headers.ODLA_STATUS in self._headers:
+                raise ConnectionResetError("the connection closed before the reply was complete")
+            self.done = True  # some gateways end their error pages by closing
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            raise Cause.BAD_REQUEST.error("the reply is not HTTP/1.1; is this the gRPC port?") from None
+
+    def reply(self) -> Reply:
+        """Raises the error that the reply reports, if any."""
+        del self._parser  # it refers back to us, and would keep the chunks alive
+        body = b"".join(self._chunks)
+        if headers.ODLA_STATUS not in self._headers:
+            text = quoted(body[:200].decode(errors="replace"))
+            raise _GATEWAY_CAUSES.get(self._code, Cause.NOT_FOUND).error(
+                f"something other than tensorpier answered, with HTTP {self._code}: {text}"
+            )
+        if self._code != 200:
+            error = json.loads(body)
+            raise reported_error(error["odla_status"], error["infini_status"], self._code, error["error"])
+        return Reply(body, int(self._headers.get(headers.JSON_LENGTH, len(body))))
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.decode().lower()] = value.decode("latin-1")
+
+    def on_headers_complete(self) -> None:
+        self._code = self._parser.get_status_code()
+
+    def on_body(self, chunk: bytes) -> None:
+        self._chunks.append(chunk)
+
+    def on_message_complete(self) -> None:
+        self.done = self._code >= 200
+        self.keep_alive = self._parser.should_keep_alive()

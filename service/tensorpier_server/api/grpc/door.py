@@ -4,8 +4,8 @@ from typing import Any
 
 import grpc
 
+from tensorpier.protocol.addresses import join_address
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.api import rules
 from tensorpier_server.api.grpc import accelerator_service, inference_service
 from tensorpier_server.api.grpc.calls import Context, fail, unary_handlers
 from tensorpier_server.api.grpc.standard_services import standard_handlers
@@ -53,7 +53,7 @@ class GrpcDoor:
             ],
         )
         try:
-            self.address = rules.join_address(host, self._server.add_insecure_port(rules.join_address(host, port)))
+            self.address = join_address(host, self._server.add_insecure_port(join_address(host, port)))
         except RuntimeError:
             raise SettingsError(f"cannot listen for gRPC on {host} port {port} (grpc_port); is it in use?") from None
 

@@ -5,7 +5,7 @@ import zlib
 
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.api import rules
-from tensorpier_server.api.http.exchange import Reply
+from tensorpier_server.api.http.exchange import Reply, header
 
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 _REFUSED = re.compile(rb"q=0(\.0*)?")
@@ -52,4 +52,4 @@ def _deflate(reply: Reply, encoding: bytes) -> Reply:
         if len(zlib.compress(sample, _FASTEST)) > _WORTHWHILE_RATIO * len(sample):
             return reply
     body = zlib.compress(b"".join(reply.parts), _FASTEST, _WINDOW_BITS[encoding])
-    return Reply(reply.code, [*reply.headers, (b"content-encoding", encoding)], [body])
+    return Reply(reply.code, reply.headers + header("content-encoding", encoding.decode()), [body])

@@ -1,42 +1,188 @@
-"""uvicorn's connection, with two changes: a hang-up cancels the request, and broken HTTP gets our kind of error."""
+"""One HTTP/1.1 connection, parsed by httptools.
+
+An ASGI server costs a small request as much as all the rest of its path does, and tells of a hang-up only to a
+second task that waits for it.
+"""
 
 import asyncio
-from typing import Any
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from typing import cast
+from urllib.parse import unquote
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+import httptools
 
-from tensorpier.protocol.errors import Cause
-from tensorpier_server.api.http.exchange import error_reply
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.api import rules
+from tensorpier_server.api.http.exchange import Reply, Request, error_reply
 
-STATE_KEY = "connection"
+_MAX_HEAD_BYTES = 64 * 1024
+_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 
 
-class Connection(HttpToolsProtocol):
-    """ASGI reports a hang-up only to a second task that waits for it, which is too costly for small requests."""
+class Connection(asyncio.Protocol):
+    """Answers its requests one at a time, in order. A hang-up cancels the one in progress."""
 
-    serving: asyncio.Task[Any] | None = None
+    def __init__(self, answer: Callable[[Request], Awaitable[Reply]], limit: int, others: set["Connection"]) -> None:
+        self._answer = answer
+        self._limit = limit
+        self._open_connections = others
+        self._parser = httptools.HttpRequestParser(self)
+        # Each request or its refusal, and whether the connection outlives it.
+        self._pending: deque[tuple[Request | OdlaError, bool]] = deque()
+        self._serving: asyncio.Task[None] | None = None
+        self._writable = asyncio.Event()
+        self._closing = False
+        self._framing_bytes = 0
+        self._unsent = 0
+        self._active_at = time.monotonic()
+        self.on_message_begin()
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.app_state = {STATE_KEY: self}
+    def close_when_done(self) -> None:
+        self._closing = True
+        if self._serving is None:
+            self._transport.close()
 
-    def cancel_on_hang_up(self) -> None:
-        """Tie the current task to this connection, until `serving` is cleared."""
-        if self.transport.is_closing():
-            raise asyncio.CancelledError
-        self.serving = asyncio.current_task()
-        self.flow.resume_reading()  # a paused socket never notices the hang-up
+    def abort_if_idle(self, seconds: float) -> None:
+        """Drop a client that has neither sent nor read for this long, unless it is waiting for us."""
+        unsent = self._transport.get_write_buffer_size()
+        if unsent != self._unsent:
+            self._unsent, self._active_at = unsent, time.monotonic()
+        if (self._serving is None or unsent) and time.monotonic() - self._active_at > seconds:
+            self._transport.abort()
+
+    # What the event loop calls
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._peer = (transport.get_extra_info("peername") or ("",))[0]
+        self._writable.set()
+        self._open_connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self.app_state = {}
-        if self.serving is not None:
-            self.serving.cancel()
+        self._open_connections.discard(self)
+        del self._parser  # it refers back to us, and would keep a half-read body alive
+        if self._serving is not None:
+            self._serving.cancel()
 
-    def send_400_response(self, msg: str) -> None:
-        _, headers, parts = error_reply(Cause.BAD_REQUEST.error("the request is not valid HTTP/1.1"))
-        body = b"".join(parts)
-        headers += [(b"content-length", b"%d" % len(body)), (b"connection", b"close")]
-        lines = b"".join(b"%b: %b\r\n" % header for header in headers)
-        self.transport.write(b"HTTP/1.1 400 Bad Request\r\n%b\r\n%b" % (lines, body))
-        self.transport.close()
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
+
+    def data_received(self, data: bytes) -> None:
+        self._active_at = time.monotonic()
+        # Counts what arrives without bringing a body or ending a request: headers, trailers and chunk extensions.
+        if self._framing_bytes > _MAX_HEAD_BYTES:
+            self._give_up(Cause.TOO_LARGE.error(f"the request's headers are over {_MAX_HEAD_BYTES} bytes"))
+            return
+        self._framing_bytes += len(data)
+        while data:
+            try:
+                self._parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as offer:
+                data = self._without_upgrade(data[offer.args[0] :])
+            except httptools.HttpParserError as failure:
+                self._give_up(Cause.BAD_REQUEST.error(f"the request is not valid HTTP/1.1: {failure}"))
+                return
+
+    # What the parser calls
+
+    def on_message_begin(self) -> None:
+        self._url = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._chunks: list[bytes] | None = []  # None once the request is refused and its body is being skipped
+        self._size = 0
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.lower()] = value.rstrip()
+
+    def on_headers_complete(self) -> None:
+        stated = int(self._headers.get(b"content-length", 0))
+        waits = b"expect" in self._headers
+        if stated > self._limit:
+            self._refuse_body(str(stated), keep_alive=not waits)
+        elif waits and self._serving is None:
+            self._transport.write(_STATUS_LINES[100] + b"\r\n")
+
+    def on_body(self, chunk: bytes) -> None:
+        self._framing_bytes = 0
+        if self._chunks is not None:
+            self._chunks.append(chunk)
+            self._size += len(chunk)
+            if self._size > self._limit:
+                self._refuse_body(f"at least {self._size}", keep_alive=True)
+
+    def on_message_complete(self) -> None:
+        self._framing_bytes = 0
+        if self._parser.should_upgrade():
+            return
+        if self._chunks is not None:
+            path = unquote(httptools.parse_url(self._url).path or b"/")
+            request = Request(self._parser.get_method(), path, self._headers, b"".join(self._chunks), self._peer)
+            self._queue(request, self._parser.should_keep_alive())
+        self._chunks = None
+
+    # Answering
+
+    def _without_upgrade(self, rest: bytes) -> bytes:
+        """Some clients offer HTTP/2 unasked. The parser stops there, so it gets the request again without the offer."""
+        method, url, headers, refused = self._parser.get_method(), self._url, self._headers, self._chunks is None
+        if refused or headers.pop(b"upgrade", None) is None:
+            self._give_up(Cause.BAD_REQUEST.error("this connection cannot change its protocol"))
+            return b""
+        self._parser = httptools.HttpRequestParser(self)
+        lines = b"".join(b"%b: %b\r\n" % header for header in headers.items())
+        return b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, url, lines, rest)
+
+    def _refuse_body(self, size: str, keep_alive: bool) -> None:
+        self._chunks = None
+        self._queue(rules.request_too_large(size, self._limit), keep_alive)
+
+    def _give_up(self, error: OdlaError) -> None:
+        self._transport.pause_reading()
+        self._queue(error, keep_alive=False)
+
+    def _queue(self, request: Request | OdlaError, keep_alive: bool) -> None:
+        self._pending.append((request, keep_alive))
+        if self._serving is None:
+            self._serving = asyncio.create_task(self._serve())
+        else:
+            self._transport.pause_reading()  # a pipelining client must not pile up requests here
+
+    async def _serve(self) -> None:
+        while self._pending:
+            if not self._writable.is_set():
+                await self._writable.wait()
+            request, keep_alive = self._pending.popleft()
+            reply = error_reply(request) if isinstance(request, OdlaError) else await self._answer(request)
+            keep_alive = keep_alive and not self._closing
+            if self._transport.is_closing():
+                break
+            self._write(reply, keep_alive, with_body=isinstance(request, OdlaError) or request.method != b"HEAD")
+            if not keep_alive:
+                self._transport.close()
+                break
+        else:
+            self._transport.resume_reading()
+        self._serving = None
+        self._active_at = time.monotonic()
+
+    def _write(self, reply: Reply, keep_alive: bool, with_body: bool) -> None:
+        code, headers, parts = reply
+        size = sum(map(len, parts))
+        connection = b"keep-alive" if keep_alive else b"close"
+        head = b"%b%bcontent-length: %d\r\nconnection: %b\r\n\r\n" % (_STATUS_LINES[code], headers, size, connection)
+        if not with_body:
+            self._transport.write(head)
+        elif size <= rules.LOOP_BYTES:
+            self._transport.write(b"".join([head, *parts]))
+        else:
+            self._transport.writelines([head, *parts])

@@ -17,8 +17,6 @@ from tensorpier_server.models.statistics import ModelStatistics
 
 _Body = TypeVar("_Body")
 
-# Where the gate leaves the body that it has read, limited and inflated.
-BODY_KEY = "tensorpier.body"
 _MODEL = "/v2/models/{name}"
 _VERSION = "/v2/models/{name}/versions/{version}"
 _NOT_OFFERED = {
@@ -76,8 +74,8 @@ def create_app(core: Core) -> FastAPI:
     return app
 
 
-def _body(request: Request, kind: type[_Body]) -> _Body:
-    return bodies.parse(request.scope[BODY_KEY].strip() or b"{}", kind)
+async def _body(request: Request, kind: type[_Body]) -> _Body:
+    return bodies.parse((await request.body()).strip() or b"{}", kind)
 
 
 def _version(request: Request) -> str:
@@ -143,12 +141,12 @@ def _add_model_routes(app: FastAPI, core: Core) -> None:
 def _add_repository_routes(app: FastAPI, core: Core) -> None:
     @app.post("/v2/repository/index", tags=["repository"])
     async def index(request: Request) -> list[ModelState]:
-        return core.repository.index(_body(request, bodies.IndexRequest).ready)
+        return core.repository.index((await _body(request, bodies.IndexRequest)).ready)
 
     @app.post("/v2/repository/models/{name}/load", tags=["repository"])
     async def load(name: str, request: Request) -> Done:
         """Answers once the model is usable. A loaded model is reloaded, and keeps serving if that fails."""
-        await core.load(name, _body(request, bodies.LoadRequest).parameters or {})
+        await core.load(name, (await _body(request, bodies.LoadRequest)).parameters or {})
         return {}
 
     @app.post("/v2/repository/models/{name}/unload", tags=["repository"])
@@ -170,12 +168,12 @@ def _add_op_routes(app: FastAPI, core: Core) -> None:
     @app.post("/v1/ops/{op}/shapes", tags=["ops"])
     async def op_shapes(op: str, request: Request) -> OpShapes:
         """The output shapes for these input shapes, or their upper bound where they depend on values."""
-        body = _body(request, bodies.OpShapesRequest)
+        body = await _body(request, bodies.OpShapesRequest)
         return {"shapes": op_queries.shapes(core.ops.find(op), body.shapes, bytes(body.params), body.param_struct)}
 
     @app.post("/v1/ops/{op}/dtypes", tags=["ops"])
     async def op_dtypes(op: str, request: Request) -> OpDtypes:
-        body = _body(request, bodies.OpDtypesRequest)
+        body = await _body(request, bodies.OpDtypesRequest)
         found = core.ops.find(op)
         return {"datatypes": op_queries.datatypes(found, body.datatypes, bytes(body.params), body.param_struct)}
 

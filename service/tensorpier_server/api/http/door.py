@@ -1,26 +1,20 @@
 """Opens and closes the HTTP port."""
 
 import asyncio
-import contextlib
 import socket
-from collections.abc import Iterator
+import time
 
-import uvicorn
-
-from tensorpier_server.api import rules
+from tensorpier.protocol.addresses import join_address
 from tensorpier_server.api.http.connection import Connection
 from tensorpier_server.api.http.gate import Gate
 from tensorpier_server.core import Core
 from tensorpier_server.settings import SettingsError
 
 # Longer than proxies and client pools keep an idle connection, so that they close it and we do not.
-_KEEP_ALIVE_SECONDS = 120
-
-
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # the application drains on signals itself
+_IDLE_SECONDS = 120
+_SWEEP_SECONDS = 10
+_BACKLOG = 4096
+_CLOSE_POLL_SECONDS = 0.01
 
 
 class HttpDoor:
@@ -32,26 +26,27 @@ class HttpDoor:
             raise SettingsError(
                 f"cannot listen for HTTP on {host} port {port} (http_port): {failure.strerror}"
             ) from None
-        self.address = rules.join_address(host, self._socket.getsockname()[1])
-        config = uvicorn.Config(
-            Gate(core),
-            http=Connection,
-            ws="none",
-            interface="asgi3",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            date_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        )
-        self._server = _Server(config)
+        self.address = join_address(host, self._socket.getsockname()[1])
+        self._gate = Gate(core)
+        self._limit = core.settings.max_request
+        self._connections: set[Connection] = set()
 
     async def open(self) -> None:
-        self._serving = asyncio.create_task(self._server.serve([self._socket]))
+        self._server = await asyncio.get_running_loop().create_server(
+            lambda: Connection(self._gate.answer, self._limit, self._connections), sock=self._socket, backlog=_BACKLOG
+        )
+        self._sweep()
 
     async def close(self, seconds: float) -> None:
         """Stop listening, and give replies that are still being written this long."""
-        self._server.should_exit = True
-        await asyncio.wait([self._serving], timeout=seconds)
+        self._server.close()
+        for connection in list(self._connections):
+            connection.close_when_done()
+        give_up_at = time.monotonic() + seconds
+        while self._connections and time.monotonic() < give_up_at:  # noqa: ASYNC110
+            await asyncio.sleep(_CLOSE_POLL_SECONDS)
+
+    def _sweep(self) -> None:
+        for connection in list(self._connections):
+            connection.abort_if_idle(_IDLE_SECONDS)
+        asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)

@@ -10,26 +10,29 @@ from tensorpier.protocol.documents import ErrorBody
 from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier.protocol.tensors import Buffer
-from tensorpier_server.targets import Caller
-
-Header = tuple[bytes, bytes]
-
-ODLA_STATUS = headers.ODLA_STATUS.encode()
-SUCCESS: Header = (ODLA_STATUS, OdlaStatus.SUCCESS.wire_name.encode())
-# With a charset added, kserve drops the text of an error.
-JSON: Header = (b"content-type", b"application/json")
 
 
 class Request(NamedTuple):
-    headers: dict[bytes, bytes]
+    method: bytes
+    path: str
+    headers: dict[bytes, bytes]  # by lower-case name
     body: bytes
-    caller: Caller
+    peer: str
 
 
 class Reply(NamedTuple):
     code: int
-    headers: list[Header]
+    headers: bytes  # whole lines, which never hold a caller's text
     parts: Sequence[Buffer]
+
+
+def header(name: str, value: str) -> bytes:
+    return f"{name}: {value}\r\n".encode()
+
+
+SUCCESS = header(headers.ODLA_STATUS, OdlaStatus.SUCCESS.wire_name)
+# With a charset added, kserve drops the text of an error.
+JSON = header("content-type", "application/json")
 
 
 def error_reply(error: OdlaError) -> Reply:
@@ -39,5 +42,5 @@ def error_reply(error: OdlaError) -> Reply:
         "odla_code": error.status.value,
         "infini_status": error.infini_status.wire_name,
     }
-    status = (ODLA_STATUS, error.status.wire_name.encode())
-    return Reply(error.cause.http_code, [JSON, status], [msgspec.json.encode(body)])
+    status = header(headers.ODLA_STATUS, error.status.wire_name)
+    return Reply(error.cause.http_code, JSON + status, [msgspec.json.encode(body)])

@@ -1,7 +1,7 @@
 """Bodies that carry tensors: a JSON part, then the bytes of whichever tensors are binary."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
@@ -12,7 +12,7 @@ from tensorpier.protocol.errors import Cause, quoted
 from tensorpier.protocol.tensors import Array, Buffer
 from tensorpier_server.api import rules
 from tensorpier_server.api.http import bodies, json_tensors
-from tensorpier_server.api.http.exchange import JSON, SUCCESS, Reply, Request
+from tensorpier_server.api.http.exchange import JSON, SUCCESS, Reply, Request, header
 from tensorpier_server.models.model import Model
 from tensorpier_server.models.signature import FREE
 from tensorpier_server.targets import Tensors
@@ -20,7 +20,7 @@ from tensorpier_server.targets import Tensors
 _Body = TypeVar("_Body", bodies.InferRequest, bodies.RunOpRequest)
 
 JSON_LENGTH = headers.JSON_LENGTH.encode()
-_BINARY = (b"content-type", b"application/octet-stream")
+_BINARY_HEADERS = header("content-type", "application/octet-stream") + SUCCESS + JSON_LENGTH + b": %d\r\n"
 _LONGEST_LENGTH = 19
 
 
@@ -111,6 +111,5 @@ def encode(
         response.outputs.append(output)
     head = msgspec.json.encode(response)
     if not blobs:
-        return Reply(200, [JSON, SUCCESS], [head])
-    parts: Sequence[Buffer] = [head, *blobs]
-    return Reply(200, [_BINARY, SUCCESS, (JSON_LENGTH, b"%d" % len(head))], parts)
+        return Reply(200, JSON + SUCCESS, [head])
+    return Reply(200, _BINARY_HEADERS % len(head), [head, *blobs])

@@ -1,22 +1,24 @@
-"""The routes that carry tensors. They bypass FastAPI, which would more than halve the rate of small requests."""
+"""The routes that carry tensors. They bypass FastAPI, whose cost would dominate a small request."""
 
 import re
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from tensorpier.protocol import headers
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.api import rules
 from tensorpier_server.api.http import bodies, compression, tensor_codec
 from tensorpier_server.api.http.exchange import Reply, Request
 from tensorpier_server.api.op_queries import parse_named_params
 from tensorpier_server.core import Core
-from tensorpier_server.targets import Tensors, Urgency
+from tensorpier_server.targets import Caller, Tensors, Urgency
 
 _Body = TypeVar("_Body", bodies.InferRequest, bodies.RunOpRequest)
 
 ROUTE = re.compile(
     r"/v(?P<api>[12])/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]*))?/infer|/v1/ops/(?P<op>[^/]+)/run"
 )
+_CLIENT = headers.CLIENT.encode()
 _NO_PARAMETERS = bodies.Parameters()
 
 
@@ -44,7 +46,7 @@ async def _infer(core: Core, name: str, version: str, request: Request, open_pro
         # The members of a sequence are NAME.0, NAME.1 and so on.
         return binary.get(name if name in binary else name.rpartition(".")[0], parameters.binary_data_output)
 
-    model, outputs = await core.infer(name, version, inputs, list(binary), request.caller, _urgency(parameters))
+    model, outputs = await core.infer(name, version, inputs, list(binary), _caller(request), _urgency(parameters))
     response = bodies.InferResponse(model_name=model.name, model_version=model.version, id=body.id, outputs=[])
     return await _encode(request, response, outputs, as_binary, open_protocol)
 
@@ -54,7 +56,7 @@ async def _run_op(core: Core, name: str, request: Request) -> Reply:
     parameters = body.parameters or _NO_PARAMETERS
     arrays = [array for _, array in inputs]
     params = parse_named_params(bytes(body.params))
-    outputs = await core.run_op(name, arrays, params, body.param_struct, request.caller, _urgency(parameters))
+    outputs = await core.run_op(name, arrays, params, body.param_struct, _caller(request), _urgency(parameters))
     response = bodies.RunOpResponse([])
     return await _encode(request, response, outputs, lambda _: parameters.binary_data_output, open_protocol=False)
 
@@ -78,6 +80,10 @@ async def _encode(
     reply = await rules.off_loop_if(heavy, tensor_codec.encode, response, outputs, as_binary, open_protocol)
     accepted = request.headers.get(b"accept-encoding")
     return await compression.deflate_if_accepted(reply, accepted) if accepted else reply
+
+
+def _caller(request: Request) -> Caller:
+    return rules.caller(request.headers.get(_CLIENT, b"").decode("latin-1"), request.peer)
 
 
 def _urgency(parameters: bodies.Parameters) -> Urgency:
