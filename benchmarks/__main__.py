@@ -11,8 +11,8 @@ SECTIONS = {"startup": startup.run, "minilm": minilm.run, "triton": beside_trito
 
 parser = argparse.ArgumentParser("python -m benchmarks")
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
-parser.add_argument("--rounds", type=int, default=5, help="how often each contender takes a turn")
-parser.add_argument("--seconds", type=float, default=2.0, help="the length of a turn")
+parser.add_argument("--rounds", type=int, default=9, help="how often each contender takes a turn")
+parser.add_argument("--seconds", type=float, default=1.0, help="the length of a turn")
 arguments = parser.parse_args()
 
 cores = len(os.sched_getaffinity(0))

@@ -1,10 +1,12 @@
 """An identity model on tensorpier and on Triton 2.51's Python backend, called by the same stock clients."""
 
+import contextlib
 import csv
 import os
 import statistics
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -15,13 +17,13 @@ import tritonclient.http
 from onnx import helper
 
 from benchmarks import servers
-from benchmarks.measuring import in_turns, median_milliseconds, print_header, print_row, ratio
+from benchmarks.measuring import in_turns, latencies, median_milliseconds, print_header, print_row, ratio
 
 _SIZES = {"64 B": 16, "600 KB": 150_000, "16 MiB": 4 * 2**20}
 _CLIENTS = 16
+_DOORS = ("http", "grpc")
 _CONFIG = """
 max_batch_size: 64
-dynamic_batching { }
 input [ { name: "x" data_type: TYPE_FP32 dims: [ -1 ] } ]
 output [ { name: "y" data_type: TYPE_FP32 dims: [ -1 ] } ]
 """
@@ -38,27 +40,45 @@ class TritonPythonModel:
 """
 
 
-def write_models(folder):
+def _write_models(folder):
     x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", "length"]) for name in "xy")
     graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "identity", [x], [y])
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
-    for server, backend, file, content in (
-        ("tensorpier", "onnxruntime", "model.onnx", model.SerializeToString()),
-        ("triton", "python", "model.py", _PYTHON_MODEL.encode()),
+    for server, config, file, content in (
+        ("tensorpier", "", "model.onnx", model.SerializeToString()),
+        ("triton", 'backend: "python"', "model.py", _PYTHON_MODEL.encode()),
+        ("batching", 'backend: "python" dynamic_batching { }', "model.py", _PYTHON_MODEL.encode()),
     ):
         (folder / server / "identity/1").mkdir(parents=True)
         (folder / server / "identity/1" / file).write_bytes(content)
-        (folder / server / "identity/config.pbtxt").write_text(f'backend: "{backend}"{_CONFIG}')
+        (folder / server / "identity/config.pbtxt").write_text(config + _CONFIG)
 
 
-def _latency(door, elements, seconds, server):
+@contextlib.contextmanager
+def _stock_call(door, elements, server):
     library = tritonclient.grpc if door == "grpc" else tritonclient.http
     sent = np.random.default_rng(0).random((1, elements), np.float32)
     tensor = library.InferInput("x", sent.shape, "FP32")
     tensor.set_data_from_numpy(sent)
     with library.InferenceServerClient(server.addresses[door]) as client:
         np.testing.assert_array_equal(client.infer("identity", [tensor]).as_numpy("y"), sent)
-        return median_milliseconds(lambda: client.infer("identity", [tensor]).as_numpy("y"), seconds)
+        yield lambda: client.infer("identity", [tensor]).as_numpy("y")
+
+
+def _latency(door, elements, seconds, server):
+    with _stock_call(door, elements, server) as call:
+        return median_milliseconds(call, seconds)
+
+
+def _python_rate(door, seconds, server):
+    def one_client(_):
+        # Each thread makes its own client, which is tied to it.
+        with _stock_call(door, _SIZES["64 B"], server) as call:
+            taken = latencies(call, seconds)
+        return len(taken) / sum(taken)
+
+    with ThreadPoolExecutor(_CLIENTS) as threads:
+        return sum(threads.map(one_client, range(_CLIENTS)))
 
 
 def _link_libraries(folder):
@@ -67,7 +87,7 @@ def _link_libraries(folder):
         (folder / name).symlink_to(next(servers.TRITON_LIBRARIES.glob(pattern)))
 
 
-def _rate(folder, door, seconds, server):
+def _analyzer_rate(folder, door, seconds, server):
     report = folder / "report.csv"
     command = [
         servers.PERF_ANALYZER,
@@ -81,25 +101,32 @@ def _rate(folder, door, seconds, server):
     return float(next(csv.DictReader(report.read_text().splitlines()))["Inferences/Second"])
 
 
+def _compare(case, door, measure, contenders, rounds, is_rate):
+    ours, *theirs = figures = in_turns([partial(measure, server) for server in contenders], rounds)
+    medians = [f"{median:.0f}/s" if is_rate else f"{median:.2f} ms" for median in map(statistics.median, figures)]
+    ratios = [ratio(ours, other) if is_rate else ratio(other, ours) for other in theirs]
+    print_row(case, door, medians[0], medians[1], ratios[0], medians[2], ratios[1])
+
+
 def run(rounds, seconds):
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        write_models(folder)
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        _write_models(folder)
         _link_libraries(folder)
-        with servers.tensorpier("--models", folder / "tensorpier") as ours, servers.triton(folder / "triton") as theirs:
+        ours = stack.enter_context(servers.tensorpier("--models", folder / "tensorpier"))
+        tritons = [stack.enter_context(servers.triton(folder / name)) for name in ("triton", "batching")]
+        empty = stack.enter_context(servers.empty_grpc_server())
 
-            def compare(measure):
-                return in_turns([partial(measure, ours), partial(measure, theirs)], rounds)
+        columns = ["Case", "Door", "tensorpier", "Triton", "Ratio", "Triton, batching", "Ratio"]
+        print_header("Identity model; a ratio above 1 favours tensorpier", *columns)
+        compare = partial(_compare, contenders=[ours, *tritons], rounds=rounds)
+        for client, rate in (("perf_analyzer", partial(_analyzer_rate, folder)), ("tritonclient", _python_rate)):
+            for door in _DOORS:
+                compare(f"64 B, {_CLIENTS} of {client}", door, partial(rate, door, seconds), is_rate=True)
+        for size, elements in _SIZES.items():
+            for door in _DOORS:
+                compare(f"{size}, one tritonclient", door, partial(_latency, door, elements, seconds), is_rate=False)
 
-            print_header(
-                "Identity model; a ratio above 1 favours tensorpier", "Case", "Door", "tensorpier", "Triton", "Ratio"
-            )
-            for door in ("http", "grpc"):
-                rates = compare(partial(_rate, folder, door, seconds))
-                medians = [f"{statistics.median(figures):.0f}/s" for figures in rates]
-                print_row(f"64 B, {_CLIENTS} clients", door, *medians, ratio(*rates))
-            for size, elements in _SIZES.items():
-                for door in ("http", "grpc"):
-                    times = compare(partial(_latency, door, elements, seconds))
-                    medians = [f"{statistics.median(figures):.2f} ms" for figures in times]
-                    print_row(f"{size}, one client", door, *medians, ratio(*reversed(times)))
+        print_header("grpc.aio with a handler that does nothing", *columns[:2], "grpc.aio", *columns[3:])
+        measure = partial(_analyzer_rate, folder, "grpc", seconds)
+        compare(f"64 B, {_CLIENTS} of perf_analyzer", "grpc", measure, contenders=[empty, *tritons], is_rate=True)

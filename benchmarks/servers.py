@@ -59,6 +59,10 @@ def tensorpier(*arguments):
     return _serving([Path(sys.executable).with_name("tensorpier-server"), *arguments])
 
 
+def empty_grpc_server():
+    return _serving([sys.executable, Path(__file__).with_name("empty_grpc_server.py")])
+
+
 def triton(models):
     home = TRITON_PACKAGES / "pytriton/tritonserver"
     stub = home / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"

@@ -4,8 +4,9 @@ import subprocess
 
 import pytest
 
+from tensorpier import OdlaError, OdlaStatus
 from tensorpier_server.settings import Settings, SettingsError, load_settings
-from tests.support.server import BIN, FREE_PORTS, ROOT
+from tests.support.server import BIN, FREE_PORTS, ROOT, Server
 
 
 @pytest.fixture
@@ -78,6 +79,15 @@ def test_a_port_in_use_stops_the_start(door):
 
 def test_an_unsupported_device_stops_the_start():
     assert "device 'nvidia:0' is not supported" in refusal_at_start("--device=nvidia:0")
+
+
+def test_anonymous_callers_beyond_loopback_may_infer_but_not_unload(door):
+    # This spelling binds to loopback, yet does not count as a loopback name.
+    with Server("--example", "--host=127.1", "--allow-anonymous") as server, server.client(door) as pier:
+        assert pier.infer("colours", {"rgb": [[0, 0, 0]]})["name"] == [b"black"]
+        with pytest.raises(OdlaError, match="loopback") as caught:
+            pier.unload("colours")
+        assert caught.value.status is OdlaStatus.FAILURE
 
 
 def test_every_setting_is_documented():

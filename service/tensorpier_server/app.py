@@ -42,7 +42,7 @@ async def serve(settings: Settings) -> None:
     repository = Repository(Sources(settings.models, named), supervisor, settings.device_memory or host_memory())
     core = Core(settings, device, repository, builtin_ops(), scheduler, supervisor)
     http = HttpDoor(core)
-    grpc = GrpcDoor(core)
+    grpc = GrpcDoor(core, http.host)  # a name could resolve differently in gRPC
 
     async def start() -> None:
         await asyncio.gather(supervisor.load(RUNNER_KEY, BuiltinOps(), _report_lost_ops), repository.load_all())

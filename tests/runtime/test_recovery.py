@@ -92,6 +92,18 @@ def test_only_the_request_that_is_there_at_two_deaths_fails(server, pier, thread
     assert bystander.result()[0].tolist() == [3]
 
 
+def test_an_input_that_crashes_onnx_runtime_fails_alone(tmp_path, door, threads):
+    # A GRU aborts the process when its sequence is empty.
+    nodes = [onnx_models.node("GRU", ["x", "weights", "weights"], ["y"], hidden_size=1)]
+    values = [[onnx_models.value(name, onnx_models.FLOAT, None)] for name in "xy"]
+    onnx_models.save(onnx_models.model(nodes, *values, weights=floats(1, 3, 1)), tmp_path / "fragile.onnx")
+    with Server("--models", tmp_path) as server, server.client(door, retries=0) as pier:
+        lengths = [*range(1, 11), 0, *range(11, 21)]
+        calls = [threads.submit(pier.infer, "fragile", {"x": floats(length, 1, 1)}) for length in lengths]
+        assert calls.pop(10).exception().status is OdlaStatus.PARTITION_RESET
+        assert [len(call.result()["y"]) for call in calls] == list(range(1, 21))
+
+
 def test_an_endless_run_is_stopped_without_a_restart(server):
     restarts = server.status()["worker_restarts"]
     with server.client("grpc") as pier:

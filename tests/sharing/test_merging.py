@@ -52,6 +52,7 @@ def test_each_gets_its_own_rows_and_only_the_outputs_it_named(together):
         ("limited", [(1, 2)] * 3, 3),
         ("opted_out", [(1, 2)] * 3, 3),
         ("softmax_within", [(0, 4), (1, 4), (1, 4)], 2),
+        ("softmax_within", [(1, 0), (1, 0)], 2),
     ],
 )
 def test_an_answer_in_company_equals_the_answer_alone(together, stock, model, shapes, expected_runs):

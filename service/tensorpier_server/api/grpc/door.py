@@ -33,8 +33,8 @@ class _Router(grpc.GenericRpcHandler):
 
 
 class GrpcDoor:
-    def __init__(self, core: Core) -> None:
-        host, port, limit = core.settings.host, core.settings.grpc_port, core.settings.max_request
+    def __init__(self, core: Core, host: str) -> None:
+        port, limit = core.settings.grpc_port, core.settings.max_request
         inference, accelerator = inference_service.SERVICE, accelerator_service.SERVICE
         handlers = {
             **unary_handlers(inference, inference_service.InferenceService(core).methods(), limit),

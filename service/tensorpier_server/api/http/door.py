@@ -26,7 +26,8 @@ class HttpDoor:
             raise SettingsError(
                 f"cannot listen for HTTP on {host} port {port} (http_port): {failure.strerror}"
             ) from None
-        self.address = join_address(host, self._socket.getsockname()[1])
+        self.host, port, *_ = self._socket.getsockname()
+        self.address = join_address(self.host, port)
         self._gate = Gate(core)
         self._limit = core.settings.max_request
         self._connections: set[Connection] = set()

@@ -1,0 +1,84 @@
+"""The SDK's HTTP transports against what may stand in front of a server."""
+
+import asyncio
+import json
+import ssl
+import subprocess
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import tensorpier
+
+
+@contextmanager
+def gateway(codes, tls=None):
+    """Answers with each of these codes in turn. A 200 stands for the server's own answer, and echoes the request."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            code = codes.pop(0)
+            self.send_response(code)
+            body = json.dumps({"path": self.path, **self.headers}).encode() if code == 200 else b"<h1>Sorry</h1>"
+            if code == 200:
+                self.send_header("Odla-Status", "ODLA_SUCCESS")
+                self.send_header("Transfer-Encoding", "chunked")
+                body = b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)
+            self.end_headers()
+            self.wfile.write(body)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as serving:
+        if tls is not None:
+            serving.socket = tls.wrap_socket(serving.socket, server_side=True)
+        threading.Thread(target=serving.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"127.0.0.1:{serving.server_port}"
+        finally:
+            serving.shutdown()
+
+
+@pytest.fixture(params=["sync", "async"])
+def status(request):
+    def blocking(url, **options):
+        with tensorpier.Client(url, **options) as pier:
+            return pier.status()
+
+    async def awaiting(url, **options):
+        async with tensorpier.AsyncClient(url, **options) as pier:
+            return await pier.status()
+
+    return blocking if request.param == "sync" else lambda url, **options: asyncio.run(awaiting(url, **options))
+
+
+def test_a_gateways_passing_failures_are_retried(status):
+    with gateway([502, 503, 200]) as address:
+        seen = status(f"http://{address}/behind/", key="secret", name="team a")
+    assert (seen["path"], seen["authorization"], seen["tensorpier-client"]) == (
+        "/behind/v1/status",
+        "Bearer secret",
+        "team%20a",
+    )
+
+
+def test_another_kind_of_server_is_called_that(status, server):
+    with gateway([404]) as address, pytest.raises(tensorpier.NotFoundError, match=r"other than tensorpier.*Sorry"):
+        status(f"http://{address}")
+    with pytest.raises(tensorpier.OdlaError, match="gRPC port"):
+        status(f"http://{server.address('grpc')}")
+
+
+def test_https_checks_the_certificate(status, tmp_path, monkeypatch):
+    pem = tmp_path / "gateway.pem"
+    names = ["-subj", "/CN=gateway", "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(
+        ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-keyout", pem, "-out", pem, *names], check=True
+    )
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(pem)
+    with gateway([200], tls) as address:
+        with pytest.raises(tensorpier.UnavailableError, match="CERTIFICATE_VERIFY_FAILED"):
+            status(f"https://{address}", retries=0)
+        monkeypatch.setenv("SSL_CERT_FILE", str(pem))
+        assert status(f"https://{address}")["path"] == "/v1/status"
