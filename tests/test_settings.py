@@ -25,6 +25,11 @@ def test_a_flag_beats_a_variable_which_beats_the_file(config, monkeypatch):
     assert (settings.http_port, settings.grpc_port, settings.max_queue) == (3, 20, 7)
 
 
+def test_models_from_each_place_add_up(config):
+    settings = config('model = ["a=/1", "b=/2"]', model=["b=/3", "c=/4"])
+    assert settings.model == {"a": "/1", "b": "/3", "c": "/4"}
+
+
 def test_the_file_and_the_models_may_come_from_variables(tmp_path, monkeypatch):
     (tmp_path / "c.toml").write_text("max_queue = 7")
     monkeypatch.setenv("TENSORPIER_CONFIG", str(tmp_path / "c.toml"))

@@ -1,6 +1,7 @@
 """The `tensorpier-server` command."""
 
 import argparse
+import logging
 import os
 import sys
 
@@ -32,6 +33,10 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> None:
     flags = vars(_parser().parse_args())
     configure_logging()
+    if os.environ.get("TENSORPIER_KEY"):
+        logging.warning("TENSORPIER_KEY is set, but this server checks no keys")
+    # Threads that decode large requests must hand the GIL back to the event loop promptly.
+    sys.setswitchinterval(0.001)
     try:
         uvloop.run(serve(load_settings(flags)))
     except (SettingsError, OdlaError) as failure:

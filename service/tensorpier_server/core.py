@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 
 from typing_extensions import TypedDict
 
@@ -29,6 +29,7 @@ _EXTENSIONS = [
     "statistics",
 ]
 _DRAIN_POLL_SECONDS = 0.01
+_CUT_SHORT = "the server shut down before this request finished"
 
 
 class ServerMetadata(TypedDict):
@@ -57,6 +58,7 @@ class Core:
         self._scheduler = scheduler
         self._supervisor = supervisor
         self._accepted = 0
+        self._drained: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def why_not_ready(self) -> str:
         """Empty when the server is ready."""
@@ -99,11 +101,11 @@ class Core:
         self._require_admin()
         if any(key == "config" or key.startswith("file:") for key in parameters):
             raise Cause.NOT_OFFERED.error("loading with a config or files is not offered; use the model folder")
-        await self.repository.load(name)
+        await self._await_repository(self.repository.load(name))
 
     async def unload(self, name: str) -> None:
         self._require_admin()
-        await self.repository.unload(name)
+        await self._await_repository(self.repository.unload(name))
 
     async def infer(
         self,
@@ -150,7 +152,21 @@ class Core:
         give_up_at = time.monotonic() + seconds
         while self._accepted and time.monotonic() < give_up_at:  # noqa: ASYNC110
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
-        self._scheduler.fail_all(Cause.UNAVAILABLE, "the server shut down before this request finished")
+        self._scheduler.fail_all(Cause.UNAVAILABLE, _CUT_SHORT)
+        self._drained.set_result(None)
+
+    async def _await_repository(self, change: Coroutine[None, None, None]) -> None:
+        """Wait as an accepted request does: a drain allows for it, and fails it if time runs out."""
+        task = asyncio.create_task(change)
+        self._accepted += 1
+        try:
+            await asyncio.wait([task, self._drained], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._accepted -= 1
+            unfinished = task.cancel()
+        if unfinished:
+            raise Cause.UNAVAILABLE.error(_CUT_SHORT)
+        task.result()
 
     async def _run(self, job: Job, caller: Caller, urgency: Urgency) -> Result:
         self._accepted += 1
@@ -162,10 +178,9 @@ class Core:
     async def _find_once_loaded(self, name: str, version: str, urgency: Urgency) -> tuple[Model, Urgency]:
         began = time.monotonic()
         try:
-            await asyncio.wait_for(self.repository.loaded(name), urgency.timeout)
+            await self._await_repository(asyncio.wait_for(self.repository.loaded(name), urgency.timeout))
         except TimeoutError:
             raise timed_out(urgency.timeout or 0.0) from None
-        self._refuse_if_draining()
         if urgency.timeout is not None:
             urgency = urgency._replace(timeout=max(0.0, urgency.timeout - (time.monotonic() - began)))
         return self.repository.find(name, version), urgency

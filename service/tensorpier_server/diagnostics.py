@@ -16,7 +16,9 @@ def configure_logging() -> None:
 def explain(failure: Exception) -> OdlaError:
     """Known errors keep their text. Any other goes to the log, and the client gets only a reference to it."""
     if isinstance(failure, OdlaError):
-        return failure
+        # Its frames hold the request's tensors in a cycle, which only a full collection would free.
+        failure.__context__ = None
+        return failure.with_traceback(None)
     if isinstance(failure, MemoryError):
         return Cause.TOO_LARGE.error("the server ran out of memory for this request")
     reference = secrets.token_hex(6)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
+from tensorpier_server.ops.interruption import should_stop
 from tensorpier_server.ops.op import Op
 from tensorpier_server.ops.registry import OpRegistry, builtin_ops
 from tensorpier_server.targets import Device, Interrupt, Job, Runner, Target, Tensors, size_of
@@ -36,6 +37,7 @@ class OpRunner:
         self, inputs: Tensors, outputs: tuple[str, ...], params: tuple[str, object], interrupt: Interrupt
     ) -> Tensors:
         name, op_params = params
+        should_stop.set(lambda: interrupt.requested)
         return dict(zip(outputs, self._registry.find(name).process(list(inputs.values()), op_params), strict=True))
 
 

@@ -50,11 +50,6 @@ class Settings(BaseSettings):
     def _expand_home(cls, folder: object) -> object:
         return Path(folder).expanduser() if isinstance(folder, str) else folder
 
-    @field_validator("model", mode="before")
-    @classmethod
-    def _parse_models(cls, given: object) -> object:
-        return _named_sources(given)
-
     @field_validator("model")
     @classmethod
     def _check_model_names(cls, sources: dict[str, str]) -> dict[str, str]:
@@ -83,10 +78,15 @@ def is_loopback(host: str) -> bool:
 
 
 def load_settings(flags: Mapping[str, Any]) -> Settings:
-    given = {**EnvSettingsSource(Settings)(), **flags}
+    layers: list[Mapping[str, Any]] = [EnvSettingsSource(Settings)(), flags]
+    if config := flags.get("config") or layers[0].get("config"):
+        layers.insert(0, _read_config(Path(config).expanduser()))
     try:
-        from_file = _read_config(Path(given["config"]).expanduser()) if "config" in given else {}
-        return Settings(**{**from_file, **given})
+        sources = {name: source for layer in layers for name, source in _named_sources(layer.get("model", {})).items()}
+    except ValueError as failure:
+        raise SettingsError(f"model: {failure}") from None
+    try:
+        return Settings(**{**{key: value for layer in layers for key, value in layer.items()}, "model": sources})
     except ValidationError as failure:
         raise SettingsError("\n".join(map(_describe, failure.errors()))) from None
 
@@ -108,16 +108,15 @@ def _read_config(path: Path) -> dict[str, Any]:
         return str(path.parent / Path(str(source)).expanduser()) if is_path else source
 
     config["models"] = beside_the_file(config.get("models"))
-    if isinstance(sources, dict):
-        config["model"] = {name: beside_the_file(source) for name, source in sources.items()}
+    config["model"] = {name: beside_the_file(source) for name, source in sources.items()}
     return config
 
 
-def _named_sources(given: object) -> object:
-    """A table of sources from `a=x,b=y` or `["a=x", "b=y"]`. Anything else is left for validation."""
-    pairs = given.split(",") if isinstance(given, str) else given
-    if not isinstance(pairs, list):
+def _named_sources(given: object) -> Mapping[str, object]:
+    """A table of sources from `a=x,b=y`, `["a=x", "b=y"]` or a table."""
+    if isinstance(given, dict):
         return given
+    pairs = given if isinstance(given, list) else str(given).split(",")
     sources: dict[str, str] = {}
     for pair in pairs:
         name, equals, source = (part.strip() for part in str(pair).partition("="))

@@ -97,6 +97,7 @@ def test_a_large_nested_tensor_in_json(server):
         ("INT32", [1], [1.5], ["not INT32"]),
         ("BOOL", [1], [2], ["not BOOL"]),
         ("BYTES", [59], ["s" * 59], ["counts strings"]),
+        ("BYTES", [1], [[]] * 100_000, ["0 came"]),
         ("BYTES", [1], [5], ["must be strings"]),
         ("BYTES", [2, 3], [["a", "b"], ["c", "d"], ["e", "f"]], ["nested"]),
         ("FLOAT", [1], [1], ["unknown datatype 'FLOAT'", "FP32"]),
@@ -170,14 +171,6 @@ def test_a_bad_header_length(server, length):
 )
 def test_bad_binary_data(server, tensor, blob, phrase):
     assert_refused(send_binary(server, "/v2/models/identity_fp32/infer", {"inputs": [tensor]}, blob), 400, phrase)
-
-
-def test_bytes_that_json_cannot_carry(server):
-    index = {"datatype": "INT32", "shape": [1], "data": [0]}
-    head = {"inputs": [binary_input("", "BYTES", [1], 5), index]}
-    assert_refused(
-        send_binary(server, "/v1/ops/gather/run", head, struct.pack("<I", 1) + b"\xff"), 400, "UTF-8", "binary"
-    )
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,7 @@ def test_a_connection_outlives_a_refused_body(strict_server):
     refused = b"POST /v2/models/rows/infer HTTP/1.1\r\nContent-Length: 2000000\r\n\r\n" + bytes(2_000_000)
     replies = replies_to(strict_server, refused, post(7, "Connection: close"))
     assert re.findall(r"HTTP/1.1 (\d+)", replies) == ["413", "200"]
+    assert replies_to(strict_server, refused.replace(b"1.1", b"1.0")).startswith("HTTP/1.1 413")
 
 
 def test_endless_headers_are_cut_off(server):

@@ -68,9 +68,25 @@ def test_bytes_shape_that_counts_bytes(stock):
         stock.call("infer", "identity_bytes", [tensor])
 
 
-def test_strings_that_are_not_utf8(stock):
-    with stock.refused(400, "'x'", "UTF-8"):
-        stock.infer("identity_bytes", {"x": np.array([b"\xff"], object)})
+def test_too_many_tensors(stock):
+    with stock.refused(400, "2000", "limit is 1024"):
+        stock.infer("pair", [("a", ROW)] * 2000)
+
+
+def test_bytes_that_json_cannot_carry(server):
+    stock = StockClient(server, "http")
+    sent = [stock.tensor("x", np.array([b"\xff"], object))]
+    with stock.refused(400, "'y'", "UTF-8", "binary"):
+        stock.call("infer", "identity_bytes", sent, outputs=[stock.output("y", binary=False)])
+
+
+def test_refused_requests_do_not_stay_in_memory(server, stock):
+    process = server.worker().parent()
+    before = process.memory_info().rss
+    for _ in range(40):
+        with stock.refused(400):
+            stock.infer("pair", {"a": floats(1_000_000, 3), "b": floats(2, 3)})
+    assert process.memory_info().rss - before < 200e6  # they add up to 480 MB
 
 
 @pytest.mark.parametrize(

@@ -177,6 +177,7 @@ def test_unusable_models_are_reported_by_name_while_the_rest_serve(tmp_path):
         for path, content in files.items():
             (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / path).write_bytes(content)
+    (tmp_path / "not text \udcff.onnx").write_bytes(GOOD)
     save(scale(2), tmp_path / "Shouting.ONNX")
     save(scale(3), tmp_path / ".hidden/elsewhere.onnx")
     by_path = [f"--model=by path={tmp_path}/.hidden/elsewhere.onnx", f"--model=missing={tmp_path}/missing.onnx"]
@@ -207,4 +208,32 @@ def test_a_type_beyond_the_open_protocol_points_to_v1(folder, stock, pier, name)
     pier.load(name)
     assert pier.infer(name, ONE)["y"].astype(np.float32) == 1
     with stock.refused(400, "FP8E4M3", "/v1"):
+        stock.infer(name, ONE)
+
+
+@pytest.mark.parametrize(
+    ("policy", "versions"),
+    [
+        ("specific { versions: [1, 2] }", ["1", "2"]),
+        ("latest { num_versions: 1 }", ["10"]),
+        ("all { }", ["1", "2", "10"]),
+    ],
+)
+def test_a_version_policy(folder, pier, name, policy, versions):
+    for version in (1, 2, 10):
+        save(scale(version), folder / name / f"{version}/model.onnx/model.onnx")
+    (folder / name / "config.pbtxt").write_text(f"version_policy: {{ {policy} }}")
+    pier.load(name)
+    assert pier.model_metadata(name)["versions"] == versions
+    assert pier.infer(name, ONE)["y"] == int(versions[-1])
+
+
+def test_a_models_own_string_that_is_not_utf8(folder, stock, name):
+    text = helper.make_tensor("text", onnx.TensorProto.STRING, [1], [b"\xff"])
+    save(
+        model([node("Constant", [], ["y"], value=text)], [value("x", FLOAT, None)], [value("y", text.data_type, [1])]),
+        folder / f"{name}.onnx",
+    )
+    stock.call("load_model", name)
+    with stock.refused(400, "not UTF-8"):
         stock.infer(name, ONE)

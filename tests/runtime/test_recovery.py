@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -104,6 +105,18 @@ def test_an_input_that_crashes_onnx_runtime_fails_alone(tmp_path, door, threads)
         assert [len(call.result()["y"]) for call in calls] == list(range(1, 21))
 
 
+def test_a_dead_workers_shared_memory_is_given_back(server):
+    def shared_files():
+        descriptors = Path(f"/proc/{server.process.pid}/fd").iterdir()
+        return {path.stat().st_ino for path in descriptors if path.exists() and "memfd" in str(path.readlink())}
+
+    for _ in range(3):
+        server.client("http").infer("identity_fp32", {"x": floats(500_000)})
+        kill_worker(server)
+    wait_until(lambda: server.status()["ready"])
+    assert len(shared_files()) == 2
+
+
 def test_an_endless_run_is_stopped_without_a_restart(server):
     restarts = server.status()["worker_restarts"]
     with server.client("grpc") as pier:
@@ -141,6 +154,8 @@ def test_a_model_whose_load_keeps_killing_the_worker_is_given_up(tmp_path, threa
         onnx_models.save(onnx_models.slow_to_load(400), tmp_path / "fatal.onnx")
         loading = threads.submit(pier.load, "fatal")
         for _ in range(3):
+            assert pier.run_op("topk", [floats(2)], {"k": 1})[0] == 1
+            assert not loading.done()
             wait_until(lambda: server.worker().memory_info().rss > 150 * 2**20)
             kill_worker(server)
         assert "'fatal' version 1 failed to load: loading it kills the worker" in str(loading.exception())

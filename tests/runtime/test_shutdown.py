@@ -1,12 +1,13 @@
 """How a real server ends."""
 
 import signal
+import socket
 from pathlib import Path
 
 import pytest
 
 from tests.support.arrays import floats
-from tests.support.onnx_models import ENDLESS
+from tests.support.onnx_models import ENDLESS, save, slow_to_load
 from tests.support.server import Server, is_gone, wait_until
 from tests.support.stock_client import StockClient
 
@@ -53,3 +54,30 @@ def test_sigkill_leaves_no_process_or_shared_memory(model_folder, busy, monkeypa
         with server.device_held() if busy else server.client("http"):
             server.process.kill()
             wait_until(lambda: is_gone(worker), seconds=10)
+
+
+@pytest.mark.parametrize(("products", "seconds", "finishes"), [(40, 60, True), (4000, 1, False)])
+def test_a_load_and_those_waiting_for_it_are_drained_too(tmp_path, threads, products, seconds, finishes):
+    with Server("--models", tmp_path, "--drain-seconds", seconds) as server:
+        save(slow_to_load(products), tmp_path / "slow.onnx")
+        http, grpc = (StockClient(server, door) for door in ("http", "grpc"))
+        loading = threads.submit(grpc.call, "load_model", "slow")
+        wait_until(lambda: server.client("http").models()[0]["reason"] == "loading")
+        body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [0]}]}
+        with server.send_and_leave_open("slow", body) as waiting:
+            assert http.call("is_server_live")
+            server.process.terminate()
+            assert waiting.recv(12) == (b"HTTP/1.1 200" if finishes else b"HTTP/1.1 503")
+        assert loading.exception() is None if finishes else "shut down" in str(loading.exception())
+        assert server.process.wait(20) == 0
+
+
+def test_an_upload_under_way_is_answered():
+    with Server() as server, socket.create_connection(("127.0.0.1", server.ports["http"])) as connection:
+        connection.sendall(b'POST /v1/ops/topk/run HTTP/1.1\r\nContent-Length: 14\r\n\r\n{"inputs"')
+        worker = server.worker()
+        assert server.status()["ready"]
+        server.process.terminate()
+        wait_until(lambda: is_gone(worker))
+        connection.sendall(b": []}")
+        assert connection.recv(12) == b"HTTP/1.1 503"

@@ -7,6 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 
+import tensorpier
 from tests.support.arrays import floats
 from tests.support.server import BIN
 
@@ -25,6 +26,8 @@ def run(server, tmp_path):
 
 def test_status_models_and_ops(server, run):
     assert "is ready" in run("status", "--url", server.url("http"))
+    assert server.url("http") in run("--url", server.url("http"), "status")
+    assert run("--version") == f"{tensorpier.__version__}\n"
     assert json.loads(run("status", "--json"))["device"] == "cpu"
     models = run("models")
     assert "rgb FP32 [-1, 3]" in models

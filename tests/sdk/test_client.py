@@ -3,6 +3,8 @@
 import asyncio
 import inspect
 import socket
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -77,6 +79,7 @@ def test_torch_tensors(pier):
         ("fp16", [1e6], "FP16"),
         ("fp32", [[1], [2, 3]], "'x'"),
         ("fp32", None, "'x'"),
+        ("fp32", [1, None], "None"),
     ],
 )
 def test_values_are_never_silently_changed(pier, model, given, phrase):
@@ -198,3 +201,15 @@ def test_every_call_of_the_async_client(server, door):
                 await pier.infer("nope", {})
 
     asyncio.run(scenario())
+
+
+def test_forked_processes_do_not_share_a_connection(server):
+    program = f"""
+import os, tensorpier
+pier = tensorpier.Client({server.url("http")!r}, timeout=20)
+pier.status()
+child = os.fork()
+right = all(pier.run_op("gather", [[child], [0]])[0] == child for _ in range(300))
+os._exit(0 if right and (not child or os.wait()[1] == 0) else 1)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -128,3 +128,28 @@ def test_callers_without_a_name_share_their_hosts_place(strict_server, threads):
             with stock.refused(429, "'127.0.0.1'"):
                 stock.infer("rows", {"x": floats(1, 4)})
     assert all(done.result() for done in waiting)
+
+
+def test_tiny_runs_are_not_tied_to_one_that_was_mispredicted(server, pier, threads):
+    for _ in range(2):
+        pier.infer("spin", {"steps": 1})
+        pier.infer("rows", {"x": floats(1, 4)})
+        pier.infer("lookup", {"ids": [1]})
+    endless = {"inputs": [{"name": "steps", "datatype": "INT64", "shape": [], "data": [ENDLESS]}]}
+    with server.device_held():
+        before = threads.submit(pier.infer, "rows", {"x": floats(1, 4)}, timeout=20)
+        server.wait_for_queue(1)
+        mispredicted = server.send_and_leave_open("spin", endless)
+        server.wait_for_queue(2)
+        after = threads.submit(StockClient(server, "http").infer, "lookup", {"ids": [1]}, timeout=20_000_000)
+        server.wait_for_queue(3)
+    with mispredicted:
+        assert before.result()["y"].shape == (1, 4)
+    assert after.result()["vectors"].shape == (1, 4)
+
+
+def test_an_abandoned_op_is_interrupted(pier):
+    corners = np.arange(200_000, dtype=np.float32)[None, :, None] + np.float32([0, 0, 0.5, 0.5])
+    with pytest.raises(tensorpier.DeadlineError):  # these disjoint boxes would take minutes
+        pier.run_op("onnx_nms", [corners, np.ones((1, 1, 200_000), np.float32), [-1]], timeout=0.5)
+    assert pier.run_op("topk", [floats(3)], {"k": 1}, timeout=20)[0] == 2

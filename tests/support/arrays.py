@@ -8,7 +8,9 @@ def random_bits(element, shape, seed=0):
     random = np.random.default_rng(seed)
     count = int(np.prod(shape))
     if element is ElementType.BYTES:
-        strings = [("é\0" * length + "\0").encode()[: 3 * length] for length in random.integers(0, 4, count)]
+        strings = [
+            random.bytes(length) + "\U0010ff80é\0".encode()[: 2 * length] for length in random.integers(0, 5, count)
+        ]
         return np.array(strings, object).reshape(shape)
     if element is ElementType.BOOL:
         return np.asarray(random.integers(0, 2, shape)).astype(bool)

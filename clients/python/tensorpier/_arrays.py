@@ -58,6 +58,8 @@ def _from_python(label: str, value: Any, wanted: ElementType | None) -> Array:
     array = np.asarray(value)
     if array.dtype.kind in "SU":
         return np.array(value, np.object_)  # numpy's own strings drop trailing NULs
+    if array.dtype.hasobject and None in array:
+        raise ValueError("it holds None")
     if wanted is None:
         wanted = ElementType.FP32 if array.dtype == np.float64 else ElementType.of(array.dtype)
     with np.errstate(all="ignore"):

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tensorpier import Client, OdlaError, _requests
+from tensorpier import Client, OdlaError, __version__, _requests
 from tensorpier._array_files import read_arrays, show_arrays, write_arrays
 from tensorpier._connect import DEFAULT_TIMEOUT, DEFAULT_URL
 from tensorpier.protocol.documents import OpSchema, TensorMetadata
@@ -19,13 +19,28 @@ from tensorpier.protocol.errors import Cause
 
 app = typer.Typer(help="Call a tensorpier server.", no_args_is_help=True, add_completion=False)
 
-Url = Annotated[
-    str, typer.Option("--url", "-u", envvar="TENSORPIER_URL", help="grpc://, grpcs://, http:// or https://")
-]
+_URL_HELP = "grpc://, grpcs://, http:// or https://"
+Url = Annotated[str, typer.Option("--url", "-u", help=_URL_HELP)]
 Key = Annotated[str | None, typer.Option(envvar="TENSORPIER_KEY", help="Sent as a bearer token.")]
 Timeout = Annotated[float, typer.Option(help="In seconds.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Save to this .npz (or .npy, for one result).")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    context: typer.Context,
+    url: Annotated[str, typer.Option("--url", "-u", envvar="TENSORPIER_URL", help=_URL_HELP)] = DEFAULT_URL,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True)] = False,
+) -> None:
+    # --url works before the command as well as after it.
+    context.default_map = {context.invoked_subcommand or "": {"url": url}}
 
 
 @app.command()

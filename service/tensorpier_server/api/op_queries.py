@@ -24,12 +24,14 @@ def parse_named_params(text: bytes) -> dict[str, object]:
 
 
 def shapes(op: Op, given: Sequence[Sequence[int]], params: bytes, struct: bytes | None) -> list[Shape]:
+    rules.limit_tensors(given)
     for position, shape in enumerate(given):
         element_count(rules.input_label("", position), shape)
     return op.reshape([tuple(shape) for shape in given], op.parse_params(parse_named_params(params), struct))
 
 
 def datatypes(op: Op, given: Sequence[str], params: bytes, struct: bytes | None) -> list[str]:
+    rules.limit_tensors(given)
     dtypes = [ElementType.named(datatype).dtype for datatype in given]
     parsed = op.parse_params(parse_named_params(params), struct)
     return [ElementType.of(dtype).name for dtype in op.dtype(dtypes, parsed)]

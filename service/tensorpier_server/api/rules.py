@@ -1,20 +1,14 @@
 """What both doors apply to a request in the same way."""
 
-import asyncio
-from collections.abc import Callable
-from typing import TypeVar, TypeVarTuple
+from collections.abc import Sized
 
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.targets import Caller, Urgency
 
-_Result = TypeVar("_Result")
-_Arguments = TypeVarTuple("_Arguments")
-
 _CLIENT_NAME_LENGTH = 128
-# Decoding or encoding more than this happens on a thread, so that other requests are not held up.
-LOOP_BYTES = 64 * 1024
+_MAX_TENSORS = 1024
 
 
 def caller(client: str, peer_host: str) -> Caller:
@@ -41,6 +35,11 @@ def refuse_extensions(label: str, shared_memory_region: object, classification: 
         raise Cause.NOT_OFFERED.error(f"{label} asks for classification, which is not offered")
 
 
+def limit_tensors(*lists: Sized) -> None:
+    if (count := max(map(len, lists))) > _MAX_TENSORS:
+        raise Cause.BAD_REQUEST.error(f"the request lists {count} inputs or outputs; the limit is {_MAX_TENSORS}")
+
+
 def input_label(name: str, position: int) -> str:
     return f"input {quoted(name) if name else position}"
 
@@ -64,10 +63,6 @@ def output_type(name: str, array: Array, open_protocol: bool) -> ElementType:
 
 def request_too_large(size: str, limit: int) -> OdlaError:
     return Cause.TOO_LARGE.error(f"the request is {size} bytes, over the limit of {limit} (max_request)")
-
-
-async def off_loop_if(heavy: bool, work: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
-    return await asyncio.to_thread(work, *arguments) if heavy else work(*arguments)
 
 
 def _only_on_v1(label: str, element: ElementType) -> OdlaError:

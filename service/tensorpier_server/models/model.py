@@ -76,7 +76,7 @@ class Model:
 
     def _require_batch_axis(self) -> None:
         for spec in self.signature.inputs.values():
-            if spec.shape is not None and spec.shape[:1] not in ((FREE,), (self._max_rows,)):
+            if spec.shape is not None and spec.shape[:1] != (FREE,) and (*spec.shape[:1], self._max_rows) != (1, 1):
                 raise Cause.BAD_SHAPE.error(
                     f"config.pbtxt sets max_batch_size, but input {spec.name!r} has shape {list(spec.shape)}, "
                     "with no free first dimension"

@@ -25,6 +25,11 @@ class Declared(NamedTuple):
     max_rows: int | None = None  # 0 forbids merging
     dynamic_batching: bool = False
     file_name: str = "model.onnx"
+    only_versions: tuple[int, ...] = ()
+    latest_versions: int = 0  # 0 for all
+
+    def serves(self, found: list[int]) -> list[int]:
+        return sorted(self.only_versions or found)[-self.latest_versions :]
 
 
 class ConfigTensor(TypedDict):
@@ -64,6 +69,8 @@ def read_declared(path: Path) -> Declared:
         config.max_batch_size if config.HasField("max_batch_size") else None,
         config.HasField("dynamic_batching"),
         config.default_model_filename or Declared().file_name,
+        tuple(config.version_policy.specific.versions),
+        config.version_policy.latest.num_versions,
     )
 
 

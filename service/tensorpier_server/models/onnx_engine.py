@@ -14,6 +14,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import Array
+from tensorpier_server.models import onnx_strings
 from tensorpier_server.models.signature import FREE, Signature, TensorSpec
 from tensorpier_server.targets import Device, Interrupt, Tensors
 
@@ -85,6 +86,10 @@ class OnnxRunner:
             if self._plain:
                 return dict(zip(outputs, self._session.run(outputs, inputs, options), strict=True))
             return self._run_converting(inputs, outputs, options)
+        except UnicodeDecodeError:
+            raise Cause.BAD_REQUEST.error(
+                "the model made a string that is not UTF-8, which ONNX Runtime cannot hand over, even as binary data"
+            ) from None
         except _RUNTIME_ERRORS as failure:
             raise _translate(failure) from None
 
@@ -100,15 +105,15 @@ class OnnxRunner:
         tensors: Tensors = {}
         for name, value in zip(outputs, self._session.run(outputs, feed, options), strict=True):
             if isinstance(value, list):
-                tensors.update({f"{name}.{index}": _encode_strings(item) for index, item in enumerate(value)})
+                tensors.update({f"{name}.{index}": onnx_strings.to_bytes(item) for index, item in enumerate(value)})
             elif value is not None:
-                tensors[name] = _encode_strings(value)
+                tensors[name] = onnx_strings.to_bytes(value)
         return tensors
 
     def _to_runtime(self, name: str, array: Array) -> Any:
         element = self.signature.inputs[name].element
         if element is ElementType.BYTES:
-            return _decode_strings(name, array)
+            return onnx_strings.to_text(array)
         if element in _NOT_IN_NUMPY:
             return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, _NOT_IN_NUMPY[element])
         return onnxruntime.OrtValue.ortvalue_from_numpy(array) if self._gives_ort_values else array
@@ -129,20 +134,6 @@ def _spec(value: Any, scalars: Container[str], is_input: bool) -> TensorSpec:
         optional=bool(match["optional"]),
         sequence=bool(match["sequence"]),
     )
-
-
-def _decode_strings(name: str, array: Array) -> Array:
-    # Given bytes, ONNX Runtime would silently take the text of their repr.
-    try:
-        return np.fromiter(map(bytes.decode, array.flat), np.object_, array.size).reshape(array.shape)
-    except UnicodeDecodeError as failure:
-        raise Cause.BAD_REQUEST.error(f"input {name!r} must hold UTF-8 text, as ONNX strings do: {failure}") from None
-
-
-def _encode_strings(array: Array) -> Array:
-    if not array.dtype.hasobject:
-        return array
-    return np.fromiter(map(str.encode, array.flat), np.object_, array.size).reshape(array.shape)
 
 
 def _copy_out(value: Any, element: ElementType) -> Array:

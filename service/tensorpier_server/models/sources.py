@@ -49,7 +49,7 @@ class Sources:
         # Names, not paths: this runs once for each model, in folders of thousands.
         for name in sorted(name for name in os.listdir(self._folder) if name.startswith(prefix)):  # noqa: PTH208
             path = self._folder / name
-            if name.startswith((".", "__")):
+            if name.startswith((".", "__")) or not name.isprintable():
                 continue
             if path.is_dir():
                 found.setdefault(path.name, []).append(path)
@@ -61,11 +61,15 @@ class Sources:
 def _locate_versions(folder: Path) -> Located:
     declared = read_declared(folder / "config.pbtxt")
     try:
-        versions = sorted(path for path in folder.iterdir() if path.name.isdecimal() and path.is_dir())
+        versions = {int(path.name): path for path in folder.iterdir() if path.name.isdecimal() and path.is_dir()}
     except OSError as failure:
         raise Cause.NOT_FOUND.error(f"cannot read {folder}: {failure.strerror}") from None
-    if versions:
-        return Located({str(int(path.name)): path / declared.file_name for path in versions}, declared)
-    if (folder / declared.file_name).exists():
-        return Located({_ONLY_VERSION: folder / declared.file_name}, declared)
-    raise Cause.NOT_FOUND.error(f"its folder holds no VERSION/{declared.file_name}")
+    if not versions and (folder / declared.file_name).exists():
+        versions = {int(_ONLY_VERSION): folder}
+    if not versions:
+        raise Cause.NOT_FOUND.error(f"its folder holds no VERSION/{declared.file_name}")
+    files = {}
+    for version in declared.serves(list(versions)):
+        file = versions.get(version, folder / str(version)) / declared.file_name
+        files[str(version)] = file / "model.onnx" if file.is_dir() else file  # Triton's form for a model of many files
+    return Located(files, declared)

@@ -20,10 +20,10 @@ _LENGTH = struct.Struct("<Q")
 # The lane is the hot path, and plain tuples pickle several times faster than classes.
 # A run: the target's key, the inputs, the outputs wanted, and the params.
 PackedRun: TypeAlias = tuple[str, Packed, tuple[str, ...], object]
-# A batch: its serial number, its runs, and the result blocks that the server has finished with.
+# A batch: the serial number of its first run, its runs, and the result blocks that the server has finished with.
 Batch: TypeAlias = tuple[int, list[PackedRun], list[Block]]
-# The answer to a batch holds one of these for each run that was started.
-PackedOutcome: TypeAlias = tuple[Packed | OdlaError, tuple[float, float, float]]
+# What came of a run: its answer, its timing, and whether it is the last of its batch to be started.
+PackedOutcome: TypeAlias = tuple[Packed | OdlaError, tuple[float, float, float], bool]
 
 
 class Setup(NamedTuple):
@@ -48,9 +48,9 @@ class Unload(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """Interrupt the batch with this serial number."""
+    """Interrupt the run with this serial number."""
 
-    batch: int
+    run: int
 
 
 def frame(message: object) -> bytes:
@@ -78,6 +78,7 @@ class Channel(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()
+        del self._on_message  # it refers back to the owner, and would keep its shared memory alive
 
     def data_received(self, data: bytes) -> None:
         buffer = self._buffer

@@ -1,6 +1,7 @@
 """Keeps a worker alive, with every runner that was loaded into it."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ class Supervisor:
         self._residents: dict[str, _Resident] = {}
         self._worker: WorkerProcess | None = None
         self._loads: set[asyncio.Task[None]] = set()
+        self._suspects_turn = asyncio.Lock()
         self.ready = False
         self.restarts = 0
 
@@ -85,12 +87,9 @@ class Supervisor:
             await worker.exited
 
     async def _restore(self, worker: WorkerProcess) -> None:
-        """Bring back what earlier workers held. Loads that nobody suspects and nobody uses yet hold nothing up."""
-        suspects = [(key, resident) for key, resident in self._residents.items() if resident.deaths]
-        proven = [item for item in self._residents.items() if item[1].first_load.done() and item not in suspects]
-        await asyncio.gather(*(self._load(worker, key, resident) for key, resident in proven))
-        for key, resident in suspects:  # one at a time, so that a death names its cause
-            await self._load(worker, key, resident)
+        """Bring back what earlier workers held. First loads go on in the background, and hold nothing up."""
+        earlier = [item for item in self._residents.items() if item[1].first_load.done()]
+        await asyncio.gather(*(self._load(worker, key, resident) for key, resident in earlier))
         for key, resident in self._residents.items():
             if not resident.first_load.done():
                 self._load_in_background(worker, key, resident)
@@ -101,10 +100,12 @@ class Supervisor:
         task.add_done_callback(self._loads.discard)
 
     async def _load(self, worker: WorkerProcess, key: str, resident: _Resident) -> None:
-        if worker.exited.done():
-            return
         try:
-            description = await worker.load(key, resident.loadable)
+            # Those that were loading at a death go one at a time, so that the next death names its cause.
+            async with self._suspects_turn if resident.deaths else contextlib.nullcontext():
+                if worker.exited.done():
+                    return
+                description = await worker.load(key, resident.loadable)
         except WorkerDiedError as death:
             resident.deaths += 1
             if resident.deaths >= _DEATHS_TO_CONVICT:

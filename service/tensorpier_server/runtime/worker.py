@@ -29,32 +29,31 @@ class Worker:
         self._outputs = TensorWriter(outputs)
         self._runners: dict[str, Runner] = {}
         self._running = (-1, Interrupt())
-        self._stopped_batch = -1
+        self._stopped_run = -1
         self._setup: messages.Setup = next(self._orders)
 
     def serve(self) -> None:
         threading.Thread(target=self._obey_orders, name="control", daemon=True).start()
         self._report(self._setup)
         for batch in messages.receive_all(self._lane):
-            self._lane.sendall(messages.frame(self._run_batch(batch)))
+            self._run_batch(batch)
 
-    def _run_batch(self, batch: messages.Batch) -> list[messages.PackedOutcome]:
-        serial, runs, finished_blocks = batch
+    def _run_batch(self, batch: messages.Batch) -> None:
+        first_serial, runs, finished_blocks = batch
         for block in finished_blocks:
             self._outputs.release(block)
-        interrupt = Interrupt()
-        self._running = (serial, interrupt)
-        if self._stopped_batch == serial:  # the order overtook the batch
-            interrupt.request()
-        outcomes = []
         hand_back_at = time.perf_counter() + _BATCH_SECONDS
-        for run in runs:
-            outcomes.append(self._run(run, interrupt))
-            if interrupt.requested or time.perf_counter() > hand_back_at:
-                break
-        return outcomes
+        for position, run in enumerate(runs):
+            serial, interrupt = self._running = (first_serial + position, Interrupt())
+            if self._stopped_run == serial:  # the order overtook the run
+                interrupt.request()
+            answer, timing = self._run(run, interrupt)
+            last = position == len(runs) - 1 or time.perf_counter() > hand_back_at
+            self._lane.sendall(messages.frame((answer, timing, last)))
+            if last:
+                return
 
-    def _run(self, run: messages.PackedRun, interrupt: Interrupt) -> messages.PackedOutcome:
+    def _run(self, run: messages.PackedRun, interrupt: Interrupt) -> tuple[Packed | OdlaError, tuple[float, ...]]:
         key, packed_inputs, wanted, params = run
         answer: Packed | OdlaError
         began = time.perf_counter()
@@ -89,10 +88,10 @@ class Worker:
                     threading.Thread(target=self._load, args=(order,), name="load", daemon=True).start()
                 case messages.Unload(key):
                     self._runners.pop(key, None)
-                case messages.Stop(batch):
-                    self._stopped_batch = batch
+                case messages.Stop(run):
+                    self._stopped_run = run
                     serial, interrupt = self._running
-                    if serial == batch:
+                    if serial == run:
                         interrupt.request()
 
     def _load(self, order: messages.Load) -> None:

@@ -29,19 +29,20 @@ class Run(NamedTuple):
 class Outcome(NamedTuple):
     answer: Tensors | OdlaError
     timing: Timing
+    last: bool  # the rest of the batch, if any, is handed back without being started
 
 
 class WorkerProcess:
-    _on_done: Callable[[list[Outcome]], None]
+    _on_outcome: Callable[[Outcome], None]
 
     def __init__(self, process: subprocess.Popen[bytes], inputs: int, outputs: int) -> None:
         self._process = process
         self._inputs = TensorWriter(inputs)
         self._outputs = TensorReader(outputs)
         self._control = messages.Channel(self._on_report)
-        self._lane = messages.Channel(self._on_outcomes)
+        self._lane = messages.Channel(self._unpack)
         self._reports: dict[str | None, asyncio.Future[Any]] = {}
-        self._serial = 0
+        self._serial = 0  # of the run that is to answer next
         self._input_blocks: list[Block] = []
         self._finished_blocks: deque[Block] = deque()
         self.exited = asyncio.create_task(self._wait_for_exit())
@@ -52,13 +53,8 @@ class WorkerProcess:
         lane, their_lane = socket.socketpair()
         inputs, outputs = shared_memory.create_file(), shared_memory.create_file()
         descriptors = (their_control.fileno(), their_lane.fileno(), inputs, outputs)
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "tensorpier_server.runtime.worker",
-            *map(str, (os.getpid(), *descriptors)),
-        ]
+        arguments = map(str, (os.getpid(), *descriptors))
+        command = [sys.executable, "-P", "-m", "tensorpier_server.runtime.worker", *arguments]
         with their_control, their_lane:
             # The loop's own spawn forks, which disturbs gRPC's threads. In a process group of its own, the worker
             # does not get the Ctrl-C that starts a drain.
@@ -90,8 +86,8 @@ class WorkerProcess:
     def unload(self, key: str) -> None:
         self._control.send(messages.Unload(key))
 
-    def run(self, runs: Sequence[Run], on_done: Callable[[list[Outcome]], None]) -> None:
-        """Start a batch. `on_done` gets an outcome for each run that was started, unless the process dies."""
+    def run(self, runs: Sequence[Run], on_outcome: Callable[[Outcome], None]) -> None:
+        """Start a batch. `on_outcome` is called as each run ends, in order, unless the process dies."""
         packed_runs: list[messages.PackedRun] = []
         for key, inputs, outputs, params in runs:
             packed = self._inputs.pack(inputs)
@@ -99,27 +95,23 @@ class WorkerProcess:
             if packed[1] is not None:
                 self._input_blocks.append(packed[1])
         finished = [self._finished_blocks.popleft() for _ in range(len(self._finished_blocks))]
-        self._serial += 1
-        self._on_done = on_done
+        self._on_outcome = on_outcome
         self._lane.send((self._serial, packed_runs, finished))
 
     def interrupt(self) -> None:
+        """Stop the run that is to answer next."""
         self._control.send(messages.Stop(self._serial))
 
     def kill(self) -> None:
         self._process.kill()
 
-    def _on_outcomes(self, packed_outcomes: list[messages.PackedOutcome]) -> None:
-        while self._input_blocks:
+    def _unpack(self, packed: messages.PackedOutcome) -> None:
+        result, timing, last = packed
+        self._serial += 1
+        while last and self._input_blocks:
             self._inputs.release(self._input_blocks.pop())
-        outcomes = [
-            Outcome(
-                answer if isinstance(answer, OdlaError) else self._outputs.unpack(answer, self._finished_blocks.append),
-                Timing(*timing),
-            )
-            for answer, timing in packed_outcomes
-        ]
-        self._on_done(outcomes)
+        answer = result if isinstance(result, OdlaError) else self._outputs.unpack(result, self._finished_blocks.append)
+        self._on_outcome(Outcome(answer, Timing(*timing), last))
 
     async def _ask(self, key: str | None, order: object) -> Any:
         report = self._reports[key] = asyncio.get_running_loop().create_future()

@@ -66,9 +66,6 @@ class FairQueue(Generic[Item]):
         """Whether more than one client has wanted the device since it was last idle."""
         return len(self._clients) > 1
 
-    def holds(self, group: Hashable | None) -> bool:
-        return group in self._groups
-
     def count(self, group: Hashable) -> int:
         return sum(map(len, self._groups.get(group, {}).values()))
 

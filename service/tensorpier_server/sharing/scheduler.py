@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -25,7 +26,7 @@ class _Request:
     job: Job
     reply: asyncio.Future[Result]
     arrived: float
-    suspect: bool = False  # it was in flight when a worker died, and now runs by itself
+    suspect: bool = False  # it was running when a worker died
 
 
 _Members: TypeAlias = list[Ticket[_Request]]
@@ -33,7 +34,7 @@ _Members: TypeAlias = list[Ticket[_Request]]
 
 @dataclass(slots=True)
 class _Batch:
-    runs: list[_Members]
+    runs: deque[_Members]  # those not yet answered; the first is running
     started: float = field(default_factory=time.perf_counter)
     overdue: bool = False
 
@@ -99,12 +100,13 @@ class Scheduler:
         self._dispatch()
 
     def worker_lost(self) -> None:
-        """Rerun what was in flight, one request at a time. The culprit is the one that kills a worker again."""
+        """Rerun what was running, a request at a time. The culprit is the one that kills a worker again."""
         self._worker = None
         batch, self._batch = self._batch, None
         if batch is None:
             return
-        tickets = [ticket for members in batch.runs for ticket in members]
+        tickets = batch.runs.popleft()
+        self._take_back(batch)
         share = (time.perf_counter() - batch.started) / len(tickets)
         for ticket in tickets:
             request = ticket.item
@@ -120,10 +122,13 @@ class Scheduler:
     def _abandon(self, ticket: Ticket[_Request]) -> None:
         if ticket.waiting:
             self._queue.remove(ticket)
-        elif self._batch is not None and self._worker is not None:
-            requests = [member.item for members in self._batch.runs for member in members]
-            if all(request.reply.done() for request in requests):
-                self._worker.interrupt()
+        else:
+            self._interrupt_if_unwanted()
+
+    def _interrupt_if_unwanted(self) -> None:
+        batch, worker = self._batch, self._worker
+        if batch is not None and worker is not None and all(ticket.item.reply.done() for ticket in batch.runs[0]):
+            worker.interrupt()
 
     def _dispatch_unless_gathering(self) -> None:
         gathering, waiting = self._gathering, len(self._queue)
@@ -150,50 +155,47 @@ class Scheduler:
                         _fail(ticket.item, explain(failure))
                         self._settle(ticket, 0.0)
             else:
-                self._batch = _Batch(runs)
+                self._batch = _Batch(deque(runs))
 
     def _choose_runs(self) -> list[_Members]:
         runs: list[_Members] = []
         predicted = 0.0
         while predicted < _BATCH_SECONDS and (first := self._queue.pop(_predict)) is not None:
-            has_company = self._queue.holds(first.group)
-            if runs and (has_company or first.item.suspect or predicted + first.charged > _BATCH_SECONDS):
-                self._queue.settle(
-                    first, 0.0, requeue=True
-                )  # it leads the next batch, and delays no answer of this one
-                break
-            members = [first, *self._companions(first)] if has_company else [first]
+            members = [first, *self._companions(first)]
             runs.append(members)
-            if first.item.suspect:
-                break
             predicted += sum([ticket.charged for ticket in members])
         return runs
 
     def _companions(self, first: Ticket[_Request]) -> _Members:
+        if first.group is None or not self._queue:
+            return []
         room = merging.Room(first.item.job, self._queue.contended)
         return self._queue.pop_companions(first.group, room.seconds, lambda request: room.take(request.job))
 
-    def _finish(self, outcomes: list[Outcome]) -> None:
-        batch, self._batch = self._batch, None
+    def _finish(self, outcome: Outcome) -> None:
+        batch = self._batch
         if batch is None:  # given up at shutdown
             return
-        self._gathering = merging.gathering_after(
-            [ticket.item.job for ticket in batch.runs[0]],
-            outcomes[0].timing.compute,
-            len(self._queue),
-            time.perf_counter(),
-        )
-        for members, outcome in zip(batch.runs, outcomes, strict=False):
-            self._answer(members, outcome, batch)
-        for members in batch.runs[len(outcomes) :]:  # handed back without being started
-            for ticket in members:
-                self._settle(ticket, 0.0)
+        members = batch.runs.popleft()
+        jobs = [ticket.item.job for ticket in members]
+        self._answer(members, jobs, outcome, batch)
+        if not outcome.last:
+            self._interrupt_if_unwanted()
+            return
+        self._batch = None
+        self._take_back(batch)
+        self._gathering = merging.gathering_after(jobs, outcome.timing.compute, len(self._queue), time.perf_counter())
         if self._queue:
             self._dispatch_unless_gathering()
 
-    def _answer(self, members: _Members, outcome: Outcome, batch: _Batch) -> None:
-        answer, timing = outcome
-        jobs = [ticket.item.job for ticket in members]
+    def _take_back(self, batch: _Batch) -> None:
+        """Requeue the runs that the worker never started."""
+        for members in batch.runs:
+            for ticket in members:
+                self._settle(ticket, 0.0)
+
+    def _answer(self, members: _Members, jobs: list[Job], outcome: Outcome, batch: _Batch) -> None:
+        answer, timing, _ = outcome
         target = jobs[0].target
         rows = sum([job.rows for job in jobs])
         seconds = sum(timing)

@@ -6,6 +6,7 @@ A timeout or a cancellation closes the connection, which tells the server to dro
 
 import asyncio
 import contextlib
+import os
 import socket
 import ssl
 import time
@@ -42,6 +43,7 @@ class HttpTransport:
         self._writer = RequestWriter(endpoint)
         self._tls = ssl.create_default_context() if endpoint.secure else None
         self._idle: deque[socket.socket] = deque()
+        self._owner = os.getpid()
 
     def send(self, request: Request, timeout: float | None) -> Reply:
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -71,6 +73,8 @@ class HttpTransport:
             self._idle.pop().close()
 
     def _connection(self, timeout: float | None) -> socket.socket:
+        if self._owner != os.getpid():  # after a fork, a shared socket would cross the answers of two processes
+            self._idle, self._owner = deque(), os.getpid()
         with contextlib.suppress(IndexError):  # other threads take from the pool too
             while _was_closed(idle := self._idle.pop()):
                 idle.close()

@@ -46,14 +46,18 @@ def string_count(label: str, shape: Sequence[int]) -> int:
     return count
 
 
-def string_tensor(label: str, shape: Sequence[int], strings: Sequence[bytes]) -> Array:
+def require_strings(label: str, shape: Sequence[int], given: int) -> None:
     count = string_count(label, shape)
-    if len(strings) != count:
+    if given != count:
         raise Cause.BAD_SHAPE.error(
-            f"{label} has shape {list(shape)}, which needs {count} strings, but {len(strings)} came; "
+            f"{label} has shape {list(shape)}, which needs {count} strings, but {given} came; "
             "the shape of a BYTES tensor counts strings, not bytes"
         )
-    return np.fromiter(strings, np.object_, count).reshape(shape)
+
+
+def string_tensor(label: str, shape: Sequence[int], strings: Sequence[bytes]) -> Array:
+    require_strings(label, shape, len(strings))
+    return np.fromiter(strings, np.object_, len(strings)).reshape(shape)
 
 
 def from_raw(label: str, element: ElementType, shape: Sequence[int], raw: Buffer) -> Array:

@@ -3,7 +3,7 @@
 import json
 
 from tensorpier.protocol import accelerator_pb as pb
-from tensorpier_server.api import op_queries
+from tensorpier_server.api import op_queries, rules
 from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import Context, Method, caller_of
 from tensorpier_server.core import Core
@@ -30,24 +30,27 @@ class AcceleratorService:
         return pb.StatusResponse(**self._core.status())
 
     async def _infer(self, request: pb.InferRequest, context: Context) -> pb.TensorsResponse:
-        inputs = await tensor_codec.decode(request.inputs)
+        caller = caller_of(context)
+        rules.limit_tensors(request.outputs)
+        inputs = await tensor_codec.decode(request.inputs, caller)
         urgency = Urgency(priority=request.priority)
         _, outputs = await self._core.infer(
-            request.model_name, request.model_version, inputs, request.outputs[:], caller_of(context), urgency
+            request.model_name, request.model_version, inputs, request.outputs[:], caller, urgency
         )
-        return await tensor_codec.encode(outputs)
+        return await tensor_codec.encode(outputs, caller)
 
     async def _list_ops(self, request: object, context: Context) -> pb.ListOpsResponse:
         ops = [{"name": op.name, "schema_json": json.dumps(op.schema())} for op in self._core.ops]
         return pb.ListOpsResponse(ops=ops)
 
     async def _run_op(self, request: pb.OpRequest, context: Context) -> pb.TensorsResponse:
-        inputs = [array for _, array in await tensor_codec.decode(request.inputs)]
+        caller = caller_of(context)
+        inputs = [array for _, array in await tensor_codec.decode(request.inputs, caller)]
         named, struct = _params(request)
         params = op_queries.parse_named_params(named)
         urgency = Urgency(priority=request.priority)
-        outputs = await self._core.run_op(request.op, inputs, params, struct, caller_of(context), urgency)
-        return await tensor_codec.encode(outputs)
+        outputs = await self._core.run_op(request.op, inputs, params, struct, caller, urgency)
+        return await tensor_codec.encode(outputs, caller)
 
     async def _op_shapes(self, request: pb.OpRequest, context: Context) -> pb.OpShapesResponse:
         given = [tensor.shape[:] for tensor in request.inputs]

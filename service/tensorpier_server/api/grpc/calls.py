@@ -1,7 +1,7 @@
 """What every gRPC call goes through: the size limit, parsing, and the status in the trailing metadata."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 import grpc
@@ -36,9 +36,11 @@ def status_of(error: OdlaError) -> tuple[tuple[str, str], ...]:
     return (headers.ODLA_STATUS, error.status.wire_name), (headers.INFINI_STATUS, error.infini_status.wire_name)
 
 
-async def fail(context: Context, error: OdlaError) -> NoReturn:
-    detail = str(error).encode(errors="backslashreplace")[:_LONGEST_DETAIL].decode(errors="ignore")
-    await context.abort(grpc.StatusCode[error.cause.grpc_code], detail, status_of(error))
+def report(context: Context, error: OdlaError) -> None:
+    """Fail the call. `context.abort` would do it with an exception, which keeps the request in memory."""
+    context.set_code(grpc.StatusCode[error.cause.grpc_code])
+    context.set_details(str(error).encode(errors="backslashreplace")[:_LONGEST_DETAIL].decode(errors="ignore"))
+    context.set_trailing_metadata(status_of(error))
 
 
 def unary_handlers(service: ServiceDescriptor, methods: Mapping[str, Method], limit: int) -> dict[str, Any]:
@@ -64,6 +66,7 @@ def _wrap(method: Method, request_class: type[Message], limit: int) -> Callable[
             reply = await method(request, context)
             return reply.SerializeToString()
         except Exception as failure:
-            await fail(context, explain(failure))
+            report(context, explain(failure))
+            return b""
 
     return handle

@@ -7,7 +7,7 @@ import grpc
 from tensorpier.protocol.addresses import join_address
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.api.grpc import accelerator_service, inference_service
-from tensorpier_server.api.grpc.calls import Context, fail, unary_handlers
+from tensorpier_server.api.grpc.calls import Context, report, unary_handlers
 from tensorpier_server.api.grpc.standard_services import standard_handlers
 from tensorpier_server.core import Core
 from tensorpier_server.settings import SettingsError
@@ -27,7 +27,7 @@ class _Router(grpc.GenericRpcHandler):
             return self._handlers[method]
 
         async def refuse(requests: object, context: Context) -> None:
-            await fail(context, Cause.NOT_OFFERED.error(f"the method {quoted(method)} is not offered"))
+            report(context, Cause.NOT_OFFERED.error(f"the method {quoted(method)} is not offered"))
 
         return grpc.stream_stream_rpc_method_handler(refuse)
 

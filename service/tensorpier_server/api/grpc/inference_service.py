@@ -11,6 +11,8 @@ from tensorpier_server.core import Core
 from tensorpier_server.targets import Urgency
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
+_SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
+_KNOWN = ("timeout", "priority", "shared_memory_region", "classification", *_SEQUENCE)
 _DEFAULT_URGENCY = Urgency()
 
 
@@ -65,18 +67,20 @@ class InferenceService:
 
     async def _infer(self, request: pb.ModelInferRequest, context: Context) -> pb.ModelInferResponse:
         urgency = _urgency(_values(request.parameters)) if request.parameters else _DEFAULT_URGENCY
+        caller = caller_of(context)
+        rules.limit_tensors(request.inputs, request.outputs)
         wanted = []
         for output in request.outputs:
             wanted.append(output.name)
             if output.parameters:
                 asked = _values(output.parameters)
                 rules.refuse_extensions("an output", asked.get("shared_memory_region"), asked.get("classification"))
-        inputs = await tensor_codec.decode_open(request)
+        inputs = await tensor_codec.decode_open(request, caller)
         model, outputs = await self._core.infer(
-            request.model_name, request.model_version, inputs, wanted, caller_of(context), urgency
+            request.model_name, request.model_version, inputs, wanted, caller, urgency
         )
         response = pb.ModelInferResponse(model_name=model.name, model_version=model.version, id=request.id)
-        await tensor_codec.encode_open(response, outputs)
+        await tensor_codec.encode_open(response, outputs, caller)
         return response
 
     async def _statistics(self, request: pb.ModelStatisticsRequest, context: Context) -> pb.ModelStatisticsResponse:
@@ -105,11 +109,12 @@ class InferenceService:
 
 
 def _values(parameters: Mapping[str, pb.InferParameter]) -> dict[str, object]:
-    return {name: value for name, parameter in parameters.items() for _, value in parameter.ListFields()}
+    """Only those that mean something here, however many were sent."""
+    return {name: value for name in _KNOWN if name in parameters for _, value in parameters[name].ListFields()}
 
 
 def _urgency(parameters: dict[str, object]) -> Urgency:
-    rules.refuse_sequences(*map(parameters.get, ("sequence_id", "sequence_start", "sequence_end")))
+    rules.refuse_sequences(*map(parameters.get, _SEQUENCE))
     timeout, priority = parameters.get("timeout", 0), parameters.get("priority", 0)
     if type(timeout) is not int or type(priority) is not int:
         raise Cause.BAD_REQUEST.error("the parameters timeout (in microseconds) and priority must be integers")

@@ -1,6 +1,6 @@
 """Tensors in gRPC messages."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import MAX_GRPC_TENSOR_BYTES, Array
 from tensorpier_server.api import rules
 from tensorpier_server.api.numbers import CHUNK_VALUES, narrow
-from tensorpier_server.targets import Tensors, size_of
+from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
+from tensorpier_server.targets import Caller, Tensors, size_of
 
 _CONTENTS_FIELDS = {
     ElementType.BOOL: "bool_contents",
@@ -29,7 +30,7 @@ _CONTENTS_FIELDS = {
 }
 
 
-async def decode_open(request: inference_pb.ModelInferRequest) -> list[tuple[str, Array]]:
+async def decode_open(request: inference_pb.ModelInferRequest, caller: Caller) -> list[tuple[str, Array]]:
     raw = request.raw_input_contents
     inputs = []
     for position, tensor in enumerate(request.inputs):
@@ -39,41 +40,42 @@ async def decode_open(request: inference_pb.ModelInferRequest) -> list[tuple[str
         rules.refuse_extensions(label, "shared_memory_region" in tensor.parameters)
         if not raw:
             heavy = tensors.element_count(label, shape) > CHUNK_VALUES
-            array = await rules.off_loop_if(heavy, _from_contents, label, element, shape, tensor.contents)
+            array = await off_loop_if(heavy, caller, _from_contents, label, element, shape, tensor.contents)
         elif len(raw) != len(request.inputs) or (tensor.HasField("contents") and tensor.contents.ListFields()):
             raise Cause.BAD_REQUEST.error(
                 f"{len(request.inputs)} inputs came with {len(raw)} raw_input_contents; "
                 "give one raw entry for each input, or contents in each, but not both"
             )
         else:
-            array = await _from_raw(label, element, shape, raw[position])
+            array = await _from_raw(label, element, shape, raw[position], caller)
         inputs.append((name, array))
     return inputs
 
 
-async def decode(given: Iterable[accelerator_pb.Tensor]) -> list[tuple[str, Array]]:
+async def decode(given: Sequence[accelerator_pb.Tensor], caller: Caller) -> list[tuple[str, Array]]:
+    rules.limit_tensors(given)
     inputs = []
     for position, tensor in enumerate(given):
         label = rules.input_label(tensor.name, position)
         element = rules.input_type(label, tensor.datatype, open_protocol=False)
-        inputs.append((tensor.name, await _from_raw(label, element, tensor.shape[:], tensor.data)))
+        inputs.append((tensor.name, await _from_raw(label, element, tensor.shape[:], tensor.data, caller)))
     return inputs
 
 
-async def encode_open(response: inference_pb.ModelInferResponse, outputs: Tensors) -> None:
+async def encode_open(response: inference_pb.ModelInferResponse, outputs: Tensors, caller: Caller) -> None:
     _check_size(outputs)
     for name, array in outputs.items():
         element = rules.output_type(name, array, open_protocol=True)
         response.outputs.add(name=name, datatype=element.name, shape=array.shape)
-        response.raw_output_contents.append(await _to_raw(array))
+        response.raw_output_contents.append(await _to_raw(array, caller))
 
 
-async def encode(outputs: Tensors) -> accelerator_pb.TensorsResponse:
+async def encode(outputs: Tensors, caller: Caller) -> accelerator_pb.TensorsResponse:
     _check_size(outputs)
     response = accelerator_pb.TensorsResponse()
     for name, array in outputs.items():
         datatype = ElementType.of(array.dtype).name
-        response.outputs.add(name=name, datatype=datatype, shape=array.shape, data=await _to_raw(array))
+        response.outputs.add(name=name, datatype=datatype, shape=array.shape, data=await _to_raw(array, caller))
     return response
 
 
@@ -84,15 +86,15 @@ def _check_size(outputs: Tensors) -> None:
         )
 
 
-async def _from_raw(label: str, element: ElementType, shape: Sequence[int], raw: bytes) -> Array:
-    heavy = element is ElementType.BYTES and len(raw) > rules.LOOP_BYTES
-    return await rules.off_loop_if(heavy, tensors.from_raw, label, element, shape, raw)
+async def _from_raw(label: str, element: ElementType, shape: Sequence[int], raw: bytes, caller: Caller) -> Array:
+    heavy = element is ElementType.BYTES and len(raw) > LOOP_BYTES
+    return await off_loop_if(heavy, caller, tensors.from_raw, label, element, shape, raw)
 
 
-async def _to_raw(array: Array) -> bytes:
+async def _to_raw(array: Array, caller: Caller) -> bytes:
     if not array.dtype.hasobject:
         return array.tobytes()
-    return bytes(await rules.off_loop_if(array.nbytes > rules.LOOP_BYTES, tensors.to_raw, array))
+    return bytes(await off_loop_if(array.nbytes > LOOP_BYTES, caller, tensors.to_raw, array))
 
 
 def _from_contents(

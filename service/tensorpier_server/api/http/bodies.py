@@ -15,8 +15,7 @@ _Data = Annotated[
     Raw, Meta(description='Flat or nested. Floats that are not finite are "NaN", "Infinity", "-Infinity".')
 ]
 
-# tritonclient writes bare NaN and Infinity, which JSON lacks. Strings are matched too, to step over them.
-_STRING_OR_NOT_FINITE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|(-?Infinity|NaN)', re.DOTALL)
+JSON_STRING = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)', re.DOTALL)
 
 
 class InputParameters(Struct):
@@ -48,10 +47,10 @@ class RequestedOutput(Struct):
 class Parameters(Struct):
     """`timeout` is in microseconds. `priority` orders a client's own requests: 1 is the most urgent."""
 
-    timeout: _Count = 0
-    priority: int = 0
+    timeout: _Count | None = None
+    priority: int | None = None
     binary_data_output: bool = False
-    sequence_id: int | str = 0
+    sequence_id: int | str | None = None
     sequence_start: bool = False
     sequence_end: bool = False
 
@@ -121,7 +120,7 @@ class LoadRequest(Struct):
 def parse(text: bytes, kind: type[_Body]) -> _Body:
     text = text.removeprefix(codecs.BOM_UTF8)
     if b"NaN" in text or b"Infinity" in text:
-        text = _STRING_OR_NOT_FINITE.sub(lambda found: b'"%b"' % found[1] if found[1] else found[0], text)
+        text = _quote_non_finite(text)
     try:
         return msgspec.json.decode(text, type=kind, strict=False)
     except msgspec.ValidationError as failure:
@@ -130,3 +129,13 @@ def parse(text: bytes, kind: type[_Body]) -> _Body:
         raise Cause.BAD_REQUEST.error(f"the request is not valid JSON: {failure}") from None
     except RecursionError:
         raise Cause.BAD_REQUEST.error("the request's JSON is nested too deeply") from None
+
+
+def _quote_non_finite(text: bytes) -> bytes:
+    """tritonclient writes bare NaN and Infinity, which JSON lacks."""
+    parts = JSON_STRING.split(text)
+    parts[::2] = [
+        part.replace(b"NaN", b'"NaN"').replace(b"Infinity", b'"Infinity"').replace(b'-"Inf', b'"-Inf')
+        for part in parts[::2]
+    ]
+    return b"".join(parts)

@@ -6,6 +6,8 @@ import zlib
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.api import rules
 from tensorpier_server.api.http.exchange import Reply, header
+from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
+from tensorpier_server.targets import Caller
 
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 _REFUSED = re.compile(rb"q=0(\.0*)?")
@@ -35,19 +37,19 @@ def inflate(body: bytes, encoding: bytes, limit: int) -> bytes:
     return inflated
 
 
-async def deflate_if_accepted(reply: Reply, accepted: bytes) -> Reply:
+async def deflate_if_accepted(reply: Reply, accepted: bytes, caller: Caller) -> Reply:
     offers = (offer.partition(b";") for offer in accepted.lower().replace(b" ", b"").split(b","))
     encoding = next((name for name, _, q in offers if name in _WINDOW_BITS and not _REFUSED.fullmatch(q)), None)
     size = sum(map(len, reply.parts))
     if encoding is None or size > _LARGEST_COMPRESSED_REPLY:
         return reply
-    return await rules.off_loop_if(size > _SAMPLE_BYTES, _deflate, reply, encoding)
+    return await off_loop_if(size > _SAMPLE_BYTES, caller, _deflate, reply, encoding)
 
 
 def _deflate(reply: Reply, encoding: bytes) -> Reply:
     # Many clients accept gzip unasked, and large tensors of floats cost much time to compress for little gain.
     largest = max(reply.parts, key=len)
-    if len(largest) > rules.LOOP_BYTES:
+    if len(largest) > LOOP_BYTES:
         sample = largest[len(largest) // 2 :][:_SAMPLE_BYTES]
         if len(zlib.compress(sample, _FASTEST)) > _WORTHWHILE_RATIO * len(sample):
             return reply

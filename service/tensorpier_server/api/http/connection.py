@@ -14,10 +14,13 @@ from urllib.parse import unquote
 
 import httptools
 
+from tensorpier.protocol import headers
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api import rules
 from tensorpier_server.api.http.exchange import Reply, Request, error_reply
+from tensorpier_server.api.offloading import LOOP_BYTES
 
+_CLIENT = headers.CLIENT.encode()
 _MAX_HEAD_BYTES = 64 * 1024
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 
@@ -34,7 +37,7 @@ class Connection(asyncio.Protocol):
         self._pending: deque[tuple[Request | OdlaError, bool]] = deque()
         self._serving: asyncio.Task[None] | None = None
         self._writable = asyncio.Event()
-        self._closing = False
+        self._closing = self._receiving = False
         self._framing_bytes = 0
         self._unsent = 0
         self._active_at = time.monotonic()
@@ -42,7 +45,7 @@ class Connection(asyncio.Protocol):
 
     def close_when_done(self) -> None:
         self._closing = True
-        if self._serving is None:
+        if self._serving is None and not self._receiving:
             self._transport.close()
 
     def abort_if_idle(self, seconds: float) -> None:
@@ -99,6 +102,7 @@ class Connection(asyncio.Protocol):
         self._size = 0
 
     def on_url(self, url: bytes) -> None:
+        self._receiving = True
         self._url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -124,22 +128,28 @@ class Connection(asyncio.Protocol):
         self._framing_bytes = 0
         if self._parser.should_upgrade():
             return
+        self._receiving = False
+        keep_alive = self._parser.should_keep_alive()
         if self._chunks is not None:
-            path = unquote(httptools.parse_url(self._url).path or b"/")
-            request = Request(self._parser.get_method(), path, self._headers, b"".join(self._chunks), self._peer)
-            self._queue(request, self._parser.should_keep_alive())
+            path = unquote(httptools.parse_url(self._url).path or b"").rstrip("/") or "/"
+            caller = rules.caller(self._headers.get(_CLIENT, b"").decode("latin-1"), self._peer)
+            self._queue(
+                Request(self._parser.get_method(), path, self._headers, b"".join(self._chunks), caller), keep_alive
+            )
+        elif self._closing or not keep_alive:
+            self.close_when_done()
         self._chunks = None
 
     # Answering
 
     def _without_upgrade(self, rest: bytes) -> bytes:
         """Some clients offer HTTP/2 unasked. The parser stops there, so it gets the request again without the offer."""
-        method, url, headers, refused = self._parser.get_method(), self._url, self._headers, self._chunks is None
-        if refused or headers.pop(b"upgrade", None) is None:
+        method, url, offered, refused = self._parser.get_method(), self._url, self._headers, self._chunks is None
+        if refused or offered.pop(b"upgrade", None) is None:
             self._give_up(Cause.BAD_REQUEST.error("this connection cannot change its protocol"))
             return b""
         self._parser = httptools.HttpRequestParser(self)
-        lines = b"".join(b"%b: %b\r\n" % header for header in headers.items())
+        lines = b"".join(b"%b: %b\r\n" % header for header in offered.items())
         return b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, url, lines, rest)
 
     def _refuse_body(self, size: str, keep_alive: bool) -> None:
@@ -176,13 +186,13 @@ class Connection(asyncio.Protocol):
         self._active_at = time.monotonic()
 
     def _write(self, reply: Reply, keep_alive: bool, with_body: bool) -> None:
-        code, headers, parts = reply
+        code, lines, parts = reply
         size = sum(map(len, parts))
         connection = b"keep-alive" if keep_alive else b"close"
-        head = b"%b%bcontent-length: %d\r\nconnection: %b\r\n\r\n" % (_STATUS_LINES[code], headers, size, connection)
+        head = b"%b%bcontent-length: %d\r\nconnection: %b\r\n\r\n" % (_STATUS_LINES[code], lines, size, connection)
         if not with_body:
             self._transport.write(head)
-        elif size <= rules.LOOP_BYTES:
+        elif size <= LOOP_BYTES:
             self._transport.write(b"".join([head, *parts]))
         else:
             self._transport.writelines([head, *parts])

@@ -10,6 +10,7 @@ from tensorpier.protocol.documents import ErrorBody
 from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier.protocol.tensors import Buffer
+from tensorpier_server.targets import Caller
 
 
 class Request(NamedTuple):
@@ -17,7 +18,7 @@ class Request(NamedTuple):
     path: str
     headers: dict[bytes, bytes]  # by lower-case name
     body: bytes
-    peer: str
+    caller: Caller
 
 
 class Reply(NamedTuple):

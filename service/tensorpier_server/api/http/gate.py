@@ -1,6 +1,5 @@
 """What every HTTP request passes through: it checks the origin, inflates the body, routes, and reports failures."""
 
-import asyncio
 import functools
 from urllib.parse import urlsplit
 
@@ -9,6 +8,7 @@ from starlette.types import Message
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.api.http import compression, control_routes, openapi, tensor_routes
 from tensorpier_server.api.http.exchange import SUCCESS, Reply, Request, error_reply
+from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.core import Core
 from tensorpier_server.diagnostics import explain
 from tensorpier_server.settings import is_loopback
@@ -24,11 +24,10 @@ class Gate:
         try:
             if b"origin" in request.headers:
                 self._refuse_other_origins(request.headers)
-            if b"content-encoding" in request.headers:
+            if b"content-encoding" in request.headers and request.body:
                 encoding, limit = request.headers[b"content-encoding"], self._core.settings.max_request
-                request = request._replace(
-                    body=await asyncio.to_thread(compression.inflate, request.body, encoding, limit)
-                )
+                body = await off_loop_if(True, request.caller, compression.inflate, request.body, encoding, limit)
+                request = request._replace(body=body)
             route = tensor_routes.ROUTE.fullmatch(request.path)
             if route is None:
                 return await self._ask_control_routes(request)
@@ -64,7 +63,7 @@ class Gate:
             "asgi": {"version": "3.0"},
             "http_version": "1.1",
             "method": "GET" if request.method == b"HEAD" else request.method.decode(),
-            "path": request.path.rstrip("/") or "/",
+            "path": request.path,
             "query_string": b"",
             "headers": list(request.headers.items()),
         }

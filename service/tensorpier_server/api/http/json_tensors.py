@@ -12,12 +12,12 @@ import numpy as np
 
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
-from tensorpier.protocol.tensors import Array, element_count, string_count, string_tensor
+from tensorpier.protocol.tensors import MAX_STRINGS, Array, element_count, require_strings, string_tensor
+from tensorpier_server.api.http.bodies import JSON_STRING
 from tensorpier_server.api.numbers import CHUNK_VALUES, narrow
 
 _CHUNK_BYTES = 8 * CHUNK_VALUES
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
-_BLANKS_AND_BRACKETS = b"[] \t\r\n"
 _FLOATS = msgspec.json.Decoder(list[float], strict=False)
 _INTEGERS = msgspec.json.Decoder(list[int], strict=False)
 _BOOLS = msgspec.json.Decoder(list[bool], strict=False)
@@ -31,13 +31,11 @@ def decode(label: str, element: ElementType, shape: Sequence[int], text: bytes) 
         return _decode_strings(label, shape, text)
     _require_json_form(label, element)
     count = element_count(label, shape)
-    structure = text.translate(None, _NOT_STRUCTURE)
-    given = structure.count(b",") + 1 if text.strip(_BLANKS_AND_BRACKETS + b",") else 0
+    given = _count_values(text)
     if given != count:
         raise Cause.BAD_SHAPE.error(f"{label} has shape {list(shape)}, which needs {count} values, but {given} came")
+    _check_nesting(label, shape, text)
     array = np.empty(count, element.dtype)
-    if count and structure.count(b"[") > 1:
-        _check_nesting(label, shape, structure)
     decoder = _DECODERS.get(element.dtype.kind, _FLOATS)
     start = filled = 0
     while filled < count:
@@ -70,8 +68,15 @@ def _require_json_form(label: str, element: ElementType) -> None:
         raise Cause.BAD_DTYPE.error(f"{label} is {element.name}, which travels only as binary data")
 
 
-def _check_nesting(label: str, shape: Sequence[int], structure: bytes) -> None:
+def _count_values(text: bytes) -> int:
+    return text.count(b",") + 1 if text.strip(b"[], \t\r\n") else 0
+
+
+def _check_nesting(label: str, shape: Sequence[int], text: bytes) -> None:
     """Lists of [3][2] under the shape [2, 3] could mean either, so the nesting must follow the shape."""
+    if 0 in shape or text.count(b"[") <= 1:
+        return
+    structure = text.translate(None, _NOT_STRUCTURE)
     depth = len(structure) - len(structure.lstrip(b"["))
     dims = list(shape)
     while len(dims) >= depth:
@@ -86,16 +91,17 @@ def _check_nesting(label: str, shape: Sequence[int], structure: bytes) -> None:
 
 
 def _decode_strings(label: str, shape: Sequence[int], text: bytes) -> Array:
-    string_count(label, shape)
+    # The structure is checked first, without the strings' own commas and brackets, before it can take memory.
+    outline = JSON_STRING.sub(b"0", text, MAX_STRINGS + 1)
+    require_strings(label, shape, _count_values(outline))
+    _check_nesting(label, shape, outline)
+    if 0 in shape:
+        return string_tensor(label, shape, [])
     try:
-        strings = np.array(msgspec.json.decode(text), np.object_)
-        encoded = [str.encode(string) for string in strings.ravel()]
+        strings = [str.encode(string) for string in np.array(msgspec.json.decode(text), np.object_).ravel()]
     except (TypeError, ValueError, RecursionError, msgspec.DecodeError):
-        raise Cause.BAD_REQUEST.error(f"{label} is BYTES, so its data must be strings, flat or evenly nested") from None
-    tensor = string_tensor(label, shape, encoded)
-    if strings.ndim > 1 and tensor.size and strings.squeeze().shape not in (tensor.squeeze().shape, (tensor.size,)):
-        raise Cause.BAD_SHAPE.error(f"{label} has shape {list(shape)}, but its data is nested in another way")
-    return tensor
+        raise Cause.BAD_REQUEST.error(f"{label} is BYTES, so its data must be strings") from None
+    return string_tensor(label, shape, strings)
 
 
 def _values(label: str, element: ElementType, flat: Array) -> object:

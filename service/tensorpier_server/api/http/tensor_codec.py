@@ -13,6 +13,7 @@ from tensorpier.protocol.tensors import Array, Buffer
 from tensorpier_server.api import rules
 from tensorpier_server.api.http import bodies, json_tensors
 from tensorpier_server.api.http.exchange import JSON, SUCCESS, Reply, Request, header
+from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.models.model import Model
 from tensorpier_server.models.signature import FREE
 from tensorpier_server.targets import Tensors
@@ -39,6 +40,7 @@ def json_length(request: Request) -> int:
 
 def decode(body: bytes, length: int, kind: type[_Body], open_protocol: bool) -> tuple[_Body, list[tuple[str, Array]]]:
     parsed = bodies.parse(body[:length], kind)
+    rules.limit_tensors(parsed.inputs)
     inputs = []
     position = length
     for index, tensor in enumerate(parsed.inputs):
@@ -88,8 +90,7 @@ def decode_bare(body: bytes, model: Model) -> tuple[str, Array]:
 def is_heavy(outputs: Tensors, as_binary: Callable[[str], bool]) -> bool:
     """Whether encoding these takes long enough to hold up other requests."""
     return any(
-        array.nbytes > rules.LOOP_BYTES and (array.dtype.hasobject or not as_binary(name))
-        for name, array in outputs.items()
+        array.nbytes > LOOP_BYTES and (array.dtype.hasobject or not as_binary(name)) for name, array in outputs.items()
     )
 
 

@@ -4,21 +4,21 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from tensorpier.protocol import headers
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.api import rules
 from tensorpier_server.api.http import bodies, compression, tensor_codec
 from tensorpier_server.api.http.exchange import Reply, Request
+from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.api.op_queries import parse_named_params
 from tensorpier_server.core import Core
-from tensorpier_server.targets import Caller, Tensors, Urgency
+from tensorpier_server.targets import Tensors, Urgency
 
 _Body = TypeVar("_Body", bodies.InferRequest, bodies.RunOpRequest)
 
 ROUTE = re.compile(
     r"/v(?P<api>[12])/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]*))?/infer|/v1/ops/(?P<op>[^/]+)/run"
 )
-_CLIENT = headers.CLIENT.encode()
+_STRINGS = re.compile(rb'"(BYTES|ODLA_STRING)"', re.IGNORECASE)
 _NO_PARAMETERS = bodies.Parameters()
 
 
@@ -34,6 +34,7 @@ async def _infer(core: Core, name: str, version: str, request: Request, open_pro
     else:
         body, inputs = await _decode(request, bodies.InferRequest, open_protocol)
     parameters = body.parameters or _NO_PARAMETERS
+    rules.limit_tensors(body.outputs or ())
     binary: dict[str, bool] = {}
     for output in body.outputs or ():
         binary[output.name] = parameters.binary_data_output
@@ -46,7 +47,7 @@ async def _infer(core: Core, name: str, version: str, request: Request, open_pro
         # The members of a sequence are NAME.0, NAME.1 and so on.
         return binary.get(name if name in binary else name.rpartition(".")[0], parameters.binary_data_output)
 
-    model, outputs = await core.infer(name, version, inputs, list(binary), _caller(request), _urgency(parameters))
+    model, outputs = await core.infer(name, version, inputs, list(binary), request.caller, _urgency(parameters))
     response = bodies.InferResponse(model_name=model.name, model_version=model.version, id=body.id, outputs=[])
     return await _encode(request, response, outputs, as_binary, open_protocol)
 
@@ -56,7 +57,7 @@ async def _run_op(core: Core, name: str, request: Request) -> Reply:
     parameters = body.parameters or _NO_PARAMETERS
     arrays = [array for _, array in inputs]
     params = parse_named_params(bytes(body.params))
-    outputs = await core.run_op(name, arrays, params, body.param_struct, _caller(request), _urgency(parameters))
+    outputs = await core.run_op(name, arrays, params, body.param_struct, request.caller, _urgency(parameters))
     response = bodies.RunOpResponse([])
     return await _encode(request, response, outputs, lambda _: parameters.binary_data_output, open_protocol=False)
 
@@ -65,8 +66,8 @@ def _decode(
     request: Request, kind: type[_Body], open_protocol: bool
 ) -> Awaitable[tuple[_Body, list[tuple[str, Array]]]]:
     body, length = request.body, tensor_codec.json_length(request)
-    heavy = len(body) > rules.LOOP_BYTES
-    return rules.off_loop_if(heavy, tensor_codec.decode, body, length, kind, open_protocol)
+    heavy = len(body) > LOOP_BYTES and (length > LOOP_BYTES or bool(_STRINGS.search(body, 0, length)))
+    return off_loop_if(heavy, request.caller, tensor_codec.decode, body, length, kind, open_protocol)
 
 
 async def _encode(
@@ -77,15 +78,11 @@ async def _encode(
     open_protocol: bool,
 ) -> Reply:
     heavy = tensor_codec.is_heavy(outputs, as_binary)
-    reply = await rules.off_loop_if(heavy, tensor_codec.encode, response, outputs, as_binary, open_protocol)
+    reply = await off_loop_if(heavy, request.caller, tensor_codec.encode, response, outputs, as_binary, open_protocol)
     accepted = request.headers.get(b"accept-encoding")
-    return await compression.deflate_if_accepted(reply, accepted) if accepted else reply
-
-
-def _caller(request: Request) -> Caller:
-    return rules.caller(request.headers.get(_CLIENT, b"").decode("latin-1"), request.peer)
+    return await compression.deflate_if_accepted(reply, accepted, request.caller) if accepted else reply
 
 
 def _urgency(parameters: bodies.Parameters) -> Urgency:
     rules.refuse_sequences(parameters.sequence_id, parameters.sequence_start, parameters.sequence_end)
-    return rules.urgency(parameters.timeout, parameters.priority)
+    return rules.urgency(parameters.timeout or 0, parameters.priority or 0)

@@ -6,6 +6,7 @@ import numpy as np
 
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.ops.bmcpu.maths.bilinear import Bins, Taps
+from tensorpier_server.ops.interruption import checkpoint
 
 _TAPS_PER_PASS = 1 << 18
 _MOST_BINS_PER_PASS = 256
@@ -31,6 +32,7 @@ def _pool_regions(planes: Array, images: Array, rows: Bins, columns: Bins, cells
     for row_taps in _taps_in_passes(rows):
         for column_taps in _taps_in_passes(columns):
             for out, image, down, across in zip(cells, images, row_taps, column_taps, strict=True):
+                checkpoint()
                 if down and across:
                     out[down.bins, across.bins] = _pool(planes[image, down.window, across.window], down, across)
 

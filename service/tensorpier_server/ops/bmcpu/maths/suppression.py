@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tensorpier.protocol.tensors import Array
+from tensorpier_server.ops.interruption import checkpoint
 
 # Given boxes [A, 4] and [B, 4], whether each of the first would suppress each of the second.
 OverlapTest: TypeAlias = Callable[[Array, Array], Array]
@@ -42,6 +43,7 @@ def greedy_nms(boxes: Array, groups: Array, limit: int, suppresses: OverlapTest)
     kept = np.empty(len(boxes), np.intp)
     kept_count = start = 0
     while start < len(boxes):
+        checkpoint()
         group_start, group_end = np.searchsorted(groups, [groups[start], groups[start] + 1])
         rivals = kept[np.searchsorted(kept[:kept_count], group_start) : kept_count]
         if len(rivals) >= limit:
