@@ -66,7 +66,8 @@ def empty_grpc_server():
 def triton(models):
     home = TRITON_PACKAGES / "pytriton/tritonserver"
     stub = home / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
-    shutil.copy(stub, home / "backends/python")
+    if not (home / "backends/python" / stub.name).exists():
+        shutil.copy(stub, home / "backends/python")
     env = {**os.environ, "PYTHONHOME": sys.base_prefix, "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib:{TRITON_LIBRARIES}"}
     options = ["--http-address=127.0.0.1", "--grpc-address=127.0.0.1", "--allow-metrics=false"]
     folders = [f"--model-repository={models}", f"--backend-directory={home / 'backends'}"]
