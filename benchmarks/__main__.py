@@ -11,7 +11,7 @@ SECTIONS = {"startup": startup.run, "minilm": minilm.run, "triton": beside_trito
 
 parser = argparse.ArgumentParser("python -m benchmarks")
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
-parser.add_argument("--rounds", type=int, default=9, help="how often each contender takes a turn")
+parser.add_argument("--rounds", type=int, default=7, help="how often each contender takes a turn")
 parser.add_argument("--seconds", type=float, default=1.0, help="the length of a turn")
 arguments = parser.parse_args()
 

@@ -50,7 +50,9 @@ def run(rounds, seconds):
             contenders = [partial(_in_process, session, clients)]
             contenders += [partial(_served, f"{door}://{server.addresses[door]}", clients) for door in _DOORS]
             in_turns([partial(contender, 0.5) for contender in contenders], rounds=1)
-            direct, *served = in_turns([partial(contender, seconds) for contender in contenders], rounds)
+            direct, *served = in_turns(
+                [partial(contender, seconds * (1 if clients == 1 else 3)) for contender in contenders], rounds
+            )
             for door, rates in zip(_DOORS, served, strict=True):
                 medians = [f"{statistics.median(figures):.0f}" for figures in (rates, direct)]
                 print_row(str(clients), door, *medians, ratio(rates, direct))

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import resource
 import signal
 import time
 
@@ -17,6 +16,7 @@ from tensorpier_server.models.repository import Repository
 from tensorpier_server.models.sources import Sources
 from tensorpier_server.op_targets import RUNNER_KEY, BuiltinOps
 from tensorpier_server.ops.registry import builtin_ops
+from tensorpier_server.process_tuning import tune_process
 from tensorpier_server.runtime.messages import Setup
 from tensorpier_server.runtime.supervisor import Supervisor
 from tensorpier_server.settings import Settings
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 async def serve(settings: Settings) -> None:
     """Serve until SIGTERM or SIGINT, then drain."""
-    _allow_many_connections()
+    tune_process()
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -64,8 +64,3 @@ async def serve(settings: Settings) -> None:
 
 def _report_lost_ops(error: OdlaError) -> None:
     log.error("the ops could not be restored: %s", error)
-
-
-def _allow_many_connections() -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

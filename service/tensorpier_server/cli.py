@@ -35,8 +35,6 @@ def main() -> None:
     configure_logging()
     if os.environ.get("TENSORPIER_KEY"):
         logging.warning("TENSORPIER_KEY is set, but this server checks no keys")
-    # Threads that decode large requests must hand the GIL back to the event loop promptly.
-    sys.setswitchinterval(0.001)
     try:
         uvloop.run(serve(load_settings(flags)))
     except (SettingsError, OdlaError) as failure:
