@@ -7,8 +7,6 @@ import time
 
 from tensorpier.protocol.errors import OdlaError
 from tensorpier_server import example
-from tensorpier_server.api.grpc.door import GrpcDoor
-from tensorpier_server.api.http.door import HttpDoor
 from tensorpier_server.banner import banner
 from tensorpier_server.core import Core
 from tensorpier_server.devices.discovery import host_memory, select_device
@@ -41,23 +39,31 @@ async def serve(settings: Settings) -> None:
     named = {example.NAME: str(example.PATH), **settings.model} if settings.example else settings.model
     repository = Repository(Sources(settings.models, named), supervisor, settings.device_memory or host_memory())
     core = Core(settings, device, repository, builtin_ops(), scheduler, supervisor)
-    http = HttpDoor(core)
-    grpc = GrpcDoor(core, http.host)  # a name could resolve differently in gRPC
-
-    async def start() -> None:
-        await asyncio.gather(supervisor.load(RUNNER_KEY, BuiltinOps(), _report_lost_ops), repository.load_all())
-        core.started = True
-        print(banner(core, device, http.address, grpc.address), flush=True)
 
     async with asyncio.TaskGroup() as tasks:
-        background = [tasks.create_task(start()), tasks.create_task(supervisor.run(scheduler))]
+        supervising = tasks.create_task(supervisor.run(scheduler))
+        # The doors are slow to import, so let the worker begin its own imports first.
+        await asyncio.sleep(0)
+        from tensorpier_server.api.grpc.door import GrpcDoor
+        from tensorpier_server.api.http.door import HttpDoor
+
+        http = HttpDoor(core)
+        grpc = GrpcDoor(core, http.host)  # a name could resolve differently in gRPC
+        loads = asyncio.gather(supervisor.load(RUNNER_KEY, BuiltinOps(), _report_lost_ops), repository.load_all())
         await asyncio.gather(http.open(), grpc.open())
+
+        async def announce() -> None:
+            await loads
+            core.started = True
+            print(banner(core, device, http.address, grpc.address), flush=True)
+
+        starting = tasks.create_task(announce())
         await stop.wait()
         log.info("draining for up to %g s", settings.drain_seconds)
         deadline = time.monotonic() + settings.drain_seconds
         await core.drain(max(settings.drain_seconds - _FLUSH_SECONDS, settings.drain_seconds / 2))
-        for task in background:
-            task.cancel()
+        starting.cancel()
+        supervising.cancel()
         left = max(deadline - time.monotonic(), 0.0)
         await asyncio.gather(http.close(left), grpc.close(left))
 

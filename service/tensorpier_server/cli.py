@@ -35,9 +35,11 @@ def main() -> None:
     configure_logging()
     if os.environ.get("TENSORPIER_KEY"):
         logging.warning("TENSORPIER_KEY is set, but this server checks no keys")
+    exit_code = 0
     try:
         uvloop.run(serve(load_settings(flags)))
-    except (SettingsError, OdlaError) as failure:
-        sys.exit(f"tensorpier-server: {failure}")
+    except* (SettingsError, OdlaError) as failures:
+        print(f"tensorpier-server: {failures.exceptions[0]}", file=sys.stderr)
+        exit_code = 1
     # A normal exit would wait for a download that is still running on its thread.
-    os._exit(0)
+    os._exit(exit_code)

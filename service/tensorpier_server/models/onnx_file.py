@@ -1,5 +1,6 @@
 """The recipe that the worker follows to load an ONNX file, and what it reports back."""
 
+import importlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +23,12 @@ def fingerprint(path: Path) -> tuple[int, int, int]:
     except OSError as failure:
         raise Cause.NOT_FOUND.error(f"cannot read {path}: {failure.strerror}") from None
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def import_engine() -> None:
+    """Import what a load needs, while the server process is still busy starting."""
+    for module in ("onnx_engine", "onnx_outline", "rows"):
+        importlib.import_module(f"{__package__}.{module}")
 
 
 @dataclass(frozen=True)

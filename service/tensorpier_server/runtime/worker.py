@@ -10,6 +10,7 @@ import time
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.diagnostics import configure_logging, explain
+from tensorpier_server.models import onnx_file
 from tensorpier_server.runtime import messages
 from tensorpier_server.runtime.shared_memory import Packed, TensorReader, TensorWriter
 from tensorpier_server.targets import Interrupt, Runner, Tensors, size_of
@@ -70,7 +71,7 @@ class Worker:
 
     def _runner(self, key: str) -> Runner:
         if key not in self._runners:
-            raise Cause.UNAVAILABLE.error("the model was lost when the worker restarted")
+            raise Cause.UNAVAILABLE.error("the worker is still starting, or lost the model when it restarted")
         return self._runners[key]
 
     def _pack(self, outputs: Tensors) -> Packed:
@@ -114,6 +115,7 @@ def main() -> None:
         return
     configure_logging()
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports on its use to Microsoft
+    onnx_file.import_engine()
     # A load in progress must hand the GIL back to the lane promptly.
     sys.setswitchinterval(0.0005)
     Worker(socket.socket(fileno=control), socket.socket(fileno=lane), inputs, outputs).serve()
