@@ -1,7 +1,7 @@
 """One HTTP/1.1 connection, parsed by httptools.
 
-An ASGI server costs a small request as much as all the rest of its path does, and tells of a hang-up only to a
-second task that waits for it.
+An ASGI server adds about a third to the cost of a small request, and tells of a hang-up only to a second task that
+waits for it.
 """
 
 import asyncio
