@@ -7,7 +7,7 @@ import pytest
 
 import tensorpier
 from tests.support.arrays import floats
-from tests.support.onnx_models import ENDLESS
+from tests.support.onnx_models import ENDLESS, ENDLESS_SPIN
 from tests.support.stock_client import StockClient
 
 SOME_WORK = {"steps": np.array(5000)}
@@ -44,9 +44,7 @@ def test_a_light_client_goes_ahead_of_a_flood(server, door):
 def test_priority_orders_a_clients_own_requests(server, stock, threads):
     with server.device_held():
         # Were the endless request to go first, the urgent one would never be answered.
-        patient = server.send_and_leave_open(
-            "spin", {"inputs": [{"name": "steps", "datatype": "INT64", "shape": [], "data": [ENDLESS]}]}, "same"
-        )
+        patient = server.send_and_leave_open("spin", ENDLESS_SPIN, "same")
         server.wait_for_queue(1)
         urgent = threads.submit(stock.infer, "spin", SOME_WORK, client="same", priority=1)
         server.wait_for_queue(2)
@@ -135,11 +133,10 @@ def test_tiny_runs_are_not_tied_to_one_that_was_mispredicted(server, pier, threa
         pier.infer("spin", {"steps": 1})
         pier.infer("rows", {"x": floats(1, 4)})
         pier.infer("lookup", {"ids": [1]})
-    endless = {"inputs": [{"name": "steps", "datatype": "INT64", "shape": [], "data": [ENDLESS]}]}
     with server.device_held():
         before = threads.submit(pier.infer, "rows", {"x": floats(1, 4)}, timeout=20)
         server.wait_for_queue(1)
-        mispredicted = server.send_and_leave_open("spin", endless)
+        mispredicted = server.send_and_leave_open("spin", ENDLESS_SPIN)
         server.wait_for_queue(2)
         after = threads.submit(StockClient(server, "http").infer, "lookup", {"ids": [1]}, timeout=20_000_000)
         server.wait_for_queue(3)

@@ -7,6 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 from tensorpier import ElementType
 
 ENDLESS = 2**62
+ENDLESS_SPIN = {"inputs": [{"name": "steps", "datatype": "INT64", "shape": [], "data": [ENDLESS]}]}
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
 OPEN_TYPES = [element for element in ElementType if element.in_open_protocol]
 ONNX_TYPES = [*OPEN_TYPES, ElementType.FP8E4M3, ElementType.FP8E5M2]

@@ -124,11 +124,10 @@ class Server:
     @contextlib.contextmanager
     def device_held(self):
         """Keep the device busy with an endless run of `spin`, so that whatever is sent meanwhile waits."""
-        steps = {"name": "steps", "datatype": "INT64", "shape": [], "data": [onnx_models.ENDLESS]}
-        with self.send_and_leave_open("spin", {"inputs": [steps]}, "holder") as holder:
+        with self.send_and_leave_open("spin", onnx_models.ENDLESS_SPIN, "holder") as holder:
             self.status()
             # Only once the first request runs does a second one stay alone in the queue.
-            with self.send_and_leave_open("spin", {"inputs": [steps]}, "holder"):
+            with self.send_and_leave_open("spin", onnx_models.ENDLESS_SPIN, "holder"):
                 self.wait_for_queue(1)
             self.wait_for_queue(0)
             yield holder

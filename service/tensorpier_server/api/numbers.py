@@ -1,13 +1,21 @@
-"""Narrowing numbers that came as text or in a wider field, without silently changing them."""
+"""Numbers that came as text or in a wider field: counted, then narrowed without silently changing them."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
-from tensorpier.protocol.tensors import Array
+from tensorpier.protocol.tensors import Array, element_count
 
 # Python objects are made this many at a time, so that other threads get a turn and memory stays small.
 CHUNK_VALUES = 16 * 1024
+
+
+def require_values(label: str, shape: Sequence[int], given: int) -> None:
+    count = element_count(label, shape)
+    if given != count:
+        raise Cause.BAD_SHAPE.error(f"{label} has shape {list(shape)}, which needs {count} values, but {given} came")
 
 
 def narrow(label: str, element: ElementType, values: list[int] | list[float] | list[bool]) -> Array:

@@ -16,8 +16,8 @@ from tensorpier_server.runtime.shared_memory import Packed, TensorReader, Tensor
 from tensorpier_server.targets import Interrupt, Runner, Tensors, size_of
 
 _PR_SET_PDEATHSIG = 1
-# A batch holds only runs predicted to be tiny. Past this age the rest go back, so that the queue can choose again.
-_BATCH_SECONDS = 0.005
+# A batch this old had a run mispredicted as tiny. The rest go back, so that the queue can choose again.
+_HAND_BACK_SECONDS = 0.005
 
 
 class Worker:
@@ -43,7 +43,7 @@ class Worker:
         first_serial, runs, finished_blocks = batch
         for block in finished_blocks:
             self._outputs.release(block)
-        hand_back_at = time.perf_counter() + _BATCH_SECONDS
+        hand_back_at = time.perf_counter() + _HAND_BACK_SECONDS
         for position, run in enumerate(runs):
             serial, interrupt = self._running = (first_serial + position, Interrupt())
             if self._stopped_run == serial:  # the order overtook the run

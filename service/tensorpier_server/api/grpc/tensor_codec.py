@@ -10,7 +10,7 @@ from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import MAX_GRPC_TENSOR_BYTES, Array
 from tensorpier_server.api import rules
-from tensorpier_server.api.numbers import CHUNK_VALUES, narrow
+from tensorpier_server.api.numbers import CHUNK_VALUES, narrow, require_values
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.targets import Caller, Tensors, size_of
 
@@ -112,10 +112,7 @@ def _from_contents(
     values: Any = getattr(contents, field) if field else []
     if element is ElementType.BYTES:
         return tensors.string_tensor(label, shape, values)
-    if len(values) != count:
-        raise Cause.BAD_SHAPE.error(
-            f"{label} has shape {list(shape)}, which needs {count} values, but {len(values)} came"
-        )
+    require_values(label, shape, len(values))
     array = np.empty(count, element.dtype)
     for start in range(0, count, CHUNK_VALUES):
         array[start : start + CHUNK_VALUES] = narrow(label, element, values[start : start + CHUNK_VALUES])

@@ -12,9 +12,9 @@ import numpy as np
 
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
-from tensorpier.protocol.tensors import MAX_STRINGS, Array, element_count, require_strings, string_tensor
+from tensorpier.protocol.tensors import MAX_STRINGS, Array, require_strings, string_tensor
 from tensorpier_server.api.http.bodies import JSON_STRING
-from tensorpier_server.api.numbers import CHUNK_VALUES, narrow
+from tensorpier_server.api.numbers import CHUNK_VALUES, narrow, require_values
 
 _CHUNK_BYTES = 8 * CHUNK_VALUES
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
@@ -30,10 +30,8 @@ def decode(label: str, element: ElementType, shape: Sequence[int], text: bytes) 
     if element is ElementType.BYTES:
         return _decode_strings(label, shape, text)
     _require_json_form(label, element)
-    count = element_count(label, shape)
-    given = _count_values(text)
-    if given != count:
-        raise Cause.BAD_SHAPE.error(f"{label} has shape {list(shape)}, which needs {count} values, but {given} came")
+    count = _count_values(text)
+    require_values(label, shape, count)
     _check_nesting(label, shape, text)
     array = np.empty(count, element.dtype)
     decoder = _DECODERS.get(element.dtype.kind, _FLOATS)
