@@ -88,6 +88,7 @@ def test_a_large_nested_tensor_in_json(server):
         ("FP32", [2, 3], [[1, 2], [3, 4], [5, 6]], ["nested"]),
         ("FP32", [2, 2], [[1], [2, 3, 4]], ["nested"]),
         ("FP32", [2, 1], [[1], []], ["'x'"]),
+        ("FP32", [1], "][[", ["nested"]),
         ("FP32", [1], [None], ["not FP32"]),
         ("FP32", [1], ["one"], ["not FP32"]),
         ("FP32", [1], [1e39], ["1e+39", "range of FP32"]),

@@ -77,7 +77,7 @@ def _check_nesting(label: str, shape: Sequence[int], text: bytes) -> None:
     structure = text.translate(None, _NOT_STRUCTURE)
     depth = len(structure) - len(structure.lstrip(b"["))
     dims = list(shape)
-    while len(dims) >= depth:
+    while 0 < depth <= len(dims):
         expected = b""
         for size in reversed([*dims[: depth - 1], math.prod(dims[depth - 1 :])]):
             expected = b"[%b]" % ((expected + b",") * size)[:-1]
