@@ -7,16 +7,28 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Tensor(_message.Message):
-    __slots__ = ("name", "datatype", "shape", "data")
+    __slots__ = ("name", "datatype", "shape", "data", "resident")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DATATYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    RESIDENT_FIELD_NUMBER: _ClassVar[int]
     name: str
     datatype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
-    def __init__(self, name: _Optional[str] = ..., datatype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    resident: str
+    def __init__(self, name: _Optional[str] = ..., datatype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., resident: _Optional[str] = ...) -> None: ...
+
+class ById(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ...) -> None: ...
+
+class Done(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ()
@@ -39,38 +51,48 @@ class StatusResponse(_message.Message):
     def __init__(self, version: _Optional[str] = ..., ready: _Optional[bool] = ..., reason: _Optional[str] = ..., device: _Optional[str] = ..., worker_restarts: _Optional[int] = ..., queued: _Optional[int] = ...) -> None: ...
 
 class InferRequest(_message.Message):
-    __slots__ = ("model_name", "model_version", "inputs", "outputs", "priority")
+    __slots__ = ("model_name", "model_version", "inputs", "outputs", "priority", "keep")
     MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     model_name: str
     model_version: str
     inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     outputs: _containers.RepeatedScalarFieldContainer[str]
     priority: int
-    def __init__(self, model_name: _Optional[str] = ..., model_version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., priority: _Optional[int] = ...) -> None: ...
+    keep: str
+    def __init__(self, model_name: _Optional[str] = ..., model_version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., priority: _Optional[int] = ..., keep: _Optional[str] = ...) -> None: ...
 
 class OpRequest(_message.Message):
-    __slots__ = ("op", "inputs", "params_json", "param_struct", "priority")
+    __slots__ = ("op", "inputs", "params_json", "param_struct", "priority", "keep")
     OP_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     PARAMS_JSON_FIELD_NUMBER: _ClassVar[int]
     PARAM_STRUCT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     op: str
     inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     params_json: str
     param_struct: bytes
     priority: int
-    def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., params_json: _Optional[str] = ..., param_struct: _Optional[bytes] = ..., priority: _Optional[int] = ...) -> None: ...
+    keep: str
+    def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., params_json: _Optional[str] = ..., param_struct: _Optional[bytes] = ..., priority: _Optional[int] = ..., keep: _Optional[str] = ...) -> None: ...
 
 class TensorsResponse(_message.Message):
-    __slots__ = ("outputs",)
+    __slots__ = ("outputs", "queue_time_us", "device_time_us", "lease_seconds")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_TIME_US_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_TIME_US_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[Tensor]
-    def __init__(self, outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+    queue_time_us: int
+    device_time_us: int
+    lease_seconds: float
+    def __init__(self, outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., queue_time_us: _Optional[int] = ..., device_time_us: _Optional[int] = ..., lease_seconds: _Optional[float] = ...) -> None: ...
 
 class ListOpsRequest(_message.Message):
     __slots__ = ()
@@ -105,3 +127,97 @@ class OpDtypesResponse(_message.Message):
     DATATYPES_FIELD_NUMBER: _ClassVar[int]
     datatypes: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, datatypes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class PutTensorsRequest(_message.Message):
+    __slots__ = ("inputs", "keep")
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
+    keep: str
+    def __init__(self, inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., keep: _Optional[str] = ...) -> None: ...
+
+class RenewTensorsRequest(_message.Message):
+    __slots__ = ("ids",)
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ids: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class RenewTensorsResponse(_message.Message):
+    __slots__ = ("lease_seconds", "gone")
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    GONE_FIELD_NUMBER: _ClassVar[int]
+    lease_seconds: float
+    gone: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, lease_seconds: _Optional[float] = ..., gone: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class BeginUploadRequest(_message.Message):
+    __slots__ = ("name", "files")
+    class File(_message.Message):
+        __slots__ = ("path", "size")
+        PATH_FIELD_NUMBER: _ClassVar[int]
+        SIZE_FIELD_NUMBER: _ClassVar[int]
+        path: str
+        size: int
+        def __init__(self, path: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    files: _containers.RepeatedCompositeFieldContainer[BeginUploadRequest.File]
+    def __init__(self, name: _Optional[str] = ..., files: _Optional[_Iterable[_Union[BeginUploadRequest.File, _Mapping]]] = ...) -> None: ...
+
+class BeginUploadResponse(_message.Message):
+    __slots__ = ("id", "chunk_bytes")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    chunk_bytes: int
+    def __init__(self, id: _Optional[str] = ..., chunk_bytes: _Optional[int] = ...) -> None: ...
+
+class WriteUploadRequest(_message.Message):
+    __slots__ = ("id", "file", "offset", "data")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    file: int
+    offset: int
+    data: bytes
+    def __init__(self, id: _Optional[str] = ..., file: _Optional[int] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class UsageRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class UsageResponse(_message.Message):
+    __slots__ = ("tenants",)
+    class Tenant(_message.Message):
+        __slots__ = ("tenant", "weight", "requests", "failures", "device_seconds", "queue_seconds", "queued", "memory_bytes", "memory_quota", "tensors", "uploads", "quarantined")
+        TENANT_FIELD_NUMBER: _ClassVar[int]
+        WEIGHT_FIELD_NUMBER: _ClassVar[int]
+        REQUESTS_FIELD_NUMBER: _ClassVar[int]
+        FAILURES_FIELD_NUMBER: _ClassVar[int]
+        DEVICE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        QUEUED_FIELD_NUMBER: _ClassVar[int]
+        MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+        MEMORY_QUOTA_FIELD_NUMBER: _ClassVar[int]
+        TENSORS_FIELD_NUMBER: _ClassVar[int]
+        UPLOADS_FIELD_NUMBER: _ClassVar[int]
+        QUARANTINED_FIELD_NUMBER: _ClassVar[int]
+        tenant: str
+        weight: float
+        requests: int
+        failures: int
+        device_seconds: float
+        queue_seconds: float
+        queued: int
+        memory_bytes: int
+        memory_quota: int
+        tensors: int
+        uploads: _containers.RepeatedScalarFieldContainer[str]
+        quarantined: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, tenant: _Optional[str] = ..., weight: _Optional[float] = ..., requests: _Optional[int] = ..., failures: _Optional[int] = ..., device_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., queued: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., memory_quota: _Optional[int] = ..., tensors: _Optional[int] = ..., uploads: _Optional[_Iterable[str]] = ..., quarantined: _Optional[_Iterable[str]] = ...) -> None: ...
+    TENANTS_FIELD_NUMBER: _ClassVar[int]
+    tenants: _containers.RepeatedCompositeFieldContainer[UsageResponse.Tenant]
+    def __init__(self, tenants: _Optional[_Iterable[_Union[UsageResponse.Tenant, _Mapping]]] = ...) -> None: ...

@@ -22,6 +22,35 @@ class ServerStatus(TypedDict):
     queued: int
 
 
+class TenantUsage(TypedDict):
+    """The counts and seconds run from the server's start. `memory_quota` is None where there is none."""
+
+    tenant: str
+    weight: float
+    requests: int
+    failures: int
+    device_seconds: float
+    queue_seconds: float
+    queued: int
+    memory_bytes: int
+    memory_quota: int | None
+    tensors: int
+    uploads: list[str]
+    quarantined: list[str]
+
+
+class Renewal(TypedDict):
+    """`gone` lists the tensors that the caller no longer has."""
+
+    lease_seconds: float
+    gone: list[str]
+
+
+class UploadTicket(TypedDict):
+    id: str
+    chunk_bytes: int
+
+
 class TensorMetadata(TypedDict):
     """A model's input or output. -1 is a free dimension."""
 
@@ -39,7 +68,7 @@ class ModelMetadata(TypedDict):
 
 
 class ModelState(TypedDict):
-    """One version of a model. `state` is READY or UNAVAILABLE, and `reason` says why it is unavailable."""
+    """One version of a model. `state` is READY or UNAVAILABLE, and `reason` says why it is not loaded."""
 
     name: str
     version: str

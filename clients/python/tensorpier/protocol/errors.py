@@ -28,15 +28,18 @@ class Cause(Enum):
     NOT_OFFERED = (Odla.UNSUPPORTED_OP, Infini.NOT_IMPLEMENTED, 501, "UNIMPLEMENTED")
     UNSUPPORTED_DEVICE = (Odla.UNSUPPORTED_DEVICE_TYPE, Infini.DEVICE_TYPE_NOT_SUPPORTED, 501, "UNIMPLEMENTED")
     TOO_LARGE = (Odla.MEM_ERROR, Infini.INSUFFICIENT_WORKSPACE, 413, "RESOURCE_EXHAUSTED")
+    OVER_QUOTA = (Odla.MEM_ERROR, Infini.INSUFFICIENT_WORKSPACE, 429, "RESOURCE_EXHAUSTED")
     TIMEOUT = (Odla.TIMEOUT, Infini.INTERNAL_ERROR, 504, "DEADLINE_EXCEEDED")
     UNAVAILABLE = (Odla.RECOVERABLE_ERR, Infini.DEVICE_NOT_INITIALIZED, 503, "UNAVAILABLE")
     QUEUE_FULL = (Odla.RECOVERABLE_ERR, Infini.INSUFFICIENT_WORKSPACE, 429, "RESOURCE_EXHAUSTED")
     WORKER_LOST = (Odla.PARTITION_RESET, Infini.INTERNAL_ERROR, 500, "ABORTED")
+    EVICTED = (Odla.PARTITION_RESET, Infini.BAD_PARAM, 410, "FAILED_PRECONDITION")
     STALE_HANDLE = (Odla.FULL_RESET, Infini.BAD_PARAM, 410, "FAILED_PRECONDITION")
     OUT_OF_SERVICE = (Odla.UNRECOVERABLE_ERR, Infini.INTERNAL_ERROR, 503, "UNAVAILABLE")
     LIBRARY_FAILED = (Odla.DL_ERROR, Infini.INTERNAL_ERROR, 500, "INTERNAL")
     INTERNAL = (Odla.INTERNAL_LOGIC_ERR, Infini.INTERNAL_ERROR, 500, "INTERNAL")
     NOT_PERMITTED = (Odla.FAILURE, Infini.BAD_PARAM, 403, "PERMISSION_DENIED")
+    UNAUTHENTICATED = (Odla.FAILURE, Infini.BAD_PARAM, 401, "UNAUTHENTICATED")
 
     def __init__(self, status: Odla, infini_status: Infini, http_code: int, grpc_code: str) -> None:
         self.status = status
@@ -81,11 +84,11 @@ class InvalidRequestError(OdlaError):
 
 
 class NotFoundError(OdlaError):
-    """No such model, version or route."""
+    """No such model, version, tensor or route."""
 
 
 class TooLargeError(OdlaError):
-    """The request, its result or its model is over a size limit."""
+    """The request, its result or its model is over a size limit or a quota."""
 
 
 class DeadlineError(OdlaError):
