@@ -24,16 +24,18 @@ class OnlyDlpack:
 
 def test_the_public_names():
     assert " ".join(tensorpier.__all__) == (
-        "AsyncClient Client DeadlineError ElementType InfiniStatus InvalidRequestError NotFoundError OdlaError "
-        "OdlaStatus TooLargeError UnavailableError __version__"
+        "AsyncClient AsyncResidentTensor Client DeadlineError ElementType InfiniStatus InvalidRequestError "
+        "NotFoundError OdlaError OdlaStatus Residency ResidentTensor TooLargeError UnavailableError __version__"
     )
 
 
 def test_both_clients_have_the_same_calls():
     def calls(client):
-        return {name: inspect.signature(method) for name, method in vars(client).items() if not name.startswith("_")}
+        public = {name: method for name, method in vars(client).items() if not name.startswith("_")}
+        return {name: list(inspect.signature(method).parameters.values()) for name, method in public.items()}
 
     assert calls(tensorpier.Client) == calls(tensorpier.AsyncClient) != {}
+    assert calls(tensorpier.ResidentTensor) == calls(tensorpier.AsyncResidentTensor) != {}
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import ssl
-import subprocess
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,6 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import tensorpier
+from tensorpier.protocol.errors import Cause
+from tests.support.certificates import Authority
 
 
 @contextmanager
@@ -21,7 +22,8 @@ def gateway(codes, tls=None):
         def do_GET(self):
             code = codes.pop(0)
             self.send_response(code)
-            body = json.dumps({"path": self.path, **self.headers}).encode() if code == 200 else b"<h1>Sorry</h1>"
+            refusal = f"<h1>Sorry</h1> {self.headers['authorization']}"
+            body = (json.dumps({"path": self.path, **self.headers}) if code == 200 else refusal).encode()
             if code == 200:
                 self.send_header("Odla-Status", "ODLA_SUCCESS")
                 self.send_header("Transfer-Encoding", "chunked")
@@ -69,16 +71,19 @@ def test_another_kind_of_server_is_called_that(status, server):
         status(f"http://{server.address('grpc')}")
 
 
-def test_https_checks_the_certificate(status, tmp_path, monkeypatch):
-    pem = tmp_path / "gateway.pem"
-    names = ["-subj", "/CN=gateway", "-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run(
-        ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-keyout", pem, "-out", pem, *names], check=True
-    )
+def test_a_gateways_refusal_does_not_repeat_the_key(status):
+    with gateway([401]) as address, pytest.raises(tensorpier.OdlaError, match=r"HTTP 401.*Sorry") as refused:
+        status(f"http://{address}", key="open sesame")
+    assert refused.value.cause is Cause.UNAUTHENTICATED
+    assert "sesame" not in repr(refused.value)
+
+
+def test_https_trusts_the_systems_authorities_by_default(status, tmp_path, monkeypatch):
+    authority = Authority(tmp_path)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(pem)
+    tls.load_cert_chain(*authority.server())
     with gateway([200], tls) as address:
-        with pytest.raises(tensorpier.UnavailableError, match="CERTIFICATE_VERIFY_FAILED"):
-            status(f"https://{address}", retries=0)
-        monkeypatch.setenv("SSL_CERT_FILE", str(pem))
+        with pytest.raises(tensorpier.OdlaError, match="CERTIFICATE_VERIFY_FAILED"):
+            status(f"https://{address}")
+        monkeypatch.setenv("SSL_CERT_FILE", str(authority.ca_file))
         assert status(f"https://{address}")["path"] == "/v1/status"

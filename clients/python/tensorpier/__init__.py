@@ -2,6 +2,7 @@
 
 from tensorpier._async_client import AsyncClient
 from tensorpier._client import Client
+from tensorpier._resident import AsyncResidentTensor, ResidentTensor
 from tensorpier._version import __version__
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import (
@@ -12,10 +13,12 @@ from tensorpier.protocol.errors import (
     TooLargeError,
     UnavailableError,
 )
+from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.statuses import InfiniStatus, OdlaStatus
 
 __all__ = [
     "AsyncClient",
+    "AsyncResidentTensor",
     "Client",
     "DeadlineError",
     "ElementType",
@@ -24,6 +27,8 @@ __all__ = [
     "NotFoundError",
     "OdlaError",
     "OdlaStatus",
+    "Residency",
+    "ResidentTensor",
     "TooLargeError",
     "UnavailableError",
     "__version__",

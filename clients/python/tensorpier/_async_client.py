@@ -1,25 +1,45 @@
 """The asyncio client."""
 
 import asyncio
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from functools import partial
+from typing import Any, Literal, Self, Unpack, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensorpier import _requests
-from tensorpier._base_client import BaseClient, Timeout
+from tensorpier import _requests, _uploads
+from tensorpier._base_client import BaseClient
 from tensorpier._calls import Answer, Call
 from tensorpier._connect import Wire
-from tensorpier._requests import Params, Version
-from tensorpier._retries import Attempts
-from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerStatus
+from tensorpier._leases import Leases
+from tensorpier._plans import Plan, Send
+from tensorpier._requests import InferOptions, OpOptions, Params, Version
+from tensorpier._resident import AsyncResidentTensor
+from tensorpier._results import OutputList, Outputs
+from tensorpier._retries import Attempts, Timeout
+from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerStatus, TenantUsage
 from tensorpier.protocol.errors import OdlaError
+from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array, Shape
 
 
 class AsyncClient(BaseClient):
     """`Client` for asyncio, with the same arguments and calls. Cancelling a call drops its work on the server."""
+
+    _handle_type = AsyncResidentTensor
+    _keeper: asyncio.Task[None] | None = None
+
+    @overload
+    async def infer(
+        self, model: str, inputs: Mapping[str, Any], *, keep: Literal[False] = False, **options: Unpack[InferOptions]
+    ) -> Outputs[Array]: ...
+
+    @overload
+    async def infer(
+        self, model: str, inputs: Mapping[str, Any], *, keep: Literal[True] | str, **options: Unpack[InferOptions]
+    ) -> Outputs[AsyncResidentTensor]: ...
 
     async def infer(
         self,
@@ -29,15 +49,37 @@ class AsyncClient(BaseClient):
         outputs: Iterable[str] | None = None,
         version: Version = None,
         priority: int = 0,
+        keep: bool | str = False,
         timeout: Timeout = ...,
-    ) -> dict[str, Array]:
+    ) -> Outputs[Any]:
         attempts = self._attempts(timeout)
         metadata = None
         if _requests.needs_metadata(inputs):
             metadata = await self._send(self._dialect.model_metadata(model, _requests.version_text(version)), attempts)
-        return await self._send(
-            _requests.infer(self._dialect, model, version, inputs, outputs, priority, metadata), attempts
-        )
+        call = _requests.infer(self._dialect, model, version, inputs, outputs, priority, keep, metadata)
+        return await (self._follow(self._keep(call, attempts)) if keep else self._send(call, attempts))
+
+    @overload
+    async def run_op(
+        self,
+        op: str | int,
+        inputs: Sequence[Any],
+        params: Params = None,
+        *,
+        keep: Literal[False] = False,
+        **options: Unpack[OpOptions],
+    ) -> OutputList[Array]: ...
+
+    @overload
+    async def run_op(
+        self,
+        op: str | int,
+        inputs: Sequence[Any],
+        params: Params = None,
+        *,
+        keep: Literal[True] | str,
+        **options: Unpack[OpOptions],
+    ) -> OutputList[AsyncResidentTensor]: ...
 
     async def run_op(
         self,
@@ -47,10 +89,20 @@ class AsyncClient(BaseClient):
         *,
         extras: Params = None,
         priority: int = 0,
+        keep: bool | str = False,
         timeout: Timeout = ...,
-    ) -> list[Array]:
-        outputs = await self._call(_requests.run_op(self._dialect, op, inputs, params, extras, priority), timeout)
-        return list(outputs.values())
+    ) -> OutputList[Any]:
+        call = _requests.run_op(self._dialect, op, inputs, params, extras, priority, keep)
+        attempts = self._attempts(timeout)
+        outputs = await (self._follow(self._keep(call, attempts)) if keep else self._send(call, attempts))
+        return outputs.in_order()
+
+    async def put(
+        self, array: Any, *, residency: str = Residency.PERSISTENT, timeout: Timeout = ...
+    ) -> AsyncResidentTensor:
+        call = _requests.put(self._dialect, array, residency)
+        kept: Outputs[AsyncResidentTensor] = await self._follow(self._keep(call, self._attempts(timeout)))
+        return kept.in_order()[0]
 
     async def op_shapes(
         self,
@@ -80,6 +132,9 @@ class AsyncClient(BaseClient):
     async def status(self, *, timeout: Timeout = ...) -> ServerStatus:
         return await self._call(self._dialect.status(), timeout)
 
+    async def usage(self, *, timeout: Timeout = ...) -> list[TenantUsage]:
+        return await self._call(self._dialect.usage(), timeout)
+
     async def models(self, *, timeout: Timeout = ...) -> list[ModelState]:
         return await self._call(self._dialect.models(), timeout)
 
@@ -89,11 +144,23 @@ class AsyncClient(BaseClient):
     async def load(self, model: str, *, timeout: Timeout = ...) -> None:
         await self._call(self._dialect.load(model), timeout)
 
+    async def upload(
+        self, path: str | os.PathLike[str], *, name: str | None = None, progress: bool = True, timeout: Timeout = ...
+    ) -> str:
+        return await self._follow(
+            _uploads.upload(self._dialect, path, name, progress, partial(self._attempts, timeout))
+        )
+
     async def unload(self, model: str, *, timeout: Timeout = ...) -> None:
         await self._call(self._dialect.unload(model), timeout)
 
     async def close(self) -> None:
-        await self._transport.close()
+        if self._keeper is not None and self._keeper.cancel():
+            await asyncio.wait([self._keeper])
+        try:
+            await self._follow(self._end_leases())
+        finally:
+            await self._transport.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -113,3 +180,26 @@ class AsyncClient(BaseClient):
                 return call.read(await self._transport.send(call.request, attempts.time_left()))
             except OdlaError as error:
                 await asyncio.sleep(attempts.pause_after(error))
+
+    async def _follow(self, plan: Plan[Answer]) -> Answer:
+        answer: Answer
+        try:
+            step = next(plan)
+            while True:
+                try:
+                    result = await (self._send(*step) if isinstance(step, Send) else asyncio.to_thread(step))
+                except BaseException as failure:
+                    step = plan.throw(failure)
+                else:
+                    step = plan.send(result)
+        except StopIteration as finished:
+            answer = finished.value
+        return answer
+
+    def _start_keeper(self, leases: Leases) -> None:
+        self._keeper = asyncio.create_task(self._keep_leases(leases), name="tensorpier-leases")
+
+    async def _keep_leases(self, leases: Leases) -> None:
+        while leases.keeper_is_needed():
+            await self._follow(leases.upkeep())
+            await asyncio.sleep(leases.pause())

@@ -1,17 +1,32 @@
 """The seam between the clients and the wire. A dialect writes and reads calls; a transport only moves them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
+import numpy as np
+
+from tensorpier._results import Outputs
+from tensorpier._tls import TlsFiles
 from tensorpier.protocol import tensors
 from tensorpier.protocol.addresses import join_address
-from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerStatus
+from tensorpier.protocol.documents import (
+    ModelMetadata,
+    ModelState,
+    OpSchema,
+    Renewal,
+    ServerStatus,
+    TenantUsage,
+    UploadTicket,
+)
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError, UnavailableError
 from tensorpier.protocol.tensors import Array, Buffer, Shape
 
 Answer = TypeVar("Answer")
 Converted = TypeVar("Converted")
+# An array, or the id of a resident tensor.
+Input: TypeAlias = Array | str
 
 
 class Call(NamedTuple, Generic[Answer]):
@@ -30,19 +45,36 @@ class OpCall(NamedTuple):
     struct: bytes | None
 
 
-class Endpoint(NamedTuple):
+class Kept(NamedTuple):
+    """An output that stayed on the server."""
+
+    id: str
+    shape: Shape
+    dtype: np.dtype[Any]
+    lease_seconds: float
+
+
+@dataclass(frozen=True)
+class Endpoint:
     host: str
     port: int
     path: str  # what an HTTP gateway puts before every route
-    secure: bool
-    headers: dict[str, str]
+    tls: TlsFiles | None
+    headers: dict[str, str] = field(repr=False)  # they hold the key
 
     @property
     def address(self) -> str:
         return join_address(self.host, self.port)
 
+    def without_key(self, text: str) -> str:
+        """A gateway may repeat the key that it refuses."""
+        key = self.headers.get("authorization", "").removeprefix("Bearer ")
+        return text.replace(key, "***") if key else text
+
 
 class Dialect(Protocol):
+    """`keep` is a residency's name or empty. With one, the outputs are `Kept` instead of arrays."""
+
     def status(self) -> Call[ServerStatus]: ...
 
     def models(self) -> Call[list[ModelState]]: ...
@@ -54,16 +86,34 @@ class Dialect(Protocol):
     def unload(self, model: str) -> Call[None]: ...
 
     def infer(
-        self, model: str, version: str, inputs: Mapping[str, Array], outputs: Sequence[str], priority: int
-    ) -> Call[dict[str, Array]]: ...
+        self, model: str, version: str, inputs: Mapping[str, Input], outputs: Sequence[str], priority: int, keep: str
+    ) -> Call[Outputs[Any]]: ...
 
     def ops(self) -> Call[list[OpSchema]]: ...
 
-    def run_op(self, call: OpCall, inputs: Sequence[Array], priority: int) -> Call[dict[str, Array]]: ...
+    def run_op(self, call: OpCall, inputs: Sequence[Input], priority: int, keep: str) -> Call[Outputs[Any]]: ...
 
     def op_shapes(self, call: OpCall, shapes: Sequence[Shape]) -> Call[list[Shape]]: ...
 
     def op_dtypes(self, call: OpCall, datatypes: Sequence[str]) -> Call[list[str]]: ...
+
+    def put_tensor(self, array: Array, keep: str) -> Call[Outputs[Any]]: ...
+
+    def read_tensor(self, tensor_id: str) -> Call[Outputs[Any]]: ...
+
+    def free_tensor(self, tensor_id: str) -> Call[None]: ...
+
+    def renew_tensors(self, ids: Sequence[str]) -> Call[Renewal]: ...
+
+    def begin_upload(self, model: str, sizes: Mapping[str, int]) -> Call[UploadTicket]: ...
+
+    def write_upload(self, upload_id: str, position: int, offset: int, chunk: bytes) -> Call[None]: ...
+
+    def finish_upload(self, upload_id: str) -> Call[None]: ...
+
+    def cancel_upload(self, upload_id: str) -> Call[None]: ...
+
+    def usage(self) -> Call[list[TenantUsage]]: ...
 
 
 class Transport(Protocol):
@@ -88,6 +138,19 @@ def unreachable(address: str, reason: object) -> OdlaError:
     return UnreachableError(Cause.UNAVAILABLE, f"cannot reach a server at {address}: {reason}")
 
 
+def hung_up(endpoint: Endpoint, reason: object) -> OdlaError:
+    """Under TLS 1.3, a server that refuses a client's certificate may only close the connection, as in a restart."""
+    if endpoint.tls is None:
+        return unreachable(endpoint.address, f"{reason}; if the server uses TLS, the URL needs grpcs:// or https://")
+    if endpoint.tls.cert_file is None:
+        return unreachable(endpoint.address, f"{reason}; the server may require a client certificate (cert_file)")
+    return unreachable(endpoint.address, f"{reason}; the server may not accept the client certificate (cert_file)")
+
+
+def tls_failed(address: str, reason: object) -> OdlaError:
+    return Cause.UNAUTHENTICATED.error(f"TLS with {address} failed: {reason}")
+
+
 def timed_out() -> OdlaError:
     return Cause.TIMEOUT.error("the call's timeout ran out")
 
@@ -104,6 +167,10 @@ def reported_error(status: str, infini_status: str, code: int | str, message: st
         )
 
     return max(Cause, key=likeness).error(message)
+
+
+def kept_output(tensor_id: str, datatype: str, shape: Sequence[int], lease_seconds: float) -> Kept:
+    return Kept(tensor_id, tuple(shape), ElementType.named(datatype).dtype, lease_seconds)
 
 
 def read_output(name: str, datatype: str, shape: Sequence[int], raw: Buffer) -> Array:

@@ -1,10 +1,12 @@
 """The `tensorpier` command."""
 
+import inspect
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 from rich.console import Console
@@ -14,17 +16,44 @@ from rich.text import Text
 from tensorpier import Client, OdlaError, __version__, _requests
 from tensorpier._array_files import read_arrays, show_arrays, write_arrays
 from tensorpier._connect import DEFAULT_TIMEOUT, DEFAULT_URL
-from tensorpier.protocol.documents import OpSchema, TensorMetadata
+from tensorpier.protocol.documents import OpSchema, TenantUsage, TensorMetadata
 from tensorpier.protocol.errors import Cause
 
-app = typer.Typer(help="Call a tensorpier server.", no_args_is_help=True, add_completion=False)
+# Locals stay out of tracebacks, as the key is among them.
+app = typer.Typer(
+    help="Call a tensorpier server.", no_args_is_help=True, add_completion=False, pretty_exceptions_show_locals=False
+)
 
 _URL_HELP = "grpc://, grpcs://, http:// or https://"
-Url = Annotated[str, typer.Option("--url", "-u", help=_URL_HELP)]
-Key = Annotated[str | None, typer.Option(envvar="TENSORPIER_KEY", help="Sent as a bearer token.")]
 Timeout = Annotated[float, typer.Option(help="In seconds.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Save to this .npz (or .npy, for one result).")]
+
+
+class Connection(NamedTuple):
+    """The options that every command takes."""
+
+    url: Annotated[str, typer.Option("--url", "-u", help=_URL_HELP)] = DEFAULT_URL
+    key: Annotated[str | None, typer.Option(envvar="TENSORPIER_KEY", help="Sent as a bearer token.")] = None
+    ca_file: Annotated[Path | None, typer.Option(envvar="TENSORPIER_CA_FILE", help="The authorities to trust.")] = None
+    cert_file: Annotated[Path | None, typer.Option(envvar="TENSORPIER_CERT_FILE", help="A client certificate.")] = None
+    key_file: Annotated[Path | None, typer.Option(envvar="TENSORPIER_KEY_FILE", help="Its private key.")] = None
+
+    def client(self, **options: Any) -> Client:
+        return Client(**self._asdict(), **options)
+
+
+def _command(run: Callable[..., None]) -> Callable[..., None]:
+    """Add a command whose first parameter is a `Connection`. Typer has no groups of options of its own."""
+
+    @wraps(run)
+    def with_connection(**arguments: Any) -> None:
+        run(Connection(*map(arguments.pop, Connection._fields)), **arguments)
+
+    _, *own = inspect.signature(run).parameters.values()
+    shared = inspect.signature(Connection).parameters.values()
+    with_connection.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    return app.command()(with_connection)
 
 
 def _print_version(asked: bool) -> None:
@@ -43,25 +72,24 @@ def _before_any_command(
     context.default_map = {context.invoked_subcommand or "": {"url": url}}
 
 
-@app.command()
-def status(url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False) -> None:
+@_command
+def status(connection: Connection, as_json: AsJson = False) -> None:
     """Show whether the server is ready, and its device. Exits with 1 unless it is ready."""
-    with Client(url, key, retries=0) as pier:
+    with connection.client(retries=0) as pier:
         found = pier.status()
     if as_json:
         print(json.dumps(found, indent=2))
     else:
-        print(
-            f"tensorpier {found['version']} at {url} is", "ready" if found["ready"] else f"not ready: {found['reason']}"
-        )
+        state = "ready" if found["ready"] else f"not ready: {found['reason']}"
+        print(f"tensorpier {found['version']} at {connection.url} is {state}")
         print(f"device {found['device']}, {found['queued']} queued, {found['worker_restarts']} worker restarts")
     raise typer.Exit(0 if found["ready"] else 1)
 
 
-@app.command()
-def models(url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False) -> None:
+@_command
+def models(connection: Connection, as_json: AsJson = False) -> None:
     """List the models, with their inputs and outputs."""
-    with Client(url, key, retries=0) as pier:
+    with connection.client(retries=0) as pier:
         states = pier.models()
         if as_json:
             print(json.dumps(states, indent=2))
@@ -76,15 +104,14 @@ def models(url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False) -> 
     _print_table(["model", "version", "state", "details"], rows)
 
 
-@app.command()
+@_command
 def ops(
+    connection: Connection,
     name: Annotated[str | None, typer.Argument(help="Describe this op in full.")] = None,
-    url: Url = DEFAULT_URL,
-    key: Key = None,
     as_json: AsJson = False,
 ) -> None:
     """List the ops, or describe one."""
-    with Client(url, key, retries=0) as pier:
+    with connection.client(retries=0) as pier:
         schemas = pier.ops()
     chosen = None if name is None else _find_op(schemas, name)
     if as_json:
@@ -104,19 +131,18 @@ def ops(
         _print_table(["", "name", "type", "meaning"], rows)
 
 
-@app.command()
+@_command
 def infer(
+    connection: Connection,
     model: str,
     files: Annotated[list[str], typer.Argument(help="FILE.npz, NAME=FILE.npy, or .npy files in the model's order.")],
     output: Output = None,
     version: Annotated[str | None, typer.Option(help="The highest by default.")] = None,
-    url: Url = DEFAULT_URL,
-    key: Key = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Run a model on arrays from files."""
     arrays = read_arrays(files)
-    with Client(url, key, timeout=timeout) as pier:
+    with connection.client(timeout=timeout) as pier:
         names = [spec["name"] for spec in pier.model_metadata(model, version=version)["inputs"]]
         inputs = {name: array for name, array in arrays if name is not None}
         unnamed = [array for name, array in arrays if name is None]
@@ -127,20 +153,19 @@ def infer(
     _deliver(results, output)
 
 
-@app.command("run-op")
+@_command
 def run_op(
+    connection: Connection,
     op: Annotated[str, typer.Argument(help="A name or a number.")],
     files: Annotated[list[str], typer.Argument(help=".npy or .npz files, in the op's order unless arrays are named.")],
     param: Annotated[list[str] | None, typer.Option("--param", "-p", help="NAME=VALUE; may be repeated.")] = None,
     output: Output = None,
-    url: Url = DEFAULT_URL,
-    key: Key = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Run an op on arrays from files."""
     arrays = read_arrays(files)
     params = dict(map(_parse_param, param or []))
-    with Client(url, key, timeout=timeout) as pier:
+    with connection.client(timeout=timeout) as pier:
         order = [tensor["name"] for tensor in _find_op(pier.ops(), op)["inputs"]]
         given = [name for name, _ in arrays]
         if set(given) == set(order[: len(arrays)]):
@@ -148,9 +173,45 @@ def run_op(
         elif any(name in order and order.index(name) != position for position, name in enumerate(given)):
             raise ValueError(f"the op's inputs are {', '.join(order)}; only the last may be left out")
         # Client.run_op leaves out the names of the outputs, which a file needs.
-        call = _requests.run_op(pier._dialect, op, [array for _, array in arrays], params, None, 0)
+        call = _requests.run_op(pier._dialect, op, [array for _, array in arrays], params, None, 0, keep=False)
         results = pier._call(call, timeout)
     _deliver(results, output)
+
+
+@_command
+def upload(
+    connection: Connection,
+    path: Annotated[Path, typer.Argument(help="An .onnx file or a model's folder.")],
+    name: Annotated[str | None, typer.Option(help="The file's or the folder's by default.")] = None,
+    timeout: Annotated[float, typer.Option(help="In seconds, for each chunk and for the load.")] = DEFAULT_TIMEOUT,
+) -> None:
+    """Upload a model that only your tenant can see, and print its name."""
+    with connection.client(timeout=timeout) as pier:
+        print(pier.upload(path, name=name))
+
+
+@_command
+def usage(connection: Connection, as_json: AsJson = False) -> None:
+    """Show what your tenant has used or, for an admin, what each has."""
+    with connection.client(retries=0) as pier:
+        tenants = pier.usage()
+    if as_json:
+        print(json.dumps(tenants, indent=2))
+    else:
+        _print_table(["tenant", "requests", "failed", "device", "waited", "memory", "holds"], map(_usage_row, tenants))
+
+
+def _usage_row(used: TenantUsage) -> list[object]:
+    memory = "/".join(
+        f"{size / 2**20:.1f}" for size in (used["memory_bytes"], used["memory_quota"]) if size is not None
+    )
+    holds = [
+        f"tensors: {used['tensors']}",
+        *(f"upload: {model}" for model in used["uploads"]),
+        *(f"quarantined: {target}" for target in used["quarantined"]),
+    ]
+    seconds = [f"{spent:.2f} s" for spent in (used["device_seconds"], used["queue_seconds"])]
+    return [used["tenant"], used["requests"], used["failures"], *seconds, f"{memory} MiB", "\n".join(holds)]
 
 
 def _find_op(schemas: Sequence[OpSchema], name: str) -> OpSchema:

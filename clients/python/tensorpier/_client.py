@@ -1,20 +1,28 @@
 """The blocking client."""
 
+import os
+import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from functools import partial
+from typing import Any, Literal, Self, Unpack, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensorpier import _requests
-from tensorpier._base_client import BaseClient, Timeout
+from tensorpier import _requests, _uploads
+from tensorpier._base_client import CLOSING_SECONDS, BaseClient
 from tensorpier._calls import Answer, Call
 from tensorpier._connect import Wire
-from tensorpier._requests import Params, Version
-from tensorpier._retries import Attempts
-from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerStatus
+from tensorpier._leases import Leases
+from tensorpier._plans import Plan, Send
+from tensorpier._requests import InferOptions, OpOptions, Params, Version
+from tensorpier._resident import ResidentTensor
+from tensorpier._results import OutputList, Outputs
+from tensorpier._retries import Attempts, Timeout
+from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerStatus, TenantUsage
 from tensorpier.protocol.errors import OdlaError
+from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array, Shape
 
 
@@ -23,8 +31,22 @@ class Client(BaseClient):
 
     `timeout` is the default for each call, in seconds, retries included; None means no limit. `retries` bounds
     how often a retryable failure is tried again; None leaves that to the timeout. `name` is whose share of the
-    device the calls draw on, `user@host` by default. A failed call raises `OdlaError`.
+    device the calls draw on, `user@host` by default. `ca_file` names the authorities to trust for TLS, and
+    `cert_file` and `key_file` a client certificate. A failed call raises `OdlaError`.
     """
+
+    _handle_type = ResidentTensor
+    _keeper: threading.Thread | None = None
+
+    @overload
+    def infer(
+        self, model: str, inputs: Mapping[str, Any], *, keep: Literal[False] = False, **options: Unpack[InferOptions]
+    ) -> Outputs[Array]: ...
+
+    @overload
+    def infer(
+        self, model: str, inputs: Mapping[str, Any], *, keep: Literal[True] | str, **options: Unpack[InferOptions]
+    ) -> Outputs[ResidentTensor]: ...
 
     def infer(
         self,
@@ -34,14 +56,41 @@ class Client(BaseClient):
         outputs: Iterable[str] | None = None,
         version: Version = None,
         priority: int = 0,
+        keep: bool | str = False,
         timeout: Timeout = ...,
-    ) -> dict[str, Array]:
-        """Run a model. Arrays must have its element types; Python lists are converted to them."""
+    ) -> Outputs[Any]:
+        """Run a model. Arrays must have its element types; Python lists are converted to them.
+
+        With `keep`, True or a `Residency`, the outputs stay on the server and come back as handles.
+        """
         attempts = self._attempts(timeout)
         metadata = None
         if _requests.needs_metadata(inputs):
             metadata = self._send(self._dialect.model_metadata(model, _requests.version_text(version)), attempts)
-        return self._send(_requests.infer(self._dialect, model, version, inputs, outputs, priority, metadata), attempts)
+        call = _requests.infer(self._dialect, model, version, inputs, outputs, priority, keep, metadata)
+        return self._follow(self._keep(call, attempts)) if keep else self._send(call, attempts)
+
+    @overload
+    def run_op(
+        self,
+        op: str | int,
+        inputs: Sequence[Any],
+        params: Params = None,
+        *,
+        keep: Literal[False] = False,
+        **options: Unpack[OpOptions],
+    ) -> OutputList[Array]: ...
+
+    @overload
+    def run_op(
+        self,
+        op: str | int,
+        inputs: Sequence[Any],
+        params: Params = None,
+        *,
+        keep: Literal[True] | str,
+        **options: Unpack[OpOptions],
+    ) -> OutputList[ResidentTensor]: ...
 
     def run_op(
         self,
@@ -51,11 +100,20 @@ class Client(BaseClient):
         *,
         extras: Params = None,
         priority: int = 0,
+        keep: bool | str = False,
         timeout: Timeout = ...,
-    ) -> list[Array]:
+    ) -> OutputList[Any]:
         """Run an op, by name or number. `params` is a dict, or the bytes of its C struct with the rest in `extras`."""
-        outputs = self._call(_requests.run_op(self._dialect, op, inputs, params, extras, priority), timeout)
-        return list(outputs.values())
+        call = _requests.run_op(self._dialect, op, inputs, params, extras, priority, keep)
+        attempts = self._attempts(timeout)
+        outputs = self._follow(self._keep(call, attempts)) if keep else self._send(call, attempts)
+        return outputs.in_order()
+
+    def put(self, array: Any, *, residency: str = Residency.PERSISTENT, timeout: Timeout = ...) -> ResidentTensor:
+        """Copy an array to the server, where it stays while its handle lives."""
+        call = _requests.put(self._dialect, array, residency)
+        kept: Outputs[ResidentTensor] = self._follow(self._keep(call, self._attempts(timeout)))
+        return kept.in_order()[0]
 
     def op_shapes(
         self,
@@ -88,6 +146,10 @@ class Client(BaseClient):
     def status(self, *, timeout: Timeout = ...) -> ServerStatus:
         return self._call(self._dialect.status(), timeout)
 
+    def usage(self, *, timeout: Timeout = ...) -> list[TenantUsage]:
+        """What the caller's tenant has used or, for an admin, what each has."""
+        return self._call(self._dialect.usage(), timeout)
+
     def models(self, *, timeout: Timeout = ...) -> list[ModelState]:
         """Every version of every model, and whether it is ready."""
         return self._call(self._dialect.models(), timeout)
@@ -99,10 +161,21 @@ class Client(BaseClient):
         """Load or reload a model that the server can find, and wait until it is usable."""
         self._call(self._dialect.load(model), timeout)
 
+    def upload(
+        self, path: str | os.PathLike[str], *, name: str | None = None, progress: bool = True, timeout: Timeout = ...
+    ) -> str:
+        """Send an .onnx file or a model's folder, and return its name once it serves. `timeout` is for each step."""
+        return self._follow(_uploads.upload(self._dialect, path, name, progress, partial(self._attempts, timeout)))
+
     def unload(self, model: str, *, timeout: Timeout = ...) -> None:
+        """Unload a model, or delete an upload."""
         self._call(self._dialect.unload(model), timeout)
 
     def close(self) -> None:
+        """Resident tensors are no longer renewed, and go when their leases run out."""
+        self._follow(self._end_leases())
+        if self._keeper is not None:
+            self._keeper.join(CLOSING_SECONDS)
         self._transport.close()
 
     def __enter__(self) -> Self:
@@ -123,3 +196,28 @@ class Client(BaseClient):
                 return call.read(self._transport.send(call.request, attempts.time_left()))
             except OdlaError as error:
                 time.sleep(attempts.pause_after(error))
+
+    def _follow(self, plan: Plan[Answer]) -> Answer:
+        answer: Answer
+        try:
+            step = next(plan)
+            while True:
+                try:
+                    result = self._send(*step) if isinstance(step, Send) else step()
+                except BaseException as failure:
+                    step = plan.throw(failure)
+                else:
+                    step = plan.send(result)
+        except StopIteration as finished:
+            answer = finished.value
+        return answer
+
+    def _start_keeper(self, leases: Leases) -> None:
+        keeper = threading.Thread(target=self._keep_leases, args=(leases,), name="tensorpier-leases", daemon=True)
+        keeper.start()
+        self._keeper = keeper
+
+    def _keep_leases(self, leases: Leases) -> None:
+        while leases.keeper_is_needed():
+            self._follow(leases.upkeep())
+            leases.closed.wait(leases.pause())

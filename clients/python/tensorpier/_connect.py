@@ -9,6 +9,7 @@ from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
 from tensorpier._calls import AsyncTransport, Dialect, Endpoint, Transport
+from tensorpier._tls import File, tls_for
 from tensorpier.protocol import headers
 
 DEFAULT_URL = "grpc://localhost:8001"
@@ -22,7 +23,7 @@ class Wire(NamedTuple):
     async_transport: Callable[[], AsyncTransport]
 
 
-def wire_for(url: str, key: str | None, name: str | None) -> Wire:
+def wire_for(url: str, key: str | None, name: str | None, ca_file: File, cert_file: File, key_file: File) -> Wire:
     parts = urlsplit(url.strip())
     if parts.scheme not in _DEFAULT_PORTS or not parts.hostname:
         raise ValueError(f"{url!r} must start with grpc://, grpcs://, http:// or https://, and name a host")
@@ -32,9 +33,8 @@ def wire_for(url: str, key: str | None, name: str | None) -> Wire:
     if key:
         sent["authorization"] = f"Bearer {key.strip()}"
     port = parts.port or _DEFAULT_PORTS[parts.scheme]
-    endpoint = Endpoint(
-        parts.hostname, port, quote(parts.path.rstrip("/"), safe="/%"), parts.scheme.endswith("s"), sent
-    )
+    tls = tls_for(parts.scheme, ca_file, cert_file, key_file)
+    endpoint = Endpoint(parts.hostname, port, quote(parts.path.rstrip("/"), safe="/%"), tls, sent)
 
     if parts.scheme.startswith("grpc"):
         from tensorpier._grpc.dialect import GrpcDialect

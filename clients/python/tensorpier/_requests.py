@@ -4,22 +4,43 @@ import json
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tensorpier._arrays import is_untyped, to_array
-from tensorpier._calls import Call, Dialect, OpCall
+from tensorpier._calls import Call, Dialect, Input, OpCall
+from tensorpier._resident import Handle
+from tensorpier._results import Outputs
+from tensorpier._retries import Timeout
 from tensorpier.protocol.documents import ModelMetadata
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
-from tensorpier.protocol.tensors import Array, Shape, element_count
+from tensorpier.protocol.residency import Residency
+from tensorpier.protocol.tensors import Shape, element_count
 
 Params: TypeAlias = Mapping[str, Any] | bytes | bytearray | memoryview | None
 Version: TypeAlias = str | int | None
 
 _LARGEST_PRIORITY = 2**32 - 1
+
+
+class InferOptions(TypedDict, total=False):
+    """The arguments on which the overloads of `infer` agree."""
+
+    outputs: Iterable[str] | None
+    version: Version
+    priority: int
+    timeout: Timeout
+
+
+class OpOptions(TypedDict, total=False):
+    """The same for `run_op`."""
+
+    extras: Params
+    priority: int
+    timeout: Timeout
 
 
 def version_text(version: Version) -> str:
@@ -40,21 +61,34 @@ def infer(
     inputs: Mapping[str, Any],
     outputs: Iterable[str] | None,
     priority: int,
+    keep: bool | str,
     metadata: ModelMetadata | None,
-) -> Call[dict[str, Array]]:
+) -> Call[Outputs[Any]]:
     types = {spec["name"]: ElementType.named(spec["datatype"]) for spec in metadata["inputs"]} if metadata else {}
-    arrays = {name: to_array(f"input {name!r}", value, types.get(name)) for name, value in inputs.items()}
+    tensors = {name: _input(f"input {name!r}", value, types.get(name)) for name, value in inputs.items()}
     wanted = [outputs] if isinstance(outputs, str) else list(outputs or ())
-    return dialect.infer(model, version_text(version), arrays, wanted, _checked(priority))
+    return dialect.infer(model, version_text(version), tensors, wanted, _checked(priority), _kept_as(keep))
 
 
 def run_op(
-    dialect: Dialect, op: str | int, inputs: Sequence[Any], params: Params, extras: Params, priority: int
-) -> Call[dict[str, Array]]:
+    dialect: Dialect,
+    op: str | int,
+    inputs: Sequence[Any],
+    params: Params,
+    extras: Params,
+    priority: int,
+    keep: bool | str,
+) -> Call[Outputs[Any]]:
     if not isinstance(inputs, list | tuple):
         raise Cause.BAD_REQUEST.error("an op's inputs must be a list of arrays, even when there is only one")
-    arrays = [to_array(f"input {position}", value) for position, value in enumerate(inputs)]
-    return dialect.run_op(_op_call(op, params, extras), arrays, _checked(priority))
+    tensors = [_input(f"input {position}", value) for position, value in enumerate(inputs)]
+    return dialect.run_op(_op_call(op, params, extras), tensors, _checked(priority), _kept_as(keep))
+
+
+def put(dialect: Dialect, array: Any, residency: str) -> Call[Outputs[Any]]:
+    if not isinstance(residency, str):
+        raise Cause.BAD_REQUEST.error(f"residency must be one of {', '.join(Residency)}, but is {residency!r}")
+    return dialect.put_tensor(to_array("the array to put", array), Residency.named(residency).value)
 
 
 def op_shapes(
@@ -75,6 +109,20 @@ def op_dtypes(
     datatypes = [ElementType.of(np.dtype(dtype)).name for dtype in dtypes]
     call = dialect.op_dtypes(_op_call(op, params, extras), datatypes)
     return call.then(lambda names: [ElementType.named(name).dtype for name in names])
+
+
+def _input(label: str, value: Any, wanted: ElementType | None = None) -> Input:
+    return value.id if isinstance(value, Handle) else to_array(label, value, wanted)
+
+
+def _kept_as(keep: bool | str) -> str:
+    if not keep:
+        return ""
+    if keep is True:
+        return Residency.PERSISTENT.value
+    if not isinstance(keep, str):
+        raise Cause.BAD_REQUEST.error(f"keep must be True, False or one of {', '.join(Residency)}, but is {keep!r}")
+    return Residency.named(keep).value
 
 
 def _op_call(op: str | int, params: Params, extras: Params) -> OpCall:

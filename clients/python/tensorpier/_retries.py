@@ -3,9 +3,14 @@
 import math
 import random
 import time
+from types import EllipsisType
+from typing import TypeAlias
 
 from tensorpier._calls import UnreachableError, timed_out
 from tensorpier.protocol.errors import OdlaError
+
+# Seconds, None for no limit, or ... for the client's default.
+Timeout: TypeAlias = float | EllipsisType | None
 
 _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 1.0

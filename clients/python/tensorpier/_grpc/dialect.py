@@ -6,10 +6,20 @@ from typing import Any, TypeVar, cast
 
 from google.protobuf.message import Message
 
-from tensorpier._calls import Call, OpCall, read_output
+from tensorpier._calls import Call, Input, OpCall, kept_output, read_output
+from tensorpier._results import Outputs
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol import inference_pb, tensors
-from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerStatus, TensorMetadata
+from tensorpier.protocol.documents import (
+    ModelMetadata,
+    ModelState,
+    OpSchema,
+    Renewal,
+    ServerStatus,
+    TenantUsage,
+    TensorMetadata,
+    UploadTicket,
+)
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
@@ -36,24 +46,26 @@ class GrpcDialect:
 
     def load(self, model: str) -> Call[None]:
         request = inference_pb.RepositoryModelLoadRequest(model_name=model)
-        return Call((_INFERENCE + "RepositoryModelLoad", request.SerializeToString()), lambda _: None)
+        return _command(_INFERENCE + "RepositoryModelLoad", request)
 
     def unload(self, model: str) -> Call[None]:
         request = inference_pb.RepositoryModelUnloadRequest(model_name=model)
-        return Call((_INFERENCE + "RepositoryModelUnload", request.SerializeToString()), lambda _: None)
+        return _command(_INFERENCE + "RepositoryModelUnload", request)
 
     def infer(
-        self, model: str, version: str, inputs: Mapping[str, Array], outputs: Sequence[str], priority: int
-    ) -> Call[dict[str, Array]]:
-        request = pb.InferRequest(model_name=model, model_version=version, outputs=outputs, priority=priority)
+        self, model: str, version: str, inputs: Mapping[str, Input], outputs: Sequence[str], priority: int, keep: str
+    ) -> Call[Outputs[Any]]:
+        request = pb.InferRequest(
+            model_name=model, model_version=version, outputs=outputs, priority=priority, keep=keep
+        )
         return _tensor_call("Infer", request, inputs.items())
 
     def ops(self) -> Call[list[OpSchema]]:
         call = _call(_ACCELERATOR + "ListOps", pb.ListOpsRequest(), pb.ListOpsResponse)
         return call.then(lambda reply: [json.loads(op.schema_json) for op in reply.ops])
 
-    def run_op(self, call: OpCall, inputs: Sequence[Array], priority: int) -> Call[dict[str, Array]]:
-        return _tensor_call("RunOp", _op_request(call, priority=priority), [("", array) for array in inputs])
+    def run_op(self, call: OpCall, inputs: Sequence[Input], priority: int, keep: str) -> Call[Outputs[Any]]:
+        return _tensor_call("RunOp", _op_request(call, priority=priority, keep=keep), [("", given) for given in inputs])
 
     def op_shapes(self, call: OpCall, shapes: Sequence[Shape]) -> Call[list[Shape]]:
         request = _op_request(call, inputs=[pb.Tensor(shape=shape) for shape in shapes])
@@ -64,23 +76,63 @@ class GrpcDialect:
         request = _op_request(call, inputs=[pb.Tensor(datatype=datatype) for datatype in datatypes])
         return _call(_ACCELERATOR + "OpDtypes", request, pb.OpDtypesResponse).then(lambda reply: list(reply.datatypes))
 
+    def put_tensor(self, array: Array, keep: str) -> Call[Outputs[Any]]:
+        return _tensor_call("PutTensors", pb.PutTensorsRequest(keep=keep), [("", array)])
+
+    def read_tensor(self, tensor_id: str) -> Call[Outputs[Any]]:
+        return _call(_ACCELERATOR + "ReadTensor", pb.ById(id=tensor_id), pb.TensorsResponse).then(_read_tensors)
+
+    def free_tensor(self, tensor_id: str) -> Call[None]:
+        return _command(_ACCELERATOR + "FreeTensor", pb.ById(id=tensor_id))
+
+    def renew_tensors(self, ids: Sequence[str]) -> Call[Renewal]:
+        call = _call(_ACCELERATOR + "RenewTensors", pb.RenewTensorsRequest(ids=ids), pb.RenewTensorsResponse)
+        return call.then(lambda reply: Renewal(lease_seconds=reply.lease_seconds, gone=list(reply.gone)))
+
+    def begin_upload(self, model: str, sizes: Mapping[str, int]) -> Call[UploadTicket]:
+        files = [pb.BeginUploadRequest.File(path=path, size=size) for path, size in sizes.items()]
+        request = pb.BeginUploadRequest(name=model, files=files)
+        call = _call(_ACCELERATOR + "BeginUpload", request, pb.BeginUploadResponse)
+        return call.then(lambda reply: cast(UploadTicket, _fields(reply)))
+
+    def write_upload(self, upload_id: str, position: int, offset: int, chunk: bytes) -> Call[None]:
+        request = pb.WriteUploadRequest(id=upload_id, file=position, offset=offset, data=chunk)
+        return _command(_ACCELERATOR + "WriteUpload", request)
+
+    def finish_upload(self, upload_id: str) -> Call[None]:
+        return _command(_ACCELERATOR + "FinishUpload", pb.ById(id=upload_id))
+
+    def cancel_upload(self, upload_id: str) -> Call[None]:
+        return _command(_ACCELERATOR + "CancelUpload", pb.ById(id=upload_id))
+
+    def usage(self) -> Call[list[TenantUsage]]:
+        call = _call(_ACCELERATOR + "Usage", pb.UsageRequest(), pb.UsageResponse)
+        return call.then(lambda reply: [_read_usage(tenant) for tenant in reply.tenants])
+
 
 def _call(method: str, request: Message, reply: type[_Reply]) -> Call[_Reply]:
     return Call((method, request.SerializeToString()), reply.FromString)
 
 
+def _command(method: str, request: Message) -> Call[None]:
+    return Call((method, request.SerializeToString()), lambda _: None)
+
+
 def _tensor_call(
-    method: str, request: pb.InferRequest | pb.OpRequest, inputs: Iterable[tuple[str, Array]]
-) -> Call[dict[str, Array]]:
+    method: str, request: pb.InferRequest | pb.OpRequest | pb.PutTensorsRequest, inputs: Iterable[tuple[str, Input]]
+) -> Call[Outputs[Any]]:
     size = 0
-    for name, array in inputs:
-        raw = tensors.to_raw(array)
+    for name, given in inputs:
+        if isinstance(given, str):
+            request.inputs.add(name=name, resident=given)
+            continue
+        raw = tensors.to_raw(given)
         size += len(raw)
         if size > tensors.MAX_GRPC_TENSOR_BYTES:
             raise Cause.TOO_LARGE.error(
                 f"the inputs are at least {size} bytes, over gRPC's limit of {tensors.MAX_GRPC_TENSOR_BYTES}; use HTTP"
             )
-        request.inputs.add(name=name, datatype=ElementType.of(array.dtype).name, shape=array.shape, data=bytes(raw))
+        request.inputs.add(name=name, datatype=ElementType.of(given.dtype).name, shape=given.shape, data=bytes(raw))
     return _call(_ACCELERATOR + method, request, pb.TensorsResponse).then(_read_tensors)
 
 
@@ -92,8 +144,22 @@ def _fields(message: Message) -> dict[str, Any]:
     return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
 
 
-def _read_tensors(reply: pb.TensorsResponse) -> dict[str, Array]:
-    return {out.name: read_output(out.name, out.datatype, out.shape[:], out.data) for out in reply.outputs}
+def _read_tensors(reply: pb.TensorsResponse) -> Outputs[Any]:
+    outputs: Outputs[Any] = Outputs()
+    for out in reply.outputs:
+        if out.resident:
+            outputs[out.name] = kept_output(out.resident, out.datatype, out.shape, reply.lease_seconds)
+        else:
+            outputs[out.name] = read_output(out.name, out.datatype, out.shape[:], out.data)
+    outputs.queue_seconds, outputs.device_seconds = reply.queue_time_us / 1e6, reply.device_time_us / 1e6
+    return outputs
+
+
+def _read_usage(tenant: pb.UsageResponse.Tenant) -> TenantUsage:
+    usage = cast(TenantUsage, _fields(tenant))
+    usage["uploads"], usage["quarantined"] = list(tenant.uploads), list(tenant.quarantined)
+    usage["memory_quota"] = tenant.memory_quota if tenant.HasField("memory_quota") else None
+    return usage
 
 
 def _read_metadata(reply: inference_pb.ModelMetadataResponse) -> ModelMetadata:

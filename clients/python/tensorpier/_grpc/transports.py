@@ -1,11 +1,12 @@
 """gRPC channels, blocking and for asyncio. A call's timeout is its gRPC deadline."""
 
+import re
 from functools import cache, cached_property
 from typing import Any
 
 import grpc
 
-from tensorpier._calls import Endpoint, reported_error, timed_out, unreachable
+from tensorpier._calls import Endpoint, hung_up, reported_error, timed_out, tls_failed, unreachable
 from tensorpier.protocol import headers
 from tensorpier.protocol.errors import OdlaError
 
@@ -16,12 +17,17 @@ _OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
 ]
+# gRPC reports every failure to connect as UNAVAILABLE, so only its text tells them apart.
+_TLS_FAILURE = re.compile(r"SSL routines|verification check failed|not in peer certificate", re.IGNORECASE)
+_HANG_UP = re.compile(r"socket closed|connection reset|broken pipe|end of TCP stream", re.IGNORECASE)
 
 
 def _open(library: Any, endpoint: Endpoint) -> Any:
-    if endpoint.secure:
-        return library.secure_channel(endpoint.address, grpc.ssl_channel_credentials(), _OPTIONS)
-    return library.insecure_channel(endpoint.address, _OPTIONS)
+    if endpoint.tls is None:
+        return library.insecure_channel(endpoint.address, _OPTIONS)
+    authorities, chain, key = (None if file is None else file.read_bytes() for file in endpoint.tls)
+    credentials = grpc.ssl_channel_credentials(authorities, key or chain, chain)
+    return library.secure_channel(endpoint.address, credentials, _OPTIONS)
 
 
 def _translate(failure: Any, endpoint: Endpoint) -> OdlaError:
@@ -33,9 +39,12 @@ def _translate(failure: Any, endpoint: Endpoint) -> OdlaError:
         )
     if code is grpc.StatusCode.DEADLINE_EXCEEDED:
         return timed_out()
-    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-        return unreachable(endpoint.address, failure.details())
-    return reported_error("", "", code.name, failure.details())
+    details = endpoint.without_key(failure.details() or "")
+    if code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        return reported_error("", "", code.name, details)
+    if _TLS_FAILURE.search(details):
+        return tls_failed(endpoint.address, details)
+    return hung_up(endpoint, details) if _HANG_UP.search(details) else unreachable(endpoint.address, details)
 
 
 class GrpcTransport:

@@ -6,10 +6,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
-from tensorpier._calls import Call, OpCall, read_output
+from tensorpier._calls import Call, Input, OpCall, kept_output, read_output
 from tensorpier._http.messages import Reply, Request
+from tensorpier._results import Outputs
 from tensorpier.protocol import tensors
-from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerStatus
+from tensorpier.protocol.documents import (
+    ModelMetadata,
+    ModelState,
+    OpSchema,
+    Renewal,
+    ServerStatus,
+    TenantUsage,
+    UploadTicket,
+)
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.tensors import Array, Shape
 
@@ -25,22 +34,23 @@ class HttpDialect:
         return _json_call("GET", f"/v2{_model_path(model, version)}")
 
     def load(self, model: str) -> Call[None]:
-        return Call(Request("POST", f"/v2/repository{_model_path(model)}/load"), lambda _: None)
+        return _command("POST", f"/v2/repository{_model_path(model)}/load")
 
     def unload(self, model: str) -> Call[None]:
-        return Call(Request("POST", f"/v2/repository{_model_path(model)}/unload"), lambda _: None)
+        return _command("POST", f"/v2/repository{_model_path(model)}/unload")
 
     def infer(
-        self, model: str, version: str, inputs: Mapping[str, Array], outputs: Sequence[str], priority: int
-    ) -> Call[dict[str, Array]]:
-        fields = {"outputs": [{"name": name} for name in outputs]}
-        return _tensor_call(f"/v1{_model_path(model, version)}/infer", fields, inputs.items(), priority)
+        self, model: str, version: str, inputs: Mapping[str, Input], outputs: Sequence[str], priority: int, keep: str
+    ) -> Call[Outputs[Any]]:
+        fields = {"outputs": [{"name": name} for name in outputs], "parameters": _run_parameters(priority, keep)}
+        return _tensor_call(f"/v1{_model_path(model, version)}/infer", fields, inputs.items())
 
     def ops(self) -> Call[list[OpSchema]]:
         return _json_call("GET", "/v1/ops")
 
-    def run_op(self, call: OpCall, inputs: Sequence[Array], priority: int) -> Call[dict[str, Array]]:
-        return _tensor_call(_op_path(call, "run"), _op_fields(call), [("", array) for array in inputs], priority)
+    def run_op(self, call: OpCall, inputs: Sequence[Input], priority: int, keep: str) -> Call[Outputs[Any]]:
+        fields = {**_op_fields(call), "parameters": _run_parameters(priority, keep)}
+        return _tensor_call(_op_path(call, "run"), fields, [("", given) for given in inputs])
 
     def op_shapes(self, call: OpCall, shapes: Sequence[Shape]) -> Call[list[Shape]]:
         asked = _json_call("POST", _op_path(call, "shapes"), {"shapes": shapes, **_op_fields(call)})
@@ -50,9 +60,47 @@ class HttpDialect:
         asked = _json_call("POST", _op_path(call, "dtypes"), {"datatypes": datatypes, **_op_fields(call)})
         return asked.then(lambda reply: reply["datatypes"])
 
+    def put_tensor(self, array: Array, keep: str) -> Call[Outputs[Any]]:
+        return _tensor_call("/v1/tensors", {"parameters": {"keep": keep}}, [("", array)])
+
+    def read_tensor(self, tensor_id: str) -> Call[Outputs[Any]]:
+        body = json.dumps({"parameters": {"binary_data_output": True}}).encode()
+        return Call(Request("POST", f"{_tensor_path(tensor_id)}/read", [body]), _read_tensors)
+
+    def free_tensor(self, tensor_id: str) -> Call[None]:
+        return _command("DELETE", _tensor_path(tensor_id))
+
+    def renew_tensors(self, ids: Sequence[str]) -> Call[Renewal]:
+        call = _json_call("POST", "/v1/tensors/renew", {"ids": ids})
+        return Call(call.request._replace(urgent=True), call.read)
+
+    def begin_upload(self, model: str, sizes: Mapping[str, int]) -> Call[UploadTicket]:
+        files = [{"path": path, "size": size} for path, size in sizes.items()]
+        return _json_call("POST", "/v1/uploads", {"name": model, "files": files})
+
+    def write_upload(self, upload_id: str, position: int, offset: int, chunk: bytes) -> Call[None]:
+        return _command("PUT", f"{_upload_path(upload_id)}/files/{position}/{offset}", chunk)
+
+    def finish_upload(self, upload_id: str) -> Call[None]:
+        return _command("POST", f"{_upload_path(upload_id)}/finish")
+
+    def cancel_upload(self, upload_id: str) -> Call[None]:
+        return _command("DELETE", _upload_path(upload_id))
+
+    def usage(self) -> Call[list[TenantUsage]]:
+        return _json_call("GET", "/v1/usage")
+
 
 def _model_path(model: str, version: str = "") -> str:
     return f"/models/{quote(model, safe='')}" + (f"/versions/{quote(version, safe='')}" if version else "")
+
+
+def _tensor_path(tensor_id: str) -> str:
+    return f"/v1/tensors/{quote(tensor_id, safe='')}"
+
+
+def _upload_path(upload_id: str) -> str:
+    return f"/v1/uploads/{quote(upload_id, safe='')}"
 
 
 def _op_path(call: OpCall, action: str) -> str:
@@ -64,28 +112,45 @@ def _op_fields(call: OpCall) -> dict[str, Any]:
     return {"params": call.params, "param_struct": struct}
 
 
+def _run_parameters(priority: int, keep: str) -> dict[str, Any]:
+    return {"keep": keep, "priority": priority} if keep else {"binary_data_output": True, "priority": priority}
+
+
+def _command(method: str, path: str, *parts: bytes) -> Call[None]:
+    return Call(Request(method, path, parts), lambda _: None)
+
+
 def _json_call(method: str, path: str, body: object = None) -> Call[Any]:
     parts = [] if body is None else [json.dumps(body).encode()]
     return Call(Request(method, path, parts), lambda reply: json.loads(reply.body))
 
 
-def _tensor_call(
-    path: str, fields: Mapping[str, Any], inputs: Iterable[tuple[str, Array]], priority: int
-) -> Call[dict[str, Array]]:
-    described, blobs = [], []
-    for name, array in inputs:
-        blobs.append(tensors.to_raw(array))
-        datatype, size = ElementType.of(array.dtype).name, {"binary_data_size": len(blobs[-1])}
-        described.append({"name": name, "datatype": datatype, "shape": array.shape, "parameters": size})
-    parameters = {"binary_data_output": True, "priority": priority}
-    head = json.dumps({**fields, "inputs": described, "parameters": parameters}).encode()
+def _tensor_call(path: str, fields: Mapping[str, Any], inputs: Iterable[tuple[str, Input]]) -> Call[Outputs[Any]]:
+    described: list[dict[str, Any]] = []
+    blobs = []
+    for name, given in inputs:
+        if isinstance(given, str):
+            described.append({"name": name, "resident": given})
+            continue
+        blobs.append(tensors.to_raw(given))
+        datatype, size = ElementType.of(given.dtype).name, {"binary_data_size": len(blobs[-1])}
+        described.append({"name": name, "datatype": datatype, "shape": given.shape, "parameters": size})
+    head = json.dumps({**fields, "inputs": described}).encode()
     return Call(Request("POST", path, [head, *blobs], len(head)), _read_tensors)
 
 
-def _read_tensors(reply: Reply) -> dict[str, Array]:
-    outputs = {}
+def _read_tensors(reply: Reply) -> Outputs[Any]:
+    outputs: Outputs[Any] = Outputs()
     body, end = memoryview(reply.body), reply.json_length
-    for output in json.loads(reply.body[:end])["outputs"]:
-        start, end = end, end + output["parameters"]["binary_data_size"]
-        outputs[output["name"]] = read_output(output["name"], output["datatype"], output["shape"], body[start:end])
+    head = json.loads(reply.body[:end])
+    parameters = head.get("parameters", {})  # a put or a read is not timed
+    for output in head["outputs"]:
+        name, datatype, shape = output["name"], output["datatype"], output["shape"]
+        if "resident" in output:
+            outputs[name] = kept_output(output["resident"], datatype, shape, parameters["lease_seconds"])
+        else:
+            start, end = end, end + output["parameters"]["binary_data_size"]
+            outputs[name] = read_output(name, datatype, shape, body[start:end])
+    outputs.queue_seconds = parameters.get("queue_time_us", 0) / 1e6
+    outputs.device_seconds = parameters.get("device_time_us", 0) / 1e6
     return outputs

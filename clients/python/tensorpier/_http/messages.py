@@ -15,7 +15,7 @@ from tensorpier.protocol.tensors import Buffer
 _JOINED_BYTES = 64 * 1024
 # What a gateway in front of the server means when it answers by itself.
 _GATEWAY_CAUSES = {
-    401: Cause.NOT_PERMITTED,
+    401: Cause.UNAUTHENTICATED,
     403: Cause.NOT_PERMITTED,
     413: Cause.TOO_LARGE,
     429: Cause.QUEUE_FULL,
@@ -30,6 +30,7 @@ class Request(NamedTuple):
     path: str
     parts: Sequence[Buffer] = ()
     json_length: int | None = None
+    urgent: bool = False  # it must not wait for a connection behind other calls
 
 
 class Reply(NamedTuple):
@@ -44,7 +45,7 @@ class RequestWriter:
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in sent.items())
 
     def write(self, request: Request) -> Sequence[Buffer]:
-        method, path, parts, json_length = request
+        method, path, parts, json_length, _ = request
         size = sum(map(len, parts))
         head = f"{method} {self._prefix}{path} HTTP/1.1\r\n{self._headers}content-length: {size}\r\n"
         if json_length is not None:
@@ -74,12 +75,12 @@ class ReplyReader:
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             raise Cause.BAD_REQUEST.error("the reply is not HTTP/1.1; is this the gRPC port?") from None
 
-    def reply(self) -> Reply:
+    def reply(self, endpoint: Endpoint) -> Reply:
         """Raises the error that the reply reports, if any."""
         del self._parser  # it refers back to us, and would keep the chunks alive
         body = b"".join(self._chunks)
         if headers.ODLA_STATUS not in self._headers:
-            text = quoted(body[:200].decode(errors="replace"))
+            text = quoted(endpoint.without_key(body.decode(errors="replace")))
             raise _GATEWAY_CAUSES.get(self._code, Cause.NOT_FOUND).error(
                 f"something other than tensorpier answered, with HTTP {self._code}: {text}"
             )

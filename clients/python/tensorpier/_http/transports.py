@@ -12,8 +12,9 @@ import ssl
 import time
 from collections import deque
 
-from tensorpier._calls import Endpoint, timed_out, unreachable
+from tensorpier._calls import Endpoint, hung_up, timed_out, tls_failed, unreachable
 from tensorpier._http.messages import Reply, ReplyReader, Request, RequestWriter
+from tensorpier.protocol.errors import OdlaError
 
 _READ_BYTES = 120 * 1024  # below the size at which malloc maps fresh pages for each read
 _ASYNC_CONNECTIONS = 256
@@ -25,6 +26,16 @@ def _time_left(deadline: float | None) -> float | None:
     if (left := deadline - time.monotonic()) <= 0:
         raise TimeoutError
     return left
+
+
+def _translate(failure: OSError, endpoint: Endpoint) -> OdlaError:
+    if isinstance(failure, TimeoutError):
+        return timed_out()
+    if isinstance(failure, ConnectionResetError | BrokenPipeError | ssl.SSLEOFError | ssl.SSLZeroReturnError):
+        return hung_up(endpoint, str(failure) or "the connection was closed")
+    if isinstance(failure, ssl.SSLError):
+        return tls_failed(endpoint.address, failure)
+    return unreachable(endpoint.address, failure)
 
 
 def _was_closed(idle: socket.socket) -> bool:
@@ -41,7 +52,7 @@ class HttpTransport:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._writer = RequestWriter(endpoint)
-        self._tls = ssl.create_default_context() if endpoint.secure else None
+        self._tls = None if endpoint.tls is None else endpoint.tls.context()
         self._idle: deque[socket.socket] = deque()
         self._owner = os.getpid()
 
@@ -57,16 +68,14 @@ class HttpTransport:
             while not reader.done:
                 connection.settimeout(_time_left(deadline))
                 reader.feed(connection.recv(_READ_BYTES))
-        except TimeoutError:
-            raise timed_out() from None
         except OSError as failure:
-            raise unreachable(self._endpoint.address, failure) from None
+            raise _translate(failure, self._endpoint) from None
         finally:
             if connection is not None and reader.keep_alive:
                 self._idle.append(connection)
             elif connection is not None:
                 connection.close()
-        return reader.reply()
+        return reader.reply(self._endpoint)
 
     def close(self) -> None:
         while self._idle:
@@ -88,18 +97,16 @@ class AsyncHttpTransport:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._writer = RequestWriter(endpoint)
-        self._tls = ssl.create_default_context() if endpoint.secure else None
+        self._tls = None if endpoint.tls is None else endpoint.tls.context()
         self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
         self._slots = asyncio.Semaphore(_ASYNC_CONNECTIONS)
 
     async def send(self, request: Request, timeout: float | None) -> Reply:
         try:
-            async with asyncio.timeout(timeout), self._slots:
+            async with asyncio.timeout(timeout), contextlib.nullcontext() if request.urgent else self._slots:
                 return await self._exchange(request)
-        except TimeoutError:
-            raise timed_out() from None
         except OSError as failure:
-            raise unreachable(self._endpoint.address, failure) from None
+            raise _translate(failure, self._endpoint) from None
 
     async def close(self) -> None:
         while self._idle:
@@ -118,7 +125,7 @@ class AsyncHttpTransport:
                 self._idle.append((incoming, outgoing))
             else:
                 outgoing.transport.abort()
-        return reader.reply()
+        return reader.reply(self._endpoint)
 
     async def _connection(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         while self._idle:

@@ -1,0 +1,95 @@
+"""Handles to tensors that stay on the server."""
+
+from typing import TYPE_CHECKING, Generic, NoReturn, Self, TypeVar
+
+from tensorpier._calls import Kept
+from tensorpier._leases import Leases
+from tensorpier._plans import Plan, Send
+from tensorpier._results import Outputs
+from tensorpier._retries import Timeout
+from tensorpier.protocol.element_types import ElementType
+from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.tensors import Array
+
+if TYPE_CHECKING:
+    from tensorpier._async_client import AsyncClient  # noqa: F401
+    from tensorpier._base_client import BaseClient
+    from tensorpier._client import Client  # noqa: F401
+
+_Client = TypeVar("_Client", bound="BaseClient")
+
+
+class Handle(Generic[_Client]):
+    def __init__(self, kept: Kept, client: _Client, leases: Leases) -> None:
+        self.id = kept.id
+        self.shape = kept.shape
+        self.dtype = kept.dtype
+        self._client = client
+        self._leases = leases
+        self._freed = False
+
+    def __del__(self) -> None:
+        self._leases.drop(self.id)
+
+    def __repr__(self) -> str:
+        freed = ", freed" if self._freed else ""
+        return f"<{type(self).__name__} {ElementType.of(self.dtype).name} {list(self.shape)}{freed}>"
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("a resident tensor's values are on the server; its .numpy() fetches them")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a resident tensor cannot be copied or pickled, as it is freed when its one handle goes")
+
+    def _read(self, timeout: Timeout) -> Plan[Array]:
+        self._require_open_client()
+        call = self._client._dialect.read_tensor(self.id)
+        outputs: Outputs[Array] = yield Send(call, self._client._attempts(timeout))
+        return outputs.in_order()[0]
+
+    def _free(self, timeout: Timeout) -> Plan[None]:
+        if not self._freed:
+            self._require_open_client()
+            yield from self._leases.free(self.id, self._client._attempts(timeout))
+            self._freed = True
+
+    def _require_open_client(self) -> None:
+        if self._leases.closed.is_set():
+            raise Cause.BAD_REQUEST.error("the client that made this resident tensor is closed")
+
+
+class ResidentTensor(Handle["Client"]):
+    """A tensor on the server, which `infer` and `run_op` take in place of an array.
+
+    It has an `id`, a `shape` and a `dtype`. It is freed by `free`, at the end of a `with`, or when it is collected.
+    """
+
+    def numpy(self, *, timeout: Timeout = ...) -> Array:
+        """Fetch its values."""
+        return self._client._follow(self._read(timeout))
+
+    def free(self, *, timeout: Timeout = ...) -> None:
+        """Give its memory back. It is no error if the tensor is already gone."""
+        self._client._follow(self._free(timeout))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.free()
+
+
+class AsyncResidentTensor(Handle["AsyncClient"]):
+    """`ResidentTensor` as an `AsyncClient` makes it: its calls are awaited, and it suits `async with`."""
+
+    async def numpy(self, *, timeout: Timeout = ...) -> Array:
+        return await self._client._follow(self._read(timeout))
+
+    async def free(self, *, timeout: Timeout = ...) -> None:
+        await self._client._follow(self._free(timeout))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.free()

@@ -1,0 +1,25 @@
+"""What a run returns: a dict or a list that also says where the time went."""
+
+from typing import TypeVar
+
+_Value = TypeVar("_Value")
+
+
+class _Timed:
+    queue_seconds = 0.0
+    """How long the request waited for the device."""
+    device_seconds = 0.0
+    """The device time that it was charged."""
+
+
+class OutputList(list[_Value], _Timed):
+    """An op's outputs, in order."""
+
+
+class Outputs(dict[str, _Value], _Timed):
+    """A model's outputs, by name."""
+
+    def in_order(self) -> OutputList[_Value]:
+        ordered = OutputList(self.values())
+        ordered.queue_seconds, ordered.device_seconds = self.queue_seconds, self.device_seconds
+        return ordered
