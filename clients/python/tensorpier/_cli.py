@@ -36,8 +36,11 @@ class Connection(NamedTuple):
     url: Annotated[str, typer.Option("--url", "-u", help=_URL_HELP)] = DEFAULT_URL
     key: Annotated[str | None, typer.Option(envvar="TENSORPIER_KEY", help="Sent as a bearer token.")] = None
     ca_file: Annotated[Path | None, typer.Option(envvar="TENSORPIER_CA_FILE", help="The authorities to trust.")] = None
-    cert_file: Annotated[Path | None, typer.Option(envvar="TENSORPIER_CERT_FILE", help="A client certificate.")] = None
-    key_file: Annotated[Path | None, typer.Option(envvar="TENSORPIER_KEY_FILE", help="Its private key.")] = None
+    cert_file: Annotated[Path | None, typer.Option(envvar="TENSORPIER_CLIENT_CERT", help="A client certificate.")] = (
+        None
+    )
+    # Not TENSORPIER_KEY_FILE, which to the server is a file with a bearer token.
+    key_file: Annotated[Path | None, typer.Option(envvar="TENSORPIER_CLIENT_KEY", help="Its private key.")] = None
 
     def client(self, **options: Any) -> Client:
         return Client(**self._asdict(), **options)
