@@ -4,68 +4,118 @@ import asyncio
 import logging
 import signal
 import time
+from collections.abc import Mapping
+from typing import Any
 
 from tensorpier.protocol.errors import OdlaError
 from tensorpier_server import example
+from tensorpier_server.api.tls import Tls, read_certificates
 from tensorpier_server.banner import banner
 from tensorpier_server.core import Core
-from tensorpier_server.devices.discovery import host_memory, select_device
+from tensorpier_server.devices.discovery import select_device
+from tensorpier_server.memory.budget import Budget
+from tensorpier_server.memory.in_flight import BytesInFlight
+from tensorpier_server.models.catalogue import Catalogue
 from tensorpier_server.models.repository import Repository
 from tensorpier_server.models.sources import Sources
+from tensorpier_server.models.upload_files import Store
+from tensorpier_server.models.uploads import Uploads
+from tensorpier_server.models.version import Site
 from tensorpier_server.op_targets import RUNNER_KEY, BuiltinOps
 from tensorpier_server.ops.registry import builtin_ops
 from tensorpier_server.process_tuning import tune_process
+from tensorpier_server.reloading import Reloader, device_memory_in, limits_in
 from tensorpier_server.runtime.messages import Setup
+from tensorpier_server.runtime.resident_memory import ResidentFile
+from tensorpier_server.runtime.resident_tensors import ResidentTensors
 from tensorpier_server.runtime.supervisor import Supervisor
-from tensorpier_server.settings import Settings
+from tensorpier_server.runtime.trials import Trials
+from tensorpier_server.settings import Settings, load_settings
 from tensorpier_server.sharing.scheduler import Scheduler
+from tensorpier_server.tenants.directory import Directory
 
 # The end of the drain is kept for replies that are still being written.
 _FLUSH_SECONDS = 0.5
+_EXPIRIES_PER_LEASE = 10
+_LONGEST_EXPIRY_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
 
 
-async def serve(settings: Settings) -> None:
+async def serve(flags: Mapping[str, Any]) -> None:
     """Serve until SIGTERM or SIGINT, then drain."""
     tune_process()
-    stop = asyncio.Event()
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-
-    device = select_device(settings.device, settings.threads)
-    supervisor = Supervisor(Setup(device, settings.max_response))
-    scheduler = Scheduler(settings.max_queue, settings.max_queue_bytes, settings.max_run_seconds)
-    named = {example.NAME: str(example.PATH), **settings.model} if settings.example else settings.model
-    repository = Repository(Sources(settings.models, named), supervisor, settings.device_memory or host_memory())
-    core = Core(settings, device, repository, builtin_ops(), scheduler, supervisor)
+        loop.add_signal_handler(number, stop.set)
+    settings = load_settings(flags)
+    store = Store(settings.upload_dir)
+    reloader = _wire(flags, settings, store)
+    loop.add_signal_handler(signal.SIGHUP, reloader.reload)
+    core = reloader.core
 
     async with asyncio.TaskGroup() as tasks:
-        supervising = tasks.create_task(supervisor.run(scheduler))
+        background = [tasks.create_task(core.supervisor.run())]
         # The doors are slow to import, so let the worker begin its own imports first.
         await asyncio.sleep(0)
         from tensorpier_server.api.grpc.door import GrpcDoor
         from tensorpier_server.api.http.door import HttpDoor
 
-        http = HttpDoor(core)
-        grpc = GrpcDoor(core, http.host)  # a name could resolve differently in gRPC
-        loads = asyncio.gather(supervisor.load(RUNNER_KEY, BuiltinOps(), _report_lost_ops), repository.load_all())
+        http = HttpDoor(core, reloader.tls)
+        grpc = GrpcDoor(core, http.host, reloader.tls)  # a name could resolve differently in gRPC
+        ops = core.supervisor.load(RUNNER_KEY, BuiltinOps(), _report_lost_ops)
+        loads = asyncio.gather(ops, core.models.repository.load_all())
         await asyncio.gather(http.open(), grpc.open())
 
         async def announce() -> None:
             await loads
+            await core.supervisor.wait_until_ready()
             core.started = True
-            print(banner(core, device, http.address, grpc.address), flush=True)
+            print(banner(core, http.address, grpc.address), flush=True)
 
-        starting = tasks.create_task(announce())
+        background += [tasks.create_task(announce()), tasks.create_task(_expire_leases(core))]
         await stop.wait()
-        log.info("draining for up to %g s", settings.drain_seconds)
-        deadline = time.monotonic() + settings.drain_seconds
-        await core.drain(max(settings.drain_seconds - _FLUSH_SECONDS, settings.drain_seconds / 2))
-        starting.cancel()
-        supervising.cancel()
+        seconds = core.settings.drain_seconds
+        log.info("draining for up to %g s", seconds)
+        deadline = time.monotonic() + seconds
+        await core.drain(max(seconds - _FLUSH_SECONDS, seconds / 2))
+        for task in background:
+            task.cancel()
         left = max(deadline - time.monotonic(), 0.0)
         await asyncio.gather(http.close(left), grpc.close(left))
+    store.close()
+
+
+def _wire(flags: Mapping[str, Any], settings: Settings, store: Store) -> Reloader:
+    certificates = read_certificates(settings)
+    setup = Setup(select_device(settings.device, settings.threads, settings.run_memory), settings.max_response)
+    resident_file = ResidentFile()
+    budget = Budget(device_memory_in(settings))
+    scheduler = Scheduler(limits_in(settings), time.perf_counter)
+    supervisor = Supervisor(setup, resident_file.descriptor, scheduler)
+    trials = Trials(setup, settings.max_run_seconds)
+    site = Site(supervisor, budget, settings.max_response)
+    named = {example.NAME: str(example.PATH), **settings.model} if settings.example else settings.model
+    repository = Repository(Sources(settings.models, named), site)
+    core = Core(
+        settings,
+        setup.device,
+        Directory(),
+        BytesInFlight(settings.max_bytes_in_flight),
+        Catalogue(repository, Uploads(site, trials, store, settings.lease_seconds)),
+        builtin_ops(),
+        ResidentTensors(resident_file, budget, settings.lease_seconds),
+        scheduler,
+        supervisor,
+    )
+    core.tenants.configure(settings)
+    return Reloader(flags, core, budget, trials, Tls(certificates) if certificates else None)
+
+
+async def _expire_leases(core: Core) -> None:
+    while True:
+        await asyncio.sleep(min(core.settings.lease_seconds / _EXPIRIES_PER_LEASE, _LONGEST_EXPIRY_SECONDS))
+        core.expire()
 
 
 def _report_lost_ops(error: OdlaError) -> None:

@@ -5,16 +5,23 @@ import json
 from tensorpier.protocol import __version__
 from tensorpier_server import example
 from tensorpier_server.core import Core
-from tensorpier_server.targets import Device
+from tensorpier_server.tenants.tenant import ANONYMOUS
 
 _TOPK_REQUEST = {"inputs": [{"datatype": "FP32", "shape": [4], "data": [1, 9, 3, 7]}], "params": {"k": 2}}
-_MODELS_LISTED = 10
+_NAMES_LISTED = 10
 
 
-def banner(core: Core, device: Device, http_address: str, grpc_address: str) -> str:
-    states = core.repository.index()
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_LISTED} more" if len(names) > _NAMES_LISTED else ""
+    return (", ".join(names[:_NAMES_LISTED]) or "none") + more
+
+
+def banner(core: Core, http_address: str, grpc_address: str) -> str:
+    device, secure = core.device, "s" if core.settings.tls_cert else ""
+    states = [state for _, entry in sorted(core.models.repository.entries.items()) for state in entry.states()]
+    tenants = [tenant.name for tenant in core.tenants]
+    key = "" if ANONYMOUS in tenants else ' -H "Authorization: Bearer $TENSORPIER_KEY"'
     ready = list(dict.fromkeys(state["name"] for state in states if state["state"] == "READY"))
-    more = f" and {len(ready) - _MODELS_LISTED} more" if len(ready) > _MODELS_LISTED else ""
     if core.settings.example and example.NAME not in core.settings.model:
         route, request = f"/v2/models/{example.NAME}/infer", json.dumps(example.REQUEST)
     else:
@@ -22,13 +29,14 @@ def banner(core: Core, device: Device, http_address: str, grpc_address: str) -> 
     return "\n".join(
         [
             f"tensorpier {__version__} is ready",
-            f"  HTTP    http://{http_address}  (OpenAPI at /docs)",
-            f"  gRPC    grpc://{grpc_address}",
+            f"  HTTP    http{secure}://{http_address}  (OpenAPI at /docs)",
+            f"  gRPC    grpc{secure}://{grpc_address}",
             f"  device  {device.name}, {device.threads} threads",
-            f"  models  {', '.join(ready[:_MODELS_LISTED]) or 'none'}{more}",
+            f"  models  {_listed(ready)}",
             *(f"  failed  {state['reason']}" for state in states if state["state"] != "READY"),
             f"  ops     {', '.join(op.name for op in core.ops)}",
+            f"  callers {_listed(tenants)}",
             "Try it:",
-            f"  curl http://{http_address}{route} -d '{request}'",
+            f"  curl http{secure}://{http_address}{route}{key} -d '{request}'",
         ]
     )

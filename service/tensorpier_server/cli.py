@@ -1,9 +1,9 @@
 """The `tensorpier-server` command."""
 
 import argparse
-import logging
 import os
 import sys
+from typing import Any
 
 import uvloop
 
@@ -11,7 +11,7 @@ from tensorpier.protocol import __version__
 from tensorpier.protocol.errors import OdlaError
 from tensorpier_server.app import serve
 from tensorpier_server.diagnostics import configure_logging
-from tensorpier_server.settings import Settings, SettingsError, load_settings
+from tensorpier_server.settings import Settings, SettingsError
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -24,20 +24,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     for name, field in Settings.model_fields.items():
-        action = "store_true" if field.annotation is bool else "append" if name == "model" else "store"
+        action: Any = argparse.BooleanOptionalAction if field.annotation is bool else "store"
         default = f" (default: {field.default})" if field.default else ""
-        parser.add_argument(f"--{name.replace('_', '-')}", action=action, help=f"{field.description}{default}")
+        flag = f"--{name.replace('_', '-')}"
+        parser.add_argument(flag, action="append" if name == "model" else action, help=f"{field.description}{default}")
     return parser
 
 
 def main() -> None:
     flags = vars(_parser().parse_args())
     configure_logging()
-    if os.environ.get("TENSORPIER_KEY"):
-        logging.warning("TENSORPIER_KEY is set, but this server checks no keys")
     exit_code = 0
     try:
-        uvloop.run(serve(load_settings(flags)))
+        uvloop.run(serve(flags))
     except* (SettingsError, OdlaError) as failures:
         print(f"tensorpier-server: {failures.exceptions[0]}", file=sys.stderr)
         exit_code = 1

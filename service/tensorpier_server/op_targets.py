@@ -14,6 +14,7 @@ RUNNER_KEY = "ops"
 
 class OpJobs:
     def __init__(self, registry: OpRegistry, max_result_bytes: int) -> None:
+        self.registry = registry
         self._targets = {op.name: Target(RUNNER_KEY, f"op {op.name}") for op in registry}
         self._max_result_bytes = max_result_bytes
 
@@ -39,6 +40,9 @@ class OpRunner:
         name, op_params = params
         should_stop.set(lambda: interrupt.requested)
         return dict(zip(outputs, self._registry.find(name).process(list(inputs.values()), op_params), strict=True))
+
+    def trim(self) -> None:
+        """Ops keep nothing between runs."""
 
 
 class BuiltinOps:

@@ -1,17 +1,24 @@
 """The server's settings. A flag overrides a TENSORPIER_* variable, which overrides the config file."""
 
 import ipaddress
+import json
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import ByteSize, DirectoryPath, Field, ValidationError, field_validator, model_validator
+from pydantic import ByteSize, DirectoryPath, Field, FilePath, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+
+from tensorpier_server.tenants.config import Key, TenantSettings, read_key_file
+from tensorpier_server.tenants.tenant import ANONYMOUS
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 Size = Annotated[ByteSize, Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+_ADMIN = "admin"
+_PATHS = ("models", "key_file", "tls_cert", "tls_key", "tls_client_ca", "upload_dir")
 
 
 class SettingsError(Exception):
@@ -32,23 +39,59 @@ class Settings(BaseSettings):
     host: str = Field("127.0.0.1", description="the address to listen on")
     http_port: Port = Field(8000, description="the HTTP port; 0 picks a free one")
     grpc_port: Port = Field(8001, description="the gRPC port; 0 picks a free one")
-    allow_anonymous: bool = Field(False, description="serve callers without a key on an address beyond loopback")
+    key: Key | None = Field(None, description="the key of a tenant named admin; prefer the variable to the flag")
+    key_file: Path | None = Field(None, description="a file that holds that key")
+    tenants: Annotated[dict[str, TenantSettings], NoDecode] = Field(
+        {}, description="the [tenants.NAME] tables of the config file, as JSON"
+    )
+    allow_anonymous: bool = Field(False, description="serve callers without a key beside keys, or beyond loopback")
+    tls_cert: FilePath | None = Field(None, description="a PEM certificate chain, which puts both doors on TLS")
+    tls_key: FilePath | None = Field(None, description="its PEM private key")
+    tls_client_ca: FilePath | None = Field(None, description="require client certificates that this PEM CA signed")
     max_request: Size = Field("256MiB", description="the largest request, after decompression")  # type: ignore[assignment]
     max_response: Size = Field("1GiB", description="the largest result")  # type: ignore[assignment]
-    max_queue: int = Field(1024, gt=0, description="how many requests one client may have waiting")
-    max_queue_bytes: Size = Field("1GiB", description="how much input one client may have waiting")  # type: ignore[assignment]
-    max_run_seconds: Seconds = Field(60, description="a run is stopped after this long")
-    device_memory: Size | None = Field(None, description="a larger model is refused (default: the host's memory)")
+    max_queue: int = Field(1024, gt=0, description="how many requests one tenant may have waiting")
+    max_queue_bytes: Size = Field("1GiB", description="how much input one tenant may have waiting")  # type: ignore[assignment]
+    max_bytes_in_flight: Size = Field("4GiB", description="all requests and replies together")  # type: ignore[assignment]
+    max_run_seconds: Seconds = Field(60, description="a run, or the load of an upload, is stopped after this long")
+    run_memory: Size | None = Field(None, description="what one run may allocate (default: a quarter of the host's)")
+    device_memory: Size | None = Field(None, description="for models and resident tensors (default: half the host's)")
+    short_lane: bool = Field(True, description="let short requests run beside a long one")
+    lease_seconds: Seconds = Field(120, description="how long an unused, unrenewed resident tensor lasts")
+    quarantine_seconds: Seconds = Field(300, description="how long a repeat offender is barred from a model or op")
+    upload_dir: DirectoryPath | None = Field(None, description="where uploads lie (default: the temporary folder)")
     drain_seconds: Seconds = Field(25, description="how long accepted requests may take to finish after SIGTERM")
 
     @property
     def on_loopback(self) -> bool:
         return is_loopback(self.host)
 
-    @field_validator("models", mode="before")
+    def all_tenants(self) -> dict[str, TenantSettings]:
+        """Those with keys, and `anonymous` if callers without a key are served."""
+        tenants = dict(self.tenants)
+        if self.key is not None:
+            tenants[_ADMIN] = TenantSettings(key=self.key, admin=True, upload=True)
+        has_keys = bool(tenants.keys() - {ANONYMOUS})
+        if self.allow_anonymous or not has_keys:
+            trusted = self.on_loopback and not has_keys
+            written = tenants[ANONYMOUS].model_dump(exclude_unset=True) if ANONYMOUS in tenants else {}
+            tenants[ANONYMOUS] = TenantSettings(**{"admin": trusted, "upload": trusted, **written})
+        return tenants
+
+    @model_validator(mode="before")
     @classmethod
-    def _expand_home(cls, folder: object) -> object:
-        return Path(folder).expanduser() if isinstance(folder, str) else folder
+    def _prepare(cls, given: dict[str, Any]) -> dict[str, Any]:
+        prepared = given | {name: Path(given[name]).expanduser() for name in _PATHS if isinstance(given.get(name), str)}
+        if given.get("key_file") is not None:
+            if given.get("key") is not None:
+                raise ValueError("give only one of key and key_file")
+            prepared["key"] = read_key_file(given["key_file"])
+        return prepared
+
+    @field_validator("tenants", mode="before")
+    @classmethod
+    def _parse_tenants(cls, tenants: object) -> object:
+        return json.loads(tenants) if isinstance(tenants, str) else tenants
 
     @field_validator("model")
     @classmethod
@@ -60,14 +103,36 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if not self.on_loopback and not self.allow_anonymous:
+        self._check_tenants()
+        if not self.on_loopback and not self.allow_anonymous and ANONYMOUS in self.all_tenants():
             raise ValueError(
                 f"host {self.host} is not loopback, so anyone who can reach it could use the device; "
-                "pass --allow-anonymous if that is what you want"
+                "set TENSORPIER_KEY or give tenants keys, or pass --allow-anonymous if that is what you want"
             )
+        if (self.tls_cert is None) != (self.tls_key is None) or (self.tls_client_ca and not self.tls_cert):
+            raise ValueError("TLS needs both tls_cert and tls_key")
         if self.http_port == self.grpc_port != 0:
             raise ValueError(f"http_port and grpc_port are both {self.http_port}")
         return self
+
+    def _check_tenants(self) -> None:
+        owners = {} if self.key is None else {self.key: "key"}
+        if self.key is not None and _ADMIN in self.tenants:
+            raise ValueError(f"tenants.{_ADMIN}: the setting key (TENSORPIER_KEY) already makes a tenant of this name")
+        for name, tenant in self.tenants.items():
+            if not name or not name.isprintable():
+                raise ValueError(f"tenants: the name {name!r} must be printable, and not empty")
+            if name == ANONYMOUS:
+                continue
+            if tenant.key is None:
+                raise ValueError(f"tenants.{name}.key is missing; give key, key_env or key_file")
+            if (owner := owners.setdefault(tenant.key, f"tenants.{name}.key")) != f"tenants.{name}.key":
+                raise ValueError(f"tenants.{name}.key is the same as {owner}")
+        if (anonymous := self.tenants.get(ANONYMOUS)) is not None:
+            if anonymous.key is not None or anonymous.admin:
+                raise ValueError(f"tenants.{ANONYMOUS} is for callers without a key, and takes neither key nor admin")
+            if owners and not self.allow_anonymous:
+                raise ValueError(f"tenants.{ANONYMOUS} beside tenants with keys needs allow_anonymous = true")
 
 
 def is_loopback(host: str) -> bool:
@@ -77,7 +142,8 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def load_settings(flags: Mapping[str, Any]) -> Settings:
+def load_settings(flags: Mapping[str, Any], pinned: Mapping[str, Any] | None = None) -> Settings:
+    """`pinned` overrides everything, and is not added to."""
     layers: list[Mapping[str, Any]] = [EnvSettingsSource(Settings)(), flags]
     if config := flags.get("config") or layers[0].get("config"):
         layers.insert(0, _read_config(Path(config).expanduser()))
@@ -86,20 +152,22 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
     except ValueError as failure:
         raise SettingsError(f"model: {failure}") from None
     try:
-        return Settings(**{**{key: value for layer in layers for key, value in layer.items()}, "model": sources})
+        return Settings(
+            **{**{key: value for layer in layers for key, value in layer.items()}, "model": sources, **(pinned or {})}
+        )
     except ValidationError as failure:
         raise SettingsError("\n".join(map(_describe, failure.errors()))) from None
 
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        written = tomllib.loads(path.read_text("utf-8-sig"))
-        config = {key.lower().replace("-", "_"): value for key, value in written.items()}
-        if len(config) < len(written):
-            raise ValueError("a setting is given twice, in two spellings")
+        config = _respelled(tomllib.loads(path.read_text("utf-8-sig")))
         if unknown := config.keys() - Settings.model_fields.keys():
             raise ValueError(f"unknown setting {min(unknown)!r}; the settings are {', '.join(Settings.model_fields)}")
         sources = _named_sources(config.get("model", {}))
+        tenants = config["tenants"] if isinstance(config.get("tenants"), dict) else {}
+        tables = {name: _respelled(table) for name, table in tenants.items() if isinstance(table, dict)}
+        tenants.update(tables)
     except (OSError, ValueError) as failure:
         raise SettingsError(f"{path}: {failure}") from None
 
@@ -107,9 +175,17 @@ def _read_config(path: Path) -> dict[str, Any]:
         is_path = isinstance(source, str) and source and "://" not in source
         return str(path.parent / Path(str(source)).expanduser()) if is_path else source
 
-    config["models"] = beside_the_file(config.get("models"))
+    for table, names in [(config, _PATHS), *((table, ("key_file",)) for table in tables.values())]:
+        table.update({name: beside_the_file(table[name]) for name in names if name in table})
     config["model"] = {name: beside_the_file(source) for name, source in sources.items()}
     return config
+
+
+def _respelled(written: dict[str, Any]) -> dict[str, Any]:
+    table = {key.lower().replace("-", "_"): value for key, value in written.items()}
+    if len(table) < len(written):
+        raise ValueError("a setting is given twice, in two spellings")
+    return table
 
 
 def _named_sources(given: object) -> Mapping[str, object]:
@@ -131,4 +207,8 @@ def _describe(problem: Any) -> str:
     setting = ".".join(map(str, problem["loc"]))
     if problem["type"] == "value_error":
         return f"{setting}: {problem['ctx']['error']}".removeprefix(": ")
+    if problem["type"] == "extra_forbidden":
+        return f"{setting}: unknown setting; a tenant has key_env, key_file, {', '.join(TenantSettings.model_fields)}"
+    if setting.endswith("key") or setting == "tenants" or isinstance(problem["input"], dict | list):
+        return f"{setting}: {problem['msg']}"  # what came may be, or hold, a key
     return f"{setting}: {problem['msg']}, but it is {str(problem['input'])!r}"

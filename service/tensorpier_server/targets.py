@@ -4,7 +4,7 @@ A model and an op are both targets. The server process holds a `Target` for each
 the worker process holds the matching `Runner`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -21,17 +21,12 @@ def size_of(tensors: Tensors) -> int:
     return size
 
 
-class Caller(NamedTuple):
-    """Who sent a request: the name whose share of the device it draws on."""
-
-    client: str
-
-
 class Urgency(NamedTuple):
     """How a request waits. `timeout` is in seconds; `priority` 1 is the most urgent and 0 the default."""
 
     timeout: float | None = None
     priority: int = 0
+    waited: float = 0.0  # already, for its model to load
 
 
 class Timing(NamedTuple):
@@ -46,15 +41,25 @@ class RunObserver(Protocol):
     def ran(self, rows: int, timing: Timing) -> None: ...
 
 
+class Padding(NamedTuple):
+    """Lets requests of unequal length share a run. The length is axis 1 of the tensors that are named here."""
+
+    inputs: Mapping[str, float]  # with the value that each is padded with
+    outputs: frozenset[str]
+
+
 @dataclass(eq=False, slots=True)
 class Target:
     """Something that the worker runs. `key` finds its runner there, and `label` names it in messages."""
 
     key: str
     label: str
-    merged_rows: int = 0  # the most rows of a merged run; 0 where requests must run alone
+    merged_rows: int = 0  # the most rows of a merged run; 0 where requests must run alone and whole
     observer: RunObserver | None = None
-    seconds_per_byte: tuple[float, ...] = ()  # in its latest runs
+    padding: Padding | None = None
+    # Seconds per byte of input in its latest runs, by the magnitude of their size: everyone's, and each party's.
+    rates: dict[int, tuple[float, ...]] = field(default_factory=dict)
+    own_rates: dict[tuple[Hashable, int], tuple[float, ...]] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
@@ -67,12 +72,13 @@ class Job:
     size: int  # bytes of input
     params: object = None
     rows: int = 1
-    mergeable: bool = False  # every input has `rows` rows, and the target keeps rows apart
+    by_rows: bool = False  # every input has `rows` rows and the target keeps them apart, so it may be merged or sliced
 
 
 class Result(NamedTuple):
     outputs: Tensors
     queue_seconds: float
+    device_seconds: float  # what its tenant was charged
     timing: Timing
 
 
@@ -99,6 +105,11 @@ class Device(NamedTuple):
 
     name: str
     threads: int
+    run_memory: int  # the most bytes that one run may allocate
+
+
+class FatalDeviceError(Exception):
+    """The device is unusable until the worker's process is replaced."""
 
 
 class Runner(Protocol):
@@ -106,12 +117,15 @@ class Runner(Protocol):
 
     def run(self, inputs: Tensors, outputs: tuple[str, ...], params: Any, interrupt: Interrupt) -> Tensors: ...
 
+    def trim(self) -> None:
+        """Give back working memory that no run is using. Called on any thread."""
+
 
 class Loadable(Protocol):
     """A picklable recipe for a runner, which the worker follows again after each restart."""
 
-    def load(self, device: Device) -> tuple[Runner, object]:
-        """The runner, and a picklable description of it for the server process."""
+    def load(self, device: Device) -> tuple[Runner | None, object]:
+        """The runner, unless this only asks a question, and a picklable description for the server process."""
 
 
 class Host(Protocol):
@@ -121,3 +135,13 @@ class Host(Protocol):
         """Return the runner's description. `on_lost` is called if a restart cannot bring the runner back."""
 
     def unload(self, key: str) -> None: ...
+
+    async def ask(self, question: Loadable) -> Any:
+        """The description alone."""
+
+
+class TrialHost(Protocol):
+    """Loads what is not trusted, away from the worker that everyone shares."""
+
+    async def try_out(self, loadable: Loadable, size: int) -> int:
+        """The bytes that it takes once loaded. `size` is that of its files."""

@@ -1,12 +1,12 @@
 """Moves long decoding and encoding off the event loop, so that other requests are not held up."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 from weakref import WeakValueDictionary
 
-from tensorpier_server.targets import Caller
+from tensorpier_server.tenants.tenant import Caller
 
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
@@ -15,8 +15,8 @@ _Arguments = TypeVarTuple("_Arguments")
 LOOP_BYTES = 64 * 1024
 
 _threads = ThreadPoolExecutor(8, "codec")
-# This work comes before the fair queue, so each client gets one thread at a time.
-_turns: WeakValueDictionary[Caller, asyncio.Lock] = WeakValueDictionary()
+# This work comes before the fair queue, so each party gets one thread at a time.
+_turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
 
 async def off_loop_if(
@@ -24,5 +24,5 @@ async def off_loop_if(
 ) -> _Result:
     if not heavy:
         return work(*arguments)
-    async with _turns.setdefault(caller, asyncio.Lock()):
+    async with _turns.setdefault(caller.party, asyncio.Lock()):
         return await asyncio.get_running_loop().run_in_executor(_threads, work, *arguments)

@@ -1,18 +1,64 @@
 """What both doors apply to a request in the same way."""
 
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 
+from tensorpier.protocol.documents import Renewal, UploadTicket
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
+from tensorpier.protocol.residency import MAX_RENEWALS, Residency
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.targets import Caller, Urgency
+from tensorpier_server.core import Core
+from tensorpier_server.memory.in_flight import BytesInFlight, Claim
+from tensorpier_server.models.upload_files import File
+from tensorpier_server.running import Answer
+from tensorpier_server.targets import Urgency
+from tensorpier_server.tenants.tenant import Caller, Rights, Tenant
 
 _CLIENT_NAME_LENGTH = 128
 _MAX_TENSORS = 1024
+_CHUNK_BYTES = 4 * 1024 * 1024
+_NOBODY = Caller(Tenant("", Rights(0, 0, memory=0, models=())), "")
 
 
-def caller(client: str, peer_host: str) -> Caller:
-    return Caller(client[:_CLIENT_NAME_LENGTH] or peer_host)
+def admit(core: Core, authorization: bytes, client: str, size: int) -> Claim:
+    """Authenticate a request, and count it as in flight until its claim is released."""
+    return Claim(core.in_flight, Caller(core.tenants.identify(authorization), client[:_CLIENT_NAME_LENGTH]), size)
+
+
+def admit_anyone() -> Claim:
+    """For health checks and the description of the API, which need no key and are never crowded out."""
+    return Claim(BytesInFlight(0), _NOBODY, 0)
+
+
+def residency(keep: str | bool | None) -> Residency | None:
+    if isinstance(keep, str) and keep.lower() not in ("", "true", "false"):
+        return Residency.named(keep)
+    return Residency.PERSISTENT if str(keep).lower() == "true" else None
+
+
+def timing(answer: Answer) -> dict[str, int]:
+    """The parameters in which a reply says how long its request waited and ran."""
+    result = answer.result
+    if result is None:
+        return {}
+    return {"queue_time_us": round(result.queue_seconds * 1e6), "device_time_us": round(result.device_seconds * 1e6)}
+
+
+def begin_upload(core: Core, tenant: Tenant, name: str, files: list[File]) -> UploadTicket:
+    with core.acceptance:
+        upload_id = core.models.uploads.begin(tenant, name, files)
+    return {"id": upload_id, "chunk_bytes": min(_CHUNK_BYTES, core.settings.max_request // 2)}
+
+
+def renew(core: Core, tenant: Tenant, ids: Sequence[str]) -> Renewal:
+    if len(ids) > MAX_RENEWALS:
+        raise Cause.BAD_REQUEST.error(f"the request renews {len(ids)} tensors; the limit is {MAX_RENEWALS}")
+    return {"lease_seconds": core.residents.lease_seconds, "gone": core.residents.renew(tenant, ids)}
+
+
+def only_resident(label: str, has_data: bool) -> None:
+    if has_data:
+        raise Cause.BAD_REQUEST.error(f"{label} names a resident tensor, so it cannot also have data")
 
 
 def urgency(timeout_microseconds: int, priority: int) -> Urgency:

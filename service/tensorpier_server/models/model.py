@@ -1,14 +1,16 @@
-"""One loaded version of a model, as the server process sees it."""
+"""What the server process knows of a model once it has been loaded: how to check a request, and how it may run."""
 
 import logging
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.models import model_config
 from tensorpier_server.models.model_config import Declared, ModelConfig
 from tensorpier_server.models.onnx_file import Description
-from tensorpier_server.models.signature import FREE
+from tensorpier_server.models.padding_config import padding_for
+from tensorpier_server.models.signature import FREE, TensorSpec
 from tensorpier_server.models.statistics import Counters
 from tensorpier_server.targets import Job, Target, Tensors, size_of
 
@@ -17,23 +19,35 @@ _DEFAULT_MERGED_ROWS = 64
 log = logging.getLogger(__name__)
 
 
+def label_for(name: str) -> str:
+    return f"model {name!r}"
+
+
 class Model:
     def __init__(
-        self, name: str, version: str, key: str, description: Description, declared: Declared, counters: Counters
+        self,
+        name: str,
+        version: str,
+        description: Description,
+        declared: Declared,
+        counters: Counters,
+        max_result_bytes: int,
     ) -> None:
         self.name = name
         self.version = version
         self.signature = description.signature
         self.counters = counters
-        self._label = f"model {name!r}"
+        self._label = label_for(name)
         self._max_rows = declared.max_rows or 0
-        self._users = 0
-        self._when_unused: Callable[[], None] | None = None
+        self._max_result_bytes = max_result_bytes
         if self._max_rows:
             self._require_batch_axis()
         merges, why = self._decide_merging(description, declared)
         self.has_rows = merges or self._max_rows > 0
-        self.target = Target(key, self._label, (self._max_rows or _DEFAULT_MERGED_ROWS) if merges else 0, counters)
+        merged_rows = (self._max_rows or _DEFAULT_MERGED_ROWS) if merges else 0
+        self.target = Target("", self._label, merged_rows, counters, padding_for(self.signature, declared))
+        self._output_bytes = {name: _known_bytes(spec, merges) for name, spec in self.signature.outputs.items()}
+        self._all_output_bytes = sum(map(sum, self._output_bytes.values()))
         log.info(
             "%s version %s is loaded; requests %s: %s", self._label, version, "merge" if merges else "run alone", why
         )
@@ -44,26 +58,20 @@ class Model:
         if self.has_rows and (rows := self._rows_of(inputs)):
             job.rows = rows
             # ONNX Runtime is unreliable on empty tensors, and one request's bad luck must stay its own.
-            job.mergeable = rows < self.target.merged_rows and all(array.size for array in inputs.values())
+            job.by_rows = self.target.merged_rows > 0 and all(array.size for array in inputs.values())
+        if job.rows * self._all_output_bytes > self._max_result_bytes:
+            self._check_result_size(job)
         return job
 
     def config(self) -> ModelConfig:
         return model_config.report(self.name, self.signature, self._max_rows, self.target.merged_rows > 0)
 
-    def __enter__(self) -> None:
-        """Hold the model in the worker for the length of a request."""
-        self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        self._users -= 1
-        if self._when_unused is not None and not self._users:
-            self._when_unused()
-
-    def retire(self, when_unused: Callable[[], None]) -> None:
-        """Call `when_unused` as soon as the requests that were already accepted have finished."""
-        self._when_unused = when_unused
-        if not self._users:
-            when_unused()
+    def _check_result_size(self, job: Job) -> None:
+        size = sum(fixed + job.rows * each_row for fixed, each_row in map(self._output_bytes.__getitem__, job.outputs))
+        if size > self._max_result_bytes:
+            raise Cause.TOO_LARGE.error(
+                f"the result would be at least {size} bytes, over the limit of {self._max_result_bytes} (max_response)"
+            )
 
     def _rows_of(self, inputs: Tensors) -> int:
         """The row count that all inputs share, or 0 if they differ, as they may where one is broadcast."""
@@ -92,3 +100,11 @@ class Model:
         if any(spec.sequence or spec.optional for spec in self.signature.outputs.values()):
             return False, "not all of its outputs are plain tensors"
         return True, "its config declares its rows independent"
+
+
+def _known_bytes(spec: TensorSpec, by_rows: bool) -> tuple[int, int]:
+    """What an output's declared shape says of its size: in all, and for each row. Both are 0 if it says nothing."""
+    if spec.shape is None or spec.optional or spec.sequence or FREE in spec.shape[1:]:
+        return 0, 0
+    size = abs(math.prod(spec.shape)) * spec.element.dtype.itemsize
+    return (size, 0) if FREE not in spec.shape else (0, size * by_rows)

@@ -16,7 +16,7 @@ PLATFORM = "onnxruntime_onnx"
 _BACKEND = "onnxruntime"
 # protobuf can skip an unknown `name: [...]`, but not the `name [...]` that Triton's configs are full of.
 # Strings and comments are matched too, to step over them.
-_LIST_WITHOUT_COLON = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|#.*|(\w+)(?=\s*\[)""")
+_LIST_WITHOUT_COLON = re.compile(r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|#.*|\b(\w++)(?=\s*+\[)""")
 
 
 class Declared(NamedTuple):
@@ -27,6 +27,8 @@ class Declared(NamedTuple):
     file_name: str = "model.onnx"
     only_versions: tuple[int, ...] = ()
     latest_versions: int = 0  # 0 for all
+    pad_inputs: str = ""
+    trim_outputs: str | None = None
 
     def serves(self, found: list[int]) -> list[int]:
         return sorted(self.only_versions or found)[-self.latest_versions :]
@@ -58,19 +60,22 @@ def read_declared(path: Path) -> Declared:
     try:
         text = _LIST_WITHOUT_COLON.sub(lambda found: found[0] + ":" * bool(found[1]), path.read_text("utf-8-sig"))
         text_format.Parse(text, config, allow_unknown_field=True)
-    except (text_format.ParseError, UnicodeDecodeError, OSError) as failure:
+    except (text_format.ParseError, UnicodeDecodeError, OSError, RecursionError) as failure:
         raise Cause.BAD_REQUEST.error(f"{path.name} cannot be read: {failure}") from None
     for named, ours in ((config.platform, PLATFORM), (config.backend, _BACKEND)):
         if named.lower() not in ("", ours):
             raise Cause.NOT_OFFERED.error(f"{path.name} asks for {named!r}, but only ONNX models are served")
     if config.max_batch_size < 0:
         raise Cause.BAD_REQUEST.error(f"{path.name} has a negative max_batch_size")
+    parameters = {name.lower(): parameter.string_value for name, parameter in config.parameters.items()}
     return Declared(
         config.max_batch_size if config.HasField("max_batch_size") else None,
         config.HasField("dynamic_batching"),
         config.default_model_filename or Declared().file_name,
         tuple(config.version_policy.specific.versions),
         config.version_policy.latest.num_versions,
+        parameters.get("pad_inputs", ""),
+        parameters.get("trim_outputs"),
     )
 
 

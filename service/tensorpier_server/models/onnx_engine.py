@@ -1,8 +1,10 @@
 """Runs an ONNX model on ONNX Runtime. Only the worker imports this."""
 
+import contextlib
 import ctypes
 import re
-from collections.abc import Container
+import threading
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.models import onnx_strings
 from tensorpier_server.models.signature import FREE, Signature, TensorSpec
-from tensorpier_server.targets import Device, Interrupt, Tensors
+from tensorpier_server.targets import Device, FatalDeviceError, Interrupt, Tensors
 
 _ELEMENTS = {
     "bool": ElementType.BOOL,
@@ -49,21 +51,30 @@ _RUNTIME_ERRORS: tuple[type[Exception], ...] = (
 )
 _PREAMBLE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
 _OUT_OF_MEMORY = re.compile(r"Failed to allocate memory|bad_alloc")
+_OVER_THE_ARENA = re.compile(r"Available memory of \d+ is smaller than requested bytes of (\d+)")
+_GROW_AS_REQUESTED = 1  # an arena that grows by powers of two never gives its first region back
 _LOG_ONLY_FATAL = 4  # failures reach the caller; they are not the operator's concern
+
+_registering = threading.Lock()
+_sizes_loading: list[int] = []
 
 
 class OnnxRunner:
-    def __init__(self, path: Path, device: Device, scalars: Container[str]) -> None:
+    def __init__(self, path: Path, size: int, device: Device, scalars: Container[str]) -> None:
         """`scalars` names the tensors of rank 0, which ONNX Runtime reports just like those of unknown rank."""
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = device.threads
         options.log_severity_level = _LOG_ONLY_FATAL
         # Threads that spin on between runs would take the cores that the server and its clients need.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # It would keep a pattern for every shape that it ever saw.
+        options.enable_mem_pattern = False
+        self._run_memory = device.run_memory
         try:
-            self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            with _limited_arena(options, size, device.run_memory):
+                self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         except _RUNTIME_ERRORS as failure:
-            raise _translate(failure) from None
+            raise self._translate(failure) from None
         self._session.disable_fallback()
         self.signature = Signature(
             {value.name: _spec(value, scalars, is_input=True) for value in self._session.get_inputs()},
@@ -83,15 +94,35 @@ class OnnxRunner:
         options.log_severity_level = _LOG_ONLY_FATAL
         interrupt.on_request(lambda: setattr(options, "terminate", True))
         try:
-            if self._plain:
-                return dict(zip(outputs, self._session.run(outputs, inputs, options), strict=True))
-            return self._run_converting(inputs, outputs, options)
+            try:
+                return self._run(inputs, outputs, options)
+            except native.Fail as failure:
+                if not _OVER_THE_ARENA.search(str(failure)):
+                    raise
+            self.trim()  # the arena may have been full of idle regions of other sizes
+            return self._run(inputs, outputs, options)
         except UnicodeDecodeError:
             raise Cause.BAD_REQUEST.error(
                 "the model made a string that is not UTF-8, which ONNX Runtime cannot hand over, even as binary data"
             ) from None
+        except native.EPFail as failure:
+            raise FatalDeviceError(failure) from None
         except _RUNTIME_ERRORS as failure:
-            raise _translate(failure) from None
+            raise self._translate(failure) from None
+
+    def trim(self) -> None:
+        """An arena shrinks only at the end of a run, so this starts one that stops before its first node."""
+        options = onnxruntime.RunOptions()
+        options.log_severity_level, options.terminate = _LOG_ONLY_FATAL, True
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        with contextlib.suppress(MemoryError, ValueError, *_RUNTIME_ERRORS):
+            blanks = {name: _blank(spec) for name, spec in self.signature.inputs.items()}
+            self._run(blanks, tuple(self.signature.outputs), options)
+
+    def _run(self, inputs: Tensors, outputs: tuple[str, ...], options: Any) -> Tensors:
+        if self._plain:
+            return dict(zip(outputs, self._session.run(outputs, inputs, options), strict=True))
+        return self._run_converting(inputs, outputs, options)
 
     def _run_converting(self, inputs: Tensors, outputs: tuple[str, ...], options: Any) -> Tensors:
         feed = {name: self._to_runtime(name, array) for name, array in inputs.items()}
@@ -118,6 +149,45 @@ class OnnxRunner:
             return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, _NOT_IN_NUMPY[element])
         return onnxruntime.OrtValue.ortvalue_from_numpy(array) if self._gives_ort_values else array
 
+    def _translate(self, failure: Exception) -> OdlaError:
+        text = _PREAMBLE.sub("", str(failure)).strip()
+        if refused := _OVER_THE_ARENA.search(text):
+            return Cause.TOO_LARGE.error(
+                f"the run asked for {refused[1]} more bytes, and may take {self._run_memory} in all (run_memory)"
+            )
+        if _OUT_OF_MEMORY.search(text):
+            return Cause.TOO_LARGE.error(text)
+        if isinstance(failure, native.NotImplemented):
+            return Cause.NOT_OFFERED.error(text)
+        return Cause.BAD_REQUEST.error(text)
+
+
+@contextlib.contextmanager
+def _limited_arena(options: Any, size: int, run_memory: int) -> Iterator[None]:
+    """Only a registered arena takes a limit, and a session keeps the one that was registered last as it loaded.
+
+    Packed weights count against the limit, so it allows for every model that may end up in this arena.
+    """
+    memory = onnxruntime.OrtMemoryInfo(
+        "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    )
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    with _registering:
+        _sizes_loading.append(size)
+        config = {"max_mem": run_memory + sum(_sizes_loading), "arena_extend_strategy": _GROW_AS_REQUESTED}
+        onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg(config))
+    try:
+        yield
+    finally:
+        _sizes_loading.remove(size)
+
+
+def _blank(spec: TensorSpec) -> Array:
+    shape = [max(size, 0) for size in spec.dims()]
+    if spec.element is ElementType.BYTES:
+        return np.full(shape, b"", np.object_)
+    return np.zeros(shape, spec.element.dtype)
+
 
 def _spec(value: Any, scalars: Container[str], is_input: bool) -> TensorSpec:
     match = _TYPE.fullmatch(value.type)
@@ -141,12 +211,3 @@ def _copy_out(value: Any, element: ElementType) -> Array:
     if array.size:
         ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
     return array
-
-
-def _translate(failure: Exception) -> OdlaError:
-    text = _PREAMBLE.sub("", str(failure)).strip()
-    if _OUT_OF_MEMORY.search(text):
-        return Cause.TOO_LARGE.error(text)
-    if isinstance(failure, native.NotImplemented):
-        return Cause.NOT_OFFERED.error(text)
-    return Cause.BAD_REQUEST.error(text)

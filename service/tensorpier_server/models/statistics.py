@@ -7,6 +7,8 @@ from typing_extensions import TypedDict
 
 from tensorpier_server.targets import Result, Timing
 
+_EXACT_ROWS = 256
+
 
 class Duration(TypedDict):
     count: int
@@ -73,7 +75,8 @@ class Counters:
         self._runs_by_rows: dict[int, _TimingSum] = defaultdict(_TimingSum)
 
     def ran(self, rows: int, timing: Timing) -> None:
-        self._runs_by_rows[rows].add(timing)
+        # Beyond this, sizes are rounded up to a power of two, or there would be no end of entries.
+        self._runs_by_rows[rows if rows <= _EXACT_ROWS else 1 << (rows - 1).bit_length()].add(timing)
 
     def succeeded(self, rows: int, seconds: float, result: Result) -> None:
         self._last_inference = time.time()

@@ -1,7 +1,7 @@
 """What the server and its worker say to each other, and how it is framed.
 
-Two sockets join them. Runs travel on the lane, one batch at a time. Loads and interrupts travel on the control
-socket, so that they neither wait for a run nor hold one up. Only our own two processes see these pickles.
+Runs travel on the lanes' sockets, one batch at a time on each. Loads and interrupts travel on the control socket,
+so that they neither wait for a run nor hold one up. Only our own two processes see these pickles.
 """
 
 import asyncio
@@ -22,8 +22,8 @@ _LENGTH = struct.Struct("<Q")
 PackedRun: TypeAlias = tuple[str, Packed, tuple[str, ...], object]
 # A batch: the serial number of its first run, its runs, and the result blocks that the server has finished with.
 Batch: TypeAlias = tuple[int, list[PackedRun], list[Block]]
-# What came of a run: its answer, its timing, and whether it is the last of its batch to be started.
-PackedOutcome: TypeAlias = tuple[Packed | OdlaError, tuple[float, float, float], bool]
+# What came of a run: the fields of an `Outcome`.
+PackedOutcome: TypeAlias = tuple[Packed | OdlaError, tuple[float, float, float], float, bool, bool]
 
 
 class Setup(NamedTuple):
@@ -50,6 +50,7 @@ class Unload(NamedTuple):
 class Stop(NamedTuple):
     """Interrupt the run with this serial number."""
 
+    lane: int
     run: int
 
 
@@ -72,6 +73,9 @@ class Channel(asyncio.Protocol):
         self._on_message = on_message
         self._buffer = bytearray()
         self.closed = asyncio.Event()
+
+    async def attach(self, end: socket.socket) -> None:
+        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=end)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)

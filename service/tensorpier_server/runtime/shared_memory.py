@@ -1,6 +1,6 @@
 """Tensors that cross between the server and the worker.
 
-Each direction has one anonymous file (memfd), which has no name to guess and goes when its last user does.
+Each direction of a lane has one anonymous file (memfd), which has no name to guess and goes when its last user does.
 The writer cuts it into blocks and reuses them, because fresh pages cost more than the copy itself.
 """
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.runtime.resident_memory import Place, ResidentReader, place_of
 from tensorpier_server.targets import Tensors
 
 # Below this, a tensor is cheaper inside the message than in a block.
@@ -32,8 +33,8 @@ class Block(NamedTuple):
     size: int
 
 
-# Name, dtype code, shape, and the data: its bytes, its strings, or its offset in the block.
-_Entry: TypeAlias = tuple[str, int, Shape, bytes | list[bytes] | int]
+# Name, dtype code, shape, and the data: its bytes, its strings, its offset in the block or its resident place.
+_Entry: TypeAlias = tuple[str, int, Shape, bytes | list[bytes] | int | Place]
 Packed: TypeAlias = tuple[list[_Entry], Block | None]
 
 
@@ -68,11 +69,13 @@ class TensorWriter(_Mapping):
         large: list[tuple[int, Array]] = []
         size = 0
         for name, array in tensors.items():
-            data: bytes | list[bytes] | int
+            data: bytes | list[bytes] | int | Place
             if array.dtype.hasobject:
                 data = array.ravel().tolist()
             elif array.nbytes < INLINE_BYTES:
                 data = array.tobytes()
+            elif place := place_of(array):
+                data = place
             else:
                 data = size
                 large.append((size, array))
@@ -109,6 +112,10 @@ class TensorWriter(_Mapping):
 class TensorReader(_Mapping):
     """Opens what the other process packed, without copying what lies in a block."""
 
+    def __init__(self, descriptor: int, residents: ResidentReader | None = None) -> None:
+        super().__init__(descriptor)
+        self._residents = residents
+
     def unpack(self, packed: Packed, when_unused: Callable[[Block], object] | None = None) -> Tensors:
         """`when_unused` is called, on any thread, once no array or view refers to the block."""
         entries, block = packed
@@ -122,6 +129,8 @@ class TensorReader(_Mapping):
                 tensors[name] = np.ndarray(shape, _DTYPES[code], data)
             elif isinstance(data, int):
                 tensors[name] = np.ndarray(shape, _DTYPES[code], memory, data)
+            elif isinstance(data, tuple) and self._residents is not None:
+                tensors[name] = np.ndarray(shape, _DTYPES[code], self._residents.region(*data[:2]), data[2])
             else:
                 tensors[name] = np.fromiter(data, np.object_, len(data)).reshape(shape)
         return tensors

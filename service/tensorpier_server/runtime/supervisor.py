@@ -2,20 +2,30 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.runtime.deaths import Death, Manner, WorkerDiedError
+from tensorpier_server.runtime.memory_watch import watch_memory
 from tensorpier_server.runtime.messages import Setup
-from tensorpier_server.runtime.worker_process import WorkerDiedError, WorkerProcess
+from tensorpier_server.runtime.worker_process import WorkerProcess
 from tensorpier_server.targets import Loadable
 
 # A worker can die for reasons of its own during a load, so one death convicts nobody.
 _DEATHS_TO_CONVICT = 3
+# A kill from outside says little against something that has loaded before.
+_WEIGHT_OF_A_KILL = 0.1
+# Service resumes after this long, even if some models are not back. Only their own requests wait for them.
+_RESTORE_SECONDS = 1.0
+# A load that saw a death starts late, so that a request that saw the same one is rerun without it.
+_SUSPECT_DELAY_SECONDS = 0.5
 _FIRST_BACKOFF_SECONDS = 0.1
 _LONGEST_BACKOFF_SECONDS = 10.0
+_FAILED_STARTS_TO_GIVE_UP_WAITING = 5
 
 log = logging.getLogger(__name__)
 
@@ -23,106 +33,162 @@ log = logging.getLogger(__name__)
 class WorkerListener(Protocol):
     def worker_ready(self, worker: WorkerProcess) -> None: ...
 
-    def worker_lost(self) -> None: ...
+    def runner_restored(self) -> None:
+        """A key has left the worker's `restoring`."""
+
+    def worker_lost(self, death: Death) -> bool:
+        """Whether a request was found to be the cause."""
+
+    def fail_all(self, cause: Cause, message: str) -> None: ...
 
 
 @dataclass(eq=False)
-class _Resident:
+class _Wanted:
     """A runner that the worker should hold."""
 
     loadable: Loadable
     on_lost: Callable[[OdlaError], None]
     first_load: asyncio.Future[Any]
-    deaths: int = 0
+    deaths: float = 0
 
 
 class Supervisor:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, resident_file: int, listener: WorkerListener) -> None:
         self._setup = setup
-        self._residents: dict[str, _Resident] = {}
+        self._resident_file = resident_file
+        self._listener = listener
+        self._wanted: dict[str, _Wanted] = {}
         self._worker: WorkerProcess | None = None
         self._loads: set[asyncio.Task[None]] = set()
         self._suspects_turn = asyncio.Lock()
-        self.ready = False
+        self._serving = asyncio.Event()
+        self._questions = itertools.count()
         self.restarts = 0
+        self.outage = ""  # why the worker will not start, once waiting for it makes no more sense
 
-    async def run(self, listener: WorkerListener) -> None:
+    @property
+    def ready(self) -> bool:
+        return self._serving.is_set()
+
+    async def wait_until_ready(self) -> None:
+        await self._serving.wait()
+
+    def require_hope(self) -> None:
+        if self.outage:
+            raise Cause.OUT_OF_SERVICE.error(self.outage)
+
+    def is_restoring(self, key: str) -> bool:
+        return self._worker is not None and key in self._worker.restoring
+
+    async def run(self) -> None:
         """Supervise until cancelled."""
-        backoff = _FIRST_BACKOFF_SECONDS
+        failed_starts = 0
         while True:
             try:
-                self._worker = await WorkerProcess.start(self._setup)
+                worker = await WorkerProcess.start(self._setup, self._resident_file)
             except (WorkerDiedError, OSError) as failure:
-                log.error("the worker would not start (%s); trying again in %.1f s", failure, backoff)
-                await asyncio.sleep(backoff)
-                backoff = min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
+                failed_starts += 1
+                await self._back_off(failed_starts, str(failure))
                 continue
-            backoff = _FIRST_BACKOFF_SECONDS
-            await self._serve_with(self._worker, listener)
+            failed_starts, self.outage = 0, ""
+            await self._serve_with(worker)
             self.restarts += 1
 
     async def load(self, key: str, loadable: Loadable, on_lost: Callable[[OdlaError], None]) -> Any:
-        resident = self._residents[key] = _Resident(loadable, on_lost, asyncio.get_running_loop().create_future())
-        if self.ready and self._worker is not None:
-            self._load_in_background(self._worker, key, resident)
-        return await asyncio.shield(resident.first_load)
+        wanted = self._wanted[key] = _Wanted(loadable, on_lost, asyncio.get_running_loop().create_future())
+        if self._worker is not None:
+            self._load_in_background(self._worker, key, wanted)
+        return await asyncio.shield(wanted.first_load)
 
     def unload(self, key: str) -> None:
-        if self._residents.pop(key, None) is not None and self._worker is not None:
+        if self._wanted.pop(key, None) is not None and self._worker is not None:
             self._worker.unload(key)
 
-    async def _serve_with(self, worker: WorkerProcess, listener: WorkerListener) -> None:
+    async def ask(self, question: Loadable) -> Any:
+        key = f"question {next(self._questions)}"
+        try:
+            return await self.load(key, question, lambda _: None)
+        finally:
+            self._wanted.pop(key, None)
+
+    async def _back_off(self, failed_starts: int, why: str) -> None:
+        seconds = min(_FIRST_BACKOFF_SECONDS * 2 ** min(failed_starts - 1, 10), _LONGEST_BACKOFF_SECONDS)
+        log.error("the worker would not start (%s); trying again in %.1f s", why, seconds)
+        if failed_starts >= _FAILED_STARTS_TO_GIVE_UP_WAITING:
+            self.outage = f"the device's worker will not start ({why}); the server keeps trying"
+            self._listener.fail_all(Cause.OUT_OF_SERVICE, self.outage)
+        await asyncio.sleep(seconds)
+
+    async def _serve_with(self, worker: WorkerProcess) -> None:
+        self._worker = worker
+        watching = asyncio.create_task(watch_memory(worker, self._setup.device.run_memory))
         try:
             await self._restore(worker)
             if not worker.exited.done():
                 log.info("worker %d is up", worker.pid)
-                self.ready = True
-                listener.worker_ready(worker)
-            log.error("worker %d died (%s); starting another", worker.pid, await asyncio.shield(worker.exited))
+                self._serving.set()
+                self._listener.worker_ready(worker)
+            death = await asyncio.shield(worker.exited)
+            log.error("worker %d died (%s); starting another", worker.pid, death.description)
+            if self.ready and self._listener.worker_lost(death):
+                for wanted in self._wanted.values():
+                    wanted.deaths = 0
         finally:
-            if self.ready:
-                self.ready = False
-                listener.worker_lost()
-            worker.kill()
+            self._serving.clear()
+            self._worker = None
+            watching.cancel()
+            worker.kill(Manner.KILLED, "the server is stopping")
             await worker.exited
 
     async def _restore(self, worker: WorkerProcess) -> None:
         """Bring back what earlier workers held. First loads go on in the background, and hold nothing up."""
-        earlier = [item for item in self._residents.items() if item[1].first_load.done()]
-        await asyncio.gather(*(self._load(worker, key, resident) for key, resident in earlier))
-        for key, resident in self._residents.items():
-            if not resident.first_load.done():
-                self._load_in_background(worker, key, resident)
+        worker.restoring.update(key for key, wanted in self._wanted.items() if wanted.first_load.done())
+        loads = {key: self._load_in_background(worker, key, wanted) for key, wanted in self._wanted.items()}
+        if awaited := [loads[key] for key in worker.restoring if self._wanted[key].deaths < 1]:
+            await asyncio.wait(awaited, timeout=_RESTORE_SECONDS)
 
-    def _load_in_background(self, worker: WorkerProcess, key: str, resident: _Resident) -> None:
-        task = asyncio.create_task(self._load(worker, key, resident))
+    def _load_in_background(self, worker: WorkerProcess, key: str, wanted: _Wanted) -> asyncio.Task[None]:
+        def finished(task: asyncio.Task[None]) -> None:
+            self._loads.discard(task)
+            if key in worker.restoring and not worker.exited.done():
+                worker.restoring.remove(key)
+                self._listener.runner_restored()
+
+        task = asyncio.create_task(self._load(worker, key, wanted))
         self._loads.add(task)
-        task.add_done_callback(self._loads.discard)
+        task.add_done_callback(finished)
+        return task
 
-    async def _load(self, worker: WorkerProcess, key: str, resident: _Resident) -> None:
+    async def _load(self, worker: WorkerProcess, key: str, wanted: _Wanted) -> None:
+        suspect = wanted.deaths >= 1
         try:
-            # Those that were loading at a death go one at a time, so that the next death names its cause.
-            async with self._suspects_turn if resident.deaths else contextlib.nullcontext():
+            if suspect:
+                await self._serving.wait()
+                await asyncio.sleep(_SUSPECT_DELAY_SECONDS)
+            # Suspects go one at a time, so that the next death names its cause.
+            async with self._suspects_turn if suspect else contextlib.nullcontext():
                 if worker.exited.done():
                     return
-                description = await worker.load(key, resident.loadable)
-        except WorkerDiedError as death:
-            resident.deaths += 1
-            if resident.deaths >= _DEATHS_TO_CONVICT:
-                self._give_up(key, resident, Cause.BAD_REQUEST.error(f"loading it kills the worker ({death})"))
+                description = await worker.load(key, wanted.loadable)
+        except WorkerDiedError as died:
+            if died.death.during_load and died.death.manner in (Manner.CRASHED, Manner.KILLED):
+                excused = died.death.manner is Manner.KILLED and wanted.first_load.done()
+                wanted.deaths += _WEIGHT_OF_A_KILL if excused else 1
+            if wanted.deaths >= _DEATHS_TO_CONVICT:
+                self._give_up(key, wanted, Cause.BAD_REQUEST.error(f"loading it kills the worker ({died})"))
         except OdlaError as error:
-            self._give_up(key, resident, error)
+            self._give_up(key, wanted, error)
         else:
-            resident.deaths = 0
-            if key not in self._residents:  # unloaded while it was being restored
+            wanted.deaths = 0
+            if key not in self._wanted:  # unloaded while it was being restored
                 worker.unload(key)
-            if not resident.first_load.done():
-                resident.first_load.set_result(description)
+            if not wanted.first_load.done():
+                wanted.first_load.set_result(description)
 
-    def _give_up(self, key: str, resident: _Resident, error: OdlaError) -> None:
-        if self._residents.pop(key, None) is None:
+    def _give_up(self, key: str, wanted: _Wanted, error: OdlaError) -> None:
+        if self._wanted.pop(key, None) is None:
             return
-        if resident.first_load.done():
-            resident.on_lost(error)
+        if wanted.first_load.done():
+            wanted.on_lost(error)
         else:
-            resident.first_load.set_exception(error)
+            wanted.first_load.set_exception(error)

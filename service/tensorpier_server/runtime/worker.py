@@ -1,103 +1,72 @@
-"""The worker process: it owns the device, loads runners and runs batches."""
+"""The worker process: it owns the device, loads runners and runs batches in two lanes."""
 
+import contextlib
 import ctypes
 import os
 import signal
 import socket
 import sys
 import threading
-import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
-from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.diagnostics import configure_logging, explain
 from tensorpier_server.models import onnx_file
 from tensorpier_server.runtime import messages
-from tensorpier_server.runtime.shared_memory import Packed, TensorReader, TensorWriter
-from tensorpier_server.targets import Interrupt, Runner, Tensors, size_of
+from tensorpier_server.runtime.lane import MAIN, SHORT
+from tensorpier_server.runtime.resident_memory import ResidentReader
+from tensorpier_server.runtime.runners import Runners
+from tensorpier_server.runtime.shared_memory import TensorReader, TensorWriter
+from tensorpier_server.runtime.worker_lane import DeviceClock, WorkerLane
 
 _PR_SET_PDEATHSIG = 1
-# A batch this old had a run mispredicted as tiny. The rest go back, so that the queue can choose again.
-_HAND_BACK_SECONDS = 0.005
+# The main lane, loads and the thread pools that loads create yield the cores to the short lane and to the doors.
+_BACKGROUND_NICENESS = 10
 
 
 class Worker:
-    def __init__(self, control: socket.socket, lane: socket.socket, inputs: int, outputs: int) -> None:
-        self._control = control
+    def __init__(self, resident_file: int, control: int, lanes: Sequence[Sequence[int]]) -> None:
+        self._control = socket.socket(fileno=control)
         self._control_lock = threading.Lock()
-        self._orders = messages.receive_all(control)
-        self._lane = lane
-        self._inputs = TensorReader(inputs)
-        self._outputs = TensorWriter(outputs)
-        self._runners: dict[str, Runner] = {}
-        self._running = (-1, Interrupt())
-        self._stopped_run = -1
+        self._orders = messages.receive_all(self._control)
         self._setup: messages.Setup = next(self._orders)
+        self._runners = Runners()
+        residents, clock = ResidentReader(resident_file), DeviceClock()
+        self._lanes = [
+            WorkerLane(
+                socket.socket(fileno=connection),
+                TensorReader(inputs, residents),
+                TensorWriter(outputs),
+                self._runners,
+                clock,
+                self._setup.max_result_bytes,
+            )
+            for connection, inputs, outputs in lanes
+        ]
 
     def serve(self) -> None:
-        threading.Thread(target=self._obey_orders, name="control", daemon=True).start()
+        for job in (self._obey_orders, self._lanes[SHORT].serve, self._runners.tidy_for_ever):
+            _on_a_thread(job)
         self._report(self._setup)
-        for batch in messages.receive_all(self._lane):
-            self._run_batch(batch)
-
-    def _run_batch(self, batch: messages.Batch) -> None:
-        first_serial, runs, finished_blocks = batch
-        for block in finished_blocks:
-            self._outputs.release(block)
-        hand_back_at = time.perf_counter() + _HAND_BACK_SECONDS
-        for position, run in enumerate(runs):
-            serial, interrupt = self._running = (first_serial + position, Interrupt())
-            if self._stopped_run == serial:  # the order overtook the run
-                interrupt.request()
-            answer, timing = self._run(run, interrupt)
-            last = position == len(runs) - 1 or time.perf_counter() > hand_back_at
-            self._lane.sendall(messages.frame((answer, timing, last)))
-            if last:
-                return
-
-    def _run(self, run: messages.PackedRun, interrupt: Interrupt) -> tuple[Packed | OdlaError, tuple[float, ...]]:
-        key, packed_inputs, wanted, params = run
-        answer: Packed | OdlaError
-        began = time.perf_counter()
-        inputs = self._inputs.unpack(packed_inputs)
-        read = time.perf_counter()
-        try:
-            outputs = self._runner(key).run(inputs, wanted, params, interrupt)
-            computed = time.perf_counter()
-            answer = self._pack(outputs)
-        except Exception as failure:
-            computed = time.perf_counter()
-            answer = explain(failure)
-        return answer, (read - began, computed - read, time.perf_counter() - computed)
-
-    def _runner(self, key: str) -> Runner:
-        if key not in self._runners:
-            raise Cause.UNAVAILABLE.error("the worker is still starting, or lost the model when it restarted")
-        return self._runners[key]
-
-    def _pack(self, outputs: Tensors) -> Packed:
-        size = size_of(outputs)
-        if size > self._setup.max_result_bytes:
-            raise Cause.TOO_LARGE.error(
-                f"the result is {size} bytes, over the limit of {self._setup.max_result_bytes} (max_response)"
-            )
-        return self._outputs.pack(outputs)
+        os.nice(_BACKGROUND_NICENESS)  # on Linux, of this thread alone
+        self._lanes[MAIN].serve()
 
     def _obey_orders(self) -> None:
         for order in self._orders:
             match order:
                 case messages.Load():
-                    threading.Thread(target=self._load, args=(order,), name="load", daemon=True).start()
+                    _on_a_thread(self._load, order)
                 case messages.Unload(key):
-                    self._runners.pop(key, None)
-                case messages.Stop(run):
-                    self._stopped_run = run
-                    serial, interrupt = self._running
-                    if serial == run:
-                        interrupt.request()
+                    self._runners.remove(key)
+                case messages.Stop(lane, run):
+                    self._lanes[lane].stop(run)
 
     def _load(self, order: messages.Load) -> None:
+        os.nice(_BACKGROUND_NICENESS)
         try:
-            self._runners[order.key], description = order.loadable.load(self._setup.device)
+            runner, description = order.loadable.load(self._setup.device)
+            if runner is not None:
+                self._runners.add(order.key, runner)
         except Exception as failure:
             description = explain(failure)
         self._report(messages.Loaded(order.key, description))
@@ -107,18 +76,33 @@ class Worker:
             self._control.sendall(messages.frame(message))
 
 
+def _on_a_thread(job: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=job, args=arguments, daemon=True).start()
+
+
+def _end_the_process(failure: threading.ExceptHookArgs) -> None:
+    """A worker without one of its threads would leave requests unanswered."""
+    threading.__excepthook__(failure)
+    os._exit(1)
+
+
 def main() -> None:
-    parent, control, lane, inputs, outputs = map(int, sys.argv[1:])
+    parent, resident_file, control, *lanes = map(int, sys.argv[1:])
     # The kernel ends us with the server, even in the middle of a run.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         return
+    # If the host runs out of memory, it should lose us and not the server.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a reload that is sent by name reaches us too
+    threading.excepthook = _end_the_process
     configure_logging()
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports on its use to Microsoft
     onnx_file.import_engine()
-    # A load in progress must hand the GIL back to the lane promptly.
+    # A load in progress must hand the GIL back to the lanes promptly.
     sys.setswitchinterval(0.0005)
-    Worker(socket.socket(fileno=control), socket.socket(fileno=lane), inputs, outputs).serve()
+    Worker(resident_file, control, [lanes[:3], lanes[3:]]).serve()
 
 
 if __name__ == "__main__":

@@ -5,67 +5,52 @@ import os
 import socket
 import subprocess
 import sys
-from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from tensorpier.protocol.errors import OdlaError
-from tensorpier_server.runtime import messages, shared_memory
-from tensorpier_server.runtime.shared_memory import Block, TensorReader, TensorWriter
-from tensorpier_server.targets import Loadable, Tensors, Timing
-
-
-class WorkerDiedError(Exception):
-    """The process ended before it answered."""
-
-
-class Run(NamedTuple):
-    key: str
-    inputs: Tensors
-    outputs: tuple[str, ...]
-    params: object
-
-
-class Outcome(NamedTuple):
-    answer: Tensors | OdlaError
-    timing: Timing
-    last: bool  # the rest of the batch, if any, is handed back without being started
+from tensorpier_server.runtime import deaths, messages, shared_memory
+from tensorpier_server.runtime.deaths import Death, Manner, WorkerDiedError
+from tensorpier_server.runtime.lane import LANES, Lane
+from tensorpier_server.targets import Loadable
 
 
 class WorkerProcess:
-    _on_outcome: Callable[[Outcome], None]
-
-    def __init__(self, process: subprocess.Popen[bytes], inputs: int, outputs: int) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], files: list[tuple[int, int]]) -> None:
         self._process = process
-        self._inputs = TensorWriter(inputs)
-        self._outputs = TensorReader(outputs)
         self._control = messages.Channel(self._on_report)
-        self._lane = messages.Channel(self._unpack)
         self._reports: dict[str | None, asyncio.Future[Any]] = {}
-        self._serial = 0  # of the run that is to answer next
-        self._input_blocks: list[Block] = []
-        self._finished_blocks: deque[Block] = deque()
+        self._killed_for: tuple[Manner, str] | None = None
+        self.lanes = [Lane(number, self._control, *files[number]) for number in LANES]
+        self.restoring: set[str] = set()  # the runners that its predecessor held and it does not yet
         self.exited = asyncio.create_task(self._wait_for_exit())
 
     @classmethod
-    async def start(cls, setup: messages.Setup) -> Self:
-        control, their_control = socket.socketpair()
-        lane, their_lane = socket.socketpair()
-        inputs, outputs = shared_memory.create_file(), shared_memory.create_file()
-        descriptors = (their_control.fileno(), their_lane.fileno(), inputs, outputs)
+    async def start(cls, setup: messages.Setup, resident_file: int) -> Self:
+        ours, theirs = zip(*(socket.socketpair() for _ in range(1 + len(LANES))), strict=True)
+        files = [(shared_memory.create_file(), shared_memory.create_file()) for _ in LANES]
+        descriptors = [resident_file, theirs[0].fileno()]
+        for end, pair in zip(theirs[1:], files, strict=True):
+            descriptors += [end.fileno(), *pair]
         arguments = map(str, (os.getpid(), *descriptors))
         command = [sys.executable, "-P", "-m", "tensorpier_server.runtime.worker", *arguments]
-        with their_control, their_lane:
+        try:
             # The loop's own spawn forks, which disturbs gRPC's threads. In a process group of its own, the worker
             # does not get the Ctrl-C that starts a drain.
             process = subprocess.Popen(  # noqa: ASYNC220
                 command, stdin=subprocess.DEVNULL, pass_fds=descriptors, process_group=0
             )
-        worker = cls(process, inputs, outputs)
-        loop = asyncio.get_running_loop()
+        except OSError:
+            for pair in files:
+                os.close(pair[0])
+                os.close(pair[1])
+            raise
+        finally:
+            for end in theirs:
+                end.close()
+        worker = cls(process, files)
         try:
-            await loop.create_unix_connection(lambda: worker._control, sock=control)
-            await loop.create_unix_connection(lambda: worker._lane, sock=lane)
+            for channel, end in zip([worker._control, *(lane.channel for lane in worker.lanes)], ours, strict=True):
+                await channel.attach(end)
             await worker._ask(None, setup)
         except asyncio.CancelledError:
             process.kill()
@@ -77,6 +62,10 @@ class WorkerProcess:
     def pid(self) -> int:
         return self._process.pid
 
+    @property
+    def loading(self) -> bool:
+        return bool(self._reports)
+
     async def load(self, key: str, loadable: Loadable) -> Any:
         description = await self._ask(key, messages.Load(key, loadable))
         if isinstance(description, OdlaError):
@@ -86,32 +75,9 @@ class WorkerProcess:
     def unload(self, key: str) -> None:
         self._control.send(messages.Unload(key))
 
-    def run(self, runs: Sequence[Run], on_outcome: Callable[[Outcome], None]) -> None:
-        """Start a batch. `on_outcome` is called as each run ends, in order, unless the process dies."""
-        packed_runs: list[messages.PackedRun] = []
-        for key, inputs, outputs, params in runs:
-            packed = self._inputs.pack(inputs)
-            packed_runs.append((key, packed, outputs, params))
-            if packed[1] is not None:
-                self._input_blocks.append(packed[1])
-        finished = [self._finished_blocks.popleft() for _ in range(len(self._finished_blocks))]
-        self._on_outcome = on_outcome
-        self._lane.send((self._serial, packed_runs, finished))
-
-    def interrupt(self) -> None:
-        """Stop the run that is to answer next."""
-        self._control.send(messages.Stop(self._serial))
-
-    def kill(self) -> None:
+    def kill(self, manner: Manner, description: str) -> None:
+        self._killed_for = self._killed_for or (manner, description)
         self._process.kill()
-
-    def _unpack(self, packed: messages.PackedOutcome) -> None:
-        result, timing, last = packed
-        self._serial += 1
-        while last and self._input_blocks:
-            self._inputs.release(self._input_blocks.pop())
-        answer = result if isinstance(result, OdlaError) else self._outputs.unpack(result, self._finished_blocks.append)
-        self._on_outcome(Outcome(answer, Timing(*timing), last))
 
     async def _ask(self, key: str | None, order: object) -> Any:
         report = self._reports[key] = asyncio.get_running_loop().create_future()
@@ -125,9 +91,11 @@ class WorkerProcess:
         key, value = report if isinstance(report, messages.Loaded) else (None, None)
         self._reports.pop(key).set_result(value)
 
-    async def _wait_for_exit(self) -> str:
+    async def _wait_for_exit(self) -> Death:
         await self._control.closed.wait()
-        await self._lane.closed.wait()  # after any answer that was already on its way
+        during_load = self.loading
+        for lane in self.lanes:
+            await lane.channel.closed.wait()  # after any answer that was already on its way
         self._process.kill()
         code = await asyncio.to_thread(self._process.wait)
-        return f"signal {-code}" if code < 0 else f"exit code {code}"
+        return Death(*(self._killed_for or deaths.interpret(code)), during_load)

@@ -1,18 +1,43 @@
-"""Predicts a job's device time from its target's earlier runs."""
+"""Predicts device time from a target's earlier runs of about the same size."""
 
-from tensorpier_server.targets import Job, Target
+from collections.abc import Hashable
+
+from tensorpier_server.targets import Target
 
 # Long enough that a target's first job is never mistaken for a tiny one.
 _UNKNOWN_SECONDS = 0.01
-# Every job costs something, even one with empty inputs.
+# Every run costs something, even one with empty inputs.
 _OVERHEAD_BYTES = 16
+_OWN_RATES_KEPT = 4096
 
 
-def predict(job: Job) -> float:
-    """The faster of the last two runs sets the rate, so that one cold or interrupted run misleads nobody."""
-    rates = job.target.seconds_per_byte
-    return min(rates) * (job.size + _OVERHEAD_BYTES) if rates else _UNKNOWN_SECONDS
+def predict(target: Target, size: int, party: Hashable = None) -> float:
+    """A party's own runs come first, because the values that it sends can matter as much as their size.
+
+    The faster of the last two runs sets the rate, so that one cold or disturbed run misleads nobody.
+    """
+    size += _OVERHEAD_BYTES
+    magnitude = size.bit_length()
+    rates = target.own_rates.get((party, magnitude)) or target.rates.get(magnitude)
+    if rates is None:
+        if not target.rates:
+            return _UNKNOWN_SECONDS
+        rates = target.rates[min(target.rates, key=lambda known: abs(known - magnitude))]
+    return min(rates) * size
 
 
-def learn(target: Target, size: int, jobs: int, seconds: float) -> None:
-    target.seconds_per_byte = (*target.seconds_per_byte[-1:], seconds / (size + jobs * _OVERHEAD_BYTES))
+def learn(target: Target, size: int, seconds: float, party: Hashable = None) -> None:
+    """`party` is given when the run was all its own."""
+    size += _OVERHEAD_BYTES
+    magnitude, rate = size.bit_length(), seconds / size
+    target.rates[magnitude] = (*target.rates.get(magnitude, ())[-1:], rate)
+    if party is not None:
+        if len(target.own_rates) >= _OWN_RATES_KEPT:
+            target.own_rates.clear()
+        target.own_rates[party, magnitude] = (*target.own_rates.get((party, magnitude), ())[-1:], rate)
+
+
+def distrust(target: Target, size: int, seconds: float, party: Hashable) -> None:
+    """Expect at least this long of the party's runs of this size, until one of them shows otherwise."""
+    size += _OVERHEAD_BYTES
+    target.own_rates[party, size.bit_length()] = (seconds / size,)

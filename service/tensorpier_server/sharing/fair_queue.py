@@ -1,198 +1,217 @@
-"""Start-time fair queuing over clients, by device time. Pure logic: it has no clock and does no I/O.
+"""The one queue: tenants share device time by weight, and a tenant's clients share its part equally.
 
-Each client has a virtual time, which is the device time that it has been charged. The waiting client with the
-lowest goes next. A client that returns from idling is brought up to the present, so idling earns no credit.
+Pure logic. It does no I/O, and is given its clock.
 """
 
 import heapq
 import itertools
-from collections.abc import Callable, Hashable
+import math
+from bisect import bisect_left, insort
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
-from tensorpier.protocol.errors import Cause, quoted
+from tensorpier.protocol.errors import Cause
+from tensorpier_server.sharing.shares import Rivals, Share
+from tensorpier_server.tenants.tenant import Caller, Tenant
 
 Item = TypeVar("Item")
 
-# Names are the clients' own choice, so their number is bounded. The rest share one place.
+# Names are the clients' own choice, so each tenant's are bounded in number. The rest share one place.
 MAX_CLIENTS = 1024
 _OVERFLOW_CLIENT = "(other clients)"
 # 1 is the most urgent level. A request that names none yields to those and to nobody else.
 _DEFAULT_PRIORITY = 2
 
+# A client's waiting tickets, by priority and then arrival.
+_Line: TypeAlias = list[tuple[int, int, "Ticket[Any]"]]
 
-@dataclass(eq=False, slots=True)
-class _Client(Generic[Item]):
-    name: str
-    virtual_time: float
-    # A heap by priority, then arrival. Entries that no longer wait are skipped when they surface.
-    tickets: list[tuple[int, int, "Ticket[Item]"]] = field(default_factory=list)
-    waiting: int = 0
-    waiting_bytes: int = 0
-    running: int = 0
-    turn: int = -1  # which entry of the turn heap is current
+
+@dataclass(slots=True)
+class _Clients:
+    rivals: Rivals[_Line] = field(default_factory=Rivals)
+    by_name: dict[str, Share[_Line]] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
-class Ticket(Generic[Item]):
+class Sender:
+    tenant: Share[_Clients]
+    client: Share[_Line]
+
+    def rivals_with(self, other: "Sender") -> tuple[Share[Any], Share[Any]]:
+        """The shares by which two senders compete. They are the same one for one client."""
+        return (self.client, other.client) if self.tenant is other.tenant else (self.tenant, other.tenant)
+
+
+@dataclass(eq=False, slots=True)
+class Ticket(Sender, Generic[Item]):
     """An item's place in the queue. Tickets with the same `group` may be taken together."""
 
     item: Item
     size: int
     group: Hashable | None
-    client: _Client[Item]
     order: tuple[int, int]
     waiting: bool = False
     charged: float = 0.0
 
 
 class FairQueue(Generic[Item]):
-    def __init__(self, max_waiting: int, max_waiting_bytes: int) -> None:
-        self._max_waiting = max_waiting
-        self._max_waiting_bytes = max_waiting_bytes
-        self._clients: dict[str, _Client[Item]] = {}
-        self._turns: list[tuple[float, int, _Client[Item]]] = []
-        self._groups: dict[Hashable, dict[_Client[Item], dict[Ticket[Item], None]]] = {}
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._rivals: Rivals[_Clients] = Rivals()
+        self._tenants: dict[Tenant, Share[_Clients]] = {}
+        self._groups: dict[Hashable, dict[Share[_Line], dict[Ticket[Item], None]]] = {}
         self._counter = itertools.count()
-        self._now = 0.0
         self._waiting = 0
-        self._running = 0
 
     def __len__(self) -> int:
         return self._waiting
 
-    @property
-    def contended(self) -> bool:
-        """Whether more than one client has wanted the device since it was last idle."""
-        return len(self._clients) > 1
-
     def count(self, group: Hashable) -> int:
         return sum(map(len, self._groups.get(group, {}).values()))
 
-    def push(self, name: str, item: Item, size: int, priority: int = 0, group: Hashable | None = None) -> Ticket[Item]:
-        client = self._clients.get(name) or self._admit(name)
-        if client.waiting >= self._max_waiting:
-            raise Cause.QUEUE_FULL.error(
-                f"the queue of client {quoted(client.name)} is full: the limit is {self._max_waiting} "
-                "waiting requests (max_queue)"
-            )
-        if client.waiting and client.waiting_bytes + size > self._max_waiting_bytes:
-            raise Cause.QUEUE_FULL.error(
-                f"the queue of client {quoted(client.name)} is full: it holds {client.waiting_bytes} bytes, this "
-                f"request has {size}, and the limit is {self._max_waiting_bytes} (max_queue_bytes)"
-            )
-        if not client.waiting and not client.running:
-            client.virtual_time = max(client.virtual_time, self._now)
-        ticket = Ticket(item, size, group, client, (priority or _DEFAULT_PRIORITY, next(self._counter)))
-        self._enqueue(ticket)
+    def waiting_for(self, tenant: Tenant) -> int:
+        return self._tenants[tenant].waiting if tenant in self._tenants else 0
+
+    def contended(self, ticket: Ticket[Item]) -> bool:
+        """Whether anyone but this ticket's client wants the device, or lately did."""
+        now = self._clock()
+        return self._rivals.contended(now) or ticket.client.rivals.contended(now)
+
+    def push(
+        self, caller: Caller, item: Item, size: int, priority: int = 0, group: Hashable | None = None
+    ) -> Ticket[Item]:
+        tenant = self._tenants.get(caller.tenant) or self._admit_tenant(caller.tenant)
+        client = tenant.holder.by_name.get(caller.client) or _admit_client(tenant.holder, caller.client)
+        _check_bounds(caller, tenant if caller.tenant.keyed else client, size)
+        tenant.weight = caller.tenant.rights.weight
+        now = self._clock()
+        tenant.arrive(size, now)
+        client.arrive(size, now)
+        ticket = Ticket(tenant, client, item, size, group, (priority or _DEFAULT_PRIORITY, next(self._counter)))
+        self._file(ticket)
         return ticket
 
-    def pop(self, estimate: Callable[[Item], float]) -> Ticket[Item] | None:
-        """Take the ticket whose turn it is, and charge its estimate until `settle` corrects that."""
-        while self._turns:
-            _, turn, client = heapq.heappop(self._turns)
-            if turn != client.turn or not client.waiting:
-                continue
-            while not (ticket := heapq.heappop(client.tickets)[2]).waiting:
-                pass
-            self._now = max(self._now, client.virtual_time)
-            self._start(ticket, estimate(ticket.item))
-            return ticket
-        return None
+    def first(self) -> Ticket[Item]:
+        """The ticket whose turn it is. The queue must not be empty."""
+        return self._rivals.turns[0][2].holder.rivals.turns[0][2].holder[0][2]
 
-    def pop_companions(
-        self, group: Hashable, lead: float, estimate_if_fits: Callable[[Item], float | None]
+    def heads(self, clients_each: int) -> Iterator[Ticket[Item]]:
+        """The next ticket of each waiting client, in fair order."""
+        for _, _, tenant in self._rivals.turns:
+            for _, _, client in tenant.holder.rivals.turns[:clients_each]:
+                yield client.holder[0][2]
+
+    def take(self, ticket: Ticket[Item], estimate: float, in_turn: bool = True) -> None:
+        """Start a ticket, and charge its estimate until `settle` corrects that."""
+        self._unfile(ticket)
+        ticket.charged = estimate
+        for share in (ticket.tenant, ticket.client):
+            if in_turn and share.virtual_time > share.rivals.now:
+                share.rivals.now = share.virtual_time
+            share.update(-1, ticket.size, 1, estimate)
+
+    def take_companions(
+        self, first: Ticket[Item], lead: float, estimate_if_fits: Callable[[Item], float | None]
     ) -> list[Ticket[Item]]:
-        """Take more of a group, in fair order, from clients at most `lead` seconds ahead of their turn."""
-        members = self._groups.get(group)
+        """Take more of a ticket's group, in fair order. Rivals may go at most `lead` seconds ahead of their turn."""
+        members = self._groups.get(first.group)
         if not members:
             return []
-        candidates = [(client.virtual_time, client.turn, client) for client in members]
+
+        def place(client: Share[_Line]) -> tuple[float, float, tuple[int, int], Ticket[Item]]:
+            ticket = next(iter(members[client]))
+            return ticket.tenant.virtual_time, client.virtual_time, ticket.order, ticket
+
+        candidates = [place(client) for client in members]
         heapq.heapify(candidates)
         taken = []
-        while candidates and candidates[0][0] <= self._now + lead:
-            client = heapq.heappop(candidates)[2]
-            ticket = next(iter(members[client]))
+        while candidates:
+            ticket = heapq.heappop(candidates)[3]
+            theirs, ours = ticket.rivals_with(first)
+            if theirs is not ours and not theirs.within(ours.virtual_time, lead):
+                continue
             estimate = estimate_if_fits(ticket.item)
             if estimate is None:
                 continue
-            self._start(ticket, estimate)
+            self.take(ticket, estimate, in_turn=False)
             taken.append(ticket)
-            if client in members:
-                heapq.heappush(candidates, (client.virtual_time, client.turn, client))
+            if ticket.client in members:
+                heapq.heappush(candidates, place(ticket.client))
         return taken
 
-    def settle(self, ticket: Ticket[Item], seconds: float, requeue: bool = False) -> None:
-        """Replace a taken ticket's estimate with what it really cost. `requeue` gives it its old place back."""
-        client = ticket.client
-        client.virtual_time += seconds - ticket.charged
-        client.running -= 1
-        self._running -= 1
+    def raise_charge(self, ticket: Ticket[Item], seconds: float) -> None:
+        """Keep up with a running ticket that has outlasted its estimate."""
+        if seconds > ticket.charged:
+            for share in (ticket.tenant, ticket.client):
+                share.update(0, 0, 0, seconds - ticket.charged)
+            ticket.charged = seconds
+
+    def settle(self, ticket: Ticket[Item], seconds: float, requeue: bool = False, run_seconds: float = 0.0) -> None:
+        """Replace a taken ticket's estimate with its real cost. `requeue` gives it its old place back."""
         if requeue:
-            self._enqueue(ticket)
-        self._reschedule(client)
+            self._file(ticket)
+        now = self._clock()
+        for share in (ticket.tenant, ticket.client):
+            share.update(requeue, ticket.size, -1, seconds - ticket.charged)
+            share.leave_if_idle(run_seconds, now)
 
     def remove(self, ticket: Ticket[Item]) -> None:
         """Withdraw a waiting ticket."""
-        self._dequeue(ticket)
-        self._tidy(ticket.client)
+        self._unfile(ticket)
+        for share in (ticket.tenant, ticket.client):
+            share.update(-1, ticket.size, 0, 0.0)
+            share.leave_if_idle(0.0, self._clock())
 
-    def _admit(self, name: str) -> _Client[Item]:
-        if len(self._clients) >= MAX_CLIENTS:
-            self._clients = {key: client for key, client in self._clients.items() if client.waiting or client.running}
-        if len(self._clients) >= MAX_CLIENTS:
-            name = _OVERFLOW_CLIENT
-        return self._clients.setdefault(name, _Client(name, self._now))
+    def held_until(self, answered: Sender) -> float:
+        """How long to keep the next turn for a sender that was just answered.
 
-    def _enqueue(self, ticket: Ticket[Item]) -> None:
-        client = ticket.client
-        heapq.heappush(client.tickets, (*ticket.order, ticket))
+        A caller with one request at a time has none waiting at the moment of choice, and would lose every other turn.
+        """
+        own, rival = answered.rivals_with(self.first())
+        return own.expected_until() if own.idle and own.virtual_time < rival.virtual_time else -math.inf
+
+    def _admit_tenant(self, tenant: Tenant) -> Share[_Clients]:
+        self._tenants = {known: share for known, share in self._tenants.items() if not (known.removed and share.idle)}
+        return self._tenants.setdefault(tenant, Share(self._rivals, _Clients()))
+
+    def _file(self, ticket: Ticket[Item]) -> None:
         ticket.waiting = True
-        client.waiting += 1
-        client.waiting_bytes += ticket.size
         self._waiting += 1
+        insort(ticket.client.holder, (*ticket.order, ticket))
         if ticket.group is not None:
-            self._groups.setdefault(ticket.group, {}).setdefault(client, {})[ticket] = None
-        if client.waiting == 1:
-            self._reschedule(client)
+            self._groups.setdefault(ticket.group, {}).setdefault(ticket.client, {})[ticket] = None
 
-    def _dequeue(self, ticket: Ticket[Item]) -> None:
-        client = ticket.client
+    def _unfile(self, ticket: Ticket[Item]) -> None:
         ticket.waiting = False
-        client.waiting -= 1
-        client.waiting_bytes -= ticket.size
         self._waiting -= 1
+        line = ticket.client.holder
+        del line[bisect_left(line, ticket.order)]
         if ticket.group is not None:
             members = self._groups[ticket.group]
-            del members[client][ticket]
-            if not members[client]:
-                del members[client]
+            del members[ticket.client][ticket]
+            if not members[ticket.client]:
+                del members[ticket.client]
             if not members:
                 del self._groups[ticket.group]
 
-    def _start(self, ticket: Ticket[Item], estimate: float) -> None:
-        self._dequeue(ticket)
-        ticket.charged = estimate
-        ticket.client.virtual_time += estimate
-        ticket.client.running += 1
-        self._running += 1
-        self._reschedule(ticket.client)
 
-    def _reschedule(self, client: _Client[Item]) -> None:
-        if client.waiting:
-            client.turn = next(self._counter)
-            heapq.heappush(self._turns, (client.virtual_time, client.turn, client))
-        self._tidy(client)
+def _admit_client(clients: _Clients, name: str) -> Share[_Line]:
+    if len(clients.by_name) >= MAX_CLIENTS:
+        clients.by_name = {known: share for known, share in clients.by_name.items() if not share.idle}
+    if len(clients.by_name) >= MAX_CLIENTS:
+        name = _OVERFLOW_CLIENT
+    return clients.by_name.setdefault(name, Share(clients.rivals, []))
 
-    def _tidy(self, client: _Client[Item]) -> None:
-        """Drop stale heap entries once they outnumber the live ones, and all debts once nobody wants the device."""
-        if not self._waiting and not self._running:
-            self._clients.clear()
-            self._turns.clear()
-            return
-        if len(client.tickets) > 2 * client.waiting:
-            client.tickets = [entry for entry in client.tickets if entry[2].waiting]
-            heapq.heapify(client.tickets)
-        if len(self._turns) > 4 * len(self._clients) + 64:
-            self._turns = [entry for entry in self._turns if entry[1] == entry[2].turn and entry[2].waiting]
-            heapq.heapify(self._turns)
+
+def _check_bounds(caller: Caller, share: Share[Any], size: int) -> None:
+    rights = caller.tenant.rights
+    if share.waiting >= rights.max_queue:
+        raise Cause.QUEUE_FULL.error(
+            f"the queue of {caller.label} is full: the limit is {rights.max_queue} waiting requests (max_queue)"
+        )
+    if share.waiting and share.waiting_bytes + size > rights.max_queue_bytes:
+        raise Cause.QUEUE_FULL.error(
+            f"the queue of {caller.label} is full: it holds {share.waiting_bytes} bytes, this request has {size}, "
+            f"and the limit is {rights.max_queue_bytes} (max_queue_bytes)"
+        )

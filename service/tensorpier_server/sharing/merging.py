@@ -1,74 +1,65 @@
 """Joins jobs along their rows into one run, and cuts the answer apart again."""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from tensorpier_server.runtime.worker_process import Run
-from tensorpier_server.sharing import costs
+from tensorpier_server.runtime.lane import Run
+from tensorpier_server.sharing import costs, padding
 from tensorpier_server.targets import Job, Tensors
 
 # Merging copies on the event loop, and large tensors gain nothing from it.
 _MERGED_BYTES = 8 * 1024 * 1024
 # What a merged run may take, and so what it may cost a client who arrives just after it starts.
-_MERGED_SECONDS = 0.1
+MERGED_SECONDS = 0.1
 # With nobody else about, even slow requests may pair up.
 _UNCONTENDED_STRETCH = 2.5
-_GATHERING_SHARE = 0.2
-_SHORTEST_TIMER_SECONDS = 0.001
 
 
 def group_of(job: Job) -> Hashable | None:
     """Equal for jobs that can share a run, and None for a job that cannot."""
-    if not job.mergeable or job.size > _MERGED_BYTES:
+    target = job.target
+    if not job.by_rows or job.rows >= target.merged_rows or job.size > _MERGED_BYTES:
         return None
-    return job.target, *[(name, array.shape[1:]) for name, array in job.inputs.items()]
+    if target.padding is not None and (length := padding.length_of(job)):
+        return target, *padding.group_shapes(job, target.padding, length)
+    return target, *[(name, array.shape[1:]) for name, array in job.inputs.items()]
+
+
+def longest_run(own_seconds: float, contended: bool) -> float:
+    return MERGED_SECONDS if contended else max(MERGED_SECONDS, _UNCONTENDED_STRETCH * own_seconds)
 
 
 class Room:
     """What a run has left for more jobs, in rows, bytes and predicted time."""
 
-    def __init__(self, first: Job, contended: bool) -> None:
-        own_seconds = costs.predict(first)
-        self.seconds = _MERGED_SECONDS if contended else max(_MERGED_SECONDS, _UNCONTENDED_STRETCH * own_seconds)
+    def __init__(self, first: Job, seconds: float) -> None:
+        self._seconds = seconds
         self._rows = first.target.merged_rows - first.rows
-        self._bytes = _MERGED_BYTES - first.size
-        self._seconds_left = self.seconds - own_seconds
+        self._size = first.size
 
     def take(self, job: Job) -> float | None:
-        """Make room for the job and return its predicted time, or None if it does not fit."""
-        seconds = costs.predict(job)
-        if job.rows > self._rows or job.size > self._bytes or seconds > self._seconds_left:
+        """Make room for the job and return its part of the predicted time, or None if it does not fit."""
+        size = self._size + job.size
+        if job.rows > self._rows or size > _MERGED_BYTES:
+            return None
+        seconds = costs.predict(job.target, size)
+        if seconds > self._seconds:
             return None
         self._rows -= job.rows
-        self._bytes -= job.size
-        self._seconds_left -= seconds
-        return seconds
-
-
-class Gathering(NamedTuple):
-    """A pause in which the callers of one run can join the next. It ends once this many jobs of the group wait."""
-
-    group: Hashable
-    jobs: int
-    until: float
-
-
-def gathering_after(answered: Sequence[Job], seconds: float, waiting: int, now: float) -> Gathering | None:
-    """Callers that send again at once would otherwise split for good into two half-sized runs that take turns."""
-    pause = _GATHERING_SHARE * min(seconds, _MERGED_SECONDS)
-    if pause < _SHORTEST_TIMER_SECONDS or (group := group_of(answered[0])) is None:
-        return None
-    fitting = min(answered[0].target.merged_rows // answered[0].rows, int(_MERGED_SECONDS * len(answered) / seconds))
-    return Gathering(group, min(len(answered) + waiting, fitting), now + pause)
+        self._size = size
+        return seconds * job.size / size
 
 
 def merge(jobs: Sequence[Job]) -> Run:
     first = jobs[0]
     if len(jobs) == 1:
         return Run(first.target.key, first.inputs, first.outputs, first.params)
-    inputs = {name: np.concatenate([job.inputs[name] for job in jobs]) for name in first.inputs}
+    padded = first.target.padding.inputs if first.target.padding and padding.length_of(first) else {}
+    inputs = {}
+    for name in first.inputs:
+        arrays = [job.inputs[name] for job in jobs]
+        inputs[name] = padding.join(arrays, padded[name]) if name in padded else np.concatenate(arrays)
     outputs = tuple(dict.fromkeys(name for job in jobs for name in job.outputs))
     return Run(first.target.key, inputs, outputs, first.params)
 
@@ -86,4 +77,5 @@ def split(jobs: Sequence[Job], outputs: Tensors) -> list[Tensors] | None:
         end = start + job.rows
         answers.append({name: outputs[name][start:end] for name in job.outputs})
         start = end
-    return answers
+    padded = jobs[0].target.padding
+    return answers if padded is None else padding.trim(jobs, answers, padded)

@@ -1,88 +1,74 @@
-"""Feeds the worker from the fair queue, one batch at a time, and answers each request."""
+"""Feeds the worker's two lanes from the fair queue, watches their runs, and carries requests over its deaths."""
 
 import asyncio
-import logging
-import time
+import itertools
 from collections import deque
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
-from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.errors import Cause
 from tensorpier_server.diagnostics import explain
-from tensorpier_server.runtime.worker_process import Outcome, WorkerProcess
-from tensorpier_server.sharing import costs, merging
+from tensorpier_server.runtime.deaths import Death, Manner
+from tensorpier_server.runtime.lane import MAIN, SHORT, Outcome
+from tensorpier_server.runtime.worker_process import WorkerProcess
+from tensorpier_server.sharing import answering, blame, choosing, costs, merging, pauses
 from tensorpier_server.sharing.fair_queue import FairQueue, Ticket
-from tensorpier_server.targets import Caller, Job, Result, Urgency
+from tensorpier_server.sharing.quarantine import Quarantine
+from tensorpier_server.sharing.requests import Batch, Members, Request, timed_out
+from tensorpier_server.sharing.slicing import Slices
+from tensorpier_server.targets import Job, Result, Urgency
+from tensorpier_server.tenants.tenant import Caller, Tenant
 
-# Tiny runs travel together, up to this much predicted time, to save round trips to the worker.
-_BATCH_SECONDS = 0.001
+_WATCH_SECONDS = 0.01
 _INTERRUPT_GRACE_SECONDS = 1.0
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(eq=False, slots=True)
-class _Request:
-    job: Job
-    reply: asyncio.Future[Result]
-    arrived: float
-    suspect: bool = False  # it was running when a worker died
+_JOINED_ON_LOOP_BYTES = 4 * 1024 * 1024
 
 
-_Members: TypeAlias = list[Ticket[_Request]]
-
-
-@dataclass(slots=True)
-class _Batch:
-    runs: deque[_Members]  # those not yet answered; the first is running
-    started: float = field(default_factory=time.perf_counter)
-    overdue: bool = False
-
-
-def _predict(request: _Request) -> float:
-    return costs.predict(request.job)
-
-
-def _fail(request: _Request, error: OdlaError) -> None:
-    if not request.reply.done():
-        request.reply.set_exception(error)
-
-
-def timed_out(timeout: float) -> OdlaError:
-    return Cause.TIMEOUT.error(f"the timeout of {round(timeout * 1e6)} microseconds ({timeout:g} s) ran out")
-
-
-def _expire(request: _Request, timeout: float) -> None:
-    _fail(request, timed_out(timeout))
+class Limits(NamedTuple):
+    max_run_seconds: float
+    max_result_bytes: int
+    quarantine_seconds: float
+    short_lane: bool
 
 
 class Scheduler:
-    def __init__(self, max_queue: int, max_queue_bytes: int, max_run_seconds: float) -> None:
-        self._queue: FairQueue[_Request] = FairQueue(max_queue, max_queue_bytes)
-        self._max_run_seconds = max_run_seconds
+    def __init__(self, limits: Limits, clock: Callable[[], float]) -> None:
+        self.limits = limits
+        self.quarantine = Quarantine(clock)
+        self._clock = clock
         self._loop = asyncio.get_running_loop()
+        self._queue: FairQueue[Request] = FairQueue(clock)
+        self._chooser = choosing.Chooser(self._queue)
+        self._unanswered: set[Request] = set()
         self._worker: WorkerProcess | None = None
-        self._batch: _Batch | None = None
-        self._gathering: merging.Gathering | None = None
-        self._gathering_timer: asyncio.TimerHandle | None = None
-        self._unanswered: set[_Request] = set()
-        self._watch()
+        self._batches: dict[int, Batch] = {}  # by lane
+        self._pause: pauses.Pause | None = None
+        self._pause_timer: asyncio.TimerHandle | None = None
+        self._watching = False
+        self._culprits: Members = []  # to be charged once it is known how long the restart took
+        self._lost_at = 0.0
 
-    @property
-    def queued(self) -> int:
-        return len(self._queue)
+    def queued(self, tenant: Tenant | None = None) -> int:
+        return len(self._queue) if tenant is None else self._queue.waiting_for(tenant)
 
-    async def run(self, job: Job, caller: Caller, urgency: Urgency) -> Result:
+    async def run(self, job: Job, caller: Caller, urgency: Urgency, resident_bytes: int = 0) -> Result:
         """Queue the job and wait for its answer. Cancelling the wait drops the job."""
-        request = _Request(job, self._loop.create_future(), time.perf_counter())
-        ticket = self._queue.push(caller.client, request, job.size, urgency.priority, merging.group_of(job))
-        timeout = urgency.timeout
-        timer = None if timeout is None else self._loop.call_later(timeout, _expire, request, timeout)
-        if self._batch is None:
-            self._dispatch_unless_gathering()
+        if self.quarantine and (refusal := self.quarantine.refusal(caller, job.target)):
+            raise refusal
+        arrived = self._clock() - urgency.waited
+        request = Request(job, job, caller, caller.party, self._loop.create_future())
+        carried = max(0, job.size - resident_bytes)
+        ticket = self._queue.push(caller, request, carried, urgency.priority, merging.group_of(job))
+        timer = None
+        if (timeout := urgency.timeout) is not None:
+            timer = self._loop.call_later(timeout - urgency.waited, lambda: request.fail(timed_out(timeout)))
+        if self._pause is not None:
+            self._pause.notice(ticket)
+        self._dispatch()
         self._unanswered.add(request)
         try:
-            return await request.reply
+            outputs = await request.reply
         except BaseException:
             self._abandon(ticket)
             raise
@@ -90,149 +76,165 @@ class Scheduler:
             self._unanswered.remove(request)
             if timer is not None:
                 timer.cancel()
+        waited = max(0.0, self._clock() - arrived - sum(request.timing))
+        caller.tenant.queue_seconds += waited
+        if isinstance(outputs, Slices):
+            outputs = outputs.join() if outputs.size < _JOINED_ON_LOOP_BYTES else await asyncio.to_thread(outputs.join)
+        return Result(outputs, waited, request.device_seconds, request.timing)
 
     def fail_all(self, cause: Cause, message: str) -> None:
         for request in self._unanswered:
-            _fail(request, cause.error(message))
+            request.fail(cause.error(message))
+
+    # What the supervisor calls
 
     def worker_ready(self, worker: WorkerProcess) -> None:
         self._worker = worker
+        self._chooser.absent = worker.restoring
+        while self._culprits:
+            ticket = self._culprits.pop()
+            self._settle(ticket, ticket.item.lost_seconds + self._clock() - self._lost_at)
+        self.runner_restored()
+
+    def runner_restored(self) -> None:
+        while self._chooser.parked:
+            self._settle(self._chooser.parked.pop(), 0.0)
         self._dispatch()
 
-    def worker_lost(self) -> None:
-        """Rerun what was running, a request at a time. The culprit is the one that kills a worker again."""
-        self._worker = None
-        batch, self._batch = self._batch, None
-        if batch is None:
-            return
-        tickets = batch.runs.popleft()
-        self._take_back(batch)
-        share = (time.perf_counter() - batch.started) / len(tickets)
-        for ticket in tickets:
-            request = ticket.item
-            if batch.overdue and len(tickets) == 1:
-                _fail(request, self._overdue_error(request.job))
-            elif request.suspect:
-                label = request.job.target.label
-                _fail(request, Cause.WORKER_LOST.error(f"the worker died twice while running this request on {label}"))
-            request.suspect = True
-            ticket.group = None
-            self._settle(ticket, share)
+    def worker_lost(self, death: Death) -> bool:
+        """Requeue what was in flight, all but a culprit. Returns whether there was one."""
+        self._worker, self._lost_at = None, self._clock()
+        batches, self._batches = list(self._batches.values()), {}
+        culprits = blame.judge(batches, death, self._lost_at, self.limits.max_run_seconds)
+        for batch in batches:
+            for ticket in itertools.chain.from_iterable(batch.runs):
+                if ticket.item.deaths:
+                    ticket.group = None
+                if ticket.item in culprits or (ticket.item.caught_alone and ticket.item.reply.done()):
+                    self._culprits.append(ticket)
+                    self._count_offence(ticket.item)
+                else:
+                    self._settle(ticket, 0.0)
+        return bool(culprits)
 
-    def _abandon(self, ticket: Ticket[_Request]) -> None:
-        if ticket.waiting:
-            self._queue.remove(ticket)
-        else:
-            self._interrupt_if_unwanted()
-
-    def _interrupt_if_unwanted(self) -> None:
-        batch, worker = self._batch, self._worker
-        if batch is not None and worker is not None and all(ticket.item.reply.done() for ticket in batch.runs[0]):
-            worker.interrupt()
-
-    def _dispatch_unless_gathering(self) -> None:
-        gathering, waiting = self._gathering, len(self._queue)
-        if gathering is not None and gathering.jobs > waiting == self._queue.count(gathering.group):
-            wait = gathering.until - time.perf_counter()
-            if wait > 0:
-                self._gathering_timer = self._gathering_timer or self._loop.call_later(wait, self._dispatch)
-                return
-        self._dispatch()
+    # Starting runs
 
     def _dispatch(self) -> None:
-        self._gathering = None
-        if self._gathering_timer is not None:
-            self._gathering_timer.cancel()
-            self._gathering_timer = None
-        while self._worker is not None and self._batch is None and self._queue:
-            runs = self._choose_runs()
-            try:
-                merged = [merging.merge([ticket.item.job for ticket in members]) for members in runs]
-                self._worker.run(merged, self._finish)
-            except (MemoryError, OSError) as failure:
-                for members in runs:
-                    for ticket in members:
-                        _fail(ticket.item, explain(failure))
-                        self._settle(ticket, 0.0)
+        while self._worker is not None and self._queue:
+            main, short = self._batches.get(MAIN), self._batches.get(SHORT)
+            if main is None:
+                # A short run is about to end, and should not be slowed now. Then the next choice is a free one.
+                if (short is not None and not short.overran) or self._pausing():
+                    return
+                lane, runs = MAIN, self._chooser.for_main_lane()
+            elif short is None and self.limits.short_lane:
+                lane, runs = SHORT, self._chooser.for_short_lane(main, self._clock())
             else:
-                self._batch = _Batch(deque(runs))
+                return
+            if not runs:
+                return
+            self._start(self._worker, lane, runs)
 
-    def _choose_runs(self) -> list[_Members]:
-        runs: list[_Members] = []
-        predicted = 0.0
-        while predicted < _BATCH_SECONDS and (first := self._queue.pop(_predict)) is not None:
-            members = [first, *self._companions(first)]
-            runs.append(members)
-            predicted += sum([ticket.charged for ticket in members])
-        return runs
+    def _pausing(self) -> bool:
+        if self._pause is None:
+            return False
+        if self._pause_timer is not None:
+            self._pause_timer.cancel()
+        wait = self._pause.ends() - self._clock()
+        if wait > pauses.SHORTEST_RUN_SECONDS / 2:
+            self._pause_timer = self._loop.call_later(wait, self._dispatch)
+            return True
+        self._pause = None
+        return False
 
-    def _companions(self, first: Ticket[_Request]) -> _Members:
-        if first.group is None or not self._queue:
-            return []
-        room = merging.Room(first.item.job, self._queue.contended)
-        return self._queue.pop_companions(first.group, room.seconds, lambda request: room.take(request.job))
+    def _start(self, worker: WorkerProcess, lane: int, runs: list[Members]) -> None:
+        try:
+            merged = [merging.merge([ticket.item.piece for ticket in members]) for members in runs]
+            worker.lanes[lane].run(merged, partial(self._finish, lane))
+        except (MemoryError, OSError) as failure:
+            for ticket in itertools.chain.from_iterable(runs):
+                ticket.item.fail(explain(failure))
+                self._settle(ticket, 0.0)
+            return
+        predicted = sum([ticket.charged for members in runs for ticket in members])
+        self._batches[lane] = Batch(deque(runs), predicted, self._clock())
+        if not self._watching:
+            self._watching = True
+            self._loop.call_later(_WATCH_SECONDS, self._watch)
 
-    def _finish(self, outcome: Outcome) -> None:
-        batch = self._batch
+    # Ending them
+
+    def _finish(self, lane: int, outcome: Outcome) -> None:
+        batch = self._batches.get(lane)
         if batch is None:  # given up at shutdown
             return
-        members = batch.runs.popleft()
-        jobs = [ticket.item.job for ticket in members]
-        self._answer(members, jobs, outcome, batch)
+        members, seconds = batch.runs.popleft(), outcome.device_seconds
+        if (other := self._batches.get(MAIN + SHORT - lane)) is not None:
+            other.shared_seconds += min(seconds, (self._clock() - other.started) / 2)
+        requests = [ticket.item for ticket in members]
+        size = sum([request.piece.size for request in requests])
+        charges = [seconds * request.piece.size / size if size else seconds for request in requests]
+        for request, charge in zip(requests, charges, strict=True):
+            request.device_seconds += charge
+        answering.answer(requests, outcome, batch, self.limits.max_run_seconds, self.limits.max_result_bytes)
+        for ticket, charge in zip(members, charges, strict=True):
+            if not ticket.item.reply.done():
+                ticket.group = None  # if a merged run failed, its members try alone
+            self._settle(ticket, charge, seconds)
         if not outcome.last:
+            batch.started = self._clock()
             self._interrupt_if_unwanted()
             return
-        self._batch = None
-        self._take_back(batch)
-        self._gathering = merging.gathering_after(jobs, outcome.timing.compute, len(self._queue), time.perf_counter())
-        if self._queue:
-            self._dispatch_unless_gathering()
+        del self._batches[lane]
+        for ticket in itertools.chain.from_iterable(batch.runs):  # the worker never started these
+            self._settle(ticket, 0.0)
+        worth_a_pause = seconds >= pauses.SHORTEST_RUN_SECONDS
+        self._pause = pauses.Pause(self._queue, members, seconds, self._clock()) if worth_a_pause else None
+        self._dispatch()
 
-    def _take_back(self, batch: _Batch) -> None:
-        """Requeue the runs that the worker never started."""
-        for members in batch.runs:
-            for ticket in members:
-                self._settle(ticket, 0.0)
+    def _settle(self, ticket: Ticket[Request], seconds: float, run_seconds: float = 0.0) -> None:
+        request = ticket.item
+        request.caller.tenant.device_seconds += seconds
+        self._queue.settle(ticket, seconds, not request.reply.done(), run_seconds)
 
-    def _answer(self, members: _Members, jobs: list[Job], outcome: Outcome, batch: _Batch) -> None:
-        answer, timing, _ = outcome
-        target = jobs[0].target
-        rows = sum([job.rows for job in jobs])
-        seconds = sum(timing)
-        if isinstance(answer, OdlaError):
-            if len(members) == 1:
-                _fail(members[0].item, self._overdue_error(jobs[0]) if batch.overdue else answer)
-        elif (answers := merging.split(jobs, answer)) is None:
-            log.warning("%s does not return one row for each row in, so its requests now run alone", target.label)
-            target.merged_rows = 0
-        else:
-            costs.learn(target, sum([job.size for job in jobs]), len(jobs), seconds)
-            if target.observer is not None:
-                target.observer.ran(rows, timing)
-            for ticket, outputs in zip(members, answers, strict=True):
-                request = ticket.item
-                if not request.reply.done():
-                    request.reply.set_result(Result(outputs, batch.started - request.arrived, timing))
-        for ticket in members:
-            ticket.group = None  # if a merged run failed, its members try alone
-            self._settle(ticket, seconds * ticket.item.job.rows / rows if rows else seconds)
+    def _abandon(self, ticket: Ticket[Request]) -> None:
+        if not ticket.waiting:
+            self._interrupt_if_unwanted()
+            return
+        self._queue.remove(ticket)
+        if ticket.item.caught_alone:  # hanging up before the rerun is no way out
+            self._count_offence(ticket.item)
 
-    def _settle(self, ticket: Ticket[_Request], seconds: float) -> None:
-        self._queue.settle(ticket, seconds, requeue=not ticket.item.reply.done())
+    def _interrupt_if_unwanted(self) -> None:
+        for lane, batch in self._batches.items():
+            if self._worker is not None and all(ticket.item.reply.done() for ticket in batch.runs[0]):
+                self._worker.lanes[lane].interrupt()
+
+    def _count_offence(self, culprit: Request) -> None:
+        culprit.caught_alone = False
+        self.quarantine.record(culprit.caller, culprit.job.target, self.limits.quarantine_seconds)
+        for request in self._unanswered:
+            if refusal := self.quarantine.refusal(request.caller, request.job.target):
+                request.fail(refusal)
 
     def _watch(self) -> None:
-        """Interrupt a batch that runs too long, and kill the worker if that fails. One timer serves every batch."""
-        batch, wait = self._batch, self._max_run_seconds
-        if batch is not None and self._worker is not None:
-            wait += batch.started - time.perf_counter()
-            if batch.overdue:
-                self._worker.kill()
-            elif wait <= 0:
-                batch.overdue = True
-                self._worker.interrupt()
-        self._loop.call_later(wait if wait > 0 else _INTERRUPT_GRACE_SECONDS, self._watch)
-
-    def _overdue_error(self, job: Job) -> OdlaError:
-        return Cause.TIMEOUT.error(
-            f"{job.target.label} was stopped at the limit of {self._max_run_seconds:g} seconds (max_run_seconds)"
-        )
+        """Stop runs that take too long, and offer the short lane as a run turns out to be long."""
+        worker, now = self._worker, self._clock()
+        if worker is None or not self._batches:
+            self._watching = False
+            return
+        self._loop.call_later(_WATCH_SECONDS, self._watch)
+        for lane, batch in self._batches.items():
+            if batch.overdue_at is not None:
+                if now - batch.overdue_at > _INTERRUPT_GRACE_SECONDS:
+                    worker.kill(Manner.HUNG, "a run would not stop")
+            elif now - batch.started > self.limits.max_run_seconds:
+                batch.overdue_at = now
+                worker.lanes[lane].interrupt()
+            elif lane == SHORT and not batch.overran and choosing.has_overrun(batch, now):
+                batch.overran = True
+                worker.lanes[lane].interrupt()
+                for ticket in batch.runs[0]:
+                    request = ticket.item
+                    costs.distrust(request.job.target, request.piece.size, now - batch.started, request.party)
+        self._dispatch()

@@ -1,12 +1,15 @@
-"""`tensorpier.v1.Accelerator`: every element type, and ops."""
+"""`tensorpier.v1.Accelerator`: every element type, ops, resident tensors, uploads and usage."""
 
 import json
 
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier_server.api import op_queries, rules
 from tensorpier_server.api.grpc import tensor_codec
-from tensorpier_server.api.grpc.calls import Context, Method, caller_of
+from tensorpier_server.api.grpc.calls import Context, Method
 from tensorpier_server.core import Core
+from tensorpier_server.memory.in_flight import Claim
+from tensorpier_server.models.upload_files import MAX_FILES, File
+from tensorpier_server.running import Call
 from tensorpier_server.targets import Urgency
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Accelerator"]
@@ -24,44 +27,91 @@ class AcceleratorService:
             "RunOp": self._run_op,
             "OpShapes": self._op_shapes,
             "OpDtypes": self._op_dtypes,
+            "PutTensors": self._put,
+            "ReadTensor": self._read,
+            "FreeTensor": self._free,
+            "RenewTensors": self._renew,
+            "BeginUpload": self._begin_upload,
+            "WriteUpload": self._write_upload,
+            "FinishUpload": self._finish_upload,
+            "CancelUpload": self._cancel_upload,
+            "Usage": self._usage,
         }
 
-    async def _status(self, request: object, context: Context) -> pb.StatusResponse:
+    async def _status(self, request: object, context: Context, claim: Claim) -> pb.StatusResponse:
         return pb.StatusResponse(**self._core.status())
 
-    async def _infer(self, request: pb.InferRequest, context: Context) -> pb.TensorsResponse:
-        caller = caller_of(context)
+    async def _infer(self, request: pb.InferRequest, context: Context, claim: Claim) -> pb.TensorsResponse:
         rules.limit_tensors(request.outputs)
-        inputs = await tensor_codec.decode(request.inputs, caller)
-        urgency = Urgency(priority=request.priority)
-        _, outputs = await self._core.infer(
-            request.model_name, request.model_version, inputs, request.outputs[:], caller, urgency
+        inputs = await tensor_codec.decode(request.inputs, claim.caller)
+        _, answer = await self._core.running.infer(
+            request.model_name, request.model_version, inputs, request.outputs[:], _call(request, claim)
         )
-        return await tensor_codec.encode(outputs, caller)
+        return await tensor_codec.encode(answer, claim.caller)
 
-    async def _list_ops(self, request: object, context: Context) -> pb.ListOpsResponse:
+    async def _list_ops(self, request: object, context: Context, claim: Claim) -> pb.ListOpsResponse:
         ops = [{"name": op.name, "schema_json": json.dumps(op.schema())} for op in self._core.ops]
         return pb.ListOpsResponse(ops=ops)
 
-    async def _run_op(self, request: pb.OpRequest, context: Context) -> pb.TensorsResponse:
-        caller = caller_of(context)
-        inputs = [array for _, array in await tensor_codec.decode(request.inputs, caller)]
+    async def _run_op(self, request: pb.OpRequest, context: Context, claim: Claim) -> pb.TensorsResponse:
+        inputs = await tensor_codec.decode(request.inputs, claim.caller)
         named, struct = _params(request)
         params = op_queries.parse_named_params(named)
-        urgency = Urgency(priority=request.priority)
-        outputs = await self._core.run_op(request.op, inputs, params, struct, caller, urgency)
-        return await tensor_codec.encode(outputs, caller)
+        answer = await self._core.running.run_op(request.op, inputs, params, struct, _call(request, claim))
+        return await tensor_codec.encode(answer, claim.caller)
 
-    async def _op_shapes(self, request: pb.OpRequest, context: Context) -> pb.OpShapesResponse:
+    async def _op_shapes(self, request: pb.OpRequest, context: Context, claim: Claim) -> pb.OpShapesResponse:
         given = [tensor.shape[:] for tensor in request.inputs]
         shapes = op_queries.shapes(self._core.ops.find(request.op), given, *_params(request))
         return pb.OpShapesResponse(shapes=[{"dims": shape} for shape in shapes])
 
-    async def _op_dtypes(self, request: pb.OpRequest, context: Context) -> pb.OpDtypesResponse:
+    async def _op_dtypes(self, request: pb.OpRequest, context: Context, claim: Claim) -> pb.OpDtypesResponse:
         given = [tensor.datatype for tensor in request.inputs]
         return pb.OpDtypesResponse(
             datatypes=op_queries.datatypes(self._core.ops.find(request.op), given, *_params(request))
         )
+
+    async def _put(self, request: pb.PutTensorsRequest, context: Context, claim: Claim) -> pb.TensorsResponse:
+        inputs = await tensor_codec.decode(request.inputs, claim.caller)
+        answer = await self._core.running.put(inputs, claim, rules.residency(request.keep))
+        return await tensor_codec.encode(answer, claim.caller)
+
+    async def _read(self, request: pb.ById, context: Context, claim: Claim) -> pb.TensorsResponse:
+        return await tensor_codec.encode(self._core.running.read(request.id, claim), claim.caller)
+
+    async def _free(self, request: pb.ById, context: Context, claim: Claim) -> pb.Done:
+        self._core.residents.free(claim.caller.tenant, request.id)
+        return pb.Done()
+
+    async def _renew(self, request: pb.RenewTensorsRequest, context: Context, claim: Claim) -> pb.RenewTensorsResponse:
+        return pb.RenewTensorsResponse(**rules.renew(self._core, claim.caller.tenant, request.ids))
+
+    async def _begin_upload(
+        self, request: pb.BeginUploadRequest, context: Context, claim: Claim
+    ) -> pb.BeginUploadResponse:
+        files = [File(file.path, file.size) for file in request.files[: MAX_FILES + 1]]
+        return pb.BeginUploadResponse(**rules.begin_upload(self._core, claim.caller.tenant, request.name, files))
+
+    async def _write_upload(self, request: pb.WriteUploadRequest, context: Context, claim: Claim) -> pb.Done:
+        await self._core.models.uploads.write(
+            claim.caller.tenant, request.id, request.file, request.offset, request.data
+        )
+        return pb.Done()
+
+    async def _finish_upload(self, request: pb.ById, context: Context, claim: Claim) -> pb.Done:
+        await self._core.finish_upload(claim.caller.tenant, request.id)
+        return pb.Done()
+
+    async def _cancel_upload(self, request: pb.ById, context: Context, claim: Claim) -> pb.Done:
+        await self._core.models.uploads.cancel(claim.caller.tenant, request.id)
+        return pb.Done()
+
+    async def _usage(self, request: object, context: Context, claim: Claim) -> pb.UsageResponse:
+        return pb.UsageResponse(tenants=self._core.usage(claim.caller.tenant))
+
+
+def _call(request: pb.InferRequest | pb.OpRequest, claim: Claim) -> Call:
+    return Call(claim, Urgency(priority=request.priority), rules.residency(request.keep) if request.keep else None)
 
 
 def _params(request: pb.OpRequest) -> tuple[bytes, bytes | None]:

@@ -1,6 +1,6 @@
-"""What every gRPC call goes through: the size limit, parsing, and the status in the trailing metadata."""
+"""What every gRPC call goes through: its key, the size limits, parsing, and the status in the trailing metadata."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
@@ -13,23 +13,46 @@ from tensorpier.protocol import headers
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier_server.api import rules
+from tensorpier_server.api.offloading import LOOP_BYTES
+from tensorpier_server.core import Core
 from tensorpier_server.diagnostics import explain
-from tensorpier_server.targets import Caller
+from tensorpier_server.memory.in_flight import Claim
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
-Method: TypeAlias = Callable[[Any, Context], Awaitable[Message]]
+Method: TypeAlias = Callable[[Any, Context, Claim], Awaitable[Message]]
 
 SUCCESS = ((headers.ODLA_STATUS, OdlaStatus.SUCCESS.wire_name),)
 # Clients drop metadata over 8 KiB, and escaping can triple the text.
 _LONGEST_DETAIL = 2000
+_OPEN_METHODS = (
+    "/inference.GRPCInferenceService/ServerLive",
+    "/inference.GRPCInferenceService/ServerReady",
+    "/grpc.health.v1.Health/",
+    "/grpc.reflection.",
+)
 
 
-def caller_of(context: Context) -> Caller:
-    for key, value in context.invocation_metadata() or ():
-        if key == headers.CLIENT and value:
-            return rules.caller(str(value), "")
+def is_open(method: str) -> bool:
+    """Health checks and the description of the API need no key."""
+    return method.startswith(_OPEN_METHODS)
+
+
+def credentials_in(metadata: Iterable[tuple[str, Any]] | None) -> tuple[bytes, str]:
+    """The authorization and the client's name, each empty if it is not there."""
+    authorization, client = "", ""
+    for key, value in metadata or ():
+        if key == "authorization":
+            authorization = value
+        elif key == headers.CLIENT:
+            client = value
+    return authorization.encode(), client
+
+
+def _admit(core: Core, context: Context, size: int) -> Claim:
+    authorization, client = credentials_in(context.invocation_metadata())
     # A peer reads ipv4:127.0.0.1:5000 or ipv6:%5B::1%5D:5000.
-    return rules.caller("", unquote(context.peer().partition(":")[2].rpartition(":")[0]).strip("[]"))
+    client = client or unquote(context.peer().partition(":")[2].rpartition(":")[0]).strip("[]")
+    return rules.admit(core, authorization, client, size)
 
 
 def status_of(error: OdlaError) -> tuple[tuple[str, str], ...]:
@@ -43,30 +66,42 @@ def report(context: Context, error: OdlaError) -> None:
     context.set_trailing_metadata(status_of(error))
 
 
-def unary_handlers(service: ServiceDescriptor, methods: Mapping[str, Method], limit: int) -> dict[str, Any]:
+def unary_handlers(core: Core, service: ServiceDescriptor, methods: Mapping[str, Method]) -> dict[str, Any]:
     """gRPC handlers by full method name."""
-    return {
-        f"/{service.full_name}/{name}": grpc.unary_unary_rpc_method_handler(
-            _wrap(method, message_factory.GetMessageClass(service.methods_by_name[name].input_type), limit)
-        )
-        for name, method in methods.items()
-    }
+    handlers: dict[str, Any] = {}
+    for name, method in methods.items():
+        path = f"/{service.full_name}/{name}"
+        request_class = message_factory.GetMessageClass(service.methods_by_name[name].input_type)
+        handlers[path] = grpc.unary_unary_rpc_method_handler(_wrap(core, method, request_class, is_open(path)))
+    return handlers
 
 
-def _wrap(method: Method, request_class: type[Message], limit: int) -> Callable[[bytes, Any], Awaitable[bytes]]:
+def _wrap(
+    core: Core, method: Method, request_class: type[Message], open_to_all: bool
+) -> Callable[[bytes, Any], Awaitable[bytes]]:
+    limit = core.settings.max_request
+
     async def handle(wire: bytes, context: Context) -> bytes:
+        claim = None
         try:
             if len(wire) > limit:
                 raise rules.request_too_large(str(len(wire)), limit)
+            claim = rules.admit_anyone() if open_to_all else _admit(core, context, len(wire))
             try:
                 request = request_class.FromString(wire)
             except DecodeError as failure:
                 raise Cause.BAD_REQUEST.error(f"the request is not a valid message: {failure}") from None
             context.set_trailing_metadata(SUCCESS)
-            reply = await method(request, context)
-            return reply.SerializeToString()
+            reply = (await method(request, context, claim)).SerializeToString()
+            if len(reply) > LOOP_BYTES:  # it is in flight until the client has taken it
+                release, claim = claim.release, None
+                context.add_done_callback(lambda _: release())  # type: ignore[arg-type]
+            return reply
         except Exception as failure:
             report(context, explain(failure))
             return b""
+        finally:
+            if claim is not None:
+                claim.release()
 
     return handle

@@ -5,12 +5,15 @@ from typing import Any
 import grpc
 
 from tensorpier.protocol.addresses import join_address
-from tensorpier.protocol.errors import Cause, quoted
+from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.api.grpc import accelerator_service, inference_service
-from tensorpier_server.api.grpc.calls import Context, report, unary_handlers
+from tensorpier_server.api.grpc.calls import Context, credentials_in, is_open, report, unary_handlers
 from tensorpier_server.api.grpc.standard_services import standard_handlers
+from tensorpier_server.api.tls import Tls
 from tensorpier_server.core import Core
+from tensorpier_server.diagnostics import explain
 from tensorpier_server.settings import SettingsError
+from tensorpier_server.tenants.directory import Directory
 
 # gRPC refuses a message over its own limit without our status, so that limit sits a little above ours.
 _HEADROOM = 64 * 1024 * 1024
@@ -18,31 +21,41 @@ _LARGEST_MESSAGE = 2**31 - 1
 
 
 class _Router(grpc.GenericRpcHandler):
-    def __init__(self, handlers: dict[str, Any]) -> None:
+    def __init__(self, handlers: dict[str, Any], tenants: Directory) -> None:
         self._handlers = handlers
+        self._tenants = tenants
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         method = handler_call_details.method
-        if method in self._handlers:
-            return self._handlers[method]
+        try:
+            # Here, and not only in the handler, so that a stranger's message is never read.
+            if self._tenants.has_keys and not is_open(method):
+                self._tenants.identify(credentials_in(handler_call_details.invocation_metadata)[0])
+            if method not in self._handlers:
+                raise Cause.NOT_OFFERED.error(f"the method {quoted(method)} is not offered")
+        except OdlaError as refusal:
+            return _refusing(explain(refusal))
+        return self._handlers[method]
 
-        async def refuse(requests: object, context: Context) -> None:
-            report(context, Cause.NOT_OFFERED.error(f"the method {quoted(method)} is not offered"))
 
-        return grpc.stream_stream_rpc_method_handler(refuse)
+def _refusing(error: OdlaError) -> Any:
+    async def refuse(requests: object, context: Context) -> None:
+        report(context, error)
+
+    return grpc.stream_stream_rpc_method_handler(refuse)
 
 
 class GrpcDoor:
-    def __init__(self, core: Core, host: str) -> None:
+    def __init__(self, core: Core, host: str, tls: Tls | None) -> None:
         port, limit = core.settings.grpc_port, core.settings.max_request
         inference, accelerator = inference_service.SERVICE, accelerator_service.SERVICE
         handlers = {
-            **unary_handlers(inference, inference_service.InferenceService(core).methods(), limit),
-            **unary_handlers(accelerator, accelerator_service.AcceleratorService(core).methods(), limit),
+            **unary_handlers(core, inference, inference_service.InferenceService(core).methods()),
+            **unary_handlers(core, accelerator, accelerator_service.AcceleratorService(core).methods()),
             **standard_handlers(core, [inference, accelerator]),
         }
         self._server = grpc.aio.server(
-            handlers=[_Router(handlers)],
+            handlers=[_Router(handlers, core.tenants)],
             options=[
                 ("grpc.max_receive_message_length", min(limit + _HEADROOM, _LARGEST_MESSAGE)),
                 ("grpc.max_send_message_length", _LARGEST_MESSAGE),
@@ -53,9 +66,13 @@ class GrpcDoor:
             ],
         )
         try:
-            self.address = join_address(host, self._server.add_insecure_port(join_address(host, port)))
+            if tls is None:
+                port = self._server.add_insecure_port(join_address(host, port))
+            else:
+                port = self._server.add_secure_port(join_address(host, port), tls.grpc_credentials())
         except RuntimeError:
             raise SettingsError(f"cannot listen for gRPC on {host} port {port} (grpc_port); is it in use?") from None
+        self.address = join_address(host, port)
 
     async def open(self) -> None:
         await self._server.start()

@@ -6,8 +6,10 @@ from tensorpier.protocol import inference_pb as pb
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api import rules
 from tensorpier_server.api.grpc import tensor_codec
-from tensorpier_server.api.grpc.calls import Context, Method, caller_of, status_of
+from tensorpier_server.api.grpc.calls import Context, Method, status_of
 from tensorpier_server.core import Core
+from tensorpier_server.memory.in_flight import Claim
+from tensorpier_server.running import Call
 from tensorpier_server.targets import Urgency
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
@@ -37,10 +39,10 @@ class InferenceService:
             "CudaSharedMemoryUnregister": self._unregister_cuda_regions,
         }
 
-    async def _live(self, request: object, context: Context) -> pb.ServerLiveResponse:
+    async def _live(self, request: object, context: Context, claim: Claim) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)
 
-    async def _ready(self, request: object, context: Context) -> pb.ServerReadyResponse:
+    async def _ready(self, request: object, context: Context, claim: Claim) -> pb.ServerReadyResponse:
         try:
             self._core.require_ready()
         except OdlaError as reason:
@@ -48,26 +50,35 @@ class InferenceService:
             return pb.ServerReadyResponse(ready=False)
         return pb.ServerReadyResponse(ready=True)
 
-    async def _server_metadata(self, request: object, context: Context) -> pb.ServerMetadataResponse:
+    async def _server_metadata(self, request: object, context: Context, claim: Claim) -> pb.ServerMetadataResponse:
         return pb.ServerMetadataResponse(**self._core.server_metadata())
 
-    async def _model_ready(self, request: pb.ModelReadyRequest, context: Context) -> pb.ModelReadyResponse:
+    async def _model_ready(
+        self, request: pb.ModelReadyRequest, context: Context, claim: Claim
+    ) -> pb.ModelReadyResponse:
         try:
-            self._core.require_model_ready(request.name, request.version)
+            self._core.require_model_ready(claim.caller.tenant, request.name, request.version)
         except OdlaError as reason:
             context.set_trailing_metadata(status_of(reason))
             return pb.ModelReadyResponse(ready=False)
         return pb.ModelReadyResponse(ready=True)
 
-    async def _model_metadata(self, request: pb.ModelMetadataRequest, context: Context) -> pb.ModelMetadataResponse:
-        return pb.ModelMetadataResponse(**self._core.model_metadata(request.name, request.version))
+    async def _model_metadata(
+        self, request: pb.ModelMetadataRequest, context: Context, claim: Claim
+    ) -> pb.ModelMetadataResponse:
+        return pb.ModelMetadataResponse(
+            **await self._core.model_metadata(claim.caller.tenant, request.name, request.version)
+        )
 
-    async def _model_config(self, request: pb.ModelConfigRequest, context: Context) -> pb.ModelConfigResponse:
-        return pb.ModelConfigResponse(config=self._core.repository.find(request.name, request.version).config())
+    async def _model_config(
+        self, request: pb.ModelConfigRequest, context: Context, claim: Claim
+    ) -> pb.ModelConfigResponse:
+        model = await self._core.describe(claim.caller.tenant, request.name, request.version)
+        return pb.ModelConfigResponse(config=model.config())
 
-    async def _infer(self, request: pb.ModelInferRequest, context: Context) -> pb.ModelInferResponse:
+    async def _infer(self, request: pb.ModelInferRequest, context: Context, claim: Claim) -> pb.ModelInferResponse:
         urgency = _urgency(_values(request.parameters)) if request.parameters else _DEFAULT_URGENCY
-        caller = caller_of(context)
+        caller = claim.caller
         rules.limit_tensors(request.inputs, request.outputs)
         wanted = []
         for output in request.outputs:
@@ -76,34 +87,42 @@ class InferenceService:
                 asked = _values(output.parameters)
                 rules.refuse_extensions("an output", asked.get("shared_memory_region"), asked.get("classification"))
         inputs = await tensor_codec.decode_open(request, caller)
-        model, outputs = await self._core.infer(
-            request.model_name, request.model_version, inputs, wanted, caller, urgency
+        model, answer = await self._core.running.infer(
+            request.model_name, request.model_version, inputs, wanted, Call(claim, urgency)
         )
         response = pb.ModelInferResponse(model_name=model.name, model_version=model.version, id=request.id)
-        await tensor_codec.encode_open(response, outputs, caller)
+        await tensor_codec.encode_open(response, answer, caller)
         return response
 
-    async def _statistics(self, request: pb.ModelStatisticsRequest, context: Context) -> pb.ModelStatisticsResponse:
-        return pb.ModelStatisticsResponse(model_stats=self._core.repository.statistics(request.name, request.version))
+    async def _statistics(
+        self, request: pb.ModelStatisticsRequest, context: Context, claim: Claim
+    ) -> pb.ModelStatisticsResponse:
+        return pb.ModelStatisticsResponse(
+            model_stats=self._core.models.statistics(claim.caller.tenant, request.name, request.version)
+        )
 
-    async def _index(self, request: pb.RepositoryIndexRequest, context: Context) -> pb.RepositoryIndexResponse:
-        return pb.RepositoryIndexResponse(models=self._core.repository.index(request.ready))
+    async def _index(
+        self, request: pb.RepositoryIndexRequest, context: Context, claim: Claim
+    ) -> pb.RepositoryIndexResponse:
+        return pb.RepositoryIndexResponse(models=self._core.models.index(claim.caller.tenant, request.ready))
 
-    async def _load(self, request: pb.RepositoryModelLoadRequest, context: Context) -> pb.RepositoryModelLoadResponse:
-        await self._core.load(request.model_name or request.repository_name, request.parameters)
+    async def _load(
+        self, request: pb.RepositoryModelLoadRequest, context: Context, claim: Claim
+    ) -> pb.RepositoryModelLoadResponse:
+        await self._core.load(claim.caller.tenant, request.model_name or request.repository_name, request.parameters)
         return pb.RepositoryModelLoadResponse()
 
     async def _unload(
-        self, request: pb.RepositoryModelUnloadRequest, context: Context
+        self, request: pb.RepositoryModelUnloadRequest, context: Context, claim: Claim
     ) -> pb.RepositoryModelUnloadResponse:
-        await self._core.unload(request.model_name or request.repository_name)
+        await self._core.unload(claim.caller.tenant, request.model_name or request.repository_name)
         return pb.RepositoryModelUnloadResponse()
 
-    async def _cuda_regions(self, request: object, context: Context) -> pb.CudaSharedMemoryStatusResponse:
+    async def _cuda_regions(self, request: object, context: Context, claim: Claim) -> pb.CudaSharedMemoryStatusResponse:
         return pb.CudaSharedMemoryStatusResponse()
 
     async def _unregister_cuda_regions(
-        self, request: object, context: Context
+        self, request: object, context: Context, claim: Claim
     ) -> pb.CudaSharedMemoryUnregisterResponse:
         return pb.CudaSharedMemoryUnregisterResponse()
 

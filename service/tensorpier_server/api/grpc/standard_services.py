@@ -31,7 +31,7 @@ def _health_handlers(core: Core, known: set[str]) -> dict[str, Any]:
             return _Health(status=_Health.SERVICE_UNKNOWN)
         return _Health(status=_Health.NOT_SERVING if core.why_not_ready() else _Health.SERVING)
 
-    async def check(request: Any, context: Context) -> Any:
+    async def check(request: Any, context: Context, claim: object) -> Any:
         if request.service not in known:
             raise Cause.NOT_FOUND.error(f"unknown service {quoted(request.service)}")
         return health(request.service)
@@ -40,7 +40,7 @@ def _health_handlers(core: Core, known: set[str]) -> dict[str, Any]:
         context.set_trailing_metadata(SUCCESS)
         last = None
         while True:
-            ending = core.draining
+            ending = core.acceptance.draining
             if (now := health(request.service)) != last:
                 yield now
                 last = now
@@ -49,7 +49,7 @@ def _health_handlers(core: Core, known: set[str]) -> dict[str, Any]:
             await asyncio.sleep(_WATCH_SECONDS)
 
     return {
-        **unary_handlers(_HEALTH, {"Check": check}, core.settings.max_request),
+        **unary_handlers(core, _HEALTH, {"Check": check}),
         f"/{_HEALTH.full_name}/Watch": grpc.unary_stream_rpc_method_handler(
             watch, health_pb2.HealthCheckRequest.FromString, _Health.SerializeToString
         ),

@@ -12,7 +12,10 @@ from tensorpier.protocol.tensors import MAX_GRPC_TENSOR_BYTES, Array
 from tensorpier_server.api import rules
 from tensorpier_server.api.numbers import CHUNK_VALUES, narrow, require_values
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
-from tensorpier_server.targets import Caller, Tensors, size_of
+from tensorpier_server.running import Answer
+from tensorpier_server.runtime.resident_tensors import Given
+from tensorpier_server.targets import Tensors, size_of
+from tensorpier_server.tenants.tenant import Caller
 
 _CONTENTS_FIELDS = {
     ElementType.BOOL: "bool_contents",
@@ -52,30 +55,43 @@ async def decode_open(request: inference_pb.ModelInferRequest, caller: Caller) -
     return inputs
 
 
-async def decode(given: Sequence[accelerator_pb.Tensor], caller: Caller) -> list[tuple[str, Array]]:
+async def decode(given: Sequence[accelerator_pb.Tensor], caller: Caller) -> Given:
     rules.limit_tensors(given)
-    inputs = []
+    inputs: list[tuple[str, Array | str]] = []
     for position, tensor in enumerate(given):
         label = rules.input_label(tensor.name, position)
+        if tensor.resident:
+            rules.only_resident(label, bool(tensor.data))
+            inputs.append((tensor.name, tensor.resident))
+            continue
         element = rules.input_type(label, tensor.datatype, open_protocol=False)
         inputs.append((tensor.name, await _from_raw(label, element, tensor.shape[:], tensor.data, caller)))
     return inputs
 
 
-async def encode_open(response: inference_pb.ModelInferResponse, outputs: Tensors, caller: Caller) -> None:
-    _check_size(outputs)
-    for name, array in outputs.items():
+async def encode_open(response: inference_pb.ModelInferResponse, answer: Answer, caller: Caller) -> None:
+    _check_size(answer.outputs)
+    for name, microseconds in rules.timing(answer).items():
+        response.parameters[name].int64_param = microseconds
+    for name, array in answer.outputs.items():
         element = rules.output_type(name, array, open_protocol=True)
         response.outputs.add(name=name, datatype=element.name, shape=array.shape)
         response.raw_output_contents.append(await _to_raw(array, caller))
 
 
-async def encode(outputs: Tensors, caller: Caller) -> accelerator_pb.TensorsResponse:
-    _check_size(outputs)
-    response = accelerator_pb.TensorsResponse()
-    for name, array in outputs.items():
-        datatype = ElementType.of(array.dtype).name
-        response.outputs.add(name=name, datatype=datatype, shape=array.shape, data=await _to_raw(array, caller))
+async def encode(answer: Answer, caller: Caller) -> accelerator_pb.TensorsResponse:
+    figures: dict[str, Any] = rules.timing(answer)
+    response = accelerator_pb.TensorsResponse(**figures)
+    if answer.kept_as is None:
+        _check_size(answer.outputs)
+    else:
+        response.lease_seconds = answer.lease_seconds
+    for name, array in answer.outputs.items():
+        output = response.outputs.add(name=name, datatype=ElementType.of(array.dtype).name, shape=array.shape)
+        if answer.kept_as is None:
+            output.data = await _to_raw(array, caller)
+        else:
+            output.resident = answer.kept_as[name]
     return response
 
 

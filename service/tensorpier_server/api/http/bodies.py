@@ -14,6 +14,10 @@ _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _Data = Annotated[
     Raw, Meta(description='Flat or nested. Floats that are not finite are "NaN", "Infinity", "-Infinity".')
 ]
+_Figures = Annotated[
+    dict[str, float],
+    Meta(description="`queue_time_us` and `device_time_us` of a run, and `lease_seconds` of resident outputs."),
+]
 
 JSON_STRING = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)', re.DOTALL)
 
@@ -24,10 +28,14 @@ class InputParameters(Struct):
 
 
 class Input(Struct):
-    """Give `data`, or `parameters.binary_data_size` and the bytes after the JSON. An op's inputs need no name."""
+    """Give `datatype`, `shape`, and `data` or `parameters.binary_data_size` with the bytes after the JSON.
 
-    datatype: str
-    shape: list[int]
+    Or give only `resident`, the id of a resident tensor. An op's inputs need no name.
+    """
+
+    datatype: str | None = None
+    shape: list[int] | None = None
+    resident: str | None = None
     name: str = ""
     data: _Data = msgspec.field(default_factory=Raw)
     parameters: InputParameters | None = None
@@ -45,8 +53,12 @@ class RequestedOutput(Struct):
 
 
 class Parameters(Struct):
-    """`timeout` is in microseconds. `priority` orders a client's own requests: 1 is the most urgent."""
+    """`timeout` is in microseconds. `priority` orders a client's own requests: 1 is the most urgent.
 
+    `keep`, true or a residency, leaves the outputs on the server.
+    """
+
+    keep: bool | str | None = None
     timeout: _Count | None = None
     priority: int | None = None
     binary_data_output: bool = False
@@ -76,6 +88,29 @@ class RunOpRequest(OpParams):
     parameters: Parameters | None = None
 
 
+class PutRequest(Struct):
+    inputs: list[Input]
+    parameters: Parameters | None = None
+
+
+class ReadRequest(Struct):
+    parameters: Parameters | None = None
+
+
+class RenewRequest(Struct):
+    ids: list[str]
+
+
+class UploadFile(Struct):
+    path: str
+    size: _Count
+
+
+class UploadRequest(Struct):
+    name: str
+    files: list[UploadFile]
+
+
 class OpShapesRequest(OpParams):
     shapes: list[list[int]]
 
@@ -89,13 +124,14 @@ class BinarySize(Struct):
 
 
 class Output(Struct, omit_defaults=True):
-    """Holds flat `data`, or `parameters.binary_data_size` when its bytes follow the JSON."""
+    """Holds flat `data`, or `parameters.binary_data_size` when its bytes follow the JSON, or its `resident` id."""
 
     name: str
     datatype: str
     shape: tuple[int, ...]
     data: Raw | None = None
     parameters: BinarySize | None = None
+    resident: str | None = None
 
 
 class InferResponse(Struct, kw_only=True, omit_defaults=True):
@@ -103,10 +139,12 @@ class InferResponse(Struct, kw_only=True, omit_defaults=True):
     model_version: str
     id: str | int | None = None
     outputs: list[Output]
+    parameters: _Figures = {}
 
 
-class RunOpResponse(Struct):
+class TensorsResponse(Struct):
     outputs: list[Output]
+    parameters: _Figures = {}
 
 
 class IndexRequest(Struct):

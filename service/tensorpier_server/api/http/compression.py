@@ -7,7 +7,7 @@ from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.api import rules
 from tensorpier_server.api.http.exchange import Reply, header
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
-from tensorpier_server.targets import Caller
+from tensorpier_server.tenants.tenant import Caller
 
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 _REFUSED = re.compile(rb"q=0(\.0*)?")

@@ -7,20 +7,20 @@ waits for it.
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import cast
 from urllib.parse import unquote
 
 import httptools
 
-from tensorpier.protocol import headers
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api import rules
 from tensorpier_server.api.http.exchange import Reply, Request, error_reply
+from tensorpier_server.api.http.gate import Gate
 from tensorpier_server.api.offloading import LOOP_BYTES
+from tensorpier_server.diagnostics import explain
+from tensorpier_server.memory.in_flight import Claim
 
-_CLIENT = headers.CLIENT.encode()
 _MAX_HEAD_BYTES = 64 * 1024
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 
@@ -28,8 +28,8 @@ _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".en
 class Connection(asyncio.Protocol):
     """Answers its requests one at a time, in order. A hang-up cancels the one in progress."""
 
-    def __init__(self, answer: Callable[[Request], Awaitable[Reply]], limit: int, others: set["Connection"]) -> None:
-        self._answer = answer
+    def __init__(self, gate: Gate, limit: int, others: set["Connection"]) -> None:
+        self._gate = gate
         self._limit = limit
         self._open_connections = others
         self._parser = httptools.HttpRequestParser(self)
@@ -40,6 +40,8 @@ class Connection(asyncio.Protocol):
         self._closing = self._receiving = False
         self._framing_bytes = 0
         self._unsent = 0
+        self._claim: Claim | None = None  # of the request that is arriving
+        self._answering: Claim | None = None  # of the one that is being answered, until its reply has left
         self._active_at = time.monotonic()
         self.on_message_begin()
 
@@ -69,12 +71,17 @@ class Connection(asyncio.Protocol):
         del self._parser  # it refers back to us, and would keep a half-read body alive
         if self._serving is not None:
             self._serving.cancel()
+        waiting = [request.claim for request, _ in self._pending if isinstance(request, Request)]
+        for claim in filter(None, [self._claim, self._answering, *waiting]):
+            claim.release()
 
     def pause_writing(self) -> None:
         self._writable.clear()
 
     def resume_writing(self) -> None:
         self._writable.set()
+        if self._answering is not None:
+            self._answering.release()
 
     def data_received(self, data: bytes) -> None:
         self._active_at = time.monotonic()
@@ -98,8 +105,9 @@ class Connection(asyncio.Protocol):
     def on_message_begin(self) -> None:
         self._url = b""
         self._headers: dict[bytes, bytes] = {}
-        self._chunks: list[bytes] | None = []  # None once the request is refused and its body is being skipped
+        self._chunks: list[bytes] = []
         self._size = 0
+        self._drop_claim()
 
     def on_url(self, url: bytes) -> None:
         self._receiving = True
@@ -109,20 +117,32 @@ class Connection(asyncio.Protocol):
         self._headers[name.lower()] = value.rstrip()
 
     def on_headers_complete(self) -> None:
-        stated = int(self._headers.get(b"content-length", 0))
+        self._stated = int(self._headers.get(b"content-length", 0))
+        self._path = unquote(httptools.parse_url(self._url).path or b"").rstrip("/") or "/"
         waits = b"expect" in self._headers
-        if stated > self._limit:
-            self._refuse_body(str(stated), keep_alive=not waits)
-        elif waits and self._serving is None:
+        try:
+            self._claim = self._gate.admit(self._path, self._headers, self._peer, min(self._stated, self._limit))
+            if self._stated > self._limit:
+                raise rules.request_too_large(str(self._stated), self._limit)
+        except OdlaError as refusal:
+            self._refuse_body(refusal, keep_alive=not waits and self._parser.get_method() != b"HEAD")
+            return
+        if waits and self._serving is None:
             self._transport.write(_STATUS_LINES[100] + b"\r\n")
 
     def on_body(self, chunk: bytes) -> None:
         self._framing_bytes = 0
-        if self._chunks is not None:
-            self._chunks.append(chunk)
-            self._size += len(chunk)
-            if self._size > self._limit:
-                self._refuse_body(f"at least {self._size}", keep_alive=True)
+        if self._claim is None:  # the request is refused, and its body is being skipped
+            return
+        self._chunks.append(chunk)
+        self._size += len(chunk)
+        if not self._stated:
+            try:
+                if self._size > self._limit:
+                    raise rules.request_too_large(f"at least {self._size}", self._limit)
+                self._claim.grow(len(chunk))
+            except OdlaError as refusal:
+                self._refuse_body(refusal, keep_alive=True)
 
     def on_message_complete(self) -> None:
         self._framing_bytes = 0
@@ -130,21 +150,18 @@ class Connection(asyncio.Protocol):
             return
         self._receiving = False
         keep_alive = self._parser.should_keep_alive()
-        if self._chunks is not None:
-            path = unquote(httptools.parse_url(self._url).path or b"").rstrip("/") or "/"
-            caller = rules.caller(self._headers.get(_CLIENT, b"").decode("latin-1"), self._peer)
-            self._queue(
-                Request(self._parser.get_method(), path, self._headers, b"".join(self._chunks), caller), keep_alive
-            )
+        if self._claim is not None:
+            body = b"".join(self._chunks)
+            self._queue(Request(self._parser.get_method(), self._path, self._headers, body, self._claim), keep_alive)
         elif self._closing or not keep_alive:
             self.close_when_done()
-        self._chunks = None
+        self._chunks, self._claim = [], None
 
     # Answering
 
     def _without_upgrade(self, rest: bytes) -> bytes:
         """Some clients offer HTTP/2 unasked. The parser stops there, so it gets the request again without the offer."""
-        method, url, offered, refused = self._parser.get_method(), self._url, self._headers, self._chunks is None
+        method, url, offered, refused = self._parser.get_method(), self._url, self._headers, self._claim is None
         if refused or offered.pop(b"upgrade", None) is None:
             self._give_up(Cause.BAD_REQUEST.error("this connection cannot change its protocol"))
             return b""
@@ -152,9 +169,15 @@ class Connection(asyncio.Protocol):
         lines = b"".join(b"%b: %b\r\n" % header for header in offered.items())
         return b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, url, lines, rest)
 
-    def _refuse_body(self, size: str, keep_alive: bool) -> None:
-        self._chunks = None
-        self._queue(rules.request_too_large(size, self._limit), keep_alive)
+    def _refuse_body(self, refusal: OdlaError, keep_alive: bool) -> None:
+        self._chunks = []
+        self._drop_claim()
+        self._queue(explain(refusal), keep_alive)
+
+    def _drop_claim(self) -> None:
+        if self._claim is not None:
+            self._claim.release()
+            self._claim = None
 
     def _give_up(self, error: OdlaError) -> None:
         self._transport.pause_reading()
@@ -172,11 +195,17 @@ class Connection(asyncio.Protocol):
             if not self._writable.is_set():
                 await self._writable.wait()
             request, keep_alive = self._pending.popleft()
-            reply = error_reply(request) if isinstance(request, OdlaError) else await self._answer(request)
+            if isinstance(request, OdlaError):
+                reply = error_reply(request)
+            else:
+                self._answering = request.claim
+                reply = await self._gate.answer(request)
             keep_alive = keep_alive and not self._closing
             if self._transport.is_closing():
                 break
             self._write(reply, keep_alive, with_body=isinstance(request, OdlaError) or request.method != b"HEAD")
+            if self._answering is not None and self._writable.is_set():
+                self._answering.release()
             if not keep_alive:
                 self._transport.close()
                 break

@@ -1,4 +1,4 @@
-"""The routes that carry no tensors: health, metadata, statistics, the repository and the ops' schemas."""
+"""The routes that carry no tensors: health, metadata, statistics, the repository, uploads, leases and ops' schemas."""
 
 from typing import NoReturn, TypeVar
 
@@ -7,18 +7,30 @@ from starlette.exceptions import HTTPException
 from typing_extensions import TypedDict
 
 from tensorpier.protocol import __version__
-from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerStatus
+from tensorpier.protocol.documents import (
+    ModelMetadata,
+    ModelState,
+    OpSchema,
+    Renewal,
+    ServerStatus,
+    TenantUsage,
+    UploadTicket,
+)
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.api import op_queries
+from tensorpier_server.api import op_queries, rules
 from tensorpier_server.api.http import bodies
 from tensorpier_server.core import Core, ServerMetadata
 from tensorpier_server.models.model_config import ModelConfig
 from tensorpier_server.models.statistics import ModelStatistics
+from tensorpier_server.models.upload_files import File
+from tensorpier_server.tenants.tenant import Tenant
 
 _Body = TypeVar("_Body")
 
+OPEN_PATHS = frozenset(("/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json"))
 _MODEL = "/v2/models/{name}"
 _VERSION = "/v2/models/{name}/versions/{version}"
+_LONGEST_NUMBER = 19
 _NOT_OFFERED = {
     "tracing": ["/v2/trace/setting", f"{_MODEL}/trace/setting"],
     "log settings": ["/v2/logging"],
@@ -60,7 +72,7 @@ def create_app(core: Core) -> FastAPI:
     app = FastAPI(
         title="tensorpier",
         version=__version__,
-        summary="/v2 is the Open Inference Protocol. /v1 adds ops and more element types.",
+        summary="/v2 is the Open Inference Protocol. /v1 adds ops, resident tensors, uploads and more element types.",
         redoc_url=None,
         redirect_slashes=False,
         swagger_ui_oauth2_redirect_url=None,
@@ -69,6 +81,8 @@ def create_app(core: Core) -> FastAPI:
     _add_server_routes(app, core)
     _add_model_routes(app, core)
     _add_repository_routes(app, core)
+    _add_upload_routes(app, core)
+    _add_tensor_routes(app, core)
     _add_op_routes(app, core)
     _add_absent_extensions(app)
     return app
@@ -76,6 +90,17 @@ def create_app(core: Core) -> FastAPI:
 
 async def _body(request: Request, kind: type[_Body]) -> _Body:
     return bodies.parse((await request.body()).strip() or b"{}", kind)
+
+
+def _tenant(request: Request) -> Tenant:
+    tenant: Tenant = request.scope["tenant"]
+    return tenant
+
+
+def _number(name: str, text: str) -> int:
+    if not text.isdecimal() or len(text) > _LONGEST_NUMBER:
+        raise Cause.BAD_REQUEST.error(f"the {name} must be a number, but is {quoted(text)}")
+    return int(text)
 
 
 def _version(request: Request) -> str:
@@ -109,50 +134,92 @@ def _add_server_routes(app: FastAPI, core: Core) -> None:
     async def status() -> ServerStatus:
         return core.status()
 
+    @app.get("/v1/usage", tags=["server"])
+    async def usage(request: Request) -> list[TenantUsage]:
+        """The caller's own tenant or, for an admin, every tenant."""
+        return core.usage(_tenant(request))
+
 
 def _add_model_routes(app: FastAPI, core: Core) -> None:
     @app.get("/v2/models/stats", tags=["models"])
-    async def all_statistics() -> Statistics:
-        return {"model_stats": core.repository.statistics("", "")}
+    async def all_statistics(request: Request) -> Statistics:
+        return {"model_stats": core.models.statistics(_tenant(request), "", "")}
 
     @app.get(_VERSION, tags=["models"])
     @app.get(_MODEL, tags=["models"])
     async def model_metadata(name: str, request: Request) -> ModelMetadata:
-        return core.model_metadata(name, _version(request))
+        return await core.model_metadata(_tenant(request), name, _version(request))
 
     @app.get(f"{_VERSION}/ready", tags=["models"])
     @app.get(f"{_MODEL}/ready", tags=["models"])
     async def model_ready(name: str, request: Request) -> ModelReady:
         """Fails, with the reason, unless the model can serve now."""
-        core.require_model_ready(name, _version(request))
+        core.require_model_ready(_tenant(request), name, _version(request))
         return {"name": name, "ready": True}
 
     @app.get(f"{_VERSION}/config", tags=["models"])
     @app.get(f"{_MODEL}/config", tags=["models"])
     async def model_config(name: str, request: Request) -> ModelConfig:
-        return core.repository.find(name, _version(request)).config()
+        return (await core.describe(_tenant(request), name, _version(request))).config()
 
     @app.get(f"{_VERSION}/stats", tags=["models"])
     @app.get(f"{_MODEL}/stats", tags=["models"])
     async def model_statistics(name: str, request: Request) -> Statistics:
-        return {"model_stats": core.repository.statistics(name, _version(request))}
+        return {"model_stats": core.models.statistics(_tenant(request), name, _version(request))}
 
 
 def _add_repository_routes(app: FastAPI, core: Core) -> None:
     @app.post("/v2/repository/index", tags=["repository"])
     async def index(request: Request) -> list[ModelState]:
-        return core.repository.index((await _body(request, bodies.IndexRequest)).ready)
+        return core.models.index(_tenant(request), (await _body(request, bodies.IndexRequest)).ready)
 
     @app.post("/v2/repository/models/{name}/load", tags=["repository"])
     async def load(name: str, request: Request) -> Done:
         """Answers once the model is usable. A loaded model is reloaded, and keeps serving if that fails."""
-        await core.load(name, (await _body(request, bodies.LoadRequest)).parameters or {})
+        await core.load(_tenant(request), name, (await _body(request, bodies.LoadRequest)).parameters or {})
         return {}
 
     @app.post("/v2/repository/models/{name}/unload", tags=["repository"])
-    async def unload(name: str) -> Done:
-        """Requests that were already accepted still finish."""
-        await core.unload(name)
+    async def unload(name: str, request: Request) -> Done:
+        """Requests that were already accepted still finish. A tenant's own upload is deleted."""
+        await core.unload(_tenant(request), name)
+        return {}
+
+
+def _add_upload_routes(app: FastAPI, core: Core) -> None:
+    @app.post("/v1/uploads", tags=["uploads"])
+    async def begin_upload(request: Request) -> UploadTicket:
+        """The files' sizes count against the tenant's quota from here on."""
+        body = await _body(request, bodies.UploadRequest)
+        return rules.begin_upload(core, _tenant(request), body.name, [File(f.path, f.size) for f in body.files])
+
+    @app.put("/v1/uploads/{upload}/files/{position}/{offset}", tags=["uploads"])
+    async def write_upload(upload: str, position: str, offset: str, request: Request) -> Done:
+        """A chunk of the file at this position in the list. Chunks go in order; sending one again is harmless."""
+        place = _number("position", position), _number("offset", offset)
+        await core.models.uploads.write(_tenant(request), upload, *place, await request.body())
+        return {}
+
+    @app.post("/v1/uploads/{upload}/finish", tags=["uploads"])
+    async def finish_upload(upload: str, request: Request) -> Done:
+        """Answers once the model is usable."""
+        await core.finish_upload(_tenant(request), upload)
+        return {}
+
+    @app.delete("/v1/uploads/{upload}", tags=["uploads"])
+    async def cancel_upload(upload: str, request: Request) -> Done:
+        await core.models.uploads.cancel(_tenant(request), upload)
+        return {}
+
+
+def _add_tensor_routes(app: FastAPI, core: Core) -> None:
+    @app.post("/v1/tensors/renew", tags=["resident tensors"])
+    async def renew_tensors(request: Request) -> Renewal:
+        return rules.renew(core, _tenant(request), (await _body(request, bodies.RenewRequest)).ids)
+
+    @app.delete("/v1/tensors/{tensor}", tags=["resident tensors"])
+    async def free_tensor(tensor: str, request: Request) -> Done:
+        core.residents.free(_tenant(request), tensor)
         return {}
 
 

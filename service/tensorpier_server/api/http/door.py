@@ -7,6 +7,7 @@ import time
 from tensorpier.protocol.addresses import join_address
 from tensorpier_server.api.http.connection import Connection
 from tensorpier_server.api.http.gate import Gate
+from tensorpier_server.api.tls import Tls
 from tensorpier_server.core import Core
 from tensorpier_server.settings import SettingsError
 
@@ -18,7 +19,7 @@ _CLOSE_POLL_SECONDS = 0.01
 
 
 class HttpDoor:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, tls: Tls | None) -> None:
         host, port = core.settings.host, core.settings.http_port
         try:
             self._socket = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -28,13 +29,17 @@ class HttpDoor:
             ) from None
         self.host, port, *_ = self._socket.getsockname()
         self.address = join_address(self.host, port)
+        self._tls = tls
         self._gate = Gate(core)
         self._limit = core.settings.max_request
         self._connections: set[Connection] = set()
 
     async def open(self) -> None:
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(self._gate.answer, self._limit, self._connections), sock=self._socket, backlog=_BACKLOG
+            lambda: Connection(self._gate, self._limit, self._connections),
+            sock=self._socket,
+            backlog=_BACKLOG,
+            ssl=self._tls.http_context() if self._tls else None,
         )
         self._sweep()
 

@@ -7,10 +7,10 @@ import msgspec
 
 from tensorpier.protocol import headers
 from tensorpier.protocol.documents import ErrorBody
-from tensorpier.protocol.errors import OdlaError
+from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier.protocol.tensors import Buffer
-from tensorpier_server.targets import Caller
+from tensorpier_server.memory.in_flight import Claim
 
 
 class Request(NamedTuple):
@@ -18,7 +18,7 @@ class Request(NamedTuple):
     path: str
     headers: dict[bytes, bytes]  # by lower-case name
     body: bytes
-    caller: Caller
+    claim: Claim
 
 
 class Reply(NamedTuple):
@@ -44,4 +44,6 @@ def error_reply(error: OdlaError) -> Reply:
         "infini_status": error.infini_status.wire_name,
     }
     status = header(headers.ODLA_STATUS, error.status.wire_name)
+    if error.cause is Cause.UNAUTHENTICATED:
+        status += header("www-authenticate", "Bearer")
     return Reply(error.cause.http_code, JSON + status, [msgspec.json.encode(body)])

@@ -1,4 +1,4 @@
-"""What every HTTP request passes through: it checks the origin, inflates the body, routes, and reports failures."""
+"""What every HTTP request passes through: the checks of key and origin, inflating, routing, and reporting failures."""
 
 import functools
 from urllib.parse import urlsplit
@@ -6,12 +6,17 @@ from urllib.parse import urlsplit
 from starlette.types import Message
 
 from tensorpier.protocol.errors import Cause, quoted
+from tensorpier.protocol.headers import CLIENT
+from tensorpier_server.api import rules
 from tensorpier_server.api.http import compression, control_routes, openapi, tensor_routes
 from tensorpier_server.api.http.exchange import SUCCESS, Reply, Request, error_reply
 from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.core import Core
 from tensorpier_server.diagnostics import explain
+from tensorpier_server.memory.in_flight import Claim
 from tensorpier_server.settings import is_loopback
+
+_CLIENT = CLIENT.encode()
 
 
 class Gate:
@@ -20,13 +25,21 @@ class Gate:
         self._control = control = control_routes.create_app(core)
         control.openapi = functools.cache(lambda: openapi.describe(control))  # type: ignore[method-assign]
 
+    def admit(self, path: str, headers: dict[bytes, bytes], peer: str, size: int) -> Claim:
+        """Called once the headers are in, so that a refused request's body is never held."""
+        if path in control_routes.OPEN_PATHS and not size and b"transfer-encoding" not in headers:
+            return rules.admit_anyone()
+        client = headers.get(_CLIENT, b"").decode("latin-1") or peer
+        return rules.admit(self._core, headers.get(b"authorization", b""), client, size)
+
     async def answer(self, request: Request) -> Reply:
         try:
             if b"origin" in request.headers:
                 self._refuse_other_origins(request.headers)
             if b"content-encoding" in request.headers and request.body:
                 encoding, limit = request.headers[b"content-encoding"], self._core.settings.max_request
-                body = await off_loop_if(True, request.caller, compression.inflate, request.body, encoding, limit)
+                body = await off_loop_if(True, request.claim.caller, compression.inflate, request.body, encoding, limit)
+                request.claim.grow(len(body))
                 request = request._replace(body=body)
             route = tensor_routes.ROUTE.fullmatch(request.path)
             if route is None:
@@ -66,6 +79,7 @@ class Gate:
             "path": request.path,
             "query_string": b"",
             "headers": list(request.headers.items()),
+            "tenant": request.claim.caller.tenant,
         }
         await self._control(scope, receive, send)
         start, *body = sent

@@ -11,6 +11,7 @@ from tensorpier.protocol.documents import ErrorBody
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier_server import example
 from tensorpier_server.api.http import bodies
+from tensorpier_server.api.http.control_routes import OPEN_PATHS
 
 _TENSOR_ROUTES = {
     **{
@@ -18,12 +19,16 @@ _TENSOR_ROUTES = {
         for api, summary in (("v2", "Infer"), ("v1", "Infer, with any element type"))
         for version in ("", "/versions/{version}")
     },
-    "/v1/ops/{op}/run": ("ops", "Run an op", bodies.RunOpRequest, bodies.RunOpResponse),
+    "/v1/ops/{op}/run": ("ops", "Run an op", bodies.RunOpRequest, bodies.TensorsResponse),
+    "/v1/tensors": ("resident tensors", "Put tensors", bodies.PutRequest, bodies.TensorsResponse),
+    "/v1/tensors/{tensor}/read": ("resident tensors", "Read a tensor", bodies.ReadRequest, bodies.TensorsResponse),
 }
 # The body of each other route that reads one, and whether it is required.
 _CONTROL_BODIES = {
     "/v2/repository/index": (bodies.IndexRequest, False),
     "/v2/repository/models/{name}/load": (bodies.LoadRequest, False),
+    "/v1/tensors/renew": (bodies.RenewRequest, True),
+    "/v1/uploads": (bodies.UploadRequest, True),
     "/v1/ops/{op}/shapes": (bodies.OpShapesRequest, True),
     "/v1/ops/{op}/dtypes": (bodies.OpDtypesRequest, True),
 }
@@ -32,7 +37,7 @@ _JSON_LENGTH = {
     "description": "With binary tensors: how many bytes of the body are JSON. The tensors' bytes follow, in order.",
     "schema": {"type": "integer", "minimum": 0},
 }
-_CLIENT = {"description": "The name whose share of the device this request draws on.", "schema": {"type": "string"}}
+_CLIENT = {"description": "Callers that share a key share its time equally by this name.", "schema": {"type": "string"}}
 _STATUS = {"required": True, "schema": {"enum": [status.wire_name for status in OdlaStatus]}}
 
 
@@ -64,6 +69,8 @@ def describe(app: FastAPI) -> dict[str, Any]:
         }
     for path, (request, required) in _CONTROL_BODIES.items():
         paths[path]["post"]["requestBody"] = {"required": required, "content": as_json(request)}
+    paths["/v1/uploads/{upload}/files/{position}/{offset}"]["put"]["requestBody"] = {"content": _BINARY}
+    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in paths.items():
         for operation in operations.values():
             _complete(path, operation, as_json(ErrorBody))
@@ -77,6 +84,8 @@ def _complete(path: str, operation: dict[str, Any], error_content: dict[str, Any
         for name in re.findall(r"{(\w+)}", path)
     ]
     operation["parameters"] = in_path + [other for other in operation.get("parameters", []) if other["in"] != "path"]
+    if path not in OPEN_PATHS:
+        operation["security"] = [{"key": []}, {}]  # a server without keys needs none
     failure = {"description": "A failure", "content": error_content}
     operation["responses"] = {"200": operation["responses"]["200"], "default": failure}
     for response in operation["responses"].values():

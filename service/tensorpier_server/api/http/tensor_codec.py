@@ -16,9 +16,11 @@ from tensorpier_server.api.http.exchange import JSON, SUCCESS, Reply, Request, h
 from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.models.model import Model
 from tensorpier_server.models.signature import FREE
+from tensorpier_server.running import Answer
+from tensorpier_server.runtime.resident_tensors import Given
 from tensorpier_server.targets import Tensors
 
-_Body = TypeVar("_Body", bodies.InferRequest, bodies.RunOpRequest)
+_Body = TypeVar("_Body", bodies.InferRequest, bodies.RunOpRequest, bodies.PutRequest)
 
 JSON_LENGTH = headers.JSON_LENGTH.encode()
 _BINARY_HEADERS = header("content-type", "application/octet-stream") + SUCCESS + JSON_LENGTH + b": %d\r\n"
@@ -38,20 +40,26 @@ def json_length(request: Request) -> int:
     return int(stated)
 
 
-def decode(body: bytes, length: int, kind: type[_Body], open_protocol: bool) -> tuple[_Body, list[tuple[str, Array]]]:
+def decode(body: bytes, length: int, kind: type[_Body], open_protocol: bool) -> tuple[_Body, Given]:
     parsed = bodies.parse(body[:length], kind)
     rules.limit_tensors(parsed.inputs)
-    inputs = []
+    inputs: list[tuple[str, Array | str]] = []
     position = length
     for index, tensor in enumerate(parsed.inputs):
         label = rules.input_label(tensor.name, index)
-        element = rules.input_type(label, tensor.datatype, open_protocol)
         text = bytes(tensor.data)
         has_data = text not in (b"", b"null")
         size = None
         if tensor.parameters is not None:
             rules.refuse_extensions(label, tensor.parameters.shared_memory_region)
             size = tensor.parameters.binary_data_size
+        if tensor.resident is not None:
+            rules.only_resident(label, has_data or size is not None)
+            inputs.append((tensor.name, tensor.resident))
+            continue
+        if tensor.datatype is None or tensor.shape is None:
+            raise Cause.BAD_REQUEST.error(f"{label} lacks its `{'shape' if tensor.datatype else 'datatype'}`")
+        element = rules.input_type(label, tensor.datatype, open_protocol)
         if has_data == (size is not None):
             raise Cause.BAD_REQUEST.error(f"{label} needs either data or the parameter binary_data_size, and not both")
         if size is None:
@@ -95,16 +103,20 @@ def is_heavy(outputs: Tensors, as_binary: Callable[[str], bool]) -> bool:
 
 
 def encode(
-    response: bodies.InferResponse | bodies.RunOpResponse,
-    outputs: Tensors,
+    response: bodies.InferResponse | bodies.TensorsResponse,
+    answer: Answer,
     as_binary: Callable[[str], bool],
     open_protocol: bool,
 ) -> Reply:
     blobs: list[Buffer] = []
-    for name, array in outputs.items():
+    response.parameters.update(rules.timing(answer))
+    for name, array in answer.outputs.items():
         element = rules.output_type(name, array, open_protocol)
         output = bodies.Output(name, element.name, array.shape)
-        if as_binary(name):
+        if answer.kept_as is not None:
+            output.resident = answer.kept_as[name]
+            response.parameters["lease_seconds"] = answer.lease_seconds
+        elif as_binary(name):
             blobs.append(tensors.to_raw(array))
             output.parameters = bodies.BinarySize(len(blobs[-1]))
         else:

@@ -4,33 +4,37 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from tensorpier.protocol.tensors import Array
 from tensorpier_server.api import rules
 from tensorpier_server.api.http import bodies, compression, tensor_codec
 from tensorpier_server.api.http.exchange import Reply, Request
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.api.op_queries import parse_named_params
 from tensorpier_server.core import Core
-from tensorpier_server.targets import Tensors, Urgency
+from tensorpier_server.running import Answer, Call
+from tensorpier_server.runtime.resident_tensors import Given
 
-_Body = TypeVar("_Body", bodies.InferRequest, bodies.RunOpRequest)
+_Body = TypeVar("_Body", bodies.InferRequest, bodies.RunOpRequest, bodies.PutRequest)
 
 ROUTE = re.compile(
     r"/v(?P<api>[12])/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]*))?/infer|/v1/ops/(?P<op>[^/]+)/run"
+    r"|/v1/tensors(?:/(?P<tensor>[^/]+)/read)?"
 )
 _STRINGS = re.compile(rb'"(BYTES|ODLA_STRING)"', re.IGNORECASE)
 _NO_PARAMETERS = bodies.Parameters()
 
 
 def answer(core: Core, route: re.Match[str], request: Request) -> Awaitable[Reply]:
-    api, model, version, op = route.groups("")
-    return _run_op(core, op, request) if op else _infer(core, model, version, request, open_protocol=api == "2")
+    api, model, version, op, tensor = route.groups("")
+    if model:
+        return _infer(core, model, version, request, open_protocol=api == "2")
+    return _run_op(core, op, request) if op else _read(core, tensor, request) if tensor else _put(core, request)
 
 
 async def _infer(core: Core, name: str, version: str, request: Request, open_protocol: bool) -> Reply:
     if request.headers.get(tensor_codec.JSON_LENGTH) == b"0":
         body = bodies.InferRequest([], parameters=bodies.Parameters(binary_data_output=True))
-        inputs = [tensor_codec.decode_bare(request.body, core.repository.find(name, version))]
+        described = await core.describe(request.claim.caller.tenant, name, version)
+        inputs: Given = [tensor_codec.decode_bare(request.body, described)]
     else:
         body, inputs = await _decode(request, bodies.InferRequest, open_protocol)
     parameters = body.parameters or _NO_PARAMETERS
@@ -47,42 +51,56 @@ async def _infer(core: Core, name: str, version: str, request: Request, open_pro
         # The members of a sequence are NAME.0, NAME.1 and so on.
         return binary.get(name if name in binary else name.rpartition(".")[0], parameters.binary_data_output)
 
-    model, outputs = await core.infer(name, version, inputs, list(binary), request.caller, _urgency(parameters))
+    model, answer = await core.running.infer(name, version, inputs, list(binary), _call(request, parameters))
     response = bodies.InferResponse(model_name=model.name, model_version=model.version, id=body.id, outputs=[])
-    return await _encode(request, response, outputs, as_binary, open_protocol)
+    return await _encode(request, response, answer, as_binary, open_protocol)
 
 
 async def _run_op(core: Core, name: str, request: Request) -> Reply:
     body, inputs = await _decode(request, bodies.RunOpRequest, open_protocol=False)
     parameters = body.parameters or _NO_PARAMETERS
-    arrays = [array for _, array in inputs]
     params = parse_named_params(bytes(body.params))
-    outputs = await core.run_op(name, arrays, params, body.param_struct, request.caller, _urgency(parameters))
-    response = bodies.RunOpResponse([])
-    return await _encode(request, response, outputs, lambda _: parameters.binary_data_output, open_protocol=False)
+    answer = await core.running.run_op(name, inputs, params, body.param_struct, _call(request, parameters))
+    return await _encode_tensors(request, answer, parameters)
 
 
-def _decode(
-    request: Request, kind: type[_Body], open_protocol: bool
-) -> Awaitable[tuple[_Body, list[tuple[str, Array]]]]:
+async def _put(core: Core, request: Request) -> Reply:
+    body, inputs = await _decode(request, bodies.PutRequest, open_protocol=False)
+    parameters = body.parameters or _NO_PARAMETERS
+    answer = await core.running.put(inputs, request.claim, rules.residency(parameters.keep))
+    return await _encode_tensors(request, answer, parameters)
+
+
+async def _read(core: Core, tensor_id: str, request: Request) -> Reply:
+    parameters = bodies.parse(request.body.strip() or b"{}", bodies.ReadRequest).parameters or _NO_PARAMETERS
+    return await _encode_tensors(request, core.running.read(tensor_id, request.claim), parameters)
+
+
+def _decode(request: Request, kind: type[_Body], open_protocol: bool) -> Awaitable[tuple[_Body, Given]]:
     body, length = request.body, tensor_codec.json_length(request)
     heavy = len(body) > LOOP_BYTES and (length > LOOP_BYTES or bool(_STRINGS.search(body, 0, length)))
-    return off_loop_if(heavy, request.caller, tensor_codec.decode, body, length, kind, open_protocol)
+    return off_loop_if(heavy, request.claim.caller, tensor_codec.decode, body, length, kind, open_protocol)
+
+
+def _encode_tensors(request: Request, answer: Answer, parameters: bodies.Parameters) -> Awaitable[Reply]:
+    response = bodies.TensorsResponse([])
+    return _encode(request, response, answer, lambda _: parameters.binary_data_output, open_protocol=False)
 
 
 async def _encode(
     request: Request,
-    response: bodies.InferResponse | bodies.RunOpResponse,
-    outputs: Tensors,
+    response: bodies.InferResponse | bodies.TensorsResponse,
+    answer: Answer,
     as_binary: Callable[[str], bool],
     open_protocol: bool,
 ) -> Reply:
-    heavy = tensor_codec.is_heavy(outputs, as_binary)
-    reply = await off_loop_if(heavy, request.caller, tensor_codec.encode, response, outputs, as_binary, open_protocol)
+    caller, heavy = request.claim.caller, answer.kept_as is None and tensor_codec.is_heavy(answer.outputs, as_binary)
+    reply = await off_loop_if(heavy, caller, tensor_codec.encode, response, answer, as_binary, open_protocol)
     accepted = request.headers.get(b"accept-encoding")
-    return await compression.deflate_if_accepted(reply, accepted, request.caller) if accepted else reply
+    return await compression.deflate_if_accepted(reply, accepted, caller) if accepted else reply
 
 
-def _urgency(parameters: bodies.Parameters) -> Urgency:
+def _call(request: Request, parameters: bodies.Parameters) -> Call:
     rules.refuse_sequences(parameters.sequence_id, parameters.sequence_start, parameters.sequence_end)
-    return rules.urgency(parameters.timeout or 0, parameters.priority or 0)
+    urgency = rules.urgency(parameters.timeout or 0, parameters.priority or 0)
+    return Call(request.claim, urgency, rules.residency(parameters.keep) if parameters.keep else None)

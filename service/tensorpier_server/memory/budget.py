@@ -1,0 +1,170 @@
+"""`device_memory`: what occupies it, and what must leave to make room."""
+
+import asyncio
+import contextlib
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from enum import IntEnum
+
+from tensorpier.protocol.errors import Cause
+
+# How long busy occupants may keep a newcomer out before they are closed to new requests.
+_PATIENCE_SECONDS = 1.0
+_uses = itertools.count()
+
+
+class Rank(IntEnum):
+    """The lowest is evicted first."""
+
+    FIRST_VICTIM = 0
+    MODEL = 1
+    LAST_VICTIM = 2
+    PINNED = 3
+
+
+class Occupant(ABC):
+    """Something that takes room. It is never evicted while a request holds it."""
+
+    def __init__(self, budget: "Budget", size: int, rank: Rank) -> None:
+        self.budget = budget
+        self.size = size
+        self.rank = rank
+        self.users = 0
+        self.last_use = next(_uses)
+        self.closing = False  # someone waits for its room, so new requests should not hold it
+
+    @abstractmethod
+    def evict(self) -> None:
+        """Give up the memory, and leave the budget."""
+
+    def hold(self) -> None:
+        self.users += 1
+
+    def let_go(self) -> None:
+        self.users -= 1
+        self.last_use = next(_uses)
+        if not self.users:
+            self.budget.changed.set()
+
+
+class Budget:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.used = 0
+        self.changed = asyncio.Event()
+        self.model_sizes: dict[object, int] = {}  # of the models that should always be able to load
+        self._pinned = 0
+        self._occupants: set[Occupant] = set()
+        self._evictable: set[Occupant] = set()
+        self._waiting_line = asyncio.Lock()
+        self._reopened = asyncio.Event()
+
+    def check_fits(self, what: str, size: int) -> None:
+        if size > self.capacity:
+            raise Cause.TOO_LARGE.error(f"{what} {size} bytes, and the device has {self.capacity} (device_memory)")
+
+    def enter_if_free(self, newcomer: Occupant) -> bool:
+        """Take room only if nothing has to leave for it."""
+        if fits := self.used + newcomer.size <= self.capacity:
+            self._add(newcomer)
+        return fits
+
+    async def enter(self, newcomer: Occupant, displacing: Rank = Rank.LAST_VICTIM, wait: bool = True) -> None:
+        """Take room, evicting idle occupants of rank `displacing` or lower, and waiting for busy ones if need be."""
+        if self._try_enter(newcomer, displacing):
+            return
+        if not wait:
+            raise self._full(newcomer)
+        async with self._waiting_line:
+            closed: list[Occupant] = []
+            close_at = asyncio.get_running_loop().time() + _PATIENCE_SECONDS
+            try:
+                while not self._try_enter(newcomer, displacing):
+                    patient = asyncio.get_running_loop().time() < close_at
+                    if not patient:
+                        closed += self._close_enough_for(newcomer, displacing)
+                    self.changed.clear()
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout_at(close_at if patient else None):
+                            await self.changed.wait()
+            finally:
+                for occupant in closed:
+                    occupant.closing = False
+                self._reopened.set()
+                self._reopened.clear()
+
+    async def wait_while_closing(self, occupant: Occupant) -> None:
+        while occupant.closing:
+            await self._reopened.wait()
+
+    def leave(self, occupant: Occupant) -> None:
+        if occupant in self._occupants:
+            self._occupants.remove(occupant)
+            self._evictable.discard(occupant)
+            self.used -= occupant.size
+            self._pinned -= occupant.size * (occupant.rank is Rank.PINNED)
+            self.changed.set()
+
+    def resize(self, capacity: int) -> None:
+        self.capacity = capacity
+        for victim in self._enough(self._idle(Rank.LAST_VICTIM), self.used - capacity):
+            victim.evict()
+        self.changed.set()
+
+    def _try_enter(self, newcomer: Occupant, displacing: Rank) -> bool:
+        """Raises if no amount of waiting would help."""
+        if newcomer.rank is Rank.PINNED and self._pinned + newcomer.size + self._largest_model() > self.capacity:
+            raise self._full(newcomer)
+        if self.enter_if_free(newcomer):
+            return True
+        lacking = self.used + newcomer.size - self.capacity
+        if sum(occupant.size for occupant in self._evictable if occupant.rank <= displacing) < lacking:
+            raise self._full(newcomer)
+        victims = self._enough(self._idle(displacing), lacking)
+        if sum(victim.size for victim in victims) < lacking:
+            return False
+        for victim in victims:
+            victim.evict()
+        self._add(newcomer)
+        return True
+
+    def _close_enough_for(self, newcomer: Occupant, displacing: Rank) -> list[Occupant]:
+        candidates = [occupant for occupant in self._evictable if occupant.rank <= displacing]
+        candidates.sort(key=lambda occupant: (not occupant.closing, occupant.rank, occupant.users))
+        chosen = self._enough(candidates, self.used + newcomer.size - self.capacity)
+        opened = [occupant for occupant in chosen if not occupant.closing]
+        for occupant in opened:
+            occupant.closing = True
+        return opened
+
+    def _idle(self, displacing: Rank) -> list[Occupant]:
+        idle = [occupant for occupant in self._evictable if occupant.rank <= displacing and not occupant.users]
+        return sorted(idle, key=lambda occupant: (occupant.rank, occupant.last_use))
+
+    @staticmethod
+    def _enough(candidates: Iterable[Occupant], lacking: int) -> list[Occupant]:
+        chosen = []
+        for candidate in candidates:
+            if lacking <= 0:
+                break
+            chosen.append(candidate)
+            lacking -= candidate.size
+        return chosen
+
+    def _largest_model(self) -> int:
+        return max((size for size in self.model_sizes.values() if size <= self.capacity), default=0)
+
+    def _add(self, occupant: Occupant) -> None:
+        self._occupants.add(occupant)
+        self.used += occupant.size
+        if occupant.rank is Rank.PINNED:
+            self._pinned += occupant.size
+        else:
+            self._evictable.add(occupant)
+
+    def _full(self, newcomer: Occupant) -> Exception:
+        # Not how much is in use: that would tell one tenant what the others hold.
+        return Cause.OVER_QUOTA.error(
+            f"the device has no room now for {newcomer.size} more bytes within its {self.capacity} (device_memory)"
+        )

@@ -1,0 +1,59 @@
+"""`max_bytes_in_flight`: the requests and replies that the server holds, from first byte in to last byte out."""
+
+from collections.abc import Hashable
+
+from tensorpier.protocol.errors import Cause
+from tensorpier_server.tenants.tenant import Caller
+
+# What the server's own objects for one request take.
+REQUEST_OVERHEAD_BYTES = 4096
+
+
+class BytesInFlight:
+    """No party may hold more than is still free, so whatever some take, there is room left for a newcomer."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._total = 0
+        self._held: dict[Hashable, int] = {}
+
+    def take(self, caller: Caller, size: int, already: int) -> None:
+        """`already` is what the same request holds, which does not count against it twice."""
+        party = caller.party
+        held = self._held.get(party, 0)
+        # One request alone is bounded by max_request and max_response.
+        if self._total > already and held - already + size > self.limit - self._total:
+            raise Cause.QUEUE_FULL.error(
+                f"{caller.label} has {held} bytes of requests and replies in flight, and {size} more is over its "
+                f"part of the limit of {self.limit} (max_bytes_in_flight)"
+            )
+        self._held[party] = held + size
+        self._total += size
+
+    def give_back(self, caller: Caller, size: int) -> None:
+        party = caller.party
+        self._total -= size
+        if left := self._held.pop(party) - size:
+            self._held[party] = left
+
+
+class Claim:
+    """One request's part of the bytes in flight."""
+
+    __slots__ = ("_ledger", "_size", "caller")
+
+    def __init__(self, ledger: BytesInFlight, caller: Caller, size: int) -> None:
+        self.caller = caller
+        self._ledger = ledger
+        self._size = size + REQUEST_OVERHEAD_BYTES
+        ledger.take(caller, self._size, 0)
+
+    def grow(self, size: int) -> None:
+        if self._size:  # or its caller has hung up, and nobody would release it again
+            self._ledger.take(self.caller, size, self._size)
+            self._size += size
+
+    def release(self) -> None:
+        if self._size:
+            self._ledger.give_back(self.caller, self._size)
+            self._size = 0

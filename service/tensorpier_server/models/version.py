@@ -1,0 +1,161 @@
+"""One version of a model, which is loaded when it is needed and evicted when its room is."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.diagnostics import explain
+from tensorpier_server.memory.budget import Budget, Occupant, Rank
+from tensorpier_server.models.model import Model
+from tensorpier_server.models.model_config import Declared
+from tensorpier_server.models.onnx_file import OnnxFile, OnnxSize, fingerprint
+from tensorpier_server.models.statistics import Counters
+from tensorpier_server.targets import Host
+
+_PASSING_CAUSES = (Cause.OVER_QUOTA, Cause.UNAVAILABLE)
+_serials = itertools.count()
+
+log = logging.getLogger(__name__)
+
+
+class Site(NamedTuple):
+    """Where models are loaded."""
+
+    host: Host
+    budget: Budget
+    max_result_bytes: int
+
+
+class Version(Occupant):
+    def __init__(
+        self, site: Site, name: str, number: str, file: Path | OnnxFile, declared: Declared, counters: Counters
+    ) -> None:
+        """A `Path` is read afresh whenever it has changed."""
+        super().__init__(site.budget, 0, Rank.MODEL)
+        self.name = name
+        self.number = number
+        self.counters = counters
+        self.loaded: Model | None = None
+        self.known: Model | None = None  # outlasts an eviction
+        self.on_failure: Callable[[Version, OdlaError], None] | None = None
+        self._site = site
+        self._path = file if isinstance(file, Path) else file.path
+        self._file = None if isinstance(file, Path) else file
+        self._declared = declared
+        self._loading: asyncio.Task[Model] | None = None
+        self._when_gone: Callable[[], None] | None = None
+
+    async def acquire(self) -> Model:
+        """Hold it, loading it if need be. The caller must `let_go`."""
+        await self.budget.wait_while_closing(self)
+        self.hold()
+        try:
+            if self.loaded is not None:
+                return self.loaded
+            if self._loading is None:
+                self._loading = asyncio.create_task(self._load_on_use())
+                self._loading.add_done_callback(self._load_ended)
+            return await asyncio.shield(self._loading)
+        except BaseException:
+            self.let_go()
+            raise
+
+    async def load(self, only_if_free: bool = False) -> None:
+        """With `only_if_free`, it is left for its first use if something would have to be evicted."""
+        self.hold()
+        try:
+            file = await self._measure()
+            if not only_if_free:
+                await self.budget.enter(self)
+            elif not self.budget.enter_if_free(self):
+                return
+            await self._load(file)
+        except BaseException:
+            self.budget.leave(self)
+            raise
+        finally:
+            self.let_go()
+
+    def evict(self) -> None:
+        if self.loaded is not None and self._when_gone is None:
+            log.info("model %r version %s is evicted (device_memory)", self.name, self.number)
+        self._unload()
+
+    def retire(self, when_gone: Callable[[], None] = lambda: None) -> None:
+        """Unload it as soon as the requests that were already accepted have finished."""
+        self._when_gone = when_gone
+        self.budget.model_sizes.pop(self, None)
+        self.hold()
+        self.let_go()
+
+    def let_go(self) -> None:
+        super().let_go()
+        if self._when_gone is not None and not self.users:
+            self._unload()
+            when_gone, self._when_gone = self._when_gone, lambda: None
+            when_gone()
+
+    async def _load_on_use(self) -> Model:
+        try:
+            await self.load()
+        except Exception as failure:
+            error = failed_to_load(f"model {self.name!r} version {self.number}", failure)
+            if error.cause in _PASSING_CAUSES:
+                raise error from None
+            log.error("%s", error)
+            if self.on_failure is not None:
+                self.on_failure(self, error)
+            raise Cause.OUT_OF_SERVICE.error(str(error)) from None
+        assert self.known is not None
+        return self.known
+
+    def _load_ended(self, task: asyncio.Task[Model]) -> None:
+        self._loading = None
+        if not task.cancelled():
+            task.exception()  # whoever waited for it may have left
+
+    async def _measure(self) -> OnnxFile:
+        on_disk = fingerprint(self._path)
+        if self._file is None or (self._file.fingerprint != on_disk and self._file.uploaded_weights is None):
+            self._file = OnnxFile(self._path, on_disk, await self._site.host.ask(OnnxSize(self._path)))
+            self.known = None
+        self.size = self._file.size
+        self.budget.check_fits("its files are", self.size)
+        if self._file.uploaded_weights is None and self._when_gone is None:
+            self.budget.model_sizes[self] = self.size
+        return self._file
+
+    async def _load(self, file: OnnxFile) -> None:
+        key, site = f"model {next(_serials)}", self._site
+        try:
+            description = await site.host.load(key, file, self._lost)
+            if self.known is None:
+                self.known = Model(
+                    self.name, self.number, description, self._declared, self.counters, site.max_result_bytes
+                )
+        except BaseException:
+            site.host.unload(key)
+            raise
+        self.loaded = self.known
+        self.loaded.target.key = key
+
+    def _unload(self) -> None:
+        if self.loaded is not None:
+            self._site.host.unload(self.loaded.target.key)
+            self.loaded = None
+        self.budget.leave(self)
+
+    def _lost(self, error: OdlaError) -> None:
+        """A restarted worker could not restore it, so its next use loads whatever is on disk then."""
+        log.error("model %r version %s was lost with the worker: %s", self.name, self.number, error)
+        self._unload()
+        self.known = None
+
+
+def failed_to_load(label: str, failure: Exception) -> OdlaError:
+    error = explain(failure)
+    return error.cause.error(f"{label} failed to load: {error}")

@@ -1,0 +1,74 @@
+"""Applies the settings that can change while the server runs, and reads them again on SIGHUP."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tensorpier_server.api.tls import Tls, read_certificates
+from tensorpier_server.core import Core
+from tensorpier_server.devices.discovery import host_memory
+from tensorpier_server.memory.budget import Budget
+from tensorpier_server.runtime.trials import Trials
+from tensorpier_server.settings import Settings, SettingsError, load_settings
+from tensorpier_server.sharing.scheduler import Limits
+
+NEED_RESTART = (
+    *("models", "model", "example", "device", "threads", "host", "http_port", "grpc_port"),
+    *("max_request", "max_response", "run_memory", "upload_dir"),
+)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Reloader:
+    flags: Mapping[str, Any]
+    core: Core
+    budget: Budget
+    trials: Trials
+    tls: Tls | None
+
+    def apply(self, settings: Settings) -> None:
+        core = self.core
+        core.settings = settings
+        core.tenants.configure(settings)
+        core.in_flight.limit = settings.max_bytes_in_flight
+        core.scheduler.limits = limits_in(settings)
+        core.residents.lease_seconds = core.models.uploads.lease_seconds = settings.lease_seconds
+        self.trials.seconds = settings.max_run_seconds
+        self.budget.resize(device_memory_in(settings))
+        core.expire()
+
+    def reload(self) -> None:
+        """All of the new settings, or none."""
+        running = self.core.settings
+        try:
+            written = load_settings(self.flags)
+            # Checked again with what stays, such as a host that must not be left without keys.
+            settings = load_settings(self.flags, {name: getattr(running, name) for name in NEED_RESTART})
+            if _tls_mode(settings) != _tls_mode(running):
+                raise SettingsError("tls_cert and tls_client_ca can be changed, but not added or removed, by a reload")
+            certificates = read_certificates(settings)
+        except SettingsError as failure:
+            log.error("the config is not reloaded, and the old one stays: %s", str(failure).replace("\n", "; "))
+            return
+        if self.tls is not None and certificates is not None:
+            self.tls.current = certificates
+        self.apply(settings)
+        for name in NEED_RESTART:
+            if getattr(written, name) != getattr(running, name):
+                log.warning("the change to %s needs a restart", name)
+        log.info("the config is reloaded")
+
+
+def limits_in(settings: Settings) -> Limits:
+    return Limits(settings.max_run_seconds, settings.max_response, settings.quarantine_seconds, settings.short_lane)
+
+
+def device_memory_in(settings: Settings) -> int:
+    return settings.device_memory or host_memory() // 2
+
+
+def _tls_mode(settings: Settings) -> tuple[bool, bool]:
+    return settings.tls_cert is not None, settings.tls_client_ca is not None

@@ -1,0 +1,117 @@
+"""The calls that carry tensors: from checked inputs, through the queue, to an answer or resident results."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.residency import Residency
+from tensorpier_server.acceptance import Acceptance
+from tensorpier_server.memory.in_flight import Claim
+from tensorpier_server.models.catalogue import Catalogue
+from tensorpier_server.models.entry import Entry
+from tensorpier_server.models.model import Model
+from tensorpier_server.models.version import Version
+from tensorpier_server.op_targets import OpJobs
+from tensorpier_server.runtime.resident_tensors import Given, HeldInputs, ResidentTensors
+from tensorpier_server.runtime.supervisor import Supervisor
+from tensorpier_server.sharing.requests import timed_out
+from tensorpier_server.sharing.scheduler import Scheduler
+from tensorpier_server.targets import Result, Tensors, Urgency, size_of
+
+
+class Call(NamedTuple):
+    """Who asks, how it waits, and whether its results are to stay on the server."""
+
+    claim: Claim
+    urgency: Urgency
+    keep: Residency | None = None
+
+
+class Answer(NamedTuple):
+    outputs: Tensors
+    result: Result | None = None  # if anything ran
+    kept_as: Mapping[str, str] | None = None  # the outputs' ids, where their data stays here
+    lease_seconds: float = 0.0
+
+
+@dataclass(eq=False)
+class Running:
+    models: Catalogue
+    ops: OpJobs
+    residents: ResidentTensors
+    scheduler: Scheduler
+    supervisor: Supervisor
+    acceptance: Acceptance
+
+    async def infer(
+        self, name: str, version: str, given: Given, outputs: Sequence[str], call: Call
+    ) -> tuple[Model, Answer]:
+        caller, urgency = call.claim.caller, call.urgency
+        with self.acceptance, caller.tenant:
+            self.supervisor.require_hope()
+            entry = self.models.entry(caller.tenant, name)
+            found = None if entry.changes else entry.find(version)
+            if found is not None and (model := found.loaded) is not None and not found.closing:
+                found.hold()
+            else:
+                found, model, urgency = await self._wait_for_model(entry, version, urgency)
+            began = time.perf_counter()
+            try:
+                with HeldInputs(self.residents, caller.tenant, given) as held:
+                    job = model.job(held.inputs, outputs)
+                    result = await self.scheduler.run(job, caller, urgency, held.resident_bytes)
+            except BaseException:
+                model.counters.failed(time.perf_counter() - began)
+                raise
+            finally:
+                found.let_go()
+            model.counters.succeeded(job.rows, time.perf_counter() - began, result)
+            return model, await self._answer(result, held, call)
+
+    async def run_op(
+        self, name: str, given: Given, params: Mapping[str, object], struct: bytes | None, call: Call
+    ) -> Answer:
+        caller = call.claim.caller
+        with self.acceptance, caller.tenant:
+            self.supervisor.require_hope()
+            op = self.ops.registry.find(name)
+            with HeldInputs(self.residents, caller.tenant, given) as held:
+                job = self.ops.job(op, [array for _, array in held.inputs], op.parse_params(params, struct))
+                result = await self.scheduler.run(job, caller, call.urgency, held.resident_bytes)
+            return await self._answer(result, held, call)
+
+    async def put(self, given: Given, claim: Claim, residency: Residency | None) -> Answer:
+        tensors = {name or str(index): data for index, (name, data) in enumerate(given) if not isinstance(data, str)}
+        if not tensors or len(tensors) < len(given):
+            raise Cause.BAD_REQUEST.error("a put needs one or more inputs, each with its data, and no name given twice")
+        with self.acceptance:
+            ids = await self.residents.put(claim.caller.tenant, tensors, residency or Residency.PERSISTENT)
+        return Answer(tensors, None, ids, self.residents.lease_seconds)
+
+    def read(self, tensor_id: str, claim: Claim) -> Answer:
+        with HeldInputs(self.residents, claim.caller.tenant, [("0", tensor_id)]) as held:
+            claim.grow(held.resident_bytes)
+        held.were_read()
+        return Answer(dict(held.inputs))
+
+    async def _answer(self, result: Result, held: HeldInputs, call: Call) -> Answer:
+        ids = None
+        if call.keep is None:
+            call.claim.grow(size_of(result.outputs))
+        else:
+            ids = await self.residents.put(call.claim.caller.tenant, result.outputs, call.keep)
+        held.were_read()
+        return Answer(result.outputs, result, ids, self.residents.lease_seconds)
+
+    async def _wait_for_model(self, entry: Entry, version: str, urgency: Urgency) -> tuple[Version, Model, Urgency]:
+        began, timeout = time.monotonic(), urgency.timeout
+        try:
+            async with asyncio.timeout(timeout), self.acceptance.until_drained():
+                found = await entry.find_once_loaded(version)
+                model = await found.acquire()
+        except TimeoutError:
+            raise timed_out(timeout or 0.0) from None
+        return found, model, urgency._replace(waited=time.monotonic() - began)

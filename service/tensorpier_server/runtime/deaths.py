@@ -1,0 +1,37 @@
+"""How a worker ended."""
+
+import signal
+from enum import Enum, auto
+from typing import NamedTuple
+
+FATAL_DEVICE_EXIT_CODE = 70
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
+
+
+class Manner(Enum):
+    CRASHED = auto()  # by its own fault, a fatal device error included
+    KILLED = auto()  # by someone else, or by the kernel for want of memory
+    HUNG = auto()  # we killed it, because a run would not stop
+    OUT_OF_MEMORY = auto()  # we killed it, because a run took too much
+
+
+class Death(NamedTuple):
+    manner: Manner
+    description: str
+    during_load: bool
+
+
+class WorkerDiedError(Exception):
+    """The process ended before it answered."""
+
+    def __init__(self, death: Death) -> None:
+        super().__init__(death.description)
+        self.death = death
+
+
+def interpret(exit_code: int) -> tuple[Manner, str]:
+    if exit_code == FATAL_DEVICE_EXIT_CODE:
+        return Manner.CRASHED, "a fatal device error"
+    if exit_code >= 0:
+        return Manner.CRASHED, f"exit code {exit_code}"
+    return Manner.KILLED if -exit_code in _FROM_OUTSIDE else Manner.CRASHED, f"signal {-exit_code}"

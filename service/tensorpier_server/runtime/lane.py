@@ -1,0 +1,76 @@
+"""The server's end of a lane: a socket and a thread of the worker that run one batch at a time."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tensorpier.protocol.errors import OdlaError
+from tensorpier_server.runtime import messages
+from tensorpier_server.runtime.shared_memory import Block, TensorReader, TensorWriter
+from tensorpier_server.targets import Tensors, Timing
+
+MAIN, SHORT = LANES = (0, 1)
+
+
+class Run(NamedTuple):
+    key: str
+    inputs: Tensors
+    outputs: tuple[str, ...]
+    params: object
+
+
+class Outcome(NamedTuple):
+    answer: Tensors | OdlaError
+    timing: Timing
+    device_seconds: float  # its time, less half of what it shared with a run in the other lane
+    overlapped: bool
+    last: bool  # the rest of the batch, if any, is handed back without being started
+
+
+class Lane:
+    _on_outcome: Callable[[Outcome], None]
+
+    def __init__(self, number: int, control: messages.Channel, inputs: int, outputs: int) -> None:
+        self.channel = messages.Channel(self._unpack)
+        self.running: int | None = None  # the serial number of the run in progress
+        self._number = number
+        self._control = control
+        self._inputs = TensorWriter(inputs)
+        self._outputs = TensorReader(outputs)
+        self._serial = 0  # of the run that is to answer next
+        self._input_blocks: list[Block] = []
+        self._finished_blocks: deque[Block] = deque()
+
+    def run(self, runs: Sequence[Run], on_outcome: Callable[[Outcome], None]) -> None:
+        """Start a batch. `on_outcome` is called as each run ends, in order, unless the process dies."""
+        packed_runs: list[messages.PackedRun] = []
+        for key, inputs, outputs, params in runs:
+            packed = self._inputs.pack(inputs)
+            packed_runs.append((key, packed, outputs, params))
+            if packed[1] is not None:
+                self._input_blocks.append(packed[1])
+        self._on_outcome = on_outcome
+        self.running = self._serial
+        self._send(packed_runs)
+
+    def interrupt(self) -> None:
+        """Stop the run that is to answer next."""
+        self._control.send(messages.Stop(self._number, self._serial))
+
+    def return_blocks(self) -> None:
+        """Result blocks go back with the next batch, which on an idle lane may be long in coming."""
+        if self._finished_blocks and self.running is None:
+            self._send([])
+
+    def _send(self, runs: list[messages.PackedRun]) -> None:
+        finished = [self._finished_blocks.popleft() for _ in range(len(self._finished_blocks))]
+        self.channel.send((self._serial, runs, finished))
+
+    def _unpack(self, packed: messages.PackedOutcome) -> None:
+        result, timing, device_seconds, overlapped, last = packed
+        self._serial += 1
+        self.running = None if last else self._serial
+        while last and self._input_blocks:
+            self._inputs.release(self._input_blocks.pop())
+        answer = result if isinstance(result, OdlaError) else self._outputs.unpack(result, self._finished_blocks.append)
+        self._on_outcome(Outcome(answer, Timing(*timing), device_seconds, overlapped, last))

@@ -1,0 +1,66 @@
+"""Where large resident tensors lie: one anonymous file that outlasts every worker, and that workers read in place."""
+
+import mmap
+import os
+import threading
+import weakref
+from functools import lru_cache
+from typing import TypeAlias
+
+import numpy as np
+
+from tensorpier.protocol.tensors import Array
+
+# Each region costs a descriptor. A smaller tensor stays on the heap, and is copied to the worker for each run.
+_SMALLEST_REGION_BYTES = 1024 * 1024
+_REGIONS_KEPT_MAPPED = 256
+
+# A region's offset and size in the file, and a tensor's offset in the region.
+Place: TypeAlias = tuple[int, int, int]
+
+
+class _Region(mmap.mmap):
+    offset: int
+    address: int
+
+
+class ResidentFile:
+    """A region is never reused. Its pages go back to the system once no array refers to them."""
+
+    def __init__(self) -> None:
+        self.descriptor = os.memfd_create("tensorpier-resident")
+        self._end = 0
+        self._lock = threading.Lock()
+
+    def copy_in(self, array: Array) -> Array:
+        """A copy that shares no memory with the request that brought it. Any thread may call this."""
+        if array.dtype.hasobject or array.nbytes < _SMALLEST_REGION_BYTES:
+            return array.copy()
+        size = array.nbytes + -array.nbytes % mmap.PAGESIZE
+        with self._lock:
+            offset, self._end = self._end, self._end + size
+            os.ftruncate(self.descriptor, self._end)
+        region = _Region(self.descriptor, size, offset=offset)
+        copy: Array = np.ndarray(array.shape, array.dtype, region)
+        region.offset, region.address = offset, copy.ctypes.data
+        weakref.finalize(copy, region.madvise, mmap.MADV_REMOVE).atexit = False
+        np.copyto(copy, array)
+        return copy
+
+
+def place_of(array: Array) -> Place | None:
+    """Where an array lies, if it is a resident tensor or a run of its rows."""
+    owner = array.base if isinstance(array.base, np.ndarray) else array
+    region: object = owner.base
+    if not isinstance(region, _Region) or not array.flags.c_contiguous:
+        return None
+    return region.offset, len(region), array.ctypes.data - region.address
+
+
+class ResidentReader:
+    def __init__(self, descriptor: int) -> None:
+        @lru_cache(_REGIONS_KEPT_MAPPED)
+        def region(offset: int, size: int) -> mmap.mmap:
+            return mmap.mmap(descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ, offset=offset)
+
+        self.region = region

@@ -1,0 +1,57 @@
+"""Loads an upload in a worker of its own first, where a crash, a hang or a blow-up costs nobody else anything."""
+
+import asyncio
+import time
+
+from tensorpier.protocol.errors import Cause
+from tensorpier_server.runtime.deaths import Manner, WorkerDiedError
+from tensorpier_server.runtime.memory_watch import POLL_SECONDS
+from tensorpier_server.runtime.messages import Setup
+from tensorpier_server.runtime.process_memory import private_bytes
+from tensorpier_server.runtime.shared_memory import create_file
+from tensorpier_server.runtime.worker_process import WorkerProcess
+from tensorpier_server.targets import Loadable
+
+# A load holds the file's contents, the parsed weights and their packed form at once.
+_COPIES_WHILE_LOADING = 3
+# What any loaded model takes, however small.
+_SESSION_BYTES = 32 * 1024 * 1024
+
+
+class Trials:
+    def __init__(self, setup: Setup, seconds: float) -> None:
+        self.seconds = seconds
+        self._setup = setup
+        self._resident_file = create_file()  # an empty one
+        self._turn = asyncio.Lock()  # a trial's time is outside the fair queue
+
+    async def try_out(self, loadable: Loadable, size: int) -> int:
+        async with self._turn:
+            try:
+                worker = await WorkerProcess.start(self._setup, self._resident_file)
+            except (WorkerDiedError, OSError) as failure:
+                raise Cause.UNAVAILABLE.error(f"a worker to check it would not start ({failure})") from None
+            try:
+                taken = await self._load_within_limits(worker, loadable, size)
+            finally:
+                worker.kill(Manner.KILLED, "its trial is over")
+        # Constants that are computed at load can make a small file large.
+        return taken if taken > 2 * size + _SESSION_BYTES else size
+
+    async def _load_within_limits(self, worker: WorkerProcess, loadable: Loadable, size: int) -> int:
+        limit = self._setup.device.run_memory
+        empty = private_bytes(worker.pid)
+        give_up_at = time.monotonic() + self.seconds
+        loading = asyncio.create_task(worker.load("trial", loadable))
+        try:
+            while not (await asyncio.wait([loading], timeout=POLL_SECONDS))[0]:
+                if private_bytes(worker.pid) - empty > limit + _COPIES_WHILE_LOADING * size:
+                    raise Cause.TOO_LARGE.error(f"loading it takes more than {limit} bytes (run_memory)")
+                if time.monotonic() > give_up_at:
+                    raise Cause.TIMEOUT.error(f"loading it takes more than {self.seconds:g} seconds (max_run_seconds)")
+            loading.result()
+        except WorkerDiedError as death:
+            raise Cause.BAD_REQUEST.error(f"loading it kills a worker ({death})") from None
+        finally:
+            loading.cancel()
+        return private_bytes(worker.pid) - empty

@@ -1,0 +1,72 @@
+"""Hands the outcome of a run to its members. One that is left unanswered runs again."""
+
+import logging
+import operator
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.runtime.lane import Outcome
+from tensorpier_server.sharing import blame, costs, merging
+from tensorpier_server.sharing.requests import Batch, Request, overdue
+from tensorpier_server.sharing.slicing import Slices
+from tensorpier_server.targets import Tensors, Timing
+
+log = logging.getLogger(__name__)
+
+
+def answer(members: list[Request], outcome: Outcome, batch: Batch, max_run_seconds: float, max_result: int) -> None:
+    first = members[0]
+    if isinstance(outcome.answer, OdlaError):
+        if len(members) == 1:  # the members of a merged run try alone
+            _fail(first, outcome.answer, outcome, batch, max_run_seconds)
+        return
+    pieces = [request.piece for request in members]
+    target, slices = first.job.target, first.slices
+    answers = merging.split(pieces, outcome.answer)
+    if answers is None or (slices is not None and not slices.add(first.piece.rows, outcome.answer)):
+        log.warning("%s does not return one row for each row in, so its requests now run alone", target.label)
+        target.merged_rows = 0
+        first.slices, first.piece = None, first.job
+        return
+    party = first.party if len(members) == 1 else None
+    costs.learn(target, sum([piece.size for piece in pieces]), outcome.device_seconds, party)
+    if target.observer is not None:
+        target.observer.ran(sum([piece.rows for piece in pieces]), outcome.timing)
+    if slices is not None:
+        first.timing = Timing(*map(operator.add, first.timing, outcome.timing))
+        _continue_slicing(first, slices, max_run_seconds, max_result)
+        return
+    for request, outputs in zip(members, answers, strict=True):
+        request.timing = outcome.timing
+        _succeed(request, outputs)
+
+
+def _succeed(request: Request, outputs: Tensors | Slices) -> None:
+    request.caught_alone = False
+    if not request.reply.done():
+        request.reply.set_result(outputs)
+
+
+def _fail(request: Request, error: OdlaError, outcome: Outcome, batch: Batch, max_run_seconds: float) -> None:
+    request.caught_alone = False
+    if batch.overdue_at is not None:
+        costs.distrust(request.job.target, request.piece.size, outcome.device_seconds, request.party)
+        request.fail(overdue(request.job, max_run_seconds))
+    elif batch.overran:
+        return
+    elif error.cause is Cause.TOO_LARGE and outcome.overlapped and not request.main_lane_only:
+        blame.isolate(request, sum(outcome.timing))  # the run beside it may have taken the memory
+    else:
+        request.fail(error)
+
+
+def _continue_slicing(request: Request, slices: Slices, max_run_seconds: float, max_result: int) -> None:
+    """Slicing is no way round the limits on a whole run."""
+    size = slices.size * request.job.rows // slices.rows
+    if size > max_result:
+        request.fail(
+            Cause.TOO_LARGE.error(f"the result is {size} bytes, over the limit of {max_result} (max_response)")
+        )
+    elif not request.rows_left:
+        _succeed(request, slices)
+    elif request.device_seconds > max_run_seconds:
+        request.fail(overdue(request.job, max_run_seconds))

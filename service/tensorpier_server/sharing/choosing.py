@@ -1,0 +1,114 @@
+"""What each lane runs next."""
+
+import itertools
+from collections.abc import Container
+
+from tensorpier_server.sharing import merging, slicing
+from tensorpier_server.sharing.fair_queue import FairQueue, Ticket
+from tensorpier_server.sharing.requests import Batch, Members, Request
+
+# Tiny runs travel together, up to this much predicted time, to save round trips to the worker.
+_BATCH_SECONDS = 0.001
+# How far ahead of its turn a rival may go to share a run, at the least.
+_LEAD_SECONDS = 0.005
+
+# A run is long, and worth overtaking, from this length on.
+_LONG_SECONDS = 0.004
+_SHORT_SECONDS = 0.05
+_LONGEST_SHORT_SECONDS = 0.25
+# The search for a short job is bounded, and no one tenant can use it up.
+_HEADS_SEARCHED = 64
+_CLIENTS_SEARCHED = 16
+# A short run shares the cores, so it has overrun only when it is far past its prediction.
+_OVERRUN_FACTOR = 8
+_OVERRUN_SLACK_SECONDS = 0.1
+_LONGEST_OVERRUN_SECONDS = 1.0
+
+
+class Chooser:
+    """Takes tickets from the queue. Those whose runner is `absent` are set aside in `parked`."""
+
+    def __init__(self, queue: FairQueue[Request]) -> None:
+        self.absent: Container[str] = ()
+        self.parked: Members = []
+        self._queue = queue
+
+    def for_main_lane(self) -> list[Members]:
+        queue = self._queue
+        runs: list[Members] = []
+        predicted = 0.0
+        while queue and predicted < _BATCH_SECONDS:
+            first = queue.first()
+            request = first.item
+            if self.absent and request.job.target.key in self.absent:
+                queue.take(first, 0.0, in_turn=False)
+                self.parked.append(first)
+                continue
+            seconds = request.predict()
+            # A suspect travels alone, and a tiny run is not held back for a long one to be packed.
+            if runs and (request.private_seconds or seconds > _LONG_SECONDS):
+                break
+            runs.append(self._take_run(first, seconds))
+            if request.private_seconds:
+                break
+            predicted += sum([ticket.charged for ticket in runs[-1]])
+        return runs
+
+    def for_short_lane(self, beside: Batch, now: float) -> list[Members]:
+        """A job that is far shorter than the run in progress, if it is no further ahead than that run's sender."""
+        running = beside.runs[0]
+        leader, elapsed = running[0], now - beside.started
+        length = max(beside.predicted, elapsed)
+        if length < _LONG_SECONDS or elapsed < leader.item.private_seconds:
+            return []
+        for ticket in running:
+            self._queue.raise_charge(ticket, (elapsed - beside.shared_seconds) / len(running))
+        limit = max(min(length / 2, _SHORT_SECONDS), min(length / 8, _LONGEST_SHORT_SECONDS))
+        # More of what is being merged waits for the next merged run, unless this one is far overdue.
+        merging_on = elapsed < 2 * max(beside.predicted, merging.MERGED_SECONDS)
+        for ticket in itertools.islice(self._queue.heads(_CLIENTS_SEARCHED), _HEADS_SEARCHED):
+            request = ticket.item
+            own, rival = ticket.rivals_with(leader)
+            if request.main_lane_only or request.job.target.key in self.absent or not own.within(rival.virtual_time):
+                continue
+            if own is rival and merging_on and ticket.group is not None and ticket.group == leader.group:
+                continue
+            if (seconds := request.predict()) <= limit:
+                self._queue.take(ticket, seconds, in_turn=False)
+                _cut(ticket, request.rows_left)
+                return [[ticket, *self._companions(ticket, limit)]]
+        return []
+
+    def _take_run(self, first: Ticket[Request], seconds: float) -> Members:
+        request, job = first.item, first.item.job
+        rows = left = request.rows_left
+        if left > 1 and job.by_rows and job.target.merged_rows:
+            if seconds > slicing.SHORTEST_SLICED_SECONDS:
+                rows = slicing.rows_to_run(left, seconds, self._queue.contended(first))
+            elif not job.target.rates and self._queue.contended(first):
+                rows = 1  # nothing is known of its cost yet
+        self._queue.take(first, seconds * rows / left)
+        _cut(first, rows)
+        if first.group is None or not self._queue:
+            return [first]
+        return [first, *self._companions(first, merging.longest_run(seconds, self._queue.contended(first)))]
+
+    def _companions(self, first: Ticket[Request], seconds: float) -> Members:
+        if first.group is None:
+            return []
+        room = merging.Room(first.item.job, seconds)
+        lead = max(first.charged, _LEAD_SECONDS)
+        return self._queue.take_companions(first, lead, lambda request: room.take(request.job))
+
+
+def _cut(ticket: Ticket[Request], rows: int) -> None:
+    request = ticket.item
+    if request.slices is None and rows < request.job.rows:
+        request.slices, ticket.group = slicing.Slices(), None
+    if request.slices is not None:
+        request.piece = slicing.cut(request.job, request.slices.rows, rows)
+
+
+def has_overrun(short: Batch, now: float) -> bool:
+    allowed = min(_OVERRUN_FACTOR * short.predicted + _OVERRUN_SLACK_SECONDS, _LONGEST_OVERRUN_SECONDS)
+    return now - short.started > allowed

@@ -1,0 +1,41 @@
+"""When the device waits a moment, though the queue is not empty, for callers that it has just answered."""
+
+import math
+
+from tensorpier_server.sharing.fair_queue import FairQueue, Sender, Ticket
+from tensorpier_server.sharing.merging import MERGED_SECONDS
+from tensorpier_server.sharing.requests import Members, Request
+
+_GATHERING_SHARE = 0.2
+# The event loop's timers are no finer than a millisecond.
+SHORTEST_RUN_SECONDS = 0.001
+
+
+class Pause:
+    def __init__(self, queue: FairQueue[Request], answered: Members, seconds: float, now: float) -> None:
+        self._queue = queue
+        # Not the tickets, which would keep their tensors alive.
+        self._senders = {ticket.client: Sender(ticket.tenant, ticket.client) for ticket in answered}
+        first = answered[0]
+        gathering = _GATHERING_SHARE * min(seconds, MERGED_SECONDS)
+        self._gather_until = now + gathering if gathering >= SHORTEST_RUN_SECONDS else -math.inf
+        job = first.item.job
+        fitting = min(job.target.merged_rows // job.rows, int(MERGED_SECONDS * len(answered) / seconds))
+        self._group = first.group
+        self._wanted = min(len(answered) + len(queue), fitting)
+
+    def notice(self, arrival: Ticket[Request]) -> None:
+        """Someone who was not in the run does not wait for those who were."""
+        if arrival.client not in self._senders:
+            self._gather_until = -math.inf
+
+    def ends(self) -> float:
+        """When to run what is waiting now."""
+        return max(self._gathering_ends(), *map(self._queue.held_until, self._senders.values()))
+
+    def _gathering_ends(self) -> float:
+        """Callers that send again at once would otherwise split for good into two half-sized runs that take turns."""
+        waiting = len(self._queue)
+        if self._group is not None and self._wanted > waiting == self._queue.count(self._group):
+            return self._gather_until
+        return -math.inf

@@ -1,0 +1,71 @@
+"""A request from its arrival to its answer, and the batches in which it runs."""
+
+import asyncio
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.sharing import costs
+from tensorpier_server.sharing.fair_queue import Ticket
+from tensorpier_server.sharing.slicing import Slices
+from tensorpier_server.targets import Job, Tensors, Timing
+from tensorpier_server.tenants.tenant import Caller
+
+_NO_TIME = Timing(0.0, 0.0, 0.0)
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    job: Job
+    piece: Job  # what its latest run was given: the job, or a slice of it
+    caller: Caller
+    party: Hashable
+    reply: asyncio.Future[Tensors | Slices]
+    slices: Slices | None = None
+    device_seconds: float = 0.0
+    timing: Timing = _NO_TIME  # of all the runs that answered it
+    deaths: int = 0  # how many workers died while running it
+    lost_seconds: float = 0.0  # in those runs
+    caught_alone: bool = False  # a worker crashed while running it and nothing else
+    private_seconds: float = 0.0  # for how much of its next run nothing may run beside it
+    main_lane_only: bool = False
+
+    @property
+    def rows_left(self) -> int:
+        return self.job.rows if self.slices is None else self.job.rows - self.slices.rows
+
+    def predict(self) -> float:
+        """The device time of what is left of it."""
+        job = self.job
+        return costs.predict(job.target, job.size * self.rows_left // job.rows, self.party)
+
+    def fail(self, error: OdlaError) -> None:
+        if not self.reply.done():
+            self.reply.set_exception(error)
+
+
+Members: TypeAlias = list[Ticket[Request]]
+
+
+@dataclass(slots=True)
+class Batch:
+    """What one lane was given. Its first run is in progress, and the others follow."""
+
+    runs: deque[Members]
+    predicted: float
+    started: float
+    shared_seconds: float = 0.0  # device time that the other lane was charged meanwhile
+    overdue_at: float | None = None  # when it was told to stop for passing max_run_seconds
+    overran: bool = False  # it was told to leave the short lane
+
+
+def timed_out(timeout: float) -> OdlaError:
+    return Cause.TIMEOUT.error(f"the timeout of {round(timeout * 1e6)} microseconds ({timeout:g} s) ran out")
+
+
+def overdue(job: Job, max_run_seconds: float) -> OdlaError:
+    return Cause.TIMEOUT.error(
+        f"{job.target.label} was stopped at the limit of {max_run_seconds:g} seconds (max_run_seconds)"
+    )

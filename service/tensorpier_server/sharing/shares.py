@@ -1,0 +1,123 @@
+"""Weighted start-time fair queuing among rivals: the tenants, or the clients of one tenant.
+
+Each share has a virtual time: the device time that it has been charged, over its weight. The waiting share with the
+lowest goes next. One that returns from idling is brought up to the present, so idling earns no credit.
+"""
+
+import itertools
+import math
+from bisect import bisect_left, insort
+from typing import Generic, TypeVar
+
+Holder = TypeVar("Holder")
+
+# Rivalry outlasts the gaps between a light caller's requests.
+_RIVALRY_SECONDS = 5.0
+# A caller that sends again as soon as it is answered is not idling, though its queue is empty meanwhile. It is prompt
+# if, on average, it is back within this part of its run's length.
+_PROMPT_GAP = 0.5
+_LONGEST_COUNTED_RUN_SECONDS = 0.02
+_LONGEST_GAP = 2.0
+_GAP_SMOOTHING = 1 / 8
+# What a prompt caller may stay owed across a gap, and how long that gap may be.
+_OWED_SECONDS = 0.3
+_OWED_GAP_SECONDS = 0.05
+
+_serials = itertools.count()
+
+
+class Rivals(Generic[Holder]):
+    def __init__(self) -> None:
+        self.turns: list[tuple[float, int, Share[Holder]]] = []  # those that wait, in order
+        self.now = 0.0  # virtual
+        self.highest = 0.0
+        self.active = 0
+        self.last_sender: Share[Holder] | None = None
+        self.rivalry_ends = -math.inf
+
+    def contended(self, clock: float) -> bool:
+        return self.active > 1 or clock < self.rivalry_ends
+
+
+class Share(Generic[Holder]):
+    __slots__ = (
+        "_gap",
+        "_left_at",
+        "_run_seconds",
+        "_turn",
+        "holder",
+        "rivals",
+        "running",
+        "virtual_time",
+        "waiting",
+        "waiting_bytes",
+        "weight",
+    )
+
+    def __init__(self, rivals: Rivals[Holder], holder: Holder) -> None:
+        self.rivals = rivals
+        self.holder = holder
+        self.weight = 1.0
+        self.virtual_time = rivals.now
+        self.waiting = self.waiting_bytes = self.running = 0
+        self._turn: tuple[float, int, Share[Holder]] | None = None
+        self._left_at = -math.inf
+        self._run_seconds = 0.0
+        self._gap = 1.25 * _PROMPT_GAP
+
+    @property
+    def idle(self) -> bool:
+        return not self.waiting and not self.running
+
+    def expected_until(self) -> float:
+        """The time up to which an idle share is worth waiting for."""
+        return self._left_at + _LONGEST_GAP * self._run_seconds if self._gap <= _PROMPT_GAP else -math.inf
+
+    def within(self, virtual_time: float, seconds: float = 0.0) -> bool:
+        """Whether it is at most `seconds` of device time ahead of this virtual time, or of the present."""
+        return self.virtual_time <= max(virtual_time, self.rivals.now) + seconds / self.weight
+
+    def arrive(self, size: int, clock: float) -> None:
+        rivals = self.rivals
+        if rivals.last_sender is not self:
+            if rivals.last_sender is not None:
+                rivals.rivalry_ends = clock + _RIVALRY_SECONDS
+            rivals.last_sender = self
+        if not self.waiting and not self.running:
+            away = clock - self._left_at
+            if self._run_seconds:
+                self._gap += _GAP_SMOOTHING * (min(away / self._run_seconds, _LONGEST_GAP) - self._gap)
+            owed = _OWED_SECONDS if rivals.active and self._gap <= _PROMPT_GAP and away < _OWED_GAP_SECONDS else 0.0
+            self.virtual_time = max(self.virtual_time, rivals.now - owed / self.weight)
+            rivals.active += 1
+        self.waiting += 1
+        self.waiting_bytes += size
+        if self._turn is None:
+            self._line_up()
+
+    def update(self, waiting: int, size: int, running: int, seconds: float) -> None:
+        """Change its counts and charge it. Unless it is idle now, it keeps or takes its place in the order."""
+        self.waiting += waiting
+        self.waiting_bytes += waiting * size
+        self.running += running
+        self.virtual_time += seconds / self.weight
+        if self._turn is not None and (seconds or not self.waiting):
+            turns = self.rivals.turns
+            del turns[bisect_left(turns, self._turn)]
+            self._turn = None
+        if self.waiting and self._turn is None:
+            self._line_up()
+
+    def leave_if_idle(self, run_seconds: float, clock: float) -> None:
+        if self.waiting or self.running:
+            return
+        self._left_at, self._run_seconds = clock, min(run_seconds, _LONGEST_COUNTED_RUN_SECONDS)
+        rivals = self.rivals
+        rivals.active -= 1
+        rivals.highest = max(rivals.highest, self.virtual_time)
+        if not rivals.active:  # debts end when nobody wants the device
+            rivals.now = max(rivals.now, rivals.highest)
+
+    def _line_up(self) -> None:
+        self._turn = (self.virtual_time, next(_serials), self)
+        insort(self.rivals.turns, self._turn)

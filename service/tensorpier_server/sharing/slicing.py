@@ -1,0 +1,47 @@
+"""Runs a large job a few rows at a time, so that others get turns in between."""
+
+import dataclasses
+
+import numpy as np
+
+from tensorpier_server.targets import Job, Tensors, size_of
+
+_CONTENDED_SECONDS = 0.02
+# Even a lone caller's job is cut, coarsely, because anyone may arrive while it runs.
+_UNCONTENDED_SECONDS = 0.5
+# A job that is only a little too long runs whole, rather than leave a sliver.
+_SLACK = 1.5
+SHORTEST_SLICED_SECONDS = _SLACK * _CONTENDED_SECONDS
+
+
+def rows_to_run(rows: int, seconds: float, contended: bool) -> int:
+    """How many of `rows`, which together take `seconds`, go into the next run."""
+    limit = _CONTENDED_SECONDS if contended else _UNCONTENDED_SECONDS
+    return rows if seconds <= _SLACK * limit else max(1, round(rows * limit / seconds))
+
+
+def cut(job: Job, start: int, rows: int) -> Job:
+    inputs = {name: array[start : start + rows] for name, array in job.inputs.items()}
+    return dataclasses.replace(job, inputs=inputs, size=job.size * rows // job.rows, rows=rows)
+
+
+class Slices:
+    """The answers to the slices of one job."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.size = 0
+        self._answers: list[Tensors] = []
+
+    def add(self, rows: int, answer: Tensors) -> bool:
+        """False if the answer is not one row for each row in, shaped like the earlier ones."""
+        first = self._answers[0] if self._answers else answer
+        if any(array.shape != (rows, *first[name].shape[1:]) for name, array in answer.items()):
+            return False
+        self._answers.append(answer)
+        self.rows += rows
+        self.size += size_of(answer)
+        return True
+
+    def join(self) -> Tensors:
+        return {name: np.concatenate([answer[name] for answer in self._answers]) for name in self._answers[0]}

@@ -1,0 +1,61 @@
+"""One `[tenants.NAME]` table of the config file."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, SecretStr, field_validator, model_validator
+
+_KEY_SOURCES = ("key", "key_env", "key_file")
+
+
+def _checked_key(key: SecretStr) -> SecretStr:
+    text = key.get_secret_value().strip()
+    if not text or not text.isascii() or not text.isprintable():
+        raise ValueError("a key must be one line of printable ASCII, and not empty")
+    return SecretStr(text)
+
+
+Key = Annotated[SecretStr, AfterValidator(_checked_key)]
+
+
+def read_key_file(path: object) -> str:
+    try:
+        return Path(str(path)).expanduser().read_text("utf-8-sig", errors="replace")
+    except OSError as failure:
+        # Not the path: a key that was put here by mistake would reach the log.
+        raise ValueError(f"key_file cannot be read: {failure.strerror}") from None
+
+
+class TenantSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    key: Key | None = None
+    weight: float = Field(default=1.0, ge=0.001, le=1_000_000)
+    memory: Annotated[ByteSize, Field(ge=0)] | None = None
+    max_queue: int | None = Field(default=None, gt=0)
+    max_queue_bytes: Annotated[ByteSize, Field(gt=0)] | None = None
+    models: tuple[str, ...] | None = None
+    upload: bool = False
+    admin: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fetch_key(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            raise ValueError("a tenant must be a table, such as [tenants.search] with key = ...")
+        table = dict(table)
+        if len(given := [source for source in _KEY_SOURCES if source in table]) > 1:
+            raise ValueError(f"give only one of {' and '.join(given)}")
+        if "key_file" in table:
+            table["key"] = read_key_file(table.pop("key_file"))
+        if "key_env" in table:
+            table["key"] = os.environ.get(str(table.pop("key_env")))
+            if table["key"] is None:
+                raise ValueError("the variable that key_env names is not set")
+        return table
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _split_names(cls, names: object) -> object:
+        return [name.strip() for name in names.split(",")] if isinstance(names, str) else names

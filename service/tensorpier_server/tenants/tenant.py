@@ -1,0 +1,71 @@
+"""A tenant: its rights, which a reload may change, and its accounts, which last."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from tensorpier.protocol.errors import Cause, quoted
+
+ANONYMOUS = "anonymous"
+
+
+class Rights(NamedTuple):
+    max_queue: int
+    max_queue_bytes: int
+    weight: float = 1.0
+    memory: int | None = None
+    models: tuple[str, ...] | None = None  # names or glob patterns; None permits all
+    upload: bool = False
+    admin: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Tenant:
+    name: str
+    rights: Rights
+    keyed: bool = True
+    removed: bool = False
+    requests: int = 0
+    failures: int = 0
+    device_seconds: float = 0.0
+    queue_seconds: float = 0.0
+    memory_bytes: int = 0
+
+    def __enter__(self) -> None:
+        """Count a request, and its failure if it ends in one."""
+        self.requests += 1
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is not None:
+            self.failures += 1
+
+    def may_call(self, model: str) -> bool:
+        permitted = self.rights.models
+        return permitted is None or model in permitted or any(fnmatchcase(model, pattern) for pattern in permitted)
+
+    def take_memory(self, what: str, size: int, replacing: int = 0) -> None:
+        """Count `size` bytes against the quota. `replacing` is what they will free if all goes well."""
+        quota = self.rights.memory
+        if quota is not None and self.memory_bytes - replacing + size > quota:
+            raise Cause.OVER_QUOTA.error(
+                f"{what} needs {size} bytes, but tenant {self.name!r} holds {self.memory_bytes} "
+                f"and its quota is {quota} (memory)"
+            )
+        self.memory_bytes += size
+
+
+class Caller(NamedTuple):
+    """Who sent a request. A tenant's time is shared equally among its clients, who name themselves."""
+
+    tenant: Tenant
+    client: str
+
+    @property
+    def party(self) -> Hashable:
+        """Whom a bound or a penalty falls on. Callers without a key do not answer for one another."""
+        return self.tenant if self.tenant.keyed else self
+
+    @property
+    def label(self) -> str:
+        return f"tenant {self.tenant.name!r}" if self.tenant.keyed else f"client {quoted(self.client)}"
