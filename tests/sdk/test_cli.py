@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tensorpier
+from tests.support import onnx_models
 from tests.support.arrays import floats
 from tests.support.server import BIN
 
@@ -60,6 +61,15 @@ def test_run_op(run, tmp_path):
     np.savez(tmp_path / "named.npz", indices=np.array([2, 0]), data=floats(3))
     run("run-op", "9", "named.npz", "-o", "picked.npy")
     assert np.load(tmp_path / "picked.npy").tolist() == [2, 0]
+
+
+def test_upload_and_usage(server, run, tmp_path):
+    onnx_models.save(onnx_models.scale(3), tmp_path / "triple.onnx")
+    assert run("upload", "triple.onnx", "--name", "mine") == "mine\n"
+    assert "upload: mine" in run("usage")
+    with server.client("grpc") as pier:
+        assert pier.infer("mine", {"x": [[1]]})["y"] == 3
+        pier.unload("mine")
 
 
 def test_mistakes_get_one_clear_line(run, tmp_path):

@@ -2,9 +2,11 @@
 
 import asyncio
 import inspect
+import pickle
 import socket
 import subprocess
 import sys
+import time
 
 import ml_dtypes
 import numpy as np
@@ -215,3 +217,14 @@ right = all(pier.run_op("gather", [[child], [0]])[0] == child for _ in range(300
 os._exit(0 if right and (not child or os.wait()[1] == 0) else 1)
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_results_say_where_their_time_went(pier):
+    started = time.monotonic()
+    counted = pier.infer("spin", {"steps": np.array(20_000)})
+    assert 0 < counted.device_seconds <= counted.device_seconds + counted.queue_seconds < time.monotonic() - started
+    ranked = pier.run_op("topk", [floats(3)], {"k": 1})
+    assert (isinstance(counted, dict), isinstance(ranked, list)) == (True, True)
+    assert ranked.device_seconds > 0
+    assert ranked.queue_seconds > 0
+    assert pickle.loads(pickle.dumps(ranked)).device_seconds == ranked.device_seconds
