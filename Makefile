@@ -19,7 +19,7 @@ lint: .venv/.tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.tests .venv-triton/.installed
+bench: .venv/.tests .venv-triton/.installed .venv-mlserver/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 proto: .venv/.tests
@@ -42,7 +42,9 @@ $(BIN)/python:
 	@$(PIP) --editable '.[test]'
 	@touch $@ .venv/.server
 
-.venv-triton/.installed: benchmarks/triton-requirements.txt
-	$(PYTHON) -m venv .venv-triton
-	.venv-triton/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --requirement $<
+# Each peer runs its models on the same onnxruntime as we do.
+.venv-%/.installed: benchmarks/%-requirements.txt constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --requirement $< \
+		$$(grep '^onnxruntime==' constraints.txt)
 	@touch $@

@@ -5,9 +5,17 @@ from importlib.metadata import version
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-from benchmarks import beside_triton, minilm, startup
+from benchmarks import beside_triton, flood, minilm, recovery, startup, tenants, weights
 
-SECTIONS = {"startup": startup.run, "minilm": minilm.run, "triton": beside_triton.run}
+SECTIONS = {
+    "startup": startup.run,
+    "minilm": minilm.run,
+    "triton": beside_triton.run,
+    "flood": flood.run,
+    "weights": weights.run,
+    "tenants": tenants.run,
+    "recovery": recovery.run,
+}
 
 parser = argparse.ArgumentParser("python -m benchmarks")
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")

@@ -12,11 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import tritonclient.grpc
-import tritonclient.http
 from onnx import helper
 
-from benchmarks import servers
+from benchmarks import servers, stock_client
 from benchmarks.measuring import in_turns, latencies, median_milliseconds, print_header, print_row, ratio
 
 _SIZES = {"64 B": 16, "600 KB": 150_000, "16 MiB": 4 * 2**20}
@@ -56,13 +54,11 @@ def _write_models(folder):
 
 @contextlib.contextmanager
 def _stock_call(door, elements, server):
-    library = tritonclient.grpc if door == "grpc" else tritonclient.http
     sent = np.random.default_rng(0).random((1, elements), np.float32)
-    tensor = library.InferInput("x", sent.shape, "FP32")
-    tensor.set_data_from_numpy(sent)
-    with library.InferenceServerClient(server.addresses[door]) as client:
-        np.testing.assert_array_equal(client.infer("identity", [tensor]).as_numpy("y"), sent)
-        yield lambda: client.infer("identity", [tensor]).as_numpy("y")
+    tensors = stock_client.tensors(door, {"x": sent})
+    with stock_client.connect(server, door) as infer:
+        np.testing.assert_array_equal(infer("identity", tensors).as_numpy("y"), sent)
+        yield lambda: infer("identity", tensors).as_numpy("y")
 
 
 def _latency(door, elements, seconds, server):

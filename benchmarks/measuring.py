@@ -3,6 +3,24 @@
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """Read from `time.perf_counter`, which all processes share."""
+
+    began: float
+    ended: float
+
+    @property
+    def seconds(self):
+        return self.ended - self.began
+
+
+def wait(seconds):
+    began = time.perf_counter()
+    time.sleep(seconds)
+    return Span(began, time.perf_counter())
 
 
 def in_turns(contenders, rounds):

@@ -23,13 +23,13 @@ def download():
     return hf_hub_download(_REPO, _FILE)
 
 
-def _inputs(rows):
-    ids = np.random.default_rng(0).integers(0, 30_000, (rows, _TOKENS))
+def inputs(rows, tokens=_TOKENS, seed=0):
+    ids = np.random.default_rng(seed).integers(0, 30_000, (rows, tokens))
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 
 
 def _in_process(session, rows, seconds):
-    rate = rows * calls_per_second([partial(session.run, None, _inputs(rows))], seconds)
+    rate = rows * calls_per_second([partial(session.run, None, inputs(rows))], seconds)
     time.sleep(0.3)  # its threads spin on for a while, and would slow the next contender
     return rate
 
@@ -39,7 +39,7 @@ def _served(url, clients, seconds):
         piers = [stack.enter_context(tensorpier.Client(url, name=f"client {index}")) for index in range(clients)]
         for pier in piers:
             pier.status()
-        return calls_per_second([partial(pier.infer, "minilm", _inputs(1)) for pier in piers], seconds)
+        return calls_per_second([partial(pier.infer, "minilm", inputs(1)) for pier in piers], seconds)
 
 
 def run(rounds, seconds):

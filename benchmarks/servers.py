@@ -1,4 +1,4 @@
-"""Starts tensorpier and Triton on free loopback ports, and stops them again."""
+"""Starts tensorpier and its peers on free loopback ports, and stops them again."""
 
 import contextlib
 import http.client
@@ -17,6 +17,7 @@ _TRITON_VENV = Path(__file__).parents[1] / ".venv-triton"
 TRITON_PACKAGES = Path(sysconfig.get_path("purelib", vars={"base": _TRITON_VENV}))
 TRITON_LIBRARIES = TRITON_PACKAGES / "nvidia_pytriton.libs"
 PERF_ANALYZER = _TRITON_VENV / "bin/perf_analyzer"
+_MLSERVER = Path(__file__).parents[1] / ".venv-mlserver/bin/mlserver"
 
 
 class Running(NamedTuple):
@@ -25,27 +26,25 @@ class Running(NamedTuple):
     seconds_to_ready: float
 
 
-def _free_ports():
-    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
-        return {"http": first.getsockname()[1], "grpc": second.getsockname()[1]}
+def _free_ports(*doors):
+    with contextlib.ExitStack() as held:
+        return {door: held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for door in doors}
 
 
-def _is_ready(address):
+def _is_ready(address, path):
     with contextlib.suppress(OSError), contextlib.closing(http.client.HTTPConnection(address)) as connection:
-        connection.request("GET", "/v2/health/ready")
+        connection.request("GET", path)
         return connection.getresponse().status == 200
     return False
 
 
 @contextlib.contextmanager
-def _serving(command, env=None):
-    ports = _free_ports()
+def _running(command, env, ports, ready_path):
     addresses = {door: f"127.0.0.1:{port}" for door, port in ports.items()}
-    command = [*command, *(f"--{door}-port={port}" for door, port in ports.items())]
     began = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, env=env, stdout=log, stderr=log) as process:
         try:
-            while not _is_ready(addresses["http"]):
+            while not _is_ready(addresses["http"], ready_path):
                 if process.poll() is not None or time.perf_counter() > began + 120:
                     log.seek(0)
                     raise RuntimeError(f"{command[0]} did not start:\n{log.read()}")
@@ -53,6 +52,12 @@ def _serving(command, env=None):
             yield Running(process.pid, addresses, time.perf_counter() - began)
         finally:
             process.terminate()
+
+
+def _serving(command, env=None):
+    ports = _free_ports("http", "grpc")
+    flags = [f"--{door}-port={port}" for door, port in ports.items()]
+    return _running([*command, *flags], env, ports, "/v2/health/ready")
 
 
 def tensorpier(*arguments):
@@ -72,3 +77,17 @@ def triton(models):
     options = ["--http-address=127.0.0.1", "--grpc-address=127.0.0.1", "--allow-metrics=false"]
     folders = [f"--model-repository={models}", f"--backend-directory={home / 'backends'}"]
     return _serving([home / "bin/tritonserver", *folders, *options], env)
+
+
+def mlserver(models, model_name):
+    ports = _free_ports("http", "grpc", "metrics")
+    settings = {
+        "host": "127.0.0.1",  # of all three ports
+        **{f"{door}_port": port for door, port in ports.items()},
+        "debug": False,  # or it logs every request
+        "metrics_dir": models / ".metrics",
+        "environments_dir": models / ".envs",
+    }
+    env = {**os.environ, **{f"MLSERVER_{name.upper()}": str(value) for name, value in settings.items()}}
+    # The server says that it is ready before it has found its models.
+    return _running([_MLSERVER, "start", models], env, ports, f"/v2/models/{model_name}/ready")
