@@ -11,8 +11,8 @@ from pathlib import Path
 from benchmarks import minilm, servers
 
 MINILM, SECOND_MINILM, UNSLICEABLE_MINILM = "minilm", "second_minilm", "unsliceable_minilm"
-# The server goes on slicing for 5 s after it last saw a rival, so a tenant is alone only after sending for longer.
-SECONDS_UNTIL_ALONE = 6
+# The server goes on slicing for 2 s after it last saw a rival, so a tenant is alone only after sending for longer.
+SECONDS_UNTIL_ALONE = 2.5
 _ADMIN = "admin"
 
 

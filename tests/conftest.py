@@ -26,8 +26,8 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(model_folder):
-    """Shared by every test that leaves a server as it found it."""
-    with Server("--models", model_folder, "--example") as running:
+    """Shared by every test that leaves a server as it found it. With one lane, one run makes all others wait."""
+    with Server("--models", model_folder, "--example", "--no-short-lane") as running:
         yield running
 
 
@@ -35,7 +35,7 @@ def server(model_folder):
 def strict_server(model_folder):
     """Has limits low enough to reach."""
     limits = ["--max-request=1MiB", "--max-response=2MiB", "--max-queue=4", "--max-queue-bytes=1MiB"]
-    with Server("--models", model_folder, *limits) as running:
+    with Server("--models", model_folder, "--no-short-lane", *limits) as running:
         yield running
 
 

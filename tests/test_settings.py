@@ -61,11 +61,42 @@ def test_a_file_as_people_write_it(config, tmp_path, models):
         ("\nhttp_port = ", "line 2|end of document"),
         ("http_port = 8001", "both 8001"),
         ('host = "0.0.0.0"', "--allow-anonymous"),
+        ("[tenants.a]\nweight = 2", "tenants.a.key is missing"),
+        ('[tenants.a]\nkey = " "', "tenants.a.key: .*not empty"),
+        ("[tenants.a]\nkey = 31337", "tenants.a.key: .*string"),
+        ('[tenants.a]\nkey = "31337\\n31337"', "tenants.a.key: .*one line"),
+        ('[tenants.a]\nkey = "31337"\nkey_env = "B"', "tenants.a: give only one"),
+        ('[tenants.a]\nkey_env = "31337"', "tenants.a: .*not set"),
+        ('[tenants.a]\ntoken = "31337"', "tenants.a.token: unknown"),
+        ('[tenants]\na = "31337"', "tenants.a: .*must be a table"),
+        ('[[tenants]]\nkey = "31337"', "tenants: "),
+        ('[tenants.a]\nkey = "k"\nweight = nan', "tenants.a.weight"),
+        ('[tenants.a]\nkey = "k"\nmemory = "much"', "tenants.a.memory: .*'much'"),
+        ('key = "31337"\n[tenants.a]\nkey = "31337"', "tenants.a.key is the same as key"),
+        ('key = "k"\n[tenants.admin]\nkey = "l"', "tenants.admin"),
+        ('key = "k"\n[tenants.anonymous]', "needs allow_anonymous"),
+        ("[tenants.anonymous]\nadmin = true", "neither key nor admin"),
+        ('tls_cert = "server.toml"', "both tls_cert and tls_key"),
+        ('tls_cert = "absent.pem"', "tls_cert: .*absent.pem"),
     ],
 )
 def test_a_wrong_file_names_the_fault(config, text, phrase):
-    with pytest.raises(SettingsError, match=phrase):
+    with pytest.raises(SettingsError, match=phrase) as caught:
         config(text)
+    assert "31337" not in str(caught.value)
+
+
+def test_tenants_as_people_write_them(config, tmp_path, monkeypatch):
+    (tmp_path / "a.key").write_text("\ufeffone\r\n")
+    (tenant,) = (
+        config('[Tenants."Team A"]\r\nKey-File = "a.key"\r\nMEMORY = "2 gib"\r\nmodels = "x"').all_tenants().items()
+    )
+    assert (tenant[0], tenant[1].key.get_secret_value(), tenant[1].memory) == ("Team A", "one", 2**31)
+    monkeypatch.setenv("TENSORPIER_TENANTS", '{"b": {"key": "two"}}')
+    monkeypatch.setenv("TENSORPIER_KEY_FILE", str(tmp_path / "a.key"))
+    settings = load_settings({})
+    assert {name: tenant.admin for name, tenant in settings.all_tenants().items()} == {"b": False, "admin": True}
+    assert "two" not in repr(settings)
 
 
 def refusal_at_start(*flags):

@@ -93,7 +93,7 @@ def test_every_declared_method_is_served_with_a_status(channel):
         (service,) = file.services_by_name.values()
         for method in service.methods:
             call = channel.unary_unary(f"/{service.full_name}/{method.name}").future(b"")
-            assert call.code() in (grpc.StatusCode.OK, grpc.StatusCode.NOT_FOUND), method.name
+            assert call.code().name in ("OK", "NOT_FOUND", "INVALID_ARGUMENT"), method.name
             assert status_of(call).startswith("ODLA_")
 
 

@@ -5,8 +5,10 @@ import re
 import jsonschema
 
 from tensorpier_server.api.http import tensor_routes
+from tests.support import onnx_models
 
 TENSOR = {"datatype": "FP32", "shape": [1, 2], "data": [1, 2]}
+MODEL = onnx_models.scale(2).SerializeToString()
 BODIES = {
     "infer": {"id": "1", "inputs": [{"name": "x", **TENSOR}], "outputs": [{"name": "y"}]},
     "run": {"inputs": [TENSOR], "params": {"k": 1}},
@@ -14,8 +16,19 @@ BODIES = {
     "dtypes": {"datatypes": ["FP32"]},
     "index": {"ready": False},
     "load": {},
+    "tensors": {"inputs": [TENSOR], "parameters": {"keep": "first_victim"}},
+    "read": {},
+    "renew": {"ids": ["unknown"]},
+    "uploads": {"name": "described", "files": [{"path": "model.onnx", "size": len(MODEL)}]},
 }
-GOOD = {"name": "scale", "version": "2", "op": "topk"}
+GOOD = {"name": "scale", "version": "2", "op": "topk", "position": 0, "offset": 0}
+
+
+def new_ids(server):
+    tensor = server.http("POST", "/v1/tensors", BODIES["tensors"]).json()["outputs"][0]["resident"]
+    upload = server.http("POST", "/v1/uploads", BODIES["uploads"]).json()["id"]
+    server.http("PUT", f"/v1/uploads/{upload}/files/0/0", MODEL)
+    return {"tensor": tensor, "upload": upload}
 
 
 def test_every_operation_answers_as_described(server):
@@ -34,17 +47,20 @@ def test_every_operation_answers_as_described(server):
         names = re.findall(r"{(\w+)}", path)
         assert [parameter["name"] for parameter in operation["parameters"] if parameter["in"] == "path"] == names
         body = BODIES.get(path.rpartition("/")[2])
-        assert (body is not None) == ("requestBody" in operation), path
         if body is not None:
             validate(body, operation["requestBody"])
-        reply = server.http(method.upper(), path.format(**GOOD), body)
+        body = MODEL if method == "put" else body
+        assert (body is not None) == ("requestBody" in operation), path
+        ids = new_ids(server) if {"tensor", "upload"} & set(names) else {}
+        reply = server.http(method.upper(), path.format(**GOOD, **ids), body)
         assert (reply.code, reply.headers["odla-status"]) == (200, "ODLA_SUCCESS"), path
         validate(reply.json(), operation["responses"]["200"])
         if names:
-            reply = server.http(method.upper(), path.format(**dict.fromkeys(names, "unknown")), body)
+            reply = server.http(method.upper(), path.format(**dict.fromkeys(names, "999")), body)
             assert reply.code == 404, path
             validate(reply.json(), operation["responses"]["default"])
-    assert sum(bool(tensor_routes.ROUTE.fullmatch(path)) for path, _ in paths) == 5
+    assert sum(bool(tensor_routes.ROUTE.fullmatch(path)) for path, _ in paths) == 7
+    assert server.http("POST", "/v2/repository/models/described/unload").code == 200
     assert "422" not in str(document)
 
 

@@ -113,7 +113,7 @@ def test_a_failure_inside_the_model(stock):
 
 
 def test_a_result_that_cannot_be_allocated(stock):
-    with stock.refused(413, "allocate"):
+    with stock.refused(413, "140737488355328 more bytes", "run_memory"):
         stock.infer("fill", {"shape": [2**45]})
 
 

@@ -27,7 +27,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with Server("--models", folder, "--device-memory", "1MiB") as running:
+    with Server("--models", folder, "--device-memory", "1MiB", "--no-short-lane") as running:
         yield running
 
 

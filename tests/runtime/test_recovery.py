@@ -19,7 +19,7 @@ from tests.support.stock_client import StockClient
 
 @pytest.fixture(scope="module")
 def server(model_folder):
-    with Server("--models", model_folder, "--max-run-seconds", 3) as running:
+    with Server("--models", model_folder, "--max-run-seconds", 3, "--no-short-lane") as running:
         yield running
 
 
@@ -28,21 +28,14 @@ def ready(server):
     wait_until(lambda: server.status()["ready"])
 
 
-def kill_worker(server):
-    """Returns once the server has noticed."""
-    restarts = server.status()["worker_restarts"]
-    server.worker().kill()
-    wait_until(lambda: server.status()["worker_restarts"] > restarts)
-
-
 def wait_for_a_run(server):
     worker = server.worker()
     idle = worker.cpu_times().user
-    wait_until(lambda: worker.cpu_times().user > idle + 0.1)
+    wait_until(lambda: worker.cpu_times().user > idle + 0.25)
 
 
 def test_readiness_tells_the_truth_through_a_restart(server, stock, threads):
-    kill_worker(server)
+    server.kill_worker()
     successor = server.worker()
     successor.suspend()
     try:
@@ -62,7 +55,7 @@ def test_the_health_stream_follows_a_restart(server):
     with grpc.insecure_channel(server.address("grpc")) as channel:
         updates = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=60)
         first = next(updates)
-        kill_worker(server)
+        server.kill_worker()
         assert [first.status, next(updates).status, next(updates).status] == [
             first.SERVING,
             first.NOT_SERVING,
@@ -75,7 +68,7 @@ def test_requests_in_flight_are_rerun(server, stock, threads):
     server.worker().suspend()
     calls = [threads.submit(stock.infer, "identity_fp32", {"x": sent + index}) for index in range(4)]
     wait_until(lambda: server.status()["queued"] == 3)
-    kill_worker(server)
+    server.kill_worker()
     for index, call in enumerate(calls):
         np.testing.assert_array_equal(call.result()["y"], sent + index)
 
@@ -85,19 +78,16 @@ def test_only_the_request_that_is_there_at_two_deaths_fails(server, pier, thread
     wait_for_a_run(server)
     bystander = threads.submit(pier.run_op, "topk", [floats(4)], {"k": 1})
     server.wait_for_queue(1)
-    kill_worker(server)
+    server.kill_worker()
     wait_until(lambda: server.status()["ready"])
     wait_for_a_run(server)
-    kill_worker(server)
+    server.kill_worker()
     assert culprit.exception().status is OdlaStatus.PARTITION_RESET
     assert bystander.result()[0].tolist() == [3]
 
 
 def test_an_input_that_crashes_onnx_runtime_fails_alone(tmp_path, door, threads):
-    # A GRU aborts the process when its sequence is empty.
-    nodes = [onnx_models.node("GRU", ["x", "weights", "weights"], ["y"], hidden_size=1)]
-    values = [[onnx_models.value(name, onnx_models.FLOAT, None)] for name in "xy"]
-    onnx_models.save(onnx_models.model(nodes, *values, weights=floats(1, 3, 1)), tmp_path / "fragile.onnx")
+    onnx_models.save(onnx_models.fragile(), tmp_path / "fragile.onnx")
     with Server("--models", tmp_path) as server, server.client(door, retries=0) as pier:
         lengths = [*range(1, 11), 0, *range(11, 21)]
         calls = [threads.submit(pier.infer, "fragile", {"x": floats(length, 1, 1)}) for length in lengths]
@@ -110,11 +100,12 @@ def test_a_dead_workers_shared_memory_is_given_back(server):
         descriptors = Path(f"/proc/{server.process.pid}/fd").iterdir()
         return {path.stat().st_ino for path in descriptors if path.exists() and "memfd" in str(path.readlink())}
 
+    before = len(shared_files())
     for _ in range(3):
         server.client("http").infer("identity_fp32", {"x": floats(500_000)})
-        kill_worker(server)
+        server.kill_worker()
     wait_until(lambda: server.status()["ready"])
-    assert len(shared_files()) == 2
+    assert len(shared_files()) == before == 6  # two for each lane, and two for resident tensors
 
 
 def test_an_endless_run_is_stopped_without_a_restart(server):
@@ -142,7 +133,7 @@ def test_a_file_that_changed_is_checked_afresh_after_a_restart(tmp_path):
     with Server("--models", tmp_path) as server, server.client("grpc") as pier:
         onnx_models.save(onnx_models.lookup(), tmp_path / "swapped.onnx")
         (tmp_path / "ruined.onnx").write_bytes(b"ruined")
-        kill_worker(server)
+        server.kill_worker()
         wait_until(lambda: server.status()["ready"])
         assert pier.infer("swapped", {"ids": np.array([1])})["vectors"].tolist() == [[4, 5, 6, 7]]
         with pytest.raises(tensorpier.OdlaError, match="'ruined' version 1 failed to load"):
@@ -157,6 +148,6 @@ def test_a_model_whose_load_keeps_killing_the_worker_is_given_up(tmp_path, threa
             assert pier.run_op("topk", [floats(2)], {"k": 1})[0] == 1
             assert not loading.done()
             wait_until(lambda: server.worker().memory_info().rss > 150 * 2**20)
-            kill_worker(server)
+            server.kill_worker()
         assert "'fatal' version 1 failed to load: loading it kills the worker" in str(loading.exception())
         assert pier.run_op("topk", [floats(2)], {"k": 1})[0].tolist() == [1]

@@ -13,7 +13,7 @@ from tests.support.stock_client import StockClient
 
 
 def test_sigterm_drains(model_folder, door, threads):
-    with Server("--models", model_folder) as server:
+    with Server("--models", model_folder, "--no-short-lane") as server:
         stock, worker = StockClient(server, door), server.worker()
         with server.device_held():
             accepted = [threads.submit(stock.infer, "identity_fp32", {"x": floats(size)}) for size in (1, 5_000_000)]
@@ -30,7 +30,7 @@ def test_sigterm_drains(model_folder, door, threads):
 
 
 def test_the_drain_has_an_end(model_folder, door, threads):
-    with Server("--models", model_folder, "--drain-seconds", 1) as server:
+    with Server("--models", model_folder, "--drain-seconds", 1, "--no-short-lane") as server:
         stock = StockClient(server, door)
         with server.device_held():
             endless = threads.submit(stock.infer, "spin", {"steps": ENDLESS})
@@ -44,7 +44,7 @@ def test_the_drain_has_an_end(model_folder, door, threads):
 @pytest.mark.parametrize("busy", [False, True])
 def test_sigkill_leaves_no_process_or_shared_memory(model_folder, busy, monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")  # its database would be mapped too, unless the worker turns it off
-    with Server("--models", model_folder) as server:
+    with Server("--models", model_folder, "--no-short-lane") as server:
         server.client("grpc").infer("identity_fp32", {"x": floats(1_000_000)})
         worker = server.worker()
         shared = [line for line in Path(f"/proc/{worker.pid}/maps").read_text().splitlines() if " rw-s " in line]

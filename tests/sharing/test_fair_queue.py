@@ -1,4 +1,4 @@
-"""The queue's logic alone. An item here is its client's name and its true cost."""
+"""The queue's logic alone. An item here is its sender's name and its true cost."""
 
 from collections import Counter
 
@@ -8,93 +8,129 @@ from hypothesis import strategies as st
 
 from tensorpier import UnavailableError
 from tensorpier_server.sharing.fair_queue import MAX_CLIENTS, FairQueue
+from tests.sharing.simulation import caller
 
 COSTS = st.floats(0.001, 1.0)
 
 
-def new_queue():
-    return FairQueue(max_waiting=10_000, max_waiting_bytes=10**9)
+class Queue(FairQueue):
+    """Senders are written `tenant` or `tenant/client`."""
+
+    def __init__(self, **weights):
+        super().__init__(clock=lambda: 0.0)
+        self.callers = {name: caller(name, weight) for name, weight in weights.items()}
+
+    def send(self, sender, cost=1.0, **options):
+        tenant, _, client = sender.partition("/")
+        who = self.callers.setdefault(tenant, caller(tenant))
+        return self.push(who._replace(client=client), (sender, cost), 1, **options)
+
+    def pop(self, estimate=1.0):
+        ticket = self.first()
+        self.take(ticket, estimate)
+        return ticket
+
+    def serve_one(self, estimate=1.0):
+        ticket = self.pop(estimate)
+        self.settle(ticket, ticket.item[1])
+        return ticket.item
 
 
-def push(queue, client, cost=1.0, **options):
-    return queue.push(client, (client, cost), 1, **options)
+@given(st.lists(st.tuples(COSTS, st.integers(2, 30), st.floats(0.1, 10)), min_size=2, max_size=5), COSTS)
+def test_busy_tenants_get_time_by_weight_whatever_their_sizes_depths_names_and_estimates(tenants, estimate):
+    weights = {str(index): weight for index, (*_, weight) in enumerate(tenants)}
+    queue, used = Queue(**weights), dict.fromkeys(weights, 0.0)
+    for index, (cost, depth, _) in enumerate(tenants):
+        for number in range(depth):
+            queue.send(f"{index}/{number % 4}", cost)
+    for _ in range(300):
+        sender, cost = queue.serve_one(estimate)
+        used[sender[0]] += cost / weights[sender[0]]
+        queue.send(sender, cost)
+        assert max(used.values()) - min(used.values()) <= max(cost / weight for cost, _, weight in tenants) + 1e-9
 
 
-def serve_one(queue, estimate=1.0):
-    ticket = queue.pop(lambda item: estimate)
-    queue.settle(ticket, ticket.item[1])
-    return ticket.item
-
-
-@given(st.lists(st.tuples(COSTS, st.integers(2, 30)), min_size=2, max_size=5), COSTS)
-def test_busy_clients_get_equal_time_whatever_their_sizes_depths_and_estimates(clients, estimate):
-    queue, used = new_queue(), Counter({str(index): 0.0 for index in range(len(clients))})
+@given(st.lists(st.tuples(COSTS, st.integers(2, 30)), min_size=2, max_size=5))
+def test_a_tenants_busy_clients_get_equal_time(clients):
+    queue, used = Queue(), Counter({f"t/{index}": 0.0 for index in range(len(clients))})
     for index, (cost, depth) in enumerate(clients):
         for _ in range(depth):
-            push(queue, str(index), cost)
-    for _ in range(300):
-        client, cost = serve_one(queue, estimate)
-        used[client] += cost
-        push(queue, client, cost)
+            queue.send(f"t/{index}", cost)
+    for _ in range(200):
+        sender, cost = queue.serve_one()
+        used[sender] += cost
+        queue.send(sender, cost)
         assert max(used.values()) - min(used.values()) <= max(cost for cost, _ in clients) + 1e-9
 
 
-def test_a_newcomer_goes_next_and_has_earned_no_credit():
-    queue = new_queue()
+@pytest.mark.parametrize(("flood", "late"), [("flood", "late"), ("t/flood", "t/late")])
+def test_a_newcomer_goes_next_and_has_earned_no_credit(flood, late):
+    queue = Queue()
     for _ in range(500):
-        push(queue, "flood")
+        queue.send(flood)
     for _ in range(100):
-        serve_one(queue)
+        queue.serve_one()
     for _ in range(10):
-        push(queue, "late")
-    order = [serve_one(queue)[0] for _ in range(10)]
-    assert order[0] == "late"
-    assert order.count("late") in (5, 6)
+        queue.send(late)
+    order = [queue.serve_one()[0] for _ in range(10)]
+    assert order[0] == late
+    assert order.count(late) in (5, 6)
 
 
-def test_a_debt_outlasts_a_gap_between_requests():
-    queue = new_queue()
-    push(queue, "heavy", 10.0)
+def test_a_debt_outlasts_a_gap_between_requests_but_not_an_idle_device():
+    queue = Queue()
+    queue.send("heavy", 10.0)
     for _ in range(20):
-        push(queue, "light")
-    assert serve_one(queue)[0] == "heavy"
-    push(queue, "heavy", 10.0)
-    assert [serve_one(queue)[0] for _ in range(10)] == ["light"] * 10
+        queue.send("light")
+    assert queue.serve_one()[0] == "heavy"
+    queue.send("heavy", 100.0)
+    assert [queue.serve_one()[0] for _ in range(10)] == ["light"] * 10
+    while queue:
+        queue.serve_one()
+    for sender in ("heavy", "light", "light"):
+        queue.send(sender)
+    assert queue.serve_one()[0] == "heavy"
 
 
 def test_priority_orders_only_a_clients_own_requests():
-    queue = new_queue()
-    tickets = {level: push(queue, "a", priority=level) for level in (5, 0, 1)}
-    other = push(queue, "b", priority=9)
-    assert [queue.pop(lambda item: 1.0) for _ in range(4)] == [tickets[1], other, tickets[0], tickets[5]]
+    queue = Queue()
+    tickets = {level: queue.send("a", priority=level) for level in (5, 0, 1)}
+    other = queue.send("b", priority=9)
+    assert [queue.pop() for _ in range(4)] == [tickets[1], other, tickets[0], tickets[5]]
 
 
-def test_companions_come_in_fair_order_and_only_so_far_ahead():
-    queue = new_queue()
-    for client in ["flood"] * 50 + ["b", "c"]:
-        push(queue, client, group="model")
-    push(queue, "d", group="other")
-    assert queue.pop(lambda item: 1.0).item[0] == "flood"
-    companions = [ticket.item[0] for ticket in queue.pop_companions("model", 3.0, lambda item: 1.0)]
-    assert companions == ["b", "c", "flood", "flood", "flood"]
-    assert queue.pop(lambda item: 1.0).item[0] == "d"
+def test_companions_come_in_fair_order_and_rivals_only_so_far_ahead():
+    queue = Queue()
+    for sender in ["first"] + ["flood"] * 50 + ["b"]:
+        queue.send(sender, group="model")
+    queue.send("d", group="other")
+    companions = [ticket.item[0] for ticket in queue.take_companions(queue.pop(), 1.0, lambda item: 1.0)]
+    assert companions == ["flood", "b", "flood", "flood"]
+    assert queue.pop().item[0] == "d"
+
+
+def test_a_keys_bound_covers_all_of_its_names():
+    queue, who = Queue(), caller("t", max_queue=2)
+    for name in "ab":
+        queue.push(who._replace(client=name), None, 1)
+    with pytest.raises(UnavailableError, match="tenant 't' is full"):
+        queue.push(who._replace(client="c"), None, 1)
 
 
 def test_names_beyond_the_bound_share_one_place():
-    queue = FairQueue(max_waiting=2, max_waiting_bytes=100)
+    queue, who = Queue(), caller("anonymous", keyed=False, max_queue=2)
     for index in range(MAX_CLIENTS + 2):
-        push(queue, str(index))
-    with pytest.raises(UnavailableError, match="other clients"):
-        push(queue, "one more")
+        queue.push(who._replace(client=str(index)), None, 1)
+    with pytest.raises(UnavailableError, match="max_queue"):
+        queue.push(who._replace(client="one more"), None, 1)
 
 
-@given(
-    st.lists(
-        st.tuples(st.sampled_from(["push", "push", "pop", "join", "remove", "settle", "requeue"]), st.integers(0, 11))
-    )
-)
+ACTIONS = st.sampled_from(["push", "push", "pop", "join", "remove", "settle", "requeue", "recharge"])
+
+
+@given(st.lists(st.tuples(ACTIONS, st.integers(0, 59))))
 def test_no_ticket_is_lost_or_taken_twice(steps):
-    queue, waiting, running = new_queue(), [], []
+    queue, waiting, running = Queue(), [], []
 
     def take(tickets):
         for ticket in tickets:
@@ -103,18 +139,21 @@ def test_no_ticket_is_lost_or_taken_twice(steps):
 
     for action, number in steps:
         if action == "push":
-            waiting.append(push(queue, str(number % 3), priority=number % 4, group=number % 2 or None))
+            waiting.append(queue.send(f"{number % 3}/{number % 5}", priority=number % 4, group=number % 2 or None))
         elif action == "pop" and waiting:
-            take([queue.pop(lambda item: 0.5)])
-        elif action == "join":
-            take(queue.pop_companions(1, number, lambda item: 0.5))
+            take([queue.pop(0.5)])
+        elif action == "join" and running:
+            take(queue.take_companions(running[-1], number, lambda item: 0.5))
         elif action == "remove" and waiting:
             queue.remove(waiting.pop(number % len(waiting)))
+        elif action == "recharge" and running:
+            queue.raise_charge(running[0], number / 10)
         elif action in ("settle", "requeue") and running:
             ticket = running.pop(number % len(running))
             queue.settle(ticket, number / 10, requeue=action == "requeue")
             waiting += [ticket] * (action == "requeue")
         assert len(queue) == len(waiting)
+        assert {ticket.client for ticket in queue.heads(5)} == {ticket.client for ticket in waiting}
     while waiting:
-        take([queue.pop(lambda item: 0.5)])
-    assert queue.pop(lambda item: 0.5) is None
+        take([queue.pop(0.5)])
+    assert not list(queue.heads(5))

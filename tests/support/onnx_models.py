@@ -99,6 +99,31 @@ def fill():
     return model([node("ConstantOfShape", ["shape"], ["y"])], [value("shape", INT64, [1])], [value("y", FLOAT, ["n"])])
 
 
+def fill_request(count):
+    return {"inputs": [{"name": "shape", "datatype": "INT64", "shape": [1], "data": [count]}]}
+
+
+def fragile():
+    """ONNX Runtime's GRU aborts the process when its sequence is empty."""
+    nodes = [node("GRU", ["x", "weights", "weights"], ["y"], hidden_size=1)]
+    return model(nodes, [value("x", FLOAT, None)], [value("y", FLOAT, None)], weights=np.ones((1, 3, 1), np.float32))
+
+
+def weighty(megabytes, answer):
+    """Answers `answer` for any index into its table."""
+    table = np.full(megabytes * 2**18, answer, np.float32)
+    nodes = [node("Gather", ["table", "ids"], ["y"])]
+    return model(nodes, [value("ids", INT64, ["batch"])], [value("y", FLOAT, ["batch"])], table=table)
+
+
+def slow_rows(products=8, width=256):
+    """Takes some milliseconds for each row of [length, width]."""
+    nodes = [node("MatMul", [f"m{step}", "turn"], [f"m{step + 1}"]) for step in range(products)]
+    nodes += [node("ReduceMax", [f"m{products}", "inner"], ["y"], keepdims=0)]
+    inputs, outputs = [value("m0", FLOAT, ["batch", "length", width])], [value("y", FLOAT, ["batch", width])]
+    return model(nodes, inputs, outputs, turn=np.roll(np.eye(width, dtype=np.float32), 1, 0), inner=np.array([1]))
+
+
 def slow_to_load(products=40, size=1024):
     """Its constants take many large matrix products to fold."""
     nodes = [node("ConstantOfShape", ["size"], ["m0"])]

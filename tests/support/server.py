@@ -48,6 +48,8 @@ class HttpReply(NamedTuple):
 
 
 class Server:
+    key = None  # what the helpers below call it with
+
     def __init__(self, *arguments, env=None, command=(BIN / "tensorpier-server",), cwd=None):
         self._output = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         self.process = subprocess.Popen(
@@ -96,11 +98,23 @@ class Server:
         (child,) = psutil.Process(self.process.pid).children()
         return child
 
-    def http(self, method, path, body=None, headers=None):
+    def kill_worker(self):
+        """Returns once the server has noticed."""
+        restarts = self.status()["worker_restarts"]
+        self.worker().kill()
+        wait_until(lambda: self.status()["worker_restarts"] > restarts)
+
+    def worker_megabytes(self):
+        memory = self.worker().memory_info()
+        return (memory.rss - memory.shared) / 2**20
+
+    def http(self, method, path, body=None, headers=None, key=...):
+        key = self.key if key is ... else key
+        headers = {**({"Authorization": f"Bearer {key}"} if key else {}), **(headers or {})}
         if isinstance(body, dict | list):
             body = json.dumps(body)
         with contextlib.closing(http.client.HTTPConnection(self.address("http"), timeout=60)) as connection:
-            connection.request(method, path, body.encode() if isinstance(body, str) else body, headers or {})
+            connection.request(method, path, body.encode() if isinstance(body, str) else body, headers)
             reply = connection.getresponse()
             return HttpReply(reply.status, reply.headers, reply.read())
 
@@ -113,10 +127,12 @@ class Server:
     def wait_for_queue(self, length):
         wait_until(lambda: self.status()["queued"] == length)
 
-    def send_and_leave_open(self, model, body, client="someone"):
+    def send_and_leave_open(self, model, body, client="someone", key=None):
         """An infer request whose reply nobody reads yet. Closing the socket hangs up on it."""
         encoded = json.dumps(body).encode()
         head = f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: test\r\ntensorpier-client: {client}\r\n"
+        if key := key or self.key:
+            head += f"Authorization: Bearer {key}\r\n"
         connection = socket.create_connection(("127.0.0.1", self.ports["http"]))
         connection.sendall(f"{head}Content-Length: {len(encoded)}\r\n\r\n".encode() + encoded)
         return connection

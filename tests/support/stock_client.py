@@ -10,10 +10,12 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 _GRPC_CODES = {
     400: "INVALID_ARGUMENT",
+    401: "UNAUTHENTICATED",
     403: "PERMISSION_DENIED",
     404: "NOT_FOUND",
     413: "RESOURCE_EXHAUSTED",
     429: "RESOURCE_EXHAUSTED",
+    500: "ABORTED",
     501: "UNIMPLEMENTED",
     503: "UNAVAILABLE",
     504: "DEADLINE_EXCEEDED",
@@ -21,15 +23,16 @@ _GRPC_CODES = {
 
 
 class StockClient:
-    def __init__(self, server, door):
+    def __init__(self, server, door, authorization=None):
+        self._headers = {"authorization": authorization} if authorization else {}
         self.door = door
         self._address = server.address(door)
         self._library = tritonclient.grpc if door == "grpc" else tritonclient.http
 
-    def call(self, method, *arguments, **options):
+    def call(self, method, *arguments, headers=None, **options):
         # A client for each call, because the HTTP one cannot be shared between threads.
         with self._library.InferenceServerClient(self._address) as client:
-            return getattr(client, method)(*arguments, **options)
+            return getattr(client, method)(*arguments, headers={**self._headers, **(headers or {})}, **options)
 
     def document(self, method, *arguments):
         """What a call returns, as plain data."""
@@ -66,7 +69,7 @@ class StockClient:
     @contextmanager
     def refused(self, http_code, *phrases):
         with pytest.raises(InferenceServerException) as caught:
-            yield
+            yield caught
         assert caught.value.status() == (
             f"StatusCode.{_GRPC_CODES[http_code]}" if self.door == "grpc" else str(http_code)
         )

@@ -115,7 +115,7 @@ class Budget:
     def _try_enter(self, newcomer: Occupant, displacing: Rank) -> bool:
         """Raises if no amount of waiting would help."""
         if newcomer.rank is Rank.PINNED and self._pinned + newcomer.size + self._largest_model() > self.capacity:
-            raise self._full(newcomer)
+            raise self._full(newcomer, "; persistent tensors must leave room for the largest model")
         if self.enter_if_free(newcomer):
             return True
         lacking = self.used + newcomer.size - self.capacity
@@ -163,8 +163,8 @@ class Budget:
         else:
             self._evictable.add(occupant)
 
-    def _full(self, newcomer: Occupant) -> Exception:
+    def _full(self, newcomer: Occupant, hint: str = "") -> Exception:
         # Not how much is in use: that would tell one tenant what the others hold.
         return Cause.OVER_QUOTA.error(
-            f"the device has no room now for {newcomer.size} more bytes within its {self.capacity} (device_memory)"
+            f"the device has no room now for {newcomer.size} more bytes in its {self.capacity} (device_memory){hint}"
         )

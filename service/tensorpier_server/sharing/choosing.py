@@ -69,7 +69,8 @@ class Chooser:
         for ticket in itertools.islice(self._queue.heads(_CLIENTS_SEARCHED), _HEADS_SEARCHED):
             request = ticket.item
             own, rival = ticket.rivals_with(leader)
-            if request.main_lane_only or request.job.target.key in self.absent or not own.within(rival.virtual_time):
+            in_turn = own.within(max(rival.virtual_time, own.rivals.now))
+            if not in_turn or request.main_lane_only or request.job.target.key in self.absent:
                 continue
             if own is rival and merging_on and ticket.group is not None and ticket.group == leader.group:
                 continue

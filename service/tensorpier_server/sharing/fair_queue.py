@@ -169,7 +169,7 @@ class FairQueue(Generic[Item]):
         A caller with one request at a time has none waiting at the moment of choice, and would lose every other turn.
         """
         own, rival = answered.rivals_with(self.first())
-        return own.expected_until() if own.idle and own.virtual_time < rival.virtual_time else -math.inf
+        return own.expected_until() if own.well_behind(rival) else -math.inf
 
     def _admit_tenant(self, tenant: Tenant) -> Share[_Clients]:
         self._tenants = {known: share for known, share in self._tenants.items() if not (known.removed and share.idle)}

@@ -12,10 +12,14 @@ SHORTEST_RUN_SECONDS = 0.001
 
 
 class Pause:
-    def __init__(self, queue: FairQueue[Request], answered: Members, seconds: float, now: float) -> None:
+    def __init__(self, queue: FairQueue[Request], answered: Members, seconds: float, now: float, earlier: "Pause | None") -> None:
         self._queue = queue
         # Not the tickets, which would keep their tensors alive.
         self._senders = {ticket.client: Sender(ticket.tenant, ticket.client) for ticket in answered}
+        self._expected = list(self._senders.values())
+        for sender in earlier._expected if earlier is not None else ():  # the other lane's
+            if sender.client not in self._senders and sender.client.expected_until() > now:
+                self._expected.append(sender)
         first = answered[0]
         gathering = _GATHERING_SHARE * min(seconds, MERGED_SECONDS)
         self._gather_until = now + gathering if gathering >= SHORTEST_RUN_SECONDS else -math.inf
@@ -31,7 +35,7 @@ class Pause:
 
     def ends(self) -> float:
         """When to run what is waiting now."""
-        return max(self._gathering_ends(), *map(self._queue.held_until, self._senders.values()))
+        return max(self._gathering_ends(), *map(self._queue.held_until, self._expected))
 
     def _gathering_ends(self) -> float:
         """Callers that send again at once would otherwise split for good into two half-sized runs that take turns."""

@@ -188,8 +188,8 @@ class Scheduler:
         del self._batches[lane]
         for ticket in itertools.chain.from_iterable(batch.runs):  # the worker never started these
             self._settle(ticket, 0.0)
-        worth_a_pause = seconds >= pauses.SHORTEST_RUN_SECONDS
-        self._pause = pauses.Pause(self._queue, members, seconds, self._clock()) if worth_a_pause else None
+        if seconds >= pauses.SHORTEST_RUN_SECONDS:
+            self._pause = pauses.Pause(self._queue, members, seconds, self._clock(), self._pause)
         self._dispatch()
 
     def _settle(self, ticket: Ticket[Request], seconds: float, run_seconds: float = 0.0) -> None:

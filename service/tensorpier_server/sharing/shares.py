@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 Holder = TypeVar("Holder")
 
 # Rivalry outlasts the gaps between a light caller's requests.
-_RIVALRY_SECONDS = 5.0
+_RIVALRY_SECONDS = 2.0
 # A caller that sends again as soon as it is answered is not idling, though its queue is empty meanwhile. It is prompt
 # if, on average, it is back within this part of its run's length.
 _PROMPT_GAP = 0.5
@@ -22,6 +22,8 @@ _GAP_SMOOTHING = 1 / 8
 # What a prompt caller may stay owed across a gap, and how long that gap may be.
 _OWED_SECONDS = 0.3
 _OWED_GAP_SECONDS = 0.05
+# Less than this is made up in the ordinary way, without the device waiting.
+_WELL_BEHIND_SECONDS = 0.03
 
 _serials = itertools.count()
 
@@ -33,7 +35,7 @@ class Rivals(Generic[Holder]):
         self.highest = 0.0
         self.active = 0
         self.last_sender: Share[Holder] | None = None
-        self.rivalry_ends = -math.inf
+        self.last_sent_at = self.rivalry_ends = -math.inf
 
     def contended(self, clock: float) -> bool:
         return self.active > 1 or clock < self.rivalry_ends
@@ -70,24 +72,26 @@ class Share(Generic[Holder]):
         return not self.waiting and not self.running
 
     def expected_until(self) -> float:
-        """The time up to which an idle share is worth waiting for."""
-        return self._left_at + _LONGEST_GAP * self._run_seconds if self._gap <= _PROMPT_GAP else -math.inf
+        """The time by which it should send again, if it is between requests and prompt."""
+        return self._left_at + _LONGEST_GAP * self._run_seconds if self.idle and self._gap <= _PROMPT_GAP else -math.inf
+
+    def well_behind(self, rival: "Share[Holder]") -> bool:
+        return self.virtual_time + _WELL_BEHIND_SECONDS / self.weight < rival.virtual_time
 
     def within(self, virtual_time: float, seconds: float = 0.0) -> bool:
-        """Whether it is at most `seconds` of device time ahead of this virtual time, or of the present."""
-        return self.virtual_time <= max(virtual_time, self.rivals.now) + seconds / self.weight
+        """Whether it is at most `seconds` of device time ahead of this virtual time."""
+        return self.virtual_time <= virtual_time + seconds / self.weight
 
     def arrive(self, size: int, clock: float) -> None:
         rivals = self.rivals
-        if rivals.last_sender is not self:
-            if rivals.last_sender is not None:
-                rivals.rivalry_ends = clock + _RIVALRY_SECONDS
-            rivals.last_sender = self
+        if rivals.last_sender is not self and (rivals.active or clock < rivals.last_sent_at + _RIVALRY_SECONDS):
+            rivals.rivalry_ends = clock + _RIVALRY_SECONDS
+        rivals.last_sender, rivals.last_sent_at = self, clock
         if not self.waiting and not self.running:
             away = clock - self._left_at
             if self._run_seconds:
                 self._gap += _GAP_SMOOTHING * (min(away / self._run_seconds, _LONGEST_GAP) - self._gap)
-            owed = _OWED_SECONDS if rivals.active and self._gap <= _PROMPT_GAP and away < _OWED_GAP_SECONDS else 0.0
+            owed = _OWED_SECONDS if self._gap <= _PROMPT_GAP and away < _OWED_GAP_SECONDS else 0.0
             self.virtual_time = max(self.virtual_time, rivals.now - owed / self.weight)
             rivals.active += 1
         self.waiting += 1

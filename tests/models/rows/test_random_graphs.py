@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from tensorpier_server.models.rows import RowVerdict, prove_rows
 from tensorpier_server.models.rows.trace import Trace
+from tensorpier_server.sharing import slicing
+from tensorpier_server.targets import Job
 from tests.models.rows.random_graphs import Graph
 from tests.models.rows.running import REJECTED, assert_close, assert_merged_equals_alone, load, make_requests, merge
 
@@ -30,6 +32,19 @@ def merged_runs(graph, model, session):
         yield requests, outputs
 
 
+def check_slices(session, inputs, whole):
+    """Cut and joined as the scheduler does it."""
+    names = [output.name for output in session.get_outputs()]
+    job = Job(None, inputs, names, size=0, rows=len(whole[0]))
+    for step in (1, 2):
+        slices = slicing.Slices()
+        while rows := min(step, job.rows - slices.rows):
+            answer = session.run(None, slicing.cut(job, slices.rows, rows).inputs)
+            assert slices.add(rows, dict(zip(names, answer, strict=True)))
+        for joined, expected in zip(slices.join().values(), whole, strict=True):
+            assert_close(joined, expected)
+
+
 def check_verdict(graph, tally):
     model = graph.model(graph.tensors[-1:])
     try:
@@ -42,6 +57,7 @@ def check_verdict(graph, tally):
         for requests, outputs in merged_runs(graph, model, session):
             assert_merged_equals_alone(session, requests, outputs)
             tally["compared"] += 1
+            check_slices(session, merge(requests), outputs)
 
 
 class Bindings:
@@ -107,7 +123,7 @@ def explore(seed, tally):
         raise
 
 
-def test_whatever_is_proved_independent_gives_the_same_answers_merged_as_alone():
+def test_whatever_is_proved_independent_gives_the_same_answers_merged_or_sliced_as_alone():
     tally = Counter()
 
     @settings(max_examples=150)

@@ -1,0 +1,150 @@
+"""Models under `device_memory`, and memory that comes back, on real servers."""
+
+import signal
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from tensorpier import OdlaError, OdlaStatus
+from tests.support import onnx_models
+from tests.support.arrays import floats
+from tests.support.server import Server, wait_until
+from tests.support.stock_client import StockClient
+
+MEGABYTES = 40
+ANSWERS = {"a": 1, "b": 2, "c": 3}
+IDS = {"ids": np.array([0, 77])}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("weighty")
+    for name, answer in ANSWERS.items():
+        onnx_models.save(onnx_models.weighty(MEGABYTES, answer), path / f"{name}.onnx")
+    small = {"spin": onnx_models.spin(), "fill": onnx_models.fill(), "shapes": onnx_models.slow_rows(30, width=8)}
+    for name, built in small.items():
+        onnx_models.save(built, path / f"{name}.onnx")
+    (path / "server.toml").write_text('device_memory = "100MiB"')
+    return path
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with Server("--models", folder, "--config", folder / "server.toml", "--no-short-lane") as running:
+        yield running
+
+
+def loaded(server):
+    index = server.http("POST", "/v2/repository/index").json()
+    return {row["name"] for row in index if row["name"] in ANSWERS and not row["reason"]}
+
+
+def test_a_start_loads_what_fits_and_the_rest_is_ready_on_first_use(server):
+    assert len(loaded(server)) == 2
+    (waiting,) = ANSWERS.keys() - loaded(server)
+    assert server.http("GET", f"/v2/models/{waiting}/ready").code == 200
+    assert server.http("GET", f"/v2/models/{waiting}").json()["inputs"][0]["name"] == "ids"
+    assert waiting in loaded(server)
+    assert len(loaded(server)) == 2
+
+
+def test_three_models_with_room_for_two_serve_two_clients_in_rotation(server, threads):
+    def rotate(door, names):
+        for name in names * 4:
+            assert StockClient(server, door).infer(name, IDS)["y"].tolist() == [ANSWERS[name]] * 2
+            assert len(loaded(server)) <= 2
+
+    before = server.worker_megabytes()
+    for call in [threads.submit(rotate, "http", "abc"), threads.submit(rotate, "grpc", "cba")]:
+        call.result()
+    assert server.worker_megabytes() < before + MEGABYTES / 2
+
+
+def test_the_least_recently_used_goes_but_never_a_busy_one(server, stock, threads):
+    for name in "abac":
+        stock.infer(name, IDS)
+    assert loaded(server) == {"a", "c"}
+    with server.device_held():
+        calls = [threads.submit(stock.infer, name, IDS) for name in "ac"]
+        server.wait_for_queue(2)
+        calls.append(threads.submit(stock.infer, "b", IDS))
+        with stock.refused(504, "300000 microseconds"):
+            stock.infer("b", IDS, timeout=300_000)
+        assert loaded(server) == {"a", "c"}
+    assert [call.result()["y"][0] for call in calls] == [1, 3, 2]
+
+
+def test_models_that_are_never_idle_do_not_keep_another_out(server, threads):
+    def call_until(name, done):
+        with server.client("http") as pier:
+            while not done():
+                assert pier.infer(name, {"ids": np.zeros(500_000, np.int64)})["y"][-1] == ANSWERS[name]
+
+    newcomer = []
+    busy = [threads.submit(call_until, name, lambda: newcomer) for name in "ab" * 6]
+    try:
+        wait_until(lambda: loaded(server) == {"a", "b"})
+        assert server.client("grpc").infer("c", IDS, timeout=30)["y"][0] == 3
+    finally:
+        newcomer.append("served")
+    assert [call.result() for call in busy] == [None] * 12
+
+
+def test_tensors_cannot_pin_the_room_that_a_model_needs(server, pier):
+    with pytest.raises(OdlaError, match=r"no room now .*104857600 \(device_memory\)") as caught:
+        pier.put(np.zeros(70 * 2**20, np.uint8))
+    assert caught.value.status is OdlaStatus.MEM_ERROR
+    with pier.put(np.zeros(50 * 2**20, np.uint8)):
+        assert [pier.infer(name, IDS)["y"][0] for name in "ab"] == [1, 2]
+        assert loaded(server) == {"b"}
+
+
+def test_a_file_that_changed_while_it_was_evicted_is_checked_afresh(server, folder):
+    with server.client("http") as pier:
+        for name in "abc":
+            pier.infer(name, IDS)
+        original = (folder / "a.onnx").read_bytes()
+        onnx_models.save(onnx_models.scale(2), folder / "a.onnx")
+        assert pier.infer("a", {"x": floats(1, 2)})["y"].tolist() == [[0, 2]]
+        (folder / "a.onnx").write_bytes(original)
+        pier.load("a")
+
+
+def test_a_smaller_budget_gives_the_memory_back_at_once(server, folder):
+    for name in "ab":
+        server.client("http").infer(name, IDS)
+    before = server.worker_megabytes()
+    for size in ("1MiB", "100MiB"):
+        reloads = server.log().count("is reloaded")
+        (folder / "server.toml").write_text(f'device_memory = "{size}"')
+        server.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: server.log().count("is reloaded") > reloads)  # noqa: B023
+    wait_until(lambda: server.worker_megabytes() < before - 1.8 * MEGABYTES)
+
+
+def test_the_memory_of_a_huge_result_comes_back(server):
+    before = server.worker().memory_info().rss
+    assert server.client("http").infer("fill", {"shape": [75_000_000]})["y"].size == 75_000_000
+    wait_until(lambda: server.worker().memory_info().rss < before + 50 * 2**20)
+
+
+@pytest.mark.parametrize("activity", ["loads", "shapes"])
+def test_memory_levels_off(server, activity):
+    def act(numbers):
+        for number in numbers:
+            if activity == "shapes":
+                pier.infer("shapes", {"m0": floats(1 + number % 40, 1 + number // 40, 8)})
+            elif number % 5 == 0:
+                pier.unload("shapes")
+                pier.load("shapes")
+        time.sleep(0.1)  # an unload is not waited for
+        processes = psutil.Process(server.process.pid), server.worker()
+        held = [process.memory_info().rss - process.memory_info().shared for process in processes]
+        return sum(held) / 2**20, sum(process.num_fds() + process.num_threads() for process in processes)
+
+    with server.client("http") as pier:
+        (early, early_handles), (late, late_handles) = act(range(250)), act(range(250, 1000))
+    assert late < early + 5
+    assert late_handles <= early_handles + 8  # pools of threads fill up
