@@ -96,7 +96,7 @@ def test_a_light_tenant_is_served_promptly_under_a_flood(case, gap):
     assert flood >= 0.85 * (1 - light)
 
 
-def test_slicing_alone_bounds_the_wait_by_one_row():
+def test_slicing_alone_bounds_the_wait_by_one_slice():
     async def scenario(world):
         model = target()
         world.keep_calling(caller("flood"), job(model, ROW, 8), 16)
@@ -104,10 +104,10 @@ def test_slicing_alone_bounds_the_wait_by_one_row():
         assert min(rows for _, rows in world.runs) == 8
         latencies = world.keep_calling(caller("light"), job(model, LIGHT), gap=0.0437)
         await asyncio.sleep(5)
-        assert {rows for _, rows in world.runs[-50:]} == {1}
+        assert {rows for _, rows in world.runs[-50:]} == {1, 2}
         return max(latencies[1:])
 
-    assert simulate(scenario, short_lane=False) <= ROW + LIGHT + 1e-6
+    assert simulate(scenario, short_lane=False) <= 2 * ROW + LIGHT + 1e-6
 
 
 def test_a_very_long_request_is_cut_even_when_alone_and_stays_within_the_run_limit():

@@ -77,14 +77,14 @@ def runs_of(server, model, call):
 def test_with_a_rival_about_a_large_request_runs_in_slices(server, stock):
     answer, runs, rows = runs_of(server, "slow", lambda: stock.infer("slow", LARGE))
     np.testing.assert_array_equal(answer["y"], EXPECTED)
-    assert (runs > 3, rows) == (True, 24)
+    assert (runs > 1, rows) == (True, 24)
 
 
 def test_a_resident_input_is_sliced_in_place(server):
     with server.client("grpc") as pier, pier.put(LARGE["m0"]) as kept:
         answer, runs, _ = runs_of(server, "slow", lambda: pier.infer("slow", {"m0": kept}))
     np.testing.assert_array_equal(answer["y"], EXPECTED)
-    assert runs > 3
+    assert runs > 1
 
 
 def test_a_model_that_opts_out_runs_whole(server):

@@ -20,8 +20,6 @@ from tensorpier_server.runtime.shared_memory import TensorReader, TensorWriter
 from tensorpier_server.runtime.worker_lane import DeviceClock, WorkerLane
 
 _PR_SET_PDEATHSIG = 1
-# The main lane, loads and the thread pools that loads create yield the cores to the short lane and to the doors.
-_BACKGROUND_NICENESS = 10
 
 
 class Worker:
@@ -48,7 +46,6 @@ class Worker:
         for job in (self._obey_orders, self._lanes[SHORT].serve, self._runners.tidy_for_ever):
             _on_a_thread(job)
         self._report(self._setup)
-        os.nice(_BACKGROUND_NICENESS)  # on Linux, of this thread alone
         self._lanes[MAIN].serve()
 
     def _obey_orders(self) -> None:
@@ -62,7 +59,6 @@ class Worker:
                     self._lanes[lane].stop(run)
 
     def _load(self, order: messages.Load) -> None:
-        os.nice(_BACKGROUND_NICENESS)
         try:
             runner, description = order.loadable.load(self._setup.device)
             if runner is not None:

@@ -12,7 +12,9 @@ SHORTEST_RUN_SECONDS = 0.001
 
 
 class Pause:
-    def __init__(self, queue: FairQueue[Request], answered: Members, seconds: float, now: float, earlier: "Pause | None") -> None:
+    def __init__(
+        self, queue: FairQueue[Request], answered: Members, seconds: float, now: float, earlier: "Pause | None"
+    ) -> None:
         self._queue = queue
         # Not the tickets, which would keep their tensors alive.
         self._senders = {ticket.client: Sender(ticket.tenant, ticket.client) for ticket in answered}

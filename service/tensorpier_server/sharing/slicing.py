@@ -6,7 +6,8 @@ import numpy as np
 
 from tensorpier_server.targets import Job, Tensors, size_of
 
-_CONTENDED_SECONDS = 0.02
+# Each slice costs a round trip to the worker. What is much shorter than this takes the short lane, and need not wait.
+_CONTENDED_SECONDS = 0.05
 # Even a lone caller's job is cut, coarsely, because anyone may arrive while it runs.
 _UNCONTENDED_SECONDS = 0.5
 # A job that is only a little too long runs whole, rather than leave a sliver.
