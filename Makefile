@@ -9,7 +9,7 @@ serve: .venv/.server
 	@exec $(BIN)/tensorpier-server --example $(ARGS)
 
 test: .venv/.tests
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 install: .venv/.tests
 

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import onnxruntime
@@ -71,6 +72,27 @@ def test_minilm_merged_equals_minilm_in_process(minilm, door, threads):
     assert minilm.statistics("minilm")["execution_count"] - before < len(requests)
     for inputs, answer in zip(requests, answers, strict=True):
         np.testing.assert_allclose(answer["last_hidden_state"], session.run(None, inputs)[0], atol=1e-5)
+
+
+def test_minilm_padded_as_the_manual_says_or_sliced_equals_minilm_in_process(tmp_path, threads):
+    file = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    (tmp_path / "model.onnx").symlink_to(file)
+    (tmp_path / "config.pbtxt").write_text(re.search(r"parameters {.*", (ROOT / "docs/sharing.md").read_text())[0])
+    random = np.random.default_rng(0)
+    small, large = [(1, length) for length in range(17, 33)], [(16, 128)]
+    with Server(f"--model=minilm={tmp_path}") as server:
+        session, runs = onnxruntime.InferenceSession(file), []
+        for name, shapes in (("one", small), ("another", large)):
+            every_ids = [random.integers(0, 30_000, shape) for shape in shapes]
+            requests = [
+                {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0} for ids in every_ids
+            ]
+            with server.client("grpc", name=name) as pier:
+                answers = list(threads.map(partial(pier.infer, "minilm"), requests))
+            runs.append(server.statistics("minilm")["execution_count"] - sum(runs))
+            for inputs, answer in zip(requests, answers, strict=True):
+                np.testing.assert_allclose(answer["last_hidden_state"], session.run(None, inputs)[0], atol=1e-5)
+    assert (runs[0] < len(small), runs[1] > 1) == (True, True)
 
 
 def first_output_of_curl(text, server):
