@@ -72,7 +72,12 @@ def test_a_file_as_people_write_it(config, tmp_path, models):
         ('[[tenants]]\nkey = "31337"', "tenants: "),
         ('[tenants.a]\nkey = "k"\nweight = nan', "tenants.a.weight"),
         ('[tenants.a]\nkey = "k"\nmemory = "much"', "tenants.a.memory: .*'much'"),
-        ('key = "31337"\n[tenants.a]\nkey = "31337"', "tenants.a.key is the same as key"),
+        ('[tenants.a]\nkey = "${A_KEY}"', "tenants.a.key: .*key_env"),
+        ('device_memory = "80%"', "device_memory: '80%' is not"),
+        ('device_memory = "1,024MiB"', "device_memory: '1,024MiB' is not"),
+        ('[tenants.a]\nkey = "k"\nmemory = false', "tenants.a.memory: 'False' is not"),
+        ('models = "~nobody-here/models"', "path in the settings"),
+        (f'tls_key = "{"31337" * 99}"', "too long"),
         ('key = "k"\n[tenants.admin]\nkey = "l"', "tenants.admin"),
         ('key = "k"\n[tenants.anonymous]', "needs allow_anonymous"),
         ("[tenants.anonymous]\nadmin = true", "neither key nor admin"),
@@ -89,7 +94,7 @@ def test_a_wrong_file_names_the_fault(config, text, phrase):
 def test_tenants_as_people_write_them(config, tmp_path, monkeypatch):
     (tmp_path / "a.key").write_text("\ufeffone\r\n")
     (tenant,) = (
-        config('[Tenants."Team A"]\r\nKey-File = "a.key"\r\nMEMORY = "2 gib"\r\nmodels = "x"').all_tenants().items()
+        config('[Tenants."Team A"]\r\nKey-File = "a.key"\r\nMEMORY = "2 Gi"\r\nmodels = "x"').all_tenants().items()
     )
     assert (tenant[0], tenant[1].key.get_secret_value(), tenant[1].memory) == ("Team A", "one", 2**31)
     monkeypatch.setenv("TENSORPIER_TENANTS", '{"b": {"key": "two"}}')
@@ -97,6 +102,9 @@ def test_tenants_as_people_write_them(config, tmp_path, monkeypatch):
     settings = load_settings({})
     assert {name: tenant.admin for name, tenant in settings.all_tenants().items()} == {"b": False, "admin": True}
     assert "two" not in repr(settings)
+    monkeypatch.delenv("TENSORPIER_KEY_FILE")
+    monkeypatch.setenv("TENSORPIER_KEY", "two")  # as for the client command
+    assert {name: tenant.admin for name, tenant in load_settings({}).all_tenants().items()} == {"b": False}
 
 
 def refusal_at_start(*flags):

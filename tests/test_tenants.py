@@ -216,8 +216,10 @@ def test_a_removed_tenant_leaves_nothing_to_one_that_takes_its_name(server, relo
         ("weight = 3", "wieght = 3", "tenants.search.wieght"),
         (KEYS["search"], KEYS["boss"], "tenants.search.key is the same as tenants.boss.key"),
         ('secret-of-search"', "secret-of-search", "line 7"),
+        (CONFIG, "", "would admit anyone"),
         ("key.txt", "absent.txt", "tenants.from-file: key_file"),
     ],
+    ids=lambda text: text[:20],
 )
 def test_a_wrong_config_is_named_and_the_old_one_stays(server, reload, old, new, named):
     logged = reload(CONFIG.replace(old, new).replace(KEYS["narrow"], "secret-of-another"))
@@ -272,6 +274,8 @@ def test_bytes_in_flight_are_bounded_and_one_tenant_cannot_take_them_all(server,
     refused = started(19_000_000).getresponse()
     assert (refused.status, "40000000 (max_bytes_in_flight)" in json.load(refused)["error"]) == (429, True)
     assert not greedy_is_served("grpc")
+    assert server.http("GET", "/v1/usage", key=KEYS["search"]).code == 200
+    assert started(10**9).getresponse().status == 413
     with server.client("grpc", key=KEYS["boss"], retries=0) as other:
         assert other.infer("identity_fp32", {"x": floats(1_000_000)})["y"].size == 1_000_000
     arriving.close()

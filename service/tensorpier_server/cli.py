@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from typing import Any
 
@@ -9,7 +10,6 @@ import uvloop
 
 from tensorpier.protocol import __version__
 from tensorpier.protocol.errors import OdlaError
-from tensorpier_server.app import serve
 from tensorpier_server.diagnostics import configure_logging
 from tensorpier_server.settings import Settings, SettingsError
 
@@ -32,7 +32,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     flags = vars(_parser().parse_args())
+    from tensorpier_server.app import serve
+
     configure_logging()
     exit_code = 0
     try:

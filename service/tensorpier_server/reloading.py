@@ -12,6 +12,7 @@ from tensorpier_server.memory.budget import Budget
 from tensorpier_server.runtime.trials import Trials
 from tensorpier_server.settings import Settings, SettingsError, load_settings
 from tensorpier_server.sharing.scheduler import Limits
+from tensorpier_server.tenants.tenant import ANONYMOUS
 
 NEED_RESTART = (
     *("models", "model", "example", "device", "threads", "host", "http_port", "grpc_port"),
@@ -29,7 +30,7 @@ class Reloader:
     trials: Trials
     tls: Tls | None
 
-    def apply(self, settings: Settings) -> None:
+    def _apply(self, settings: Settings) -> None:
         core = self.core
         core.settings = settings
         core.tenants.configure(settings)
@@ -38,6 +39,7 @@ class Reloader:
         core.residents.lease_seconds = core.models.uploads.lease_seconds = settings.lease_seconds
         self.trials.seconds = settings.max_run_seconds
         self.budget.resize(device_memory_in(settings))
+        core.models.repository.retry_the_too_large()
         core.expire()
 
     def reload(self) -> None:
@@ -49,13 +51,15 @@ class Reloader:
             settings = load_settings(self.flags, {name: getattr(running, name) for name in NEED_RESTART})
             if _tls_mode(settings) != _tls_mode(running):
                 raise SettingsError("tls_cert and tls_client_ca can be changed, but not added or removed, by a reload")
+            if self.core.tenants.has_keys and ANONYMOUS in settings.all_tenants() and not settings.allow_anonymous:
+                raise SettingsError("it has no keys, and would admit anyone; set allow_anonymous if that is meant")
             certificates = read_certificates(settings)
         except SettingsError as failure:
             log.error("the config is not reloaded, and the old one stays: %s", str(failure).replace("\n", "; "))
             return
         if self.tls is not None and certificates is not None:
             self.tls.current = certificates
-        self.apply(settings)
+        self._apply(settings)
         for name in NEED_RESTART:
             if getattr(written, name) != getattr(running, name):
                 log.warning("the change to %s needs a restart", name)

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause
@@ -45,6 +46,7 @@ class Running:
     scheduler: Scheduler
     supervisor: Supervisor
     acceptance: Acceptance
+    _awaiting_models: Counter[Hashable] = field(default_factory=Counter)  # by party
 
     async def infer(
         self, name: str, version: str, given: Given, outputs: Sequence[str], call: Call
@@ -57,7 +59,7 @@ class Running:
             if found is not None and (model := found.loaded) is not None and not found.closing:
                 found.hold()
             else:
-                found, model, urgency = await self._wait_for_model(entry, version, urgency)
+                found, model, urgency = await self._wait_for_model(entry, version, call)
             began = time.perf_counter()
             try:
                 with HeldInputs(self.residents, caller.tenant, given) as held:
@@ -88,7 +90,7 @@ class Running:
         if not tensors or len(tensors) < len(given):
             raise Cause.BAD_REQUEST.error("a put needs one or more inputs, each with its data, and no name given twice")
         with self.acceptance:
-            ids = await self.residents.put(claim.caller.tenant, tensors, residency or Residency.PERSISTENT)
+            ids = await self._keep(claim, tensors, residency or Residency.PERSISTENT)
         return Answer(tensors, None, ids, self.residents.lease_seconds)
 
     def read(self, tensor_id: str, claim: Claim) -> Answer:
@@ -102,16 +104,25 @@ class Running:
         if call.keep is None:
             call.claim.grow(size_of(result.outputs))
         else:
-            ids = await self.residents.put(call.claim.caller.tenant, result.outputs, call.keep)
+            ids = await self._keep(call.claim, result.outputs, call.keep)
         held.were_read()
         return Answer(result.outputs, result, ids, self.residents.lease_seconds)
 
-    async def _wait_for_model(self, entry: Entry, version: str, urgency: Urgency) -> tuple[Version, Model, Urgency]:
-        began, timeout = time.monotonic(), urgency.timeout
+    async def _keep(self, claim: Claim, tensors: Tensors, residency: Residency) -> dict[str, str]:
+        async with self.acceptance.until_drained():
+            return await self.residents.put(claim.caller.tenant, tensors, residency)
+
+    async def _wait_for_model(self, entry: Entry, version: str, call: Call) -> tuple[Version, Model, Urgency]:
+        caller, urgency = call.claim.caller, call.urgency
+        began, timeout, party = time.monotonic(), urgency.timeout, caller.party
+        caller.require_queue_room(self._awaiting_models[party])
+        self._awaiting_models[party] += 1
         try:
             async with asyncio.timeout(timeout), self.acceptance.until_drained():
                 found = await entry.find_once_loaded(version)
                 model = await found.acquire()
         except TimeoutError:
             raise timed_out(timeout or 0.0) from None
+        finally:
+            self._awaiting_models -= Counter([party])
         return found, model, urgency._replace(waited=time.monotonic() - began)

@@ -2,19 +2,21 @@
 
 import ipaddress
 import json
+import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import ByteSize, DirectoryPath, Field, FilePath, ValidationError, field_validator, model_validator
+from pydantic import DirectoryPath, Field, FilePath, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
+from tensorpier_server.sizes import Bytes
 from tensorpier_server.tenants.config import Key, TenantSettings, read_key_file
 from tensorpier_server.tenants.tenant import ANONYMOUS
 
 Port = Annotated[int, Field(ge=0, le=65535)]
-Size = Annotated[ByteSize, Field(gt=0)]
+Size = Annotated[Bytes, Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 _ADMIN = "admin"
@@ -66,10 +68,15 @@ class Settings(BaseSettings):
     def on_loopback(self) -> bool:
         return is_loopback(self.host)
 
+    @property
+    def _makes_admin(self) -> bool:
+        """Not if the key is a listed tenant's: clients read the same variable."""
+        return self.key is not None and all(tenant.key != self.key for tenant in self.tenants.values())
+
     def all_tenants(self) -> dict[str, TenantSettings]:
         """Those with keys, and `anonymous` if callers without a key are served."""
         tenants = dict(self.tenants)
-        if self.key is not None:
+        if self._makes_admin:
             tenants[_ADMIN] = TenantSettings(key=self.key, admin=True, upload=True)
         has_keys = bool(tenants.keys() - {ANONYMOUS})
         if self.allow_anonymous or not has_keys:
@@ -116,8 +123,8 @@ class Settings(BaseSettings):
         return self
 
     def _check_tenants(self) -> None:
-        owners = {} if self.key is None else {self.key: "key"}
-        if self.key is not None and _ADMIN in self.tenants:
+        owners = {self.key: "key"} if self._makes_admin else {}
+        if self._makes_admin and _ADMIN in self.tenants:
             raise ValueError(f"tenants.{_ADMIN}: the setting key (TENSORPIER_KEY) already makes a tenant of this name")
         for name, tenant in self.tenants.items():
             if not name or not name.isprintable():
@@ -144,6 +151,15 @@ def is_loopback(host: str) -> bool:
 
 def load_settings(flags: Mapping[str, Any], pinned: Mapping[str, Any] | None = None) -> Settings:
     """`pinned` overrides everything, and is not added to."""
+    if any(name.upper().startswith("TENSORPIER_TENANTS_") for name in os.environ):
+        raise SettingsError("tenants cannot be set a variable at a time; give TENSORPIER_TENANTS as JSON")
+    try:
+        return _merge_layers(flags, pinned or {})
+    except (OSError, RuntimeError) as failure:  # not its text, as a key may have been put where a path belongs
+        raise SettingsError(f"a path in the settings is unusable: {getattr(failure, 'strerror', failure)}") from None
+
+
+def _merge_layers(flags: Mapping[str, Any], pinned: Mapping[str, Any]) -> Settings:
     layers: list[Mapping[str, Any]] = [EnvSettingsSource(Settings)(), flags]
     if config := flags.get("config") or layers[0].get("config"):
         layers.insert(0, _read_config(Path(config).expanduser()))
@@ -153,7 +169,7 @@ def load_settings(flags: Mapping[str, Any], pinned: Mapping[str, Any] | None = N
         raise SettingsError(f"model: {failure}") from None
     try:
         return Settings(
-            **{**{key: value for layer in layers for key, value in layer.items()}, "model": sources, **(pinned or {})}
+            **{**{key: value for layer in layers for key, value in layer.items()}, "model": sources, **pinned}
         )
     except ValidationError as failure:
         raise SettingsError("\n".join(map(_describe, failure.errors()))) from None

@@ -32,7 +32,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with Server("--models", folder, "--config", folder / "server.toml", "--no-short-lane") as running:
+    flags = "--no-short-lane", "--max-queue=20"
+    with Server("--models", folder, "--config", folder / "server.toml", *flags) as running:
         yield running
 
 
@@ -92,12 +93,49 @@ def test_models_that_are_never_idle_do_not_keep_another_out(server, threads):
     assert [call.result() for call in busy] == [None] * 12
 
 
-def test_tensors_cannot_pin_the_room_that_a_model_needs(server, pier):
-    with pytest.raises(OdlaError, match=r"no room now .*104857600 \(device_memory\)") as caught:
-        pier.put(np.zeros(70 * 2**20, np.uint8))
-    assert caught.value.status is OdlaStatus.MEM_ERROR
-    with pier.put(np.zeros(50 * 2**20, np.uint8)):
-        assert [pier.infer(name, IDS)["y"][0] for name in "ab"] == [1, 2]
+def test_a_put_waits_for_busy_models_and_then_displaces_them(server, pier, threads):
+    for name in "ab":
+        pier.infer(name, IDS)
+    with server.device_held():
+        calls = [threads.submit(pier.infer, name, IDS) for name in "ab"]
+        server.wait_for_queue(2)
+        putting = threads.submit(pier.put, np.zeros(70 * 2**20, np.uint8))
+        wait_until(lambda: pier.usage()[0]["memory_bytes"])
+    with putting.result():
+        assert [call.result()["y"][0] for call in calls] == [1, 2]
+        with pytest.raises(OdlaError, match=r"no room now .*104857600 \(device_memory\)") as caught:
+            pier.infer("a", IDS)
+        assert caught.value.status is OdlaStatus.MEM_ERROR
+    assert pier.infer("a", IDS)["y"][0] == 1
+
+
+def test_a_load_that_nobody_waits_for_any_more_is_dropped_and_its_waiters_are_bounded(server, threads):
+    stock = StockClient(server, "http")
+    for name in "ab":
+        stock.infer(name, IDS)
+    with server.device_held():
+        calls = [threads.submit(stock.infer, name, IDS, client=name) for name in "ab"]
+        server.wait_for_queue(2)
+        waiters = [threads.submit(stock.infer, "c", IDS, timeout=1_500_000) for _ in range(22)]
+        assert sorted(waiter.exception().status() for waiter in waiters) == ["429"] * 2 + ["504"] * 20
+        calls += [threads.submit(stock.infer, name, IDS, client=name) for name in "ab"]
+        server.wait_for_queue(4)
+    assert [call.result()["y"][0] for call in calls] == [1, 2, 1, 2]
+    assert loaded(server) == {"a", "b"}
+
+
+def test_a_failed_reload_leaves_the_old_model_though_there_is_no_room_for_both(server, folder, threads):
+    with server.client("http") as pier, pier.put(np.zeros(50 * 2**20, np.uint8)):
+        pier.infer("a", IDS)
+        original, broken = (folder / "a.onnx").read_bytes(), onnx_models.weighty(MEGABYTES, 9)
+        broken.graph.node[0].op_type = "NoSuchOp"
+        onnx_models.save(broken, folder / "a.onnx")
+        with pytest.raises(OdlaError, match="NoSuchOp"):
+            pier.load("a")
+        assert pier.infer("a", IDS)["y"][0] == 1
+        (folder / "a.onnx").write_bytes(original)
+        pier.load("a")
+        assert pier.infer("b", IDS)["y"][0] == 2
         assert loaded(server) == {"b"}
 
 
@@ -112,16 +150,23 @@ def test_a_file_that_changed_while_it_was_evicted_is_checked_afresh(server, fold
         pier.load("a")
 
 
-def test_a_smaller_budget_gives_the_memory_back_at_once(server, folder):
-    for name in "ab":
-        server.client("http").infer(name, IDS)
-    before = server.worker_megabytes()
-    for size in ("1MiB", "100MiB"):
+def test_a_smaller_budget_gives_the_memory_back_and_refuses_what_can_never_fit(server, folder):
+    def reload(size):
         reloads = server.log().count("is reloaded")
         (folder / "server.toml").write_text(f'device_memory = "{size}"')
         server.process.send_signal(signal.SIGHUP)
-        wait_until(lambda: server.log().count("is reloaded") > reloads)  # noqa: B023
+        wait_until(lambda: server.log().count("is reloaded") > reloads)
+
+    for name in "ab":
+        server.client("http").infer(name, IDS)
+    before = server.worker_megabytes()
+    reload("1MiB")
     wait_until(lambda: server.worker_megabytes() < before - 1.8 * MEGABYTES)
+    for stock in (StockClient(server, "http"), StockClient(server, "grpc")):
+        with stock.refused(413, "are 41943", "has 1048576"):
+            stock.infer("a", IDS)
+    reload("100MiB")
+    assert server.client("http").infer("a", IDS)["y"][0] == 1
 
 
 def test_the_memory_of_a_huge_result_comes_back(server):

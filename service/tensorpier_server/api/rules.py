@@ -8,7 +8,7 @@ from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.residency import MAX_RENEWALS, Residency
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.core import Core
-from tensorpier_server.memory.in_flight import BytesInFlight, Claim
+from tensorpier_server.memory.in_flight import Claim
 from tensorpier_server.models.upload_files import File
 from tensorpier_server.running import Answer
 from tensorpier_server.targets import Urgency
@@ -22,12 +22,15 @@ _NOBODY = Caller(Tenant("", Rights(0, 0, memory=0, models=())), "")
 
 def admit(core: Core, authorization: bytes, client: str, size: int) -> Claim:
     """Authenticate a request, and count it as in flight until its claim is released."""
-    return Claim(core.in_flight, Caller(core.tenants.identify(authorization), client[:_CLIENT_NAME_LENGTH]), size)
+    caller = Caller(core.tenants.identify(authorization), client[:_CLIENT_NAME_LENGTH])
+    if size > core.settings.max_request:
+        raise request_too_large(str(size), core.settings.max_request)
+    return Claim(core.in_flight, caller, size)
 
 
 def admit_anyone() -> Claim:
-    """For health checks and the description of the API, which need no key and are never crowded out."""
-    return Claim(BytesInFlight(0), _NOBODY, 0)
+    """For health checks and the description of the API, which need no key."""
+    return Claim(None, _NOBODY, 0)
 
 
 def residency(keep: str | bool | None) -> Residency | None:

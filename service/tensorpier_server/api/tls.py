@@ -20,6 +20,9 @@ def read_certificates(settings: Settings) -> Certificates | None:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols(["http/1.1"])
+    # A resumed session would outlast the authority that a reload removed.
+    context.options |= ssl.OP_NO_TICKET
+    context.num_tickets = 0
     try:
         context.load_cert_chain(chain, key, password=b"")  # or OpenSSL would ask on the terminal
     except OSError as failure:

@@ -26,6 +26,8 @@ class Rank(IntEnum):
 class Occupant(ABC):
     """Something that takes room. It is never evicted while a request holds it."""
 
+    spares_models = False  # it may not pin the room that the largest model needs
+
     def __init__(self, budget: "Budget", size: int, rank: Rank) -> None:
         self.budget = budget
         self.size = size
@@ -39,6 +41,8 @@ class Occupant(ABC):
         """Give up the memory, and leave the budget."""
 
     def hold(self) -> None:
+        if not self.users:
+            self.last_use = next(_uses)
         self.users += 1
 
     def let_go(self) -> None:
@@ -67,7 +71,7 @@ class Budget:
     def enter_if_free(self, newcomer: Occupant) -> bool:
         """Take room only if nothing has to leave for it."""
         if fits := self.used + newcomer.size <= self.capacity:
-            self._add(newcomer)
+            self.add(newcomer)
         return fits
 
     async def enter(self, newcomer: Occupant, displacing: Rank = Rank.LAST_VICTIM, wait: bool = True) -> None:
@@ -83,7 +87,7 @@ class Budget:
                 while not self._try_enter(newcomer, displacing):
                     patient = asyncio.get_running_loop().time() < close_at
                     if not patient:
-                        closed += self._close_enough_for(newcomer, displacing)
+                        closed += self._close_next_for(newcomer, displacing)
                     self.changed.clear()
                     with contextlib.suppress(TimeoutError):
                         async with asyncio.timeout_at(close_at if patient else None):
@@ -97,6 +101,17 @@ class Budget:
     async def wait_while_closing(self, occupant: Occupant) -> None:
         while occupant.closing:
             await self._reopened.wait()
+
+    def add(self, occupant: Occupant) -> None:
+        """Count it, whether or not there is room."""
+        if occupant in self._occupants:
+            return
+        self._occupants.add(occupant)
+        self.used += occupant.size
+        if occupant.rank is Rank.PINNED:
+            self._pinned += occupant.size
+        else:
+            self._evictable.add(occupant)
 
     def leave(self, occupant: Occupant) -> None:
         if occupant in self._occupants:
@@ -114,8 +129,8 @@ class Budget:
 
     def _try_enter(self, newcomer: Occupant, displacing: Rank) -> bool:
         """Raises if no amount of waiting would help."""
-        if newcomer.rank is Rank.PINNED and self._pinned + newcomer.size + self._largest_model() > self.capacity:
-            raise self._full(newcomer, "; persistent tensors must leave room for the largest model")
+        if newcomer.spares_models and self._pinned + newcomer.size + self._largest_model() > self.capacity:
+            raise self._full(newcomer, "; without a quota, tensors must leave room for the largest model")
         if self.enter_if_free(newcomer):
             return True
         lacking = self.used + newcomer.size - self.capacity
@@ -126,17 +141,19 @@ class Budget:
             return False
         for victim in victims:
             victim.evict()
-        self._add(newcomer)
+        self.add(newcomer)
         return True
 
-    def _close_enough_for(self, newcomer: Occupant, displacing: Rank) -> list[Occupant]:
+    def _close_next_for(self, newcomer: Occupant, displacing: Rank) -> list[Occupant]:
+        """One at a time, the longest busy first, so that no model stands closed while another finishes a long run."""
         candidates = [occupant for occupant in self._evictable if occupant.rank <= displacing]
         candidates.sort(key=lambda occupant: (not occupant.closing, occupant.rank, occupant.users))
-        chosen = self._enough(candidates, self.used + newcomer.size - self.capacity)
-        opened = [occupant for occupant in chosen if not occupant.closing]
-        for occupant in opened:
-            occupant.closing = True
-        return opened
+        busy = [one for one in self._enough(candidates, self.used + newcomer.size - self.capacity) if one.users]
+        if not busy or any(occupant.closing for occupant in busy):
+            return []
+        longest = min(busy, key=lambda occupant: occupant.last_use)
+        longest.closing = True
+        return [longest]
 
     def _idle(self, displacing: Rank) -> list[Occupant]:
         idle = [occupant for occupant in self._evictable if occupant.rank <= displacing and not occupant.users]
@@ -154,14 +171,6 @@ class Budget:
 
     def _largest_model(self) -> int:
         return max((size for size in self.model_sizes.values() if size <= self.capacity), default=0)
-
-    def _add(self, occupant: Occupant) -> None:
-        self._occupants.add(occupant)
-        self.used += occupant.size
-        if occupant.rank is Rank.PINNED:
-            self._pinned += occupant.size
-        else:
-            self._evictable.add(occupant)
 
     def _full(self, newcomer: Occupant, hint: str = "") -> Exception:
         # Not how much is in use: that would tell one tenant what the others hold.

@@ -5,8 +5,8 @@ from collections.abc import Hashable
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.tenants.tenant import Caller
 
-# What the server's own objects for one request take.
-REQUEST_OVERHEAD_BYTES = 4096
+# Smaller requests are bounded by max_queue alone, so that nothing crowds out a light caller or a lease's renewal.
+_COUNTED_BYTES = 64 * 1024
 
 
 class BytesInFlight:
@@ -40,20 +40,22 @@ class BytesInFlight:
 class Claim:
     """One request's part of the bytes in flight."""
 
-    __slots__ = ("_ledger", "_size", "caller")
+    __slots__ = ("_counted", "_ledger", "_size", "caller")
 
-    def __init__(self, ledger: BytesInFlight, caller: Caller, size: int) -> None:
+    def __init__(self, ledger: BytesInFlight | None, caller: Caller, size: int) -> None:
         self.caller = caller
         self._ledger = ledger
-        self._size = size + REQUEST_OVERHEAD_BYTES
-        ledger.take(caller, self._size, 0)
+        self._size = self._counted = 0
+        self.grow(size)
 
     def grow(self, size: int) -> None:
-        if self._size:  # or its caller has hung up, and nobody would release it again
-            self._ledger.take(self.caller, size, self._size)
-            self._size += size
+        self._size += size
+        if self._size > _COUNTED_BYTES and self._ledger is not None:
+            self._ledger.take(self.caller, self._size - self._counted, self._counted)
+            self._counted = self._size
 
     def release(self) -> None:
-        if self._size:
-            self._ledger.give_back(self.caller, self._size)
-            self._size = 0
+        """For good: what grows after its caller has hung up would never be given back."""
+        if self._counted and self._ledger is not None:
+            self._ledger.give_back(self.caller, self._counted)
+        self._ledger = None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tensorpier.protocol.documents import ModelState
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.models.statistics import Counters
-from tensorpier_server.models.version import Version
+from tensorpier_server.models.version import Version, as_refusal
 
 ON_FIRST_USE = "loads on first use"
 
@@ -16,7 +16,7 @@ ON_FIRST_USE = "loads on first use"
 class Entry:
     name: str
     serving: dict[str, Version] = field(default_factory=dict)  # by version, in rising order
-    failures: dict[str, str] = field(default_factory=dict)  # by version; "" where none was found
+    failures: dict[str, OdlaError] = field(default_factory=dict)  # by version; "" where none was found
     counters: dict[str, Counters] = field(default_factory=lambda: defaultdict(Counters))
     changes: set[asyncio.Task[None]] = field(default_factory=set)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -29,8 +29,8 @@ class Entry:
             return self.serving[version]
         if self.changes:
             raise Cause.UNAVAILABLE.error(f"model {self.name!r} is still loading")
-        if failure := self.failures.get(version) or (not self.serving and next(iter(self.failures.values()), "")):
-            raise Cause.OUT_OF_SERVICE.error(failure)
+        if failure := self.failures.get(version) or (not self.serving and next(iter(self.failures.values()), None)):
+            raise as_refusal(failure)
         if self.serving:
             versions = ", ".join(self.serving)
             raise Cause.NOT_FOUND.error(f"model {self.name!r} has no version {quoted(version)}; it has {versions}")
@@ -51,7 +51,8 @@ class Entry:
         self.serving = serving
 
     def states(self) -> list[ModelState]:
-        reasons = self.failures | {key: "" if found.loaded else ON_FIRST_USE for key, found in self.serving.items()}
+        reasons = {key: str(error) for key, error in self.failures.items()}
+        reasons |= {key: "" if found.loaded else ON_FIRST_USE for key, found in self.serving.items()}
         if not reasons or (self.changes and not self.serving):
             reasons = dict.fromkeys(self.counters or [""], "loading" if self.changes else "unloaded")
         return [
@@ -67,4 +68,4 @@ class Entry:
     def _drop(self, version: Version, error: OdlaError) -> None:
         if self.serving.get(version.number) is version:
             self.serving.pop(version.number).retire()
-            self.failures[version.number] = str(error)
+            self.failures[version.number] = error

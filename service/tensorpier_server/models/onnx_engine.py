@@ -72,14 +72,18 @@ class OnnxRunner:
         self._run_memory = device.run_memory
         try:
             with _limited_arena(options, size, device.run_memory):
-                self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+                self._session = onnxruntime.InferenceSession(
+                    path, options, providers=["CPUExecutionProvider"], enable_fallback=False
+                )
+            self.signature = Signature(
+                {value.name: _spec(value, scalars, is_input=True) for value in self._session.get_inputs()},
+                {value.name: _spec(value, scalars, is_input=False) for value in self._session.get_outputs()},
+            )
+        except UnicodeDecodeError:
+            raise Cause.BAD_REQUEST.error("it is corrupt: a name in it is not UTF-8") from None
         except _RUNTIME_ERRORS as failure:
             raise self._translate(failure) from None
         self._session.disable_fallback()
-        self.signature = Signature(
-            {value.name: _spec(value, scalars, is_input=True) for value in self._session.get_inputs()},
-            {value.name: _spec(value, scalars, is_input=False) for value in self._session.get_outputs()},
-        )
         specs = [*self.signature.inputs.values(), *self.signature.outputs.values()]
         self._plain = not any(
             spec.element in _NOT_IN_NUMPY or spec.element is ElementType.BYTES or spec.sequence or spec.optional

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
-from tensorpier.protocol.errors import OdlaError
+from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.models.entry import Entry
 from tensorpier_server.models.sources import Sources
 from tensorpier_server.models.version import Site, Version, failed_to_load
@@ -38,6 +38,11 @@ class Repository:
             entry.failures = {}
         log.info("model %r is unloaded", entry.name)
 
+    def retry_the_too_large(self) -> None:
+        for entry in self.entries.values():
+            if any(error.cause is Cause.TOO_LARGE for error in entry.failures.values()):
+                self._start_load(entry, on_request=False)
+
     def discover(self) -> None:
         names = set(self._sources.names())
         for name in names - self.entries.keys():
@@ -64,14 +69,14 @@ class Repository:
                 files, declared = await loop.run_in_executor(self._finders, self._sources.locate, name, on_request)
             except Exception as failure:
                 error = failed_to_load(f"model {name!r}", failure)
-                entry.failures = {} if entry.serving else {"": str(error)}
-                raise error from None
+                entry.failures = {} if entry.serving else {"": error}
+                raise error.cause.error(str(error)) from None
             serving: dict[str, Version] = {}
             errors: dict[str, OdlaError] = {}
             for number in sorted(files, key=int):
                 version = Version(self._site, name, number, files[number], declared, entry.counters[number])
                 try:
-                    await version.load(only_if_free=not on_request)
+                    await version.load(only_if_free=not on_request, replacing=entry.serving.get(number))
                     serving[number] = version
                 except Exception as failure:
                     version.retire()
@@ -79,6 +84,6 @@ class Repository:
                     if number in entry.serving:
                         serving[number] = entry.serving[number]
             entry.replace(serving or entry.serving)
-            entry.failures = {number: str(error) for number, error in errors.items()}
+            entry.failures = errors
             if errors:
-                raise next(iter(errors.values())).cause.error("; ".join(entry.failures.values()))
+                raise next(iter(errors.values())).cause.error("; ".join(map(str, errors.values())))

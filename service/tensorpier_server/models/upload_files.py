@@ -87,7 +87,7 @@ class Store:
 
     def new_folder(self) -> Path:
         try:
-            if self._root is None:
+            if self._root is None or not self._root.exists():  # cleaners remove old temporary folders
                 self._remove_orphans()
                 self._root = Path(tempfile.mkdtemp(prefix=_STORE_PREFIX, dir=self._parent))
                 fcntl.flock(os.open(self._root, os.O_RDONLY), fcntl.LOCK_EX)

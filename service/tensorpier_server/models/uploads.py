@@ -10,6 +10,7 @@ from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.models import upload_files
@@ -23,6 +24,8 @@ from tensorpier_server.tenants.tenant import Tenant
 # Of one tenant, finished or not. Each takes threads and memory, however small its files are.
 MAX_UPLOADS = 64
 _LONGEST_NAME = 128
+_NAMES_OF_ROUTES = (".", "..", "stats")
+_STALLED_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +52,8 @@ class Uploads:
         self._store = store
         self._unfinished: dict[str, _Upload] = {}  # by id
         self._finished: dict[Tenant, dict[str, _Upload]] = {}  # by name
+        # Trials go one at a time, so each tenant has at most one in their line.
+        self._trial_turns: WeakValueDictionary[Tenant, asyncio.Lock] = WeakValueDictionary()
 
     def find(self, owner: Tenant, name: str) -> Entry | None:
         owned = self._finished.get(owner)
@@ -60,16 +65,18 @@ class Uploads:
     def begin(self, owner: Tenant, name: str, files: Sequence[File]) -> str:
         """Returns the upload's id. Its size counts against the quota from now on."""
         _require_right(owner)
-        if not name or len(name) > _LONGEST_NAME or "/" in name or not name.isprintable() or name in (".", ".."):
+        if not name or len(name) > _LONGEST_NAME or "/" in name or not name.isprintable() or name in _NAMES_OF_ROUTES:
             raise Cause.BAD_REQUEST.error(
-                f"{quoted(name)} cannot name a model: use 1 to {_LONGEST_NAME} printable characters, without '/'"
+                f"{quoted(name)} cannot name a model: use 1 to {_LONGEST_NAME} printable characters, without '/', "
+                f"and none of {', '.join(map(repr, _NAMES_OF_ROUTES))}"
             )
         layout = upload_files.check_layout(files)
         size = sum(file.size for file in files)
         self._site.budget.check_fits("the upload is", size)
         # An earlier attempt that was cut off would otherwise hold the quota until its lease ran out.
         for upload_id, upload in list(self._unfinished.items()):
-            if upload.owner is owner and upload.entry.name == name and not upload.lock.locked():
+            stalled = upload.touched_at < time.monotonic() - _STALLED_SECONDS and not upload.lock.locked()
+            if stalled and upload.owner is owner and upload.entry.name == name:
                 self._discard(self._unfinished.pop(upload_id))
         others = self.entries(owner).keys() - {name}
         if len(others) + sum(upload.owner is owner for upload in self._unfinished.values()) >= MAX_UPLOADS:
@@ -78,7 +85,7 @@ class Uploads:
         try:
             folder = self._store.new_folder()
         except BaseException:
-            owner.memory_bytes -= size
+            owner.return_memory(size)
             raise
         upload_id = secrets.token_hex(16)
         self._unfinished[upload_id] = _Upload(owner, Entry(name), files, layout, folder, size, [0] * len(files))
@@ -146,7 +153,9 @@ class Uploads:
                 upload_files.write_chunk(upload.folder / path, 0, b"")
         declared = await asyncio.to_thread(upload_files.read_config, upload.folder)
         file = OnnxFile(upload.folder / model, fingerprint(upload.folder / model), upload.size, weights)
-        if (size := await self._trials.try_out(file, upload.size)) > upload.size:
+        async with self._trial_turns.setdefault(upload.owner, asyncio.Lock()):
+            size = await self._trials.try_out(file, upload.size)
+        if size > upload.size:
             replacing = self._replaced_size(upload.owner, entry.name)
             upload.owner.take_memory("beyond its files, the loaded model", size - upload.size, replacing)
             upload.size, file = size, dataclasses.replace(file, size=size)
@@ -168,7 +177,7 @@ class Uploads:
 
     def _discard(self, upload: _Upload) -> None:
         def release() -> None:
-            upload.owner.memory_bytes -= upload.size
+            upload.owner.return_memory(upload.size)
             asyncio.get_running_loop().run_in_executor(None, partial(shutil.rmtree, upload.folder, ignore_errors=True))
 
         if upload.version is None:

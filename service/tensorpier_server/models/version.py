@@ -47,6 +47,7 @@ class Version(Occupant):
         self._file = None if isinstance(file, Path) else file
         self._declared = declared
         self._loading: asyncio.Task[Model] | None = None
+        self._wants_room = False
         self._when_gone: Callable[[], None] | None = None
 
     async def acquire(self) -> Model:
@@ -62,20 +63,30 @@ class Version(Occupant):
             return await asyncio.shield(self._loading)
         except BaseException:
             self.let_go()
+            if self._loading is not None and self._wants_room and self.users == 1:  # only the load itself is left
+                self._loading.cancel()
+                self._loading = None
             raise
 
-    async def load(self, only_if_free: bool = False) -> None:
-        """With `only_if_free`, it is left for its first use if something would have to be evicted."""
+    async def load(self, only_if_free: bool = False, replacing: "Version | None" = None) -> None:
+        """With `only_if_free`, it is left for its first use if something would have to be evicted.
+
+        It borrows the room of the version that it is `replacing`, which must still be there if this fails.
+        """
         self.hold()
+        entered = False
         try:
             file = await self._measure()
-            if not only_if_free:
-                await self.budget.enter(self)
-            elif not self.budget.enter_if_free(self):
-                return
-            await self._load(file)
+            if replacing is not None:
+                self.budget.leave(replacing)
+            entered = self.budget.enter_if_free(self) or (not only_if_free and await self._wait_for_room())
+            if entered:
+                await self._load(file)
         except BaseException:
-            self.budget.leave(self)
+            if entered:
+                self.budget.leave(self)
+            if replacing is not None and replacing.loaded is not None:
+                self.budget.add(replacing)
             raise
         finally:
             self.let_go()
@@ -99,6 +110,14 @@ class Version(Occupant):
             when_gone, self._when_gone = self._when_gone, lambda: None
             when_gone()
 
+    async def _wait_for_room(self) -> bool:
+        self._wants_room = True
+        try:
+            await self.budget.enter(self)
+        finally:
+            self._wants_room = False
+        return True
+
     async def _load_on_use(self) -> Model:
         try:
             await self.load()
@@ -109,12 +128,13 @@ class Version(Occupant):
             log.error("%s", error)
             if self.on_failure is not None:
                 self.on_failure(self, error)
-            raise Cause.OUT_OF_SERVICE.error(str(error)) from None
+            raise as_refusal(error) from None
         assert self.known is not None
         return self.known
 
     def _load_ended(self, task: asyncio.Task[Model]) -> None:
-        self._loading = None
+        if self._loading is task:
+            self._loading = None
         if not task.cancelled():
             task.exception()  # whoever waited for it may have left
 
@@ -125,7 +145,7 @@ class Version(Occupant):
             self.known = None
         self.size = self._file.size
         self.budget.check_fits("its files are", self.size)
-        if self._file.uploaded_weights is None and self._when_gone is None:
+        if self._when_gone is None:
             self.budget.model_sizes[self] = self.size
         return self._file
 
@@ -159,3 +179,9 @@ class Version(Occupant):
 def failed_to_load(label: str, failure: Exception) -> OdlaError:
     error = explain(failure)
     return error.cause.error(f"{label} failed to load: {error}")
+
+
+def as_refusal(load_failure: OdlaError) -> OdlaError:
+    """What a request for the model gets."""
+    cause = Cause.TOO_LARGE if load_failure.cause is Cause.TOO_LARGE else Cause.OUT_OF_SERVICE
+    return cause.error(str(load_failure))

@@ -1,6 +1,7 @@
 """Tensors that stay on the server between calls: their owners, leases and place in the device's memory."""
 
 import asyncio
+import math
 import secrets
 import sys
 import time
@@ -12,10 +13,10 @@ from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.memory.budget import Budget, Occupant, Rank
 from tensorpier_server.runtime.resident_memory import ResidentFile
-from tensorpier_server.targets import Tensors
+from tensorpier_server.targets import Tensors, size_of
 from tensorpier_server.tenants.tenant import Tenant
 
-MAX_TENSORS = 16_384  # of one tenant; each costs memory however small it is
+_MAX_RESIDENTS = 16_384  # of one tenant; each costs memory however small it is
 _COPIED_ON_LOOP_BYTES = 1024 * 1024
 _STRING_OVERHEAD_BYTES = sys.getsizeof(b"")
 _RANKS = {Residency.FIRST_VICTIM: Rank.FIRST_VICTIM, Residency.LAST_VICTIM: Rank.LAST_VICTIM}
@@ -34,7 +35,8 @@ class Resident(Occupant):
         self.id = tensor_id
         self.residency = residency
         self.array: Array | None = None
-        self.renewed_at = time.monotonic()
+        self.spares_models = self.rank is Rank.PINNED and owner.rights.memory is None and not owner.rights.admin
+        self.expires_at = math.inf
         self.freed = False
         self._counted = True
 
@@ -43,7 +45,7 @@ class Resident(Occupant):
         self.budget.leave(self)
         if self._counted:
             self._counted = False
-            self.owner.memory_bytes -= self.size
+            self.owner.return_memory(self.size)
 
     def free(self) -> None:
         """It counts until the requests that hold it are over."""
@@ -53,7 +55,6 @@ class Resident(Occupant):
 
     def let_go(self) -> None:
         super().let_go()
-        self.renewed_at = time.monotonic()
         if self.freed:
             self.free()
 
@@ -74,8 +75,8 @@ class ResidentTensors:
         sizes = [_size(array) for array in tensors.values()]
         self._budget.check_fits("keeping this needs", sum(sizes))
         owned = self._owned.setdefault(owner, {})
-        if len(owned) + len(sizes) > MAX_TENSORS:
-            raise Cause.OVER_QUOTA.error(f"tenant {owner.name!r} is at the limit of {MAX_TENSORS} resident tensors")
+        if len(owned) + len(sizes) > _MAX_RESIDENTS:
+            raise Cause.OVER_QUOTA.error(f"tenant {owner.name!r} is at the limit of {_MAX_RESIDENTS} resident tensors")
         owner.take_memory("keeping this", sum(sizes))
         residents = [Resident(self._budget, owner, self._new_id(), size, residency) for size in sizes]
         for resident in residents:
@@ -83,25 +84,33 @@ class ResidentTensors:
             owned[resident.id] = resident
         try:
             for resident, array in zip(residents, tensors.values(), strict=True):
-                # It does not wait for busy occupants: it may be holding them itself.
-                await self._budget.enter(resident, min(resident.rank, Rank.LAST_VICTIM), wait=False)
+                # One of several victims could end up waiting for the room of another.
+                wait = len(residents) == 1 or resident.rank is Rank.PINNED
+                await self._budget.enter(resident, min(resident.rank, Rank.LAST_VICTIM), wait)
                 resident.array = await self._copy_in(array)
         except BaseException:
             for resident in residents:
                 self.forget(resident)
             raise
         finally:
-            for resident in residents:
-                resident.let_go()
+            self.let_go(residents)
         return {name: resident.id for name, resident in zip(tensors, residents, strict=True)}
 
     def hold(self, owner: Tenant, tensor_id: str) -> tuple[Resident, Array]:
         """The caller must `let_go` of it."""
         resident = self._find(owner, tensor_id)
-        if resident.array is None or resident.closing:
+        if resident.closing:
+            resident.free()
+        if resident.array is None or resident.freed:
             raise Cause.EVICTED.error(f"tensor {tensor_id} was evicted to make room on the device; put it again")
         resident.hold()
         return resident, resident.array
+
+    def let_go(self, residents: Iterable[Resident]) -> None:
+        """A use renews a lease."""
+        for resident in residents:
+            resident.expires_at = time.monotonic() + self.lease_seconds
+            resident.let_go()
 
     def free(self, owner: Tenant, tensor_id: str) -> None:
         self.forget(self._find(owner, tensor_id))
@@ -111,17 +120,17 @@ class ResidentTensors:
         owned, now, gone = self._owned.get(owner, {}), time.monotonic(), []
         for tensor_id in ids:
             if tensor_id in owned:
-                owned[tensor_id].renewed_at = now
+                owned[tensor_id].expires_at = now + self.lease_seconds
             else:
                 gone.append(tensor_id)
         return gone
 
     def expire(self) -> None:
         """Free what has outlived its lease or its tenant."""
-        renewed_before = time.monotonic() - self.lease_seconds
+        now = time.monotonic()
         for owner, owned in list(self._owned.items()):
             for resident in list(owned.values()):
-                if owner.removed or (resident.renewed_at < renewed_before and not resident.users):
+                if owner.removed or (resident.expires_at < now and not resident.users):
                     self.forget(resident)
             if not owned:
                 del self._owned[owner]
@@ -173,8 +182,7 @@ class HeldInputs:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for resident in self._residents:
-            resident.let_go()
+        self._store.let_go(self._residents)
 
     def were_read(self) -> None:
         for resident in self._residents:
@@ -183,6 +191,4 @@ class HeldInputs:
 
 
 def _size(array: Array) -> int:
-    if not array.dtype.hasobject:
-        return array.nbytes
-    return array.nbytes + array.size * _STRING_OVERHEAD_BYTES + sum(map(len, array.flat))
+    return size_of({"": array}) + array.size * _STRING_OVERHEAD_BYTES * array.dtype.hasobject

@@ -55,6 +55,7 @@ class WorkerProcess:
         except asyncio.CancelledError:
             process.kill()
             process.wait()
+            worker.exited.cancel()
             raise
         return worker
 

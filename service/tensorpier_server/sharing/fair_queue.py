@@ -206,10 +206,7 @@ def _admit_client(clients: _Clients, name: str) -> Share[_Line]:
 
 def _check_bounds(caller: Caller, share: Share[Any], size: int) -> None:
     rights = caller.tenant.rights
-    if share.waiting >= rights.max_queue:
-        raise Cause.QUEUE_FULL.error(
-            f"the queue of {caller.label} is full: the limit is {rights.max_queue} waiting requests (max_queue)"
-        )
+    caller.require_queue_room(share.waiting)
     if share.waiting and share.waiting_bytes + size > rights.max_queue_bytes:
         raise Cause.QUEUE_FULL.error(
             f"the queue of {caller.label} is full: it holds {share.waiting_bytes} bytes, this request has {size}, "

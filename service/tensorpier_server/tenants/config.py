@@ -1,10 +1,13 @@
 """One `[tenants.NAME]` table of the config file."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, SecretStr, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
+
+from tensorpier_server.sizes import Bytes
 
 _KEY_SOURCES = ("key", "key_env", "key_file")
 
@@ -13,6 +16,8 @@ def _checked_key(key: SecretStr) -> SecretStr:
     text = key.get_secret_value().strip()
     if not text or not text.isascii() or not text.isprintable():
         raise ValueError("a key must be one line of printable ASCII, and not empty")
+    if re.fullmatch(r"\$\w+|\$\{.*\}", text):
+        raise ValueError("variables are not expanded here; name the variable in key_env")
     return SecretStr(text)
 
 
@@ -22,9 +27,9 @@ Key = Annotated[SecretStr, AfterValidator(_checked_key)]
 def read_key_file(path: object) -> str:
     try:
         return Path(str(path)).expanduser().read_text("utf-8-sig", errors="replace")
-    except OSError as failure:
+    except (OSError, RuntimeError) as failure:
         # Not the path: a key that was put here by mistake would reach the log.
-        raise ValueError(f"key_file cannot be read: {failure.strerror}") from None
+        raise ValueError(f"key_file cannot be read: {getattr(failure, 'strerror', failure)}") from None
 
 
 class TenantSettings(BaseModel):
@@ -32,9 +37,9 @@ class TenantSettings(BaseModel):
 
     key: Key | None = None
     weight: float = Field(default=1.0, ge=0.001, le=1_000_000)
-    memory: Annotated[ByteSize, Field(ge=0)] | None = None
+    memory: Annotated[Bytes, Field(ge=0)] | None = None
     max_queue: int | None = Field(default=None, gt=0)
-    max_queue_bytes: Annotated[ByteSize, Field(gt=0)] | None = None
+    max_queue_bytes: Annotated[Bytes, Field(gt=0)] | None = None
     models: tuple[str, ...] | None = None
     upload: bool = False
     admin: bool = False

@@ -54,6 +54,9 @@ class Tenant:
             )
         self.memory_bytes += size
 
+    def return_memory(self, size: int) -> None:
+        self.memory_bytes -= size
+
 
 class Caller(NamedTuple):
     """Who sent a request. A tenant's time is shared equally among its clients, who name themselves."""
@@ -69,3 +72,9 @@ class Caller(NamedTuple):
     @property
     def label(self) -> str:
         return f"tenant {self.tenant.name!r}" if self.tenant.keyed else f"client {quoted(self.client)}"
+
+    def require_queue_room(self, waiting: int) -> None:
+        if waiting >= (limit := self.tenant.rights.max_queue):
+            raise Cause.QUEUE_FULL.error(
+                f"the queue of {self.label} is full: the limit is {limit} waiting requests (max_queue)"
+            )

@@ -79,14 +79,10 @@ def unary_handlers(core: Core, service: ServiceDescriptor, methods: Mapping[str,
 def _wrap(
     core: Core, method: Method, request_class: type[Message], open_to_all: bool
 ) -> Callable[[bytes, Any], Awaitable[bytes]]:
-    limit = core.settings.max_request
-
     async def handle(wire: bytes, context: Context) -> bytes:
         claim = None
         try:
-            if len(wire) > limit:
-                raise rules.request_too_large(str(len(wire)), limit)
-            claim = rules.admit_anyone() if open_to_all else _admit(core, context, len(wire))
+            claim = rules.admit_anyone() if open_to_all and len(wire) < LOOP_BYTES else _admit(core, context, len(wire))
             try:
                 request = request_class.FromString(wire)
             except DecodeError as failure:

@@ -121,9 +121,7 @@ class Connection(asyncio.Protocol):
         self._path = unquote(httptools.parse_url(self._url).path or b"").rstrip("/") or "/"
         waits = b"expect" in self._headers
         try:
-            self._claim = self._gate.admit(self._path, self._headers, self._peer, min(self._stated, self._limit))
-            if self._stated > self._limit:
-                raise rules.request_too_large(str(self._stated), self._limit)
+            self._claim = self._gate.admit(self._path, self._headers, self._peer, self._stated)
         except OdlaError as refusal:
             self._refuse_body(refusal, keep_alive=not waits and self._parser.get_method() != b"HEAD")
             return
