@@ -5,9 +5,8 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 
-from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.errors import Cause, OdlaError
 
-CUT_SHORT = "the server shut down before this request finished"
 _DRAIN_POLL_SECONDS = 0.01
 
 
@@ -17,7 +16,7 @@ class Acceptance:
     def __init__(self) -> None:
         self.draining = False
         self._accepted = 0
-        self._waits: set[asyncio.Timeout] = set()
+        self._waits: dict[asyncio.Timeout, OdlaError | None] = {}
 
     def __enter__(self) -> None:
         if self.draining:
@@ -28,17 +27,23 @@ class Acceptance:
         self._accepted -= 1
 
     @contextlib.asynccontextmanager
-    async def until_drained(self) -> AsyncIterator[None]:
-        """For a wait outside the scheduler, which must also end with an error when a drain runs out of time."""
+    async def waiting(self) -> AsyncIterator[None]:
+        """For a wait outside the scheduler, which `fail_waits` must be able to end."""
         limit = asyncio.timeout(None)
+        self._waits[limit] = None
         try:
             async with limit:
-                self._waits.add(limit)
                 yield
-        except TimeoutError:
-            raise Cause.UNAVAILABLE.error(CUT_SHORT) from None
+        except TimeoutError as expiry:
+            raise self._waits[limit] or expiry from None
         finally:
-            self._waits.discard(limit)
+            del self._waits[limit]
+
+    def fail_waits(self, cause: Cause, message: str) -> None:
+        for limit, error in self._waits.items():
+            if error is None:
+                self._waits[limit] = cause.error(message)
+                limit.reschedule(0)
 
     async def drain(self, seconds: float) -> None:
         """Refuse new work, and give what was accepted this long to finish."""
@@ -46,5 +51,3 @@ class Acceptance:
         give_up_at = time.monotonic() + seconds
         while self._accepted and time.monotonic() < give_up_at:  # noqa: ASYNC110
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
-        for limit in self._waits:
-            limit.reschedule(0)

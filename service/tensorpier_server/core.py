@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 from tensorpier.protocol import __version__
 from tensorpier.protocol.documents import ModelMetadata, ServerStatus, TenantUsage
 from tensorpier.protocol.errors import Cause
-from tensorpier_server.acceptance import CUT_SHORT, Acceptance
+from tensorpier_server.acceptance import Acceptance
 from tensorpier_server.memory.in_flight import BytesInFlight
 from tensorpier_server.models.catalogue import Catalogue
 from tensorpier_server.models.model import Model, label_for
@@ -58,6 +58,7 @@ class Core:
         self.acceptance = Acceptance()
         ops = OpJobs(self.ops, self.settings.max_response)
         self.running = Running(self.models, ops, self.residents, self.scheduler, self.supervisor, self.acceptance)
+        self.supervisor.on_outage = self._fail_all
 
     def why_not_ready(self) -> str:
         """Empty when the server is ready."""
@@ -106,7 +107,7 @@ class Core:
 
     async def drain(self, seconds: float) -> None:
         await self.acceptance.drain(seconds)
-        self.scheduler.fail_all(Cause.UNAVAILABLE, CUT_SHORT)
+        self._fail_all(Cause.UNAVAILABLE, "the server shut down before this request finished")
 
     def require_model_ready(self, tenant: Tenant, name: str, version: str) -> None:
         found = self.models.entry(tenant, name).find(version)
@@ -141,7 +142,7 @@ class Core:
         else:
             with self.acceptance:
                 self.models.repository.discover()
-                async with self.acceptance.until_drained():
+                async with self.acceptance.waiting():
                     await self.models.repository.load(self.models.entry(tenant, name))
         if tenant.rights.admin:
             self.scheduler.quarantine.lift(label_for(name))
@@ -152,20 +153,24 @@ class Core:
             return
         _require_admin(tenant)
         with self.acceptance:
-            async with self.acceptance.until_drained():
+            async with self.acceptance.waiting():
                 await self.models.repository.unload(self.models.entry(tenant, name))
 
     async def finish_upload(self, tenant: Tenant, upload_id: str) -> None:
         with self.acceptance:
-            async with self.acceptance.until_drained():
+            async with self.acceptance.waiting():
                 await self.models.uploads.finish(tenant, upload_id)
 
     async def _bring_in(self, version: Version) -> Model:
         with self.acceptance:
-            async with self.acceptance.until_drained():
+            async with self.acceptance.waiting():
                 model = await version.acquire()
         version.let_go()
         return model
+
+    def _fail_all(self, cause: Cause, message: str) -> None:
+        self.acceptance.fail_waits(cause, message)
+        self.scheduler.fail_all(cause, message)
 
     def _why_not_serving(self) -> str:
         if self.acceptance.draining:

@@ -109,7 +109,7 @@ class Running:
         return Answer(result.outputs, result, ids, self.residents.lease_seconds)
 
     async def _keep(self, claim: Claim, tensors: Tensors, residency: Residency) -> dict[str, str]:
-        async with self.acceptance.until_drained():
+        async with self.acceptance.waiting():
             return await self.residents.put(claim.caller.tenant, tensors, residency)
 
     async def _wait_for_model(self, entry: Entry, version: str, call: Call) -> tuple[Version, Model, Urgency]:
@@ -118,7 +118,7 @@ class Running:
         caller.require_queue_room(self._awaiting_models[party])
         self._awaiting_models[party] += 1
         try:
-            async with asyncio.timeout(timeout), self.acceptance.until_drained():
+            async with asyncio.timeout(timeout), self.acceptance.waiting():
                 found = await entry.find_once_loaded(version)
                 model = await found.acquire()
         except TimeoutError:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from tensorpier.protocol.errors import OdlaError
+from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import Array
 
 Tensors: TypeAlias = dict[str, Array]
@@ -19,6 +19,10 @@ def size_of(tensors: Tensors) -> int:
     for array in tensors.values():
         size += array.nbytes + sum(map(len, array.flat)) if array.dtype.hasobject else array.nbytes
     return size
+
+
+def result_too_large(size: str, limit: int) -> OdlaError:
+    return Cause.TOO_LARGE.error(f"the result is {size} bytes, over the limit of {limit} (max_response)")
 
 
 class Urgency(NamedTuple):
@@ -112,6 +116,10 @@ class FatalDeviceError(Exception):
     """The device is unusable until the worker's process is replaced."""
 
 
+class CrowdedOutError(OdlaError):
+    """A run was refused memory that it might have had, were it not for the run beside it."""
+
+
 class Runner(Protocol):
     """A target inside the worker."""
 
@@ -131,8 +139,11 @@ class Loadable(Protocol):
 class Host(Protocol):
     """Keeps runners alive in the worker."""
 
-    async def load(self, key: str, loadable: Loadable, on_lost: Callable[[OdlaError], None]) -> Any:
-        """Return the runner's description. `on_lost` is called if a restart cannot bring the runner back."""
+    async def load(self, key: str, loadable: Loadable, on_lost: Callable[[OdlaError], None], proven: bool) -> Any:
+        """Return the runner's description. `on_lost` is called if a restart cannot bring the runner back.
+
+        `proven` says that the same thing has loaded before.
+        """
 
     def unload(self, key: str) -> None: ...
 

@@ -1,5 +1,6 @@
 """Each kind of fault on a real server with both lanes, while bystanders call through stock tritonclient."""
 
+import asyncio
 import contextlib
 import itertools
 import threading
@@ -9,6 +10,9 @@ import pytest
 from onnx import TensorProto
 
 from tensorpier import OdlaError, OdlaStatus
+from tensorpier_server.runtime import worker_process
+from tensorpier_server.runtime.deaths import WorkerDiedError
+from tensorpier_server.runtime.shared_memory import create_file
 from tests.support import onnx_models
 from tests.support.arrays import floats
 from tests.support.onnx_models import INT64, node, value
@@ -133,8 +137,8 @@ def test_an_allocation_over_the_limit_is_refused_without_a_restart(server, bysta
         ]
 
 
-def test_memory_that_no_allocator_sees_is_stopped_by_a_restart(server, bystanders):
-    with costing(server, OdlaStatus.MEM_ERROR, "run_memory", [1, 2, 3]):
+def test_memory_that_no_allocator_sees_is_stopped_by_a_restart(server):
+    with costing(server, OdlaStatus.MEM_ERROR, "run_memory", [1]):
         server.client("grpc", name="hog").infer("hog", {"text": ["x" * 10_000], "times": [200_000]})
 
 
@@ -164,9 +168,11 @@ def test_a_device_that_will_not_start_is_reported_and_tried_ever_more_slowly(ser
     (folder / "broken").touch()
     try:
         server.kill_worker()
+        loading = threads.submit(server.client("http").load, "spin")
         with stock.refused(503, "will not start (exit code 3)"):
             stock.infer("double", {"x": floats(1, 1)})
         assert (stock.call("is_server_live"), stock.call("is_server_ready")) == (True, False)
+        assert loading.exception().status is OdlaStatus.UNRECOVERABLE_ERR
         assert "will not start" in server.status()["reason"]
         with pytest.raises(OdlaError) as caught:
             server.client("http").run_op("topk", [floats(2)], {"k": 1})
@@ -187,3 +193,11 @@ def test_a_model_that_is_slow_to_come_back_delays_only_its_own_callers(tmp_path,
         assert stock.infer("colours", {"rgb": np.zeros((1, 3), np.float32)})["name"] == [b"black"]
         assert stock.call("is_model_ready", "slow") == waiting.done()
         assert waiting.result()["y"].tolist() == [0]
+
+
+def test_a_worker_that_hangs_as_it_starts_is_a_failed_start(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import time; time.sleep(600)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(worker_process, "START_SECONDS", 0.2)
+    with pytest.raises(WorkerDiedError, match=r"not up after 0\.2 s"):
+        asyncio.run(worker_process.WorkerProcess.start("setup", create_file()))

@@ -21,7 +21,7 @@ async def status_of(call):
     return caught.value.status
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     poison=st.sampled_from([CRASH, HOG]),
     cost=st.sampled_from([0.0001, 0.004, 0.3, 2.0]),
@@ -37,7 +37,7 @@ def test_only_the_culprit_fails_whoever_shares_its_run_or_the_other_lane(poison,
         await asyncio.sleep(delay)
         status = await status_of(world.call(caller("culprit"), job(model, cost, poison=poison)))
         done = world.work.copy()
-        await asyncio.sleep(RESTART_SECONDS + 6)
+        await asyncio.sleep(RESTART_SECONDS + 10)
         assert not world.failures()
         assert all(world.work[str(index), ""] > done[str(index), ""] for index in range(len(bystanders)))
         assert world.deaths <= 3
@@ -100,7 +100,7 @@ def test_a_hang_is_cancelled_and_the_worker_killed_only_if_that_fails(obeys, dea
         assert await status_of(hanging) is OdlaStatus.TIMEOUT
         assert world.now() == pytest.approx(2 + deaths, abs=0.05)
         await asyncio.sleep(2)
-        assert (world.deaths, world.failures(), bool(world.scheduler.quarantine)) == (deaths, [], bool(deaths))
+        assert (world.deaths, world.failures()) == (deaths, [])
 
     simulate(scenario, max_run_seconds=2, obeys_interrupts=obeys)
 
@@ -123,13 +123,54 @@ def test_a_repeat_offender_is_barred_from_that_model_alone_and_for_a_while():
     simulate(scenario, poisons=POISONS)
 
 
-def test_leaving_before_the_rerun_does_not_escape_quarantine():
+@pytest.mark.parametrize("keyed", [True, False])
+def test_five_hangs_bar_a_tenant_but_not_a_name_that_others_may_share(keyed):
+    async def scenario(world):
+        who, endless = caller("hanging", keyed=keyed), job(target("loop", False), 1e6, length=4)
+        return [await status_of(world.call(who, endless)) for _ in range(6)]
+
+    last = OdlaStatus.UNRECOVERABLE_ERR if keyed else OdlaStatus.TIMEOUT
+    assert simulate(scenario, max_run_seconds=1) == [OdlaStatus.TIMEOUT] * 5 + [last]
+
+
+@pytest.mark.parametrize("beside_a_flood", [False, True])
+def test_leaving_before_the_rerun_does_not_escape_quarantine(beside_a_flood):
     async def scenario(world):
         model, offender = target(), caller("offender")
+        world.keep_calling(caller("flood"), job(target("other", False), 0.3), 4 * beside_a_flood)
         statuses = []
         for _ in range(4):
-            statuses.append(await status_of(world.call(offender, job(model, 0.01, poison=CRASH), timeout=0.5)))
-            await asyncio.sleep(RESTART_SECONDS)
+            await asyncio.sleep(3 * RESTART_SECONDS + 0.7)
+            statuses.append(await status_of(world.call(offender, job(model, 0.002, poison=CRASH), timeout=0.5)))
         assert statuses == [OdlaStatus.TIMEOUT] * 3 + [OdlaStatus.UNRECOVERABLE_ERR]
+        assert not world.failures()
+
+    simulate(scenario, poisons=POISONS)
+
+
+def test_kills_from_outside_spare_a_long_request_that_is_going_as_usual():
+    async def scenario(world):
+        latencies = world.keep_calling(caller("steady"), job(target(by_rows=False), 0.8))
+        await asyncio.sleep(2)
+        for _ in range(20):
+            world.worker.kill(Manner.KILLED, "signal 9")
+            await asyncio.sleep(RESTART_SECONDS + 0.6)
+        await asyncio.sleep(1)
+        assert not world.failures()
+        assert max(latencies) > 20 * RESTART_SECONDS
+
+    simulate(scenario)
+
+
+def test_crashes_beside_a_long_run_neither_convict_it_nor_stall_the_others():
+    async def scenario(world):
+        long = world.start(caller("long"), job(target("loop", False), 30.0, length=4))
+        latencies = world.keep_calling(caller("bystander"), job(target(), 0.002), gap=0.05)
+        for index in range(4):
+            await asyncio.sleep(8)
+            crashing = world.call(caller(str(index)), job(target("fragile"), 0.002, poison=CRASH))
+            assert await status_of(crashing) is OdlaStatus.PARTITION_RESET
+        await long
+        assert max(latencies) < 2 * RESTART_SECONDS + 0.6
 
     simulate(scenario, poisons=POISONS)

@@ -153,7 +153,7 @@ def test_no_ticket_is_lost_or_taken_twice(steps):
             queue.settle(ticket, number / 10, requeue=action == "requeue")
             waiting += [ticket] * (action == "requeue")
         assert len(queue) == len(waiting)
-        assert {ticket.client for ticket in queue.heads(5)} == {ticket.client for ticket in waiting}
+        assert {line[0].client for line in queue.heads(5, 2)} == {ticket.client for ticket in waiting}
     while waiting:
         take([queue.pop(0.5)])
-    assert not list(queue.heads(5))
+    assert not list(queue.heads(5, 2))

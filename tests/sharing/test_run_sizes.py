@@ -2,7 +2,7 @@
 
 import pytest
 
-from tensorpier_server.sharing import costs, merging
+from tensorpier_server.sharing import costs, merging, slicing
 from tests.sharing.simulation import job, target
 
 
@@ -31,3 +31,13 @@ def test_a_run_is_bounded_in_rows_and_time(seconds, contended, jobs):
     costs.learn(each.target, each.size, seconds)
     room = merging.Room(each, merging.longest_run(seconds, contended))
     assert 1 + sum(room.take(each) is not None for _ in range(100)) == jobs
+
+
+@pytest.mark.parametrize(("fixed", "settled"), [(0.0, [5]), (0.06, range(10, 33))])
+def test_slices_grow_until_a_fixed_cost_no_longer_dominates_them(fixed, settled):
+    whole = job(target(), 0.01, 64, length=1000)
+    costs.learn(whole.target, whole.size // 64, fixed + 0.01)
+    for _ in range(12):
+        rows = slicing.rows_to_run(whole, 64, costs.predict(whole.target, whole.size), contended=True)
+        costs.learn(whole.target, whole.size * rows // 64, fixed + 0.01 * rows)
+    assert rows in settled

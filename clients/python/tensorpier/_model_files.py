@@ -51,7 +51,7 @@ def find_model(given: str | os.PathLike[str]) -> tuple[str, list[ModelFile]]:
 
 def _visible_files(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
-        if not path.name.startswith("."):
+        if not path.name.startswith(".") and path.suffix.lower() != ".md":
             yield from _visible_files(path) if path.is_dir() else [path]
 
 

@@ -12,7 +12,7 @@ from tensorpier_server.models.onnx_file import Description
 from tensorpier_server.models.padding_config import padding_for
 from tensorpier_server.models.signature import FREE, TensorSpec
 from tensorpier_server.models.statistics import Counters
-from tensorpier_server.targets import Job, Target, Tensors, size_of
+from tensorpier_server.targets import Job, Target, Tensors, result_too_large, size_of
 
 _DEFAULT_MERGED_ROWS = 64
 
@@ -69,9 +69,7 @@ class Model:
     def _check_result_size(self, job: Job) -> None:
         size = sum(fixed + job.rows * each_row for fixed, each_row in map(self._output_bytes.__getitem__, job.outputs))
         if size > self._max_result_bytes:
-            raise Cause.TOO_LARGE.error(
-                f"the result would be at least {size} bytes, over the limit of {self._max_result_bytes} (max_response)"
-            )
+            raise result_too_large(f"at least {size}", self._max_result_bytes)
 
     def _rows_of(self, inputs: Tensors) -> int:
         """The row count that all inputs share, or 0 if they differ, as they may where one is broadcast."""

@@ -14,11 +14,11 @@ import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from tensorpier.protocol.element_types import ElementType
-from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.errors import Cause, OdlaError, TooLargeError
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.models import onnx_strings
 from tensorpier_server.models.signature import FREE, Signature, TensorSpec
-from tensorpier_server.targets import Device, FatalDeviceError, Interrupt, Tensors
+from tensorpier_server.targets import CrowdedOutError, Device, FatalDeviceError, Interrupt, Tensors
 
 _ELEMENTS = {
     "bool": ElementType.BOOL,
@@ -156,9 +156,9 @@ class OnnxRunner:
     def _translate(self, failure: Exception) -> OdlaError:
         text = _PREAMBLE.sub("", str(failure)).strip()
         if refused := _OVER_THE_ARENA.search(text):
-            return Cause.TOO_LARGE.error(
-                f"the run asked for {refused[1]} more bytes, and may take {self._run_memory} in all (run_memory)"
-            )
+            kind = TooLargeError if int(refused[1]) > self._run_memory else CrowdedOutError
+            message = f"the run asked for {refused[1]} more bytes, and may take {self._run_memory} in all (run_memory)"
+            return kind(Cause.TOO_LARGE, message)
         if _OUT_OF_MEMORY.search(text):
             return Cause.TOO_LARGE.error(text)
         if isinstance(failure, native.NotImplemented):

@@ -152,7 +152,7 @@ class Version(Occupant):
     async def _load(self, file: OnnxFile) -> None:
         key, site = f"model {next(_serials)}", self._site
         try:
-            description = await site.host.load(key, file, self._lost)
+            description = await site.host.load(key, file, self._lost, proven=self.known is not None)
             if self.known is None:
                 self.known = Model(
                     self.name, self.number, description, self._declared, self.counters, site.max_result_bytes

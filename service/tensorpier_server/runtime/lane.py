@@ -37,7 +37,7 @@ class Lane:
         self._control = control
         self._inputs = TensorWriter(inputs)
         self._outputs = TensorReader(outputs)
-        self._serial = 0  # of the run that is to answer next
+        self.serial = 0  # of the run that is to answer next
         self._input_blocks: list[Block] = []
         self._finished_blocks: deque[Block] = deque()
 
@@ -50,12 +50,12 @@ class Lane:
             if packed[1] is not None:
                 self._input_blocks.append(packed[1])
         self._on_outcome = on_outcome
-        self.running = self._serial
+        self.running = self.serial
         self._send(packed_runs)
 
     def interrupt(self) -> None:
         """Stop the run that is to answer next."""
-        self._control.send(messages.Stop(self._number, self._serial))
+        self._control.send(messages.Stop(self._number, self.serial))
 
     def return_blocks(self) -> None:
         """Result blocks go back with the next batch, which on an idle lane may be long in coming."""
@@ -64,12 +64,12 @@ class Lane:
 
     def _send(self, runs: list[messages.PackedRun]) -> None:
         finished = [self._finished_blocks.popleft() for _ in range(len(self._finished_blocks))]
-        self.channel.send((self._serial, runs, finished))
+        self.channel.send((self.serial, runs, finished))
 
     def _unpack(self, packed: messages.PackedOutcome) -> None:
         result, timing, device_seconds, overlapped, last = packed
-        self._serial += 1
-        self.running = None if last else self._serial
+        self.serial += 1
+        self.running = None if last else self.serial
         while last and self._input_blocks:
             self._inputs.release(self._input_blocks.pop())
         answer = result if isinstance(result, OdlaError) else self._outputs.unpack(result, self._finished_blocks.append)

@@ -5,6 +5,7 @@ import asyncio
 from tensorpier_server.devices.discovery import host_memory
 from tensorpier_server.runtime.deaths import Manner
 from tensorpier_server.runtime.process_memory import private_bytes
+from tensorpier_server.runtime.runners import BUSY_SLACK_BYTES
 from tensorpier_server.runtime.worker_process import WorkerProcess
 
 POLL_SECONDS = 0.025
@@ -15,16 +16,21 @@ _MOST_OF_HOST = 0.9
 
 async def watch_memory(worker: WorkerProcess, run_memory: int) -> None:
     ceiling = int(_MOST_OF_HOST * host_memory())
-    before_run: dict[tuple[int, int], int] = {}  # by lane and serial number
+    # By lane and serial number: what the worker held before the run, and how many runs it had finished.
+    before_run: dict[tuple[int, int], tuple[int, int]] = {}
     held, was_loading = private_bytes(worker.pid), True
     while not worker.exited.done():
         await asyncio.sleep(POLL_SECONDS)
         earlier, held = held, private_bytes(worker.pid)
         runs = [(number, lane.running) for number, lane in enumerate(worker.lanes) if lane.running is not None]
+        finished = sum(lane.serial for lane in worker.lanes)
         # What a load takes cannot be told from what a run does.
         loading, was_loading = was_loading or worker.loading, worker.loading
-        before_run = {run: held if loading else before_run.get(run, earlier) for run in runs}
-        if runs and held - min(before_run.values()) > len(runs) * run_memory + _MARGIN_BYTES:
+        before_run = {run: (held, finished) if loading else before_run.get(run, (earlier, finished)) for run in runs}
+        baseline, finished_before = min(before_run.values(), default=(held, finished))
+        # Runs in the other lane take their part, and leave working memory behind.
+        others = run_memory + BUSY_SLACK_BYTES if len(runs) > 1 or finished > finished_before else 0
+        if held - baseline > run_memory + others + _MARGIN_BYTES:
             worker.kill(Manner.OUT_OF_MEMORY, f"the run took more than {run_memory} bytes (run_memory)")
         elif held > ceiling:
             worker.kill(Manner.CRASHED, f"it held {held} bytes, nearly all of the host's memory")

@@ -39,8 +39,6 @@ class WorkerListener(Protocol):
     def worker_lost(self, death: Death) -> bool:
         """Whether a request was found to be the cause."""
 
-    def fail_all(self, cause: Cause, message: str) -> None: ...
-
 
 @dataclass(eq=False)
 class _Wanted:
@@ -49,6 +47,7 @@ class _Wanted:
     loadable: Loadable
     on_lost: Callable[[OdlaError], None]
     first_load: asyncio.Future[Any]
+    proven: bool
     deaths: float = 0
 
 
@@ -65,6 +64,7 @@ class Supervisor:
         self._questions = itertools.count()
         self.restarts = 0
         self.outage = ""  # why the worker will not start, once waiting for it makes no more sense
+        self.on_outage: Callable[[Cause, str], None] = lambda *_: None
 
     @property
     def ready(self) -> bool:
@@ -94,8 +94,10 @@ class Supervisor:
             await self._serve_with(worker)
             self.restarts += 1
 
-    async def load(self, key: str, loadable: Loadable, on_lost: Callable[[OdlaError], None]) -> Any:
-        wanted = self._wanted[key] = _Wanted(loadable, on_lost, asyncio.get_running_loop().create_future())
+    async def load(
+        self, key: str, loadable: Loadable, on_lost: Callable[[OdlaError], None], proven: bool = False
+    ) -> Any:
+        wanted = self._wanted[key] = _Wanted(loadable, on_lost, asyncio.get_running_loop().create_future(), proven)
         if self._worker is not None:
             self._load_in_background(self._worker, key, wanted)
         return await asyncio.shield(wanted.first_load)
@@ -116,7 +118,7 @@ class Supervisor:
         log.error("the worker would not start (%s); trying again in %.1f s", why, seconds)
         if failed_starts >= _FAILED_STARTS_TO_GIVE_UP_WAITING:
             self.outage = f"the device's worker will not start ({why}); the server keeps trying"
-            self._listener.fail_all(Cause.OUT_OF_SERVICE, self.outage)
+            self.on_outage(Cause.OUT_OF_SERVICE, self.outage)
         await asyncio.sleep(seconds)
 
     async def _serve_with(self, worker: WorkerProcess) -> None:
@@ -172,14 +174,14 @@ class Supervisor:
                 description = await worker.load(key, wanted.loadable)
         except WorkerDiedError as died:
             if died.death.during_load and died.death.manner in (Manner.CRASHED, Manner.KILLED):
-                excused = died.death.manner is Manner.KILLED and wanted.first_load.done()
+                excused = died.death.manner is Manner.KILLED and wanted.proven
                 wanted.deaths += _WEIGHT_OF_A_KILL if excused else 1
             if wanted.deaths >= _DEATHS_TO_CONVICT:
                 self._give_up(key, wanted, Cause.BAD_REQUEST.error(f"loading it kills the worker ({died})"))
         except OdlaError as error:
             self._give_up(key, wanted, error)
         else:
-            wanted.deaths = 0
+            wanted.deaths, wanted.proven = 0, True
             if key not in self._wanted:  # unloaded while it was being restored
                 worker.unload(key)
             if not wanted.first_load.done():

@@ -6,13 +6,13 @@ import socket
 import threading
 import time
 
-from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.errors import OdlaError
 from tensorpier_server.diagnostics import explain
 from tensorpier_server.runtime import messages
 from tensorpier_server.runtime.deaths import FATAL_DEVICE_EXIT_CODE
 from tensorpier_server.runtime.runners import Runners
 from tensorpier_server.runtime.shared_memory import Packed, TensorReader, TensorWriter
-from tensorpier_server.targets import FatalDeviceError, Interrupt, Tensors, size_of
+from tensorpier_server.targets import FatalDeviceError, Interrupt, Tensors, result_too_large, size_of
 
 # A batch this old had a run mispredicted as tiny. The rest go back, so that the queue can choose again.
 _HAND_BACK_SECONDS = 0.005
@@ -82,6 +82,7 @@ class WorkerLane:
             began, shared_before = self._clock.read(1)
             answer, timing = self._run(run, interrupt)
             ended, shared = self._clock.read(-1)
+            self._runners.ran(run[0])
             last = position == len(runs) - 1 or time.perf_counter() > hand_back_at
             self._connection.sendall(messages.frame((answer, timing, ended - began, shared > shared_before, last)))
             if last:
@@ -94,7 +95,7 @@ class WorkerLane:
         try:
             inputs = self._inputs.unpack(packed_inputs)
             read = time.perf_counter()
-            outputs = self._runners.use(key).run(inputs, wanted, params, interrupt)
+            outputs = self._runners.find(key).run(inputs, wanted, params, interrupt)
             computed = time.perf_counter()
             answer = self._pack(outputs)
         except FatalDeviceError as failure:
@@ -108,7 +109,5 @@ class WorkerLane:
     def _pack(self, outputs: Tensors) -> Packed:
         size = size_of(outputs)
         if size > self._max_result_bytes:
-            raise Cause.TOO_LARGE.error(
-                f"the result is {size} bytes, over the limit of {self._max_result_bytes} (max_response)"
-            )
+            raise result_too_large(str(size), self._max_result_bytes)
         return self._outputs.pack(outputs)

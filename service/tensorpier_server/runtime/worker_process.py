@@ -13,6 +13,9 @@ from tensorpier_server.runtime.deaths import Death, Manner, WorkerDiedError
 from tensorpier_server.runtime.lane import LANES, Lane
 from tensorpier_server.targets import Loadable
 
+# A stuck driver does not fail, it never returns.
+START_SECONDS = 60.0
+
 
 class WorkerProcess:
     def __init__(self, process: subprocess.Popen[bytes], files: list[tuple[int, int]]) -> None:
@@ -48,6 +51,9 @@ class WorkerProcess:
             for end in theirs:
                 end.close()
         worker = cls(process, files)
+        giving_up = asyncio.get_running_loop().call_later(
+            START_SECONDS, worker.kill, Manner.HUNG, f"it was not up after {START_SECONDS:g} s"
+        )
         try:
             for channel, end in zip([worker._control, *(lane.channel for lane in worker.lanes)], ours, strict=True):
                 await channel.attach(end)
@@ -57,6 +63,8 @@ class WorkerProcess:
             process.wait()
             worker.exited.cancel()
             raise
+        finally:
+            giving_up.cancel()
         return worker
 
     @property

@@ -3,18 +3,19 @@
 import logging
 import operator
 
-from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.errors import OdlaError
 from tensorpier_server.runtime.lane import Outcome
-from tensorpier_server.sharing import blame, costs, merging
+from tensorpier_server.sharing import costs, merging
 from tensorpier_server.sharing.requests import Batch, Request, overdue
 from tensorpier_server.sharing.slicing import Slices
-from tensorpier_server.targets import Tensors, Timing
+from tensorpier_server.targets import CrowdedOutError, Tensors, Timing, result_too_large
 
 log = logging.getLogger(__name__)
 
 
 def answer(members: list[Request], outcome: Outcome, batch: Batch, max_run_seconds: float, max_result: int) -> None:
     first = members[0]
+    first.close_case()  # a suspect runs unmerged, and the worker has survived it
     if isinstance(outcome.answer, OdlaError):
         if len(members) == 1:  # the members of a merged run try alone
             _fail(first, outcome.answer, outcome, batch, max_run_seconds)
@@ -41,20 +42,18 @@ def answer(members: list[Request], outcome: Outcome, batch: Batch, max_run_secon
 
 
 def _succeed(request: Request, outputs: Tensors | Slices) -> None:
-    request.caught_alone = False
     if not request.reply.done():
         request.reply.set_result(outputs)
 
 
 def _fail(request: Request, error: OdlaError, outcome: Outcome, batch: Batch, max_run_seconds: float) -> None:
-    request.caught_alone = False
     if batch.overdue_at is not None:
         costs.distrust(request.job.target, request.piece.size, outcome.device_seconds, request.party)
         request.fail(overdue(request.job, max_run_seconds))
     elif batch.overran:
         return
-    elif error.cause is Cause.TOO_LARGE and outcome.overlapped and not request.main_lane_only:
-        blame.isolate(request, sum(outcome.timing))  # the run beside it may have taken the memory
+    elif isinstance(error, CrowdedOutError) and outcome.overlapped and not request.main_lane_only:
+        request.main_lane_only = True
     else:
         request.fail(error)
 
@@ -63,9 +62,7 @@ def _continue_slicing(request: Request, slices: Slices, max_run_seconds: float, 
     """Slicing is no way round the limits on a whole run."""
     size = slices.size * request.job.rows // slices.rows
     if size > max_result:
-        request.fail(
-            Cause.TOO_LARGE.error(f"the result is {size} bytes, over the limit of {max_result} (max_response)")
-        )
+        request.fail(result_too_large(str(size), max_result))
     elif not request.rows_left:
         _succeed(request, slices)
     elif request.device_seconds > max_run_seconds:

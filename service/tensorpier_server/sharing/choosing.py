@@ -1,7 +1,7 @@
 """What each lane runs next."""
 
 import itertools
-from collections.abc import Container
+from collections.abc import Container, Hashable
 
 from tensorpier_server.sharing import merging, slicing
 from tensorpier_server.sharing.fair_queue import FairQueue, Ticket
@@ -16,13 +16,16 @@ _LEAD_SECONDS = 0.005
 _LONG_SECONDS = 0.004
 _SHORT_SECONDS = 0.05
 _LONGEST_SHORT_SECONDS = 0.25
+# Beside a run that has lasted this long, and may be endless, the lane takes requests of up to this long.
+_STUCK_SECONDS = 1.0
 # The search for a short job is bounded, and no one tenant can use it up.
 _HEADS_SEARCHED = 64
 _CLIENTS_SEARCHED = 16
+_DEPTH_SEARCHED = 8
 # A short run shares the cores, so it has overrun only when it is far past its prediction.
 _OVERRUN_FACTOR = 8
 _OVERRUN_SLACK_SECONDS = 0.1
-_LONGEST_OVERRUN_SECONDS = 1.0
+_LEAST_OVERRUN_FACTOR = 3
 
 
 class Chooser:
@@ -31,14 +34,21 @@ class Chooser:
     def __init__(self, queue: FairQueue[Request]) -> None:
         self.absent: Container[str] = ()
         self.parked: Members = []
+        self.suspects: Members = []
         self._queue = queue
+
+    def suspect(self, ticket: Ticket[Request]) -> None:
+        """Suspects go before anyone's turn, the quickest first, so that none waits behind an endless one."""
+        if ticket not in self.suspects:
+            self.suspects.append(ticket)
+        self.suspects.sort(key=lambda suspect: suspect.item.lost_seconds)
 
     def for_main_lane(self) -> list[Members]:
         queue = self._queue
         runs: list[Members] = []
         predicted = 0.0
         while queue and predicted < _BATCH_SECONDS:
-            first = queue.first()
+            first = (self.suspects and self._next_suspect()) or queue.first()
             request = first.item
             if self.absent and request.job.target.key in self.absent:
                 queue.take(first, 0.0, in_turn=False)
@@ -64,31 +74,43 @@ class Chooser:
         for ticket in running:
             self._queue.raise_charge(ticket, (elapsed - beside.shared_seconds) / len(running))
         limit = max(min(length / 2, _SHORT_SECONDS), min(length / 8, _LONGEST_SHORT_SECONDS))
-        # More of what is being merged waits for the next merged run, unless this one is far overdue.
-        merging_on = elapsed < 2 * max(beside.predicted, merging.MERGED_SECONDS)
-        for ticket in itertools.islice(self._queue.heads(_CLIENTS_SEARCHED), _HEADS_SEARCHED):
-            request = ticket.item
-            own, rival = ticket.rivals_with(leader)
-            in_turn = own.within(max(rival.virtual_time, own.rivals.now))
-            if not in_turn or request.main_lane_only or request.job.target.key in self.absent:
+        stuck = elapsed > _STUCK_SECONDS
+        if stuck:
+            limit = max(limit, min(elapsed / 2, _STUCK_SECONDS))
+        heads = self._queue.heads(_CLIENTS_SEARCHED, _DEPTH_SEARCHED if elapsed > merging.MERGED_SECONDS else 1)
+        for line in itertools.islice(heads, _HEADS_SEARCHED):
+            own, rival = line[0].rivals_with(leader)
+            if not own.within(max(rival.virtual_time, own.rivals.now)):
                 continue
-            if own is rival and merging_on and ticket.group is not None and ticket.group == leader.group:
-                continue
-            if (seconds := request.predict()) <= limit:
+            # More of what is being merged waits for the next merged run.
+            passed_over = leader.group if own is rival and not stuck else None
+            runs = [_shortest_run(ticket, stuck) for ticket in line if self._may_overtake(ticket, passed_over)]
+            if runs and min(runs)[0] <= limit:
+                seconds, _, rows, ticket = min(runs)
                 self._queue.take(ticket, seconds, in_turn=False)
-                _cut(ticket, request.rows_left)
-                return [[ticket, *self._companions(ticket, limit)]]
+                _cut(ticket, rows)
+                return [[ticket, *self._companions(ticket, min(limit, merging.MERGED_SECONDS))]]
         return []
+
+    def _may_overtake(self, ticket: Ticket[Request], passed_over: Hashable) -> bool:
+        request = ticket.item
+        if request.main_lane_only or request.job.target.key in self.absent:
+            return False
+        return ticket.group is None or ticket.group != passed_over
+
+    def _next_suspect(self) -> Ticket[Request] | None:
+        self.suspects = [ticket for ticket in self.suspects if ticket.waiting and ticket.item.deaths]
+        return self.suspects[0] if self.suspects else None
 
     def _take_run(self, first: Ticket[Request], seconds: float) -> Members:
         request, job = first.item, first.item.job
         rows = left = request.rows_left
         if left > 1 and job.by_rows and job.target.merged_rows:
             if seconds > slicing.SHORTEST_SLICED_SECONDS:
-                rows = slicing.rows_to_run(left, seconds, self._queue.contended(first))
+                rows = slicing.rows_to_run(job, left, seconds, self._queue.contended(first))
             elif not job.target.rates and self._queue.contended(first):
                 rows = 1  # nothing is known of its cost yet
-        self._queue.take(first, seconds * rows / left)
+        self._queue.take(first, seconds * rows / left, in_turn=not request.deaths)
         _cut(first, rows)
         if first.group is None or not self._queue:
             return [first]
@@ -102,6 +124,16 @@ class Chooser:
         return self._queue.take_companions(first, lead, lambda request: room.take(request.job))
 
 
+def _shortest_run(ticket: Ticket[Request], may_slice: bool) -> tuple[float, tuple[int, int], int, Ticket[Request]]:
+    """Its predicted time and its rows, in a form that sorts by the first."""
+    request, job = ticket.item, ticket.item.job
+    seconds = request.predict()
+    rows = left = request.rows_left
+    if may_slice and job.by_rows and job.target.merged_rows:
+        rows = slicing.rows_to_run(job, left, seconds, contended=True)
+    return seconds * rows / left, ticket.order, rows, ticket
+
+
 def _cut(ticket: Ticket[Request], rows: int) -> None:
     request = ticket.item
     if request.slices is None and rows < request.job.rows:
@@ -111,5 +143,5 @@ def _cut(ticket: Ticket[Request], rows: int) -> None:
 
 
 def has_overrun(short: Batch, now: float) -> bool:
-    allowed = min(_OVERRUN_FACTOR * short.predicted + _OVERRUN_SLACK_SECONDS, _LONGEST_OVERRUN_SECONDS)
-    return now - short.started > allowed
+    allowed = min(_OVERRUN_FACTOR * short.predicted + _OVERRUN_SLACK_SECONDS, _STUCK_SECONDS)
+    return now - short.started > max(allowed, _LEAST_OVERRUN_FACTOR * short.predicted)

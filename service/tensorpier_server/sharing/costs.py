@@ -9,6 +9,7 @@ _UNKNOWN_SECONDS = 0.01
 # Every run costs something, even one with empty inputs.
 _OVERHEAD_BYTES = 16
 _OWN_RATES_KEPT = 4096
+_MUCH_CHEAPER = 1.25
 
 
 def predict(target: Target, size: int, party: Hashable = None) -> float:
@@ -41,3 +42,12 @@ def distrust(target: Target, size: int, seconds: float, party: Hashable) -> None
     """Expect at least this long of the party's runs of this size, until one of them shows otherwise."""
     size += _OVERHEAD_BYTES
     target.own_rates[party, size.bit_length()] = (seconds / size,)
+
+
+def gains_from_doubling(target: Target, size: int) -> bool:
+    """Whether larger runs have been much cheaper by the byte, as with a fixed cost, or the next size is untried."""
+    magnitude = (size + _OVERHEAD_BYTES).bit_length()
+    if magnitude not in target.rates:
+        return False
+    larger = [min(rates) for known, rates in target.rates.items() if known > magnitude]
+    return magnitude + 1 not in target.rates or _MUCH_CHEAPER * min(larger) < min(target.rates[magnitude])

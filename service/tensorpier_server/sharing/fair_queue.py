@@ -96,11 +96,11 @@ class FairQueue(Generic[Item]):
         """The ticket whose turn it is. The queue must not be empty."""
         return self._rivals.turns[0][2].holder.rivals.turns[0][2].holder[0][2]
 
-    def heads(self, clients_each: int) -> Iterator[Ticket[Item]]:
-        """The next ticket of each waiting client, in fair order."""
+    def heads(self, clients_each: int, depth: int) -> Iterator[list[Ticket[Item]]]:
+        """The next few tickets of each waiting client, in fair order."""
         for _, _, tenant in self._rivals.turns:
             for _, _, client in tenant.holder.rivals.turns[:clients_each]:
-                yield client.holder[0][2]
+                yield [entry[2] for entry in client.holder[:depth]]
 
     def take(self, ticket: Ticket[Item], estimate: float, in_turn: bool = True) -> None:
         """Start a ticket, and charge its estimate until `settle` corrects that."""
@@ -169,7 +169,7 @@ class FairQueue(Generic[Item]):
         A caller with one request at a time has none waiting at the moment of choice, and would lose every other turn.
         """
         own, rival = answered.rivals_with(self.first())
-        return own.expected_until() if own.well_behind(rival) else -math.inf
+        return own.expected_until(own.weight / rival.weight) if own.well_behind(rival) else -math.inf
 
     def _admit_tenant(self, tenant: Tenant) -> Share[_Clients]:
         self._tenants = {known: share for known, share in self._tenants.items() if not (known.removed and share.idle)}

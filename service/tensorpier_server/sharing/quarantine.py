@@ -1,4 +1,4 @@
-"""Bars a party from a target with which it keeps bringing the worker down."""
+"""Bars a party from a target with which it keeps crashing or hanging the worker."""
 
 import logging
 import math
@@ -9,7 +9,8 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.targets import Target
 from tensorpier_server.tenants.tenant import Caller, Tenant
 
-OFFENCES = 3
+_OFFENCES = 3
+HANG_WEIGHT = 0.625  # for a run that obeys its interrupt, and so costs no restart: five of them will do
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Record:
     caller: Caller
-    offences: int = 0
+    offences: float = 0
     until: float = 0.0  # when it is forgotten
 
 
@@ -31,22 +32,22 @@ class Quarantine:
     def __bool__(self) -> bool:
         return bool(self._records)
 
-    def record(self, caller: Caller, target: Target, seconds: float) -> None:
+    def record(self, caller: Caller, target: Target, seconds: float, weight: float) -> None:
         now = self._clock()
         self._records = {key: record for key, record in self._records.items() if record.until > now}
         record = self._records.setdefault((caller.party, target.label), _Record(caller))
-        record.offences += 1
+        record.offences += weight
         record.until = now + seconds
-        outcome = f"it is quarantined for {seconds:g} s" if record.offences >= OFFENCES else "it is noted"
-        log.warning("%s brought the worker down with %s; %s", caller.label, target.label, outcome)
+        outcome = f"it is quarantined for {seconds:g} s" if record.offences >= _OFFENCES else "it is noted"
+        log.warning("%s crashed or hung the worker with %s; %s", caller.label, target.label, outcome)
 
     def refusal(self, caller: Caller, target: Target) -> OdlaError | None:
         record = self._records.get((caller.party, target.label))
         if record is None or not self._in_force(record):
             return None
         return Cause.OUT_OF_SERVICE.error(
-            f"{target.label} is quarantined for {caller.label}, whose requests brought the worker down "
-            f"{record.offences} times; that ends in {math.ceil(record.until - self._clock())} s (quarantine_seconds)"
+            f"{target.label} is quarantined for {caller.label}, whose requests keep crashing or hanging; "
+            f"that ends in {math.ceil(record.until - self._clock())} s (quarantine_seconds)"
         )
 
     def barred(self, tenant: Tenant) -> list[str]:
@@ -57,4 +58,4 @@ class Quarantine:
         self._records = {key: record for key, record in self._records.items() if key[1] != label}
 
     def _in_force(self, record: _Record) -> bool:
-        return record.offences >= OFFENCES and self._clock() < record.until
+        return record.offences >= _OFFENCES and self._clock() < record.until

@@ -14,6 +14,8 @@ from tensorpier_server.targets import Job, Tensors, Timing
 from tensorpier_server.tenants.tenant import Caller
 
 _NO_TIME = Timing(0.0, 0.0, 0.0)
+# A rerun starts with the worker to itself. After that others go on beside it, as it may be endless.
+_PRIVATE_SECONDS = 0.5
 
 
 @dataclass(eq=False, slots=True)
@@ -27,10 +29,22 @@ class Request:
     device_seconds: float = 0.0
     timing: Timing = _NO_TIME  # of all the runs that answered it
     deaths: int = 0  # how many workers died while running it
+    crashes: int = 0  # how many of them by their own fault
     lost_seconds: float = 0.0  # in those runs
-    caught_alone: bool = False  # a worker crashed while running it and nothing else
-    private_seconds: float = 0.0  # for how much of its next run nothing may run beside it
     main_lane_only: bool = False
+
+    @property
+    def must_run(self) -> bool:
+        """One that saw a crash is rerun even if its caller has left, or leaving would escape the blame."""
+        return self.crashes > 0 or not self.reply.done()
+
+    @property
+    def private_seconds(self) -> float:
+        """For how much of its next run nothing may run beside it."""
+        return _PRIVATE_SECONDS if self.deaths or self.main_lane_only else 0.0
+
+    def close_case(self) -> None:
+        self.deaths = self.crashes = 0
 
     @property
     def rows_left(self) -> int:

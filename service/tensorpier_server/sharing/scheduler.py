@@ -7,14 +7,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.diagnostics import explain
 from tensorpier_server.runtime.deaths import Death, Manner
 from tensorpier_server.runtime.lane import MAIN, SHORT, Outcome
 from tensorpier_server.runtime.worker_process import WorkerProcess
 from tensorpier_server.sharing import answering, blame, choosing, costs, merging, pauses
 from tensorpier_server.sharing.fair_queue import FairQueue, Ticket
-from tensorpier_server.sharing.quarantine import Quarantine
+from tensorpier_server.sharing.quarantine import HANG_WEIGHT, Quarantine
 from tensorpier_server.sharing.requests import Batch, Members, Request, timed_out
 from tensorpier_server.sharing.slicing import Slices
 from tensorpier_server.targets import Job, Result, Urgency
@@ -22,6 +22,7 @@ from tensorpier_server.tenants.tenant import Caller, Tenant
 
 _WATCH_SECONDS = 0.01
 _INTERRUPT_GRACE_SECONDS = 1.0
+_ABANDONED_RERUN_SECONDS = 2.0
 _JOINED_ON_LOOP_BYTES = 4 * 1024 * 1024
 
 
@@ -106,15 +107,20 @@ class Scheduler:
         self._worker, self._lost_at = None, self._clock()
         batches, self._batches = list(self._batches.values()), {}
         culprits = blame.judge(batches, death, self._lost_at, self.limits.max_run_seconds)
-        for batch in batches:
-            for ticket in itertools.chain.from_iterable(batch.runs):
-                if ticket.item.deaths:
-                    ticket.group = None
-                if ticket.item in culprits or (ticket.item.caught_alone and ticket.item.reply.done()):
-                    self._culprits.append(ticket)
-                    self._count_offence(ticket.item)
-                else:
-                    self._settle(ticket, 0.0)
+        for ticket in itertools.chain.from_iterable(members for batch in batches for members in batch.runs):
+            if ticket.item in culprits:
+                self._culprits.append(ticket)
+                continue
+            if ticket.item.deaths:
+                ticket.group = None
+                self._chooser.suspect(ticket)
+            # Its account is spared the lost time. Its turn is not, or those who ran beside it would have to sit out.
+            self._queue.settle(ticket, min(ticket.charged, ticket.item.lost_seconds), ticket.item.must_run)
+        for culprit in culprits:
+            culprit.close_case()
+            self._count_offence(culprit)
+        if culprits:
+            self._acquit()
         return bool(culprits)
 
     # Starting runs
@@ -151,9 +157,10 @@ class Scheduler:
         try:
             merged = [merging.merge([ticket.item.piece for ticket in members]) for members in runs]
             worker.lanes[lane].run(merged, partial(self._finish, lane))
-        except (MemoryError, OSError) as failure:
+        except Exception as failure:
             for ticket in itertools.chain.from_iterable(runs):
                 ticket.item.fail(explain(failure))
+                ticket.item.close_case()
                 self._settle(ticket, 0.0)
             return
         predicted = sum([ticket.charged for members in runs for ticket in members])
@@ -177,6 +184,10 @@ class Scheduler:
         for request, charge in zip(requests, charges, strict=True):
             request.device_seconds += charge
         answering.answer(requests, outcome, batch, self.limits.max_run_seconds, self.limits.max_result_bytes)
+        # Not for callers without a key, where the innocent may share a name with the one that hangs.
+        hung = batch.overdue_at is not None and len(members) == 1 and isinstance(outcome.answer, OdlaError)
+        if hung and requests[0].caller.tenant.keyed:
+            self._count_offence(requests[0], HANG_WEIGHT)
         for ticket, charge in zip(members, charges, strict=True):
             if not ticket.item.reply.done():
                 ticket.group = None  # if a merged run failed, its members try alone
@@ -195,27 +206,33 @@ class Scheduler:
     def _settle(self, ticket: Ticket[Request], seconds: float, run_seconds: float = 0.0) -> None:
         request = ticket.item
         request.caller.tenant.device_seconds += seconds
-        self._queue.settle(ticket, seconds, not request.reply.done(), run_seconds)
+        self._queue.settle(ticket, seconds, request.must_run, run_seconds)
 
     def _abandon(self, ticket: Ticket[Request]) -> None:
         if not ticket.waiting:
             self._interrupt_if_unwanted()
-            return
-        self._queue.remove(ticket)
-        if ticket.item.caught_alone:  # hanging up before the rerun is no way out
-            self._count_offence(ticket.item)
+        elif not ticket.item.must_run:
+            self._queue.remove(ticket)
 
     def _interrupt_if_unwanted(self) -> None:
         for lane, batch in self._batches.items():
-            if self._worker is not None and all(ticket.item.reply.done() for ticket in batch.runs[0]):
+            if self._worker is not None and not any(ticket.item.must_run for ticket in batch.runs[0]):
                 self._worker.lanes[lane].interrupt()
 
-    def _count_offence(self, culprit: Request) -> None:
-        culprit.caught_alone = False
-        self.quarantine.record(culprit.caller, culprit.job.target, self.limits.quarantine_seconds)
+    def _count_offence(self, culprit: Request, weight: float = 1.0) -> None:
+        self.quarantine.record(culprit.caller, culprit.job.target, self.limits.quarantine_seconds, weight)
         for request in self._unanswered:
             if refusal := self.quarantine.refusal(request.caller, request.job.target):
                 request.fail(refusal)
+
+    def _acquit(self) -> None:
+        """A culprit explains the earlier deaths too, so they do not add up against one that was there each time."""
+        for ticket in self._chooser.suspects:
+            request = ticket.item
+            request.crashes = min(request.crashes, 1)
+            if ticket.waiting and self.quarantine.refusal(request.caller, request.job.target):
+                request.close_case()
+                self._abandon(ticket)
 
     def _watch(self) -> None:
         """Stop runs that take too long, and offer the short lane as a run turns out to be long."""
@@ -231,6 +248,9 @@ class Scheduler:
             elif now - batch.started > self.limits.max_run_seconds:
                 batch.overdue_at = now
                 worker.lanes[lane].interrupt()
+            elif batch.runs[0][0].item.reply.done() and now - batch.started > _ABANDONED_RERUN_SECONDS:
+                batch.runs[0][0].item.close_case()
+                self._interrupt_if_unwanted()
             elif lane == SHORT and not batch.overran and choosing.has_overrun(batch, now):
                 batch.overran = True
                 worker.lanes[lane].interrupt()

@@ -16,12 +16,17 @@ _RIVALRY_SECONDS = 2.0
 # A caller that sends again as soon as it is answered is not idling, though its queue is empty meanwhile. It is prompt
 # if, on average, it is back within this part of its run's length.
 _PROMPT_GAP = 0.5
-_LONGEST_COUNTED_RUN_SECONDS = 0.02
+# The device may idle for longer for one that outweighs its rival, in proportion, up to this.
+_LONGEST_PROMPT_GAP = 1.0
+_LONGEST_COUNTED_RUN_SECONDS = 0.1
 _LONGEST_GAP = 2.0
+# It is waited for this many times its usual gap, or this long if that is more, but never past the longest gap.
+_USUAL_GAPS_WAITED = 3
+_LEAST_WAIT_SECONDS = 0.03
 _GAP_SMOOTHING = 1 / 8
 # What a prompt caller may stay owed across a gap, and how long that gap may be.
 _OWED_SECONDS = 0.3
-_OWED_GAP_SECONDS = 0.05
+_OWED_GAP_SECONDS = 0.1
 # Less than this is made up in the ordinary way, without the device waiting.
 _WELL_BEHIND_SECONDS = 0.03
 
@@ -44,6 +49,7 @@ class Rivals(Generic[Holder]):
 class Share(Generic[Holder]):
     __slots__ = (
         "_gap",
+        "_gaps_seen",
         "_left_at",
         "_run_seconds",
         "_turn",
@@ -65,15 +71,19 @@ class Share(Generic[Holder]):
         self._turn: tuple[float, int, Share[Holder]] | None = None
         self._left_at = -math.inf
         self._run_seconds = 0.0
-        self._gap = 1.25 * _PROMPT_GAP
+        self._gap = _LONGEST_GAP
+        self._gaps_seen = 0
 
     @property
     def idle(self) -> bool:
         return not self.waiting and not self.running
 
-    def expected_until(self) -> float:
+    def expected_until(self, relative_weight: float = math.inf) -> float:
         """The time by which it should send again, if it is between requests and prompt."""
-        return self._left_at + _LONGEST_GAP * self._run_seconds if self.idle and self._gap <= _PROMPT_GAP else -math.inf
+        if not self.idle or self._gap > min(_PROMPT_GAP * max(relative_weight, 1.0), _LONGEST_PROMPT_GAP):
+            return -math.inf
+        usual = max(_USUAL_GAPS_WAITED * self._gap * self._run_seconds, _LEAST_WAIT_SECONDS)
+        return self._left_at + min(usual, _LONGEST_GAP * self._run_seconds)
 
     def well_behind(self, rival: "Share[Holder]") -> bool:
         return self.virtual_time + _WELL_BEHIND_SECONDS / self.weight < rival.virtual_time
@@ -90,8 +100,11 @@ class Share(Generic[Holder]):
         if not self.waiting and not self.running:
             away = clock - self._left_at
             if self._run_seconds:
-                self._gap += _GAP_SMOOTHING * (min(away / self._run_seconds, _LONGEST_GAP) - self._gap)
-            owed = _OWED_SECONDS if self._gap <= _PROMPT_GAP and away < _OWED_GAP_SECONDS else 0.0
+                self._gaps_seen += 1
+                self._gap += max(_GAP_SMOOTHING, 1 / self._gaps_seen) * (
+                    min(away / self._run_seconds, _LONGEST_GAP) - self._gap
+                )
+            owed = _OWED_SECONDS if self._gap <= _LONGEST_PROMPT_GAP and away < _OWED_GAP_SECONDS else 0.0
             self.virtual_time = max(self.virtual_time, rivals.now - owed / self.weight)
             rivals.active += 1
         self.waiting += 1

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from tensorpier_server.sharing import costs
 from tensorpier_server.targets import Job, Tensors, size_of
 
 # Each slice costs a round trip to the worker. What is much shorter than this takes the short lane, and need not wait.
@@ -15,10 +16,15 @@ _SLACK = 1.5
 SHORTEST_SLICED_SECONDS = _SLACK * _CONTENDED_SECONDS
 
 
-def rows_to_run(rows: int, seconds: float, contended: bool) -> int:
-    """How many of `rows`, which together take `seconds`, go into the next run."""
+def rows_to_run(job: Job, rows: int, seconds: float, contended: bool) -> int:
+    """How many of the job's last `rows`, which together take `seconds`, go into the next run."""
     limit = _CONTENDED_SECONDS if contended else _UNCONTENDED_SECONDS
-    return rows if seconds <= _SLACK * limit else max(1, round(rows * limit / seconds))
+    if seconds <= _SLACK * limit:
+        return rows
+    chosen, most = max(1, round(rows * limit / seconds)), rows * _UNCONTENDED_SECONDS / seconds
+    while 2 * chosen <= most and costs.gains_from_doubling(job.target, job.size * chosen // job.rows):
+        chosen *= 2
+    return min(chosen, rows)
 
 
 def cut(job: Job, start: int, rows: int) -> Job:
