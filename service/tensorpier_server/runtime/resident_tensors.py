@@ -182,7 +182,8 @@ class HeldInputs:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._store.let_go(self._residents)
+        if self._residents:
+            self._store.let_go(self._residents)
 
     def were_read(self) -> None:
         for resident in self._residents:

@@ -15,7 +15,8 @@ log = logging.getLogger(__name__)
 
 def answer(members: list[Request], outcome: Outcome, batch: Batch, max_run_seconds: float, max_result: int) -> None:
     first = members[0]
-    first.close_case()  # a suspect runs unmerged, and the worker has survived it
+    if first.deaths and not batch.overran:  # a suspect runs unmerged, and the worker has survived it
+        first.close_case()
     if isinstance(outcome.answer, OdlaError):
         if len(members) == 1:  # the members of a merged run try alone
             _fail(first, outcome.answer, outcome, batch, max_run_seconds)

@@ -13,7 +13,7 @@ _BATCH_SECONDS = 0.001
 _LEAD_SECONDS = 0.005
 
 # A run is long, and worth overtaking, from this length on.
-_LONG_SECONDS = 0.004
+LONG_SECONDS = 0.004
 _SHORT_SECONDS = 0.05
 _LONGEST_SHORT_SECONDS = 0.25
 # Beside a run that has lasted this long, and may be endless, the lane takes requests of up to this long.
@@ -22,10 +22,6 @@ _STUCK_SECONDS = 1.0
 _HEADS_SEARCHED = 64
 _CLIENTS_SEARCHED = 16
 _DEPTH_SEARCHED = 8
-# A short run shares the cores, so it has overrun only when it is far past its prediction.
-_OVERRUN_FACTOR = 8
-_OVERRUN_SLACK_SECONDS = 0.1
-_LEAST_OVERRUN_FACTOR = 3
 
 
 class Chooser:
@@ -56,7 +52,7 @@ class Chooser:
                 continue
             seconds = request.predict()
             # A suspect travels alone, and a tiny run is not held back for a long one to be packed.
-            if runs and (request.private_seconds or seconds > _LONG_SECONDS):
+            if runs and (request.private_seconds or seconds > LONG_SECONDS):
                 break
             runs.append(self._take_run(first, seconds))
             if request.private_seconds:
@@ -69,7 +65,7 @@ class Chooser:
         running = beside.runs[0]
         leader, elapsed = running[0], now - beside.started
         length = max(beside.predicted, elapsed)
-        if length < _LONG_SECONDS or elapsed < leader.item.private_seconds:
+        if elapsed < leader.item.private_seconds:
             return []
         for ticket in running:
             self._queue.raise_charge(ticket, (elapsed - beside.shared_seconds) / len(running))
@@ -140,8 +136,3 @@ def _cut(ticket: Ticket[Request], rows: int) -> None:
         request.slices, ticket.group = slicing.Slices(), None
     if request.slices is not None:
         request.piece = slicing.cut(request.job, request.slices.rows, rows)
-
-
-def has_overrun(short: Batch, now: float) -> bool:
-    allowed = min(_OVERRUN_FACTOR * short.predicted + _OVERRUN_SLACK_SECONDS, _STUCK_SECONDS)
-    return now - short.started > max(allowed, _LEAST_OVERRUN_FACTOR * short.predicted)

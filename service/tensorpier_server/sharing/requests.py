@@ -70,6 +70,7 @@ class Batch:
     runs: deque[Members]
     predicted: float
     started: float
+    long: bool  # by its prediction, or as it has turned out
     shared_seconds: float = 0.0  # device time that the other lane was charged meanwhile
     overdue_at: float | None = None  # when it was told to stop for passing max_run_seconds
     overran: bool = False  # it was told to leave the short lane

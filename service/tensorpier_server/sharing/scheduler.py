@@ -1,4 +1,4 @@
-"""Feeds the worker's two lanes from the fair queue, watches their runs, and carries requests over its deaths."""
+"""Feeds the worker's two lanes from the fair queue, and carries requests over its deaths."""
 
 import asyncio
 import itertools
@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.diagnostics import explain
-from tensorpier_server.runtime.deaths import Death, Manner
+from tensorpier_server.runtime.deaths import Death
 from tensorpier_server.runtime.lane import MAIN, SHORT, Outcome
 from tensorpier_server.runtime.worker_process import WorkerProcess
-from tensorpier_server.sharing import answering, blame, choosing, costs, merging, pauses
+from tensorpier_server.sharing import answering, blame, choosing, merging, pauses, watching
 from tensorpier_server.sharing.fair_queue import FairQueue, Ticket
 from tensorpier_server.sharing.quarantine import HANG_WEIGHT, Quarantine
 from tensorpier_server.sharing.requests import Batch, Members, Request, timed_out
@@ -21,8 +21,6 @@ from tensorpier_server.targets import Job, Result, Urgency
 from tensorpier_server.tenants.tenant import Caller, Tenant
 
 _WATCH_SECONDS = 0.01
-_INTERRUPT_GRACE_SECONDS = 1.0
-_ABANDONED_RERUN_SECONDS = 2.0
 _JOINED_ON_LOOP_BYTES = 4 * 1024 * 1024
 
 
@@ -133,7 +131,7 @@ class Scheduler:
                 if (short is not None and not short.overran) or self._pausing():
                     return
                 lane, runs = MAIN, self._chooser.for_main_lane()
-            elif short is None and self.limits.short_lane:
+            elif main.long and short is None and self.limits.short_lane:
                 lane, runs = SHORT, self._chooser.for_short_lane(main, self._clock())
             else:
                 return
@@ -164,7 +162,7 @@ class Scheduler:
                 self._settle(ticket, 0.0)
             return
         predicted = sum([ticket.charged for members in runs for ticket in members])
-        self._batches[lane] = Batch(deque(runs), predicted, self._clock())
+        self._batches[lane] = Batch(deque(runs), predicted, self._clock(), predicted >= choosing.LONG_SECONDS)
         if not self._watching:
             self._watching = True
             self._loop.call_later(_WATCH_SECONDS, self._watch)
@@ -242,19 +240,5 @@ class Scheduler:
             return
         self._loop.call_later(_WATCH_SECONDS, self._watch)
         for lane, batch in self._batches.items():
-            if batch.overdue_at is not None:
-                if now - batch.overdue_at > _INTERRUPT_GRACE_SECONDS:
-                    worker.kill(Manner.HUNG, "a run would not stop")
-            elif now - batch.started > self.limits.max_run_seconds:
-                batch.overdue_at = now
-                worker.lanes[lane].interrupt()
-            elif batch.runs[0][0].item.reply.done() and now - batch.started > _ABANDONED_RERUN_SECONDS:
-                batch.runs[0][0].item.close_case()
-                self._interrupt_if_unwanted()
-            elif lane == SHORT and not batch.overran and choosing.has_overrun(batch, now):
-                batch.overran = True
-                worker.lanes[lane].interrupt()
-                for ticket in batch.runs[0]:
-                    request = ticket.item
-                    costs.distrust(request.job.target, request.piece.size, now - batch.started, request.party)
+            watching.check(worker, lane, batch, now, self.limits.max_run_seconds)
         self._dispatch()

@@ -1,0 +1,42 @@
+"""Stops the runs that have gone on for too long."""
+
+from tensorpier_server.runtime.deaths import Manner
+from tensorpier_server.runtime.lane import SHORT
+from tensorpier_server.runtime.worker_process import WorkerProcess
+from tensorpier_server.sharing import costs
+from tensorpier_server.sharing.choosing import LONG_SECONDS
+from tensorpier_server.sharing.requests import Batch
+
+_INTERRUPT_GRACE_SECONDS = 1.0
+# How long a suspect whose caller has left is given to crash again.
+_ABANDONED_RERUN_SECONDS = 2.0
+# A short run shares the cores, so it has overrun only when it is far past its prediction.
+_OVERRUN_FACTOR = 8
+_OVERRUN_SLACK_SECONDS = 0.1
+_USUAL_OVERRUN_LIMIT_SECONDS = 1.0
+_LEAST_OVERRUN_FACTOR = 3
+
+
+def check(worker: WorkerProcess, lane: int, batch: Batch, now: float, max_run_seconds: float) -> None:
+    elapsed, first = now - batch.started, batch.runs[0][0].item
+    batch.long = batch.long or elapsed >= LONG_SECONDS
+    if batch.overdue_at is not None:
+        if now - batch.overdue_at > _INTERRUPT_GRACE_SECONDS:
+            worker.kill(Manner.HUNG, "a run would not stop")
+        return
+    if elapsed > max_run_seconds:
+        batch.overdue_at = now
+    elif lane == SHORT and not batch.overran and elapsed > _allowed_in_short_lane(batch.predicted):
+        batch.overran = True
+        for request in (ticket.item for ticket in batch.runs[0]):
+            costs.distrust(request.job.target, request.piece.size, elapsed, request.party)
+    elif first.crashes and first.reply.done() and elapsed > _ABANDONED_RERUN_SECONDS:
+        first.close_case()
+    else:
+        return
+    worker.lanes[lane].interrupt()
+
+
+def _allowed_in_short_lane(predicted: float) -> float:
+    usual = min(_OVERRUN_FACTOR * predicted + _OVERRUN_SLACK_SECONDS, _USUAL_OVERRUN_LIMIT_SECONDS)
+    return max(usual, _LEAST_OVERRUN_FACTOR * predicted)
