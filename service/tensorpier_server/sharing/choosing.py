@@ -16,6 +16,7 @@ _LEAD_SECONDS = 0.005
 LONG_SECONDS = 0.004
 _SHORT_SECONDS = 0.05
 _LONGEST_SHORT_SECONDS = 0.25
+_LIGHTER_BY_RUNS = 2.5
 # Beside a run that has lasted this long, and may be endless, the lane takes requests of up to this long.
 _STUCK_SECONDS = 1.0
 # The search for a short job is bounded, and no one tenant can use it up.
@@ -78,8 +79,9 @@ class Chooser:
             own, rival = line[0].rivals_with(leader)
             if not own.within(max(rival.virtual_time, own.rivals.now)):
                 continue
-            # More of what is being merged waits for the next merged run.
-            passed_over = leader.group if own is rival and not stuck else None
+            # More of what is being merged waits for the next merged run, unless its sender is much the lighter one.
+            lighter = own.within(rival.virtual_time, -_LIGHTER_BY_RUNS * leader.charged)
+            passed_over = None if stuck or lighter else leader.group
             runs = [_shortest_run(ticket, stuck) for ticket in line if self._may_overtake(ticket, passed_over)]
             if runs and min(runs)[0] <= limit:
                 seconds, _, rows, ticket = min(runs)

@@ -31,8 +31,9 @@ class Pause:
         self._wanted = min(len(answered) + len(queue), fitting)
 
     def notice(self, arrival: Ticket[Request]) -> None:
-        """Someone who was not in the run does not wait for those who were."""
-        if arrival.client not in self._senders:
+        """Nobody waits for another tenant's callers, or for one client's many, though a crowd waits for its own."""
+        tenant = next(iter(self._senders.values())).tenant
+        if arrival.client not in self._senders and (len(self._senders) == 1 or arrival.tenant is not tenant):
             self._gather_until = -math.inf
 
     def ends(self) -> float:

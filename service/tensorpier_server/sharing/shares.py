@@ -15,8 +15,8 @@ Holder = TypeVar("Holder")
 _RIVALRY_SECONDS = 2.0
 # A caller that sends again as soon as it is answered is not idling, though its queue is empty meanwhile. It is prompt
 # if, on average, it is back within this part of its run's length.
-_PROMPT_GAP = 0.5
-# The device may idle for longer for one that outweighs its rival, in proportion, up to this.
+_PROMPT_GAP = 0.25
+# The device may idle for longer for one that outweighs its rival, by the square of their ratio, up to this.
 _LONGEST_PROMPT_GAP = 1.0
 _LONGEST_COUNTED_RUN_SECONDS = 0.1
 _LONGEST_GAP = 2.0
@@ -80,7 +80,7 @@ class Share(Generic[Holder]):
 
     def expected_until(self, relative_weight: float = math.inf) -> float:
         """The time by which it should send again, if it is between requests and prompt."""
-        if not self.idle or self._gap > min(_PROMPT_GAP * max(relative_weight, 1.0), _LONGEST_PROMPT_GAP):
+        if not self.idle or self._gap > min(_PROMPT_GAP * max(relative_weight, 1.0) ** 2, _LONGEST_PROMPT_GAP):
             return -math.inf
         usual = max(_USUAL_GAPS_WAITED * self._gap * self._run_seconds, _LEAST_WAIT_SECONDS)
         return self._left_at + min(usual, _LONGEST_GAP * self._run_seconds)
