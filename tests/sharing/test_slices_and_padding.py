@@ -33,7 +33,7 @@ def parameter(name, text):
 
 def doubling_its_rows():
     built = onnx_models.branching(node("Concat", ["x", "x"], ["branch"], axis=0))
-    return built, "max_batch_size: 8\ndynamic_batching { }"
+    return built, "max_batch_size: 1000\ndynamic_batching { }"
 
 
 @pytest.fixture(scope="module")
@@ -107,9 +107,9 @@ def test_a_light_request_gets_in_between_slices_and_a_kill_loses_none(server, th
 
 def test_a_wrong_declaration_is_found_out_by_the_first_slice(server):
     answer, *_ = runs_of(
-        server, "declared_wrongly", lambda: server.client("http").infer("declared_wrongly", {"x": floats(3, 2)})
+        server, "declared_wrongly", lambda: server.client("http").infer("declared_wrongly", {"x": floats(600, 2)})
     )
-    assert answer["y"].tolist() == floats(3, 2).tolist() * 2
+    assert answer["y"].tolist() == floats(600, 2).tolist() * 2
     assert "'declared_wrongly' does not return one row for each row in" in server.log()
 
 

@@ -11,6 +11,8 @@ from tensorpier_server.sharing.requests import Batch, Members, Request
 _BATCH_SECONDS = 0.001
 # How far ahead of its turn a rival may go to share a run, at the least.
 _LEAD_SECONDS = 0.005
+# A target's very first job, if it is this large, starts with one row, to learn what the rest will take.
+_PROBED_BYTES = 4096
 
 # A run is long, and worth overtaking, from this length on.
 LONG_SECONDS = 0.004
@@ -106,8 +108,8 @@ class Chooser:
         if left > 1 and job.by_rows and job.target.merged_rows:
             if seconds > slicing.SHORTEST_SLICED_SECONDS:
                 rows = slicing.rows_to_run(job, left, seconds, self._queue.contended(first))
-            elif not job.target.rates and self._queue.contended(first):
-                rows = 1  # nothing is known of its cost yet
+            elif not job.target.rates and job.size >= _PROBED_BYTES and self._queue.contended(first):
+                rows = 1
         self._queue.take(first, seconds * rows / left, in_turn=not request.deaths)
         _cut(first, rows)
         if first.group is None or not self._queue:
