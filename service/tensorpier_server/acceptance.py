@@ -39,6 +39,13 @@ class Acceptance:
         finally:
             del self._waits[limit]
 
+    @contextlib.asynccontextmanager
+    async def accepted_wait(self) -> AsyncIterator[None]:
+        """For a piece of work that is nothing but such a wait."""
+        with self:
+            async with self.waiting():
+                yield
+
     def fail_waits(self, cause: Cause, message: str) -> None:
         for limit, error in self._waits.items():
             if error is None:

@@ -140,10 +140,9 @@ class Core:
         if upload is not None:
             await self._bring_in(upload.find())
         else:
-            with self.acceptance:
+            async with self.acceptance.accepted_wait():
                 self.models.repository.discover()
-                async with self.acceptance.waiting():
-                    await self.models.repository.load(self.models.entry(tenant, name))
+                await self.models.repository.load(self.models.entry(tenant, name))
         if tenant.rights.admin:
             self.scheduler.quarantine.lift(label_for(name))
 
@@ -152,19 +151,16 @@ class Core:
             self.models.uploads.remove(tenant, name)
             return
         _require_admin(tenant)
-        with self.acceptance:
-            async with self.acceptance.waiting():
-                await self.models.repository.unload(self.models.entry(tenant, name))
+        async with self.acceptance.accepted_wait():
+            await self.models.repository.unload(self.models.entry(tenant, name))
 
     async def finish_upload(self, tenant: Tenant, upload_id: str) -> None:
-        with self.acceptance:
-            async with self.acceptance.waiting():
-                await self.models.uploads.finish(tenant, upload_id)
+        async with self.acceptance.accepted_wait():
+            await self.models.uploads.finish(tenant, upload_id)
 
     async def _bring_in(self, version: Version) -> Model:
-        with self.acceptance:
-            async with self.acceptance.waiting():
-                model = await version.acquire()
+        async with self.acceptance.accepted_wait():
+            model = await version.acquire()
         version.let_go()
         return model
 
