@@ -5,6 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Kernels in this process check their bounds. Servers run the kernels that users get.
+os.environ["NUMBA_BOUNDSCHECK"] = "1"
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import onnx_models  # noqa: E402

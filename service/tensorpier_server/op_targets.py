@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.ops.interruption import should_stop
+from tensorpier_server.ops.kernels.cache import KernelCache, default_folder
 from tensorpier_server.ops.op import Op
 from tensorpier_server.ops.registry import OpRegistry, builtin_ops
+from tensorpier_server.ops.run_context import RunContext
 from tensorpier_server.targets import Device, Interrupt, Job, Runner, Target, Tensors, size_of
 
 RUNNER_KEY = "ops"
@@ -26,7 +27,7 @@ class OpJobs:
                 f"{self._max_result_bytes} (max_response)"
             )
         by_position = {str(position): array for position, array in enumerate(inputs)}
-        outputs = tuple(op.output_names(params))
+        outputs = tuple(op.output_names(len(inputs), params))
         return Job(self._targets[op.name], by_position, outputs, size_of(by_position), (op.name, params))
 
 
@@ -38,8 +39,10 @@ class OpRunner:
         self, inputs: Tensors, outputs: tuple[str, ...], params: tuple[str, object], interrupt: Interrupt
     ) -> Tensors:
         name, op_params = params
-        should_stop.set(lambda: interrupt.requested)
-        return dict(zip(outputs, self._registry.find(name).process(list(inputs.values()), op_params), strict=True))
+        op, context = self._registry.find(name), RunContext()
+        op.load(KernelCache(default_folder()))
+        interrupt.on_request(context.stop)
+        return dict(zip(outputs, op.process(list(inputs.values()), op_params, context), strict=True))
 
     def trim(self) -> None:
         """Ops keep nothing between runs."""

@@ -10,27 +10,57 @@ import pytest
 from onnx import helper
 
 from tensorpier.protocol.errors import OdlaError
-from tensorpier.protocol.tensors import to_raw
+from tensorpier_server.ops.definition import OpDefinition
+from tensorpier_server.ops.kernels.cache import KernelCache, default_folder
 from tensorpier_server.ops.registry import builtin_ops
+from tensorpier_server.ops.run_context import RunContext
 
 OPS = builtin_ops()
+CACHE = KernelCache(default_folder())
 
 
-def run(name, inputs, struct=None, **named):
+def loaded(name):
     op = OPS.find(name)
+    op.load(CACHE)
+    return op
+
+
+def used_memory(byte):
+    """An allocator whose memory holds what an earlier caller left, so that an unwritten element shows."""
+
+    def allocate(shape, dtype):
+        array = np.empty(shape, dtype)
+        if not dtype.hasobject:
+            array.reshape(-1).view(np.uint8).fill(byte)
+        return array
+
+    return allocate
+
+
+def run(name, inputs, struct=None, context=None, **named):
+    op = loaded(name)
     params = op.parse_params(named, struct)
     inputs = [_read_only_and_unaligned(np.asarray(array)) for array in inputs]
     with warnings.catch_warnings(action="error"):
-        most_bytes = op.check(inputs, params)
-        outputs = op.process(inputs, params)
-    assert len(outputs) == len(op.output_names(params))
+        op.check(inputs, params)
+        outputs = op.process(inputs, params, context or RunContext(threads=2, allocate=used_memory(0x5B)))
+    assert len(outputs) == len(set(op.output_names(len(inputs), params)))
     assert [output.dtype for output in outputs] == op.dtype([array.dtype for array in inputs], params)
-    assert sum(len(to_raw(output)) for output in outputs) <= most_bytes
-    for output in outputs:
+    _check_shapes(op, inputs, params, [output.shape for output in outputs])
+    for position, output in enumerate(outputs):
         assert isinstance(output, np.ndarray)
         assert output.flags.c_contiguous
-        assert not any(np.may_share_memory(output, array) for array in inputs)
+        assert not any(np.may_share_memory(output, array) for array in [*inputs, *outputs[:position]])
     return outputs
+
+
+def _check_shapes(op, inputs, params, shapes):
+    with np.errstate(all="ignore"):
+        assert op.definition.exact_shapes(inputs, params) in (None, shapes)
+    # Where sizes come in tensors, reshape only repeats what the caller's params claim.
+    if type(op.definition).exact_shapes is OpDefinition.exact_shapes:
+        for shape, bound in zip(shapes, op.definition.reshape([array.shape for array in inputs], params), strict=True):
+            assert all(size <= most for size, most in zip(shape, bound, strict=True))
 
 
 def reshape(name, shapes, **named):
@@ -43,9 +73,9 @@ def check(name, inputs, **named):
     return op.check([np.asarray(array) for array in inputs], op.parse_params(named))
 
 
-def process(name, inputs, **named):
-    op = OPS.find(name)
-    return op.process([np.asarray(array) for array in inputs], op.parse_params(named))
+def process(name, inputs, context=None, **named):
+    op = loaded(name)
+    return op.process([np.asarray(array) for array in inputs], op.parse_params(named), context or RunContext())
 
 
 @contextmanager

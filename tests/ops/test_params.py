@@ -51,7 +51,7 @@ def test_an_enum_goes_by_number_or_name(written):
         ("topk", "k", True, "but true came"),
         ("topk", "k", None, "but null came"),
         ("topk", "k", "5\n", r"but '5\n' came"),
-        ("topk", "k", [5], "but a list came"),
+        ("topk", "k", [5], "but [5] came"),
         ("topk", "sorted", 2, "true, false, 1 or 0, but 2 came"),
         ("topk", "num_outputs", 0, "from 1 to 2"),
         ("topk", "num_outputs", 3, "from 1 to 2"),

@@ -5,7 +5,7 @@ from pydantic import TypeAdapter
 
 from tensorpier.protocol.documents import OpSchema
 from tensorpier.protocol.errors import Cause
-from tensorpier_server.ops.bmcpu.sorting import TopK
+from tensorpier_server.ops.bmcpu.numeric.sorting import TopK
 from tensorpier_server.ops.op import Op
 from tensorpier_server.ops.registry import OpRegistry
 from tests.ops.calls import OPS, refused

@@ -2,13 +2,16 @@
 
 import json
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
+from tensorpier_server.ops.registry import builtin_ops
+
 VECTORS = Path(__file__).parent / "vectors"
 # The params that are in no struct, and so travel beside its bytes.
-EXTRAS = {"topk": {"num_outputs"}}
+EXTRAS = {"num_outputs", "return_indices", "return_index", "return_lod", "padding_idx", "output_size"}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -35,13 +38,13 @@ class VectorCase:
                 np.testing.assert_array_equal(got, due)
 
 
+@cache
 def load_cases():
-    return [case for path in sorted(VECTORS.glob("*.json")) for case in _cases_in(path)]
+    return [case for op in builtin_ops() for case in _cases_in(VECTORS / f"{op.name}.json")]
 
 
 def _cases_in(path):
     listing = json.loads(path.read_text())
-    extras = EXTRAS.get(listing["op"], ())
     with np.load(path.with_suffix(".npz")) as arrays:
         return [
             VectorCase(
@@ -50,7 +53,7 @@ def _cases_in(path):
                 name=case["name"],
                 params=case["params"],
                 struct=bytes.fromhex(case["param_hex"]),
-                extras={name: value for name, value in case["params"].items() if name in extras},
+                extras={name: value for name, value in case["params"].items() if name in EXTRAS},
                 inputs=[arrays[key] for key in case["inputs"]],
                 outputs=[arrays[key] for key in case["outputs"]],
                 tolerance=case["tol"],

@@ -21,6 +21,7 @@ from tests.support import onnx_models
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 FREE_PORTS = {"TENSORPIER_HTTP_PORT": "0", "TENSORPIER_GRPC_PORT": "0"}
+USERS_ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "NUMBA_BOUNDSCHECK"}
 
 
 def wait_until(condition, seconds=60):
@@ -56,7 +57,7 @@ class Server:
             [*command, *map(str, arguments)],
             stdout=self._output,
             stderr=subprocess.STDOUT,
-            env={**os.environ, **FREE_PORTS, **(env or {})},
+            env={**USERS_ENVIRONMENT, **FREE_PORTS, **(env or {})},
             cwd=cwd,
         )
         try:

@@ -21,14 +21,14 @@ def require_int32_positions(name: str, length: int) -> None:
         raise Cause.BAD_SHAPE.error(f"input {name} has an axis of {length}, but INT32 positions end at {INT32_MAX}")
 
 
-def resolve_axis(name: str, shape: Shape, axis: int) -> int:
+def resolve_axis(name: str, shape: Shape, axis: int, param: str = "axis") -> int:
     """The axis of this input, counted from the front."""
     rank = len(shape)
     if rank == 0:
         raise Cause.BAD_SHAPE.error(f"input {name} must have at least one dimension, but a scalar came")
     if not -rank <= axis < rank:
         raise Cause.BAD_REQUEST.error(
-            f"param axis must be from {-rank} to {rank - 1} for input {name} of shape {list(shape)}, but {axis} came"
+            f"param {param} must be from {-rank} to {rank - 1} for input {name} of shape {list(shape)}, but {axis} came"
         )
     return axis % rank
 
@@ -42,3 +42,11 @@ def checked_indices(label: str, indices: Array, valid: range) -> Array:
                 due = f"from {valid.start} to {valid.stop - 1}" if valid else "within an axis that is empty"
                 raise Cause.BAD_REQUEST.error(f"{label} must be {due}, but {extreme} came")
     return private.astype(np.intp, copy=False)
+
+
+def sizes_in(name: str, sizes: Array, count: int, minimum: int) -> Shape:
+    """The few sizes that an integer input carries."""
+    if sizes.size != count:
+        raise Cause.BAD_SHAPE.error(f"input {name} must hold {count} entries, but its shape is {list(sizes.shape)}")
+    valid = range(minimum, INT32_MAX + 1)
+    return tuple(checked_indices(f"the entries of input {name}", sizes.ravel(), valid).tolist())

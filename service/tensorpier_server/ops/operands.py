@@ -1,32 +1,59 @@
 """How an op declares its inputs and outputs."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from tensorpier.protocol.documents import OpTensor
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
-from tensorpier.protocol.tensors import Shape, element_count
+from tensorpier.protocol.tensors import Array, Shape, element_count
 
 DType: TypeAlias = np.dtype[Any]
 
-FLOATS = (ElementType.FP16, ElementType.BF16, ElementType.FP32, ElementType.FP64)
-INTEGERS = tuple(element for element in ElementType if element.dtype.kind in "iu")
-ANY_TYPE = tuple(ElementType)
+FP32 = np.dtype(np.float32)
+INT32 = np.dtype(np.int32)
+
+_FLOATS = frozenset({ElementType.FP16, ElementType.BF16, ElementType.FP32, ElementType.FP64})
+_INTEGERS = frozenset(element for element in ElementType if element.dtype.kind in "iu")
+
+
+class Accepted(NamedTuple):
+    """The element types that an input takes. `label` names them in schemas, and `wording` follows "must hold"."""
+
+    label: str
+    wording: str
+    elements: frozenset[ElementType]
+    as_float32: bool = False
+
+
+# Any number, which the op gets as float32. With all the others, it gets the type that came.
+REALS = Accepted("real", "floats or integers", _FLOATS | _INTEGERS, as_float32=True)
+NUMBERS = Accepted("number", "floats or integers", _FLOATS | _INTEGERS)
+INTEGERS = Accepted("integer", "integers", _INTEGERS)
+MASKS = Accepted("mask", "bools, floats or integers", _FLOATS | _INTEGERS | {ElementType.BOOL})
+FIXED_WIDTH = Accepted("fixed-width", "any type but strings", frozenset(ElementType) - {ElementType.BYTES})
+ANY_TYPE = Accepted("any", "any type", frozenset(ElementType))
 
 
 @dataclass(frozen=True)
 class Input:
-    """Optional inputs come last, and are left off from the end. A `scalar` holds exactly one element."""
+    """Optional inputs come last, and are left off from the end. A `scalar` holds exactly one element.
+
+    `repeats` is how many tensors may come in this one's place.
+    """
 
     name: str
-    accepts: tuple[ElementType, ...]
+    accepts: Accepted
     summary: str
     optional: bool = False
     scalar: bool = False
+    repeats: range | None = None
+
+    def times(self, count: int) -> list[Self]:
+        return [replace(self, name=f"{self.name}[{position}]") for position in range(count)]
 
     def check_shape(self, shape: Shape) -> None:
         element_count(f"input {self.name}", shape)
@@ -35,21 +62,44 @@ class Input:
 
     def check_dtype(self, dtype: DType) -> None:
         element = ElementType.of(dtype)
-        if element not in self.accepts:
-            accepted = ", ".join(accepted.name for accepted in self.accepts)
-            raise Cause.BAD_DTYPE.error(f"input {self.name} must be one of {accepted}, but {element.name} came")
+        if element not in self.accepts.elements:
+            raise Cause.BAD_DTYPE.error(f"input {self.name} must hold {self.accepts.wording}, but {element.name} came")
+
+    def for_kernels(self, array: Array) -> Array:
+        if self.accepts.as_float32 and array.dtype != FP32:
+            return to_float32(f"input {self.name}", array)
+        flags = array.flags
+        return array if flags.c_contiguous and flags.aligned else array.copy(order="C")
 
     def describe(self) -> OpTensor:
-        return OpTensor(name=self.name, summary=self.summary, optional=self.optional)
+        described = OpTensor(name=self.name, summary=self.summary, optional=self.optional, accepts=self.accepts.label)
+        if self.repeats is not None:
+            described["repeated"] = True
+        return described
 
 
 @dataclass(frozen=True)
 class Output:
-    """An optional output is one that the params can turn off."""
+    """An optional output is one that the params can turn off. A repeated one stands for several tensors."""
 
     name: str
     summary: str
     optional: bool = False
+    repeated: bool = False
 
     def describe(self) -> OpTensor:
-        return OpTensor(name=self.name, summary=self.summary, optional=self.optional)
+        described = OpTensor(name=self.name, summary=self.summary, optional=self.optional)
+        if self.repeated:
+            described["repeated"] = True
+        return described
+
+
+def to_float32(label: str, array: Array) -> Array:
+    """Rounds, but refuses to turn a finite number into an infinity."""
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(FP32, order="C")
+    except FloatingPointError:
+        raise Cause.BAD_REQUEST.error(
+            f"{label} holds a number beyond the range of FP32, in which this op works"
+        ) from None

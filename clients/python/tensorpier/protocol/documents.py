@@ -80,6 +80,8 @@ class OpTensor(TypedDict):
     name: str
     summary: str
     optional: bool
+    accepts: NotRequired[str]
+    repeated: NotRequired[bool]
 
 
 class OpParam(TypedDict):

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.ops.bmcpu.maths.bilinear import Bins, Taps
-from tensorpier_server.ops.interruption import checkpoint
+from tensorpier_server.ops.bmcpu.maths.roi_bins import Bins, Taps
+from tensorpier_server.ops.run_context import checkpoint
 
 _TAPS_PER_PASS = 1 << 18
 _MOST_BINS_PER_PASS = 256

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.ops.interruption import checkpoint
+from tensorpier_server.ops.run_context import checkpoint
 
 # Given boxes [A, 4] and [B, 4], whether each of the first would suppress each of the second.
 OverlapTest: TypeAlias = Callable[[Array, Array], Array]

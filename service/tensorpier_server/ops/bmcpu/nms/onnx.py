@@ -13,7 +13,7 @@ from tensorpier_server.ops.bmcpu.maths.boxes import corners_from_centres, iou, s
 from tensorpier_server.ops.bmcpu.maths.suppression import nms_per_class
 from tensorpier_server.ops.checks import require_int32_positions, require_shape
 from tensorpier_server.ops.definition import OpDefinition
-from tensorpier_server.ops.operands import FLOATS, INTEGERS, DType, Input, Output
+from tensorpier_server.ops.operands import INTEGERS, NUMBERS, DType, Input, Output
 from tensorpier_server.ops.param_types import Choice, Int32
 from tensorpier_server.ops.params import ParamLayout
 
@@ -39,8 +39,8 @@ class OnnxNms(OpDefinition[OnnxNmsParams]):
     number = 46
     summary = "Greedy non-maximum suppression for each image and class, as ONNX NonMaxSuppression does."
     inputs = (
-        Input("boxes", FLOATS, "Floats [N, B, 4]."),
-        Input("scores", FLOATS, "Floats [N, C, B]."),
+        Input("boxes", NUMBERS, "Floats [N, B, 4]."),
+        Input("scores", NUMBERS, "Floats [N, C, B]."),
         Input(
             "limit",
             INTEGERS,
@@ -50,14 +50,14 @@ class OnnxNms(OpDefinition[OnnxNmsParams]):
         ),
         Input(
             "iou_threshold",
-            FLOATS,
+            NUMBERS,
             "One float from 0 to 1, or 0 if absent. A box that overlaps a kept one by more is dropped.",
             optional=True,
             scalar=True,
         ),
         Input(
             "score_threshold",
-            FLOATS,
+            NUMBERS,
             "One float, or 0 if absent. Only higher scores take part.",
             optional=True,
             scalar=True,
@@ -73,10 +73,9 @@ class OnnxNms(OpDefinition[OnnxNmsParams]):
     def dtype(self, dtypes: Sequence[DType], params: OnnxNmsParams) -> list[DType]:
         return [np.dtype(np.int32)]
 
-    def largest_shapes(self, inputs: Sequence[Array], params: OnnxNmsParams) -> list[Shape]:
-        images, classes, _ = _sizes(inputs[0].shape, inputs[1].shape)
-        limit, _, _ = _scalars(inputs)
-        return [(images * classes * limit, 3)]
+    def exact_shapes(self, inputs: Sequence[Array], params: OnnxNmsParams) -> None:
+        _sizes(inputs[0].shape, inputs[1].shape)
+        _scalars(inputs)
 
     def compute(self, inputs: Sequence[Array], params: OnnxNmsParams) -> list[Array]:
         limit, iou_threshold, score_threshold = _scalars(inputs)

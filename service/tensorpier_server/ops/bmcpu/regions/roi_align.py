@@ -7,11 +7,11 @@ from typing import Annotated
 import numpy as np
 
 from tensorpier.protocol.tensors import Array, Shape
-from tensorpier_server.ops.bmcpu.maths.bilinear import Bins
 from tensorpier_server.ops.bmcpu.maths.roi_align import roi_align
+from tensorpier_server.ops.bmcpu.maths.roi_bins import Bins
 from tensorpier_server.ops.checks import checked_indices, require_shape
 from tensorpier_server.ops.definition import OpDefinition
-from tensorpier_server.ops.operands import FLOATS, DType, Input, Output
+from tensorpier_server.ops.operands import NUMBERS, DType, Input, Output
 from tensorpier_server.ops.param_types import Bool, Float32, Int32
 from tensorpier_server.ops.params import ParamLayout
 
@@ -34,8 +34,8 @@ class PytorchRoiAlign(OpDefinition[PytorchRoiAlignParams]):
     number = 38
     summary = "Averages bilinear samples of each region over a grid of bins, as torchvision's roi_align does."
     inputs = (
-        Input("data", FLOATS, "Floats [N, C, H, W]."),
-        Input("rois", FLOATS, "Floats [R, 5]: rows of (image, x1, y1, x2, y2)."),
+        Input("data", NUMBERS, "Floats [N, C, H, W]."),
+        Input("rois", NUMBERS, "Floats [R, 5]: rows of (image, x1, y1, x2, y2)."),
     )
     outputs = (Output("output", "FP32 [R, C, pooled_height, pooled_width]."),)
     layout = ParamLayout(PytorchRoiAlignParams, struct_size=20)

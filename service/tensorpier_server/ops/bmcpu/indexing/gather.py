@@ -47,7 +47,7 @@ class Gather(OpDefinition[GatherParams]):
 
     def compute(self, inputs: Sequence[Array], params: GatherParams) -> list[Array]:
         data, indices = inputs
-        [shape] = self.largest_shapes(inputs, params)
+        [shape] = self.exact_shapes(inputs, params)
         length = data.shape[params.axis]
         positions = checked_indices("the values of input indices", indices, range(-length, length))
         # numpy would walk the other axes, however long, to copy nothing.

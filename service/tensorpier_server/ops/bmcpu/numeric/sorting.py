@@ -11,7 +11,7 @@ from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.ops.bmcpu.maths.ranking import top_positions
 from tensorpier_server.ops.checks import require_int32_positions, resolve_axis
 from tensorpier_server.ops.definition import OpDefinition
-from tensorpier_server.ops.operands import FLOATS, INTEGERS, DType, Input, Output
+from tensorpier_server.ops.operands import INTEGERS, NUMBERS, DType, Input, Output
 from tensorpier_server.ops.param_types import Bool, Int32
 from tensorpier_server.ops.params import ParamLayout
 
@@ -31,7 +31,7 @@ class TopK(OpDefinition[TopKParams]):
     number = 17
     summary = "The k largest values along an axis, and their positions. Of equal values, the earlier comes first."
     inputs = (
-        Input("x", FLOATS, "Floats, of rank 1 or more."),
+        Input("x", NUMBERS, "Floats, of rank 1 or more."),
         Input("k", INTEGERS, "One integer, which overrides the param k.", optional=True, scalar=True),
     )
     outputs = (
@@ -40,7 +40,7 @@ class TopK(OpDefinition[TopKParams]):
     )
     layout = ParamLayout(TopKParams, struct_size=12, zero_extends=True)
 
-    def output_names(self, params: TopKParams) -> list[str]:
+    def output_names(self, input_count: int, params: TopKParams) -> list[str]:
         if params.num_outputs == 2:
             return ["values", "indices"]
         return ["values" if params.values_used_only else "indices"]
@@ -49,16 +49,16 @@ class TopK(OpDefinition[TopKParams]):
         return [_kept_shape(shapes[0], params.axis, params.k, "param k")] * params.num_outputs
 
     def dtype(self, dtypes: Sequence[DType], params: TopKParams) -> list[DType]:
-        return [dtypes[0] if name == "values" else np.dtype(np.int32) for name in self.output_names(params)]
+        return [dtypes[0] if name == "values" else np.dtype(np.int32) for name in self.output_names(1, params)]
 
-    def largest_shapes(self, inputs: Sequence[Array], params: TopKParams) -> list[Shape]:
+    def exact_shapes(self, inputs: Sequence[Array], params: TopKParams) -> list[Shape]:
         if len(inputs) == 1:
-            return super().largest_shapes(inputs, params)
+            return super().exact_shapes(inputs, params)
         return [_kept_shape(inputs[0].shape, params.axis, inputs[1].item(), "input k")] * params.num_outputs
 
     def compute(self, inputs: Sequence[Array], params: TopKParams) -> list[Array]:
         x = inputs[0]
-        shape = self.largest_shapes(inputs, params)[0]
+        shape = self.exact_shapes(inputs, params)[0]
         if 0 in shape:
             return [np.empty(shape, dtype) for dtype in self.dtype([x.dtype], params)]
         positions = top_positions(x, shape[params.axis], params.axis, ranked=params.sorted)
@@ -66,7 +66,7 @@ class TopK(OpDefinition[TopKParams]):
             np.ascontiguousarray(np.take_along_axis(x, positions, params.axis))
             if name == "values"
             else np.ascontiguousarray(positions, np.int32)
-            for name in self.output_names(params)
+            for name in self.output_names(1, params)
         ]
 
 

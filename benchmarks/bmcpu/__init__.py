@@ -1,0 +1,1 @@
+"""The bmcpu ops on model-sized inputs."""

@@ -1,0 +1,105 @@
+"""The only module that imports numba."""
+
+import inspect
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar, Self, get_args
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import lower_builtin, register_jitable, type_callable
+
+from tensorpier_server.ops.kernels import intrinsics
+from tensorpier_server.ops.kernels.arguments import ELEMENT, WRITABLE
+from tensorpier_server.ops.kernels.kernel import ROUTINES, Kernel
+
+# Without numba's runtime there is no reference counting in loops, and no allocation that our limits would miss.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
+
+_lock = threading.Lock()
+_registered: set[Callable[..., Any]] = set()
+
+
+def build(kernel: Kernel[..., Any], folder: Path) -> Callable[..., Any]:
+    """The kernel's machine code, read from this folder, or compiled and written there."""
+    parameters = inspect.signature(kernel.function).parameters.values()
+    signatures = [
+        tuple(_numba_type(parameter.annotation, element) for parameter in parameters)
+        for element in kernel.elements or [ELEMENT]
+    ]
+    fastmath = {"contract", "reassoc", "nsz"} if kernel.reassociate else False
+    with _lock:
+        for function in ROUTINES - _registered:
+            register_jitable(forceinline=True, **_OPTIONS)(function)
+            _registered.add(function)
+        # The setting is put back, since the program around an in-process executor may use numba too.
+        locators, numba.config.CACHE_LOCATOR_CLASSES = numba.config.CACHE_LOCATOR_CLASSES, f"{__name__}.Locator"
+        Locator.folder = folder
+        try:
+            dispatcher = numba.njit(cache=True, nogil=True, fastmath=fastmath, **_OPTIONS)(kernel.function)
+        finally:
+            numba.config.CACHE_LOCATOR_CLASSES = locators
+        for signature in signatures:
+            dispatcher.compile(signature)
+        dispatcher.disable_compile()
+    return dispatcher  # type: ignore[no-any-return]
+
+
+class Locator:
+    """Tells numba where a kernel is cached. The folder's name already says what is in it, so no stamp is needed."""
+
+    folder: ClassVar[Path]
+
+    def __init__(self) -> None:
+        self._path = str(self.folder)
+
+    @classmethod
+    def from_function(cls, function: object, source: str) -> Self:
+        return cls()
+
+    def get_cache_path(self) -> str:
+        return self._path
+
+    def ensure_cache_path(self) -> None:
+        """The cache made it."""
+
+    def get_source_stamp(self) -> int:
+        return 0
+
+    def get_disambiguator(self) -> str:
+        return "0"
+
+
+def _numba_type(annotation: Any, element: str) -> Any:
+    if annotation in _SCALARS:
+        return _SCALARS[annotation]
+    _, holds, *marks = get_args(annotation)
+    scalar = numba.from_dtype(np.dtype(element if holds.dtype == ELEMENT else holds.dtype))
+    return scalar if holds.rank is None else types.Array(scalar, holds.rank, "C", readonly=WRITABLE not in marks)
+
+
+def _stopped(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    flag = context.make_array(signature.args[0])(context, builder, arguments[0])
+    return cgutils.is_not_null(builder, builder.load_atomic(flag.data, "monotonic", 1, typ=ir.IntType(8)))
+
+
+def _prefetch(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    array = context.make_array(signature.args[0])(context, builder, arguments[0])
+    address = builder.bitcast(builder.gep(array.data, [arguments[1]]), cgutils.voidptr_t)
+    word = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+    for_reading, every_level, data_cache = word(0), word(3), word(1)
+    instruction = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(instruction, [address, for_reading, every_level, data_cache])
+    return context.get_dummy_value()
+
+
+type_callable(intrinsics.stopped)(lambda context: lambda flag: types.boolean)
+lower_builtin(intrinsics.stopped, types.Array)(_stopped)
+type_callable(intrinsics.prefetch)(lambda context: lambda array, position: types.none)
+lower_builtin(intrinsics.prefetch, types.Array, types.Integer)(_prefetch)

@@ -1,0 +1,12 @@
+"""Machine instructions that kernels need and numba does not offer. The compiler supplies their bodies."""
+
+from tensorpier.protocol.tensors import Array
+
+
+def stopped(flag: Array) -> bool:
+    """Whether the run's `stop_flag()` is raised. It is read afresh on every call, which a plain load need not be."""
+    return bool(flag[0])
+
+
+def prefetch(array: Array, position: int) -> None:
+    """Starts to bring the element at this flat position into the cache. Any position is harmless."""

@@ -1,0 +1,51 @@
+"""Spreading a loop over threads. Any number of runs may do so at once."""
+
+import contextvars
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+
+from tensorpier_server.ops.run_context import checkpoint, current
+
+# Waking a thread takes about 50 microseconds, and a run can be stopped only between chunks.
+_LEAST_CHUNK_NANOSECONDS = 80_000
+_MOST_CHUNK_NANOSECONDS = 10_000_000
+_CHUNKS_PER_THREAD = 4
+
+_pool: ThreadPoolExecutor
+
+
+def _start_pool() -> None:
+    global _pool
+    _pool = ThreadPoolExecutor(os.cpu_count(), "op")
+
+
+_start_pool()
+os.register_at_fork(after_in_child=_start_pool)
+
+
+def spread(count: int, nanoseconds_each: float, task: Callable[[int, int], object]) -> None:
+    """Calls `task(first, last)` on chunks that cover `range(count)`, in any order and on any thread."""
+    threads = current.get().threads
+    total = count * max(nanoseconds_each, 0.01)
+    chunk_count = min(threads * _CHUNKS_PER_THREAD if threads > 1 else 1, total // _LEAST_CHUNK_NANOSECONDS)
+    chunk_count = min(count, int(max(chunk_count, total // _MOST_CHUNK_NANOSECONDS, 1)))
+    numbers = iter(range(chunk_count))
+
+    def work(numbers: Iterator[int]) -> None:
+        for number in numbers:
+            checkpoint()
+            task(count * number // chunk_count, count * (number + 1) // chunk_count)
+
+    helpers = [
+        _pool.submit(contextvars.copy_context().run, work, numbers) for _ in range(min(threads, chunk_count) - 1)
+    ]
+    try:
+        work(numbers)
+    finally:
+        # Even after a failure, no thread may go on writing to memory that the caller gives back.
+        if started := [helper for helper in helpers if not helper.cancel()]:
+            wait(started)
+    for helper in started:
+        helper.result()
+    checkpoint()
