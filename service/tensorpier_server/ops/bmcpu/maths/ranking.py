@@ -3,6 +3,43 @@
 import numpy as np
 
 from tensorpier.protocol.tensors import Array
+from tensorpier_server.ops.kernels.arguments import Floats1, Longs1, Out, Single
+from tensorpier_server.ops.kernels.kernel import kernel, routine
+
+_POSITION_BITS = 0xFFFFFFFF
+_MAGNITUDE_BITS = 0x7FFFFFFF
+_INFINITY_BITS = 0x7F800000
+
+
+@routine
+def ranking_key(score: Single, position: int) -> int:
+    """Ascending keys give descending scores, then ascending positions (below 2**31). NaN comes last."""
+    bits = np.float32(score).view(np.int32)
+    magnitude = np.int64(bits & _MAGNITUDE_BITS)
+    place = magnitude if bits < 0 else -magnitude
+    return ((place if magnitude <= _INFINITY_BITS else _MAGNITUDE_BITS) << 32) | position  # type: ignore[return-value]
+
+
+@routine
+def position_of(key: int) -> int:
+    return key & _POSITION_BITS
+
+
+def by_score(scores: Array, limit: int | None = None) -> Array:
+    """The int64 positions of the best `limit` of these contiguous float32 scores, highest first."""
+    keys = np.empty(len(scores), np.int64)
+    _write_keys(scores, keys)
+    if limit is not None and limit < len(keys):
+        keys.partition(limit)
+        keys = keys[:limit]
+    keys.sort()
+    return keys & _POSITION_BITS
+
+
+@kernel
+def _write_keys(scores: Floats1, keys: Out[Longs1]) -> None:
+    for position in range(len(scores)):
+        keys[position] = ranking_key(scores[position], position)
 
 
 def top_positions(x: Array, k: int, axis: int, *, ranked: bool) -> Array:
