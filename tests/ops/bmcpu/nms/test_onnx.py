@@ -79,7 +79,6 @@ def test_only_reshape_reads_max_output_size():
     assert reshape("onnx_nms", [(2, 10, 4), (2, 3, 10)]) == [(60, 3)]
     assert reshape("onnx_nms", [(2, 10, 4), (2, 3, 10), ()], max_output_size=25) == [(150, 3)]
     assert kept(APART, [3.0, 2.0, 1.0], 3, max_output_size=1) == [0, 1, 2]
-    assert check("onnx_nms", [zeros(2, 10, 4), zeros(2, 3, 10), 4], max_output_size=1) == 2 * 3 * 4 * 12
 
 
 @pytest.mark.parametrize(("images", "classes", "count"), [(0, 2**20, 2**20), (2**20, 2**20, 0), (2, 0, 5)])

@@ -1,71 +1,92 @@
-"""Greedy non-maximum suppression, in tiles, so that its memory grows only with the number of boxes."""
+"""Greedy non-maximum suppression of boxes that are already in score order."""
 
-from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.ops.run_context import checkpoint
+from tensorpier_server.ops.bmcpu.maths.boxes import Box, box_at, iou
+from tensorpier_server.ops.kernels.arguments import Bytes1, Floats2, Floats3, Longs1, Out, Single
+from tensorpier_server.ops.kernels.intrinsics import stopped
+from tensorpier_server.ops.kernels.kernel import kernel, routine
+from tensorpier_server.ops.kernels.threads import spread
+from tensorpier_server.ops.run_context import stop_flag
 
-# Given boxes [A, 4] and [B, 4], whether each of the first would suppress each of the second.
-OverlapTest: TypeAlias = Callable[[Array, Array], Array]
-
-_CANDIDATES_PER_TILE = 96
-_KEPT_PER_TILE = 256
-_SCORES_PER_PASS = 1 << 18
+_BLOCK = 16
 
 
-def nms_per_class(boxes: Array, scores: Array, floor: np.float32, limit: int, suppresses: OverlapTest) -> Array:
-    """Rows of (image, class, box) that survive among boxes [N, B, 4] whose scores [N, C, B] are above `floor`.
+class Overlap(NamedTuple):
+    """When a kept box suppresses a later one: their IoU is above `threshold`, or also equal to it if `inclusive`.
 
-    `scores` is not empty.
+    Boxes that do not meet have an IoU of 0, which is above a negative threshold.
     """
-    _, classes, box_count = scores.shape
-    lanes = scores.reshape(-1, box_count)
-    lanes_per_pass = max(1, _SCORES_PER_PASS // box_count)
-    rows = []
-    for first_lane in range(0, len(lanes), lanes_per_pass):
-        some_scores = lanes[first_lane : first_lane + lanes_per_pass].ravel()
-        candidates = np.flatnonzero(some_scores > floor)
-        order = np.lexsort((-some_scores[candidates], candidates // box_count))
-        lane, box = np.divmod(candidates[order] + first_lane * box_count, box_count)
-        kept = greedy_nms(boxes[lane // classes, box], lane, limit, suppresses)
-        rows.append(np.stack([*np.divmod(lane[kept], classes), box[kept]], axis=1, dtype=np.int32))
-    return np.concatenate(rows)
+
+    threshold: float
+    offset: int = 0  # added to each side of a box
+    inclusive: bool = False
+    eta: float = 1  # if below 1, each kept box multiplies a threshold that is above 0.5 by this
+    paddle: bool = False  # Paddle's IoU, where NaN suppresses too
 
 
-def greedy_nms(boxes: Array, groups: Array, limit: int, suppresses: OverlapTest) -> Array:
-    """The positions of the boxes that no kept box before them in their group suppresses; at most `limit` a group.
+def greedy_nms(boxes: Array, rule: Overlap, limit: int | None = None, starts: Array | None = None) -> Array:
+    """The ascending positions of the float32 corner boxes [K, 4] that no kept box before them suppresses.
 
-    `groups` ascends. A tile may span many groups, so small groups cost no more per box than large ones.
+    With int64 `starts`, each `boxes[starts[i] : starts[i + 1]]` is a list of its own. A list keeps at most `limit`.
     """
-    kept = np.empty(len(boxes), np.intp)
-    kept_count = start = 0
-    while start < len(boxes):
-        checkpoint()
-        group_start, group_end = np.searchsorted(groups, [groups[start], groups[start] + 1])
-        rivals = kept[np.searchsorted(kept[:kept_count], group_start) : kept_count]
-        if len(rivals) >= limit:
-            start = int(group_end)
-            continue
+    bounds = np.array([0, len(boxes)]) if starts is None else starts
+    lengths = bounds[1:] - bounds[:-1]
+    room = int(lengths.max(initial=0))
+    room = room if limit is None else min(room, limit)
+    threshold = np.float32(rule.threshold)
+    if rule.inclusive:
+        threshold = np.nextafter(threshold, np.float32(-np.inf))
+    kept = np.zeros(len(boxes), np.uint8)
 
-        tile = slice(start, start + _CANDIDATES_PER_TILE)
-        dropped = np.zeros(len(boxes[tile]), bool)
-        continuing = boxes[tile][: group_end - start]
-        for first in range(0, len(rivals), _KEPT_PER_TILE):
-            some_rivals = boxes[rivals[first : first + _KEPT_PER_TILE]]
-            dropped[: len(continuing)] |= suppresses(some_rivals, continuing).any(axis=0)
+    def suppress(first: int, last: int) -> None:
+        blocks = np.zeros((room // _BLOCK + 1, 5, _BLOCK), np.float32)
+        some = bounds[first : last + 1]
+        _suppress(boxes, some, threshold, rule.offset, rule.eta, rule.paddle, room, blocks, stop_flag(), kept)
 
-        clashes = suppresses(boxes[tile], boxes[tile]) & (groups[tile, None] == groups[tile])
-        for offset in range(len(dropped)):
-            if not dropped[offset]:
-                kept[kept_count] = start + offset
-                kept_count += 1
-                dropped |= clashes[offset]
-        start = tile.stop
+    spread(len(lengths), len(boxes) * (10 + room / 16) / max(len(lengths), 1), suppress)
+    return kept.view(bool).nonzero()[0]
 
-    # A group can pass its limit within a tile.
-    kept = kept[:kept_count]
-    rank_in_group = np.arange(kept_count) - np.searchsorted(groups[kept], groups[kept])
-    return kept[rank_in_group < limit]
+
+@kernel
+def _suppress(
+    boxes: Floats2,
+    starts: Longs1,
+    first_threshold: Single,
+    offset: Single,
+    eta: Single,
+    paddle: bool,
+    limit: int,
+    blocks: Out[Floats3],
+    flag: Bytes1,
+    kept: Out[Bytes1],
+) -> None:
+    for group in range(len(starts) - 1):
+        threshold, count = first_threshold, 0
+        for row in range(starts[group], starts[group + 1]):
+            if count == limit or stopped(flag):
+                break
+            box = box_at(boxes, row, offset, paddle)
+            if _suppressed(box, blocks, count, threshold, offset, paddle):
+                continue
+            for part in range(5):
+                blocks[count // _BLOCK, part, count % _BLOCK] = box[part]
+            kept[row] = 1
+            count += 1
+            if eta < 1 and threshold > 0.5:
+                threshold *= eta
+
+
+@routine
+def _suppressed(box: Box, blocks: Floats3, count: int, threshold: Single, offset: Single, paddle: bool) -> bool:
+    for number in range((count + _BLOCK - 1) // _BLOCK):
+        block, filled, found = blocks[number], np.int32(count - number * _BLOCK), False
+        for lane in range(_BLOCK):
+            rival = block[0, lane], block[1, lane], block[2, lane], block[3, lane], block[4, lane]
+            found |= (np.int32(lane) < filled) & (not iou(box, rival, offset, paddle) <= threshold)
+        if found:
+            return True
+    return False

@@ -9,8 +9,10 @@ import numpy as np
 
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
-from tensorpier_server.ops.bmcpu.maths.boxes import corners_from_centres, iou, sorted_corners
-from tensorpier_server.ops.bmcpu.maths.suppression import nms_per_class
+from tensorpier_server.ops.bmcpu.maths.boxes import corners_from_centres, sorted_corners
+from tensorpier_server.ops.bmcpu.maths.candidates import Scores
+from tensorpier_server.ops.bmcpu.maths.per_class import nms_per_class
+from tensorpier_server.ops.bmcpu.maths.suppression import Overlap
 from tensorpier_server.ops.checks import require_int32_positions, require_shape
 from tensorpier_server.ops.definition import OpDefinition
 from tensorpier_server.ops.operands import INTEGERS, NUMBERS, DType, Input, Output
@@ -65,6 +67,7 @@ class OnnxNms(OpDefinition[OnnxNmsParams]):
     )
     outputs = (Output("selected", "INT32 [K, 3]: rows of (image, class, box), by image, class and falling score."),)
     layout = ParamLayout(OnnxNmsParams, struct_size=8)
+    sized_by_data = True
 
     def reshape(self, shapes: Sequence[Shape], params: OnnxNmsParams) -> list[Shape]:
         images, classes, boxes = _sizes(shapes[0], shapes[1])
@@ -83,7 +86,14 @@ class OnnxNms(OpDefinition[OnnxNmsParams]):
             return [np.empty((0, 3), np.int32)]
         boxes, scores = (np.asarray(array, np.float32) for array in inputs[:2])
         corners = sorted_corners(corners_from_centres(boxes) if params.center_point_box is BoxFormat.CENTER else boxes)
-        return [nms_per_class(corners, scores, score_threshold, limit, lambda a, b: iou(a, b) > iou_threshold)]
+        kept = nms_per_class(
+            Scores.class_major(scores),
+            lambda found: corners.reshape(-1, 4).take(found.row, axis=0),
+            Overlap(float(iou_threshold)),
+            floor=float(score_threshold),
+            class_limit=limit,
+        )
+        return [np.stack([kept.image, kept.label, kept.row % boxes.shape[1]], axis=1, dtype=np.int32)]
 
 
 def _sizes(boxes: Shape, scores: Shape) -> Shape:
