@@ -1,13 +1,16 @@
 """Linear interpolation along one axis, with pixel centres at the integers. Every bilinear sample is made of these.
 
-Both kinds of taps are (low pixel, high pixel, low weight, high weight). For an axis of at least one pixel, the pixels
-lie on it whatever the position is, NaN included.
+Taps are (low pixel, high pixel, low weight, high weight). For an axis of at least one pixel, the pixels lie on it
+whatever the position is, NaN included.
 """
 
 import numpy as np
 
 from tensorpier_server.ops.kernels.arguments import Single
 from tensorpier_server.ops.kernels.kernel import routine
+
+# The largest that float32 holds too.
+_LARGEST_INT32 = np.float32(2**31 - 128)
 
 
 @routine
@@ -36,3 +39,16 @@ def zero_padded_taps(position: Single, pixels: int) -> tuple[int, int, Single, S
     low_weight = np.float32(1) - fraction if 0 <= low < pixels else np.float32(0)
     high_weight = fraction if -1 <= low < pixels - 1 else np.float32(0)
     return min(max(low, 0), pixels - 1), min(max(low + 1, 0), pixels - 1), low_weight, high_weight
+
+
+@routine
+def adjacent_taps(position: Single, pixels: int) -> tuple[np.int32, Single, Single]:
+    """`zero_padded_taps` for loops that vectorize: a pixel, its weight, and the weight of the pixel after it.
+
+    Both lie on the axis, unless it has only one, and then the second has no weight. `pixels` must fit in an int32.
+    """
+    zero, one = np.float32(0), np.float32(1)
+    low = min(np.int32(clamped(position, zero, _LARGEST_INT32)), np.int32(max(pixels - 2, 0)))
+    distance = position - np.float32(low)
+    high_weight = clamped(one - abs(distance - one), zero, one if pixels > 1 else zero)
+    return low, clamped(one - abs(distance), zero, one), high_weight
