@@ -1,0 +1,146 @@
+"""Applying updates to slices, in order and in the data's own type."""
+
+import math
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from tensorpier.protocol.element_types import ElementType
+from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.tensors import Array
+from tensorpier_server.ops.bmcpu.indexing.slices import LOOKAHEAD, NANOSECONDS_PER_BYTE, as_slices, prefetch_slice
+from tensorpier_server.ops.checks import checked_indices
+from tensorpier_server.ops.kernels.arguments import Elements2, Ints1, Out
+from tensorpier_server.ops.kernels.kernel import kernel_for, routine
+from tensorpier_server.ops.kernels.threads import spread
+from tensorpier_server.ops.operands import INTEGERS, NUMBERS, DType
+from tensorpier_server.ops.run_context import checkpoint, current
+
+
+class Combine(IntEnum):
+    ASSIGN = UPDATE = 0
+    ADD = SUM = 1
+    SUB = SUBTRACT = 2
+    MAX = 3
+    MIN = 4
+    MUL = MULTIPLY = PROD = 5
+
+
+_UFUNCS: dict[Combine, np.ufunc] = {
+    Combine.ADD: np.add,
+    Combine.SUB: np.subtract,
+    Combine.MAX: np.maximum,
+    Combine.MIN: np.minimum,
+    Combine.MUL: np.multiply,
+}
+_KERNEL_TYPES = tuple(map(np.dtype, (np.float32, np.int32, np.float64, np.int64)))
+_FLOATS = NUMBERS.elements - INTEGERS.elements
+
+# Updates go in batches. That bounds the memory for broadcast ones, and lets a run stop in between.
+_BATCH_ELEMENTS = 1 << 21
+_BATCH_UPDATES = 1 << 16
+
+
+def require_combinable(name: str, given: DType, data: DType, combine: Combine) -> None:
+    """Refuses an input that `converted` may not bring to the data's type, and arithmetic on what is not a number."""
+    source, target = ElementType.of(given), ElementType.of(data)
+    if combine != Combine.ASSIGN and target not in NUMBERS.elements:
+        raise Cause.BAD_DTYPE.error(
+            f"{combine.name.lower()} needs floats or integers, but the data holds {target.name}"
+        )
+    if target in _FLOATS:
+        due, fits = "floats", source in _FLOATS or source is ElementType.INT64
+    elif target in INTEGERS.elements:
+        due, fits = "integers", source in INTEGERS.elements
+    else:
+        due, fits = target.name, source is target
+    if not fits:
+        raise Cause.BAD_DTYPE.error(
+            f"input {name} must hold {due}, since the data holds {target.name}, but {source.name} came"
+        )
+
+
+def converted(name: str, array: Array, dtype: DType) -> Array:
+    """Rounds floats, but refuses a number beyond the range of the type."""
+    if array.dtype == dtype:
+        return array
+    if dtype.kind in "iu":
+        valid = range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
+        return checked_indices(f"the values of input {name}", array, valid).astype(dtype)
+    rounded = array.astype(dtype)
+    infinite = np.isinf(rounded)
+    if infinite.any() and np.isfinite(array[infinite]).any():
+        raise Cause.BAD_REQUEST.error(f"input {name} holds a number beyond the range of {ElementType.of(dtype).name}")
+    return rounded
+
+
+def scatter(
+    data: Array | None, leading_axes: int, positions: Array, updates: Array, combine: Combine, output: Array
+) -> Array:
+    """Fills the output with the data, or with zeros, and applies `updates[i]` to the slice at `positions[i]`.
+
+    Each thread owns a range of slices, and goes through all the updates in order to find those for its own.
+    """
+    if not output.size:
+        return output
+    slices = as_slices(output, leading_axes)
+    width = slices.shape[1]
+    compiled = output.dtype in _KERNEL_TYPES
+    parts = min(current.get().threads, len(slices)) if compiled else 1
+    batch = min(math.ceil(_BATCH_ELEMENTS / width), _BATCH_UPDATES)
+
+    def task(first_part: int, last_part: int) -> None:
+        first, last = len(slices) * first_part // parts, len(slices) * last_part // parts
+        if data is None:
+            slices[first:last].view(np.uint8).fill(0)
+        else:
+            slices[first:last] = data.reshape(slices.shape)[first:last]
+        for start in range(0, len(positions), batch):
+            checkpoint()
+            targets = positions[start : start + batch]
+            rows = np.ascontiguousarray(updates[start : start + batch]).reshape(-1, width)
+            if compiled:
+                _apply(targets, rows, combine.value, first, np.empty_like(targets), slices[first:last])
+            elif combine == Combine.ASSIGN:
+                slices[targets] = rows
+            else:
+                _UFUNCS[combine].at(slices, targets, rows)
+
+    spread(parts, (output.nbytes + 2 * updates.nbytes) * NANOSECONDS_PER_BYTE / parts, task)
+    return output
+
+
+@kernel_for(*_KERNEL_TYPES)
+def _apply(
+    positions: Ints1, updates: Elements2, combine: int, first: int, chosen: Out[Ints1], slices: Out[Elements2]
+) -> None:
+    """Applies the updates that are meant for these slices, which are those from `first` on."""
+    count = 0
+    for i in range(len(positions)):
+        chosen[np.uint64(count)] = i
+        count += np.uint64(positions[i] - first) < np.uint64(len(slices))
+    for turn in range(count):
+        if turn + LOOKAHEAD < count:
+            coming = np.uint32(chosen[turn + LOOKAHEAD])
+            prefetch_slice(slices, positions[coming] - first)
+            prefetch_slice(updates, coming)
+        i = np.uint32(chosen[turn])
+        target, update = slices[np.uint64(positions[i] - first)], updates[i]
+        for column in range(len(target)):
+            target[column] = _combined(combine, target[column], update[column])
+
+
+@routine
+def _combined(combine: int, old: Any, new: Any) -> Any:
+    if combine == Combine.ADD:
+        return old + new
+    if combine == Combine.SUB:
+        return old - new
+    if combine == Combine.MAX:
+        return np.maximum(old, new)
+    if combine == Combine.MIN:
+        return np.minimum(old, new)
+    if combine == Combine.MUL:
+        return old * new
+    return new
