@@ -2,16 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: serve test install lint bench proto constraints
+.PHONY: serve test install lint bench proto reference constraints
 
 # Pass server flags with ARGS, as in: make serve ARGS="--models my-models"
 serve: .venv/.server
 	@exec $(BIN)/tensorpier-server --example $(ARGS)
 
-test: .venv/.tests
+# The tests of single ops run kernels that check their bounds.
+test: install
+	NUMBA_BOUNDSCHECK=1 $(BIN)/tensorpier-server compile
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 install: .venv/.tests
+	$(BIN)/tensorpier-server compile
 
 lint: .venv/.tests
 	$(BIN)/ruff check
@@ -19,11 +22,14 @@ lint: .venv/.tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.tests .venv-triton/.installed .venv-mlserver/.installed
+bench: install .venv-triton/.installed .venv-mlserver/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 proto: .venv/.tests
 	$(BIN)/python proto/generate.py
+
+reference: .venv/.tests
+	$(BIN)/python -m tensorpier_server.ops.reference > docs/op-reference.md
 
 # Records the versions that are installed now.
 constraints: .venv/.tests

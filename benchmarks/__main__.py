@@ -6,6 +6,7 @@ from importlib.metadata import version
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from benchmarks import beside_triton, flood, minilm, recovery, startup, tenants, weights
+from benchmarks.bmcpu import in_process, served
 
 SECTIONS = {
     "startup": startup.run,
@@ -15,6 +16,8 @@ SECTIONS = {
     "weights": weights.run,
     "tenants": tenants.run,
     "recovery": recovery.run,
+    "ops": in_process.run,
+    "served-ops": served.run,
 }
 
 parser = argparse.ArgumentParser("python -m benchmarks")

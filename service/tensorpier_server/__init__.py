@@ -1,1 +1,4 @@
-"""The tensorpier server. Its interface is the `tensorpier-server` command and the wire; these modules are internal."""
+"""The tensorpier server.
+
+Its interface is the `tensorpier-server` command, the wire and the `bmcpu` module. All other modules are internal.
+"""

@@ -5,9 +5,9 @@ import logging
 import signal
 import time
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
-from tensorpier.protocol.errors import OdlaError
 from tensorpier_server import example
 from tensorpier_server.api.tls import Tls, read_certificates
 from tensorpier_server.banner import banner
@@ -21,8 +21,11 @@ from tensorpier_server.models.sources import Sources
 from tensorpier_server.models.upload_files import Store
 from tensorpier_server.models.uploads import Uploads
 from tensorpier_server.models.version import Site
-from tensorpier_server.op_targets import RUNNER_KEY, BuiltinOps
-from tensorpier_server.ops.registry import builtin_ops
+from tensorpier_server.op_targets.builtin import Workshop
+from tensorpier_server.op_targets.catalogue import OpCatalogue
+from tensorpier_server.op_targets.compiling import Compiler
+from tensorpier_server.ops.kernels.cache import KernelCache
+from tensorpier_server.ops.precompile import usable_cache
 from tensorpier_server.process_tuning import tune_process
 from tensorpier_server.reloading import Reloader, device_memory_in, limits_in
 from tensorpier_server.runtime.messages import Setup
@@ -49,11 +52,14 @@ async def serve(flags: Mapping[str, Any]) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
     settings = load_settings(flags)
-    store = Store(settings.upload_dir)
-    reloader = _wire(flags, settings, store)
-    loop.add_signal_handler(signal.SIGHUP, reloader.reload)
-    core = reloader.core
+    with closing(Store(settings.upload_dir)) as store, usable_cache(settings.kernel_cache) as kernels:
+        reloader = _wire(flags, settings, store, kernels)
+        loop.add_signal_handler(signal.SIGHUP, reloader.reload)
+        await _serve_until(stop, reloader)
 
+
+async def _serve_until(stop: asyncio.Event, reloader: Reloader) -> None:
+    core = reloader.core
     async with asyncio.TaskGroup() as tasks:
         background = [tasks.create_task(core.supervisor.run())]
         # The doors are slow to import, so let the worker begin its own imports first.
@@ -63,8 +69,7 @@ async def serve(flags: Mapping[str, Any]) -> None:
 
         http = HttpDoor(core, reloader.tls)
         grpc = GrpcDoor(core, http.host, reloader.tls)  # a name could resolve differently in gRPC
-        ops = core.supervisor.load(RUNNER_KEY, BuiltinOps(), _report_lost_ops)
-        loads = asyncio.gather(ops, core.models.repository.load_all())
+        loads = asyncio.gather(core.ops.load_user_ops(), core.models.repository.load_all())
         await asyncio.gather(http.open(), grpc.open())
 
         async def announce() -> None:
@@ -72,6 +77,7 @@ async def serve(flags: Mapping[str, Any]) -> None:
             await core.supervisor.wait_until_ready()
             core.started = True
             print(banner(core, http.address, grpc.address), flush=True)
+            await core.ops.compile_missing()
 
         background += [tasks.create_task(announce()), tasks.create_task(_expire_leases(core))]
         await stop.wait()
@@ -83,10 +89,9 @@ async def serve(flags: Mapping[str, Any]) -> None:
             task.cancel()
         left = max(deadline - time.monotonic(), 0.0)
         await asyncio.gather(http.close(left), grpc.close(left))
-    store.close()
 
 
-def _wire(flags: Mapping[str, Any], settings: Settings, store: Store) -> Reloader:
+def _wire(flags: Mapping[str, Any], settings: Settings, store: Store, kernels: KernelCache) -> Reloader:
     certificates = read_certificates(settings)
     setup = Setup(select_device(settings.device, settings.threads, settings.run_memory), settings.max_response)
     resident_file = ResidentFile()
@@ -103,7 +108,7 @@ def _wire(flags: Mapping[str, Any], settings: Settings, store: Store) -> Reloade
         Directory(),
         BytesInFlight(settings.max_bytes_in_flight),
         Catalogue(repository, Uploads(site, trials, store, settings.lease_seconds)),
-        builtin_ops(),
+        OpCatalogue(Workshop(supervisor, Compiler(kernels), settings.max_response), trials, settings.user_op),
         ResidentTensors(resident_file, budget, settings.lease_seconds),
         scheduler,
         supervisor,
@@ -116,7 +121,3 @@ async def _expire_leases(core: Core) -> None:
     while True:
         await asyncio.sleep(min(core.settings.lease_seconds / _EXPIRIES_PER_LEASE, _LONGEST_EXPIRY_SECONDS))
         core.expire()
-
-
-def _report_lost_ops(error: OdlaError) -> None:
-    log.error("the ops could not be restored: %s", error)

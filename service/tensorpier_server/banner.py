@@ -22,6 +22,7 @@ def banner(core: Core, http_address: str, grpc_address: str) -> str:
     tenants = [tenant.name for tenant in core.tenants]
     key = "" if ANONYMOUS in tenants else ' -H "Authorization: Bearer $TENSORPIER_KEY"'
     ready = list(dict.fromkeys(state["name"] for state in states if state["state"] == "READY"))
+    user_ops = [op.name for op in core.ops if op.number is None]
     if core.settings.example and example.NAME not in core.settings.model:
         route, request = f"/v2/models/{example.NAME}/infer", json.dumps(example.REQUEST)
     else:
@@ -34,7 +35,8 @@ def banner(core: Core, http_address: str, grpc_address: str) -> str:
             f"  device  {device.name}, {device.threads} threads",
             f"  models  {_listed(ready)}",
             *(f"  failed  {state['reason']}" for state in states if state["state"] != "READY"),
-            f"  ops     {', '.join(op.name for op in core.ops)}",
+            f"  ops     {len(core.ops) - len(user_ops)} built in" + "".join(f", {name}" for name in user_ops),
+            *(f"  failed  {reason}" for reason in core.ops.unavailable.values()),
             f"  callers {_listed(tenants)}",
             "Try it:",
             f"  curl http{secure}://{http_address}{route}{key} -d '{request}'",

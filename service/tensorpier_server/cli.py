@@ -11,7 +11,7 @@ import uvloop
 from tensorpier.protocol import __version__
 from tensorpier.protocol.errors import OdlaError
 from tensorpier_server.diagnostics import configure_logging
-from tensorpier_server.settings import Settings, SettingsError
+from tensorpier_server.settings import Settings, SettingsError, load_settings
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -23,23 +23,53 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument(
+        "command",
+        nargs="?",
+        choices=["serve", "compile"],
+        default="serve",
+        help="compile fills the kernel cache and exits (default: serve)",
+    )
     for name, field in Settings.model_fields.items():
         action: Any = argparse.BooleanOptionalAction if field.annotation is bool else "store"
         default = f" (default: {field.default})" if field.default else ""
         flag = f"--{name.replace('_', '-')}"
-        parser.add_argument(flag, action="append" if name == "model" else action, help=f"{field.description}{default}")
+        parser.add_argument(
+            flag, action="append" if name in ("model", "user_op") else action, help=f"{field.description}{default}"
+        )
     return parser
+
+
+def _serve(flags: dict[str, Any]) -> None:
+    from tensorpier_server.app import serve
+
+    uvloop.run(serve(flags))
+
+
+def _compile(flags: dict[str, Any]) -> None:
+    from tqdm import tqdm
+
+    from tensorpier_server.ops.kernels.cache import KernelCache, default_folder
+    from tensorpier_server.ops.precompile import compile_all
+
+    # An image is built without the keys that its host will need.
+    settings = load_settings(flags, {"host": "localhost"})
+    cache = KernelCache(settings.kernel_cache or default_folder())
+    try:
+        count = sum(1 for _ in tqdm(compile_all(cache), "compiling", unit=" kernels", leave=False, disable=None))
+    except OSError as failure:
+        raise SettingsError(f"kernel_cache: {failure}") from None
+    print(f"compiled {count} kernels; {cache.folder} now holds them all", flush=True)
 
 
 def main() -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     flags = vars(_parser().parse_args())
-    from tensorpier_server.app import serve
-
+    command = _compile if flags.pop("command") == "compile" else _serve
     configure_logging()
     exit_code = 0
     try:
-        uvloop.run(serve(flags))
+        command(flags)
     except* (SettingsError, OdlaError) as failures:
         print(f"tensorpier-server: {failures.exceptions[0]}", file=sys.stderr)
         exit_code = 1

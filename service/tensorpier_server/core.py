@@ -14,8 +14,7 @@ from tensorpier_server.models.catalogue import Catalogue
 from tensorpier_server.models.model import Model, label_for
 from tensorpier_server.models.model_config import PLATFORM
 from tensorpier_server.models.version import Version
-from tensorpier_server.op_targets import OpJobs
-from tensorpier_server.ops.registry import OpRegistry
+from tensorpier_server.op_targets.catalogue import OpCatalogue
 from tensorpier_server.running import Running
 from tensorpier_server.runtime.resident_tensors import ResidentTensors
 from tensorpier_server.runtime.supervisor import Supervisor
@@ -48,7 +47,7 @@ class Core:
     tenants: Directory
     in_flight: BytesInFlight
     models: Catalogue
-    ops: OpRegistry
+    ops: OpCatalogue
     residents: ResidentTensors
     scheduler: Scheduler
     supervisor: Supervisor
@@ -56,8 +55,7 @@ class Core:
 
     def __post_init__(self) -> None:
         self.acceptance = Acceptance()
-        ops = OpJobs(self.ops, self.settings.max_response)
-        self.running = Running(self.models, ops, self.residents, self.scheduler, self.supervisor, self.acceptance)
+        self.running = Running(self.models, self.ops, self.residents, self.scheduler, self.supervisor, self.acceptance)
         self.supervisor.on_outage = self._fail_all
 
     def why_not_ready(self) -> str:

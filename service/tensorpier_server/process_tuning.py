@@ -1,14 +1,26 @@
-"""Settings of the server process that suit many connections and large tensors."""
+"""What our processes ask of the operating system and of the C library."""
 
 import ctypes
+import os
 import resource
+import signal
 import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_PR_SET_PDEATHSIG = 1
 _MIB = 1024 * 1024
 
 
+def end_with_parent(parent: int) -> None:
+    """The kernel then ends this process with the server, even in the middle of a run."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        sys.exit()
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a reload that is sent by name reaches us too
+
+
 def tune_process() -> None:
+    """For the server's many connections and large tensors."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 

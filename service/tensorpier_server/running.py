@@ -3,24 +3,31 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.op_call import OpCall
 from tensorpier.protocol.residency import Residency
+from tensorpier.protocol.tensors import Shape
 from tensorpier_server.acceptance import Acceptance
 from tensorpier_server.memory.in_flight import Claim
 from tensorpier_server.models.catalogue import Catalogue
 from tensorpier_server.models.entry import Entry
 from tensorpier_server.models.model import Model
 from tensorpier_server.models.version import Version
-from tensorpier_server.op_targets import OpJobs
+from tensorpier_server.op_targets.catalogue import OpCatalogue
+from tensorpier_server.ops.operands import DType
 from tensorpier_server.runtime.resident_tensors import Given, HeldInputs, ResidentTensors
 from tensorpier_server.runtime.supervisor import Supervisor
 from tensorpier_server.sharing.requests import timed_out
 from tensorpier_server.sharing.scheduler import Scheduler
-from tensorpier_server.targets import Result, Tensors, Urgency, size_of
+from tensorpier_server.targets import Job, Result, Tensors, Urgency, size_of
+from tensorpier_server.tenants.tenant import Caller
+
+T = TypeVar("T")
 
 
 class Call(NamedTuple):
@@ -41,12 +48,12 @@ class Answer(NamedTuple):
 @dataclass(eq=False)
 class Running:
     models: Catalogue
-    ops: OpJobs
+    ops: OpCatalogue
     residents: ResidentTensors
     scheduler: Scheduler
     supervisor: Supervisor
     acceptance: Acceptance
-    _awaiting_models: Counter[Hashable] = field(default_factory=Counter)  # by party
+    _awaiting_loads: Counter[Hashable] = field(default_factory=Counter)  # by party
 
     async def infer(
         self, name: str, version: str, given: Given, outputs: Sequence[str], call: Call
@@ -59,7 +66,7 @@ class Running:
             if found is not None and (model := found.loaded) is not None and not found.closing:
                 found.hold()
             else:
-                found, model, urgency = await self._wait_for_model(entry, version, call)
+                (found, model), urgency = await self._wait_for_load(partial(_acquire, entry, version), call)
             began = time.perf_counter()
             try:
                 with HeldInputs(self.residents, caller.tenant, given) as held:
@@ -73,17 +80,23 @@ class Running:
             model.counters.succeeded(job.rows, time.perf_counter() - began, result)
             return model, await self._answer(result, held, call)
 
-    async def run_op(
-        self, name: str, given: Given, params: Mapping[str, object], struct: bytes | None, call: Call
-    ) -> Answer:
-        caller = call.claim.caller
+    async def run_op(self, asked: OpCall, given: Given, call: Call) -> Answer:
+        caller, urgency = call.claim.caller, call.urgency
         with self.acceptance, caller.tenant:
             self.supervisor.require_hope()
-            op = self.ops.registry.find(name)
+            op = self.ops.resolve(asked)
             with HeldInputs(self.residents, caller.tenant, given) as held:
-                job = self.ops.job(op, [array for _, array in held.inputs], op.parse_params(params, struct))
-                result = await self.scheduler.run(job, caller, call.urgency, held.resident_bytes)
+                job = op.job([array for _, array in held.inputs], asked)
+                if not op.loaded:
+                    _, urgency = await self._wait_for_load(op.load, call)
+                result = await self.scheduler.run(job, caller, urgency, held.resident_bytes)
             return await self._answer(result, held, call)
+
+    async def op_shapes(self, asked: OpCall, shapes: Sequence[Shape], caller: Caller) -> list[Shape]:
+        return await self.ops.resolve(asked).reshape(shapes, asked, partial(self._run_question, caller))
+
+    async def op_dtypes(self, asked: OpCall, dtypes: Sequence[DType], caller: Caller) -> list[DType]:
+        return await self.ops.resolve(asked).dtype(dtypes, asked, partial(self._run_question, caller))
 
     async def put(self, given: Given, claim: Claim, residency: Residency | None) -> Answer:
         tensors = {name or str(index): data for index, (name, data) in enumerate(given) if not isinstance(data, str)}
@@ -112,17 +125,27 @@ class Running:
         async with self.acceptance.waiting():
             return await self.residents.put(claim.caller.tenant, tensors, residency)
 
-    async def _wait_for_model(self, entry: Entry, version: str, call: Call) -> tuple[Version, Model, Urgency]:
+    async def _run_question(self, caller: Caller, job: Job) -> Result:
+        with self.acceptance:
+            self.supervisor.require_hope()
+            return await self.scheduler.run(job, caller, Urgency())
+
+    async def _wait_for_load(self, load: Callable[[], Awaitable[T]], call: Call) -> tuple[T, Urgency]:
+        """The wait counts toward the request's deadline and its queue's length, but is not charged as device time."""
         caller, urgency = call.claim.caller, call.urgency
         began, timeout, party = time.monotonic(), urgency.timeout, caller.party
-        caller.require_queue_room(self._awaiting_models[party])
-        self._awaiting_models[party] += 1
+        caller.require_queue_room(self._awaiting_loads[party])
+        self._awaiting_loads[party] += 1
         try:
             async with asyncio.timeout(timeout), self.acceptance.waiting():
-                found = await entry.find_once_loaded(version)
-                model = await found.acquire()
+                loaded = await load()
         except TimeoutError:
             raise timed_out(timeout or 0.0) from None
         finally:
-            self._awaiting_models -= Counter([party])
-        return found, model, urgency._replace(waited=time.monotonic() - began)
+            self._awaiting_loads -= Counter([party])
+        return loaded, urgency._replace(waited=time.monotonic() - began)
+
+
+async def _acquire(entry: Entry, version: str) -> tuple[Version, Model]:
+    found = await entry.find_once_loaded(version)
+    return found, await found.acquire()

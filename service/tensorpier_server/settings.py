@@ -11,6 +11,7 @@ from typing import Annotated, Any, Self
 from pydantic import DirectoryPath, Field, FilePath, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
+from tensorpier_server.ops.user.sources import is_file
 from tensorpier_server.sizes import Bytes
 from tensorpier_server.tenants.config import Key, TenantSettings, read_key_file
 from tensorpier_server.tenants.tenant import ANONYMOUS
@@ -20,7 +21,7 @@ Size = Annotated[Bytes, Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 _ADMIN = "admin"
-_PATHS = ("models", "key_file", "tls_cert", "tls_key", "tls_client_ca", "upload_dir")
+_PATHS = ("models", "key_file", "tls_cert", "tls_key", "tls_client_ca", "upload_dir", "kernel_cache")
 
 
 class SettingsError(Exception):
@@ -35,6 +36,10 @@ class Settings(BaseSettings):
         {}, description="NAME=SOURCE, where SOURCE is a path or hf://OWNER/REPO/PATH; may be repeated"
     )
     example: bool = Field(False, description="also serve the example model 'colours'")
+    user_op: Annotated[list[str], NoDecode] = Field(
+        [], description="a Python file, module:object or entry point that defines an op; may be repeated"
+    )
+    kernel_cache: Path | None = Field(None, description="for compiled ops (default: ~/.cache/tensorpier/kernels)")
     config: Path | None = Field(None, description="a TOML file of these settings")
     device: str = Field("auto", description="auto or cpu")
     threads: int | None = Field(None, gt=0, description="threads for one run (default: every usable core)")
@@ -167,10 +172,10 @@ def _merge_layers(flags: Mapping[str, Any], pinned: Mapping[str, Any]) -> Settin
         sources = {name: source for layer in layers for name, source in _named_sources(layer.get("model", {})).items()}
     except ValueError as failure:
         raise SettingsError(f"model: {failure}") from None
+    user_ops = list(dict.fromkeys(source for layer in layers for source in _listed(layer.get("user_op", []))))
+    merged = {key: value for layer in layers for key, value in layer.items()} | {"model": sources, "user_op": user_ops}
     try:
-        return Settings(
-            **{**{key: value for layer in layers for key, value in layer.items()}, "model": sources, **pinned}
-        )
+        return Settings(**{**merged, **pinned})
     except ValidationError as failure:
         raise SettingsError("\n".join(map(_describe, failure.errors()))) from None
 
@@ -194,6 +199,8 @@ def _read_config(path: Path) -> dict[str, Any]:
     for table, names in [(config, _PATHS), *((table, ("key_file",)) for table in tables.values())]:
         table.update({name: beside_the_file(table[name]) for name in names if name in table})
     config["model"] = {name: beside_the_file(source) for name, source in sources.items()}
+    user_ops = _listed(config.get("user_op", []))
+    config["user_op"] = [beside_the_file(source) if is_file(source) else source for source in user_ops]
     return config
 
 
@@ -204,14 +211,17 @@ def _respelled(written: dict[str, Any]) -> dict[str, Any]:
     return table
 
 
+def _listed(given: object) -> list[str]:
+    return [str(entry).strip() for entry in (given if isinstance(given, list) else str(given).split(","))]
+
+
 def _named_sources(given: object) -> Mapping[str, object]:
     """A table of sources from `a=x,b=y`, `["a=x", "b=y"]` or a table."""
     if isinstance(given, dict):
         return given
-    pairs = given if isinstance(given, list) else str(given).split(",")
     sources: dict[str, str] = {}
-    for pair in pairs:
-        name, equals, source = (part.strip() for part in str(pair).partition("="))
+    for pair in _listed(given):
+        name, equals, source = (part.strip() for part in pair.partition("="))
         if not equals:
             raise ValueError(f"{pair!r} is not of the form NAME=SOURCE")
         if sources.setdefault(name, source) != source:

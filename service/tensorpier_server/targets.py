@@ -8,10 +8,14 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
 from tensorpier.protocol.errors import Cause, OdlaError
-from tensorpier.protocol.tensors import Array
+from tensorpier.protocol.tensors import Array, Shape
 
 Tensors: TypeAlias = dict[str, Array]
+# Gives memory from which a result can be sent without a copy. It may hold an earlier result, so all of it is written.
+Allocate: TypeAlias = Callable[[Shape, np.dtype[Any]], Array]
 
 
 def size_of(tensors: Tensors) -> int:
@@ -123,7 +127,9 @@ class CrowdedOutError(OdlaError):
 class Runner(Protocol):
     """A target inside the worker."""
 
-    def run(self, inputs: Tensors, outputs: tuple[str, ...], params: Any, interrupt: Interrupt) -> Tensors: ...
+    def run(
+        self, inputs: Tensors, outputs: tuple[str, ...], params: Any, interrupt: Interrupt, allocate: Allocate
+    ) -> Tensors: ...
 
     def trim(self) -> None:
         """Give back working memory that no run is using. Called on any thread."""
@@ -139,10 +145,12 @@ class Loadable(Protocol):
 class Host(Protocol):
     """Keeps runners alive in the worker."""
 
-    async def load(self, key: str, loadable: Loadable, on_lost: Callable[[OdlaError], None], proven: bool) -> Any:
+    async def load(
+        self, key: str, loadable: Loadable, on_lost: Callable[[OdlaError], None], proven: bool, urgent: bool = True
+    ) -> Any:
         """Return the runner's description. `on_lost` is called if a restart cannot bring the runner back.
 
-        `proven` says that the same thing has loaded before.
+        `proven` says that the same thing has loaded before. After a restart, service waits a moment for `urgent` ones.
         """
 
     def unload(self, key: str) -> None: ...

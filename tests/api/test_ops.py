@@ -39,15 +39,16 @@ def test_shapes_and_dtypes(pier):
 
 def test_the_listing_gives_each_schema(server, pier):
     listing = pier.ops()
-    assert [op["name"] for op in listing] == ["gather", "onnx_nms", "pytorch_roi_align", "topk"]
-    assert listing[3] == server.http("GET", "/v1/ops/17").json()
-    assert [(param["name"], param["default"]) for param in listing[0]["params"]] == [("axis", 0)]
+    by_name = {op["name"]: op for op in listing}
+    assert list(by_name) == sorted({case.op for case in load_cases()})
+    assert by_name["topk"] == server.http("GET", "/v1/ops/17").json()
+    assert [(param["name"], param["default"]) for param in by_name["gather"]["params"]] == [("axis", 0)]
 
 
 @pytest.mark.parametrize(
     ("op", "inputs", "params", "status", "infini_status", "phrase"),
     [
-        ("nope", [], {}, "UNSUPPORTED_OP", "NOT_IMPLEMENTED", "topk"),
+        ("top_k", [], {}, "UNSUPPORTED_OP", "NOT_IMPLEMENTED", "topk"),
         ("topk", [floats(3)], {"kk": 1}, "INVALID_PARAM", "BAD_PARAM", "kk"),
         ("topk", [floats(3)], {"k": float("nan")}, "INVALID_PARAM", "BAD_PARAM", "k"),
         ("topk", [np.array([b"a"])], {}, "UNSUPPORTED_DATATYPE", "BAD_TENSOR_DTYPE", "BYTES"),

@@ -21,17 +21,22 @@ def test_an_op_is_found_by_name_in_any_case_or_by_number(key):
     assert OPS.find(key).name == "topk"
 
 
-@pytest.mark.parametrize("key", ["top_k", "", "-17", "1000", "None", "²", pytest.param("9" * 5000, id="long")])
-def test_an_unknown_op_is_refused_with_the_known_ones(key):
-    with refused(Cause.UNKNOWN_OP, "topk (17)"):
+@pytest.mark.parametrize("key", ["", "-17", "1000", "None", "²", pytest.param("9" * 5000, id="long")])
+def test_an_unknown_op_is_refused(key):
+    with refused(Cause.UNKNOWN_OP, "GET /v1/ops list them"):
         OPS.find(key)
+
+
+def test_a_misspelt_op_gets_a_suggestion():
+    with refused(Cause.UNKNOWN_OP, "unknown op 'top_k'; did you mean topk"):
+        OPS.find("top_k")
 
 
 def test_two_ops_cannot_share_a_number():
     class Twin(TopK):
         name = "twin"
 
-    with pytest.raises(ValueError, match="topk and twin are both called 17"):
+    with pytest.raises(ValueError, match="topk and twin have the same name or number"):
         OpRegistry([Op(TopK()), Op(Twin())])
 
 

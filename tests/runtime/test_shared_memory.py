@@ -36,7 +36,7 @@ def test_a_block_is_in_use_while_any_view_of_it_lives():
     view = memoryview(reader.unpack(packed, unused.append)["x"][3:5].ravel().view(np.uint8))
     assert not unused
     del view
-    assert unused == [packed[1]]
+    assert unused == packed[1]
 
 
 @pytest.mark.parametrize(("megabytes", "kept"), [(4, True), (200, False)])
@@ -44,7 +44,7 @@ def test_blocks_are_reused_and_only_a_bounded_amount_stays_resident(megabytes, k
     writer, _, descriptor = open_ends()
     blocks = set()
     for _ in range(3):
-        _, block = writer.pack({"x": np.ones(megabytes * 2**20, np.uint8)})
+        _, [block] = writer.pack({"x": np.ones(megabytes * 2**20, np.uint8)})
         blocks.add(block)
         writer.release(block)
     assert len(blocks) == 1

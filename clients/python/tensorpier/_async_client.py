@@ -15,12 +15,13 @@ from tensorpier._calls import Answer, Call
 from tensorpier._connect import Wire
 from tensorpier._leases import Leases
 from tensorpier._plans import Plan, Send
-from tensorpier._requests import InferOptions, OpOptions, Params, Version
+from tensorpier._requests import InferOptions, OpOptions, Version
 from tensorpier._resident import AsyncResidentTensor
 from tensorpier._results import OutputList, Outputs
 from tensorpier._retries import Attempts, Timeout
 from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerStatus, TenantUsage
 from tensorpier.protocol.errors import OdlaError
+from tensorpier.protocol.op_call import Params
 from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array, Shape
 

@@ -21,6 +21,7 @@ from tensorpier.protocol.documents import (
 )
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError, UnavailableError
+from tensorpier.protocol.op_call import OpCall
 from tensorpier.protocol.tensors import Array, Buffer, Shape
 
 Answer = TypeVar("Answer")
@@ -37,12 +38,6 @@ class Call(NamedTuple, Generic[Answer]):
 
     def then(self, convert: Callable[[Answer], Converted]) -> "Call[Converted]":
         return Call(self.request, lambda reply: convert(self.read(reply)))
-
-
-class OpCall(NamedTuple):
-    op: str
-    params: dict[str, Any]  # only what JSON can hold
-    struct: bytes | None
 
 
 class Kept(NamedTuple):

@@ -1,7 +1,5 @@
 """Builds calls from the arguments that both clients take."""
 
-import json
-import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
@@ -9,18 +7,18 @@ from typing import Any, TypeAlias, TypedDict
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensorpier._arrays import is_untyped, to_array
-from tensorpier._calls import Call, Dialect, Input, OpCall
+from tensorpier._calls import Call, Dialect, Input
 from tensorpier._resident import Handle
 from tensorpier._results import Outputs
 from tensorpier._retries import Timeout
+from tensorpier.protocol.arrays import is_untyped, to_array
 from tensorpier.protocol.documents import ModelMetadata
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.op_call import Params, checked_shapes, labelled_inputs, op_call
 from tensorpier.protocol.residency import Residency
-from tensorpier.protocol.tensors import Shape, element_count
+from tensorpier.protocol.tensors import Shape
 
-Params: TypeAlias = Mapping[str, Any] | bytes | bytearray | memoryview | None
 Version: TypeAlias = str | int | None
 
 _LARGEST_PRIORITY = 2**32 - 1
@@ -79,10 +77,8 @@ def run_op(
     priority: int,
     keep: bool | str,
 ) -> Call[Outputs[Any]]:
-    if not isinstance(inputs, list | tuple):
-        raise Cause.BAD_REQUEST.error("an op's inputs must be a list of arrays, even when there is only one")
-    tensors = [_input(f"input {position}", value) for position, value in enumerate(inputs)]
-    return dialect.run_op(_op_call(op, params, extras), tensors, _checked(priority), _kept_as(keep))
+    tensors = [_input(label, value) for label, value in labelled_inputs(inputs)]
+    return dialect.run_op(op_call(op, params, extras), tensors, _checked(priority), _kept_as(keep))
 
 
 def put(dialect: Dialect, array: Any, residency: str) -> Call[Outputs[Any]]:
@@ -94,20 +90,14 @@ def put(dialect: Dialect, array: Any, residency: str) -> Call[Outputs[Any]]:
 def op_shapes(
     dialect: Dialect, op: str | int, shapes: Iterable[Iterable[int]], params: Params, extras: Params
 ) -> Call[list[Shape]]:
-    try:
-        given = [tuple(map(operator.index, shape)) for shape in shapes]
-    except TypeError as failure:
-        raise Cause.BAD_SHAPE.error(f"shapes must be a list of tuples of integers: {failure}") from None
-    for position, shape in enumerate(given):
-        element_count(f"input {position}", shape)
-    return dialect.op_shapes(_op_call(op, params, extras), given)
+    return dialect.op_shapes(op_call(op, params, extras), checked_shapes(shapes))
 
 
 def op_dtypes(
     dialect: Dialect, op: str | int, dtypes: Iterable[DTypeLike], params: Params, extras: Params
 ) -> Call[list[np.dtype[Any]]]:
     datatypes = [ElementType.of(np.dtype(dtype)).name for dtype in dtypes]
-    call = dialect.op_dtypes(_op_call(op, params, extras), datatypes)
+    call = dialect.op_dtypes(op_call(op, params, extras), datatypes)
     return call.then(lambda names: [ElementType.named(name).dtype for name in names])
 
 
@@ -123,30 +113,6 @@ def _kept_as(keep: bool | str) -> str:
     if not isinstance(keep, str):
         raise Cause.BAD_REQUEST.error(f"keep must be True, False or one of {', '.join(Residency)}, but is {keep!r}")
     return Residency.named(keep).value
-
-
-def _op_call(op: str | int, params: Params, extras: Params) -> OpCall:
-    struct = bytes(params) if isinstance(params, bytes | bytearray | memoryview) else None
-    named: dict[str, Any] = {}
-    for given in (None if struct is not None else params, extras):
-        if given is not None and not isinstance(given, Mapping):
-            raise Cause.BAD_REQUEST.error("params must be a dict or a C struct's bytes, and extras a dict")
-        if given and (twice := named.keys() & given.keys()):
-            raise Cause.BAD_REQUEST.error(f"param {min(twice)!r} is in both params and extras")
-        named.update(given or {})
-    return OpCall(str(op), {name: _plain_value(value) for name, value in named.items()}, struct)
-
-
-def _plain_value(value: object) -> object:
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return [_plain_value(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)  # in quotes, as JSON has no such number
-    if value is None or isinstance(value, int | float | str):
-        return value
-    raise Cause.BAD_REQUEST.error(f"a param cannot be a {type(value).__name__}")
 
 
 def _checked(priority: int) -> int:

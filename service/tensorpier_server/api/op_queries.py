@@ -1,4 +1,4 @@
-"""An op's params as they come off the wire, and the questions about an op that need no worker."""
+"""An op's params as they come off the wire, and the questions about its outputs."""
 
 from collections.abc import Sequence
 
@@ -6,32 +6,32 @@ import msgspec
 
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
-from tensorpier.protocol.tensors import Shape, element_count
+from tensorpier.protocol.op_call import OpCall, checked_shapes
+from tensorpier.protocol.tensors import Shape
 from tensorpier_server.api import rules
-from tensorpier_server.ops.op import Op
+from tensorpier_server.core import Core
+from tensorpier_server.tenants.tenant import Caller
 
 _MAX_PARAMS_BYTES = 64 * 1024
 _NAMED_PARAMS = msgspec.json.Decoder(dict[str, object] | None)
 
 
-def parse_named_params(text: bytes) -> dict[str, object]:
-    if len(text) > _MAX_PARAMS_BYTES:
-        raise Cause.TOO_LARGE.error(f"the params are {len(text)} bytes, over the limit of {_MAX_PARAMS_BYTES}")
+def op_call(op: str, params: bytes, struct: bytes | None) -> OpCall:
+    for what, size in (("params are", len(params)), ("param struct is", len(struct or b""))):
+        if size > _MAX_PARAMS_BYTES:
+            raise Cause.TOO_LARGE.error(f"the {what} {size} bytes, over the limit of {_MAX_PARAMS_BYTES}")
     try:
-        return _NAMED_PARAMS.decode(text or b"null") or {}
+        return OpCall(op, _NAMED_PARAMS.decode(params or b"null") or {}, struct)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as failure:
         raise Cause.BAD_REQUEST.error(f"the params must be a JSON object: {failure}") from None
 
 
-def shapes(op: Op, given: Sequence[Sequence[int]], params: bytes, struct: bytes | None) -> list[Shape]:
+async def shapes(core: Core, asked: OpCall, given: Sequence[Sequence[int]], caller: Caller) -> list[Shape]:
     rules.limit_tensors(given)
-    for position, shape in enumerate(given):
-        element_count(rules.input_label("", position), shape)
-    return op.reshape([tuple(shape) for shape in given], op.parse_params(parse_named_params(params), struct))
+    return await core.running.op_shapes(asked, checked_shapes(given), caller)
 
 
-def datatypes(op: Op, given: Sequence[str], params: bytes, struct: bytes | None) -> list[str]:
+async def datatypes(core: Core, asked: OpCall, given: Sequence[str], caller: Caller) -> list[str]:
     rules.limit_tensors(given)
-    dtypes = [ElementType.named(datatype).dtype for datatype in given]
-    parsed = op.parse_params(parse_named_params(params), struct)
-    return [ElementType.of(dtype).name for dtype in op.dtype(dtypes, parsed)]
+    dtypes = await core.running.op_dtypes(asked, [ElementType.named(datatype).dtype for datatype in given], caller)
+    return [ElementType.of(dtype).name for dtype in dtypes]

@@ -19,6 +19,7 @@ class OpDefinition(ABC, Generic[P]):
 
     name: str
     number: int | None = None
+    sub_op: int | None = None
     summary: str
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]

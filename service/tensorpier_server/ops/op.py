@@ -16,6 +16,7 @@ from tensorpier_server.ops.kernels.cache import KernelCache
 from tensorpier_server.ops.kernels.kernel import Kernel, kernels_used_by
 from tensorpier_server.ops.operands import DType, Input
 from tensorpier_server.ops.run_context import RunContext
+from tensorpier_server.targets import result_too_large
 
 
 class Op:
@@ -24,6 +25,7 @@ class Op:
     def __init__(self, definition: OpDefinition[Any]) -> None:
         self.name = definition.name
         self.number = definition.number
+        self.sub_op = definition.sub_op
         self.definition = definition
 
     @cached_property
@@ -50,8 +52,8 @@ class Op:
             for declared, shape in zip(self.definition.inputs_for(len(shapes), params), shapes, strict=True):
                 declared.check_shape(shape)
             outputs = self.definition.reshape([tuple(shape) for shape in shapes], params)
-            for name, shape in zip(self.output_names(len(shapes), params), outputs, strict=True):
-                element_count(f"output {name}", shape)
+            for position, shape in enumerate(outputs):
+                element_count(f"output {position}", shape)
             return outputs
 
     def dtype(self, dtypes: Sequence[DType], params: object) -> list[DType]:
@@ -63,19 +65,13 @@ class Op:
     def check(self, inputs: Sequence[Array], params: object) -> int:
         """Makes the checks that need no pass over the data. Returns the bytes of the result, or 0 if that needs one."""
         with self._guarded():
-            size = 0
-            for name, shape, dtype in self._known_outputs(
-                self.definition.inputs_for(len(inputs), params), inputs, params
-            ):
-                count = (string_count if dtype.hasobject else element_count)(f"output {name}", shape)
-                size += count * (dtype.itemsize + (_longest_string(inputs) if dtype.hasobject else 0))
-            return size
+            return self._known_bytes(self.definition.inputs_for(len(inputs), params), inputs, params)
 
     def process(self, inputs: Sequence[Array], params: object, context: RunContext) -> list[Array]:
         with self._guarded():
             declared = self.definition.inputs_for(len(inputs), params)
-            for name, shape, _ in self._known_outputs(declared, inputs, params):
-                run_context.require_output_size(f"output {name}", shape)
+            if (size := self._known_bytes(declared, inputs, params)) > context.max_result_bytes:
+                raise result_too_large(str(size), context.max_result_bytes)
             outer = run_context.current.set(context)
             try:
                 outputs = self.definition.compute(list(map(Input.for_kernels, declared, inputs)), params)
@@ -95,18 +91,24 @@ class Op:
         )
         if self.number is not None:
             schema["number"] = self.number
+        if self.sub_op is not None:
+            schema["sub_op"] = self.sub_op
+        if self.number is not None or self.sub_op is not None:
             schema["struct_size"] = definition.layout.struct_size
         return schema
 
-    def _known_outputs(
-        self, declared: Sequence[Input], inputs: Sequence[Array], params: object
-    ) -> list[tuple[str, Shape, DType]]:
+    def _known_bytes(self, declared: Sequence[Input], inputs: Sequence[Array], params: object) -> int:
         for each, array in zip(declared, inputs, strict=True):
             each.check_dtype(array.dtype)
             each.check_shape(array.shape)
         dtypes = self.definition.dtype([array.dtype for array in inputs], params)
-        shapes = self.definition.exact_shapes(inputs, params)
-        return [] if shapes is None else list(zip(self.output_names(len(inputs), params), shapes, dtypes, strict=True))
+        size = 0
+        for position, (shape, dtype) in enumerate(
+            zip(self.definition.exact_shapes(inputs, params) or (), dtypes, strict=False)
+        ):
+            count = (string_count if dtype.hasobject else element_count)(f"output {position}", shape)
+            size += count * (dtype.itemsize + (_longest_string(inputs) if dtype.hasobject else 0))
+        return size
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

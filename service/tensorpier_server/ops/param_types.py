@@ -12,6 +12,7 @@ from tensorpier.protocol.errors import quoted
 
 INT32_MIN = -(2**31)
 INT32_MAX = 2**31 - 1
+_NOT_JSON_NUMBERS = ("infinity", "-infinity", "inf", "-inf", "nan")
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,8 @@ class Float32(ParamType):
         return "a number that float32 can hold"
 
     def convert(self, value: object) -> float | None:
+        if isinstance(value, str) and value.lower() in _NOT_JSON_NUMBERS:
+            value = float(value)
         if isinstance(value, bool) or not isinstance(value, int | float):
             return None
         try:
@@ -166,7 +169,8 @@ class Choice(ParamType):
 
     def convert(self, value: object) -> int | None:
         if isinstance(value, str):
-            value = self.among.__members__.get(value.upper().replace("-", "_"))
+            by_name = {name.lower(): member for name, member in self.among.__members__.items()}
+            value = by_name.get(value.lower().replace("-", "_"))
         if isinstance(value, bool) and set(self.among) != {0, 1}:
             return None
         unlisted = Int32("").convert(value) if self.unlisted else None

@@ -1,10 +1,8 @@
 """What one run of an op may use, whoever started it: threads, memory for its outputs, and time until it is stopped."""
 
 import math
-from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,7 +10,7 @@ from numpy.typing import DTypeLike
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape, element_count
 from tensorpier_server.ops.param_types import INT32_MAX
-from tensorpier_server.targets import result_too_large
+from tensorpier_server.targets import Allocate, result_too_large
 
 MAX_OUTPUT_ELEMENTS = INT32_MAX
 
@@ -21,7 +19,7 @@ MAX_OUTPUT_ELEMENTS = INT32_MAX
 class RunContext:
     threads: int = 1
     max_result_bytes: int = 1 << 62
-    allocate: Callable[[Shape, np.dtype[Any]], Array] = np.empty
+    allocate: Allocate = np.empty
     flag: Array = field(default_factory=lambda: np.zeros(1, np.uint8))
     allocated_bytes: int = 0
 

@@ -47,8 +47,7 @@ class Lane:
         for key, inputs, outputs, params in runs:
             packed = self._inputs.pack(inputs)
             packed_runs.append((key, packed, outputs, params))
-            if packed[1] is not None:
-                self._input_blocks.append(packed[1])
+            self._input_blocks += packed[1]
         self._on_outcome = on_outcome
         self.running = self.serial
         self._send(packed_runs)

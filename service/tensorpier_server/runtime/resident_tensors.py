@@ -134,6 +134,7 @@ class ResidentTensors:
                     self.forget(resident)
             if not owned:
                 del self._owned[owner]
+        self._file.trim()
 
     def _find(self, owner: Tenant, tensor_id: str) -> Resident:
         resident = self._owned.get(owner, {}).get(tensor_id)

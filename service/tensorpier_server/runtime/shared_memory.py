@@ -4,12 +4,13 @@ Each direction of a lane has one anonymous file (memfd), which has no name to gu
 The writer cuts it into blocks and reuses them, because fresh pages cost more than the copy itself.
 """
 
+import math
 import mmap
 import os
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -33,9 +34,14 @@ class Block(NamedTuple):
     size: int
 
 
-# Name, dtype code, shape, and the data: its bytes, its strings, its offset in the block or its resident place.
-_Entry: TypeAlias = tuple[str, int, Shape, bytes | list[bytes] | int | Place]
-Packed: TypeAlias = tuple[list[_Entry], Block | None]
+class _InBlock(NamedTuple):
+    position: int  # among the message's blocks
+    offset: int
+
+
+# Name, dtype code, shape, and the data: its bytes, its strings, its place in a block or its resident place.
+_Data: TypeAlias = bytes | list[bytes] | _InBlock | Place
+Packed: TypeAlias = tuple[list[tuple[str, int, Shape, _Data]], list[Block]]
 
 
 def create_file() -> int:
@@ -63,30 +69,48 @@ class TensorWriter(_Mapping):
         self._warm: dict[int, list[Block]] = defaultdict(list)
         self._cold: dict[int, list[Block]] = defaultdict(list)
         self._warm_bytes = 0
+        self._lent: dict[int, Block] = {}  # by address
+
+    def lend(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        """An array that `pack` need not copy. If it is not packed, `take_back` frees its block."""
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SMALLEST_BLOCK or dtype.hasobject:
+            return np.empty(shape, dtype)
+        block = self._take(size)
+        array: Array = np.ndarray(shape, dtype, self._map(block))
+        self._lent[array.ctypes.data] = block
+        return array
+
+    def take_back(self) -> None:
+        while self._lent:
+            self.release(self._lent.popitem()[1])
 
     def pack(self, tensors: Mapping[str, Array]) -> Packed:
-        entries: list[_Entry] = []
-        large: list[tuple[int, Array]] = []
+        entries = []
+        blocks: list[Block] = []
+        copied: list[tuple[int, Array]] = []
         size = 0
         for name, array in tensors.items():
-            data: bytes | list[bytes] | int | Place
+            data: _Data
             if array.dtype.hasobject:
                 data = array.ravel().tolist()
             elif array.nbytes < INLINE_BYTES:
                 data = array.tobytes()
+            elif self._lent and array.flags.c_contiguous and array.ctypes.data in self._lent:
+                data = _InBlock(len(blocks), 0)
+                blocks.append(self._lent.pop(array.ctypes.data))
             elif place := place_of(array):
                 data = place
             else:
-                data = size
-                large.append((size, array))
+                data = _InBlock(-1, size)
+                copied.append((size, array))
                 size += array.nbytes + -array.nbytes % _ALIGNMENT
             entries.append((name, _CODES[array.dtype], array.shape, data))
-        if not large:
-            return entries, None
-        block = self._take(size)
-        for offset, array in large:
-            np.copyto(np.ndarray(array.shape, array.dtype, self._map(block), offset), array)
-        return entries, block
+        if copied:
+            blocks.append(self._take(size))
+            for offset, array in copied:
+                np.copyto(np.ndarray(array.shape, array.dtype, self._map(blocks[-1]), offset), array)
+        return entries, blocks
 
     def release(self, block: Block) -> None:
         if self._warm_bytes + block.size <= _IDLE_BYTES_KEPT:
@@ -117,18 +141,19 @@ class TensorReader(_Mapping):
         self._residents = residents
 
     def unpack(self, packed: Packed, when_unused: Callable[[Block], object] | None = None) -> Tensors:
-        """`when_unused` is called, on any thread, once no array or view refers to the block."""
-        entries, block = packed
-        if block is not None:
-            memory = np.frombuffer(self._map(block), np.uint8)
+        """`when_unused` is called, on any thread, once no array or view refers to a block."""
+        entries, blocks = packed
+        memories = []
+        for block in blocks:
+            memories.append(np.frombuffer(self._map(block), np.uint8))
             if when_unused is not None:
-                weakref.finalize(memory, when_unused, block).atexit = False
+                weakref.finalize(memories[-1], when_unused, block).atexit = False
         tensors: Tensors = {}
         for name, code, shape, data in entries:
             if isinstance(data, bytes):
                 tensors[name] = np.ndarray(shape, _DTYPES[code], data)
-            elif isinstance(data, int):
-                tensors[name] = np.ndarray(shape, _DTYPES[code], memory, data)
+            elif isinstance(data, _InBlock):
+                tensors[name] = np.ndarray(shape, _DTYPES[code], memories[data.position], data.offset)
             elif isinstance(data, tuple) and self._residents is not None:
                 tensors[name] = np.ndarray(shape, _DTYPES[code], self._residents.region(*data[:2]), data[2])
             else:

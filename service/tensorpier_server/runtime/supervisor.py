@@ -48,6 +48,7 @@ class _Wanted:
     on_lost: Callable[[OdlaError], None]
     first_load: asyncio.Future[Any]
     proven: bool
+    urgent: bool
     deaths: float = 0
 
 
@@ -95,9 +96,16 @@ class Supervisor:
             self.restarts += 1
 
     async def load(
-        self, key: str, loadable: Loadable, on_lost: Callable[[OdlaError], None], proven: bool = False
+        self,
+        key: str,
+        loadable: Loadable,
+        on_lost: Callable[[OdlaError], None],
+        proven: bool = False,
+        urgent: bool = True,
     ) -> Any:
-        wanted = self._wanted[key] = _Wanted(loadable, on_lost, asyncio.get_running_loop().create_future(), proven)
+        wanted = self._wanted[key] = _Wanted(
+            loadable, on_lost, asyncio.get_running_loop().create_future(), proven, urgent
+        )
         if self._worker is not None:
             self._load_in_background(self._worker, key, wanted)
         return await asyncio.shield(wanted.first_load)
@@ -146,7 +154,9 @@ class Supervisor:
         """Bring back what earlier workers held. First loads go on in the background, and hold nothing up."""
         worker.restoring.update(key for key, wanted in self._wanted.items() if wanted.first_load.done())
         loads = {key: self._load_in_background(worker, key, wanted) for key, wanted in self._wanted.items()}
-        if awaited := [loads[key] for key in worker.restoring if self._wanted[key].deaths < 1]:
+        if awaited := [
+            loads[key] for key in worker.restoring if self._wanted[key].urgent and self._wanted[key].deaths < 1
+        ]:
             await asyncio.wait(awaited, timeout=_RESTORE_SECONDS)
 
     def _load_in_background(self, worker: WorkerProcess, key: str, wanted: _Wanted) -> asyncio.Task[None]:
@@ -164,8 +174,9 @@ class Supervisor:
     async def _load(self, worker: WorkerProcess, key: str, wanted: _Wanted) -> None:
         suspect = wanted.deaths >= 1
         try:
-            if suspect:
+            if suspect or not wanted.urgent:
                 await self._serving.wait()
+            if suspect:
                 await asyncio.sleep(_SUSPECT_DELAY_SECONDS)
             # Suspects go one at a time, so that the next death names its cause.
             async with self._suspects_turn if suspect else contextlib.nullcontext():

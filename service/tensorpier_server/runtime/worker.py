@@ -1,9 +1,7 @@
 """The worker process: it owns the device, loads runners and runs batches in two lanes."""
 
 import contextlib
-import ctypes
 import os
-import signal
 import socket
 import sys
 import threading
@@ -12,14 +10,13 @@ from pathlib import Path
 
 from tensorpier_server.diagnostics import configure_logging, explain
 from tensorpier_server.models import onnx_file
+from tensorpier_server.process_tuning import end_with_parent
 from tensorpier_server.runtime import messages
 from tensorpier_server.runtime.lane import MAIN, SHORT
 from tensorpier_server.runtime.resident_memory import ResidentReader
 from tensorpier_server.runtime.runners import Runners
 from tensorpier_server.runtime.shared_memory import TensorReader, TensorWriter
 from tensorpier_server.runtime.worker_lane import DeviceClock, WorkerLane
-
-_PR_SET_PDEATHSIG = 1
 
 
 class Worker:
@@ -84,14 +81,10 @@ def _end_the_process(failure: threading.ExceptHookArgs) -> None:
 
 def main() -> None:
     parent, resident_file, control, *lanes = map(int, sys.argv[1:])
-    # The kernel ends us with the server, even in the middle of a run.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        return
+    end_with_parent(parent)
     # If the host runs out of memory, it should lose us and not the server.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a reload that is sent by name reaches us too
     threading.excepthook = _end_the_process
     configure_logging()
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports on its use to Microsoft

@@ -95,7 +95,7 @@ class WorkerLane:
         try:
             inputs = self._inputs.unpack(packed_inputs)
             read = time.perf_counter()
-            outputs = self._runners.find(key).run(inputs, wanted, params, interrupt)
+            outputs = self._runners.find(key).run(inputs, wanted, params, interrupt, self._outputs.lend)
             computed = time.perf_counter()
             answer = self._pack(outputs)
         except FatalDeviceError as failure:
@@ -104,6 +104,7 @@ class WorkerLane:
         except Exception as failure:
             computed = time.perf_counter()
             answer = explain(failure)
+        self._outputs.take_back()
         return answer, (read - began, computed - read, time.perf_counter() - computed)
 
     def _pack(self, outputs: Tensors) -> Packed:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 from google.protobuf.message import Message
 
-from tensorpier._calls import Call, Input, OpCall, kept_output, read_output
+from tensorpier._calls import Call, Input, kept_output, read_output
 from tensorpier._results import Outputs
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol import inference_pb, tensors
@@ -22,6 +22,7 @@ from tensorpier.protocol.documents import (
 )
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.op_call import OpCall
 from tensorpier.protocol.tensors import Array, Shape
 
 _Reply = TypeVar("_Reply", bound=Message)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
-from tensorpier._calls import Call, Input, OpCall, kept_output, read_output
+from tensorpier._calls import Call, Input, kept_output, read_output
 from tensorpier._http.messages import Reply, Request
 from tensorpier._results import Outputs
 from tensorpier.protocol import tensors
@@ -20,6 +20,7 @@ from tensorpier.protocol.documents import (
     UploadTicket,
 )
 from tensorpier.protocol.element_types import ElementType
+from tensorpier.protocol.op_call import OpCall
 from tensorpier.protocol.tensors import Array, Shape
 
 

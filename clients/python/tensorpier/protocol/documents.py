@@ -101,6 +101,7 @@ class OpParam(TypedDict):
 class OpSchema(TypedDict):
     name: str
     number: NotRequired[int]
+    sub_op: NotRequired[int]  # of a user op, under op 3
     summary: str
     inputs: list[OpTensor]
     outputs: list[OpTensor]

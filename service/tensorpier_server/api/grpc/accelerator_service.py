@@ -3,6 +3,7 @@
 import json
 
 from tensorpier.protocol import accelerator_pb as pb
+from tensorpier.protocol.op_call import OpCall
 from tensorpier_server.api import op_queries, rules
 from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import Context, Method
@@ -55,20 +56,18 @@ class AcceleratorService:
 
     async def _run_op(self, request: pb.OpRequest, context: Context, claim: Claim) -> pb.TensorsResponse:
         inputs = await tensor_codec.decode(request.inputs, claim.caller)
-        named, struct = _params(request)
-        params = op_queries.parse_named_params(named)
-        answer = await self._core.running.run_op(request.op, inputs, params, struct, _call(request, claim))
+        answer = await self._core.running.run_op(_asked(request), inputs, _call(request, claim))
         return await tensor_codec.encode(answer, claim.caller)
 
     async def _op_shapes(self, request: pb.OpRequest, context: Context, claim: Claim) -> pb.OpShapesResponse:
         given = [tensor.shape[:] for tensor in request.inputs]
-        shapes = op_queries.shapes(self._core.ops.find(request.op), given, *_params(request))
+        shapes = await op_queries.shapes(self._core, _asked(request), given, claim.caller)
         return pb.OpShapesResponse(shapes=[{"dims": shape} for shape in shapes])
 
     async def _op_dtypes(self, request: pb.OpRequest, context: Context, claim: Claim) -> pb.OpDtypesResponse:
         given = [tensor.datatype for tensor in request.inputs]
         return pb.OpDtypesResponse(
-            datatypes=op_queries.datatypes(self._core.ops.find(request.op), given, *_params(request))
+            datatypes=await op_queries.datatypes(self._core, _asked(request), given, claim.caller)
         )
 
     async def _put(self, request: pb.PutTensorsRequest, context: Context, claim: Claim) -> pb.TensorsResponse:
@@ -114,5 +113,6 @@ def _call(request: pb.InferRequest | pb.OpRequest, claim: Claim) -> Call:
     return Call(claim, Urgency(priority=request.priority), rules.residency(request.keep) if request.keep else None)
 
 
-def _params(request: pb.OpRequest) -> tuple[bytes, bytes | None]:
-    return request.params_json.encode(), request.param_struct if request.HasField("param_struct") else None
+def _asked(request: pb.OpRequest) -> OpCall:
+    struct = request.param_struct if request.HasField("param_struct") else None
+    return op_queries.op_call(request.op, request.params_json.encode(), struct)

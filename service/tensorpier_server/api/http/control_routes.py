@@ -23,7 +23,7 @@ from tensorpier_server.core import Core, ServerMetadata
 from tensorpier_server.models.model_config import ModelConfig
 from tensorpier_server.models.statistics import ModelStatistics
 from tensorpier_server.models.upload_files import File
-from tensorpier_server.tenants.tenant import Tenant
+from tensorpier_server.tenants.tenant import Caller, Tenant
 
 _Body = TypeVar("_Body")
 
@@ -92,9 +92,13 @@ async def _body(request: Request, kind: type[_Body]) -> _Body:
     return bodies.parse((await request.body()).strip() or b"{}", kind)
 
 
+def _caller(request: Request) -> Caller:
+    caller: Caller = request.scope["caller"]
+    return caller
+
+
 def _tenant(request: Request) -> Tenant:
-    tenant: Tenant = request.scope["tenant"]
-    return tenant
+    return _caller(request).tenant
 
 
 def _number(name: str, text: str) -> int:
@@ -236,13 +240,14 @@ def _add_op_routes(app: FastAPI, core: Core) -> None:
     async def op_shapes(op: str, request: Request) -> OpShapes:
         """The output shapes for these input shapes, or their upper bound where they depend on values."""
         body = await _body(request, bodies.OpShapesRequest)
-        return {"shapes": op_queries.shapes(core.ops.find(op), body.shapes, bytes(body.params), body.param_struct)}
+        asked = op_queries.op_call(op, bytes(body.params), body.param_struct)
+        return {"shapes": await op_queries.shapes(core, asked, body.shapes, _caller(request))}
 
     @app.post("/v1/ops/{op}/dtypes", tags=["ops"])
     async def op_dtypes(op: str, request: Request) -> OpDtypes:
         body = await _body(request, bodies.OpDtypesRequest)
-        found = core.ops.find(op)
-        return {"datatypes": op_queries.datatypes(found, body.datatypes, bytes(body.params), body.param_struct)}
+        asked = op_queries.op_call(op, bytes(body.params), body.param_struct)
+        return {"datatypes": await op_queries.datatypes(core, asked, body.datatypes, _caller(request))}
 
 
 def _add_absent_extensions(app: FastAPI) -> None:

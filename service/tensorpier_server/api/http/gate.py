@@ -79,7 +79,7 @@ class Gate:
             "path": request.path,
             "query_string": b"",
             "headers": list(request.headers.items()),
-            "tenant": request.claim.caller.tenant,
+            "caller": request.claim.caller,
         }
         await self._control(scope, receive, send)
         start, *body = sent

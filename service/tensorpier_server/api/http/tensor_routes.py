@@ -8,7 +8,7 @@ from tensorpier_server.api import rules
 from tensorpier_server.api.http import bodies, compression, tensor_codec
 from tensorpier_server.api.http.exchange import Reply, Request
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
-from tensorpier_server.api.op_queries import parse_named_params
+from tensorpier_server.api.op_queries import op_call
 from tensorpier_server.core import Core
 from tensorpier_server.running import Answer, Call
 from tensorpier_server.runtime.resident_tensors import Given
@@ -59,8 +59,8 @@ async def _infer(core: Core, name: str, version: str, request: Request, open_pro
 async def _run_op(core: Core, name: str, request: Request) -> Reply:
     body, inputs = await _decode(request, bodies.RunOpRequest, open_protocol=False)
     parameters = body.parameters or _NO_PARAMETERS
-    params = parse_named_params(bytes(body.params))
-    answer = await core.running.run_op(name, inputs, params, body.param_struct, _call(request, parameters))
+    asked = op_call(name, bytes(body.params), body.param_struct)
+    answer = await core.running.run_op(asked, inputs, _call(request, parameters))
     return await _encode_tensors(request, answer, parameters)
 
 

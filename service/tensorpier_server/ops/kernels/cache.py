@@ -5,6 +5,7 @@ versions and machines can share a cache, a cache may be read-only, and any part 
 """
 
 import hashlib
+import logging
 import os
 import platform
 import shutil
@@ -21,6 +22,8 @@ from tensorpier_server.ops.kernels.kernel import Kernel
 _FORMAT = "v1"
 _CPU_FACTS = ("model name", "flags", "Features", "CPU part")
 _NUMBA_SETTINGS = ("NUMBA_BOUNDSCHECK", "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_OPT")
+
+log = logging.getLogger(__name__)
 
 
 def default_folder() -> Path:
@@ -39,8 +42,12 @@ class KernelCache(NamedTuple):
 
         entry = self._entry(kernel)
         if entry.is_dir():
-            kernel.compiled = compiler.build(kernel, entry)
-            return
+            try:
+                kernel.compiled = compiler.build(kernel, entry)
+                return
+            except Exception as failure:  # unpickling a damaged file can raise anything
+                log.warning("the cached kernel %s is damaged (%r), and is compiled again", entry, failure)
+                shutil.rmtree(entry)
         entry.parent.mkdir(parents=True, exist_ok=True)
         unfinished = Path(tempfile.mkdtemp(prefix=".", dir=entry.parent))
         try:

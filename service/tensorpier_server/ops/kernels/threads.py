@@ -2,6 +2,7 @@
 
 import contextvars
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -43,7 +44,8 @@ def spread(count: int, nanoseconds_each: float, task: Callable[[int, int], objec
     try:
         work(numbers)
     finally:
-        # Even after a failure, no thread may go on writing to memory that the caller gives back.
+        # After a failure, no thread may start another chunk, or go on writing to memory that the caller gives back.
+        deque(numbers, maxlen=0)
         if started := [helper for helper in helpers if not helper.cancel()]:
             wait(started)
     for helper in started:

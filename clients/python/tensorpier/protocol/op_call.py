@@ -1,0 +1,64 @@
+"""Which op a caller means, with its params in the form that crosses the wire."""
+
+import json
+import math
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.tensors import Shape, element_count
+
+Params: TypeAlias = Mapping[str, Any] | bytes | bytearray | memoryview | None
+
+
+class OpCall(NamedTuple):
+    op: str
+    params: dict[str, Any]  # only what JSON can hold
+    struct: bytes | None
+
+
+def op_call(op: str | int, params: Params, extras: Params) -> OpCall:
+    struct = bytes(params) if isinstance(params, bytes | bytearray | memoryview) else None
+    named: dict[str, Any] = {}
+    for given in (None if struct is not None else params, extras):
+        if given is not None and not isinstance(given, Mapping):
+            raise Cause.BAD_REQUEST.error("params must be a dict or a C struct's bytes, and extras a dict")
+        if given and (twice := named.keys() & given.keys()):
+            raise Cause.BAD_REQUEST.error(f"param {min(twice)!r} is in both params and extras")
+        named.update(given or {})
+    return OpCall(str(op), _plain_value(named), struct)
+
+
+def labelled_inputs(inputs: Sequence[Any]) -> list[tuple[str, Any]]:
+    if not isinstance(inputs, list | tuple):
+        raise Cause.BAD_REQUEST.error("an op's inputs must be a list of arrays, even when there is only one")
+    return [(f"input {position}", value) for position, value in enumerate(inputs)]
+
+
+def checked_shapes(shapes: Iterable[Iterable[int]]) -> list[Shape]:
+    try:
+        given = [tuple(map(operator.index, shape)) for shape in shapes]
+    except TypeError as failure:
+        raise Cause.BAD_SHAPE.error(f"shapes must be a list of tuples of integers: {failure}") from None
+    for position, shape in enumerate(given):
+        element_count(f"input {position}", shape)
+    return given
+
+
+def _plain_value(value: object) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)  # in quotes, as JSON has no such number
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        return [_plain_value(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(name): _plain_value(item) for name, item in value.items()}
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        return np.dtype(value).name
+    raise Cause.BAD_REQUEST.error(f"a param cannot be a {type(value).__name__}")

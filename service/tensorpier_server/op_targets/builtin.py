@@ -1,0 +1,68 @@
+"""A built-in op: checked in the server process, and loaded into the worker on its first use."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorpier.protocol.errors import OdlaError
+from tensorpier.protocol.op_call import OpCall
+from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.op_targets.compiling import Compiler
+from tensorpier_server.op_targets.runners import BuiltinLoadable
+from tensorpier_server.op_targets.served import RunJob, job_on, target_for
+from tensorpier_server.ops.op import Op
+from tensorpier_server.ops.operands import DType
+from tensorpier_server.targets import Host, Job, result_too_large
+
+
+class Workshop(NamedTuple):
+    host: Host
+    compiler: Compiler
+    max_result_bytes: int
+
+
+class BuiltinOp:
+    def __init__(self, op: Op, workshop: Workshop) -> None:
+        self.name, self.number, self.sub_op = op.name, op.number, op.sub_op
+        self.schema = op.schema
+        self.loaded = False
+        self._op = op
+        self._workshop = workshop
+        self._target = target_for(op.name)
+        self._loading: asyncio.Task[OdlaError | None] | None = None
+
+    def job(self, inputs: Sequence[Array], call: OpCall) -> Job:
+        params = self._op.parse_params(call.params, call.struct)
+        result_bytes, limit = self._op.check(inputs, params), self._workshop.max_result_bytes
+        if result_bytes > limit:
+            raise result_too_large(str(result_bytes), limit)
+        return job_on(self._target, inputs, self._op.output_names(len(inputs), params), params)
+
+    async def load(self) -> None:
+        if self._loading is None:
+            self._loading = asyncio.create_task(self._compile_and_load())
+        if failure := await asyncio.shield(self._loading):
+            raise failure.cause.error(f"op {self.name} could not be loaded: {failure}")
+
+    async def reshape(self, shapes: Sequence[Shape], call: OpCall, run: RunJob) -> list[Shape]:
+        return self._op.reshape(shapes, self._op.parse_params(call.params, call.struct))
+
+    async def dtype(self, dtypes: Sequence[DType], call: OpCall, run: RunJob) -> list[DType]:
+        return self._op.dtype(dtypes, self._op.parse_params(call.params, call.struct))
+
+    async def _compile_and_load(self) -> OdlaError | None:
+        host, compiler, max_result_bytes = self._workshop
+        try:
+            await compiler.compile(self._op)
+            loadable = BuiltinLoadable(self.name, compiler.cache, max_result_bytes)
+            await host.load(self._target.key, loadable, self._lost, proven=True, urgent=False)
+        except OdlaError as failure:
+            return failure
+        finally:
+            self._loading = None
+        self.loaded = True
+        return None
+
+    def _lost(self, reason: OdlaError) -> None:
+        """The next request tries again."""
+        self.loaded = False

@@ -1,0 +1,48 @@
+"""Every op that the server offers, and the start-up work that makes them ready."""
+
+import logging
+from collections.abc import Sequence
+
+from tensorpier.protocol.errors import OdlaError
+from tensorpier_server.op_targets.builtin import BuiltinOp, Workshop
+from tensorpier_server.op_targets.runners import UserLoadable
+from tensorpier_server.op_targets.served import ServedOp, target_for
+from tensorpier_server.op_targets.user import ServedUserOp
+from tensorpier_server.ops.registry import OpRegistry, builtin_ops
+from tensorpier_server.ops.user.sources import name_of
+from tensorpier_server.targets import TrialHost
+
+log = logging.getLogger(__name__)
+
+
+class OpCatalogue(OpRegistry[ServedOp]):
+    def __init__(self, workshop: Workshop, trials: TrialHost, user_sources: Sequence[str]) -> None:
+        self._builtin = builtin_ops()
+        super().__init__(BuiltinOp(op, workshop) for op in self._builtin)
+        self.expect(user_sources)
+        self._workshop = workshop
+        self._trials = trials
+        self._user_sources = user_sources
+
+    async def compile_missing(self) -> None:
+        await self._workshop.compiler.compile_in_background(self._builtin)
+
+    async def load_user_ops(self) -> None:
+        for source in self._user_sources:
+            await self._load_user_op(source)
+
+    async def _load_user_op(self, source: str) -> None:
+        host, key = self._workshop.host, target_for(name_of(source)).key
+        loadable = UserLoadable(source, self._workshop.max_result_bytes)
+
+        def lost(reason: OdlaError) -> None:
+            host.unload(key)
+            self.give_up(source, reason)
+            log.error("%s", self.unavailable[name_of(source)])
+
+        try:
+            # An import can crash or hang as well as raise.
+            await self._trials.try_out(loadable, 0)
+            self.add(ServedUserOp(await host.load(key, loadable, lost, proven=True, urgent=False)))
+        except OdlaError as reason:
+            lost(reason)

@@ -1,0 +1,70 @@
+"""Filling the kernel cache, in processes that serve nobody: the compiler holds the GIL for seconds."""
+
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import repeat
+from pathlib import Path
+
+from tensorpier_server.ops.kernels.cache import KernelCache, default_folder
+from tensorpier_server.ops.op import Op
+from tensorpier_server.ops.registry import builtin_ops
+from tensorpier_server.process_tuning import end_with_parent
+
+_MOST_PROCESSES = 8
+
+log = logging.getLogger(__name__)
+
+
+def uncompiled(ops: Iterable[Op], cache: KernelCache) -> list[Op]:
+    return [op for op in ops if not all(map(cache.holds, op.kernels))]
+
+
+@contextmanager
+def usable_cache(folder: Path | None) -> Iterator[KernelCache]:
+    """A folder that lacks kernels and cannot be written is replaced by a temporary one."""
+    cache = KernelCache((folder or default_folder()).absolute())
+    with suppress(OSError):
+        cache.folder.mkdir(parents=True, exist_ok=True)
+    if (cache.folder.is_dir() and os.access(cache.folder, os.W_OK)) or not uncompiled(builtin_ops(), cache):
+        yield cache
+        return
+    log.warning("the kernel cache %s cannot be written, so kernels are compiled again at each start", cache.folder)
+    with tempfile.TemporaryDirectory(prefix="tensorpier-kernels-", ignore_cleanup_errors=True) as temporary:
+        yield KernelCache(Path(temporary))
+
+
+def compile_all(cache: KernelCache) -> Iterator[str]:
+    """Yields each missing kernel's name once it is compiled."""
+    places = {kernel: (op.name, position) for op in builtin_ops() for position, kernel in enumerate(op.kernels)}
+    missing = [place for kernel, place in places.items() if not cache.holds(kernel)]
+    with ProcessPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)) as pool:
+        yield from pool.map(_compile_one, missing, repeat(cache))
+
+
+def command_for(names: Iterable[str], cache: KernelCache, niceness: int) -> list[str]:
+    return [sys.executable, "-P", "-m", __name__, str(os.getpid()), str(niceness), str(cache.folder), *names]
+
+
+def _compile_one(place: tuple[str, int], cache: KernelCache) -> str:
+    name, position = place
+    kernel = builtin_ops().find(name).kernels[position]
+    cache.load(kernel)
+    return kernel.name
+
+
+def _run_command(parent: str, niceness: str, folder: str, *names: str) -> None:
+    end_with_parent(int(parent))
+    os.nice(int(niceness))
+    cache, ops = KernelCache(Path(folder)), builtin_ops()
+    for kernel in (kernel for name in names for kernel in ops.find(name).kernels):
+        if not cache.holds(kernel):
+            cache.load(kernel)
+
+
+if __name__ == "__main__":
+    _run_command(*sys.argv[1:])

@@ -1,0 +1,80 @@
+"""Writes docs/op-reference.md from the ops' declarations: `make reference`."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tensorpier.protocol.documents import OpParam, OpTensor
+from tensorpier_server.ops import bmcpu
+from tensorpier_server.ops.definition import OpDefinition
+from tensorpier_server.ops.op import Op
+
+_INTRODUCTION = """# Op reference
+
+`make reference` generates this page from the ops' declarations. [Ops](ops.md) has the rules that they all share, and
+says what the types of the inputs mean. An offset is a param's place in the op's C struct, in bytes; an extra is not in
+the struct. A default of null is worked out from the other arguments.
+"""
+_POSITION = re.compile(r"\.\d+\.")
+
+
+def page() -> str:
+    families = {str(family.__doc__).rstrip("."): _by_name(family.DEFINITIONS) for family in bmcpu.FAMILIES}
+    index = [[title, ", ".join(f"[{op.name}](#{op.name})" for op in ops)] for title, ops in families.items()]
+    blocks = [_INTRODUCTION.rstrip(), _table(["Family", "Ops"], index)]
+    for title, ops in families.items():
+        blocks += [f"## {title}", *(block for op in ops for block in _entry(op))]
+    return "\n\n".join(blocks)
+
+
+def _by_name(definitions: Sequence[OpDefinition[Any]]) -> list[Op]:
+    return sorted(map(Op, definitions), key=lambda op: op.name)
+
+
+def _entry(op: Op) -> Iterator[str]:
+    schema, definition = op.schema(), op.definition
+    yield f"### {op.name}"
+    yield f"Op {op.number}, with a struct of {schema['struct_size']} bytes. {schema['summary']}"
+    tensors = [_tensor_row("input", tensor) for tensor in schema["inputs"]]
+    yield _table(["Tensor", "Role", "Meaning"], tensors + [_tensor_row("output", each) for each in schema["outputs"]])
+    if schema["params"]:
+        yield _table(["Param", "Type", "Default", "Offset", "Meaning"], _param_rows(schema["params"]))
+    if definition.notes:
+        yield "\n".join(f"- {note}" for note in definition.notes)
+    if definition.differences:
+        yield "Unlike the vendor's library:"
+        yield "\n".join(f"- {difference}" for difference in definition.differences)
+
+
+def _tensor_row(role: str, tensor: OpTensor) -> list[str]:
+    words = ["optional" * tensor["optional"], "repeated" * tensor.get("repeated", False), tensor.get("accepts"), role]
+    return [f"`{tensor['name']}`", " ".join(filter(None, words)), tensor["summary"]]
+
+
+def _param_rows(params: Sequence[OpParam]) -> list[list[str]]:
+    """The members of an array of structs share a row."""
+    alike: dict[str, list[OpParam]] = {}
+    for param in params:
+        alike.setdefault(_POSITION.sub(".N.", param["name"]), []).append(param)
+    return [_param_row(name, members) for name, members in alike.items()]
+
+
+def _param_row(name: str, members: Sequence[OpParam]) -> list[str]:
+    param = members[0]
+    kind = param["type"]
+    if "choices" in param:
+        kind = ", ".join(f"{number} {choice}" for choice, number in param["choices"].items())
+    kind += "".join(f", {sign} {param.get(end)}" for end, sign in (("minimum", "≥"), ("maximum", "≤")) if end in param)
+    default = "required" if param["required"] else json.dumps(param["default"])
+    offsets = ", ".join(str(member.get("offset", "extra")) for member in members)
+    return [f"`{name}`", kind, default, offsets, param["summary"]]
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
+
+
+if __name__ == "__main__":
+    print(page())

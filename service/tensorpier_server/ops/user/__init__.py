@@ -1,0 +1,1 @@
+"""Ops that the operator adds: bmcpu's op 3."""

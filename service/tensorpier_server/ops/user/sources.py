@@ -1,0 +1,32 @@
+"""Where a user op comes from: a Python file, `module`, `module:object`, or the name of an entry point."""
+
+import importlib.util
+import pkgutil
+import re
+import sys
+from importlib.metadata import entry_points
+from pathlib import Path
+
+ENTRY_POINT_GROUP = "tensorpier.ops"
+
+
+def is_file(source: str) -> bool:
+    return source.endswith(".py")
+
+
+def name_of(source: str) -> str:
+    """Known without an import, so that an op which fails to import can still say why."""
+    return (Path(source).stem if is_file(source) else re.split("[.:/]", source)[-1]).lower()
+
+
+def import_source(source: str) -> object:
+    if not is_file(source):
+        for entry_point in entry_points(group=ENTRY_POINT_GROUP, name=source):
+            return entry_point.load()
+        return pkgutil.resolve_name(source)
+    spec = importlib.util.spec_from_file_location(f"tensorpier_user_op_{name_of(source)}", Path(source).expanduser())
+    assert spec is not None and spec.loader is not None  # as it is for any name that ends in .py
+    # Dataclasses look their module up while it is being run.
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,85 @@
+"""A server whose kernel cache is empty, damaged or out of reach."""
+
+import shutil
+import signal
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import tensorpier
+from tests.ops.calls import OPS
+from tests.support.server import Server, is_gone, wait_until
+
+HEAD = np.zeros((1, 6, 2, 2), np.float32)
+
+
+def run_yolo(pier, **options):
+    [activated] = pier.run_op("yolo", [HEAD], {"classes": 1, "num": 1}, **options)
+    assert activated[0, :, 0, 0].tolist() == [0.5, 0.5, 0, 0, 0.5, 0.5]
+
+
+def compilers(server):
+    children = psutil.Process(server.process.pid).children()
+    return [child for child in children if "tensorpier_server.ops.precompile" in child.cmdline()]
+
+
+def cached(folder):
+    return {entry.name.rpartition("-")[0] for entry in folder.glob("v1/[!.]*")}
+
+
+def test_a_first_start_compiles_in_the_background_and_a_request_waits_only_for_its_own_kernel(tmp_path):
+    with Server("--kernel-cache", tmp_path, "--example") as server, server.client("http") as pier:
+        [background] = wait_until(lambda: compilers(server))
+        wait_until(lambda: cached(tmp_path))
+        background.send_signal(signal.SIGSTOP)
+        before = cached(tmp_path)
+
+        with pytest.raises(tensorpier.DeadlineError):
+            run_yolo(pier, timeout=0.05)
+        began = time.perf_counter()
+        run_yolo(pier)
+        waited = time.perf_counter() - began
+
+        assert cached(tmp_path) - before == {kernel.name for kernel in OPS.find("yolo").kernels} != set()
+        assert pier.usage()[0]["device_seconds"] < waited / 10
+    wait_until(lambda: is_gone(background))
+
+
+def test_a_damaged_or_deleted_cache_mends_itself(tmp_path):
+    with Server("--kernel-cache", tmp_path) as server, server.client("http") as pier:
+        wait_until(lambda: compilers(server))[0].kill()
+        run_yolo(pier)
+        for file in tmp_path.glob("v1/*/*.nbc"):
+            file.write_bytes(file.read_bytes()[:100])
+        server.kill_worker()
+        run_yolo(pier)
+        assert "is damaged" in server.log()
+
+        shutil.rmtree(tmp_path)
+        server.kill_worker()
+        run_yolo(pier)
+
+
+def test_a_cache_that_cannot_be_written_is_replaced_for_the_servers_life(tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "tmp").mkdir()
+    with Server("--kernel-cache", tmp_path / "file" / "kernels", env={"TMPDIR": str(tmp_path / "tmp")}) as server:
+        with server.client("http") as pier:
+            run_yolo(pier)
+        assert "cannot be written" in server.log()
+        assert list((tmp_path / "tmp").glob("tensorpier-kernels-*/v1/*"))
+    assert not list((tmp_path / "tmp").iterdir())
+
+
+def test_an_installed_server_compiles_nothing_and_loads_numba_only_in_its_worker():
+    def has_numba(process):
+        return any("llvmlite" in mapping.path for mapping in process.memory_maps())
+
+    with Server() as server, server.client("http") as pier:
+        assert not has_numba(server.worker)
+        run_yolo(pier)
+        assert has_numba(server.worker)
+        assert not has_numba(psutil.Process(server.process.pid))
+        assert "compil" not in server.log()

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+from tensorpier_server.ops.bmcpu.maths import scalars
+from tensorpier_server.ops.kernels.arguments import Floats1, Out
+from tensorpier_server.ops.kernels.cache import KernelCache
+from tensorpier_server.ops.kernels.kernel import Kernel, kernel
+from tests.ops.calls import OPS, run
+from tests.ops.vector_cases import load_cases
+
+
+def copy_at(source: Floats1, position: int, target: Out[Floats1]) -> None:
+    target[0] = source[position]
+
+
+def test_the_tests_kernels_check_their_bounds_and_take_only_their_declared_types(tmp_path):
+    compiled, floats = kernel(copy_at), np.zeros(3, np.float32)
+    KernelCache(tmp_path).load(compiled)
+    with pytest.raises(IndexError):
+        compiled(floats, 3, floats)
+    for target in (floats[::2], np.zeros(3), np.frombuffer(b"1234", np.float32)):
+        with pytest.raises(TypeError):
+            compiled(floats, 0, target)
+
+
+def test_a_cached_kernel_is_read_and_not_written_again(tmp_path):
+    cache, again, target = KernelCache(tmp_path), kernel(copy_at), np.zeros(1, np.float32)
+    assert not cache.holds(again)
+    cache.load(kernel(copy_at))
+    moved = KernelCache(tmp_path.rename(tmp_path.with_name("moved")))
+    assert moved.holds(again)
+    moved.load(again)
+    again(np.float32([1, 2]), 1, target)
+    assert (target[0], sum(again.compiled.stats.cache_hits.values())) == (2, 1)
+
+
+@pytest.mark.parametrize(("name", "value"), [("_LOG2_E", np.float32(1)), ("_power_of_two", scalars.round_away)])
+def test_a_change_to_a_routine_or_constant_in_another_file_outdates_a_kernel(monkeypatch, name, value):
+    def fingerprints():
+        return [Kernel(each.function, (), each.reassociate).fingerprint for each in OPS.find("yolo").kernels]
+
+    before = fingerprints()
+    assert fingerprints() == before
+    monkeypatch.setattr(scalars, name, value)
+    assert fingerprints() != before
+
+
+@pytest.mark.parametrize("op", list(OPS), ids=lambda op: op.name)
+def test_an_op_calls_only_the_kernels_that_were_found_for_it(monkeypatch, op):
+    for other in {each for other in OPS for each in other.kernels} - set(op.kernels):
+        monkeypatch.setattr(other, "compiled", None)
+    for case in load_cases():
+        if case.op == op.name:
+            case.check(run(op.name, case.inputs, **case.params))
