@@ -40,7 +40,7 @@ from tensorpier_server.tenants.directory import Directory
 # The end of the drain is kept for replies that are still being written.
 _FLUSH_SECONDS = 0.5
 _EXPIRIES_PER_LEASE = 10
-_LONGEST_EXPIRY_SECONDS = 5.0
+_LONGEST_EXPIRY_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
 

@@ -20,18 +20,13 @@ def run_yolo(pier, **options):
     assert activated[0, :, 0, 0].tolist() == [0.5, 0.5, 0, 0, 0.5, 0.5]
 
 
-def compilers(server):
-    children = psutil.Process(server.process.pid).children()
-    return [child for child in children if "tensorpier_server.ops.precompile" in child.cmdline()]
-
-
 def cached(folder):
     return {entry.name.rpartition("-")[0] for entry in folder.glob("v1/[!.]*")}
 
 
 def test_a_first_start_compiles_in_the_background_and_a_request_waits_only_for_its_own_kernel(tmp_path):
     with Server("--kernel-cache", tmp_path, "--example") as server, server.client("http") as pier:
-        [background] = wait_until(lambda: compilers(server))
+        [background] = wait_until(lambda: server.children("ops.precompile"))
         wait_until(lambda: cached(tmp_path))
         background.send_signal(signal.SIGSTOP)
         before = cached(tmp_path)
@@ -49,7 +44,7 @@ def test_a_first_start_compiles_in_the_background_and_a_request_waits_only_for_i
 
 def test_a_damaged_or_deleted_cache_mends_itself(tmp_path):
     with Server("--kernel-cache", tmp_path) as server, server.client("http") as pier:
-        wait_until(lambda: compilers(server))[0].kill()
+        wait_until(lambda: server.children("ops.precompile"))[0].kill()
         run_yolo(pier)
         for file in tmp_path.glob("v1/*/*.nbc"):
             file.write_bytes(file.read_bytes()[:100])
@@ -78,8 +73,8 @@ def test_an_installed_server_compiles_nothing_and_loads_numba_only_in_its_worker
         return any("llvmlite" in mapping.path for mapping in process.memory_maps())
 
     with Server() as server, server.client("http") as pier:
-        assert not has_numba(server.worker)
+        assert not has_numba(server.worker())
         run_yolo(pier)
-        assert has_numba(server.worker)
+        assert has_numba(server.worker())
         assert not has_numba(psutil.Process(server.process.pid))
         assert "compil" not in server.log()

@@ -25,6 +25,7 @@ def parse(op, named, raw=None):
         ("topk", "sorted", 0, False),
         ("topk", "sorted", 1.0, True),
         ("pytorch_roi_align", "spatial_scale", 2, 2.0),
+        ("pytorch_roi_align", "spatial_scale", "-Infinity", -math.inf),
         ("pytorch_roi_align", "spatial_scale", 0.1, float(np.float32(0.1))),
         ("pytorch_roi_align", "spatial_scale", -3.4028235e38, float(np.finfo(np.float32).min)),
     ],
@@ -78,6 +79,27 @@ def test_unknown_and_missing_params_are_refused():
         OPS.find("pytorch_roi_align").parse_params({})
 
 
+def test_names_come_in_any_letter_case_dotted_or_nested_but_only_once():
+    due = parse("full_index", {"count": 2, "info.1.type": 5, "info.1.input_index": 1})
+    assert parse("full_index", {"Count": 2, "INFO": [{}, {"type": 5, "Input_Index": 1}]}) == due
+    assert parse("full_index", {"count": 2, "info.1": {"type": 5}, "info": {"1": {"input_index": 1}}}) == due
+    with refused(Cause.BAD_REQUEST, "param k is given twice"):
+        parse("topk", {"k": 1, "K": 2})
+    with refused(Cause.BAD_REQUEST, "unknown param 'info.8'"):
+        parse("full_index", {"count": 2, "info": [{}] * 9})
+
+
+def test_a_list_is_padded_or_cut_to_the_length_in_use():
+    assert parse("where_squeeze_gather", {"axes": [1, -1]}).axes == (1, -1, 0, 0, 0, 0, 0, 0)
+    with refused(Cause.BAD_REQUEST, "at most 8 int32 numbers, but a list of length 9 came"):
+        parse("where_squeeze_gather", {"axes": [0] * 9})
+    pairs = {"class_num": 1, "anchors": [[10, 13], [16, 30]]}
+    assert parse("paddle_yolo_box", pairs).anchors == (10, 13, 16, 30)
+    assert parse("paddle_yolo_box", {**pairs, "anchors_size": 2}).anchors == (10, 13)
+    with refused(Cause.BAD_REQUEST, "anchors_size must be from 0 to 4, the length of anchors, but 6 came"):
+        parse("paddle_yolo_box", {**pairs, "anchors_size": 6})
+
+
 def test_only_extras_go_beside_a_struct():
     assert parse("topk", {"num_outputs": 1}, bytes(12)).num_outputs == 1
     with refused(Cause.BAD_REQUEST, "param k is in the struct"):
@@ -115,10 +137,10 @@ JSON = st.recursive(
 
 @given(st.sampled_from(list(OPS)), st.none() | st.binary(max_size=24), st.data())
 def test_any_params_are_refused_or_survive_pickling(op, raw, data):
-    names = st.sampled_from([param["name"] for param in op.schema()["params"]])
+    names = st.sampled_from(["other", *(param["name"] for param in op.schema()["params"])])
     try:
         params = op.parse_params(data.draw(st.dictionaries(names, JSON, max_size=2)), raw)
     except OdlaError as refusal:
         assert refusal.cause is Cause.BAD_REQUEST
     else:
-        assert pickle.loads(pickle.dumps(params)) == params
+        assert repr(pickle.loads(pickle.dumps(params))) == repr(params)

@@ -49,3 +49,16 @@ def test_blocks_are_reused_and_only_a_bounded_amount_stays_resident(megabytes, k
         writer.release(block)
     assert len(blocks) == 1
     assert (os.fstat(descriptor).st_blocks > 0) == kept
+
+
+def test_a_lent_array_crosses_without_a_copy_and_an_unsent_one_is_taken_back():
+    writer, reader, descriptor = open_ends()
+    sent, unsent = (writer.lend((300, 300), np.dtype(np.float32)) for _ in range(2))
+    got = reader.unpack(writer.pack({"lent": sent, "other": floats(200, 100)}))
+    writer.take_back()
+    sent[...] = 7
+    assert (got["lent"] == 7).all()
+    assert_same_bits(got["other"], floats(200, 100))
+    size = os.fstat(descriptor).st_size
+    assert np.shares_memory(writer.lend((300, 300), np.dtype(np.float32)), unsent)
+    assert os.fstat(descriptor).st_size == size

@@ -95,8 +95,16 @@ class Server:
     def client(self, door, **options):
         return tensorpier.Client(self.url(door), **options)
 
+    def children(self, module):
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if f"tensorpier_server.{module}" in child.cmdline():
+                    found.append(child)
+        return found
+
     def worker(self):
-        (child,) = psutil.Process(self.process.pid).children()
+        (child,) = self.children("runtime.worker")
         return child
 
     def kill_worker(self):

@@ -47,8 +47,8 @@ def test_a_change_to_a_routine_or_constant_in_another_file_outdates_a_kernel(mon
 
 @pytest.mark.parametrize("op", list(OPS), ids=lambda op: op.name)
 def test_an_op_calls_only_the_kernels_that_were_found_for_it(monkeypatch, op):
-    for other in {each for other in OPS for each in other.kernels} - set(op.kernels):
-        monkeypatch.setattr(other, "compiled", None)
+    for foreign in {each for other in OPS for each in other.kernels} - set(op.kernels):
+        monkeypatch.setattr(foreign, "compiled", None)
     for case in load_cases():
         if case.op == op.name:
             case.check(run(op.name, case.inputs, **case.params))
