@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
-from tensorpier_server.ops.bmcpu.maths.decoding import box_at, caffe2_box, divided, put_box, scaled
+from tensorpier_server.ops.bmcpu.maths.decoding import caffe2_box, divided, four_at, put_four, scaled
 from tensorpier_server.ops.checks import checked_indices, require_shape
 from tensorpier_server.ops.definition import OpDefinition
 from tensorpier_server.ops.kernels.arguments import Floats1, Floats2, Longs1, Out, Single
@@ -41,7 +41,9 @@ class BboxTransformParams:
         if self.rotated:
             raise Cause.BAD_REQUEST.error("param rotated must be false, since rotated boxes are not supported")
         if not all(abs(weight) > 0 for weight in self.weights):
-            raise Cause.BAD_REQUEST.error(f"param weights must be 4 numbers other than 0, but {list(self.weights)} came")
+            raise Cause.BAD_REQUEST.error(
+                f"param weights must be 4 numbers other than 0, but {list(self.weights)} came"
+            )
 
 
 class BboxTransform(OpDefinition[BboxTransformParams]):
@@ -118,13 +120,13 @@ def _transform(
     first: int,
     last: int,
 ) -> None:
-    divisors = box_at(weights, 0)
+    divisors = four_at(weights, 0)
     for row in range(first, last):
         info, moves, results = im_info[images[row]], deltas[row], boxes[row]
         scale = info[2]
         height, width = np.floor(info[0] / scale + np.float32(0.5)), np.floor(info[1] / scale + np.float32(0.5))
-        source = divided(box_at(rois[row, -4:], 0), (scale, scale, scale, scale))
+        source = divided(four_at(rois[row, -4:], 0), (scale, scale, scale, scale))
         factor = scale if apply_scale else np.float32(1)
         for k in range(len(moves) // 4):
-            box = caffe2_box(source, divided(box_at(moves, k), divisors), pixel, width, height)
-            put_box(results, k, scaled(box, (factor, factor, factor, factor)))
+            box = caffe2_box(source, divided(four_at(moves, k), divisors), pixel, width, height)
+            put_four(results, k, scaled(box, (factor, factor, factor, factor)))

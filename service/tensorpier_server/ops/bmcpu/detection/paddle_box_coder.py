@@ -8,7 +8,15 @@ import numpy as np
 
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier.protocol.tensors import Array, Shape
-from tensorpier_server.ops.bmcpu.maths.decoding import box_at, centre_and_size, decode_boxes, decoded_box, divided, put_box, scaled
+from tensorpier_server.ops.bmcpu.maths.decoding import (
+    centre_and_size,
+    decode_boxes,
+    decoded_box,
+    divided,
+    four_at,
+    put_four,
+    scaled,
+)
 from tensorpier_server.ops.checks import require_shape
 from tensorpier_server.ops.definition import OpDefinition
 from tensorpier_server.ops.kernels.arguments import Doubles1, Doubles2, Floats1, Floats2, Out, Single
@@ -120,12 +128,12 @@ def _encode_rows(
     terms: Doubles2, origins: Doubles1, divisors: Floats1, deltas: Out[Floats2], first: int, last: int
 ) -> None:
     for target in range(first, last):
-        (x, y, log_width, log_height), row = box_at(terms[target], 0), deltas[target]
+        (x, y, log_width, log_height), row = four_at(terms[target], 0), deltas[target]
         for prior in range(len(row) // 4):
-            origin = box_at(origins, prior)
+            origin = four_at(origins, prior)
             shifts = np.float32(x - origin[0]), np.float32(y - origin[1])
             growths = np.float32(log_width - origin[2]), np.float32(log_height - origin[3])
-            put_box(row, prior, divided(shifts + growths, box_at(divisors, prior)))
+            put_four(row, prior, divided(shifts + growths, four_at(divisors, prior)))
 
 
 @kernel
@@ -142,9 +150,9 @@ def _decode(
     """Decodes what belongs to some of the priors: their rows if `by_row`, and otherwise their columns."""
     if by_row:
         for row in range(first, last):
-            prior, variance, moves, results = box_at(priors, row), box_at(variances, row), deltas[row], boxes[row]
+            prior, variance, moves, results = four_at(priors, row), four_at(variances, row), deltas[row], boxes[row]
             for k in range(len(moves) // 4):
-                put_box(results, k, decoded_box(prior, scaled(box_at(moves, k), variance), pixel))
+                put_four(results, k, decoded_box(prior, scaled(four_at(moves, k), variance), pixel))
     else:
         part = slice(4 * first, 4 * last)
         for row in range(len(deltas)):

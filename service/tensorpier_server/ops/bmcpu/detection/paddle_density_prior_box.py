@@ -91,7 +91,7 @@ class PaddleDensityPriorBox(OpDefinition[DensityPriorBoxParams]):
             extents = np.array(image.shape[:1:-1], FP32)
             steps = np.array((params.step_w, params.step_h), FP32)
             if not (params.step_w and params.step_h):
-                steps = extents / np.array((width, height), FP32)
+                steps[:] = extents / np.array((width, height), FP32)
             around = np.empty(boxes.size // (height * width), FP32)
             _lay_out_cell(sizes, ratios, np.array(params.densities, np.int64), steps, around.reshape(-1, 2, 2))
             grid = (width, params.offset, steps, extents, params.clip)

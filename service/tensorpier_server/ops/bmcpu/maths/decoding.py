@@ -1,6 +1,6 @@
 """Boxes from a network's deltas.
 
-A box is x1, y1, x2, y2, and its deltas are dx, dy, dw, dh. Arrays of either are flat, so that loops over them vectorize.
+A box is x1, y1, x2, y2, and its deltas are dx, dy, dw, dh. Arrays of them are flat, which lets loops vectorize.
 `pixel` is 1 where a box includes its last row and column, and otherwise 0.
 """
 
@@ -20,13 +20,13 @@ _CAFFE2_MOST_GROWTH = np.float32(np.log(1000 / 16))
 
 
 @routine
-def box_at(flat: Floats1, position: int) -> Four:
+def four_at(flat: Floats1, position: int) -> Four:
     at = 4 * position
     return flat[at], flat[at + 1], flat[at + 2], flat[at + 3]
 
 
 @routine
-def put_box(flat: Floats1, position: int, box: Four) -> None:
+def put_four(flat: Floats1, position: int, box: Four) -> None:
     at = 4 * position
     flat[at], flat[at + 1], flat[at + 2], flat[at + 3] = box
 
@@ -75,7 +75,7 @@ def decoded_box(source: Four, deltas: Four, pixel: Single) -> Four:
 @routine
 def decode_boxes(priors: Floats1, variances: Floats1, deltas: Floats1, pixel: Single, boxes: Floats1) -> None:
     for k in range(len(boxes) // 4):
-        put_box(boxes, k, decoded_box(box_at(priors, k), scaled(box_at(deltas, k), box_at(variances, k)), pixel))
+        put_four(boxes, k, decoded_box(four_at(priors, k), scaled(four_at(deltas, k), four_at(variances, k)), pixel))
 
 
 @routine

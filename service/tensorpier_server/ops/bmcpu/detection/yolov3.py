@@ -1,0 +1,223 @@
+"""From the raw heads of YOLOv3 to detections."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+
+from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.ops.bmcpu.detection.table import TABLE_NOTE, detection_table, empty_table, table_shape
+from tensorpier_server.ops.bmcpu.detection.yolo import FIRST_CLASS, HEIGHT, OBJECTNESS, WIDTH, X, Y
+from tensorpier_server.ops.bmcpu.maths.boxes import corners_from_centres
+from tensorpier_server.ops.bmcpu.maths.candidates import Scores
+from tensorpier_server.ops.bmcpu.maths.per_class import nms_per_class
+from tensorpier_server.ops.bmcpu.maths.scalars import exp, sigmoid
+from tensorpier_server.ops.bmcpu.maths.suppression import Overlap
+from tensorpier_server.ops.checks import require_int32_positions, require_shape
+from tensorpier_server.ops.definition import OpDefinition
+from tensorpier_server.ops.kernels.arguments import (
+    Floats1,
+    Floats2,
+    Floats3,
+    Floats4,
+    Ints1,
+    Ints2,
+    Longs1,
+    Out,
+    Single,
+)
+from tensorpier_server.ops.kernels.kernel import kernel, routine
+from tensorpier_server.ops.kernels.threads import spread
+from tensorpier_server.ops.operands import FP32, REALS, DType, Input, Output
+from tensorpier_server.ops.param_types import Float32, Int32, ListOf
+from tensorpier_server.ops.params import ParamLayout
+
+_ANCHORS = 9
+_MOST_DETECTIONS = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class Yolov3Params:
+    num_inputs: Annotated[
+        int | None, Int32("How many heads come; by default, as many as do.", offset=0, minimum=1, maximum=3)
+    ] = None
+    num_classes: Annotated[int, Int32("C: how many class logits each box has.", offset=4, minimum=1)]
+    num_boxes: Annotated[int, Int32("A: how many boxes each cell has.", offset=8, minimum=1)] = 3
+    confidence_threshold: Annotated[float, Float32("A candidate's score is above this.", offset=12)] = 0.01
+    nms_threshold: Annotated[float, Float32("An IoU of at least this suppresses a box.", offset=16)] = 0.45
+    mask_group_size: Annotated[int, Int32("How far apart the heads' entries in mask start.", offset=20)] = 3
+    biases: Annotated[
+        tuple[float, ...],
+        ListOf("The width and height of nine anchors, in pixels.", offset=24, entry=Float32, count=18),
+    ] = (10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326)
+    anchors_scale: Annotated[
+        tuple[float, ...], ListOf("The stride of each head.", offset=96, entry=Float32, count=3)
+    ] = (32, 16, 8)
+    mask: Annotated[
+        tuple[float, ...],
+        ListOf("The anchor of each box of each head, from 0 to 8.", offset=108, entry=Float32, count=9),
+    ] = (6, 7, 8, 3, 4, 5, 0, 1, 2)
+
+    def anchors_of(self, head: int) -> list[tuple[float, ...]]:
+        first = head * self.mask_group_size
+        if not 0 <= first <= _ANCHORS - self.num_boxes:
+            raise Cause.BAD_REQUEST.error(
+                f"params mask_group_size and num_boxes must select positions 0 to {_ANCHORS - 1} of mask, "
+                f"but head {head} would use {first} to {first + self.num_boxes - 1}"
+            )
+        numbers = self.mask[first : first + self.num_boxes]
+        if not all(0 <= number <= _ANCHORS - 1 for number in numbers):
+            raise Cause.BAD_REQUEST.error(
+                f"param mask must hold anchors from 0 to {_ANCHORS - 1}, but {list(numbers)} came for head {head}"
+            )
+        return [self.biases[2 * int(number) :][:2] for number in numbers]
+
+    def image_size(self, head: int, shape: Shape) -> Array:
+        """The width and height of the network's input, as this head implies them."""
+        size: Array = np.trunc(np.array(shape[:1:-1], FP32) * self.anchors_scale[head])
+        if not (size[0] >= 1 and size[1] >= 1):
+            raise Cause.BAD_REQUEST.error(
+                f"the height and width of input heads[{head}], times its entry in param anchors_scale, must be at "
+                f"least 1, but {list(shape[2:])} and {self.anchors_scale[head]} came"
+            )
+        return size
+
+
+class Yolov3DetectionOutput(OpDefinition[Yolov3Params]):
+    name = "yolov3_detection_output"
+    number = 13
+    summary = "Decodes the raw heads of YOLOv3 and keeps the best boxes by NMS, as Caffe's Yolov3DetectionOutput."
+    inputs = (
+        Input(
+            "heads",
+            REALS,
+            "One to three of [N, A * (5 + C), H, W]; each box has x, y, w, h, objectness, and then the class logits.",
+            repeats=range(1, 4),
+        ),
+    )
+    outputs = (Output("detections", "FP32 [1, 1, K, 7]: image, class, score, centre x, centre y, width, height."),)
+    layout = ParamLayout(Yolov3Params, struct_size=144)
+    sized_by_data = True
+    notes = (
+        "A box's class is the first with the largest logit. Its score is sigmoid(objectness) * sigmoid(that logit).",
+        f"NMS runs across classes, and keeps at most {_MOST_DETECTIONS} boxes in an image.",
+        "Rows go by image and score. Equal scores go by head, box, row and column.",
+        TABLE_NOTE,
+        "Boxes are fractions of the image, and are not clipped.",
+    )
+
+    def inputs_for(self, count: int, params: Yolov3Params) -> Sequence[Input]:
+        if params.num_inputs not in (None, count):
+            raise Cause.BAD_REQUEST.error(f"takes {params.num_inputs} inputs, as num_inputs says, but {count} came")
+        return super().inputs_for(count, params)
+
+    def reshape(self, shapes: Sequence[Shape], params: Yolov3Params) -> list[Shape]:
+        images = shapes[0][0] if shapes[0] else 0
+        for head, shape in enumerate(shapes):
+            params.anchors_of(head)
+            require_shape(
+                f"heads[{head}]", shape, images, params.num_boxes * (FIRST_CLASS + params.num_classes), "H", "W"
+            )
+            params.image_size(head, shape)
+        require_int32_positions("heads", sum(map(math.prod, shapes)) // (FIRST_CLASS + params.num_classes))
+        return [table_shape(_MOST_DETECTIONS * images)]
+
+    def dtype(self, dtypes: Sequence[DType], params: Yolov3Params) -> list[DType]:
+        return [FP32]
+
+    def compute(self, inputs: Sequence[Array], params: Yolov3Params) -> list[Array]:
+        images = len(inputs[0])
+        if not images:
+            return [empty_table(0)]
+        scores, labels, boxes = _entries(inputs, params)
+        found = nms_per_class(
+            Scores.class_major(scores[:, None]),
+            lambda candidates: corners_from_centres(boxes.take(candidates.row, 0)),
+            Overlap(params.nms_threshold, inclusive=True),
+            floor=params.confidence_threshold,
+            class_limit=_MOST_DETECTIONS,
+        )
+        return [detection_table(found._replace(label=labels.take(found.row)), boxes.take(found.row, 0), images)]
+
+
+def _entries(heads: Sequence[Array], params: Yolov3Params) -> tuple[Array, Array, Array]:
+    """Scores [N, M], labels [N, M] and boxes [N * M, 4]. Only those with a score above the threshold are finished."""
+    images, slots = len(heads[0]), params.num_boxes
+    cells = [math.prod(head.shape[2:]) for head in heads]
+    shape = (images, slots * sum(cells))
+    scores, labels, boxes = np.empty(shape, FP32), np.empty(shape, np.int32), np.empty((*shape, 4), FP32)
+    layouts = [
+        (
+            head.reshape(images, slots, -1, cells[number]),
+            head.shape[3],
+            np.array(params.anchors_of(number), FP32) / params.image_size(number, head.shape),
+            slots * sum(cells[:number]),
+        )
+        for number, head in enumerate(heads)
+    ]
+
+    def decode(first: int, last: int) -> None:
+        scratch = np.empty(max(cells), np.int64), np.empty(max(cells), FP32), np.empty(max(cells), np.int32)
+        for layout in layouts:
+            _decode(*layout, params.confidence_threshold, *scratch, scores, labels, boxes, first, last)
+
+    spread(images * slots, sum(cells) * (2 + params.num_classes / 8), decode)
+    return scores, labels, boxes.reshape(-1, 4)
+
+
+@kernel
+def _decode(
+    head: Floats4,
+    width: int,
+    anchors: Floats2,
+    first_entry: int,
+    threshold: Single,
+    hopefuls: Out[Longs1],
+    best_logits: Out[Floats1],
+    best_labels: Out[Ints1],
+    scores: Out[Floats2],
+    labels: Out[Ints2],
+    boxes: Out[Floats3],
+    first: int,
+    last: int,
+) -> None:
+    """Planes of cells are counted over images and slots. `anchors` are fractions of the image."""
+    _, slots, _, cells = head.shape
+    for plane in range(first, last):
+        image, slot = divmod(plane, slots)
+        channels, start = head[image, slot], first_entry + slot * cells
+        objectness, plane_scores = channels[OBJECTNESS], scores[image, start:]
+        for cell in range(cells):
+            plane_scores[cell] = sigmoid(objectness[cell])
+        # No score is above its objectness, which spares most cells a look at their classes.
+        count = 0
+        for cell in range(cells):
+            hopefuls[count] = cell
+            count += plane_scores[cell] > threshold
+        _best_classes(channels[FIRST_CLASS:], hopefuls[:count], best_logits, best_labels)
+        for at in range(count):
+            cell = hopefuls[at]
+            row, column = divmod(cell, width)
+            plane_scores[cell] *= sigmoid(best_logits[at])
+            labels[image, start + cell] = best_labels[at]
+            box = boxes[image, start + cell]
+            box[0] = (np.float32(column) + sigmoid(channels[X, cell])) / np.float32(width)
+            box[1] = (np.float32(row) + sigmoid(channels[Y, cell])) / np.float32(cells // width)
+            box[2] = exp(channels[WIDTH, cell]) * anchors[slot, 0]
+            box[3] = exp(channels[HEIGHT, cell]) * anchors[slot, 1]
+
+
+@routine
+def _best_classes(logits: Floats2, cells: Longs1, best_logits: Floats1, best_labels: Ints1) -> None:
+    """Goes class by class, which is the order in memory."""
+    for at in range(len(cells)):
+        best_logits[at], best_labels[at] = logits[0, cells[at]], 0
+    for label in range(1, len(logits)):
+        plane = logits[label]
+        for at in range(len(cells)):
+            logit, best = plane[np.uint64(cells[at])], best_logits[at]
+            best_labels[at] = max(best_labels[at], np.int32(label * (logit > best)))
+            best_logits[at] = logit if logit > best else best
