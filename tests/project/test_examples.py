@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -12,6 +13,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from tensorpier_server import example
+from tensorpier_server.ops.user import exp
 from tests.support.server import ROOT, Server
 
 
@@ -110,3 +112,12 @@ def test_the_readmes_snippets_work(server):
     assert first_output_of_curl(readme, server) == ["orange"]
     program = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
     assert "orange" in run("-c", program.replace("localhost:8001", server.address("grpc")))
+
+
+def test_the_manuals_executor_snippet_works():
+    program = re.findall(r"```python\n(.*?)```", (ROOT / "docs/ops.md").read_text(), re.DOTALL)[-1]
+    assert run("-c", program) == "[1 2] [(2,), (2,)] [dtype('float32'), dtype('int32')]\n"
+
+
+def test_the_guide_to_user_ops_shows_the_sample_as_it_is():
+    assert Path(exp.__file__).read_text() in (ROOT / "docs/user-ops.md").read_text()
