@@ -5,8 +5,8 @@ from typing import TypeAlias
 import numpy as np
 
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.ops.kernels.arguments import Floats2, Single
-from tensorpier_server.ops.kernels.kernel import routine
+from tensorpier_server.ops.kernels.arguments import Floats2, Out, Single
+from tensorpier_server.ops.kernels.kernel import kernel, routine
 
 # The low corner, the high corner and the area.
 Box: TypeAlias = tuple[Single, Single, Single, Single, Single]
@@ -19,10 +19,13 @@ def corners_from_centres(boxes: Array) -> Array:
     return np.concatenate([centre - half, centre + half], axis=-1)
 
 
-def sorted_corners(boxes: Array) -> Array:
-    """Any two opposite corners, as the low corner and then the high one."""
-    first, second = boxes[..., :2], boxes[..., 2:]
-    return np.concatenate([np.minimum(first, second), np.maximum(first, second)], axis=-1)
+@kernel
+def sort_corners(boxes: Out[Floats2]) -> None:
+    """Turns any two opposite corners into the low corner and then the high one."""
+    for row in range(len(boxes)):
+        for axis in range(2):
+            first, second = boxes[row, axis], boxes[row, axis + 2]
+            boxes[row, axis], boxes[row, axis + 2] = lesser(first, second), greater(first, second)
 
 
 @routine
@@ -34,22 +37,35 @@ def box_at(boxes: Floats2, row: int, offset: Single, paddle: bool) -> Box:
 
 
 @routine
+def box_in(columns: Floats2, place: int) -> Box:
+    """From five rows of coordinates and areas, a layout in which a loop over boxes vectorizes."""
+    at = np.uint64(place)
+    return columns[0, at], columns[1, at], columns[2, at], columns[3, at], columns[4, at]
+
+
+@routine
+def put_box(columns: Floats2, place: int, box: Box) -> None:
+    columns[0, place], columns[1, place], columns[2, place], columns[3, place], columns[4, place] = box
+
+
+@routine
 def iou(a: Box, b: Box, offset: Single, paddle: bool) -> Single:
     """Intersection over union. Paddle asks whether boxes meet before it adds the offset, and lets 0 / 0 be NaN."""
-    width = _lesser(a[2], b[2]) - _greater(a[0], b[0]) + offset
-    height = _lesser(a[3], b[3]) - _greater(a[1], b[1]) + offset
+    width = lesser(a[2], b[2]) - greater(a[0], b[0]) + offset
+    height = lesser(a[3], b[3]) - greater(a[1], b[1]) + offset
     shared = width * height
     ratio = shared / (a[4] + b[4] - shared)
     touch = (b[0] <= a[2]) & (b[2] >= a[0]) & (b[1] <= a[3]) & (b[3] >= a[1])
-    overlap = (_lesser(width, height) > _ZERO) & (ratio > _ZERO)
+    overlap = (lesser(width, height) > _ZERO) & (ratio > _ZERO)
     return ratio if (touch if paddle else overlap) else _ZERO
 
 
 @routine
-def _lesser(a: Single, b: Single) -> Single:
+def lesser(a: Single, b: Single) -> Single:
+    """`b` if either is NaN, as one machine instruction has it."""
     return a if a < b else b
 
 
 @routine
-def _greater(a: Single, b: Single) -> Single:
+def greater(a: Single, b: Single) -> Single:
     return a if a > b else b

@@ -1,4 +1,4 @@
-"""Finding the scores above a threshold, and putting them in order for each image and class."""
+"""Finding the scores above a threshold, and putting them in order: one list for each image and class."""
 
 from typing import NamedTuple, Self
 
@@ -6,8 +6,11 @@ import numpy as np
 
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.ops.bmcpu.maths.ranking import position_of, ranking_key
-from tensorpier_server.ops.kernels.arguments import Floats1, Floats3, Ints1, Longs1, Longs2, Out
-from tensorpier_server.ops.kernels.kernel import kernel
+from tensorpier_server.ops.kernels.arguments import Floats1, Floats3, Ints1, Longs1, Longs2, Out, Single
+from tensorpier_server.ops.kernels.kernel import kernel, routine
+from tensorpier_server.ops.kernels.threads import spread
+
+_WORD = 64
 
 
 class Detections(NamedTuple):
@@ -17,6 +20,10 @@ class Detections(NamedTuple):
     label: Array
     row: Array
     score: Array
+
+    @classmethod
+    def none(cls) -> Self:
+        return cls(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32))
 
     def take(self, positions: Array) -> Self:
         return self._make(column.take(positions) for column in self)
@@ -50,15 +57,30 @@ class Scores(NamedTuple):
     def classes(self) -> int:
         return int(self.table.shape[1])
 
-    def keys_above(self, floor: float, background: int) -> Array:
-        """A ranking key for each score above the floor. Of equal scores the lower class ranks first, then the row."""
-        places = np.flatnonzero(self.table > np.float32(floor))
-        return places[: _to_keys(self.table, background, places)]
+    def keys_above(self, floor: float, background: int = -1) -> Array:
+        """A ranking key for each score above the floor. Its position is label * rows + row, which settles ties."""
+        flat = self.table.reshape(-1)
+        marks = np.zeros(len(flat) // _WORD + 1, np.int64)
 
-    def located(self, keys: Array) -> Detections:
-        numbers, score = np.empty((3, len(keys)), np.int64), np.empty(len(keys), np.float32)
-        _locate(keys, self.table, self.image_of_row, numbers, score)
-        return Detections(numbers[0], numbers[1], numbers[2], score)
+        def mark(first: int, last: int) -> None:
+            _mark(flat[first * _WORD : last * _WORD], np.float32(floor), marks[first:last])
+
+        spread(len(marks), _WORD / 12, mark)
+        keys = np.empty(np.bitwise_count(marks.view(np.uint64)).sum(), np.int64)
+        return keys[: _write_keys(self.table, marks, background, keys)]
+
+    def lists_of(self, keys: Array) -> Array:
+        """The list of each key, which is image * classes + label."""
+        lists = np.empty(len(keys), np.int64)
+        _find_lists(keys, self.image_of_row, self.classes, lists)
+        return lists
+
+    def ranked(self, sorted_keys: Array, top_k: int | None) -> tuple[Detections, Array]:
+        """The best `top_k` of each list by image, class and score, and where each list starts."""
+        order, starts = grouped(self.lists_of(sorted_keys), self.images * self.classes, top_k)
+        numbers, score = np.empty((3, len(order)), np.int64), np.empty(len(order), np.float32)
+        _locate(sorted_keys, order, self.table, self.image_of_row, numbers, score)
+        return Detections(numbers[0], numbers[1], numbers[2], score), starts
 
 
 def grouped(groups: Array, count: int, limit: int | None = None) -> tuple[Array, Array]:
@@ -72,22 +94,44 @@ def grouped(groups: Array, count: int, limit: int | None = None) -> tuple[Array,
 
 
 @kernel
-def _to_keys(table: Floats3, background: int, places: Out[Longs1]) -> int:
+def _mark(scores: Floats1, floor: Single, marks: Out[Longs1]) -> None:
+    """One bit for each score."""
+    for word in range(len(marks)):
+        some, bits = scores[word * _WORD : (word + 1) * _WORD], 0
+        for bit in range(len(some)):
+            bits |= (some[bit] > floor) << bit
+        marks[word] = bits
+
+
+@kernel
+def _write_keys(table: Floats3, marks: Longs1, background: int, keys: Out[Longs1]) -> int:
     outers, classes, inners = table.shape
     count = 0
-    for place in places:
-        lane, inner = divmod(place, inners)
-        outer, label = divmod(lane, classes)
-        places[count] = ranking_key(table[outer, label, inner], (label * outers + outer) * inners + inner)
-        count += label != background
+    for word in range(len(marks)):
+        bits = marks[word]
+        while bits:
+            lane, inner = _divided(word * _WORD + _lowest_bit(bits), inners)
+            outer, label = _divided(lane, classes)
+            keys[count] = ranking_key(table[outer, label, inner], (label * outers + outer) * inners + inner)
+            count += label != background
+            bits &= bits - 1
     return count
 
 
 @kernel
-def _locate(keys: Longs1, table: Floats3, image_of_row: Ints1, numbers: Out[Longs2], score: Out[Floats1]) -> None:
+def _find_lists(keys: Longs1, image_of_row: Ints1, classes: int, lists: Out[Longs1]) -> None:
     for at in range(len(keys)):
-        label, row = divmod(position_of(keys[at]), len(image_of_row))
-        outer, inner = divmod(row, table.shape[2])
+        label, row = _divided(position_of(keys[at]), len(image_of_row))
+        lists[at] = image_of_row[row] * classes + label
+
+
+@kernel
+def _locate(
+    keys: Longs1, order: Longs1, table: Floats3, image_of_row: Ints1, numbers: Out[Longs2], score: Out[Floats1]
+) -> None:
+    for at in range(len(order)):
+        label, row = _divided(position_of(keys[order[at]]), len(image_of_row))
+        outer, inner = _divided(row, table.shape[2])
         numbers[0, at], numbers[1, at], numbers[2, at] = image_of_row[row], label, row
         score[at] = table[outer, label, inner]
 
@@ -99,3 +143,16 @@ def _deal(groups: Longs1, ends: Longs1, free: Out[Longs1], order: Out[Longs1]) -
         if free[group] < ends[group]:
             order[free[group]] = position
             free[group] += 1
+
+
+@routine
+def _divided(number: int, divisor: int) -> tuple[int, int]:
+    """`divmod` below 2**32, without its care for signs."""
+    quotient = int(np.int64(np.uint32(number) // np.uint32(divisor)))
+    return quotient, number - quotient * divisor
+
+
+@routine
+def _lowest_bit(bits: int) -> int:
+    """Read from the exponent of that bit alone as a float."""
+    return int((np.float32(bits & -bits).view(np.int32) >> 23 & 0xFF) - 127)

@@ -1,18 +1,26 @@
-"""Greedy non-maximum suppression of boxes that are already in score order."""
+"""Greedy non-maximum suppression of boxes that are already in score order.
 
+Kept boxes lie in blocks, against which a candidate is tested with vector instructions. A long list is also divided
+into cells of boxes that lie near each other, so that a candidate can pass over the cells that it does not reach.
+"""
+
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.ops.bmcpu.maths.boxes import Box, box_at, iou
-from tensorpier_server.ops.kernels.arguments import Bytes1, Floats2, Floats3, Longs1, Out, Single
+from tensorpier_server.ops.bmcpu.maths.boxes import Box, box_at, box_in, greater, iou, lesser, put_box
+from tensorpier_server.ops.bmcpu.maths.ranking import by_score
+from tensorpier_server.ops.kernels.arguments import Bytes1, Floats1, Floats2, Floats3, Ints1, Longs1, Out, Single
 from tensorpier_server.ops.kernels.intrinsics import stopped
 from tensorpier_server.ops.kernels.kernel import kernel, routine
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.run_context import stop_flag
 
 _BLOCK = 16
+# A list that can keep no more than this is quicker as one cell.
+_MOST_IN_ONE_CELL = 2048
 
 
 class Overlap(NamedTuple):
@@ -33,22 +41,43 @@ def greedy_nms(boxes: Array, rule: Overlap, limit: int | None = None, starts: Ar
 
     With int64 `starts`, each `boxes[starts[i] : starts[i + 1]]` is a list of its own. A list keeps at most `limit`.
     """
-    bounds = np.array([0, len(boxes)]) if starts is None else starts
-    lengths = bounds[1:] - bounds[:-1]
-    room = int(lengths.max(initial=0))
-    room = room if limit is None else min(room, limit)
+    edges = np.array([0, len(boxes)]) if starts is None else starts
+    lengths = edges[1:] - edges[:-1]
+    longest = int(lengths.max(initial=0))
+    most = longest if limit is None else min(longest, limit)
     threshold = np.float32(rule.threshold)
     if rule.inclusive:
         threshold = np.nextafter(threshold, np.float32(-np.inf))
+
+    cell_of, cell_blocks, cell_count = np.zeros(len(boxes), np.int32), most // _BLOCK + 1, 1
+    if most > _MOST_IN_ONE_CELL:
+        cell_blocks = 2 * math.isqrt(longest) // _BLOCK
+        cell_count = longest // (cell_blocks * _BLOCK) + 1
+        for group in np.flatnonzero(lengths > _MOST_IN_ONE_CELL):
+            members = slice(edges[group], edges[group + 1])
+            cell_of[members] = _cells(boxes[members], cell_blocks * _BLOCK)
     kept = np.zeros(len(boxes), np.uint8)
 
     def suppress(first: int, last: int) -> None:
-        blocks = np.zeros((room // _BLOCK + 1, 5, _BLOCK), np.float32)
-        some = bounds[first : last + 1]
-        _suppress(boxes, some, threshold, rule.offset, rule.eta, rule.paddle, room, blocks, stop_flag(), kept)
+        blocks = np.zeros((cell_count * cell_blocks, 5, _BLOCK), np.float32)
+        cells = cell_of, cell_blocks, np.zeros(cell_count, np.int64), np.zeros((cell_count, 4), np.float32)
+        test = threshold, np.float32(rule.offset), np.float32(rule.eta), rule.paddle
+        _suppress(boxes, edges[first : last + 1], *test, most, *cells, blocks, stop_flag(), kept)
 
-    spread(len(lengths), len(boxes) * (10 + room / 16) / max(len(lengths), 1), suppress)
+    spread(len(lengths), len(boxes) * (10 + most / 16) / max(len(lengths), 1), suppress)
     return kept.view(bool).nonzero()[0]
+
+
+def _cells(boxes: Array, size: int) -> Array:
+    """A cell for each box, with at most `size` in a cell: strips along one axis, each cut along the other."""
+    strip_size = size * max(math.isqrt(len(boxes) // size), 1)
+    order = by_score(boxes[:, 0] + boxes[:, 2])
+    across = boxes[:, 1] + boxes[:, 3]
+    cell_of = np.empty(len(boxes), np.int32)
+    for first in range(0, len(boxes), strip_size):
+        strip = order[first : first + strip_size]
+        cell_of[strip[by_score(across[strip])]] = np.arange(first, first + len(strip)) // size
+    return cell_of
 
 
 @kernel
@@ -60,33 +89,60 @@ def _suppress(
     eta: Single,
     paddle: bool,
     limit: int,
+    cell_of: Ints1,
+    cell_blocks: int,
+    filled: Out[Longs1],
+    hulls: Out[Floats2],
     blocks: Out[Floats3],
     flag: Bytes1,
     kept: Out[Bytes1],
 ) -> None:
+    """A cell holds `filled` kept boxes, all within its hull. A list that is one cell may fill all the blocks."""
     for group in range(len(starts) - 1):
-        threshold, count = first_threshold, 0
+        threshold, count, cells = first_threshold, 0, 0
         for row in range(starts[group], starts[group + 1]):
             if count == limit or stopped(flag):
                 break
-            box = box_at(boxes, row, offset, paddle)
-            if _suppressed(box, blocks, count, threshold, offset, paddle):
-                continue
-            for part in range(5):
-                blocks[count // _BLOCK, part, count % _BLOCK] = box[part]
-            kept[row] = 1
-            count += 1
-            if eta < 1 and threshold > 0.5:
-                threshold *= eta
+            box, own = box_at(boxes, row, offset, paddle), np.int64(cell_of[row])
+            cells = max(cells, own + 1)
+            # Its own cell is the likeliest to suppress it.
+            for step in range(own, own + cells):
+                cell = step if step < cells else step - cells
+                if (step == own or threshold < 0 or _reaches(box, hulls[cell], offset)) and _suppressed(
+                    box, blocks[cell * cell_blocks :], filled[cell], threshold, offset, paddle
+                ):
+                    break
+            else:
+                _widen(hulls[own], box, filled[own] == 0)
+                put_box(blocks[own * cell_blocks + filled[own] // _BLOCK], filled[own] % _BLOCK, box)
+                filled[own] += 1
+                kept[row] = 1
+                count += 1
+                if eta < 1 and threshold > 0.5:
+                    threshold *= eta
+        for cell in range(cells):
+            filled[cell] = 0
 
 
 @routine
 def _suppressed(box: Box, blocks: Floats3, count: int, threshold: Single, offset: Single, paddle: bool) -> bool:
     for number in range((count + _BLOCK - 1) // _BLOCK):
-        block, filled, found = blocks[number], np.int32(count - number * _BLOCK), False
+        block, lanes, found = blocks[number], np.int32(count - number * _BLOCK), False
         for lane in range(_BLOCK):
-            rival = block[0, lane], block[1, lane], block[2, lane], block[3, lane], block[4, lane]
-            found |= (np.int32(lane) < filled) & (not iou(box, rival, offset, paddle) <= threshold)
+            found |= (np.int32(lane) < lanes) & (not iou(box, box_in(block, lane), offset, paddle) <= threshold)
         if found:
             return True
     return False
+
+
+@routine
+def _reaches(box: Box, hull: Floats1, offset: Single) -> bool:
+    gap = greater(greater(box[0] - hull[2], hull[0] - box[2]), greater(box[1] - hull[3], hull[1] - box[3]))
+    return bool(gap <= offset)
+
+
+@routine
+def _widen(hull: Floats1, box: Box, empty: bool) -> None:
+    for axis in range(2):
+        hull[axis] = box[axis] if empty else lesser(box[axis], hull[axis])
+        hull[axis + 2] = box[axis + 2] if empty else greater(box[axis + 2], hull[axis + 2])
