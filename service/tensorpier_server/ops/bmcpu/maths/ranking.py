@@ -128,7 +128,8 @@ def _fold(lane: Floats1, sign: Single, maxima: Floats1) -> None:
         scores = lane[start : start + len(maxima)]
         for column in range(len(scores)):
             score, best = sign * scores[column], maxima[column]
-            maxima[column] = score if score > best else best
+            # Without the sum this compiles to a masked store, which is many times slower on AMD processors.
+            maxima[column] = (score if score > best else best) + np.float32(0)
 
 
 @routine

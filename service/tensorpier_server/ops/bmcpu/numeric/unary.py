@@ -11,8 +11,8 @@ import numpy as np
 from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.ops.bmcpu.maths.scalars import round_away
 from tensorpier_server.ops.definition import OpDefinition
-from tensorpier_server.ops.kernels.arguments import Floats1, Out
-from tensorpier_server.ops.kernels.kernel import kernel
+from tensorpier_server.ops.kernels.arguments import Floats1, Out, Single
+from tensorpier_server.ops.kernels.kernel import kernel, routine
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.operands import FP32, REALS, DType, Input, Output
 from tensorpier_server.ops.param_types import Choice
@@ -27,6 +27,7 @@ _REDUCIBLE_BELOW = np.float32(2**24)
 _ROUNDER = 1.5 * 2**52
 # (sin(r) - r) / r**3 as a polynomial in r**2, fitted for r within a quarter turn.
 _SINE_SERIES = tuple(map(np.float32, (-0.1666666, 0.008333062, -0.0001980935, 2.6052908e-06)))
+_BLOCK = 512
 
 
 class Function(IntEnum):
@@ -79,19 +80,33 @@ def _wave(x: Array, y: Array, phase: float, exactly: np.ufunc) -> None:
 def _shifted_sine(x: Floats1, phase: float, y: Out[Floats1]) -> bool:
     """sin(x + phase * pi). Returns whether some x was too large for it."""
     too_large = np.int32(0)
-    for position in range(len(x)):
-        too_large = np.int32(too_large | (abs(x[position]) >= _REDUCIBLE_BELOW))
-        angle = np.float64(x[position])
-        rounded = angle * (1 / math.pi) + phase + _ROUNDER
-        half_turns = rounded - _ROUNDER - phase
-        rest = np.float32(angle - half_turns * _PI_HIGH - half_turns * _PI_LOW)
-        square = rest * rest
-        series = _SINE_SERIES[1] + square * (_SINE_SERIES[2] + square * _SINE_SERIES[3])
-        sine = rest * (np.float32(1) + square * (_SINE_SERIES[0] + square * series))
-        sine = sine if not sine > np.float32(1) else np.float32(1)
-        sine = sine if not sine < np.float32(-1) else np.float32(-1)
-        y[position] = -sine if np.float64(rounded).view(np.int64) & 1 else sine
+    # The processor overlaps the steps of two short loops better than those of one long one.
+    for start in range(0, len(x), _BLOCK):
+        angles, results = x[start : start + _BLOCK], y[start : start + _BLOCK]
+        for position in range(len(angles)):
+            too_large = np.int32(too_large | (abs(angles[position]) >= _REDUCIBLE_BELOW))
+            results[position] = _reduced(np.float64(angles[position]), phase)
+        for position in range(len(results)):
+            results[position] = _small_sine(results[position])
     return bool(too_large)
+
+
+@routine
+def _reduced(angle: float, phase: float) -> Single:
+    """The angle within a quarter turn of 0 that has the sine of angle + phase * pi."""
+    rounded = angle * (1 / math.pi) + phase + _ROUNDER
+    half_turns = rounded - _ROUNDER - phase
+    rest = np.float64(angle - half_turns * _PI_HIGH - half_turns * _PI_LOW)
+    sign_if_odd = np.float64(rounded).view(np.int64) << 63
+    return np.float32(np.int64(rest.view(np.int64) ^ sign_if_odd).view(np.float64))
+
+
+@routine
+def _small_sine(angle: Single) -> Single:
+    square = angle * angle
+    series = _SINE_SERIES[0] + square * (_SINE_SERIES[1] + square * (_SINE_SERIES[2] + square * _SINE_SERIES[3]))
+    sine = angle * (np.float32(1) + square * series)
+    return np.copysign(np.float32(1) if abs(sine) > np.float32(1) else sine, angle)
 
 
 @kernel
