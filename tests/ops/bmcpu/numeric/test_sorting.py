@@ -1,45 +1,72 @@
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import array_shapes, arrays
+import torch
 
-from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
-from tests.ops.calls import OPS, check, refused, reshape, run, zeros
-
-FLOAT_TYPES = [ElementType[name].dtype for name in ("FP16", "BF16", "FP32", "FP64")]
-TYING = st.sampled_from([0.0, -0.0, 1.0, -1.0, 0.5, np.inf, -np.inf])
+from tests.ops.bmcpu.numeric.rankings import assert_picked, drawn, drawn_k, ranking
+from tests.ops.calls import OPS, check, memory_under, process, refused, reshape, run, zeros
 
 
-@given(
-    arrays(np.float32, array_shapes(max_dims=3, min_side=0, max_side=7), elements=TYING, fill=st.nothing()),
-    st.sampled_from(FLOAT_TYPES),
-    st.booleans(),
-    st.data(),
+@pytest.mark.parametrize(("name", "largest"), [("topk", True), ("topk_ascending", False)])
+def test_topk_agrees_with_a_stable_sort(name, largest):
+    for seed in range(600):
+        rng = np.random.default_rng(seed)
+        x, axis = drawn(rng)
+        length, ranked = x.shape[axis], rng.random() < 0.7
+        k = drawn_k(rng, length) if length and rng.random() < 0.9 else int(rng.integers(-1, 1))
+        due = ranking(x, axis, largest).take(np.arange(length if k == -1 else k), axis)
+        due = due if ranked else np.sort(due, axis)
+
+        values, indices = run(name, [x], k=k, axis=axis, sorted=ranked, descending=seed % 2)
+
+        np.testing.assert_array_equal(indices, due.astype(np.int32), f"seed {seed}", strict=True)
+        assert_picked(values, x, due, axis)
+        assert reshape(name, [x.shape], k=k, axis=axis) == [values.shape, indices.shape]
+
+
+def test_sort_per_dim_agrees_with_a_stable_sort():
+    for seed in range(300):
+        rng = np.random.default_rng(seed)
+        x, dim = drawn(rng)
+        descending, is_argsort, stable = rng.integers(2, size=3).tolist()
+        due = ranking(x, dim, descending)
+
+        indices, *rest = run("sort_per_dim", [x], dim=dim, descending=descending, is_argsort=is_argsort, stable=stable)
+
+        np.testing.assert_array_equal(indices, due.astype(np.int32), f"seed {seed}", strict=True)
+        assert len(rest) == 1 - is_argsort
+        for values in rest:
+            assert_picked(values, x, due, dim)
+
+
+@pytest.mark.parametrize(("shape", "axis", "k"), [((300, 4000), 1, 300), ((30, 50, 400), 1, 3), ((50000, 4), 1, 2)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_many_lanes_agree_with_torch(shape, axis, k, dtype):
+    x = np.random.default_rng(0).permutation(np.prod(shape)).reshape(shape).astype(dtype)
+    for got, due in zip(run("topk", [x], k=k, axis=axis), torch.topk(torch.from_numpy(x), k, axis), strict=True):
+        np.testing.assert_array_equal(got, due)
+
+
+def test_the_best_may_recur_at_any_period():
+    for period in range(2, 200):
+        x = np.random.default_rng(period).random((2, 3000), np.float32)
+        x[0, ::period] += 1
+        np.testing.assert_array_equal(run("topk", [x], k=4)[1], ranking(x, 1, descending=True)[:, :4])
+
+
+def test_a_few_of_a_huge_lane_take_little_memory():
+    x = np.arange(4_000_000, dtype=np.float32)
+    process("topk", [x[:1]])
+    with memory_under(1):
+        assert process("topk", [x], k=2)[1].tolist() == [3_999_999, 3_999_998]
+
+
+@pytest.mark.parametrize(
+    "x", [[1.0, 1 + 1e-12, 1e300, 1e301], [-(2**63), 2**60, 2**60 + 1, 2**63 - 1], np.arange(4, dtype="i4") + 2**30]
 )
-def test_topk_agrees_with_a_stable_sort(x, dtype, ranked, data):
-    axis = data.draw(st.integers(-x.ndim, x.ndim - 1))
-    k = data.draw(st.integers(-1, x.shape[axis]))
-    due = np.argsort(-x, axis, kind="stable").take(np.arange(x.shape[axis] if k == -1 else k), axis)
-    due = due if ranked else np.sort(due, axis)
-    x = x.astype(dtype)
-
-    values, indices = run("topk", [x], k=k, axis=axis, sorted=ranked)
-
-    np.testing.assert_array_equal(indices, due.astype(np.int32), strict=True)
-    assert (values.dtype, values.tobytes()) == (dtype, np.take_along_axis(x, due, axis).tobytes())
-    assert reshape("topk", [x.shape], k=k, axis=axis) == [values.shape, indices.shape]
-    assert check("topk", [x], k=k, axis=axis) == values.nbytes + indices.nbytes
-
-
-def test_ties_at_the_cut_of_a_long_lane_go_to_the_earliest():
-    x = np.random.default_rng(0).integers(0, 20, (3, 5000)).astype(np.float32)
-    np.testing.assert_array_equal(run("topk", [x], k=600)[1], np.argsort(-x, kind="stable")[:, :600])
-
-
-def test_float64_is_ranked_at_its_own_precision():
-    assert run("topk", [[1.0, 1 + 1e-12, 1e300, 1e301]])[1].tolist() == [3, 2, 1, 0]
+def test_wide_types_are_ranked_at_their_own_precision(x):
+    assert run("topk", [x])[1].tolist() == [3, 2, 1, 0]
+    assert run("topk", [x], k=1)[1].tolist() == [3]
 
 
 @pytest.mark.parametrize("k", range(1, 6))
@@ -66,7 +93,10 @@ def test_reshape_answers_from_the_param_even_with_a_k_input():
 )
 def test_the_params_choose_the_outputs(count, values_only, names):
     op = OPS.find("topk")
-    assert op.output_names(op.parse_params({"num_outputs": count, "values_used_only": values_only})) == names
+    params = {"k": 1, "num_outputs": count, "values_used_only": values_only}
+    assert op.output_names(1, op.parse_params(params)) == names
+    due = [{"values": [7], "indices": [1]}[name] for name in names]
+    assert [output.tolist() for output in run("topk", [[3, 7]], **params)] == due
 
 
 def test_an_empty_tensor_may_have_huge_axes():
@@ -81,14 +111,24 @@ def test_an_empty_tensor_may_have_huge_axes():
         ([zeros(2, 6), 2**32 + 1], {}, Cause.BAD_REQUEST, "but 4294967297 came"),
         ([zeros(2, 6), np.uint64(2**64 - 1)], {}, Cause.BAD_REQUEST, "but 18446744073709551615 came"),
         ([zeros(2, 6), [1, 2]], {}, Cause.BAD_SHAPE, "input k must hold one element"),
-        ([zeros(2, 6), 2.0], {}, Cause.BAD_DTYPE, "input k must be one of INT8"),
+        ([zeros(2, 6), 2.0], {}, Cause.BAD_DTYPE, "input k must hold integers"),
         ([zeros(2, 6)], {"axis": 2}, Cause.BAD_REQUEST, "axis must be from -2 to 1"),
         ([zeros(2, 6)], {"axis": -3}, Cause.BAD_REQUEST, "axis must be from -2 to 1"),
         ([zeros()], {}, Cause.BAD_SHAPE, "at least one dimension"),
         ([zeros(0, 2**31)], {}, Cause.BAD_SHAPE, "INT32 positions"),
-        ([np.zeros(3, np.int32)], {}, Cause.BAD_DTYPE, "but INT32 came"),
+        ([np.zeros(3, bool)], {}, Cause.BAD_DTYPE, "but BOOL came"),
     ],
 )
-def test_topk_refusals(inputs, params, cause, text):
+@pytest.mark.parametrize("name", ["topk", "topk_ascending"])
+def test_topk_refusals(name, inputs, params, cause, text):
     with refused(cause, text):
-        check("topk", inputs, **params)
+        check(name, inputs, **params)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "cause", "text"),
+    [((2, 3), 2, Cause.BAD_REQUEST, "param dim must be from -2 to 1"), ((), 0, Cause.BAD_SHAPE, "one dimension")],
+)
+def test_sort_per_dim_refusals(shape, dim, cause, text):
+    with refused(cause, text):
+        reshape("sort_per_dim", [shape], dim=dim)

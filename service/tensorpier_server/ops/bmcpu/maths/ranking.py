@@ -14,6 +14,7 @@ _INFINITY_BITS = 0x7F800000
 _NO_KEY = 2**63 - 1
 # The compiler's vector loops take this many floats a step.
 _STEP = 32
+_SORTED_AT_ONCE = 64
 
 
 @routine
@@ -51,9 +52,10 @@ def _shortlisting_pays(length: int, k: int) -> bool:
 
 
 def _best_keys(lanes: Array, k: int, sign: Single) -> Array:
+    """The keys of each lane's best k, or all its keys where sorting them is as quick."""
     keys = np.empty(lanes.shape, np.int64)
     _write_keys(lanes, sign, keys)
-    if k < lanes.shape[1] // 2 and lanes.shape[1] > 2 * _STEP:
+    if k < lanes.shape[1] // 2 and lanes.shape[1] > _SORTED_AT_ONCE:
         keys.partition(k)
         return keys[:, :k]
     return keys
@@ -71,7 +73,7 @@ def _shortlisted_keys(lanes: Array, k: int, sign: Single) -> Array:
     widest, failures = _shortlist(lanes, k, sign, maxima, columns, found, keys, counts)
     if failures:
         failed = counts == 0
-        keys[failed, :k] = np.partition(_best_keys(lanes[failed], k, sign), k - 1)[:, :k]
+        keys[failed, :k] = np.sort(_best_keys(lanes[failed], k, sign))[:, :k]
     return keys[:, :widest]
 
 

@@ -17,7 +17,9 @@ RANKING_NOTES = (
     "Values are compared exactly, in the datatype of x.",
 )
 
-_WIDE_NANOSECONDS = 20
+_CONVERSION_NANOSECONDS = 2
+# A chunk makes several short numpy calls. On less work, threads lose more in passing the GIL than they gain.
+_SHARED_FROM_NANOSECONDS = 1_500_000
 _INT64_MAX = 2**63 - 1
 
 
@@ -53,7 +55,11 @@ def rank_lanes(
             # The default mode would write to a buffer first.
             lanes.take(chosen, out=rows["values"][first:last], mode="clip")
 
-    spread(len(lanes), ranking_nanoseconds(length, k) + (0 if x.dtype == FP32 else _WIDE_NANOSECONDS * length), rank)
+    each = ranking_nanoseconds(length, k) + (0 if x.dtype == FP32 else _CONVERSION_NANOSECONDS * length)
+    if len(lanes) * each < _SHARED_FROM_NANOSECONDS:
+        rank(0, len(lanes))
+    else:
+        spread(len(lanes), each, rank)
     if not in_place:
         for name, view in views.items():
             view[...] = rows[name].reshape(view.shape)
@@ -61,13 +67,25 @@ def rank_lanes(
 
 def _best_positions_of_any_type(lanes: Array, k: int, descending: bool) -> Array:
     narrow = lanes.astype(FP32, copy=False)
-    if lanes.itemsize < FP32.itemsize or narrow is lanes or np.array_equal(narrow.astype(lanes.dtype), lanes):
+    if np.can_cast(lanes.dtype, FP32):
         return best_positions(narrow, k, descending=descending)
+    # Rounding can make values equal, but never swaps them. So only a tie up to the cut leaves a lane in doubt.
+    chosen = best_positions(narrow, min(k + 1, lanes.shape[1]), descending=descending)
+    ranked = np.take_along_axis(narrow, chosen, 1)
+    tied = np.flatnonzero((ranked[:, 1:] == ranked[:, :-1]).any(axis=1))
+    rounded = tied[(narrow[tied].astype(lanes.dtype) != lanes[tied]).any(axis=1)]
+    if len(rounded):
+        chosen[rounded, :k] = _best_wide_positions(lanes[rounded], k, descending)
+    return chosen[:, :k]
+
+
+def _best_wide_positions(lanes: Array, k: int, descending: bool) -> Array:
     places = _wide_places(lanes, descending)
     if k > lanes.shape[1] // 2:
         return places.argsort(kind="stable")[:, :k]
     chosen = np.flatnonzero(_lowest(places, k)).reshape(-1, k)
-    return np.take_along_axis(chosen, places.take(chosen).argsort(kind="stable"), 1) % lanes.shape[1]
+    positions: Array = chosen % lanes.shape[1]
+    return np.take_along_axis(positions, places.take(chosen).argsort(kind="stable"), 1)
 
 
 def _wide_places(lanes: Array, descending: bool) -> Array:

@@ -26,7 +26,7 @@ _TIES_DIFFER = "Ties go to the lower position; the vendor's library leaves their
 def _require_fp32_positions(length: int) -> None:
     if length > _LONGEST_FP32_LANE:
         raise Cause.BAD_SHAPE.error(
-            f"input x has {length} values to rank together, but FP32 positions are exact for at most {_LONGEST_FP32_LANE}"
+            f"input x has {length} values to rank together, but FP32 positions can number only {_LONGEST_FP32_LANE}"
         )
 
 

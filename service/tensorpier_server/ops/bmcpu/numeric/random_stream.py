@@ -73,7 +73,7 @@ def _integers(state: int, lowest: int, choices: int, output: Out[Ints1], stop: B
         for step in range(kept):
             # The half keeps the product clear of whole numbers, so that its rounding cannot change the quotient.
             block[step] = lowest + np.int32((block[step] + 0.5) * reciprocal)
-        filled += kept
+        filled += int(kept)
 
 
 @kernel
@@ -98,7 +98,7 @@ def _draw(state: int, skipped: int) -> int:
     product = np.uint64(np.uint32(state)) * np.uint64(_POWERS[skipped])
     # 2**31 leaves 1 modulo the modulus, so the high bits are simply added to the low ones.
     folded = np.uint32((product & np.uint64(_MODULUS)) + (product >> np.uint64(31)))
-    return np.int32(min(folded, np.uint32(folded - _MODULUS)) - 1)  # type: ignore[return-value]
+    return int(np.int32(min(folded, np.uint32(folded - _MODULUS)) - 1))
 
 
 @routine

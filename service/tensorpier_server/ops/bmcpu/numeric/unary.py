@@ -25,8 +25,8 @@ _PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
 _REDUCIBLE_BELOW = np.float32(2**24)
 # Added to a float64, this rounds it to a whole number and leaves that in the lowest bits.
 _ROUNDER = 1.5 * 2**52
-# (sin(r) - r) / r**3 as a polynomial in r**2, fitted for r within a quarter turn.
-_SINE_SERIES = tuple(map(np.float32, (-0.1666666, 0.008333062, -0.0001980935, 2.6052908e-06)))
+# (sin(r) - r) / r**3 as a polynomial in r**2, fitted for r within a quarter turn so that cos(0) is exactly 1.
+_SINE_SERIES = tuple(map(np.float32, (-0.1666666, 0.008333064, -0.0001980935, 2.6052908e-06)))
 _BLOCK = 512
 
 
@@ -105,7 +105,7 @@ def _reduced(angle: float, phase: float) -> Single:
 def _small_sine(angle: Single) -> Single:
     square = angle * angle
     series = _SINE_SERIES[0] + square * (_SINE_SERIES[1] + square * (_SINE_SERIES[2] + square * _SINE_SERIES[3]))
-    sine = angle * (np.float32(1) + square * series)
+    sine = angle + angle * square * series
     return np.copysign(np.float32(1) if abs(sine) > np.float32(1) else sine, angle)
 
 
