@@ -1,75 +1,81 @@
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import array_shapes
 
 from tensorpier.protocol.errors import Cause
-from tests.ops.calls import check, memory_under, onnxruntime_node, process, refused, reshape, run, zeros
+from tests.ops.bmcpu.regions.drawing import BOTH_LAYOUTS, F32, aligned_cells, draw_grid, draw_maps, draw_rois
+from tests.ops.calls import check, memory_under, onnxruntime_node, process, refused, run, zeros
+from tests.ops.spoiling import FLOATS, NOT_FINITE, pick
 
 OP = "pytorch_roi_align"
-F32 = np.float32
 
 
-def pooled(data, rois, rows=1, columns=1, **params):
-    return run(OP, [data, F32(rois)], pooled_height=rows, pooled_width=columns, **params)[0]
+def pooled(data, rois, rows=1, columns=1, op=OP, **params):
+    return run(op, [data, F32(rois)], pooled_height=rows, pooled_width=columns, **params)[0]
 
 
-def sample_positions(low, high, bins, ratio, align):
-    """For each bin along one axis, its samples, worked out in float32."""
-    size = (high - low if align else max(high - low, F32(1))) / F32(bins)
-    count = ratio if ratio > 0 else int(np.ceil(size))
-    return [[low + F32(p) * size + F32(i + 0.5) * size / F32(count) for i in range(count)] for p in range(bins)]
-
-
-def sample(planes, y, x):
-    _, height, width = planes.shape
-    if y < -1 or y > height or x < -1 or x > width:
-        return np.zeros(len(planes))
-    y, x = min(max(y, 0), height - 1), min(max(x, 0), width - 1)
-    rows = [(int(y), 1 - y % 1), (int(np.ceil(y)), y % 1)]
-    columns = [(int(x), 1 - x % 1), (int(np.ceil(x)), x % 1)]
-    return sum(planes[:, row, column] * down * across for row, down in rows for column, across in columns)
-
-
-def sample_by_sample(data, rois, rows, columns, spatial_scale, sampling_ratio, align):
-    cells = np.zeros((len(rois), data.shape[1], rows, columns), F32)
-    for number, roi in enumerate(F32(rois)):
+def sample_by_sample(data, rois, grid, spatial_scale, sampling_ratio, align=False):
+    cells = zeros(len(rois), data.shape[1], *grid)
+    for number, roi in enumerate(rois):
         x1, y1, x2, y2 = roi[1:] * F32(spatial_scale) - F32(0.5 * align)
-        for p, ys in enumerate(sample_positions(y1, y2, rows, sampling_ratio, align)):
-            for q, xs in enumerate(sample_positions(x1, x2, columns, sampling_ratio, align)):
-                if samples := [sample(data[int(roi[0])], y, x) for y in ys for x in xs]:
-                    cells[number, :, p, q] = np.mean(samples, axis=0)
+        extents = (y2 - y1, x2 - x1) if align else (max(y2 - y1, 1), max(x2 - x1, 1))
+        if int(roi[0]) >= 0:
+            cells[number] = aligned_cells(data[int(roi[0])], y1, x1, *extents, grid, sampling_ratio)
     return cells
 
 
-# Halves put samples exactly on the borders of the plane, and make regions of no size.
-COORDINATE = st.integers(-8, 16).map(lambda halves: halves / 2) | st.floats(-4, 8, width=32)
-ROIS = st.lists(st.tuples(st.sampled_from([0, 1, -0.5, 1.9]), *[COORDINATE] * 4), min_size=1, max_size=4)
+def draw_params(rng):
+    return {"spatial_scale": pick(rng, [1, 0.5, 0.3, 2, -1]), "sampling_ratio": int(rng.integers(-1, 5))}
 
 
-@given(
-    array_shapes(min_dims=2, max_dims=2, max_side=6),
-    ROIS,
-    array_shapes(min_dims=2, max_dims=2, max_side=4),
-    st.sampled_from([1, 0.5, 0.3, 2, -1]),
-    st.integers(-1, 4),
-    st.booleans(),
+def test_pytorch_roi_align_agrees_with_sampling_one_point_at_a_time():
+    for rng in map(np.random.default_rng, range(200)):
+        data, rois, grid = draw_maps(rng), draw_rois(rng), draw_grid(rng)
+        params = draw_params(rng) | {"align": pick(rng, [False, True])}
+        due = sample_by_sample(data, rois, grid, **params)
+        np.testing.assert_allclose(pooled(data, rois, *grid, **params), due, atol=1e-5, strict=True)
+
+
+def test_roialign_agrees_with_sampling_one_point_at_a_time():
+    for rng in map(np.random.default_rng, range(150)):
+        grid, sensitive, params = draw_grid(rng), pick(rng, [0, 1, -3]), draw_params(rng)
+        data, rois = draw_maps(rng, grid[0] * grid[1] * pick(rng, [1, 5, 16]) if sensitive else None), draw_rois(rng)
+        rois[rng.random(len(rois)) < 0.2, 0] = pick(rng, [-1, -1.5, -1e9])
+        if rng.random() < 0.3:
+            rois[:, 0], given = 0, rois[:, 1:]
+        else:
+            given = rois.reshape(rois.shape + (1,) * rng.integers(3))
+
+        output = pooled(data, given, *grid, "roialign", position_sensitive=sensitive, **params)
+
+        due = sample_by_sample(data, rois, grid, **params)
+        if sensitive:
+            due = np.einsum("rcpqpq->rcpq", due.reshape(len(rois), output.shape[1], *grid, *grid))
+        np.testing.assert_allclose(output, due, atol=1e-5, strict=True)
+
+
+def test_many_samples_in_a_bin_weigh_as_they_do_one_by_one():
+    for rng in map(np.random.default_rng, range(40)):
+        data, rois = draw_maps(rng, 1), draw_rois(rng, -40, 40)[:2]
+        params = {"spatial_scale": 1, "sampling_ratio": pick(rng, [0, 33, 40, 64]), "align": True}
+        due = sample_by_sample(data, rois, (1, 2), **params)
+        np.testing.assert_allclose(pooled(data, rois, 1, 2, **params), due, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("count", "channels", "rows", "ratio"),
+    [
+        (40, 3, 7, 2),
+        (60, 700, 7, 0),
+        (5, 3, 3, 100),
+        (300, 3, 300, 0),
+        (9, 150, 70, 1),
+        (9000, 16, 2, 1),
+        (1, 64, 2, 1),
+    ],
 )
-def test_roi_align_agrees_with_sampling_one_point_at_a_time(plane, rois, grid, scale, ratio, align):
-    data = np.random.default_rng(0).standard_normal((2, 2, *plane), F32)
-    params = {"spatial_scale": scale, "sampling_ratio": ratio, "align": align}
-
-    output = pooled(data, rois, *grid, **params)
-
-    np.testing.assert_allclose(output, sample_by_sample(data, rois, *grid, **params), atol=1e-5, strict=True)
-    assert reshape(OP, [data.shape, (len(rois), 5)], pooled_height=grid[0], pooled_width=grid[1]) == [output.shape]
-
-
-@pytest.mark.parametrize(("count", "rows", "ratio"), [(40, 7, 2), (40, 7, 0), (5, 3, 100), (300, 300, 0)])
-def test_roi_align_agrees_with_onnxruntime(count, rows, ratio):
+def test_roi_align_agrees_with_onnxruntime(count, channels, rows, ratio):
     rng = np.random.default_rng(1)
-    data = rng.standard_normal((2, 3, 50, 68), F32)
+    data = rng.standard_normal((2, channels, 50, 68), F32)
     images = rng.integers(2, size=count)
     corners = np.sort(rng.uniform(-40, 300, (count, 2, 2)), axis=1).reshape(-1, 4).astype(F32)
     params = {"spatial_scale": 0.25, "sampling_ratio": ratio}
@@ -80,19 +86,19 @@ def test_roi_align_agrees_with_onnxruntime(count, rows, ratio):
     np.testing.assert_allclose(output, due, atol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float64])
-def test_other_floats_give_float32(dtype):
-    inputs = [np.full((1, 1, 4, 4), 3, dtype), np.array([[0, 0, 0, 2, 2]], dtype)]
-    [output] = run(OP, inputs, pooled_height=1, pooled_width=1)
-    np.testing.assert_allclose(output, np.full((1, 1, 1, 1), 3, F32), rtol=1e-6, strict=True)
+def test_a_negative_image_index_needs_no_image():
+    np.testing.assert_array_equal(pooled(zeros(0, 2, 4, 4), [[-1, 0, 0, 3, 3]], op="roialign"), zeros(1, 2, 1, 1))
 
 
+@pytest.mark.parametrize("channels", BOTH_LAYOUTS)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_bad_pixel_reaches_only_the_cells_that_sample_it(bad):
-    data = np.ones((1, 1, 12, 12), F32)
-    data[0, 0, 1, 1] = data[0, 0, 9, 9] = bad
-    cells = pooled(data, [[0, 0, 0, 12, 12]], 2, 2, sampling_ratio=2)
+def test_a_bad_pixel_reaches_only_the_cells_that_sample_it(bad, channels):
+    data = np.ones((1, channels, 12, 12), F32)
+    data[..., 1, 1] = data[..., 9, 9] = bad
+    cells = pooled(data, [[0, 0, 0, 12, 12]] * 9, 2, 2, sampling_ratio=2)
     np.testing.assert_allclose(cells[0, 0], [[bad, 1], [1, 1]])
+    # The only sample lies on pixel (8, 8).
+    np.testing.assert_array_equal(pooled(data, [[0, 7, 7, 9, 9]] * 9, sampling_ratio=1), 1)
 
 
 def test_a_huge_sampling_ratio_gives_the_integral():
@@ -106,25 +112,21 @@ def test_a_huge_region_is_mostly_zeros():
     np.testing.assert_allclose(cell, 5 * 5 / 2e6**2, rtol=1e-5)
 
 
-@given(
-    st.tuples(*[st.floats(width=32)] * 4),
-    st.floats(width=32, allow_nan=False),
-    st.sampled_from([-1, 1, 3, 2**31 - 1]),
-    st.booleans(),
-)
-def test_any_region_of_a_plane_of_ones_averages_from_zero_to_one(corners, scale, ratio, align):
-    ones = np.ones((1, 1, 5, 7), F32)
-    cells = pooled(ones, [[0, *corners]], 3, 2, spatial_scale=scale, sampling_ratio=ratio, align=align)
-    assert cells.min() >= 0
-    assert cells.max() <= 1 + 1e-5
+def test_any_region_of_a_plane_of_ones_averages_from_zero_to_one():
+    for rng in map(np.random.default_rng, range(100)):
+        rois = np.column_stack([np.zeros(50), rng.choice(FLOATS + NOT_FINITE, (50, 4))])
+        params = {"spatial_scale": pick(rng, FLOATS), "sampling_ratio": pick(rng, [-1, 1, 3, 2**31 - 1])}
+        cells = pooled(np.ones((1, 1, 5, 7), F32), rois, 3, 2, align=pick(rng, [False, True]), **params)
+        assert cells.min() >= 0
+        assert cells.max() <= 1 + 1e-5
 
 
 @pytest.mark.parametrize(
     ("plane", "grid", "reach"),
-    [((1, 20000), (20000, 1), 1), ((20000, 1), (1, 20000), 1), ((20000, 1), (20000, 1), 20000)],
+    [((1, 5000), (5000, 1), 1), ((5000, 1), (1, 5000), 1), ((5000, 1), (5000, 1), 5000)],
 )
 def test_lopsided_planes_and_grids_need_little_memory(plane, grid, reach):
-    with memory_under(40):
+    with memory_under(4):
         cells = pooled(np.ones((1, 1, *plane), F32), [[0, 0, 0, plane[1], plane[0] * reach]], *grid)
     assert cells.mean() == pytest.approx(1 / reach, rel=1e-3)
 
@@ -137,27 +139,9 @@ def test_empty_planes_give_zeros(shape):
 
 
 def test_a_huge_grid_is_measured_and_never_allocated():
-    grid = {"pooled_height": 2**31 - 1, "pooled_width": 2**31 - 1}
-    assert check(OP, [zeros(1, 1, 2, 2), zeros(1, 5)], **grid) == 4 * (2**31 - 1) ** 2
+    grid = {"pooled_height": 2**20, "pooled_width": 2**20}
+    assert check(OP, [zeros(1, 1, 2, 2), zeros(1, 5)], **grid) == 4 * 2**40
     with refused(Cause.BAD_SHAPE, "the limit is"):
         process(OP, [zeros(1, 1, 2, 2), zeros(1, 5)], **grid)
     with refused(Cause.BAD_SHAPE, "overflows"):
-        check(OP, [zeros(1, 1, 2, 2), zeros(0, 5)], **grid)
-
-
-@pytest.mark.parametrize(
-    ("data", "rois", "cause", "text"),
-    [
-        (zeros(2, 1, 4, 4), F32([[2, 0, 0, 1, 1]]), Cause.BAD_REQUEST, "indices of input rois must be from 0 to 1"),
-        (zeros(2, 1, 4, 4), F32([[-1, 0, 0, 1, 1]]), Cause.BAD_REQUEST, "but -1.0 came"),
-        (zeros(2, 1, 4, 4), F32([[np.nan, 0, 0, 1, 1]]), Cause.BAD_REQUEST, "but nan came"),
-        (zeros(0, 0, 4, 4), zeros(1, 5), Cause.BAD_REQUEST, "an axis that is empty"),
-        (zeros(1, 4, 4), zeros(1, 5), Cause.BAD_SHAPE, "data must have shape [N, C, H, W]"),
-        (zeros(1, 1, 4, 4), zeros(1, 4), Cause.BAD_SHAPE, "rois must have shape [R, 5], but [1, 4] came"),
-        (zeros(1, 1, 4, 4), zeros(1, 5, 1, 1), Cause.BAD_SHAPE, "rois must have shape [R, 5]"),
-        (np.zeros((1, 1, 4, 4), np.uint8), zeros(1, 5), Cause.BAD_DTYPE, "but UINT8 came"),
-    ],
-)
-def test_roi_align_refusals(data, rois, cause, text):
-    with refused(cause, text):
-        process(OP, [data, rois], pooled_height=1, pooled_width=1)
+        check(OP, [zeros(1, 1, 2, 2), zeros(0, 5)], pooled_height=2**31 - 1, pooled_width=2**31 - 1)

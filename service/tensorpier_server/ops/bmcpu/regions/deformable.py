@@ -8,12 +8,20 @@ import numpy as np
 
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.ops.bmcpu.maths.bilinear import clamped_taps
 from tensorpier_server.ops.bmcpu.maths.scalars import round_away
-from tensorpier_server.ops.bmcpu.regions.planar import PLANES_AT_ONCE, Bin, pool_cell
 from tensorpier_server.ops.bmcpu.regions.pooling import PoolingOp, image_indices
-from tensorpier_server.ops.bmcpu.regions.taps import sample_evenly
 from tensorpier_server.ops.checks import require_shape
-from tensorpier_server.ops.kernels.arguments import Bytes1, Floats1, Floats2, Floats3, Floats4, Longs1, Out, Single
+from tensorpier_server.ops.kernels.arguments import (
+    Bytes1,
+    Floats2,
+    Floats3,
+    Floats4,
+    Longs1,
+    Longs2,
+    Out,
+    Single,
+)
 from tensorpier_server.ops.kernels.intrinsics import stopped
 from tensorpier_server.ops.kernels.kernel import kernel, routine
 from tensorpier_server.ops.kernels.threads import spread
@@ -21,6 +29,8 @@ from tensorpier_server.ops.operands import FP32, REALS, Input, Output
 from tensorpier_server.ops.param_types import Bool, Float32, Int32
 from tensorpier_server.ops.params import ParamLayout
 from tensorpier_server.ops.run_context import new_output, stop_flag
+
+_MOST_SAMPLES = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +40,9 @@ class DeformParams:
     group_size: Annotated[int, Int32("The side of the grid of planes for each output channel.", offset=8, minimum=1)]
     pooled_size: Annotated[int, Int32("The side of the output grid.", offset=12, minimum=1)]
     part_size: Annotated[int, Int32("The side of the grid of offsets; 0 takes pooled_size.", offset=16, minimum=0)] = 0
-    sample_per_part: Annotated[int, Int32("Samples along each side of a bin.", offset=20, minimum=1)] = 1
+    sample_per_part: Annotated[
+        int, Int32("Samples along each side of a bin.", offset=20, minimum=1, maximum=_MOST_SAMPLES)
+    ] = 1
     trans_std: Annotated[float, Float32("Multiplies trans into fractions of a region's size.", offset=24)] = 0.0
     no_trans: Annotated[bool, Bool("Move no cell, and ignore trans.", offset=28)] = False
 
@@ -50,7 +62,7 @@ class DeformPsRoiPooling(PoolingOp[DeformParams]):
         "trans is required unless no_trans is set, and K must divide output_dim.",
         "Corners are rounded to whole numbers before they are scaled, halves away from zero.",
         "A sample more than half a pixel beyond the outer pixel centres is left out; a cell with no samples is 0.",
-        "Time follows the pixels that a region covers, however large sample_per_part is.",
+        f"A sample_per_part above {_MOST_SAMPLES} is refused.",
     )
     differences = ("A part_size of 0 means pooled_size; the vendor's library then moves every cell by one offset.",)
 
@@ -88,27 +100,21 @@ class DeformPsRoiPooling(PoolingOp[DeformParams]):
         boxes = np.hstack([low * scale - np.float32(0.5), np.maximum((high + 1 - low) * scale, np.float32(0.1))])
         trans = np.zeros((len(rois), 2, 1, 1), FP32) if params.no_trans else inputs[2]
         trans_std = 0.0 if params.no_trans else params.trans_std
-        part_count, classes = trans.shape[2], trans.shape[1] // 2
+        part_count = trans.shape[2]
         parts = (np.arange(side, dtype=FP32) / np.float32(side) * np.float32(part_count)).astype(np.int64)
-        groups = np.arange(side) * params.group_size // side
+        grid = np.minimum(parts, part_count - 1), params.group_size, samples
         planes, flag = data.reshape(*data.shape[:2], -1), stop_flag()
 
-        def pool_classes(first: int, last: int) -> None:
-            down, across = (_room_for_a_bin(samples, length) for length in data.shape[2:])
-            grid = parts.clip(0, part_count - 1), groups, params.group_size, samples
-            _pool(planes, data.shape[3], images, boxes, trans, trans_std, *grid, *down, *across, first, last, flag, out)
+        def pool_cells(first: int, last: int) -> None:
+            columns = np.empty((_MOST_SAMPLES, 2), np.int64), np.empty((_MOST_SAMPLES, 2), FP32)
+            _pool_cells(planes, data.shape[3], images, boxes, trans, trans_std, *grid, *columns, first, last, flag, out)
 
-        spread(classes * len(rois), side**2 * (60 + 10 * params.output_dim / classes), pool_classes)
+        spread(out[0].size, len(rois) * (15 + 2 * samples**2), pool_cells)
         return [out]
 
 
-def _room_for_a_bin(samples: int, length: int) -> Bin:
-    taps = min(2 * samples, length)
-    return np.empty(taps, np.int64), np.empty(taps, FP32)
-
-
 @kernel
-def _pool(
+def _pool_cells(
     data: Floats3,
     width: int,
     images: Longs1,
@@ -116,60 +122,68 @@ def _pool(
     trans: Floats4,
     trans_std: Single,
     parts: Longs1,
-    groups: Longs1,
     group_size: int,
     samples: int,
-    row_pixels: Out[Longs1],
-    row_weights: Out[Floats1],
-    column_pixels: Out[Longs1],
-    column_weights: Out[Floats1],
+    columns: Out[Longs2],
+    shares: Out[Floats2],
     first: int,
     last: int,
     flag: Bytes1,
     out: Out[Floats4],
 ) -> None:
-    """Goes through the regions for one class after another, so that the class's planes stay in the cache."""
+    """Takes one cell of one channel through all the regions, since they read the same plane.
+
+    `boxes` has rows of (left, top, width, height). `columns` and `shares` are room for one cell's taps along x.
+    """
     regions, channels, side, _ = out.shape
-    height, step = data.shape[2] // width, group_size * group_size
-    class_size = channels // (trans.shape[1] // 2)
+    height, class_size = data.shape[2] // width, channels // (trans.shape[1] // 2)
+    spacing = 1 / (side * samples)
     for item in range(first, last):
-        kind, region = divmod(item, regions)
-        planes, end = data[images[region]], (kind + 1) * class_size
-        left, top, box_width, box_height = boxes[region, 0], boxes[region, 1], boxes[region, 2], boxes[region, 3]
-        for row in range(side):
-            for column in range(side):
-                if stopped(flag):
-                    return
-                x_shift = trans[region, 2 * kind, parts[row], parts[column]] * trans_std
-                y_shift = trans[region, 2 * kind + 1, parts[row], parts[column]] * trans_std
-                down, y_gain = _bin(top, box_height, y_shift, row, side, samples, height, row_pixels, row_weights)
-                across, x_gain = _bin(
-                    left, box_width, x_shift, column, side, samples, width, column_pixels, column_weights
-                )
-                for channel in range(end - class_size, end, PLANES_AT_ONCE):
-                    plane = channel * step + groups[row] * group_size + groups[column]
-                    count = min(end - channel, PLANES_AT_ONCE)
-                    cells = pool_cell(planes, plane, step, count, width, down, across, False)
-                    for offset in range(count):
-                        out[region, channel + offset, row, column] = cells[offset] * y_gain * x_gain
+        channel, cell = divmod(item, side * side)
+        row, column = divmod(cell, side)
+        source = (channel * group_size + row * group_size // side) * group_size + column * group_size // side
+        offsets = trans[:, channel // class_size * 2 :, parts[row], parts[column]]
+        for region in range(regions):
+            if stopped(flag):
+                return
+            box_width, box_height = boxes[region, 2], boxes[region, 3]
+            left = boxes[region, 0] + offsets[region, 0] * trans_std * box_width
+            top = boxes[region, 1] + offsets[region, 1] * trans_std * box_height
+            across = down = 0
+            for number in range(column * samples, (column + 1) * samples):
+                x = _position(left, box_width * spacing, number)
+                if -0.5 <= x <= width - 0.5:
+                    columns[across, 0], columns[across, 1], shares[across, 0], shares[across, 1] = _taps(x, width)
+                    across += 1
+            plane, total = data[np.uint64(images[region]), np.uint64(source)], np.float32(0)
+            for number in range(row * samples, (row + 1) * samples):
+                y = _position(top, box_height * spacing, number)
+                if -0.5 <= y <= height - 0.5:
+                    low, high, low_share, high_share = _taps(y, height)
+                    above, below = _sum_rows(plane, low * width, high * width, columns[:across], shares)
+                    total += low_share * above + high_share * below
+                    down += 1
+            out[region, channel, row, column] = total / np.float32(max(down * across, 1))
 
 
 @routine
-def _bin(
-    start: Single,
-    extent: Single,
-    shift: Single,
-    number: int,
-    bins: int,
-    samples: int,
-    length: int,
-    pixels: Array,
-    weights: Array,
-) -> tuple[Bin, Single]:
-    """Its taps, and the factor that makes up for the samples that were left out."""
-    # Whole corners often put a sample exactly on the border, where float32's errors would drop it.
-    size = np.float64(extent) / bins
-    count, kept = sample_evenly(
-        start + shift * extent + number * size, size, samples, 0.0, 0.5, length, pixels, weights
-    )
-    return (pixels[:count], weights[:count]), np.float32(samples) / np.float32(max(kept, 1))
+def _position(start: Single, step: float, number: int) -> Single:
+    """Rounded only once: whole corners often put a sample exactly on the border, and an error would drop it."""
+    return np.float32(start + number * step)
+
+
+@routine
+def _taps(position: Single, length: int) -> tuple[int, int, Single, Single]:
+    """A sample that lies on a pixel does not read the next one, where a NaN would survive a weight of zero."""
+    low, high, low_share, high_share = clamped_taps(position, length)
+    return low, high if high_share > 0 else low, low_share, high_share
+
+
+@routine
+def _sum_rows(plane: Array, upper: int, lower: int, columns: Array, shares: Array) -> tuple[Single, Single]:
+    above = below = np.float32(0)
+    for sample in range(len(columns)):
+        for side in range(2):
+            above += shares[sample, side] * plane[np.uint64(upper + columns[sample, side])]
+            below += shares[sample, side] * plane[np.uint64(lower + columns[sample, side])]
+    return above, below

@@ -15,7 +15,7 @@ from tensorpier_server.ops.run_context import stop_flag
 # The pixels and the weights of one bin's taps.
 Bin: TypeAlias = tuple[Array, Array]
 
-PLANES_AT_ONCE = 4
+_PLANES_AT_ONCE = 4
 
 
 def pool_planes(
@@ -26,7 +26,7 @@ def pool_planes(
     planes, flag = data.reshape(*data.shape[:2], -1), stop_flag()
     lines = regions * height
     spread(
-        -(-channels // PLANES_AT_ONCE) * lines,
+        -(-channels // _PLANES_AT_ONCE) * lines,
         3 * reads / lines + 5 * out.shape[3],
         lambda first, last: _pool_lines(
             planes, data.shape[3], images, *rows, *columns, largest, fill, first, last, flag, out
@@ -58,8 +58,8 @@ def _pool_lines(
     for line in range(first, last):
         group, rest = divmod(line, regions * rows)
         region, row = divmod(rest, rows)
-        channel, planes = group * PLANES_AT_ONCE, data[images[region]]
-        count = min(channels - channel, PLANES_AT_ONCE)
+        channel, planes = group * _PLANES_AT_ONCE, data[images[region]]
+        count = min(channels - channel, _PLANES_AT_ONCE)
         down = bin_of(row_edges[region], row_pixels, row_weights, row)
         for column in range(columns):
             if stopped(flag):
@@ -69,10 +69,10 @@ def _pool_lines(
             if len(down[0]) == 0 or len(across[0]) == 0:
                 cells = fill, fill, fill, fill
             elif largest:
-                cells = pool_cell(planes, plane, step, count, width, down, across, True)
+                cells = _pool_cell(planes, plane, step, count, width, down, across, True)
             else:
-                cells = pool_cell(planes, plane, step, count, width, down, across, False)
-            for offset in range(PLANES_AT_ONCE):
+                cells = _pool_cell(planes, plane, step, count, width, down, across, False)
+            for offset in range(_PLANES_AT_ONCE):
                 if offset < count:
                     out[np.uint64(region), np.uint64(channel + offset), np.uint64(row), column] = cells[offset]
 
@@ -84,27 +84,24 @@ def bin_of(edges: Array, pixels: Array, weights: Array, number: int) -> Bin:
 
 
 @routine
-def pool_cell(
+def _pool_cell(
     planes: Array, plane: int, step: int, count: int, width: int, down: Bin, across: Bin, largest: bool
 ) -> tuple[Single, Single, Single, Single]:
-    """One cell on each of `count` planes that are `step` apart. Four sums take no longer than one waits for itself."""
+    """One cell on each of `count` planes that are `step` apart. The four sums share the taps and overlap in time."""
     first, second = planes[np.uint64(plane)], planes[np.uint64(plane + step * min(1, count - 1))]
     third, fourth = planes[np.uint64(plane + step * min(2, count - 1))], planes[np.uint64(plane + step * (count - 1))]
     a = b = c = d = np.float32(-np.inf if largest else 0)
     for row in range(len(down[0])):
         for column in range(len(across[0])):
             at, weight = np.uint64(down[0][row] * width + across[0][column]), down[1][row] * across[1][column]
-            a, b = _fold(a, first[at], weight, largest), _fold(b, second[at], weight, largest)
-            c, d = _fold(c, third[at], weight, largest), _fold(d, fourth[at], weight, largest)
+            a, b = fold(a, first[at], weight, largest), fold(b, second[at], weight, largest)
+            c, d = fold(c, third[at], weight, largest), fold(d, fourth[at], weight, largest)
     return a, b, c, d
 
 
 @routine
-def _fold(total: Single, value: Single, weight: Single, largest: bool) -> Single:
-    return larger(total, value) if largest else total + weight * value
-
-
-@routine
-def larger(best: Single, value: Single) -> Single:
-    """A value of NaN is passed over."""
-    return value if value > best else best
+def fold(total: Single, value: Single, weight: Single, largest: bool) -> Single:
+    """Takes one more tap into a cell. A maximum passes over NaN."""
+    if largest:
+        return value if value > total else total
+    return total + weight * value

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.ops.bmcpu.regions.packed import pool_packed, touched_pixels
+from tensorpier_server.ops.bmcpu.regions.packed import FEWEST_CHANNELS, pool_packed, touched_pixels
 from tensorpier_server.ops.bmcpu.regions.planar import pool_planes
 from tensorpier_server.ops.bmcpu.regions.taps import COVERED, Axis
 from tensorpier_server.ops.checks import checked_indices
@@ -20,7 +20,6 @@ from tensorpier_server.ops.params import P
 # Taps take several times the memory of a grid that is one cell thick.
 _LONGEST_GRID_SIDE = 1 << 20
 _TAPS_PER_BATCH = 1 << 20
-_FEWEST_PACKED_CHANNELS = 16
 
 GRID_LIMIT = f"A grid of more than {_LONGEST_GRID_SIDE} rows or columns is refused."
 DATA = Input("data", REALS, "Feature maps [N, C, H, W].")
@@ -61,7 +60,7 @@ def pool(data: Array, images: Array, rows: Axis, columns: Axis, out: Array, fill
             f"the grid may have {_LONGEST_GRID_SIDE} rows and columns, but {rows.bins} x {columns.bins} came"
         )
     largest = rows.rule == COVERED
-    packable = data.shape[1] == out.shape[1] >= _FEWEST_PACKED_CHANNELS
+    packable = data.shape[1] == out.shape[1] >= FEWEST_CHANNELS
     batch = max(1, _TAPS_PER_BATCH // max(rows.most_taps, columns.most_taps))
     for first in range(0, len(out), batch):
         some = slice(first, first + batch)

@@ -26,7 +26,7 @@ from tensorpier_server.ops.run_context import new_output
 
 SAMPLING_NOTES = (
     "A sample more than one pixel beyond the outer pixel centres reads as 0 and still counts in its cell's mean.",
-    "Time follows the pixels that a region covers, however large sampling_ratio or the region is.",
+    "A cell costs no more than the pixels that it covers, however large sampling_ratio or the region is.",
     GRID_LIMIT,
 )
 

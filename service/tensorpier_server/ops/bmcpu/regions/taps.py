@@ -72,6 +72,7 @@ def _list_taps(
     pixels: Out[Longs1],
     weights: Out[Floats1],
 ) -> None:
+    """The taps of one bin ascend, so there are never more than `length`."""
     count = 0
     for region in range(len(starts)):
         start, size = starts[region], sizes[region]
@@ -91,15 +92,6 @@ def _list_taps(
 
 
 @routine
-def _averaged(start: Single, size: Single, sampling_ratio: int, length: int, pixels: Array, weights: Array) -> int:
-    samples = sampling_ratio
-    if samples <= 0:
-        samples = int(np.ceil(clamped(size, np.float32(0), np.float32(_MOST_SAMPLES))))
-    count, _ = sample_evenly(start, size, samples, 0.5, 1.0, length, pixels, weights)
-    return count
-
-
-@routine
 def _covered(start: Single, size: Single, number: int, length: int, pixels: Array, weights: Array) -> int:
     first = int(clamped(np.float64(start) + np.floor(np.float32(number) * size), 0.0, float(length)))
     end = int(clamped(np.float64(start) + np.ceil(np.float32(number + 1) * size), 0.0, float(length)))
@@ -109,44 +101,37 @@ def _covered(start: Single, size: Single, number: int, length: int, pixels: Arra
 
 
 @routine
-def sample_evenly(
-    start: Single, size: Single, samples: int, phase: float, margin: float, length: int, pixels: Array, weights: Array
-) -> tuple[int, int]:
-    """Writes the taps of the mean of samples at `start + (i + phase) * size / samples`: at most `length` of them.
-
-    A sample further than `margin` from the pixels reads as zero. Returns how many taps there are, and how many samples
-    were near enough. Samples between the same two pixels weigh as their mean does, so many cost little more than one.
-    """
-    lowest, highest = -margin, length - 1 + margin
-    share = np.float32(1) / np.float32(samples)
-    count = kept = first = 0
+def _averaged(start: Single, size: Single, sampling_ratio: int, length: int, pixels: Array, weights: Array) -> int:
+    """Samples between the same two pixels weigh as their mean does, so many of them cost little more than one."""
+    samples = sampling_ratio
+    if samples <= 0:
+        samples = int(np.ceil(clamped(size, np.float32(0), np.float32(_MOST_SAMPLES))))
+    count = first = 0
     while first < samples:
-        position = _position(start, size, samples, phase, first)
-        if not position <= highest:
+        position = _position(start, size, samples, first)
+        if not position <= length:
             break
         last, mean = first, position
         if samples > _MOST_LISTED_SAMPLES:
-            limit = lowest if position < lowest else np.floor(position) + 1.0
-            beyond = samples
+            limit, beyond = max(np.floor(position) + 1.0, -1.0), samples
             while beyond - last > 1:
                 middle = (last + beyond) >> 1
-                further = _position(start, size, samples, phase, middle)
-                if further < limit and further <= highest:
+                further = _position(start, size, samples, middle)
+                if further < limit and further <= length:
                     last, mean = middle, position + (further - position) * np.float32(0.5)
                 else:
                     beyond = middle
-        if position >= lowest:
-            count = _add_sample(mean, np.float32(last + 1 - first) * share, length, pixels, weights, count)
-            kept += last + 1 - first
+        if position >= -1:
+            count = _add_sample(mean, np.float32((last + 1 - first) / samples), length, pixels, weights, count)
         first = last + 1
-    return count, kept
+    return count
 
 
 @routine
-def _position(start: Single, size: Single, samples: int, phase: float, rank: int) -> Single:
+def _position(start: Single, size: Single, samples: int, rank: int) -> Single:
     """Ranks count from the lowest sample, even in a bin of negative size."""
     number = samples - 1 - rank if size < 0 else rank
-    return np.float32(start + np.float32(number + phase) * size / np.float32(samples))
+    return start + np.float32(number + 0.5) * size / np.float32(samples)
 
 
 @routine
