@@ -10,6 +10,7 @@ import numpy as np
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.ops.bmcpu.detection.anchor_grid import at_most
+from tensorpier_server.ops.bmcpu.maths.ranking import by_score
 from tensorpier_server.ops.bmcpu.numeric.lanes import rank_lanes
 from tensorpier_server.ops.checks import require_int32_positions, require_shape
 from tensorpier_server.ops.definition import OpDefinition
@@ -78,11 +79,18 @@ class CollectRpnProposals(OpDefinition[CollectParams]):
 
     def compute(self, inputs: Sequence[Array], params: CollectParams) -> list[Array]:
         rois, scores = _joined(inputs[: params.levels]), _joined(inputs[params.levels :])
-        order = np.empty(at_most(len(rois), params.rpn_post_nms_topn), INT32)
-        best = new_output((len(order), 5), rois.dtype)
-        rank_lanes(scores, 0, {"indices": order}, descending=True)
-        rois.take(order, 0, best, mode="clip")
+        best = new_output((at_most(len(rois), params.rpn_post_nms_topn), 5), rois.dtype)
+        # The default mode would write to a buffer first.
+        rois.take(_best_rows(scores, len(best)), 0, best, mode="clip")
         return [best]
+
+
+def _best_rows(scores: Array, count: int) -> Array:
+    if scores.dtype == FP32:
+        return by_score(scores, count)
+    rows = np.empty(count, INT32)
+    rank_lanes(scores, 0, {"indices": rows}, descending=True)
+    return rows
 
 
 @cache

@@ -10,7 +10,6 @@ from tensorpier.protocol.errors import Cause, quoted
 from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.ops.bmcpu.maths.decoding import (
     centre_and_size,
-    decode_boxes,
     decoded_box,
     divided,
     four_at,
@@ -155,5 +154,10 @@ def _decode(
                 put_four(results, k, decoded_box(prior, scaled(four_at(moves, k), variance), pixel))
     else:
         part = slice(4 * first, 4 * last)
+        sources, factors = priors[part], variances[part]
         for row in range(len(deltas)):
-            decode_boxes(priors[part], variances[part], deltas[row][part], pixel, boxes[row][part])
+            moves, results = deltas[row][part], boxes[row][part]
+            for k in range(last - first):
+                put_four(
+                    results, k, decoded_box(four_at(sources, k), scaled(four_at(moves, k), four_at(factors, k)), pixel)
+                )

@@ -8,10 +8,10 @@ import numpy as np
 
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
-from tensorpier_server.ops.bmcpu.maths.decoding import clamped, edges
+from tensorpier_server.ops.bmcpu.maths.decoding import edges, four_at, put_four
 from tensorpier_server.ops.checks import require_shape
 from tensorpier_server.ops.definition import OpDefinition
-from tensorpier_server.ops.kernels.arguments import Floats1, Floats2, Floats3, Longs1, Out, Single
+from tensorpier_server.ops.kernels.arguments import Floats1, Floats2, Longs1, Out, Single
 from tensorpier_server.ops.kernels.kernel import kernel
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.operands import ANY_TYPE, FP32, REALS, DType, Input, Output
@@ -88,63 +88,67 @@ class PaddleDensityPriorBox(OpDefinition[DensityPriorBoxParams]):
         boxes, repeated = map(new_output, self.reshape([array.shape for array in inputs], params))
         if boxes.size:
             height, width = feature.shape[2:]
-            extents = np.array(image.shape[:1:-1], FP32)
-            steps = np.array((params.step_w, params.step_h), FP32)
-            if not (params.step_w and params.step_h):
-                steps[:] = extents / np.array((width, height), FP32)
-            around = np.empty(boxes.size // (height * width), FP32)
-            _lay_out_cell(sizes, ratios, np.array(params.densities, np.int64), steps, around.reshape(-1, 2, 2))
-            grid = (width, params.offset, steps, extents, params.clip)
-            results = (boxes.reshape(-1, len(around)), repeated.reshape(-1, len(around)))
+            extents, steps = image.shape[:1:-1], (params.step_w, params.step_h)
+            if not all(steps):
+                steps = (extents[0] / width, extents[1] / height)
+            # A prior's x depends on its column alone, and its y on its row.
+            length = boxes.size // (height * width)
+            across, down = np.zeros((width, length), FP32), np.zeros((height, length), FP32)
+            span = np.floor((np.float32(steps[0]) + np.float32(steps[1])) / 2)
+            cell = (sizes, ratios, np.array(params.densities, np.int64), span, params.offset, params.clip)
+            for axis, table in enumerate((across, down)):
+                _lay_out_axis(*cell, axis, steps[axis], extents[axis], table)
+            results = (boxes.reshape(-1, length), repeated.reshape(-1))
             spread(
-                height * width,
-                5 + len(around) / 3,
-                lambda first, last: _fill_cells(around, variances, *grid, *results, first, last),
+                height * width, 5 + length / 4, lambda *chunk: _fill_cells(across, down, variances, *results, *chunk)
             )
         return [boxes, repeated]
 
 
 @kernel
-def _lay_out_cell(sizes: Floats1, ratios: Floats1, densities: Longs1, steps: Floats1, around: Out[Floats3]) -> None:
-    """The two corners of each prior of one cell, in pixels from its centre."""
-    span = np.floor((steps[0] + steps[1]) * np.float32(0.5))
-    prior = 0
-    for position, density in enumerate(densities):
+def _lay_out_axis(
+    sizes: Floats1,
+    ratios: Floats1,
+    densities: Longs1,
+    span: Single,
+    offset: Single,
+    clip: bool,
+    axis: int,
+    step: float,
+    extent: float,
+    table: Out[Floats2],
+) -> None:
+    """Writes the two edges along one axis, 0 for x and 1 for y, of each prior at each step."""
+    at = axis
+    for size, density in enumerate(densities):
         gap = np.floor(span / density)
         for ratio in ratios:
-            width, height = sizes[position] * np.sqrt(ratio), sizes[position] / np.sqrt(ratio)
-            for row in range(density):
-                for column in range(density):
-                    around[prior, 0, 0], around[prior, 1, 0] = edges((column + 0.5) * gap - span / 2, width)
-                    around[prior, 0, 1], around[prior, 1, 1] = edges((row + 0.5) * gap - span / 2, height)
-                    prior += 1
+            side = sizes[size] / np.sqrt(ratio) if axis else sizes[size] * np.sqrt(ratio)
+            for place in range(density * density):
+                shift = (offset * step - span / 2) + ((place // density if axis else place % density) + 0.5) * gap
+                for position in range(len(table)):
+                    low, high = edges((position * step + shift) / extent, side / extent)
+                    table[position, at] = min(max(low, 0), 1 if clip else np.inf)
+                    table[position, at + 2] = max(min(high, 1), 0 if clip else -np.inf)
+                at += 4
 
 
 @kernel
 def _fill_cells(
-    around: Floats1,
+    across: Floats2,
+    down: Floats2,
     variances: Floats1,
-    width: int,
-    offset: Single,
-    steps: Floats1,
-    extents: Floats1,
-    clip: bool,
     boxes: Out[Floats2],
-    repeated: Out[Floats2],
+    repeated: Out[Floats1],
     first: int,
     last: int,
 ) -> None:
-    zero, one = np.float32(0), np.float32(1)
-    least, most = (zero, one) if clip else (np.float32(-np.inf), np.float32(np.inf))
-    image_width, image_height = extents[0], extents[1]
-    v0, v1, v2, v3 = variances[0], variances[1], variances[2], variances[3]
+    length = boxes.shape[1]
     for cell in range(first, last):
-        x, y = (np.float32(cell % width) + offset) * steps[0], (np.float32(cell // width) + offset) * steps[1]
-        corners, copies = boxes[cell], repeated[cell]
-        for prior in range(len(around) // 4):
-            at = 4 * prior
-            x1, y1 = (x + around[at]) / image_width, (y + around[at + 1]) / image_height
-            x2, y2 = (x + around[at + 2]) / image_width, (y + around[at + 3]) / image_height
-            corners[at], corners[at + 1] = clamped(x1, zero, most), clamped(y1, zero, most)
-            corners[at + 2], corners[at + 3] = clamped(x2, least, one), clamped(y2, least, one)
-            copies[at], copies[at + 1], copies[at + 2], copies[at + 3] = v0, v1, v2, v3
+        row, column = divmod(cell, len(across))
+        xs, ys, corners = across[column], down[row], boxes[cell]
+        for at in range(length):
+            corners[at] = xs[at] + ys[at]
+    variance, copies = four_at(variances, 0), repeated[first * length : last * length]
+    for prior in range(len(copies) // 4):
+        put_four(copies, prior, variance)

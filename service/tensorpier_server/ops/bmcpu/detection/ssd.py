@@ -103,7 +103,7 @@ class SsdDetectionOutput(OpDefinition[SsdParams]):
             top_k=limit_from(params.top_k),
             image_limit=limit_from(params.keep_top_k),
         )
-        return [detection_table(found, boxes_of(found), images)]
+        return [detection_table(images, found.image, found.label, found.score, boxes_of(found))]
 
 
 class AnakinDetectOutput(SsdDetectionOutput):

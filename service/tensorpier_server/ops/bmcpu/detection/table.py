@@ -3,7 +3,6 @@
 import numpy as np
 
 from tensorpier.protocol.tensors import Array, Shape
-from tensorpier_server.ops.bmcpu.maths.candidates import Detections
 from tensorpier_server.ops.run_context import new_output
 
 TABLE_NOTE = (
@@ -23,10 +22,10 @@ def empty_table(images: int) -> Array:
     return table
 
 
-def detection_table(found: Detections, boxes: Array, images: int) -> Array:
+def detection_table(images: int, image: Array, label: Array, score: Array, boxes: Array) -> Array:
     if not len(boxes):
         return empty_table(images)
     table = new_output(table_shape(len(boxes)))
     columns = table[0, 0].T
-    columns[0], columns[1], columns[2], columns[3:] = found.image, found.label, found.score, boxes.T
+    columns[0], columns[1], columns[2], columns[3:] = image, label, score, boxes.T
     return table

@@ -11,11 +11,11 @@ from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.ops.bmcpu.detection.table import TABLE_NOTE, detection_table, empty_table, table_shape
 from tensorpier_server.ops.bmcpu.detection.yolo import FIRST_CLASS, HEIGHT, OBJECTNESS, WIDTH, X, Y
-from tensorpier_server.ops.bmcpu.maths.boxes import corners_from_centres
-from tensorpier_server.ops.bmcpu.maths.candidates import Scores
-from tensorpier_server.ops.bmcpu.maths.per_class import nms_per_class
+from tensorpier_server.ops.bmcpu.maths.candidates import grouped
+from tensorpier_server.ops.bmcpu.maths.decoding import edges
+from tensorpier_server.ops.bmcpu.maths.ranking import by_score
 from tensorpier_server.ops.bmcpu.maths.scalars import exp, sigmoid
-from tensorpier_server.ops.bmcpu.maths.suppression import Overlap
+from tensorpier_server.ops.bmcpu.maths.suppression import Overlap, greedy_nms
 from tensorpier_server.ops.checks import require_int32_positions, require_shape
 from tensorpier_server.ops.definition import OpDefinition
 from tensorpier_server.ops.kernels.arguments import (
@@ -29,6 +29,7 @@ from tensorpier_server.ops.kernels.arguments import (
     Out,
     Single,
 )
+from tensorpier_server.ops.kernels.intrinsics import prefetch
 from tensorpier_server.ops.kernels.kernel import kernel, routine
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.operands import FP32, REALS, DType, Input, Output
@@ -37,6 +38,13 @@ from tensorpier_server.ops.params import ParamLayout
 
 _ANCHORS = 9
 _MOST_DETECTIONS = 200
+_HEAD = Input(
+    "heads",
+    REALS,
+    "One to three of [N, A * (5 + C), H, W]; each box has x, y, w, h, objectness, and then the class logits.",
+    repeats=range(1, 4),
+)
+_HEADS = _HEAD.times(3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,9 +83,9 @@ class Yolov3Params:
             )
         return [self.biases[2 * int(number) :][:2] for number in numbers]
 
-    def image_size(self, head: int, shape: Shape) -> Array:
+    def image_size(self, head: int, shape: Shape) -> list[Single]:
         """The width and height of the network's input, as this head implies them."""
-        size: Array = np.trunc(np.array(shape[:1:-1], FP32) * self.anchors_scale[head])
+        size = [np.float32(cells) * self.anchors_scale[head] // 1 for cells in shape[:1:-1]]
         if not (size[0] >= 1 and size[1] >= 1):
             raise Cause.BAD_REQUEST.error(
                 f"the height and width of input heads[{head}], times its entry in param anchors_scale, must be at "
@@ -90,14 +98,7 @@ class Yolov3DetectionOutput(OpDefinition[Yolov3Params]):
     name = "yolov3_detection_output"
     number = 13
     summary = "Decodes the raw heads of YOLOv3 and keeps the best boxes by NMS, as Caffe's Yolov3DetectionOutput."
-    inputs = (
-        Input(
-            "heads",
-            REALS,
-            "One to three of [N, A * (5 + C), H, W]; each box has x, y, w, h, objectness, and then the class logits.",
-            repeats=range(1, 4),
-        ),
-    )
+    inputs = (_HEAD,)
     outputs = (Output("detections", "FP32 [1, 1, K, 7]: image, class, score, centre x, centre y, width, height."),)
     layout = ParamLayout(Yolov3Params, struct_size=144)
     sized_by_data = True
@@ -112,7 +113,7 @@ class Yolov3DetectionOutput(OpDefinition[Yolov3Params]):
     def inputs_for(self, count: int, params: Yolov3Params) -> Sequence[Input]:
         if params.num_inputs not in (None, count):
             raise Cause.BAD_REQUEST.error(f"takes {params.num_inputs} inputs, as num_inputs says, but {count} came")
-        return super().inputs_for(count, params)
+        return _HEADS[:count] if 1 <= count <= len(_HEADS) else super().inputs_for(count, params)
 
     def reshape(self, shapes: Sequence[Shape], params: Yolov3Params) -> list[Shape]:
         images = shapes[0][0] if shapes[0] else 0
@@ -133,18 +134,19 @@ class Yolov3DetectionOutput(OpDefinition[Yolov3Params]):
         if not images:
             return [empty_table(0)]
         scores, labels, boxes = _entries(inputs, params)
-        found = nms_per_class(
-            Scores.class_major(scores[:, None]),
-            lambda candidates: corners_from_centres(boxes.take(candidates.row, 0)),
-            Overlap(params.nms_threshold, inclusive=True),
-            floor=params.confidence_threshold,
-            class_limit=_MOST_DETECTIONS,
-        )
-        return [detection_table(found._replace(label=labels.take(found.row)), boxes.take(found.row, 0), images)]
+        per_image = len(scores) // images
+        rows = (scores > params.confidence_threshold).nonzero()[0]
+        rows = rows[by_score(scores[rows])]
+        order, starts = grouped(rows // per_image, images)
+        rows = rows[order]
+        corners, rule = np.empty((len(rows), 4), FP32), Overlap(params.nms_threshold, inclusive=True)
+        _corners(boxes, rows, corners)
+        rows = rows[greedy_nms(corners, rule, _MOST_DETECTIONS, starts)]
+        return [detection_table(images, rows // per_image, labels[rows], scores[rows], boxes.take(rows, 0))]
 
 
 def _entries(heads: Sequence[Array], params: Yolov3Params) -> tuple[Array, Array, Array]:
-    """Scores [N, M], labels [N, M] and boxes [N * M, 4]. Only those with a score above the threshold are finished."""
+    """The scores, labels and boxes of all images. Only entries with a score above the threshold are finished."""
     images, slots = len(heads[0]), params.num_boxes
     cells = [math.prod(head.shape[2:]) for head in heads]
     shape = (images, slots * sum(cells))
@@ -165,7 +167,7 @@ def _entries(heads: Sequence[Array], params: Yolov3Params) -> tuple[Array, Array
             _decode(*layout, params.confidence_threshold, *scratch, scores, labels, boxes, first, last)
 
     spread(images * slots, sum(cells) * (2 + params.num_classes / 8), decode)
-    return scores, labels, boxes.reshape(-1, 4)
+    return scores.reshape(-1), labels.reshape(-1), boxes.reshape(-1, 4)
 
 
 @kernel
@@ -210,6 +212,13 @@ def _decode(
             box[3] = exp(channels[HEIGHT, cell]) * anchors[slot, 1]
 
 
+@kernel
+def _corners(boxes: Floats2, rows: Longs1, corners: Out[Floats2]) -> None:
+    for at, row in enumerate(rows):
+        for axis in range(2):
+            corners[at, axis], corners[at, axis + 2] = edges(boxes[row, axis], boxes[row, axis + 2])
+
+
 @routine
 def _best_classes(logits: Floats2, cells: Longs1, best_logits: Floats1, best_labels: Ints1) -> None:
     """Goes class by class, which is the order in memory."""
@@ -218,6 +227,7 @@ def _best_classes(logits: Floats2, cells: Longs1, best_logits: Floats1, best_lab
     for label in range(1, len(logits)):
         plane = logits[label]
         for at in range(len(cells)):
+            prefetch(plane, cells[at] + 2 * len(plane))
             logit, best = plane[np.uint64(cells[at])], best_logits[at]
             best_labels[at] = max(best_labels[at], np.int32(label * (logit > best)))
             best_logits[at] = logit if logit > best else best

@@ -53,12 +53,6 @@ def edges(centre: Single, size: Single) -> tuple[Single, Single]:
 
 
 @routine
-def clamped(value: Single, least: Single, most: Single) -> Single:
-    raised = least if value < least else value
-    return most if raised > most else raised
-
-
-@routine
 def moved(low: Single, high: Single, shift: Single, growth: Single, pixel: Single) -> tuple[Single, Single]:
     """The new centre and size. `shift` is in units of the old size, and `growth` is the logarithm of a factor."""
     centre, size = centre_and_size(low, high, pixel)
@@ -73,15 +67,10 @@ def decoded_box(source: Four, deltas: Four, pixel: Single) -> Four:
 
 
 @routine
-def decode_boxes(priors: Floats1, variances: Floats1, deltas: Floats1, pixel: Single, boxes: Floats1) -> None:
-    for k in range(len(boxes) // 4):
-        put_four(boxes, k, decoded_box(four_at(priors, k), scaled(four_at(deltas, k), four_at(variances, k)), pixel))
-
-
-@routine
 def clipped(box: Four, right: Single, bottom: Single) -> Four:
-    x1, x2 = clamped(box[0], _ZERO, right), clamped(box[2], _ZERO, right)
-    return x1, clamped(box[1], _ZERO, bottom), x2, clamped(box[3], _ZERO, bottom)
+    x1, x2 = min(max(box[0], _ZERO), right), min(max(box[2], _ZERO), right)
+    y1, y2 = min(max(box[1], _ZERO), bottom), min(max(box[3], _ZERO), bottom)
+    return x1, y1, x2, y2
 
 
 @routine
