@@ -4,6 +4,6 @@ Each module has `PEERS`: an op's name gives a function of (params, inputs) that 
 one's name with a call that does the same job as the op.
 """
 
-from benchmarks.bmcpu.peers import detection, indexing, nms, numeric, regions, sampling
+from benchmarks.bmcpu.peers import indexing, nms, numeric, regions, sampling
 
-PEERS = detection.PEERS | nms.PEERS | regions.PEERS | sampling.PEERS | indexing.PEERS | numeric.PEERS
+PEERS = nms.PEERS | regions.PEERS | sampling.PEERS | indexing.PEERS | numeric.PEERS
