@@ -16,6 +16,7 @@ RANKING_NOTES = (
     "In both directions, the earlier of two equal values ranks first, -0.0 equals 0.0, and NaN ranks last.",
     "Values are compared exactly, in the datatype of x.",
 )
+TIES_DIFFERENCE = "Ties go to the lower position; the vendor's library leaves their order open."
 
 _CONVERSION_NANOSECONDS = 2
 # A chunk makes several short numpy calls. On less work, threads lose more in passing the GIL than they gain.

@@ -11,7 +11,14 @@ import numpy as np
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.ops.bmcpu.data_types import DataType
-from tensorpier_server.ops.bmcpu.numeric.lanes import AXIS_SUMMARY, RANKED_INPUT, RANKING_NOTES, lane_axis, rank_lanes
+from tensorpier_server.ops.bmcpu.numeric.lanes import (
+    AXIS_SUMMARY,
+    RANKED_INPUT,
+    RANKING_NOTES,
+    TIES_DIFFERENCE,
+    lane_axis,
+    rank_lanes,
+)
 from tensorpier_server.ops.definition import OpDefinition
 from tensorpier_server.ops.operands import FP32, INT32, DType, Output
 from tensorpier_server.ops.param_types import Bool, Choice, Flag, Int32
@@ -20,7 +27,6 @@ from tensorpier_server.ops.run_context import new_output
 
 _LONGEST_FP32_LANE = 2**24 + 1
 _INDEX_TYPES: dict[IntEnum, DType] = {DataType.FP32: FP32, DataType.INT32: INT32, DataType.UINT32: np.dtype(np.uint32)}
-_TIES_DIFFER = "Ties go to the lower position; the vendor's library leaves their order open."
 
 
 def _require_fp32_positions(length: int) -> None:
@@ -47,7 +53,7 @@ class Argsort(OpDefinition[ArgsortParams]):
         *RANKING_NOTES,
         f"FP32 cannot number an axis longer than {_LONGEST_FP32_LANE}, so that is refused; sort_per_dim takes it.",
     )
-    differences = (_TIES_DIFFER, "A negative axis counts from the end; the vendor's library reads out of bounds.")
+    differences = (TIES_DIFFERENCE, "A negative axis counts from the end; the vendor's library reads out of bounds.")
 
     def reshape(self, shapes: Sequence[Shape], params: ArgsortParams) -> list[Shape]:
         [shape] = shapes
@@ -102,7 +108,7 @@ class TopKMx(OpDefinition[TopKMxParams]):
         f"FP32 indices are refused for an axis longer than {_LONGEST_FP32_LANE}, which they cannot number.",
     )
     differences = (
-        _TIES_DIFFER,
+        TIES_DIFFERENCE,
         "The dtype query gives the type that the indices have; the vendor's library always says FP32.",
     )
 

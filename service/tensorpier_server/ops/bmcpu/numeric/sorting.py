@@ -6,7 +6,14 @@ from typing import Annotated
 
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
-from tensorpier_server.ops.bmcpu.numeric.lanes import AXIS_SUMMARY, RANKED_INPUT, RANKING_NOTES, lane_axis, rank_lanes
+from tensorpier_server.ops.bmcpu.numeric.lanes import (
+    AXIS_SUMMARY,
+    RANKED_INPUT,
+    RANKING_NOTES,
+    TIES_DIFFERENCE,
+    lane_axis,
+    rank_lanes,
+)
 from tensorpier_server.ops.definition import OpDefinition
 from tensorpier_server.ops.operands import INT32, INTEGERS, DType, Input, Output
 from tensorpier_server.ops.param_types import Bool, Int32
@@ -43,7 +50,7 @@ class TopK(OpDefinition[TopKParams]):
         "The shape query answers from the param k, even where the input k will override it.",
     )
     differences: tuple[str, ...] = (
-        "Ties go to the lower position; the vendor's library leaves their order open.",
+        TIES_DIFFERENCE,
         "A k of -1 ranks the whole axis; the vendor's library writes nothing.",
         "A k above the size of the axis is refused; the vendor's library leaves part of the output unwritten.",
         "Any negative axis works, as does the shape query for one output; the vendor's library ends the process.",
