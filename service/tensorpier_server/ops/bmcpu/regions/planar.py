@@ -21,7 +21,10 @@ _PLANES_AT_ONCE = 4
 def pool_planes(
     data: Array, images: Array, rows: Taps, columns: Taps, largest: bool, fill: float, reads: float, out: Array
 ) -> None:
-    """If `data` has more channels than `out`, each cell of each output channel has a plane of its own."""
+    """If `data` has more channels than `out`, each cell of each output channel has a plane of its own.
+
+    `reads` is how many pixels the cells of all regions read in one channel.
+    """
     regions, channels, height, _ = out.shape
     planes, flag = data.reshape(*data.shape[:2], -1), stop_flag()
     lines = regions * height
@@ -70,6 +73,10 @@ def _pool_lines(
                 cells = fill, fill, fill, fill
             elif largest:
                 cells = _pool_cell(planes, plane, step, count, width, down, across, True)
+            elif len(down[0]) == len(across[0]) == 2:
+                # One sample between four pixels. Lengths that the compiler knows let it drop the loops.
+                two_down, two_across = (down[0][:2], down[1]), (across[0][:2], across[1])
+                cells = _pool_cell(planes, plane, step, count, width, two_down, two_across, False)
             else:
                 cells = _pool_cell(planes, plane, step, count, width, down, across, False)
             for offset in range(_PLANES_AT_ONCE):
