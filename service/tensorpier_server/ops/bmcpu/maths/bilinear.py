@@ -9,8 +9,8 @@ import numpy as np
 from tensorpier_server.ops.kernels.arguments import Single
 from tensorpier_server.ops.kernels.kernel import routine
 
-# The largest that float32 holds too.
-_LARGEST_INT32 = np.float32(2**31 - 128)
+# The last position that both a float32 and an int32 can hold.
+FARTHEST = np.float32(2**31 - 128)
 
 
 @routine
@@ -48,7 +48,7 @@ def adjacent_taps(position: Single, pixels: int) -> tuple[np.int32, Single, Sing
     Both lie on the axis, unless it has only one, and then the second has no weight. `pixels` must fit in an int32.
     """
     zero, one = np.float32(0), np.float32(1)
-    low = min(np.int32(clamped(position, zero, _LARGEST_INT32)), np.int32(max(pixels - 2, 0)))
+    low = min(np.int32(clamped(position, zero, FARTHEST)), np.int32(max(pixels - 2, 0)))
     distance = position - np.float32(low)
-    high_weight = clamped(one - abs(distance - one), zero, one if pixels > 1 else zero)
+    high_weight = clamped(min(distance, np.float32(2) - distance), zero, one if pixels > 1 else zero)
     return low, clamped(one - abs(distance), zero, one), high_weight

@@ -57,7 +57,7 @@ class AffineGridGenerator(ImageOp[GeneratorParams]):
     )
     differences = (
         "The size input is optional; the vendor's library requires it.",
-        "Base coordinates are correctly rounded; those of the vendor's library drift by a few millionths.",
+        "Base coordinates are as exact as float32 allows; those of the vendor's library drift by a few millionths.",
     )
 
     def reshape(self, shapes: Sequence[Shape], params: GeneratorParams) -> list[Shape]:

@@ -11,17 +11,18 @@ import numpy as np
 
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
-from tensorpier_server.ops.bmcpu.maths.bilinear import adjacent_taps, clamped
+from tensorpier_server.ops.bmcpu.maths.bilinear import FARTHEST, adjacent_taps, clamped
 from tensorpier_server.ops.bmcpu.maths.scalars import round_away
 from tensorpier_server.ops.kernels.arguments import Floats1, Floats2, Floats3, Ints1, Longs1, Out, Single
-from tensorpier_server.ops.kernels.kernel import kernel, routine, summing_kernel
+from tensorpier_server.ops.kernels.kernel import kernel, routine
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.param_types import INT32_MAX
 
 # A position from which no tap reaches the image.
 OUTSIDE = np.float32(-2)
 
-_BLOCK = 1024
+# The taps of a block stay in the fastest cache. With a power of two, its four rows of weights would collide there.
+_BLOCK = 592
 _NO_GAINS = np.empty(0, np.float32)
 
 
@@ -80,7 +81,7 @@ def _pick(
         for axis in range(len(lengths) - 1, -1, -1):
             along, length = positions[axis][done:], np.int32(lengths[axis])
             for i in range(count):
-                pixel = np.int32(round_away(clamped(along[i], OUTSIDE, _FARTHEST)))
+                pixel = np.int32(round_away(clamped(along[i], OUTSIDE, FARTHEST)))
                 inside = (pixels[i] >= 0) & (pixel >= 0) & (pixel < length)
                 pixels[i] = np.int32(pixels[i] * length + pixel) if inside else np.int32(-1)
         for channel in range(x.shape[1]):
@@ -90,10 +91,7 @@ def _pick(
         done += count
 
 
-_FARTHEST = np.float32(2**31 - 128)
-
-
-@summing_kernel
+@kernel
 def _interpolate(
     x: Floats3,
     lengths: Longs1,
@@ -208,7 +206,7 @@ def _careful_sample(plane: Array, lengths: Array, positions: Array, point: int) 
     for corner in range(1 << len(lengths)):
         index, weight, inside = 0, np.float32(1), True
         for axis in range(len(lengths) - 1, -1, -1):
-            position, high = clamped(positions[axis, point], OUTSIDE, _FARTHEST), corner >> axis & 1
+            position, high = clamped(positions[axis, point], OUTSIDE, FARTHEST), corner >> axis & 1
             fraction = position - np.floor(position)
             pixel = int(np.floor(position)) + high
             inside &= 0 <= pixel < lengths[axis]

@@ -12,7 +12,7 @@ from tensorpier_server.ops.bmcpu.sampling.image_op import (
     require_pixels,
     require_size_entries,
 )
-from tensorpier_server.ops.bmcpu.sampling.windows import write_located_maxima, write_maxima, write_means
+from tensorpier_server.ops.bmcpu.sampling.windows import write_maxima, write_means
 from tensorpier_server.ops.checks import require_shape, sizes_in
 from tensorpier_server.ops.operands import INTEGERS, REALS, Input, Output
 from tensorpier_server.ops.param_types import Bool, Int32, ListOf
@@ -140,8 +140,6 @@ class AdaptiveMaxPool(_AdaptivePool[MaxPoolParams]):
 
     def compute(self, inputs: Sequence[Array], params: MaxPoolParams) -> list[Array]:
         outputs = [new_output(shape) for shape in self.exact_shapes(inputs, params)]
-        if outputs[0].size and params.return_indices:
-            write_located_maxima(inputs[0], *outputs)
-        elif outputs[0].size:
-            write_maxima(inputs[0], *outputs)
+        if outputs[0].size:
+            write_maxima(inputs[0], outputs)
         return outputs

@@ -1,7 +1,7 @@
 """The means and maxima of adaptive windows, in tensors [N, C, ...] that are not empty.
 
 An output row is made in two steps: the input rows of its window fold into one, with vector instructions, and that row
-folds into cells. A row with the same window as the one before is copied, so the time is linear in input plus output.
+folds into cells. Windows never cross planes, even with all planes stacked into one, so that is how kernels see them.
 """
 
 import math
@@ -11,31 +11,42 @@ from typing import Any
 import numpy as np
 
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.ops.kernels.arguments import Doubles1, Floats1, Floats2, Floats3, Out
+from tensorpier_server.ops.kernels.arguments import Doubles2, Floats1, Floats2, Out
 from tensorpier_server.ops.kernels.kernel import kernel, routine, summing_kernel
 from tensorpier_server.ops.kernels.threads import spread
+
+# A place on an axis: whole pixels, and parts of which a pixel has as many as the axis has cells.
+Edge = tuple[int, int]
+
+_RUN = 1024
 
 
 def write_means(x: Array, means: Array) -> None:
     if math.prod(means.shape[2:]) == 1:
         lanes, flat = x.reshape(means.size, -1), means.reshape(-1)
-        spread(
-            len(lanes), 5 + 0.1 * lanes.shape[1], lambda first, last: _lane_means(lanes[first:last], flat[first:last])
-        )
+        nanoseconds = 5 + 0.07 * lanes.shape[1]
+        spread(len(lanes), nanoseconds, lambda first, last: _lane_means(lanes[first:last], flat[first:last]))
     elif x.ndim == 5:
         _write_volume_means(x, means)
     else:
         zeros = np.zeros(x.shape[3], np.float32)
-        _spread_rows(_means, x, [means], lambda: (zeros, np.empty(len(zeros))))
+
+        def pool(rows: Array, edge: Edge, cells: int, out: Array) -> None:
+            _means(rows, *edge, cells, zeros, np.empty((min(len(out), 4), len(zeros))), out)
+
+        _pool_planes(pool, 0.3, x, [means])
 
 
-def write_maxima(x: Array, maxima: Array) -> None:
+def write_maxima(x: Array, outputs: list[Array]) -> None:
+    """`outputs` are the maxima and, if there are two, their indices."""
     lowest = np.full(x.shape[3], -np.inf, np.float32)
-    _spread_rows(_maxima, x, [maxima], lambda: (lowest, np.empty_like(lowest)))
 
+    def pool(rows: Array, edge: Edge, cells: int, out: Array, indices: Array | None = None) -> None:
+        _maxima(rows, *edge, cells, lowest, np.empty((min(len(out), 4), len(lowest)), np.float32), out)
+        if indices is not None:
+            _find_maxima(rows, *edge, cells, x.shape[2], out, indices)
 
-def write_located_maxima(x: Array, maxima: Array, indices: Array) -> None:
-    _spread_rows(_located_maxima, x, [maxima, indices], lambda: np.empty((2, x.shape[3]), np.float32))
+    _pool_planes(pool, 0.3 if len(outputs) == 1 else 1, x, outputs)
 
 
 def _write_volume_means(x: Array, means: Array) -> None:
@@ -61,69 +72,124 @@ def _write_volume_means(x: Array, means: Array) -> None:
         pool_depth(between, means)
 
 
-def _spread_rows(pool: Callable[..., None], x: Array, outputs: list[Array], scratch: Callable[[], Any]) -> None:
-    planes, *pooled = (array.reshape(-1, *array.shape[2:]) for array in (x, *outputs))
-    rows = len(planes) * pooled[0].shape[1]
-    nanoseconds = 20 + (0.15 * x.size + 2 * pooled[0].size) / rows
-    spread(rows, nanoseconds, lambda first, last: pool(planes, first, last, *scratch(), *pooled))
+def _pool_planes(pool: Callable[..., None], nanoseconds_a_pixel: float, x: Array, outputs: list[Array]) -> None:
+    """Calls `pool(stacked input rows, top edge, output rows in all, *some rows of the outputs)`."""
+    shape = outputs[0].shape
+    for axis in (2, 3):
+        # Such windows repeat, and to pool each again would take quadratic time where the other axis shrinks.
+        if shape[axis] > 2 * x.shape[axis]:
+            distinct_shape = (*shape[:axis], 2 * x.shape[axis] - 1, *shape[axis + 1 :])
+            distinct = [np.empty(distinct_shape, np.float32) for _ in outputs]
+            _pool_planes(pool, nanoseconds_a_pixel, x, distinct)
+            for source, output in zip(distinct, outputs, strict=True):
+                _repeat_windows(source.swapaxes(axis, 3), x.shape[axis], output.swapaxes(axis, 3))
+            return
+    rows, *stacked = (array.reshape(-1, array.shape[3]) for array in (x, *outputs))
+    cells = len(stacked[0])
+
+    def pool_rows(first: int, last: int) -> None:
+        pool(rows, divmod(first * len(rows), cells), cells, *(array[first:last] for array in stacked))
+
+    spread(cells, 10 + shape[3] + nanoseconds_a_pixel * x.size / cells, pool_rows)
+
+
+def _repeat_windows(distinct: Array, pixels: int, output: Array) -> None:
+    """Along the last axis, the cells of `distinct` cover pixel 0, pixels 0 and 1, pixel 1, and so on."""
+    cells = output.shape[-1]
+
+    def repeat(first: int, last: int) -> None:
+        edges = np.arange(first, last + 1) * pixels
+        output[..., first:last] = distinct[..., edges[:-1] // cells + (edges[1:] - 1) // cells]
+
+    spread(cells, 10 + output.size / cells, repeat)
 
 
 @summing_kernel
 def _lane_means(lanes: Floats2, means: Out[Floats1]) -> None:
     for position in range(len(lanes)):
-        lane, total = lanes[position], 0.0
-        for i in range(len(lane)):
-            total += lane[i]
+        lane, total = lanes[position], np.float64(0)
+        # Short runs add up quickly and well enough in float32. The whole lane would drift.
+        for start in range(0, len(lane), _RUN):
+            subtotal = np.float32(0)
+            for i in range(np.uint64(start), np.uint64(min(start + _RUN, len(lane)))):
+                subtotal += lane[i]
+            total += subtotal
         means[position] = total / len(lane)
 
 
-@summing_kernel
-def _means(x: Floats3, first: int, last: int, zeros: Floats1, columns: Out[Doubles1], means: Out[Floats3]) -> None:
-    _pool_rows(x, first, last, zeros, columns, means, True)
+@kernel
+def _means(
+    x: Floats2, top: int, parts: int, cells: int, zeros: Floats1, folds: Out[Doubles2], out: Out[Floats2]
+) -> None:
+    _pool(x, (top, parts), cells, zeros, folds, out, True)
 
 
 @kernel
-def _maxima(x: Floats3, first: int, last: int, lowest: Floats1, columns: Out[Floats1], maxima: Out[Floats3]) -> None:
-    _pool_rows(x, first, last, lowest, columns, maxima, False)
+def _maxima(
+    x: Floats2, top: int, parts: int, cells: int, lowest: Floats1, folds: Out[Floats2], out: Out[Floats2]
+) -> None:
+    _pool(x, (top, parts), cells, lowest, folds, out, False)
 
 
 @routine
-def _pool_rows(x: Array, first: int, last: int, neutral: Array, columns: Array, out: Array, average: bool) -> None:
+def _pool(x: Array, edge: Edge, cells: int, neutral: Array, folds: Array, out: Array, average: bool) -> None:
     """`neutral` is a row that changes nothing when it is folded in."""
-    previous = (-1, 0, 0)
-    for number in range(first, last):
-        window = plane, top, bottom = _row_window(number, x, out)
-        row = number - plane * out.shape[1]
-        if window == previous:
-            _copy_row_above(out[plane], row)
+    step = divmod(len(x), cells)
+    for first in range(0, len(out), 4):
+        batch = out[first : first + 4]
+        for row in range(len(batch)):
+            top, bottom, edge = _next_window(edge, step, cells)
+            _fold_rows(x[top:bottom], neutral, folds[row], average)
+        if out.shape[1] == x.shape[1]:
+            for row in range(len(batch)):
+                for i in range(out.shape[1]):
+                    batch[row, i] = folds[row, i]
         else:
-            _fold_rows(x[plane], top, bottom, neutral, columns, average)
-            _fold_columns(columns, bottom - top, out[plane, row], average)
-        previous = window
+            _fold_columns(folds, batch, average)
 
 
 @routine
-def _fold_rows(plane: Array, top: int, bottom: int, neutral: Array, columns: Array, average: bool) -> None:
-    # Rows tend to be short, so four share the cost of starting a loop.
-    for row in range(top, bottom, 4):
-        a = plane[row]
-        b = plane[row + 1] if row + 1 < bottom else neutral
-        c = plane[row + 2] if row + 2 < bottom else neutral
-        d = plane[row + 3] if row + 3 < bottom else neutral
-        for i in range(len(columns)):
-            four = _folded(_folded(a[i], b[i], average), _folded(c[i], d[i], average), average)
-            columns[i] = four if row == top else _folded(columns[i], four, average)
+def _fold_rows(rows: Array, neutral: Array, fold: Array, average: bool) -> None:
+    # Rows tend to be short, so eight share the cost of starting a loop.
+    for row in range(0, len(rows), 8):
+        upper, lower = _four_rows(rows, row, neutral), _four_rows(rows, row + 4, neutral)
+        for i in range(len(fold)):
+            eight = _folded(_fold_four(upper, i, average), _fold_four(lower, i, average), average)
+            share = eight * (1 / len(rows)) if average else eight
+            fold[i] = _folded(fold[i], share, average) if row else share
 
 
 @routine
-def _fold_columns(columns: Array, height: int, cells: Array, average: bool) -> None:
-    step, edge = divmod(len(columns), len(cells)), (0, 0)
-    for cell in range(len(cells)):
-        left, right, edge = _next_window(edge, step, len(cells))
-        value = columns[left]
-        for i in range(left + np.uint64(1), right):
-            value = _folded(value, columns[i], average)
-        cells[cell] = np.float32(value / (height * np.int64(right - left))) if average else np.float32(value)
+def _four_rows(rows: Array, row: int, neutral: Array) -> tuple[Array, ...]:
+    return (
+        rows[np.uint64(row)] if row < len(rows) else neutral,
+        rows[np.uint64(row + 1)] if row + 1 < len(rows) else neutral,
+        rows[np.uint64(row + 2)] if row + 2 < len(rows) else neutral,
+        rows[np.uint64(row + 3)] if row + 3 < len(rows) else neutral,
+    )
+
+
+@routine
+def _fold_four(rows: tuple[Array, ...], i: int, average: bool) -> Any:
+    return _folded(_folded(rows[0][i], rows[1][i], average), _folded(rows[2][i], rows[3][i], average), average)
+
+
+@routine
+def _fold_columns(folds: Array, batch: Array, average: bool) -> None:
+    """Windows tend to be narrow, so four rows share each loop. In a shorter batch, the last row fills in."""
+    second, third, last = min(1, len(batch) - 1), min(2, len(batch) - 1), len(batch) - 1
+    a, b, c, d = folds[0], folds[second], folds[third], folds[last]
+    to_a, to_b, to_c, to_d = batch[0], batch[second], batch[third], batch[last]
+    step, edge = divmod(len(a), len(to_a)), (0, 0)
+    for cell in range(len(to_a)):
+        left, right, edge = _next_window(edge, step, len(to_a))
+        start = np.uint64(left)
+        of_a, of_b, of_c, of_d = a[start], b[start], c[start], d[start]
+        for i in range(np.uint64(left + 1), np.uint64(right)):
+            of_a, of_b = _folded(of_a, a[i], average), _folded(of_b, b[i], average)
+            of_c, of_d = _folded(of_c, c[i], average), _folded(of_d, d[i], average)
+        share = 1 / (right - left) if average else 1.0
+        to_a[cell], to_b[cell], to_c[cell], to_d[cell] = of_a * share, of_b * share, of_c * share, of_d * share
 
 
 @routine
@@ -132,62 +198,33 @@ def _folded(a: Any, b: Any, average: bool) -> Any:
 
 
 @kernel
-def _located_maxima(
-    x: Floats3,
-    first: int,
-    last: int,
-    best: Out[Floats1],
-    starts: Out[Floats1],
-    maxima: Out[Floats3],
-    indices: Out[Floats3],
+def _find_maxima(
+    x: Floats2, top: int, parts: int, cells: int, height: int, maxima: Floats2, indices: Out[Floats2]
 ) -> None:
-    """`best` gets each column's maximum, and `starts` the index at which the row of that maximum starts."""
-    width, cells, previous = x.shape[2], maxima.shape[2], (-1, 0, 0)
-    step = divmod(width, cells)
-    for number in range(first, last):
-        window = plane, top, bottom = _row_window(number, x, maxima)
-        row = number - plane * maxima.shape[1]
-        if window == previous:
-            _copy_row_above(maxima[plane], row)
-            _copy_row_above(indices[plane], row)
-            continue
-        previous, edge = window, (0, 0)
-        for h in range(top, bottom):
-            pixels, start = x[plane, h], np.float32(h * width)
-            for w in range(width):
-                pixel, value, old_start = pixels[w], best[w], starts[w]
-                wins = (pixel > value) | (h == top)
-                best[w], starts[w] = pixel if wins else value, start if wins else old_start
-        for cell in range(cells):
-            left, right, edge = _next_window(edge, step, cells)
-            value, index = np.float32(-np.inf), np.float32(np.inf)
-            for column in range(left, right):
-                value = best[column] if best[column] > value else value
-            for column in range(left, right):
-                index = min(index, np.float32(np.inf) if best[column] < value else starts[column] + np.float32(column))
-            maxima[plane, row, cell], indices[plane, row, cell] = value, index
+    width, across = x.shape[1], maxima.shape[1]
+    row_step, column_step, row_edge = divmod(len(x), cells), divmod(width, across), (top, parts)
+    for row in range(len(maxima)):
+        top, bottom, row_edge = _next_window(row_edge, row_step, cells)
+        start, column_edge = top % height * width, (0, 0)
+        for cell in range(across):
+            left, right, column_edge = _next_window(column_edge, column_step, across)
+            indices[row, cell] = start + _first_reaching(maxima[row, cell], x[top:bottom], left, right)
 
 
 @routine
-def _row_window(number: int, x: Array, out: Array) -> tuple[Any, Any, Any]:
-    """The plane and the range of input rows for an output row, which is numbered through all planes."""
-    rows = np.uint64(out.shape[1])
-    plane, row = np.uint64(number) // rows, np.uint64(number) % rows
-    reach, height = row * np.uint64(x.shape[1]), np.uint64(x.shape[1])
-    return np.int64(plane), np.int64(reach // rows), np.int64((reach + height + rows - np.uint64(1)) // rows)
+def _first_reaching(value: np.float32, rows: Array, left: int, right: int) -> int:
+    """The flat position in `rows` of the window's first pixel that is not below the value."""
+    for row in range(len(rows)):
+        for column in range(np.uint64(left), np.uint64(right)):
+            if not rows[row, column] < value:
+                return int(row * rows.shape[1] + np.int64(column))
+    return left
 
 
 @routine
-def _next_window(edge: tuple[int, int], step: tuple[int, int], cells: int) -> tuple[Any, Any, tuple[int, int]]:
-    """The range of pixels from `edge` to the next, and that edge. Edges and `step` are (pixels, parts in `cells`)."""
+def _next_window(edge: Edge, step: Edge, cells: int) -> tuple[int, int, Edge]:
+    """The range of pixels from `edge` to the next one, and that next edge."""
     pixel, parts = edge[0] + step[0], edge[1] + step[1]
     if parts >= cells:
         pixel, parts = pixel + 1, parts - cells
-    return np.uint64(edge[0]), np.uint64(pixel + (parts > 0)), (pixel, parts)
-
-
-@routine
-def _copy_row_above(plane: Array, row: int) -> None:
-    above, cells = plane[row - 1], plane[row]
-    for i in range(len(cells)):
-        cells[i] = above[i]
+    return edge[0], pixel + (parts > 0), (pixel, parts)
