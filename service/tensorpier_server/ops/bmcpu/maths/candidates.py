@@ -10,7 +10,8 @@ from tensorpier_server.ops.kernels.arguments import Floats1, Floats3, Ints1, Lon
 from tensorpier_server.ops.kernels.kernel import kernel, routine
 from tensorpier_server.ops.kernels.threads import spread
 
-_WORD = 64
+_SCORES_PER_SCAN = 1 << 18
+_BITS = np.uint32(1) << np.arange(32, dtype=np.uint32)
 
 
 class Detections(NamedTuple):
@@ -26,7 +27,7 @@ class Detections(NamedTuple):
         return cls(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32))
 
     def take(self, positions: Array) -> Self:
-        return self._make(column.take(positions) for column in self)
+        return self._make([column[positions] for column in self])
 
 
 class Scores(NamedTuple):
@@ -58,16 +59,18 @@ class Scores(NamedTuple):
         return int(self.table.shape[1])
 
     def keys_above(self, floor: float, background: int = -1) -> Array:
-        """A ranking key for each score above the floor. Its position is label * rows + row, which settles ties."""
-        flat = self.table.reshape(-1)
-        marks = np.zeros(len(flat) // _WORD + 1, np.int64)
+        """A ranking key for each score above the floor, in any order. Its position is label * rows + row."""
+        flat, parts = self.table.reshape(-1), []
 
-        def mark(first: int, last: int) -> None:
-            _mark(flat[first * _WORD : last * _WORD], np.float32(floor), marks[first:last])
+        def scan(first: int, last: int) -> None:
+            keys = np.empty(min(last - first, _SCORES_PER_SCAN), np.int64)
+            marks = np.empty(len(keys) // len(_BITS) + 1, np.int64)
+            for start in range(first, last, len(keys)):
+                some = flat[start : min(start + len(keys), last)]
+                parts.append(keys[: _scan(some, start, *self.table.shape, floor, background, marks, keys)].copy())
 
-        spread(len(marks), _WORD / 12, mark)
-        keys = np.empty(np.bitwise_count(marks.view(np.uint64)).sum(), np.int64)
-        return keys[: _write_keys(self.table, marks, background, keys)]
+        spread(len(flat), 0.15, scan)
+        return np.concatenate(parts)
 
     def lists_of(self, keys: Array) -> Array:
         """The list of each key, which is image * classes + label."""
@@ -85,36 +88,40 @@ class Scores(NamedTuple):
 
 def grouped(groups: Array, count: int, limit: int | None = None) -> tuple[Array, Array]:
     """The positions of the first `limit` members of each group, group after group, and where each group starts."""
-    sizes = np.bincount(groups, minlength=count)
-    starts = np.zeros(count + 1, np.int64)
-    np.cumsum(sizes if limit is None else np.minimum(sizes, limit), out=starts[1:])
-    order = np.empty(starts[-1], np.int64)
-    _deal(groups, starts[1:], starts[:-1].copy(), order)
-    return order, starts
+    order, starts = np.empty(len(groups), np.int64), np.zeros(count + 1, np.int64)
+    _deal(groups, len(groups) if limit is None else limit, np.empty(count, np.int64), starts, order)
+    return order[: starts[-1]], starts
 
 
 @kernel
-def _mark(scores: Floats1, floor: Single, marks: Out[Longs1]) -> None:
-    """One bit for each score."""
-    for word in range(len(marks)):
-        some, bits = scores[word * _WORD : (word + 1) * _WORD], 0
-        for bit in range(len(some)):
-            bits |= (some[bit] > floor) << bit
-        marks[word] = bits
-
-
-@kernel
-def _write_keys(table: Floats3, marks: Longs1, background: int, keys: Out[Longs1]) -> int:
-    outers, classes, inners = table.shape
-    count = 0
-    for word in range(len(marks)):
-        bits = marks[word]
-        while bits:
-            lane, inner = _divided(word * _WORD + _lowest_bit(bits), inners)
+def _scan(
+    scores: Floats1,
+    start: int,
+    outers: int,
+    classes: int,
+    inners: int,
+    floor: Single,
+    background: int,
+    marks: Out[Longs1],
+    keys: Out[Longs1],
+) -> int:
+    """Few scores pass. So a vector loop first marks them as bits, and lists the runs that have any, with no branch."""
+    marked = count = 0
+    for first in range(0, len(scores), len(_BITS)):
+        bits = np.uint32(0)
+        for bit in range(min(len(_BITS), len(scores) - first)):
+            bits = np.uint32(bits | _BITS[bit] * (scores[np.uint64(first + bit)] > floor))
+        marks[np.uint64(marked)] = first << 32 | int(bits)
+        marked += bits != 0
+    for mark in marks[:marked]:
+        left = mark & 0xFFFFFFFF
+        while left:
+            place = (mark >> 32) + _lowest_bit(left)
+            lane, inner = _divided(start + place, inners)
             outer, label = _divided(lane, classes)
-            keys[count] = ranking_key(table[outer, label, inner], (label * outers + outer) * inners + inner)
+            keys[count] = ranking_key(scores[place], (label * outers + outer) * inners + inner)
             count += label != background
-            bits &= bits - 1
+            left &= left - 1
     return count
 
 
@@ -137,10 +144,14 @@ def _locate(
 
 
 @kernel
-def _deal(groups: Longs1, ends: Longs1, free: Out[Longs1], order: Out[Longs1]) -> None:
-    for position in range(len(groups)):
-        group = groups[position]
-        if free[group] < ends[group]:
+def _deal(groups: Longs1, limit: int, free: Out[Longs1], starts: Out[Longs1], order: Out[Longs1]) -> None:
+    for group in groups:
+        starts[group + 1] += 1
+    for group in range(len(free)):
+        free[group] = starts[group]
+        starts[group + 1] = starts[group] + min(starts[group + 1], limit)
+    for position, group in enumerate(groups):
+        if free[group] < starts[group + 1]:
             order[free[group]] = position
             free[group] += 1
 

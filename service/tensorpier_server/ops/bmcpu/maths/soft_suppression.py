@@ -1,18 +1,21 @@
 """Suppression that lowers the scores of overlapping boxes: Gaussian soft NMS, and matrix NMS."""
 
+import math
+
 import numpy as np
 
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.ops.bmcpu.maths.boxes import box_at, box_in, greater, iou, lesser, put_box
 from tensorpier_server.ops.bmcpu.maths.ranking import position_of, ranking_key
 from tensorpier_server.ops.bmcpu.maths.scalars import exp
-from tensorpier_server.ops.kernels.arguments import Bytes1, Floats1, Floats2, Ints1, Longs1, Out, Single
+from tensorpier_server.ops.kernels.arguments import Bytes1, Doubles1, Floats1, Floats2, Ints1, Longs1, Out, Single
 from tensorpier_server.ops.kernels.intrinsics import stopped
 from tensorpier_server.ops.kernels.kernel import kernel, routine
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.run_context import checkpoint, stop_flag
 
-_ZERO, _ONE = np.float32(0), np.float32(1)
+_ZERO, _ONE, _DROPPED = np.float32(0), np.float32(1), np.float32(np.nan)
+_BLOCK = 16
 
 
 def soft_nms(
@@ -23,12 +26,13 @@ def soft_nms(
     A selected box drops those whose IoU with it is at least `threshold`, and decays the others, which are dropped once
     they are no longer above `floor`.
     """
-    room, current = min(limit, len(boxes)), scores.copy()
-    scratch = np.empty(len(boxes), np.int64), np.zeros(len(boxes), np.int32), np.empty((6, room), np.float32)
-    selected = np.empty(room, np.int64)
-    count = _select_softly(boxes, current, threshold, sigma, floor, *scratch, stop_flag(), selected)
+    room = min(limit, len(boxes))
+    heap, seen, squares = np.empty(len(boxes), np.int64), np.zeros(len(boxes), np.int32), np.zeros(len(boxes))
+    scratch = heap, seen, squares, np.zeros((6, room + _BLOCK), np.float32)
+    selected, recorded = np.empty(room, np.int64), np.empty(room, np.float32)
+    count = _select_softly(boxes, scores, threshold, sigma, floor, *scratch, stop_flag(), selected, recorded)
     checkpoint()
-    return selected[:count], current[selected[:count]]
+    return selected[:count], recorded[:count]
 
 
 def matrix_decay(boxes: Array, starts: Array, offset: int, sigma: float | None) -> Array:
@@ -48,38 +52,44 @@ def matrix_decay(boxes: Array, starts: Array, offset: int, sigma: float | None) 
 @kernel
 def _select_softly(
     boxes: Floats2,
-    scores: Out[Floats1],
+    scores: Floats1,
     threshold: Single,
-    sigma: Single,
+    sigma: float,
     floor: Single,
     heap: Out[Longs1],
-    decayed_by: Out[Ints1],
+    seen: Out[Ints1],
+    squares: Out[Doubles1],
     columns: Out[Floats2],
     flag: Bytes1,
     selected: Out[Longs1],
+    recorded: Out[Floats1],
 ) -> int:
-    """Scores only fall, so a box is decayed only when it reaches the top, by the boxes selected since its last time."""
-    size, count, overlaps = len(boxes), 0, columns[5]
+    """Scores only fall, so a box is brought up to date only when it is on top of the heap.
+
+    `squares` is the sum of its squared IoUs with the selected boxes that it has `seen`.
+    """
+    size, count, terms = len(boxes), 0, columns[5]
     for row in range(size - 1, -1, -1):
         _sink(heap, size, row, ranking_key(scores[row], row))
     while size and count < len(selected) and not stopped(flag):
         row = position_of(heap[0])
-        box, score, first, alive = box_at(boxes, row, _ZERO, False), scores[row], decayed_by[row], True
-        for rival in range(first, count):
-            overlaps[np.uint64(rival)] = iou(box, box_in(columns, rival), _ZERO, False)
-        for overlap in overlaps[first:count]:
-            alive &= overlap < threshold
-            if overlap > 0:
-                score *= exp(-overlap * overlap / (sigma + sigma))
-        alive &= score > floor
-        if alive and score != scores[row]:
-            scores[row], decayed_by[row] = score, count
-            key = ranking_key(score, row)
-        else:
-            if alive:
-                put_box(columns, count, box)
-                selected[count] = row
-                count += 1
+        box, total = box_at(boxes, row, _ZERO, False), squares[row]
+        for first in range(seen[row], count, _BLOCK):
+            for lane in range(_BLOCK):
+                overlap = iou(box, box_in(columns, first + lane), _ZERO, False)
+                terms[lane] = overlap * overlap if overlap < threshold else _DROPPED
+            for lane in range(min(_BLOCK, count - first)):
+                total += terms[lane]
+            if math.isnan(total):
+                break
+        seen[row], squares[row] = count, total
+        score = np.float32(scores[row] * math.exp(-total / (2 * sigma)))
+        key = ranking_key(score, row)
+        if score > floor and key == heap[0]:
+            put_box(columns, count, box)
+            selected[count], recorded[count] = row, score
+            count += 1
+        if not score > floor or key == heap[0]:
             size -= 1
             key = heap[size]
         _sink(heap, size, 0, key)

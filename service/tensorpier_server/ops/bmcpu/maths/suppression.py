@@ -19,6 +19,7 @@ from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.run_context import stop_flag
 
 _BLOCK = 16
+_LANES = np.arange(_BLOCK, dtype=np.float32)
 # A list that can keep no more than this is quicker as one cell.
 _MOST_IN_ONE_CELL = 2048
 
@@ -127,9 +128,9 @@ def _suppress(
 @routine
 def _suppressed(box: Box, blocks: Floats3, count: int, threshold: Single, offset: Single, paddle: bool) -> bool:
     for number in range((count + _BLOCK - 1) // _BLOCK):
-        block, lanes, found = blocks[number], np.int32(count - number * _BLOCK), False
+        block, lanes, found = blocks[number], np.float32(count - number * _BLOCK), False
         for lane in range(_BLOCK):
-            found |= (np.int32(lane) < lanes) & (not iou(box, box_in(block, lane), offset, paddle) <= threshold)
+            found |= (_LANES[lane] < lanes) & (not iou(box, box_in(block, lane), offset, paddle) <= threshold)
         if found:
             return True
     return False
