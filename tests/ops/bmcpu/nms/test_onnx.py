@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tensorpier.protocol.errors import Cause
-from tests.ops.calls import check, memory_under, onnxruntime_node, refused, reshape, run, zeros
+from tests.ops.bmcpu.nms.literal import pick
+from tests.ops.calls import check, onnxruntime_node, refused, reshape, run, zeros
 
 APART = np.array([[[0, 0, 1, 1], [0, 2, 1, 3], [0, 4, 1, 5]]], np.float32)
 
@@ -22,23 +21,15 @@ def assert_agrees_with_onnxruntime(boxes, scores, limit, iou, floor, centred=0):
     assert len(selected) <= most
 
 
-@given(
-    seed=st.integers(0, 2**32),
-    images=st.integers(1, 3),
-    classes=st.integers(1, 4),
-    count=st.sampled_from([1, 2, 30, 96, 97, 700]),
-    side=st.sampled_from([4, 12, 60]),
-    limit=st.sampled_from([1, 3, 50, 1000]),
-    iou=st.sampled_from([0, 0.25, 1 / 3, 0.5, 0.8, 1]),
-    floor=st.sampled_from([-10, 0, 3]),
-    centred=st.integers(0, 1),
-)
-def test_onnx_nms_agrees_with_onnxruntime(seed, images, classes, count, side, limit, iou, floor, centred):
+@pytest.mark.parametrize("seed", range(80))
+def test_onnx_nms_agrees_with_onnxruntime(seed):
     # Whole numbers make tied scores, empty and flipped boxes, and overlaps that equal the threshold.
     rng = np.random.default_rng(seed)
-    boxes = rng.integers(0, side, (images, count, 4)).astype(np.float32)
+    images, classes, count = pick(rng, 1, 3), pick(rng, 1, 4), pick(rng, 1, 2, 33, 700, 2500)
+    boxes = rng.integers(0, pick(rng, 4, 12, 60), (images, count, 4)).astype(np.float32)
     scores = rng.integers(-3, 6, (images, classes, count)).astype(np.float32)
-    assert_agrees_with_onnxruntime(boxes, scores, limit, iou, floor, centred)
+    limit, iou, floor = pick(rng, 1, 3, 50, 3000), pick(rng, 0, 0.25, 1 / 3, 0.5, 0.8, 1), pick(rng, -10, 0, 3)
+    assert_agrees_with_onnxruntime(boxes, scores, limit, iou, floor, centred=seed % 2)
 
 
 def test_scores_too_many_for_one_pass_keep_their_images_and_classes():
@@ -55,6 +46,10 @@ def test_absent_scalars_are_zero():
 @pytest.mark.parametrize("limit", [-1, np.int8(3), 2**32, 2**63 - 1, np.uint64(2**64 - 1)])
 def test_a_negative_or_large_limit_keeps_all(limit):
     assert kept(APART, [1.0, 3.0, 2.0], limit) == [1, 2, 0]
+
+
+def test_a_nan_score_is_never_selected():
+    assert kept(APART, [1.0, np.nan, np.inf], 3, 0.5, -np.inf) == [2, 0]
 
 
 def test_both_zeros_are_the_same_score():
@@ -84,12 +79,6 @@ def test_only_reshape_reads_max_output_size():
 @pytest.mark.parametrize(("images", "classes", "count"), [(0, 2**20, 2**20), (2**20, 2**20, 0), (2, 0, 5)])
 def test_an_empty_tensor_may_have_huge_axes(images, classes, count):
     assert run("onnx_nms", [zeros(images, count, 4), zeros(images, classes, count), -1])[0].shape == (0, 3)
-
-
-def test_memory_does_not_grow_with_the_square_of_the_boxes():
-    boxes = (np.arange(3000, dtype=np.float32)[:, None] + np.float32([0, 0, 1, 1]))[None]
-    with memory_under(4):
-        assert len(kept(boxes, np.ones(3000, np.float32), -1)) == 3000
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,9 @@ class Scores(NamedTuple):
         spread(len(flat), 0.15, scan)
         return np.concatenate(parts)
 
+    def rows_of(self, keys: Array) -> Array:
+        return np.remainder(position_of(keys), len(self.image_of_row))  # type: ignore[arg-type, no-any-return]
+
     def lists_of(self, keys: Array) -> Array:
         """The list of each key, which is image * classes + label."""
         lists = np.empty(len(keys), np.int64)

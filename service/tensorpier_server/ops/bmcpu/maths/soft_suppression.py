@@ -45,7 +45,7 @@ def matrix_decay(boxes: Array, starts: Array, offset: int, sigma: float | None) 
         columns, gaussian = np.empty((6, longest), np.float32), sigma is not None
         _decay(boxes, starts[first : last + 1], offset, gaussian, sigma or 0.0, columns, stop_flag(), factors)
 
-    spread(len(lengths), len(boxes) * (20 + longest / 4) / len(lengths), decay)
+    spread(len(lengths), (lengths * (20 + lengths / 4)).mean(), decay)
     return factors
 
 

@@ -60,12 +60,13 @@ def greedy_nms(boxes: Array, rule: Overlap, limit: int | None = None, starts: Ar
     kept = np.zeros(len(boxes), np.uint8)
 
     def suppress(first: int, last: int) -> None:
-        blocks = np.zeros((cell_count * cell_blocks, 5, _BLOCK), np.float32)
+        blocks = np.empty((cell_count * cell_blocks, 5, _BLOCK), np.float32)
         cells = cell_of, cell_blocks, np.zeros(cell_count, np.int64), np.zeros((cell_count, 4), np.float32)
         test = threshold, np.float32(rule.offset), np.float32(rule.eta), rule.paddle
         _suppress(boxes, edges[first : last + 1], *test, most, *cells, blocks, stop_flag(), kept)
 
-    spread(len(lengths), len(boxes) * (10 + most / 16) / max(len(lengths), 1), suppress)
+    nanoseconds = (lengths * (10 + np.minimum(lengths, most) / _BLOCK)).sum()
+    spread(len(lengths), nanoseconds / max(len(lengths), 1), suppress)
     return kept.view(bool).nonzero()[0]
 
 

@@ -11,7 +11,7 @@ from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.ops.bmcpu.maths.candidates import Detections, Scores
 from tensorpier_server.ops.bmcpu.maths.per_class import nms_per_class
 from tensorpier_server.ops.bmcpu.maths.suppression import Overlap
-from tensorpier_server.ops.bmcpu.nms.common import as_output, boxes_at, require_rankable
+from tensorpier_server.ops.bmcpu.nms.common import TIES_DIFFER, as_output, boxes_at, require_rankable
 from tensorpier_server.ops.checks import require_shape
 from tensorpier_server.ops.definition import OpDefinition
 from tensorpier_server.ops.operands import FP32, INT32, NUMBERS, REALS, DType, Input, Output
@@ -72,6 +72,7 @@ class BoxWithNmsLimit(OpDefinition[BoxWithNmsLimitParams]):
     differences = (
         "Each image of a batch uses its own rows; the vendor's library mixes images and reads out of bounds.",
         "reshape works without batch_splits and without a limit; that of the vendor's library does not.",
+        TIES_DIFFER,
     )
 
     def reshape(self, shapes: Sequence[Shape], params: BoxWithNmsLimitParams) -> list[Shape]:

@@ -11,7 +11,7 @@ from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.ops.bmcpu.maths.boxes import corners_from_centres
 from tensorpier_server.ops.bmcpu.maths.candidates import Scores
 from tensorpier_server.ops.bmcpu.maths.per_class import limit_from
-from tensorpier_server.ops.bmcpu.maths.ranking import by_score, position_of
+from tensorpier_server.ops.bmcpu.maths.ranking import by_score
 from tensorpier_server.ops.bmcpu.maths.suppression import Overlap, greedy_nms
 from tensorpier_server.ops.bmcpu.nms.common import TIES, BoxFormat
 from tensorpier_server.ops.definition import OpDefinition
@@ -94,7 +94,7 @@ def _candidates(lists: Array, params: BoxNmsParams) -> tuple[Array, Array]:
     scores = Scores.class_major(lists[:, None, :, params.score_index].copy())
     keys = scores.keys_above(params.valid_thresh)
     if params.id_index >= 0:
-        keys = keys[records[position_of(keys), params.id_index] != params.background_id]  # type: ignore[arg-type]
+        keys = keys[records[scores.rows_of(keys), params.id_index] != params.background_id]
     keys.sort()
     candidates, _ = scores.ranked(keys, limit_from(params.topk))
     return records.take(candidates.row, axis=0), candidates.image

@@ -19,7 +19,7 @@ from tensorpier_server.ops.bmcpu.maths.per_class import (
 )
 from tensorpier_server.ops.bmcpu.maths.soft_suppression import matrix_decay
 from tensorpier_server.ops.bmcpu.maths.suppression import Overlap
-from tensorpier_server.ops.bmcpu.nms.common import as_output, boxes_at, class_major_sizes
+from tensorpier_server.ops.bmcpu.nms.common import TIES_DIFFER, as_output, boxes_at, class_major_sizes
 from tensorpier_server.ops.definition import OpDefinition
 from tensorpier_server.ops.operands import FP32, INT32, REALS, DType, Input, Output
 from tensorpier_server.ops.param_types import Bool, Float32, Int32
@@ -36,7 +36,7 @@ _INDEX = "INT32 [K, 1]: image * B + the box's position."
 _NUMS = Output("nums", "INT32 [N]: how many detections each image has.", optional=True)
 _LOD = Output("lod", "INT32 [N + 1]: 0, then the running sum of those counts.", optional=True)
 _TIES = "Of equal scores the lower class comes first, then the earlier box. A NaN score is never selected."
-_RESHAPE_DIFFERS = "With a negative keep_top_k, reshape gives N * C * B rows; the vendor's gives a negative size."
+_RESHAPE_DIFFERS = "With keep_top_k below 0, reshape gives N * C * B rows; the vendor's library gives a negative size."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,7 +141,11 @@ class PaddleMulticlassNms(PaddleNms[MulticlassNmsParams]):
         "With no detection at all and no index output, out is the one row (-1, 0, 0, 0, 0, 0) and lod is (0, 1).",
         "As in Paddle, boxes of no area that touch suppress each other. Polygons and 2-D scores are refused.",
     )
-    differences = (_RESHAPE_DIFFERS, "An empty result has an empty index; the vendor's library reports one row.")
+    differences = (
+        _RESHAPE_DIFFERS,
+        "An empty result has an empty index; the vendor's library reports one row.",
+        TIES_DIFFER,
+    )
 
     def detect(self, boxes: Array, scores: Scores, params: MulticlassNmsParams) -> Detections:
         return nms_per_class(
@@ -181,7 +185,11 @@ class PaddleMatrixNms(PaddleNms[MatrixNmsParams]):
         "A box that falls to post_threshold still decays the others. Terms that are 0 / 0 are left out.",
         "Time can grow with the square of a class's candidates; memory does not.",
     )
-    differences = (_RESHAPE_DIFFERS, "An nms_top_k of 0 gives an empty result; the vendor's library crashes.")
+    differences = (
+        _RESHAPE_DIFFERS,
+        "An nms_top_k of 0 gives an empty result; the vendor's library crashes.",
+        TIES_DIFFER,
+    )
 
     def detect(self, boxes: Array, scores: Scores, params: MatrixNmsParams) -> Detections:
         limit, sigma = limit_from(params.keep_top_k), params.gaussian_sigma if params.use_gaussian else None
