@@ -160,7 +160,8 @@ def _reduce_bags(
             row = table[entry] if entry < np.uint64(len(table)) else zeros
             if mode == BagMode.MAX:
                 for column in range(len(reduced)):
-                    reduced[column] = np.maximum(reduced[column], row[column])
+                    kept, value = reduced[column], row[column]
+                    reduced[column] = value if (value > kept) | (value != value) else kept
             else:
                 for column in range(len(reduced)):
                     reduced[column] += row[column]

@@ -10,7 +10,7 @@ from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.ops.bmcpu.indexing.base import INDEX_RULE, UNCHECKED_INDICES, IndexingOp, with_size
 from tensorpier_server.ops.bmcpu.indexing.gather import GatherParams
 from tensorpier_server.ops.bmcpu.indexing.positions import axis_positions, refuse_indices
-from tensorpier_server.ops.bmcpu.indexing.slices import WORDS, prefetch_slice
+from tensorpier_server.ops.bmcpu.indexing.slices import WORDS, prefetch_block
 from tensorpier_server.ops.checks import require_int32_positions, resolve_axis
 from tensorpier_server.ops.kernels.arguments import Elements1, Elements2, Ints1, Out
 from tensorpier_server.ops.kernels.kernel import kernel_for, routine
@@ -91,7 +91,7 @@ def _pick(blocks: Elements2, indices: Ints1, count: int, inner: int, first: int,
         number, skipped = divmod(first + done, count * inner)
         block, column = blocks[number], skipped % inner
         run, target = indices[done : done + count * inner - skipped], output[done:]
-        prefetch_slice(blocks, number + 1)
+        prefetch_block(blocks, (number + 1) * len(block), len(block), len(run))
         if inner == 1:
             for i in range(len(run)):
                 position = _wrapped(run[i], size)

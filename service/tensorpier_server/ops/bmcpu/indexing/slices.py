@@ -20,7 +20,9 @@ NANOSECONDS_PER_BYTE = 0.06
 LOOKAHEAD = 8
 _CACHE_LINE = 64
 # Past this many bytes of a slice, the processor prefetches by itself.
-_MOST_PREFETCHED = 512
+_MOST_SLICE_BYTES = 512
+# A larger block would push its own start out of the cache.
+_MOST_BLOCK_BYTES = 1 << 18
 
 
 def as_slices(data: Array, leading_axes: int) -> Array:
@@ -66,10 +68,23 @@ def copy_whole(data: Array, output: Array) -> Array:
 @routine
 def prefetch_slice(slices: Array, position: int) -> None:
     width = slices.shape[1]
-    reach = min(width, _MOST_PREFETCHED // slices.itemsize)
-    for column in range(0, reach, _CACHE_LINE // slices.itemsize):
-        prefetch(slices, position * width + column)
-    prefetch(slices, position * width + reach - 1)
+    _prefetch_span(slices, position * width, min(width, _MOST_SLICE_BYTES // slices.itemsize))
+
+
+@routine
+def prefetch_block(array: Array, start: int, length: int, reads: int) -> None:
+    """Streaming a block in is much quicker than missing its cache lines one by one, if most of them will be read."""
+    if length * array.itemsize <= min(reads * _CACHE_LINE, _MOST_BLOCK_BYTES):
+        _prefetch_span(array, start, length)
+
+
+@routine
+def _prefetch_span(array: Array, start: int, length: int) -> None:
+    last = start + length - 1
+    while start < last:
+        prefetch(array, start)
+        start += _CACHE_LINE // array.itemsize
+    prefetch(array, last)
 
 
 @kernel_for(*WORDS.values())
@@ -82,6 +97,8 @@ def _copy_slices(slices: Elements2, bases: Ints1, positions: Ints1, first: int, 
         base = bases[turn]
         run = positions[skipped : skipped + len(output) - done]
         if width == 1:
+            if turn + 1 < len(bases):
+                prefetch_block(slices, base, bases[turn + 1] - base, len(run))
             for i in range(len(run)):
                 output[np.uint64(done + i), 0] = slices[np.uint64(base + run[i]), 0]
         else:

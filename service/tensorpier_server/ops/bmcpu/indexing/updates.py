@@ -2,7 +2,6 @@
 
 import math
 from enum import IntEnum
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from tensorpier.protocol.tensors import Array
 from tensorpier_server.ops.bmcpu.indexing.slices import LOOKAHEAD, NANOSECONDS_PER_BYTE, as_slices, prefetch_slice
 from tensorpier_server.ops.checks import checked_indices
 from tensorpier_server.ops.kernels.arguments import Elements2, Ints1, Out
-from tensorpier_server.ops.kernels.kernel import kernel_for, routine
+from tensorpier_server.ops.kernels.kernel import kernel_for
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.operands import INTEGERS, NUMBERS, DType
 from tensorpier_server.ops.run_context import checkpoint, current
@@ -126,21 +125,21 @@ def _apply(
             prefetch_slice(slices, positions[coming] - first)
             prefetch_slice(updates, coming)
         i = np.uint32(chosen[turn])
-        target, update = slices[np.uint64(positions[i] - first)], updates[i]
-        for column in range(len(target)):
-            target[column] = _combined(combine, target[column], update[column])
-
-
-@routine
-def _combined(combine: int, old: Any, new: Any) -> Any:
-    if combine == Combine.ADD:
-        return old + new
-    if combine == Combine.SUB:
-        return old - new
-    if combine == Combine.MAX:
-        return np.maximum(old, new)
-    if combine == Combine.MIN:
-        return np.minimum(old, new)
-    if combine == Combine.MUL:
-        return old * new
-    return new
+        old, new = slices[np.uint64(positions[i] - first)], updates[i]
+        if combine == Combine.ASSIGN:
+            for column in range(len(old)):
+                old[column] = new[column]
+        elif combine == Combine.ADD:
+            for column in range(len(old)):
+                old[column] += new[column]
+        elif combine == Combine.SUB:
+            for column in range(len(old)):
+                old[column] -= new[column]
+        elif combine == Combine.MUL:
+            for column in range(len(old)):
+                old[column] *= new[column]
+        else:
+            for column in range(len(old)):
+                kept, value = old[column], new[column]
+                wins = value > kept if combine == Combine.MAX else value < kept
+                old[column] = value if wins | (value != value) else kept
