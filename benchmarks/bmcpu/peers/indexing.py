@@ -69,12 +69,9 @@ def embedding(params, inputs):
 
 
 def _adding_rows(data, rows, updates):
-    """With whole rows, index_add does the job of an accumulating index_put."""
+    """onnxruntime is left out: its threads lose updates to a row that comes twice."""
     start, positions, addends = _tensors([data, rows, updates])
-    return {
-        "torch": lambda: start.index_add(0, positions, addends),
-        "onnxruntime": node_call("ScatterND", _widened([data, rows[:, None], updates]), reduction="add"),
-    }
+    return {"torch": lambda: start.index_add(0, positions, addends)}
 
 
 def index_put(params, inputs):

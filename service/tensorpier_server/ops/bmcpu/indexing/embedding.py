@@ -11,7 +11,8 @@ from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.ops.bmcpu.indexing.base import IndexingOp
 from tensorpier_server.ops.bmcpu.indexing.positions import axis_positions
-from tensorpier_server.ops.bmcpu.indexing.slices import LOOKAHEAD, NANOSECONDS_PER_BYTE, prefetch_slice, take
+from tensorpier_server.ops.bmcpu.indexing.prefetching import LOOKAHEAD, line_length, prefetch_row
+from tensorpier_server.ops.bmcpu.indexing.slices import NANOSECONDS_PER_BYTE, take
 from tensorpier_server.ops.checks import checked_indices, require_shape
 from tensorpier_server.ops.kernels.arguments import Bytes1, Floats1, Floats2, Longs1, Out
 from tensorpier_server.ops.kernels.intrinsics import stopped
@@ -147,6 +148,7 @@ def _bag_bounds(offsets: Array, entry_count: int) -> Array:
 def _reduce_bags(
     table: Floats2, zeros: Floats1, entries: Longs1, bounds: Longs1, mode: int, flag: Bytes1, output: Out[Floats2]
 ) -> None:
+    line = line_length(table)
     for bag in range(len(output)):
         start, end, reduced = bounds[bag], bounds[bag + 1], output[bag]
         for column in range(len(reduced)):
@@ -154,7 +156,7 @@ def _reduce_bags(
         for i in range(start, end):
             if stopped(flag):
                 return
-            prefetch_slice(table, entries[min(i + LOOKAHEAD, len(entries) - 1)])
+            prefetch_row(table, entries[min(i + LOOKAHEAD, len(entries) - 1)], line)
             # Unsigned, since the largest UINT64 indices have become negative.
             entry = np.uint64(entries[i])
             row = table[entry] if entry < np.uint64(len(table)) else zeros

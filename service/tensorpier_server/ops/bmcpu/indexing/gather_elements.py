@@ -10,16 +10,17 @@ from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.ops.bmcpu.indexing.base import INDEX_RULE, UNCHECKED_INDICES, IndexingOp, with_size
 from tensorpier_server.ops.bmcpu.indexing.gather import GatherParams
 from tensorpier_server.ops.bmcpu.indexing.positions import axis_positions, refuse_indices
-from tensorpier_server.ops.bmcpu.indexing.slices import WORDS, prefetch_block
+from tensorpier_server.ops.bmcpu.indexing.prefetching import line_length, prefetch_span
+from tensorpier_server.ops.bmcpu.indexing.slices import WORDS
 from tensorpier_server.ops.checks import require_int32_positions, resolve_axis
 from tensorpier_server.ops.kernels.arguments import Elements1, Elements2, Ints1, Out
-from tensorpier_server.ops.kernels.kernel import kernel_for, routine
+from tensorpier_server.ops.kernels.kernel import kernel_for
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.operands import FIXED_WIDTH, INT32, INTEGERS, Input, Output
 from tensorpier_server.ops.params import ParamLayout
 from tensorpier_server.ops.run_context import new_output
 
-_WORDS = WORDS | {16: np.complex128}
+_MOST_STREAMED_LINES = 2048
 
 
 class GatherPt(IndexingOp[GatherParams]):
@@ -65,7 +66,7 @@ def _gather_elements(data: Array, indices: Array, axis: int, output: Array) -> N
     size, count = data.shape[axis], indices.shape[axis]
     require_int32_positions("data", size)
     outer, inner = math.prod(indices.shape[:axis]), math.prod(indices.shape[axis + 1 :])
-    word = _WORDS[data.itemsize]
+    word = WORDS[data.itemsize]
     read = np.ascontiguousarray(data[tuple(map(slice, with_size(indices.shape, axis, size)))])
     blocks = read.reshape(outer, size * inner).view(word)
     target, indices = output.reshape(-1).view(word), indices.reshape(-1)
@@ -79,37 +80,32 @@ def _gather_elements(data: Array, indices: Array, axis: int, output: Array) -> N
     spread(len(target), 1, task)
 
 
-@kernel_for(*_WORDS.values())
+@kernel_for(*WORDS.values())
 def _pick(blocks: Elements2, indices: Ints1, count: int, inner: int, first: int, output: Out[Elements1]) -> bool:
     """Each block is [size, inner], and has [count, inner] indices. Returns whether every index was valid.
 
     The indices and the output are parts of the whole ones, from element `first` on.
     """
-    size = blocks.shape[1] // inner
-    done = 0
+    line, size = line_length(blocks), np.uint64(blocks.shape[1] // inner)
+    # Streaming the next block in pays if most of its lines will be read, and it fits in the cache beside this one.
+    streams = blocks.shape[1] <= min(count * inner, _MOST_STREAMED_LINES) * line
+    number, skipped = divmod(first, count * inner)
+    column, done = skipped % inner, 0
     while done < len(output):
-        number, skipped = divmod(first + done, count * inner)
-        block, column = blocks[number], skipped % inner
-        run, target = indices[done : done + count * inner - skipped], output[done:]
-        prefetch_block(blocks, (number + 1) * len(block), len(block), len(run))
-        if inner == 1:
-            for i in range(len(run)):
-                position = _wrapped(run[i], size)
-                if position >= np.uint64(size):
+        block, run, target = blocks[number], indices[done : done + count * inner - skipped], output[done:]
+        if streams:
+            prefetch_span(blocks, (number + 1) * len(block), len(block), line)
+        for i in range(len(run)):
+            position = np.uint64(run[i])
+            # Unsigned, a negative index is huge, and adding the size wraps it around.
+            if position >= size:
+                position += size
+                if position >= size:
                     return False
+            if inner == 1:
                 target[i] = block[position]
-        else:
-            for i in range(len(run)):
-                position = _wrapped(run[i], size)
-                if position >= np.uint64(size):
-                    return False
+            else:
                 target[i] = block[position * np.uint64(inner) + np.uint64(column)]
                 column = column + 1 if column + 1 < inner else 0
-        done += len(run)
+        number, skipped, done = number + 1, 0, done + len(run)
     return True
-
-
-@routine
-def _wrapped(index: int, size: int) -> np.uint64:
-    """An index below -size comes out huge."""
-    return np.uint64(index + size if index < 0 else index)

@@ -6,23 +6,16 @@ import numpy as np
 
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.ops.kernels.arguments import Elements2, Ints1, Out
+from tensorpier_server.ops.bmcpu.indexing.prefetching import LOOKAHEAD, line_length, prefetch_row
+from tensorpier_server.ops.kernels.arguments import Elements1, Elements2, Ints1, Out
 from tensorpier_server.ops.kernels.intrinsics import prefetch
-from tensorpier_server.ops.kernels.kernel import kernel_for, routine
+from tensorpier_server.ops.kernels.kernel import kernel_for
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.param_types import INT32_MAX
 
-# Copied as whole numbers, elements of any type keep their bits.
-WORDS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
+# By size in bytes. Elements of any type are copied as these, and keep their bits.
+WORDS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
 NANOSECONDS_PER_BYTE = 0.06
-
-# How many slices before its use a slice is prefetched.
-LOOKAHEAD = 8
-_CACHE_LINE = 64
-# Past this many bytes of a slice, the processor prefetches by itself.
-_MOST_SLICE_BYTES = 512
-# A larger block would push its own start out of the cache.
-_MOST_BLOCK_BYTES = 1 << 18
 
 
 def as_slices(data: Array, leading_axes: int) -> Array:
@@ -45,13 +38,17 @@ def take(data: Array, start: int, end: int, positions: Array, output: Array) -> 
 def copy_slices(slices: Array, bases: Array, positions: Array, output: Array) -> None:
     """Fills the output with `slices[base + position]`, for each base in turn with every position."""
     slice_bytes = slices.shape[1] * slices.itemsize
-    word = WORDS[math.gcd(slice_bytes, max(WORDS))]
-    source, target = slices.view(word), output.reshape(-1, slices.shape[1]).view(word)
+    source, target = slices, output.reshape(-1, slices.shape[1])
+    if word := WORDS.get(slice_bytes):
+        copy, source, target = _copy_words, source.view(word)[:, 0], target.view(word)[:, 0]
+    else:
+        word = np.uint8 if slice_bytes % 4 else np.uint32
+        copy, source, target = _copy_rows, source.view(word), target.view(word)
     bases, positions = bases.reshape(-1), positions.reshape(-1)
     spread(
         len(target),
         1 + slice_bytes * NANOSECONDS_PER_BYTE,
-        lambda first, last: _copy_slices(source, bases, positions, first, target[first:last]),
+        lambda first, last: copy(source, bases, positions, first, target[first:last]),
     )
 
 
@@ -65,47 +62,32 @@ def copy_whole(data: Array, output: Array) -> Array:
     return output
 
 
-@routine
-def prefetch_slice(slices: Array, position: int) -> None:
-    width = slices.shape[1]
-    _prefetch_span(slices, position * width, min(width, _MOST_SLICE_BYTES // slices.itemsize))
-
-
-@routine
-def prefetch_block(array: Array, start: int, length: int, reads: int) -> None:
-    """Streaming a block in is much quicker than missing its cache lines one by one, if most of them will be read."""
-    if length * array.itemsize <= min(reads * _CACHE_LINE, _MOST_BLOCK_BYTES):
-        _prefetch_span(array, start, length)
-
-
-@routine
-def _prefetch_span(array: Array, start: int, length: int) -> None:
-    last = start + length - 1
-    while start < last:
-        prefetch(array, start)
-        start += _CACHE_LINE // array.itemsize
-    prefetch(array, last)
-
-
 @kernel_for(*WORDS.values())
-def _copy_slices(slices: Elements2, bases: Ints1, positions: Ints1, first: int, output: Out[Elements2]) -> None:
-    """The output is a part of the whole one, from its row `first` on."""
-    width = slices.shape[1]
+def _copy_words(words: Elements1, bases: Ints1, positions: Ints1, first: int, output: Out[Elements1]) -> None:
+    """The output is a part of the whole one, from slice `first` on."""
     turn, skipped = divmod(first, len(positions))
+    # Streaming the next base's block in, a step for each word, is much quicker than missing its lines one by one.
+    block = bases[1] - bases[0] if len(bases) > 1 else 0
+    step = block // len(positions) + 1 if 0 < block <= len(positions) * line_length(words) else 0
     done = 0
     while done < len(output):
         base = bases[turn]
         run = positions[skipped : skipped + len(output) - done]
-        if width == 1:
-            if turn + 1 < len(bases):
-                prefetch_block(slices, base, bases[turn + 1] - base, len(run))
-            for i in range(len(run)):
-                output[np.uint64(done + i), 0] = slices[np.uint64(base + run[i]), 0]
-        else:
-            for i in range(len(run)):
-                if i + LOOKAHEAD < len(run):
-                    prefetch_slice(slices, base + run[i + LOOKAHEAD])
-                source, target = slices[np.uint64(base + run[i])], output[np.uint64(done + i)]
-                for column in range(width):
-                    target[column] = source[column]
+        for i in range(len(run)):
+            prefetch(words, base + block + i * step)
+            output[np.uint64(done + i)] = words[np.uint64(base + run[i])]
         turn, skipped, done = turn + 1, 0, done + len(run)
+
+
+@kernel_for(np.uint8, np.uint32)
+def _copy_rows(rows: Elements2, bases: Ints1, positions: Ints1, first: int, output: Out[Elements2]) -> None:
+    line = line_length(rows)
+    turn, at = divmod(first, len(positions))
+    for i in range(len(output)):
+        base = bases[turn]
+        if at + LOOKAHEAD < len(positions):
+            prefetch_row(rows, base + positions[at + LOOKAHEAD], line)
+        source, target = rows[np.uint64(base + positions[at])], output[i]
+        for column in range(len(target)):
+            target[column] = source[column]
+        turn, at = (turn, at + 1) if at + 1 < len(positions) else (turn + 1, 0)

@@ -8,7 +8,8 @@ import numpy as np
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.ops.bmcpu.indexing.slices import LOOKAHEAD, NANOSECONDS_PER_BYTE, as_slices, prefetch_slice
+from tensorpier_server.ops.bmcpu.indexing.prefetching import LOOKAHEAD, line_length, prefetch_row
+from tensorpier_server.ops.bmcpu.indexing.slices import NANOSECONDS_PER_BYTE, as_slices
 from tensorpier_server.ops.checks import checked_indices
 from tensorpier_server.ops.kernels.arguments import Elements2, Ints1, Out
 from tensorpier_server.ops.kernels.kernel import kernel_for
@@ -115,15 +116,15 @@ def _apply(
     positions: Ints1, updates: Elements2, combine: int, first: int, chosen: Out[Ints1], slices: Out[Elements2]
 ) -> None:
     """Applies the updates that are meant for these slices, which are those from `first` on."""
-    count = 0
+    line, count = line_length(slices), 0
     for i in range(len(positions)):
         chosen[np.uint64(count)] = i
         count += np.uint64(positions[i] - first) < np.uint64(len(slices))
     for turn in range(count):
         if turn + LOOKAHEAD < count:
             coming = np.uint32(chosen[turn + LOOKAHEAD])
-            prefetch_slice(slices, positions[coming] - first)
-            prefetch_slice(updates, coming)
+            prefetch_row(slices, positions[coming] - first, line)
+            prefetch_row(updates, coming, line)
         i = np.uint32(chosen[turn])
         old, new = slices[np.uint64(positions[i] - first)], updates[i]
         if combine == Combine.ASSIGN:
