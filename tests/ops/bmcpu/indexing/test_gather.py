@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays, integer_dtypes
 
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
+from tests.ops.bmcpu.indexing import draws
+from tests.ops.bmcpu.indexing.draws import same
 from tests.ops.calls import check, onnxruntime_node, process, refused, reshape, run, zeros
 
 
@@ -31,6 +34,9 @@ def test_every_datatype_keeps_its_bits(element):
     [output] = run("gather", [data, np.arange(512, dtype=np.uint64)[::-1]])
     assert (output.dtype, output[::-1].tobytes()) == (element.dtype, raw)
     assert run("gather", [data, 0])[0].tobytes() == raw[: element.dtype.itemsize]
+    assert run("gather", [data[:510].reshape(-1, 3), np.arange(170)])[0].tobytes() == data[:510].tobytes()
+    assert run("gather_pt", [data, np.arange(512)])[0].tobytes() == raw
+    assert run("index_put", [data[::-1], np.arange(512), data])[0].tobytes() == raw
 
 
 def test_strings_are_gathered_and_their_lengths_count_toward_the_bound():
@@ -75,3 +81,45 @@ def test_a_huge_result_is_measured_and_never_allocated():
 def test_gather_refusals(inputs, axis, cause, text):
     with refused(cause, text):
         process("gather", inputs, axis=axis)
+
+
+@pytest.mark.parametrize("shape", [(1, 900, 70), (7, 900, 3), (700, 900, 1), (1, 300_000, 1), (100_000, 3, 1)], ids=str)
+def test_large_gathers_are_cut_anywhere(shape):
+    rng = np.random.default_rng(0)
+    data = rng.standard_normal(shape, np.float32)
+    indices = rng.integers(-shape[1], shape[1], 3 * shape[1] + 1, np.int32)
+    same(run("gather", [data, indices], axis=1), data[:, indices])
+    each = rng.integers(-shape[1], shape[1], (shape[0], shape[1] + 1, shape[2]), np.int32)
+    same(run("gather_pt", [data, each], axis=1), np.take_along_axis(data, each, 1))
+
+
+def test_gathernd_reads_coordinates_down_the_first_axis():
+    for rng in draws.generators():
+        data = draws.data(rng, draws.shape(rng, rng.integers(1, 5)))
+        sizes = data.shape[: rng.integers(1, data.ndim + 1)]
+        whole = np.moveaxis(draws.tuples(rng, sizes, draws.shape(rng, rng.integers(1, 4), 0)), -1, 0)
+        fractions = np.copysign(0.75, np.where(whole, whole, rng.choice([-1, 1], whole.shape)))
+        given = whole if rng.random() < 0.5 else (whole + fractions).astype(rng.choice(["f2", "f4", "f8"]))
+        ignored = {"indice_is_int": int(rng.integers(2)), "batch_dims": int(rng.integers(-2, 9))}
+        same(run("gathernd", [data, given], **ignored), data[tuple(whole)])
+
+
+def test_gathernd_tf_agrees_with_onnxruntime():
+    for rng in draws.generators(60):
+        data = draws.data(rng, draws.shape(rng, rng.integers(1, 6)))
+        batch_dims = int(rng.integers(data.ndim))
+        sizes = data.shape[batch_dims : rng.integers(batch_dims, data.ndim) + 1]
+        indices = draws.tuples(rng, sizes, data.shape[:batch_dims] + draws.shape(rng, rng.integers(3)))
+        due = onnxruntime_node("GatherND", [data, indices.astype(np.int64)], data.dtype, batch_dims=batch_dims)
+        same(run("gathernd_tf", [data, indices], batch_dims=batch_dims), due)
+
+
+def test_gather_pt_agrees_with_torch():
+    for rng in draws.generators():
+        data = draws.data(rng, draws.shape(rng, rng.integers(1, 7)))
+        axis = draws.axis(rng, data.ndim)
+        shape = [rng.choice([size, size, rng.integers(size + 1)]) for size in data.shape]
+        shape[axis] = rng.integers(12)
+        indices = draws.indices(rng, data.shape[axis], shape)
+        due = torch.from_numpy(data).gather(axis, draws.longs(indices % data.shape[axis]))
+        same(run("gather_pt", [data, indices], axis=axis), due)

@@ -11,7 +11,7 @@ import numpy as np
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.ops.bmcpu.indexing.base import MASK_RULE, IndexingOp, broadcast_shape, require_rank, with_size
-from tensorpier_server.ops.bmcpu.indexing.slices import as_slices, copy_slices, take
+from tensorpier_server.ops.bmcpu.indexing.slices import take
 from tensorpier_server.ops.checks import require_int32_positions, resolve_axis
 from tensorpier_server.ops.kernels.arguments import Ints1, Ints2, Longs1, Out
 from tensorpier_server.ops.kernels.kernel import kernel
@@ -182,7 +182,6 @@ def _select(data: Array, flags: Array, axes: list[_Axis], output: Array) -> None
     """Works outward from the set elements, so the time goes by the output and never by the broadcast shape."""
     inner = axes.pop().data if axes and axes[-1].mask == 1 else 1
     outer = axes.pop(0).data if axes and axes[0].mask == 1 else 1
-    slices = as_slices(data.reshape(-1, inner), 1)
     places = np.flatnonzero(flags)
     if len(axes) == 1 and axes[0].data > 1:
         positions = places.astype(np.int32)
@@ -201,7 +200,7 @@ def _select(data: Array, flags: Array, axes: list[_Axis], output: Array) -> None
                     positions += (places - further * axis.mask) * stride
                 places = further
             stride *= axis.data
-    copy_slices(slices, np.arange(0, len(slices), len(slices) // outer, np.int32), positions, output)
+    take(data.reshape(outer, -1, inner), 1, 2, positions, output)
 
 
 def _flags(mask: Array) -> Array:

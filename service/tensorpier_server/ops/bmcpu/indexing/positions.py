@@ -20,7 +20,8 @@ _INDEX_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
 
 def axis_positions(name: str, indices: Array, size: int, *, wraps: bool = True) -> Array:
     """The positions on one axis, in the shape of the indices."""
-    positions = np.zeros(indices.shape, np.int32)
+    # Fresh pages from np.zeros would fault twice: when read, and again when written.
+    positions = np.full(indices.shape, 0, np.int32)
     valid = range(-size if wraps else 0, size)
     _add_axis(f"the values of input {name}", indices.reshape(-1, 1), 0, valid, positions.reshape(-1))
     return positions
@@ -34,7 +35,8 @@ def tuple_positions(tuples: Array, sizes: Shape, batches: int = 1) -> Array:
     tuples = tuples.reshape(math.prod(tuples.shape[:-1]), len(sizes))
     if not tuples.size:
         return np.empty(0, np.int32)
-    positions = np.arange(batches, dtype=np.int32).repeat(len(tuples) // batches)
+    positions = np.empty(len(tuples), np.int32)
+    positions.reshape(batches, -1).T[...] = np.arange(batches, dtype=np.int32)
     for column, size in enumerate(sizes):
         _add_axis(f"coordinate {column} of input indices", tuples, column, range(-size, size), positions)
     return positions

@@ -1,4 +1,4 @@
-"""Asking for memory before its use. These ops wait on little else, and the processor cannot guess their next address."""
+"""Asking for memory before its use. These ops wait on little else, and the processor cannot guess what is next."""
 
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.ops.kernels.intrinsics import prefetch

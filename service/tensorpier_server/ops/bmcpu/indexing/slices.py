@@ -14,7 +14,7 @@ from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.param_types import INT32_MAX
 
 # By size in bytes. Elements of any type are copied as these, and keep their bits.
-WORDS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
+WORDS: dict[int, type[np.generic]] = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
 NANOSECONDS_PER_BYTE = 0.06
 
 
@@ -30,7 +30,7 @@ def take(data: Array, start: int, end: int, positions: Array, output: Array) -> 
     """Fills the output with `data[..., positions, ...]`, where positions number the axes from start to end as one."""
     if output.size:
         slices = as_slices(data, end)
-        bases = np.arange(0, len(slices), math.prod(data.shape[start:end]), np.int32)
+        bases = np.arange(0, len(slices), math.prod(data.shape[start:end]), dtype=np.int32)
         copy_slices(slices, bases, positions, output)
     return output
 
@@ -63,31 +63,31 @@ def copy_whole(data: Array, output: Array) -> Array:
 
 
 @kernel_for(*WORDS.values())
-def _copy_words(words: Elements1, bases: Ints1, positions: Ints1, first: int, output: Out[Elements1]) -> None:
+def _copy_words(slices: Elements1, bases: Ints1, positions: Ints1, first: int, output: Out[Elements1]) -> None:
     """The output is a part of the whole one, from slice `first` on."""
     turn, skipped = divmod(first, len(positions))
     # Streaming the next base's block in, a step for each word, is much quicker than missing its lines one by one.
     block = bases[1] - bases[0] if len(bases) > 1 else 0
-    step = block // len(positions) + 1 if 0 < block <= len(positions) * line_length(words) else 0
+    step = block // len(positions) + 1 if 0 < block <= len(positions) * line_length(slices) else 0
     done = 0
     while done < len(output):
         base = bases[turn]
         run = positions[skipped : skipped + len(output) - done]
         for i in range(len(run)):
-            prefetch(words, base + block + i * step)
-            output[np.uint64(done + i)] = words[np.uint64(base + run[i])]
+            prefetch(slices, base + block + i * step)
+            output[np.uint64(done + i)] = slices[np.uint64(base + run[i])]
         turn, skipped, done = turn + 1, 0, done + len(run)
 
 
 @kernel_for(np.uint8, np.uint32)
-def _copy_rows(rows: Elements2, bases: Ints1, positions: Ints1, first: int, output: Out[Elements2]) -> None:
-    line = line_length(rows)
+def _copy_rows(slices: Elements2, bases: Ints1, positions: Ints1, first: int, output: Out[Elements2]) -> None:
+    line = line_length(slices)
     turn, at = divmod(first, len(positions))
     for i in range(len(output)):
         base = bases[turn]
         if at + LOOKAHEAD < len(positions):
-            prefetch_row(rows, base + positions[at + LOOKAHEAD], line)
-        source, target = rows[np.uint64(base + positions[at])], output[i]
+            prefetch_row(slices, base + positions[at + LOOKAHEAD], line)
+        source, target = slices[np.uint64(base + positions[at])], output[i]
         for column in range(len(target)):
             target[column] = source[column]
         turn, at = (turn, at + 1) if at + 1 < len(positions) else (turn + 1, 0)

@@ -39,7 +39,7 @@ _FLOATS = NUMBERS.elements - INTEGERS.elements
 
 # Updates go in batches. That bounds the memory for broadcast ones, and lets a run stop in between.
 _BATCH_ELEMENTS = 1 << 21
-_BATCH_UPDATES = 1 << 16
+_BATCH_UPDATES = 1 << 15
 
 
 def require_combinable(name: str, given: DType, data: DType, combine: Combine) -> None:
@@ -86,7 +86,8 @@ def scatter(
         return output
     slices = as_slices(output, leading_axes)
     width = slices.shape[1]
-    compiled = output.dtype in _KERNEL_TYPES
+    # On single elements, numpy is quicker than the kernel.
+    compiled = output.dtype in _KERNEL_TYPES and width > 1
     parts = min(current.get().threads, len(slices)) if compiled else 1
     batch = min(math.ceil(_BATCH_ELEMENTS / width), _BATCH_UPDATES)
 
@@ -102,13 +103,21 @@ def scatter(
             rows = np.ascontiguousarray(updates[start : start + batch]).reshape(-1, width)
             if compiled:
                 _apply(targets, rows, combine.value, first, np.empty_like(targets), slices[first:last])
-            elif combine == Combine.ASSIGN:
-                slices[targets] = rows
             else:
-                _UFUNCS[combine].at(slices, targets, rows)
+                _apply_with_numpy(targets, rows, combine, slices)
 
     spread(parts, (output.nbytes + 2 * updates.nbytes) * NANOSECONDS_PER_BYTE / parts, task)
     return output
+
+
+def _apply_with_numpy(positions: Array, updates: Array, combine: Combine, slices: Array) -> None:
+    if combine == Combine.ASSIGN:
+        slices[positions] = updates
+    else:
+        # `at` is fast only in one dimension.
+        width = slices.shape[1]
+        elements = positions[:, None] * width + np.arange(width)
+        _UFUNCS[combine].at(slices.reshape(-1), elements.reshape(-1), updates.reshape(-1))
 
 
 @kernel_for(*_KERNEL_TYPES)
@@ -119,14 +128,15 @@ def _apply(
     line, count = line_length(slices), 0
     for i in range(len(positions)):
         chosen[np.uint64(count)] = i
-        count += np.uint64(positions[i] - first) < np.uint64(len(slices))
+        count += int(np.uint64(positions[i] - first) < np.uint64(len(slices)))
     for turn in range(count):
         if turn + LOOKAHEAD < count:
-            coming = np.uint32(chosen[turn + LOOKAHEAD])
+            coming = chosen[turn + LOOKAHEAD]
             prefetch_row(slices, positions[coming] - first, line)
             prefetch_row(updates, coming, line)
-        i = np.uint32(chosen[turn])
-        old, new = slices[np.uint64(positions[i] - first)], updates[i]
+        update = np.uint64(chosen[turn])
+        old, new = slices[np.uint64(positions[update] - first)], updates[update]
+        # One loop with the choice inside it would not vectorize.
         if combine == Combine.ASSIGN:
             for column in range(len(old)):
                 old[column] = new[column]
