@@ -43,7 +43,7 @@ def zero_padded_taps(position: Single, pixels: int) -> tuple[int, int, Single, S
 
 @routine
 def adjacent_taps(position: Single, pixels: int) -> tuple[np.int32, Single, Single]:
-    """`zero_padded_taps` for loops that vectorize: a pixel, its weight, and the weight of the pixel after it.
+    """With zeros beyond either end, and fit to vectorize: a pixel, its weight, and the weight of the pixel after it.
 
     Both lie on the axis, unless it has only one, and then the second has no weight. `pixels` must fit in an int32.
     """

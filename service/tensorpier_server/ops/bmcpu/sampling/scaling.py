@@ -12,9 +12,11 @@ from tensorpier_server.ops.kernels.arguments import Floats1, Floats2, Longs1, Lo
 from tensorpier_server.ops.kernels.kernel import kernel, routine
 from tensorpier_server.ops.kernels.threads import spread
 
+_NO_ROW = -1
+
 
 class Rule(IntEnum):
-    """What becomes of a position among the input pixels."""
+    """What becomes of a position among the input pixels. SAME skips it, since float32 miscounts past 2**24."""
 
     BLEND = 0
     FLOOR = 1
@@ -89,17 +91,17 @@ def _scale_lines(
     """A line is an output row, with all its channels if they come last. `starts` tells where each plane is in `x`."""
     plane, row = divmod(first, len(row_weights))
     upper, lower = kept[0], kept[1]
-    upper_start = lower_start = -1
+    upper_start = lower_start = _NO_ROW
     for number in range(len(lines)):
-        line = lines[number]
-        for side in range(2 if blend else 1):
-            start = starts[plane] + rows[side, row]
-            if side == 0 and start != upper_start:
-                upper, lower, upper_start, lower_start = lower, upper, lower_start, upper_start
-            if start != (lower_start if side else upper_start):
-                _scale_row(x[start:], channel_stride, columns, column_weights, blend, lower if side else upper)
-                upper_start, lower_start = (upper_start, start) if side else (start, lower_start)
-        weight = row_weights[row]
+        line, weight = lines[number], row_weights[row]
+        top, bottom = starts[plane] + rows[0, row], starts[plane] + rows[1, row] if blend else _NO_ROW
+        # Moving down an image, the lower row often becomes the upper one.
+        if top == lower_start:
+            upper, lower, upper_start, lower_start = lower, upper, lower_start, upper_start
+        for start, held, scaled in (top, upper_start, upper), (bottom, lower_start, lower):
+            if start != held:
+                _scale_row(x[start:], channel_stride, columns, column_weights, blend, scaled)
+        upper_start, lower_start = top, bottom
         for i in range(len(line)):
             line[i] = _blended(upper[i], lower[i], weight) if blend else upper[i]
         plane, row = (plane, row + 1) if row + 1 < len(row_weights) else (plane + 1, 0)

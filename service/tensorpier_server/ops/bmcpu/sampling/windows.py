@@ -50,25 +50,25 @@ def write_maxima(x: Array, outputs: list[Array]) -> None:
 
 
 def _write_volume_means(x: Array, means: Array) -> None:
-    """Pools the depth and the planes one after the other, in the order that leaves less in between."""
+    """Pools the depth and its slices one after the other, in the order that leaves less in between."""
     depth, plane = x.shape[2], x.shape[3:]
     out_depth, out_plane = means.shape[2], means.shape[3:]
 
-    def pool_planes(source: Array, target: Array) -> None:
+    def pool_slices(source: Array, target: Array) -> None:
         write_means(source.reshape(1, -1, *plane), target.reshape(1, -1, *out_plane))
 
     def pool_depth(source: Array, target: Array) -> None:
         write_means(source.reshape(*source.shape[:3], -1), target.reshape(*target.shape[:3], -1))
 
     if depth == out_depth:
-        pool_planes(x, means)
+        pool_slices(x, means)
     elif out_depth * math.prod(plane) <= depth * math.prod(out_plane):
         between = np.empty((*means.shape[:3], *plane), np.float32)
         pool_depth(x, between)
-        pool_planes(between, means)
+        pool_slices(between, means)
     else:
         between = np.empty((*x.shape[:3], *out_plane), np.float32)
-        pool_planes(x, between)
+        pool_slices(x, between)
         pool_depth(between, means)
 
 
