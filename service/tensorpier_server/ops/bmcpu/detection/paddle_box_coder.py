@@ -19,7 +19,7 @@ from tensorpier_server.ops.bmcpu.maths.decoding import (
 from tensorpier_server.ops.checks import require_shape
 from tensorpier_server.ops.definition import OpDefinition
 from tensorpier_server.ops.kernels.arguments import Doubles1, Doubles2, Floats1, Floats2, Out, Single
-from tensorpier_server.ops.kernels.kernel import kernel
+from tensorpier_server.ops.kernels.kernel import kernel, routine
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.operands import FP32, REALS, DType, Input, Output
 from tensorpier_server.ops.param_types import Bool, Int32, Text
@@ -53,7 +53,9 @@ class PaddleBoxCoder(OpDefinition[BoxCoderParams]):
     summary = "Encodes boxes as deltas against priors, or decodes such deltas, as Paddle's box_coder."
     inputs = (
         Input("priors", REALS, "[M, 4]: x1, y1, x2, y2."),
-        Input("prior_var", REALS, "[M, 4]: variances. With two inputs this one is left out, and all are 1.", True),
+        Input(
+            "prior_var", REALS, "[M, 4]: variances. With two inputs this one is left out, and all are 1.", optional=True
+        ),
         Input("target", REALS, "To encode, boxes [R, 4]. To decode, deltas [R, Q, 4]."),
     )
     outputs = (Output("coded", "FP32: deltas [R, M, 4] for every target against every prior, or boxes [R, Q, 4]."),)
@@ -103,12 +105,16 @@ class PaddleBoxCoder(OpDefinition[BoxCoderParams]):
 
 def _encode(priors: Array, variances: Array, targets: Array, pixel: Single, deltas: Array) -> None:
     """Each delta is a difference over a divisor, so logarithms are taken for each box and not for each pair."""
-    lows, highs = targets[:, :2], targets[:, 2:]
-    terms = np.hstack([(lows + highs) / 2, np.log(np.abs(highs - lows + pixel), dtype=np.float64)])
     origins, divisors = np.empty(priors.shape), np.empty_like(priors)
     _describe_priors(priors, variances, pixel, origins, divisors)
-    arguments = (terms, origins.reshape(-1), divisors.reshape(-1), deltas.reshape(len(targets), -1))
-    spread(len(targets), 2 * len(priors), lambda *chunk: _encode_rows(*arguments, *chunk))
+    arguments = (targets, pixel, origins.reshape(-1), divisors.reshape(-1), deltas.reshape(len(targets), -1))
+    spread(len(targets), 20 + 2 * len(priors), lambda *chunk: _encode_rows(*arguments, *chunk))
+
+
+@routine
+def _log_of_side(side: Single) -> np.float64:
+    """In float64, since most of its digits may cancel."""
+    return np.log(np.float64(abs(side)))  # type: ignore[no-any-return]
 
 
 @kernel
@@ -118,16 +124,18 @@ def _describe_priors(
     for prior in range(len(priors)):
         for axis in range(2):
             centre, size = centre_and_size(priors[prior, axis], priors[prior, axis + 2], pixel)
-            origins[prior, axis], origins[prior, axis + 2] = centre, np.log(np.float64(abs(size)))
+            origins[prior, axis], origins[prior, axis + 2] = centre, _log_of_side(size)
             divisors[prior, axis], divisors[prior, axis + 2] = size * variances[prior, axis], variances[prior, axis + 2]
 
 
 @kernel
 def _encode_rows(
-    terms: Doubles2, origins: Doubles1, divisors: Floats1, deltas: Out[Floats2], first: int, last: int
+    targets: Floats2, pixel: Single, origins: Doubles1, divisors: Floats1, deltas: Out[Floats2], first: int, last: int
 ) -> None:
     for target in range(first, last):
-        (x, y, log_width, log_height), row = four_at(terms[target], 0), deltas[target]
+        (x1, y1, x2, y2), row = four_at(targets[target], 0), deltas[target]
+        x, y = (x1 + x2) / np.float32(2), (y1 + y2) / np.float32(2)
+        log_width, log_height = _log_of_side(x2 - x1 + pixel), _log_of_side(y2 - y1 + pixel)
         for prior in range(len(row) // 4):
             origin = four_at(origins, prior)
             shifts = np.float32(x - origin[0]), np.float32(y - origin[1])
@@ -158,6 +166,5 @@ def _decode(
         for row in range(len(deltas)):
             moves, results = deltas[row][part], boxes[row][part]
             for k in range(last - first):
-                put_four(
-                    results, k, decoded_box(four_at(sources, k), scaled(four_at(moves, k), four_at(factors, k)), pixel)
-                )
+                move = scaled(four_at(moves, k), four_at(factors, k))
+                put_four(results, k, decoded_box(four_at(sources, k), move, pixel))

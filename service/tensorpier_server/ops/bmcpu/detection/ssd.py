@@ -114,7 +114,9 @@ class AnakinDetectOutput(SsdDetectionOutput):
         Input("loc", REALS, "[N, ...], read as [N, P, L, 4]: deltas, or with two inputs the corner boxes themselves."),
         Input("conf", REALS, "[N, ...], read as [N, P, C], or with two inputs as [N, C, P]: final scores."),
         replace(SsdDetectionOutput.inputs[2], optional=True),
-        Input("arm_conf", REALS, "[N, ...], read as [N, P, 2]: the second of each pair is the objectness.", True),
+        Input(
+            "arm_conf", REALS, "[N, ...], read as [N, P, 2]: the second of each pair is the objectness.", optional=True
+        ),
         Input("arm_loc", REALS, "[N, ...], read as [N, P, 4]: deltas that refine the priors.", optional=True),
     )
     layout = ParamLayout(AnakinParams, struct_size=52)

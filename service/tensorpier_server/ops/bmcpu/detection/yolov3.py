@@ -29,7 +29,6 @@ from tensorpier_server.ops.kernels.arguments import (
     Out,
     Single,
 )
-from tensorpier_server.ops.kernels.intrinsics import prefetch
 from tensorpier_server.ops.kernels.kernel import kernel, routine
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.operands import FP32, REALS, DType, Input, Output
@@ -37,6 +36,7 @@ from tensorpier_server.ops.param_types import Float32, Int32, ListOf
 from tensorpier_server.ops.params import ParamLayout
 
 _ANCHORS = 9
+_BLOCK = 256
 _MOST_DETECTIONS = 200
 _HEAD = Input(
     "heads",
@@ -117,11 +117,11 @@ class Yolov3DetectionOutput(OpDefinition[Yolov3Params]):
 
     def reshape(self, shapes: Sequence[Shape], params: Yolov3Params) -> list[Shape]:
         images = shapes[0][0] if shapes[0] else 0
+        channels = params.num_boxes * (FIRST_CLASS + params.num_classes)
         for head, shape in enumerate(shapes):
+            require_shape(f"heads[{head}]", shape, images, channels, "H", "W")
+            # These two are called for their refusals.
             params.anchors_of(head)
-            require_shape(
-                f"heads[{head}]", shape, images, params.num_boxes * (FIRST_CLASS + params.num_classes), "H", "W"
-            )
             params.image_size(head, shape)
         require_int32_positions("heads", sum(map(math.prod, shapes)) // (FIRST_CLASS + params.num_classes))
         return [table_shape(_MOST_DETECTIONS * images)]
@@ -162,9 +162,9 @@ def _entries(heads: Sequence[Array], params: Yolov3Params) -> tuple[Array, Array
     ]
 
     def decode(first: int, last: int) -> None:
-        scratch = np.empty(max(cells), np.int64), np.empty(max(cells), FP32), np.empty(max(cells), np.int32)
+        best_logits = np.empty(_BLOCK, FP32)
         for layout in layouts:
-            _decode(*layout, params.confidence_threshold, *scratch, scores, labels, boxes, first, last)
+            _decode(*layout, params.confidence_threshold, best_logits, scores, labels, boxes, first, last)
 
     spread(images * slots, sum(cells) * (2 + params.num_classes / 8), decode)
     return scores.reshape(-1), labels.reshape(-1), boxes.reshape(-1, 4)
@@ -177,9 +177,7 @@ def _decode(
     anchors: Floats2,
     first_entry: int,
     threshold: Single,
-    hopefuls: Out[Longs1],
     best_logits: Out[Floats1],
-    best_labels: Out[Ints1],
     scores: Out[Floats2],
     labels: Out[Ints2],
     boxes: Out[Floats3],
@@ -190,26 +188,26 @@ def _decode(
     _, slots, _, cells = head.shape
     for plane in range(first, last):
         image, slot = divmod(plane, slots)
-        channels, start = head[image, slot], first_entry + slot * cells
-        objectness, plane_scores = channels[OBJECTNESS], scores[image, start:]
-        for cell in range(cells):
-            plane_scores[cell] = sigmoid(objectness[cell])
-        # No score is above its objectness, which spares most cells a look at their classes.
-        count = 0
-        for cell in range(cells):
-            hopefuls[count] = cell
-            count += plane_scores[cell] > threshold
-        _best_classes(channels[FIRST_CLASS:], hopefuls[:count], best_logits, best_labels)
-        for at in range(count):
-            cell = hopefuls[at]
-            row, column = divmod(cell, width)
-            plane_scores[cell] *= sigmoid(best_logits[at])
-            labels[image, start + cell] = best_labels[at]
-            box = boxes[image, start + cell]
-            box[0] = (np.float32(column) + sigmoid(channels[X, cell])) / np.float32(width)
-            box[1] = (np.float32(row) + sigmoid(channels[Y, cell])) / np.float32(cells // width)
-            box[2] = exp(channels[WIDTH, cell]) * anchors[slot, 0]
-            box[3] = exp(channels[HEIGHT, cell]) * anchors[slot, 1]
+        channels = head[image, slot]
+        for start in range(0, cells, _BLOCK):
+            entry, objectness = first_entry + slot * cells + start, channels[OBJECTNESS, start : start + _BLOCK]
+            block_scores, hopeful = scores[image, entry:], False
+            for at in range(len(objectness)):
+                block_scores[at] = sigmoid(objectness[at])
+                hopeful |= block_scores[at] > threshold
+            # No score is above its objectness, so empty parts of an image need no look at their classes.
+            if not hopeful:
+                continue
+            _best_classes(channels[FIRST_CLASS:], start, best_logits[: len(objectness)], labels[image, entry:])
+            for at in range(len(objectness)):
+                block_scores[at] *= sigmoid(best_logits[at])
+            for at in range(len(objectness)):
+                if block_scores[at] > threshold:
+                    cell, box = start + at, boxes[image, entry + at]
+                    box[0] = (np.float32(cell % width) + sigmoid(channels[X, cell])) / np.float32(width)
+                    box[1] = (np.float32(cell // width) + sigmoid(channels[Y, cell])) / np.float32(cells // width)
+                    box[2] = exp(channels[WIDTH, cell]) * anchors[slot, 0]
+                    box[3] = exp(channels[HEIGHT, cell]) * anchors[slot, 1]
 
 
 @kernel
@@ -220,14 +218,13 @@ def _corners(boxes: Floats2, rows: Longs1, corners: Out[Floats2]) -> None:
 
 
 @routine
-def _best_classes(logits: Floats2, cells: Longs1, best_logits: Floats1, best_labels: Ints1) -> None:
-    """Goes class by class, which is the order in memory."""
-    for at in range(len(cells)):
-        best_logits[at], best_labels[at] = logits[0, cells[at]], 0
-    for label in range(1, len(logits)):
-        plane = logits[label]
-        for at in range(len(cells)):
-            prefetch(plane, cells[at] + 2 * len(plane))
-            logit, best = plane[np.uint64(cells[at])], best_logits[at]
-            best_labels[at] = max(best_labels[at], np.int32(label * (logit > best)))
-            best_logits[at] = logit if logit > best else best
+def _best_classes(logits: Floats2, start: int, best_logits: Floats1, best_labels: Ints1) -> None:
+    """For the cells from `start` on. It goes class by class, which is the order in memory."""
+    for at in range(len(best_logits)):
+        best_logits[at], best_labels[at] = -np.inf, 0
+    for label in range(len(logits)):
+        plane = logits[label, start:]
+        for at in range(len(best_logits)):
+            logit, best = plane[at], best_logits[at]
+            best_labels[at] = max(best_labels[at], np.int32(label if logit > best else 0))
+            best_logits[at] = max(best, logit)
