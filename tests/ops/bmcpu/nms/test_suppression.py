@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.ops.bmcpu.maths import suppression
 from tensorpier_server.ops.run_context import RunContext
 from tests.ops.bmcpu.nms.literal import F, greedy, iou, paddle_iou, ranked
 from tests.ops.calls import loaded, memory_under, process, refused, run
@@ -13,32 +14,36 @@ from tests.ops.calls import loaded, memory_under, process, refused, run
 NO_LIMITS = {"score_threshold": 0, "nms_top_k": -1, "keep_top_k": -1, "background_label": -1}
 
 
+@pytest.fixture
+def small_cells(monkeypatch):
+    """Lists that the literal version can follow in a moment are then long enough for cells."""
+    monkeypatch.setattr(suppression, "_MOST_IN_ONE_CELL", 64)
+
+
 def scattered(seed, count):
-    """Mostly small boxes, and a few that reach across many cells."""
+    """Mostly small boxes, and a few that reach across many cells. Quarters leave gaps of less than a pixel."""
     rng = np.random.default_rng(seed)
-    low = rng.integers(0, 200, (count, 2))
-    sides = rng.integers(-1, 9, (count, 2)) * np.where(rng.random((count, 1)) < 0.02, 20, 1)
-    return np.hstack([low, low + sides]).astype(F), rng.integers(1, 999, count).astype(F)
+    low = rng.integers(0, 150, (count, 2))
+    sides = rng.integers(-1, 12, (count, 2)) * np.where(rng.random((count, 1)) < 0.01, 8, 1)
+    return np.hstack([low, low + sides]).astype(F) / 4, rng.integers(1, 999, count).astype(F)
 
 
-@pytest.mark.parametrize(("threshold", "pixel"), [(0, 0), (0, 1), (0.25, 1)])
-def test_a_list_in_cells_keeps_the_same_boxes(threshold, pixel):
-    boxes, scores = scattered(pixel, 2300)
-    # Quarters leave gaps of less than a pixel between boxes.
-    boxes /= 4 if threshold == 0 else 1
+@pytest.mark.parametrize(("threshold", "pixel", "limit"), [(0, 0, 999), (0, 1, 999), (0.25, 1, 999), (0.25, 0, 300)])
+def test_a_list_in_cells_keeps_the_same_boxes(small_cells, threshold, pixel, limit):
+    boxes, scores = scattered(pixel, 700)
     due = greedy(ranked(scores, 0), lambda box, kept: iou(boxes[box], boxes[kept], pixel) > threshold)
-    params = {"nms": threshold, "detections_per_im": 0, "cls_agnostic_bbox_reg": True, "legacy_plus_one": pixel}
-    assert run("box_with_nms_limit", [np.stack([scores, scores], 1), boxes], **params)[4].tolist() == due
+    assert len(due) > 64
+    params = {"nms": threshold, "detections_per_im": limit, "cls_agnostic_bbox_reg": True, "legacy_plus_one": pixel}
+    assert run("box_with_nms_limit", [np.stack([scores, scores], 1), boxes], **params)[4].tolist() == due[:limit]
 
 
-@pytest.mark.parametrize("threshold", [0.1, -0.1])
-def test_long_and_short_lists_share_a_run(threshold):
-    boxes, scores = scattered(2, 2200)
-    lists, due = np.stack([scores - 980, scores, scores[::-1] - 900]), []
+def test_long_and_short_lists_share_a_run(small_cells):
+    boxes, scores = scattered(2, 600)
+    lists, due = np.stack([scores - 950, scores, scores[::-1] - 500, scores - 990]), []
     for each in lists:
-        due += greedy(ranked(each, 0), lambda box, kept: ~(paddle_iou(boxes[box], boxes[kept], 0) <= F(threshold)))
-    _, index = run("paddle_multiclass_nms", [[boxes], [lists]], nms_threshold=threshold, return_index=1, **NO_LIMITS)
-    assert index.ravel().tolist() == due
+        due += greedy(ranked(each, 0), lambda box, kept: ~(paddle_iou(boxes[box], boxes[kept], 1) <= 0.125))
+    params = {"nms_threshold": 0.125, "normalized": False, "return_index": True}
+    assert run("paddle_multiclass_nms", [[boxes], [lists]], **params, **NO_LIMITS)[1].ravel().tolist() == due
 
 
 def test_a_limit_is_reached_even_if_nearly_all_the_best_boxes_are_suppressed():

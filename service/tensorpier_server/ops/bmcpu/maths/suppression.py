@@ -1,7 +1,7 @@
 """Greedy non-maximum suppression of boxes that are already in score order.
 
-Kept boxes lie in blocks, against which a candidate is tested with vector instructions. A long list is also divided
-into cells of boxes that lie near each other, so that a candidate can pass over the cells that it does not reach.
+Kept boxes lie in blocks, against which a candidate is tested with vector instructions. A list that keeps very
+many is started again, divided into cells of nearby boxes, so that a candidate can skip the cells it does not reach.
 """
 
 import math
@@ -20,7 +20,7 @@ from tensorpier_server.ops.run_context import stop_flag
 
 _BLOCK = 16
 _LANES = np.arange(_BLOCK, dtype=np.float32)
-# A list that can keep no more than this is quicker as one cell.
+# Up to this many kept boxes, a list is quicker as one cell.
 _MOST_IN_ONE_CELL = 2048
 
 
@@ -44,42 +44,52 @@ def greedy_nms(boxes: Array, rule: Overlap, limit: int | None = None, starts: Ar
     """
     edges = np.array([0, len(boxes)]) if starts is None else starts
     lengths = edges[1:] - edges[:-1]
-    longest = int(lengths.max(initial=0))
-    most = longest if limit is None else min(longest, limit)
-    threshold = np.float32(rule.threshold)
-    if rule.inclusive:
-        threshold = np.nextafter(threshold, np.float32(-np.inf))
+    most = len(boxes) if limit is None else min(len(boxes), limit)
+    room = min(most, _MOST_IN_ONE_CELL)
+    one_cell, kept = np.zeros(len(boxes), np.int32), np.zeros(len(boxes), np.uint8)
 
-    cell_of, cell_blocks, cell_count = np.zeros(len(boxes), np.int32), most // _BLOCK + 1, 1
-    if most > _MOST_IN_ONE_CELL:
-        cell_blocks = 2 * math.isqrt(longest) // _BLOCK
-        cell_count = longest // (cell_blocks * _BLOCK) + 1
-        for group in np.flatnonzero(lengths > _MOST_IN_ONE_CELL):
-            members = slice(edges[group], edges[group + 1])
-            cell_of[members] = _cells(boxes[members], cell_blocks * _BLOCK)
-    kept = np.zeros(len(boxes), np.uint8)
+    def in_one_cell(first: int, last: int) -> None:
+        _mark_kept(boxes, edges[first : last + 1], rule, room, one_cell, 1, room // _BLOCK + 1, kept)
 
-    def suppress(first: int, last: int) -> None:
-        blocks = np.empty((cell_count * cell_blocks, 5, _BLOCK), np.float32)
-        cells = cell_of, cell_blocks, np.zeros(cell_count, np.int64), np.zeros((cell_count, 4), np.float32)
-        test = threshold, np.float32(rule.offset), np.float32(rule.eta), rule.paddle
-        _suppress(boxes, edges[first : last + 1], *test, most, *cells, blocks, stop_flag(), kept)
+    spread(len(lengths), len(boxes) * (10 + min(lengths.max(initial=0), room) / 8) / max(len(lengths), 1), in_one_cell)
+    if room < most:
+        long_lists = [slice(*edges[group : group + 2]) for group in np.flatnonzero(lengths > room)]
+        crowded = [members for members in long_lists if np.count_nonzero(kept[members]) == room]
 
-    nanoseconds = (lengths * (10 + np.minimum(lengths, most) / _BLOCK)).sum()
-    spread(len(lengths), nanoseconds / max(len(lengths), 1), suppress)
+        def again_in_cells(first: int, last: int) -> None:
+            for members in crowded[first:last]:
+                some, kept[members] = boxes[members], 0
+                _mark_kept(some, np.array([0, len(some)]), rule, most, *_cells(some), kept[members])
+
+        spread(len(crowded), room * room, again_in_cells)
     return kept.view(bool).nonzero()[0]
 
 
-def _cells(boxes: Array, size: int) -> Array:
-    """A cell for each box, with at most `size` in a cell: strips along one axis, each cut along the other."""
-    strip_size = size * max(math.isqrt(len(boxes) // size), 1)
+def _mark_kept(
+    boxes: Array, starts: Array, rule: Overlap, limit: int, cell_of: Array, cells: int, cell_blocks: int, kept: Array
+) -> None:
+    threshold = np.float32(rule.threshold)
+    if rule.inclusive:
+        threshold = np.nextafter(threshold, np.float32(-np.inf))
+    test = threshold, np.float32(rule.offset), np.float32(rule.eta), rule.paddle
+    filled, hulls = np.zeros(cells, np.int64), np.zeros((cells, 4), np.float32)
+    blocks = np.zeros((cells * cell_blocks, 5, _BLOCK), np.float32)
+    _suppress(boxes, starts, *test, limit, cell_of, cell_blocks, filled, hulls, blocks, stop_flag(), kept)
+
+
+def _cells(boxes: Array) -> tuple[Array, int, int]:
+    """Each box's cell, the number of cells, and the blocks that one needs: strips along x, each cut along y."""
+    # This size balances the test of every cell's hull against that of the boxes in a few cells.
+    cell_blocks = 2 * math.isqrt(len(boxes)) // _BLOCK
+    size = cell_blocks * _BLOCK
+    strip_size = size * math.isqrt(len(boxes) // size)
     order = by_score(boxes[:, 0] + boxes[:, 2])
     across = boxes[:, 1] + boxes[:, 3]
     cell_of = np.empty(len(boxes), np.int32)
     for first in range(0, len(boxes), strip_size):
         strip = order[first : first + strip_size]
         cell_of[strip[by_score(across[strip])]] = np.arange(first, first + len(strip)) // size
-    return cell_of
+    return cell_of, len(boxes) // size + 1, cell_blocks
 
 
 @kernel
@@ -99,7 +109,10 @@ def _suppress(
     flag: Bytes1,
     kept: Out[Bytes1],
 ) -> None:
-    """A cell holds `filled` kept boxes, all within its hull. A list that is one cell may fill all the blocks."""
+    """A cell holds `filled` kept boxes, all within its hull.
+
+    Skipping cells would be wrong for a negative threshold, but that never keeps enough boxes for a list to get cells.
+    """
     for group in range(len(starts) - 1):
         threshold, count, cells = first_threshold, 0, 0
         for row in range(starts[group], starts[group + 1]):
@@ -110,7 +123,7 @@ def _suppress(
             # Its own cell is the likeliest to suppress it.
             for step in range(own, own + cells):
                 cell = step if step < cells else step - cells
-                if (step == own or threshold < 0 or _reaches(box, hulls[cell], offset)) and _suppressed(
+                if (step == own or _reaches(box, hulls[cell], offset)) and _suppressed(
                     box, blocks[cell * cell_blocks :], filled[cell], threshold, offset, paddle
                 ):
                     break
