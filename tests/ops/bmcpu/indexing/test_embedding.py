@@ -45,3 +45,7 @@ def test_an_index_however_large_is_a_row_of_zeros():
 def test_a_maximum_keeps_nan_and_minus_infinity():
     weight = [[np.nan, 1, -np.inf], [1, np.nan, -np.inf]]
     same(run("embedding_bag", [weight, [0, 1], [0]], mode="max"), np.float32([[np.nan, np.nan, -np.inf]]))
+
+
+def test_prefetching_ends_for_a_row_at_the_end_of_int64():
+    same(run("embedding_bag", [np.ones((1, 3)), [(2**63 - 3) // 3], [0]]), zeros(1, 3))

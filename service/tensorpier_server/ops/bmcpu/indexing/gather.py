@@ -40,7 +40,7 @@ class Gather(IndexingOp[GatherParams]):
     )
     outputs = (Output("output", "The datatype and shape of data, with the shape of indices in place of the axis."),)
     layout = ParamLayout(GatherParams, struct_size=4)
-    notes = (INDEX_RULE,)
+    notes = (INDEX_RULE, "The output may have at most 8 dimensions.")
     differences = (
         UNCHECKED_INDICES,
         "Our values lie as the output's shape says; the vendor's library stores the axes of indices first.",

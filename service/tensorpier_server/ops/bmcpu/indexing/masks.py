@@ -179,28 +179,31 @@ def _merged_axes(data: Shape, mask: Shape) -> list[_Axis]:
 
 
 def _select(data: Array, flags: Array, axes: list[_Axis], output: Array) -> None:
-    """Works outward from the set elements, so the time goes by the output and never by the broadcast shape."""
+    """Where the mask is broadcast on the last axes it picks whole slices, and on the first ones it is used again."""
     inner = axes.pop().data if axes and axes[-1].mask == 1 else 1
     outer = axes.pop(0).data if axes and axes[0].mask == 1 else 1
-    places = np.flatnonzero(flags)
+    take(data.reshape(outer, -1, inner), 1, 2, _positions_in_data(np.flatnonzero(flags), axes), output)
+
+
+def _positions_in_data(places: Array, axes: list[_Axis]) -> Array:
+    """Works outward from the mask's set places, so the time goes by the output and never by the broadcast shape."""
     if len(axes) == 1 and axes[0].data > 1:
-        positions = places.astype(np.int32)
-    else:
-        positions, stride = np.zeros(len(places), np.int32), 1
-        # `places` keeps only the mask's coordinates on the axes still to come.
-        for axis in reversed(axes):
-            if axis.mask == 1:
-                count = len(places) * axis.data
-                repeated = np.empty(count, np.int64), np.empty(count, np.int32)
-                _repeat_runs(places, positions, axis.data, stride, *repeated)
-                places, positions = repeated
-            else:
-                further = places // axis.mask
-                if axis.data > 1:
-                    positions += (places - further * axis.mask) * stride
-                places = further
-            stride *= axis.data
-    take(data.reshape(outer, -1, inner), 1, 2, positions, output)
+        return places.astype(np.int32)
+    positions, stride = np.zeros(len(places), np.int32), 1
+    for axis in reversed(axes):
+        if axis.mask == 1:
+            count = len(places) * axis.data
+            repeated = np.empty(count, np.int64), np.empty(count, np.int32)
+            _repeat_runs(places, positions, axis.data, stride, *repeated)
+            places, positions = repeated
+        else:
+            # A place keeps only its coordinates on the axes still to come.
+            further = places // axis.mask
+            if axis.data > 1:
+                positions += (places - further * axis.mask) * stride
+            places = further
+        stride *= axis.data
+    return positions
 
 
 def _flags(mask: Array) -> Array:

@@ -26,8 +26,9 @@ def prefetch_row(rows: Array, row: int, line: int) -> None:
 
 @routine
 def prefetch_span(array: Array, start: int, length: int, line: int) -> None:
-    last = start + length - 1
-    while start < last:
-        prefetch(array, start)
-        start += line
-    prefetch(array, last)
+    """Any start is harmless, even one that has overflowed."""
+    offset = 0
+    while offset < length:
+        prefetch(array, start + offset)
+        offset += line
+    prefetch(array, start + length - 1)

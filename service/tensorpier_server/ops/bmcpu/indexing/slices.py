@@ -19,7 +19,7 @@ NANOSECONDS_PER_BYTE = 0.06
 
 
 def as_slices(data: Array, leading_axes: int) -> Array:
-    """Data that is not empty, with one slice in each row."""
+    """A view with one slice in each row. The data must not be empty."""
     count = math.prod(data.shape[:leading_axes])
     if count > INT32_MAX:
         raise Cause.BAD_SHAPE.error(f"the data has {count} slices to choose from; the limit is {INT32_MAX}")
