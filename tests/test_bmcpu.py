@@ -66,3 +66,17 @@ def test_a_forked_child_can_run_ops():
     due = _sum_of_sines(None)
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.map_async(_sum_of_sines, [None]).get(60) == [due]
+
+
+def test_a_results_memory_is_reused_only_once_no_view_of_it_lives():
+    with bmcpu.init() as executor:
+
+        def copy_of(value):
+            return executor.process("debug", [np.full((4, 100_000), value)])[0]
+
+        row = copy_of(1)[0][:5]
+        address, other = row.ctypes.data, copy_of(2)
+        assert row.tolist() == [1] * 5
+        del row
+        assert copy_of(3).ctypes.data == address
+    assert (other == 2).all()

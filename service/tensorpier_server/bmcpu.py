@@ -20,6 +20,7 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.op_call import Params, checked_shapes, labelled_inputs, op_call
 from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.devices.discovery import select_device
+from tensorpier_server.memory.spares import RecyclingAllocator
 from tensorpier_server.ops.op import Op
 from tensorpier_server.ops.precompile import usable_cache
 from tensorpier_server.ops.registry import builtin_ops
@@ -56,6 +57,8 @@ class Executor:
         self._device = select_device("cpu", threads, None)
         self._resources = ExitStack()
         self._cache = self._resources.enter_context(usable_cache(kernel_cache))
+        self._memory = RecyclingAllocator()
+        self._resources.callback(self._memory.spares.trim, 0)
         self._ended = False
 
     def __enter__(self) -> Self:
@@ -71,7 +74,9 @@ class Executor:
         found, parsed = self._prepare(op, params, extras)
         arrays = [to_array(label, value) for label, value in labelled_inputs(inputs)]
         found.load(self._cache)
-        return found.process(arrays, parsed, RunContext(self._device.threads, self._device.run_memory))
+        return found.process(
+            arrays, parsed, RunContext(self._device.threads, self._device.run_memory, self._memory.allocate)
+        )
 
     def reshape(
         self, op: str | int, shapes: Iterable[Iterable[int]], params: Params = None, *, extras: Params = None

@@ -146,7 +146,8 @@ def test_tiny_runs_are_not_tied_to_one_that_was_mispredicted(server, pier, threa
 
 
 def test_an_abandoned_op_is_interrupted(pier):
-    corners = np.arange(200_000, dtype=np.float32)[None, :, None] + np.float32([0, 0, 0.5, 0.5])
-    with pytest.raises(tensorpier.DeadlineError):  # these disjoint boxes would take minutes
-        pier.run_op("onnx_nms", [corners, np.ones((1, 1, 200_000), np.float32), [-1]], timeout=0.5)
+    boxes, scores = np.tile(np.float32([0, 0, 1, 1]), (1, 700_000, 1)), np.ones((1, 1, 700_000), np.float32)
+    pier.run_op("onnx_nms", [boxes[:, :1], scores[..., :1]])
+    with pytest.raises(tensorpier.DeadlineError):  # comparing all of these, and keeping them, would take minutes
+        pier.run_op("onnx_nms", [boxes, scores, [-1], [1.0]], timeout=0.5)
     assert pier.run_op("topk", [floats(3)], {"k": 1}, timeout=20)[0] == 2

@@ -31,17 +31,6 @@ def clamped_taps(position: Single, pixels: int) -> tuple[int, int, Single, Singl
 
 
 @routine
-def zero_padded_taps(position: Single, pixels: int) -> tuple[int, int, Single, Single]:
-    """Beyond either end, the axis holds zeros: a tap that falls there has no weight."""
-    near = clamped(position, np.float32(-2), np.float32(pixels + 1))
-    floor = np.floor(near)
-    low, fraction = int(floor), near - floor
-    low_weight = np.float32(1) - fraction if 0 <= low < pixels else np.float32(0)
-    high_weight = fraction if -1 <= low < pixels - 1 else np.float32(0)
-    return min(max(low, 0), pixels - 1), min(max(low + 1, 0), pixels - 1), low_weight, high_weight
-
-
-@routine
 def adjacent_taps(position: Single, pixels: int) -> tuple[np.int32, Single, Single]:
     """With zeros beyond either end, and fit to vectorize: a pixel, its weight, and the weight of the pixel after it.
 
