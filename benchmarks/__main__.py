@@ -6,7 +6,7 @@ from importlib.metadata import version
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from benchmarks import beside_triton, flood, minilm, recovery, startup, tenants, weights
-from benchmarks.bmcpu import in_process, served
+from benchmarks.bmcpu import in_process, served, tenfold
 
 SECTIONS = {
     "startup": startup.run,
@@ -18,6 +18,7 @@ SECTIONS = {
     "recovery": recovery.run,
     "ops": in_process.run,
     "served-ops": served.run,
+    "tenfold-ops": tenfold.run,
 }
 
 parser = argparse.ArgumentParser("python -m benchmarks")

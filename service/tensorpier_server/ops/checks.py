@@ -18,7 +18,9 @@ def require_shape(name: str, shape: Shape, *pattern: int | str) -> None:
 
 def require_int32_positions(name: str, length: int) -> None:
     if length > INT32_MAX:
-        raise Cause.BAD_SHAPE.error(f"input {name} has an axis of {length}, but INT32 positions end at {INT32_MAX}")
+        raise Cause.BAD_SHAPE.error(
+            f"input {name} has {length} entries to choose from, but INT32 positions end at {INT32_MAX}"
+        )
 
 
 def resolve_axis(name: str, shape: Shape, axis: int, param: str = "axis") -> int:

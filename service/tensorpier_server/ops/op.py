@@ -1,5 +1,6 @@
 """An op as its callers see it: every call is checked, whatever was called before it."""
 
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -18,15 +19,18 @@ from tensorpier_server.ops.operands import DType, Input
 from tensorpier_server.ops.run_context import RunContext
 from tensorpier_server.targets import result_too_large
 
+_PARAMS_KEPT = 32
+
 
 class Op:
-    """Holds no state, so threads may share it. `params` is always what this op's `parse_params` returned."""
+    """Threads may share it. `params` is always what this op's `parse_params` returned."""
 
     def __init__(self, definition: OpDefinition[Any]) -> None:
         self.name = definition.name
         self.number = definition.number
         self.sub_op = definition.sub_op
         self.definition = definition
+        self._parsed: dict[tuple[bytes, bytes | None], object] = {}
 
     @cached_property
     def kernels(self) -> list[Kernel[..., Any]]:
@@ -40,8 +44,15 @@ class Op:
 
     def parse_params(self, named: Mapping[str, object], struct: bytes | None = None) -> object:
         """Validated, picklable params. Beside the bytes of the C struct, `named` may hold only the extras."""
-        with self._guarded():
-            return self.definition.layout.parse(named, struct)
+        # Callers repeat their params, and reading them takes as long as a small op does.
+        key = pickle.dumps(named), struct
+        if (params := self._parsed.get(key)) is None:
+            with self._guarded():
+                params = self.definition.layout.parse(named, struct)
+            if len(self._parsed) >= _PARAMS_KEPT:
+                self._parsed.clear()
+            self._parsed[key] = params
+        return params
 
     def output_names(self, input_count: int, params: object) -> Sequence[str]:
         return self.definition.output_names(input_count, params)

@@ -1,7 +1,9 @@
 """How an op declares its inputs and outputs."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -52,8 +54,16 @@ class Input:
     scalar: bool = False
     repeats: range | None = None
 
-    def times(self, count: int) -> list[Self]:
-        return [replace(self, name=f"{self.name}[{position}]") for position in range(count)]
+    def times(self, count: int) -> Sequence[Self]:
+        return self._numbered[:count]
+
+    @cached_property
+    def _numbered(self) -> list[Self]:
+        return [replace(self, name=f"{self.name}[{position}]") for position in range(max(self.repeats or [0]))]
+
+    @cached_property
+    def _dtypes(self) -> frozenset[DType]:
+        return frozenset(element.dtype for element in self.accepts.elements)
 
     def check_shape(self, shape: Shape) -> None:
         element_count(f"input {self.name}", shape)
@@ -61,8 +71,7 @@ class Input:
             raise Cause.BAD_SHAPE.error(f"input {self.name} must hold one element, but its shape is {list(shape)}")
 
     def check_dtype(self, dtype: DType) -> None:
-        element = ElementType.of(dtype)
-        if element not in self.accepts.elements:
+        if dtype not in self._dtypes and (element := ElementType.of(dtype)) not in self.accepts.elements:
             raise Cause.BAD_DTYPE.error(f"input {self.name} must hold {self.accepts.wording}, but {element.name} came")
 
     def for_kernels(self, array: Array) -> Array:

@@ -11,6 +11,7 @@ from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
 
 _PYTHON_TYPES = (list, tuple, range, int, float, str, bytes)
+_PLAIN_NUMBERS = "?bhilBHILefd"
 _TORCH_TYPES_NOT_IN_NUMPY: dict[str, Any] = {
     "torch.bfloat16": ml_dtypes.bfloat16,
     "torch.float8_e4m3fn": ml_dtypes.float8_e4m3fn,
@@ -26,6 +27,8 @@ def is_untyped(value: object) -> bool:
 
 def to_array(label: str, value: Any, wanted: ElementType | None = None) -> Array:
     """An array keeps its type. Python values take the `wanted` one or, failing that, FP32 for floats."""
+    if type(value) is np.ndarray and value.dtype.isbuiltin and value.dtype.char in _PLAIN_NUMBERS:
+        return value
     try:
         array = _from_python(label, value, wanted) if is_untyped(value) else _from_array_like(value)
     except (ValueError, TypeError, OverflowError, BufferError) as failure:

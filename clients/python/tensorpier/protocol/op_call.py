@@ -13,6 +13,8 @@ from tensorpier.protocol.tensors import Shape, element_count
 
 Params: TypeAlias = Mapping[str, Any] | bytes | bytearray | memoryview | None
 
+_ALWAYS_PLAIN = (int, bool, str)
+
 
 class OpCall(NamedTuple):
     op: str
@@ -49,11 +51,13 @@ def checked_shapes(shapes: Iterable[Iterable[int]]) -> list[Shape]:
 
 
 def _plain_value(value: object) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
+    if type(value) in _ALWAYS_PLAIN:
+        return value
+    if isinstance(value, (np.ndarray, np.generic)):
         value = value.tolist()
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)  # in quotes, as JSON has no such number
-    if value is None or isinstance(value, int | float | str):
+    if value is None or isinstance(value, (int, float, str)):
         return value
     if isinstance(value, list | tuple):
         return [_plain_value(item) for item in value]

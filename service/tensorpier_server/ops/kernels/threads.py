@@ -8,10 +8,12 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 from tensorpier_server.ops.run_context import checkpoint, current
 
-# Waking a thread takes about 50 microseconds, and a run can be stopped only between chunks.
-_LEAST_CHUNK_NANOSECONDS = 80_000
-_MOST_CHUNK_NANOSECONDS = 10_000_000
-_CHUNKS_PER_THREAD = 4
+# The work that pays for waking a thread, and for passing the GIL around once more to even out the threads' loads.
+_THREAD_NANOSECONDS = 80_000
+_ROUND_NANOSECONDS = 600_000
+_MOST_ROUNDS = 4
+# A run can be stopped only between chunks.
+_LONGEST_CHUNK_NANOSECONDS = 10_000_000
 
 _pool: ThreadPoolExecutor
 
@@ -27,10 +29,10 @@ os.register_at_fork(after_in_child=_start_pool)
 
 def spread(count: int, nanoseconds_each: float, task: Callable[[int, int], object]) -> None:
     """Calls `task(first, last)` on chunks that cover `range(count)`, in any order and on any thread."""
-    threads = current.get().threads
     total = count * max(nanoseconds_each, 0.01)
-    chunk_count = min(threads * _CHUNKS_PER_THREAD if threads > 1 else 1, total // _LEAST_CHUNK_NANOSECONDS)
-    chunk_count = min(count, int(max(chunk_count, total // _MOST_CHUNK_NANOSECONDS, 1)))
+    threads = int(min(current.get().threads, count, total // _THREAD_NANOSECONDS)) or 1
+    rounds = 1 if threads == 1 else min(total // (threads * _ROUND_NANOSECONDS) or 1, _MOST_ROUNDS)
+    chunk_count = int(min(count, max(threads * rounds, total // _LONGEST_CHUNK_NANOSECONDS)))
     numbers = iter(range(chunk_count))
 
     def work(numbers: Iterator[int]) -> None:
@@ -38,9 +40,7 @@ def spread(count: int, nanoseconds_each: float, task: Callable[[int, int], objec
             checkpoint()
             task(count * number // chunk_count, count * (number + 1) // chunk_count)
 
-    helpers = [
-        _pool.submit(contextvars.copy_context().run, work, numbers) for _ in range(min(threads, chunk_count) - 1)
-    ]
+    helpers = [_pool.submit(contextvars.copy_context().run, work, numbers) for _ in range(threads - 1)]
     try:
         work(numbers)
     finally:

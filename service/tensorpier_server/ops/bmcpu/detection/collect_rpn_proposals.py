@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import reduce
 from typing import Annotated
 
 import numpy as np
@@ -62,7 +62,7 @@ class CollectRpnProposals(OpDefinition[CollectParams]):
                 f"takes {2 * params.levels} inputs (rois..., scores...) for levels {params.rpn_min_level} to "
                 f"{params.rpn_max_level}, but {count} came"
             )
-        return _inputs_of(params.levels)
+        return [*_ROIS.times(params.levels), *_SCORES.times(params.levels)]
 
     def reshape(self, shapes: Sequence[Shape], params: CollectParams) -> list[Shape]:
         rows = 0
@@ -91,11 +91,6 @@ def _best_rows(scores: Array, count: int) -> Array:
     rows = np.empty(count, INT32)
     rank_lanes(scores, 0, {"indices": rows}, descending=True)
     return rows
-
-
-@cache
-def _inputs_of(levels: int) -> tuple[Input, ...]:
-    return *_ROIS.times(levels), *_SCORES.times(levels)
 
 
 def _common_type(dtypes: Sequence[DType]) -> DType:

@@ -44,7 +44,6 @@ _HEAD = Input(
     "One to three of [N, A * (5 + C), H, W]; each box has x, y, w, h, objectness, and then the class logits.",
     repeats=range(1, 4),
 )
-_HEADS = _HEAD.times(3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +112,7 @@ class Yolov3DetectionOutput(OpDefinition[Yolov3Params]):
     def inputs_for(self, count: int, params: Yolov3Params) -> Sequence[Input]:
         if params.num_inputs not in (None, count):
             raise Cause.BAD_REQUEST.error(f"takes {params.num_inputs} inputs, as num_inputs says, but {count} came")
-        return _HEADS[:count] if 1 <= count <= len(_HEADS) else super().inputs_for(count, params)
+        return super().inputs_for(count, params)
 
     def reshape(self, shapes: Sequence[Shape], params: Yolov3Params) -> list[Shape]:
         images = shapes[0][0] if shapes[0] else 0

@@ -91,11 +91,13 @@ def scatter(
     parts = min(current.get().threads, len(slices)) if compiled else 1
     batch = min(math.ceil(_BATCH_ELEMENTS / width), _BATCH_UPDATES)
 
+    if data is None:
+        # One large fill bypasses the caches, which makes it quicker than a fill on each thread.
+        slices.view(np.uint8).fill(0)
+
     def task(first_part: int, last_part: int) -> None:
         first, last = len(slices) * first_part // parts, len(slices) * last_part // parts
-        if data is None:
-            slices[first:last].view(np.uint8).fill(0)
-        else:
+        if data is not None:
             slices[first:last] = data.reshape(slices.shape)[first:last]
         for start in range(0, len(positions), batch):
             checkpoint()
@@ -106,7 +108,7 @@ def scatter(
             else:
                 _apply_with_numpy(targets, rows, combine, slices)
 
-    spread(parts, (output.nbytes + 2 * updates.nbytes) * NANOSECONDS_PER_BYTE / parts, task)
+    spread(parts, ((0 if data is None else data.nbytes) + 2 * updates.nbytes) * NANOSECONDS_PER_BYTE / parts, task)
     return output
 
 

@@ -19,8 +19,6 @@ RANKING_NOTES = (
 TIES_DIFFERENCE = "Ties go to the lower position; the vendor's library leaves their order open."
 
 _CONVERSION_NANOSECONDS = 2
-# A chunk makes several short numpy calls. On less work, threads lose more in passing the GIL than they gain.
-_SHARED_FROM_NANOSECONDS = 1_500_000
 _INT64_MAX = 2**63 - 1
 
 
@@ -57,10 +55,7 @@ def rank_lanes(
             lanes.take(chosen, out=rows["values"][first:last], mode="clip")
 
     each = ranking_nanoseconds(length, k) + (0 if x.dtype == FP32 else _CONVERSION_NANOSECONDS * length)
-    if len(lanes) * each < _SHARED_FROM_NANOSECONDS:
-        rank(0, len(lanes))
-    else:
-        spread(len(lanes), each, rank)
+    spread(len(lanes), each, rank)
     if not in_place:
         for name, view in views.items():
             view[...] = rows[name].reshape(view.shape)
