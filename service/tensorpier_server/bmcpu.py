@@ -58,7 +58,7 @@ class Executor:
         self._resources = ExitStack()
         self._cache = self._resources.enter_context(usable_cache(kernel_cache))
         self._memory = RecyclingAllocator()
-        self._resources.callback(self._memory.spares.trim, 0)
+        self._resources.callback(self._memory.spares.close)
         self._ended = False
 
     def __enter__(self) -> Self:

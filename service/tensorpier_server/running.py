@@ -88,7 +88,7 @@ class Running:
             with HeldInputs(self.residents, caller.tenant, given) as held:
                 job = op.job([array for _, array in held.inputs], asked)
                 if not op.loaded:
-                    _, urgency = await self._wait_for_load(op.load, call)
+                    _, urgency = await self._wait_for_load(partial(op.load, caller.party), call)
                 result = await self.scheduler.run(job, caller, urgency, held.resident_bytes)
             return await self._answer(result, held, call)
 

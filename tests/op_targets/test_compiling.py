@@ -1,7 +1,6 @@
 """A server whose kernel cache is empty, damaged or out of reach."""
 
 import shutil
-import signal
 import time
 
 import numpy as np
@@ -10,6 +9,7 @@ import pytest
 
 import tensorpier
 from tests.ops.calls import OPS
+from tests.ops.vector_cases import load_cases
 from tests.support.server import Server, is_gone, wait_until
 
 HEAD = np.zeros((1, 6, 2, 2), np.float32)
@@ -28,7 +28,7 @@ def test_a_first_start_compiles_in_the_background_and_a_request_waits_only_for_i
     with Server("--kernel-cache", tmp_path, "--example") as server, server.client("http") as pier:
         [background] = wait_until(lambda: server.children("ops.precompile"))
         wait_until(lambda: cached(tmp_path))
-        background.send_signal(signal.SIGSTOP)
+        background.suspend()
         before = cached(tmp_path)
 
         with pytest.raises(tensorpier.DeadlineError):
@@ -42,15 +42,29 @@ def test_a_first_start_compiles_in_the_background_and_a_request_waits_only_for_i
     wait_until(lambda: is_gone(background))
 
 
+def test_one_clients_first_requests_do_not_use_up_the_compilers(tmp_path):
+    with Server("--kernel-cache", tmp_path) as server, server.client("http", name="greedy") as greedy:
+        wait_until(lambda: server.children("ops.precompile"))[0].kill()
+        for case in {case.op: case for case in load_cases() if case.op.startswith(("gather", "adaptive"))}.values():
+            with pytest.raises(tensorpier.DeadlineError):
+                greedy.run_op(case.op, case.inputs, case.params, timeout=0.02)
+        stuck = server.children("ops.precompile")
+        for compiler in stuck:
+            compiler.suspend()
+        assert len(stuck) == 3
+        with server.client("http", name="modest") as modest:
+            run_yolo(modest)
+
+
 def test_a_damaged_or_deleted_cache_mends_itself(tmp_path):
     with Server("--kernel-cache", tmp_path) as server, server.client("http") as pier:
         wait_until(lambda: server.children("ops.precompile"))[0].kill()
         run_yolo(pier)
         for file in tmp_path.glob("v1/*/*.nbc"):
-            file.write_bytes(file.read_bytes()[:100])
+            file.write_bytes(file.read_bytes()[:512] + bytes(1024) + file.read_bytes()[1536:])
         server.kill_worker()
         run_yolo(pier)
-        assert "is damaged" in server.log()
+        assert pier.status()["worker_restarts"] == 1
 
         shutil.rmtree(tmp_path)
         server.kill_worker()

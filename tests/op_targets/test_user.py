@@ -70,8 +70,15 @@ def test_a_plugin_that_will_not_load_gives_dl_error_with_the_reason(server, pier
     assert pier.status()["ready"]
 
 
+def test_an_input_that_a_plugin_keeps_does_not_turn_into_a_later_one(pier):
+    for value in range(1, 5):
+        assert (pier.run_op("naughty", [np.full(100_000, value)], {"sin": 7})[0] == 1).all()
+
+
 def test_a_plugin_that_crashes_costs_only_its_request(server):
     with server.client("http") as pier:
+        assert failure_of(lambda: pier.run_op("naughty", [X], {"sin": 6})).status is OdlaStatus.INTERNAL_LOGIC_ERR
+        pier.run_op("naughty", [X], {"sin": 9})
         assert pier.status()["worker_restarts"] == 0
         assert pier.run_op("topk", [X], {"k": 1})[0].tolist() == [3]
         assert failure_of(lambda: pier.run_op("naughty", [X], {"sin": 5})).status is OdlaStatus.PARTITION_RESET

@@ -70,7 +70,6 @@ def test_numpys_default_types_give_the_same_values(case):
     inputs = [
         array.astype({"float32": float, "int32": int}.get(array.dtype.name, array.dtype)) for array in case.inputs
     ]
-    params = {name: value for name, value in case.params.items() if name not in ("dtype", "input_dtype")}
     op = loaded(case.op)
-    outputs = op.process(inputs, op.parse_params(params), RunContext())
+    outputs = op.process(inputs, op.parse_params(case.extras, case.struct), RunContext())
     case.check([got.astype(due.dtype) for got, due in zip(outputs, case.outputs, strict=True)])

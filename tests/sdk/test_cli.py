@@ -35,6 +35,8 @@ def test_status_models_and_ops(server, run):
     assert "model 'corrupt' version 1 failed to load" in models
     assert "pytorch_roi_align" in run("ops")
     assert "values_used_only" in run("ops", "17")
+    assert "reflection" in run("ops", "grid_sampler")
+    assert "did you mean topk" in run("ops", "top_k", fails=True)
 
 
 def test_infer_from_npz_named_or_ordered_files(run, tmp_path):

@@ -43,8 +43,10 @@ def process(inputs, params):
 '''
     + _PASS_THROUGH,
     "naughty": """
-import os, time
+import os, sys, threading
 from dataclasses import dataclass
+
+KEPT = {}
 
 @dataclass
 class Params:
@@ -58,13 +60,16 @@ def process(inputs, params):
         case 3: return x
         case 4: return [x, x]
         case 5: os.abort()
-        case 6: x[0] = 0
+        case 6: sys.exit("enough")
+        case 7: return [KEPT.setdefault("first", x)]
+        case 8: return [x[99]]
+        case 9: threading.Thread(target=sys.exit).start()
     return [x]
 """
     + _PASS_THROUGH,
 }
 BROKEN_SOURCES = {
-    "needs_more": ("import a_module_that_is_not_there", "No module named 'a_module_that_is_not_there'"),
+    "needs_more": ("import a_module_that_is_not_there", "'a_module_that_is_not_there' (needs_more.py, line 1)"),
     "typo": ("def process(:", "SyntaxError"),
     "quits": ("raise SystemExit('no licence')", "SystemExit: no licence"),
     "partial": ("def process(inputs, params): ...", "no function reshape or dtype"),

@@ -17,7 +17,6 @@ from tensorpier import Client, OdlaError, __version__, _requests
 from tensorpier._array_files import read_arrays, show_arrays, write_arrays
 from tensorpier._connect import DEFAULT_TIMEOUT, DEFAULT_URL
 from tensorpier.protocol.documents import OpSchema, TenantUsage, TensorMetadata
-from tensorpier.protocol.errors import Cause
 
 # Locals stay out of tracebacks, as the key is among them.
 app = typer.Typer(
@@ -116,7 +115,9 @@ def ops(
     """List the ops, or describe one."""
     with connection.client(retries=0) as pier:
         schemas = pier.ops()
-    chosen = None if name is None else _find_op(schemas, name)
+        chosen = None if name is None else _find_op(schemas, name)
+        if name is not None and chosen is None:
+            pier.op_shapes(name, [])  # for the server's reason
     if as_json:
         print(json.dumps(chosen or schemas, indent=2))
     elif chosen is None:
@@ -129,7 +130,8 @@ def ops(
         ]
         for param in chosen["params"]:
             default = "required" if param["required"] else f"= {json.dumps(param.get('default'))}"
-            rows.append(["param", param["name"], f"{param['type']} {default}", param["summary"]])
+            choices = "".join(f"\n{number} {choice}" for choice, number in param.get("choices", {}).items())
+            rows.append(["param", param["name"], f"{param['type']} {default}{choices}", param["summary"]])
         print(f"{chosen['name']}: {chosen['summary']}")
         _print_table(["", "name", "type", "meaning"], rows)
 
@@ -169,7 +171,8 @@ def run_op(
     arrays = read_arrays(files)
     params = dict(map(_parse_param, param or []))
     with connection.client(timeout=timeout) as pier:
-        order = [tensor["name"] for tensor in _find_op(pier.ops(), op)["inputs"]]
+        schema = _find_op(pier.ops(), op)
+        order = [tensor["name"] for tensor in schema["inputs"]] if schema else []
         given = [name for name, _ in arrays]
         if set(given) == set(order[: len(arrays)]):
             arrays.sort(key=lambda named: order.index(named[0] or ""))
@@ -217,11 +220,11 @@ def _usage_row(used: TenantUsage) -> list[object]:
     return [used["tenant"], used["requests"], used["failures"], *seconds, f"{memory} MiB", "\n".join(holds)]
 
 
-def _find_op(schemas: Sequence[OpSchema], name: str) -> OpSchema:
+def _find_op(schemas: Sequence[OpSchema], name: str) -> OpSchema | None:
     for schema in schemas:
         if name.lower() in (schema["name"], str(schema.get("number"))):
             return schema
-    raise Cause.UNKNOWN_OP.error(f"unknown op {name!r}; `tensorpier ops` lists them")
+    return None
 
 
 def _parse_param(text: str) -> tuple[str, Any]:

@@ -25,6 +25,7 @@ class Spares(Generic[M]):
 
     def __init__(self, discard: Callable[[M], object]) -> None:
         self._discard = discard
+        self._most_bytes = _MOST_BYTES
         self._waiting: deque[tuple[float, M]] = deque()
 
     def take(self, size: int) -> M | None:
@@ -44,10 +45,14 @@ class Spares(Generic[M]):
         kept_bytes, too_early = 0, time.monotonic() - seconds
         for spare in reversed(self._waiting.copy()):
             since, mapping = spare
-            if since > too_early and kept_bytes + len(mapping) <= _MOST_BYTES:
+            if since > too_early and kept_bytes + len(mapping) <= self._most_bytes:
                 kept_bytes += len(mapping)
             elif self._remove(spare):
                 self._discard(mapping)
+
+    def close(self) -> None:
+        self._most_bytes = 0
+        self.trim(0)
 
     def _keep(self, mapping: M) -> None:
         self._waiting.append((time.monotonic(), mapping))

@@ -1,7 +1,7 @@
 """A built-in op: checked in the server process, and loaded into the worker on its first use."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from tensorpier.protocol.errors import OdlaError
@@ -38,9 +38,12 @@ class BuiltinOp:
             raise result_too_large(str(result_bytes), limit)
         return job_on(self._target, inputs, self._op.output_names(len(inputs), params), params)
 
-    async def load(self) -> None:
+    async def load(self, party: Hashable) -> None:
+        await self._workshop.compiler.compile(self._op, party)
+        if self.loaded:
+            return
         if self._loading is None:
-            self._loading = asyncio.create_task(self._compile_and_load())
+            self._loading = asyncio.create_task(self._load_into_worker())
         if failure := await asyncio.shield(self._loading):
             raise failure.cause.error(f"op {self.name} could not be loaded: {failure}")
 
@@ -50,11 +53,10 @@ class BuiltinOp:
     async def dtype(self, dtypes: Sequence[DType], call: OpCall, run: RunJob) -> list[DType]:
         return self._op.dtype(dtypes, self._op.parse_params(call.params, call.struct))
 
-    async def _compile_and_load(self) -> OdlaError | None:
+    async def _load_into_worker(self) -> OdlaError | None:
         host, compiler, max_result_bytes = self._workshop
+        loadable = BuiltinLoadable(self.name, compiler.cache, max_result_bytes)
         try:
-            await compiler.compile(self._op)
-            loadable = BuiltinLoadable(self.name, compiler.cache, max_result_bytes)
             await host.load(self._target.key, loadable, self._lost, proven=True, urgent=False)
         except OdlaError as failure:
             return failure

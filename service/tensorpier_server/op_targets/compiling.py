@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.ops.kernels.cache import KernelCache
@@ -12,23 +13,39 @@ from tensorpier_server.ops.precompile import command_for, uncompiled
 
 _POLL_SECONDS = 0.02
 _LOWEST_PRIORITY = 19
-# Each takes about 200 MB.
-_MOST_AT_ONCE = 4
+# Each takes about 200 MB. No one party can take them all.
+_MOST_AT_ONCE = 6
+_MOST_FOR_A_PARTY = 3
 
 log = logging.getLogger(__name__)
+
+
+class _Compile(NamedTuple):
+    started_by: Hashable
+    succeeded: asyncio.Task[bool]
 
 
 class Compiler:
     def __init__(self, cache: KernelCache) -> None:
         self.cache = cache
-        self._room = asyncio.Semaphore(_MOST_AT_ONCE)
+        self._running: dict[Op, _Compile] = {}
 
-    async def compile(self, op: Op) -> None:
-        """For a request, in a process of its own, so that it does not wait for the background to get to its op."""
-        if uncompiled([op], self.cache):
-            async with self._room:
-                if not await self._run([op], niceness=0):
-                    raise Cause.LIBRARY_FAILED.error("its kernels would not compile; the server's log has the reason")
+    async def compile(self, op: Op, party: Hashable) -> None:
+        """For a request, in a process of its own, so that it does not wait for the background to get to its op.
+
+        A compile that has started goes on if the request leaves. One that has not is forgotten.
+        """
+        while op not in self._running:
+            if not uncompiled([op], self.cache):
+                return
+            parties = [each.started_by for each in self._running.values()]
+            if len(parties) < _MOST_AT_ONCE and parties.count(party) < _MOST_FOR_A_PARTY:
+                self._running[op] = _Compile(party, asyncio.create_task(self._run_for_requests(op)))
+            else:
+                tasks = [each.succeeded for each in self._running.values()]
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if not await asyncio.shield(self._running[op].succeeded):
+            raise Cause.LIBRARY_FAILED.error(f"op {op.name} would not compile; the server's log has the reason")
 
     async def compile_in_background(self, ops: Iterable[Op]) -> None:
         missing = []
@@ -39,6 +56,12 @@ class Compiler:
             log.info("compiling the kernels of %d ops into %s, in the background", len(missing), self.cache.folder)
             if await self._run(missing, _LOWEST_PRIORITY):
                 log.info("every kernel is compiled")
+
+    async def _run_for_requests(self, op: Op) -> bool:
+        try:
+            return await self._run([op], niceness=0)
+        finally:
+            del self._running[op]
 
     async def _run(self, ops: Iterable[Op], niceness: int) -> bool:
         command = command_for((op.name for op in ops), self.cache, niceness)

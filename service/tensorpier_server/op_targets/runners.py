@@ -10,6 +10,7 @@ from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.op_call import OpCall
 from tensorpier_server.ops.kernels.cache import KernelCache
 from tensorpier_server.ops.op import Op
+from tensorpier_server.ops.precompile import uncompiled
 from tensorpier_server.ops.registry import builtin_ops
 from tensorpier_server.ops.run_context import RunContext
 from tensorpier_server.ops.user.definition import load_user_op
@@ -68,6 +69,9 @@ class BuiltinLoadable(NamedTuple):
 
     def load(self, device: Device) -> tuple[Runner, None]:
         op = builtin_ops().find(self.name)
+        # Compiling here would hold up every other run.
+        if uncompiled([op], self.cache):
+            raise Cause.UNAVAILABLE.error("its kernels have just left the cache")
         try:
             op.load(self.cache)
         except (ImportError, OSError) as failure:

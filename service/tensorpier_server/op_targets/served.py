@@ -1,6 +1,6 @@
 """What the doors may ask of an op, whether it is built in or a plug-in."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import Protocol, TypeAlias
 
 from tensorpier.protocol.documents import OpSchema
@@ -21,7 +21,7 @@ class ServedOp(Findable, Protocol):
 
     def job(self, inputs: Sequence[Array], call: OpCall) -> Job: ...
 
-    async def load(self) -> None:
+    async def load(self, party: Hashable) -> None:
         """Until the worker can run its jobs. Cancelling the wait cancels nothing else."""
 
     async def reshape(self, shapes: Sequence[Shape], call: OpCall, run: RunJob) -> list[Shape]: ...

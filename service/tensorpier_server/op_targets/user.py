@@ -1,6 +1,6 @@
 """A user op in the server process, which knows only its schema: a plug-in's code runs where a crash is survived."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from tensorpier.protocol.documents import OpSchema
 from tensorpier.protocol.op_call import OpCall
@@ -28,7 +28,7 @@ class ServedUserOp:
     def job(self, inputs: Sequence[Array], call: OpCall) -> Job:
         return job_on(self._target, inputs, (), UserJob(Step.PROCESS, call))
 
-    async def load(self) -> None:
+    async def load(self, party: Hashable) -> None:
         """It was loaded before it was listed."""
 
     async def reshape(self, shapes: Sequence[Shape], call: OpCall, run: RunJob) -> list[Shape]:

@@ -28,14 +28,14 @@ class Accepted(NamedTuple):
     label: str
     wording: str
     elements: frozenset[ElementType]
-    as_float32: bool = False
+    as_float32: bool = False  # otherwise the op gets the type that came
 
 
-# Any number, which the op gets as float32. With all the others, it gets the type that came.
 REALS = Accepted("real", "floats or integers", _FLOATS | _INTEGERS, as_float32=True)
 NUMBERS = Accepted("number", "floats or integers", _FLOATS | _INTEGERS)
 INTEGERS = Accepted("integer", "integers", _INTEGERS)
 MASKS = Accepted("mask", "bools, floats or integers", _FLOATS | _INTEGERS | {ElementType.BOOL})
+PIXELS = Accepted("pixel", MASKS.wording, MASKS.elements, as_float32=True)
 FIXED_WIDTH = Accepted("fixed-width", "any type but strings", frozenset(ElementType) - {ElementType.BYTES})
 ANY_TYPE = Accepted("any", "any type", frozenset(ElementType))
 

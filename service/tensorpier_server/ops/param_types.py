@@ -170,7 +170,7 @@ class Choice(ParamType):
     def convert(self, value: object) -> int | None:
         if isinstance(value, str):
             by_name = {name.lower(): member for name, member in self.among.__members__.items()}
-            value = by_name.get(value.lower().replace("-", "_"))
+            value = by_name.get(value.lower().replace("-", "_").replace(" ", "_"))
         if isinstance(value, bool) and set(self.among) != {0, 1}:
             return None
         unlisted = Int32("").convert(value) if self.unlisted else None

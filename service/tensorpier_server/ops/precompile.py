@@ -6,8 +6,9 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import repeat
+from multiprocessing import get_context
 from pathlib import Path
 
 from tensorpier_server.ops.kernels.cache import KernelCache, default_folder
@@ -28,9 +29,7 @@ def uncompiled(ops: Iterable[Op], cache: KernelCache) -> list[Op]:
 def usable_cache(folder: Path | None) -> Iterator[KernelCache]:
     """A folder that lacks kernels and cannot be written is replaced by a temporary one."""
     cache = KernelCache((folder or default_folder()).absolute())
-    with suppress(OSError):
-        cache.folder.mkdir(parents=True, exist_ok=True)
-    if (cache.folder.is_dir() and os.access(cache.folder, os.W_OK)) or not uncompiled(builtin_ops(), cache):
+    if cache.can_grow() or not uncompiled(builtin_ops(), cache):
         yield cache
         return
     log.warning("the kernel cache %s cannot be written, so kernels are compiled again at each start", cache.folder)
@@ -42,7 +41,8 @@ def compile_all(cache: KernelCache) -> Iterator[str]:
     """Yields each missing kernel's name once it is compiled."""
     places = {kernel: (op.name, position) for op in builtin_ops() for position, kernel in enumerate(op.kernels)}
     missing = [place for kernel, place in places.items() if not cache.holds(kernel)]
-    with ProcessPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)) as pool:
+    processes = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
+    with ProcessPoolExecutor(processes, get_context("spawn"), end_with_parent, (os.getpid(),)) as pool:
         yield from pool.map(_compile_one, missing, repeat(cache))
 
 

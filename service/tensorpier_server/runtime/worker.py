@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -70,13 +71,15 @@ class Worker:
 
 
 def _on_a_thread(job: Callable[..., None], *arguments: object) -> None:
-    threading.Thread(target=job, args=arguments, daemon=True).start()
+    def run_or_end_the_process() -> None:
+        try:
+            job(*arguments)
+        except BaseException:
+            # A worker without one of its threads would leave requests unanswered.
+            traceback.print_exc()
+            os._exit(1)
 
-
-def _end_the_process(failure: threading.ExceptHookArgs) -> None:
-    """A worker without one of its threads would leave requests unanswered."""
-    threading.__excepthook__(failure)
-    os._exit(1)
+    threading.Thread(target=run_or_end_the_process, daemon=True).start()
 
 
 def main() -> None:
@@ -85,7 +88,6 @@ def main() -> None:
     # If the host runs out of memory, it should lose us and not the server.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    threading.excepthook = _end_the_process
     configure_logging()
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports on its use to Microsoft
     onnx_file.import_engine()

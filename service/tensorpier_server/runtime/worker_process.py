@@ -35,7 +35,7 @@ class WorkerProcess:
         for end, pair in zip(theirs[1:], files, strict=True):
             descriptors += [end.fileno(), *pair]
         arguments = map(str, (os.getpid(), *descriptors))
-        command = [sys.executable, "-P", "-m", "tensorpier_server.runtime.worker", *arguments]
+        command = [sys.executable, "-P", "-u", "-m", "tensorpier_server.runtime.worker", *arguments]
         try:
             # The loop's own spawn forks, which disturbs gRPC's threads. In a process group of its own, the worker
             # does not get the Ctrl-C that starts a drain.

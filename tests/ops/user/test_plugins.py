@@ -69,12 +69,23 @@ def test_a_block_may_be_longer_or_shorter_than_the_params(executor):
         ("naughty", [X], {"sin": 2}, Cause.INTERNAL, "gave shape [6] where reshape promised at most [3]"),
         ("naughty", [X], {"sin": 3}, Cause.INTERNAL, "process must return a list"),
         ("naughty", [X], {"sin": 4}, Cause.INTERNAL, "gave 2, 1 and 1 outputs"),
-        ("naughty", [X], {"sin": 6}, Cause.BAD_REQUEST, "read-only"),
+        ("naughty", [X], {"sin": 6}, Cause.INTERNAL, "process called sys.exit('enough')"),
+        ("naughty", [X], {"sin": 8}, Cause.INTERNAL, "log has the details"),
     ],
 )
 def test_refusals(executor, op, inputs, params, cause, text):
     with refused(cause, text):
         executor.process(op, inputs, params)
+
+
+def test_a_plugin_may_be_a_class_and_may_import_what_lies_beside_it(tmp_path):
+    helper = "class Same:\n    process = reshape = dtype = staticmethod(lambda given, params: given)"
+    _, file = plugins.write(
+        tmp_path,
+        {"beside_it": helper, "same_again": "from beside_it import Same\nprocess = reshape = dtype = Same.dtype"},
+    )
+    executor = bmcpu.init(user_ops=[file, "beside_it:Same"])
+    assert executor.process("same", [X])[0].tolist() == executor.process("same_again", [X])[0].tolist() == X.tolist()
 
 
 def test_a_returned_input_is_copied(executor):

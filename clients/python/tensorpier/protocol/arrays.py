@@ -64,7 +64,9 @@ def _from_python(label: str, value: Any, wanted: ElementType | None) -> Array:
     if array.dtype.hasobject and None in array:
         raise ValueError("it holds None")
     if wanted is None:
-        wanted = ElementType.FP32 if array.dtype == np.float64 else ElementType.of(array.dtype)
+        # An empty list says nothing of its type, and integers serve as indices and as numbers.
+        inexact = ElementType.FP32 if array.size else ElementType.INT64
+        wanted = inexact if array.dtype == np.float64 else ElementType.of(array.dtype)
     with np.errstate(all="ignore"):
         converted = np.array(value, wanted.dtype)
         if wanted.dtype.kind in "iub":

@@ -5,7 +5,6 @@ versions and machines can share a cache, a cache may be read-only, and any part 
 """
 
 import hashlib
-import logging
 import os
 import platform
 import shutil
@@ -20,10 +19,9 @@ from typing import Any, NamedTuple
 from tensorpier_server.ops.kernels.kernel import Kernel
 
 _FORMAT = "v1"
+_CHECKSUM = "sha256"
 _CPU_FACTS = ("model name", "flags", "Features", "CPU part")
 _NUMBA_SETTINGS = ("NUMBA_BOUNDSCHECK", "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_OPT")
-
-log = logging.getLogger(__name__)
 
 
 def default_folder() -> Path:
@@ -34,34 +32,53 @@ class KernelCache(NamedTuple):
     folder: Path
 
     def holds(self, kernel: Kernel[..., Any]) -> bool:
-        return self._entry(kernel).is_dir()
+        """Whole and unchanged: damaged machine code would crash whoever ran it."""
+        entry = self._entry(kernel)
+        try:
+            return (entry / _CHECKSUM).read_bytes() == _checksum(entry)
+        except OSError:
+            return False
+
+    def can_grow(self) -> bool:
+        try:
+            self._new_folder().rmdir()
+        except OSError:
+            return False
+        return True
 
     def load(self, kernel: Kernel[..., Any]) -> None:
         """Makes the kernel callable. One that the cache lacks is compiled, which takes seconds."""
         from tensorpier_server.ops.kernels import compiler
 
         entry = self._entry(kernel)
-        if entry.is_dir():
-            try:
-                kernel.compiled = compiler.build(kernel, entry)
-                return
-            except Exception as failure:  # unpickling a damaged file can raise anything
-                log.warning("the cached kernel %s is damaged (%r), and is compiled again", entry, failure)
-                shutil.rmtree(entry)
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = Path(tempfile.mkdtemp(prefix=".", dir=entry.parent))
+        if self.holds(kernel):
+            kernel.compiled = compiler.build(kernel, entry)
+            return
+        unfinished = self._new_folder()
         try:
             kernel.compiled = compiler.build(kernel, unfinished)
+            (unfinished / _CHECKSUM).write_bytes(_checksum(unfinished))
             unfinished.chmod(0o755)
-            # Another process may have been quicker.
-            with suppress(OSError):
-                unfinished.rename(entry)
+            # Another process may have been quicker, or be so yet.
+            if not self.holds(kernel):
+                shutil.rmtree(entry, ignore_errors=True)
+                with suppress(OSError):
+                    unfinished.rename(entry)
         finally:
             shutil.rmtree(unfinished, ignore_errors=True)
+
+    def _new_folder(self) -> Path:
+        (self.folder / _FORMAT).mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=".", dir=self.folder / _FORMAT))
 
     def _entry(self, kernel: Kernel[..., Any]) -> Path:
         digest = hashlib.sha256((_toolchain() + kernel.fingerprint).encode()).hexdigest()
         return self.folder / _FORMAT / f"{kernel.name}-{digest[:20]}"
+
+
+def _checksum(entry: Path) -> bytes:
+    contents = [file.read_bytes() for file in sorted(entry.iterdir()) if file.name != _CHECKSUM]
+    return hashlib.sha256(b"".join(contents)).hexdigest().encode()
 
 
 @cache

@@ -1,6 +1,7 @@
 """The only module that imports numba."""
 
 import inspect
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +23,8 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wra
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 
 _lock = threading.Lock()
+# A child that was forked in the middle of a compile would wait for it for ever.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _registered: set[Callable[..., Any]] = set()
 
 

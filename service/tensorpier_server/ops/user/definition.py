@@ -2,8 +2,10 @@
 
 import inspect
 import operator
+import traceback
 from collections.abc import Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.diagnostics import explain
 from tensorpier_server.ops.definition import OpDefinition
 from tensorpier_server.ops.op import Op
 from tensorpier_server.ops.operands import FIXED_WIDTH, DType, Input, Output
@@ -33,9 +36,12 @@ class UserOp(Op):
 def load_user_op(source: str) -> Op:
     """Raises only DL_ERROR, with the reason."""
     try:
-        return UserOp(_Plugin(name_of(source), import_source(source)))
+        plugin = import_source(source)
+        return UserOp(_Plugin(name_of(source), plugin() if isinstance(plugin, type) else plugin))
     except (Exception, SystemExit) as failure:
-        raise Cause.LIBRARY_FAILED.error(f"{type(failure).__name__}: {failure}") from None
+        frames = [frame for frame in traceback.extract_tb(failure.__traceback__) if frame.name == "<module>"]
+        place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+        raise Cause.LIBRARY_FAILED.error(f"{type(failure).__name__}: {failure}{place}") from None
 
 
 class _Plugin(OpDefinition[Any]):
@@ -63,7 +69,8 @@ class _Plugin(OpDefinition[Any]):
     def compute(self, inputs: Sequence[Array], params: Any) -> list[Array]:
         bounds = self.reshape([array.shape for array in inputs], params)
         dtypes = self.dtype([array.dtype for array in inputs], params)
-        results = self._call("process", [_read_only(array) for array in inputs], params)
+        # Copies, since the plug-in may keep them, and their memory goes on to hold other callers' tensors.
+        results = self._call("process", [array.copy() for array in inputs], params)
         if not len(results) == len(bounds) == len(dtypes):
             raise _broken(f"process, reshape and dtype gave {len(results)}, {len(bounds)} and {len(dtypes)} outputs")
         return list(map(_checked_copy, results, bounds, dtypes))
@@ -74,23 +81,19 @@ class _Plugin(OpDefinition[Any]):
             answer = getattr(self._plugin, function)(list(arguments), own_params)
         except ValueError as refusal:
             raise (Cause.BAD_SHAPE if function == "reshape" else Cause.BAD_REQUEST).error(str(refusal)) from None
-        except TypeError as refusal:
-            if function != "dtype":
-                raise
-            raise Cause.BAD_DTYPE.error(str(refusal)) from None
+        except SystemExit as leaving:
+            raise _broken(f"{function} called sys.exit({leaving.code!r})") from None
+        except Exception as failure:
+            if function == "dtype" and isinstance(failure, TypeError):
+                raise Cause.BAD_DTYPE.error(str(failure)) from None
+            raise explain(failure) from None
         if not isinstance(answer, list | tuple):
             raise _broken(f"{function} must return a list, but gave a {type(answer).__name__}")
         return answer
 
 
-def _read_only(array: Array) -> Array:
-    view = array.view()
-    view.flags.writeable = False
-    return view
-
-
 def _checked_copy(result: object, bound: Shape, dtype: DType) -> Array:
-    """A copy, since the plug-in may have returned an input, or an array that it keeps."""
+    """A copy, since the plug-in may have returned an array that it keeps."""
     array = np.asarray(result)
     if array.dtype != dtype:
         raise _broken(f"process gave {array.dtype} where dtype promised {dtype}")

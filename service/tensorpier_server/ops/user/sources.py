@@ -24,7 +24,11 @@ def import_source(source: str) -> object:
         for entry_point in entry_points(group=ENTRY_POINT_GROUP, name=source):
             return entry_point.load()
         return pkgutil.resolve_name(source)
-    spec = importlib.util.spec_from_file_location(f"tensorpier_user_op_{name_of(source)}", Path(source).expanduser())
+    path = Path(source).expanduser().absolute()
+    # For the modules beside it. At the end, they cannot hide an installed one.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    spec = importlib.util.spec_from_file_location(f"tensorpier_user_op_{name_of(source)}", path)
     assert spec is not None and spec.loader is not None  # as it is for any name that ends in .py
     # Dataclasses look their module up while it is being run.
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -143,8 +143,7 @@ REFUSALS = {
     "tensor_scatter_op": [
         ([X, [[0]], ROW], {"scatter_op": 6}, REQUEST, "scatter_op must be 0 (assign) or"),
         ([X, [[0]], ROW], {"input_dtype": 1}, REQUEST, "input_dtype must be 0 (float32) or 6 (int32)"),
-        ([X, [[0]], ROW], {"input_dtype": 6}, DTYPE, "which hold FP32 and FP32, but int32 came"),
-        ([X, [[0]], [[0.0] * 3]], {"input_dtype": 0}, DTYPE, "which hold FP32 and FP64"),
+        ([X, [[0]], ROW], {"input_dtype": 6}, DTYPE, "must agree with input data, which holds FP32"),
         ([INTS, [[0]], ROW], {}, DTYPE, "updates must hold integers"),
         ([X, [0], ROW], {}, SHAPE, "indices must have rank 2 or more"),
         ([X, [[0, 0, 0]], zeros(1)], {}, SHAPE, "from 1 to 2 coordinates"),

@@ -56,3 +56,17 @@ def test_the_output_is_float32_of_the_same_shape(shape, dtype):
 def test_refusals(params, text):
     with refused(Cause.BAD_REQUEST, text):
         run("unary", [zeros(2)], **params)
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "due"),
+    [
+        ("floor", 2.99999999, 2),
+        ("ceil", 2.00000001, 3),
+        ("round", 0.49999999999, 0),
+        ("round", -2.5, -3),
+        ("is_finite", 1e300, 1),
+    ],
+)
+def test_float64_is_not_rounded_first(function, x, due):
+    assert run("unary", [x], unary_op=function)[0] == due

@@ -111,7 +111,7 @@ def test_reshape(name, shapes, params, due):
         (MAX, [zeros(1, 1, 2, 2), [1, 1, 1]], {}, Cause.BAD_SHAPE, "input size must hold 2 entries"),
         (MAX, [zeros(1, 1, 2, 2), [1, 0]], {}, Cause.BAD_REQUEST, "input size must be from 1"),
         (MAX, [zeros(1, 1, 2, 2), [1.0, 1.0]], {}, Cause.BAD_DTYPE, "input size must hold integers"),
-        (MAX, [zeros(1, 1, 2, 2) > 0], {"output_shape": 1}, Cause.BAD_DTYPE, "BOOL came"),
+        (MAX, [zeros(1, 1, 2, 2) * 1j], {"output_shape": 1}, Cause.BAD_DTYPE, "COMPLEX64 came"),
         (MAX, [zeros(0, 1, 4097, 4096)], {"output_shape": 1, "return_indices": 1}, Cause.BAD_SHAPE, "not exact"),
     ],
 )

@@ -66,8 +66,8 @@ class Embedding(IndexingOp[EmbeddingParams]):
 
 class BagMode(IntEnum):
     SUM = ADD = 0
-    MEAN = AVERAGE = 1
-    MAX = 2
+    MEAN = AVERAGE = AVG = 1
+    MAX = MAXIMUM = 2
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ import numpy as np
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
-from tensorpier_server.ops.bmcpu.data_types import DataType
+from tensorpier_server.ops.bmcpu.data_types import DataType, kind_of
 from tensorpier_server.ops.bmcpu.indexing.base import (
     INDEX_RULE,
     MAX_RANK,
@@ -22,7 +22,7 @@ from tensorpier_server.ops.bmcpu.indexing.base import (
 from tensorpier_server.ops.bmcpu.indexing.positions import axis_positions, tuple_positions
 from tensorpier_server.ops.bmcpu.indexing.updates import Combine, converted, require_combinable, scatter
 from tensorpier_server.ops.checks import require_shape
-from tensorpier_server.ops.operands import FIXED_WIDTH, FP32, INT32, INTEGERS, NUMBERS, DType, Input, Output
+from tensorpier_server.ops.operands import FIXED_WIDTH, INTEGERS, NUMBERS, DType, Input, Output
 from tensorpier_server.ops.param_types import Choice, Flag, Int32, ListOf
 from tensorpier_server.ops.params import ParamLayout
 from tensorpier_server.ops.run_context import MAX_OUTPUT_ELEMENTS, new_output, require_output_size
@@ -34,7 +34,6 @@ _RULES = (
     "Other pairs of types are refused, and so is a number that does not fit.",
 )
 _ADDS_BITS = "We add INT32 data as integers; the vendor's library adds its bits as if they were floats."
-_DECLARED_TYPES = {DataType.FLOAT32: FP32, DataType.INT32: INT32}
 
 
 class IndexMode(IntEnum):
@@ -172,7 +171,12 @@ class ScatterNd(IndexingOp[ScatterNdParams]):
 class TensorScatterParams:
     input_dtype: Annotated[
         DataType | None,
-        Choice("If given, the type of data and updates.", offset=0, among=DataType, only=tuple(_DECLARED_TYPES)),
+        Choice(
+            "If given, data must hold floats (float32) or integers (int32).",
+            offset=0,
+            among=DataType,
+            only=(DataType.FLOAT32, DataType.INT32),
+        ),
     ] = None
     scatter_op: Annotated[
         Combine, Choice("What to make of the old value and the update, in that order.", offset=4, among=Combine)
@@ -206,10 +210,9 @@ class TensorScatterOp(IndexingOp[TensorScatterParams]):
 
     def dtype(self, dtypes: Sequence[DType], params: TensorScatterParams) -> list[DType]:
         data, _, updates = dtypes
-        if params.input_dtype is not None and not data == updates == _DECLARED_TYPES[params.input_dtype]:
+        if params.input_dtype not in (None, kind_of(data)):
             raise Cause.BAD_DTYPE.error(
-                f"param input_dtype must be the type of data and updates, which hold {ElementType.of(data).name} "
-                f"and {ElementType.of(updates).name}, but {params.input_dtype.name.lower()} came"
+                f"param input_dtype must agree with input data, which holds {ElementType.of(data).name}"
             )
         require_combinable("updates", updates, data, params.scatter_op)
         return [data]

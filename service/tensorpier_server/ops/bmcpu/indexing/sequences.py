@@ -15,7 +15,7 @@ from tensorpier_server.ops.checks import checked_indices, require_shape, resolve
 from tensorpier_server.ops.operands import FIXED_WIDTH, INTEGERS, Input, Output
 from tensorpier_server.ops.param_types import INT32_MAX, Int32, Int64
 from tensorpier_server.ops.params import ParamLayout
-from tensorpier_server.ops.run_context import new_output
+from tensorpier_server.ops.run_context import new_output, require_output_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +96,9 @@ class RepeatInterleave(IndexingOp[RepeatInterleaveParams]):
         axis = _repeated_axis(shapes, params)
         if params.output_size is None:
             raise Cause.BAD_REQUEST.error("reshape needs param output_size, since shapes alone do not bound the output")
-        return [with_size(shapes[0], axis, params.output_size)]
+        shape = with_size(shapes[0], axis, params.output_size)
+        require_output_size("the output", shape)
+        return [shape]
 
     def exact_shapes(self, inputs: Sequence[Array], params: RepeatInterleaveParams) -> list[Shape] | None:
         if params.output_size is not None:

@@ -112,7 +112,12 @@ class FullIndexParams:
     info: Annotated[tuple[Entry, ...], Nested(Entry, offset=4, count=MAX_RANK, stride=20)]
     dtype: Annotated[
         DataType | None,
-        Choice("If given, a type as wide as that of data.", offset=164, among=DataType, only=tuple(_ELEMENT_BYTES)),
+        Choice(
+            "If given, a type as wide as that of data; of 4 bytes for data of 8.",
+            offset=164,
+            among=DataType,
+            only=tuple(_ELEMENT_BYTES),
+        ),
     ] = None
 
     def __post_init__(self) -> None:
@@ -168,7 +173,7 @@ class FullIndex(IndexingOp[FullIndexParams]):
 
     def dtype(self, dtypes: Sequence[DType], params: FullIndexParams) -> list[DType]:
         data = dtypes[0]
-        if params.dtype is not None and _ELEMENT_BYTES[params.dtype] != data.itemsize:
+        if params.dtype is not None and _ELEMENT_BYTES[params.dtype] != (4 if data.itemsize == 8 else data.itemsize):
             raise Cause.BAD_DTYPE.error(
                 f"param dtype must be as wide as input data, which holds {ElementType.of(data).name}, "
                 f"but {params.dtype.name.lower()} came"

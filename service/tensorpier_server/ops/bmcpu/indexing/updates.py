@@ -22,9 +22,9 @@ class Combine(IntEnum):
     ASSIGN = UPDATE = 0
     ADD = SUM = 1
     SUB = SUBTRACT = 2
-    MAX = 3
-    MIN = 4
-    MUL = MULTIPLY = PROD = 5
+    MAX = MAXIMUM = 3
+    MIN = MINIMUM = 4
+    MUL = MULTIPLY = PROD = PRODUCT = 5
 
 
 _UFUNCS: dict[Combine, np.ufunc] = {

@@ -27,7 +27,7 @@ class Detections(NamedTuple):
         return cls(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32))
 
     def take(self, positions: Array) -> Self:
-        return self._make([column[positions] for column in self])
+        return type(self)(*[column[positions] for column in self])
 
 
 class Scores(NamedTuple):
@@ -61,13 +61,15 @@ class Scores(NamedTuple):
     def keys_above(self, floor: float, background: int = -1) -> Array:
         """A ranking key for each score above the floor, in any order. Its position is label * rows + row."""
         flat, parts = self.table.reshape(-1), []
+        outers, classes, inners = self.table.shape
 
         def scan(first: int, last: int) -> None:
             keys = np.empty(min(last - first, _SCORES_PER_SCAN), np.int64)
             marks = np.empty(len(keys) // len(_BITS) + 1, np.int64)
             for start in range(first, last, len(keys)):
                 some = flat[start : min(start + len(keys), last)]
-                parts.append(keys[: _scan(some, start, *self.table.shape, floor, background, marks, keys)].copy())
+                count = _scan(some, start, outers, classes, inners, floor, background, marks, keys)
+                parts.append(keys[:count].copy())
 
         spread(len(flat), 0.15, scan)
         return np.concatenate(parts)

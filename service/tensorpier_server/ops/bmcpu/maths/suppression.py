@@ -118,7 +118,7 @@ def _suppress(
         for row in range(starts[group], starts[group + 1]):
             if count == limit or stopped(flag):
                 break
-            box, own = box_at(boxes, row, offset, paddle), np.int64(cell_of[row])
+            box, own = box_at(boxes, row, offset, paddle), int(np.int64(cell_of[row]))
             cells = max(cells, own + 1)
             # Its own cell is the likeliest to suppress it.
             for step in range(own, own + cells):

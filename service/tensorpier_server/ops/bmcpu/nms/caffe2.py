@@ -11,7 +11,7 @@ from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.ops.bmcpu.maths.candidates import Detections, Scores
 from tensorpier_server.ops.bmcpu.maths.per_class import nms_per_class
 from tensorpier_server.ops.bmcpu.maths.suppression import Overlap
-from tensorpier_server.ops.bmcpu.nms.common import TIES_DIFFER, as_output, boxes_at, require_rankable
+from tensorpier_server.ops.bmcpu.nms.common import TIES_DIFFER, as_output, boxes_at, require_rankable, tally
 from tensorpier_server.ops.checks import require_shape
 from tensorpier_server.ops.definition import OpDefinition
 from tensorpier_server.ops.operands import FP32, INT32, NUMBERS, REALS, DType, Input, Output
@@ -94,7 +94,6 @@ class BoxWithNmsLimit(OpDefinition[BoxWithNmsLimitParams]):
         scores, boxes = inputs[:2]
         rows, classes = scores.shape
         splits = _checked_splits(inputs[2], rows) if len(inputs) == 3 else np.array([rows])
-        # Its limit also bounds the scratch memory, of which each image and class needs some.
         keeps_size = new_output((len(splits), classes), INT32)
 
         def boxes_of(found: Detections) -> Array:
@@ -103,23 +102,25 @@ class BoxWithNmsLimit(OpDefinition[BoxWithNmsLimitParams]):
 
         kept = Detections.none()
         if rows:
+            # Each image and class needs scratch memory, so images without rows are left out.
+            present = np.flatnonzero(splits)
             kept = nms_per_class(
-                Scores.ragged(scores, splits),
+                Scores.ragged(scores, splits[present]),
                 boxes_of,
                 Overlap(max(params.nms, 0), offset=params.legacy_plus_one),
                 floor=params.score_thresh,
                 background=0 if params.input_boxes_include_bg_cls else classes - 1,
                 image_limit=params.detections_per_im if params.detections_per_im > 0 else None,
             )
+            kept = kept._replace(image=present[kept.image])
         labels = kept.label + (not params.input_boxes_include_bg_cls)
-        keeps_size.reshape(-1)[:] = np.bincount(kept.image * classes + labels, minlength=keeps_size.size)
         return [
             as_output(kept.score, FP32),
             as_output(boxes_of(kept), FP32),
             as_output(labels - (not params.output_classes_include_bg_cls), FP32),
-            as_output(keeps_size.sum(axis=1), FP32),
+            as_output(np.bincount(kept.image, minlength=len(splits)), FP32),
             as_output(kept.row - (splits.cumsum() - splits)[kept.image], INT32),
-            keeps_size,
+            tally(kept.image * classes + labels, keeps_size),
         ]
 
 

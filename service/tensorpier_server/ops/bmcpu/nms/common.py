@@ -49,3 +49,10 @@ def as_output(values: Array, dtype: DTypeLike) -> Array:
     output = new_output(values.shape, dtype)
     output[...] = values
     return output
+
+
+def tally(places: Array, counts: Array) -> Array:
+    """Fills `counts` with how often each flat place occurs. Unlike `bincount`, it makes no wider copy."""
+    counts.fill(0)
+    np.add.at(counts.reshape(-1), places, counts.dtype.type(1))
+    return counts

@@ -19,7 +19,7 @@ from tensorpier_server.ops.bmcpu.maths.per_class import (
 )
 from tensorpier_server.ops.bmcpu.maths.soft_suppression import matrix_decay
 from tensorpier_server.ops.bmcpu.maths.suppression import Overlap
-from tensorpier_server.ops.bmcpu.nms.common import TIES_DIFFER, as_output, boxes_at, class_major_sizes
+from tensorpier_server.ops.bmcpu.nms.common import TIES_DIFFER, as_output, boxes_at, class_major_sizes, tally
 from tensorpier_server.ops.definition import OpDefinition
 from tensorpier_server.ops.operands import FP32, INT32, REALS, DType, Input, Output
 from tensorpier_server.ops.param_types import Bool, Float32, Int32
@@ -117,11 +117,10 @@ class PaddleNms(OpDefinition[Params]):
         out[:, 0], out[:, 1], out[:, 2:] = found.label, found.score, boxes_at(boxes, found.row)
         outputs = [out, as_output(found.row[:, None], INT32)] if has_index else [out]
         if has_nums:
-            outputs.append(nums := new_output((len(boxes),), INT32))
-            nums[:] = np.bincount(found.image, minlength=len(nums))
+            outputs.append(tally(found.image, new_output((len(boxes),), INT32)))
         if has_lod:
-            outputs.append(lod := new_output((len(boxes) + 1,), INT32))
-            lod[:] = found.image.searchsorted(np.arange(len(lod)))
+            lod = tally(found.image + 1, new_output((len(boxes) + 1,), INT32))
+            outputs.append(lod.cumsum(dtype=INT32, out=lod))
         return outputs
 
 
@@ -181,7 +180,7 @@ class PaddleMatrixNms(PaddleNms[MatrixNmsParams]):
     )
     layout = ParamLayout(MatrixNmsParams, struct_size=36)
     notes = (
-        _TIES,
+        "Of equal decayed scores the lower class comes first, then the higher score before decay, then the earlier box.",
         "A box that falls to post_threshold still decays the others. Terms that are 0 / 0 are left out.",
         "Time can grow with the square of a class's candidates; memory does not.",
     )

@@ -11,7 +11,7 @@ import numpy as np
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
-from tensorpier_server.ops.bmcpu.data_types import DataType
+from tensorpier_server.ops.bmcpu.data_types import DataType, kind_of
 from tensorpier_server.ops.definition import OpDefinition
 from tensorpier_server.ops.kernels.arguments import Ints1, Out
 from tensorpier_server.ops.kernels.kernel import kernel
@@ -62,7 +62,8 @@ class Binary(OpDefinition[BinaryParams]):
         "Floats too are first truncated toward zero to 32-bit integers: 7.9 and 2.5 give quotient 3 and remainder 1.",
         "The quotient is truncated toward zero, and the remainder has the sign of a: -7 and 2 give -3 and -1.",
         "Refused are NaN, a number outside the range of INT32, a divisor that truncates to 0, and -2147483648 with -1.",
-        "The inputs may differ in datatype. A result beyond 16777216 is rounded if the output is FP32.",
+        "The inputs may differ in datatype, but FP32 with INT32 is refused.",
+        "A result beyond 16777216 is rounded if the output is FP32.",
     )
     differences = (
         "A divisor of 0 is refused; it ends the process of the vendor's library.",
@@ -79,7 +80,9 @@ class Binary(OpDefinition[BinaryParams]):
 
     def dtype(self, dtypes: Sequence[DType], params: BinaryParams) -> list[DType]:
         a, b = dtypes
-        codes = [DataType.INT32 if dtype.kind in "iu" else DataType.FP32 for dtype in dtypes]
+        if {a, b} == {FP32, INT32}:
+            raise Cause.BAD_DTYPE.error("inputs a and b must be both FP32 or both INT32, but one of each came")
+        codes = list(map(kind_of, dtypes))
         for name, dtype, code in zip("ab", dtypes, codes, strict=True):
             if params.dtype is not None and params.dtype is not code:
                 due = "integers" if params.dtype is DataType.INT32 else "floats"

@@ -71,7 +71,7 @@ class Argsort(OpDefinition[ArgsortParams]):
 
 
 class Returned(IntEnum):
-    INDICES = 0
+    INDICES = INDEX = 0
     VALUES = VALUE = 1
     BOTH = 2
     MASK = 3

@@ -14,7 +14,7 @@ from tensorpier_server.ops.definition import OpDefinition
 from tensorpier_server.ops.kernels.arguments import Floats1, Out, Single
 from tensorpier_server.ops.kernels.kernel import kernel, routine
 from tensorpier_server.ops.kernels.threads import spread
-from tensorpier_server.ops.operands import FP32, REALS, DType, Input, Output
+from tensorpier_server.ops.operands import FP32, NUMBERS, DType, Input, Output, to_float32
 from tensorpier_server.ops.param_types import Choice
 from tensorpier_server.ops.params import ParamLayout
 from tensorpier_server.ops.run_context import new_output
@@ -48,13 +48,13 @@ class Unary(OpDefinition[UnaryParams]):
     name = "unary"
     number = 23
     summary = "Applies a function to each element, as TensorFlow's Sin, Cos, IsFinite, Ceil, Floor and Round do."
-    inputs = (Input("x", REALS, "Numbers of any shape; angles are in radians."),)
+    inputs = (Input("x", NUMBERS, "Numbers of any shape; angles are in radians."),)
     outputs = (Output("output", "FP32, in the shape of x."),)
     layout = ParamLayout(UnaryParams, struct_size=4, zero_extends=True)
     notes = (
         "round takes halves away from zero, where TensorFlow, PyTorch and numpy take them to the even number.",
         "is_finite gives 1.0 or 0.0. The sine and cosine of NaN and infinities are NaN; the others pass them through.",
-        "Other datatypes are rounded to FP32 before the function is applied.",
+        "FP64 and wide integers are worked on in FP64. A result beyond the range of FP32 is refused.",
     )
 
     def reshape(self, shapes: Sequence[Shape], params: UnaryParams) -> list[Shape]:
@@ -65,8 +65,15 @@ class Unary(OpDefinition[UnaryParams]):
 
     def compute(self, inputs: Sequence[Array], params: UnaryParams) -> list[Array]:
         output = new_output(inputs[0].shape)
-        x, y, function = inputs[0].ravel(), output.ravel(), _FUNCTIONS[params.unary_op]
-        spread(x.size, 0.3, lambda first, last: function(x[first:last], y[first:last]))
+        x, y = inputs[0].ravel(), output.ravel()
+
+        def apply(first: int, last: int) -> None:
+            if np.can_cast(x.dtype, FP32):
+                _FUNCTIONS[params.unary_op](x[first:last].astype(FP32, copy=False), y[first:last])
+            else:
+                y[first:last] = to_float32("input x", _WIDE_FUNCTIONS[params.unary_op](x[first:last].astype(float)))
+
+        spread(x.size, 0.3 if x.dtype == FP32 else 5, apply)
         return [output]
 
 
@@ -122,4 +129,12 @@ _FUNCTIONS: dict[Function, Callable[[Array, Array], object]] = {
     Function.CEIL: np.ceil,
     Function.FLOOR: np.floor,
     Function.ROUND: _round,
+}
+_WIDE_FUNCTIONS: dict[Function, Callable[[Array], Array]] = {
+    Function.SIN: np.sin,
+    Function.COS: np.cos,
+    Function.IS_FINITE: np.isfinite,
+    Function.CEIL: np.ceil,
+    Function.FLOOR: np.floor,
+    Function.ROUND: lambda x: np.trunc(x + np.copysign(np.nextafter(0.5, 0), x)),
 }

@@ -20,7 +20,7 @@ from tensorpier_server.ops.checks import require_shape, sizes_in
 from tensorpier_server.ops.kernels.arguments import Floats1, Floats3, Out
 from tensorpier_server.ops.kernels.kernel import kernel
 from tensorpier_server.ops.kernels.threads import spread
-from tensorpier_server.ops.operands import INTEGERS, REALS, Input, Output
+from tensorpier_server.ops.operands import INTEGERS, PIXELS, REALS, Input, Output
 from tensorpier_server.ops.param_types import Bool, Int32
 from tensorpier_server.ops.params import Nested, ParamLayout
 from tensorpier_server.ops.run_context import new_output
@@ -96,7 +96,7 @@ class AffineGridSampler(ImageOp[AffineSamplerParams]):
     inputs = (
         _THETA,
         Input("size", INTEGERS, "(N, C, OH, OW), of which only the last two are read."),
-        Input("x", REALS, "Images, [N, C, H, W]."),
+        Input("x", PIXELS, "Images, [N, C, H, W]."),
     )
     outputs = (Output("y", "FP32 [N, C, OH, OW]."),)
     layout = ParamLayout(AffineSamplerParams, struct_size=28, zero_extends=True)

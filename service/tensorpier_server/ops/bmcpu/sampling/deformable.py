@@ -14,7 +14,7 @@ from tensorpier_server.ops.bmcpu.sampling.points import OUTSIDE, next_run, requi
 from tensorpier_server.ops.checks import require_shape
 from tensorpier_server.ops.kernels.arguments import Floats2, Floats4, Longs2, Out
 from tensorpier_server.ops.kernels.kernel import kernel
-from tensorpier_server.ops.operands import FP32, MASKS, REALS, Input, Output, to_float32
+from tensorpier_server.ops.operands import PIXELS, REALS, Input, Output
 from tensorpier_server.ops.param_types import Bool, Choice, Int32, ListOf
 from tensorpier_server.ops.params import ParamLayout
 from tensorpier_server.ops.run_context import new_output
@@ -102,7 +102,7 @@ class DeformGather(ImageOp[GatherParams]):
     inputs = (
         _DATA,
         _OFFSET,
-        Input("mask", MASKS, "Factors [N, G*kh*kw, Ho, Wo]. Required if modulated, else ignored.", optional=True),
+        Input("mask", PIXELS, "Factors [N, G*kh*kw, Ho, Wo]. Required if modulated, else ignored.", optional=True),
     )
     outputs = (_COLUMNS,)
     layout = ParamLayout(GatherParams, struct_size=52)
@@ -126,7 +126,7 @@ class PaddleDeformConv(ImageOp[PaddleParams]):
     inputs = (
         _DATA,
         _OFFSET,
-        Input("mask", MASKS, "Factors [N, G*kh*kw, Ho, Wo]. Required if modulated.", optional=True),
+        Input("mask", PIXELS, "Factors [N, G*kh*kw, Ho, Wo]. Required if modulated.", optional=True),
     )
     outputs = (_COLUMNS,)
     layout = ParamLayout(PaddleParams, struct_size=48)
@@ -204,8 +204,7 @@ def _gather(inputs: Sequence[Array], params: GatherParams) -> Array:
             _confine(data.shape[2], data.shape[3], positions)
 
     if params.modulated:
-        mask = inputs[2] if inputs[2].dtype == FP32 else to_float32("input mask", inputs[2])
-        write_samples(groups, locate, columns, gains=mask.reshape(-1))
+        write_samples(groups, locate, columns, gains=inputs[2].reshape(-1))
     else:
         write_samples(groups, locate, columns)
     return columns

@@ -15,7 +15,7 @@ from tensorpier_server.ops.bmcpu.sampling.points import require_addressable, wri
 from tensorpier_server.ops.checks import require_shape
 from tensorpier_server.ops.kernels.arguments import Floats1, Floats2, Longs1, Out, Single
 from tensorpier_server.ops.kernels.kernel import kernel, routine
-from tensorpier_server.ops.operands import REALS, Input, Output
+from tensorpier_server.ops.operands import PIXELS, REALS, Input, Output
 from tensorpier_server.ops.param_types import Bool, Choice
 from tensorpier_server.ops.params import ParamLayout
 from tensorpier_server.ops.run_context import new_output
@@ -55,7 +55,7 @@ class GridSampler(ImageOp[SamplerParams]):
     number = 40
     summary = "Samples images or volumes at the points of a grid, as torch.nn.functional.grid_sample does."
     inputs = (
-        Input("x", REALS, "Images [N, C, H, W], or volumes [N, C, D, H, W]."),
+        Input("x", PIXELS, "Images [N, C, H, W], or volumes [N, C, D, H, W]."),
         Input("grid", REALS, "Points (x, y) in [N, OH, OW, 2], or (x, y, z) in [N, OD, OH, OW, 3]; -1 to 1 spans x."),
     )
     outputs = (Output("y", "FP32 [N, C, OH, OW] or [N, C, OD, OH, OW]."),)

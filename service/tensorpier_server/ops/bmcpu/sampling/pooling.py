@@ -14,7 +14,7 @@ from tensorpier_server.ops.bmcpu.sampling.image_op import (
 )
 from tensorpier_server.ops.bmcpu.sampling.windows import write_maxima, write_means
 from tensorpier_server.ops.checks import require_shape, sizes_in
-from tensorpier_server.ops.operands import INTEGERS, REALS, Input, Output
+from tensorpier_server.ops.operands import INTEGERS, PIXELS, Input, Output
 from tensorpier_server.ops.param_types import Bool, Int32, ListOf
 from tensorpier_server.ops.params import ParamLayout
 from tensorpier_server.ops.run_context import new_output
@@ -22,7 +22,7 @@ from tensorpier_server.ops.run_context import new_output
 _MOST_INDEXED_PIXELS = 2**24
 
 _PLANE_INPUTS = (
-    Input("x", REALS, "Images, [N, C, H, W]."),
+    Input("x", PIXELS, "Images, [N, C, H, W]."),
     Input("size", INTEGERS, "(OH, OW), which overrides the param output_shape.", optional=True),
 )
 _WINDOW_NOTES = (
@@ -97,7 +97,7 @@ class AdaptiveAveragePool3d(AdaptiveAveragePool):
     number = 55
     summary = "Averages each volume down or up to a given size, as torch.nn.AdaptiveAvgPool3d does."
     inputs = (
-        Input("x", REALS, "Volumes, [N, C, D, H, W]."),
+        Input("x", PIXELS, "Volumes, [N, C, D, H, W]."),
         Input("size", INTEGERS, "(OD, OH, OW), which overrides the param output_shape.", optional=True),
     )
     outputs = (Output("y", "FP32 [N, C, OD, OH, OW], the mean of each window."),)

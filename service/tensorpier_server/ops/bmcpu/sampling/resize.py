@@ -17,7 +17,7 @@ from tensorpier_server.ops.bmcpu.sampling.image_op import (
 )
 from tensorpier_server.ops.bmcpu.sampling.scaling import Placement, Rule, write_scaled
 from tensorpier_server.ops.checks import require_shape, sizes_in
-from tensorpier_server.ops.operands import INTEGERS, REALS, Input, Output
+from tensorpier_server.ops.operands import INTEGERS, PIXELS, Input, Output
 from tensorpier_server.ops.param_types import Choice, Flag, Int32
 from tensorpier_server.ops.params import ParamLayout
 from tensorpier_server.ops.run_context import new_output
@@ -63,7 +63,7 @@ class ResizeInterpolation(ImageOp[ResizeParams]):
     number = 18
     summary = "Resizes images, as TensorFlow's ResizeBilinear and ResizeNearestNeighbor or torch's interpolate do."
     inputs = (
-        Input("x", REALS, "Images, [N, C, H, W] or [N, H, W, C] as ifmt says."),
+        Input("x", PIXELS, "Images, [N, C, H, W] or [N, H, W, C] as ifmt says."),
         Input("size", INTEGERS, "(OH, OW), which overrides the params oh and ow.", optional=True),
     )
     outputs = (Output("y", "FP32 [N, C, OH, OW] or [N, OH, OW, C], as ofmt says."),)
