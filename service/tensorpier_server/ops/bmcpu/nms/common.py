@@ -3,6 +3,7 @@
 import math
 from enum import IntEnum
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from tensorpier.protocol.errors import Cause

@@ -180,7 +180,7 @@ class PaddleMatrixNms(PaddleNms[MatrixNmsParams]):
     )
     layout = ParamLayout(MatrixNmsParams, struct_size=36)
     notes = (
-        "Of equal decayed scores the lower class comes first, then the higher score before decay, then the earlier box.",
+        "Of equal decayed scores the lower class is first, then the higher score before decay, then the earlier box.",
         "A box that falls to post_threshold still decays the others. Terms that are 0 / 0 are left out.",
         "Time can grow with the square of a class's candidates; memory does not.",
     )
