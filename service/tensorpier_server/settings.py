@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self
 from pydantic import DirectoryPath, Field, FilePath, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
-from tensorpier_server.ops.user.sources import is_file
+from tensorpier_server.plugin_sources import is_file
 from tensorpier_server.sizes import Bytes
 from tensorpier_server.tenants.config import Key, TenantSettings, read_key_file
 from tensorpier_server.tenants.tenant import ANONYMOUS

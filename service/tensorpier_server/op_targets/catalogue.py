@@ -9,7 +9,7 @@ from tensorpier_server.op_targets.runners import UserLoadable
 from tensorpier_server.op_targets.served import ServedOp, target_for
 from tensorpier_server.op_targets.user import ServedUserOp
 from tensorpier_server.ops.registry import OpRegistry, builtin_ops
-from tensorpier_server.ops.user.sources import name_of
+from tensorpier_server.plugin_sources import name_of
 from tensorpier_server.targets import TrialHost
 
 log = logging.getLogger(__name__)

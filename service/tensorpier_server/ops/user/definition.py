@@ -21,7 +21,7 @@ from tensorpier_server.ops.param_types import Int32
 from tensorpier_server.ops.params import NoParams
 from tensorpier_server.ops.run_context import new_output
 from tensorpier_server.ops.user.params import layout_of
-from tensorpier_server.ops.user.sources import import_source, name_of
+from tensorpier_server.plugin_sources import import_source, name_of
 
 _FUNCTIONS = ("process", "reshape", "dtype")
 _MOST_INPUTS = 64
