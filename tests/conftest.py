@@ -1,5 +1,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cache
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +12,7 @@ os.environ["NUMBA_BOUNDSCHECK"] = "1"
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import onnx_models  # noqa: E402
+from tests.support.devices import DEVICES  # noqa: E402
 from tests.support.server import Server  # noqa: E402
 from tests.support.stock_client import StockClient  # noqa: E402
 
@@ -39,6 +42,25 @@ def strict_server(model_folder):
     limits = ["--max-request=1MiB", "--max-response=2MiB", "--max-queue=4", "--max-queue-bytes=1MiB"]
     with Server("--models", model_folder, "--no-short-lane", *limits) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def server_on():
+    """Gives a device's server, which has no models. It starts on first use, and must be left as it was found."""
+    with ExitStack() as servers:
+        yield cache(lambda device: servers.enter_context(Server("--device", device)))
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def on_device(server_on, device):
+    """A client of each backend in turn."""
+    with server_on(device).client("http") as client:
+        yield client
 
 
 @pytest.fixture(params=["http", "grpc"])

@@ -12,7 +12,7 @@ from tensorpier_server import example
 from tensorpier_server.api.tls import Tls, read_certificates
 from tensorpier_server.banner import banner
 from tensorpier_server.core import Core
-from tensorpier_server.devices.discovery import select_device
+from tensorpier_server.devices.discovery import select_devices
 from tensorpier_server.memory.budget import Budget
 from tensorpier_server.memory.in_flight import BytesInFlight
 from tensorpier_server.models.catalogue import Catalogue
@@ -93,7 +93,7 @@ async def _serve_until(stop: asyncio.Event, reloader: Reloader) -> None:
 
 def _wire(flags: Mapping[str, Any], settings: Settings, store: Store, kernels: KernelCache) -> Reloader:
     certificates = read_certificates(settings)
-    setup = Setup(select_device(settings.device, settings.threads, settings.run_memory), settings.max_response)
+    setup = Setup(select_devices([settings.device], settings.threads, settings.run_memory)[0], settings.max_response)
     resident_file = ResidentFile()
     budget = Budget(device_memory_in(settings))
     scheduler = Scheduler(limits_in(settings), time.perf_counter)

@@ -5,6 +5,7 @@ import json
 from tensorpier.protocol import __version__
 from tensorpier_server import example
 from tensorpier_server.core import Core
+from tensorpier_server.op_targets.user import ServedUserOp
 from tensorpier_server.tenants.tenant import ANONYMOUS
 
 _TOPK_REQUEST = {"inputs": [{"datatype": "FP32", "shape": [4], "data": [1, 9, 3, 7]}], "params": {"k": 2}}
@@ -22,7 +23,7 @@ def banner(core: Core, http_address: str, grpc_address: str) -> str:
     tenants = [tenant.name for tenant in core.tenants]
     key = "" if ANONYMOUS in tenants else ' -H "Authorization: Bearer $TENSORPIER_KEY"'
     ready = list(dict.fromkeys(state["name"] for state in states if state["state"] == "READY"))
-    user_ops = [op.name for op in core.ops if op.number is None]
+    user_ops = [op.name for op in core.ops if isinstance(op, ServedUserOp)]
     if core.settings.example and example.NAME not in core.settings.model:
         route, request = f"/v2/models/{example.NAME}/infer", json.dumps(example.REQUEST)
     else:

@@ -19,11 +19,11 @@ from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.op_call import Params, checked_shapes, labelled_inputs, op_call
 from tensorpier.protocol.tensors import Array, Shape
-from tensorpier_server.devices.discovery import select_device
+from tensorpier_server.devices.discovery import host_device
 from tensorpier_server.memory.spares import RecyclingAllocator
 from tensorpier_server.ops.op import Op
 from tensorpier_server.ops.precompile import usable_cache
-from tensorpier_server.ops.registry import builtin_ops
+from tensorpier_server.ops.registry import bmcpu_ops
 from tensorpier_server.ops.run_context import RunContext
 from tensorpier_server.ops.user.definition import load_user_op
 
@@ -47,14 +47,14 @@ class Executor:
     """Made by `init`. Any number of threads may call it at once. A failure raises `tensorpier.OdlaError`."""
 
     def __init__(self, user_ops: Sequence[str], threads: int | None, kernel_cache: Path | None) -> None:
-        self._ops = builtin_ops()
+        self._ops = bmcpu_ops()
         self._ops.expect(user_ops)
         for source in user_ops:
             try:
                 self._ops.add(load_user_op(source))
             except OdlaError as reason:
                 self._ops.give_up(source, reason)
-        self._device = select_device("cpu", threads, None)
+        self._device = host_device(threads, None)
         self._resources = ExitStack()
         self._cache = self._resources.enter_context(usable_cache(kernel_cache))
         self._memory = RecyclingAllocator()

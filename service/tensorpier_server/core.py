@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing_extensions import TypedDict
 
 from tensorpier.protocol import __version__
-from tensorpier.protocol.documents import ModelMetadata, ServerStatus, TenantUsage
+from tensorpier.protocol.documents import DeviceInUse, ModelMetadata, ServerStatus, TenantUsage
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.acceptance import Acceptance
 from tensorpier_server.memory.in_flight import BytesInFlight
@@ -76,6 +76,9 @@ class Core:
             "worker_restarts": self.supervisor.restarts,
             "queued": self.scheduler.queued(),
         }
+
+    def devices_in_use(self) -> list[DeviceInUse]:
+        return []
 
     def server_metadata(self) -> ServerMetadata:
         return {"name": "tensorpier", "version": __version__, "extensions": _EXTENSIONS}

@@ -12,8 +12,11 @@ import numpy as np
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.derived import Derived
 
 Tensors: TypeAlias = dict[str, Array]
+# In a worker: numpy arrays, or the torch backend's tensors.
+DeviceTensors: TypeAlias = dict[str, Any]
 # Gives memory from which a result can be sent without a copy. It may hold an earlier result, so all of it is written.
 Allocate: TypeAlias = Callable[[Shape, np.dtype[Any]], Array]
 
@@ -111,9 +114,17 @@ class Interrupt:
 class Device(NamedTuple):
     """What a worker runs on."""
 
-    name: str
+    name: str  # as in cpu, torch-cpu:1 or nvidia:0
+    kind: str  # one of InfiniCore's types, in lower case
     threads: int
+    memory: int  # all of it; on the CPU, this device's part of the host's
     run_memory: int  # the most bytes that one run may allocate
+    torch_device: str | None = None  # as in cpu or cuda:0, unless it is the CPU without torch
+    plugin: str | None = None  # the module that teaches torch about it
+
+    @property
+    def is_accelerator(self) -> bool:
+        return self.kind != "cpu"
 
 
 class FatalDeviceError(Exception):
@@ -124,12 +135,20 @@ class CrowdedOutError(OdlaError):
     """A run was refused memory that it might have had, were it not for the run beside it."""
 
 
-class Runner(Protocol):
-    """A target inside the worker."""
+class Scope(NamedTuple):
+    """What a lane lends to one run."""
 
-    def run(
-        self, inputs: Tensors, outputs: tuple[str, ...], params: Any, interrupt: Interrupt, allocate: Allocate
-    ) -> Tensors: ...
+    interrupt: Interrupt
+    allocate: Allocate
+    derived: Derived
+
+
+class Runner(Protocol):
+    """A target inside the worker. It may return numpy arrays or, on the torch backend, tensors on its device."""
+
+    on_device: bool  # its inputs come as the backend's own tensors; otherwise as numpy arrays
+
+    def run(self, inputs: DeviceTensors, outputs: tuple[str, ...], params: Any, scope: Scope) -> DeviceTensors: ...
 
     def trim(self) -> None:
         """Give back working memory that no run is using. Called on any thread."""

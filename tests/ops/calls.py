@@ -12,15 +12,15 @@ from onnx import helper
 from tensorpier.protocol.errors import OdlaError
 from tensorpier_server.ops.definition import OpDefinition
 from tensorpier_server.ops.kernels.cache import KernelCache, default_folder
-from tensorpier_server.ops.registry import builtin_ops
+from tensorpier_server.ops.registry import bmcpu_ops, builtin_ops
 from tensorpier_server.ops.run_context import RunContext
 
-OPS = builtin_ops()
+OPS, ALL_OPS = bmcpu_ops(), builtin_ops()
 CACHE = KernelCache(default_folder())
 
 
 def loaded(name):
-    op = OPS.find(name)
+    op = ALL_OPS.find(name)
     op.load(CACHE)
     return op
 
@@ -64,12 +64,12 @@ def _check_shapes(op, inputs, params, shapes):
 
 
 def reshape(name, shapes, **named):
-    op = OPS.find(name)
+    op = ALL_OPS.find(name)
     return op.reshape(shapes, op.parse_params(named))
 
 
 def check(name, inputs, **named):
-    op = OPS.find(name)
+    op = ALL_OPS.find(name)
     return op.check([np.asarray(array) for array in inputs], op.parse_params(named))
 
 

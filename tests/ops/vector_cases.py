@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorpier_server.ops.registry import builtin_ops
+from tensorpier_server.ops.registry import bmcpu_ops
 
 VECTORS = Path(__file__).parent / "vectors"
 # The params that are in no struct, and so travel beside its bytes.
@@ -40,7 +40,7 @@ class VectorCase:
 
 @cache
 def load_cases():
-    return [case for op in builtin_ops() for case in _cases_in(VECTORS / f"{op.name}.json")]
+    return [case for op in bmcpu_ops() for case in _cases_in(VECTORS / f"{op.name}.json")]
 
 
 def _cases_in(path):

@@ -18,7 +18,7 @@ from tensorpier.protocol.errors import Cause, OdlaError, TooLargeError
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.models import onnx_strings
 from tensorpier_server.models.signature import FREE, Signature, TensorSpec
-from tensorpier_server.targets import Allocate, CrowdedOutError, Device, FatalDeviceError, Interrupt, Tensors
+from tensorpier_server.targets import CrowdedOutError, Device, FatalDeviceError, Scope, Tensors
 
 _ELEMENTS = {
     "bool": ElementType.BOOL,
@@ -60,6 +60,8 @@ _sizes_loading: list[int] = []
 
 
 class OnnxRunner:
+    on_device = False
+
     def __init__(self, path: Path, size: int, device: Device, scalars: Container[str]) -> None:
         """`scalars` names the tensors of rank 0, which ONNX Runtime reports just like those of unknown rank."""
         options = onnxruntime.SessionOptions()
@@ -93,12 +95,10 @@ class OnnxRunner:
         if self._gives_ort_values and any(spec.element is ElementType.BYTES or spec.sequence for spec in specs):
             raise Cause.BAD_DTYPE.error("a model with BF16 or FP8 outputs cannot also have strings or sequences")
 
-    def run(
-        self, inputs: Tensors, outputs: tuple[str, ...], params: None, interrupt: Interrupt, allocate: Allocate
-    ) -> Tensors:
+    def run(self, inputs: Tensors, outputs: tuple[str, ...], params: None, scope: Scope) -> Tensors:
         options = onnxruntime.RunOptions()
         options.log_severity_level = _LOG_ONLY_FATAL
-        interrupt.on_request(lambda: setattr(options, "terminate", True))
+        scope.interrupt.on_request(lambda: setattr(options, "terminate", True))
         try:
             try:
                 return self._run(inputs, outputs, options)

@@ -1,7 +1,8 @@
 """Ops inside the worker."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +10,13 @@ import numpy as np
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.op_call import OpCall
 from tensorpier_server.ops.kernels.cache import KernelCache
+from tensorpier_server.ops.nn.definition import DeviceOpDefinition
 from tensorpier_server.ops.op import Op
 from tensorpier_server.ops.precompile import uncompiled
 from tensorpier_server.ops.registry import builtin_ops
 from tensorpier_server.ops.run_context import RunContext
 from tensorpier_server.ops.user.definition import load_user_op
-from tensorpier_server.targets import Allocate, Device, Interrupt, Runner, Tensors
+from tensorpier_server.targets import Device, DeviceTensors, Runner, Scope, Tensors
 
 
 class Step(Enum):
@@ -32,17 +34,22 @@ class UserJob(NamedTuple):
 
 
 class OpRunner:
-    def __init__(self, op: Op, device: Device, max_result_bytes: int) -> None:
+    def __init__(self, op: Op, device: Device, max_result_bytes: int, on_torch: bool = False) -> None:
+        self.on_device = on_torch
         self._op = op
-        self._threads = device.threads
+        self._device = device
         self._max_result_bytes = max_result_bytes
+        self._process: Callable[[list[Any], object, RunContext], list[Any]] = op.process
+        if on_torch:
+            from tensorpier_server.ops.nn.on_torch import process
 
-    def run(
-        self, inputs: Tensors, outputs: tuple[str, ...], params: Any, interrupt: Interrupt, allocate: Allocate
-    ) -> Tensors:
-        context = RunContext(self._threads, self._max_result_bytes, allocate)
-        interrupt.on_request(context.stop)
-        results = self._op.process(list(inputs.values()), params, context)
+            self._process = partial(process, op)
+
+    def run(self, inputs: DeviceTensors, outputs: tuple[str, ...], params: Any, scope: Scope) -> DeviceTensors:
+        device = self._device
+        context = RunContext(device.threads, self._max_result_bytes, scope.allocate, device.run_memory, scope.derived)
+        scope.interrupt.on_request(context.stop)
+        results = self._process(list(inputs.values()), params, context)
         return dict(zip(outputs, results, strict=True)) if outputs else _numbered(results)
 
     def trim(self) -> None:
@@ -50,16 +57,14 @@ class OpRunner:
 
 
 class UserOpRunner(OpRunner):
-    def run(
-        self, inputs: Tensors, outputs: tuple[str, ...], params: UserJob, interrupt: Interrupt, allocate: Allocate
-    ) -> Tensors:
+    def run(self, inputs: Tensors, outputs: tuple[str, ...], params: UserJob, scope: Scope) -> Tensors:
         step, call, about = params
         parsed = self._op.parse_params(call.params, call.struct)
         if step is Step.RESHAPE:
             return _numbered([np.array(shape, np.int64) for shape in self._op.reshape(about, parsed)])
         if step is Step.DTYPE:
             return _numbered([np.empty(0, dtype) for dtype in self._op.dtype(about, parsed)])
-        return super().run(inputs, outputs, parsed, interrupt, allocate)
+        return super().run(inputs, outputs, parsed, scope)
 
 
 class BuiltinLoadable(NamedTuple):
@@ -69,6 +74,8 @@ class BuiltinLoadable(NamedTuple):
 
     def load(self, device: Device) -> tuple[Runner, None]:
         op = builtin_ops().find(self.name)
+        if device.torch_device is not None and isinstance(op.definition, DeviceOpDefinition):
+            return OpRunner(op, device, self.max_result_bytes, on_torch=True), None
         # Compiling here would hold up every other run.
         if uncompiled([op], self.cache):
             raise Cause.UNAVAILABLE.error("its kernels have just left the cache")

@@ -1,10 +1,10 @@
 """An op as its callers see it: every call is checked, whatever was called before it."""
 
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from tensorpier_server.ops.run_context import RunContext
 from tensorpier_server.targets import result_too_large
 
 _PARAMS_KEPT = 32
+
+T = TypeVar("T")
+Compute: TypeAlias = Callable[[Sequence[T], Any], list[T]]
 
 
 class Op:
@@ -83,13 +86,12 @@ class Op:
             declared = self.definition.inputs_for(len(inputs), params)
             if (size := self._known_bytes(declared, inputs, params)) > context.max_result_bytes:
                 raise result_too_large(str(size), context.max_result_bytes)
-            outer = run_context.current.set(context)
-            try:
-                outputs = self.definition.compute(list(map(Input.for_kernels, declared, inputs)), params)
-                run_context.checkpoint()
-                return outputs
-            finally:
-                run_context.current.reset(outer)
+            return _within(context, self.definition.compute, list(map(Input.for_kernels, declared, inputs)), params)
+
+    def process_checked(self, compute: Compute[T], inputs: Sequence[T], params: object, context: RunContext) -> list[T]:
+        """Runs another backend's implementation, on tensors whose shapes and types have passed `check`."""
+        with self._guarded():
+            return _within(context, compute, inputs, params)
 
     def schema(self) -> OpSchema:
         definition = self.definition
@@ -129,6 +131,16 @@ class Op:
                 yield
         except OdlaError as refusal:
             raise refusal.cause.error(f"{self.name}: {refusal}") from None
+
+
+def _within(context: RunContext, compute: Compute[T], inputs: Sequence[T], params: object) -> list[T]:
+    outer = run_context.current.set(context)
+    try:
+        outputs = compute(inputs, params)
+        run_context.checkpoint()
+        return outputs
+    finally:
+        run_context.current.reset(outer)
 
 
 def _longest_string(inputs: Sequence[Array]) -> int:

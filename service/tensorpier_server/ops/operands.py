@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorpier.protocol.documents import OpTensor
 from tensorpier.protocol.element_types import ElementType
-from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import Array, Shape, element_count
 
 DType: TypeAlias = np.dtype[Any]
@@ -44,7 +44,7 @@ ANY_TYPE = Accepted("any", "any type", frozenset(ElementType))
 class Input:
     """Optional inputs come last, and are left off from the end. A `scalar` holds exactly one element.
 
-    `repeats` is how many tensors may come in this one's place.
+    `repeats` is how many tensors may come in this one's place. The op writes into one that is `modified`.
     """
 
     name: str
@@ -53,6 +53,7 @@ class Input:
     optional: bool = False
     scalar: bool = False
     repeats: range | None = None
+    modified: bool = False
 
     def times(self, count: int) -> Sequence[Self]:
         return self._numbered[:count]
@@ -78,7 +79,8 @@ class Input:
         if self.accepts.as_float32 and array.dtype != FP32:
             return to_float32(f"input {self.name}", array)
         flags = array.flags
-        return array if flags.c_contiguous and flags.aligned else array.copy(order="C")
+        usable = flags.c_contiguous and flags.aligned and (flags.writeable or not self.modified)
+        return array if usable else array.copy(order="C")
 
     def describe(self) -> OpTensor:
         described = OpTensor(name=self.name, summary=self.summary, optional=self.optional, accepts=self.accepts.label)
@@ -109,6 +111,8 @@ def to_float32(label: str, array: Array) -> Array:
         with np.errstate(over="raise"):
             return array.astype(FP32, order="C")
     except FloatingPointError:
-        raise Cause.BAD_REQUEST.error(
-            f"{label} holds a number beyond the range of FP32, in which this op works"
-        ) from None
+        raise beyond_float32(label) from None
+
+
+def beyond_float32(label: str) -> OdlaError:
+    return Cause.BAD_REQUEST.error(f"{label} holds a number beyond the range of FP32, in which this op works")

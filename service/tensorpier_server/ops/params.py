@@ -50,7 +50,7 @@ class _Param(NamedTuple):
 class ParamLayout(Generic[P]):
     """With `zero_extends`, a struct that is cut short reads as if zero bytes followed; otherwise it is refused."""
 
-    def __init__(self, declaration: type[P], *, struct_size: int, zero_extends: bool = False) -> None:
+    def __init__(self, declaration: type[P], *, struct_size: int = 0, zero_extends: bool = False) -> None:
         self.struct_size = struct_size
         self._declaration = declaration
         self._params = dict(_declared(declaration, "", 0))

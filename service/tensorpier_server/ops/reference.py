@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tensorpier.protocol.documents import OpParam, OpTensor
-from tensorpier_server.ops import bmcpu
+from tensorpier_server.ops import bmcpu, nn
 from tensorpier_server.ops.definition import OpDefinition
 from tensorpier_server.ops.op import Op
 
@@ -16,11 +16,12 @@ _INTRODUCTION = """# Op reference
 says what the types of the inputs mean. An offset is a param's place in the op's C struct, in bytes; an extra is not in
 the struct. A default of null is worked out from the other arguments.
 """
+_FAMILIES = (*nn.FAMILIES, *bmcpu.FAMILIES)
 _POSITION = re.compile(r"\.\d+\.")
 
 
 def page() -> str:
-    families = {str(family.__doc__).rstrip("."): _by_name(family.DEFINITIONS) for family in bmcpu.FAMILIES}
+    families = {str(family.__doc__).rstrip("."): _by_name(family.DEFINITIONS) for family in _FAMILIES}
     index = [[title, ", ".join(f"[{op.name}](#{op.name})" for op in ops)] for title, ops in families.items()]
     blocks = [_INTRODUCTION.rstrip(), _table(["Family", "Ops"], index)]
     for title, ops in families.items():
@@ -35,11 +36,17 @@ def _by_name(definitions: Sequence[OpDefinition[Any]]) -> list[Op]:
 def _entry(op: Op) -> Iterator[str]:
     schema, definition = op.schema(), op.definition
     yield f"### {op.name}"
-    yield f"Op {op.number}, with a struct of {schema['struct_size']} bytes. {schema['summary']}"
+    in_bmcpu = op.number is not None
+    kind = f"Op {op.number}, with a struct of {schema['struct_size']} bytes" if in_bmcpu else "A device op"
+    yield f"{kind}. {schema['summary']}"
     tensors = [_tensor_row("input", tensor) for tensor in schema["inputs"]]
     yield _table(["Tensor", "Role", "Meaning"], tensors + [_tensor_row("output", each) for each in schema["outputs"]])
     if schema["params"]:
-        yield _table(["Param", "Type", "Default", "Offset", "Meaning"], _param_rows(schema["params"]))
+        header, *rows = (
+            row if in_bmcpu else row[:3] + row[4:]
+            for row in [["Param", "Type", "Default", "Offset", "Meaning"], *_param_rows(schema["params"])]
+        )
+        yield _table(header, rows)
     if definition.notes:
         yield "\n".join(f"- {note}" for note in definition.notes)
     if definition.differences:

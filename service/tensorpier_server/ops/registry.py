@@ -7,7 +7,7 @@ from typing import Generic, Protocol, TypeVar
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.op_call import OpCall
-from tensorpier_server.ops import bmcpu
+from tensorpier_server.ops import bmcpu, nn
 from tensorpier_server.ops.op import Op
 from tensorpier_server.ops.user.params import sub_op_in
 from tensorpier_server.plugin_sources import name_of
@@ -96,5 +96,9 @@ class OpRegistry(Generic[T]):
         raise Cause.UNKNOWN_OP.error(f"unknown op {quoted(name_or_number)}; {hint}")
 
 
-def builtin_ops() -> OpRegistry[Op]:
+def bmcpu_ops() -> OpRegistry[Op]:
     return OpRegistry(map(Op, bmcpu.DEFINITIONS))
+
+
+def builtin_ops() -> OpRegistry[Op]:
+    return OpRegistry(map(Op, (*bmcpu.DEFINITIONS, *nn.DEFINITIONS)))

@@ -1,18 +1,23 @@
 """What one run of an op may use, whoever started it: threads, memory for its outputs, and time until it is stopped."""
 
 import math
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape, element_count
+from tensorpier_server.derived import Derived
 from tensorpier_server.ops.param_types import INT32_MAX
 from tensorpier_server.targets import Allocate, result_too_large
 
 MAX_OUTPUT_ELEMENTS = INT32_MAX
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -20,6 +25,8 @@ class RunContext:
     threads: int = 1
     max_result_bytes: int = 1 << 62
     allocate: Allocate = np.empty
+    run_memory: int = 1 << 62
+    derived: Derived = field(default_factory=Derived)
     flag: Array = field(default_factory=lambda: np.zeros(1, np.uint8))
     allocated_bytes: int = 0
 
@@ -47,6 +54,25 @@ def require_output_size(label: str, shape: Shape) -> None:
         raise Cause.BAD_SHAPE.error(
             f"{label} would have shape {list(shape)}; the limit is {MAX_OUTPUT_ELEMENTS} elements"
         )
+
+
+def require_workspace(size: int) -> None:
+    """Call this before allocating scratch space whose size the caller chose."""
+    if size > (limit := current.get().run_memory):
+        raise Cause.TOO_LARGE.error(f"it needs {size} bytes of workspace, over the limit of {limit} (run_memory)")
+
+
+def derived(position: int, form: Hashable, size: int, build: Callable[[], T]) -> T:
+    """Something of `size` bytes that depends only on this input and on `form`. Nobody may write to it.
+
+    It is built once if the input is resident and its owner has room, and otherwise on each call.
+    """
+    return current.get().derived.get(str(position), form, size, build)
+
+
+def would_keep(position: int, form: Hashable, size: int) -> bool:
+    """Whether later calls would get this from `derived` without building it."""
+    return current.get().derived.would_keep(str(position), form, size)
 
 
 def stop_flag() -> Array:

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from tensorpier_server.devices.backend import open_backend
 from tensorpier_server.diagnostics import configure_logging, explain
 from tensorpier_server.models import onnx_file
 from tensorpier_server.process_tuning import end_with_parent
@@ -26,6 +27,7 @@ class Worker:
         self._control_lock = threading.Lock()
         self._orders = messages.receive_all(self._control)
         self._setup: messages.Setup = next(self._orders)
+        self._backend = open_backend(self._setup.device)
         self._runners = Runners()
         residents, clock = ResidentReader(resident_file), DeviceClock()
         self._lanes = [
@@ -34,10 +36,11 @@ class Worker:
                 TensorReader(inputs, residents),
                 TensorWriter(outputs),
                 self._runners,
+                self._backend.stream(urgent=number == SHORT),
                 clock,
                 self._setup.max_result_bytes,
             )
-            for connection, inputs, outputs in lanes
+            for number, (connection, inputs, outputs) in enumerate(lanes)
         ]
 
     def serve(self) -> None:
@@ -57,8 +60,12 @@ class Worker:
                     self._lanes[lane].stop(run)
 
     def _load(self, order: messages.Load) -> None:
+        stream = self._backend.stream()
         try:
-            runner, description = order.loadable.load(self._setup.device)
+            with stream.current():
+                stream.start_timing()
+                runner, description = order.loadable.load(self._setup.device)
+                stream.finish()
             if runner is not None:
                 self._runners.add(order.key, runner)
         except Exception as failure:

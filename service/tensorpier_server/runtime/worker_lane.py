@@ -7,12 +7,14 @@ import threading
 import time
 
 from tensorpier.protocol.errors import OdlaError
+from tensorpier_server.derived import Derived
+from tensorpier_server.devices.backend import Stream
 from tensorpier_server.diagnostics import explain
 from tensorpier_server.runtime import messages
 from tensorpier_server.runtime.deaths import FATAL_DEVICE_EXIT_CODE
 from tensorpier_server.runtime.runners import Runners
 from tensorpier_server.runtime.shared_memory import Packed, TensorReader, TensorWriter
-from tensorpier_server.targets import FatalDeviceError, Interrupt, Tensors, result_too_large, size_of
+from tensorpier_server.targets import FatalDeviceError, Interrupt, Scope, Tensors, result_too_large, size_of
 
 # A batch this old had a run mispredicted as tiny. The rest go back, so that the queue can choose again.
 _HAND_BACK_SECONDS = 0.005
@@ -48,6 +50,7 @@ class WorkerLane:
         inputs: TensorReader,
         outputs: TensorWriter,
         runners: Runners,
+        stream: Stream,
         clock: DeviceClock,
         max_result_bytes: int,
     ) -> None:
@@ -55,14 +58,16 @@ class WorkerLane:
         self._inputs = inputs
         self._outputs = outputs
         self._runners = runners
+        self._stream = stream
         self._clock = clock
         self._max_result_bytes = max_result_bytes
         self._running = (-1, Interrupt())
         self._stopped_run = -1
 
     def serve(self) -> None:
-        for batch in messages.receive_all(self._connection):
-            self._run_batch(batch)
+        with self._stream.current():
+            for batch in messages.receive_all(self._connection):
+                self._run_batch(batch)
 
     def stop(self, run: int) -> None:
         self._stopped_run = run
@@ -91,17 +96,24 @@ class WorkerLane:
     def _run(self, run: messages.PackedRun, interrupt: Interrupt) -> tuple[Packed | OdlaError, tuple[float, ...]]:
         key, packed_inputs, wanted, params = run
         answer: Packed | OdlaError
+        stream = self._stream
         began = read = time.perf_counter()
         try:
             inputs = self._inputs.unpack(packed_inputs)
+            stream.start_timing()
+            runner = self._runners.find(key)
+            if runner.on_device:
+                inputs = {name: stream.upload(array) for name, array in inputs.items()}
             read = time.perf_counter()
-            outputs = self._runners.find(key).run(inputs, wanted, params, interrupt, self._outputs.lend)
+            outputs = runner.run(inputs, wanted, params, Scope(interrupt, self._outputs.lend, Derived()))
+            stream.finish()
             computed = time.perf_counter()
-            answer = self._pack(outputs)
-        except FatalDeviceError as failure:
-            log.error("fatal device error: %r", str(failure))
-            os._exit(FATAL_DEVICE_EXIT_CODE)
+            answer = self._pack({name: stream.download(each, self._outputs.lend) for name, each in outputs.items()})
         except Exception as failure:
+            failure = stream.explain(failure)
+            if isinstance(failure, FatalDeviceError):
+                log.error("fatal device error: %r", str(failure))
+                os._exit(FATAL_DEVICE_EXIT_CODE)
             computed = time.perf_counter()
             answer = explain(failure)
         self._outputs.take_back()

@@ -13,6 +13,19 @@ class ErrorBody(TypedDict):
     infini_status: str
 
 
+class DeviceInUse(TypedDict):
+    """One of a server's workers. The `host` runs the bmcpu and user ops beside devices of the torch backend."""
+
+    name: str
+    host: bool
+    ready: bool
+    threads: int
+    memory_budget: int
+    memory_used: int
+    device_seconds: float
+    worker_restarts: int
+
+
 class ServerStatus(TypedDict):
     version: str
     ready: bool

@@ -1,0 +1,79 @@
+"""What a worker needs of its device, and the backend for the CPU without torch, whose tensors are numpy arrays."""
+
+import contextlib
+import time
+from typing import Any, Protocol
+
+from tensorpier.protocol.tensors import Array
+from tensorpier_server.targets import Allocate, Device
+
+
+class Stream(Protocol):
+    """One thread's queue of work on the device. Types that the device lacks, strings among them, stay numpy arrays."""
+
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        """Within this, the thread's work goes to this stream."""
+
+    def upload(self, array: Array) -> Any:
+        """It may share the array's memory."""
+
+    def download(self, tensor: Any, allocate: Allocate) -> Array: ...
+
+    def copy(self, tensor: Any) -> Any:
+        """A contiguous, writable one that shares memory with nothing."""
+
+    def start_timing(self) -> None: ...
+
+    def finish(self) -> float:
+        """Waits for the device. Returns its seconds since `start_timing`."""
+
+    def explain(self, failure: Exception) -> Exception:
+        """An OdlaError or a FatalDeviceError, if the device is the cause; otherwise the same failure."""
+
+
+class Backend(Protocol):
+    def stream(self, urgent: bool = False) -> Stream: ...
+
+    def trim(self) -> None:
+        """Give back device memory that no tensor is using."""
+
+
+class NumpyStream:
+    _began = 0.0
+
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def upload(self, array: Array) -> Array:
+        return array
+
+    def download(self, tensor: Array, allocate: Allocate) -> Array:
+        return tensor
+
+    def copy(self, tensor: Array) -> Array:
+        return tensor.copy(order="C")
+
+    def start_timing(self) -> None:
+        self._began = time.perf_counter()
+
+    def finish(self) -> float:
+        return time.perf_counter() - self._began
+
+    def explain(self, failure: Exception) -> Exception:
+        return failure
+
+
+class NumpyBackend:
+    def stream(self, urgent: bool = False) -> Stream:
+        return NumpyStream()
+
+    def trim(self) -> None:
+        """Its memory is the process's own."""
+
+
+def open_backend(device: Device) -> Backend:
+    if device.torch_device is None:
+        return NumpyBackend()
+    from tensorpier_server.devices.torch_backend import TorchBackend
+
+    return TorchBackend(device)

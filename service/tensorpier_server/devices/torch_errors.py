@@ -1,0 +1,24 @@
+"""What one of torch's exceptions says about the device."""
+
+import re
+
+import torch
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.targets import CrowdedOutError, FatalDeviceError
+
+# Plug-ins raise a plain RuntimeError for both, and so does the CPU's allocator.
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc", re.IGNORECASE)
+_POISONED = re.compile(r"device-side assert|illegal (memory access|instruction)|launch failure", re.IGNORECASE)
+
+
+def device_fault(failure: Exception) -> OdlaError | FatalDeviceError | None:
+    """None if the device is not the cause."""
+    if not isinstance(failure, RuntimeError):
+        return None
+    if isinstance(failure, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(failure)):
+        # Not torch's text, which says how much the other tenants hold.
+        return CrowdedOutError(Cause.TOO_LARGE, "the device ran out of memory for this request")
+    if isinstance(failure, torch.AcceleratorError) or _POISONED.search(str(failure)):
+        return FatalDeviceError(str(failure))
+    return None

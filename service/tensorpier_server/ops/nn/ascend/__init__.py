@@ -1,0 +1,7 @@
+"""Ascend's numerics."""
+
+from typing import Any
+
+from tensorpier_server.ops.nn.definition import DeviceOpDefinition
+
+DEFINITIONS: tuple[DeviceOpDefinition[Any], ...] = ()

@@ -1,0 +1,7 @@
+"""Ascend's numerics on the torch backend."""
+
+import torch
+
+from tensorpier_server.ops.op import Compute
+
+IMPLEMENTATIONS: dict[str, Compute[torch.Tensor]] = {}

@@ -1,0 +1,7 @@
+"""InfiniCore's transformer ops."""
+
+from typing import Any
+
+from tensorpier_server.ops.nn.definition import DeviceOpDefinition
+
+DEFINITIONS: tuple[DeviceOpDefinition[Any], ...] = ()

@@ -1,0 +1,7 @@
+"""InfiniCore's transformer ops on the torch backend."""
+
+import torch
+
+from tensorpier_server.ops.op import Compute
+
+IMPLEMENTATIONS: dict[str, Compute[torch.Tensor]] = {}
