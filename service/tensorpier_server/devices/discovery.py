@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tensorpier.protocol.errors import Cause, quoted
+from tensorpier_server.devices.quota import usable_cores
 from tensorpier_server.targets import Device
 
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
@@ -31,7 +32,7 @@ def select_devices(names: Sequence[str], threads: int | None, run_memory: int | 
 def host_device(threads: int | None, run_memory: int | None) -> Device:
     """The whole CPU, without torch."""
     return Device(
-        "cpu", "cpu", threads or len(os.sched_getaffinity(0)), host_memory(), run_memory or host_memory() // 4
+        "cpu", "cpu", threads or usable_cores(), host_memory(), run_memory or host_memory() // 4
     )
 
 

@@ -11,6 +11,7 @@ from itertools import repeat
 from multiprocessing import get_context
 from pathlib import Path
 
+from tensorpier_server.devices.quota import usable_cores
 from tensorpier_server.ops.kernels.cache import KernelCache, default_folder
 from tensorpier_server.ops.op import Op
 from tensorpier_server.ops.registry import builtin_ops
@@ -41,7 +42,7 @@ def compile_all(cache: KernelCache) -> Iterator[str]:
     """Yields each missing kernel's name once it is compiled."""
     places = {kernel: (op.name, position) for op in builtin_ops() for position, kernel in enumerate(op.kernels)}
     missing = [place for kernel, place in places.items() if not cache.holds(kernel)]
-    processes = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
+    processes = min(usable_cores(), _MOST_PROCESSES)
     with ProcessPoolExecutor(processes, get_context("spawn"), end_with_parent, (os.getpid(),)) as pool:
         yield from pool.map(_compile_one, missing, repeat(cache))
 
