@@ -22,7 +22,11 @@ class ParamType(ABC):
     summary: str
     offset: int | None = None
     _: KW_ONLY
-    alias: str | None = None
+    alias: str | tuple[str, ...] = ()
+
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        return (self.alias,) if isinstance(self.alias, str) else self.alias
 
     @property
     @abstractmethod

@@ -54,7 +54,7 @@ class ParamLayout(Generic[P]):
         self.struct_size = struct_size
         self._declaration = declaration
         self._params = dict(_declared(declaration, "", 0))
-        self._spellings = {param.kind.alias: name for name, param in self._params.items() if param.kind.alias}
+        self._spellings = {alias: name for name, param in self._params.items() for alias in param.kind.aliases}
         self._spellings |= {name.lower(): name for name in self._params}
         self._groups = {name[:end] for name in self._params for end, letter in enumerate(name) if letter == "."}
         self._defaults = {
