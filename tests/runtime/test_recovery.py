@@ -76,14 +76,14 @@ def test_requests_in_flight_are_rerun(server, stock, threads):
 def test_only_the_request_that_is_there_at_two_deaths_fails(server, pier, threads):
     culprit = threads.submit(pier.infer, "spin", {"steps": onnx_models.ENDLESS})
     wait_for_a_run(server)
-    bystander = threads.submit(pier.run_op, "topk", [floats(4)], {"k": 1})
+    bystander = threads.submit(pier.infer, "identity_fp32", {"x": floats(4)})
     server.wait_for_queue(1)
     server.kill_worker()
     wait_until(lambda: server.status()["ready"])
     wait_for_a_run(server)
     server.kill_worker()
     assert culprit.exception().status is OdlaStatus.PARTITION_RESET
-    assert bystander.result()[0].tolist() == [3]
+    assert bystander.result()["y"].tolist() == [0, 1, 2, 3]
 
 
 def test_an_input_that_crashes_onnx_runtime_fails_alone(tmp_path, door, threads):

@@ -142,6 +142,7 @@ def test_leases_are_renewed_until_the_client_closes(brief, monkeypatch):
 
     async def scenario():
         with brief.tenant("closed") as closed:
+            closed.run_op("topk", [floats(3)], {"k": 1})  # its first use would hold up the loop for longer than a lease
             expiring, in_use = closed.put(floats(3)), closed.put(floats(3))
         blocking = [brief.tenant("renewed", door) for door in ("grpc", "http")]
         awaiting = [brief.tenant("renewed", door, tensorpier.AsyncClient) for door in ("grpc", "http")]
