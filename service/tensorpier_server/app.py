@@ -12,8 +12,8 @@ from tensorpier_server import example
 from tensorpier_server.api.tls import Tls, read_certificates
 from tensorpier_server.banner import banner
 from tensorpier_server.core import Core
-from tensorpier_server.devices.discovery import select_devices
-from tensorpier_server.memory.budget import Budget
+from tensorpier_server.devices.discovery import host_device, select_devices
+from tensorpier_server.memory.budget import Budgets
 from tensorpier_server.memory.in_flight import BytesInFlight
 from tensorpier_server.models.catalogue import Catalogue
 from tensorpier_server.models.repository import Repository
@@ -27,15 +27,14 @@ from tensorpier_server.op_targets.compiling import Compiler
 from tensorpier_server.ops.kernels.cache import KernelCache
 from tensorpier_server.ops.precompile import usable_cache
 from tensorpier_server.process_tuning import tune_process
-from tensorpier_server.reloading import Reloader, device_memory_in, limits_in
+from tensorpier_server.reloading import Reloader, device_memory_of, limits_in
 from tensorpier_server.runtime.messages import Setup
 from tensorpier_server.runtime.resident_memory import ResidentFile
 from tensorpier_server.runtime.resident_tensors import ResidentTensors
-from tensorpier_server.runtime.supervisor import Supervisor
 from tensorpier_server.runtime.trials import Trials
 from tensorpier_server.settings import Settings, load_settings
-from tensorpier_server.sharing.scheduler import Scheduler
 from tensorpier_server.tenants.directory import Directory
+from tensorpier_server.workers import Workers
 
 # The end of the drain is kept for replies that are still being written.
 _FLUSH_SECONDS = 0.5
@@ -61,7 +60,7 @@ async def serve(flags: Mapping[str, Any]) -> None:
 async def _serve_until(stop: asyncio.Event, reloader: Reloader) -> None:
     core = reloader.core
     async with asyncio.TaskGroup() as tasks:
-        background = [tasks.create_task(core.supervisor.run())]
+        background = [tasks.create_task(core.workers.run())]
         # The doors are slow to import, so let the worker begin its own imports first.
         await asyncio.sleep(0)
         from tensorpier_server.api.grpc.door import GrpcDoor
@@ -74,7 +73,7 @@ async def _serve_until(stop: asyncio.Event, reloader: Reloader) -> None:
 
         async def announce() -> None:
             await loads
-            await core.supervisor.wait_until_ready()
+            await core.workers.wait_until_ready()
             core.started = True
             print(banner(core, http.address, grpc.address), flush=True)
             await core.ops.compile_missing()
@@ -93,28 +92,28 @@ async def _serve_until(stop: asyncio.Event, reloader: Reloader) -> None:
 
 def _wire(flags: Mapping[str, Any], settings: Settings, store: Store, kernels: KernelCache) -> Reloader:
     certificates = read_certificates(settings)
-    setup = Setup(select_devices([settings.device], settings.threads, settings.run_memory)[0], settings.max_response)
+    devices = select_devices(settings.device, settings.threads, settings.run_memory)
+    host = host_device(settings.threads, settings.run_memory)
     resident_file = ResidentFile()
-    budget = Budget(device_memory_in(settings))
-    scheduler = Scheduler(limits_in(settings), time.perf_counter)
-    supervisor = Supervisor(setup, resident_file.descriptor, scheduler)
-    trials = Trials(setup, settings.max_run_seconds)
-    site = Site(supervisor, budget, settings.max_response)
+    budgets = Budgets([device_memory_of(device, settings) for device in devices])
+    workers = Workers(devices, host, budgets, limits_in(settings), resident_file.descriptor)
+    upload_trials = Trials(Setup(devices[0], settings.max_response), settings.max_run_seconds)
+    plugin_trials = Trials(Setup(host, settings.max_response, runs_models=False), settings.max_run_seconds)
+    site = Site(workers.devices, budgets, settings.max_response)
+    workshop = Workshop(workers.host, workers.devices, workers.all_on_torch, Compiler(kernels), settings.max_response)
     named = {example.NAME: str(example.PATH), **settings.model} if settings.example else settings.model
     repository = Repository(Sources(settings.models, named), site)
     core = Core(
         settings,
-        setup.device,
         Directory(),
         BytesInFlight(settings.max_bytes_in_flight),
-        Catalogue(repository, Uploads(site, trials, store, settings.lease_seconds)),
-        OpCatalogue(Workshop(supervisor, Compiler(kernels), settings.max_response), trials, settings.user_op),
-        ResidentTensors(resident_file, budget, settings.lease_seconds),
-        scheduler,
-        supervisor,
+        Catalogue(repository, Uploads(site, upload_trials, store, settings.lease_seconds)),
+        OpCatalogue(workshop, plugin_trials, settings.user_op),
+        ResidentTensors(resident_file, workers.homes, settings.lease_seconds),
+        workers,
     )
     core.tenants.configure(settings)
-    return Reloader(flags, core, budget, trials, Tls(certificates) if certificates else None)
+    return Reloader(flags, core, upload_trials, Tls(certificates) if certificates else None)
 
 
 async def _expire_leases(core: Core) -> None:

@@ -18,7 +18,7 @@ def _listed(names: list[str]) -> str:
 
 
 def banner(core: Core, http_address: str, grpc_address: str) -> str:
-    device, secure = core.device, "s" if core.settings.tls_cert else ""
+    secure = "s" if core.settings.tls_cert else ""
     states = [state for _, entry in sorted(core.models.repository.entries.items()) for state in entry.states()]
     tenants = [tenant.name for tenant in core.tenants]
     key = "" if ANONYMOUS in tenants else ' -H "Authorization: Bearer $TENSORPIER_KEY"'
@@ -33,7 +33,7 @@ def banner(core: Core, http_address: str, grpc_address: str) -> str:
             f"tensorpier {__version__} is ready",
             f"  HTTP    http{secure}://{http_address}  (OpenAPI at /docs)",
             f"  gRPC    grpc{secure}://{grpc_address}",
-            f"  device  {device.name}, {device.threads} threads",
+            *(f"  device  {home.device.name}, {home.device.threads} threads" for home in core.workers.homes),
             f"  models  {_listed(ready)}",
             *(f"  failed  {state['reason']}" for state in states if state["state"] != "READY"),
             f"  ops     {len(core.ops) - len(user_ops)} built in" + "".join(f", {name}" for name in user_ops),

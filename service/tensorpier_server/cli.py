@@ -35,7 +35,9 @@ def _parser() -> argparse.ArgumentParser:
         default = f" (default: {field.default})" if field.default else ""
         flag = f"--{name.replace('_', '-')}"
         parser.add_argument(
-            flag, action="append" if name in ("model", "user_op") else action, help=f"{field.description}{default}"
+            flag,
+            action="append" if name in ("model", "user_op", "device") else action,
+            help=f"{field.description}{default}",
         )
     return parser
 

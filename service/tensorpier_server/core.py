@@ -17,12 +17,10 @@ from tensorpier_server.models.version import Version
 from tensorpier_server.op_targets.catalogue import OpCatalogue
 from tensorpier_server.running import Running
 from tensorpier_server.runtime.resident_tensors import ResidentTensors
-from tensorpier_server.runtime.supervisor import Supervisor
 from tensorpier_server.settings import Settings
-from tensorpier_server.sharing.scheduler import Scheduler
-from tensorpier_server.targets import Device
 from tensorpier_server.tenants.directory import Directory
 from tensorpier_server.tenants.tenant import Tenant
+from tensorpier_server.workers import Workers
 
 _EXTENSIONS = [
     "binary_tensor_data",
@@ -43,20 +41,19 @@ class ServerMetadata(TypedDict):
 @dataclass(eq=False)
 class Core:
     settings: Settings
-    device: Device
     tenants: Directory
     in_flight: BytesInFlight
     models: Catalogue
     ops: OpCatalogue
     residents: ResidentTensors
-    scheduler: Scheduler
-    supervisor: Supervisor
+    workers: Workers
     started: bool = False
 
     def __post_init__(self) -> None:
         self.acceptance = Acceptance()
-        self.running = Running(self.models, self.ops, self.residents, self.scheduler, self.supervisor, self.acceptance)
-        self.supervisor.on_outage = self._fail_all
+        self.scheduler = self.workers.scheduler
+        self.running = Running(self.models, self.ops, self.residents, self.scheduler, self.workers, self.acceptance)
+        self.workers.on_outage = self._fail_all
 
     def why_not_ready(self) -> str:
         """Empty when the server is ready."""
@@ -72,13 +69,13 @@ class Core:
             "version": __version__,
             "ready": not reason,
             "reason": reason,
-            "device": self.device.name,
-            "worker_restarts": self.supervisor.restarts,
+            "device": ", ".join(home.device.name for home in self.workers.homes),
+            "worker_restarts": self.workers.restarts,
             "queued": self.scheduler.queued(),
         }
 
     def devices_in_use(self) -> list[DeviceInUse]:
-        return []
+        return self.workers.in_use()
 
     def server_metadata(self) -> ServerMetadata:
         return {"name": "tensorpier", "version": __version__, "extensions": _EXTENSIONS}
@@ -114,7 +111,7 @@ class Core:
         found = self.models.entry(tenant, name).find(version)
         if reason := self._why_not_serving():
             raise Cause.UNAVAILABLE.error(reason)
-        if found.loaded is not None and self.supervisor.is_restoring(found.loaded.target.key):
+        if found.loaded is not None and self.workers.devices.is_restoring(found.loaded.target.key):
             raise Cause.UNAVAILABLE.error(f"model {name!r} is coming back after a restart of the worker")
 
     async def describe(self, tenant: Tenant, name: str, version: str) -> Model:
@@ -172,7 +169,7 @@ class Core:
     def _why_not_serving(self) -> str:
         if self.acceptance.draining:
             return "the server is shutting down"
-        return "" if self.supervisor.ready else self.supervisor.outage or "the worker is starting"
+        return self.workers.why_not_serving()
 
 
 def _require_admin(tenant: Tenant) -> None:

@@ -7,11 +7,10 @@ from typing import Any
 
 from tensorpier_server.api.tls import Tls, read_certificates
 from tensorpier_server.core import Core
-from tensorpier_server.devices.discovery import host_memory
-from tensorpier_server.memory.budget import Budget
 from tensorpier_server.runtime.trials import Trials
 from tensorpier_server.settings import Settings, SettingsError, load_settings
-from tensorpier_server.sharing.scheduler import Limits
+from tensorpier_server.sharing.requests import Limits
+from tensorpier_server.targets import Device
 from tensorpier_server.tenants.tenant import ANONYMOUS
 
 NEED_RESTART = (
@@ -26,7 +25,6 @@ log = logging.getLogger(__name__)
 class Reloader:
     flags: Mapping[str, Any]
     core: Core
-    budget: Budget
     trials: Trials
     tls: Tls | None
 
@@ -38,7 +36,8 @@ class Reloader:
         core.scheduler.limits = limits_in(settings)
         core.residents.lease_seconds = core.models.uploads.lease_seconds = settings.lease_seconds
         self.trials.seconds = settings.max_run_seconds
-        self.budget.resize(device_memory_in(settings))
+        for home in core.workers.homes:
+            home.budget.resize(device_memory_of(home.device, settings))
         core.models.repository.retry_the_too_large()
         core.expire()
 
@@ -70,8 +69,9 @@ def limits_in(settings: Settings) -> Limits:
     return Limits(settings.max_run_seconds, settings.max_response, settings.quarantine_seconds, settings.short_lane)
 
 
-def device_memory_in(settings: Settings) -> int:
-    return settings.device_memory or host_memory() // 2
+def device_memory_of(device: Device, settings: Settings) -> int:
+    """An accelerator's default leaves room for one run and the driver. The host has more to leave room for."""
+    return settings.device_memory or int(device.memory * (0.7 if device.is_accelerator else 0.5))
 
 
 def _tls_mode(settings: Settings) -> tuple[bool, bool]:

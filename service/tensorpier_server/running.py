@@ -20,12 +20,15 @@ from tensorpier_server.models.model import Model
 from tensorpier_server.models.version import Version
 from tensorpier_server.op_targets.catalogue import OpCatalogue
 from tensorpier_server.ops.operands import DType
-from tensorpier_server.runtime.resident_tensors import Given, HeldInputs, ResidentTensors
-from tensorpier_server.runtime.supervisor import Supervisor
+from tensorpier_server.runtime.held_inputs import Given, HeldInputs
+from tensorpier_server.runtime.holdings import READ
+from tensorpier_server.runtime.resident_tensors import Origin, ResidentTensors
+from tensorpier_server.runtime.ties import Ties
 from tensorpier_server.sharing.requests import timed_out
 from tensorpier_server.sharing.scheduler import Scheduler
-from tensorpier_server.targets import Job, Result, Tensors, Urgency, size_of
+from tensorpier_server.targets import Device, Job, Result, Target, Tensors, Urgency, size_of
 from tensorpier_server.tenants.tenant import Caller
+from tensorpier_server.workers import Workers
 
 T = TypeVar("T")
 
@@ -51,46 +54,51 @@ class Running:
     ops: OpCatalogue
     residents: ResidentTensors
     scheduler: Scheduler
-    supervisor: Supervisor
+    workers: Workers
     acceptance: Acceptance
     _awaiting_loads: Counter[Hashable] = field(default_factory=Counter)  # by party
+    _reader: Target = field(default_factory=lambda: Target(READ, "the read of a resident tensor"))
 
     async def infer(
         self, name: str, version: str, given: Given, outputs: Sequence[str], call: Call
     ) -> tuple[Model, Answer]:
         caller, urgency = call.claim.caller, call.urgency
         with self.acceptance, caller.tenant:
-            self.supervisor.require_hope()
+            self.workers.devices.require_hope()
             entry = self.models.entry(caller.tenant, name)
             found = None if entry.changes else entry.find(version)
             if found is not None and (model := found.loaded) is not None and not found.closing:
                 found.hold()
             else:
-                (found, model), urgency = await self._wait_for_load(partial(_acquire, entry, version), call)
+                (found, model), urgency = await self._wait_for_load(partial(_acquire, entry, version), caller, urgency)
             began = time.perf_counter()
             try:
                 with HeldInputs(self.residents, caller.tenant, given) as held:
+                    if elsewhere := held.choose_home(_is_on_torch):
+                        urgency = await self._fetch(held, elsewhere, call.claim, urgency)
                     job = model.job(held.inputs, outputs)
-                    result = await self.scheduler.run(job, caller, urgency, held.resident_bytes)
+                    result, ties = await self._run(job, held, call, urgency)
             except BaseException:
                 model.counters.failed(time.perf_counter() - began)
                 raise
             finally:
                 found.let_go()
             model.counters.succeeded(job.rows, time.perf_counter() - began, result)
-            return model, await self._answer(result, held, call)
+            return model, await self._answer(result, ties, held, call)
 
     async def run_op(self, asked: OpCall, given: Given, call: Call) -> Answer:
         caller, urgency = call.claim.caller, call.urgency
         with self.acceptance, caller.tenant:
-            self.supervisor.require_hope()
             op = self.ops.resolve(asked)
+            (self.workers.devices if op.on_device else self.workers.host).require_hope()
             with HeldInputs(self.residents, caller.tenant, given) as held:
+                if elsewhere := held.choose_home(lambda _: op.on_device, op.modified):
+                    urgency = await self._fetch(held, elsewhere, call.claim, urgency)
                 job = op.job([array for _, array in held.inputs], asked)
                 if not op.loaded:
-                    _, urgency = await self._wait_for_load(partial(op.load, caller.party), call)
-                result = await self.scheduler.run(job, caller, urgency, held.resident_bytes)
-            return await self._answer(result, held, call)
+                    _, urgency = await self._wait_for_load(partial(op.load, caller.party), caller, urgency)
+                result, ties = await self._run(job, held, call, urgency)
+            return await self._answer(result, ties, held, call)
 
     async def op_shapes(self, asked: OpCall, shapes: Sequence[Shape], caller: Caller) -> list[Shape]:
         return await self.ops.resolve(asked).reshape(shapes, asked, partial(self._run_question, caller))
@@ -106,44 +114,86 @@ class Running:
             ids = await self._keep(claim, tensors, residency or Residency.PERSISTENT)
         return Answer(tensors, None, ids, self.residents.lease_seconds)
 
-    def read(self, tensor_id: str, claim: Claim) -> Answer:
+    async def read(self, tensor_id: str, claim: Claim) -> Answer:
         with HeldInputs(self.residents, claim.caller.tenant, [("0", tensor_id)]) as held:
-            claim.grow(held.resident_bytes)
+            if elsewhere := held.choose_home(lambda _: False):
+                with self.acceptance:
+                    await self._fetch(held, elsewhere, claim, Urgency())
+            else:
+                claim.grow(held.resident_bytes)
         held.were_read()
         return Answer(dict(held.inputs))
 
-    async def _answer(self, result: Result, held: HeldInputs, call: Call) -> Answer:
-        ids = None
-        if call.keep is None:
-            call.claim.grow(size_of(result.outputs))
-        else:
-            ids = await self._keep(call.claim, result.outputs, call.keep)
-        held.were_read()
-        return Answer(result.outputs, result, ids, self.residents.lease_seconds)
+    async def _fetch(self, held: HeldInputs, positions: Sequence[int], claim: Claim, urgency: Urgency) -> Urgency:
+        """Copies tensors from the workers that alone have them. Each copy takes its turn, and is charged."""
+        began = time.monotonic() - urgency.waited
+        for position in positions:
+            resident, inputs = held.resident_at(position), {"0": held.inputs[position][1]}
+            claim.grow(resident.size)
+            job = Job(self._reader, inputs, ("0",), resident.size)
+            ties = Ties(self.residents.homes, resident.home, {"0": resident})
+            result = await self.scheduler.run(job, claim.caller, urgency, resident.size, ties)
+            held.replace(position, result.outputs["0"])
+            urgency = urgency._replace(waited=time.monotonic() - began)
+        return urgency
 
-    async def _keep(self, claim: Claim, tensors: Tensors, residency: Residency) -> dict[str, str]:
+    async def _run(self, job: Job, held: HeldInputs, call: Call, urgency: Urgency) -> tuple[Result, Ties | None]:
+        may_stay = call.keep is not None and self.workers.any_on_torch and not job.target.on_host
+        ties = held.ties_for(job, may_stay)
+        try:
+            return await self.scheduler.run(job, call.claim.caller, urgency, held.resident_bytes, ties), ties
+        except BaseException:
+            if ties is not None:
+                ties.close()
+            raise
+
+    async def _answer(self, result: Result, ties: Ties | None, held: HeldInputs, call: Call) -> Answer:
+        outputs, ids = result.outputs, None
+        if call.keep is None:
+            call.claim.grow(size_of(outputs))
+        elif ties is None:
+            ids = await self._keep(call.claim, outputs, call.keep)
+        else:
+            outputs = ties.kept or outputs
+            try:
+                ids = await self._keep(call.claim, outputs, call.keep, ties.origin)
+            except BaseException:
+                ties.close()
+                raise
+        held.were_read()
+        return Answer(outputs, result, ids, self.residents.lease_seconds)
+
+    async def _keep(
+        self, claim: Claim, tensors: Tensors, residency: Residency, origin: Origin | None = None
+    ) -> dict[str, str]:
         async with self.acceptance.waiting():
-            return await self.residents.put(claim.caller.tenant, tensors, residency)
+            return await self.residents.put(claim.caller, tensors, residency, origin)
 
     async def _run_question(self, caller: Caller, job: Job) -> Result:
         with self.acceptance:
-            self.supervisor.require_hope()
+            self.workers.host.require_hope()
             return await self.scheduler.run(job, caller, Urgency())
 
-    async def _wait_for_load(self, load: Callable[[], Awaitable[T]], call: Call) -> tuple[T, Urgency]:
+    async def _wait_for_load(
+        self, load: Callable[[], Awaitable[T]], caller: Caller, urgency: Urgency
+    ) -> tuple[T, Urgency]:
         """The wait counts toward the request's deadline and its queue's length, but is not charged as device time."""
-        caller, urgency = call.claim.caller, call.urgency
-        began, timeout, party = time.monotonic(), urgency.timeout, caller.party
+        began, timeout, party = time.monotonic() - urgency.waited, urgency.timeout, caller.party
         caller.require_queue_room(self._awaiting_loads[party])
         self._awaiting_loads[party] += 1
         try:
-            async with asyncio.timeout(timeout), self.acceptance.waiting():
+            async with asyncio.timeout(timeout and timeout - urgency.waited), self.acceptance.waiting():
                 loaded = await load()
         except TimeoutError:
             raise timed_out(timeout or 0.0) from None
         finally:
             self._awaiting_loads -= Counter([party])
         return loaded, urgency._replace(waited=time.monotonic() - began)
+
+
+def _is_on_torch(device: Device) -> bool:
+    """Elsewhere, a model reads a resident tensor in the server's memory, from any worker."""
+    return device.torch_device is not None
 
 
 async def _acquire(entry: Entry, version: str) -> tuple[Version, Model]:

@@ -31,7 +31,7 @@ class SettingsError(Exception):
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="TENSORPIER_", env_ignore_empty=True, frozen=True)
 
-    models: DirectoryPath | None = Field(None, description="a folder of NAME.onnx or NAME/VERSION/model.onnx")
+    models: DirectoryPath | None = Field(None, description="a folder of NAME.onnx, NAME.pt2 or NAME/VERSION/model.onnx")
     model: Annotated[dict[str, str], NoDecode] = Field(
         {}, description="NAME=SOURCE, where SOURCE is a path or hf://OWNER/REPO/PATH; may be repeated"
     )
@@ -41,7 +41,9 @@ class Settings(BaseSettings):
     )
     kernel_cache: Path | None = Field(None, description="for compiled ops (default: ~/.cache/tensorpier/kernels)")
     config: Path | None = Field(None, description="a TOML file of these settings")
-    device: str = Field("auto", description="auto or cpu")
+    device: Annotated[list[str], NoDecode] = Field(
+        ["auto"], min_length=1, description="auto, cpu, torch-cpu, nvidia:0 and so on; may be repeated"
+    )
     threads: int | None = Field(None, gt=0, description="threads for one run (default: every usable core)")
     host: str = Field("127.0.0.1", description="the address to listen on")
     http_port: Port = Field(8000, description="the HTTP port; 0 picks a free one")
@@ -61,8 +63,10 @@ class Settings(BaseSettings):
     max_queue_bytes: Size = Field("1GiB", description="how much input one tenant may have waiting")  # type: ignore[assignment]
     max_bytes_in_flight: Size = Field("4GiB", description="all requests and replies together")  # type: ignore[assignment]
     max_run_seconds: Seconds = Field(60, description="a run, or the load of an upload, is stopped after this long")
-    run_memory: Size | None = Field(None, description="what one run may allocate (default: a quarter of the host's)")
-    device_memory: Size | None = Field(None, description="for models and resident tensors (default: half the host's)")
+    run_memory: Size | None = Field(None, description="what one run may allocate (default: a quarter of the device's)")
+    device_memory: Size | None = Field(
+        None, description="for models and resident tensors, on each device (default: 70% of it, half of a CPU's)"
+    )
     short_lane: bool = Field(True, description="let short requests run beside a long one")
     lease_seconds: Seconds = Field(120, description="how long an unused, unrenewed resident tensor lasts")
     quarantine_seconds: Seconds = Field(300, description="how long a repeat offender is barred from a model or op")
@@ -104,6 +108,11 @@ class Settings(BaseSettings):
     @classmethod
     def _parse_tenants(cls, tenants: object) -> object:
         return json.loads(tenants) if isinstance(tenants, str) else tenants
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _list_devices(cls, devices: object) -> list[str]:
+        return [name for entry in _listed(devices) for name in _listed(entry)]
 
     @field_validator("model")
     @classmethod

@@ -21,10 +21,11 @@ DeviceTensors: TypeAlias = dict[str, Any]
 Allocate: TypeAlias = Callable[[Shape, np.dtype[Any]], Array]
 
 
-def size_of(tensors: Tensors) -> int:
+def size_of(tensors: DeviceTensors) -> int:
     size = 0
-    for array in tensors.values():
-        size += array.nbytes + sum(map(len, array.flat)) if array.dtype.hasobject else array.nbytes
+    for tensor in tensors.values():
+        holds_strings = isinstance(tensor, np.ndarray) and tensor.dtype.hasobject
+        size += tensor.nbytes + sum(map(len, tensor.flat)) if holds_strings else tensor.nbytes
     return size
 
 
@@ -68,6 +69,7 @@ class Target:
     merged_rows: int = 0  # the most rows of a merged run; 0 where requests must run alone and whole
     observer: RunObserver | None = None
     padding: Padding | None = None
+    on_host: bool = False  # beside the torch backend, it runs in a CPU worker of its own
     # Seconds per byte of input in its latest runs, by the magnitude of their size: everyone's, and each party's.
     rates: dict[int, tuple[float, ...]] = field(default_factory=dict)
     own_rates: dict[tuple[Hashable, int], tuple[float, ...]] = field(default_factory=dict)

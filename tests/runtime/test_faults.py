@@ -10,8 +10,10 @@ import pytest
 from onnx import TensorProto
 
 from tensorpier import OdlaError, OdlaStatus
+from tensorpier_server.devices.discovery import host_device
 from tensorpier_server.runtime import worker_process
 from tensorpier_server.runtime.deaths import WorkerDiedError
+from tensorpier_server.runtime.messages import Setup
 from tensorpier_server.runtime.shared_memory import create_file
 from tests.support import onnx_models
 from tests.support.arrays import floats
@@ -200,4 +202,4 @@ def test_a_worker_that_hangs_as_it_starts_is_a_failed_start(tmp_path, monkeypatc
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr(worker_process, "START_SECONDS", 0.2)
     with pytest.raises(WorkerDiedError, match=r"not up after 0\.2 s"):
-        asyncio.run(worker_process.WorkerProcess.start("setup", create_file()))
+        asyncio.run(worker_process.WorkerProcess.start(Setup(host_device(1, None), 1), create_file()))

@@ -9,7 +9,10 @@ import numpy as np
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.runtime.deaths import Death
 from tensorpier_server.runtime.lane import Outcome
-from tensorpier_server.sharing.scheduler import Limits, Scheduler
+from tensorpier_server.runtime.resident import Home
+from tensorpier_server.runtime.ties import Ties
+from tensorpier_server.sharing.requests import Limits
+from tensorpier_server.sharing.scheduler import Scheduler
 from tensorpier_server.targets import Job, Target, Timing, Urgency
 from tensorpier_server.tenants.tenant import Caller, Rights, Tenant
 
@@ -92,8 +95,8 @@ class _Lane:
 class _Worker:
     """Two runs at once each go at half speed. A poisoned run ends the worker, in that manner, as it finishes."""
 
-    def __init__(self, world):
-        self.world = world
+    def __init__(self, world, place):
+        self.world, self.place = world, place
         self.lanes = [_Lane(self), _Lane(self)]
         self.restoring = set()
         self.advanced_at = world.now()
@@ -127,34 +130,42 @@ class _Worker:
         for lane in self.lanes:
             lane.runs = []
         self.plan()
-        asyncio.get_running_loop().call_soon(self.world.lose_worker, Death(manner, description, False))
+        asyncio.get_running_loop().call_soon(self.world.lose_worker, self.place, Death(manner, description, False))
 
 
 class World:
-    def __init__(self, max_run_seconds=60.0, short_lane=True, obeys_interrupts=True, poisons=()):
+    def __init__(self, max_run_seconds=60.0, short_lane=True, obeys_interrupts=True, poisons=(), devices=1):
         self.now = asyncio.get_running_loop().time
-        self.scheduler = Scheduler(Limits(max_run_seconds, 2**30, 300.0, short_lane), self.now)
+        self.scheduler = Scheduler(Limits(max_run_seconds, 2**30, 300.0, short_lane), self.now, devices)
+        self.stations = self.scheduler.devices.stations
         self.obeys_interrupts = obeys_interrupts
         self.poisons = dict(enumerate(poisons, 1))
         self.runs = []  # lane and rows
         self.work = Counter()  # seconds of finished work, by tenant and client
         self.deaths = 0
         self.tasks = []
-        self.start_worker()
+        self.workers = {}
+        for place in range(devices):
+            self.start_worker(place)
 
-    def start_worker(self):
-        self.worker = _Worker(self)
-        self.scheduler.worker_ready(self.worker)
+    @property
+    def worker(self):
+        return self.workers[0]
 
-    def lose_worker(self, death):
+    def start_worker(self, place):
+        self.workers[place] = _Worker(self, place)
+        self.stations[place].worker_ready(self.workers[place])
+
+    def lose_worker(self, place, death):
         self.deaths += 1
-        self.scheduler.worker_lost(death)
-        asyncio.get_running_loop().call_later(RESTART_SECONDS, self.start_worker)
+        self.stations[place].worker_lost(death)
+        asyncio.get_running_loop().call_later(RESTART_SECONDS, self.start_worker, place)
 
-    async def call(self, who, sent, timeout=None):
-        """Checks the answer, and returns how long it took."""
+    async def call(self, who, sent, timeout=None, place=None):
+        """Checks the answer, and returns how long it took. With a `place`, its tensors are on that device."""
         began = self.now()
-        result = await self.scheduler.run(sent, who, Urgency(timeout))
+        ties = None if place is None else Ties([], Home(place, None, None, None), {})
+        result = await self.scheduler.run(sent, who, Urgency(timeout), ties=ties)
         assert result.outputs["y"].tobytes() == sent.inputs["x"].tobytes()
         self.work[who.tenant.name, who.client] += sent.inputs["x"][:, 0].sum()
         return self.now() - began
@@ -163,13 +174,13 @@ class World:
         self.tasks.append(asyncio.create_task(self.call(who, sent, timeout)))
         return self.tasks[-1]
 
-    def keep_calling(self, who, sent, connections=1, gap=0.001):
+    def keep_calling(self, who, sent, connections=1, gap=0.001, place=None):
         """Returns the list that their latencies go into."""
         latencies = []
 
         async def loop():
             while True:
-                latencies.append(await self.call(who, sent))
+                latencies.append(await self.call(who, sent, place=place))
                 await asyncio.sleep(gap)
 
         self.tasks += [asyncio.create_task(loop()) for _ in range(connections)]

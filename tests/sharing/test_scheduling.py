@@ -163,7 +163,7 @@ def test_requests_for_a_model_that_is_not_back_yet_wait_and_hold_nobody_up():
         await asyncio.sleep(5)
         assert not waiting.done()
         world.worker.restoring.clear()
-        world.scheduler.runner_restored()
+        world.stations[0].runner_restored()
         assert await waiting == pytest.approx(5.02)
 
     simulate(scenario)

@@ -4,6 +4,8 @@ import contextlib
 import time
 from typing import Any, Protocol
 
+import numpy as np
+
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.targets import Allocate, Device
 
@@ -21,6 +23,8 @@ class Stream(Protocol):
 
     def copy(self, tensor: Any) -> Any:
         """A contiguous, writable one that shares memory with nothing."""
+
+    def dtype_of(self, tensor: Any) -> np.dtype[Any]: ...
 
     def start_timing(self) -> None: ...
 
@@ -52,6 +56,9 @@ class NumpyStream:
 
     def copy(self, tensor: Array) -> Array:
         return tensor.copy(order="C")
+
+    def dtype_of(self, tensor: Array) -> np.dtype[Any]:
+        return tensor.dtype
 
     def start_timing(self) -> None:
         self._began = time.perf_counter()

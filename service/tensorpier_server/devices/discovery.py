@@ -31,9 +31,7 @@ def select_devices(names: Sequence[str], threads: int | None, run_memory: int | 
 
 def host_device(threads: int | None, run_memory: int | None) -> Device:
     """The whole CPU, without torch."""
-    return Device(
-        "cpu", "cpu", threads or usable_cores(), host_memory(), run_memory or host_memory() // 4
-    )
+    return Device("cpu", "cpu", threads or usable_cores(), host_memory(), run_memory or host_memory() // 4)
 
 
 def host_memory() -> int:

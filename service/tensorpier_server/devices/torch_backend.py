@@ -88,9 +88,7 @@ class TorchStream:
     def download(self, tensor: torch.Tensor | Array, allocate: Allocate) -> Array:
         if isinstance(tensor, np.ndarray):
             return tensor
-        if tensor.dtype not in FROM_TORCH:
-            raise Cause.BAD_DTYPE.error(f"the result holds {tensor.dtype}, which cannot cross the wire")
-        array = allocate(tuple(tensor.shape), FROM_TORCH[tensor.dtype])
+        array = allocate(tuple(tensor.shape), self.dtype_of(tensor))
         if array.size:
             self._staging.fetch(tensor.detach().resolve_conj().resolve_neg().contiguous(), array)
         return array
@@ -99,6 +97,11 @@ class TorchStream:
         if isinstance(tensor, np.ndarray):
             return tensor.copy(order="C")
         return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+    def dtype_of(self, tensor: torch.Tensor) -> np.dtype[Any]:
+        if tensor.dtype not in FROM_TORCH:
+            raise Cause.BAD_DTYPE.error(f"the result holds {tensor.dtype}, which cannot cross the wire")
+        return FROM_TORCH[tensor.dtype]
 
     def start_timing(self) -> None:
         self._began.record()

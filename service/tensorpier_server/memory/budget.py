@@ -1,10 +1,10 @@
-"""`device_memory`: what occupies it, and what must leave to make room."""
+"""Each device's `device_memory`: what occupies it, and what must leave to make room."""
 
 import asyncio
 import contextlib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
 from tensorpier.protocol.errors import Cause
@@ -28,7 +28,7 @@ class Occupant(ABC):
 
     spares_models = False  # it may not pin the room that the largest model needs
 
-    def __init__(self, budget: "Budget", size: int, rank: Rank) -> None:
+    def __init__(self, budget: "Budget | Budgets", size: int, rank: Rank) -> None:
         self.budget = budget
         self.size = size
         self.rank = rank
@@ -53,16 +53,22 @@ class Occupant(ABC):
 
 
 class Budget:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, sibling: "Budget | None" = None) -> None:
+        """Siblings hold the same models."""
         self.capacity = capacity
         self.used = 0
-        self.changed = asyncio.Event()
-        self.model_sizes: dict[object, int] = {}  # of the models that should always be able to load
+        self.changed: asyncio.Event = sibling.changed if sibling else asyncio.Event()
+        # Of the models that should always be able to load.
+        self.model_sizes: dict[object, int] = sibling.model_sizes if sibling else {}
         self._pinned = 0
         self._occupants: set[Occupant] = set()
         self._evictable: set[Occupant] = set()
         self._waiting_line = asyncio.Lock()
-        self._reopened = asyncio.Event()
+        self._reopened: asyncio.Event = sibling._reopened if sibling else asyncio.Event()
+
+    @property
+    def free(self) -> int:
+        return self.capacity - self.used
 
     def check_fits(self, what: str, size: int) -> None:
         if size > self.capacity:
@@ -70,7 +76,7 @@ class Budget:
 
     def enter_if_free(self, newcomer: Occupant) -> bool:
         """Take room only if nothing has to leave for it."""
-        if fits := self.used + newcomer.size <= self.capacity:
+        if fits := newcomer.size <= self.free:
             self.add(newcomer)
         return fits
 
@@ -177,3 +183,38 @@ class Budget:
         return Cause.OVER_QUOTA.error(
             f"the device has no room now for {newcomer.size} more bytes in its {self.capacity} (device_memory){hint}"
         )
+
+
+class Budgets:
+    """Every device's at once, for a model, which takes its room on each."""
+
+    def __init__(self, capacities: Sequence[int]) -> None:
+        first = Budget(capacities[0])
+        self.each = [first, *(Budget(capacity, first) for capacity in capacities[1:])]
+        self.changed, self.model_sizes = first.changed, first.model_sizes
+        self.wait_while_closing = first.wait_while_closing
+
+    def check_fits(self, what: str, size: int) -> None:
+        for budget in self.each:
+            budget.check_fits(what, size)
+
+    def enter_if_free(self, newcomer: Occupant) -> bool:
+        if fits := all(newcomer.size <= budget.free for budget in self.each):
+            self.add(newcomer)
+        return fits
+
+    async def enter(self, newcomer: Occupant) -> None:
+        try:
+            for budget in self.each:
+                await budget.enter(newcomer)
+        except BaseException:
+            self.leave(newcomer)
+            raise
+
+    def add(self, occupant: Occupant) -> None:
+        for budget in self.each:
+            budget.add(occupant)
+
+    def leave(self, occupant: Occupant) -> None:
+        for budget in self.each:
+            budget.leave(occupant)

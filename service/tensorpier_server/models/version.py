@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.diagnostics import explain
-from tensorpier_server.memory.budget import Budget, Occupant, Rank
+from tensorpier_server.memory.budget import Budgets, Occupant, Rank
 from tensorpier_server.models.model import Model
 from tensorpier_server.models.model_config import Declared
 from tensorpier_server.models.onnx_file import OnnxFile, OnnxSize, fingerprint
@@ -26,7 +26,7 @@ class Site(NamedTuple):
     """Where models are loaded."""
 
     host: Host
-    budget: Budget
+    budget: Budgets
     max_result_bytes: int
 
 

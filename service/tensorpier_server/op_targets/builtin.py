@@ -1,7 +1,7 @@
 """A built-in op: checked in the server process, and loaded into the worker on its first use."""
 
 import asyncio
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
 from tensorpier.protocol.errors import OdlaError
@@ -10,6 +10,7 @@ from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.op_targets.compiling import Compiler
 from tensorpier_server.op_targets.runners import BuiltinLoadable
 from tensorpier_server.op_targets.served import RunJob, job_on, target_for
+from tensorpier_server.ops.nn.definition import DeviceOpDefinition
 from tensorpier_server.ops.op import Op
 from tensorpier_server.ops.operands import DType
 from tensorpier_server.targets import Host, Job, result_too_large
@@ -17,6 +18,8 @@ from tensorpier_server.targets import Host, Job, result_too_large
 
 class Workshop(NamedTuple):
     host: Host
+    devices: Host
+    all_on_torch: bool  # so that the device ops need no kernels of ours
     compiler: Compiler
     max_result_bytes: int
 
@@ -26,9 +29,11 @@ class BuiltinOp:
         self.name, self.number, self.sub_op = op.name, op.number, op.sub_op
         self.schema = op.schema
         self.loaded = False
+        self.on_device = isinstance(op.definition, DeviceOpDefinition)
+        self.modified: Container[int] = [at for at, declared in enumerate(op.definition.inputs) if declared.modified]
         self._op = op
         self._workshop = workshop
-        self._target = target_for(op.name)
+        self._target = target_for(op.name, self.on_device)
         self._loading: asyncio.Task[OdlaError | None] | None = None
 
     def job(self, inputs: Sequence[Array], call: OpCall) -> Job:
@@ -39,7 +44,8 @@ class BuiltinOp:
         return job_on(self._target, inputs, self._op.output_names(len(inputs), params), params)
 
     async def load(self, party: Hashable) -> None:
-        await self._workshop.compiler.compile(self._op, party)
+        if not (self.on_device and self._workshop.all_on_torch):
+            await self._workshop.compiler.compile(self._op, party)
         if self.loaded:
             return
         if self._loading is None:
@@ -54,8 +60,9 @@ class BuiltinOp:
         return self._op.dtype(dtypes, self._op.parse_params(call.params, call.struct))
 
     async def _load_into_worker(self) -> OdlaError | None:
-        host, compiler, max_result_bytes = self._workshop
-        loadable = BuiltinLoadable(self.name, compiler.cache, max_result_bytes)
+        workshop = self._workshop
+        host = workshop.devices if self.on_device else workshop.host
+        loadable = BuiltinLoadable(self.name, workshop.compiler.cache, workshop.max_result_bytes)
         try:
             await host.load(self._target.key, loadable, self._lost, proven=True, urgent=False)
         except OdlaError as failure:

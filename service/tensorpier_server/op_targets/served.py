@@ -1,6 +1,6 @@
 """What the doors may ask of an op, whether it is built in or a plug-in."""
 
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Container, Hashable, Sequence
 from typing import Protocol, TypeAlias
 
 from tensorpier.protocol.documents import OpSchema
@@ -16,6 +16,8 @@ RunJob: TypeAlias = Callable[[Job], Awaitable[Result]]
 
 class ServedOp(Findable, Protocol):
     loaded: bool
+    on_device: bool  # otherwise it runs on the host
+    modified: Container[int]  # the positions of the inputs that it changes
 
     def schema(self) -> OpSchema: ...
 
@@ -29,8 +31,8 @@ class ServedOp(Findable, Protocol):
     async def dtype(self, dtypes: Sequence[DType], call: OpCall, run: RunJob) -> list[DType]: ...
 
 
-def target_for(name: str) -> Target:
-    return Target(f"op {name}", f"op {name}")
+def target_for(name: str, on_device: bool = False) -> Target:
+    return Target(f"op {name}", f"op {name}", on_host=not on_device)
 
 
 def job_on(target: Target, inputs: Sequence[Array], outputs: Sequence[str], params: object) -> Job:

@@ -1,6 +1,6 @@
 """A user op in the server process, which knows only its schema: a plug-in's code runs where a crash is survived."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 
 from tensorpier.protocol.documents import OpSchema
 from tensorpier.protocol.op_call import OpCall
@@ -14,6 +14,8 @@ from tensorpier_server.targets import Job
 class ServedUserOp:
     number: int | None = None
     loaded = True
+    on_device = False
+    modified: Container[int] = ()
 
     def __init__(self, schema: OpSchema) -> None:
         self.name, self.sub_op = schema["name"], schema.get("sub_op")

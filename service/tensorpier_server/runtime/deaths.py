@@ -1,11 +1,15 @@
 """How a worker ended."""
 
+import logging
+import os
 import signal
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
-FATAL_DEVICE_EXIT_CODE = 70
+_FATAL_DEVICE_EXIT_CODE = 70
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
+
+log = logging.getLogger(__name__)
 
 
 class Manner(Enum):
@@ -29,8 +33,13 @@ class WorkerDiedError(Exception):
         self.death = death
 
 
+def exit_for(fatal_device_error: Exception) -> NoReturn:
+    log.error("fatal device error: %r", str(fatal_device_error))
+    os._exit(_FATAL_DEVICE_EXIT_CODE)
+
+
 def interpret(exit_code: int) -> tuple[Manner, str]:
-    if exit_code == FATAL_DEVICE_EXIT_CODE:
+    if exit_code == _FATAL_DEVICE_EXIT_CODE:
         return Manner.CRASHED, "a fatal device error"
     if exit_code >= 0:
         return Manner.CRASHED, f"exit code {exit_code}"

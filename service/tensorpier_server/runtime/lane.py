@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tensorpier.protocol.errors import OdlaError
 from tensorpier_server.runtime import messages
+from tensorpier_server.runtime.holdings import Held, Holding
 from tensorpier_server.runtime.shared_memory import Block, TensorReader, TensorWriter
 from tensorpier_server.targets import Tensors, Timing
 
@@ -17,6 +18,7 @@ class Run(NamedTuple):
     inputs: Tensors
     outputs: tuple[str, ...]
     params: object
+    holding: Holding | None = None
 
 
 class Outcome(NamedTuple):
@@ -25,6 +27,7 @@ class Outcome(NamedTuple):
     device_seconds: float  # its time, less half of what it shared with a run in the other lane
     overlapped: bool
     last: bool  # the rest of the batch, if any, is handed back without being started
+    held: Held | None = None
 
 
 class Lane:
@@ -33,6 +36,7 @@ class Lane:
     def __init__(self, number: int, control: messages.Channel, inputs: int, outputs: int) -> None:
         self.channel = messages.Channel(self._unpack)
         self.running: int | None = None  # the serial number of the run in progress
+        self.input_bytes = 0  # of the latest batch
         self._number = number
         self._control = control
         self._inputs = TensorWriter(inputs)
@@ -44,9 +48,11 @@ class Lane:
     def run(self, runs: Sequence[Run], on_outcome: Callable[[Outcome], None]) -> None:
         """Start a batch. `on_outcome` is called as each run ends, in order, unless the process dies."""
         packed_runs: list[messages.PackedRun] = []
-        for key, inputs, outputs, params in runs:
+        self.input_bytes = 0
+        for key, inputs, outputs, params, holding in runs:
             packed = self._inputs.pack(inputs)
-            packed_runs.append((key, packed, outputs, params))
+            packed_runs.append((key, packed, outputs, params, holding))
+            self.input_bytes += sum([array.nbytes for array in inputs.values()])
             self._input_blocks += packed[1]
         self._on_outcome = on_outcome
         self.running = self.serial
@@ -66,10 +72,10 @@ class Lane:
         self.channel.send((self.serial, runs, finished))
 
     def _unpack(self, packed: messages.PackedOutcome) -> None:
-        result, timing, device_seconds, overlapped, last = packed
+        result, timing, device_seconds, overlapped, last, held = packed
         self.serial += 1
         self.running = None if last else self.serial
         while last and self._input_blocks:
             self._inputs.release(self._input_blocks.pop())
         answer = result if isinstance(result, OdlaError) else self._outputs.unpack(result, self._finished_blocks.append)
-        self._on_outcome(Outcome(answer, Timing(*timing), device_seconds, overlapped, last))
+        self._on_outcome(Outcome(answer, Timing(*timing), device_seconds, overlapped, last, held))

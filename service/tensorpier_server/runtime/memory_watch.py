@@ -7,6 +7,7 @@ from tensorpier_server.runtime.deaths import Manner
 from tensorpier_server.runtime.process_memory import private_bytes
 from tensorpier_server.runtime.runners import BUSY_SLACK_BYTES
 from tensorpier_server.runtime.worker_process import WorkerProcess
+from tensorpier_server.targets import Device
 
 POLL_SECONDS = 0.025
 # Above the allocators' limits, which cost no restart and so should be met first.
@@ -14,8 +15,10 @@ _MARGIN_BYTES = 128 * 1024 * 1024
 _MOST_OF_HOST = 0.9
 
 
-async def watch_memory(worker: WorkerProcess, run_memory: int) -> None:
+async def watch_memory(worker: WorkerProcess, device: Device) -> None:
     ceiling = int(_MOST_OF_HOST * host_memory())
+    # On an accelerator, run_memory is not the host's.
+    run_memory = ceiling if device.is_accelerator else device.run_memory
     # By lane and serial number: what the worker held before the run, and how many runs it had finished.
     before_run: dict[tuple[int, int], tuple[int, int]] = {}
     held, was_loading = private_bytes(worker.pid), True
@@ -30,7 +33,8 @@ async def watch_memory(worker: WorkerProcess, run_memory: int) -> None:
         baseline, finished_before = min(before_run.values(), default=(held, finished))
         # Runs in the other lane take their part, and leave working memory behind.
         others = run_memory + BUSY_SLACK_BYTES if len(runs) > 1 or finished > finished_before else 0
-        if held - baseline > run_memory + others + _MARGIN_BYTES:
+        copies = sum(worker.lanes[number].input_bytes for number, _ in runs)
+        if held - baseline > run_memory + others + copies + _MARGIN_BYTES:
             worker.kill(Manner.OUT_OF_MEMORY, f"the run took more than {run_memory} bytes (run_memory)")
         elif held > ceiling:
             worker.kill(Manner.CRASHED, f"it held {held} bytes, nearly all of the host's memory")

@@ -12,18 +12,19 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from tensorpier.protocol.errors import OdlaError
+from tensorpier_server.runtime.holdings import Held, Holding
 from tensorpier_server.runtime.shared_memory import Block, Packed
 from tensorpier_server.targets import Device, Loadable
 
 _LENGTH = struct.Struct("<Q")
 
 # The lane is the hot path, and plain tuples pickle several times faster than classes.
-# A run: the target's key, the inputs, the outputs wanted, and the params.
-PackedRun: TypeAlias = tuple[str, Packed, tuple[str, ...], object]
+# A run: the fields of a `Run`.
+PackedRun: TypeAlias = tuple[str, Packed, tuple[str, ...], object, Holding | None]
 # A batch: the serial number of its first run, its runs, and the result blocks that the server has finished with.
 Batch: TypeAlias = tuple[int, list[PackedRun], list[Block]]
 # What came of a run: the fields of an `Outcome`.
-PackedOutcome: TypeAlias = tuple[Packed | OdlaError, tuple[float, float, float], float, bool, bool]
+PackedOutcome: TypeAlias = tuple[Packed | OdlaError, tuple[float, float, float], float, bool, bool, Held | None]
 
 
 class Setup(NamedTuple):
@@ -31,6 +32,7 @@ class Setup(NamedTuple):
 
     device: Device
     max_result_bytes: int
+    runs_models: bool = True
 
 
 class Load(NamedTuple):

@@ -1,93 +1,74 @@
-"""Tensors that stay on the server between calls: their owners, leases and place in the device's memory."""
+"""Tensors that stay on the server between calls: their owners, leases and homes."""
 
 import asyncio
-import math
 import secrets
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from typing import Self, TypeAlias
+from functools import partial
+from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.memory.budget import Budget, Occupant, Rank
+from tensorpier_server.memory.budget import Rank
+from tensorpier_server.runtime.resident import Home, Resident
 from tensorpier_server.runtime.resident_memory import ResidentFile
 from tensorpier_server.targets import Tensors, size_of
-from tensorpier_server.tenants.tenant import Tenant
+from tensorpier_server.tenants.tenant import Caller, Tenant
 
 _MAX_RESIDENTS = 16_384  # of one tenant; each costs memory however small it is
 _COPIED_ON_LOOP_BYTES = 1024 * 1024
 _STRING_OVERHEAD_BYTES = sys.getsizeof(b"")
-_RANKS = {Residency.FIRST_VICTIM: Rank.FIRST_VICTIM, Residency.LAST_VICTIM: Rank.LAST_VICTIM}
 _EPOCH_LENGTH, _SECRET_LENGTH = 8, 32
 
-# Each input's name, and its data or the id of a resident tensor.
-Given: TypeAlias = Sequence[tuple[str, Array | str]]
 
+class Origin(NamedTuple):
+    """Where a run left results. If they are still in its worker, each is there under `kept_under` and its name."""
 
-class Resident(Occupant):
-    """`array` is None once it is evicted. The record stays until its lease ends, to say so."""
-
-    def __init__(self, budget: Budget, owner: Tenant, tensor_id: str, size: int, residency: Residency) -> None:
-        super().__init__(budget, size, _RANKS.get(residency, Rank.PINNED))
-        self.owner = owner
-        self.id = tensor_id
-        self.residency = residency
-        self.array: Array | None = None
-        self.spares_models = self.rank is Rank.PINNED and owner.rights.memory is None and not owner.rights.admin
-        self.expires_at = math.inf
-        self.freed = False
-        self._counted = True
-
-    def evict(self) -> None:
-        self.array = None
-        self.budget.leave(self)
-        if self._counted:
-            self._counted = False
-            self.owner.return_memory(self.size)
-
-    def free(self) -> None:
-        """It counts until the requests that hold it are over."""
-        self.freed = True
-        if not self.users:
-            self.evict()
-
-    def let_go(self) -> None:
-        super().let_go()
-        if self.freed:
-            self.free()
+    home: Home
+    kept_under: int | None = None
 
 
 class ResidentTensors:
-    def __init__(self, file: ResidentFile, budget: Budget, lease_seconds: float) -> None:
+    def __init__(self, file: ResidentFile, homes: Sequence[Home], lease_seconds: float) -> None:
         self.lease_seconds = lease_seconds
+        self.homes = homes
         self._file = file
-        self._budget = budget
         self._epoch = secrets.token_hex(_EPOCH_LENGTH // 2)  # tells the ids of an earlier server from unknown ones
         self._owned: dict[Tenant, dict[str, Resident]] = {}
+        for home in homes:
+            home.supervisor.on_death = partial(self._worker_died, home)
 
     def count(self, owner: Tenant) -> int:
-        return sum(resident.array is not None for resident in self._owned.get(owner, {}).values())
+        return sum(resident.exists for resident in self._owned.get(owner, {}).values())
 
-    async def put(self, owner: Tenant, tensors: Tensors, residency: Residency) -> dict[str, str]:
-        """Keep all of them, or none. Returns their ids."""
-        sizes = [_size(array) for array in tensors.values()]
-        self._budget.check_fits("keeping this needs", sum(sizes))
+    async def put(
+        self, caller: Caller, tensors: Tensors, residency: Residency, origin: Origin | None = None
+    ) -> dict[str, str]:
+        """Keep all of them, on one device, or none. Returns their ids."""
+        owner, sizes = caller.tenant, [_size(array) for array in tensors.values()]
+        home, kept_under = origin or Origin(self._home_for(caller, sum(sizes)))
+        home.budget.check_fits("keeping this needs", sum(sizes))
         owned = self._owned.setdefault(owner, {})
         if len(owned) + len(sizes) > _MAX_RESIDENTS:
             raise Cause.OVER_QUOTA.error(f"tenant {owner.name!r} is at the limit of {_MAX_RESIDENTS} resident tensors")
         owner.take_memory("keeping this", sum(sizes))
-        residents = [Resident(self._budget, owner, self._new_id(), size, residency) for size in sizes]
-        for resident in residents:
+        residents = [Resident(home, caller, self._new_id(), size, residency) for size in sizes]
+        for resident, (name, array) in zip(residents, tensors.items(), strict=True):
             resident.hold()
             owned[resident.id] = resident
+            if kept_under is not None:
+                resident.key, resident.outline, resident.on_worker = (kept_under, name), array, True
         try:
             for resident, array in zip(residents, tensors.values(), strict=True):
                 # One of several victims could end up waiting for the room of another.
                 wait = len(residents) == 1 or resident.rank is Rank.PINNED
-                await self._budget.enter(resident, min(resident.rank, Rank.LAST_VICTIM), wait)
-                resident.array = await self._copy_in(array)
+                await home.budget.enter(resident, min(resident.rank, Rank.LAST_VICTIM), wait)
+                if kept_under is None:
+                    resident.array = await self._copy_in(array)
+                elif not resident.exists:
+                    raise resident.why_gone()
         except BaseException:
             for resident in residents:
                 self.forget(resident)
@@ -97,14 +78,21 @@ class ResidentTensors:
         return {name: resident.id for name, resident in zip(tensors, residents, strict=True)}
 
     def hold(self, owner: Tenant, tensor_id: str) -> tuple[Resident, Array]:
-        """The caller must `let_go` of it."""
+        """With its data, or its outline if only a worker has the data. The caller must `let_go` of it."""
         resident = self._find(owner, tensor_id)
         if resident.closing:
             resident.free()
-        if resident.array is None or resident.freed:
-            raise Cause.EVICTED.error(f"tensor {tensor_id} was evicted to make room on the device; put it again")
+        array = resident.outline if resident.array is None else resident.array
+        if array is None or resident.freed:
+            raise resident.why_gone()
         resident.hold()
-        return resident, resident.array
+        return resident, array
+
+    def _worker_died(self, home: Home) -> None:
+        for owned in self._owned.values():
+            for resident in owned.values():
+                if resident.home is home:
+                    resident.worker_died()
 
     def let_go(self, residents: Iterable[Resident]) -> None:
         """A use renews a lease."""
@@ -149,6 +137,18 @@ class ResidentTensors:
         self._owned.get(resident.owner, {}).pop(resident.id, None)
         resident.free()
 
+    def _home_for(self, caller: Caller, size: int) -> Home:
+        """A client's tensors stay together while there is room, as a run needs them on one device."""
+        if len(self.homes) == 1:
+            return self.homes[0]
+        newest_first = reversed(self._owned.get(caller.tenant, {}).values())
+        usual = next((each.home for each in newest_first if each.client == caller.client and each.exists), None)
+
+        def merit(home: Home) -> tuple[bool, bool, int]:
+            return not home.supervisor.outage, size <= home.budget.free and home is usual, home.budget.free
+
+        return max(self.homes, key=merit)
+
     def _new_id(self) -> str:
         return f"{self._epoch}-{secrets.token_hex(_SECRET_LENGTH // 2)}"
 
@@ -156,40 +156,6 @@ class ResidentTensors:
         if array.nbytes < _COPIED_ON_LOOP_BYTES:
             return self._file.copy_in(array)
         return await asyncio.to_thread(self._file.copy_in, array)
-
-
-class HeldInputs:
-    """A request's inputs, with the resident ones looked up and held for the length of a `with`."""
-
-    __slots__ = ("_residents", "_store", "inputs", "resident_bytes")
-
-    def __init__(self, store: ResidentTensors, owner: Tenant, given: Given) -> None:
-        self.inputs: list[tuple[str, Array]] = []
-        self.resident_bytes = 0
-        self._store = store
-        self._residents: list[Resident] = []
-        try:
-            for name, data in given:
-                if isinstance(data, str):
-                    resident, data = store.hold(owner, data)
-                    self._residents.append(resident)
-                    self.resident_bytes += resident.size
-                self.inputs.append((name, data))
-        except BaseException:
-            self.__exit__()
-            raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._residents:
-            self._store.let_go(self._residents)
-
-    def were_read(self) -> None:
-        for resident in self._residents:
-            if resident.residency is Residency.NOT_KEPT:
-                self._store.forget(resident)
 
 
 def _size(array: Array) -> int:

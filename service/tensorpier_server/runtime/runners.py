@@ -4,8 +4,10 @@ import os
 import time
 
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.devices.backend import Backend
+from tensorpier_server.runtime.holdings import READ
 from tensorpier_server.runtime.process_memory import private_bytes, return_free_pages
-from tensorpier_server.targets import Runner
+from tensorpier_server.targets import DeviceTensors, Runner, Scope
 
 _TIDY_SECONDS = 1.0
 # Working memory is slow to get back, so a runner keeps it until it has been idle for a while, or the worker has grown.
@@ -13,9 +15,20 @@ _IDLE_SECONDS = 2.0
 BUSY_SLACK_BYTES = 512 * 1024 * 1024
 
 
+class _Reader:
+    on_device = True
+
+    def run(self, inputs: DeviceTensors, outputs: tuple[str, ...], params: None, scope: Scope) -> DeviceTensors:
+        return inputs
+
+    def trim(self) -> None:
+        """It keeps nothing."""
+
+
 class Runners:
-    def __init__(self) -> None:
-        self._by_key: dict[str, Runner] = {}
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._by_key: dict[str, Runner] = {READ: _Reader()}
         self._ran_at: dict[str, float] = {}  # since they were last trimmed
 
     def add(self, key: str, runner: Runner) -> None:
@@ -24,6 +37,7 @@ class Runners:
 
     def remove(self, key: str) -> None:
         self._by_key.pop(key, None)
+        self._backend.trim()
         return_free_pages()
 
     def find(self, key: str) -> Runner:
@@ -51,4 +65,5 @@ class Runners:
             del self._ran_at[key]
             if (runner := self._by_key.get(key)) is not None:
                 runner.trim()
+        self._backend.trim()
         return_free_pages()

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.runtime.deaths import Death, Manner, WorkerDiedError
+from tensorpier_server.runtime.holdings import Drop
 from tensorpier_server.runtime.memory_watch import watch_memory
 from tensorpier_server.runtime.messages import Setup
 from tensorpier_server.runtime.worker_process import WorkerProcess
@@ -55,6 +56,7 @@ class _Wanted:
 class Supervisor:
     def __init__(self, setup: Setup, resident_file: int, listener: WorkerListener) -> None:
         self._setup = setup
+        self.device = setup.device
         self._resident_file = resident_file
         self._listener = listener
         self._wanted: dict[str, _Wanted] = {}
@@ -65,7 +67,8 @@ class Supervisor:
         self._questions = itertools.count()
         self.restarts = 0
         self.outage = ""  # why the worker will not start, once waiting for it makes no more sense
-        self.on_outage: Callable[[Cause, str], None] = lambda *_: None
+        self.on_outage: Callable[[], None] = lambda: None
+        self.on_death: Callable[[], None] = lambda: None
 
     @property
     def ready(self) -> bool:
@@ -114,6 +117,10 @@ class Supervisor:
         if self._wanted.pop(key, None) is not None and self._worker is not None:
             self._worker.unload(key)
 
+    def drop(self, order: Drop) -> None:
+        if self._worker is not None:
+            self._worker.drop(order)
+
     async def ask(self, question: Loadable) -> Any:
         key = f"question {next(self._questions)}"
         try:
@@ -123,23 +130,24 @@ class Supervisor:
 
     async def _back_off(self, failed_starts: int, why: str) -> None:
         seconds = min(_FIRST_BACKOFF_SECONDS * 2 ** min(failed_starts - 1, 10), _LONGEST_BACKOFF_SECONDS)
-        log.error("the worker would not start (%s); trying again in %.1f s", why, seconds)
+        log.error("the worker would not start (%s) on %s; trying again in %.1f s", why, self.device.name, seconds)
         if failed_starts >= _FAILED_STARTS_TO_GIVE_UP_WAITING:
-            self.outage = f"the device's worker will not start ({why}); the server keeps trying"
-            self.on_outage(Cause.OUT_OF_SERVICE, self.outage)
+            self.outage = f"the worker of device {self.device.name} will not start ({why}); the server keeps trying"
+            self.on_outage()
         await asyncio.sleep(seconds)
 
     async def _serve_with(self, worker: WorkerProcess) -> None:
         self._worker = worker
-        watching = asyncio.create_task(watch_memory(worker, self._setup.device.run_memory))
+        watching = asyncio.create_task(watch_memory(worker, self.device))
         try:
             await self._restore(worker)
             if not worker.exited.done():
-                log.info("worker %d is up", worker.pid)
+                log.info("worker %d is up on %s", worker.pid, self.device.name)
                 self._serving.set()
                 self._listener.worker_ready(worker)
             death = await asyncio.shield(worker.exited)
-            log.error("worker %d died (%s); starting another", worker.pid, death.description)
+            log.error("worker %d died (%s) on %s; starting another", worker.pid, death.description, self.device.name)
+            self.on_death()
             if self.ready and self._listener.worker_lost(death):
                 for wanted in self._wanted.values():
                     wanted.deaths = 0
@@ -152,11 +160,9 @@ class Supervisor:
 
     async def _restore(self, worker: WorkerProcess) -> None:
         """Bring back what earlier workers held. First loads go on in the background, and hold nothing up."""
-        worker.restoring.update(key for key, wanted in self._wanted.items() if wanted.first_load.done())
         loads = {key: self._load_in_background(worker, key, wanted) for key, wanted in self._wanted.items()}
-        if awaited := [
-            loads[key] for key in worker.restoring if self._wanted[key].urgent and self._wanted[key].deaths < 1
-        ]:
+        held_before = [key for key, wanted in self._wanted.items() if wanted.first_load.done()]
+        if awaited := [loads[key] for key in held_before if self._wanted[key].urgent and self._wanted[key].deaths < 1]:
             await asyncio.wait(awaited, timeout=_RESTORE_SECONDS)
 
     def _load_in_background(self, worker: WorkerProcess, key: str, wanted: _Wanted) -> asyncio.Task[None]:
@@ -166,6 +172,7 @@ class Supervisor:
                 worker.restoring.remove(key)
                 self._listener.runner_restored()
 
+        worker.restoring.add(key)
         task = asyncio.create_task(self._load(worker, key, wanted))
         self._loads.add(task)
         task.add_done_callback(finished)

@@ -14,11 +14,15 @@ from tensorpier_server.diagnostics import configure_logging, explain
 from tensorpier_server.models import onnx_file
 from tensorpier_server.process_tuning import end_with_parent
 from tensorpier_server.runtime import messages
+from tensorpier_server.runtime.deaths import exit_for
+from tensorpier_server.runtime.holdings import Drop
 from tensorpier_server.runtime.lane import MAIN, SHORT
 from tensorpier_server.runtime.resident_memory import ResidentReader
 from tensorpier_server.runtime.runners import Runners
 from tensorpier_server.runtime.shared_memory import TensorReader, TensorWriter
-from tensorpier_server.runtime.worker_lane import DeviceClock, WorkerLane
+from tensorpier_server.runtime.worker_lane import DeviceClock, Shared, WorkerLane
+from tensorpier_server.runtime.worker_store import WorkerStore
+from tensorpier_server.targets import FatalDeviceError
 
 
 class Worker:
@@ -27,18 +31,19 @@ class Worker:
         self._control_lock = threading.Lock()
         self._orders = messages.receive_all(self._control)
         self._setup: messages.Setup = next(self._orders)
+        if self._setup.runs_models:
+            onnx_file.import_engine()
         self._backend = open_backend(self._setup.device)
-        self._runners = Runners()
-        residents, clock = ResidentReader(resident_file), DeviceClock()
+        self._runners, self._store = Runners(self._backend), WorkerStore()
+        residents = ResidentReader(resident_file)
+        shared = Shared(self._runners, self._store, DeviceClock(), self._setup.max_result_bytes)
         self._lanes = [
             WorkerLane(
                 socket.socket(fileno=connection),
                 TensorReader(inputs, residents),
                 TensorWriter(outputs),
-                self._runners,
                 self._backend.stream(urgent=number == SHORT),
-                clock,
-                self._setup.max_result_bytes,
+                shared,
             )
             for number, (connection, inputs, outputs) in enumerate(lanes)
         ]
@@ -56,6 +61,8 @@ class Worker:
                     _on_a_thread(self._load, order)
                 case messages.Unload(key):
                     self._runners.remove(key)
+                case Drop():
+                    self._store.drop(order)
                 case messages.Stop(lane, run):
                     self._lanes[lane].stop(run)
 
@@ -69,7 +76,11 @@ class Worker:
             if runner is not None:
                 self._runners.add(order.key, runner)
         except Exception as failure:
-            description = explain(failure)
+            with stream.current():
+                explained = stream.explain(failure)
+            if isinstance(explained, FatalDeviceError):
+                exit_for(explained)
+            description = explain(explained)
         self._report(messages.Loaded(order.key, description))
 
     def _report(self, message: object) -> None:
@@ -97,7 +108,6 @@ def main() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     configure_logging()
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports on its use to Microsoft
-    onnx_file.import_engine()
     # A load in progress must hand the GIL back to the lanes promptly.
     sys.setswitchinterval(0.0005)
     Worker(resident_file, control, [lanes[:3], lanes[3:]]).serve()

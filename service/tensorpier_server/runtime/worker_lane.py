@@ -1,25 +1,34 @@
 """The worker's end of a lane."""
 
-import logging
-import os
 import socket
 import threading
 import time
+from typing import NamedTuple
+
+import numpy as np
 
 from tensorpier.protocol.errors import OdlaError
+from tensorpier.protocol.tensors import Array
 from tensorpier_server.derived import Derived
 from tensorpier_server.devices.backend import Stream
 from tensorpier_server.diagnostics import explain
 from tensorpier_server.runtime import messages
-from tensorpier_server.runtime.deaths import FATAL_DEVICE_EXIT_CODE
+from tensorpier_server.runtime.deaths import exit_for
 from tensorpier_server.runtime.runners import Runners
 from tensorpier_server.runtime.shared_memory import Packed, TensorReader, TensorWriter
-from tensorpier_server.targets import FatalDeviceError, Interrupt, Scope, Tensors, result_too_large, size_of
+from tensorpier_server.runtime.worker_store import Visit, WorkerStore
+from tensorpier_server.targets import (
+    DeviceTensors,
+    FatalDeviceError,
+    Interrupt,
+    Runner,
+    Scope,
+    result_too_large,
+    size_of,
+)
 
 # A batch this old had a run mispredicted as tiny. The rest go back, so that the queue can choose again.
 _HAND_BACK_SECONDS = 0.005
-
-log = logging.getLogger(__name__)
 
 
 class DeviceClock:
@@ -43,24 +52,24 @@ class DeviceClock:
             return self._reading, self._shared
 
 
+class Shared(NamedTuple):
+    """What a worker's lanes have in common."""
+
+    runners: Runners
+    store: WorkerStore
+    clock: DeviceClock
+    max_result_bytes: int
+
+
 class WorkerLane:
     def __init__(
-        self,
-        connection: socket.socket,
-        inputs: TensorReader,
-        outputs: TensorWriter,
-        runners: Runners,
-        stream: Stream,
-        clock: DeviceClock,
-        max_result_bytes: int,
+        self, connection: socket.socket, inputs: TensorReader, outputs: TensorWriter, stream: Stream, shared: Shared
     ) -> None:
         self._connection = connection
         self._inputs = inputs
         self._outputs = outputs
-        self._runners = runners
         self._stream = stream
-        self._clock = clock
-        self._max_result_bytes = max_result_bytes
+        self._runners, self._store, self._clock, self._max_result_bytes = shared
         self._running = (-1, Interrupt())
         self._stopped_run = -1
 
@@ -84,43 +93,63 @@ class WorkerLane:
             serial, interrupt = self._running = (first_serial + position, Interrupt())
             if self._stopped_run == serial:  # the order overtook the run
                 interrupt.request()
+            visit = None if run[4] is None else Visit(self._store, run[4], self._stream)
             began, shared_before = self._clock.read(1)
-            answer, timing = self._run(run, interrupt)
+            answer, timing, on_device = self._run(run, interrupt, visit)
             ended, shared = self._clock.read(-1)
+            # The device's own measure, less what the other lane pays of the time that they shared.
+            seconds = on_device * (ended - began) / (ended - began + (shared - shared_before) / 2)
+            held = visit and visit.end(succeeded=not isinstance(answer, OdlaError))
             self._runners.ran(run[0])
             last = position == len(runs) - 1 or time.perf_counter() > hand_back_at
-            self._connection.sendall(messages.frame((answer, timing, ended - began, shared > shared_before, last)))
+            self._connection.sendall(messages.frame((answer, timing, seconds, shared > shared_before, last, held)))
             if last:
                 return
 
-    def _run(self, run: messages.PackedRun, interrupt: Interrupt) -> tuple[Packed | OdlaError, tuple[float, ...]]:
-        key, packed_inputs, wanted, params = run
+    def _run(
+        self, run: messages.PackedRun, interrupt: Interrupt, visit: Visit | None
+    ) -> tuple[Packed | OdlaError, tuple[float, ...], float]:
+        key, packed_inputs, wanted, params, _ = run
         answer: Packed | OdlaError
         stream = self._stream
         began = read = time.perf_counter()
         try:
-            inputs = self._inputs.unpack(packed_inputs)
             stream.start_timing()
             runner = self._runners.find(key)
-            if runner.on_device:
-                inputs = {name: stream.upload(array) for name, array in inputs.items()}
+            inputs: DeviceTensors = self._inputs.unpack(packed_inputs)
+            if runner.on_device or visit is not None:
+                inputs = {name: self._bring(name, array, runner, visit) for name, array in inputs.items()}
             read = time.perf_counter()
-            outputs = runner.run(inputs, wanted, params, Scope(interrupt, self._outputs.lend, Derived()))
+            scope = Scope(interrupt, self._outputs.lend, Derived() if visit is None else visit.derived)
+            outputs = runner.run(inputs, wanted, params, scope)
             stream.finish()
             computed = time.perf_counter()
-            answer = self._pack({name: stream.download(each, self._outputs.lend) for name, each in outputs.items()})
+            answer = self._pack(outputs, visit)
+            on_device = stream.finish()
         except Exception as failure:
-            failure = stream.explain(failure)
-            if isinstance(failure, FatalDeviceError):
-                log.error("fatal device error: %r", str(failure))
-                os._exit(FATAL_DEVICE_EXIT_CODE)
+            answer = self._explain(failure)
             computed = time.perf_counter()
-            answer = explain(failure)
+            on_device = computed - began
         self._outputs.take_back()
-        return answer, (read - began, computed - read, time.perf_counter() - computed)
+        return answer, (read - began, computed - read, time.perf_counter() - computed), on_device
 
-    def _pack(self, outputs: Tensors) -> Packed:
+    def _bring(self, name: str, array: Array, runner: Runner, visit: Visit | None) -> object:
+        resident = visit and visit.tensor(name, array)
+        if resident is None:
+            return self._stream.upload(array) if runner.on_device else array
+        return resident if runner.on_device else self._stream.download(resident, np.empty)
+
+    def _pack(self, outputs: DeviceTensors, visit: Visit | None) -> Packed:
         size = size_of(outputs)
         if size > self._max_result_bytes:
             raise result_too_large(str(size), self._max_result_bytes)
-        return self._outputs.pack(outputs)
+        if visit is not None and visit.keep(outputs):
+            return self._outputs.pack({})
+        download, lend = self._stream.download, self._outputs.lend
+        return self._outputs.pack({name: download(tensor, lend) for name, tensor in outputs.items()})
+
+    def _explain(self, failure: Exception) -> OdlaError:
+        failure = self._stream.explain(failure)
+        if isinstance(failure, FatalDeviceError):
+            exit_for(failure)
+        return explain(failure)

@@ -10,11 +10,14 @@ from typing import Any, Self
 from tensorpier.protocol.errors import OdlaError
 from tensorpier_server.runtime import deaths, messages, shared_memory
 from tensorpier_server.runtime.deaths import Death, Manner, WorkerDiedError
+from tensorpier_server.runtime.holdings import Drop
 from tensorpier_server.runtime.lane import LANES, Lane
 from tensorpier_server.targets import Loadable
 
 # A stuck driver does not fail, it never returns.
 START_SECONDS = 60.0
+# These libraries would count the machine's cores, whatever a container may use of them.
+_THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 class WorkerProcess:
@@ -24,7 +27,7 @@ class WorkerProcess:
         self._reports: dict[str | None, asyncio.Future[Any]] = {}
         self._killed_for: tuple[Manner, str] | None = None
         self.lanes = [Lane(number, self._control, *files[number]) for number in LANES]
-        self.restoring: set[str] = set()  # the runners that its predecessor held and it does not yet
+        self.restoring: set[str] = set()  # the runners that it is to hold, and does not yet
         self.exited = asyncio.create_task(self._wait_for_exit())
 
     @classmethod
@@ -36,11 +39,12 @@ class WorkerProcess:
             descriptors += [end.fileno(), *pair]
         arguments = map(str, (os.getpid(), *descriptors))
         command = [sys.executable, "-P", "-u", "-m", "tensorpier_server.runtime.worker", *arguments]
+        threads = dict.fromkeys(_THREAD_COUNTS, str(setup.device.threads))
         try:
             # The loop's own spawn forks, which disturbs gRPC's threads. In a process group of its own, the worker
             # does not get the Ctrl-C that starts a drain.
             process = subprocess.Popen(  # noqa: ASYNC220
-                command, stdin=subprocess.DEVNULL, pass_fds=descriptors, process_group=0
+                command, stdin=subprocess.DEVNULL, pass_fds=descriptors, process_group=0, env=os.environ | threads
             )
         except OSError:
             for pair in files:
@@ -83,6 +87,9 @@ class WorkerProcess:
 
     def unload(self, key: str) -> None:
         self._control.send(messages.Unload(key))
+
+    def drop(self, order: Drop) -> None:
+        self._control.send(order)
 
     def kill(self, manner: Manner, description: str) -> None:
         self._killed_for = self._killed_for or (manner, description)

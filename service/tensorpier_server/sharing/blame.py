@@ -35,6 +35,18 @@ def judge(batches: Sequence[Batch], death: Death, now: float, max_run_seconds: f
     return culprits
 
 
+def excuse_unless_it_may_rerun(request: Request, death: Death) -> None:
+    """One that was changing resident tensors, or needs some that are lost, fails without blame."""
+    if request.deaths and request.ties is not None and not request.ties.may_rerun:
+        request.close_case()
+        request.fail(
+            Cause.WORKER_LOST.error(
+                f"the worker died ({death.description}) during this request on {request.job.target.label}, which "
+                "is not rerun: it changes resident tensors, or needs some that were lost with the worker"
+            )
+        )
+
+
 def _is_guilty(request: Request, batch: Batch, others: list[Request], death: Death, elapsed: float) -> bool:
     if request.deaths >= _MOST_DEATHS:
         return True

@@ -5,6 +5,7 @@ from collections.abc import Container, Hashable
 
 from tensorpier_server.sharing import merging, slicing
 from tensorpier_server.sharing.fair_queue import FairQueue, Ticket
+from tensorpier_server.sharing.mercy import Mercy
 from tensorpier_server.sharing.requests import Batch, Members, Request
 
 # Tiny runs travel together, up to this much predicted time, to save round trips to the worker.
@@ -28,11 +29,12 @@ _DEPTH_SEARCHED = 8
 
 
 class Chooser:
-    """Takes tickets from the queue. Those whose runner is `absent` are set aside in `parked`."""
+    """Takes tickets for one device. It passes over those that are placed elsewhere, or whose runner is `absent`."""
 
-    def __init__(self, queue: FairQueue[Request]) -> None:
+    def __init__(self, queue: FairQueue[Request], place: int) -> None:
         self.absent: Container[str] = ()
-        self.parked: Members = []
+        self.mercy: Mercy | None = None  # where there are several devices
+        self._place = place
         self.suspects: Members = []
         self._queue = queue
 
@@ -42,22 +44,24 @@ class Chooser:
             self.suspects.append(ticket)
         self.suspects.sort(key=lambda suspect: suspect.item.lost_seconds)
 
-    def for_main_lane(self) -> list[Members]:
+    def for_main_lane(self, now: float) -> list[Members]:
         queue = self._queue
         runs: list[Members] = []
         predicted = 0.0
         while queue and predicted < _BATCH_SECONDS:
-            first = (self.suspects and self._next_suspect()) or queue.first()
+            out_of_turn = None if runs else self._out_of_turn(now)
+            if (first := out_of_turn or self._next_in_turn()) is None:
+                break
             request = first.item
-            if self.absent and request.job.target.key in self.absent:
-                queue.take(first, 0.0, in_turn=False)
-                self.parked.append(first)
-                continue
             seconds = request.predict()
             # A suspect travels alone, and a tiny run is not held back for a long one to be packed.
             if runs and (request.private_seconds or seconds > LONG_SECONDS):
                 break
-            runs.append(self._take_run(first, seconds))
+            runs.append(self._take_run(first, seconds, in_turn=out_of_turn is None))
+            if self.mercy is not None:
+                self.mercy.served(first)
+                first.tenant.rivals.limit_credit()
+                first.client.rivals.limit_credit()
             if request.private_seconds:
                 break
             predicted += sum([ticket.charged for ticket in runs[-1]])
@@ -93,16 +97,30 @@ class Chooser:
         return []
 
     def _may_overtake(self, ticket: Ticket[Request], passed_over: Hashable) -> bool:
-        request = ticket.item
-        if request.main_lane_only or request.job.target.key in self.absent:
+        if ticket.item.main_lane_only or not self._may_run(ticket):
             return False
         return ticket.group is None or ticket.group != passed_over
 
-    def _next_suspect(self) -> Ticket[Request] | None:
-        self.suspects = [ticket for ticket in self.suspects if ticket.waiting and ticket.item.deaths]
-        return self.suspects[0] if self.suspects else None
+    def _may_run(self, ticket: Ticket[Request]) -> bool:
+        return ticket.place in (None, self._place) and ticket.item.job.target.key not in self.absent
 
-    def _take_run(self, first: Ticket[Request], seconds: float) -> Members:
+    def _out_of_turn(self, now: float) -> Ticket[Request] | None:
+        if self.suspects:
+            self.suspects = [ticket for ticket in self.suspects if ticket.waiting and ticket.item.deaths]
+            if suspect := next(filter(self._may_run, self.suspects), None):
+                return suspect
+        overdue = self.mercy and self.mercy.overdue(self._queue.placed(self._place), now)
+        return overdue if overdue and self._may_run(overdue) else None
+
+    def _next_in_turn(self) -> Ticket[Request] | None:
+        queue = self._queue
+        if self._may_run(first := queue.first()):
+            return first
+        if not queue.placed(None) and not queue.placed(self._place):
+            return None
+        return next(filter(self._may_run, queue.in_order()), None)
+
+    def _take_run(self, first: Ticket[Request], seconds: float, in_turn: bool) -> Members:
         request, job = first.item, first.item.job
         rows = left = request.rows_left
         if left > 1 and job.by_rows and job.target.merged_rows:
@@ -110,7 +128,7 @@ class Chooser:
                 rows = slicing.rows_to_run(job, left, seconds, self._queue.contended(first))
             elif not job.target.rates and job.size >= _PROBED_BYTES and self._queue.contended(first):
                 rows = 1
-        self._queue.take(first, seconds * rows / left, in_turn=not request.deaths)
+        self._queue.take(first, seconds * rows / left, in_turn)
         _cut(first, rows)
         if first.group is None or not self._queue:
             return [first]

@@ -7,7 +7,8 @@ import heapq
 import itertools
 import math
 from bisect import bisect_left, insort
-from collections.abc import Callable, Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -45,12 +46,16 @@ class Sender:
 
 @dataclass(eq=False, slots=True)
 class Ticket(Sender, Generic[Item]):
-    """An item's place in the queue. Tickets with the same `group` may be taken together."""
+    """An item's turn in the queue. Tickets with the same `group` may be taken together.
+
+    One with a `place` may run only on that device. Both are changed only while it is not waiting.
+    """
 
     item: Item
     size: int
     group: Hashable | None
     order: tuple[int, int]
+    place: int | None = None
     waiting: bool = False
     charged: float = 0.0
 
@@ -61,6 +66,7 @@ class FairQueue(Generic[Item]):
         self._rivals: Rivals[_Clients] = Rivals()
         self._tenants: dict[Tenant, Share[_Clients]] = {}
         self._groups: dict[Hashable, dict[Share[_Line], dict[Ticket[Item], None]]] = {}
+        self._placed: defaultdict[int | None, dict[Ticket[Item], None]] = defaultdict(dict)
         self._counter = itertools.count()
         self._waiting = 0
 
@@ -69,6 +75,10 @@ class FairQueue(Generic[Item]):
 
     def count(self, group: Hashable) -> int:
         return sum(map(len, self._groups.get(group, {}).values()))
+
+    def placed(self, place: int | None) -> Collection[Ticket[Item]]:
+        """The longest waiting first."""
+        return self._placed[place]
 
     def waiting_for(self, tenant: Tenant) -> int:
         return self._tenants[tenant].waiting if tenant in self._tenants else 0
@@ -79,7 +89,13 @@ class FairQueue(Generic[Item]):
         return self._rivals.contended(now) or ticket.client.rivals.contended(now)
 
     def push(
-        self, caller: Caller, item: Item, size: int, priority: int = 0, group: Hashable | None = None
+        self,
+        caller: Caller,
+        item: Item,
+        size: int,
+        priority: int = 0,
+        group: Hashable | None = None,
+        place: int | None = None,
     ) -> Ticket[Item]:
         tenant = self._tenants.get(caller.tenant) or self._admit_tenant(caller.tenant)
         client = tenant.holder.by_name.get(caller.client) or _admit_client(tenant.holder, caller.client)
@@ -88,13 +104,19 @@ class FairQueue(Generic[Item]):
         now = self._clock()
         tenant.arrive(size, now)
         client.arrive(size, now)
-        ticket = Ticket(tenant, client, item, size, group, (priority or _DEFAULT_PRIORITY, next(self._counter)))
+        ticket = Ticket(tenant, client, item, size, group, (priority or _DEFAULT_PRIORITY, next(self._counter)), place)
         self._file(ticket)
         return ticket
 
     def first(self) -> Ticket[Item]:
         """The ticket whose turn it is. The queue must not be empty."""
         return self._rivals.turns[0][2].holder.rivals.turns[0][2].holder[0][2]
+
+    def in_order(self) -> Iterator[Ticket[Item]]:
+        for _, _, tenant in self._rivals.turns:
+            for _, _, client in tenant.holder.rivals.turns:
+                for _, _, ticket in client.holder:
+                    yield ticket
 
     def heads(self, clients_each: int, depth: int) -> Iterator[list[Ticket[Item]]]:
         """The next few tickets of each waiting client, in fair order."""
@@ -178,6 +200,7 @@ class FairQueue(Generic[Item]):
     def _file(self, ticket: Ticket[Item]) -> None:
         ticket.waiting = True
         self._waiting += 1
+        self._placed[ticket.place][ticket] = None
         insort(ticket.client.holder, (*ticket.order, ticket))
         if ticket.group is not None:
             self._groups.setdefault(ticket.group, {}).setdefault(ticket.client, {})[ticket] = None
@@ -185,6 +208,7 @@ class FairQueue(Generic[Item]):
     def _unfile(self, ticket: Ticket[Item]) -> None:
         ticket.waiting = False
         self._waiting -= 1
+        del self._placed[ticket.place][ticket]
         line = ticket.client.holder
         del line[bisect_left(line, ticket.order)]
         if ticket.group is not None:

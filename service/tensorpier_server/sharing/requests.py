@@ -4,9 +4,10 @@ import asyncio
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.runtime.ties import Ties
 from tensorpier_server.sharing import costs
 from tensorpier_server.sharing.fair_queue import Ticket
 from tensorpier_server.sharing.slicing import Slices
@@ -25,6 +26,7 @@ class Request:
     caller: Caller
     party: Hashable
     reply: asyncio.Future[Tensors | Slices]
+    ties: Ties | None = None
     slices: Slices | None = None
     device_seconds: float = 0.0
     timing: Timing = _NO_TIME  # of all the runs that answered it
@@ -74,6 +76,13 @@ class Batch:
     shared_seconds: float = 0.0  # device time that the other lane was charged meanwhile
     overdue_at: float | None = None  # when it was told to stop for passing max_run_seconds
     overran: bool = False  # it was told to leave the short lane
+
+
+class Limits(NamedTuple):
+    max_run_seconds: float
+    max_result_bytes: int
+    quarantine_seconds: float
+    short_lane: bool
 
 
 def timed_out(timeout: float) -> OdlaError:

@@ -45,6 +45,12 @@ class Rivals(Generic[Holder]):
     def contended(self, clock: float) -> bool:
         return self.active > 1 or clock < self.rivalry_ends
 
+    def limit_credit(self) -> None:
+        """One that waits for a busy device earns no lasting credit while others use a device that it cannot."""
+        for virtual_time, _, share in self.turns[: bisect_left(self.turns, (self.now,))]:
+            if (behind := (self.now - virtual_time) * share.weight) > _OWED_SECONDS:
+                share.update(0, 0, 0, behind - _OWED_SECONDS)
+
 
 class Share(Generic[Holder]):
     __slots__ = (

@@ -1,7 +1,8 @@
 """A tenant: its rights, which a reload may change, and its accounts, which last."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -31,6 +32,8 @@ class Tenant:
     device_seconds: float = 0.0
     queue_seconds: float = 0.0
     memory_bytes: int = 0
+    # Caches that count in `memory_bytes`, each with the call that gives it up.
+    caches: dict[Hashable, Callable[[], None]] = field(default_factory=dict)
 
     def __enter__(self) -> None:
         """Count a request, and its failure if it ends in one."""
@@ -44,9 +47,15 @@ class Tenant:
         permitted = self.rights.models
         return permitted is None or model in permitted or any(fnmatchcase(model, pattern) for pattern in permitted)
 
+    @property
+    def memory_left(self) -> float:
+        return math.inf if self.rights.memory is None else self.rights.memory - self.memory_bytes
+
     def take_memory(self, what: str, size: int, replacing: int = 0) -> None:
         """Count `size` bytes against the quota. `replacing` is what they will free if all goes well."""
         quota = self.rights.memory
+        while quota is not None and self.caches and self.memory_bytes - replacing + size > quota:
+            self.caches.popitem()[1]()
         if quota is not None and self.memory_bytes - replacing + size > quota:
             raise Cause.OVER_QUOTA.error(
                 f"{what} needs {size} bytes, but tenant {self.name!r} holds {self.memory_bytes} "

@@ -76,7 +76,7 @@ class AcceleratorService:
         return await tensor_codec.encode(answer, claim.caller)
 
     async def _read(self, request: pb.ById, context: Context, claim: Claim) -> pb.TensorsResponse:
-        return await tensor_codec.encode(self._core.running.read(request.id, claim), claim.caller)
+        return await tensor_codec.encode(await self._core.running.read(request.id, claim), claim.caller)
 
     async def _free(self, request: pb.ById, context: Context, claim: Claim) -> pb.Done:
         self._core.residents.free(claim.caller.tenant, request.id)

@@ -13,7 +13,7 @@ from tensorpier_server.api import rules
 from tensorpier_server.api.numbers import CHUNK_VALUES, narrow, require_values
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.running import Answer
-from tensorpier_server.runtime.resident_tensors import Given
+from tensorpier_server.runtime.held_inputs import Given
 from tensorpier_server.targets import Tensors, size_of
 from tensorpier_server.tenants.tenant import Caller
 

@@ -17,7 +17,7 @@ from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.models.model import Model
 from tensorpier_server.models.signature import FREE
 from tensorpier_server.running import Answer
-from tensorpier_server.runtime.resident_tensors import Given
+from tensorpier_server.runtime.held_inputs import Given
 from tensorpier_server.targets import Tensors
 
 _Body = TypeVar("_Body", bodies.InferRequest, bodies.RunOpRequest, bodies.PutRequest)

@@ -11,7 +11,7 @@ from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.api.op_queries import op_call
 from tensorpier_server.core import Core
 from tensorpier_server.running import Answer, Call
-from tensorpier_server.runtime.resident_tensors import Given
+from tensorpier_server.runtime.held_inputs import Given
 
 _Body = TypeVar("_Body", bodies.InferRequest, bodies.RunOpRequest, bodies.PutRequest)
 
@@ -73,7 +73,7 @@ async def _put(core: Core, request: Request) -> Reply:
 
 async def _read(core: Core, tensor_id: str, request: Request) -> Reply:
     parameters = bodies.parse(request.body.strip() or b"{}", bodies.ReadRequest).parameters or _NO_PARAMETERS
-    return await _encode_tensors(request, core.running.read(tensor_id, request.claim), parameters)
+    return await _encode_tensors(request, await core.running.read(tensor_id, request.claim), parameters)
 
 
 def _decode(request: Request, kind: type[_Body], open_protocol: bool) -> Awaitable[tuple[_Body, Given]]:

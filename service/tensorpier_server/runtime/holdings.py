@@ -1,0 +1,42 @@
+"""What the server and a worker tell each other about the resident tensors that the worker holds."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.tensors import Shape
+
+# The key of the runner that returns its inputs, by which a tensor is read from a worker.
+READ = "read"
+
+
+class HeldInput(NamedTuple):
+    key: Hashable
+    sent: bool  # its data comes with the run, as the worker may not have it yet
+    modified: bool
+
+
+class Holding(NamedTuple):
+    """Goes with a run that reads resident tensors, or whose results may stay on the device."""
+
+    inputs: Mapping[str, HeldInput]
+    room: int  # for what ops derive from them
+    keep_under: int | None  # each result's key is this and its name
+
+
+class Held(NamedTuple):
+    """Comes back from such a run, whether or not it succeeded."""
+
+    derived_bytes: Mapping[Hashable, int]  # for each of its resident inputs that the worker now holds
+    kept: Mapping[str, tuple[Shape, np.dtype[Any]]]
+
+
+class Drop(NamedTuple):
+    key: Hashable
+    only_derived: bool = False
+
+
+def lost_with_the_worker(tensor: str) -> OdlaError:
+    return Cause.EVICTED.error(f"{tensor} was only on the device, and was lost with its worker; make it again")

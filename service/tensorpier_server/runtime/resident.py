@@ -1,0 +1,135 @@
+"""One resident tensor: where its data is, and the room that it and its cached forms take.
+
+It has a home among the devices. Its data is in the server (`array`), in its home's worker (`on_worker`), or in both.
+"""
+
+import itertools
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.residency import Residency
+from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.memory.budget import Budget, Occupant, Rank
+from tensorpier_server.runtime.holdings import Drop, lost_with_the_worker
+from tensorpier_server.runtime.supervisor import Supervisor
+from tensorpier_server.targets import Device
+from tensorpier_server.tenants.tenant import Caller
+
+_RANKS = {Residency.FIRST_VICTIM: Rank.FIRST_VICTIM, Residency.LAST_VICTIM: Rank.LAST_VICTIM}
+
+keys = itertools.count()
+
+
+class Home(NamedTuple):
+    number: int
+    device: Device
+    budget: Budget
+    supervisor: Supervisor
+
+
+def outline(shape: Shape, dtype: np.dtype[np.generic]) -> Array:
+    """Stands for a tensor in checks of its shape and type, and takes no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+class Resident(Occupant):
+    """The record outlasts an eviction or a loss until its lease ends, to say so."""
+
+    def __init__(self, home: Home, maker: Caller, tensor_id: str, size: int, residency: Residency) -> None:
+        super().__init__(home.budget, size, _RANKS.get(residency, Rank.PINNED))
+        self.home = home
+        self.owner, self.client = maker
+        self.id = tensor_id
+        self.key: Hashable = next(keys)
+        self.residency = residency
+        self.array: Array | None = None
+        self.outline: Array | None = None  # while only the worker has the data
+        self.on_worker = False
+        rights = self.owner.rights
+        self.spares_models = self.rank is Rank.PINNED and rights.memory is None and not rights.admin
+        self.expires_at = math.inf
+        self.freed = False
+        self._lost = False
+        self._counted = True
+        self._forms: _Forms | None = None
+
+    @property
+    def exists(self) -> bool:
+        return self.array is not None or self.outline is not None
+
+    def why_gone(self) -> OdlaError:
+        if self._lost:
+            return lost_with_the_worker(f"tensor {self.id}")
+        return Cause.EVICTED.error(f"tensor {self.id} was evicted to make room on the device; put it again")
+
+    def evict(self) -> None:
+        self.array = self.outline = None
+        self._count_forms(0)
+        if self.on_worker:
+            self.on_worker = False
+            self.home.supervisor.drop(Drop(self.key))
+        self.budget.leave(self)
+        if self._counted:
+            self._counted = False
+            self.owner.return_memory(self.size)
+
+    def free(self) -> None:
+        """It counts until the requests that hold it are over."""
+        self.freed = True
+        if not self.users:
+            self.evict()
+
+    def let_go(self) -> None:
+        super().let_go()
+        if self.freed:
+            self.free()
+
+    def used_by_worker(self, modified: bool, derived_bytes: int) -> None:
+        self.on_worker = True
+        if not self.exists:  # freed while a run that its caller had left was still going
+            self.evict()
+            return
+        if modified and self.array is not None:
+            self.outline, self.array = outline(self.array.shape, self.array.dtype), None
+        self._count_forms(derived_bytes)
+
+    def worker_died(self) -> None:
+        self.on_worker = False
+        self._count_forms(0)
+        if self.outline is not None:
+            self._lost = True
+            self.evict()
+
+    def drop_forms(self) -> None:
+        self._count_forms(0)
+        self.home.supervisor.drop(Drop(self.key, only_derived=True))
+
+    def _count_forms(self, size: int) -> None:
+        if self._forms is not None:
+            self.home.budget.leave(self._forms)
+            self.owner.return_memory(self._forms.size)
+            self.owner.caches.pop(self, None)
+            self._forms = None
+        if not size:
+            return
+        forms = _Forms(self, size)
+        if size > self.owner.memory_left or not self.home.budget.enter_if_free(forms):
+            self.drop_forms()
+            return
+        self.owner.take_memory("a cache", size)
+        self._forms, self.owner.caches[self] = forms, self.drop_forms
+
+
+class _Forms(Occupant):
+    """What ops have derived from a resident tensor. It gives way to anything else."""
+
+    def __init__(self, source: Resident, size: int) -> None:
+        super().__init__(source.home.budget, size, Rank.FIRST_VICTIM)
+        self._source = source
+
+    def evict(self) -> None:
+        self._source.drop_forms()

@@ -1,0 +1,67 @@
+"""What binds one job to a worker's memory: the resident tensors that it uses there, and the results that it leaves."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tensorpier_server.runtime import resident
+from tensorpier_server.runtime.holdings import Drop, Held, HeldInput, Holding
+from tensorpier_server.runtime.lane import Run
+from tensorpier_server.runtime.resident import Home, Resident
+from tensorpier_server.runtime.resident_tensors import Origin
+from tensorpier_server.targets import Tensors
+
+_NO_DATA = np.empty(0, np.uint8)
+
+
+class Ties:
+    def __init__(
+        self,
+        homes: Sequence[Home],
+        home: Home | None,
+        inputs: Mapping[str, Resident],
+        modified: Sequence[Resident] = (),
+        keep: bool = False,
+    ) -> None:
+        """Without a `home`, it may run anywhere."""
+        self.place = None if home is None else home.number
+        self.origin: Origin | None = None  # once it has run
+        self.kept: Tensors = {}  # the outlines of results that are in the worker, and are nobody's yet
+        self._homes = homes
+        self._inputs = inputs
+        self._modified = modified
+        self._keep_under = next(resident.keys) if keep else None
+        self._closed = False
+
+    @property
+    def may_rerun(self) -> bool:
+        """After its worker's death."""
+        return not self._modified and all(each.exists for each in self._inputs.values())
+
+    def dress(self, run: Run) -> Run:
+        """Leaves out the data that the worker has, and the copy of any that has changed since the request came."""
+        inputs, held, room = dict(run.inputs), {}, 0.0
+        for name, each in self._inputs.items():
+            sent = each.array is not None and not each.on_worker
+            held[name] = HeldInput(each.key, sent, each in self._modified)
+            if not sent:
+                inputs[name] = _NO_DATA
+            room = min(each.owner.memory_left, each.home.budget.free, each.home.device.run_memory)
+        return run._replace(inputs=inputs, holding=Holding(held, max(int(room), 0), self._keep_under))
+
+    def ran(self, place: int, held: Held) -> None:
+        for each in set(self._inputs.values()):
+            if each.key in held.derived_bytes:
+                each.used_by_worker(each in self._modified, held.derived_bytes[each.key])
+        self.origin = Origin(self._homes[place], self._keep_under if held.kept else None)
+        self.kept = {name: resident.outline(*description) for name, description in held.kept.items()}
+        if self._closed:
+            self.close()
+
+    def close(self) -> None:
+        """Drops results that nobody has taken, now or when they come."""
+        self._closed = True
+        kept, self.kept = self.kept, {}
+        for name in kept:
+            assert self.origin is not None
+            self.origin.home.supervisor.drop(Drop((self._keep_under, name)))

@@ -1,0 +1,35 @@
+"""Keeps a request that only one device can run from waiting for ever.
+
+Shares count time on every device. So a tenant that has the other devices to itself is always ahead of one that keeps
+this device busy, and by its turn alone would never be served here.
+"""
+
+import math
+from collections.abc import Collection, Hashable
+
+from tensorpier_server.sharing.fair_queue import Ticket
+from tensorpier_server.sharing.requests import Request
+
+_PATIENCE_SECONDS = 0.5
+# Runs out of turn take at most this part of the device's time.
+_SHARE = 0.1
+
+
+class Mercy:
+    def __init__(self) -> None:
+        self._unserved: dict[Hashable, Ticket[Request]] = {}  # by client
+        self._due_at = -math.inf
+
+    def served(self, ticket: Ticket[Request]) -> None:
+        self._unserved.pop(ticket.client, None)
+
+    def overdue(self, placed_here: Collection[Ticket[Request]], now: float) -> Ticket[Request] | None:
+        """A ticket whose client has waited for this device, and had nothing of it, since the last look."""
+        if now < self._due_at:
+            return None
+        ticket = next((ticket for ticket in self._unserved.values() if ticket in placed_here), None)
+        self._unserved = {}
+        for each in placed_here:
+            self._unserved.setdefault(each.client, each)
+        self._due_at = now + max(_PATIENCE_SECONDS, ticket.item.predict() / _SHARE if ticket else 0.0)
+        return ticket
