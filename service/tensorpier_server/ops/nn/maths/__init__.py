@@ -1,0 +1,1 @@
+"""Arithmetic that several families of device ops share."""

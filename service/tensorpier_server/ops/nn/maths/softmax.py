@@ -1,0 +1,51 @@
+"""The softmax of rows."""
+
+import numpy as np
+
+from tensorpier.protocol.tensors import Array
+from tensorpier_server.ops.bmcpu.maths.scalars import exp
+from tensorpier_server.ops.kernels.arguments import Floats2, Out, Single
+from tensorpier_server.ops.kernels.kernel import routine, summing_kernel
+
+SOFTMAX_NANOSECONDS = 1.0
+# Runs of this length add up well enough in FP32. A whole long row would drift.
+RUN = 1024
+
+
+@summing_kernel
+def write_softmax(x: Floats2, first_row: int, period: int, scale: Single, y: Out[Floats2]) -> None:
+    """Of every `period` rows of `x * scale`, the last sees all columns, and each earlier one sees one fewer.
+
+    `scale` is positive, and `period` is from 1 to the width.
+    """
+    for row in range(len(x)):
+        seen = x.shape[1] - period + 1 + (first_row + row) % period
+        values, weights, hidden = x[row, :seen], y[row, :seen], y[row, seen:]
+        largest, total = _maximum(values), np.float64(0)
+        for start in range(0, seen, RUN):
+            subtotal = np.float32(0)
+            for i in range(np.uint64(start), np.uint64(min(start + RUN, seen))):
+                weight = exp((values[i] - largest) * scale)
+                weights[i] = weight
+                subtotal += weight
+            total += subtotal
+        share = np.float32(1 / total)
+        for i in range(len(weights)):
+            weights[i] *= share
+        for i in range(len(hidden)):
+            hidden[i] = 0
+
+
+@routine
+def _maximum(values: Array) -> Single:
+    """The compiler vectorizes a maximum of integers, but not one of floats."""
+    largest = np.int32(-(2**31))
+    for i in range(len(values)):
+        largest = max(largest, _reordered(np.float32(values[i]).view(np.int32)))
+    return np.int32(_reordered(largest)).view(np.float32)
+
+
+@routine
+def _reordered(bits: np.int32) -> np.int32:
+    """Between a float's bits and an integer that sorts as the float does, in either direction."""
+    return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
