@@ -102,6 +102,19 @@ def _prefetch(context: Any, builder: Any, signature: Any, arguments: Any) -> Any
     return context.get_dummy_value()
 
 
+def _stream_zeros(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    array = context.make_array(signature.args[0])(context, builder, arguments[0])
+    line = ir.VectorType(ir.IntType(64), 8)
+    lines = builder.bitcast(array.data, line.as_pointer())
+    with cgutils.for_range(builder, builder.extract_value(array.shape, 0)) as loop:
+        store = builder.store(ir.Constant(line, None), builder.gep(lines, [loop.index]), align=64)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+    builder.fence("seq_cst")
+    return context.get_dummy_value()
+
+
+type_callable(intrinsics.stream_zeros)(lambda context: lambda lines: types.none)
+lower_builtin(intrinsics.stream_zeros, types.Array)(_stream_zeros)
 type_callable(intrinsics.stopped)(lambda context: lambda flag: types.boolean)
 lower_builtin(intrinsics.stopped, types.Array)(_stopped)
 type_callable(intrinsics.prefetch)(lambda context: lambda array, position: types.none)

@@ -10,3 +10,8 @@ def stopped(flag: Array) -> bool:
 
 def prefetch(array: Array, position: int) -> None:
     """Starts to bring the element at this flat position into the cache. Any position is harmless."""
+
+
+def stream_zeros(lines: Array) -> None:
+    """Clears aligned rows of 64 bytes with stores that go past the caches, and so need not read them first."""
+    lines.fill(0)

@@ -61,6 +61,16 @@ def test_scatter_nd_adds_to_zeros_or_to_its_target():
             same(run("scatter_nd", [indices, updates, data], **params), one_by_one(data, tuples, updates, "add"))
 
 
+@pytest.mark.parametrize("offset", [0, 4, 60])
+def test_scatter_nd_clears_all_of_a_large_output_and_nothing_beside_it(offset):
+    shape, memory = (2**20 + 1, 3), np.full(13 << 20, 0x5B, np.uint8)
+    start = 64 - memory.ctypes.data % 64 + offset
+    context = RunContext(threads=2, allocate=lambda shape, dtype: np.ndarray(shape, dtype, memory, start))
+    [output] = run("scatter_nd", [[[7]], np.ones((1, 3), "f4"), shape], context=context, dim=2, shape=shape)
+    assert np.flatnonzero(output).tolist() == [21, 22, 23]
+    assert (memory == 0x5B).sum() == len(memory) - output.nbytes
+
+
 @pytest.mark.parametrize("combine", ["assign", "add"])
 def test_index_put_broadcasts_its_values(combine):
     for rng in draws.generators():

@@ -11,8 +11,9 @@ from tensorpier.protocol.tensors import Array
 from tensorpier_server.ops.bmcpu.indexing.prefetching import LOOKAHEAD, line_length, prefetch_row
 from tensorpier_server.ops.bmcpu.indexing.slices import NANOSECONDS_PER_BYTE, as_slices
 from tensorpier_server.ops.checks import checked_indices
-from tensorpier_server.ops.kernels.arguments import Elements2, Ints1, Out
-from tensorpier_server.ops.kernels.kernel import kernel_for
+from tensorpier_server.ops.kernels.arguments import Bytes2, Elements2, Ints1, Out
+from tensorpier_server.ops.kernels.intrinsics import stream_zeros
+from tensorpier_server.ops.kernels.kernel import kernel, kernel_for
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.operands import INTEGERS, NUMBERS, DType
 from tensorpier_server.ops.run_context import checkpoint, current
@@ -37,6 +38,9 @@ _UFUNCS: dict[Combine, np.ufunc] = {
 _KERNEL_TYPES = tuple(map(np.dtype, (np.float32, np.int32, np.float64, np.int64)))
 _FLOATS = NUMBERS.elements - INTEGERS.elements
 
+# An output of this size would not stay in the caches anyway.
+_UNCACHED_BYTES = 8 * 1024 * 1024
+_LINE_BYTES = 64
 # Updates go in batches. That bounds the memory for broadcast ones, and lets a run stop in between.
 _BATCH_ELEMENTS = 1 << 21
 _BATCH_UPDATES = 1 << 15
@@ -92,8 +96,7 @@ def scatter(
     batch = min(math.ceil(_BATCH_ELEMENTS / width), _BATCH_UPDATES)
 
     if data is None:
-        # One large fill bypasses the caches, which makes it quicker than a fill on each thread.
-        slices.view(np.uint8).fill(0)
+        _clear(slices.reshape(-1).view(np.uint8))
 
     def task(first_part: int, last_part: int) -> None:
         first, last = len(slices) * first_part // parts, len(slices) * last_part // parts
@@ -110,6 +113,22 @@ def scatter(
 
     spread(parts, ((0 if data is None else data.nbytes) + 2 * updates.nbytes) * NANOSECONDS_PER_BYTE / parts, task)
     return output
+
+
+def _clear(memory: Array) -> None:
+    if len(memory) < _UNCACHED_BYTES:
+        memory.fill(0)
+        return
+    start = -memory.ctypes.data % _LINE_BYTES
+    end = len(memory) - (len(memory) - start) % _LINE_BYTES
+    memory[:start] = memory[end:] = 0
+    lines = memory[start:end].reshape(-1, _LINE_BYTES)
+    spread(len(lines), _LINE_BYTES * NANOSECONDS_PER_BYTE / 2, lambda first, last: _clear_lines(lines[first:last]))
+
+
+@kernel
+def _clear_lines(lines: Out[Bytes2]) -> None:
+    stream_zeros(lines)
 
 
 def _apply_with_numpy(positions: Array, updates: Array, combine: Combine, slices: Array) -> None:
