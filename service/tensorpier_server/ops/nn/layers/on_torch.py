@@ -1,7 +1,70 @@
 """NNPACK's other layers on the torch backend."""
 
+import math
+from collections.abc import Sequence
+
 import torch
+from torch import Tensor
+from torch.nn import functional
 
+from tensorpier_server.ops.nn.layers.activations import ReluParams
+from tensorpier_server.ops.nn.layers.pooling import MaxPoolParams, Windows
+from tensorpier_server.ops.nn.maths.on_torch import product
 from tensorpier_server.ops.op import Compute
+from tensorpier_server.ops.params import NoParams
+from tensorpier_server.ops.run_context import require_workspace
 
-IMPLEMENTATIONS: dict[str, Compute[torch.Tensor]] = {}
+_HALF_EXPONENT_STEP = 1 << 10
+
+
+def _fully_connected(tensors: Sequence[Tensor], params: NoParams) -> list[Tensor]:
+    x, w = tensors
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    y = product(rows, w.T)
+    # The two kinds of half differ only in weights that would leave inf or NaN in this result.
+    if w.dtype is torch.float16 and not y.sum().isfinite():
+        y = product(rows, w.T, _from_alternative_half)
+    return [y.reshape(*x.shape[:-1], len(w))]
+
+
+def _from_alternative_half(w: Tensor) -> Tensor:
+    halved = (w.view(torch.int16) - _HALF_EXPONENT_STEP).view(torch.float16)
+    return torch.where(w.isfinite(), w.float(), halved.float() * 2)
+
+
+def _rectify(tensors: Sequence[Tensor], params: ReluParams) -> list[Tensor]:
+    values, signs = tensors[0], tensors[-1].view(torch.int32)
+    return [torch.where(signs < 0, values * params.negative_slope, values)]
+
+
+def _softmax(tensors: Sequence[Tensor], params: NoParams) -> list[Tensor]:
+    return [tensors[0].softmax(-1)]
+
+
+def _max_pool2d(tensors: Sequence[Tensor], params: MaxPoolParams) -> list[Tensor]:
+    (x,) = tensors
+    if not x.numel():
+        return [x.new_empty((*x.shape[:-2], *map(Windows.count_over, params.axes, x.shape[-2:])))]
+    down, across = map(_fitted, params.axes, x.shape[-2:])
+    if any(padding := (across.before, across.after, down.before, down.after)):
+        height, width = x.shape[-2] + down.before + down.after, x.shape[-1] + across.before + across.after
+        require_workspace(math.prod(x.shape[:-2]) * height * width * x.element_size())
+        x = functional.pad(x, padding, value=-math.inf)
+    return [functional.max_pool2d(x, (down.size, across.size), (down.stride, across.stride))]
+
+
+def _fitted(windows: Windows, length: int) -> Windows:
+    """Windows with the same maxima, and padding that ends just where the last one does."""
+    count = windows.count_over(length)
+    if count == 1:
+        return Windows(length, length, 0, 0)
+    return windows._replace(after=(count - 1) * windows.stride + windows.size - windows.before - length)
+
+
+IMPLEMENTATIONS: dict[str, Compute[Tensor]] = {
+    "fully_connected": _fully_connected,
+    "relu": _rectify,
+    "relu_grad": _rectify,
+    "softmax": _softmax,
+    "max_pool2d": _max_pool2d,
+}
