@@ -18,6 +18,9 @@ _FEW_ROWS_SPAN = 1 << 20
 _SMALLEST_TILE = 1 << 18
 # Four rows of this length stay in the L1 cache.
 _STRIP = 1024
+# The kernels see FP32 as pairs of halves.
+_SINGLE = -1
+_READ_DIRECTLY = ENCODINGS | {FP32: _SINGLE}
 
 
 def product_nanoseconds(rows: int, depth: int, columns: int) -> float:
@@ -29,7 +32,7 @@ def product(a: Array, b: Array, tile: Tile, transposed: bool) -> Array:
 
     `a` is FP32, and `b` is contiguous.
     """
-    if b.dtype not in ENCODINGS or a.shape[1] > _FEW_ROWS:
+    if b.dtype not in _READ_DIRECTLY or a.shape[1] > _FEW_ROWS:
         singles = widened_tile(b, tile)
         return np.matmul(a, singles.mT if transposed else singles)  # type: ignore[no-any-return]
     batch, height, width = b[tile].shape
@@ -38,7 +41,7 @@ def product(a: Array, b: Array, tile: Tile, transposed: bool) -> Array:
     strips = np.empty((4, min(width, _STRIP)), FP32)
     halves = b[first : first + batch].view(np.uint16)
     (_add_dots if transposed else _add_rows)(
-        np.ascontiguousarray(a), halves, ENCODINGS[b.dtype], top, left, strips, out
+        np.ascontiguousarray(a), halves, _READ_DIRECTLY[b.dtype], top, left, strips, out
     )
     return out
 
@@ -131,13 +134,20 @@ def _four_strips(
     halves: Array, encoding: int, top: int, count: int, left: int, length: int, strips: Array
 ) -> tuple[Array, ...]:
     """Parts of `count` rows as FP32, and zeros for the rest."""
+    if encoding == _SINGLE and count == 4:
+        rows = halves[top : top + 4].view(np.float32)
+        return rows[0, left:], rows[1, left:], rows[2, left:], rows[3, left:]
     for row in range(4):
         strip = strips[row, :length]
-        if row < count:
-            widen_row(halves[top + row, left:], encoding, strip)
-        else:
-            for i in range(len(strip)):
+        if row >= count:
+            for i in range(length):
                 strip[i] = 0
+        elif encoding == _SINGLE:
+            singles = halves[top + row].view(np.float32)[left:]
+            for i in range(length):
+                strip[i] = singles[i]
+        else:
+            widen_row(halves[top + row, left:], encoding, strip)
     return strips[0], strips[1], strips[2], strips[3]
 
 
