@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import final
 
 from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.ops.definition import OpDefinition
@@ -12,9 +11,8 @@ from tensorpier_server.ops.params import P
 class DeviceOpDefinition(OpDefinition[P]):
     """`compute` serves the CPU backend. For the torch backend, its family's `on_torch.py` has a function."""
 
-    @final
     def exact_shapes(self, inputs: Sequence[Array], params: P) -> list[Shape]:
-        """The values may be on the device alone, so shapes and params must tell."""
+        """The values may be on the device alone, so shapes, types and params must tell."""
         return self.reshape([array.shape for array in inputs], params)
 
     @abstractmethod

@@ -1,7 +1,40 @@
 """Ascend's numerics on the torch backend."""
 
+from collections.abc import Callable
+
 import torch
 
+from tensorpier.protocol.element_types import ElementType
+from tensorpier.protocol.tensors import Shape
+from tensorpier_server.devices.torch_types import FROM_TORCH, TO_TORCH
+from tensorpier_server.ops.nn.ascend.cast import cast
+from tensorpier_server.ops.nn.ascend.library import CACHED_PIECE, Namespace
+from tensorpier_server.ops.nn.ascend.matmul import matmul
 from tensorpier_server.ops.op import Compute
 
-IMPLEMENTATIONS: dict[str, Compute[torch.Tensor]] = {}
+# Large enough to hide the cost of launching a kernel.
+_ACCELERATOR_PIECE = 1 << 20
+
+
+class Torch:
+    xp: Namespace = torch
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.piece = CACHED_PIECE * torch.get_num_threads() if device.type == "cpu" else _ACCELERATOR_PIECE
+
+    def element_of(self, tensor: torch.Tensor) -> ElementType:
+        return ElementType.of(FROM_TORCH[tensor.dtype])
+
+    def new_output(self, shape: Shape, element: ElementType) -> torch.Tensor:
+        return torch.empty(shape, dtype=TO_TORCH[element.dtype], device=self._device)
+
+    def spread(self, count: int, nanoseconds_each: float, task: Callable[[int, int], object]) -> None:
+        """torch spreads each call itself, and the stream belongs to this thread."""
+        task(0, count)
+
+
+IMPLEMENTATIONS: dict[str, Compute[torch.Tensor]] = {
+    "cast": lambda tensors, params: cast(Torch(tensors[0].device), tensors, params),
+    "matmul": lambda tensors, params: matmul(Torch(tensors[0].device), tensors, params),
+}
