@@ -2,11 +2,10 @@
 
 import json
 
-import psutil
 import pytest
 
 import tensorpier
-from tests.support.server import Server, is_gone, wait_until
+from tests.support.server import Server
 
 MIB = 2**20
 
@@ -38,16 +37,10 @@ class KeyedServer(Server):
         config = folder / "config.toml"
         config.write_text("\n".join(lines))
         super().__init__("--config", config)
+        self.key = key_of(next(iter(tenants)))
 
     def tenant(self, name, door="grpc", kind=tensorpier.Client, **options):
         return kind(self.url(door), key_of(name), **options)
-
-    def kill_worker(self):
-        children = psutil.Process(self.process.pid).children()
-        assert children
-        for child in children:
-            child.kill()
-        wait_until(lambda: all(map(is_gone, children)))
 
 
 def _assignments(settings):

@@ -103,18 +103,21 @@ class Server:
                     found.append(child)
         return found
 
-    def worker(self):
+    def worker(self, device=None):
+        """The only one, or the latest that came up on this device."""
+        if device is not None:
+            return psutil.Process(int(re.findall(rf"worker (\d+) is up on {device}$", self.log(), re.MULTILINE)[-1]))
         (child,) = self.children("runtime.worker")
         return child
 
-    def kill_worker(self):
+    def kill_worker(self, device=None):
         """Returns once the server has noticed."""
         restarts = self.status()["worker_restarts"]
-        self.worker().kill()
+        self.worker(device).kill()
         wait_until(lambda: self.status()["worker_restarts"] > restarts)
 
-    def worker_megabytes(self):
-        memory = self.worker().memory_info()
+    def worker_megabytes(self, device=None):
+        memory = self.worker(device).memory_info()
         return (memory.rss - memory.shared) / 2**20
 
     def http(self, method, path, body=None, headers=None, key=...):

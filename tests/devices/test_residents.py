@@ -1,0 +1,151 @@
+"""Resident tensors in each backend's worker: what stays there, what it counts against, and what a restart costs."""
+
+import numpy as np
+import pytest
+
+from tensorpier import OdlaStatus
+from tests.support import onnx_models
+from tests.support.arrays import floats
+from tests.support.attending import attend, put_caches, token
+from tests.support.devices import DEVICES
+from tests.support.keyed_server import MIB, KeyedServer, refusal, usage
+from tests.support.server import wait_until
+
+LOST, NO_ROOM = OdlaStatus.PARTITION_RESET, OdlaStatus.MEM_ERROR
+WINOGRAD = {"algorithm": "wt8x8"}
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, device):
+    folder = tmp_path_factory.mktemp("residents")
+    onnx_models.save(onnx_models.scale(2), folder / "models/double.onnx")
+    tenants = {"alice": {}, "small": {"memory": "2MiB"}}
+    with KeyedServer(folder, tenants, models=folder / "models", device=device, short_lane=False) as running:
+        yield running
+
+
+@pytest.fixture
+def alice(server):
+    with server.tenant("alice", "http") as client:
+        yield client
+
+
+@pytest.fixture
+def small(server):
+    with server.tenant("small", "http") as client:
+        yield client
+        for tensor_id in list(client._leases._held):
+            client._leases.drop(tensor_id)
+        wait_until(lambda: usage(client)["memory_bytes"] == 0)
+
+
+def test_results_pass_between_device_ops_models_and_host_ops(server, door):
+    with server.tenant("alice", door) as pier:
+        (positive,) = pier.run_op("relu", [pier.put(floats(2, 4) - 3)], keep=True)
+        doubled = pier.infer("double", {"x": positive}, keep=True)["y"]
+        best, _ = pier.run_op("topk", [doubled], {"k": 2}, keep=True)
+        assert (doubled.shape, doubled.dtype) == ((2, 4), np.float32)
+        assert pier.run_op("relu", [best])[0].tolist() == [[0, 0], [8, 6]]
+        assert positive.numpy().tolist() == [[0, 0, 0, 0], [1, 2, 3, 4]]
+
+
+@pytest.mark.parametrize("length", [0, 1, 30_000, 5_000_001])
+def test_tensors_of_every_size_cross_whole_and_can_be_used_again(alice, length):
+    sent = floats(length)
+    resident = alice.put(sent)
+    for _ in range(2):
+        alice.run_op("relu", [-sent])  # through the same shared memory
+        (kept,) = alice.run_op("relu", [resident], keep=True)
+        np.testing.assert_array_equal(kept.numpy(), sent)
+
+
+@pytest.mark.parametrize("length", [4, 100_000])
+def test_a_change_in_place_lasts_and_every_reader_sees_it(alice, length):
+    caches = put_caches(alice, length)
+    (before,) = alice.run_op("relu", [caches[1]], keep=True)
+    assert [attend(alice, caches, pos, value) for pos, value in enumerate([2, 4, 9])] == pytest.approx([2, 3, 5])
+    assert caches[1].numpy()[0, :4, 0].tolist() == [2, 4, 9, 0]
+    assert alice.run_op("topk", [caches[1]], {"k": 1})[0][0, :4, 0].tolist() == [2, 4, 9, 0]
+    assert not before.numpy().any()
+
+
+def test_one_tensor_cannot_be_both_caches(alice):
+    cache, _ = put_caches(alice)
+    assert "cannot also be" in refusal(OdlaStatus.INVALID_PARAM, attend, alice, [cache, cache], 0, 1)
+
+
+def test_a_restart_restores_what_was_put_and_loses_what_only_the_worker_had(server, alice, device):
+    plain, caches = alice.put(floats(3)), put_caches(alice)
+    (kept,) = alice.run_op("relu", [plain], keep=True)
+    attend(alice, caches, 0, 1)
+    held = usage(alice)["memory_bytes"]
+    server.kill_worker(device)
+    assert alice.run_op("relu", [plain])[0].tolist() == [0, 1, 2]
+    assert "lost with its worker" in refusal(LOST, attend, alice, caches, 1, 1)
+    assert "lost with its worker" in refusal(LOST, caches[0].numpy)
+    if device == "cpu":
+        assert kept.numpy().tolist() == [0, 1, 2]
+    else:
+        refusal(LOST, alice.run_op, "topk", [kept], {"k": 1})
+    assert usage(alice)["memory_bytes"] <= held - 2 * 64
+
+
+def test_a_change_that_was_in_flight_is_not_rerun_and_one_that_waited_finds_its_cache_lost(
+    server, alice, device, threads
+):
+    fresh, used = put_caches(alice), put_caches(alice)
+    attend(alice, used, 0, 1)
+    server.worker(device).suspend()
+    calls = [threads.submit(attend, alice, fresh, 0, 5) for _ in range(2)]
+    server.wait_for_queue(1)
+    waiting = threads.submit(attend, alice, used, 1, 5)
+    server.wait_for_queue(2)
+    server.kill_worker(device)
+    (failure,) = filter(None, (call.exception() for call in calls))
+    assert failure.status is LOST
+    assert "not rerun" in str(failure)
+    assert waiting.exception().status is LOST
+    assert attend(alice, fresh, 1, 7) == pytest.approx(6)
+    assert usage(alice)["quarantined"] == []
+
+
+def test_results_that_are_refused_or_freed_leave_the_worker(server, small, alice, device):
+    large = alice.put(floats(12 * MIB))
+    alice.run_op("relu", [large], keep=True)[0].free()
+    before = server.worker_megabytes(device)
+    for _ in range(6):
+        alice.run_op("relu", [large], keep=True)[0].free()
+        refusal(NO_ROOM, small.run_op, "relu", [floats(12 * MIB)], keep=True)
+    wait_until(lambda: server.worker_megabytes(device) < before + 100, seconds=10)
+    assert usage(small)["memory_bytes"] == 0
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_cached_transforms_count_against_the_quota_and_give_way(small):
+    x, weights = floats(1, 64, 8, 8) % 3, floats(64, 64, 3, 3) % 5
+    resident = small.put(weights)
+    due = small.run_op("conv2d", [x, weights], WINOGRAD)[0]
+    assert usage(small)["memory_bytes"] == weights.nbytes
+    for _ in range(2):
+        np.testing.assert_array_equal(small.run_op("conv2d", [x, resident], WINOGRAD)[0], due)
+        assert usage(small)["memory_bytes"] >= weights.nbytes + MIB
+    filler = small.put(np.zeros(3 * MIB // 2, np.uint8))
+    np.testing.assert_array_equal(small.run_op("conv2d", [x, resident], WINOGRAD)[0], due)
+    assert usage(small)["memory_bytes"] == weights.nbytes + 3 * MIB // 2
+    filler.free()
+    small.run_op("conv2d", [x, resident], WINOGRAD)
+    resident.free()
+    assert usage(small)["memory_bytes"] == 0
+
+
+def test_another_op_reads_a_changed_tensor_in_place(alice):
+    caches = put_caches(alice)
+    attend(alice, caches, 0, 1)
+    assert alice.run_op("gemm", [token(1), caches[1]])[0].item(0) == 1
+    attend(alice, caches, 1, 2)
+    assert alice.run_op("gemm", [token(1), caches[1]])[0].item(0) == 3
