@@ -122,7 +122,7 @@ def test_a_port_in_use_stops_the_start(door):
 
 
 def test_an_unsupported_device_stops_the_start():
-    assert "device 'nvidia:0' is not supported" in refusal_at_start("--device=nvidia:0")
+    assert "device 'tpu:0' is not supported" in refusal_at_start("--device=tpu:0")
 
 
 def test_anonymous_callers_beyond_loopback_may_infer_but_not_unload(door):

@@ -1,6 +1,7 @@
 """The `tensorpier-server` command."""
 
 import argparse
+import json
 import os
 import signal
 import sys
@@ -26,10 +27,11 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "command",
         nargs="?",
-        choices=["serve", "compile"],
+        choices=list(_COMMANDS),
         default="serve",
-        help="compile fills the kernel cache and exits (default: serve)",
+        help="devices lists this machine's devices; compile fills the kernel cache (default: serve)",
     )
+    parser.add_argument("--json", action="store_true", help="make the devices command print JSON")
     for name, field in Settings.model_fields.items():
         action: Any = argparse.BooleanOptionalAction if field.annotation is bool else "store"
         default = f" (default: {field.default})" if field.default else ""
@@ -64,10 +66,25 @@ def _compile(flags: dict[str, Any]) -> None:
     print(f"compiled {count} kernels; {cache.folder} now holds them all", flush=True)
 
 
+def _devices(flags: dict[str, Any]) -> None:
+    from tensorpier.protocol.device_listing import device_listing
+    from tensorpier_server.inventory import take_inventory
+
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # for a reader that stops early, such as head
+    inventory = take_inventory()
+    print(json.dumps(inventory, indent=2) if flags.get("json") else device_listing(inventory), flush=True)
+
+
+_COMMANDS = {"serve": _serve, "devices": _devices, "compile": _compile}
+
+
 def main() -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
-    flags = vars(_parser().parse_args())
-    command = _compile if flags.pop("command") == "compile" else _serve
+    parser = _parser()
+    flags = vars(parser.parse_args())
+    command = _COMMANDS[flags.pop("command")]
+    if "json" in flags and command is not _devices:
+        parser.error("--json belongs to the devices command")
     configure_logging()
     exit_code = 0
     try:

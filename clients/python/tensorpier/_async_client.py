@@ -19,7 +19,7 @@ from tensorpier._requests import InferOptions, OpOptions, Version
 from tensorpier._resident import AsyncResidentTensor
 from tensorpier._results import OutputList, Outputs
 from tensorpier._retries import Attempts, Timeout
-from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerStatus, TenantUsage
+from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerDevices, ServerStatus, TenantUsage
 from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.op_call import Params
 from tensorpier.protocol.residency import Residency
@@ -132,6 +132,9 @@ class AsyncClient(BaseClient):
 
     async def status(self, *, timeout: Timeout = ...) -> ServerStatus:
         return await self._call(self._dialect.status(), timeout)
+
+    async def devices(self, *, timeout: Timeout = ...) -> ServerDevices:
+        return await self._call(self._dialect.devices(), timeout)
 
     async def usage(self, *, timeout: Timeout = ...) -> list[TenantUsage]:
         return await self._call(self._dialect.usage(), timeout)

@@ -15,6 +15,7 @@ from tensorpier.protocol.documents import (
     ModelState,
     OpSchema,
     Renewal,
+    ServerDevices,
     ServerStatus,
     TenantUsage,
     UploadTicket,
@@ -71,6 +72,8 @@ class Dialect(Protocol):
     """`keep` is a residency's name or empty. With one, the outputs are `Kept` instead of arrays."""
 
     def status(self) -> Call[ServerStatus]: ...
+
+    def devices(self) -> Call[ServerDevices]: ...
 
     def models(self) -> Call[list[ModelState]]: ...
 

@@ -16,6 +16,7 @@ from rich.text import Text
 from tensorpier import Client, OdlaError, __version__, _requests
 from tensorpier._array_files import read_arrays, show_arrays, write_arrays
 from tensorpier._connect import DEFAULT_TIMEOUT, DEFAULT_URL
+from tensorpier.protocol.device_listing import device_listing
 from tensorpier.protocol.documents import OpSchema, TenantUsage, TensorMetadata
 
 # Locals stay out of tracebacks, as the key is among them.
@@ -86,6 +87,14 @@ def status(connection: Connection, as_json: AsJson = False) -> None:
         print(f"tensorpier {found['version']} at {connection.url} is {state}")
         print(f"device {found['device']}, {found['queued']} queued, {found['worker_restarts']} worker restarts")
     raise typer.Exit(0 if found["ready"] else 1)
+
+
+@_command
+def devices(connection: Connection, as_json: AsJson = False) -> None:
+    """List the devices that the server uses and has, and why it lacks each other type."""
+    with connection.client(retries=0) as pier:
+        found = pier.devices()
+    print(json.dumps(found, indent=2) if as_json else device_listing(found, found["in_use"]))
 
 
 @_command

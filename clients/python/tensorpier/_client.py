@@ -20,7 +20,7 @@ from tensorpier._requests import InferOptions, OpOptions, Version
 from tensorpier._resident import ResidentTensor
 from tensorpier._results import OutputList, Outputs
 from tensorpier._retries import Attempts, Timeout
-from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerStatus, TenantUsage
+from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerDevices, ServerStatus, TenantUsage
 from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.op_call import Params
 from tensorpier.protocol.residency import Residency
@@ -146,6 +146,10 @@ class Client(BaseClient):
 
     def status(self, *, timeout: Timeout = ...) -> ServerStatus:
         return self._call(self._dialect.status(), timeout)
+
+    def devices(self, *, timeout: Timeout = ...) -> ServerDevices:
+        """What the server's machine has, why each other type is absent, and what the server uses."""
+        return self._call(self._dialect.devices(), timeout)
 
     def usage(self, *, timeout: Timeout = ...) -> list[TenantUsage]:
         """What the caller's tenant has used or, for an admin, what each has."""

@@ -1,7 +1,7 @@
 """Calls as gRPC requests: a method's full name and a serialised message."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, MutableSequence, Sequence
 from typing import Any, TypeVar, cast
 
 from google.protobuf.message import Message
@@ -15,6 +15,7 @@ from tensorpier.protocol.documents import (
     ModelState,
     OpSchema,
     Renewal,
+    ServerDevices,
     ServerStatus,
     TenantUsage,
     TensorMetadata,
@@ -35,6 +36,10 @@ class GrpcDialect:
     def status(self) -> Call[ServerStatus]:
         call = _call(_ACCELERATOR + "Status", pb.StatusRequest(), pb.StatusResponse)
         return call.then(lambda reply: cast(ServerStatus, _fields(reply)))
+
+    def devices(self) -> Call[ServerDevices]:
+        call = _call(_ACCELERATOR + "ListDevices", pb.ListDevicesRequest(), pb.ListDevicesResponse)
+        return call.then(lambda reply: cast(ServerDevices, _fields(reply)))
 
     def models(self) -> Call[list[ModelState]]:
         request = inference_pb.RepositoryIndexRequest()
@@ -108,7 +113,7 @@ class GrpcDialect:
 
     def usage(self) -> Call[list[TenantUsage]]:
         call = _call(_ACCELERATOR + "Usage", pb.UsageRequest(), pb.UsageResponse)
-        return call.then(lambda reply: [_read_usage(tenant) for tenant in reply.tenants])
+        return call.then(lambda reply: [cast(TenantUsage, _fields(tenant)) for tenant in reply.tenants])
 
 
 def _call(method: str, request: Message, reply: type[_Reply]) -> Call[_Reply]:
@@ -142,7 +147,21 @@ def _op_request(call: OpCall, **fields: Any) -> pb.OpRequest:
 
 
 def _fields(message: Message) -> dict[str, Any]:
-    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+    """As the HTTP door gives them. An optional field that is not set is None."""
+    unset = {
+        field.name for field in message.DESCRIPTOR.fields if field.has_presence and not message.HasField(field.name)
+    }
+    return {
+        name: None if name in unset else _plain(getattr(message, name)) for name in message.DESCRIPTOR.fields_by_name
+    }
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Message):
+        return _fields(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    return [_plain(entry) for entry in value] if isinstance(value, MutableSequence) else value
 
 
 def _read_tensors(reply: pb.TensorsResponse) -> Outputs[Any]:
@@ -154,13 +173,6 @@ def _read_tensors(reply: pb.TensorsResponse) -> Outputs[Any]:
             outputs[out.name] = read_output(out.name, out.datatype, out.shape[:], out.data)
     outputs.queue_seconds, outputs.device_seconds = reply.queue_time_us / 1e6, reply.device_time_us / 1e6
     return outputs
-
-
-def _read_usage(tenant: pb.UsageResponse.Tenant) -> TenantUsage:
-    usage = cast(TenantUsage, _fields(tenant))
-    usage["uploads"], usage["quarantined"] = list(tenant.uploads), list(tenant.quarantined)
-    usage["memory_quota"] = tenant.memory_quota if tenant.HasField("memory_quota") else None
-    return usage
 
 
 def _read_metadata(reply: inference_pb.ModelMetadataResponse) -> ModelMetadata:

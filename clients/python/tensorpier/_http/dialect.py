@@ -15,6 +15,7 @@ from tensorpier.protocol.documents import (
     ModelState,
     OpSchema,
     Renewal,
+    ServerDevices,
     ServerStatus,
     TenantUsage,
     UploadTicket,
@@ -27,6 +28,9 @@ from tensorpier.protocol.tensors import Array, Shape
 class HttpDialect:
     def status(self) -> Call[ServerStatus]:
         return _json_call("GET", "/v1/status")
+
+    def devices(self) -> Call[ServerDevices]:
+        return _json_call("GET", "/v1/devices")
 
     def models(self) -> Call[list[ModelState]]:
         return _json_call("POST", "/v2/repository/index")

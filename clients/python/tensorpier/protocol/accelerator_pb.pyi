@@ -50,6 +50,115 @@ class StatusResponse(_message.Message):
     queued: int
     def __init__(self, version: _Optional[str] = ..., ready: _Optional[bool] = ..., reason: _Optional[str] = ..., device: _Optional[str] = ..., worker_restarts: _Optional[int] = ..., queued: _Optional[int] = ...) -> None: ...
 
+class ListDevicesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListDevicesResponse(_message.Message):
+    __slots__ = ("devices", "absent", "torch_version", "cpu", "in_use")
+    class Present(_message.Message):
+        __slots__ = ("name", "type", "number", "model", "memory_bytes", "torch_device")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        TYPE_FIELD_NUMBER: _ClassVar[int]
+        NUMBER_FIELD_NUMBER: _ClassVar[int]
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+        TORCH_DEVICE_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        type: str
+        number: int
+        model: str
+        memory_bytes: int
+        torch_device: str
+        def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., number: _Optional[int] = ..., model: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., torch_device: _Optional[str] = ...) -> None: ...
+    class Absent(_message.Message):
+        __slots__ = ("type", "number", "reason")
+        TYPE_FIELD_NUMBER: _ClassVar[int]
+        NUMBER_FIELD_NUMBER: _ClassVar[int]
+        REASON_FIELD_NUMBER: _ClassVar[int]
+        type: str
+        number: int
+        reason: str
+        def __init__(self, type: _Optional[str] = ..., number: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+    class Cache(_message.Message):
+        __slots__ = ("level", "size", "associativity", "threads", "inclusive")
+        LEVEL_FIELD_NUMBER: _ClassVar[int]
+        SIZE_FIELD_NUMBER: _ClassVar[int]
+        ASSOCIATIVITY_FIELD_NUMBER: _ClassVar[int]
+        THREADS_FIELD_NUMBER: _ClassVar[int]
+        INCLUSIVE_FIELD_NUMBER: _ClassVar[int]
+        level: int
+        size: int
+        associativity: int
+        threads: int
+        inclusive: bool
+        def __init__(self, level: _Optional[int] = ..., size: _Optional[int] = ..., associativity: _Optional[int] = ..., threads: _Optional[int] = ..., inclusive: _Optional[bool] = ...) -> None: ...
+    class Blocking(_message.Message):
+        __slots__ = ("l1", "l2", "l3", "l4")
+        L1_FIELD_NUMBER: _ClassVar[int]
+        L2_FIELD_NUMBER: _ClassVar[int]
+        L3_FIELD_NUMBER: _ClassVar[int]
+        L4_FIELD_NUMBER: _ClassVar[int]
+        l1: int
+        l2: int
+        l3: int
+        l4: int
+        def __init__(self, l1: _Optional[int] = ..., l2: _Optional[int] = ..., l3: _Optional[int] = ..., l4: _Optional[int] = ...) -> None: ...
+    class Cpu(_message.Message):
+        __slots__ = ("threads", "instruction_sets", "simd_width", "caches", "caches_assumed", "blocking", "kernels")
+        class KernelsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        THREADS_FIELD_NUMBER: _ClassVar[int]
+        INSTRUCTION_SETS_FIELD_NUMBER: _ClassVar[int]
+        SIMD_WIDTH_FIELD_NUMBER: _ClassVar[int]
+        CACHES_FIELD_NUMBER: _ClassVar[int]
+        CACHES_ASSUMED_FIELD_NUMBER: _ClassVar[int]
+        BLOCKING_FIELD_NUMBER: _ClassVar[int]
+        KERNELS_FIELD_NUMBER: _ClassVar[int]
+        threads: int
+        instruction_sets: _containers.RepeatedScalarFieldContainer[str]
+        simd_width: int
+        caches: _containers.RepeatedCompositeFieldContainer[ListDevicesResponse.Cache]
+        caches_assumed: bool
+        blocking: ListDevicesResponse.Blocking
+        kernels: _containers.ScalarMap[str, str]
+        def __init__(self, threads: _Optional[int] = ..., instruction_sets: _Optional[_Iterable[str]] = ..., simd_width: _Optional[int] = ..., caches: _Optional[_Iterable[_Union[ListDevicesResponse.Cache, _Mapping]]] = ..., caches_assumed: _Optional[bool] = ..., blocking: _Optional[_Union[ListDevicesResponse.Blocking, _Mapping]] = ..., kernels: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    class InUse(_message.Message):
+        __slots__ = ("name", "host", "ready", "threads", "memory_budget", "memory_used", "device_seconds", "worker_restarts")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        HOST_FIELD_NUMBER: _ClassVar[int]
+        READY_FIELD_NUMBER: _ClassVar[int]
+        THREADS_FIELD_NUMBER: _ClassVar[int]
+        MEMORY_BUDGET_FIELD_NUMBER: _ClassVar[int]
+        MEMORY_USED_FIELD_NUMBER: _ClassVar[int]
+        DEVICE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        WORKER_RESTARTS_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        host: bool
+        ready: bool
+        threads: int
+        memory_budget: int
+        memory_used: int
+        device_seconds: float
+        worker_restarts: int
+        def __init__(self, name: _Optional[str] = ..., host: _Optional[bool] = ..., ready: _Optional[bool] = ..., threads: _Optional[int] = ..., memory_budget: _Optional[int] = ..., memory_used: _Optional[int] = ..., device_seconds: _Optional[float] = ..., worker_restarts: _Optional[int] = ...) -> None: ...
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    ABSENT_FIELD_NUMBER: _ClassVar[int]
+    TORCH_VERSION_FIELD_NUMBER: _ClassVar[int]
+    CPU_FIELD_NUMBER: _ClassVar[int]
+    IN_USE_FIELD_NUMBER: _ClassVar[int]
+    devices: _containers.RepeatedCompositeFieldContainer[ListDevicesResponse.Present]
+    absent: _containers.RepeatedCompositeFieldContainer[ListDevicesResponse.Absent]
+    torch_version: str
+    cpu: ListDevicesResponse.Cpu
+    in_use: _containers.RepeatedCompositeFieldContainer[ListDevicesResponse.InUse]
+    def __init__(self, devices: _Optional[_Iterable[_Union[ListDevicesResponse.Present, _Mapping]]] = ..., absent: _Optional[_Iterable[_Union[ListDevicesResponse.Absent, _Mapping]]] = ..., torch_version: _Optional[str] = ..., cpu: _Optional[_Union[ListDevicesResponse.Cpu, _Mapping]] = ..., in_use: _Optional[_Iterable[_Union[ListDevicesResponse.InUse, _Mapping]]] = ...) -> None: ...
+
 class InferRequest(_message.Message):
     __slots__ = ("model_name", "model_version", "inputs", "outputs", "priority", "keep")
     MODEL_NAME_FIELD_NUMBER: _ClassVar[int]

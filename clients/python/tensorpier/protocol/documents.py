@@ -14,16 +14,80 @@ class ErrorBody(TypedDict):
 
 
 class DeviceInUse(TypedDict):
-    """One of a server's workers. The `host` runs the bmcpu and user ops beside devices of the torch backend."""
+    """One of a server's workers. The `host` runs the bmcpu and user ops beside devices of the torch backend.
+
+    `memory_used` and `device_seconds` are None for all but admins.
+    """
 
     name: str
     host: bool
     ready: bool
     threads: int
     memory_budget: int
-    memory_used: int
-    device_seconds: float
+    memory_used: int | None
+    device_seconds: float | None
     worker_restarts: int
+
+
+class DevicePresent(TypedDict):
+    """`name` is what `--device` takes. `type` and `number` are InfiniCore's. `torch_device` is empty without torch."""
+
+    name: str
+    type: str
+    number: int
+    model: str
+    memory_bytes: int
+    torch_device: str
+
+
+class DeviceAbsent(TypedDict):
+    type: str
+    number: int
+    reason: str
+
+
+class CpuCache(TypedDict):
+    """`threads` is how many share it."""
+
+    level: int
+    size: int
+    associativity: int
+    threads: int
+    inclusive: bool
+
+
+class CpuBlocking(TypedDict):
+    """The bytes that a kernel counts on at each level of cache."""
+
+    l1: int
+    l2: int
+    l3: int
+    l4: int
+
+
+class CpuDetails(TypedDict):
+    """`simd_width` counts float32 lanes. `kernels` says what computes each device op."""
+
+    threads: int
+    instruction_sets: list[str]
+    simd_width: int
+    caches: list[CpuCache]
+    caches_assumed: bool
+    blocking: CpuBlocking
+    kernels: dict[str, str]
+
+
+class Inventory(TypedDict):
+    """What a machine has. `torch_version` is empty without a torch that imports."""
+
+    devices: list[DevicePresent]
+    absent: list[DeviceAbsent]
+    torch_version: str
+    cpu: CpuDetails
+
+
+class ServerDevices(Inventory):
+    in_use: list[DeviceInUse]
 
 
 class ServerStatus(TypedDict):

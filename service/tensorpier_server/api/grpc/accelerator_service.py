@@ -1,10 +1,11 @@
-"""`tensorpier.v1.Accelerator`: every element type, ops, resident tensors, uploads and usage."""
+"""`tensorpier.v1.Accelerator`: every element type, ops, resident tensors, uploads, usage and devices."""
 
 import json
 
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol.op_call import OpCall
 from tensorpier_server.api import op_queries, rules
+from tensorpier_server.api.devices import list_devices
 from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import Context, Method
 from tensorpier_server.core import Core
@@ -23,6 +24,7 @@ class AcceleratorService:
     def methods(self) -> dict[str, Method]:
         return {
             "Status": self._status,
+            "ListDevices": self._list_devices,
             "Infer": self._infer,
             "ListOps": self._list_ops,
             "RunOp": self._run_op,
@@ -41,6 +43,9 @@ class AcceleratorService:
 
     async def _status(self, request: object, context: Context, claim: Claim) -> pb.StatusResponse:
         return pb.StatusResponse(**self._core.status())
+
+    async def _list_devices(self, request: object, context: Context, claim: Claim) -> pb.ListDevicesResponse:
+        return pb.ListDevicesResponse(**await list_devices(self._core, claim.caller.tenant))
 
     async def _infer(self, request: pb.InferRequest, context: Context, claim: Claim) -> pb.TensorsResponse:
         rules.limit_tensors(request.outputs)

@@ -12,12 +12,14 @@ from tensorpier.protocol.documents import (
     ModelState,
     OpSchema,
     Renewal,
+    ServerDevices,
     ServerStatus,
     TenantUsage,
     UploadTicket,
 )
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.api import op_queries, rules
+from tensorpier_server.api.devices import list_devices
 from tensorpier_server.api.http import bodies
 from tensorpier_server.core import Core, ServerMetadata
 from tensorpier_server.models.model_config import ModelConfig
@@ -137,6 +139,11 @@ def _add_server_routes(app: FastAPI, core: Core) -> None:
     @app.get("/v1/status", tags=["server"])
     async def status() -> ServerStatus:
         return core.status()
+
+    @app.get("/v1/devices", tags=["server"])
+    async def devices(request: Request) -> ServerDevices:
+        """What the machine has, why each other type is absent, and what is in use. The first call can take seconds."""
+        return await list_devices(core, _tenant(request))
 
     @app.get("/v1/usage", tags=["server"])
     async def usage(request: Request) -> list[TenantUsage]:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 
+from tensorpier_server.devices.quota import usable_cores
 from tensorpier_server.ops.run_context import checkpoint, current
 
 # The work that pays for waking a thread, and for passing the GIL around once more to even out the threads' loads.
@@ -20,7 +21,7 @@ _pool: ThreadPoolExecutor
 
 def _start_pool() -> None:
     global _pool
-    _pool = ThreadPoolExecutor(os.cpu_count(), "op")
+    _pool = ThreadPoolExecutor(usable_cores(), "op")
 
 
 _start_pool()
