@@ -108,6 +108,7 @@ def main() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     configure_logging()
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports on its use to Microsoft
+    os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")  # another vendor's broken plug-in must not stop us
     # A load in progress must hand the GIL back to the lanes promptly.
     sys.setswitchinterval(0.0005)
     Worker(resident_file, control, [lanes[:3], lanes[3:]]).serve()
