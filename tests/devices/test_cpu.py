@@ -15,7 +15,7 @@ KIB = 1024
 def write(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(f"{text}\n")
+        (folder / name).write_text(f"{text}\n".lstrip())
 
 
 def read(folder, cpuinfo, caches=()):
@@ -101,13 +101,14 @@ def v1_limit(group, quota):
         (V2, "/", "0::/a", {"other/cpu.max": "100000 100000"}, None),
         (V1, "/", "3:cpuset:/\n2:cpu,cpuacct:/a/b", v1_limit("a", 300000) | v1_limit("a/b", -1), 3),
         (V1, "/docker/id", "2:cpu,cpuacct:/docker/id", v1_limit(".", 200000), 2),
+        ("", "/", "", {"cpu.max": "100000 100000"}, 1),
         (V1, "/", "2:cpu,cpuacct:/", v1_limit(".", -1), None),
     ],
 )
 def test_the_tightest_quota_above_the_process_counts(tmp_path, mounts, root, membership, files, quota):
     write(tmp_path / "process", {"cgroup": membership, "mountinfo": mounts.format(root=root, folder=tmp_path)})
     write(tmp_path / "cgroup", files)
-    assert cpu_quota(tmp_path / "process") == quota
+    assert cpu_quota(tmp_path / "process", tmp_path / "cgroup") == quota
 
 
 def test_a_quota_rounds_down_to_at_least_one_core():
@@ -127,6 +128,6 @@ print(host_device(None, None).threads)
 """
         return int(subprocess.check_output([sys.executable, "-c", script]))
 
-    assert threads("quota.cpu_quota = lambda _: None") == len(os.sched_getaffinity(0))
-    assert threads("quota.cpu_quota = lambda _: 1.2") == 1
+    assert threads("quota.cpu_quota = lambda *_: None") == len(os.sched_getaffinity(0))
+    assert threads("quota.cpu_quota = lambda *_: 1.2") == 1
     assert threads("os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])") == 1

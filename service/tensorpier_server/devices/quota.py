@@ -1,5 +1,6 @@
 """How many cores this process can keep busy."""
 
+import contextlib
 import math
 import os
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 def usable_cores() -> int:
     """Its affinity, limited by the CPU quota of its container."""
-    return cores_within(len(os.sched_getaffinity(0)), cpu_quota(Path("/proc/self")))
+    return cores_within(len(os.sched_getaffinity(0)), cpu_quota(Path("/proc/self"), Path("/sys/fs/cgroup")))
 
 
 def cores_within(cores: int, quota: float | None) -> int:
@@ -16,9 +17,10 @@ def cores_within(cores: int, quota: float | None) -> int:
     return cores if quota is None else max(1, min(cores, math.floor(quota)))
 
 
-def cpu_quota(process: Path) -> float | None:
+def cpu_quota(process: Path, usual_mount: Path) -> float | None:
     """In cores: the tightest among the process's control group and its ancestors, in cgroup v1 or v2."""
-    return min((quota for group in _groups(process) if (quota := _quota_of(group)) is not None), default=None)
+    groups = [usual_mount, *_groups(process)]  # a sandbox may show its limits there without a real mount
+    return min((quota for group in groups if (quota := _quota_of(group)) is not None), default=None)
 
 
 def _groups(process: Path) -> Iterator[Path]:
@@ -38,9 +40,8 @@ def _groups(process: Path) -> Iterator[Path]:
 
 
 def _quota_of(group: Path) -> float | None:
-    files = ["cpu.max"] if os.access(group / "cpu.max", os.R_OK) else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-    try:
-        quota, period = " ".join((group / name).read_text() for name in files).split()
-    except OSError:  # the controller is not enabled for this group
-        return None
-    return int(quota) / int(period) if quota.isdigit() else None
+    for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError):  # they are the other version's, or the group has no CPU controller
+            quota, period = " ".join((group / name).read_text() for name in files).split()
+            return int(quota) / int(period) if quota.isdigit() else None
+    return None
