@@ -13,8 +13,7 @@ from tensorpier_server.ops.kernels.arguments import Floats1, Out, Single
 from tensorpier_server.ops.kernels.kernel import kernel
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.nn.definition import DeviceOpDefinition
-from tensorpier_server.ops.nn.maths.precision import by_rows
-from tensorpier_server.ops.nn.maths.softmax import SOFTMAX_NANOSECONDS, write_softmax
+from tensorpier_server.ops.nn.maths.softmax import softmax
 from tensorpier_server.ops.operands import FP32, REALS, DType, Input, Output
 from tensorpier_server.ops.param_types import Float32
 from tensorpier_server.ops.params import NoParams, ParamLayout
@@ -93,9 +92,7 @@ class Softmax(DeviceOpDefinition[NoParams]):
 
     def compute(self, inputs: Sequence[Array], params: NoParams) -> list[Array]:
         y = new_output(inputs[0].shape)
-        by_rows(
-            lambda _, x, out: write_softmax(x, 0, 1, np.float32(1), out), y.shape[-1], SOFTMAX_NANOSECONDS, inputs, [y]
-        )
+        softmax(inputs[0], y)
         return [y]
 
 

@@ -15,6 +15,8 @@ from tensorpier_server.ops.params import NoParams
 from tensorpier_server.ops.run_context import require_workspace
 
 _HALF_EXPONENT_STEP = 1 << 10
+# Beyond this area, one axis at a time is less work.
+_LARGEST_WINDOW_AT_ONCE = 16
 
 
 def _fully_connected(tensors: Sequence[Tensor], params: NoParams) -> list[Tensor]:
@@ -30,6 +32,14 @@ def _fully_connected(tensors: Sequence[Tensor], params: NoParams) -> list[Tensor
 def _from_alternative_half(w: Tensor) -> Tensor:
     halved = (w.view(torch.int16) - _HALF_EXPONENT_STEP).view(torch.float16)
     return torch.where(w.isfinite(), w.float(), halved.float() * 2)
+
+
+def _relu(tensors: Sequence[Tensor], params: ReluParams) -> list[Tensor]:
+    slope = params.negative_slope
+    # torch's own kernel also scales +0.0, which such a slope leaves as it is.
+    if math.isfinite(slope) and math.copysign(1, slope) > 0:
+        return [functional.leaky_relu(tensors[0], slope)]
+    return _rectify(tensors, params)
 
 
 def _rectify(tensors: Sequence[Tensor], params: ReluParams) -> list[Tensor]:
@@ -50,6 +60,8 @@ def _max_pool2d(tensors: Sequence[Tensor], params: MaxPoolParams) -> list[Tensor
         height, width = x.shape[-2] + down.before + down.after, x.shape[-1] + across.before + across.after
         require_workspace(math.prod(x.shape[:-2]) * height * width * x.element_size())
         x = functional.pad(x, padding, value=-math.inf)
+    if down.size * across.size > _LARGEST_WINDOW_AT_ONCE:
+        x, across = functional.max_pool2d(x, (1, across.size), (1, across.stride)), Windows(1, 1, 0, 0)
     return [functional.max_pool2d(x, (down.size, across.size), (down.stride, across.stride))]
 
 
@@ -63,7 +75,7 @@ def _fitted(windows: Windows, length: int) -> Windows:
 
 IMPLEMENTATIONS: dict[str, Compute[Tensor]] = {
     "fully_connected": _fully_connected,
-    "relu": _rectify,
+    "relu": _relu,
     "relu_grad": _rectify,
     "softmax": _softmax,
     "max_pool2d": _max_pool2d,

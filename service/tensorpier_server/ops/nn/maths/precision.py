@@ -111,12 +111,12 @@ def _from_half(half: np.uint16, infinity: np.int32) -> Single:
 
 @routine
 def _to_half(value: Single) -> np.uint16:
-    magnitude = _as_bits(abs(value))
-    normal = np.int32(magnitude - _REBIAS + 0xFFF + ((magnitude >> 13) & 1)) >> 13
+    magnitude = _as_bits(abs(value) if abs(value) < np.float32(2**16) else np.float32(2**16))
+    normal = (magnitude - _REBIAS + 0xFFF + ((magnitude >> 13) & 1)) >> 13
     # Beside 0.5, the last place of FP32 is that of a subnormal half, so the addition does the rounding.
-    subnormal = np.int32(_as_bits(abs(value) + np.float32(0.5)) - 0x3F000000)
-    half = subnormal if abs(value) < np.float32(2**-14) else min(np.int32(normal), np.int32(0x7C00))
-    return np.uint16((half if value == value else 0x7E00) | ((_as_bits(value) >> 16) & 0x8000))
+    subnormal = _as_bits(abs(value) + np.float32(0.5))
+    half = np.uint16(subnormal) if abs(value) < np.float32(2**-14) else np.uint16(normal)
+    return np.uint16((half if value == value else np.uint16(0x7E00)) | ((_as_bits(value) >> 16) & 0x8000))
 
 
 @routine

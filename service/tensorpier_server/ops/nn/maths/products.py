@@ -13,7 +13,9 @@ from tensorpier_server.ops.operands import FP32
 
 # Up to this many rows, reading the other matrix is most of the work, and a copy of it for BLAS would double that.
 _FEW_ROWS = 8
-_ROWS, _COLUMNS, _DEPTH = 512, 512, 2048
+_ROWS, _COLUMNS, _DEPTH = 1024, 1024, 1024
+# OpenBLAS keeps a product of up to this many multiplications on one thread.
+_UNTHREADED = 1 << 18
 _FEW_ROWS_SPAN = 1 << 20
 _SMALLEST_TILE = 1 << 18
 # Four rows of this length stay in the L1 cache.
@@ -27,8 +29,13 @@ def product_nanoseconds(rows: int, depth: int, columns: int) -> float:
     return depth * columns * (0.2 + 0.02 * rows) + rows * (depth + columns) * 0.3
 
 
+def uses_blas_threads(rows: int, depth: int, columns: int) -> bool:
+    """Such products go one at a time: several at once would fight over those threads, and take twice as long."""
+    return rows > _FEW_ROWS and rows * depth * columns > _UNTHREADED
+
+
 def product(a: Array, b: Array, tile: Tile, transposed: bool) -> Array:
-    """`a @ b[tile]`, or with its transpose, on this thread. Both have rank 3, and a batch of 1 broadcasts.
+    """`a @ b[tile]`, or with its transpose. Both have rank 3, and a batch of 1 broadcasts.
 
     `a` is FP32, and `b` is contiguous.
     """
@@ -66,7 +73,9 @@ def spread_product(a: Array, b: Array, transposed: bool, finish: Callable[[Tile,
         assert total is not None
         finish(tile, total)
 
-    spread_tiles(shape, tuple(sides), sides[0] * product_nanoseconds(sides[1], depth, sides[2]), multiply)
+    matrices, height, width = sides
+    each = matrices * product_nanoseconds(height, depth, width)
+    spread_tiles(shape, tuple(sides), each, multiply, in_turn=uses_blas_threads(height, slab, width))
 
 
 def _tile_sides(shape: Shape, depth: int, transposed: bool) -> tuple[int, int, int, int]:

@@ -1,23 +1,31 @@
 """The softmax of rows."""
 
+from functools import partial
+
 import numpy as np
 
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.ops.bmcpu.maths.scalars import exp
 from tensorpier_server.ops.kernels.arguments import Floats2, Out, Single
 from tensorpier_server.ops.kernels.kernel import routine, summing_kernel
+from tensorpier_server.ops.nn.maths.precision import by_rows
 
 SOFTMAX_NANOSECONDS = 1.0
 # Runs of this length add up well enough in FP32. A whole long row would drift.
 RUN = 1024
 
 
-@summing_kernel
-def write_softmax(x: Floats2, first_row: int, period: int, scale: Single, y: Out[Floats2]) -> None:
-    """Of every `period` rows of `x * scale`, the last sees all columns, and each earlier one sees one fewer.
+def softmax(x: Array, y: Array, causal_rows: int = 1, scale: float = 1) -> None:
+    """Writes that of `x * scale` along the last axis, for a positive scale.
 
-    `scale` is positive, and `period` is from 1 to the width.
+    Of every `causal_rows` rows, the last sees all columns, and each earlier one sees one fewer. So there
+    must be that many columns.
     """
+    by_rows(partial(_softmax, causal_rows, np.float32(scale)), x.shape[-1], SOFTMAX_NANOSECONDS, [x], [y])
+
+
+@summing_kernel
+def _softmax(period: int, scale: Single, first_row: int, x: Floats2, y: Out[Floats2]) -> None:
     for row in range(len(x)):
         seen = x.shape[1] - period + 1 + (first_row + row) % period
         values, weights, hidden = x[row, :seen], y[row, :seen], y[row, seen:]

@@ -1,4 +1,4 @@
-"""Cutting work on a tensor into tiles. The cuts follow from shapes alone, so the threads cannot change a result."""
+"""Cutting work on a tensor into tiles."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -23,15 +23,22 @@ def parts(length: int, step: int) -> Iterator[slice]:
         yield slice(start, min(start + step, length))
 
 
-def spread_tiles(shape: Shape, sides: Shape, nanoseconds_each: float, task: Callable[[Tile], object]) -> None:
+def spread_tiles(
+    shape: Shape, sides: Shape, nanoseconds_each: float, task: Callable[[Tile], object], in_turn: bool = False
+) -> None:
+    """`in_turn` keeps them on this thread, for a task that has threads of its own."""
     counts = [math.ceil(length / side) for length, side in zip(shape, sides, strict=True)]
 
     def work(first: int, last: int) -> None:
         for number in range(first, last):
+            checkpoint()
             tile: Tile = ()
             for length, side, count in zip(shape[::-1], sides[::-1], counts[::-1], strict=True):
                 number, position = divmod(number, count)
                 tile = (slice(position * side, min((position + 1) * side, length)), *tile)
             task(tile)
 
-    spread(math.prod(counts), nanoseconds_each, work)
+    if in_turn:
+        work(0, math.prod(counts))
+    else:
+        spread(math.prod(counts), nanoseconds_each, work)

@@ -1,8 +1,8 @@
 """Causal attention, and its softmax alone."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 import numpy as np
@@ -11,9 +11,9 @@ from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.ops.checks import require_shape
 from tensorpier_server.ops.nn.definition import DeviceOpDefinition
-from tensorpier_server.ops.nn.maths.precision import by_rows, store, widened_tile
-from tensorpier_server.ops.nn.maths.products import product, product_nanoseconds
-from tensorpier_server.ops.nn.maths.softmax import SOFTMAX_NANOSECONDS, write_softmax
+from tensorpier_server.ops.nn.maths.precision import store, widened_tile
+from tensorpier_server.ops.nn.maths.products import product, product_nanoseconds, uses_blas_threads
+from tensorpier_server.ops.nn.maths.softmax import SOFTMAX_NANOSECONDS, softmax
 from tensorpier_server.ops.nn.maths.tiles import Tile, even_part, parts, spread_tiles
 from tensorpier_server.ops.nn.transformer.operands import FLOATS, ROUNDING_NOTE, common_type, require_batched
 from tensorpier_server.ops.operands import FP32, DType, Input, Output
@@ -21,8 +21,8 @@ from tensorpier_server.ops.param_types import Int32
 from tensorpier_server.ops.params import NoParams, ParamLayout
 from tensorpier_server.ops.run_context import current, new_output, require_workspace
 
-# For one thread's block: its rows, its scores, and the elements of a cache that it widens at a time.
-_BLOCK_ROWS = 128
+# For one block: its positions, its scores, and the elements of a cache that it widens at a time.
+_BLOCK_QUERIES = 128
 _BLOCK_SCORES = 1 << 21
 _BLOCK_CACHE = 1 << 18
 
@@ -51,11 +51,7 @@ class CausalSoftmax(DeviceOpDefinition[NoParams]):
     def compute(self, inputs: Sequence[Array], params: NoParams) -> list[Array]:
         (x,) = inputs
         y = new_output(x.shape, *self.dtype([x.dtype], params))
-
-        def normalise(first_row: int, scores: Array, weights: Array) -> None:
-            write_softmax(scores, first_row, x.shape[-2], np.float32(1), weights)
-
-        by_rows(normalise, x.shape[-1], SOFTMAX_NANOSECONDS, [x], [y])
+        softmax(x, y, causal_rows=x.shape[-2])
         return [y]
 
 
@@ -80,6 +76,7 @@ class Attention(DeviceOpDefinition[AttentionParams]):
         ROUNDING_NOTE,
         "Query head h reads cache head `h // (Hq/Hkv)`. Rows of a cache from pos+S on are never read.",
         "The caches change in place if they are resident. A plain array serves as well, but the write to it is lost.",
+        "A call that is stopped, or that lacks workspace, may already have written k and v.",
         "Queries are taken in blocks, so the workspace grows with pos+S and not with its square.",
         "As in InfiniCore, a wrong rank is BAD_TENSOR_SHAPE, but sizes that do not fit together are BAD_PARAM.",
     )
@@ -108,24 +105,29 @@ class Attention(DeviceOpDefinition[AttentionParams]):
     def compute(self, inputs: Sequence[Array], params: AttentionParams) -> list[Array]:
         q, k, v, k_cache, v_cache = inputs
         y = new_output(*self.exact_shapes(inputs, params), *self.dtype([q.dtype], params))
-        (heads, count, width), length = q.shape, params.pos + q.shape[1]
-        group = heads // len(k)
+        k_cache[:, params.pos : params.pos + k.shape[1]] = k
+        v_cache[:, params.pos : params.pos + v.shape[1]] = v
         if y.size:
-            rows = even_part(count, min(_BLOCK_ROWS, _BLOCK_SCORES // length) // group)
-            sides = (even_part(len(k), _BLOCK_CACHE // (length * max(width, group * rows))), rows)
-            threads = min(current.get().threads, len(k) * count)
-            require_workspace(threads * math.prod(sides) * group * 3 * (length + width) * FP32.itemsize)
-        k_cache[:, params.pos : length] = k
-        v_cache[:, params.pos : length] = v
-        if y.size:
-            each = 2 * product_nanoseconds(group * rows, width, length) + group * rows * length * SOFTMAX_NANOSECONDS
-            spread_tiles(
-                (len(k), count), sides, sides[0] * each, lambda tile: _attend(q, k_cache, v_cache, params.pos, tile, y)
-            )
+            _attend_in_blocks(q, k_cache, v_cache, params.pos, y)
         return [y]
 
 
-def _attend(q: Array, k_cache: Array, v_cache: Array, pos: int, tile: Tile, y: Array) -> None:
+def _attend_in_blocks(q: Array, k_cache: Array, v_cache: Array, pos: int, y: Array) -> None:
+    heads, count, width = q.shape
+    group, length = heads // len(k_cache), pos + count
+    queries = even_part(count, min(_BLOCK_QUERIES, _BLOCK_SCORES // (length * group)))
+    rows = group * queries
+    cache_heads = even_part(len(k_cache), _BLOCK_CACHE // (length * max(width, rows)))
+
+    in_turn = uses_blas_threads(rows, width, length)
+    at_once = 1 if in_turn else min(current.get().threads, len(k_cache) * count)
+    require_workspace(at_once * cache_heads * rows * 3 * (length + width) * FP32.itemsize)
+    each = cache_heads * (2 * product_nanoseconds(rows, width, length) + rows * length * SOFTMAX_NANOSECONDS)
+    attend = partial(_attend, q, k_cache, v_cache, pos, y)
+    spread_tiles((len(k_cache), count), (cache_heads, queries), each, attend, in_turn)
+
+
+def _attend(q: Array, k_cache: Array, v_cache: Array, pos: int, y: Array, tile: Tile) -> None:
     """For some cache heads and some queries. The query heads that share a cache head are rows of one product."""
     cache_heads, rows = tile
     group, width, length = len(q) // len(k_cache), q.shape[2], pos + rows.stop
@@ -137,7 +139,7 @@ def _attend(q: Array, k_cache: Array, v_cache: Array, pos: int, tile: Tile, y: A
     pieces = [product(queries, k_cache, (cache_heads, span, whole), transposed=True) for span in spans]
     scores = np.concatenate(pieces, axis=2) if len(pieces) > 1 else pieces[0]
     weights = np.empty_like(scores)
-    write_softmax(scores.reshape(-1, length), 0, count, np.float32(width**-0.5), weights.reshape(-1, length))
+    softmax(scores, weights, count, width**-0.5)
 
     mixed = np.zeros(queries.shape, FP32)
     for span in spans:

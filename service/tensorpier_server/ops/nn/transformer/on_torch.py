@@ -45,6 +45,8 @@ def _add_rms_norm(tensors: Sequence[Tensor], params: NormParams) -> list[Tensor]
 
 
 def _normalised(x: Tensor, w: Tensor, params: NormParams) -> Tensor:
+    if not x.numel():
+        return torch.empty_like(x)
     return (x * (x.square().mean(-1, keepdim=True) + params.epsilon).rsqrt()).mul_(w.float())
 
 
@@ -70,9 +72,10 @@ def _causal_softmax(tensors: Sequence[Tensor], params: NoParams) -> list[Tensor]
     (x,) = tensors
     if not x.numel():
         return [_rounded(torch.empty_like(x), x)]
-    hidden = _later(*x.shape[-2:], x.device)
+    rows, columns = x.shape[-2:]
+    scores = x.float().masked_fill(_later(rows, columns, x.device), -math.inf)
     # A row that holds NaN would otherwise have it in its hidden columns too.
-    return [_rounded(x.float().masked_fill(hidden, -math.inf).softmax(-1).masked_fill_(hidden, 0), x)]
+    return [_rounded(scores.softmax(-1).tril_(columns - rows), x)]
 
 
 def _later(rows: int, columns: int, device: torch.device) -> Tensor:
@@ -84,16 +87,15 @@ def _later(rows: int, columns: int, device: torch.device) -> Tensor:
 def _attention(tensors: Sequence[Tensor], params: AttentionParams) -> list[Tensor]:
     q, k, v, k_cache, v_cache = tensors
     (heads, count, width), length = q.shape, params.pos + q.shape[1]
-    step = even_part(count, _BLOCK_SCORES // max(heads * length, 1))
-    widens_once = step < count and k_cache.dtype is not torch.float32
-    if q.numel():
-        require_workspace((3 * heads * step + widens_once * 2 * len(k) * width) * length * FP32.itemsize)
     k_cache[:, params.pos : length] = k
     v_cache[:, params.pos : length] = v
     y = q.new_empty((count, heads, width), dtype=_result_type(q))
     if not y.numel():
         return [y]
 
+    step = even_part(count, _BLOCK_SCORES // (heads * length))
+    widens_once = step < count and k_cache.dtype is not torch.float32
+    require_workspace((2 * heads * step + widens_once * 2 * len(k) * width) * length * FP32.itemsize)
     keys, values = (cache[:, :length].float() if widens_once else cache for cache in (k_cache, v_cache))
     for rows in parts(count, step):
         seen, block = params.pos + rows.stop, rows.stop - rows.start

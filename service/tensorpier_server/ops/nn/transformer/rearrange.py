@@ -125,7 +125,7 @@ class Rearrange(DeviceOpDefinition[RearrangeParams]):
         'For x [2, 3], `{"shape": [3, 2], "src_strides": [1, 3]}` transposes, `{"shape": [6]}` flattens, and '
         '`{"shape": [3], "src_offset": 3}` takes the last row.',
         "A layout that leaves x is BAD_TENSOR_STRIDES. So are dst_strides unless, from the smallest up, each steps "
-        "past all that the earlier axes cover. That rules out overlap, and strides of 0 or less on an axis longer than 1.",
+        "past all that the earlier axes cover. That rules out overlap, and strides below 1 on an axis longer than 1.",
     )
     differences = ("The layouts are params, as every tensor here is contiguous; InfiniCore's belong to its tensors.",)
 
