@@ -64,7 +64,7 @@ class Decoder:
         """Adds these tokens to the caches, and returns the logits of the next one."""
         op, w = self.op, self.weights
         positions = np.arange(self.length, self.length + len(tokens))
-        x = op("embedding", w["embedding"], tokens)
+        x = op("embedding", tokens, w["embedding"])
 
         normed = op("rms_norm", x, w["first_norm"])
         q, k, v = self.heads(normed, "q", positions), self.heads(normed, "k", positions), self.heads(normed, "v")
