@@ -1,7 +1,7 @@
 """The annotations that give a kernel its compiled signature.
 
 Arrays are C-contiguous, and the digit is their rank. They are read-only unless wrapped, as in `Out[Floats2]`.
-Plain `int`, `float` and `bool` stand for int64, float64 and bool.
+Plain `int`, `float` and `bool` stand for int64, float64 and bool. A `NamedTuple` of ints stands for itself.
 """
 
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar

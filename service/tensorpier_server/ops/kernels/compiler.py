@@ -1,4 +1,4 @@
-"""The only module that imports numba."""
+"""With `vector_code`, the only module that imports numba."""
 
 import inspect
 import os
@@ -14,9 +14,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, register_jitable, type_callable
 
-from tensorpier_server.ops.kernels import intrinsics
+from tensorpier_server.ops.kernels import intrinsics, vector_code
 from tensorpier_server.ops.kernels.arguments import ELEMENT, WRITABLE
-from tensorpier_server.ops.kernels.kernel import ROUTINES, Kernel
+from tensorpier_server.ops.kernels.kernel import ROUTINES, VECTOR_ROUTINES, Kernel
 
 # Without numba's runtime there is no reference counting in loops, and no allocation that our limits would miss.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -39,6 +39,9 @@ def build(kernel: Kernel[..., Any], folder: Path) -> Callable[..., Any]:
     with _lock:
         for function in ROUTINES - _registered:
             register_jitable(forceinline=True, **_OPTIONS)(function)
+            _registered.add(function)
+        for function in VECTOR_ROUTINES - _registered:
+            vector_code.register(function)
             _registered.add(function)
         # The setting is put back, since the program around an in-process executor may use numba too.
         locators, numba.config.CACHE_LOCATOR_CLASSES = numba.config.CACHE_LOCATOR_CLASSES, f"{__name__}.Locator"
@@ -81,6 +84,8 @@ class Locator:
 def _numba_type(annotation: Any, element: str) -> Any:
     if annotation in _SCALARS:
         return _SCALARS[annotation]
+    if hasattr(annotation, "_fields"):
+        return types.NamedUniTuple(types.int64, len(annotation._fields), annotation)
     _, holds, *marks = get_args(annotation)
     scalar = numba.from_dtype(np.dtype(element if holds.dtype == ELEMENT else holds.dtype))
     return scalar if holds.rank is None else types.Array(scalar, holds.rank, "C", readonly=WRITABLE not in marks)

@@ -7,6 +7,7 @@ and passes in outputs and scratch space.
 import hashlib
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -20,11 +21,24 @@ R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
 ROUTINES: set[Callable[..., Any]] = set()
+VECTOR_ROUTINES: set[Callable[..., Any]] = set()
+
+# The floats in a vector routine's vectors, on any CPU: a cache line, which takes one or several registers.
+LANES = 16
 
 
 def routine(function: F) -> F:
     """A function that kernels may call. It is inlined there, with whatever types it is given."""
     ROUTINES.add(function)
+    return function
+
+
+def vector_routine(function: Callable[..., None]) -> Callable[..., None]:
+    """A routine in explicit vector instructions. It runs once, in the compiler, and writes them: see `vector_code`.
+
+    Kernels call it without its first argument, which is the `Code` to write to.
+    """
+    VECTOR_ROUTINES.add(function)
     return function
 
 
@@ -45,7 +59,11 @@ class Kernel(Generic[A, R]):
     def fingerprint(self) -> str:
         """Changes with its code, its signature, and any routine or constant that it uses."""
         parts = [self.elements, self.reassociate, repr(self.function.__annotations__)]
-        parts += map(_essence, reachable(self.function))
+        parts += [getattr(annotation, "_fields", None) for annotation in self.function.__annotations__.values()]
+        used = reachable(self.function)
+        parts += map(_essence, used)
+        if any(isinstance(each, FunctionType) and each in VECTOR_ROUTINES for each in used):
+            parts.append(Path(__file__).with_name("vector_code.py").read_text())
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 

@@ -1,0 +1,141 @@
+"""Convolution as [filters, taps] @ [taps, pixels], with vectors along the pixels, so that the weights need no packing.
+
+Implicit GEMM gathers one block of the second matrix at a time. For the direct 1x1 convolution, it is the image itself.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorpier.protocol.tensors import Array
+from tensorpier_server.devices.cpu import cpu_info
+from tensorpier_server.ops.kernels.arguments import Bytes1, Floats1, Out
+from tensorpier_server.ops.kernels.intrinsics import stopped
+from tensorpier_server.ops.kernels.kernel import LANES, kernel, routine
+from tensorpier_server.ops.kernels.threads import spread
+from tensorpier_server.ops.nn.conv.microkernel import ROWS, clear, merge_lanes, multiply_onto_bias, widest_panel
+from tensorpier_server.ops.nn.conv.params import Layer
+from tensorpier_server.ops.nn.conv.scratch import Benches, even_piece, pieces
+from tensorpier_server.ops.operands import FP32
+from tensorpier_server.ops.run_context import current, require_workspace, stop_flag
+
+TUNE: dict[str, int] = {}
+
+
+class Blocks(NamedTuple):
+    panel: int  # the pixels that the micro-kernel takes at once
+    depth: int  # the taps that it does
+    pixels: int
+    filters: int
+
+
+def convolve(layer: Layer, direct: bool, x: Array, w: Array, bias: Array, y: Array, floor: float) -> None:
+    """The tensors are flat."""
+    cpu, panel, threads = cpu_info(), widest_panel(), current.get().threads
+    taps, plane = layer.channels * layer.kernel_height * layer.kernel_width, layer.out_height * layer.out_width
+    depth = even_piece(taps, TUNE.get("depth", 256), 1)
+    pixels = even_piece(plane, TUNE.get("pixels", 384), panel)
+    spans = layer.batch * pieces(plane, pixels)
+    # Threads that share a span of pixels each gather it, so they do only where there are too few.
+    shares = threads // math.gcd(spans, threads) if spans < 2 * threads else 1
+    blocks = Blocks(panel, depth, pixels, even_piece(layer.filters, pieces(layer.filters, shares) + ROWS - 1, ROWS))
+    items = spans * pieces(layer.filters, blocks.filters)
+    threads, size = min(threads, items), 0 if direct else depth * pixels
+    require_workspace(threads * size * FP32.itemsize)
+    benches, flag = Benches(threads, size), stop_flag()
+
+    def work(first: int, last: int) -> None:
+        with benches.borrowed() as bench:
+            convolve_spans(layer, blocks, direct, x, w, bias, floor, bench.arrays[0], y, first, last, flag)
+
+    spread(items, pixels * (blocks.filters + LANES) * (taps + LANES) / 4 / cpu.simd_width, work)
+
+
+@kernel
+def convolve_spans(
+    layer: Layer,
+    blocks: Blocks,
+    direct: bool,
+    x: Floats1,
+    w: Floats1,
+    bias: Floats1,
+    floor: float,
+    packed: Out[Floats1],
+    y: Out[Floats1],
+    first: int,
+    last: int,
+    flag: Bytes1,
+) -> None:
+    taps, plane = layer.channels * layer.kernel_height * layer.kernel_width, layer.out_height * layer.out_width
+    for item in range(first, last):
+        span, share = divmod(item, (layer.filters + blocks.filters - 1) // blocks.filters)
+        image, start = divmod(span, (plane + blocks.pixels - 1) // blocks.pixels)
+        start *= blocks.pixels
+        pixels = min(blocks.pixels, plane - start)
+        for tap in range(0, taps, blocks.depth):
+            depth = min(blocks.depth, taps - tap)
+            if not direct:
+                _gather(layer, blocks.panel, x, packed, image, start, pixels, tap, depth)
+            lowest = floor if tap + depth == taps else -math.inf
+            for row in range(share * blocks.filters, min((share + 1) * blocks.filters, layer.filters), ROWS):
+                if stopped(flag):
+                    return
+                rows, left, pixel = min(ROWS, layer.filters - row), (w, row * taps + tap, taps), 0
+                while pixel < pixels:
+                    columns = blocks.panel if pixels - pixel >= blocks.panel else min(pixels - pixel, LANES)
+                    right = (x, (image * taps + tap) * plane + start + pixel, plane)
+                    if not direct:
+                        right = (packed, _packed_at(blocks.panel, depth, pixel), blocks.panel)
+                    out = (y, (image * layer.filters + row) * plane + start + pixel, plane)
+                    multiply_onto_bias(rows, columns, depth, left, right, out, tap > 0, (bias, row, 1), lowest)
+                    pixel += columns
+
+
+@routine
+def _gather(
+    layer: Layer, panel: int, x: Array, packed: Array, image: int, start: int, pixels: int, tap: int, depth: int
+) -> None:
+    """Fills each vector of pixels from the runs of it that lie in one row of the output."""
+    window, plane, step = layer.kernel_height * layer.kernel_width, layer.height * layer.width, layer.stride_width
+    first_channel, first_place = divmod(tap, window)
+    first_row, first_column = divmod(first_place, layer.kernel_width)
+    repeats, longer = divmod(depth, window)
+    pixel = 0
+    while pixel < pixels:
+        out_row, out_column = divmod(start + pixel, layer.out_width)
+        lane = pixel % LANES
+        run = min(LANES - lane, pixels - pixel, layer.out_width - out_column)
+        vector = _packed_at(panel, depth, pixel - lane)
+        channel, row, column = image * layer.channels + first_channel, first_row, first_column
+        # Each place in the window comes again in the following channels.
+        for place in range(min(window, depth)):
+            count, at = repeats + (place < longer), vector + place * panel
+            top, left = out_row * layer.stride_height + row - layer.top, out_column * step + column - layer.left
+            source = channel * plane + top * layer.width + left
+            low, high = max(-left, 0), min(run, layer.width - left)
+            if step > 1:
+                low, high = (low + step - 1) // step, min(run, (layer.width - left + step - 1) // step)
+            if 0 <= top < layer.height and low < high and step == 1:
+                merge_lanes(
+                    count, lane + low, lane + high, lane > 0, (x, source - lane, plane), (packed, at, window * panel)
+                )
+            else:
+                clear(0 if lane else count, (packed, at, window * panel))
+                for repeat in range(count if 0 <= top < layer.height else 0):
+                    target, origin = at + repeat * window * panel + lane, source + repeat * plane
+                    for offset in range(low, high):
+                        packed[np.uint64(target + offset)] = x[np.uint64(origin + offset * step)]
+            column += 1
+            if column == layer.kernel_width:
+                row, column = row + 1, 0
+                if row == layer.kernel_height:
+                    channel, row = channel + 1, 0
+        pixel += run
+
+
+@routine
+def _packed_at(panel: int, depth: int, pixel: int) -> int:
+    """The block is [panel of pixels][tap][pixel]. A panel's width is a power of two."""
+    within = pixel & (panel - 1)
+    return (pixel - within) * depth + within
