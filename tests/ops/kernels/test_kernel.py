@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -5,7 +8,7 @@ from tensorpier_server.ops.bmcpu.maths import scalars
 from tensorpier_server.ops.kernels.arguments import Floats1, Out
 from tensorpier_server.ops.kernels.cache import KernelCache
 from tensorpier_server.ops.kernels.kernel import Kernel, kernel
-from tests.ops.calls import OPS, run
+from tests.ops.calls import ALL_OPS, OPS, run
 from tests.ops.vector_cases import load_cases
 
 
@@ -52,3 +55,10 @@ def test_an_op_calls_only_the_kernels_that_were_found_for_it(monkeypatch, op):
     for case in load_cases():
         if case.op == op.name:
             case.check(run(op.name, case.inputs, **case.params))
+
+
+def test_another_process_gives_each_kernel_the_same_fingerprint():
+    script = "from tensorpier_server.ops.registry import builtin_ops\n"
+    script += "print(*(kernel.fingerprint for op in builtin_ops() for kernel in op.kernels))"
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert printed.split() == [each.fingerprint for op in ALL_OPS for each in op.kernels]

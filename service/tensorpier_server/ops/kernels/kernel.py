@@ -95,6 +95,9 @@ def _essence(value: object) -> Any:
             ]
         case np.ndarray():
             return value.dtype.name, value.shape, value.tobytes()
+        case tuple() if any(map(callable, value)):
+            # Its text would hold an address. Its members are reached one by one.
+            return None
         case int() | float() | np.generic() | tuple():
             return repr(value)
     return None

@@ -1,4 +1,4 @@
-"""What `auto` picks. It estimates and does not time, so that a first call is quick and every call gives the same bits."""
+"""What `auto` picks. It estimates and does not time, so a first call is quick and each call gives the same bits."""
 
 from tensorpier_server.devices.cpu import cpu_info
 from tensorpier_server.ops.kernels.kernel import LANES

@@ -11,7 +11,7 @@ from tensorpier_server.devices.cpu import cpu_info
 from tensorpier_server.ops.checks import require_shape
 from tensorpier_server.ops.nn.conv import choice, gemm, tiled
 from tensorpier_server.ops.nn.conv.microkernel import ROWS, widest_panel
-from tensorpier_server.ops.nn.conv.params import Activation, Algorithm, Layer, Params
+from tensorpier_server.ops.nn.conv.params import EVERY_PIXEL, Activation, Algorithm, Layer, Params
 from tensorpier_server.ops.nn.conv.schemes import SchemeName
 from tensorpier_server.ops.nn.definition import DeviceOpDefinition
 from tensorpier_server.ops.operands import FP32, REALS, DType, Input, Output
@@ -131,7 +131,7 @@ def _require_fit(params: Params, rows: int, columns: int) -> None:
     if params.algorithm not in _KERNEL_SIDES:
         return
     shortest, longest = _KERNEL_SIDES[params.algorithm]
-    if params.stride != (1, 1):
+    if params.stride != EVERY_PIXEL:
         reason = f"a stride of 1, but it is {list(params.stride)}"
     elif min(rows, columns) < shortest or max(rows, columns) > longest:
         reason = f"a kernel of {'at most ' * (shortest < longest)}{longest}x{longest}, but it is {rows}x{columns}"

@@ -7,6 +7,9 @@ from typing import Annotated, NamedTuple
 from tensorpier_server.ops.nn.window_params import HeightAndWidth, Padding, Sides, Size
 from tensorpier_server.ops.param_types import Choice
 
+_NO_PADDING = Sides(0, 0, 0, 0)
+EVERY_PIXEL = Size(1, 1)
+
 
 class Algorithm(IntEnum):
     AUTO = 0
@@ -41,8 +44,8 @@ class Params:
     padding: Annotated[
         Sides,
         Padding("Zeros around each image: one number, [height, width], or [top, right, bottom, left] as in NNPACK."),
-    ] = Sides(0, 0, 0, 0)
-    stride: Annotated[Size, HeightAndWidth("The step between windows: one number, or [height, width].")] = Size(1, 1)
+    ] = _NO_PADDING
+    stride: Annotated[Size, HeightAndWidth("The step between windows: one number, or [height, width].")] = EVERY_PIXEL
     activation: Annotated[
         Activation,
         _NnpackChoice(
