@@ -39,7 +39,7 @@ class KeyedServer(Server):
         super().__init__("--config", config)
         self.key = key_of(next(iter(tenants)))
 
-    def tenant(self, name, door="grpc", kind=tensorpier.Client, **options):
+    def tenant(self, name, /, door="grpc", kind=tensorpier.Client, **options):
         return kind(self.url(door), key_of(name), **options)
 
 

@@ -1,6 +1,7 @@
 """Loads an upload in a worker of its own first, where a crash, a hang or a blow-up costs nobody else anything."""
 
 import asyncio
+import os
 import time
 
 from tensorpier.protocol.errors import Cause
@@ -22,15 +23,17 @@ class Trials:
     def __init__(self, setup: Setup, seconds: float) -> None:
         self.seconds = seconds
         self._setup = setup
-        self._resident_file = create_file()  # an empty one
         self._turn = asyncio.Lock()  # a trial's time is outside the fair queue
 
     async def try_out(self, loadable: Loadable, size: int) -> int:
         async with self._turn:
+            no_residents = create_file()
             try:
-                worker = await WorkerProcess.start(self._setup, self._resident_file)
+                worker = await WorkerProcess.start(self._setup, no_residents)
             except (WorkerDiedError, OSError) as failure:
                 raise Cause.UNAVAILABLE.error(f"a worker to check it would not start ({failure})") from None
+            finally:
+                os.close(no_residents)
             try:
                 taken = await self._load_within_limits(worker, loadable, size)
             finally:
