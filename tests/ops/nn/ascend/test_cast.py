@@ -138,6 +138,15 @@ def test_a_tensor_of_many_pieces(cast):
     assert np.array_equal(cast(x, "INT16", position="ODD").reshape(-1, 2), np.stack([0 * x, x], axis=1))
 
 
+@pytest.mark.parametrize(
+    ("source", "to"), [("FP16", "BF16"), ("BF16", "FP32"), ("FP8E4M3", "INT64"), ("UINT16", "FP16")]
+)
+def test_a_tensor_large_enough_for_a_table(cast, source, to):
+    exact = every_value(source)
+    got = cast(np.tile(exact.array, 3), to, saturate=True)
+    assert_same_bits(got, np.tile(exact.cast(to, True), 3))
+
+
 def test_scalars_and_empty_tensors_keep_their_shapes(cast):
     assert_same_bits(cast(np.float32(2.5), "UINT16"), np.array(2, np.uint16))
     assert_same_bits(cast(np.zeros((0, 3)), "BF16"), np.zeros((0, 3), ml_dtypes.bfloat16))

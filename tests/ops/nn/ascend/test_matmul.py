@@ -1,7 +1,5 @@
 """`matmul` on every backend. Products are compared with torch in float64, and roundings with exact arithmetic."""
 
-import math
-
 import numpy as np
 import pytest
 import torch
@@ -97,8 +95,8 @@ def small_integers(name):
         ((2, 5, 7), (7, 3)),
         ((5, 7), (4, 7, 1)),
         ((2, 1, 5, 7), (3, 7, 2)),
-        ((800, 3), (3, 900)),
-        ((1200, 20, 2), (1, 2, 30)),
+        ((1500, 3), (3, 1600)),
+        ((4000, 20, 2), (1, 2, 30)),
         ((2, 9000), (9000, 3)),
         ((4, 0), (0, 3)),
         ((0, 4), (4, 3)),
@@ -226,8 +224,10 @@ def test_alpha_replaces_the_scale_and_both_are_truncated(matmul):
 
 def test_each_column_keeps_its_numbers_across_tiles(matmul):
     scale = np.arange(1, 1501)
-    c = matmul(np.ones((600, 1)), np.ones((1, 1500)), quant="VQF322F32_PRE", scale=scale)
+    c = matmul(np.ones((1500, 1)), np.ones((1, 1500)), quant="VQF322F16_PRE", scale=scale)
     assert (c == scale).all()
+    row = np.arange(70_000, dtype=np.float32)[None]
+    assert_same_bits(matmul(ONE, row, quant="QF322F32_PRE", scale=2), 2 * row)
 
 
 def word(scale, offset=0, signed=True, shift=0):
@@ -255,6 +255,16 @@ def test_a_split_gives_the_halves_of_the_same_product(on_device, matmul, mode, a
             assert_same_bits(half, expected)
 
 
+def test_resident_tensors_go_in_and_come_out(on_device, matmul):
+    a, b = normal(4, 9), normal(9, 4)
+    [halves] = on_device.run_op("cast", [on_device.put(a)], {"to": "FP16", "position": "ODD"}, keep=True)
+    [singles] = on_device.run_op("cast", [halves], {"to": "FP32", "position": "ODD"}, keep=True)
+    weights = on_device.put(b)
+    expected = matmul(Exact(a).cast("FP16", False), exact_hf32(b, "nearest_even", 10))
+    assert_same_bits(matmul(singles, weights, hf32="nearest_even"), expected)
+    assert_same_bits(weights.numpy(), b)
+
+
 def test_the_unit_flag_changes_no_value(matmul):
     a, b = normal(4, 9), normal(9, 4)
     for flag in ("DISABLE", "enable_keep", "ENABLE_UPDATE", 0, 2, 3):
@@ -280,7 +290,7 @@ def test_the_unit_flag_changes_no_value(matmul):
         ({"alpha": 0.1}, "only for those"),
         ({"relu_pre": "SCALAR", "alpha": [1, 2, 3]}, "SCALAR takes one alpha"),
         ({"relu_pre": "VECTOR", "alpha": []}, "alpha has 0 entries"),
-        ({"relu_pre": "VECTOR", "alpha": [1, math.nan, 3]}, "a normal float32"),
+        ({"relu_pre": "VECTOR", "alpha": [1, NAN, 3]}, "a normal float32"),
         ({"dual_dst": 1, "relu_pre": "NORMAL"}, "dual_dst cannot be combined"),
         ({"dual_dst": 1, "quant": "F322F16"}, "dual_dst cannot be combined"),
     ],

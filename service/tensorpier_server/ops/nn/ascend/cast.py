@@ -11,11 +11,13 @@ from tensorpier_server.ops.nn.ascend.conversion import Conversion
 from tensorpier_server.ops.nn.ascend.formats import FORMATS, NUMBERS_AND_FP8
 from tensorpier_server.ops.nn.ascend.library import Library, Numpy, Tensor, bits_of
 from tensorpier_server.ops.nn.definition import DeviceOpDefinition
+from tensorpier_server.ops.nn.maths.tiles import parts
 from tensorpier_server.ops.operands import DType, Input, Output
 from tensorpier_server.ops.params import ParamLayout
-from tensorpier_server.ops.run_context import checkpoint, require_output_size
+from tensorpier_server.ops.run_context import require_output_size
 
-_NANOSECONDS_EACH = 15
+# A table of every value pays once each entry is read this often. No tensor is that large for a 32-bit type.
+_USES_OF_A_TABLE = 2
 _LIKELIEST_SOURCES = (ElementType.FP32, ElementType.FP16, ElementType.INT8, ElementType.INT64)
 
 
@@ -59,7 +61,7 @@ class Cast(DeviceOpDefinition[CastParams]):
 
 
 def cast(library: Library, inputs: Sequence[Tensor], params: CastParams) -> list[Tensor]:
-    [x], xp, piece = inputs, library.xp, library.piece
+    [x], xp = inputs, library.xp
     source = library.element_of(x)
     lanes = _checked_lanes(source, params)
     y = library.new_output(lanes.output_shape(tuple(x.shape)), params.to)
@@ -70,14 +72,9 @@ def cast(library: Library, inputs: Sequence[Tensor], params: CastParams) -> list
     else:
         taken = taken[lanes.chosen :: lanes.ratio]
     convert = Conversion(xp, source, params.to, params.flags_in_force, params.round_mode)
-
-    def convert_range(first: int, last: int) -> None:
-        for start in range(first, last, piece):
-            checkpoint()
-            part = slice(start, min(start + piece, last))
-            written[part] = convert(taken[part])
-
-    library.spread(len(taken), _NANOSECONDS_EACH, convert_range)
+    apply = convert.tabulated(x.device) if len(taken) >= _USES_OF_A_TABLE * 256**x.itemsize else convert
+    for part in parts(len(taken), library.piece):
+        written[part] = apply(taken[part])
     return [y]
 
 

@@ -84,7 +84,10 @@ class CastParams(SaturationParams):
     ] = RoundMode.RINT
     position: Annotated[
         Position | None,
-        Lane("The lane of the last axis that the narrower type uses. Null keeps the shape.", alias="position_mode"),
+        Lane(
+            "The lane of the last axis that the narrower type uses. Null keeps the shape.",
+            alias=("position_mode", "position_quarter_mode"),
+        ),
     ] = None
     source: Annotated[
         ElementType | None, NumericType("The type of x, for a query of shapes with a `position`.", alias="from")

@@ -1,5 +1,6 @@
 """From any numeric type to any other: take each number apart exactly, and round it once into the new type."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tensorpier.protocol.element_types import ElementType
@@ -10,6 +11,8 @@ from tensorpier_server.ops.nn.ascend.rounding import rounds_outward, shift_round
 
 # Rounding needs spare bits at the top of the word. An integer that fills it gives up this many at the bottom.
 _FOLDED_BITS = 2
+# numpy clips at both ends several times faster than at one.
+_ANY_EXPONENT = 1 << 11
 
 
 class _Parts(NamedTuple):
@@ -52,6 +55,12 @@ class Conversion:
                 result = self._as_integer(*self._sign_and_magnitude(bits, source), target, saturates)
         return xp.asarray(result, dtype=signed_type(xp, self._target.width))
 
+    def tabulated(self, device: object) -> Callable[[Tensor], Tensor]:
+        """The same conversion as a look-up, for a source of 8 or 16 bits."""
+        xp, half = self._xp, 1 << (self._source.width - 1)
+        table = self(xp.asarray(xp.arange(-half, half, device=device), dtype=signed_type(xp, self._source.width)))
+        return lambda values: xp.take(table, xp.asarray(bits_of(xp, values), dtype=xp.int64) + half)
+
     def _float_to_float(self, bits: Tensor, source: FloatFormat, target: FloatFormat) -> Tensor:
         xp, parts, code = self._xp, _float_parts(self._xp, bits, source), bits & source.code_mask
         # A subnormal that stays subnormal needs no search for its leading bit.
@@ -87,11 +96,11 @@ class Conversion:
         """`length` is each significand's, in bits."""
         xp, most, lowest = self._xp, self._word - 2, 1 - target.bias
         sign, significand, exponent = parts
-        leading = xp.clip(exponent + (length - 1), lowest, None)
+        leading = xp.clip(exponent + (length - 1), lowest, _ANY_EXPONENT)
         dropped = leading - target.mantissa_bits - exponent
         steps = shift_rounded(significand << xp.clip(-dropped, 0, most), xp.clip(dropped, 0, most), sign, self._mode)
         # The leading bit, and a carry out of the mantissa, add themselves to the exponent's field.
-        code = ((xp.clip(leading, None, target.bias + 2) - lowest) << target.mantissa_bits) + steps
+        code = ((xp.clip(leading, lowest, target.bias + 2) - lowest) << target.mantissa_bits) + steps
         overflow = target.largest_code - (0 if saturates else rounds_outward(sign, self._mode))
         return xp.clip(code * (significand != 0), None, overflow)
 
@@ -122,7 +131,7 @@ class Conversion:
 
 def _float_parts(xp: Namespace, bits: Tensor, source: FloatFormat) -> _Parts:
     code = bits & source.code_mask
-    field = xp.clip(code >> source.mantissa_bits, 1, None)
+    field = xp.clip(code >> source.mantissa_bits, 1, _ANY_EXPONENT)
     significand = code - ((field - 1) << source.mantissa_bits)
     return _Parts(bits >> (source.width - 1), significand, field - (source.bias + source.mantissa_bits))
 

@@ -32,9 +32,8 @@ def result_type(accumulator: ElementType, params: MatmulParams) -> ElementType:
 
 
 class CopyOut:
-    def __init__(self, output: Tensor, xp: Namespace, accumulator: ElementType, params: MatmulParams) -> None:
-        """`output` has the shape [batch, M, N]."""
-        self._xp, self._params, self._output = xp, params, output
+    def __init__(self, xp: Namespace, output: Tensor, accumulator: ElementType, params: MatmulParams) -> None:
+        self._xp, self._params = xp, params
         self._result = result_type(accumulator, params)
         self._shifts = accumulator is ElementType.INT32 and params.columns.shift.any()
         if params.quant_mode.scaled or params.alpha is not None:
@@ -43,18 +42,19 @@ class CopyOut:
                 for entries in params.columns[:4]
             )
 
-    def write(self, tile: tuple[slice, slice, slice], sums: Tensor) -> None:
-        xp, result, columns = self._xp, self._result, tile[-1]
+    def write(self, sums: Tensor, target: Tensor, columns: slice) -> None:
+        """`target` is a block of the output, in these columns."""
+        xp, result = self._xp, self._result
         t = self._multiplied(sums, columns)
         if result in BYTE_TYPES:
             whole = xp.round(xp.clip(xp.where(xp.isnan(t), 0, t), *_BEFORE_OFFSET))
             limits = np.iinfo(result.dtype)
-            self._output[tile] = xp.clip(whole + self._offset[columns], limits.min, limits.max)
+            target[...] = xp.clip(whole + self._offset[columns], limits.min, limits.max)
         elif result in (ElementType.FP32, ElementType.INT32):
-            self._output[tile] = t
+            target[...] = t
         else:
             narrow = Conversion(xp, ElementType.FP32, result, self._params.flags_in_force)
-            bits_of(xp, self._output)[tile] = narrow(t)
+            bits_of(xp, target)[...] = narrow(t)
 
     def _multiplied(self, x: Tensor, columns: slice) -> Tensor:
         xp, params = self._xp, self._params

@@ -1,19 +1,18 @@
 """These ops are written once, in the calls that numpy and torch share. A `Library` has the few that they do not."""
 
-from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.tensors import Array, Shape
-from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.run_context import new_output
 
 Tensor: TypeAlias = Any  # numpy's or torch's
 Namespace: TypeAlias = Any  # the module numpy or torch, called `xp` as in the array API standard
 
-# A conversion makes many passes, so a CPU takes as many elements at once as stay in its cache.
+# A conversion makes many passes, so a core takes as many elements at once as stay in its cache. With numpy, passes
+# this short gain nothing from more threads.
 CACHED_PIECE = 1 << 15
 
 
@@ -25,9 +24,6 @@ class Library(Protocol):
 
     def new_output(self, shape: Shape, element: ElementType) -> Tensor: ...
 
-    def spread(self, count: int, nanoseconds_each: float, task: Callable[[int, int], object]) -> None:
-        """Calls `task(first, last)` on ranges that cover `range(count)`."""
-
 
 class Numpy:
     xp: Namespace = np
@@ -38,9 +34,6 @@ class Numpy:
 
     def new_output(self, shape: Shape, element: ElementType) -> Array:
         return new_output(shape, element.dtype)
-
-    def spread(self, count: int, nanoseconds_each: float, task: Callable[[int, int], object]) -> None:
-        spread(count, nanoseconds_each, task)
 
 
 def bits_of(xp: Namespace, tensor: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """A matrix product with the numerics of Ascend's cube unit."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -16,14 +15,15 @@ from tensorpier_server.ops.nn.ascend.matmul_params import MatmulParams
 from tensorpier_server.ops.nn.ascend.modes import DualDst, Hf32Mode
 from tensorpier_server.ops.nn.ascend.rounding import to_hf32
 from tensorpier_server.ops.nn.definition import DeviceOpDefinition
+from tensorpier_server.ops.nn.maths.tiles import Tile, parts
 from tensorpier_server.ops.operands import DType, Input, Output, beyond_float32
 from tensorpier_server.ops.params import ParamLayout
-from tensorpier_server.ops.run_context import checkpoint, require_output_size, require_workspace
+from tensorpier_server.ops.run_context import require_output_size, require_workspace
 
 _SPLIT_N_MULTIPLE = 32
 # A library's product needs larger operands than a conversion does to reach its speed.
-_PIECES_IN_A_TILE = 8
-_DEEPEST_STEP = 4096
+_PIECES_IN_A_TILE = 32
+_DEEPEST_STEP = 2048
 # FP32 holds every integer up to 2**24, so it sums this many products of 8-bit integers exactly, in any order.
 _EXACT_STEP_SIGNED = 2**24 // 128**2
 _EXACT_STEP = 2**24 // 256**2
@@ -117,19 +117,21 @@ class _Product:
             return output
         a, b = map(self._stacked, map(self._as_singles, "ab", self._inputs))
         stacked = output.reshape(self._batches, *self.shape[-2:])
-        copy_out = CopyOut(stacked, self._library.xp, self._accumulator, self._params)
-        for batches, rows, columns in _tiles(*stacked.shape, self._library.piece * _PIECES_IN_A_TILE):
-            copy_out.write((batches, rows, columns), self._sums(a[batches, rows], b[batches, :, columns]))
+        xp, piece = self._library.xp, self._library.piece
+        copy_out = CopyOut(xp, stacked, self._accumulator, self._params)
+        for batches, rows, columns in _tiles(stacked.shape, piece * _PIECES_IN_A_TILE):
+            sums, target = self._sums(a[batches, rows], b[batches, :, columns]), stacked[batches, rows, columns]
+            for part in _tiles(sums.shape, piece, whole_rows=True):
+                start, stop = (columns.start + end for end in (part[-1].start, part[-1].stop))
+                copy_out.write(sums[part], target[part], slice(start, stop))
         return output
 
     def _sums(self, a: Tensor, b: Tensor) -> Tensor:
-        xp, step = self._library.xp, self._step
+        xp = self._library.xp
         dtype = xp.int32 if self._accumulator is ElementType.INT32 else xp.float32
         sums = xp.zeros((*a.shape[:2], b.shape[2]), dtype=dtype, device=a.device)
-        for start in range(0, a.shape[2], step):
-            checkpoint()
-            sums += xp.asarray(a[:, :, start : start + step] @ b[:, start : start + step], dtype=dtype)
-        checkpoint()
+        for inner in parts(a.shape[2], self._step):
+            sums += xp.asarray(a[:, :, inner] @ b[:, inner], dtype=dtype)
         return sums
 
     def _rounds(self, tensor: Tensor) -> bool:
@@ -152,9 +154,8 @@ class _Product:
             return tensor
         xp, piece, params, flat = self._library.xp, self._library.piece, self._params, tensor.reshape(-1)
         singles = xp.empty(flat.shape, dtype=xp.float32, device=flat.device)
-        for start in range(0, len(flat), piece):
-            checkpoint()
-            given, part = flat[start : start + piece], singles[start : start + piece]
+        for span in parts(len(flat), piece):
+            given, part = flat[span], singles[span]
             part[:] = given
             if given.dtype == xp.float64 and (xp.isinf(part) & xp.isfinite(given)).any():
                 raise beyond_float32(f"input {name}")
@@ -177,14 +178,12 @@ def _product_shape(a: Shape, b: Shape) -> Shape:
         raise Cause.BAD_SHAPE.error(f"the leading axes of a {list(a)} and b {list(b)} do not broadcast") from None
 
 
-def _tiles(batches: int, rows: int, columns: int, elements: int) -> Iterator[tuple[slice, ...]]:
-    """Blocks of the result with at most this many elements, as square as its shape allows."""
-    width = min(columns, max(math.isqrt(elements), elements // rows))
+def _tiles(shape: Shape, elements: int, whole_rows: bool = False) -> Iterator[Tile]:
+    """Blocks with at most this many elements, as square or as wide as the shape allows."""
+    batches, rows, columns = shape
+    width = min(columns, elements if whole_rows else max(math.isqrt(elements), elements // rows))
     height = min(rows, elements // width)
-    sizes = (elements // (height * width), height, width)
-    return itertools.product(
-        *(
-            [slice(start, start + size) for start in range(0, length, size)]
-            for length, size in zip((batches, rows, columns), sizes, strict=True)
-        )
-    )
+    for stack in parts(batches, elements // (height * width)):
+        for band in parts(rows, height):
+            for strip in parts(columns, width):
+                yield stack, band, strip

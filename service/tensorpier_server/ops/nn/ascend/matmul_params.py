@@ -71,28 +71,41 @@ class Columns(NamedTuple):
 class MatmulParams(SaturationParams):
     hf32: Annotated[
         Hf32Mode,
-        Hf32Switch("How FP32 inputs are rounded to HF32.", among=Hf32Mode, prefix="HF32_", alias="hf32_round_mode"),
+        Hf32Switch(
+            "How FP32 inputs are rounded to HF32.",
+            among=Hf32Mode,
+            prefix="HF32_",
+            alias=("hf32_round_mode", "hf32_mode"),
+        ),
     ] = Hf32Mode.OFF
     hf32_bits: Annotated[int, Int32("HF32's mantissa: 10 bits on the 950, 11 on A2/A3.", minimum=10, maximum=11)] = 10
     relu_pre: Annotated[
         ReluPre,
-        Mode("What multiplies negative sums: the scale, 0, or `alpha`.", among=ReluPre, alias="relu_pre_mode"),
+        Mode(
+            "What multiplies negative sums: the scale, 0, or `alpha`.", among=ReluPre, alias=("relu_pre_mode", "relu")
+        ),
     ] = ReluPre.NONE
     alpha: Annotated[
         tuple[float, ...] | None,
-        PerColumn("One for SCALAR, or a list for VECTOR. It replaces the scale.", entry=Factor(""), alias="alphas"),
+        PerColumn(
+            "One for SCALAR, or a list for VECTOR. It replaces the scale.",
+            entry=Factor(""),
+            alias=("alphas", "relu_alpha"),
+        ),
     ] = None
-    quant: Annotated[str, QuantModeName(f"{', '.join(QUANT_MODES)}.", alias="quant_mode")] = NO_QUANT.name
+    quant: Annotated[str, QuantModeName(f"{', '.join(QUANT_MODES)}.", alias=("quant_mode", "quant_pre"))] = (
+        NO_QUANT.name
+    )
     scale: Annotated[
         tuple[float, ...] | None,
-        PerColumn("One, or a list for a V mode. The default is 1.", entry=Factor(""), alias="scales"),
+        PerColumn("One, or a list for a V mode. The default is 1.", entry=Factor(""), alias=("scales", "quant_scale")),
     ] = None
     offset: Annotated[
         tuple[int, ...] | None,
         PerColumn(
             "Likewise, from -256 to 255. Only 8-bit integer results use it. The default is 0.",
             entry=Int32("", minimum=-256, maximum=255),
-            alias="offsets",
+            alias=("offsets", "quant_offset"),
         ),
     ] = None
     signed: Annotated[bool | None, Bool("Whether 8-bit integer results are INT8, the default, or UINT8.")] = None

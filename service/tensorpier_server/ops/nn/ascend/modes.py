@@ -85,7 +85,7 @@ class SaturationParams:
         Mode(
             "Whether `saturate` or `saturation` decides. The default is USE_API if `saturate` is given.",
             among=OverrideStrategy,
-            alias="strategy",
+            alias=("strategy", "override"),
         ),
     ] = None
 

@@ -1,7 +1,5 @@
 """Ascend's numerics on the torch backend."""
 
-from collections.abc import Callable
-
 import torch
 
 from tensorpier.protocol.element_types import ElementType
@@ -28,10 +26,6 @@ class Torch:
 
     def new_output(self, shape: Shape, element: ElementType) -> torch.Tensor:
         return torch.empty(shape, dtype=TO_TORCH[element.dtype], device=self._device)
-
-    def spread(self, count: int, nanoseconds_each: float, task: Callable[[int, int], object]) -> None:
-        """torch spreads each call itself, and the stream belongs to this thread."""
-        task(0, count)
 
 
 IMPLEMENTATIONS: dict[str, Compute[torch.Tensor]] = {
