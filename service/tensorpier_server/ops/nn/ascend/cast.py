@@ -29,7 +29,7 @@ class Cast(DeviceOpDefinition[CastParams]):
     layout = ParamLayout(CastParams)
     notes = (
         "[Ascend's numerics](ascend.md) has the rules, and what is unconfirmed. Nothing was checked on an Ascend chip.",
-        "Each value is rounded once, from its exact value. Every backend gives the same bits.",
+        "Each value is rounded once, from its exact value, by the same integer arithmetic on every backend.",
         "A cast to integers takes NaN to 0, and infinities to the ends of the range. Casts from integers to floats, "
         "and from signed to wider unsigned integers, always saturate. Casts to FP32 and FP64 never do.",
         "With a `position`, one type is r = 2 or 4 times as wide as the other. Narrowing writes `y[r*i + p]` and "
