@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import subprocess
 import sys
 from functools import partial
@@ -10,7 +11,9 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from huggingface_hub import hf_hub_download
+from torch.nn import functional
 
 from tensorpier_server import example
 from tensorpier_server.ops.user import exp
@@ -41,6 +44,38 @@ def test_upload_and_keep(server):
     lines = run("examples/upload_and_keep.py", server.url("grpc")).splitlines()
     assert lines[:3] == [f"a noisy copy of row {row} is nearest to row {row}" for row in (7, 42, 999)]
     assert lines[3] == "the server holds 4 MiB for us, and the models ['similarity']"
+
+
+def next_logits(w, tokens, head_width):
+    """A decoder layer in float64, over the whole sequence and with no cache."""
+
+    def norm(x, name):
+        return functional.rms_norm(x, w[name].shape, w[name], 1e-5)
+
+    x = w["embedding"][tokens]
+    q, k, v = ((norm(x, "first_norm") @ w[name]).unflatten(1, (-1, head_width)).transpose(0, 1) for name in "qkv")
+    frequencies = 1 / 10000 ** (torch.arange(0, head_width, 2).double() / head_width)
+    turns = torch.exp(1j * torch.arange(len(tokens))[:, None] * frequencies)
+    q, k = (torch.view_as_real(torch.complex(*each.chunk(2, -1)) * turns).flatten(-2) for each in (q, k))
+    mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    x = x + mixed.transpose(0, 1).flatten(1) @ w["out"]
+    normed = norm(x, "second_norm")
+    x = x + (functional.silu(normed @ w["gate"]) * (normed @ w["up"])) @ w["down"]
+    return norm(x[-1], "last_norm") @ w["logits"]
+
+
+def test_decoder_layer(server_on, device):
+    script = runpy.run_path(ROOT / "examples/decoder_layer.py")
+    weights = {name: torch.tensor(array).double() for name, array in script["random_weights"]().items()}
+    prompt, sampling, generated = script["PROMPT"], script["SAMPLING"], []
+    for draw in script["DRAWS"]:
+        logits = next_logits(weights, prompt + generated, script["HEAD_WIDTH"])
+        shares, order = (logits / sampling["temperature"]).softmax(0).topk(sampling["topk"])
+        generated.append(int(order[shares.cumsum(0) >= draw * min(shares.sum(), sampling["topp"])][0]))
+
+    tokens, logit = run("examples/decoder_layer.py", server_on(device).url("grpc")).splitlines()
+    assert tokens == f"{prompt} goes on with {generated}"
+    assert float(logit.split()[-1]) == pytest.approx(logits[generated[-1]].item(), abs=1e-4)
 
 
 def test_with_tritonclient(server):

@@ -83,6 +83,7 @@ def _drawn(logits: Array, params: SampleParams) -> int:
     largest = logits[order[0]]
     # Infinities make NaN, which fmax turns into no weight.
     weights = np.fmax(np.exp((logits - largest) / params.temperature), logits == largest)
-    sums = weights[order].cumsum(dtype=np.float64)
-    threshold = params.random_val * min(sums[-1], params.topp * weights.sum(dtype=np.float64))
+    # Running sums in FP32 would drift. The threshold is in FP32, where 0.6 of five equal weights is just three.
+    sums = weights[order].cumsum(dtype=np.float64).astype(np.float32)
+    threshold = params.random_val * min(sums[-1], params.topp * np.float32(weights.sum(dtype=np.float64)))
     return int(order[sums.searchsorted(threshold)])
