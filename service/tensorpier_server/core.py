@@ -12,7 +12,6 @@ from tensorpier_server.acceptance import Acceptance
 from tensorpier_server.memory.in_flight import BytesInFlight
 from tensorpier_server.models.catalogue import Catalogue
 from tensorpier_server.models.model import Model, label_for
-from tensorpier_server.models.model_config import PLATFORM
 from tensorpier_server.models.version import Version
 from tensorpier_server.op_targets.catalogue import OpCatalogue
 from tensorpier_server.running import Running
@@ -120,11 +119,12 @@ class Core:
         return found.known or await self._bring_in(found)
 
     async def model_metadata(self, tenant: Tenant, name: str, version: str) -> ModelMetadata:
-        signature = (await self.describe(tenant, name, version)).signature
+        model = await self.describe(tenant, name, version)
+        signature = model.signature
         return {
             "name": name,
             "versions": list(self.models.entry(tenant, name).serving),
-            "platform": PLATFORM,
+            "platform": model.platform,
             "inputs": [spec.metadata() for spec in signature.inputs.values()],
             "outputs": [spec.metadata() for spec in signature.outputs.values()],
         }

@@ -3,7 +3,8 @@
 import random
 
 from tensorpier import OdlaError
-from tensorpier_server.models.onnx_file import OnnxFile, fingerprint
+from tensorpier_server.models.description import fingerprint
+from tensorpier_server.models.onnx_file import OnnxFile
 from tensorpier_server.targets import Device
 from tests.support import onnx_models
 
@@ -14,7 +15,7 @@ def test_a_wrong_byte_is_never_an_internal_error(tmp_path):
     for position in range(len(whole)):
         path.write_bytes(whole[:position] + chance.randbytes(1) + whole[position + 1 :])
         try:
-            OnnxFile(path, fingerprint(path), len(whole), frozenset()).load(Device("cpu", 1, 2**26))
+            OnnxFile(path, fingerprint(path), len(whole), frozenset()).load(Device("cpu", "cpu", 1, 2**30, 2**26))
         except OdlaError as refusal:
             refusals.append(str(refusal))
     assert any("not UTF-8" in refusal for refusal in refusals)

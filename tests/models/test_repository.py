@@ -156,7 +156,7 @@ GOOD = scale(1).SerializeToString()
 UNUSABLE = {
     "empty": ({"empty.onnx": b""}, "empty.onnx"),
     "pointer": ({"pointer.onnx": b"version https://git-lfs.github.com/spec/v1\n"}, "pointer.onnx"),
-    "torch": ({"torch.pt2": b"PK"}, "only ONNX"),
+    "torch": ({"torch.pt2": b"PK"}, "torch.export.save"),
     "hollow": ({"hollow/notes.txt": b""}, "VERSION/model.onnx"),
     "twice": ({"twice.onnx": GOOD, "twice/1/model.onnx": GOOD}, "rename one"),
     "python": ({"python/1/model.py": b"", "python/config.pbtxt": b'backend: "python"'}, "'python'"),

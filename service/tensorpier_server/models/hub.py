@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.models import torch_file
 
 SCHEME = "hf://"
 _LOG_PROGRESS_SECONDS = 5.0
@@ -42,6 +43,8 @@ def fetch(source: str, refresh: bool) -> Path:
             raise Cause.NOT_FOUND.error(f"cannot download {file} from {repo}: {failure}") from None
 
     model = download(path)
+    if model.suffix.lower() == torch_file.SUFFIX:
+        return model
     try:
         weights = external_files(read_outline(model))
     except ValueError as failure:

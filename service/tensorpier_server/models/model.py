@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.models import model_config
+from tensorpier_server.models.description import Description
 from tensorpier_server.models.model_config import Declared, ModelConfig
-from tensorpier_server.models.onnx_file import Description
 from tensorpier_server.models.padding_config import padding_for
 from tensorpier_server.models.signature import FREE, TensorSpec
 from tensorpier_server.models.statistics import Counters
@@ -36,7 +36,10 @@ class Model:
         self.name = name
         self.version = version
         self.signature = description.signature
+        self.platform = description.engine.platform
         self.counters = counters
+        self._description = description
+        self._shape_rules = description.shape_rules
         self._label = label_for(name)
         self._max_rows = declared.max_rows or 0
         self._max_result_bytes = max_result_bytes
@@ -45,12 +48,14 @@ class Model:
         merges, why = self._decide_merging(description, declared)
         self.has_rows = merges or self._max_rows > 0
         merged_rows = (self._max_rows or _DEFAULT_MERGED_ROWS) if merges else 0
+        if self._shape_rules is not None:
+            merged_rows = min(merged_rows, self._shape_rules.most_rows or merged_rows)
         self.target = Target("", self._label, merged_rows, counters, padding_for(self.signature, declared))
         self._output_bytes = {name: _known_bytes(spec, merges) for name, spec in self.signature.outputs.items()}
         self._all_output_bytes = sum(map(sum, self._output_bytes.values()))
-        log.info(
-            "%s version %s is loaded; requests %s: %s", self._label, version, "merge" if merges else "run alone", why
-        )
+        engine = ", ".join([self.platform, *description.parameters.values()])
+        verb = "merge" if merges else "run alone"
+        log.info("%s version %s is loaded (%s); requests %s: %s", self._label, version, engine, verb, why)
 
     def job(self, given: Sequence[tuple[str, Array]], wanted: Sequence[str]) -> Job:
         inputs = self.signature.check_inputs(self._label, given)
@@ -59,12 +64,16 @@ class Model:
             job.rows = rows
             # ONNX Runtime is unreliable on empty tensors, and one request's bad luck must stay its own.
             job.by_rows = self.target.merged_rows > 0 and all(array.size for array in inputs.values())
+        if self._shape_rules is not None:
+            shapes = {name: array.shape for name, array in inputs.items()}
+            self._shape_rules.check(self._label, shapes)
+            job.by_rows = job.by_rows and self._shape_rules.allow_slices(shapes, job.rows)
         if job.rows * self._all_output_bytes > self._max_result_bytes:
             self._check_result_size(job)
         return job
 
     def config(self) -> ModelConfig:
-        return model_config.report(self.name, self.signature, self._max_rows, self.target.merged_rows > 0)
+        return model_config.report(self.name, self._description, self._max_rows, self.target.merged_rows > 0)
 
     def _check_result_size(self, job: Job) -> None:
         size = sum(fixed + job.rows * each_row for fixed, each_row in map(self._output_bytes.__getitem__, job.outputs))
@@ -91,6 +100,8 @@ class Model:
     def _decide_merging(self, description: Description, declared: Declared) -> tuple[bool, str]:
         if declared.max_rows == 0:
             return False, "its config sets max_batch_size to 0"
+        if self._shape_rules is not None and self._shape_rules.least_rows > 1:
+            return False, f"it was exported for at least {self._shape_rules.least_rows} rows"
         if description.rows_proved:
             return True, "its rows are proved independent"
         if description.rows_mixed or not (declared.max_rows and declared.dynamic_batching):

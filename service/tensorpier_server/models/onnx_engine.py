@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import re
 import threading
 from collections.abc import Container, Iterator
@@ -17,8 +18,9 @@ from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError, TooLargeError
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.models import onnx_strings
+from tensorpier_server.models.onnx_providers import index_of, provider_for
 from tensorpier_server.models.signature import FREE, Signature, TensorSpec
-from tensorpier_server.targets import CrowdedOutError, Device, FatalDeviceError, Scope, Tensors
+from tensorpier_server.targets import CrowdedOutError, Device, DeviceTensors, FatalDeviceError, Scope, Tensors
 
 _ELEMENTS = {
     "bool": ElementType.BOOL,
@@ -49,8 +51,13 @@ _RUNTIME_ERRORS: tuple[type[Exception], ...] = (
     RuntimeError,
     *(kind for kind in vars(native).values() if isinstance(kind, type) and issubclass(kind, Exception)),
 )
-_PREAMBLE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
+_PREAMBLE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |^Error in execution: ")
 _OUT_OF_MEMORY = re.compile(r"Failed to allocate memory|bad_alloc")
+_DEVICE_FULL = re.compile(r"out of memory|ALLOC_FAILED|ACL_ERROR_RT_MEMORY_ALLOCATION")
+# CUDA's errors from 700 to 719 that last until the process ends. With I/O binding, the text is all that there is.
+_POISONED = re.compile(
+    r"CUDA (failure|error)\W+(70[02]|71[04-9])\b|cudaError(Assert|Illegal|LaunchFailure)|device-side assert"
+)
 _OVER_THE_ARENA = re.compile(r"Available memory of \d+ is smaller than requested bytes of (\d+)")
 _GROW_AS_REQUESTED = 1  # an arena that grows by powers of two never gives its first region back
 _LOG_ONLY_FATAL = 4  # failures reach the caller; they are not the operator's concern
@@ -58,12 +65,15 @@ _LOG_ONLY_FATAL = 4  # failures reach the caller; they are not the operator's co
 _registering = threading.Lock()
 _sizes_loading: list[int] = []
 
+log = logging.getLogger(__name__)
+
 
 class OnnxRunner:
-    on_device = False
-
     def __init__(self, path: Path, size: int, device: Device, scalars: Container[str]) -> None:
         """`scalars` names the tensors of rank 0, which ONNX Runtime reports just like those of unknown rank."""
+        self.provider = provider = provider_for(device)
+        if provider.name not in (installed := onnxruntime.get_available_providers()):
+            raise provider.missing(device, f"but this one has only {', '.join(installed)}")
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = device.threads
         options.log_severity_level = _LOG_ONLY_FATAL
@@ -72,10 +82,14 @@ class OnnxRunner:
         # It would keep a pattern for every shape that it ever saw.
         options.enable_mem_pattern = False
         self._run_memory = device.run_memory
+        self._is_accelerator = device.is_accelerator
         try:
             with _limited_arena(options, size, device.run_memory):
                 self._session = onnxruntime.InferenceSession(
-                    path, options, providers=["CPUExecutionProvider"], enable_fallback=False
+                    path,
+                    options,
+                    providers=[(provider.name, provider.options_for(device, size))],
+                    enable_fallback=False,
                 )
             self.signature = Signature(
                 {value.name: _spec(value, scalars, is_input=True) for value in self._session.get_inputs()},
@@ -85,7 +99,15 @@ class OnnxRunner:
             raise Cause.BAD_REQUEST.error("it is corrupt: a name in it is not UTF-8") from None
         except _RUNTIME_ERRORS as failure:
             raise self._translate(failure) from None
+        # It only warns when a provider's libraries will not load, and carries on with the CPU.
+        if self._session.get_providers()[0] != provider.name:
+            raise provider.missing(
+                device, "which would not start, most likely for want of the libraries it was built for"
+            )
+        if device.is_accelerator:
+            log.info("%s runs on %s with %s", path, device.name, provider.name)
         self._session.disable_fallback()
+        self._arenas = "cpu:0" + f";gpu:{index_of(device)}" * (provider.binds_to == "cuda")
         specs = [*self.signature.inputs.values(), *self.signature.outputs.values()]
         self._plain = not any(
             spec.element in _NOT_IN_NUMPY or spec.element is ElementType.BYTES or spec.sequence or spec.optional
@@ -94,19 +116,27 @@ class OnnxRunner:
         self._gives_ort_values = any(spec.element in _NOT_IN_NUMPY for spec in self.signature.outputs.values())
         if self._gives_ort_values and any(spec.element is ElementType.BYTES or spec.sequence for spec in specs):
             raise Cause.BAD_DTYPE.error("a model with BF16 or FP8 outputs cannot also have strings or sequences")
+        only_numbers = not any(spec.element is ElementType.BYTES or spec.sequence or spec.optional for spec in specs)
+        self.on_device = only_numbers and device.torch_device is not None and provider.binds_to is not None
+        self._bound = None
+        if self.on_device:
+            from tensorpier_server.models.onnx_binding import BoundSession
 
-    def run(self, inputs: Tensors, outputs: tuple[str, ...], params: None, scope: Scope) -> Tensors:
+            self._bound = BoundSession(self._session, self.signature, provider, device, _copy_out)
+
+    def run(self, inputs: DeviceTensors, outputs: tuple[str, ...], params: None, scope: Scope) -> DeviceTensors:
+        run = self._run if self._bound is None else self._bound.run
         options = onnxruntime.RunOptions()
         options.log_severity_level = _LOG_ONLY_FATAL
         scope.interrupt.on_request(lambda: setattr(options, "terminate", True))
         try:
             try:
-                return self._run(inputs, outputs, options)
-            except native.Fail as failure:
+                return run(inputs, outputs, options)
+            except _RUNTIME_ERRORS as failure:
                 if not _OVER_THE_ARENA.search(str(failure)):
                     raise
             self.trim()  # the arena may have been full of idle regions of other sizes
-            return self._run(inputs, outputs, options)
+            return run(inputs, outputs, options)
         except UnicodeDecodeError:
             raise Cause.BAD_REQUEST.error(
                 "the model made a string that is not UTF-8, which ONNX Runtime cannot hand over, even as binary data"
@@ -120,7 +150,7 @@ class OnnxRunner:
         """An arena shrinks only at the end of a run, so this starts one that stops before its first node."""
         options = onnxruntime.RunOptions()
         options.log_severity_level, options.terminate = _LOG_ONLY_FATAL, True
-        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", self._arenas)
         with contextlib.suppress(MemoryError, ValueError, *_RUNTIME_ERRORS):
             blanks = {name: _blank(spec) for name, spec in self.signature.inputs.items()}
             self._run(blanks, tuple(self.signature.outputs), options)
@@ -155,12 +185,17 @@ class OnnxRunner:
             return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, _NOT_IN_NUMPY[element])
         return onnxruntime.OrtValue.ortvalue_from_numpy(array) if self._gives_ort_values else array
 
-    def _translate(self, failure: Exception) -> OdlaError:
+    def _translate(self, failure: Exception) -> OdlaError | FatalDeviceError:
         text = _PREAMBLE.sub("", str(failure)).strip()
         if refused := _OVER_THE_ARENA.search(text):
             kind = TooLargeError if int(refused[1]) > self._run_memory else CrowdedOutError
             message = f"the run asked for {refused[1]} more bytes, and may take {self._run_memory} in all (run_memory)"
             return kind(Cause.TOO_LARGE, message)
+        # A message can quote a tenant's names and strings, so it is believed only where there is such a device.
+        if self._is_accelerator and _POISONED.search(text):
+            return FatalDeviceError(text)
+        if self._is_accelerator and _DEVICE_FULL.search(text):
+            return CrowdedOutError(Cause.TOO_LARGE, "the device ran out of memory for this request")
         if _OUT_OF_MEMORY.search(text):
             return Cause.TOO_LARGE.error(text)
         if isinstance(failure, native.NotImplemented):

@@ -4,29 +4,14 @@ import importlib
 import posixpath
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.models.signature import Signature
+from tensorpier_server.models.description import ONNX_RUNTIME, Description, fingerprint, require_unchanged
 from tensorpier_server.targets import Device, Runner
 
 if TYPE_CHECKING:
     import onnx
-
-
-class Description(NamedTuple):
-    signature: Signature
-    rows_proved: bool
-    rows_mixed: bool
-    rows_reason: str  # the node that stopped the proof
-
-
-def fingerprint(path: Path) -> tuple[int, int, int]:
-    try:
-        status = path.stat()
-    except OSError as failure:
-        raise Cause.NOT_FOUND.error(f"cannot read {path}: {failure.strerror}") from None
-    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def import_engine() -> None:
@@ -68,9 +53,7 @@ class OnnxFile:
         from tensorpier_server.models.onnx_engine import OnnxRunner
         from tensorpier_server.models.rows import RowVerdict, prove_rows
 
-        # Another file at this path would not be the one whose signature and proof the server holds.
-        if fingerprint(self.path) != self.fingerprint:
-            raise Cause.UNAVAILABLE.error(f"{self.path.name} changed on disk")
+        require_unchanged(self.path, self.fingerprint)
         outline, external = _read(self.path)
         if self.uploaded_weights is not None:
             _confine({posixpath.normpath(name) for name in external}, self.uploaded_weights)
@@ -83,7 +66,12 @@ class OnnxFile:
         proof = prove_rows(outline)
         verdict = proof.verdict
         return runner, Description(
-            runner.signature, verdict is RowVerdict.INDEPENDENT, verdict is RowVerdict.MIXED, proof.reason
+            runner.signature,
+            verdict is RowVerdict.INDEPENDENT,
+            verdict is RowVerdict.MIXED,
+            proof.reason,
+            ONNX_RUNTIME,
+            {"execution_provider": runner.provider.name},
         )
 
 

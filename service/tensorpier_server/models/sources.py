@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause
-from tensorpier_server.models import hub
+from tensorpier_server.models import hub, torch_file
+from tensorpier_server.models.description import ONNX_RUNTIME, PYTORCH
 from tensorpier_server.models.model_config import Declared, read_declared
 
 _ONLY_VERSION = "1"
-_MODEL_SUFFIXES = (".onnx", ".pt2")
+_SUFFIXES = {ONNX_RUNTIME: ".onnx", PYTORCH: torch_file.SUFFIX}
 
 
 class Located(NamedTuple):
@@ -38,8 +39,6 @@ class Sources:
             raise Cause.BAD_REQUEST.error(f"both {paths[0].name} and {paths[1].name} claim its name; rename one")
         if paths[0].is_dir():
             return _locate_versions(paths[0])
-        if paths[0].suffix.lower() == ".pt2":
-            raise Cause.NOT_OFFERED.error(f"{paths[0].name} is a PyTorch model, but only ONNX models are served")
         return Located({_ONLY_VERSION: paths[0]}, Declared())
 
     def _scan(self, prefix: str = "") -> dict[str, list[Path]]:
@@ -53,7 +52,7 @@ class Sources:
                 continue
             if path.is_dir():
                 found.setdefault(path.name, []).append(path)
-            elif path.suffix.lower() in _MODEL_SUFFIXES:
+            elif path.suffix.lower() in _SUFFIXES.values():
                 found.setdefault(path.stem, []).append(path)
         return found
 
@@ -64,12 +63,18 @@ def _locate_versions(folder: Path) -> Located:
         versions = {int(path.name): path for path in folder.iterdir() if path.name.isdecimal() and path.is_dir()}
     except OSError as failure:
         raise Cause.NOT_FOUND.error(f"cannot read {folder}: {failure.strerror}") from None
-    if not versions and (folder / declared.file_name).exists():
+    usual = [f"model{suffix}" for engine, suffix in _SUFFIXES.items() if declared.engine in (None, engine)]
+    names = [declared.file_name] if declared.file_name else usual
+    if not versions and _first_present(folder, names).exists():
         versions = {int(_ONLY_VERSION): folder}
     if not versions:
-        raise Cause.NOT_FOUND.error(f"its folder holds no VERSION/{declared.file_name}")
+        raise Cause.NOT_FOUND.error(f"its folder holds no VERSION/{' or '.join(names)}")
     files = {}
     for version in declared.serves(list(versions)):
-        file = versions.get(version, folder / str(version)) / declared.file_name
+        file = _first_present(versions.get(version, folder / str(version)), names)
         files[str(version)] = file / "model.onnx" if file.is_dir() else file  # Triton's form for a model of many files
     return Located(files, declared)
+
+
+def _first_present(folder: Path, names: list[str]) -> Path:
+    return next((folder / name for name in names if (folder / name).exists()), folder / names[0])

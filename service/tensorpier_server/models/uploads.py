@@ -14,8 +14,9 @@ from weakref import WeakValueDictionary
 
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.models import upload_files
+from tensorpier_server.models.description import fingerprint
 from tensorpier_server.models.entry import Entry
-from tensorpier_server.models.onnx_file import OnnxFile, fingerprint
+from tensorpier_server.models.onnx_file import OnnxFile
 from tensorpier_server.models.upload_files import File, Layout, Store
 from tensorpier_server.models.version import Site, Version, failed_to_load
 from tensorpier_server.targets import TrialHost

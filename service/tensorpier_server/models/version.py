@@ -10,10 +10,13 @@ from typing import NamedTuple
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.diagnostics import explain
 from tensorpier_server.memory.budget import Budgets, Occupant, Rank
+from tensorpier_server.models import torch_file
+from tensorpier_server.models.description import PYTORCH, fingerprint
 from tensorpier_server.models.model import Model
 from tensorpier_server.models.model_config import Declared
-from tensorpier_server.models.onnx_file import OnnxFile, OnnxSize, fingerprint
+from tensorpier_server.models.onnx_file import OnnxFile, OnnxSize
 from tensorpier_server.models.statistics import Counters
+from tensorpier_server.models.torch_file import TorchFile
 from tensorpier_server.targets import Host
 
 _PASSING_CAUSES = (Cause.OVER_QUOTA, Cause.UNAVAILABLE)
@@ -34,7 +37,7 @@ class Version(Occupant):
     def __init__(
         self, site: Site, name: str, number: str, file: Path | OnnxFile, declared: Declared, counters: Counters
     ) -> None:
-        """A `Path` is read afresh whenever it has changed."""
+        """A `Path` is the operator's, and is read afresh whenever it has changed. Only it can be a PyTorch model."""
         super().__init__(site.budget, 0, Rank.MODEL)
         self.name = name
         self.number = number
@@ -44,7 +47,8 @@ class Version(Occupant):
         self.on_failure: Callable[[Version, OdlaError], None] | None = None
         self._site = site
         self._path = file if isinstance(file, Path) else file.path
-        self._file = None if isinstance(file, Path) else file
+        self._is_operators = isinstance(file, Path)
+        self._file: OnnxFile | TorchFile | None = None if isinstance(file, Path) else file
         self._declared = declared
         self._loading: asyncio.Task[Model] | None = None
         self._wants_room = False
@@ -138,10 +142,13 @@ class Version(Occupant):
         if not task.cancelled():
             task.exception()  # whoever waited for it may have left
 
-    async def _measure(self) -> OnnxFile:
+    async def _measure(self) -> OnnxFile | TorchFile:
         on_disk = fingerprint(self._path)
-        if self._file is None or (self._file.fingerprint != on_disk and self._file.uploaded_weights is None):
-            self._file = OnnxFile(self._path, on_disk, await self._site.host.ask(OnnxSize(self._path)))
+        if self._file is None or (self._file.fingerprint != on_disk and self._is_operators):
+            if self._path.suffix.lower() == torch_file.SUFFIX or self._declared.engine == PYTORCH:
+                self._file = TorchFile(self._path, on_disk, on_disk[1], self._declared.cuda_graphs)
+            else:
+                self._file = OnnxFile(self._path, on_disk, await self._site.host.ask(OnnxSize(self._path)))
             self.known = None
         self.size = self._file.size
         self.budget.check_fits("its files are", self.size)
@@ -149,7 +156,7 @@ class Version(Occupant):
             self.budget.model_sizes[self] = self.size
         return self._file
 
-    async def _load(self, file: OnnxFile) -> None:
+    async def _load(self, file: OnnxFile | TorchFile) -> None:
         key, site = f"model {next(_serials)}", self._site
         try:
             description = await site.host.load(key, file, self._lost, proven=self.known is not None)

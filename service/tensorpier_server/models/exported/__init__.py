@@ -1,0 +1,1 @@
+"""Runs `torch.export` programs. Only a worker that loads one imports this."""

@@ -1,0 +1,119 @@
+"""Reads a .pt2 file onto a device, without the classes that its inputs and outputs were packed in."""
+
+import json
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.pt2_archive._package import PT2ArchiveReader, _load_exported_programs
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.devices.torch_errors import device_fault
+
+_PROGRAM = "models/model.json"
+_LONGEST_REASON = 400
+
+
+class Step(NamedTuple):
+    """From a container to one of its members."""
+
+    position: int
+    key: object = None  # a dict's key or a field's name, if it has one
+
+
+Place: TypeAlias = tuple[Step, ...]
+
+
+class Program(NamedTuple):
+    exported: ExportedProgram
+    input_places: list[Place]  # the first step is to an argument
+    output_places: list[Place]
+
+
+class _Reader(PT2ArchiveReader):
+    """Edits what torch reads. `torch.export.load` would need the exporter's device, and the exporter's libraries."""
+
+    def __init__(self, path: Path, device: torch.device) -> None:
+        super().__init__(str(path))
+        self._device = {"type": device.type, "index": device.index}
+        self.places: tuple[list[Place], list[Place]] = ([], [])
+
+    def read_bytes(self, name: str) -> bytes:
+        if name.startswith("data/sample_inputs/"):
+            return b""
+        content = super().read_bytes(name)
+        if not name.endswith(".json"):
+            return content
+        document = json.loads(content, object_hook=self._moved)
+        if name == _PROGRAM:
+            self.places = _take_places(document["graph_module"])
+        return json.dumps(document).encode()
+
+    def _moved(self, found: dict[str, Any]) -> Mapping[str, Any]:
+        return self._device if found.keys() == self._device.keys() else found
+
+
+def read_program(path: Path, device: str) -> Program:
+    if not zipfile.is_zipfile(path):
+        raise Cause.BAD_REQUEST.error(f"cannot read {path.name}: it is not an archive from torch.export.save")
+    try:
+        reader = _Reader(path, torch.device(device))
+        if _PROGRAM not in reader.get_file_names():
+            raise Cause.NOT_OFFERED.error(
+                f"{path.name} holds no exported program; AOTInductor packages are not served, only torch.export.save's"
+            )
+        return Program(_load_exported_programs(reader, [_PROGRAM], None)["model"], *reader.places)
+    except (OdlaError, MemoryError):
+        raise
+    except Exception as failure:  # torch has no one class for a file that it cannot read
+        reason = first_line(failure.__cause__ or failure)
+        raise device_fault(failure) or Cause.BAD_REQUEST.error(
+            f"torch {torch.__version__} cannot read {path.name} as a file from torch.export.save: {reason}"
+        ) from None
+
+
+def first_line(failure: BaseException) -> str:
+    return str(failure).strip().partition("\n")[0][:_LONGEST_REASON] or type(failure).__name__
+
+
+def _take_places(module: dict[str, Any]) -> tuple[list[Place], list[Place]]:
+    """Where each input and output lies in its containers, which are then taken out of the document."""
+    call = module["module_call_graph"][0]["signature"]
+    for entry in module["module_call_graph"]:
+        entry["signature"] = None
+    fields = {name: found["field_names"] for name, found in module.get("treespec_namedtuple_fields", {}).items()}
+    positional, by_keyword = json.loads(call["in_spec"])[1]["children_spec"]
+    count = len(positional["children_spec"])
+    names = [*(call.get("forward_arg_names") or [f"input{at}" for at in range(count)])[:count]]
+    names += _keys(by_keyword, fields) or []
+    inputs = [
+        place
+        for at, argument in enumerate(positional["children_spec"] + by_keyword["children_spec"])
+        for place in _places(argument, fields, (Step(at, names[at]),))
+    ]
+    return inputs, list(_places(json.loads(call["out_spec"])[1], fields, ()))
+
+
+def _places(tree: dict[str, Any], fields: Mapping[str, list[str]], place: Place) -> Iterator[Place]:
+    if tree["type"] is None:
+        yield place
+        return
+    keys = _keys(tree, fields)
+    for position, child in enumerate(tree["children_spec"]):
+        yield from _places(child, fields, (*place, Step(position, keys[position] if keys else None)))
+
+
+def _keys(tree: dict[str, Any], fields: Mapping[str, list[str]]) -> list[Any] | None:
+    context = tree["context"]
+    if tree["type"] == "collections.namedtuple":
+        context = fields.get(context)
+    elif isinstance(context, dict):
+        context = context.get("dict_context")
+    elif isinstance(context, str) and context.startswith("["):
+        context = json.loads(context)
+    if isinstance(context, list) and context and isinstance(context[0], list):
+        context = context[0]  # a dataclass lists its fields, and then those that are None
+    return context if isinstance(context, list) and len(context) == len(tree["children_spec"]) else None

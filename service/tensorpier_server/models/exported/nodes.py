@@ -1,0 +1,91 @@
+"""Questions about the nodes of an exported graph."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+# These run one subgraph once, on their last arguments.
+_WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def calls(module: GraphModule) -> Iterator[Node]:
+    """Those of its subgraphs too."""
+    for part in module.modules():
+        if isinstance(part, GraphModule):
+            yield from (node for node in part.graph.nodes if node.op == "call_function")
+
+
+def placeholders(module: GraphModule) -> list[Node]:
+    return [node for node in module.graph.nodes if node.op == "placeholder"]
+
+
+def results(module: GraphModule) -> list[Any]:
+    return list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def aten_name(node: Node) -> str:
+    """As in `add_`, or empty if it is not one of torch's own ops."""
+    target = node.target
+    return str(target._opname) if isinstance(target, OpOverload) and target.namespace == "aten" else ""
+
+
+def has_tag(node: Node, tag: torch.Tag) -> bool:
+    return isinstance(node.target, OpOverload) and tag in node.target.tags
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """An op's arguments by name, with the defaults."""
+    assert isinstance(node.target, OpOverload)
+    declared = node.target._schema.arguments
+    given = dict(zip((each.name for each in declared), node.args, strict=False)) | dict(node.kwargs)
+    return {each.name: given.get(each.name, each.default_value) for each in declared}
+
+
+def nodes_in(value: object) -> list[Node]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Node)]
+
+
+def subgraphs(node: Node) -> list[GraphModule]:
+    owner = node.graph.owning_module
+    found = [getattr(owner, str(source.target)) for source in node.all_input_nodes if source.op == "get_attr"]
+    return [each for each in found if isinstance(each, GraphModule)]
+
+
+def wrapped(node: Node) -> tuple[GraphModule, dict[Node, Any]] | None:
+    """The body of a `no_grad` or `autocast` block, and what each of its placeholders stands for."""
+    if getattr(node.target, "__name__", "") not in _WRAPPERS:
+        return None
+    (body,) = subgraphs(node)
+    inner = placeholders(body)
+    return body, dict(zip(inner, node.args[len(node.args) - len(inner) :], strict=True))
+
+
+def is_random(node: Node) -> bool:
+    if not has_tag(node, torch.Tag.nondeterministic_seeded):
+        return False
+    given = arguments(node)
+    return not (given.get("train") is False or given.get("training") is False or given.get("dropout_p") == 0)
+
+
+def symbols_of(node: Node) -> set[Any]:
+    """The symbols that its value's shape, or its value as a number, depends on."""
+    found: set[Any] = set()
+    for value in tree_leaves(node.meta.get("val")):
+        for size in value.shape if isinstance(value, torch.Tensor) else [value]:
+            if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
+                found |= size.node.expr.free_symbols
+    return found
+
+
+def depends_on_data(node: Node) -> bool:
+    """Whether the host must read values from the device to go on."""
+    unbacked = any(symbol.name.startswith(("u", "zuf")) for symbol in symbols_of(node))
+    return unbacked or has_tag(node, torch.Tag.data_dependent_output) or aten_name(node) in ("item", "is_nonzero")

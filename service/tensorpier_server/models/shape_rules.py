@@ -1,0 +1,64 @@
+"""What an exported program asks of its free dimensions, in a form that needs no torch."""
+
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+from types import CodeType, SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.tensors import Shape
+
+Shapes: TypeAlias = Mapping[str, Shape]
+
+# What torch's printers call, beside Python's own operators.
+_NAMES = {
+    "math": math,
+    "inf": math.inf,
+    "torch": SimpleNamespace(sym_max=max, sym_min=min, sym_float=float, sym_int=int, _sym_sqrt=math.sqrt),
+}
+# Trying each row count is the only way to know that a rule holds for all of them.
+_MOST_ROWS_TRIED = 256
+
+
+@lru_cache(4096)
+def _compiled(code: str) -> CodeType:
+    return compile(code, "<shape rule>", "eval")
+
+
+def evaluate(code: str, shapes: Shapes) -> Any:
+    """`code` comes from the operator's file, where torch too would run it. In it, `shape['x'][0]` is a size."""
+    return eval(_compiled(code), _NAMES, {"shape": shapes})
+
+
+class Rule(NamedTuple):
+    condition: str
+    inputs: tuple[str, ...]
+    wording: str
+
+    def holds(self, shapes: Shapes) -> bool:
+        try:
+            return bool(evaluate(self.condition, shapes))
+        except ArithmeticError:
+            return False
+
+
+class ShapeRules(NamedTuple):
+    """An integer input counts as a shape of that one size. Its rules wait until its value is given so."""
+
+    rules: tuple[Rule, ...]
+    on_rows: tuple[Rule, ...]  # those that might hold for a request, and not for a part of its rows
+    least_rows: int
+    most_rows: int | None
+
+    def check(self, label: str, shapes: Shapes) -> None:
+        for rule in self.rules:
+            if all(shapes[name] for name in rule.inputs) and not rule.holds(shapes):
+                came = " and ".join(f"{list(shapes[name])} came for {name!r}" for name in rule.inputs)
+                raise Cause.BAD_SHAPE.error(f"{label} needs {rule.wording}, but {came}")
+
+    def allow_slices(self, shapes: Shapes, rows: int) -> bool:
+        if not self.on_rows:
+            return True
+        parts = ({name: (count, *shape[1:]) for name, shape in shapes.items()} for count in range(1, rows))
+        return rows <= _MOST_ROWS_TRIED and all(rule.holds(part) for part in parts for rule in self.on_rows)
