@@ -97,8 +97,9 @@ def _wire(flags: Mapping[str, Any], settings: Settings, store: Store, kernels: K
     resident_file = ResidentFile()
     budgets = Budgets([device_memory_of(device, settings) for device in devices])
     workers = Workers(devices, host, budgets, limits_in(settings), resident_file.descriptor)
-    upload_trials = Trials(Setup(devices[0], settings.max_response), settings.max_run_seconds)
-    plugin_trials = Trials(Setup(host, settings.max_response, runs_models=False), settings.max_run_seconds)
+    tried_on = [host, *{device.kind: device for device in devices if device.is_accelerator}.values()]
+    upload_trials = Trials([Setup(device, settings.max_response) for device in tried_on], settings.max_run_seconds)
+    plugin_trials = Trials([Setup(host, settings.max_response, runs_models=False)], settings.max_run_seconds)
     site = Site(workers.devices, budgets, settings.max_response)
     workshop = Workshop(workers.host, workers.devices, workers.all_on_torch, Compiler(kernels), settings.max_response)
     named = {example.NAME: str(example.PATH), **settings.model} if settings.example else settings.model

@@ -60,7 +60,7 @@ def test_three_models_with_room_for_two_serve_two_clients_in_rotation(server, th
     before = server.worker_megabytes()
     for call in [threads.submit(rotate, "http", "abc"), threads.submit(rotate, "grpc", "cba")]:
         call.result()
-    assert server.worker_megabytes() < before + MEGABYTES / 2
+    wait_until(lambda: server.worker_megabytes() < before + MEGABYTES / 2, seconds=10)
 
 
 def test_the_least_recently_used_goes_but_never_a_busy_one(server, stock, threads):

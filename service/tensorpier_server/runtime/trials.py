@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections.abc import Sequence
 
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.runtime.deaths import Manner, WorkerDiedError
@@ -20,29 +21,32 @@ _SESSION_BYTES = 32 * 1024 * 1024
 
 
 class Trials:
-    def __init__(self, setup: Setup, seconds: float) -> None:
+    def __init__(self, setups: Sequence[Setup], seconds: float) -> None:
+        """The first is the CPU's, where memory can be measured. A load can also crash in an accelerator's libraries."""
         self.seconds = seconds
-        self._setup = setup
+        self._setups = setups
         self._turn = asyncio.Lock()  # a trial's time is outside the fair queue
 
     async def try_out(self, loadable: Loadable, size: int) -> int:
         async with self._turn:
-            no_residents = create_file()
-            try:
-                worker = await WorkerProcess.start(self._setup, no_residents)
-            except (WorkerDiedError, OSError) as failure:
-                raise Cause.UNAVAILABLE.error(f"a worker to check it would not start ({failure})") from None
-            finally:
-                os.close(no_residents)
-            try:
-                taken = await self._load_within_limits(worker, loadable, size)
-            finally:
-                worker.kill(Manner.KILLED, "its trial is over")
+            taken, *_ = [await self._try_on(setup, loadable, size) for setup in self._setups]
         # Constants that are computed at load can make a small file large.
         return taken if taken > 2 * size + _SESSION_BYTES else size
 
-    async def _load_within_limits(self, worker: WorkerProcess, loadable: Loadable, size: int) -> int:
-        limit = self._setup.device.run_memory
+    async def _try_on(self, setup: Setup, loadable: Loadable, size: int) -> int:
+        no_residents = create_file()
+        try:
+            worker = await WorkerProcess.start(setup, no_residents)
+        except (WorkerDiedError, OSError) as failure:
+            raise Cause.UNAVAILABLE.error(f"a worker to check it would not start ({failure})") from None
+        finally:
+            os.close(no_residents)
+        try:
+            return await self._load_within_limits(worker, loadable, size, setup.device.run_memory)
+        finally:
+            worker.kill(Manner.KILLED, "its trial is over")
+
+    async def _load_within_limits(self, worker: WorkerProcess, loadable: Loadable, size: int, limit: int) -> int:
         empty = private_bytes(worker.pid)
         give_up_at = time.monotonic() + self.seconds
         loading = asyncio.create_task(worker.load("trial", loadable))

@@ -17,19 +17,17 @@ _SHARE = 0.1
 
 class Mercy:
     def __init__(self) -> None:
-        self._unserved: dict[Hashable, Ticket[Request]] = {}  # by client
+        self._unserved_clients: set[Hashable] = set()
         self._due_at = -math.inf
 
     def served(self, ticket: Ticket[Request]) -> None:
-        self._unserved.pop(ticket.client, None)
+        self._unserved_clients.discard(ticket.client)
 
     def overdue(self, placed_here: Collection[Ticket[Request]], now: float) -> Ticket[Request] | None:
         """A ticket whose client has waited for this device, and had nothing of it, since the last look."""
         if now < self._due_at:
             return None
-        ticket = next((ticket for ticket in self._unserved.values() if ticket in placed_here), None)
-        self._unserved = {}
-        for each in placed_here:
-            self._unserved.setdefault(each.client, each)
+        ticket = next((each for each in placed_here if each.client in self._unserved_clients), None)
+        self._unserved_clients = {each.client for each in placed_here}
         self._due_at = now + max(_PATIENCE_SECONDS, ticket.item.predict() / _SHARE if ticket else 0.0)
         return ticket
