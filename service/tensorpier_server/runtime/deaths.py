@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import NamedTuple, NoReturn
 
 _FATAL_DEVICE_EXIT_CODE = 70
+FATAL_RUN_EXIT_CODE = 71  # a run met it, so the loads that were under way are not to blame
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 
 log = logging.getLogger(__name__)
@@ -33,13 +34,13 @@ class WorkerDiedError(Exception):
         self.death = death
 
 
-def exit_for(fatal_device_error: Exception) -> NoReturn:
+def exit_for(fatal_device_error: Exception, in_run: bool = False) -> NoReturn:
     log.error("fatal device error: %r", str(fatal_device_error))
-    os._exit(_FATAL_DEVICE_EXIT_CODE)
+    os._exit(FATAL_RUN_EXIT_CODE if in_run else _FATAL_DEVICE_EXIT_CODE)
 
 
 def interpret(exit_code: int) -> tuple[Manner, str]:
-    if exit_code == _FATAL_DEVICE_EXIT_CODE:
+    if exit_code in (_FATAL_DEVICE_EXIT_CODE, FATAL_RUN_EXIT_CODE):
         return Manner.CRASHED, "a fatal device error"
     if exit_code >= 0:
         return Manner.CRASHED, f"exit code {exit_code}"

@@ -151,5 +151,5 @@ class WorkerLane:
     def _explain(self, failure: Exception) -> OdlaError:
         failure = self._stream.explain(failure)
         if isinstance(failure, FatalDeviceError):
-            exit_for(failure)
+            exit_for(failure, in_run=True)
         return explain(failure)

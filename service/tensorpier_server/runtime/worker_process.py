@@ -114,4 +114,5 @@ class WorkerProcess:
             await lane.channel.closed.wait()  # after any answer that was already on its way
         self._process.kill()
         code = await asyncio.to_thread(self._process.wait)
+        during_load = during_load and code != deaths.FATAL_RUN_EXIT_CODE
         return Death(*(self._killed_for or deaths.interpret(code)), during_load)
