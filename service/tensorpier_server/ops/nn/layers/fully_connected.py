@@ -44,7 +44,7 @@ class FullyConnected(DeviceOpDefinition[NoParams]):
 
     def compute(self, inputs: Sequence[Array], params: NoParams) -> list[Array]:
         x, w = inputs
-        y = new_output(*self.exact_shapes(inputs, params))
+        y = new_output(self.exact_shapes(inputs, params)[0])
         if y.size:
             out = y.reshape(1, -1, len(w))
             weights = w.view(ALTERNATIVE_HALF) if w.dtype == np.float16 else w

@@ -81,7 +81,7 @@ class MaxPool2d(DeviceOpDefinition[MaxPoolParams]):
     layout = ParamLayout(MaxPoolParams)
     notes = (
         "Padding never wins, and a window that holds NaN gives NaN.",
-        "Sizes round up, so a last window may lie wholly beyond the image. It gives -inf; torch's `ceil_mode` drops it.",
+        "Sizes round up, so a last window may lie beyond the image. It gives -inf; torch's `ceil_mode` drops it.",
     )
 
     def reshape(self, shapes: Sequence[Shape], params: MaxPoolParams) -> list[Shape]:
@@ -99,7 +99,7 @@ class MaxPool2d(DeviceOpDefinition[MaxPoolParams]):
         return "a loop that folds rows, then columns"
 
     def compute(self, inputs: Sequence[Array], params: MaxPoolParams) -> list[Array]:
-        y = new_output(*self.exact_shapes(inputs, params))
+        y = new_output(self.exact_shapes(inputs, params)[0])
         planes, out = (array.reshape(-1, *array.shape[-2:]) for array in (inputs[0], y))
         (down, across), (height, width), flag = np.array(params.axes), planes.shape[1:], stop_flag()
 

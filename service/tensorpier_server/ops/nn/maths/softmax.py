@@ -13,6 +13,7 @@ from tensorpier_server.ops.nn.maths.precision import by_rows
 SOFTMAX_NANOSECONDS = 1.0
 # Runs of this length add up well enough in FP32. A whole long row would drift.
 RUN = 1024
+_LOWEST_EXPONENT = np.float32(-87)
 
 
 def softmax(x: Array, y: Array, causal_rows: int = 1, scale: float = 1) -> None:
@@ -33,7 +34,7 @@ def _softmax(period: int, scale: Single, first_row: int, x: Floats2, y: Out[Floa
         for start in range(0, seen, RUN):
             subtotal = np.float32(0)
             for i in range(np.uint64(start), np.uint64(min(start + RUN, seen))):
-                weight = exp((values[i] - largest) * scale)
+                weight = _weight((values[i] - largest) * scale)
                 weights[i] = weight
                 subtotal += weight
             total += subtotal
@@ -42,6 +43,13 @@ def _softmax(period: int, scale: Single, first_row: int, x: Floats2, y: Out[Floa
             weights[i] *= share
         for i in range(len(hidden)):
             hidden[i] = 0
+
+
+@routine
+def _weight(exponent: Single) -> Single:
+    """What would be subnormal is 0. An underflow takes a CPU a hundred cycles, and masked rows are full of them."""
+    negligible = exponent < _LOWEST_EXPONENT
+    return exp(np.float32(0) if negligible else exponent) - np.float32(negligible)
 
 
 @routine

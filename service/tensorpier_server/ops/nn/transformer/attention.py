@@ -104,7 +104,7 @@ class Attention(DeviceOpDefinition[AttentionParams]):
 
     def compute(self, inputs: Sequence[Array], params: AttentionParams) -> list[Array]:
         q, k, v, k_cache, v_cache = inputs
-        y = new_output(*self.exact_shapes(inputs, params), *self.dtype([q.dtype], params))
+        y = new_output(self.exact_shapes(inputs, params)[0], *self.dtype([q.dtype], params))
         k_cache[:, params.pos : params.pos + k.shape[1]] = k
         v_cache[:, params.pos : params.pos + v.shape[1]] = v
         if y.size:

@@ -63,7 +63,7 @@ class Gemm(DeviceOpDefinition[GemmParams]):
         return "BLAS on tiles; fused loops for a few rows of 16-bit floats"
 
     def compute(self, inputs: Sequence[Array], params: GemmParams) -> list[Array]:
-        y = new_output(*self.exact_shapes(inputs, params), *self.dtype([inputs[0].dtype], params))
+        y = new_output(self.exact_shapes(inputs, params)[0], *self.dtype([inputs[0].dtype], params))
         a, b, *c, out = (array if array.ndim == 3 else array[None] for array in (*inputs, y))
         beta = params.factor_of_c(len(inputs))
 
