@@ -2,7 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: serve test install lint bench proto reference constraints
+# GPU_PYTHON may name an interpreter that already has the CUDA builds and the test tools. Then nothing is installed.
+GPU ?= nvidia:0
+GPU_PYTHON ?= .venv-gpu/bin/python
+ON_GPU := PYTHONPATH=$(CURDIR)/service:$(CURDIR)/clients/python$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON)
+GPU_PIP := .venv-gpu/bin/python -m pip --quiet --disable-pip-version-check
+pinned = $(shell sed -n 's/^$(1)==//p' constraints.txt)
+
+.PHONY: serve test test-gpu install lint bench bench-gpu gpu proto reference constraints
 
 # Pass server flags with ARGS, as in: make serve ARGS="--models my-models"
 serve: .venv/.server
@@ -24,6 +31,19 @@ lint: .venv/.tests
 
 bench: install .venv-triton/.installed .venv-mlserver/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+test-gpu: gpu
+	NUMBA_BOUNDSCHECK=1 $(ON_GPU) -m tensorpier_server compile
+	TEST_DEVICES=$(GPU) $(ON_GPU) -m pytest tests/gpu tests/ops/nn tests/devices/test_residents*.py $(ARGS)
+
+bench-gpu: gpu
+	$(ON_GPU) -m benchmarks.resnet --device $(GPU) $(ARGS)
+
+# It looks for a GPU before it downloads gigabytes for one.
+gpu:
+	@nvidia-smi --list-gpus || { echo "This needs an NVIDIA GPU and its driver, and nvidia-smi finds none." >&2; exit 1; }
+	@$(if $(filter .venv-gpu/%,$(GPU_PYTHON)),$(MAKE) --no-print-directory .venv-gpu/.installed)
+	@$(ON_GPU) tests/gpu/check_setup.py $(GPU)
 
 proto: .venv/.tests
 	$(BIN)/python proto/generate.py
@@ -47,6 +67,15 @@ $(BIN)/python:
 	@echo "Installing the server and the test tools into .venv ..."
 	@$(PIP) --editable '.[test]'
 	@touch $@ .venv/.server
+
+# Three equals signs rule out torch's +cpu build. onnxruntime and onnxruntime-gpu write the same files.
+.venv-gpu/.installed: pyproject.toml constraints.txt
+	@echo "Installing the server, the test tools and the CUDA builds into .venv-gpu ..."
+	$(PYTHON) -m venv .venv-gpu
+	$(GPU_PIP) install --constraint constraints.txt 'torch===$(call pinned,torch)' --editable '.[test]'
+	$(GPU_PIP) uninstall --yes onnxruntime onnxruntime-gpu
+	$(GPU_PIP) install --no-deps onnxruntime-gpu==$(call pinned,onnxruntime)
+	@touch $@
 
 # Each peer runs its models on the same onnxruntime as we do.
 .venv-%/.installed: benchmarks/%-requirements.txt constraints.txt

@@ -5,12 +5,13 @@ from importlib.metadata import version
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-from benchmarks import beside_triton, flood, minilm, recovery, startup, tenants, weights
+from benchmarks import beside_triton, flood, minilm, recovery, resnet, startup, tenants, weights
 from benchmarks.bmcpu import in_process, served, tenfold
 
 SECTIONS = {
     "startup": startup.run,
     "minilm": minilm.run,
+    "resnet": resnet.run,
     "triton": beside_triton.run,
     "flood": flood.run,
     "weights": weights.run,

@@ -61,7 +61,7 @@ def _serving(command, env=None):
 
 
 def tensorpier(*arguments):
-    return _serving([Path(sys.executable).with_name("tensorpier-server"), *arguments])
+    return _serving([sys.executable, "-P", "-m", "tensorpier_server", *arguments])
 
 
 def empty_grpc_server():

@@ -20,6 +20,8 @@ from tests.support import onnx_models
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+# `make test-gpu` can borrow an interpreter in which the project is not installed.
+COMMAND = (sys.executable, "-P", "-m", "tensorpier_server")
 FREE_PORTS = {"TENSORPIER_HTTP_PORT": "0", "TENSORPIER_GRPC_PORT": "0"}
 USERS_ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "NUMBA_BOUNDSCHECK"}
 
@@ -51,7 +53,7 @@ class HttpReply(NamedTuple):
 class Server:
     key = None  # what the helpers below call it with
 
-    def __init__(self, *arguments, env=None, command=(BIN / "tensorpier-server",), cwd=None):
+    def __init__(self, *arguments, env=None, command=COMMAND, cwd=None):
         self._output = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         self.process = subprocess.Popen(
             [*command, *map(str, arguments)],

@@ -72,8 +72,7 @@ class OnnxRunner:
     def __init__(self, path: Path, size: int, device: Device, scalars: Container[str]) -> None:
         """`scalars` names the tensors of rank 0, which ONNX Runtime reports just like those of unknown rank."""
         self.provider = provider = provider_for(device)
-        if provider.name not in (installed := onnxruntime.get_available_providers()):
-            raise provider.missing(device, f"but this one has only {', '.join(installed)}")
+        provider.require_installed(device, onnxruntime.get_available_providers())
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = device.threads
         options.log_severity_level = _LOG_ONLY_FATAL
@@ -99,11 +98,7 @@ class OnnxRunner:
             raise Cause.BAD_REQUEST.error("it is corrupt: a name in it is not UTF-8") from None
         except _RUNTIME_ERRORS as failure:
             raise self._translate(failure) from None
-        # It only warns when a provider's libraries will not load, and carries on with the CPU.
-        if self._session.get_providers()[0] != provider.name:
-            raise provider.missing(
-                device, "which would not start, most likely for want of the libraries it was built for"
-            )
+        provider.require_granted(device, self._session.get_providers())
         if device.is_accelerator:
             log.info("%s runs on %s with %s", path, device.name, provider.name)
         self._session.disable_fallback()

@@ -1,8 +1,9 @@
 """The ONNX Runtime execution provider of each type of device."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.errors import Cause
 from tensorpier_server.targets import Device
 
 
@@ -22,10 +23,20 @@ class Provider(NamedTuple):
             options |= {self.limit_option: str(device.run_memory + size), "arena_extend_strategy": "kSameAsRequested"}
         return options
 
-    def missing(self, device: Device, why: str) -> OdlaError:
-        return Cause.LIBRARY_FAILED.error(
-            f"{device.name} needs ONNX Runtime's {self.name}, {why}; install {self.package} in place of onnxruntime"
-        )
+    def require_installed(self, device: Device, installed: Sequence[str]) -> None:
+        if self.name not in installed:
+            raise Cause.LIBRARY_FAILED.error(
+                f"{device.name} needs ONNX Runtime's {self.name}, but this one has only {', '.join(installed)}; "
+                f"uninstall onnxruntime, and install {self.package}"
+            )
+
+    def require_granted(self, device: Device, granted: Sequence[str]) -> None:
+        """ONNX Runtime only warns when a provider's libraries will not load, and carries on with the CPU."""
+        if granted[0] != self.name:
+            raise Cause.LIBRARY_FAILED.error(
+                f"{device.name} needs ONNX Runtime's {self.name}, which would not start; the server's log says why. "
+                f"Install {self.package} for the release of the vendor's libraries that torch uses"
+            )
 
 
 # An exhaustive search would stall the device at each new shape, and FP32 means FP32.

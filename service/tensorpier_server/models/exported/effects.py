@@ -64,7 +64,7 @@ def _viewed_by(node: Node) -> list[Node]:
     assert isinstance(target, OpOverload)
     if declared := [each.name for each in target._schema.arguments if each.alias_info]:
         return nodes.nodes_in([nodes.arguments(node)[name] for name in declared])
-    composite = torch._C._dispatch_has_kernel(target.name()) and target.has_kernel_for_dispatch_key(
+    composite = torch._C._dispatch_has_kernel(target._name) and target.has_kernel_for_dispatch_key(
         torch._C.DispatchKey.CompositeImplicitAutograd
     )
     return node.all_input_nodes if composite and name not in _ALWAYS_NEW else []

@@ -1,0 +1,84 @@
+"""Small real torch.export programs, each built to show one behaviour."""
+
+import numpy as np
+import torch
+from torch import nn
+from torch.export import Dim
+
+from tensorpier_server.derived import Derived
+from tensorpier_server.models.description import fingerprint
+from tensorpier_server.models.torch_file import TorchFile
+from tensorpier_server.targets import Device, Interrupt, Scope
+
+PLAIN_CPU = Device("cpu", "cpu", 1, 2**32, 2**26)
+TORCH_CPU = PLAIN_CPU._replace(name="torch-cpu", torch_device="cpu")
+ROWS = {0: Dim("batch")}
+TABLE = torch.arange(40.0).reshape(10, 4)
+
+
+class Function(nn.Module):
+    """Its input is `x`. The function gets that, and then the members by name."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function, self.names = function, list(members)
+        for name, member in members.items():
+            (self.register_buffer if isinstance(member, torch.Tensor) else self.add_module)(name, member)
+
+    def forward(self, x):
+        return self.function(x, **{name: getattr(self, name) for name in self.names})
+
+
+def save(path, module, *example, shapes=(ROWS,), decompose=False, **keywords):
+    program = torch.export.export(module, example, keywords, dynamic_shapes=shapes)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    torch.export.save(program.run_decompositions() if decompose else program, path)
+    return path
+
+
+class Loaded:
+    """A program in this process, as a worker holds it."""
+
+    def __init__(self, path, device=PLAIN_CPU, **options):
+        self.runner, self.description = TorchFile(path, fingerprint(path), 0, **options).load(device)
+        self.signature = self.description.signature
+
+    def __call__(self, inputs, interrupt=None):
+        scope = Scope(interrupt or Interrupt(), np.empty, Derived())
+        return self.runner.run(inputs, tuple(self.signature.outputs), None, scope)
+
+
+def mlp():
+    torch.manual_seed(0)
+    return Function(lambda x, layers: layers(x), layers=nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 3)))
+
+
+def _checked(x):
+    torch._assert_async((x >= 0).all(), "device-side assert triggered")
+    return x + 1
+
+
+def _spin(x):
+    return torch.while_loop(lambda count: count < x, lambda count: (count + 1,), (torch.zeros_like(x),))[0]
+
+
+def _products(x):
+    square = x[:, None] * x[None, :]
+    for _ in range(4):
+        square = (square @ square).tanh()
+    return square.sum()
+
+
+def _counting(x, calls):
+    return x.mul_(2) + calls.add_(1)
+
+
+def write_collection(folder):
+    rows, count = torch.ones(2, 4), torch.tensor(3)
+    save(folder / "mlp.pt2", mlp(), rows, shapes=({0: Dim("batch", max=6)},))
+    save(folder / "lookup/3/model.pt2", Function(lambda x, table: table[x], table=TABLE), torch.tensor([0, 1]))
+    save(folder / "checked.pt2", Function(_checked), rows)
+    save(folder / "counting.pt2", Function(_counting, calls=torch.zeros(1)), rows)
+    save(folder / "products.pt2", Function(_products), torch.ones(8))
+    save(folder / "spin.pt2", Function(_spin), count, shapes=None)
+    save(folder / "fill.pt2", Function(lambda x: x.new_ones(x.item()).sum()), count, shapes=None)
