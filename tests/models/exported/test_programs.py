@@ -120,6 +120,7 @@ def test_a_size_that_is_only_derived(path):
     loaded = Loaded(save(path, Function(lambda x: x + 1), torch.ones(6), shapes=({0: 3 * Dim("n")},)))
     assert loaded({"x": floats(9)})["output0"].shape == (9,)
     assert "3 * n + 0" in refusal(INVALID, loaded, {"x": floats(10)})
+    assert not loaded.description.shape_rules.allow_slices({"x": (9,)}, 9)
 
 
 def test_a_request_is_sliced_only_if_every_part_passes_the_guards(path):

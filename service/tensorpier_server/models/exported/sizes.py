@@ -40,12 +40,12 @@ class Sizes:
         tensors = all(isinstance(node.meta["val"], torch.Tensor) for node in inputs.values())
         self.batch = first if tensors and isinstance(first, sympy.Symbol) else None
 
-        relations, guards = list(self._relations()), list(self._guards(exported._guards_code, places))
-        on_rows = tuple(rule for rule in guards if any(axis == "0" for _, axis in _SIZE.findall(rule.condition)))
+        rules = (*self._relations(), *self._guards(exported._guards_code, places))
+        on_rows = tuple(filter(_may_fail_for_fewer_rows, rules))
         bounds = [self._bounds(self._free.get(f"shape[{name!r}][0]")) for name in inputs]
         least = max((low for low, _ in bounds), default=0)
         most = min((high for _, high in bounds if high is not None), default=None)
-        self.rules = ShapeRules((*relations, *guards), on_rows, least, most)
+        self.rules = ShapeRules(rules, on_rows, least, most)
         self.largest_tensor = self._largest_tensor(exported)
 
     def _relations(self) -> Iterator[Rule]:
@@ -112,6 +112,11 @@ class Sizes:
         }
         codes = {self._code(sympy.Mul(*factors)) for factors in shapes}
         return f"max([0, {', '.join(filter(None, codes))}])"
+
+
+def _may_fail_for_fewer_rows(rule: Rule) -> bool:
+    condition = _SIZE.sub(lambda size: "rows" if size[2] == "0" else "other", rule.condition)
+    return "rows" in condition and not re.fullmatch(r"rows == rows|rows <= \d+", condition)
 
 
 def _dims(node: Node) -> tuple[Any, ...]:
