@@ -120,7 +120,16 @@ def _stream_zeros(context: Any, builder: Any, signature: Any, arguments: Any) ->
 
 type_callable(intrinsics.stream_zeros)(lambda context: lambda lines: types.none)
 lower_builtin(intrinsics.stream_zeros, types.Array)(_stream_zeros)
+
+
+def _claim(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    counters = context.make_array(signature.args[0])(context, builder, arguments[0])
+    return builder.atomic_rmw("add", builder.gep(counters.data, [arguments[1]]), ir.IntType(64)(1), "monotonic")
+
+
 type_callable(intrinsics.stopped)(lambda context: lambda flag: types.boolean)
 lower_builtin(intrinsics.stopped, types.Array)(_stopped)
 type_callable(intrinsics.prefetch)(lambda context: lambda array, position: types.none)
 lower_builtin(intrinsics.prefetch, types.Array, types.Integer)(_prefetch)
+type_callable(intrinsics.claim)(lambda context: lambda counters, position: types.int64)
+lower_builtin(intrinsics.claim, types.Array, types.Integer)(_claim)

@@ -15,3 +15,9 @@ def prefetch(array: Array, position: int) -> None:
 def stream_zeros(lines: Array) -> None:
     """Clears aligned rows of 64 bytes with stores that go past the caches, and so need not read them first."""
     lines.fill(0)
+
+
+def claim(counters: Array, position: int) -> int:
+    """Adds 1 to an int64 and returns what it was, so that no two threads get the same number."""
+    counters[position] += 1
+    return int(counters[position]) - 1

@@ -5,6 +5,7 @@ bools arrive as `Integer`, its floats as a `Vector` of copies, and a tuple `(arr
 Multiplies are fused with adds where the CPU can, and nothing is reordered.
 """
 
+import platform
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -19,6 +20,7 @@ from tensorpier_server.ops.kernels.kernel import LANES
 _WORD, _LONG = ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _FUSED = ("contract",)
+_VECTOR_REGISTER = {"x86_64": "v", "aarch64": "w"}  # as inline assembly names one
 
 Whole: TypeAlias = "Integer | int"
 
@@ -104,8 +106,8 @@ class View:
     Where `lanes` is given, only those below it are touched, less the first `skipped`; the others read as zero.
     """
 
-    def __init__(self, context: Any, builder: Any, array: Any, start: Integer, stride: Integer) -> None:
-        self._context, self._builder = context, builder
+    def __init__(self, builder: Any, strayed: Any, array: Any, start: Integer, stride: Integer) -> None:
+        self._builder, self._strayed = builder, strayed
         self._array, self._start, self._stride = array, start, stride
 
     def load(self, row: Whole, column: Whole, lanes: Integer | None = None, skipped: Integer | None = None) -> Vector:
@@ -136,11 +138,10 @@ class View:
 
     def _address(self, row: Whole, column: Whole, touched: "Whole | None", skipped: Whole = 0) -> Any:
         builder, position = self._builder, self._start + self._stride * row + column
-        if touched is not None and self._context.enable_boundscheck:
+        if touched is not None and self._strayed is not None:
             negative = builder.icmp_signed("<", (position + skipped).value, _LONG(0))
             beyond = builder.icmp_signed(">", (position + touched).value, self._array.nitems)
-            with builder.if_then(builder.or_(negative, beyond), likely=False):
-                self._context.call_conv.return_user_exc(builder, IndexError, ("a vector is out of bounds",))
+            builder.store(builder.or_(builder.load(self._strayed), builder.or_(negative, beyond)), self._strayed)
         return builder.bitcast(builder.gep(self._array.data, [position.value]), _VECTOR.as_pointer())
 
     def _mask(self, lanes: Integer) -> Any:
@@ -162,6 +163,17 @@ class Code:
         with cgutils.for_range(self._builder, _long(stop), _long(start), _LONG) as loop:
             yield Integer(self._builder, loop.index)
 
+    def keep_apart(self) -> None:
+        """The routine is then called, not inlined, so that the kernel around it does not compete for registers."""
+        self._builder.function.attributes.add("noinline")
+
+    def finish(self, vectors: Sequence[Vector]) -> None:
+        """No later load starts before these are computed. It costs no instruction, but holds LLVM's scheduler back."""
+        if register := _VECTOR_REGISTER.get(platform.machine()):
+            lanes = [self._builder.extract_element(vector.value, _WORD(0)) for vector in vectors]
+            kind = ir.FunctionType(ir.VoidType(), [lane.type for lane in lanes])
+            self._builder.asm(kind, "", f"{register}," * len(lanes) + "~{memory}", lanes, side_effect=True)
+
     def variable(self) -> Variable:
         return Variable(self._builder)
 
@@ -171,20 +183,38 @@ def register(function: Callable[..., None]) -> None:
         def generic(self, arguments: Any, keywords: Any) -> Any:
             return signature(types.none, *map(types.unliteral, arguments))
 
-    def write(context: Any, builder: Any, typed: Any, arguments: Any) -> Any:
-        function(
-            Code(builder), *(_wrapped(context, builder, *each) for each in zip(typed.args, arguments, strict=True))
-        )
+    def call(context: Any, builder: Any, typed: Any, arguments: Any) -> Any:
+        written = _written(function, context, builder.module, typed.args)
+        status, _ = context.call_conv.call_function(builder, written, types.none, typed.args, arguments)
+        with builder.if_then(status.is_error, likely=False):
+            context.call_conv.return_status_propagate(builder, status)
         return context.get_dummy_value()
 
     infer_global(function)(Typing)
-    lower_builtin(function, types.VarArg(types.Any))(write)
+    lower_builtin(function, types.VarArg(types.Any))(call)
 
 
-def _wrapped(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+def _written(function: Callable[..., None], context: Any, module: Any, kinds: Sequence[Any]) -> Any:
+    convention = context.call_conv
+    name = module.get_unique_name(function.__name__)
+    written = ir.Function(module, convention.get_function_type(types.none, kinds), name)
+    written.linkage = "internal"
+    builder = ir.IRBuilder(written.append_basic_block())
+    arguments = zip(kinds, convention.decode_arguments(builder, kinds, written), strict=True)
+    # Where bounds are checked, it is as the routine ends: a branch for each vector takes very long to compile.
+    strayed = cgutils.alloca_once_value(builder, cgutils.false_bit) if context.enable_boundscheck else None
+    function(Code(builder), *(_wrapped(context, builder, strayed, *each) for each in arguments))
+    if strayed is not None:
+        with builder.if_then(builder.load(strayed)):
+            convention.return_user_exc(builder, IndexError, (f"{function.__name__} went out of bounds",))
+    convention.return_native_none(builder)
+    return written
+
+
+def _wrapped(context: Any, builder: Any, strayed: Any, kind: Any, value: Any) -> Any:
     if isinstance(kind, types.BaseTuple):
         members = zip(kind, cgutils.unpack_tuple(builder, value), strict=True)
-        return View(context, builder, *(_wrapped(context, builder, *member) for member in members))
+        return View(builder, strayed, *(_wrapped(context, builder, strayed, *member) for member in members))
     if isinstance(kind, types.Array):
         return context.make_array(kind)(context, builder, value)
     if isinstance(kind, types.Float):

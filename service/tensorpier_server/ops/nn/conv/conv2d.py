@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -69,7 +70,7 @@ class Conv2d(DeviceOpDefinition[Params]):
     )
 
     def reshape(self, shapes: Sequence[Shape], params: Params) -> list[Shape]:
-        return [layer_of(shapes, params).out_shape]
+        return [layer_of(tuple(shapes), params).out_shape]
 
     def dtype(self, dtypes: Sequence[DType], params: Params) -> list[DType]:
         return [FP32]
@@ -80,7 +81,7 @@ class Conv2d(DeviceOpDefinition[Params]):
 
     def compute(self, inputs: Sequence[Array], params: Params) -> list[Array]:
         x, w, *rest = inputs
-        layer = layer_of([array.shape for array in inputs], params)
+        layer = layer_of(tuple(array.shape for array in inputs), params)
         bias = rest[0] if rest else np.zeros(layer.filters, FP32)
         floor = 0.0 if params.activation is Activation.RELU else -math.inf
         y = new_output(layer.out_shape)
@@ -99,7 +100,8 @@ class Conv2d(DeviceOpDefinition[Params]):
         return [y]
 
 
-def layer_of(shapes: Sequence[Shape], params: Params) -> Layer:
+@lru_cache(256)
+def layer_of(shapes: tuple[Shape, ...], params: Params) -> Layer:
     """Refuses shapes and params that do not fit together."""
     require_shape("x", shapes[0], "batch", "channels", "height", "width")
     batch, channels, height, width = shapes[0]

@@ -4,23 +4,24 @@ Implicit GEMM gathers one block of the second matrix at a time. For the direct 1
 """
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.devices.cpu import cpu_info
-from tensorpier_server.ops.kernels.arguments import Bytes1, Floats1, Out
-from tensorpier_server.ops.kernels.intrinsics import stopped
+from tensorpier_server.ops.kernels.arguments import Bytes1, Floats1, Floats2, Longs1, Out
+from tensorpier_server.ops.kernels.intrinsics import claim, stopped
 from tensorpier_server.ops.kernels.kernel import LANES, kernel, routine
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.nn.conv.microkernel import ROWS, clear, merge_lanes, multiply_onto_bias, widest_panel
 from tensorpier_server.ops.nn.conv.params import Layer
-from tensorpier_server.ops.nn.conv.scratch import Benches, even_piece, pieces
+from tensorpier_server.ops.nn.conv.scratch import even_piece, line_start, pieces
 from tensorpier_server.ops.operands import FP32
 from tensorpier_server.ops.run_context import current, require_workspace, stop_flag
 
-TUNE: dict[str, int] = {}
+_MOST_PIXELS = 512
 
 
 class Blocks(NamedTuple):
@@ -28,32 +29,43 @@ class Blocks(NamedTuple):
     depth: int  # the taps that it does
     pixels: int
     filters: int
+    total: int
+    nanoseconds: int  # for them all, roughly
+
+
+@lru_cache(256)
+def blocks_for(layer: Layer, threads: int) -> Blocks:
+    cpu, panel = cpu_info(), widest_panel()
+    taps, plane = layer.channels * layer.kernel_height * layer.kernel_width, layer.out_height * layer.out_width
+    # Some rows of weights stay in the first cache, while the gathered block streams past them from the second.
+    depth = even_piece(taps, cpu.blocking.l1 // 8 // ROWS // FP32.itemsize, 1)
+    pixels = even_piece(plane, min(cpu.blocking.l2 // 3 // depth // FP32.itemsize, _MOST_PIXELS), panel)
+    spans = layer.batch * pieces(plane, pixels)
+    # Threads that share a span of pixels each gather it, so they do only where there are too few.
+    shares = threads // math.gcd(spans, threads) if spans < 2 * threads else 1
+    filters = even_piece(layer.filters, pieces(layer.filters, shares) + ROWS - 1, ROWS)
+    nanoseconds = spans * pixels * (layer.filters + LANES) * (taps + LANES) // 4 // cpu.simd_width
+    return Blocks(panel, depth, pixels, filters, spans * pieces(layer.filters, filters), nanoseconds)
 
 
 def convolve(layer: Layer, direct: bool, x: Array, w: Array, bias: Array, y: Array, floor: float) -> None:
     """The tensors are flat."""
-    cpu, panel, threads = cpu_info(), widest_panel(), current.get().threads
-    taps, plane = layer.channels * layer.kernel_height * layer.kernel_width, layer.out_height * layer.out_width
-    depth = even_piece(taps, TUNE.get("depth", 256), 1)
-    pixels = even_piece(plane, TUNE.get("pixels", 384), panel)
-    spans = layer.batch * pieces(plane, pixels)
-    # Threads that share a span of pixels each gather it, so they do only where there are too few.
-    shares = threads // math.gcd(spans, threads) if spans < 2 * threads else 1
-    blocks = Blocks(panel, depth, pixels, even_piece(layer.filters, pieces(layer.filters, shares) + ROWS - 1, ROWS))
-    items = spans * pieces(layer.filters, blocks.filters)
-    threads, size = min(threads, items), 0 if direct else depth * pixels
-    require_workspace(threads * size * FP32.itemsize)
-    benches, flag = Benches(threads, size), stop_flag()
+    threads = current.get().threads
+    blocks = blocks_for(layer, threads)
+    threads = min(threads, blocks.total)
+    floats = LANES + (0 if direct else blocks.depth * blocks.pixels)
+    require_workspace(threads * floats * FP32.itemsize)
+    workspaces = np.empty((threads, floats), FP32)
+    claims, flag = np.zeros(1, np.int64), stop_flag()
 
-    def work(first: int, last: int) -> None:
-        with benches.borrowed() as bench:
-            convolve_spans(layer, blocks, direct, x, w, bias, floor, bench.arrays[0], y, first, last, flag)
+    def work(thread: int, _: int) -> None:
+        convolve_blocks(layer, blocks, direct, x, w, bias, floor, y, workspaces, thread, claims, flag)
 
-    spread(items, pixels * (blocks.filters + LANES) * (taps + LANES) / 4 / cpu.simd_width, work)
+    spread(threads, blocks.nanoseconds / threads, work)
 
 
 @kernel
-def convolve_spans(
+def convolve_blocks(
     layer: Layer,
     blocks: Blocks,
     direct: bool,
@@ -61,16 +73,21 @@ def convolve_spans(
     w: Floats1,
     bias: Floats1,
     floor: float,
-    packed: Out[Floats1],
     y: Out[Floats1],
-    first: int,
-    last: int,
+    workspaces: Out[Floats2],
+    thread: int,
+    claims: Out[Longs1],
     flag: Bytes1,
 ) -> None:
+    """Each thread takes one block after another, until none is left."""
     taps, plane = layer.channels * layer.kernel_height * layer.kernel_width, layer.out_height * layer.out_width
-    for item in range(first, last):
-        span, share = divmod(item, (layer.filters + blocks.filters - 1) // blocks.filters)
-        image, start = divmod(span, (plane + blocks.pixels - 1) // blocks.pixels)
+    packed = workspaces[thread, line_start(workspaces[thread]) :]
+    while True:
+        block = claim(claims, 0)
+        if block >= blocks.total:
+            return
+        span, share = divmod(block, pieces(layer.filters, blocks.filters))
+        image, start = divmod(span, pieces(plane, blocks.pixels))
         start *= blocks.pixels
         pixels = min(blocks.pixels, plane - start)
         for tap in range(0, taps, blocks.depth):
@@ -81,15 +98,18 @@ def convolve_spans(
             for row in range(share * blocks.filters, min((share + 1) * blocks.filters, layer.filters), ROWS):
                 if stopped(flag):
                     return
-                rows, left, pixel = min(ROWS, layer.filters - row), (w, row * taps + tap, taps), 0
+                rows, left = min(ROWS, layer.filters - row), (w, row * taps + tap, taps)
+                pixel, turn = 0, 0
                 while pixel < pixels:
                     columns = blocks.panel if pixels - pixel >= blocks.panel else min(pixels - pixel, LANES)
                     right = (x, (image * taps + tap) * plane + start + pixel, plane)
                     if not direct:
                         right = (packed, _packed_at(blocks.panel, depth, pixel), blocks.panel)
                     out = (y, (image * layer.filters + row) * plane + start + pixel, plane)
-                    multiply_onto_bias(rows, columns, depth, left, right, out, tap > 0, (bias, row, 1), lowest)
-                    pixel += columns
+                    # Each turn fetches one of the next rows of weights.
+                    ahead = (w, (row + ROWS + min(turn, ROWS - 1)) * taps + tap, 1)
+                    multiply_onto_bias(rows, columns, depth, left, right, out, tap > 0, (bias, row, 1), lowest, ahead)
+                    pixel, turn = pixel + columns, turn + 1
 
 
 @routine

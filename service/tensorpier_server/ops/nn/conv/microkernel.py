@@ -37,14 +37,15 @@ def multiply(
     adding: Integer,
     next_left: View,
     next_right: View,
+    next_right_too: View,
 ) -> None:
-    """`out = left @ right`, or `+=`. For each step of the depth it prefetches a row of the two last views."""
+    """`out = left @ right`, or `+=`. For each step of the depth it prefetches a row of the three last views."""
 
-    def prefetch(step: Integer, steps: int) -> None:
-        next_left.prefetch(step, 0, level=2)
-        for half in range(2):
-            next_right.prefetch(step * 2 + half * steps, 0, level=2)
+    def prefetch(step: Integer) -> None:
+        for ahead in (next_left, next_right, next_right_too):
+            ahead.prefetch(step, 0, level=2)
 
+    code.keep_apart()
     for width in panel.cases((NARROW, WIDE)):
         for count in rows.cases(range(1, ROWS + 1)):
             sums = {(row, column): code.variable() for row in range(count) for column in range(0, width, LANES)}
@@ -70,8 +71,10 @@ def multiply_onto_bias(
     adding: Integer,
     bias: View,
     floor: Vector,
+    next_left: View,
 ) -> None:
     """`out = max(floor, left @ right + (out if adding else bias))`, for a wide panel or at most a narrow one."""
+    code.keep_apart()
     for whole_vectors in (columns // LANES).cases((0, 1, WIDE // LANES)):
         lanes = None if whole_vectors else columns
         for count in rows.cases(range(1, ROWS + 1)):
@@ -81,7 +84,7 @@ def multiply_onto_bias(
                 for (row, column), total in sums.items():
                     total.set(out.load(row, column, lanes) if adds else bias.broadcast(row, 0))
                     out.prefetch(row, columns + column, level=2)
-            _accumulate(code, sums, depth, left, right, lanes, lambda *_: None)
+            _accumulate(code, sums, depth, left, right, lanes, lambda step: next_left.prefetch(step, 0, level=2))
             for place, total in sums.items():
                 out.store(*place, total.get().at_least(floor), lanes)
 
@@ -93,7 +96,7 @@ def _accumulate(
     left: View,
     right: View,
     lanes: Integer | None,
-    meanwhile: Callable[[Integer, int], None],
+    meanwhile: Callable[[Integer], None],
 ) -> None:
     rows, columns = (sorted(set(axis)) for axis in zip(*sums, strict=True))
 
@@ -103,11 +106,13 @@ def _accumulate(
             factor = left.broadcast(row, step)
             for column, vector in zip(columns, vectors, strict=True):
                 sums[row, column].set(sums[row, column].get() + factor * vector)
+            # Otherwise every row's factor may be loaded first, which pushes sums out of their registers.
+            code.finish([sums[row, column].get() for column in columns])
 
     # A narrow panel takes several steps in each pass, so that the loop's own instructions weigh no more.
     steps = WIDE // LANES // len(columns)
     for number in code.loop(depth // steps):
-        meanwhile(number * steps, steps)
+        meanwhile(number * steps)
         for offset in range(steps):
             add(number * steps + offset)
     if steps > 1:
@@ -118,6 +123,7 @@ def _accumulate(
 @vector_routine
 def interleave(code: Code, planes: Integer, length: Integer, source: View, target: View) -> None:
     """Column i of up to `LANES` rows becomes the vector in row i. Zero rows follow, up to a multiple of `LANES`."""
+    code.keep_apart()
     rows = [(planes - 1).at_most(row) for row in range(LANES)]
     for number in code.loop((length + (LANES - 1)) // LANES):
         start = number * LANES
@@ -131,6 +137,7 @@ def interleave(code: Code, planes: Integer, length: Integer, source: View, targe
 @vector_routine
 def deinterleave(code: Code, planes: Integer, length: Integer, source: View, target: View) -> None:
     """The reverse of `interleave`. It reads the source up to a multiple of `LANES` rows."""
+    code.keep_apart()
     rows = [(planes - 1).at_most(row) for row in range(LANES)]
     for number in code.loop((length + (LANES - 1)) // LANES):
         start = number * LANES

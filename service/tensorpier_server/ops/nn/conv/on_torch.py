@@ -14,7 +14,7 @@ from tensorpier_server.ops.run_context import require_workspace
 def _conv2d(tensors: Sequence[torch.Tensor], params: Params) -> list[torch.Tensor]:
     x, w, *rest = tensors
     bias = rest[0] if rest else None
-    layer = layer_of([tuple(tensor.shape) for tensor in tensors], params)
+    layer = layer_of(tuple(tuple(tensor.shape) for tensor in tensors), params)
     top, right, bottom, left = params.padding
     height, width = top + layer.height + bottom, left + layer.width + right
     if x.numel() and w.numel():

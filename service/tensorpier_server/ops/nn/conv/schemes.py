@@ -38,6 +38,7 @@ SCHEMES = dict(zip(SchemeName, _schemes(), strict=True))
 @vector_routine
 def split_tile(code: Code, name: Integer, tile: View, halfway: View, factors: View) -> None:
     """The tile's pixels are vectors. Each row of `factors` gets one product's."""
+    code.keep_apart()
     schemes = _schemes()
     for number in name.cases(range(len(schemes))):
         scheme = schemes[number]
@@ -60,11 +61,13 @@ def join_tile(
     halfway: View,
     tile: View,
     bias: View,
+    filters: Integer,
     floor: Vector,
     alarm: View,
 ) -> None:
     """Writes `max(floor, result + bias)`. A result that is not finite leaves a NaN in the alarm's vector."""
-    schemes = _schemes()
+    code.keep_apart()
+    schemes, biases = _schemes(), bias.load(0, 0, filters.at_most(LANES))
     for number in name.cases(range(len(schemes))):
         scheme = schemes[number]
         for group, first, product in scheme.columns(code):
@@ -76,4 +79,4 @@ def join_tile(
             results = scheme.join_row([halfway.load(row, each * LANES) for each in range(scheme.side)])
             alarm.store(0, 0, alarm.load(0, 0) + sum(results[1:], results[0]) * 0)
             for each, result in enumerate(results):
-                tile.store(row, each * LANES, (result + bias.load(0, 0)).at_least(floor))
+                tile.store(row, each * LANES, (result + biases).at_least(floor))

@@ -1,6 +1,7 @@
 """Convolution by Winograd or FFT tiles: how it is cut up for the caches and the threads."""
 
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,16 +9,15 @@ from tensorpier.protocol.tensors import Array
 from tensorpier_server.devices.cpu import cpu_info
 from tensorpier_server.ops.kernels.kernel import LANES
 from tensorpier_server.ops.kernels.threads import spread
-from tensorpier_server.ops.nn.conv.microkernel import NARROW, ROWS, widest_panel
+from tensorpier_server.ops.nn.conv.microkernel import NARROW, ROWS, WIDE, widest_panel
 from tensorpier_server.ops.nn.conv.params import Layer
 from tensorpier_server.ops.nn.conv.schemes import SCHEMES, SchemeName
-from tensorpier_server.ops.nn.conv.scratch import Benches, aligned_floats, even_piece, pieces, rounded_up
+from tensorpier_server.ops.nn.conv.scratch import aligned_floats, even_piece, pieces, rounded_up
 from tensorpier_server.ops.nn.conv.tiled_kernels import (
     STRIP_STRIDE,
     TAPS_AT_ONCE,
     Tiling,
-    convolve_block,
-    split_block,
+    convolve_tiles,
     transform_kernels,
 )
 from tensorpier_server.ops.operands import FP32
@@ -25,7 +25,8 @@ from tensorpier_server.ops.run_context import current, derived, require_workspac
 
 _WEIGHTS = 1  # their place among the inputs
 _PASSING_BYTES = 16 << 20
-TUNE: dict[str, int] = {}
+# Each block of tiles reads all the kernels. With fewer tiles than these, that takes longer than the arithmetic.
+_FEWEST_TILES, _TILES_FROM_CACHE, _TILES_FROM_MEMORY = 4 * ROWS, 9 * ROWS, 17 * ROWS
 
 
 def panel_for(filters: int) -> int:
@@ -34,83 +35,83 @@ def panel_for(filters: int) -> int:
     return wide if 3 * rounded_up(filters, wide) <= 4 * rounded_up(filters, NARROW) else NARROW
 
 
-def kernels_bytes(layer: Layer, scheme: SchemeName) -> int:
-    filters = rounded_up(layer.filters, panel_for(layer.filters))
-    return SCHEMES[scheme].products * layer.channels * filters * FP32.itemsize
+class Plan(NamedTuple):
+    scheme: SchemeName
+    tiling: Tiling
+    tiles: int
+    panels: int
+    panel_bytes: int  # of transformed kernels
+    nanoseconds: float  # for each panel, roughly
 
 
-def would_keep_kernels(layer: Layer, scheme: SchemeName) -> bool:
-    size = kernels_bytes(layer, scheme)
-    return size <= current.get().run_memory and would_keep(_WEIGHTS, ("conv2d", scheme), size)
+def would_keep_kernels(plan: Plan) -> bool:
+    size = plan.panels * plan.panel_bytes
+    return size <= current.get().run_memory and would_keep(_WEIGHTS, (__name__, plan.scheme), size)
 
 
 @lru_cache(256)
-def tiling_for(layer: Layer, name: SchemeName, threads: int) -> Tiling:
+def plan_for(layer: Layer, name: SchemeName, threads: int) -> Plan:
     scheme, blocking, panel = SCHEMES[name], cpu_info().blocking, panel_for(layer.filters)
     step_height, step_width = scheme.side - layer.kernel_height + 1, scheme.side - layer.kernel_width + 1
     down, across = pieces(layer.out_height, step_height), pieces(layer.out_width, step_width)
     tiles = layer.batch * down * across
-    depth = even_piece(layer.channels, TUNE.get("depth", blocking.l1 // 2 // FP32.itemsize // panel), LANES)
+    depth = even_piece(layer.channels, blocking.l1 // 2 // FP32.itemsize // panel, LANES)
     channels = rounded_up(layer.channels, depth)
-    group = TUNE.get("group", 64) // panel
-    most = TUNE.get("tiles", 48)
+    group, panels = WIDE // panel, pieces(layer.filters, panel)
+    panel_bytes = scheme.products * layer.channels * panel * FP32.itemsize
+    most = blocking.l2 * 3 // 4 // (scheme.products * (channels + WIDE) * FP32.itemsize)
+    if most < _FEWEST_TILES:
+        # The block spills from the second cache anyway, so it may as well make each read of the kernels count.
+        most = _TILES_FROM_CACHE if panels * panel_bytes < blocking.l3 // 2 else _TILES_FROM_MEMORY
     blocks = pieces(tiles, most)
-    if blocks > 1:
-        blocks = min(rounded_up(blocks, threads), tiles)
+    if tiles >= _FEWEST_TILES * rounded_up(blocks, threads) and (blocks > 1 or panels < 2 * group * threads):
+        blocks = rounded_up(blocks, threads)
     block = pieces(tiles, blocks)
     # An odd number of cache lines apart, a tile's products fall into different sets of the cache.
     strides = [(block * width // LANES | 1) * LANES for width in (channels, group * panel)]
     sizes = scheme.side, scheme.products, step_height, step_width, down, across
-    return Tiling(name.value, *sizes, panel, depth, group, blocks, *strides)
+    workspace = scheme.products * sum(strides) + LANES + scheme.side * (STRIP_STRIDE + scheme.side * LANES)
+    tiling = Tiling(name.value, *sizes, panel, depth, group, blocks, *strides, workspace)
+    nanoseconds = (tiles + _FEWEST_TILES) * panel_bytes / FP32.itemsize / 4 / cpu_info().simd_width
+    return Plan(name, tiling, tiles, panels, panel_bytes, nanoseconds)
+
+
+def _needs(plan: Plan, threads: int, kept: bool) -> tuple[int, int, int]:
+    """The threads that it can use, the panels of kernels that it holds at once, and its bytes of workspace."""
+    threads = min(threads, plan.tiling.blocks * plan.panels)
+    size = threads * (plan.tiling.workspace + LANES) * FP32.itemsize
+    if kept:
+        return threads, plan.panels, size
+    at_once = even_piece(plan.panels, max(_PASSING_BYTES // plan.panel_bytes, threads * plan.tiling.group), 1)
+    return threads, at_once, size + at_once * plan.panel_bytes
+
+
+def has_workspace(layer: Layer, scheme: SchemeName, kept: bool) -> bool:
+    context = current.get()
+    return _needs(plan_for(layer, scheme, context.threads), context.threads, kept)[2] <= context.run_memory
 
 
 def convolve(layer: Layer, scheme: SchemeName, x: Array, w: Array, bias: Array, y: Array, floor: float) -> bool:
     """Returns whether every result was finite before the bias and the floor. The tensors are flat."""
-    threads = current.get().threads
-    tiling = tiling_for(layer, scheme, threads)
-    tiles, panels = layer.batch * tiling.down * tiling.across, pieces(layer.filters, tiling.panel)
-    panel_size = tiling.products * layer.channels * tiling.panel
-    kept = would_keep_kernels(layer, scheme)
-    at_once = panels if kept else even_piece(panels, max(_PASSING_BYTES // FP32.itemsize // panel_size, threads), 1)
-    sizes = (
-        tiling.products * tiling.factors_stride,
-        tiling.products * tiling.products_stride,
-        tiling.side * (STRIP_STRIDE + tiling.side * LANES),
-    )
-    threads = min(threads, tiling.blocks * panels)
-    require_workspace((threads * sum(sizes) + (0 if kept else at_once * panel_size)) * FP32.itemsize)
-    benches, flag = Benches(threads, *sizes), stop_flag()
-    whole_bias = np.zeros(panels * tiling.panel, FP32)
-    whole_bias[: layer.filters] = bias
-    alarms = []
+    plan = plan_for(layer, scheme, current.get().threads)
+    tiling, panels, kept = plan.tiling, plan.panels, would_keep_kernels(plan)
+    threads, at_once, size = _needs(plan, current.get().threads, kept)
+    require_workspace(size)
+    workspaces = np.empty((threads, tiling.workspace + LANES), FP32)
+    flag, finite = stop_flag(), []
 
-    def work(kernels: Array, first_panel: int, parts: int, first_item: int, last_item: int) -> None:
-        count, alarm = len(kernels) // panel_size, np.zeros(LANES, FP32)
-        with benches.borrowed() as bench:
-            factors, products, scratch = bench.arrays
-            for block in range(first_item // parts, pieces(last_item, parts)):
-                span = tiles * block // tiling.blocks, tiles * (block + 1) // tiling.blocks
-                if bench.block != block:
-                    split_block(layer, tiling, x, scratch, factors, *span)
-                    bench.block = block
-                start = count * max(first_item - block * parts, 0) // parts
-                stop = count * min(last_item - block * parts, parts) // parts
-                operands = factors, kernels[start * panel_size : stop * panel_size], whole_bias, floor
-                convolve_block(layer, tiling, *operands, products, scratch, alarm, y, *span, first_panel + start, flag)
-        alarms.append(alarm)
-
-    for first_panel in range(0, panels, at_once):
-        count = min(at_once, panels - first_panel)
-        transform = partial(_transformed, layer, scheme, w, first_panel, count)
-        kernels = (
-            derived(_WEIGHTS, ("conv2d", scheme), kernels_bytes(layer, scheme), transform) if kept else transform()
+    def work(kernels: Array, first: int, claims: Array, thread: int, _: int) -> None:
+        finite.append(
+            convolve_tiles(layer, tiling, x, kernels, first, bias, floor, y, workspaces, thread, claims, flag)
         )
-        # Threads share a block's panels only where they cannot each have a block.
-        parts = count if tiling.blocks < threads else 1
-        nanoseconds = (tiles + 4 * ROWS) * count * panel_size / 4 / cpu_info().simd_width
-        items = tiling.blocks * parts
-        spread(items, nanoseconds / items, partial(work, kernels, first_panel, parts))
-    return not np.isnan(alarms).any()
+
+    for first in range(0, panels, at_once):
+        build = partial(_transformed, layer, scheme, w, first, min(at_once, panels - first))
+        kernels = derived(_WEIGHTS, (__name__, scheme), panels * plan.panel_bytes, build) if kept else build()
+        claims = np.zeros(tiling.blocks + 1, np.int64)
+        spread(threads, at_once * plan.nanoseconds / threads, partial(work, kernels, first, claims))
+        del kernels
+    return all(finite)
 
 
 def _transformed(layer: Layer, scheme: SchemeName, w: Array, first_panel: int, count: int) -> Array:

@@ -10,12 +10,13 @@ For each of a scheme's products there is one matrix product, [tiles, channels] @
 from typing import NamedTuple
 
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.ops.kernels.arguments import Bytes1, Floats1, Floats2, Out
-from tensorpier_server.ops.kernels.intrinsics import stopped
+from tensorpier_server.ops.kernels.arguments import Bytes1, Floats1, Floats2, Longs1, Out
+from tensorpier_server.ops.kernels.intrinsics import claim, stopped
 from tensorpier_server.ops.kernels.kernel import LANES, kernel, routine
 from tensorpier_server.ops.nn.conv.microkernel import ROWS, clear, deinterleave, interleave, multiply
 from tensorpier_server.ops.nn.conv.params import Layer
 from tensorpier_server.ops.nn.conv.schemes import join_tile, split_tile
+from tensorpier_server.ops.nn.conv.scratch import line_start
 
 # A strip is a run of tiles side by side, each pixel a vector of channels. It covers this many pixels at most.
 STRIP_PIXELS = 4 * LANES
@@ -38,6 +39,7 @@ class Tiling(NamedTuple):
     blocks: int  # of tiles, each taken through every step by one thread
     factors_stride: int  # from one product to the next
     products_stride: int
+    workspace: int  # the floats of one thread
 
 
 @kernel
@@ -59,16 +61,65 @@ def transform_kernels(
             for channel in range(count):
                 at = (product * channels + start + channel) * panel
                 right, out, nothing = (taps, channel * size * panel, panel), (kernels, at, channels * panel), (w, 0, 0)
-                multiply(min(ROWS, products - product), panel, size, left, right, out, False, nothing, nothing)
+                multiply(min(ROWS, products - product), panel, size, left, right, out, False, nothing, nothing, nothing)
 
 
 @kernel
-def split_block(
-    layer: Layer, tiling: Tiling, x: Floats1, scratch: Out[Floats1], factors: Out[Floats1], first: int, last: int
-) -> None:
-    """Transforms these tiles of the input."""
+def convolve_tiles(
+    layer: Layer,
+    tiling: Tiling,
+    x: Floats1,
+    kernels: Floats1,
+    first_panel: int,
+    bias: Floats1,
+    floor: float,
+    y: Out[Floats1],
+    workspaces: Out[Floats2],
+    thread: int,
+    claims: Out[Longs1],
+    flag: Bytes1,
+) -> bool:
+    """Each thread's part of the output, for the panels that `kernels` holds. Returns whether it was all finite.
+
+    `claims` counts each block's groups of panels as they are taken, and then the blocks. A thread that finds no new
+    block helps with the others.
+    """
+    factors = workspaces[thread, line_start(workspaces[thread]) :]
+    products = factors[tiling.products * tiling.factors_stride :]
+    alarm = products[tiling.products * tiling.products_stride :]
+    strip = alarm[LANES:]
+    clear(1, (alarm, 0, 0))
+    tiles, blocks = layer.batch * tiling.down * tiling.across, tiling.blocks
+    panels, helped = len(kernels) // (tiling.products * layer.channels * tiling.panel), 0
+    while helped < blocks:
+        block = claim(claims, blocks)
+        if block >= blocks:
+            helped += 1
+            block = blocks - helped
+        first, last = tiles * block // blocks, tiles * (block + 1) // blocks
+        start = claim(claims, block) * tiling.group
+        if start < panels:
+            _split_block(layer, tiling, x, strip, factors, first, last)
+        while start < panels:
+            count = min(tiling.group, panels - start)
+            for product in range(tiling.products):
+                if stopped(flag):
+                    return True
+                _multiply_product(
+                    layer.channels, tiling, factors, kernels, products, product, last - first, start, count
+                )
+            _join_block(layer, tiling, products, bias, floor, strip, alarm, y, first, last, first_panel + start, count)
+            start = claim(claims, block) * tiling.group
+    finite = True
+    for lane in range(LANES):
+        finite &= alarm[lane] == 0
+    return finite
+
+
+@routine
+def _split_block(layer: Layer, tiling: Tiling, x: Array, strip: Array, factors: Array, first: int, last: int) -> None:
     side, plane = tiling.side, layer.height * layer.width
-    halfway = (scratch, side * STRIP_STRIDE, side * LANES)
+    halfway = (strip, side * STRIP_STRIDE, side * LANES)
     for channel in range(0, layer.channels, LANES):
         within = channel % tiling.depth
         chunk = (channel - within) * (last - first) + within
@@ -82,45 +133,17 @@ def split_block(
                 at, inside = row * STRIP_STRIDE, min(pixels, layer.width - left) - before
                 if 0 <= top + row < layer.height and inside > 0:
                     start = (image * layer.channels + channel) * plane + (top + row) * layer.width + left + before
-                    target = (scratch, at + before * LANES, LANES)
+                    target = (strip, at + before * LANES, LANES)
                     interleave(layer.channels - channel, inside, (x, start, plane), target)
                 else:
                     inside = 0
-                clear(before, (scratch, at, LANES))
-                clear(pixels - before - inside, (scratch, at + (before + inside) * LANES, LANES))
+                clear(before, (strip, at, LANES))
+                clear(pixels - before - inside, (strip, at + (before + inside) * LANES, LANES))
             for offset in range(count):
-                source = (scratch, offset * tiling.step_width * LANES, STRIP_STRIDE)
+                source = (strip, offset * tiling.step_width * LANES, STRIP_STRIDE)
                 target = (factors, chunk + (tile + offset - first) * tiling.depth, tiling.factors_stride)
                 split_tile(tiling.scheme, source, halfway, target)
             tile += count
-
-
-@kernel
-def convolve_block(
-    layer: Layer,
-    tiling: Tiling,
-    factors: Floats1,
-    kernels: Floats1,
-    bias: Floats1,
-    floor: float,
-    products: Out[Floats1],
-    scratch: Out[Floats1],
-    alarm: Out[Floats1],
-    y: Out[Floats1],
-    first: int,
-    last: int,
-    first_panel: int,
-    flag: Bytes1,
-) -> None:
-    """Writes these tiles of the output, for the panels that `kernels` holds. The bias fills whole panels."""
-    size = tiling.products * layer.channels * tiling.panel
-    for start in range(0, len(kernels) // size, tiling.group):
-        panels = min(tiling.group, len(kernels) // size - start)
-        for product in range(tiling.products):
-            if stopped(flag):
-                return
-            _multiply_product(layer.channels, tiling, factors, kernels, products, product, last - first, start, panels)
-        _join_block(layer, tiling, products, bias, floor, scratch, alarm, y, first, last, first_panel + start, panels)
 
 
 @routine
@@ -139,7 +162,6 @@ def _multiply_product(
     panel, depth, size = tiling.panel, tiling.depth, channels * tiling.panel
     turns = (tiles + ROWS - 1) // ROWS
     factors_pace = (tiles + turns * panels - 1) // (turns * panels)
-    kernels_half_pace = (panel + 2 * turns - 1) // (2 * turns)
     next_factors = (product + 1) % tiling.products * tiling.factors_stride
     for number in range(panels):
         matrix = ((first_panel + number) * tiling.products + product) * size
@@ -152,16 +174,22 @@ def _multiply_product(
         for channel in range(0, channels, depth):
             steps = min(depth, channels - channel)
             right = (kernels, matrix + channel * panel, panel)
-            next_kernels = matrix + (channel + depth) * panel if channel + depth < channels else next_matrix
+            next_kernels, next_steps = matrix + (channel + depth) * panel, min(depth, channels - channel - depth)
+            if next_steps <= 0:
+                next_kernels, next_steps = next_matrix, min(depth, channels)
+            # Memory yields half as much again to two streams as to one.
+            half = next_steps * panel // 2
+            pace = (half + turns * steps - 1) // (turns * steps)
             tile = 0
             for turn in range(turns):
                 rows = tiles // turns + (turn < tiles % turns)
                 left = (factors, product * tiling.factors_stride + channel * tiles + tile * depth, depth)
                 out = (products, product * tiling.products_stride + (number * tiles + tile) * panel, panel)
-                ahead = (factors, next_factors, factors_pace), (kernels, next_kernels, kernels_half_pace)
-                multiply(rows, panel, steps, left, right, out, channel > 0, ahead[0], ahead[1])
+                one, other = (kernels, next_kernels, pace), (kernels, next_kernels + half, pace)
+                ahead = (factors, next_factors, factors_pace)
+                multiply(rows, panel, steps, left, right, out, channel > 0, ahead, one, other)
                 next_factors += steps * factors_pace
-                next_kernels += steps * 2 * kernels_half_pace
+                next_kernels += steps * pace
                 tile += rows
 
 
@@ -172,7 +200,7 @@ def _join_block(
     products: Array,
     bias: Array,
     floor: float,
-    scratch: Array,
+    strip: Array,
     alarm: Array,
     y: Array,
     first: int,
@@ -181,21 +209,22 @@ def _join_block(
     panels: int,
 ) -> None:
     panel, plane = tiling.panel, layer.out_height * layer.out_width
-    halfway = (scratch, tiling.side * STRIP_STRIDE, tiling.side * LANES)
+    halfway = (strip, tiling.side * STRIP_STRIDE, tiling.side * LANES)
     for channel in range(first_panel * panel, min((first_panel + panels) * panel, layer.filters), LANES):
         column = (channel // panel - first_panel) * (last - first) * panel + channel % panel
+        biases, filters = (bias, channel, 0), layer.filters - channel
         tile = first
         while tile < last:
             image, top, left, count = _strip_at(tiling, tile, last)
             rows = min(tiling.step_height, layer.out_height - top)
             for offset in range(count):
                 source = (products, column + (tile + offset - first) * panel, tiling.products_stride)
-                target = (scratch, offset * tiling.step_width * LANES, STRIP_STRIDE)
-                join_tile(tiling.scheme, rows, source, halfway, target, (bias, channel, 0), floor, (alarm, 0, 0))
+                target = (strip, offset * tiling.step_width * LANES, STRIP_STRIDE)
+                join_tile(tiling.scheme, rows, source, halfway, target, biases, filters, floor, (alarm, 0, 0))
             pixels = min(count * tiling.step_width, layer.out_width - left)
             for row in range(rows):
                 start = (image * layer.filters + channel) * plane + (top + row) * layer.out_width + left
-                deinterleave(layer.filters - channel, pixels, (scratch, row * STRIP_STRIDE, LANES), (y, start, plane))
+                deinterleave(filters, pixels, (strip, row * STRIP_STRIDE, LANES), (y, start, plane))
             tile += count
 
 
