@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-from benchmarks import beside_triton, flood, minilm, recovery, resnet, startup, tenants, weights
+from benchmarks import beside_triton, conv, flood, minilm, recovery, resnet, startup, tenants, weights
 from benchmarks.bmcpu import in_process, served, tenfold
 
 SECTIONS = {
@@ -20,6 +20,7 @@ SECTIONS = {
     "ops": in_process.run,
     "served-ops": served.run,
     "tenfold-ops": tenfold.run,
+    "conv": conv.run,
 }
 
 parser = argparse.ArgumentParser("python -m benchmarks")

@@ -1,0 +1,74 @@
+"""conv2d on NNPACK's layers with resident weights, beside onnxruntime, torch and NNPACK itself."""
+
+import statistics
+from collections import defaultdict
+from contextlib import ExitStack
+from itertools import product
+
+import numpy as np
+
+from benchmarks.bmcpu.timing import turn_of
+from benchmarks.conv_layers import LAYERS, on_onnxruntime, on_torch, ours
+from benchmarks.measuring import in_turns, print_header, print_row, ratio
+from tensorpier_server.devices.quota import usable_cores
+from tensorpier_server.memory.spares import RecyclingAllocator
+from tensorpier_server.ops.kernels.cache import KernelCache, default_folder
+from tensorpier_server.ops.registry import builtin_ops
+from tensorpier_server.process_tuning import tune_process
+from tests.support.server import Server
+
+_BATCHES = (1, 16)
+_JUDGED = ("auto", "onnxruntime", "torch", "served")
+_ALGORITHMS = ("wt8x8", "ft8x8", "ft16x16", "implicit_gemm")
+_COLUMNS = (*_JUDGED, "NNPACK", *_ALGORITHMS)
+
+
+def run(rounds, seconds):
+    tune_process()  # as a worker does; it spares the peers the same page faults
+    op = builtin_ops().find("conv2d")
+    op.load(KernelCache(default_folder()))
+    print_header(
+        f"conv2d with bias and ReLU, on {usable_cores()} threads: milliseconds, and how many times as long as auto the "
+        "faster of onnxruntime and torch takes. Only served goes through a server, with every tensor resident",
+        *("layer", "batch", "faster peer / auto", *_COLUMNS),
+    )
+    speeds = defaultdict(dict)
+    with Server() as server, server.client("http") as pier:
+        for batch, (name, layer) in product(_BATCHES, LAYERS.items()):
+            turns = _measure(op, pier, layer, batch, rounds, seconds)
+            peer = min(turns["onnxruntime"], turns["torch"], key=statistics.median)
+            cells = [f"{statistics.median(turns[column]):.2f}" if column in turns else "" for column in _COLUMNS]
+            print_row(name, str(batch), ratio(peer, turns["auto"]), *cells)
+            for label, theirs, mine in [
+                ("the faster peer / auto", peer, turns["auto"]),
+                ("the faster peer / served", peer, turns["served"]),
+                ("NNPACK / auto", turns.get("NNPACK"), turns["auto"]),
+            ]:
+                if theirs:
+                    speeds[label][f"{name} at batch {batch}"] = statistics.median(np.divide(theirs, mine))
+    print()
+    for label, by_case in speeds.items():
+        lowest, mean = min(by_case, key=by_case.get), statistics.geometric_mean(by_case.values())
+        print(f"Time of {label}: geometric mean {mean:.2f}; the lowest is {lowest}, at {by_case[lowest]:.2f}")
+
+
+def _measure(op, pier, layer, batch, rounds, seconds):
+    import torch
+
+    operands, threads, allocate = layer.operands(batch), usable_cores(), RecyclingAllocator().allocate
+    algorithms = [each for each in ("auto", *_ALGORITHMS) if each != "wt8x8" or layer.kernel == 3]
+    calls = {each: ours(op, operands, layer.params(each), threads, allocate) for each in algorithms}
+    calls |= {"onnxruntime": on_onnxruntime(layer, operands, threads), "torch": on_torch(layer, operands, threads)}
+    if torch._nnpack_available():
+        calls["NNPACK"] = on_torch(layer, operands, threads, nnpack=True)
+    expected = calls["torch"]()[-1]
+    for name, call in calls.items():
+        assert np.abs(call()[-1] - expected).max() < 1e-3, f"{name} gives another result"
+    with ExitStack() as held:
+        resident = [pier.put(operand) for operand in operands]
+        for tensor in resident:
+            held.callback(tensor.free)
+        calls["served"] = lambda: pier.run_op("conv2d", resident, layer.params(), keep=True)[0].free()
+        columns = [column for column in _COLUMNS if column in calls]
+        turns = [turn_of(calls[column], seconds / (10 if column in _JUDGED else 50)) for column in columns]
+        return dict(zip(columns, in_turns(turns, rounds), strict=True))
