@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.ops.nn.layers import pooling
 from tests.ops.calls import loaded, memory_under, process, refused, run, zeros
 from tests.ops.nn.references import assert_rounded_once, check_hostile_calls, double, normal, run_on_torch
 from tests.support.arrays import assert_same_bits
@@ -73,6 +74,12 @@ def test_softmax(on_device, shape):
     np.testing.assert_allclose(y, double(x).softmax(-1), rtol=2e-5)
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((3, 4, 5), 0), ((3, 4, 5), -2), ((3, 4), 1), ((3, 1), 0), ((0, 2), 0)])
+def test_softmax_over_an_axis(on_device, shape, axis):
+    x = normal(*shape)
+    assert_rounded_once(*on_device.run_op("softmax", [x], {"axis": axis}), double(x).softmax(axis))
+
+
 def test_softmax_of_numbers_that_are_not_finite(on_device):
     x = np.array([[1, -np.inf, 1], [1, np.inf, 1], [1, -np.nan, 1], [-np.inf] * 3, [3e38, -3e38, 0]], np.float32)
     np.testing.assert_array_equal(on_device.run_op("softmax", [x])[0], double(x).softmax(-1))
@@ -82,7 +89,7 @@ def pooled(x, kernel, stride, padding):
     top, right, bottom, left = padding
     sides = (x.shape[-2] + top + bottom, x.shape[-1] + left + right)
     height, width = (math.ceil(max(0, n - k) / s) + 1 for n, k, s in zip(sides, kernel, stride, strict=True))
-    generous = functional.pad(double(x), (left, right + 20, top, bottom + 20), value=-math.inf)
+    generous = functional.pad(double(x), (left, right + 30, top, bottom + 30), value=-math.inf)
     return functional.max_pool2d(generous, kernel, stride)[..., :height, :width].numpy()
 
 
@@ -93,7 +100,7 @@ def pooled(x, kernel, stride, padding):
         ({"kernel_size": 3, "stride": 2, "padding": 1}, ((3, 3), (2, 2), (1, 1, 1, 1))),
         ({"kernel": [3, 2], "stride": [1, 2], "padding": [2, 0]}, ((3, 2), (1, 2), (2, 0, 2, 0))),
         ({"pooling_size": 5, "stride": 3, "padding": [1, 2, 3, 4]}, ((5, 5), (3, 3), (1, 2, 3, 4))),
-        ({"pool_size": 15}, ((15, 15), (15, 15), (0, 0, 0, 0))),
+        ({"window": 15}, ((15, 15), (15, 15), (0, 0, 0, 0))),
     ],
 )
 def test_max_pool2d(on_device, params, spelt_out):
@@ -101,6 +108,19 @@ def test_max_pool2d(on_device, params, spelt_out):
     x[0, 0, 4, 5] = np.nan
     (y,) = on_device.run_op("max_pool2d", [x], params)
     np.testing.assert_array_equal(y, pooled(x, *spelt_out).astype(np.float32), strict=True)
+
+
+def test_windows_far_larger_than_the_image_cost_little(on_device):
+    side, x = 2**30, np.float32([[[1, 4], [3, 2]]])
+    (y,) = on_device.run_op("max_pool2d", [x], {"kernel": side, "padding": side - 1, "stride": side // 2})
+    assert y.tolist() == [[[1, 4, 4], [3, 4, 4], [3, 3, 2]]]
+
+
+def test_pooling_can_be_stopped_within_one_long_row():
+    loaded("max_pool2d")
+    x, y, down, across = zeros(1, 1, 5000), zeros(1, 1, 4999) + 1, np.array([1, 1, 0, 0]), np.array([2, 1, 0, 0])
+    pooling._pool(x, down, across, 0, 1, np.ones(1, np.uint8), zeros(5000), y)
+    assert y[0, 0, 1024:].all()
 
 
 def test_pooling_is_torchs_ceil_mode_but_keeps_a_window_beyond_the_image(on_device):
@@ -113,7 +133,7 @@ def test_pooling_is_torchs_ceil_mode_but_keeps_a_window_beyond_the_image(on_devi
 @given(st.data())
 def test_any_window_pools_alike_on_both_backends(data):
     x = normal(2, data.draw(st.integers(1, 9)), data.draw(st.integers(1, 9)))
-    kernel = [data.draw(st.integers(1, 7)) for _ in "hw"]
+    kernel = [data.draw(st.integers(1, 14)) for _ in "hw"]
     stride = [data.draw(st.integers(1, side)) for side in kernel]
     padding = [data.draw(st.integers(0, side - 1)) for side in kernel * 2]
     for backend in (run, run_on_torch):
@@ -130,6 +150,7 @@ def test_any_window_pools_alike_on_both_backends(data):
         ("relu", [np.array([1e300])], {}, Cause.BAD_REQUEST, "beyond the range of FP32"),
         ("relu_grad", [zeros(2, 3), zeros(3)], {}, Cause.BAD_SHAPE, "grad_output must have shape [3]"),
         ("softmax", [zeros()], {}, Cause.BAD_SHAPE, "a scalar came"),
+        ("softmax", [zeros(2, 3)], {"dim": 2}, Cause.BAD_REQUEST, "axis must be from -2 to 1"),
         ("max_pool2d", [zeros(4, 4)], {}, Cause.BAD_SHAPE, "[N, C, H, W]"),
         ("max_pool2d", [zeros(1, 1, 0, 4)], {}, Cause.BAD_SHAPE, "at least 1"),
         ("max_pool2d", [zeros(1, 1, 4, 4)], {"stride": 3}, Cause.BAD_REQUEST, "stride must be at most"),
@@ -150,8 +171,9 @@ def test_refusals(on_device, name, inputs, params, cause, text):
         ("fully_connected", [normal(4, 5), normal(6, 5, dtype=np.float16)], {}),
         ("relu", [normal(3, 5)], {"negative_slope": 0.1}),
         ("relu_grad", [normal(3, 5), normal(3, 5, seed=1)], {"negative_slope": 0.1}),
-        ("softmax", [normal(3, 5)], {}),
+        ("softmax", [normal(3, 5)], {"axis": -1}),
         ("max_pool2d", [normal(2, 3, 5, 6)], {"kernel_size": [3, 3], "stride": [2, 2], "padding": [1, 0, 1, 2]}),
+        ("max_pool2d", [normal(2, 12, 7)], {"kernel_size": [9, 9], "stride": [2, 2], "padding": [8, 0, 1, 5]}),
     ],
 )
 def test_hostile_calls(name, inputs, params):

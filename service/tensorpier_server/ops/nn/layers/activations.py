@@ -6,18 +6,17 @@ from typing import Annotated
 
 import numpy as np
 
-from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
-from tensorpier_server.ops.checks import require_shape
+from tensorpier_server.ops.checks import require_shape, resolve_axis
 from tensorpier_server.ops.kernels.arguments import Floats1, Out, Single
 from tensorpier_server.ops.kernels.kernel import kernel
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.nn.definition import DeviceOpDefinition
 from tensorpier_server.ops.nn.maths.softmax import softmax
 from tensorpier_server.ops.operands import FP32, REALS, DType, Input, Output
-from tensorpier_server.ops.param_types import Float32
-from tensorpier_server.ops.params import NoParams, ParamLayout
-from tensorpier_server.ops.run_context import new_output
+from tensorpier_server.ops.param_types import Float32, Int32
+from tensorpier_server.ops.params import ParamLayout
+from tensorpier_server.ops.run_context import new_output, require_workspace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,28 +70,39 @@ class ReluGrad(_Rectifier):
     outputs = (Output("grad_input", "FP32, of the input's shape."),)
 
 
-class Softmax(DeviceOpDefinition[NoParams]):
+@dataclass(frozen=True, kw_only=True)
+class SoftmaxParams:
+    axis: Annotated[int, Int32("The axis of the channels. Also `dim`.", alias="dim")] = -1
+
+
+class Softmax(DeviceOpDefinition[SoftmaxParams]):
     name = "softmax"
-    summary = "A softmax over the last axis, with each row's maximum subtracted first."
-    inputs = (Input("x", REALS, "[..., channels]."),)
+    summary = "A softmax over one axis, with each row's maximum subtracted first."
+    inputs = (Input("x", REALS, "Any shape but a scalar's."),)
     outputs = (Output("y", "FP32, of x's shape."),)
-    layout = ParamLayout(NoParams)
+    layout = ParamLayout(SoftmaxParams)
     notes = ("-inf gets 0. A row gives NaN throughout if it holds NaN or +inf, or nothing but -inf.",)
 
-    def reshape(self, shapes: Sequence[Shape], params: NoParams) -> list[Shape]:
-        if not shapes[0]:
-            raise Cause.BAD_SHAPE.error("input x must have at least one dimension, but a scalar came")
+    def reshape(self, shapes: Sequence[Shape], params: SoftmaxParams) -> list[Shape]:
+        resolve_axis("x", shapes[0], params.axis)
         return [shapes[0]]
 
-    def dtype(self, dtypes: Sequence[DType], params: NoParams) -> list[DType]:
+    def dtype(self, dtypes: Sequence[DType], params: SoftmaxParams) -> list[DType]:
         return [FP32]
 
     def cpu_kernel(self) -> str:
         return "a vectorized loop"
 
-    def compute(self, inputs: Sequence[Array], params: NoParams) -> list[Array]:
+    def compute(self, inputs: Sequence[Array], params: SoftmaxParams) -> list[Array]:
         y = new_output(inputs[0].shape)
-        softmax(inputs[0], y)
+        rows, target = (array.swapaxes(params.axis, -1) for array in (inputs[0], y))
+        if target.flags.c_contiguous:
+            softmax(rows, target)
+        else:
+            require_workspace(2 * y.nbytes)
+            weights = np.empty(rows.shape, FP32)
+            softmax(np.ascontiguousarray(rows), weights)
+            target[...] = weights
         return [y]
 
 

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
-from tensorpier_server.ops.checks import require_shape
+from tensorpier_server.ops.checks import require_shape, resolve_axis
 from tensorpier_server.ops.nn.definition import DeviceOpDefinition
 from tensorpier_server.ops.nn.maths.precision import ALTERNATIVE_HALF
 from tensorpier_server.ops.nn.maths.products import spread_product
@@ -31,16 +30,14 @@ class FullyConnected(DeviceOpDefinition[NoParams]):
 
     def reshape(self, shapes: Sequence[Shape], params: NoParams) -> list[Shape]:
         x, w = shapes
-        if not x:
-            raise Cause.BAD_SHAPE.error("input x must have at least one dimension, but a scalar came")
-        require_shape("w", w, "out", x[-1])
+        require_shape("w", w, "out", x[resolve_axis("x", x, -1)])
         return [(*x[:-1], w[0])]
 
     def dtype(self, dtypes: Sequence[DType], params: NoParams) -> list[DType]:
         return [FP32]
 
     def cpu_kernel(self) -> str:
-        return "BLAS on tiles; fused loops for a few rows on 16-bit weights"
+        return "BLAS on tiles; fused loops for a few rows"
 
     def compute(self, inputs: Sequence[Array], params: NoParams) -> list[Array]:
         x, w = inputs

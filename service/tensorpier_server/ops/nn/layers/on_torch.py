@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tensorpier_server.ops.nn.layers.activations import ReluParams
+from tensorpier_server.ops.nn.layers.activations import ReluParams, SoftmaxParams
 from tensorpier_server.ops.nn.layers.pooling import MaxPoolParams, Windows
 from tensorpier_server.ops.nn.maths.on_torch import product
 from tensorpier_server.ops.op import Compute
 from tensorpier_server.ops.params import NoParams
-from tensorpier_server.ops.run_context import require_workspace
+from tensorpier_server.ops.run_context import checkpoint, require_workspace
 
 _HALF_EXPONENT_STEP = 1 << 10
 # Beyond this area, one axis at a time is less work.
-_LARGEST_WINDOW_AT_ONCE = 16
+_LARGEST_WINDOW_AT_ONCE = 64
 
 
 def _fully_connected(tensors: Sequence[Tensor], params: NoParams) -> list[Tensor]:
@@ -47,30 +47,47 @@ def _rectify(tensors: Sequence[Tensor], params: ReluParams) -> list[Tensor]:
     return [torch.where(signs < 0, values * params.negative_slope, values)]
 
 
-def _softmax(tensors: Sequence[Tensor], params: NoParams) -> list[Tensor]:
-    return [tensors[0].softmax(-1)]
+def _softmax(tensors: Sequence[Tensor], params: SoftmaxParams) -> list[Tensor]:
+    return [tensors[0].softmax(params.axis)]
 
 
 def _max_pool2d(tensors: Sequence[Tensor], params: MaxPoolParams) -> list[Tensor]:
     (x,) = tensors
     if not x.numel():
         return [x.new_empty((*x.shape[:-2], *map(Windows.count_over, params.axes, x.shape[-2:])))]
-    down, across = map(_fitted, params.axes, x.shape[-2:])
+    if math.prod(params.kernel_size) > _LARGEST_WINDOW_AT_ONCE:
+        # With the axis that shrinks most first, what lies between is no larger than x or the result.
+        for axis in sorted((-2, -1), key=lambda axis: params.axes[axis].count_over(x.shape[axis]) / x.shape[axis]):
+            x = _maxima_along(x, axis, params.axes[axis])
+        return [x]
+    down, across = map(_padded_to_the_last_window, params.axes, x.shape[-2:])
     if any(padding := (across.before, across.after, down.before, down.after)):
         height, width = x.shape[-2] + down.before + down.after, x.shape[-1] + across.before + across.after
         require_workspace(math.prod(x.shape[:-2]) * height * width * x.element_size())
         x = functional.pad(x, padding, value=-math.inf)
-    if down.size * across.size > _LARGEST_WINDOW_AT_ONCE:
-        x, across = functional.max_pool2d(x, (1, across.size), (1, across.stride)), Windows(1, 1, 0, 0)
     return [functional.max_pool2d(x, (down.size, across.size), (down.stride, across.stride))]
 
 
-def _fitted(windows: Windows, length: int) -> Windows:
-    """Windows with the same maxima, and padding that ends just where the last one does."""
-    count = windows.count_over(length)
-    if count == 1:
-        return Windows(length, length, 0, 0)
-    return windows._replace(after=(count - 1) * windows.stride + windows.size - windows.before - length)
+def _padded_to_the_last_window(windows: Windows, length: int) -> Windows:
+    end = (windows.count_over(length) - 1) * windows.stride + windows.size
+    return windows._replace(after=end - windows.before - length)
+
+
+def _maxima_along(x: Tensor, axis: int, windows: Windows) -> Tensor:
+    """Each pass doubles the span that a cell is the maximum of, so the work hardly grows with the window."""
+    length = x.shape[axis]
+    size, count = min(windows.size, length), windows.count_over(length)
+    require_workspace(2 * (x.numel() // length) * (length + 2 * size) * x.element_size())
+    maxima, span = functional.pad(x, (size, size) if axis == -1 else (0, 0, size, size), value=-math.inf), 1
+    while span < size:
+        checkpoint()
+        step = min(span, size - span)
+        cells = maxima.shape[axis] - step
+        maxima, span = torch.maximum(maxima.narrow(axis, 0, cells), maxima.narrow(axis, step, cells)), span + step
+    # Cell i now covers the `size` pixels before pixel i.
+    starts = torch.arange(count, device=x.device) * windows.stride - windows.before
+    ends = torch.where(starts > 0, starts.clamp(max=length) + size, (starts + windows.size).clamp(max=length))
+    return maxima.index_select(axis, ends)
 
 
 IMPLEMENTATIONS: dict[str, Compute[Tensor]] = {

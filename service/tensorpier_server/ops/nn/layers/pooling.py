@@ -18,7 +18,8 @@ from tensorpier_server.ops.operands import FP32, REALS, DType, Input, Output
 from tensorpier_server.ops.params import ParamLayout
 from tensorpier_server.ops.run_context import new_output, stop_flag
 
-_SIDES_AT_ONCE = 1 << 10
+# A row polls the stop flag after this many cells, and at every cell if its windows are wider than this.
+_BETWEEN_POLLS = 1 << 10
 _TWO_BY_TWO, _NO_PADDING = Size(2, 2), Sides(0, 0, 0, 0)
 
 
@@ -40,7 +41,7 @@ class MaxPoolParams:
         Size,
         HeightAndWidth(
             "The window: one number or [h, w]. Also `kernel`, `pool_size` or `pooling_size`.",
-            alias=("kernel", "pool_size", "pooling_size", "kernel_shape", "size"),
+            alias=("kernel", "pool_size", "pooling_size", "kernel_shape", "size", "window", "window_size"),
         ),
     ] = _TWO_BY_TWO
     stride: Annotated[
@@ -128,7 +129,7 @@ def _pool(
                 fold[i] = _larger(fold[i], pixels[i])
         cells = y[plane, row]
         for cell in range(len(cells)):
-            if size > _SIDES_AT_ONCE and stopped(flag):
+            if (size > _BETWEEN_POLLS or (cell + 1) % _BETWEEN_POLLS == 0) and stopped(flag):
                 return
             left, largest = cell * stride - before, np.float32(-np.inf)
             for i in range(np.uint64(max(left, 0)), np.uint64(min(left + size, len(fold)))):
