@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.ops.run_context import RunContext
 from tests.ops.calls import refused, run, zeros
 from tests.ops.nn.references import (
     FLOAT_TYPES,
@@ -64,6 +65,11 @@ def test_gemm_of_many_tiles(dtype, a, b):
         assert_rounded_once(*backend("gemm", [a, b, c], beta=2), product + 2 * double(c), dtype, slack=5e-4)
 
 
+def test_torch_counts_a_widened_block_as_workspace():
+    with refused(Cause.TOO_LARGE, "bytes of workspace"):
+        run_on_torch("gemm", [halves(1, 2048), halves(2048, 2048)], RunContext(run_memory=1 << 20))
+
+
 def test_gemm_leaves_c_alone_and_does_not_read_it_when_beta_is_zero(on_device):
     with on_device.put(np.full((1, 1), np.nan, np.float32)) as c:
         assert on_device.run_op("gemm", [[[2.0]], [[3.0]], c], {"beta": 0})[0].tolist() == [[6]]
@@ -119,6 +125,12 @@ def test_rope(on_device, dtype, algo, neox, shape, of_positions, index_type):
 def test_ropes_algo_by_name(algo):
     (y,) = run("rope", [[[[1.0, 2, 3, 4]]], [0], [[1.0, 1]], [[0.0, 0]]], algo=algo)
     assert y.tolist() == [[[-3, -4, 1, 2]]]
+
+
+def test_rope_without_heads_gathers_nothing_from_the_tables(on_device):
+    tokens, table = 1 << 18, zeros(1, 1 << 18)
+    inputs = [zeros(tokens, 0, 1 << 19), np.zeros(tokens, np.uint8), table, table]
+    assert on_device.run_op("rope", inputs, {"mode": "gpt_j"})[0].shape == inputs[0].shape
 
 
 @in_each_type

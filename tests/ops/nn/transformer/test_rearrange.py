@@ -34,7 +34,7 @@ def test_rearrange(on_device, params, due):
     assert_same_bits(*on_device.run_op("rearrange", [X], params), np.array(due, np.float32))
 
 
-@pytest.mark.parametrize("element", ["FP32", "FP16", "BF16", "FP64", "UINT16", "INT8", "BOOL"])
+@pytest.mark.parametrize("element", ["FP32", "FP16", "BF16", "FP64", "UINT16", "INT8", "FP8E4M3", "BOOL"])
 def test_a_large_transposition_keeps_every_bit(on_device, element):
     x = random_bits(ElementType[element], (3, 301, 203))
     (y,) = on_device.run_op("rearrange", [x], {"shape": [203, 3, 301], "src_strides": [1, 301 * 203, 203]})

@@ -32,7 +32,7 @@ def test_equal_logits_keep_their_order_and_a_threshold_that_is_met_exactly_count
     logits = [-0.0, 0.0, -0.0, 0.0]
     assert [sample(on_device, logits, r=r) for r in (0.25, 0.26, 0.5, 0.75, 1)] == [0, 1, 1, 2, 3]
     assert sample(on_device, logits, r=1, top_k=2) == sample(on_device, logits, r=1, top_p=0.5) == 1
-    assert sample(on_device, zeros(5), r=0.6) == 2
+    assert sample(on_device, zeros(5), random=0.6) == 2
 
 
 @pytest.mark.parametrize(

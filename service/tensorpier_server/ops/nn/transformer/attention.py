@@ -100,7 +100,7 @@ class Attention(DeviceOpDefinition[AttentionParams]):
         return [common_type(self.inputs, dtypes)]
 
     def cpu_kernel(self) -> str:
-        return "BLAS on blocks of queries; fused loops for a few queries on 16-bit caches"
+        return "BLAS on blocks of queries; fused loops for a few queries"
 
     def compute(self, inputs: Sequence[Array], params: AttentionParams) -> list[Array]:
         q, k, v, k_cache, v_cache = inputs

@@ -34,7 +34,9 @@ class RopeParams:
     algo: Annotated[
         RopeAlgo,
         Choice(
-            "Pair i is elements (2i, 2i+1) for gpt_j, and (i, i+D/2) for gpt_neox.", among=RopeAlgo, alias="algorithm"
+            "Pair i is elements (2i, 2i+1) for gpt_j, and (i, i+D/2) for gpt_neox.",
+            among=RopeAlgo,
+            alias=("algorithm", "mode", "style"),
         ),
     ] = RopeAlgo.GPT_J
 

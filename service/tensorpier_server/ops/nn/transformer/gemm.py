@@ -60,7 +60,7 @@ class Gemm(DeviceOpDefinition[GemmParams]):
         return [common_type(self.inputs, dtypes)]
 
     def cpu_kernel(self) -> str:
-        return "BLAS on tiles; fused loops for a few rows of 16-bit floats"
+        return "BLAS on tiles; fused loops for a few rows"
 
     def compute(self, inputs: Sequence[Array], params: GemmParams) -> list[Array]:
         y = new_output(self.exact_shapes(inputs, params)[0], *self.dtype([inputs[0].dtype], params))

@@ -56,6 +56,9 @@ def _rope(tensors: Sequence[Tensor], params: RopeParams) -> list[Tensor]:
     if rows.numel():
         # An index outside the tables would trip a device assert.
         checked_positions(np.array(torch.stack([rows.min(), rows.max()]).tolist()), len(sin))
+    if not x.numel():
+        # Without heads, the tokens' rows of the tables could be far larger than any input.
+        return [_rounded(torch.empty_like(x), x)]
     sin, cos = (table[rows].float().unsqueeze(-2) for table in (sin, cos))
     half = sin.shape[-1]
     axis, pairs = (-1, (half, 2)) if params.algo is RopeAlgo.GPT_J else (-2, (2, half))
@@ -125,15 +128,15 @@ def _random_sample(tensors: Sequence[Tensor], params: SampleParams) -> list[Tens
 def _rearrange(tensors: Sequence[Tensor], params: RearrangeParams) -> list[Tensor]:
     (x,) = tensors
     copy = plan(tuple(x.shape), params)
-    y = x.new_zeros(copy.result_shape) if copy.has_gaps else x.new_empty(copy.result_shape)
+    bits = _INTEGERS_BY_SIZE[x.element_size()]
+    y = (x.new_zeros if copy.has_gaps else x.new_empty)(copy.result_shape, dtype=bits)
     if y.numel():
         # torch has no negative strides, so those axes are read from their far ends and flipped.
         backwards = [axis for axis, stride in enumerate(copy.source_strides) if stride < 0]
         start = copy.offset + sum((copy.shape[axis] - 1) * copy.source_strides[axis] for axis in backwards)
-        bits = _INTEGERS_BY_SIZE[x.element_size()]
         source = x.flatten().view(bits)[start:].as_strided(copy.shape, [abs(each) for each in copy.source_strides])
-        y.view(bits).as_strided(copy.shape, copy.result_strides).copy_(source.flip(backwards) if backwards else source)
-    return [y]
+        y.as_strided(copy.shape, copy.result_strides).copy_(source.flip(backwards) if backwards else source)
+    return [y.view(x.dtype)]
 
 
 def _result_type(like: Tensor) -> torch.dtype:
@@ -144,7 +147,7 @@ def _rounded(result: Tensor, like: Tensor) -> Tensor:
     return result.to(_result_type(like))
 
 
-# Few of torch's kernels take its wider unsigned types.
+# Few of torch's kernels take its wider unsigned types, or FP8.
 _INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 IMPLEMENTATIONS: dict[str, Compute[Tensor]] = {

@@ -7,17 +7,19 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
+from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import MAX_RANK, Array, Shape, element_count
 from tensorpier_server.ops.nn.definition import DeviceOpDefinition
 from tensorpier_server.ops.nn.maths.tiles import Tile, spread_tiles
-from tensorpier_server.ops.operands import MASKS, DType, Input, Output
+from tensorpier_server.ops.operands import MASKS, Accepted, DType, Input, Output
 from tensorpier_server.ops.param_types import Int64, ParamType
 from tensorpier_server.ops.params import ParamLayout
 from tensorpier_server.ops.run_context import new_output
 
 # A tile of this many elements stays in the cache, in whatever order it is read.
 _TILE = 1 << 16
+_COPIED = Accepted("bool, number or FP8", MASKS.wording, MASKS.elements | {ElementType.FP8E4M3, ElementType.FP8E5M2})
 
 
 class _PerAxis(ParamType):
@@ -114,9 +116,7 @@ def _strides(name: str, given: Shape | None, shape: Shape) -> Shape:
 class Rearrange(DeviceOpDefinition[RearrangeParams]):
     name = "rearrange"
     summary = "Copies from one stride layout to another: it reshapes, transposes, slices, repeats or pads a tensor."
-    inputs = (
-        Input("x", MASKS._replace(label="bool or number"), "Any shape. The source's layout is over its flat data."),
-    )
+    inputs = (Input("x", _COPIED, "Any shape. The source's layout is over its flat data."),)
     outputs = (
         Output("y", "x's type. It has `shape`; with dst_strides it is flat, just long enough, and 0 in any gaps."),
     )

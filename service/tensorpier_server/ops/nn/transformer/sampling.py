@@ -26,7 +26,9 @@ WORKSPACE_BYTES_A_LOGIT = 32
 class SampleParams:
     random_val: Annotated[
         float,
-        Float32("The caller's uniform random number. Also `r`.", minimum=0, maximum=1, alias=("r", "random_value")),
+        Float32(
+            "The caller's uniform random number. Also `r`.", minimum=0, maximum=1, alias=("r", "random", "random_value")
+        ),
     ] = 0.0
     topp: Annotated[
         float, Float32("The share of all probability to draw from. Also `top_p`.", minimum=0, maximum=1, alias="top_p")
