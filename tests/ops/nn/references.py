@@ -38,6 +38,7 @@ def run_on_torch(name, inputs, context=None, **named):
     op.check(inputs, params)
     tensors = [_tensor(array) for array in inputs]
     outputs = on_torch.process(op, tensors, params, context or RunContext())
+    assert all(output.is_contiguous() for output in outputs)
     given = {tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.numel()}
     assert not given & {output.untyped_storage().data_ptr() for output in outputs}
     for declared, tensor, array in zip(op.definition.inputs, tensors, inputs, strict=False):

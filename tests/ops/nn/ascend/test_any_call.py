@@ -5,27 +5,17 @@ import pytest
 import torch
 
 from tensorpier.protocol.errors import Cause, OdlaError
-from tensorpier_server.devices.torch_types import FROM_TORCH, TO_TORCH
 from tensorpier_server.ops.nn import on_torch
 from tensorpier_server.ops.nn.ascend.quant_modes import QUANT_MODES
 from tensorpier_server.ops.run_context import RunContext
 from tests.ops.calls import loaded, memory_under, process, refused, run
 from tests.ops.nn.ascend.exact import TYPES, as_doubles, assert_same_bits, bits, dtype, from_bits
+from tests.ops.nn.references import run_on_torch
 from tests.ops.spoiling import pick
 
 JUNK = (None, True, -1, 2**70, 1e300, "NaN", "", "V", [], [[1]], [1, None], {"a": 1})
 SATURATION = {"saturate": (True, False), "saturation.float8": (False,), "saturation.float": (True,), "strategy": (0, 1)}
 FACTORS = (0, 1, -0.37, 3e38, 2e-38, [0.5, 2, 3])
-
-
-def run_on_torch(name, inputs, context=None, **named):
-    op = loaded(name)
-    tensors = [torch.from_numpy(bits(array).copy()).view(TO_TORCH[array.dtype]) for array in inputs]
-    outputs = on_torch.process(op, tensors, op.parse_params(named), context or RunContext())
-    assert all(output.is_contiguous() for output in outputs)
-    return [
-        each.view(getattr(torch, f"int{8 * each.itemsize}")).numpy().view(FROM_TORCH[each.dtype]) for each in outputs
-    ]
 
 
 def some_params(rng, choices, share):

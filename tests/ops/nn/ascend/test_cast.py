@@ -84,6 +84,9 @@ def test_known_values(cast, given, to, params, expected):
     [
         ({}, False, True),
         ({"saturation": {"FLOAT": True}}, True, True),
+        ({"saturation_mode": "float"}, True, True),
+        ({"saturation_modes": [48, "ASC_SATURATION_INT"], "saturation.cast": False}, True, False),
+        ({"saturation_mode": ["FLOAT", "CAST"], "saturate": False}, False, False),
         ({"saturation.cast": False, "saturation.int": True}, False, False),
         ({"saturation": {"FLOAT": True, "CAST": True}, "saturate": False}, False, False),
         ({"saturation": {"CAST": False}, "saturate": True, "override_strategy": "USE_API"}, True, True),
@@ -128,7 +131,7 @@ def test_a_position_picks_an_interleaved_lane(on_device, cast, wide, narrow, pos
 
 
 def test_float64_has_the_lanes_of_fp32(on_device, cast):
-    assert cast(np.array([1.0, 2.0]), "FP16", position="ODD").tolist() == [0, 1, 0, 2]
+    assert cast(np.array([1.0, 2.0]), "FP16", lane="ODD").tolist() == [0, 1, 0, 2]
     assert on_device.op_shapes("cast", [(2,)], {"to": "FP16", "position": "ODD"}) == [(4,)]
     assert on_device.op_shapes("cast", [(4,)], {"to": "FP32", "position": "ODD"}) == [(2,)]
 
@@ -162,7 +165,7 @@ def test_a_nan_keeps_its_sign_and_loses_its_payload(cast):
     [
         ("FP16", ["fp16", "float16", "half", "F16", "ODLA_FLOAT16", "INFINI_DTYPE_F16", np.float16, "torch.float16"]),
         ("BF16", ["bfloat16", "bfloat16_t", ml_dtypes.bfloat16]),
-        ("FP8E4M3", ["float8_e4m3fn", "e4m3", "fp8_e4m3fn_t", "F8"]),
+        ("FP8E4M3", ["float8_e4m3fn", "e4m3", "fp8_e4m3fn_t", "F8", "FP8"]),
         ("FP8E5M2", ["float8_e5m2", "e5m2"]),
         ("UINT8", ["uint8", "u8", np.dtype(np.uint8)]),
     ],
@@ -183,6 +186,7 @@ def test_a_type_has_many_names(on_device, name, spellings):
         (singles(1), {"to": "FP16", "source": "BF16"}, Cause.BAD_DTYPE, "input x holds FP32"),
         (singles(1), {"to": "FP16", "strategy": "USE_API"}, Cause.BAD_REQUEST, "param saturate is needed"),
         (singles(1), {"to": "FP8E5M2", "round_mode": "CAST_TRUNC"}, Cause.BAD_REQUEST, "only to nearest-even"),
+        (singles(1), {"to": "FP16", "saturation_mode": [48, 49]}, Cause.BAD_REQUEST, "48 (float) or 50"),
         (singles(1), {"to": "FP16", "position": 4}, Cause.BAD_REQUEST, "a lane from 0 to 3"),
         (singles(1), {"to": "FP16", "position": 2}, Cause.BAD_REQUEST, "does not fit a cast from FP32 to FP16"),
         (singles(1), {"to": "INT8", "position": "ODD"}, Cause.BAD_REQUEST, "does not fit"),

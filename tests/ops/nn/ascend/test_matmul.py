@@ -139,6 +139,13 @@ def test_bytes_sum_exactly_beyond_fp32s_precision(matmul, types):
     assert_same_bits(matmul(a, b, quant="QS322BF16_PRE", scale=0.3), exact_copy_out(expected, "BF16", 0.3))
 
 
+def test_wide_integers_stand_for_bytes_where_the_quant_mode_needs_those(matmul):
+    assert matmul([[100, -128]], [[255], [3]], quant="REQ8", scale=2**-8).tolist() == [[98]]
+    # The sum passes 2**24 on its way to 1, which FP32 would not keep.
+    a, b = np.array([[255] * 601 + [-85] * 1803 + [1]]), np.int32([[255]] * 2404 + [[1]])
+    assert_same_bits(matmul(a, b, quant="DEQF16"), np.float16([[1]]))
+
+
 def test_a_sum_beyond_int32_keeps_its_low_bits(matmul):
     a = np.full((1, 2**17 + 1), -128, np.int8)
     assert matmul(a, a.T) == -(2**31) + 128**2
@@ -317,6 +324,8 @@ def test_modes_without_a_formula_are_not_offered(matmul, mode):
         (normal(3, 1), normal(1, 32), {"dual_dst": "SPLIT_M"}, Cause.BAD_SHAPE, "an even number of rows"),
         (normal(2, 1), normal(1, 48), {"dual_dst": "SPLIT_N"}, Cause.BAD_SHAPE, "a multiple of 32 columns"),
         (ONE, ONE, {"quant": "REQ8"}, Cause.BAD_DTYPE, "REQ8 needs inputs that hold 8-bit integers"),
+        ([[1]], [[256]], {"quant": "REQ8"}, Cause.BAD_REQUEST, "input b holds one that is not from -128 to 255"),
+        ([[-129]], [[1]], {"quant": "DEQF16"}, Cause.BAD_REQUEST, "input a holds one that is not from -128 to 255"),
         (np.int8([[1]]), np.int8([[1]]), {"quant": "F322F16"}, Cause.BAD_DTYPE, "needs inputs that hold floats"),
         (np.int8([[1]]), np.int8([[1]]), {"relu_pre": 2, "alpha": 1}, Cause.BAD_DTYPE, "needs a quant mode"),
         (ONE, np.array([[True]]), {}, Cause.BAD_DTYPE, "input b must hold floats or integers"),

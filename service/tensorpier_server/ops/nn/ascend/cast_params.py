@@ -14,7 +14,7 @@ from tensorpier_server.ops.param_types import Int32, ParamType
 _OTHER_NAMES = {
     **{element.dtype.name.upper(): element for element in ElementType},
     **{element.infini.name: element for element in FORMATS if element.infini is not None},
-    **dict.fromkeys(("E4M3", "E4M3FN", "FP8_E4M3", "FP8_E4M3FN", "FP8E4M3FN"), ElementType.FP8E4M3),
+    **dict.fromkeys(("FP8", "FLOAT8", "E4M3", "E4M3FN", "FP8_E4M3", "FP8_E4M3FN", "FP8E4M3FN"), ElementType.FP8E4M3),
     **dict.fromkeys(("E5M2", "FP8_E5M2"), ElementType.FP8E5M2),
     **dict.fromkeys(("FLOAT", "SINGLE"), ElementType.FP32),
     "HALF": ElementType.FP16,
@@ -86,7 +86,7 @@ class CastParams(SaturationParams):
         Position | None,
         Lane(
             "The lane of the last axis that the narrower type uses. Null keeps the shape.",
-            alias=("position_mode", "position_quarter_mode"),
+            alias=("position_mode", "position_quarter_mode", "position_quarter", "quarter", "lane"),
         ),
     ] = None
     source: Annotated[

@@ -10,14 +10,17 @@ from tensorpier_server.ops.nn.ascend.conversion import Conversion
 from tensorpier_server.ops.nn.ascend.library import Namespace, Tensor, bits_of
 from tensorpier_server.ops.nn.ascend.matmul_params import MatmulParams
 from tensorpier_server.ops.nn.ascend.modes import ReluPre
+from tensorpier_server.ops.operands import INTEGERS
 
 BYTE_TYPES = (ElementType.INT8, ElementType.UINT8)
 _BEFORE_OFFSET = (-256, 255)
 _AFTER_SHIFT = (-(2**15), 2**15 - 1)
 
 
-def accumulator_type(inputs: Sequence[ElementType]) -> ElementType:
-    return ElementType.INT32 if all(element in BYTE_TYPES for element in inputs) else ElementType.FP32
+def accumulator_type(inputs: Sequence[ElementType], params: MatmulParams) -> ElementType:
+    """Lists and numpy's default integers are wide, so they stand for bytes where the quant mode needs those."""
+    summed_exactly = INTEGERS.elements if params.quant_mode.accumulator is ElementType.INT32 else BYTE_TYPES
+    return ElementType.INT32 if all(element in summed_exactly for element in inputs) else ElementType.FP32
 
 
 def result_type(accumulator: ElementType, params: MatmulParams) -> ElementType:

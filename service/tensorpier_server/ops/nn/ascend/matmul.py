@@ -21,6 +21,7 @@ from tensorpier_server.ops.params import ParamLayout
 from tensorpier_server.ops.run_context import require_output_size, require_workspace
 
 _SPLIT_N_MULTIPLE = 32
+_LEAST_BYTE, _GREATEST_BYTE = -128, 255
 # A library's product needs larger operands than a conversion does to reach its speed.
 _PIECES_IN_A_TILE = 32
 _DEEPEST_STEP = 2048
@@ -45,6 +46,7 @@ class Matmul(DeviceOpDefinition[MatmulParams]):
         "[Ascend's numerics](ascend.md) has the rules, and what is unconfirmed. Nothing was checked on an Ascend chip.",
         "Two inputs of 8-bit integers sum exactly in INT32. Any others become FP32 and sum in FP32; a finite value "
         "beyond its range is refused. HF32 applies to all but the 8- and 16-bit floats and the 8-bit integers.",
+        "With a quant mode for INT32 sums, wider integers from -128 to 255 count as 8-bit ones.",
         "A sum x becomes `float32(x) * (scale if x >= 0 else M2)`, where M2 is the scale, 0 or alpha. Scales and "
         "alphas are truncated to 10 mantissa bits.",
         "SPLIT_M needs an even M, and SPLIT_N an N that is a multiple of 32. Neither goes with quant or relu_pre.",
@@ -72,7 +74,7 @@ class Matmul(DeviceOpDefinition[MatmulParams]):
         return [shape]
 
     def dtype(self, dtypes: Sequence[DType], params: MatmulParams) -> list[DType]:
-        accumulator = accumulator_type([ElementType.of(dtype) for dtype in dtypes])
+        accumulator = accumulator_type([ElementType.of(dtype) for dtype in dtypes], params)
         return [result_type(accumulator, params).dtype] * (2 if params.dual_dst else 1)
 
     def compute(self, inputs: Sequence[Array], params: MatmulParams) -> list[Array]:
@@ -102,13 +104,13 @@ class _Product:
     def __init__(self, library: Library, inputs: Sequence[Tensor], params: MatmulParams) -> None:
         self._library, self._inputs, self._params = library, inputs, params
         elements = [library.element_of(tensor) for tensor in inputs]
-        self._accumulator = accumulator_type(elements)
+        self._accumulator = accumulator_type(elements, params)
         self.result = result_type(self._accumulator, params)
         self.shape = _product_shape(*(tuple(tensor.shape) for tensor in inputs))
         self._batches = math.prod(self.shape[:-2])
         self._step = _DEEPEST_STEP
         if self._accumulator is ElementType.INT32:
-            self._step = _EXACT_STEP if ElementType.UINT8 in elements else _EXACT_STEP_SIGNED
+            self._step = _EXACT_STEP_SIGNED if set(elements) == {ElementType.INT8} else _EXACT_STEP
         if 0 not in self.shape:
             require_workspace(4 * (sum(map(self._copied, inputs)) + bool(params.dual_dst) * math.prod(self.shape)))
 
@@ -154,11 +156,17 @@ class _Product:
             return tensor
         xp, piece, params, flat = self._library.xp, self._library.piece, self._params, tensor.reshape(-1)
         singles = xp.empty(flat.shape, dtype=xp.float32, device=flat.device)
+        stands_for_bytes = self._accumulator is ElementType.INT32 and tensor.itemsize > 1
         for span in parts(len(flat), piece):
             given, part = flat[span], singles[span]
             part[:] = given
             if given.dtype == xp.float64 and (xp.isinf(part) & xp.isfinite(given)).any():
                 raise beyond_float32(f"input {name}")
+            if stands_for_bytes and ((part < _LEAST_BYTE) | (part > _GREATEST_BYTE)).any():
+                raise Cause.BAD_REQUEST.error(
+                    f"{params.quant} multiplies 8-bit integers, but input {name} holds one that is not from "
+                    f"{_LEAST_BYTE} to {_GREATEST_BYTE}"
+                )
             if self._rounds(tensor):
                 part[:] = to_hf32(xp, part, params.hf32, params.hf32_bits)
         return singles.reshape(tensor.shape)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.ops.param_types import Bool, Choice
@@ -26,6 +26,13 @@ class RoundMode(IntEnum):
     ODD = 6
     NEAREST_EVEN = 1
     NEAREST_AWAY = 4
+
+
+class SaturationMode(IntEnum):
+    FLOAT = 48
+    FLOAT8 = 50
+    INT = 53
+    CAST = 59
 
 
 class OverrideStrategy(IntEnum):
@@ -68,6 +75,14 @@ class Mode(Choice):
         return super().convert(bare_name(value, self.prefix) if isinstance(value, str) else value)
 
 
+class Modes(Mode):
+    """One, or a list. The op gets a tuple."""
+
+    def convert(self, value: object) -> Any:
+        members = tuple(map(super().convert, value if isinstance(value, list | tuple) else [value]))
+        return None if None in members else members
+
+
 @dataclass(frozen=True)
 class SaturationFlags:
     float: Annotated[bool, Bool("FLOAT: 8- and 16-bit float results clamp to ±max, and NaN becomes 0.")] = False
@@ -80,6 +95,15 @@ class SaturationFlags:
 class SaturationParams:
     saturate: Annotated[bool | None, Bool("This call's own flag. Under USE_API it stands for FLOAT and CAST.")] = None
     saturation: Annotated[SaturationFlags, Nested(SaturationFlags, offset=0)]
+    saturation_mode: Annotated[
+        tuple[SaturationMode, ...] | None,
+        Modes(
+            "A flag of `saturation` to turn on, or a list of them.",
+            among=SaturationMode,
+            prefix="SATURATION_",
+            alias="saturation_modes",
+        ),
+    ] = None
     override_strategy: Annotated[
         OverrideStrategy | None,
         Mode(
@@ -95,6 +119,7 @@ class SaturationParams:
 
     @property
     def flags_in_force(self) -> SaturationFlags:
+        register = replace(self.saturation, **{mode.name.lower(): True for mode in self.saturation_mode or ()})
         if self.saturate is None or self.override_strategy is OverrideStrategy.USE_GLOBAL:
-            return self.saturation
-        return replace(self.saturation, float=self.saturate, cast=self.saturate)
+            return register
+        return replace(register, float=self.saturate, cast=self.saturate)

@@ -19,7 +19,8 @@ class Torch:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self.piece = CACHED_PIECE * torch.get_num_threads() if device.type == "cpu" else _ACCELERATOR_PIECE
+        # On a CPU, larger pieces would have threads meet after each short pass, which stalls while a core is busy.
+        self.piece = CACHED_PIECE if device.type == "cpu" else _ACCELERATOR_PIECE
 
     def element_of(self, tensor: torch.Tensor) -> ElementType:
         return ElementType.of(FROM_TORCH[tensor.dtype])
