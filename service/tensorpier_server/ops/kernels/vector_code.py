@@ -20,7 +20,8 @@ from tensorpier_server.ops.kernels.kernel import LANES
 _WORD, _LONG = ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _FUSED = ("contract",)
-_VECTOR_REGISTER = {"x86_64": "v", "aarch64": "w"}  # as inline assembly names one
+# How inline assembly names a vector register, and the floats in one without AVX-512.
+_REGISTERS = {"x86_64": ("v", 8), "aarch64": ("w", 4)}
 
 Whole: TypeAlias = "Integer | int"
 
@@ -154,8 +155,9 @@ class View:
 
 
 class Code:
-    def __init__(self, builder: Any) -> None:
+    def __init__(self, context: Any, builder: Any) -> None:
         self._builder = builder
+        *_, self._features = context.codegen().magic_tuple()
         self.zero = Vector(builder, _constant(0))
 
     def loop(self, stop: Whole, start: Whole = 0) -> Iterator[Integer]:
@@ -169,8 +171,10 @@ class Code:
 
     def finish(self, vectors: Sequence[Vector]) -> None:
         """No later load starts before these are computed. It costs no instruction, but holds LLVM's scheduler back."""
-        if register := _VECTOR_REGISTER.get(platform.machine()):
-            lanes = [self._builder.extract_element(vector.value, _WORD(0)) for vector in vectors]
+        if platform.machine() in _REGISTERS:
+            register, width = _REGISTERS[platform.machine()]
+            firsts = [0] if "+avx512f" in self._features else range(0, LANES, width)
+            lanes = [self._builder.extract_element(each.value, _WORD(lane)) for each in vectors for lane in firsts]
             kind = ir.FunctionType(ir.VoidType(), [lane.type for lane in lanes])
             self._builder.asm(kind, "", f"{register}," * len(lanes) + "~{memory}", lanes, side_effect=True)
 
@@ -203,7 +207,7 @@ def _written(function: Callable[..., None], context: Any, module: Any, kinds: Se
     arguments = zip(kinds, convention.decode_arguments(builder, kinds, written), strict=True)
     # Where bounds are checked, it is as the routine ends: a branch for each vector takes very long to compile.
     strayed = cgutils.alloca_once_value(builder, cgutils.false_bit) if context.enable_boundscheck else None
-    function(Code(builder), *(_wrapped(context, builder, strayed, *each) for each in arguments))
+    function(Code(context, builder), *(_wrapped(context, builder, strayed, *each) for each in arguments))
     if strayed is not None:
         with builder.if_then(builder.load(strayed)):
             convention.return_user_exc(builder, IndexError, (f"{function.__name__} went out of bounds",))

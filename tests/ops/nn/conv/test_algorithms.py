@@ -15,7 +15,7 @@ from tensorpier.protocol.errors import Cause
 from tensorpier_server.derived import Derived
 from tensorpier_server.devices.cpu import Blocking, cpu_info
 from tensorpier_server.ops.nn.conv import choice, gemm, microkernel, tiled
-from tensorpier_server.ops.nn.conv.schemes import SchemeName
+from tensorpier_server.ops.nn.conv.transforms import SchemeName
 from tensorpier_server.ops.run_context import RunContext
 from tests.ops.calls import memory_under, process, refused, run, used_memory
 from tests.ops.nn.conv.reference import assert_convolves, convolved, operands

@@ -13,7 +13,7 @@ from tensorpier_server.ops.checks import require_shape
 from tensorpier_server.ops.nn.conv import choice, gemm, tiled
 from tensorpier_server.ops.nn.conv.microkernel import ROWS, widest_panel
 from tensorpier_server.ops.nn.conv.params import EVERY_PIXEL, Activation, Algorithm, Layer, Params
-from tensorpier_server.ops.nn.conv.schemes import SchemeName
+from tensorpier_server.ops.nn.conv.transforms import SchemeName
 from tensorpier_server.ops.nn.definition import DeviceOpDefinition
 from tensorpier_server.ops.operands import FP32, REALS, DType, Input, Output
 from tensorpier_server.ops.params import ParamLayout

@@ -5,7 +5,7 @@ Implicit GEMM gathers one block of the second matrix at a time. For the direct 1
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,13 +15,15 @@ from tensorpier_server.ops.kernels.arguments import Bytes1, Floats1, Floats2, Lo
 from tensorpier_server.ops.kernels.intrinsics import claim, stopped
 from tensorpier_server.ops.kernels.kernel import LANES, kernel, routine
 from tensorpier_server.ops.kernels.threads import spread
-from tensorpier_server.ops.nn.conv.microkernel import ROWS, clear, merge_lanes, multiply_onto_bias, widest_panel
+from tensorpier_server.ops.nn.conv.microkernel import ROWS, WIDE, clear, merge_lanes, multiply_onto_bias, widest_panel
 from tensorpier_server.ops.nn.conv.params import Layer
-from tensorpier_server.ops.nn.conv.scratch import even_piece, line_start, pieces
+from tensorpier_server.ops.nn.conv.sizes import even_piece, line_start, pieces
 from tensorpier_server.ops.operands import FP32
 from tensorpier_server.ops.run_context import current, require_workspace, stop_flag
 
-_MOST_PIXELS = 512
+_View: TypeAlias = tuple[Array, int, int]
+
+_MOST_PIXELS = 4 * ROWS * WIDE
 
 
 class Blocks(NamedTuple):
@@ -94,21 +96,27 @@ def convolve_blocks(
             depth = min(blocks.depth, taps - tap)
             if not direct:
                 _gather(layer, blocks.panel, x, packed, image, start, pixels, tap, depth)
+            first, pace = image * layer.filters * plane + start, pieces(ROWS * blocks.panel, depth)
             lowest = floor if tap + depth == taps else -math.inf
             for row in range(share * blocks.filters, min((share + 1) * blocks.filters, layer.filters), ROWS):
                 if stopped(flag):
                     return
                 rows, left = min(ROWS, layer.filters - row), (w, row * taps + tap, taps)
-                pixel, turn = 0, 0
+                pixel, turn, below, across = 0, 0, ROWS, 0
                 while pixel < pixels:
                     columns = blocks.panel if pixels - pixel >= blocks.panel else min(pixels - pixel, LANES)
                     right = (x, (image * taps + tap) * plane + start + pixel, plane)
                     if not direct:
                         right = (packed, _packed_at(blocks.panel, depth, pixel), blocks.panel)
-                    out = (y, (image * layer.filters + row) * plane + start + pixel, plane)
-                    # Each turn fetches one of the next rows of weights.
-                    ahead = (w, (row + ROWS + min(turn, ROWS - 1)) * taps + tap, 1)
-                    multiply_onto_bias(rows, columns, depth, left, right, out, tap > 0, (bias, row, 1), lowest, ahead)
+                    out = (y, first + row * plane + pixel, plane)
+                    # Each turn fetches a part of the next rows of weights, and of their output.
+                    next_left = (w, (row + ROWS + min(turn, ROWS - 1)) * taps + tap, 1)
+                    if across >= pixels:
+                        below, across = below + 1, 0
+                    next_out = (y, first + (row + below) * plane + across, pace)
+                    across += ROWS * columns
+                    biases = (bias, row, 1)
+                    multiply_onto_bias(rows, columns, depth, left, right, out, tap > 0, biases, lowest, next_left, next_out)
                     pixel, turn = pixel + columns, turn + 1
 
 
@@ -116,42 +124,50 @@ def convolve_blocks(
 def _gather(
     layer: Layer, panel: int, x: Array, packed: Array, image: int, start: int, pixels: int, tap: int, depth: int
 ) -> None:
-    """Fills each vector of pixels from the runs of it that lie in one row of the output."""
+    """Copies this part of the matrix of windows from the image, a row of the output at a time."""
     window, plane, step = layer.kernel_height * layer.kernel_width, layer.height * layer.width, layer.stride_width
     first_channel, first_place = divmod(tap, window)
     first_row, first_column = divmod(first_place, layer.kernel_width)
     repeats, longer = divmod(depth, window)
+    out_row, out_column = divmod(start, layer.out_width)
     pixel = 0
     while pixel < pixels:
-        out_row, out_column = divmod(start + pixel, layer.out_width)
-        lane = pixel % LANES
-        run = min(LANES - lane, pixels - pixel, layer.out_width - out_column)
-        vector = _packed_at(panel, depth, pixel - lane)
+        run = min(pixels - pixel, layer.out_width - out_column)
         channel, row, column = image * layer.channels + first_channel, first_row, first_column
         # Each place in the window comes again in the following channels.
         for place in range(min(window, depth)):
-            count, at = repeats + (place < longer), vector + place * panel
             top, left = out_row * layer.stride_height + row - layer.top, out_column * step + column - layer.left
-            source = channel * plane + top * layer.width + left
-            low, high = max(-left, 0), min(run, layer.width - left)
+            low, high = max(-left, 0), layer.width - left
             if step > 1:
-                low, high = (low + step - 1) // step, min(run, (layer.width - left + step - 1) // step)
-            if 0 <= top < layer.height and low < high and step == 1:
-                merge_lanes(
-                    count, lane + low, lane + high, lane > 0, (x, source - lane, plane), (packed, at, window * panel)
-                )
-            else:
-                clear(0 if lane else count, (packed, at, window * panel))
-                for repeat in range(count if 0 <= top < layer.height else 0):
-                    target, origin = at + repeat * window * panel + lane, source + repeat * plane
-                    for offset in range(low, high):
-                        packed[np.uint64(target + offset)] = x[np.uint64(origin + offset * step)]
+                low, high = pieces(low, step), pieces(high, step)
+            high = min(high, run) if 0 <= top < layer.height else 0
+            count, vector = repeats + (place < longer), pixel & -LANES
+            while vector < pixel + run:
+                source = (x, channel * plane + top * layer.width + left + (vector - pixel) * step, plane)
+                target = (packed, _packed_at(panel, depth, vector) + place * panel, window * panel)
+                lanes = max(pixel + low - vector, 0), min(pixel + high - vector, LANES)
+                _copy_lanes(count, lanes[0], lanes[1], step, vector < pixel, source, target)
+                vector += LANES
             column += 1
             if column == layer.kernel_width:
                 row, column = row + 1, 0
                 if row == layer.kernel_height:
                     channel, row = channel + 1, 0
-        pixel += run
+        pixel, out_row, out_column = pixel + run, out_row + 1, 0
+
+
+@routine
+def _copy_lanes(count: int, low: int, high: int, step: int, adding: bool, source: _View, target: _View) -> None:
+    """As `merge_lanes`, but from every `step`th element, and there may be none."""
+    if step == 1 and low < high:
+        merge_lanes(count, low, high, adding, source, target)
+        return
+    clear(0 if adding else count, target)
+    for row in range(count):
+        origin, at = source[1] + row * source[2], target[1] + row * target[2]
+        for lane in range(low, high):
+            # Unsigned, so that numba does not test for a position from the end.
+            target[0][np.uint64(at + lane)] = source[0][np.uint64(origin + lane * step)]
 
 
 @routine

@@ -6,7 +6,7 @@ Each sum runs over the depth in order, so how a product is cut into blocks does 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tensorpier_server.devices.cpu import cpu_info
@@ -40,11 +40,6 @@ def multiply(
     next_right_too: View,
 ) -> None:
     """`out = left @ right`, or `+=`. For each step of the depth it prefetches a row of the three last views."""
-
-    def prefetch(step: Integer) -> None:
-        for ahead in (next_left, next_right, next_right_too):
-            ahead.prefetch(step, 0, level=2)
-
     code.keep_apart()
     for width in panel.cases((NARROW, WIDE)):
         for count in rows.cases(range(1, ROWS + 1)):
@@ -54,7 +49,7 @@ def multiply(
                     total.set(out.load(*place) if adds else code.zero)
                     if not adds:
                         out.prefetch(*place, level=2)
-            _accumulate(code, sums, depth, left, right, None, prefetch)
+            _accumulate(code, sums, depth, left, right, None, [next_left, next_right, next_right_too])
             for place, total in sums.items():
                 out.store(*place, total.get())
 
@@ -72,6 +67,7 @@ def multiply_onto_bias(
     bias: View,
     floor: Vector,
     next_left: View,
+    next_out: View,
 ) -> None:
     """`out = max(floor, left @ right + (out if adding else bias))`, for a wide panel or at most a narrow one."""
     code.keep_apart()
@@ -83,8 +79,7 @@ def multiply_onto_bias(
             for adds in adding.cases((False, True)):
                 for (row, column), total in sums.items():
                     total.set(out.load(row, column, lanes) if adds else bias.broadcast(row, 0))
-                    out.prefetch(row, columns + column, level=2)
-            _accumulate(code, sums, depth, left, right, lanes, lambda step: next_left.prefetch(step, 0, level=2))
+            _accumulate(code, sums, depth, left, right, lanes, [next_left, next_out])
             for place, total in sums.items():
                 out.store(*place, total.get().at_least(floor), lanes)
 
@@ -96,7 +91,7 @@ def _accumulate(
     left: View,
     right: View,
     lanes: Integer | None,
-    meanwhile: Callable[[Integer], None],
+    prefetched: Sequence[View],
 ) -> None:
     rows, columns = (sorted(set(axis)) for axis in zip(*sums, strict=True))
 
@@ -112,7 +107,8 @@ def _accumulate(
     # A narrow panel takes several steps in each pass, so that the loop's own instructions weigh no more.
     steps = WIDE // LANES // len(columns)
     for number in code.loop(depth // steps):
-        meanwhile(number * steps)
+        for view in prefetched:
+            view.prefetch(number * steps, 0, level=2)
         for offset in range(steps):
             add(number * steps + offset)
     if steps > 1:

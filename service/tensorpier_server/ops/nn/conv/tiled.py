@@ -11,8 +11,8 @@ from tensorpier_server.ops.kernels.kernel import LANES
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.nn.conv.microkernel import NARROW, ROWS, WIDE, widest_panel
 from tensorpier_server.ops.nn.conv.params import Layer
-from tensorpier_server.ops.nn.conv.schemes import SCHEMES, SchemeName
-from tensorpier_server.ops.nn.conv.scratch import aligned_floats, even_piece, pieces, rounded_up
+from tensorpier_server.ops.nn.conv.transforms import SCHEMES, SchemeName
+from tensorpier_server.ops.nn.conv.sizes import aligned_floats, even_piece, pieces, rounded_up
 from tensorpier_server.ops.nn.conv.tiled_kernels import (
     STRIP_STRIDE,
     TAPS_AT_ONCE,
@@ -55,14 +55,14 @@ def plan_for(layer: Layer, name: SchemeName, threads: int) -> Plan:
     step_height, step_width = scheme.side - layer.kernel_height + 1, scheme.side - layer.kernel_width + 1
     down, across = pieces(layer.out_height, step_height), pieces(layer.out_width, step_width)
     tiles = layer.batch * down * across
-    depth = even_piece(layer.channels, blocking.l1 // 2 // FP32.itemsize // panel, LANES)
+    depth = even_piece(layer.channels, blocking.l1 // 3 // FP32.itemsize // panel, LANES)
     channels = rounded_up(layer.channels, depth)
     group, panels = WIDE // panel, pieces(layer.filters, panel)
     panel_bytes = scheme.products * layer.channels * panel * FP32.itemsize
     most = blocking.l2 * 3 // 4 // (scheme.products * (channels + WIDE) * FP32.itemsize)
-    if most < _FEWEST_TILES:
-        # The block spills from the second cache anyway, so it may as well make each read of the kernels count.
-        most = _TILES_FROM_CACHE if panels * panel_bytes < blocking.l3 // 2 else _TILES_FROM_MEMORY
+    if most < _FEWEST_TILES or panels * panel_bytes > 2 * blocking.l2:
+        # Reading the kernels again for each block would cost more than a block that spills from the second cache.
+        most = max(most, _TILES_FROM_CACHE if panels * panel_bytes < blocking.l3 // 2 else _TILES_FROM_MEMORY)
     blocks = pieces(tiles, most)
     if tiles >= _FEWEST_TILES * rounded_up(blocks, threads) and (blocks > 1 or panels < 2 * group * threads):
         blocks = rounded_up(blocks, threads)
@@ -123,7 +123,7 @@ def _transformed(layer: Layer, scheme: SchemeName, w: Array, first_panel: int, c
         taps = aligned_floats(TAPS_AT_ONCE * panel)
         for number in range(first, last):
             part = kernels[number * size : (number + 1) * size]
-            transform_kernels(layer, panel, matrix, w, taps, part, first_panel + number)
+            transform_kernels(layer, panel, matrix, w, taps, part, first_panel + number, stop_flag())
 
     spread(count, size * (0.3 + matrix.shape[1] / 50), work)
     return kernels

@@ -15,13 +15,13 @@ from tensorpier_server.ops.kernels.intrinsics import claim, stopped
 from tensorpier_server.ops.kernels.kernel import LANES, kernel, routine
 from tensorpier_server.ops.nn.conv.microkernel import ROWS, clear, deinterleave, interleave, multiply
 from tensorpier_server.ops.nn.conv.params import Layer
-from tensorpier_server.ops.nn.conv.schemes import join_tile, split_tile
-from tensorpier_server.ops.nn.conv.scratch import line_start
+from tensorpier_server.ops.nn.conv.transforms import join_tile, split_tile
+from tensorpier_server.ops.nn.conv.sizes import line_start
 
 # A strip is a run of tiles side by side, each pixel a vector of channels. It covers this many pixels at most.
-STRIP_PIXELS = 4 * LANES
+_STRIP_PIXELS = 4 * LANES
 # With room for the whole vectors that transposes and transforms write at its end.
-STRIP_STRIDE = (STRIP_PIXELS + LANES + 1) * LANES
+STRIP_STRIDE = (_STRIP_PIXELS + LANES + 1) * LANES
 TAPS_AT_ONCE = 16 * 16
 
 
@@ -44,12 +44,14 @@ class Tiling(NamedTuple):
 
 @kernel
 def transform_kernels(
-    layer: Layer, panel: int, matrix: Floats2, w: Floats1, taps: Out[Floats1], kernels: Out[Floats1], number: int
+    layer: Layer, panel: int, matrix: Floats2, w: Floats1, taps: Out[Floats1], kernels: Out[Floats1], number: int, flag: Bytes1
 ) -> None:
     """Fills `kernels` with this one panel."""
     products, size = matrix.shape
     channels, at_once = layer.channels, TAPS_AT_ONCE // size
     for start in range(0, channels, at_once):
+        if stopped(flag):
+            return
         count = min(at_once, channels - start)
         for lane in range(0, panel, LANES):
             # Lanes beyond the last filter repeat it.
@@ -233,5 +235,5 @@ def _strip_at(tiling: Tiling, tile: int, last: int) -> tuple[int, int, int, int]
     """The image and the first output pixel of the strip that starts at this tile, and its number of tiles."""
     line, column = divmod(tile, tiling.across)
     image, row = divmod(line, tiling.down)
-    count = min(last - tile, tiling.across - column, (STRIP_PIXELS - tiling.side) // tiling.step_width + 1)
+    count = min(last - tile, tiling.across - column, (_STRIP_PIXELS - tiling.side) // tiling.step_width + 1)
     return image, row * tiling.step_height, column * tiling.step_width, count

@@ -1,4 +1,4 @@
-"""Cutting sizes into pieces, and the working memory of the convolutions."""
+"""Cutting sizes into pieces, and lining memory up with the cache."""
 
 import numpy as np
 
