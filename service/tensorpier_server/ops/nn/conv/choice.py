@@ -7,8 +7,8 @@ from tensorpier_server.devices.cpu import cpu_info
 from tensorpier_server.ops.kernels.kernel import LANES
 from tensorpier_server.ops.nn.conv import tiled
 from tensorpier_server.ops.nn.conv.params import Layer
-from tensorpier_server.ops.nn.conv.transforms import SCHEMES, SchemeName
 from tensorpier_server.ops.nn.conv.sizes import pieces, rounded_up
+from tensorpier_server.ops.nn.conv.transforms import SCHEMES, SchemeName
 from tensorpier_server.ops.operands import FP32
 
 # Fitted to timings on an Ice Lake server.

@@ -116,7 +116,9 @@ def convolve_blocks(
                     next_out = (y, first + (row + below) * plane + across, pace)
                     across += ROWS * columns
                     biases = (bias, row, 1)
-                    multiply_onto_bias(rows, columns, depth, left, right, out, tap > 0, biases, lowest, next_left, next_out)
+                    multiply_onto_bias(
+                        rows, columns, depth, left, right, out, tap > 0, biases, lowest, next_left, next_out
+                    )
                     pixel, turn = pixel + columns, turn + 1
 
 

@@ -11,7 +11,6 @@ from tensorpier_server.ops.kernels.kernel import LANES
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.nn.conv.microkernel import NARROW, ROWS, WIDE, widest_panel
 from tensorpier_server.ops.nn.conv.params import Layer
-from tensorpier_server.ops.nn.conv.transforms import SCHEMES, SchemeName
 from tensorpier_server.ops.nn.conv.sizes import aligned_floats, even_piece, pieces, rounded_up
 from tensorpier_server.ops.nn.conv.tiled_kernels import (
     STRIP_STRIDE,
@@ -20,11 +19,12 @@ from tensorpier_server.ops.nn.conv.tiled_kernels import (
     convolve_tiles,
     transform_kernels,
 )
+from tensorpier_server.ops.nn.conv.transforms import SCHEMES, SchemeName
 from tensorpier_server.ops.operands import FP32
 from tensorpier_server.ops.run_context import current, derived, require_workspace, stop_flag, would_keep
 
 _WEIGHTS = 1  # their place among the inputs
-_PASSING_BYTES = 16 << 20
+_PASSING_BYTES = 16 << 20  # of kernels that are not kept, and so are transformed a few panels at a time
 # Each block of tiles reads all the kernels. With fewer tiles than these, that takes longer than the arithmetic.
 _FEWEST_TILES, _TILES_FROM_CACHE, _TILES_FROM_MEMORY = 4 * ROWS, 9 * ROWS, 17 * ROWS
 
@@ -68,7 +68,7 @@ def plan_for(layer: Layer, name: SchemeName, threads: int) -> Plan:
         blocks = rounded_up(blocks, threads)
     block = pieces(tiles, blocks)
     # An odd number of cache lines apart, a tile's products fall into different sets of the cache.
-    strides = [(block * width // LANES | 1) * LANES for width in (channels, group * panel)]
+    strides = (block * channels // LANES | 1) * LANES, (block * WIDE // LANES | 1) * LANES
     sizes = scheme.side, scheme.products, step_height, step_width, down, across
     workspace = scheme.products * sum(strides) + LANES + scheme.side * (STRIP_STRIDE + scheme.side * LANES)
     tiling = Tiling(name.value, *sizes, panel, depth, group, blocks, *strides, workspace)

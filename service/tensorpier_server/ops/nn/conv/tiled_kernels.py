@@ -15,8 +15,8 @@ from tensorpier_server.ops.kernels.intrinsics import claim, stopped
 from tensorpier_server.ops.kernels.kernel import LANES, kernel, routine
 from tensorpier_server.ops.nn.conv.microkernel import ROWS, clear, deinterleave, interleave, multiply
 from tensorpier_server.ops.nn.conv.params import Layer
-from tensorpier_server.ops.nn.conv.transforms import join_tile, split_tile
 from tensorpier_server.ops.nn.conv.sizes import line_start
+from tensorpier_server.ops.nn.conv.transforms import join_tile, split_tile
 
 # A strip is a run of tiles side by side, each pixel a vector of channels. It covers this many pixels at most.
 _STRIP_PIXELS = 4 * LANES
@@ -44,7 +44,14 @@ class Tiling(NamedTuple):
 
 @kernel
 def transform_kernels(
-    layer: Layer, panel: int, matrix: Floats2, w: Floats1, taps: Out[Floats1], kernels: Out[Floats1], number: int, flag: Bytes1
+    layer: Layer,
+    panel: int,
+    matrix: Floats2,
+    w: Floats1,
+    taps: Out[Floats1],
+    kernels: Out[Floats1],
+    number: int,
+    flag: Bytes1,
 ) -> None:
     """Fills `kernels` with this one panel."""
     products, size = matrix.shape

@@ -60,7 +60,7 @@ class Winograd(Scheme):
 
 def _with_roots(roots: Iterable[float]) -> list[float]:
     """A polynomial's coefficients, the constant first."""
-    return np.polynomial.polynomial.polyfromroots(list(roots)).tolist()  # type: ignore[no-any-return]
+    return np.polynomial.polynomial.polyfromroots(list(roots)).tolist()
 
 
 def _weighted(weights: Sequence[float], vectors: Sequence[Vector]) -> Vector:
