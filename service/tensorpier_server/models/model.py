@@ -42,6 +42,7 @@ class Model:
         self._shape_rules = description.shape_rules
         self._label = label_for(name)
         self._max_rows = declared.max_rows or 0
+        self._rows_declared = bool(declared.max_rows and declared.dynamic_batching)
         self._max_result_bytes = max_result_bytes
         if self._max_rows:
             self._require_batch_axis()
@@ -67,7 +68,8 @@ class Model:
         if self._shape_rules is not None:
             shapes = {name: array.shape for name, array in inputs.items()}
             self._shape_rules.check(self._label, shapes)
-            job.by_rows = job.by_rows and self._shape_rules.allow_slices(shapes, job.rows)
+            independent = self._rows_declared or self._shape_rules.were_traced(shapes)
+            job.by_rows = job.by_rows and independent and self._shape_rules.allow_slices(shapes, job.rows)
         if job.rows * self._all_output_bytes > self._max_result_bytes:
             self._check_result_size(job)
         return job
@@ -104,7 +106,7 @@ class Model:
             return False, f"it was exported for at least {self._shape_rules.least_rows} rows"
         if description.rows_proved:
             return True, "its rows are proved independent"
-        if description.rows_mixed or not (declared.max_rows and declared.dynamic_batching):
+        if description.rows_mixed or not self._rows_declared:
             return False, description.rows_reason
         if any(spec.sequence or spec.optional for spec in self.signature.outputs.values()):
             return False, "not all of its outputs are plain tensors"

@@ -11,6 +11,8 @@ from tensorpier.protocol.tensors import Shape
 
 Shapes: TypeAlias = Mapping[str, Shape]
 
+# torch traces as if every free size were at least this, and then accepts smaller ones all the same.
+TRACED_FROM = 2
 # What torch's printers call, beside Python's own operators.
 _NAMES = {
     "math": math,
@@ -50,12 +52,17 @@ class ShapeRules(NamedTuple):
     on_rows: tuple[Rule, ...]  # those that might hold for a request, and not for a part of its rows
     least_rows: int
     most_rows: int | None
+    free_axes: tuple[tuple[str, int], ...]  # beyond the first, each with its input
 
     def check(self, label: str, shapes: Shapes) -> None:
         for rule in self.rules:
             if all(shapes[name] for name in rule.inputs) and not rule.holds(shapes):
                 came = " and ".join(f"{list(shapes[name])} came for {name!r}" for name in rule.inputs)
                 raise Cause.BAD_SHAPE.error(f"{label} needs {rule.wording}, but {came}")
+
+    def were_traced(self, shapes: Shapes) -> bool:
+        """torch runs a free size of 1, but its trace says nothing of it: a `squeeze` may then drop that axis."""
+        return all(shapes[name][axis] >= TRACED_FROM for name, axis in self.free_axes)
 
     def allow_slices(self, shapes: Shapes, rows: int) -> bool:
         if not self.on_rows:

@@ -4,8 +4,13 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 from torch.nn import functional
 
+from tensorpier_server.models.model import Model
+from tensorpier_server.models.model_config import Declared
+from tensorpier_server.models.statistics import Counters
+from tests.support.arrays import floats
 from tests.support.torch_models import Function, Loaded, save
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")  # within torch
@@ -94,3 +99,16 @@ def test_the_rest_are_not_proved(tmp_path, name):
     description = loaded_from(tmp_path, Function((MIXED | UNKNOWN)[name], w=W)).description
     assert (description.rows_proved, description.rows_mixed) == (False, name in MIXED)
     assert description.rows_reason.startswith(("node '", "output '"))
+
+
+@pytest.mark.parametrize("function", [lambda x: x.squeeze(1).softmax(-1), lambda x: x[:, :1] + x[:, :2].reshape(-1, 2)])
+def test_the_proof_does_not_cover_a_free_size_of_1(tmp_path, function):
+    def merges(length, **declared):
+        model = Model("m", "1", loaded.description, Declared(**declared), Counters(), 2**20)
+        return model.job([("x", floats(2, length))], []).by_rows
+
+    shapes = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)
+    loaded = Loaded(save(tmp_path / "model.pt2", Function(function), torch.ones(3, 4), shapes=shapes))
+    first, second = (loaded({"x": np.float32([[1], [neighbour]])})["output0"][0] for neighbour in (2, 3))
+    assert (first != second).any()
+    assert (merges(1), merges(3), merges(1, max_rows=8, dynamic_batching=True)) == (False, True, True)

@@ -14,10 +14,8 @@ from torch.utils._sympy.printers import PythonPrinter
 from tensorpier_server.models.exported import nodes
 from tensorpier_server.models.exported.archive import Place
 from tensorpier_server.models.exported.effects import makes_new_tensor
-from tensorpier_server.models.shape_rules import Rule, ShapeRules
+from tensorpier_server.models.shape_rules import TRACED_FROM, Rule, ShapeRules
 
-# torch traces as if every free size were at least this, and then accepts smaller ones all the same.
-_TRACED_FROM = 2
 _AXIS_OR_VALUE = r"(?:\.size\(\)\[(\d+)\]|(?![.\[\w]))"
 _SIZE = re.compile(r"""shape\[('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\]\[(\d+)\]""")
 
@@ -28,24 +26,25 @@ class Sizes:
     ) -> None:
         self._ranges = exported.range_constraints
         self._inputs = inputs
-        self._free = {
-            f"shape[{name!r}][{axis}]": size.node.expr
+        free = {
+            (name, axis): size.node.expr
             for name, node in inputs.items()
             for axis, size in enumerate(_dims(node))
             if isinstance(size, torch.SymInt) and size.node.expr.free_symbols
         }
+        self._free = {f"shape[{name!r}][{axis}]": expression for (name, axis), expression in free.items()}
         self._solved: dict[str, str] = {}  # code for each symbol, by its name
-        firsts = {self._free.get(f"shape[{name!r}][0]") for name in inputs}
+        firsts = {free.get((name, 0)) for name in inputs}
         first = firsts.pop() if len(firsts) == 1 else None
         tensors = all(isinstance(node.meta["val"], torch.Tensor) for node in inputs.values())
         self.batch = first if tensors and isinstance(first, sympy.Symbol) else None
 
         rules = (*self._relations(), *self._guards(exported._guards_code, places))
         on_rows = tuple(filter(_may_fail_for_fewer_rows, rules))
-        bounds = [self._bounds(self._free.get(f"shape[{name!r}][0]")) for name in inputs]
+        bounds = [self._bounds(free.get((name, 0))) for name in inputs]
         least = max((low for low, _ in bounds), default=0)
         most = min((high for _, high in bounds if high is not None), default=None)
-        self.rules = ShapeRules(rules, on_rows, least, most)
+        self.rules = ShapeRules(rules, on_rows, least, most, tuple((name, axis) for name, axis in free if axis))
         self.largest_tensor = self._largest_tensor(exported)
 
     def _relations(self) -> Iterator[Rule]:
@@ -70,7 +69,7 @@ class Sizes:
         found = self._ranges.get(expression)
         if found is None:
             return 0, None
-        least = int(found.lower) if found.lower.is_Integer and found.lower > _TRACED_FROM else 0
+        least = int(found.lower) if found.lower.is_Integer and found.lower > TRACED_FROM else 0
         return least, int(found.upper) if found.upper.is_Integer else None
 
     def _guards(self, guards: list[str], places: Mapping[str, tuple[int, Place]]) -> Iterator[Rule]:
