@@ -115,6 +115,9 @@ def test_a_lane_does_not_wait_for_a_capture_in_the_other(threads):
     [
         (lambda x: x[x > 0], "reads values"),
         (lambda x: x * x.sum().long().item(), "reads values"),
+        (lambda x: (x + 1).index_put_((x > 0,), x[0, 0]), "reads values"),
+        (lambda x: x.masked_fill(x > 0, x[0, 0]), "reads values"),
+        (lambda x: torch.linalg.inv(x.T @ x), "reads values"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "control flow"),
         (lambda x: x + torch.rand_like(x), "random"),
     ],

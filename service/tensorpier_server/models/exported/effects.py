@@ -12,6 +12,7 @@ _ALWAYS_NEW = nodes.names(
     "group_norm instance_norm rms_norm max_pool1d max_pool2d max_pool3d adaptive_avg_pool2d softmax log_softmax "
     "scaled_dot_product_attention"
 )
+_CHECKED_ON_THE_HOST = nodes.names("inverse linalg_inv linalg_solve linalg_cholesky linalg_svd linalg_eigh")
 # Normalisations in training mode update these, and do not say so either.
 _STATISTICS = ("running_mean", "running_var")
 
@@ -35,13 +36,23 @@ def makes_new_tensor(node: Node) -> bool:
 def why_not_replayable(module: GraphModule) -> str:
     """Empty if every run on inputs of one shape launches the same kernels, and never waits for them."""
     for node in nodes.calls(module):
-        if nodes.depends_on_data(node):
+        if nodes.depends_on_data(node) or _waits_unannounced(node):
             return f"node {node.name!r} reads values from the device"
         if isinstance(node.target, HigherOrderOperator) and nodes.wrapped(node) is None:
             return f"node {node.name!r} is control flow"
         if isinstance(node.target, OpOverload) and (not nodes.aten_name(node) or nodes.is_random(node)):
             return f"node {node.name!r} is random, or not one of torch's own ops"
     return ""
+
+
+def _waits_unannounced(node: Node) -> bool:
+    """On CUDA these read a mask, a number or an error code back. A failed capture would leak its memory."""
+    name = nodes.aten_name(node).removesuffix("_")
+    if name == "index_put":
+        return any(index.meta["val"].dtype is torch.bool for index in nodes.nodes_in(nodes.arguments(node)["indices"]))
+    if name in ("masked_fill", "index_fill"):
+        return isinstance(nodes.arguments(node)["value"], Node)
+    return name in _CHECKED_ON_THE_HOST
 
 
 def _written_by(node: Node) -> list[Node]:
