@@ -41,6 +41,10 @@ def folder(tmp_path_factory, resnet):
     path = tmp_path_factory.mktemp("programs")
     torch_models.write_collection(path)
     export_resnet.export(resnet, path / "resnet.pt2")
+    # Its rows are independent, but cannot be proved so.
+    sums = torch_models.Function(lambda x: x.t().cumsum(0).t())
+    torch_models.save(path / "declared/model.pt2", sums, torch.ones(2, 4))
+    (path / "declared/config.pbtxt").write_text("max_batch_size: 8 dynamic_batching { }")
     (path / "minilm.onnx").symlink_to(hf_hub_download(*MINILM))
     for name in ("spin", "fill", "detector"):
         onnx_models.save(getattr(onnx_models, name)(), path / f"onnx_{name}.onnx")
@@ -53,6 +57,7 @@ def folder(tmp_path_factory, resnet):
 def servers(folder, tmp_path_factory):
     def start(device):
         settings = {"models": folder, "device": device, "run_memory": "1GiB", "allow_anonymous": True}
+        settings["model"] = [f"by_path={folder}/declared/model.pt2"]
         return running.enter_context(KeyedServer(tmp_path_factory.mktemp("config"), TENANTS, **settings))
 
     with contextlib.ExitStack() as running:
@@ -125,6 +130,12 @@ def test_merged_runs_stay_within_the_exported_range(server, pier, threads):
 
     wait_until(lambda: largest_run() > 3, seconds=20)
     assert largest_run() <= 6
+
+
+def test_rows_that_are_not_proved_merge_only_if_declared(server, pier):
+    for name, verdict in [("by_path", "run alone: node 't' (aten.t.default)"), ("declared", "merge: its config")]:
+        np.testing.assert_array_equal(pier.infer(name, {"x": floats(3, 4)})["output0"], floats(3, 4).cumsum(1))
+        assert verdict in next(line for line in server.log().splitlines() if f"'{name}'" in line)
 
 
 @pytest.mark.parametrize("device", [device for device in DEVICES if "cpu" in device])

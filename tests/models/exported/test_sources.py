@@ -2,7 +2,9 @@
 
 import pickle
 import shutil
+from functools import partial
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -14,16 +16,14 @@ from tests.models.test_hub import hub  # noqa: F401
 from tests.support import onnx_models
 from tests.support.arrays import floats
 from tests.support.keyed_server import refusal
-from tests.support.server import Server
-from tests.support.torch_models import Function, save
+from tests.support.torch_models import Function, Loaded, save
 
 ASKS_FOR_TORCH = 'backend: "pytorch" default_model_filename: "model.onnx"'
 
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    """Its rows are independent, but cannot be proved so."""
-    module = Function(lambda x: x.t().cumsum(0).t())
+    module = Function(lambda x: x.cumsum(1))
     return save(tmp_path_factory.mktemp("program") / "sums.pt2", module, torch.ones(2, 4))
 
 
@@ -47,19 +47,13 @@ def test_which_file_of_a_folder_is_served(tmp_path, files, config, chosen):
     assert (located.declared.engine == PYTORCH) == ("pytorch" in config)
 
 
-def test_by_path_from_the_hub_and_with_declared_rows(hub, tmp_path, program):  # noqa: F811
+def test_a_program_from_the_hub(hub, tmp_path, program, monkeypatch):  # noqa: F811
     shutil.copy(program, tmp_path / "hub/owner/repo/resolve/v2")
-    (tmp_path / "declared").mkdir()
-    shutil.copy(program, tmp_path / "declared/model.pt2")
-    (tmp_path / "declared/config.pbtxt").write_text("max_batch_size: 8 dynamic_batching { }")
-    env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "cache")}
-    sources = {"path": program, "fetched": "hf://owner/repo@v2/sums.pt2", "declared": tmp_path / "declared"}
-    with Server(*(f"--model={name}={source}" for name, source in sources.items()), env=env) as server:
-        with server.client("grpc") as pier:
-            for name in sources:
-                np.testing.assert_array_equal(pier.infer(name, {"x": floats(3, 4)})["output0"], floats(3, 4).cumsum(1))
-        assert "requests run alone: node 't' (aten.t.default) is not known to keep rows apart" in server.log()
-        assert "requests merge: its config declares" in server.log()
+    stand_in = {"endpoint": f"http://127.0.0.1:{hub.server_port}", "cache_dir": tmp_path / "cache"}
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", partial(huggingface_hub.hf_hub_download, **stand_in))
+    (file,) = Sources(None, {"name": "hf://owner/repo@v2/sums.pt2"}).locate("name", refresh=True).files.values()
+    assert file.suffix == ".pt2"
+    np.testing.assert_array_equal(Loaded(file)({"x": floats(3, 4)})["output0"], floats(3, 4).cumsum(1))
 
 
 class Marks:
@@ -90,13 +84,14 @@ def test_no_upload_is_read_by_torch(uploader, tmp_path, program, name, content, 
         program.read_bytes() if content == "program" else pickle.dumps(Marks(tmp_path / "mark"))
     )
     (folder / "config.pbtxt").write_text(config)
+    before = uploader.models()
     refusal(status, uploader.upload, folder)
     assert not (tmp_path / "mark").exists()
-    assert uploader.models() == []
+    assert uploader.models() == before
 
 
 @pytest.fixture(scope="module")
-def uploader():
-    with Server() as server, server.client("http") as client:
+def uploader(server):
+    with server.client("http") as client:
         yield client
         assert not any("libtorch" in region.path for region in server.worker().memory_maps())
