@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import json
 import statistics
 import tempfile
 import time
+import urllib.request
 from functools import partial
 from pathlib import Path
 
@@ -41,6 +43,13 @@ def _served(url, model, clients, rows, seconds):
         return _rate([partial(pier.infer, model, {"images": _images(rows)}) for pier in piers], rows, seconds)
 
 
+def _counts(url, model):
+    """The images and the runs so far."""
+    with urllib.request.urlopen(f"{url}/v2/models/{model}/stats") as reply:
+        (counts,) = json.load(reply)["model_stats"]
+    return np.array([counts["inference_count"], counts["execution_count"]])
+
+
 def run(rounds, seconds, device="torch-cpu"):
     # The other sections should not share their process with torch.
     import torch
@@ -66,16 +75,20 @@ def run(rounds, seconds, device="torch-cpu"):
             Path(folder, "eager/model.pt2").symlink_to("../resnet.pt2")
             Path(folder, "eager/config.pbtxt").write_text(_WITHOUT_GRAPHS)
         title = f"ResNet-50 in FP32 on {device}, from and to the host, in images a second"
-        print_header(title, "Clients", "Images a request", "CUDA graphs", "Served", "In-process", "Ratio")
+        # In-process has all clients' images in one batch. The server bounds a merged run by its time and its bytes.
+        columns = "CUDA graphs", "Images a served run", "Served", "In-process", "Ratio"
+        print_header(title, "Clients", "Images a request", *columns)
         with servers.tensorpier("--device", device, "--models", folder) as server:
             url = f"http://{server.addresses['http']}"
             for clients, rows in _LOADS:
                 contenders = [partial(_rate, [partial(in_process, _images(clients * rows))], clients * rows)]
                 contenders += [partial(_served, url, model, clients, rows) for model in models]
+                before = {model: _counts(url, model) for model in models}
                 direct, *served = in_turns([partial(contender, seconds) for contender in contenders], rounds)
-                for graphs, rates in zip(models.values(), served, strict=True):
+                for (model, graphs), rates in zip(models.items(), served, strict=True):
+                    images, runs = _counts(url, model) - before[model]
                     medians = [f"{statistics.median(figures):.1f}" for figures in (rates, direct)]
-                    print_row(str(clients), str(rows), graphs, *medians, ratio(rates, direct))
+                    print_row(str(clients), str(rows), graphs, f"{images / runs:.1f}", *medians, ratio(rates, direct))
 
 
 if __name__ == "__main__":
