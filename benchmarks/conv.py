@@ -1,6 +1,7 @@
 """conv2d on NNPACK's layers with resident weights, beside onnxruntime, torch and NNPACK itself."""
 
 import statistics
+import time
 from collections import defaultdict
 from contextlib import ExitStack
 from functools import cache
@@ -10,7 +11,7 @@ import numpy as np
 
 from benchmarks.bmcpu.timing import turn_of
 from benchmarks.conv_layers import LAYERS, on_onnxruntime, on_torch, ours
-from benchmarks.measuring import in_turns, print_header, print_row, ratio
+from benchmarks.measuring import in_turns, median_milliseconds, print_header, print_row, ratio
 from tensorpier_server.devices.quota import usable_cores
 from tensorpier_server.memory.spares import RecyclingAllocator
 from tensorpier_server.ops.kernels.cache import KernelCache, default_folder
@@ -19,6 +20,7 @@ from tensorpier_server.process_tuning import tune_process
 from tests.support.server import Server
 
 _BATCHES = (1, 16)
+_SETTLING_SECONDS, _SHORT_TURN_SECONDS = 0.06, 0.02
 _JUDGED = ("auto", "onnxruntime", "torch", "served")
 _ALGORITHMS = ("wt8x8", "ft8x8", "ft16x16", "implicit_gemm")
 _COLUMNS = (*_JUDGED, "NNPACK", *_ALGORITHMS)
@@ -73,5 +75,18 @@ def _measure(op, pier, layer, batch, rounds, seconds):
             held.callback(tensor.free)
         calls["served"] = lambda: pier.run_op("conv2d", resident, layer.params(), keep=True)[0].free()
         columns = [column for column in _COLUMNS if column in calls]
-        turns = [turn_of(calls[column], seconds / (10 if column in _JUDGED else 50)) for column in columns]
+        turns = [turn_of(calls[each], seconds / 10) if each in _JUDGED else _short_turn(calls[each]) for each in columns]
         return dict(zip(columns, in_turns(turns, rounds), strict=True))
+
+
+def _short_turn(call):
+    """For the columns that are only shown. A slow call is made once, where a full turn would make it twice."""
+
+    def measure():
+        time.sleep(_SETTLING_SECONDS)
+        began = time.perf_counter()
+        call()
+        first = time.perf_counter() - began
+        return 1e3 * first if first > _SHORT_TURN_SECONDS else median_milliseconds(call, _SHORT_TURN_SECONDS)
+
+    return measure

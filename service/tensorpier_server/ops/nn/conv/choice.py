@@ -14,7 +14,7 @@ from tensorpier_server.ops.operands import FP32
 # Fitted to timings on an Ice Lake server.
 _GATHER_FILTERS = 32  # gathering a tap takes as long as multiplying it with this many filters
 _OUTPUT_CYCLES, _WEIGHT_CYCLES = 1, 3  # for each float that the matrix product writes, or reads in short runs
-_READ_CYCLES, _TRANSFORM_CYCLES = 1.35, 2.5  # for each float of transformed kernels
+_CACHE_CYCLES, _MEMORY_CYCLES, _TRANSFORM_CYCLES = 1, 1.35, 2.5  # for each float of transformed kernels
 _VECTOR_CYCLES = 14  # for each vector of transformed tiles, and again for each register that it takes
 _LEAST_GAIN_CYCLES = 300_000  # below this, the matrix product's smaller errors are worth more
 _MOST_DIRECT_FILTERS = 48
@@ -54,12 +54,14 @@ def _gemm_cycles(layer: Layer) -> float:
 
 
 def _tiled_cycles(layer: Layer, plan: tiled.Plan, kept: bool) -> float:
+    size = plan.panels * plan.panel_bytes
+    reading = _CACHE_CYCLES if size < cpu_info().blocking.l3 // 3 else _MEMORY_CYCLES
     # Reading the kernels overlaps with the arithmetic, but not fully.
-    each = math.hypot(_READ_CYCLES, plan.tiles / _products_per_cycle()) + (0 if kept else _TRANSFORM_CYCLES)
+    each = math.hypot(reading, plan.tiles / _products_per_cycle()) + (0 if kept else _TRANSFORM_CYCLES)
     vectors = plan.tiling.products * plan.tiles * (pieces(layer.channels, LANES) + pieces(layer.filters, LANES))
     transforms = vectors * _VECTOR_CYCLES * (1 + LANES / cpu_info().simd_width)
-    return plan.panels * plan.panel_bytes / FP32.itemsize * each + transforms + _LEAST_GAIN_CYCLES
+    return size / FP32.itemsize * each + transforms + _LEAST_GAIN_CYCLES
 
 
 def _products_per_cycle() -> float:
-    return 1.25 * cpu_info().simd_width
+    return 1.1 * cpu_info().simd_width
