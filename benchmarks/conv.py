@@ -75,7 +75,9 @@ def _measure(op, pier, layer, batch, rounds, seconds):
             held.callback(tensor.free)
         calls["served"] = lambda: pier.run_op("conv2d", resident, layer.params(), keep=True)[0].free()
         columns = [column for column in _COLUMNS if column in calls]
-        turns = [turn_of(calls[each], seconds / 10) if each in _JUDGED else _short_turn(calls[each]) for each in columns]
+        turns = [
+            turn_of(calls[each], seconds / 10) if each in _JUDGED else _short_turn(calls[each]) for each in columns
+        ]
         return dict(zip(columns, in_turns(turns, rounds), strict=True))
 
 

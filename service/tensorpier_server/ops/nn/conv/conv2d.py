@@ -58,9 +58,9 @@ class Conv2d(DeviceOpDefinition[Params]):
         "The transform of resident weights is kept beside them while their owner's quota has room, and is otherwise "
         "worked out on each call. It takes 16, 36 or 64 floats (Winograd) or 94 or 382 floats (FFT) for each pair of a "
         "filter and a channel. `implicit_gemm` and `direct` keep nothing.",
-        "Winograd and FFT errors scale with the largest values in a tile, not with each result: they reach about 2e-5 "
-        "of the largest output for Winograd's 8x8 tiles, and 5e-6 for the rest. Where small results beside large ones "
-        "matter, name `implicit_gemm`.",
+        "Winograd and FFT errors scale with the largest values in a tile, not with each result. On 1024 channels of "
+        "normal random numbers, they reach about 3e-5 of the largest output with Winograd's 8x8 tiles, and 5e-6 with "
+        "the rest. Where small results beside large ones matter, name `implicit_gemm`.",
         "With `wt8x8`, `ft8x8` or `ft16x16`, a NaN or an infinity spreads over its tile. `auto` notices one, and "
         "computes the call again with `implicit_gemm`. ReLU keeps NaN.",
     )
