@@ -52,7 +52,7 @@ class Core:
         self.acceptance = Acceptance()
         self.scheduler = self.workers.scheduler
         self.running = Running(self.models, self.ops, self.residents, self.scheduler, self.workers, self.acceptance)
-        self.workers.on_outage = self._fail_all
+        self.workers.on_outage = self.acceptance.fail_waits
 
     def why_not_ready(self) -> str:
         """Empty when the server is ready."""
@@ -104,7 +104,8 @@ class Core:
 
     async def drain(self, seconds: float) -> None:
         await self.acceptance.drain(seconds)
-        self._fail_all(Cause.UNAVAILABLE, "the server shut down before this request finished")
+        for fail in (self.acceptance.fail_waits, self.scheduler.fail_all):
+            fail(Cause.UNAVAILABLE, "the server shut down before this request finished")
 
     def require_model_ready(self, tenant: Tenant, name: str, version: str) -> None:
         found = self.models.entry(tenant, name).find(version)
@@ -161,10 +162,6 @@ class Core:
             model = await version.acquire()
         version.let_go()
         return model
-
-    def _fail_all(self, cause: Cause, message: str) -> None:
-        self.acceptance.fail_waits(cause, message)
-        self.scheduler.fail_all(cause, message)
 
     def _why_not_serving(self) -> str:
         if self.acceptance.draining:

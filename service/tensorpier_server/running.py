@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.op_call import OpCall
 from tensorpier.protocol.residency import Residency
-from tensorpier.protocol.tensors import Shape
+from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.acceptance import Acceptance
 from tensorpier_server.memory.in_flight import Claim
 from tensorpier_server.models.catalogue import Catalogue
@@ -22,6 +22,7 @@ from tensorpier_server.op_targets.catalogue import OpCatalogue
 from tensorpier_server.ops.operands import DType
 from tensorpier_server.runtime.held_inputs import Given, HeldInputs
 from tensorpier_server.runtime.holdings import READ
+from tensorpier_server.runtime.resident import Resident
 from tensorpier_server.runtime.resident_tensors import Origin, ResidentTensors
 from tensorpier_server.runtime.ties import Ties
 from tensorpier_server.sharing.requests import timed_out
@@ -74,8 +75,8 @@ class Running:
             began = time.perf_counter()
             try:
                 with HeldInputs(self.residents, caller.tenant, given) as held:
-                    if elsewhere := held.choose_home(_is_on_torch):
-                        urgency = await self._fetch(held, elsewhere, call.claim, urgency)
+                    if held.any_resident:
+                        urgency = await self._gather(held, _is_on_torch, (), call.claim, urgency)
                     job = model.job(held.inputs, outputs)
                     result, ties = await self._run(job, held, call, urgency)
             except BaseException:
@@ -92,8 +93,8 @@ class Running:
             op = self.ops.resolve(asked)
             (self.workers.devices if op.on_device else self.workers.host).require_hope()
             with HeldInputs(self.residents, caller.tenant, given) as held:
-                if elsewhere := held.choose_home(lambda _: op.on_device, op.modified):
-                    urgency = await self._fetch(held, elsewhere, call.claim, urgency)
+                if held.any_resident:
+                    urgency = await self._gather(held, lambda _: op.on_device, op.modified, call.claim, urgency)
                 job = op.job([array for _, array in held.inputs], asked)
                 if not op.loaded:
                     _, urgency = await self._wait_for_load(partial(op.load, caller.party), caller, urgency)
@@ -116,26 +117,34 @@ class Running:
 
     async def read(self, tensor_id: str, claim: Claim) -> Answer:
         with HeldInputs(self.residents, claim.caller.tenant, [("0", tensor_id)]) as held:
-            if elsewhere := held.choose_home(lambda _: False):
-                with self.acceptance:
-                    await self._fetch(held, elsewhere, claim, Urgency())
-            else:
-                claim.grow(held.resident_bytes)
+            claim.grow(held.resident_bytes)
+            with self.acceptance:
+                await held.gather(lambda _: False, (), partial(self._fetch, claim.caller, Urgency()))
         held.were_read()
         return Answer(dict(held.inputs))
 
-    async def _fetch(self, held: HeldInputs, positions: Sequence[int], claim: Claim, urgency: Urgency) -> Urgency:
-        """Copies tensors from the workers that alone have them. Each copy takes its turn, and is charged."""
+    async def _gather(
+        self,
+        held: HeldInputs,
+        in_place: Callable[[Device], bool],
+        modified: Container[int],
+        claim: Claim,
+        urgency: Urgency,
+    ) -> Urgency:
         began = time.monotonic() - urgency.waited
-        for position in positions:
-            resident, inputs = held.resident_at(position), {"0": held.inputs[position][1]}
+
+        def fetch(resident: Resident, outline: Array) -> Awaitable[Array]:
             claim.grow(resident.size)
-            job = Job(self._reader, inputs, ("0",), resident.size)
-            ties = Ties(self.residents.homes, resident.home, {"0": resident})
-            result = await self.scheduler.run(job, claim.caller, urgency, resident.size, ties)
-            held.replace(position, result.outputs["0"])
-            urgency = urgency._replace(waited=time.monotonic() - began)
-        return urgency
+            return self._fetch(claim.caller, urgency._replace(waited=time.monotonic() - began), resident, outline)
+
+        await held.gather(in_place, modified, fetch)
+        return urgency._replace(waited=time.monotonic() - began)
+
+    async def _fetch(self, caller: Caller, urgency: Urgency, resident: Resident, outline: Array) -> Array:
+        """It takes its turn on the tensor's device, and is charged."""
+        job = Job(self._reader, {"0": outline}, ("0",), resident.size)
+        ties = Ties(self.residents.homes, resident.home, {"0": resident})
+        return (await self.scheduler.run(job, caller, urgency, resident.size, ties)).outputs["0"]
 
     async def _run(self, job: Job, held: HeldInputs, call: Call, urgency: Urgency) -> tuple[Result, Ties | None]:
         may_stay = call.keep is not None and self.workers.any_on_torch and not job.target.on_host

@@ -78,7 +78,7 @@ class Workers:
         ]
 
     def _give_up_on(self, supervisor: Supervisor) -> None:
-        if self.devices.outage or self.host.outage:
+        fleet = self.devices if supervisor in self.devices.supervisors else self.host
+        self._stations[supervisor].fail_waiting(Cause.OUT_OF_SERVICE, supervisor.outage, all_of_them=bool(fleet.outage))
+        if fleet.outage:
             self.on_outage(Cause.OUT_OF_SERVICE, supervisor.outage)
-        else:
-            self._stations[supervisor].fail_placed(Cause.OUT_OF_SERVICE, supervisor.outage)

@@ -50,7 +50,7 @@ def test_running_out_of_memory_is_a_refusal(stream):
 
 def test_only_a_poisoned_device_is_fatal(stream):
     stream.start_timing()
-    assert isinstance(stream.explain(torch.AcceleratorError("an unknown error")), FatalDeviceError)
+    assert stream.explain(torch.AcceleratorError("invalid configuration argument")).status is OdlaStatus.INVALID_PARAM
     assert isinstance(stream.explain(RuntimeError("CUDA error: device-side assert triggered")), FatalDeviceError)
     mistake = RuntimeError("the sizes of the tensors must match")
     assert stream.explain(mistake) is mistake

@@ -1,5 +1,7 @@
 """Resident tensors in each backend's worker: what stays there, what it counts against, and what a restart costs."""
 
+import signal
+
 import numpy as np
 import pytest
 
@@ -141,6 +143,32 @@ def test_cached_transforms_count_against_the_quota_and_give_way(small):
     small.run_op("conv2d", [x, resident], WINOGRAD)
     resident.free()
     assert usage(small)["memory_bytes"] == 0
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_cached_transforms_leave_the_worker_with_their_tensor(server, alice):
+    x, fft = floats(1, 256, 8, 8), {"algorithm": "ft16x16"}
+    alice.run_op("conv2d", [x, floats(1, 256, 3, 3)], fft)
+    before = server.worker_megabytes()
+    with alice.put(floats(256, 256, 3, 3)) as weights:
+        alice.run_op("conv2d", [x, weights], fft)
+        assert server.worker_megabytes() > before + 80
+    wait_until(lambda: server.worker_megabytes() < before + 40, seconds=10)
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_crashes_that_cannot_be_rerun_end_in_quarantine(server, small, threads):
+    for _ in range(5):
+        caches = put_caches(small)
+        attend(small, caches, 0, 1)
+        worker = server.worker()
+        worker.suspend()
+        calls = [threads.submit(attend, small, caches, 1, 1) for _ in range(2)]
+        server.wait_for_queue(1)
+        worker.send_signal(signal.SIGABRT)
+        worker.resume()
+        assert all(call.exception() for call in calls)
+    assert usage(small)["quarantined"] == ["op attention"]
 
 
 def test_another_op_reads_a_changed_tensor_in_place(alice):

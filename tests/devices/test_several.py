@@ -77,13 +77,36 @@ def test_each_device_has_its_own_budget_and_a_run_may_use_tensors_of_both(server
     np.testing.assert_allclose(alice.run_op("swiglu", [first, second])[0], 100, rtol=1e-6)
 
 
-def test_changed_tensors_are_fetched_from_another_device_but_not_changed_from_one(connect):
+def test_changed_tensors_are_fetched_from_another_device_and_move_to_be_changed_together(server, connect):
     one, other = connect("alice", name="one"), connect("alice", name="other")
     ours, theirs = put_caches(one, 1000), put_caches(other, 1000)
     attend(one, ours, 0, 2)
     attend(other, theirs, 0, 50)
     assert one.run_op("swiglu", [ours[1], theirs[1]])[0][0, :2, 0].tolist() == pytest.approx([100, 0])
-    assert "different devices" in refusal(OdlaStatus.INVALID_PARAM, attend, one, [ours[0], theirs[1]], 1, 1)
+    before = each(server, "memory_used")
+    assert [attend(one, [ours[0], theirs[1]], pos, value) for pos, value in ((1, 10), (2, 0))] == pytest.approx(
+        [30, 20]
+    )
+    assert theirs[1].numpy()[0, :4, 0].tolist() == [50, 10, 0, 0]
+    assert sorted(each(server, "memory_used") - before) == [-16_000, 16_000]
+
+
+def test_what_can_be_evicted_counts_as_room_and_results_are_kept_where_there_is_some(server, connect):
+    alice, bob = connect("alice"), connect("bob")
+    held = [alice.put(np.zeros(9 * MIB, np.uint8)), bob.put(np.zeros(9 * MIB, np.uint8), residency="first_victim")]
+    held.append(alice.put(np.zeros(2 * MIB, np.uint8)))
+    held += [connect("root").run_op("relu", [floats(MIB // 3)], keep=True) for _ in range(4)]
+    assert sorted(each(server, "memory_used") // MIB) == [7, 9]
+
+
+def test_a_stuck_worker_does_not_keep_an_op_from_loading_on_the_other(server, connect, names):
+    bob = connect("bob")
+    _on_the_first, resident = connect("alice").put(floats(1000)), bob.put(floats(1, 1))
+    server.worker(names[0]).suspend()
+    try:
+        assert bob.run_op("softmax", [resident], timeout=30)[0].tolist() == [[1]]
+    finally:
+        server.worker(names[0]).resume()
 
 
 def test_the_death_of_one_worker_costs_only_what_it_alone_held(server, connect, names):

@@ -48,6 +48,20 @@ def test_weights_hold_over_all_devices_and_none_idles(devices, light_place):
     simulate(scenario, devices=devices)
 
 
+@pytest.mark.parametrize(("seconds", "connections"), [(0.02, 4), (0.02, 1), (1.0, 4)])
+def test_weights_hold_on_one_device_while_a_third_tenant_has_the_other(seconds, connections):
+    async def scenario(world):
+        world.keep_calling(caller("heavy", weight=3), whole(seconds), connections, place=1)
+        world.keep_calling(caller("light", weight=1), whole(seconds), connections=4, place=1)
+        world.keep_calling(caller("third"), whole(0.02), connections=4, place=0)
+        occasional = world.keep_calling(caller("occasional"), whole(0.002), gap=1.0, place=1)
+        await asyncio.sleep(60)
+        assert world.work["heavy", ""] / world.work["light", ""] == pytest.approx(3, rel=0.1)
+        assert max(occasional) < 4 * seconds
+
+    simulate(scenario, devices=2, short_lane=False)
+
+
 def test_waiting_for_one_device_earns_no_lasting_credit():
     async def scenario(world):
         tied, free = caller("tied"), caller("free")

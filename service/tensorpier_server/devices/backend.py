@@ -16,6 +16,9 @@ class Stream(Protocol):
     def current(self) -> contextlib.AbstractContextManager[object]:
         """Within this, the thread's work goes to this stream."""
 
+    def for_another_thread(self) -> "Stream":
+        """The same queue of work, with timers of its own."""
+
     def upload(self, array: Array) -> Any:
         """It may share the array's memory."""
 
@@ -36,7 +39,8 @@ class Stream(Protocol):
 
 
 class Backend(Protocol):
-    def stream(self, urgent: bool = False) -> Stream: ...
+    def stream(self, urgent: bool = False) -> Stream:
+        """A device has few of them. Call this on the thread that opened the backend."""
 
     def trim(self) -> None:
         """Give back device memory that no tensor is using."""
@@ -47,6 +51,9 @@ class NumpyStream:
 
     def current(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
+
+    def for_another_thread(self) -> Stream:
+        return NumpyStream()
 
     def upload(self, array: Array) -> Array:
         return array

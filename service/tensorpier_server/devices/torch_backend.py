@@ -77,6 +77,9 @@ class TorchStream:
         with api.stream(self._stream):
             yield
 
+    def for_another_thread(self) -> "TorchStream":
+        return TorchStream(self._backend, self._stream)
+
     def upload(self, array: Array) -> torch.Tensor | Array:
         if array.dtype not in TO_TORCH:
             return array

@@ -19,6 +19,9 @@ def device_fault(failure: Exception) -> OdlaError | FatalDeviceError | None:
     if isinstance(failure, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(failure)):
         # Not torch's text, which says how much the other tenants hold.
         return CrowdedOutError(Cause.TOO_LARGE, "the device ran out of memory for this request")
-    if isinstance(failure, torch.AcceleratorError) or _POISONED.search(str(failure)):
+    if _POISONED.search(str(failure)):
         return FatalDeviceError(str(failure))
+    if isinstance(failure, torch.AcceleratorError):  # such as a launch that is too large
+        reason, _, _ = str(failure).partition("\n")
+        return Cause.BAD_REQUEST.error(f"the device refused the work: {reason}")
     return None

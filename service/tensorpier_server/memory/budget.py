@@ -70,6 +70,11 @@ class Budget:
     def free(self) -> int:
         return self.capacity - self.used
 
+    @property
+    def room(self) -> int:
+        """What is free, or could be evicted."""
+        return self.capacity - self._pinned
+
     def check_fits(self, what: str, size: int) -> None:
         if size > self.capacity:
             raise Cause.TOO_LARGE.error(f"{what} {size} bytes, and the device has {self.capacity} (device_memory)")
@@ -135,7 +140,7 @@ class Budget:
 
     def _try_enter(self, newcomer: Occupant, displacing: Rank) -> bool:
         """Raises if no amount of waiting would help."""
-        if newcomer.spares_models and self._pinned + newcomer.size + self._largest_model() > self.capacity:
+        if newcomer.spares_models and newcomer.size <= self.room < newcomer.size + self._largest_model():
             raise self._full(newcomer, "; without a quota, tensors must leave room for the largest model")
         if self.enter_if_free(newcomer):
             return True

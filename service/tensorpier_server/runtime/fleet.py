@@ -1,6 +1,7 @@
 """Workers that can stand in for one another, as each holds every runner."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,8 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.runtime.supervisor import Supervisor
 from tensorpier_server.targets import Loadable
 
-_OUTAGE_POLL_SECONDS = 0.5
+# Once one worker has loaded something, the others get as long again, or this long, before service begins without them.
+_STRAGGLER_SECONDS = 1.0
 
 
 class Fleet:
@@ -37,7 +39,7 @@ class Fleet:
     async def load(
         self, key: str, loadable: Loadable, on_lost: Callable[[OdlaError], None], proven: bool, urgent: bool = True
     ) -> Any:
-        """It fails if any worker cannot load it. One that is out of service is not waited for."""
+        """It fails if any worker cannot load it."""
 
         def lost(reason: OdlaError) -> None:
             self.unload(key)
@@ -47,15 +49,15 @@ class Fleet:
             if not load.cancelled() and isinstance(reason := load.exception(), OdlaError):
                 lost(reason)
 
-        loads = {asyncio.create_task(each.load(key, loadable, lost, proven, urgent)): each for each in self.supervisors}
-        pending = set(loads)
+        loads = [asyncio.create_task(each.load(key, loadable, lost, proven, urgent)) for each in self.supervisors]
+        began = time.monotonic()
         try:
-            while len(pending) == len(loads) or not all(loads[load].outage for load in pending):
-                done, pending = await asyncio.wait(pending, timeout=_OUTAGE_POLL_SECONDS)
-                if failures := [failure for load in done if (failure := load.exception())]:
-                    raise failures[0]
+            await asyncio.wait(loads, return_when=asyncio.FIRST_COMPLETED)
+            done, pending = await asyncio.wait(loads, timeout=max(time.monotonic() - began, _STRAGGLER_SECONDS))
+            if failures := [failure for load in done if (failure := load.exception())]:
+                raise failures[0]
         except BaseException:
-            for load in pending:
+            for load in loads:
                 load.cancel()
             self.unload(key)
             raise

@@ -1,7 +1,7 @@
 """A request's inputs, with the resident ones looked up and held for the length of a `with`."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from typing import Self, TypeAlias
 
 from tensorpier.protocol.errors import Cause
@@ -15,6 +15,11 @@ from tensorpier_server.tenants.tenant import Tenant
 
 # Each input's name, and its data or the id of a resident tensor.
 Given: TypeAlias = Sequence[tuple[str, Array | str]]
+# Copies a tensor, of which it is given the outline, from the worker that alone has it.
+Fetch: TypeAlias = Callable[[Resident, Array], Awaitable[Array]]
+
+# While a device has less than this part of its memory left, results that are to be kept are made on the emptiest.
+_NEARLY_FULL = 0.1
 
 
 class HeldInputs:
@@ -37,6 +42,10 @@ class HeldInputs:
             self.__exit__()
             raise
 
+    @property
+    def any_resident(self) -> bool:
+        return bool(self._residents)
+
     def __enter__(self) -> Self:
         return self
 
@@ -44,49 +53,48 @@ class HeldInputs:
         if self._residents:
             self._store.let_go(self._residents.values())
 
-    def choose_home(self, uses_in_place: Callable[[Device], bool], modified: Container[int] = ()) -> list[int]:
-        """The device that holds the tensors which the job changes, or else the most of its inputs.
-
-        Returns the positions of those whose data must first be fetched from a worker.
-        """
-        if not self._residents:
-            return []
+    async def gather(self, uses_in_place: Callable[[Device], bool], modified: Container[int], fetch: Fetch) -> None:
+        """Chooses the job's device, and brings within its reach the tensors that are on another."""
         residents = list(self._residents.values())
         self._modified = [resident for position, resident in self._residents.items() if position in modified]
         if any(residents.count(resident) > 1 for resident in self._modified):
             raise Cause.BAD_REQUEST.error("a tensor that the op changes cannot also be another of its inputs")
-        weights: Counter[Home] = Counter()
-        for resident in self._modified or residents:
-            home = resident.home
-            if uses_in_place(home.device) and (self._modified or not home.supervisor.outage):
-                weights[home] += resident.size
-        if self._modified and len(weights) > 1:
-            raise Cause.BAD_REQUEST.error("the tensors that the op changes lie on different devices; put them together")
-        if weights:
-            self._home = max(weights, key=weights.__getitem__)
-            self._home.supervisor.require_hope()
-        return [
-            position
-            for position, resident in self._residents.items()
-            if resident.array is None and resident.home is not self._home
-        ]
-
-    def resident_at(self, position: int) -> Resident:
-        return self._residents[position]
-
-    def replace(self, position: int, array: Array) -> None:
-        self.inputs[position] = self.inputs[position][0], array
+        self._home = home = self._choose_home(uses_in_place)
+        for position, resident in self._residents.items():
+            if resident.home is home:
+                continue
+            (name, array), last_use = self.inputs[position], resident.last_use
+            array = await fetch(resident, array) if resident.array is None else resident.array
+            if home is not None and resident in self._modified:
+                array = await self._store.move(resident, array, home, last_use)
+            self.inputs[position] = name, array
 
     def ties_for(self, job: Job, keep: bool) -> Ties | None:
         """`keep` lets results stay in the worker that makes them."""
-        if self._home is None and not keep:
+        home, homes = self._home, self._store.homes
+        if home is None and not keep:
             return None
-        at_home = {id(self.inputs[at][1]): each for at, each in self._residents.items() if each.home is self._home}
+        at_home = {id(self.inputs[at][1]): each for at, each in self._residents.items() if each.home is home}
         by_name = {name: at_home[id(array)] for name, array in job.inputs.items() if id(array) in at_home}
+        if home is None and any(
+            each.budget.room < max(job.size, each.budget.capacity * _NEARLY_FULL) for each in homes
+        ):
+            home = max(homes, key=lambda each: (not each.supervisor.outage, each.budget.room))
         job.by_rows = False
-        return Ties(self._store.homes, self._home, by_name, self._modified, keep)
+        return Ties(homes, home, by_name, self._modified, keep)
 
     def were_read(self) -> None:
         for resident in self._residents.values():
             if resident.residency is Residency.NOT_KEPT:
                 self._store.forget(resident)
+
+    def _choose_home(self, uses_in_place: Callable[[Device], bool]) -> Home | None:
+        """The one with most room for the tensors that the job changes, or else with most of its inputs."""
+        weights: Counter[Home] = Counter()
+        for resident in self._modified or self._residents.values():
+            if uses_in_place(resident.home.device) and not resident.home.supervisor.outage:
+                weights[resident.home] += resident.size
+        if not self._modified:
+            return max(weights, key=weights.__getitem__, default=None)
+        candidates = weights or [home for home in self._store.homes if not home.supervisor.outage]
+        return max(candidates, key=lambda home: weights[home] + home.budget.room)

@@ -68,10 +68,7 @@ class Resident(Occupant):
 
     def evict(self) -> None:
         self.array = self.outline = None
-        self._count_forms(0)
-        if self.on_worker:
-            self.on_worker = False
-            self.home.supervisor.drop(Drop(self.key))
+        self._leave_worker()
         self.budget.leave(self)
         if self._counted:
             self._counted = False
@@ -97,6 +94,13 @@ class Resident(Occupant):
             self.outline, self.array = outline(self.array.shape, self.array.dtype), None
         self._count_forms(derived_bytes)
 
+    def move(self, home: Home, array: Array) -> None:
+        """It has entered that home's budget already, and nothing else is using it."""
+        self._leave_worker()
+        self.budget.leave(self)
+        self.home, self.budget, self.key = home, home.budget, next(keys)
+        self.array, self.outline = array, None
+
     def worker_died(self) -> None:
         self.on_worker = False
         self._count_forms(0)
@@ -107,6 +111,12 @@ class Resident(Occupant):
     def drop_forms(self) -> None:
         self._count_forms(0)
         self.home.supervisor.drop(Drop(self.key, only_derived=True))
+
+    def _leave_worker(self) -> None:
+        self._count_forms(0)
+        if self.on_worker:
+            self.on_worker = False
+            self.home.supervisor.drop(Drop(self.key))
 
     def _count_forms(self, size: int) -> None:
         if self._forms is not None:

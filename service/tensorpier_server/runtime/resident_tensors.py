@@ -48,7 +48,9 @@ class ResidentTensors:
     ) -> dict[str, str]:
         """Keep all of them, on one device, or none. Returns their ids."""
         owner, sizes = caller.tenant, [_size(array) for array in tensors.values()]
-        home, kept_under = origin or Origin(self._home_for(caller, sum(sizes)))
+        if origin is None or (origin.kept_under is None and origin.home.budget.room < sum(sizes)):
+            origin = Origin(self._home_for(caller, sum(sizes)))
+        home, kept_under = origin
         home.budget.check_fits("keeping this needs", sum(sizes))
         owned = self._owned.setdefault(owner, {})
         if len(owned) + len(sizes) > _MAX_RESIDENTS:
@@ -87,6 +89,16 @@ class ResidentTensors:
             raise resident.why_gone()
         resident.hold()
         return resident, array
+
+    async def move(self, resident: Resident, array: Array, home: Home, last_use: int) -> Array:
+        """`array` is its data as of `last_use`, since when the caller has held it. Returns the copy that it keeps."""
+        if array is not resident.array:
+            array = await self._copy_in(array)
+        if resident.users > 1 or resident.last_use != last_use or not resident.exists:
+            raise Cause.UNAVAILABLE.error(f"tensor {resident.id} must move to another device, but it is in use")
+        await home.budget.enter(resident, min(resident.rank, Rank.LAST_VICTIM), wait=False)
+        resident.move(home, array)
+        return array
 
     def _worker_died(self, home: Home) -> None:
         for owned in self._owned.values():
@@ -142,10 +154,11 @@ class ResidentTensors:
         if len(self.homes) == 1:
             return self.homes[0]
         newest_first = reversed(self._owned.get(caller.tenant, {}).values())
-        usual = next((each.home for each in newest_first if each.client == caller.client and each.exists), None)
+        usual = next((each.home for each in newest_first if each.client == caller.client), None)
 
-        def merit(home: Home) -> tuple[bool, bool, int]:
-            return not home.supervisor.outage, size <= home.budget.free and home is usual, home.budget.free
+        def merit(home: Home) -> tuple[bool, bool, int, int]:
+            budget = home.budget
+            return not home.supervisor.outage, size <= budget.room and home is usual, budget.room, budget.free
 
         return max(self.homes, key=merit)
 

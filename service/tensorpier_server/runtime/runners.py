@@ -37,7 +37,7 @@ class Runners:
 
     def remove(self, key: str) -> None:
         self._by_key.pop(key, None)
-        self._backend.trim()
+        self.tidy_soon()
         return_free_pages()
 
     def find(self, key: str) -> Runner:
@@ -48,6 +48,10 @@ class Runners:
 
     def ran(self, key: str) -> None:
         self._ran_at[key] = time.monotonic()
+
+    def tidy_soon(self) -> None:
+        """Giving device memory back waits for the device, which the caller must not."""
+        self.ran(READ)
 
     def tidy_for_ever(self) -> None:
         floor = private_bytes(os.getpid())

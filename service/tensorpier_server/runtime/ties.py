@@ -50,9 +50,12 @@ class Ties:
         return run._replace(inputs=inputs, holding=Holding(held, max(int(room), 0), self._keep_under))
 
     def ran(self, place: int, held: Held) -> None:
-        for each in set(self._inputs.values()):
-            if each.key in held.derived_bytes:
-                each.used_by_worker(each in self._modified, held.derived_bytes[each.key])
+        by_key = {each.key: each for each in self._inputs.values()}
+        for key, derived_bytes in held.derived_bytes.items():
+            if each := by_key.get(key):
+                each.used_by_worker(each in self._modified, derived_bytes)
+            else:  # it moved away after this run's caller had left
+                self._homes[place].supervisor.drop(Drop(key))
         self.origin = Origin(self._homes[place], self._keep_under if held.kept else None)
         self.kept = {name: resident.outline(*description) for name, description in held.kept.items()}
         if self._closed:

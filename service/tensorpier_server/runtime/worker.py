@@ -34,6 +34,7 @@ class Worker:
         if self._setup.runs_models:
             onnx_file.import_engine()
         self._backend = open_backend(self._setup.device)
+        self._load_stream = self._backend.stream()
         self._runners, self._store = Runners(self._backend), WorkerStore()
         residents = ResidentReader(resident_file)
         shared = Shared(self._runners, self._store, DeviceClock(), self._setup.max_result_bytes)
@@ -63,12 +64,14 @@ class Worker:
                     self._runners.remove(key)
                 case Drop():
                     self._store.drop(order)
+                    self._runners.tidy_soon()
                 case messages.Stop(lane, run):
                     self._lanes[lane].stop(run)
 
     def _load(self, order: messages.Load) -> None:
-        stream = self._backend.stream()
+        stream = self._load_stream.for_another_thread()
         try:
+            self._backend.trim()  # ONNX Runtime cannot use the memory that torch has cached
             with stream.current():
                 stream.start_timing()
                 runner, description = order.loadable.load(self._setup.device)

@@ -29,6 +29,7 @@ from tensorpier_server.targets import (
 
 # A batch this old had a run mispredicted as tiny. The rest go back, so that the queue can choose again.
 _HAND_BACK_SECONDS = 0.005
+_NOT_RUNNING = (-1, Interrupt())
 
 
 class DeviceClock:
@@ -70,7 +71,7 @@ class WorkerLane:
         self._outputs = outputs
         self._stream = stream
         self._runners, self._store, self._clock, self._max_result_bytes = shared
-        self._running = (-1, Interrupt())
+        self._running = _NOT_RUNNING
         self._stopped_run = -1
 
     def serve(self) -> None:
@@ -100,6 +101,7 @@ class WorkerLane:
             # The device's own measure, less what the other lane pays of the time that they shared.
             seconds = on_device * (ended - began) / (ended - began + (shared - shared_before) / 2)
             held = visit and visit.end(succeeded=not isinstance(answer, OdlaError))
+            self._running = _NOT_RUNNING  # an interrupt refers to what its run used
             self._runners.ran(run[0])
             last = position == len(runs) - 1 or time.perf_counter() > hand_back_at
             self._connection.sendall(messages.frame((answer, timing, seconds, shared > shared_before, last, held)))

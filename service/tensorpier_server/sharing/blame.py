@@ -35,9 +35,10 @@ def judge(batches: Sequence[Batch], death: Death, now: float, max_run_seconds: f
     return culprits
 
 
-def excuse_unless_it_may_rerun(request: Request, death: Death) -> None:
-    """One that was changing resident tensors, or needs some that are lost, fails without blame."""
-    if request.deaths and request.ties is not None and not request.ties.may_rerun:
+def excuse_unless_it_may_rerun(request: Request, death: Death) -> bool:
+    """One that was changing resident tensors, or needs some that are lost, fails untried. Returns whether it did."""
+    excused = request.deaths > 0 and request.ties is not None and not request.ties.may_rerun
+    if excused:
         request.close_case()
         request.fail(
             Cause.WORKER_LOST.error(
@@ -45,6 +46,7 @@ def excuse_unless_it_may_rerun(request: Request, death: Death) -> None:
                 "is not rerun: it changes resident tensors, or needs some that were lost with the worker"
             )
         )
+    return excused
 
 
 def _is_guilty(request: Request, batch: Batch, others: list[Request], death: Death, elapsed: float) -> bool:

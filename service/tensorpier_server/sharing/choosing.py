@@ -50,7 +50,7 @@ class Chooser:
         predicted = 0.0
         while queue and predicted < _BATCH_SECONDS:
             out_of_turn = None if runs else self._out_of_turn(now)
-            if (first := out_of_turn or self._next_in_turn()) is None:
+            if (first := out_of_turn or self.next_in_turn()) is None:
                 break
             request = first.item
             seconds = request.predict()
@@ -60,8 +60,7 @@ class Chooser:
             runs.append(self._take_run(first, seconds, in_turn=out_of_turn is None))
             if self.mercy is not None:
                 self.mercy.served(first)
-                first.tenant.rivals.limit_credit()
-                first.client.rivals.limit_credit()
+                queue.taken_at(first, self._place)
             if request.private_seconds:
                 break
             predicted += sum([ticket.charged for ticket in runs[-1]])
@@ -112,7 +111,7 @@ class Chooser:
         overdue = self.mercy and self.mercy.overdue(self._queue.placed(self._place), now)
         return overdue if overdue and self._may_run(overdue) else None
 
-    def _next_in_turn(self) -> Ticket[Request] | None:
+    def next_in_turn(self) -> Ticket[Request] | None:
         queue = self._queue
         if self._may_run(first := queue.first()):
             return first

@@ -102,8 +102,8 @@ class FairQueue(Generic[Item]):
         _check_bounds(caller, tenant if caller.tenant.keyed else client, size)
         tenant.weight = caller.tenant.rights.weight
         now = self._clock()
-        tenant.arrive(size, now)
-        client.arrive(size, now)
+        tenant.arrive(size, now, place)
+        client.arrive(size, now, place)
         ticket = Ticket(tenant, client, item, size, group, (priority or _DEFAULT_PRIORITY, next(self._counter)), place)
         self._file(ticket)
         return ticket
@@ -132,6 +132,12 @@ class FairQueue(Generic[Item]):
             if in_turn and share.virtual_time > share.rivals.now:
                 share.rivals.now = share.virtual_time
             share.update(-1, ticket.size, 1, estimate)
+
+    def taken_at(self, ticket: Ticket[Item], place: int) -> None:
+        """Needed only where there are several devices."""
+        for share in (ticket.tenant, ticket.client):
+            share.place = place
+            share.rivals.limit_credit(place)
 
     def take_companions(
         self, first: Ticket[Item], lead: float, estimate_if_fits: Callable[[Item], float | None]
@@ -185,12 +191,12 @@ class FairQueue(Generic[Item]):
             share.update(-1, ticket.size, 0, 0.0)
             share.leave_if_idle(0.0, self._clock())
 
-    def held_until(self, answered: Sender) -> float:
+    def held_until(self, answered: Sender, next_up: Sender) -> float:
         """How long to keep the next turn for a sender that was just answered.
 
         A caller with one request at a time has none waiting at the moment of choice, and would lose every other turn.
         """
-        own, rival = answered.rivals_with(self.first())
+        own, rival = answered.rivals_with(next_up)
         return own.expected_until(own.weight / rival.weight) if own.well_behind(rival) else -math.inf
 
     def _admit_tenant(self, tenant: Tenant) -> Share[_Clients]:

@@ -36,9 +36,9 @@ class Pause:
         if arrival.client not in self._senders and (len(self._senders) == 1 or arrival.tenant is not tenant):
             self._gather_until = -math.inf
 
-    def ends(self) -> float:
+    def ends(self, next_up: Sender) -> float:
         """When to run what is waiting now."""
-        return max(self._gathering_ends(), *map(self._queue.held_until, self._expected))
+        return max(self._gathering_ends(), *(self._queue.held_until(each, next_up) for each in self._expected))
 
     def _gathering_ends(self) -> float:
         """Callers that send again at once would otherwise split for good into two half-sized runs that take turns."""

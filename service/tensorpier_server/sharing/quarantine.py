@@ -11,6 +11,8 @@ from tensorpier_server.tenants.tenant import Caller, Tenant
 
 _OFFENCES = 3
 HANG_WEIGHT = 0.625  # for a run that obeys its interrupt, and so costs no restart: five of them will do
+# So does a crash that a request had to itself, but for which it cannot be rerun. Otherwise those would have no end.
+UNPROVEN_WEIGHT = HANG_WEIGHT
 
 log = logging.getLogger(__name__)
 

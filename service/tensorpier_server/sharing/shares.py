@@ -6,6 +6,7 @@ lowest goes next. One that returns from idling is brought up to the present, so 
 
 import itertools
 import math
+import operator
 from bisect import bisect_left, insort
 from typing import Generic, TypeVar
 
@@ -31,6 +32,7 @@ _OWED_GAP_SECONDS = 0.1
 _WELL_BEHIND_SECONDS = 0.03
 
 _serials = itertools.count()
+_virtual_time = operator.attrgetter("virtual_time")
 
 
 class Rivals(Generic[Holder]):
@@ -38,18 +40,29 @@ class Rivals(Generic[Holder]):
         self.turns: list[tuple[float, int, Share[Holder]]] = []  # those that wait, in order
         self.now = 0.0  # virtual
         self.highest = 0.0
-        self.active = 0
+        self.active: set[Share[Holder]] = set()
         self.last_sender: Share[Holder] | None = None
         self.last_sent_at = self.rivalry_ends = -math.inf
 
     def contended(self, clock: float) -> bool:
-        return self.active > 1 or clock < self.rivalry_ends
+        return len(self.active) > 1 or clock < self.rivalry_ends
 
-    def limit_credit(self) -> None:
-        """One that waits for a busy device earns no lasting credit while others use a device that it cannot."""
-        for virtual_time, _, share in self.turns[: bisect_left(self.turns, (self.now,))]:
-            if (behind := (self.now - virtual_time) * share.weight) > _OWED_SECONDS:
-                share.update(0, 0, 0, behind - _OWED_SECONDS)
+    def now_at(self, place: int | None) -> float:
+        """A device that is much in demand runs behind the others."""
+        if place is None:
+            return self.now
+        return min(next((time for time, _, share in self.turns if share.place == place), self.now), self.now)
+
+    def limit_credit(self, served_at: int) -> None:
+        """Those that wait for a busy device earn no lasting credit while others use a device that they cannot.
+
+        They all move up alike, so that their weights still hold among them.
+        """
+        if not self.turns or (last := self.turns[0][2]).place in (None, served_at):
+            return
+        if (excess := self.now - last.virtual_time - _OWED_SECONDS / last.weight) > 0:
+            for share in sorted((each for each in self.active if each.place == last.place), key=_virtual_time):
+                share.update(0, 0, 0, excess * share.weight)
 
 
 class Share(Generic[Holder]):
@@ -60,6 +73,7 @@ class Share(Generic[Holder]):
         "_run_seconds",
         "_turn",
         "holder",
+        "place",
         "rivals",
         "running",
         "virtual_time",
@@ -72,6 +86,7 @@ class Share(Generic[Holder]):
         self.rivals = rivals
         self.holder = holder
         self.weight = 1.0
+        self.place: int | None = None  # of several devices, the one that it last used or asked for
         self.virtual_time = rivals.now
         self.waiting = self.waiting_bytes = self.running = 0
         self._turn: tuple[float, int, Share[Holder]] | None = None
@@ -98,7 +113,7 @@ class Share(Generic[Holder]):
         """Whether it is at most `seconds` of device time ahead of this virtual time."""
         return self.virtual_time <= virtual_time + seconds / self.weight
 
-    def arrive(self, size: int, clock: float) -> None:
+    def arrive(self, size: int, clock: float, place: int | None = None) -> None:
         rivals = self.rivals
         if rivals.last_sender is not self and (rivals.active or clock < rivals.last_sent_at + _RIVALRY_SECONDS):
             rivals.rivalry_ends = clock + _RIVALRY_SECONDS
@@ -111,8 +126,10 @@ class Share(Generic[Holder]):
                     min(away / self._run_seconds, _LONGEST_GAP) - self._gap
                 )
             owed = _OWED_SECONDS if self._gap <= _LONGEST_PROMPT_GAP and away < _OWED_GAP_SECONDS else 0.0
-            self.virtual_time = max(self.virtual_time, rivals.now - owed / self.weight)
-            rivals.active += 1
+            self.virtual_time = max(self.virtual_time, rivals.now_at(place) - owed / self.weight)
+            rivals.active.add(self)
+        if place is not None:
+            self.place = place
         self.waiting += 1
         self.waiting_bytes += size
         if self._turn is None:
@@ -136,7 +153,7 @@ class Share(Generic[Holder]):
             return
         self._left_at, self._run_seconds = clock, min(run_seconds, _LONGEST_COUNTED_RUN_SECONDS)
         rivals = self.rivals
-        rivals.active -= 1
+        rivals.active.remove(self)
         rivals.highest = max(rivals.highest, self.virtual_time)
         if not rivals.active:  # debts end when nobody wants the device
             rivals.now = max(rivals.now, rivals.highest)

@@ -9,12 +9,12 @@ from typing import Protocol
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.diagnostics import explain
-from tensorpier_server.runtime.deaths import Death
+from tensorpier_server.runtime.deaths import Death, Manner
 from tensorpier_server.runtime.lane import MAIN, SHORT, Outcome, Run
 from tensorpier_server.runtime.worker_process import WorkerProcess
 from tensorpier_server.sharing import answering, blame, choosing, merging, pauses, watching
 from tensorpier_server.sharing.fair_queue import FairQueue, Ticket
-from tensorpier_server.sharing.quarantine import HANG_WEIGHT, Quarantine
+from tensorpier_server.sharing.quarantine import HANG_WEIGHT, UNPROVEN_WEIGHT, Quarantine
 from tensorpier_server.sharing.requests import Batch, Limits, Members, Request
 
 _WATCH_SECONDS = 0.01
@@ -53,9 +53,9 @@ class Station:
         if self._pause is not None:
             self._pause.notice(arrival)
 
-    def fail_placed(self, cause: Cause, message: str) -> None:
-        """Those that no other station can run."""
-        for ticket in self._queue.placed(self.place):
+    def fail_waiting(self, cause: Cause, message: str, all_of_them: bool) -> None:
+        """Otherwise only those that no other station can run."""
+        for ticket in self._queue.in_order() if all_of_them else self._queue.placed(self.place):
             ticket.item.fail(cause.error(message))
 
     # What the supervisor calls
@@ -76,11 +76,13 @@ class Station:
         self._worker, self._lost_at = None, self._clock()
         batches, self._batches = list(self._batches.values()), {}
         culprits = blame.judge(batches, death, self._lost_at, self._office.limits.max_run_seconds)
+        lone_crash = len(batches) == 1 and death.manner is Manner.CRASHED and not death.during_load
         for ticket in itertools.chain.from_iterable(members for batch in batches for members in batch.runs):
             if ticket.item in culprits:
                 self._culprits.append(ticket)
                 continue
-            blame.excuse_unless_it_may_rerun(ticket.item, death)
+            if blame.excuse_unless_it_may_rerun(ticket.item, death) and lone_crash:
+                self._office.count_offence(ticket.item, UNPROVEN_WEIGHT)
             if ticket.item.deaths:
                 # If it is the cause, it should not bring a second device down too.
                 ticket.group, ticket.place = None, self.place
@@ -116,11 +118,11 @@ class Station:
             self._start(self._worker, SHORT, runs)
 
     def _pausing(self) -> bool:
-        if self._pause is None:
+        if self._pause is None or (next_up := self.chooser.next_in_turn()) is None:
             return False
         if self._pause_timer is not None:
             self._pause_timer.cancel()
-        wait = self._pause.ends() - self._clock()
+        wait = self._pause.ends(next_up) - self._clock()
         if wait > pauses.SHORTEST_RUN_SECONDS / 2:
             self._pause_timer = self._loop.call_later(wait, self._dispatch)
             return True
