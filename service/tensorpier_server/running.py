@@ -21,7 +21,7 @@ from tensorpier_server.models.version import Version
 from tensorpier_server.op_targets.catalogue import OpCatalogue
 from tensorpier_server.ops.operands import DType
 from tensorpier_server.runtime.held_inputs import Given, HeldInputs
-from tensorpier_server.runtime.holdings import READ
+from tensorpier_server.runtime.holdings import READ, Keep
 from tensorpier_server.runtime.resident import Resident
 from tensorpier_server.runtime.resident_tensors import Origin, ResidentTensors
 from tensorpier_server.runtime.ties import Ties
@@ -78,7 +78,8 @@ class Running:
                     if held.any_resident:
                         urgency = await self._gather(held, _is_on_torch, (), call.claim, urgency)
                     job = model.job(held.inputs, outputs)
-                    result, ties = await self._run(job, held, call, urgency)
+                    if_kept = Keep.TENSORS if self.workers.any_on_torch else Keep.NONE
+                    result, ties = await self._run(job, held, call, urgency, if_kept)
             except BaseException:
                 model.counters.failed(time.perf_counter() - began)
                 raise
@@ -98,7 +99,7 @@ class Running:
                 job = op.job([array for _, array in held.inputs], asked)
                 if not op.loaded:
                     _, urgency = await self._wait_for_load(partial(op.load, caller.party), caller, urgency)
-                result, ties = await self._run(job, held, call, urgency)
+                result, ties = await self._run(job, held, call, urgency, Keep.ALL if op.on_device else Keep.NONE)
             return await self._answer(result, ties, held, call)
 
     async def op_shapes(self, asked: OpCall, shapes: Sequence[Shape], caller: Caller) -> list[Shape]:
@@ -146,9 +147,10 @@ class Running:
         ties = Ties(self.residents.homes, resident.home, {"0": resident})
         return (await self.scheduler.run(job, caller, urgency, resident.size, ties)).outputs["0"]
 
-    async def _run(self, job: Job, held: HeldInputs, call: Call, urgency: Urgency) -> tuple[Result, Ties | None]:
-        may_stay = call.keep is not None and self.workers.any_on_torch and not job.target.on_host
-        ties = held.ties_for(job, may_stay)
+    async def _run(
+        self, job: Job, held: HeldInputs, call: Call, urgency: Urgency, if_kept: Keep
+    ) -> tuple[Result, Ties | None]:
+        ties = held.ties_for(job, Keep.NONE if call.keep is None else if_kept)
         try:
             return await self.scheduler.run(job, call.claim.caller, urgency, held.resident_bytes, ties), ties
         except BaseException:

@@ -86,6 +86,7 @@ class Job:
     params: object = None
     rows: int = 1
     by_rows: bool = False  # every input has `rows` rows and the target keeps them apart, so it may be merged or sliced
+    result_size: int = 0  # where it is known before the run
 
 
 class Result(NamedTuple):

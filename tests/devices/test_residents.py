@@ -27,7 +27,8 @@ def server(tmp_path_factory, device):
     folder = tmp_path_factory.mktemp("residents")
     onnx_models.save(onnx_models.scale(2), folder / "models/double.onnx")
     tenants = {"alice": {}, "small": {"memory": "2MiB"}}
-    with KeyedServer(folder, tenants, models=folder / "models", device=device, short_lane=False) as running:
+    settings = {"models": folder / "models", "device": device, "short_lane": False, "run_memory": "200MiB"}
+    with KeyedServer(folder, tenants, **settings) as running:
         yield running
 
 
@@ -76,6 +77,13 @@ def test_a_change_in_place_lasts_and_every_reader_sees_it(alice, length):
     assert not before.numpy().any()
 
 
+def test_a_result_may_be_larger_than_run_memory(server, alice):
+    restarts = server.status()["worker_restarts"]
+    (kept,) = alice.run_op("gemm", [np.ones((10_000, 1), np.float32), np.ones((1, 10_000), np.float32)], keep=True)
+    assert alice.run_op("rearrange", [kept], {"shape": [2], "src_offset": 10**8 - 2})[0].tolist() == [1, 1]
+    assert server.status()["worker_restarts"] == restarts
+
+
 def test_one_tensor_cannot_be_both_caches(alice):
     cache, _ = put_caches(alice)
     assert "cannot also be" in refusal(OdlaStatus.INVALID_PARAM, attend, alice, [cache, cache], 0, 1)
@@ -84,16 +92,15 @@ def test_one_tensor_cannot_be_both_caches(alice):
 def test_a_restart_restores_what_was_put_and_loses_what_only_the_worker_had(server, alice, device):
     plain, caches = alice.put(floats(3)), put_caches(alice)
     (kept,) = alice.run_op("relu", [plain], keep=True)
+    best, _ = alice.run_op("topk", [kept], {"k": 1}, keep=True)
     attend(alice, caches, 0, 1)
     held = usage(alice)["memory_bytes"]
     server.kill_worker(device)
     assert alice.run_op("relu", [plain])[0].tolist() == [0, 1, 2]
     assert "lost with its worker" in refusal(LOST, attend, alice, caches, 1, 1)
     assert "lost with its worker" in refusal(LOST, caches[0].numpy)
-    if device == "cpu":
-        assert kept.numpy().tolist() == [0, 1, 2]
-    else:
-        refusal(LOST, alice.run_op, "topk", [kept], {"k": 1})
+    refusal(LOST, alice.run_op, "topk", [kept], {"k": 1})
+    assert best.numpy().tolist() == [2]
     assert usage(alice)["memory_bytes"] <= held - 2 * 64
 
 

@@ -41,7 +41,9 @@ class BuiltinOp:
         result_bytes, limit = self._op.check(inputs, params), self._workshop.max_result_bytes
         if result_bytes > limit:
             raise result_too_large(str(result_bytes), limit)
-        return job_on(self._target, inputs, self._op.output_names(len(inputs), params), params)
+        job = job_on(self._target, inputs, self._op.output_names(len(inputs), params), params)
+        job.result_size = result_bytes
+        return job
 
     async def load(self, party: Hashable) -> None:
         if not (self.on_device and self._workshop.all_on_torch):

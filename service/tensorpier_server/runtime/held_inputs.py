@@ -7,6 +7,7 @@ from typing import Self, TypeAlias
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array
+from tensorpier_server.runtime.holdings import Keep
 from tensorpier_server.runtime.resident import Home, Resident
 from tensorpier_server.runtime.resident_tensors import ResidentTensors
 from tensorpier_server.runtime.ties import Ties
@@ -69,8 +70,7 @@ class HeldInputs:
                 array = await self._store.move(resident, array, home, last_use)
             self.inputs[position] = name, array
 
-    def ties_for(self, job: Job, keep: bool) -> Ties | None:
-        """`keep` lets results stay in the worker that makes them."""
+    def ties_for(self, job: Job, keep: Keep) -> Ties | None:
         home, homes = self._home, self._store.homes
         if home is None and not keep:
             return None

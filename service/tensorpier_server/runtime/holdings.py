@@ -1,6 +1,7 @@
 """What the server and a worker tell each other about the resident tensors that the worker holds."""
 
 from collections.abc import Hashable, Mapping
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +19,21 @@ class HeldInput(NamedTuple):
     modified: bool
 
 
+class Keep(IntEnum):
+    """Which results stay in the worker. The others go to the server, where they outlast it."""
+
+    NONE = 0
+    TENSORS = 1  # those that are on the torch backend's device
+    ALL = 2  # a device op's, whatever the backend
+
+
 class Holding(NamedTuple):
     """Goes with a run that reads resident tensors, or whose results may stay on the device."""
 
     inputs: Mapping[str, HeldInput]
     room: int  # for what ops derive from them
-    keep_under: int | None  # each result's key is this and its name
+    keep: Keep
+    keep_under: int  # each result's key is this and its name
 
 
 class Held(NamedTuple):

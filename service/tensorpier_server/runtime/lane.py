@@ -19,6 +19,7 @@ class Run(NamedTuple):
     outputs: tuple[str, ...]
     params: object
     holding: Holding | None = None
+    result_size: int = 0
 
 
 class Outcome(NamedTuple):
@@ -36,7 +37,7 @@ class Lane:
     def __init__(self, number: int, control: messages.Channel, inputs: int, outputs: int) -> None:
         self.channel = messages.Channel(self._unpack)
         self.running: int | None = None  # the serial number of the run in progress
-        self.input_bytes = 0  # of the latest batch
+        self.tensor_bytes = 0  # the latest batch's inputs, and its results where their size is known
         self._number = number
         self._control = control
         self._inputs = TensorWriter(inputs)
@@ -48,11 +49,11 @@ class Lane:
     def run(self, runs: Sequence[Run], on_outcome: Callable[[Outcome], None]) -> None:
         """Start a batch. `on_outcome` is called as each run ends, in order, unless the process dies."""
         packed_runs: list[messages.PackedRun] = []
-        self.input_bytes = 0
-        for key, inputs, outputs, params, holding in runs:
+        self.tensor_bytes = 0
+        for key, inputs, outputs, params, holding, result_size in runs:
             packed = self._inputs.pack(inputs)
             packed_runs.append((key, packed, outputs, params, holding))
-            self.input_bytes += sum([array.nbytes for array in inputs.values()])
+            self.tensor_bytes += result_size + sum([array.nbytes for array in inputs.values()])
             self._input_blocks += packed[1]
         self._on_outcome = on_outcome
         self.running = self.serial

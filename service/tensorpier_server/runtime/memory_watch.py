@@ -33,7 +33,8 @@ async def watch_memory(worker: WorkerProcess, device: Device) -> None:
         baseline, finished_before = min(before_run.values(), default=(held, finished))
         # Runs in the other lane take their part, and leave working memory behind.
         others = run_memory + BUSY_SLACK_BYTES if len(runs) > 1 or finished > finished_before else 0
-        copies = sum(worker.lanes[number].input_bytes for number, _ in runs)
+        # A worker may hold its own copy of each, and a second while it keeps one.
+        copies = sum(2 * worker.lanes[number].tensor_bytes for number, _ in runs)
         if held - baseline > run_memory + others + copies + _MARGIN_BYTES:
             worker.kill(Manner.OUT_OF_MEMORY, f"the run took more than {run_memory} bytes (run_memory)")
         elif held > ceiling:

@@ -5,6 +5,7 @@ import time
 
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.devices.backend import Backend
+from tensorpier_server.memory.spares import RecyclingAllocator
 from tensorpier_server.runtime.holdings import READ
 from tensorpier_server.runtime.process_memory import private_bytes, return_free_pages
 from tensorpier_server.targets import DeviceTensors, Runner, Scope
@@ -27,6 +28,7 @@ class _Reader:
 
 class Runners:
     def __init__(self, backend: Backend) -> None:
+        self.kept_memory = RecyclingAllocator()
         self._backend = backend
         self._by_key: dict[str, Runner] = {READ: _Reader()}
         self._ran_at: dict[str, float] = {}  # since they were last trimmed
@@ -70,4 +72,5 @@ class Runners:
             if (runner := self._by_key.get(key)) is not None:
                 runner.trim()
         self._backend.trim()
+        self.kept_memory.spares.trim(0)
         return_free_pages()

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tensorpier_server.runtime import resident
-from tensorpier_server.runtime.holdings import Drop, Held, HeldInput, Holding
+from tensorpier_server.runtime.holdings import Drop, Held, HeldInput, Holding, Keep
 from tensorpier_server.runtime.lane import Run
 from tensorpier_server.runtime.resident import Home, Resident
 from tensorpier_server.runtime.resident_tensors import Origin
@@ -21,7 +21,7 @@ class Ties:
         home: Home | None,
         inputs: Mapping[str, Resident],
         modified: Sequence[Resident] = (),
-        keep: bool = False,
+        keep: Keep = Keep.NONE,
     ) -> None:
         """Without a `home`, it may run anywhere."""
         self.place = None if home is None else home.number
@@ -30,7 +30,8 @@ class Ties:
         self._homes = homes
         self._inputs = inputs
         self._modified = modified
-        self._keep_under = next(resident.keys) if keep else None
+        self._keep = keep
+        self._keep_under = next(resident.keys)
         self._closed = False
 
     @property
@@ -47,7 +48,7 @@ class Ties:
             if not sent:
                 inputs[name] = _NO_DATA
             room = min(each.owner.memory_left, each.home.budget.free, each.home.device.run_memory)
-        return run._replace(inputs=inputs, holding=Holding(held, max(int(room), 0), self._keep_under))
+        return run._replace(inputs=inputs, holding=Holding(held, max(int(room), 0), self._keep, self._keep_under))
 
     def ran(self, place: int, held: Held) -> None:
         by_key = {each.key: each for each in self._inputs.values()}

@@ -14,6 +14,7 @@ from tensorpier_server.devices.backend import Stream
 from tensorpier_server.diagnostics import explain
 from tensorpier_server.runtime import messages
 from tensorpier_server.runtime.deaths import exit_for
+from tensorpier_server.runtime.holdings import Keep
 from tensorpier_server.runtime.runners import Runners
 from tensorpier_server.runtime.shared_memory import Packed, TensorReader, TensorWriter
 from tensorpier_server.runtime.worker_store import Visit, WorkerStore
@@ -111,7 +112,7 @@ class WorkerLane:
     def _run(
         self, run: messages.PackedRun, interrupt: Interrupt, visit: Visit | None
     ) -> tuple[Packed | OdlaError, tuple[float, ...], float]:
-        key, packed_inputs, wanted, params, _ = run
+        key, packed_inputs, wanted, params, holding = run
         answer: Packed | OdlaError
         stream = self._stream
         began = read = time.perf_counter()
@@ -122,7 +123,10 @@ class WorkerLane:
             if runner.on_device or visit is not None:
                 inputs = {name: self._bring(name, array, runner, visit) for name, array in inputs.items()}
             read = time.perf_counter()
-            scope = Scope(interrupt, self._outputs.lend, Derived() if visit is None else visit.derived)
+            allocate = (
+                self._runners.kept_memory.allocate if holding and holding.keep is Keep.ALL else self._outputs.lend
+            )
+            scope = Scope(interrupt, allocate, Derived() if visit is None else visit.derived)
             outputs = runner.run(inputs, wanted, params, scope)
             stream.finish()
             computed = time.perf_counter()

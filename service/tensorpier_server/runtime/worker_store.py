@@ -10,7 +10,7 @@ import numpy as np
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.derived import Derived, Form
 from tensorpier_server.devices.backend import Stream
-from tensorpier_server.runtime.holdings import Drop, Held, HeldInput, Holding, lost_with_the_worker
+from tensorpier_server.runtime.holdings import Drop, Held, HeldInput, Holding, Keep, lost_with_the_worker
 from tensorpier_server.targets import DeviceTensors
 
 
@@ -76,16 +76,16 @@ class Visit:
         return entry.tensor
 
     def keep(self, outputs: DeviceTensors) -> bool:
-        """Results that are on the host anyway go to the server, where they outlast this worker."""
-        keep_under = self._holding.keep_under
-        if keep_under is None or any(isinstance(tensor, np.ndarray) for tensor in outputs.values()):
+        """Returns whether they stay here."""
+        arrays = any(isinstance(tensor, np.ndarray) for tensor in outputs.values())
+        if self._holding.keep < (Keep.ALL if arrays else Keep.TENSORS):
             return False
-        # A result may be a view of an input or of a model's weights.
-        copies = {name: self._stream.copy(tensor) for name, tensor in outputs.items()}
-        self._kept = {name: (tuple(tensor.shape), self._stream.dtype_of(tensor)) for name, tensor in copies.items()}
+        if not arrays:  # torch's may be views of an input or of a model's weights
+            outputs = {name: self._stream.copy(tensor) for name, tensor in outputs.items()}
+        self._kept = {name: (tuple(tensor.shape), self._stream.dtype_of(tensor)) for name, tensor in outputs.items()}
         self._stream.finish()
-        for name, tensor in copies.items():
-            self._store.add((keep_under, name), tensor)
+        for name, tensor in outputs.items():
+            self._store.add((self._holding.keep_under, name), tensor)
         return True
 
     def end(self, succeeded: bool) -> Held:

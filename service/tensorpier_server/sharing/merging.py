@@ -54,7 +54,7 @@ class Room:
 def merge(jobs: Sequence[Job]) -> Run:
     first = jobs[0]
     if len(jobs) == 1:
-        return Run(first.target.key, first.inputs, first.outputs, first.params)
+        return Run(first.target.key, first.inputs, first.outputs, first.params, result_size=first.result_size)
     padded = first.target.padding.inputs if first.target.padding and padding.length_of(first) else {}
     inputs = {}
     for name in first.inputs:
