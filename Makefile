@@ -20,7 +20,9 @@ test: install
 	NUMBA_BOUNDSCHECK=1 $(BIN)/tensorpier-server compile
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
+# An editable install leaves the source uncompiled, which each process pays for where Python may not write bytecode.
 install: .venv/.tests
+	$(BIN)/python -m compileall -q service clients/python
 	$(BIN)/tensorpier-server compile
 
 lint: .venv/.tests

@@ -5,6 +5,7 @@ import pytest
 
 import tensorpier
 from tensorpier import ElementType, InfiniStatus, OdlaStatus
+from tensorpier_server.ops import nn
 from tests.ops.vector_cases import load_cases
 from tests.support.arrays import assert_same_bits, floats, random_bits
 from tests.support.onnx_models import ONNX_TYPES
@@ -40,7 +41,7 @@ def test_shapes_and_dtypes(pier):
 def test_the_listing_gives_each_schema(server, pier):
     listing = pier.ops()
     by_name = {op["name"]: op for op in listing}
-    assert list(by_name) == sorted({case.op for case in load_cases()})
+    assert list(by_name) == sorted({case.op for case in load_cases()} | {op.name for op in nn.DEFINITIONS})
     assert by_name["topk"] == server.http("GET", "/v1/ops/17").json()
     assert [(param["name"], param["default"]) for param in by_name["gather"]["params"]] == [("axis", 0)]
 

@@ -100,8 +100,10 @@ def test_through_the_sdk(cases, pier):
 
 
 def test_through_a_stock_client(cases, server, door):
+    stock = StockClient(server, door)
+
     def infer(name, inputs):
         as_sent = {key: array.astype(ElementType.of(array.dtype).dtype) for key, array in inputs.items()}
-        return StockClient(server, door).infer(name, as_sent)
+        return stock.infer(name, as_sent)
 
     assert failures(cases, infer) == {}

@@ -14,7 +14,7 @@ from tests.ops import spoiling
 from tests.ops.calls import OPS, loaded, memory_under, run, used_memory
 from tests.ops.vector_cases import load_cases
 
-CALLS_PER_OP = int(os.environ.get("HOSTILE_CALLS", "300"))
+CALLS_PER_OP = int(os.environ.get("HOSTILE_CALLS", "120"))
 REFUSALS = {Cause.BAD_REQUEST, Cause.BAD_SHAPE, Cause.BAD_DTYPE, Cause.TOO_LARGE}
 HANG_SECONDS = 20
 

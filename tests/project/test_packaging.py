@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+import zipfile
 
 import pytest
 
@@ -37,17 +38,21 @@ def repository(tmp_path_factory):
     return copy
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_server_serves(repository, tmp_path, source):
-    requirement = f"git+file://{repository}"
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", repository)
-        (requirement,) = (tmp_path / "dist").glob("*.whl")
-    scripts = install(requirement, tmp_path / "environment")
+def test_a_server_installed_from_git_serves_and_a_wheel_holds_the_same_files(repository, tmp_path):
+    scripts = install(f"git+file://{repository}", tmp_path / "environment")
     with Server("--example", command=[scripts / "tensorpier-server"], cwd=tmp_path) as server:
         assert "orange" in run(scripts / "python", ROOT / "examples/quickstart.py", server.url("http"), cwd=tmp_path)
         assert "colours" in run(scripts / "tensorpier", "models", "--url", server.url("grpc"), cwd=tmp_path)
     assert not list((tmp_path / "environment").glob("lib/*/site-packages/torch"))
+
+    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", repository)
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    (installed,) = (tmp_path / "environment").glob("lib/*/site-packages")
+    with zipfile.ZipFile(wheel) as archive:
+        packed = {name: archive.read(name) for name in archive.namelist() if ".dist-info/" not in name}
+    from_git = [path for path in installed.glob("tensorpier*/**/*") if path.is_file() and path.suffix != ".pyc"]
+    names = {str(path.relative_to(installed)): path for path in from_git if ".dist-info/" not in str(path)}
+    assert packed == {name: path.read_bytes() for name, path in names.items()}
 
 
 def test_the_sdk_installs_alone(repository, server, tmp_path):

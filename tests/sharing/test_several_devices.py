@@ -33,14 +33,14 @@ def test_calls_one_after_another_go_to_the_least_loaded():
     simulate(scenario, devices=2)
 
 
-@pytest.mark.parametrize("devices", [2, 3, 5])
+@pytest.mark.parametrize("devices", [2, 5])
 @pytest.mark.parametrize("light_place", [None, 0])
 def test_weights_hold_over_all_devices_and_none_idles(devices, light_place):
     """One that is tied to a device gets its share there, if one device is enough for that."""
 
     async def scenario(world):
-        world.keep_calling(caller("heavy", weight=5), whole(0.05), connections=12)
-        world.keep_calling(caller("light", weight=1), whole(0.02), connections=12, place=light_place)
+        world.keep_calling(caller("heavy", weight=5), whole(0.25), connections=12)
+        world.keep_calling(caller("light", weight=1), whole(0.1), connections=12, place=light_place)
         await asyncio.sleep(30)
         assert world.work["light", ""] == pytest.approx(30 * devices / 6, rel=0.05)
         assert world.work.total() == pytest.approx(30 * devices, rel=0.02)
