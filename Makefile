@@ -9,7 +9,7 @@ ON_GPU := PYTHONPATH=$(CURDIR)/service:$(CURDIR)/clients/python$${PYTHONPATH:+:$
 GPU_PIP := .venv-gpu/bin/python -m pip --quiet --disable-pip-version-check
 pinned = $(shell sed -n 's/^$(1)==//p' constraints.txt)
 
-.PHONY: serve test test-gpu install lint bench bench-gpu gpu proto reference constraints
+.PHONY: serve test test-slow test-gpu install lint bench bench-gpu gpu proto reference constraints
 
 # Pass server flags with ARGS, as in: make serve ARGS="--models my-models"
 serve: .venv/.server
@@ -18,7 +18,11 @@ serve: .venv/.server
 # The tests of single ops run kernels that check their bounds.
 test: install
 	NUMBA_BOUNDSCHECK=1 $(BIN)/tensorpier-server compile
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: install
+	NUMBA_BOUNDSCHECK=1 $(BIN)/tensorpier-server compile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
 
 # An editable install leaves the source uncompiled, which each process pays for where Python may not write bytecode.
 install: .venv/.tests

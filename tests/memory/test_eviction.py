@@ -176,6 +176,7 @@ def test_the_memory_of_a_huge_result_comes_back(server):
 
 
 @pytest.mark.parametrize("activity", ["loads", "shapes"])
+@pytest.mark.slow
 def test_memory_levels_off(server, activity):
     def act(numbers):
         for number in numbers:

@@ -12,6 +12,8 @@ from tensorpier import ElementType
 from tests.support.server import Server
 from tests.support.stock_client import StockClient
 
+pytestmark = pytest.mark.slow
+
 
 def plain(value):
     if isinstance(value, onnx.TensorProto):

@@ -12,6 +12,8 @@ from tests.ops.calls import OPS
 from tests.ops.vector_cases import load_cases
 from tests.support.server import Server, is_gone, wait_until
 
+pytestmark = pytest.mark.slow
+
 HEAD = np.zeros((1, 6, 2, 2), np.float32)
 
 

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.server import ROOT, Server
 
+pytestmark = pytest.mark.slow
+
 
 def run(*command, cwd=None):
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)

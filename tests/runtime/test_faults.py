@@ -107,6 +107,7 @@ def costing(server, status, phrase, restarts):
     assert server.status()["worker_restarts"] - before in restarts
 
 
+@pytest.mark.slow
 def test_twenty_kills_cost_nobody_an_answer_or_a_tensor(server, bystanders):
     with server.client("grpc") as pier, pier.put(floats(600, 500)) as kept:
         for number in range(20):
