@@ -165,7 +165,10 @@ def test_cached_transforms_leave_the_worker_with_their_tensor(server, alice):
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_crashes_that_cannot_be_rerun_end_in_quarantine(server, small, threads):
-    for _ in range(5):
+    """A crash does not count while other ops are still being loaded again, so it may take more than five."""
+    crashes = 0
+    while not usage(small)["quarantined"] and crashes < 20:
+        crashes += 1
         caches = put_caches(small)
         attend(small, caches, 0, 1)
         worker = server.worker()
@@ -176,6 +179,7 @@ def test_crashes_that_cannot_be_rerun_end_in_quarantine(server, small, threads):
         worker.resume()
         assert all(call.exception() for call in calls)
     assert usage(small)["quarantined"] == ["op attention"]
+    assert crashes >= 5
 
 
 def test_another_op_reads_a_changed_tensor_in_place(alice):
