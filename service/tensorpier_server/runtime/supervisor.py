@@ -77,10 +77,6 @@ class Supervisor:
     async def wait_until_ready(self) -> None:
         await self._serving.wait()
 
-    def require_hope(self) -> None:
-        if self.outage:
-            raise Cause.OUT_OF_SERVICE.error(self.outage)
-
     def is_restoring(self, key: str) -> bool:
         return self._worker is not None and key in self._worker.restoring
 

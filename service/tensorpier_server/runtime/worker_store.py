@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorpier.protocol.tensors import Array
+from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.derived import Derived, Form
 from tensorpier_server.devices.backend import Stream
 from tensorpier_server.runtime.holdings import Drop, Held, HeldInput, Holding, Keep, lost_with_the_worker
@@ -62,7 +62,7 @@ class Visit:
         self._holding = holding
         self._stream = stream
         self._entries: dict[str, _Entry] = {}
-        self._kept: DeviceTensors = {}
+        self._kept: dict[str, tuple[Shape, np.dtype[Any]]] = {}
         self._forms: dict[str, dict[Hashable, Form]] = {}
         self.derived = Derived(self._forms, holding.room)
 
