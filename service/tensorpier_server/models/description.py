@@ -15,6 +15,7 @@ class Engine(NamedTuple):
 
 ONNX_RUNTIME = Engine("onnxruntime_onnx", "onnxruntime")
 PYTORCH = Engine("pytorch_export", "pytorch")
+ENSEMBLE = Engine("ensemble", "")
 
 
 class Description(NamedTuple):

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
@@ -38,6 +38,7 @@ class Model:
         self.signature = description.signature
         self.platform = description.engine.platform
         self.counters = counters
+        self.labels: Mapping[str, Sequence[str]] = declared.labels
         self._description = description
         self._shape_rules = description.shape_rules
         self._label = label_for(name)

@@ -1,6 +1,7 @@
 """Triton's model config: what we read from a config.pbtxt, and what we report."""
 
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, NotRequired
 
@@ -10,12 +11,14 @@ from typing_extensions import TypedDict
 from tensorpier.protocol import inference_pb
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
-from tensorpier_server.models.description import ONNX_RUNTIME, PYTORCH, Description, Engine
+from tensorpier_server.models.description import ENSEMBLE, ONNX_RUNTIME, PYTORCH, Description, Engine
+from tensorpier_server.models.labels import read_labels
 from tensorpier_server.models.signature import TensorSpec
 
 _ENGINES = {
     **dict.fromkeys(ONNX_RUNTIME, ONNX_RUNTIME),
     **dict.fromkeys([*PYTORCH, "pytorch_libtorch", "pytorch_pt2", "torch_export", "torch"], PYTORCH),
+    ENSEMBLE.platform: ENSEMBLE,
 }
 _SWITCH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 # protobuf can skip an unknown `name: [...]`, but not the `name [...]` that Triton's configs are full of.
@@ -35,6 +38,8 @@ class Declared(NamedTuple):
     trim_outputs: str | None = None
     engine: Engine | None = None
     cuda_graphs: bool = True
+    message: inference_pb.ModelConfig | None = None  # the whole config, if there is one
+    labels: Mapping[str, Sequence[str]] = {}  # by output
 
     def serves(self, found: list[int]) -> list[int]:
         return sorted(self.only_versions or found)[-self.latest_versions :]
@@ -92,6 +97,8 @@ def read_declared(path: Path) -> Declared:
         parameters.get("trim_outputs"),
         next(iter(engines), None),
         cuda_graphs,
+        config,
+        read_labels(path.parent, config),
     )
 
 

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.models.description import PYTORCH
+from tensorpier_server.models.description import ENSEMBLE, PYTORCH
 from tensorpier_server.models.model_config import Declared, read_declared
 
 MAX_FILES = 4096
@@ -64,8 +64,9 @@ def check_layout(files: Sequence[File]) -> Layout:
 
 def read_config(folder: Path) -> Declared:
     declared = read_declared(folder / _CONFIG)
-    if declared.engine == PYTORCH:
-        raise Cause.NOT_OFFERED.error(f"{_CONFIG} asks for PyTorch, but only ONNX models can be uploaded")
+    if declared.engine in (PYTORCH, ENSEMBLE):
+        asked = "PyTorch" if declared.engine == PYTORCH else "an ensemble"
+        raise Cause.NOT_OFFERED.error(f"{_CONFIG} asks for {asked}, but only ONNX models can be uploaded")
     if "/" in declared.file_name or declared.file_name == "..":
         raise Cause.BAD_REQUEST.error(f"default_model_filename {quoted(declared.file_name)} is outside the upload")
     return declared

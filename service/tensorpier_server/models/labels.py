@@ -1,0 +1,35 @@
+"""The names of an output's classes, from the file that its config names with `label_filename`."""
+
+import os
+from pathlib import Path
+
+from tensorpier.protocol import inference_pb
+from tensorpier.protocol.errors import Cause, quoted
+
+# Of all of a model's label files together. They are kept in the server process.
+LARGEST_LABELS_BYTES = 4 * 1024 * 1024
+
+
+def read_labels(folder: Path, config: inference_pb.ModelConfig) -> dict[str, tuple[str, ...]]:
+    """By output. Line n of a file, counted from 0, names class n. This blocks."""
+    by_file: dict[str, tuple[str, ...]] = {}
+    size = 0
+    for name in dict.fromkeys(output.label_filename for output in config.output if output.label_filename):
+        path = inside(folder, "label_filename", name)
+        try:
+            size += path.stat().st_size
+            if size > LARGEST_LABELS_BYTES:
+                raise Cause.TOO_LARGE.error(f"its labels are {size} bytes; the limit is {LARGEST_LABELS_BYTES}")
+            text = path.read_text("utf-8-sig", "replace")
+        except OSError as failure:
+            raise Cause.BAD_REQUEST.error(f"label_filename {quoted(name)} cannot be read: {failure.strerror}") from None
+        by_file[name] = tuple(text.removesuffix("\n").split("\n")) if text else ()
+    return {output.name: by_file[output.label_filename] for output in config.output if output.label_filename}
+
+
+def inside(folder: Path, field: str, name: str) -> Path:
+    """The file that a config names. Links are followed: only the operator can make one."""
+    relative = Path(os.path.normpath(name))
+    if relative.is_absolute() or ".." in relative.parts or not name.isprintable():
+        raise Cause.BAD_REQUEST.error(f"{field} {quoted(name)} is outside the model's folder")
+    return folder / relative
