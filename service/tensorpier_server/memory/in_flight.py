@@ -48,6 +48,10 @@ class Claim:
         self._size = self._counted = 0
         self.grow(size)
 
+    @property
+    def size(self) -> int:
+        return self._size
+
     def grow(self, size: int) -> None:
         self._size += size
         if self._size > _COUNTED_BYTES and self._ledger is not None:

@@ -48,11 +48,26 @@ def credentials_in(metadata: Iterable[tuple[str, Any]] | None) -> tuple[bytes, s
     return authorization.encode(), client
 
 
-def _admit(core: Core, context: Context, size: int) -> Claim:
+def sender_of(context: Context) -> tuple[bytes, str]:
+    """The authorization, and the client's name or else its host."""
     authorization, client = credentials_in(context.invocation_metadata())
     # A peer reads ipv4:127.0.0.1:5000 or ipv6:%5B::1%5D:5000.
-    client = client or unquote(context.peer().partition(":")[2].rpartition(":")[0]).strip("[]")
-    return rules.admit(core, authorization, client, size)
+    return authorization, client or unquote(context.peer().partition(":")[2].rpartition(":")[0]).strip("[]")
+
+
+def _admit(core: Core, context: Context, size: int) -> Claim:
+    return rules.admit(core, *sender_of(context), size)
+
+
+def parse(request_class: type[Message], wire: bytes) -> Message:
+    try:
+        return request_class.FromString(wire)
+    except DecodeError as failure:
+        raise Cause.BAD_REQUEST.error(f"the request is not a valid message: {failure}") from None
+
+
+def text_of(error: OdlaError) -> str:
+    return str(error).encode(errors="backslashreplace")[:_LONGEST_DETAIL].decode(errors="ignore")
 
 
 def status_of(error: OdlaError) -> tuple[tuple[str, str], ...]:
@@ -62,7 +77,7 @@ def status_of(error: OdlaError) -> tuple[tuple[str, str], ...]:
 def report(context: Context, error: OdlaError) -> None:
     """Fail the call. `context.abort` would do it with an exception, which keeps the request in memory."""
     context.set_code(grpc.StatusCode[error.cause.grpc_code])
-    context.set_details(str(error).encode(errors="backslashreplace")[:_LONGEST_DETAIL].decode(errors="ignore"))
+    context.set_details(text_of(error))
     context.set_trailing_metadata(status_of(error))
 
 
@@ -83,10 +98,7 @@ def _wrap(
         claim = None
         try:
             claim = rules.admit_anyone() if open_to_all and len(wire) < LOOP_BYTES else _admit(core, context, len(wire))
-            try:
-                request = request_class.FromString(wire)
-            except DecodeError as failure:
-                raise Cause.BAD_REQUEST.error(f"the request is not a valid message: {failure}") from None
+            request = parse(request_class, wire)
             context.set_trailing_metadata(SUCCESS)
             reply = (await method(request, context, claim)).SerializeToString()
             if len(reply) > LOOP_BYTES:  # it is in flight until the client has taken it

@@ -9,6 +9,7 @@ from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.api.grpc import accelerator_service, inference_service
 from tensorpier_server.api.grpc.calls import Context, credentials_in, is_open, report, unary_handlers
 from tensorpier_server.api.grpc.standard_services import standard_handlers
+from tensorpier_server.api.grpc.streams import Streams
 from tensorpier_server.api.tls import Tls
 from tensorpier_server.core import Core
 from tensorpier_server.diagnostics import explain
@@ -49,8 +50,11 @@ class GrpcDoor:
     def __init__(self, core: Core, host: str, tls: Tls | None) -> None:
         port, limit = core.settings.grpc_port, core.settings.max_request
         inference, accelerator = inference_service.SERVICE, accelerator_service.SERVICE
+        open_protocol = inference_service.InferenceService(core)
+        self._streams = Streams(core)
         handlers = {
-            **unary_handlers(core, inference, inference_service.InferenceService(core).methods()),
+            **unary_handlers(core, inference, open_protocol.methods()),
+            **self._streams.handlers(inference, open_protocol.stream_methods()),
             **unary_handlers(core, accelerator, accelerator_service.AcceleratorService(core).methods()),
             **standard_handlers(core, [inference, accelerator]),
         }
@@ -79,4 +83,5 @@ class GrpcDoor:
 
     async def close(self, seconds: float) -> None:
         """Stop listening, and give replies that are still being written this long."""
+        self._streams.end_all()
         await self._server.stop(seconds)

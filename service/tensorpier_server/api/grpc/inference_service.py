@@ -6,7 +6,8 @@ from tensorpier.protocol import inference_pb as pb
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api import rules
 from tensorpier_server.api.grpc import tensor_codec
-from tensorpier_server.api.grpc.calls import Context, Method, status_of
+from tensorpier_server.api.grpc.calls import Context, Method, status_of, text_of
+from tensorpier_server.api.grpc.streams import StreamMethod
 from tensorpier_server.core import Core
 from tensorpier_server.memory.in_flight import Claim
 from tensorpier_server.running import Call
@@ -38,6 +39,9 @@ class InferenceService:
             "CudaSharedMemoryStatus": self._cuda_regions,
             "CudaSharedMemoryUnregister": self._unregister_cuda_regions,
         }
+
+    def stream_methods(self) -> dict[str, StreamMethod]:
+        return {"ModelStreamInfer": StreamMethod(self._infer_on_stream, _refusal_on_stream)}
 
     async def _live(self, request: object, context: Context, claim: Claim) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)
@@ -77,6 +81,18 @@ class InferenceService:
         return pb.ModelConfigResponse(config=model.config())
 
     async def _infer(self, request: pb.ModelInferRequest, context: Context, claim: Claim) -> pb.ModelInferResponse:
+        response = pb.ModelInferResponse()
+        await self._infer_into(response, request, claim)
+        return response
+
+    async def _infer_on_stream(
+        self, request: pb.ModelInferRequest, context: Context, claim: Claim
+    ) -> pb.ModelStreamInferResponse:
+        reply = _final_reply()
+        await self._infer_into(reply.infer_response, request, claim)
+        return reply
+
+    async def _infer_into(self, response: pb.ModelInferResponse, request: pb.ModelInferRequest, claim: Claim) -> None:
         urgency = _urgency(_values(request.parameters)) if request.parameters else _DEFAULT_URGENCY
         caller = claim.caller
         rules.limit_tensors(request.inputs, request.outputs)
@@ -90,9 +106,8 @@ class InferenceService:
         model, answer = await self._core.running.infer(
             request.model_name, request.model_version, inputs, wanted, Call(claim, urgency)
         )
-        response = pb.ModelInferResponse(model_name=model.name, model_version=model.version, id=request.id)
+        response.model_name, response.model_version, response.id = model.name, model.version, request.id
         await tensor_codec.encode_open(response, answer, caller)
-        return response
 
     async def _statistics(
         self, request: pb.ModelStatisticsRequest, context: Context, claim: Claim
@@ -125,6 +140,19 @@ class InferenceService:
         self, request: object, context: Context, claim: Claim
     ) -> pb.CudaSharedMemoryUnregisterResponse:
         return pb.CudaSharedMemoryUnregisterResponse()
+
+
+def _final_reply() -> pb.ModelStreamInferResponse:
+    reply = pb.ModelStreamInferResponse()
+    reply.infer_response.parameters["triton_final_response"].bool_param = True
+    return reply
+
+
+def _refusal_on_stream(request: pb.ModelInferRequest, error: OdlaError) -> pb.ModelStreamInferResponse:
+    reply = _final_reply()
+    reply.error_message, reply.infer_response.id = text_of(error), request.id
+    reply.infer_response.parameters["odla_status"].string_param = error.status.wire_name
+    return reply
 
 
 def _values(parameters: Mapping[str, pb.InferParameter]) -> dict[str, object]:

@@ -1,0 +1,210 @@
+"""Streams that carry many requests: each is admitted alone, they run together, and replies keep their order."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import grpc
+from google.protobuf import message_factory
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import Message
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.api import rules
+from tensorpier_server.api.grpc.calls import SUCCESS, Context, Method, parse, report, sender_of
+from tensorpier_server.core import Core
+from tensorpier_server.diagnostics import explain
+from tensorpier_server.memory.in_flight import Claim
+
+# What one stream may have between its reading and its writing. Past either, it is not read.
+_MOST_MESSAGES = 512
+_MOST_BYTES = 64 * 1024 * 1024
+_PARTS_IN_FLIGHT = 8  # nor may it have more than one such part of max_bytes_in_flight
+
+
+class StreamMethod(NamedTuple):
+    answer: Method  # is given one request, and gives its reply
+    refusal: Callable[[Any, OdlaError], Message]  # the reply to a request that failed, which is empty if it was garbled
+
+
+@dataclass
+class _Unanswered:
+    """What all the streams of one party may have in the fair queue."""
+
+    count: int = 0
+    size: int = 0
+
+
+class _Pending(NamedTuple):
+    reply: asyncio.Task[bytes | OdlaError]  # an error ends the stream
+    claim: Claim
+    expected_size: int
+
+
+class Streams:
+    """Makes the handlers of streams, and ends those that are open at a shutdown."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._open: set[_Stream] = set()
+        self._unanswered: WeakValueDictionary[Hashable, _Unanswered] = WeakValueDictionary()
+
+    def handlers(self, service: ServiceDescriptor, methods: Mapping[str, StreamMethod]) -> dict[str, Any]:
+        """gRPC handlers by full method name."""
+        return {
+            f"/{service.full_name}/{name}": grpc.stream_stream_rpc_method_handler(
+                partial(self._serve, method, message_factory.GetMessageClass(service.methods_by_name[name].input_type))
+            )
+            for name, method in methods.items()
+        }
+
+    def end_all(self) -> None:
+        """Each writes the replies that it owes, and reads no more."""
+        for stream in self._open:
+            stream.end(Cause.UNAVAILABLE.error("the server is shutting down"))
+
+    async def _serve(self, method: StreamMethod, request_class: type[Message], _: object, context: Context) -> None:
+        stream = _Stream(self._core, self._unanswered, method, request_class, context)
+        self._open.add(stream)
+        try:
+            await stream.write_replies()
+        except grpc.aio.InternalError:
+            # The client left during a write. After any other ending, gRPC would try to send a status, and log that.
+            raise asyncio.CancelledError from None
+        finally:
+            self._open.remove(stream)
+            stream.drop_pending()
+
+
+class _Stream:
+    def __init__(
+        self,
+        core: Core,
+        parties: WeakValueDictionary[Hashable, _Unanswered],
+        method: StreamMethod,
+        request_class: type[Message],
+        context: Context,
+    ) -> None:
+        self._core = core
+        self._parties = parties
+        self._method = method
+        self._request_class = request_class
+        self._context = context
+        self._sender = sender_of(context)
+        asked = dict(tuple(context.invocation_metadata() or ())).get("triton_grpc_error", "")
+        self._failure_ends_it = asked.lower() == "true"
+        self._pending: deque[_Pending] = deque()
+        self._pending_size = 0
+        self._last_size = 0  # of the latest request and its reply together
+        self._unanswered = _Unanswered()
+        self._ending: OdlaError | None = None
+        self._arrived, self._written = asyncio.Event(), asyncio.Event()
+        self._reader = asyncio.create_task(self._read_requests())
+        self._reader.add_done_callback(lambda _: self._arrived.set())
+
+    async def write_replies(self) -> None:
+        while self._pending or not self._reader.done():
+            if not self._pending:
+                self._arrived.clear()
+                await self._arrived.wait()
+            elif failure := await self._write_oldest():
+                self._ending = failure
+                break
+        if self._ending is None:
+            self._context.set_trailing_metadata(SUCCESS)
+        else:
+            report(self._context, self._ending)
+
+    def end(self, reason: OdlaError) -> None:
+        if self._reader.cancel():
+            self._ending = reason
+
+    def drop_pending(self) -> None:
+        self._reader.cancel()
+        while self._pending:
+            reply, claim, _ = self._pending.pop()
+            reply.cancel()
+            claim.release()
+
+    async def _write_oldest(self) -> OdlaError | None:
+        oldest = self._pending[0]
+        reply = await oldest.reply
+        if isinstance(reply, OdlaError):
+            return reply
+        await self._context.write(reply)
+        self._pending.popleft()
+        self._pending_size -= oldest.expected_size
+        oldest.claim.release()
+        self._written.set()
+        return None
+
+    async def _read_requests(self) -> None:
+        try:
+            while await self._read_one():
+                pass
+        except Exception as failure:
+            self._ending = explain(failure)
+
+    async def _read_one(self) -> bool:
+        wire: Any = await self._context.read()
+        if wire is grpc.aio.EOF:
+            return False
+        while not self._has_room(size := self._expected_size(wire)):
+            self._written.clear()
+            await self._written.wait()
+        claim, refusal = rules.admit_anyone(), None
+        try:
+            claim = rules.admit(self._core, *self._sender, len(wire))
+        except OdlaError as failure:
+            if failure.cause is Cause.UNAUTHENTICATED:  # a reload took its key away
+                raise
+            refusal = explain(failure)
+        unanswered = self._unanswered = self._parties.setdefault(claim.caller.party, _Unanswered())
+        unanswered.count += 1
+        unanswered.size += size
+
+        def answered(_: object) -> None:
+            unanswered.count -= 1
+            unanswered.size -= size
+
+        reply = asyncio.create_task(self._answer(wire, claim, refusal))
+        reply.add_done_callback(answered)
+        self._pending.append(_Pending(reply, claim, size))
+        self._pending_size += size
+        self._arrived.set()
+        return True
+
+    def _expected_size(self, wire: bytes) -> int:
+        """A small message can have a large reply, or name large inputs. Its neighbours are the best guide to that."""
+        return max(len(wire), self._last_size, self._pending[-1].claim.size if self._pending else 0)
+
+    def _has_room(self, size: int) -> bool:
+        """There is always room for one. Half of the party's queue is left for its other calls."""
+        if not self._pending:
+            return True
+        rights = self._pending[-1].claim.caller.tenant.rights
+        return (
+            len(self._pending) < _MOST_MESSAGES
+            and self._pending_size + size <= min(_MOST_BYTES, self._core.in_flight.limit // _PARTS_IN_FLIGHT)
+            and self._unanswered.count < rights.max_queue // 2
+            and self._unanswered.size + size <= rights.max_queue_bytes // 2
+        )
+
+    async def _answer(self, wire: bytes, claim: Claim, refusal: OdlaError | None) -> bytes | OdlaError:
+        request = None
+        try:
+            request = parse(self._request_class, wire)  # even if it is refused, as the reply names it
+            del wire
+            if refusal is None:
+                reply = (await self._method.answer(request, self._context, claim)).SerializeToString()
+                self._last_size = claim.size
+                return reply
+        except Exception as failure:
+            refusal = refusal or explain(failure)
+        if self._failure_ends_it:
+            return refusal
+        return self._method.refusal(request or self._request_class(), refusal).SerializeToString()
