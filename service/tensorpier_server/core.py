@@ -13,6 +13,7 @@ from tensorpier_server.memory.in_flight import BytesInFlight
 from tensorpier_server.models.catalogue import Catalogue
 from tensorpier_server.models.model import Model, label_for
 from tensorpier_server.models.version import Version
+from tensorpier_server.monitoring.monitor import Monitor
 from tensorpier_server.op_targets.catalogue import OpCatalogue
 from tensorpier_server.running import Running
 from tensorpier_server.runtime.resident_tensors import ResidentTensors
@@ -52,6 +53,7 @@ class Core:
         self.acceptance = Acceptance()
         self.scheduler = self.workers.scheduler
         self.running = Running(self.models, self.ops, self.residents, self.scheduler, self.workers, self.acceptance)
+        self.monitor = self.scheduler.meter = Monitor(self.models, self.ops, self.settings.access_log)
         self.workers.on_outage = self.acceptance.fail_waits
 
     def why_not_ready(self) -> str:
@@ -78,6 +80,10 @@ class Core:
 
     def server_metadata(self) -> ServerMetadata:
         return {"name": "tensorpier", "version": __version__, "extensions": _EXTENSIONS}
+
+    def may_see_all(self, asker: Tenant) -> bool:
+        """Without keys, there is no other tenant to learn of."""
+        return asker.rights.admin or not self.tenants.has_keys
 
     def usage(self, asker: Tenant) -> list[TenantUsage]:
         return [

@@ -32,6 +32,7 @@ class Reloader:
         core = self.core
         core.settings = settings
         core.tenants.configure(settings)
+        core.monitor.access_log = settings.access_log
         core.in_flight.limit = settings.max_bytes_in_flight
         core.scheduler.limits = limits_in(settings)
         core.residents.lease_seconds = core.models.uploads.lease_seconds = settings.lease_seconds

@@ -12,6 +12,7 @@ from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.op_call import OpCall
 from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server import tracing
 from tensorpier_server.acceptance import Acceptance
 from tensorpier_server.memory.in_flight import Claim
 from tensorpier_server.models.catalogue import Catalogue
@@ -92,6 +93,7 @@ class Running:
         caller, urgency = call.claim.caller, call.urgency
         with self.acceptance, caller.tenant:
             op = self.ops.resolve(asked)
+            tracing.name_target(op=op.name)
             (self.workers.devices if op.on_device else self.workers.host).require_hope()
             with HeldInputs(self.residents, caller.tenant, given) as held:
                 if held.any_resident:

@@ -72,6 +72,8 @@ class Settings(BaseSettings):
     quarantine_seconds: Seconds = Field(300, description="how long a repeat offender is barred from a model or op")
     upload_dir: DirectoryPath | None = Field(None, description="where uploads lie (default: the temporary folder)")
     drain_seconds: Seconds = Field(25, description="how long accepted requests may take to finish after SIGTERM")
+    open_metrics: bool = Field(False, description="serve all of /metrics without a key")
+    access_log: bool = Field(False, description="log a line for each request")
 
     @property
     def on_loopback(self) -> bool:

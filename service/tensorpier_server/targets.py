@@ -73,6 +73,7 @@ class Target:
     # Seconds per byte of input in its latest runs, by the magnitude of their size: everyone's, and each party's.
     rates: dict[int, tuple[float, ...]] = field(default_factory=dict)
     own_rates: dict[tuple[Hashable, int], tuple[float, ...]] = field(default_factory=dict)
+    name: str = ""  # of its model or op, in the metrics
 
 
 @dataclass(eq=False, slots=True)

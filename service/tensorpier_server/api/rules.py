@@ -7,6 +7,7 @@ from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.residency import MAX_RENEWALS, Residency
 from tensorpier.protocol.tensors import Array
+from tensorpier_server import tracing
 from tensorpier_server.core import Core
 from tensorpier_server.memory.in_flight import Claim
 from tensorpier_server.models.upload_files import File
@@ -23,6 +24,7 @@ _NOBODY = Caller(Tenant("", Rights(0, 0, memory=0, models=())), "")
 def admit(core: Core, authorization: bytes, client: str, size: int) -> Claim:
     """Authenticate a request, and count it as in flight until its claim is released."""
     caller = Caller(core.tenants.identify(authorization), client[:_CLIENT_NAME_LENGTH])
+    tracing.name_caller(caller)
     if size > core.settings.max_request:
         raise request_too_large(str(size), core.settings.max_request)
     return Claim(core.in_flight, caller, size)

@@ -57,6 +57,7 @@ class Budget:
         """Siblings hold the same models."""
         self.capacity = capacity
         self.used = 0
+        self.evictions = 0
         self.changed: asyncio.Event = sibling.changed if sibling else asyncio.Event()
         # Of the models that should always be able to load.
         self.model_sizes: dict[object, int] = sibling.model_sizes if sibling else {}
@@ -135,7 +136,7 @@ class Budget:
     def resize(self, capacity: int) -> None:
         self.capacity = capacity
         for victim in self._enough(self._idle(Rank.LAST_VICTIM), self.used - capacity):
-            victim.evict()
+            self._evict(victim)
         self.changed.set()
 
     def _try_enter(self, newcomer: Occupant, displacing: Rank) -> bool:
@@ -151,9 +152,13 @@ class Budget:
         if sum(victim.size for victim in victims) < lacking:
             return False
         for victim in victims:
-            victim.evict()
+            self._evict(victim)
         self.add(newcomer)
         return True
+
+    def _evict(self, victim: Occupant) -> None:
+        self.evictions += 1
+        victim.evict()
 
     def _close_next_for(self, newcomer: Occupant, displacing: Rank) -> list[Occupant]:
         """One at a time, the longest busy first, so that no model stands closed while another finishes a long run."""

@@ -52,7 +52,7 @@ class Model:
         merged_rows = (self._max_rows or _DEFAULT_MERGED_ROWS) if merges else 0
         if self._shape_rules is not None:
             merged_rows = min(merged_rows, self._shape_rules.most_rows or merged_rows)
-        self.target = Target("", self._label, merged_rows, counters, padding_for(self.signature, declared))
+        self.target = Target("", self._label, merged_rows, counters, padding_for(self.signature, declared), name=name)
         self._output_bytes = {name: _known_bytes(spec, merges) for name, spec in self.signature.outputs.items()}
         self._all_output_bytes = sum(map(sum, self._output_bytes.values()))
         engine = ", ".join([self.platform, *description.parameters.values()])

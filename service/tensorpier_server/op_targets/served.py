@@ -32,7 +32,7 @@ class ServedOp(Findable, Protocol):
 
 
 def target_for(name: str, on_device: bool = False) -> Target:
-    return Target(f"op {name}", f"op {name}", on_host=not on_device)
+    return Target(f"op {name}", f"op {name}", on_host=not on_device, name=name)
 
 
 def job_on(target: Target, inputs: Sequence[Array], outputs: Sequence[str], params: object) -> Job:

@@ -82,11 +82,15 @@ class OpRegistry(Generic[T]):
         known = ", ".join(f"{op.name} ({number})" for number, op in sorted(self._by_sub_op.items())) or "none"
         raise Cause.UNKNOWN_OP.error(f"no user op has the sub-op number {sub_op}; the operator has loaded {known}")
 
+    def get(self, name_or_number: str) -> T | None:
+        key = name_or_number.lower()
+        return self._by_name.get(key) or self._by_number.get(key)
+
     def find(self, name_or_number: str) -> T:
         """The op with this name, in any letter case, or with this decimal number."""
-        key = name_or_number.lower()
-        if found := self._by_name.get(key) or self._by_number.get(key):
+        if found := self.get(name_or_number):
             return found
+        key = name_or_number.lower()
         if failure := self.unavailable.get(key):
             raise failure.cause.error(str(failure))
         if key in _USER_SLOT:

@@ -1,6 +1,7 @@
 """A request from its arrival to its answer, and the batches in which it runs."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from tensorpier_server.runtime.ties import Ties
 from tensorpier_server.sharing import costs
 from tensorpier_server.sharing.fair_queue import Ticket
 from tensorpier_server.sharing.slicing import Slices
-from tensorpier_server.targets import Job, Tensors, Timing
+from tensorpier_server.targets import Job, Target, Tensors, Timing
 from tensorpier_server.tenants.tenant import Caller
 
 _NO_TIME = Timing(0.0, 0.0, 0.0)
@@ -34,6 +35,7 @@ class Request:
     crashes: int = 0  # how many of them by their own fault
     lost_seconds: float = 0.0  # in those runs
     main_lane_only: bool = False
+    started_at: float = math.inf  # its latest run
 
     @property
     def must_run(self) -> bool:
@@ -76,6 +78,17 @@ class Batch:
     shared_seconds: float = 0.0  # device time that the other lane was charged meanwhile
     overdue_at: float | None = None  # when it was told to stop for passing max_run_seconds
     overran: bool = False  # it was told to leave the short lane
+
+
+class Meter:
+    """Is told what each job costs. This one takes no note of it."""
+
+    def waited(self, caller: Caller, target: Target, seconds: float) -> None: ...
+
+    def charged(self, caller: Caller, target: Target, seconds: float) -> None: ...
+
+    def ran(self, caller: Caller, target: Target, rows: int) -> None:
+        """Once for a merged run, with the caller of its first member."""
 
 
 class Limits(NamedTuple):

@@ -9,7 +9,7 @@ from tensorpier_server.sharing import merging
 from tensorpier_server.sharing.fair_queue import FairQueue, Ticket
 from tensorpier_server.sharing.mercy import Mercy
 from tensorpier_server.sharing.quarantine import Quarantine
-from tensorpier_server.sharing.requests import Limits, Request, timed_out
+from tensorpier_server.sharing.requests import Limits, Meter, Request, timed_out
 from tensorpier_server.sharing.slicing import Slices
 from tensorpier_server.sharing.station import Office, Station
 from tensorpier_server.targets import Job, Result, Urgency
@@ -49,6 +49,7 @@ class Scheduler:
         """With `own_host`, targets that run on the host have a station and a queue apart from the devices'."""
         self.limits = limits
         self.quarantine = Quarantine(clock)
+        self.meter = Meter()
         self.clock = clock
         self.devices = Pool(devices, self)
         self.host = Pool(1, self) if own_host else self.devices
@@ -80,6 +81,9 @@ class Scheduler:
         try:
             outputs = await request.reply
         except BaseException:
+            # Those that give up in the queue count too, or the worst overload would show the least delay.
+            until = self.clock() if ticket.waiting else min(request.started_at, self.clock())
+            self.meter.waited(caller, job.target, max(0.0, until - arrived - sum(request.timing)))
             pool.abandon(ticket)
             raise
         finally:
@@ -88,6 +92,7 @@ class Scheduler:
                 timer.cancel()
         waited = max(0.0, self.clock() - arrived - sum(request.timing))
         caller.tenant.queue_seconds += waited
+        self.meter.waited(caller, job.target, waited)
         if isinstance(outputs, Slices):
             outputs = outputs.join() if outputs.size < _JOINED_ON_LOOP_BYTES else await asyncio.to_thread(outputs.join)
         return Result(outputs, waited, request.device_seconds, request.timing)

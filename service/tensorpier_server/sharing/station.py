@@ -15,7 +15,7 @@ from tensorpier_server.runtime.worker_process import WorkerProcess
 from tensorpier_server.sharing import answering, blame, choosing, merging, pauses, watching
 from tensorpier_server.sharing.fair_queue import FairQueue, Ticket
 from tensorpier_server.sharing.quarantine import HANG_WEIGHT, UNPROVEN_WEIGHT, Quarantine
-from tensorpier_server.sharing.requests import Batch, Limits, Members, Request
+from tensorpier_server.sharing.requests import Batch, Limits, Members, Meter, Request
 
 _WATCH_SECONDS = 0.01
 
@@ -25,6 +25,7 @@ class Office(Protocol):
 
     limits: Limits
     quarantine: Quarantine
+    meter: Meter
     clock: Callable[[], float]
 
     def count_offence(self, culprit: Request, weight: float = 1.0) -> None: ...
@@ -138,8 +139,11 @@ class Station:
                 ticket.item.close_case()
                 self._settle(ticket, 0.0)
             return
-        predicted = sum([ticket.charged for members in runs for ticket in members])
-        self._batches[lane] = Batch(deque(runs), predicted, self._clock(), predicted >= choosing.LONG_SECONDS)
+        predicted, now = 0.0, self._clock()
+        for ticket in itertools.chain.from_iterable(runs):
+            predicted += ticket.charged
+            ticket.item.started_at = now
+        self._batches[lane] = Batch(deque(runs), predicted, now, predicted >= choosing.LONG_SECONDS)
         if not self._watching:
             self._watching = True
             self._loop.call_later(_WATCH_SECONDS, self._watch)
@@ -155,6 +159,8 @@ class Station:
             other.shared_seconds += min(seconds, (self._clock() - other.started) / 2)
         requests = [ticket.item for ticket in members]
         self.device_seconds += seconds
+        rows = sum([request.piece.rows for request in requests])
+        self._office.meter.ran(requests[0].caller, requests[0].job.target, rows)
         if outcome.held is not None and (ties := requests[0].ties) is not None:
             ties.ran(self.place, outcome.held)
         size = sum([request.piece.size for request in requests])
@@ -186,6 +192,7 @@ class Station:
     def _settle(self, ticket: Ticket[Request], seconds: float, run_seconds: float = 0.0) -> None:
         request = ticket.item
         request.caller.tenant.device_seconds += seconds
+        self._office.meter.charged(request.caller, request.job.target, seconds)
         self._queue.settle(ticket, seconds, request.must_run, run_seconds)
 
     def interrupt_if_unwanted(self) -> None:

@@ -3,4 +3,5 @@
 ODLA_STATUS = "odla-status"
 INFINI_STATUS = "infini-status"
 CLIENT = "tensorpier-client"
+REQUEST_ID = "x-request-id"
 JSON_LENGTH = "inference-header-content-length"

@@ -1,5 +1,6 @@
 """What every gRPC call goes through: its key, the size limits, parsing, and the status in the trailing metadata."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 from urllib.parse import unquote
@@ -17,6 +18,8 @@ from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.core import Core
 from tensorpier_server.diagnostics import explain
 from tensorpier_server.memory.in_flight import Claim
+from tensorpier_server.monitoring.monitor import CANCELLED
+from tensorpier_server.tracing import Trace
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Method: TypeAlias = Callable[[Any, Context, Claim], Awaitable[Message]]
@@ -30,6 +33,7 @@ _OPEN_METHODS = (
     "/grpc.health.v1.Health/",
     "/grpc.reflection.",
 )
+_WATCHING_METHODS = (*_OPEN_METHODS, "/tensorpier.v1.Accelerator/Status")
 
 
 def is_open(method: str) -> bool:
@@ -55,6 +59,15 @@ def sender_of(context: Context) -> tuple[bytes, str]:
     return authorization, client or unquote(context.peer().partition(":")[2].rpartition(":")[0]).strip("[]")
 
 
+def begin(method: str, metadata: Iterable[tuple[str, Any]] | None) -> Trace:
+    """Each request that is begun must be ended, by the monitor."""
+    given_id = ""
+    for key, value in metadata or ():
+        if key == headers.REQUEST_ID:
+            given_id = value
+    return Trace("grpc", method, given_id, method.startswith(_WATCHING_METHODS))
+
+
 def _admit(core: Core, context: Context, size: int) -> Claim:
     return rules.admit(core, *sender_of(context), size)
 
@@ -74,11 +87,11 @@ def status_of(error: OdlaError) -> tuple[tuple[str, str], ...]:
     return (headers.ODLA_STATUS, error.status.wire_name), (headers.INFINI_STATUS, error.infini_status.wire_name)
 
 
-def report(context: Context, error: OdlaError) -> None:
+def report(context: Context, error: OdlaError, trace: Trace) -> None:
     """Fail the call. `context.abort` would do it with an exception, which keeps the request in memory."""
     context.set_code(grpc.StatusCode[error.cause.grpc_code])
     context.set_details(text_of(error))
-    context.set_trailing_metadata(status_of(error))
+    context.set_trailing_metadata((*status_of(error), (headers.REQUEST_ID, trace.id)))
 
 
 def unary_handlers(core: Core, service: ServiceDescriptor, methods: Mapping[str, Method]) -> dict[str, Any]:
@@ -87,18 +100,25 @@ def unary_handlers(core: Core, service: ServiceDescriptor, methods: Mapping[str,
     for name, method in methods.items():
         path = f"/{service.full_name}/{name}"
         request_class = message_factory.GetMessageClass(service.methods_by_name[name].input_type)
-        handlers[path] = grpc.unary_unary_rpc_method_handler(_wrap(core, method, request_class, is_open(path)))
+        handlers[path] = grpc.unary_unary_rpc_method_handler(_wrap(core, method, request_class, path))
     return handlers
 
 
 def _wrap(
-    core: Core, method: Method, request_class: type[Message], open_to_all: bool
+    core: Core, method: Method, request_class: type[Message], path: str
 ) -> Callable[[bytes, Any], Awaitable[bytes]]:
+    open_to_all, name = is_open(path), path.rpartition("/")[2]
+    names_model, names_op = name in ("ModelInfer", "Infer"), name == "RunOp"
+
     async def handle(wire: bytes, context: Context) -> bytes:
-        claim = None
+        claim, error, trace = None, None, begin(path, context.invocation_metadata())
         try:
             claim = rules.admit_anyone() if open_to_all and len(wire) < LOOP_BYTES else _admit(core, context, len(wire))
             request = parse(request_class, wire)
+            if names_model:
+                trace.model = request.model_name
+            elif names_op:
+                trace.op = request.op
             context.set_trailing_metadata(SUCCESS)
             reply = (await method(request, context, claim)).SerializeToString()
             if len(reply) > LOOP_BYTES:  # it is in flight until the client has taken it
@@ -106,9 +126,13 @@ def _wrap(
                 context.add_done_callback(lambda _: release())  # type: ignore[arg-type]
             return reply
         except Exception as failure:
-            report(context, explain(failure))
+            report(context, error := explain(failure), trace)
             return b""
+        except asyncio.CancelledError:
+            error = CANCELLED
+            raise
         finally:
+            core.monitor.end(trace, error)
             if claim is not None:
                 claim.release()
 

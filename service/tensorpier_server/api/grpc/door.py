@@ -7,14 +7,14 @@ import grpc
 from tensorpier.protocol.addresses import join_address
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.api.grpc import accelerator_service, inference_service
-from tensorpier_server.api.grpc.calls import Context, credentials_in, is_open, report, unary_handlers
+from tensorpier_server.api.grpc.calls import Context, begin, credentials_in, is_open, report, unary_handlers
 from tensorpier_server.api.grpc.standard_services import standard_handlers
 from tensorpier_server.api.grpc.streams import Streams
 from tensorpier_server.api.tls import Tls
 from tensorpier_server.core import Core
 from tensorpier_server.diagnostics import explain
 from tensorpier_server.settings import SettingsError
-from tensorpier_server.tenants.directory import Directory
+from tensorpier_server.tracing import Trace
 
 # gRPC refuses a message over its own limit without our status, so that limit sits a little above ours.
 _HEADROOM = 64 * 1024 * 1024
@@ -22,9 +22,9 @@ _LARGEST_MESSAGE = 2**31 - 1
 
 
 class _Router(grpc.GenericRpcHandler):
-    def __init__(self, handlers: dict[str, Any], tenants: Directory) -> None:
+    def __init__(self, handlers: dict[str, Any], core: Core) -> None:
         self._handlers = handlers
-        self._tenants = tenants
+        self._tenants, self._monitor = core.tenants, core.monitor
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         method = handler_call_details.method
@@ -35,13 +35,15 @@ class _Router(grpc.GenericRpcHandler):
             if method not in self._handlers:
                 raise Cause.NOT_OFFERED.error(f"the method {quoted(method)} is not offered")
         except OdlaError as refusal:
-            return _refusing(explain(refusal))
+            error, trace = explain(refusal), begin(method, handler_call_details.invocation_metadata)
+            self._monitor.end(trace, error)
+            return _refusing(error, trace)
         return self._handlers[method]
 
 
-def _refusing(error: OdlaError) -> Any:
+def _refusing(error: OdlaError, trace: Trace) -> Any:
     async def refuse(requests: object, context: Context) -> None:
-        report(context, error)
+        report(context, error, trace)
 
     return grpc.stream_stream_rpc_method_handler(refuse)
 
@@ -59,7 +61,7 @@ class GrpcDoor:
             **standard_handlers(core, [inference, accelerator]),
         }
         self._server = grpc.aio.server(
-            handlers=[_Router(handlers, core.tenants)],
+            handlers=[_Router(handlers, core)],
             options=[
                 ("grpc.max_receive_message_length", min(limit + _HEADROOM, _LARGEST_MESSAGE)),
                 ("grpc.max_send_message_length", _LARGEST_MESSAGE),

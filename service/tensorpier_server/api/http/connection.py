@@ -14,12 +14,14 @@ from urllib.parse import unquote
 import httptools
 
 from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server import tracing
 from tensorpier_server.api import rules
 from tensorpier_server.api.http.exchange import Reply, Request, error_reply
 from tensorpier_server.api.http.gate import Gate
 from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.diagnostics import explain
 from tensorpier_server.memory.in_flight import Claim
+from tensorpier_server.monitoring.monitor import CANCELLED
 
 _MAX_HEAD_BYTES = 64 * 1024
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
@@ -33,14 +35,15 @@ class Connection(asyncio.Protocol):
         self._limit = limit
         self._open_connections = others
         self._parser = httptools.HttpRequestParser(self)
-        # Each request or its refusal, and whether the connection outlives it.
-        self._pending: deque[tuple[Request | OdlaError, bool]] = deque()
+        # Each request or its refusal, its trace, and whether the connection outlives it.
+        self._pending: deque[tuple[Request | OdlaError, tracing.Trace, bool]] = deque()
         self._serving: asyncio.Task[None] | None = None
         self._writable = asyncio.Event()
         self._closing = self._receiving = False
         self._framing_bytes = 0
         self._unsent = 0
         self._claim: Claim | None = None  # of the request that is arriving
+        self._trace: tracing.Trace | None = None  # likewise, until it is queued
         self._answering: Claim | None = None  # of the one that is being answered, until its reply has left
         self._active_at = time.monotonic()
         self.on_message_begin()
@@ -71,7 +74,11 @@ class Connection(asyncio.Protocol):
         del self._parser  # it refers back to us, and would keep a half-read body alive
         if self._serving is not None:
             self._serving.cancel()
-        waiting = [request.claim for request, _ in self._pending if isinstance(request, Request)]
+        for request, trace, _ in self._pending:
+            self._gate.end(trace, request if isinstance(request, OdlaError) else CANCELLED)
+        if self._trace is not None:
+            self._gate.end(self._trace, CANCELLED)
+        waiting = [request.claim for request, *_ in self._pending if isinstance(request, Request)]
         for claim in filter(None, [self._claim, self._answering, *waiting]):
             claim.release()
 
@@ -120,6 +127,7 @@ class Connection(asyncio.Protocol):
         self._stated = int(self._headers.get(b"content-length", 0))
         self._path = unquote(httptools.parse_url(self._url).path or b"").rstrip("/") or "/"
         waits = b"expect" in self._headers
+        self._trace = self._gate.begin(self._path, self._headers)
         try:
             self._claim = self._gate.admit(self._path, self._headers, self._peer, self._stated)
         except OdlaError as refusal:
@@ -182,7 +190,8 @@ class Connection(asyncio.Protocol):
         self._queue(error, keep_alive=False)
 
     def _queue(self, request: Request | OdlaError, keep_alive: bool) -> None:
-        self._pending.append((request, keep_alive))
+        trace, self._trace = self._trace or self._gate.begin("", {}), None
+        self._pending.append((request, trace, keep_alive))
         if self._serving is None:
             self._serving = asyncio.create_task(self._serve())
         else:
@@ -192,12 +201,19 @@ class Connection(asyncio.Protocol):
         while self._pending:
             if not self._writable.is_set():
                 await self._writable.wait()
-            request, keep_alive = self._pending.popleft()
+            request, trace, keep_alive = self._pending.popleft()
+            tracing.current.set(trace)
             if isinstance(request, OdlaError):
                 reply = error_reply(request)
             else:
                 self._answering = request.claim
-                reply = await self._gate.answer(request)
+                try:
+                    reply = await self._gate.answer(request)
+                except asyncio.CancelledError:
+                    self._gate.end(trace, CANCELLED)
+                    raise
+            if id_line := self._gate.end(trace, reply.error):
+                reply = reply._replace(headers=reply.headers + id_line)
             keep_alive = keep_alive and not self._closing
             if self._transport.is_closing():
                 break
@@ -213,7 +229,7 @@ class Connection(asyncio.Protocol):
         self._active_at = time.monotonic()
 
     def _write(self, reply: Reply, keep_alive: bool, with_body: bool) -> None:
-        code, lines, parts = reply
+        code, lines, parts, _ = reply
         size = sum(map(len, parts))
         connection = b"keep-alive" if keep_alive else b"close"
         head = b"%b%bcontent-length: %d\r\nconnection: %b\r\n\r\n" % (_STATUS_LINES[code], lines, size, connection)

@@ -2,7 +2,8 @@
 
 from typing import NoReturn, TypeVar
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException
 from typing_extensions import TypedDict
 
@@ -18,7 +19,7 @@ from tensorpier.protocol.documents import (
     UploadTicket,
 )
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.api import op_queries, rules
+from tensorpier_server.api import metrics, op_queries, rules
 from tensorpier_server.api.devices import list_devices
 from tensorpier_server.api.http import bodies
 from tensorpier_server.core import Core, ServerMetadata
@@ -30,6 +31,8 @@ from tensorpier_server.tenants.tenant import Caller, Tenant
 _Body = TypeVar("_Body")
 
 OPEN_PATHS = frozenset(("/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json"))
+METRICS = "/metrics"
+WATCHING_PATHS = OPEN_PATHS | {METRICS, "/v1/status"}
 _MODEL = "/v2/models/{name}"
 _VERSION = "/v2/models/{name}/versions/{version}"
 _LONGEST_NUMBER = 19
@@ -149,6 +152,11 @@ def _add_server_routes(app: FastAPI, core: Core) -> None:
     async def usage(request: Request) -> list[TenantUsage]:
         """The caller's own tenant or, for an admin, every tenant."""
         return core.usage(_tenant(request))
+
+    @app.get(METRICS, tags=["server"], response_class=PlainTextResponse)
+    async def prometheus_metrics(request: Request) -> Response:
+        """In Prometheus's text format. A key that is not an admin's gets only its own tenant's."""
+        return Response(await metrics.exposition(core, _tenant(request)), media_type=metrics.CONTENT_TYPE)
 
 
 def _add_model_routes(app: FastAPI, core: Core) -> None:

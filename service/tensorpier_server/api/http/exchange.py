@@ -23,8 +23,9 @@ class Request(NamedTuple):
 
 class Reply(NamedTuple):
     code: int
-    headers: bytes  # whole lines, which never hold a caller's text
+    headers: bytes  # whole lines, which hold no text of a caller's but its checked request id
     parts: Sequence[Buffer]
+    error: OdlaError | None = None
 
 
 def header(name: str, value: str) -> bytes:
@@ -46,4 +47,4 @@ def error_reply(error: OdlaError) -> Reply:
     status = header(headers.ODLA_STATUS, error.status.wire_name)
     if error.cause is Cause.UNAUTHENTICATED:
         status += header("www-authenticate", "Bearer")
-    return Reply(error.cause.http_code, JSON + status, [msgspec.json.encode(body)])
+    return Reply(error.cause.http_code, JSON + status, [msgspec.json.encode(body)], error)

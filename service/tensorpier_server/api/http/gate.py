@@ -5,18 +5,20 @@ from urllib.parse import urlsplit
 
 from starlette.types import Message
 
-from tensorpier.protocol.errors import Cause, quoted
-from tensorpier.protocol.headers import CLIENT
+from tensorpier.protocol.errors import Cause, OdlaError, quoted
+from tensorpier.protocol.headers import CLIENT, REQUEST_ID
 from tensorpier_server.api import rules
 from tensorpier_server.api.http import compression, control_routes, openapi, tensor_routes
-from tensorpier_server.api.http.exchange import SUCCESS, Reply, Request, error_reply
+from tensorpier_server.api.http.exchange import SUCCESS, Reply, Request, error_reply, header
 from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.core import Core
 from tensorpier_server.diagnostics import explain
 from tensorpier_server.memory.in_flight import Claim
 from tensorpier_server.settings import is_loopback
+from tensorpier_server.tracing import Trace
 
 _CLIENT = CLIENT.encode()
+_REQUEST_ID = REQUEST_ID.encode()
 
 
 class Gate:
@@ -25,9 +27,23 @@ class Gate:
         self._control = control = control_routes.create_app(core)
         control.openapi = functools.cache(lambda: openapi.describe(control))  # type: ignore[method-assign]
 
+    def begin(self, path: str, headers: dict[bytes, bytes]) -> Trace:
+        """Each request that is begun must be ended."""
+        given_id = headers.get(_REQUEST_ID, b"").decode("latin-1")
+        trace = Trace("http", path, given_id, path in control_routes.WATCHING_PATHS)
+        if (route := tensor_routes.ROUTE.fullmatch(path)) is not None:
+            trace.model, trace.op = route["model"] or "", route["op"] or ""
+        return trace
+
+    def end(self, trace: Trace, error: OdlaError | None) -> bytes:
+        """Count the request. Returns the header with its id, if it has or needs one."""
+        self._core.monitor.end(trace, error)
+        return header(REQUEST_ID, trace.id) if error is not None or trace.known_id else b""
+
     def admit(self, path: str, headers: dict[bytes, bytes], peer: str, size: int) -> Claim:
         """Called once the headers are in, so that a refused request's body is never held."""
-        if path in control_routes.OPEN_PATHS and not size and b"transfer-encoding" not in headers:
+        opened = path == control_routes.METRICS and self._core.settings.open_metrics
+        if (opened or path in control_routes.OPEN_PATHS) and not size and b"transfer-encoding" not in headers:
             return rules.admit_anyone()
         client = headers.get(_CLIENT, b"").decode("latin-1") or peer
         return rules.admit(self._core, headers.get(b"authorization", b""), client, size)

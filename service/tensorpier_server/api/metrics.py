@@ -1,0 +1,129 @@
+"""`/metrics`: the monitor's counters and the state of the workers, as Prometheus reads them."""
+
+import asyncio
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
+
+from tensorpier.protocol import __version__
+from tensorpier_server.core import Core
+from tensorpier_server.monitoring.series import Histogram
+from tensorpier_server.tenants.tenant import Tenant
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_Labels: TypeAlias = tuple[str, ...]
+_BY_USE = ("tenant", "target")
+_process = ProcessCollector(namespace="tensorpier", registry=None)
+
+
+@dataclass
+class _Snapshot:
+    families: list[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+async def exposition(core: Core, asker: Tenant) -> bytes:
+    only = None if core.settings.open_metrics or core.may_see_all(asker) else asker
+    snapshot = _Snapshot([*_of_requests(core, only), *_of_tenants(core, only), *_of_server(core, only)])
+    return await asyncio.to_thread(generate_latest, snapshot)
+
+
+def _of_requests(core: Core, only: Tenant | None) -> Iterator[Metric]:
+    used = {
+        (tenant, target): series
+        for tenant, own in core.monitor.series.items()
+        if only is None or tenant == only.name
+        for target, series in own.items()
+    }
+    yield _counter(
+        "requests",
+        "Requests that have ended, by ODLA status.",
+        {(*key, status.wire_name): count for key, series in used.items() for status, count in series.requests.items()},
+        (*_BY_USE, "status"),
+    )
+    cancelled = {key: series.cancelled for key, series in used.items() if series.cancelled}
+    yield _counter("cancelled_requests", "Requests whose caller stopped waiting.", cancelled, _BY_USE)
+    latencies = {key: series.latency for key, series in used.items()}
+    yield _histogram("request_seconds", "From a successful request's arrival to its reply.", latencies, _BY_USE)
+    waits = {key: series.queue for key, series in used.items()}
+    yield _histogram("queue_seconds", "How long each job waited for the device.", waits, _BY_USE)
+    charges = {key: series.device_seconds for key, series in used.items() if series.device_seconds}
+    yield _counter("device_seconds", "Device time that was charged.", charges, _BY_USE)
+    # A run's size tells of other tenants no more than a model's statistics do, which its callers may read.
+    batches: dict[_Labels, Histogram] = {
+        (target,): sizes
+        for target, sizes in core.monitor.batches.items()
+        if only is None or (target in core.models.repository.entries and only.may_call(target))
+    }
+    yield _histogram("batch_size", "Rows in each run.", batches, ("target",))
+
+
+def _of_tenants(core: Core, only: Tenant | None) -> Iterator[Metric]:
+    tenants: dict[_Labels, Tenant] = {(tenant.name,): tenant for tenant in ([only] if only else core.tenants)}
+    for name, meaning, read in (
+        ("weight", "Its share of device time, against the other tenants'.", lambda each: each.rights.weight),
+        ("queued_requests", "Its requests that wait for a device now.", core.scheduler.queued),
+        ("memory_bytes", "What its tensors and uploads hold.", lambda each: each.memory_bytes),
+        ("memory_quota_bytes", "What they may hold, if it has a quota.", lambda each: each.rights.memory),
+        ("quarantines", "Targets that are barred to it now.", lambda each: len(core.scheduler.quarantine.barred(each))),
+    ):
+        values = {key: value for key, tenant in tenants.items() if (value := read(tenant)) is not None}
+        yield _gauge(f"tenant_{name}", meaning, values, ("tenant",))
+
+
+def _of_server(core: Core, only: Tenant | None) -> Iterator[Metric]:
+    yield _gauge("build_info", "The server's version.", {(__version__,): 1}, ("version",))
+    yield _gauge("ready", "1 while the server is ready.", {(): not core.why_not_ready()})
+    yield _gauge("queued_requests", "Requests that wait for a device now.", {(): core.scheduler.queued(only)})
+    workers = {(worker["name"],): worker for worker in core.devices_in_use()}
+    devices = {key: worker for key, worker in workers.items() if not worker["host"]}
+    for make, name, meaning, among, field, public in (
+        (_gauge, "worker_ready", "1 while the device's worker serves.", workers, "ready", True),
+        (_counter, "worker_restarts", "Deaths of the device's worker.", workers, "worker_restarts", True),
+        (_counter, "worker_busy_seconds", "Time that the worker spent on runs.", workers, "device_seconds", False),
+        (_gauge, "memory_bytes", "What models and resident tensors hold.", devices, "memory_used", False),
+        (_gauge, "memory_budget_bytes", "What they may hold (device_memory).", devices, "memory_budget", True),
+    ):
+        values = {key: worker[field] for key, worker in among.items() if public or only is None}  # type: ignore[literal-required]
+        yield make(name, meaning, values, ("device",))
+    evictions = sum(home.budget.evictions for home in core.workers.homes)
+    yield _counter("evictions", "Models, tensors and caches evicted to make room.", {} if only else {(): evictions})
+    if only is None:
+        yield from _process.collect()
+
+
+def _counter(name: str, meaning: str, values: Mapping[_Labels, float], labels: _Labels = ()) -> Metric:
+    family = CounterMetricFamily(f"tensorpier_{name}", meaning, labels=labels)
+    for key, value in values.items():
+        family.add_metric(_encodable(key), value)
+    return family
+
+
+def _gauge(name: str, meaning: str, values: Mapping[_Labels, float], labels: _Labels = ()) -> Metric:
+    family = GaugeMetricFamily(f"tensorpier_{name}", meaning, labels=labels)
+    for key, value in values.items():
+        family.add_metric(_encodable(key), value)
+    return family
+
+
+def _histogram(name: str, meaning: str, values: Mapping[_Labels, Histogram], labels: _Labels) -> Metric:
+    family = HistogramMetricFamily(f"tensorpier_{name}", meaning, labels=labels)
+    for key, histogram in values.items():
+        if any(histogram.counts):
+            bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
+            buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
+            family.add_metric(_encodable(key), buckets, histogram.total)
+    return family
+
+
+def _encodable(values: _Labels) -> list[str]:
+    """A model is named after its file, whose name need not be UTF-8."""
+    return [value.encode(errors="backslashreplace").decode() for value in values]

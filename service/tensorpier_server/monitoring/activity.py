@@ -1,0 +1,117 @@
+"""The last few minutes of each tenant, or of each caller that has no key."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tensorpier_server.tenants.tenant import Caller
+
+STEP_SECONDS = 2
+STEPS = 300
+RECENT_SECONDS = 60
+_LATENCIES_KEPT = 512
+# Callers choose their own names. Beyond this many, the rest are shown as one.
+MAX_CALLERS = 32
+OTHER_CALLERS = "(other callers)"
+
+
+class Latencies(deque[tuple[float, float]]):
+    """When each of the latest requests ended, and how long it took."""
+
+    def __init__(self) -> None:
+        super().__init__(maxlen=_LATENCIES_KEPT)
+
+    def since(self, moment: float) -> list[float]:
+        return [seconds for ended, seconds in self if ended >= moment]
+
+
+@dataclass(slots=True)
+class Step:
+    device_seconds: float = 0.0
+    requests: int = 0
+    failures: int = 0
+
+
+class Activity:
+    __slots__ = ("client", "latencies", "steps", "tenant", "waits")
+
+    def __init__(self, tenant: str, client: str) -> None:
+        self.tenant = tenant
+        self.client = client
+        self.steps: dict[int, Step] = {}  # by number; those in which it did nothing are left out
+        self.latencies = Latencies()
+        self.waits = Latencies()
+
+    def step_at(self, moment: float) -> Step:
+        number = int(moment / STEP_SECONDS)
+        if (step := self.steps.get(number)) is None:
+            if len(self.steps) >= 2 * STEPS:
+                self.steps = {kept: step for kept, step in self.steps.items() if kept >= number - STEPS}
+            step = self.steps[number] = Step()
+        return step
+
+    def charge(self, seconds: float, now: float) -> None:
+        """A run is charged when it ends, so a long one is spread back over the steps that it took."""
+        within = now % STEP_SECONDS
+        seconds = min(seconds, STEPS * STEP_SECONDS)
+        while seconds > within:
+            self.step_at(now).device_seconds += within
+            seconds, within, now = seconds - within, STEP_SECONDS, now - STEP_SECONDS
+        self.step_at(now).device_seconds += seconds
+
+    def idle_steps(self, now: float) -> int:
+        return int(now / STEP_SECONDS) - max(self.steps, default=-STEPS)
+
+
+class Activities:
+    def __init__(self) -> None:
+        self._by_key: dict[str | tuple[str, str], Activity] = {}
+        self._callers = 0
+        self._full_until = -math.inf
+
+    def __iter__(self) -> Iterator[Activity]:
+        return iter(self._by_key.values())
+
+    def of(self, caller: Caller, now: float) -> Activity:
+        tenant = caller.tenant
+        key = tenant.name if tenant.keyed else (tenant.name, caller.client)
+        if (found := self._by_key.get(key)) is not None:
+            return found
+        if tenant.keyed:
+            return self._by_key.setdefault(key, Activity(tenant.name, ""))
+        client = caller.client if self._make_room(now) else OTHER_CALLERS
+        if (found := self._by_key.get((tenant.name, client))) is None:
+            found = self._by_key[tenant.name, client] = Activity(tenant.name, client)
+            self._callers += 1
+        return found
+
+    def _make_room(self, now: float) -> bool:
+        """Callers that have been away for a while give up their names, and their past goes to the rest's line."""
+        if self._callers >= MAX_CALLERS and now >= self._full_until:
+            self._full_until = now + STEP_SECONDS
+            for key, activity in list(self._by_key.items()):
+                named = isinstance(key, tuple) and activity.client != OTHER_CALLERS
+                if named and activity.idle_steps(now) * STEP_SECONDS > RECENT_SECONDS:
+                    del self._by_key[key]
+                    rest = self._by_key.get((activity.tenant, OTHER_CALLERS))
+                    self._callers -= rest is not None
+                    parts = [activity] if rest is None else [activity, rest]
+                    self._by_key[activity.tenant, OTHER_CALLERS] = combined(activity.tenant, OTHER_CALLERS, parts, now)
+        return self._callers < MAX_CALLERS
+
+
+def combined(tenant: str, client: str, parts: Iterable[Activity], now: float) -> Activity:
+    whole, latencies, waits = Activity(tenant, client), list[tuple[float, float]](), list[tuple[float, float]]()
+    for part in parts:
+        latencies += part.latencies
+        waits += part.waits
+        for number, step in part.steps.items():
+            if number >= now // STEP_SECONDS - STEPS:
+                total = whole.steps.setdefault(number, Step())
+                total.device_seconds += step.device_seconds
+                total.requests += step.requests
+                total.failures += step.failures
+    whole.latencies.extend(sorted(latencies))
+    whole.waits.extend(sorted(waits))
+    return whole

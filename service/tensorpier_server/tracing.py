@@ -1,0 +1,49 @@
+"""What is known of the request that is being served, for the metrics and the log."""
+
+import re
+import secrets
+import time
+from contextvars import ContextVar
+
+from tensorpier_server.tenants.tenant import Caller
+
+# It is repeated in headers and log lines as it is.
+_SANE_ID = re.compile(r"[A-Za-z0-9_.:;=+/@|{}-]{1,128}")
+
+
+class Trace:
+    """One request, from its headers to its reply. It is the current one from the moment that it is made."""
+
+    __slots__ = ("began", "caller", "door", "ended", "known_id", "model", "op", "route", "watching")
+
+    def __init__(self, door: str, route: str, given_id: str = "", watching: bool = False) -> None:
+        """`watching` marks health checks, scrapes and live views, which would drown out the work that they watch."""
+        self.door = door
+        self.route = route
+        self.known_id = given_id if given_id and _SANE_ID.fullmatch(given_id) else ""
+        self.watching = watching
+        self.began = time.monotonic()
+        self.ended = False
+        self.caller: Caller | None = None
+        self.model = self.op = ""  # as the caller spelled it
+        current.set(self)
+
+    @property
+    def id(self) -> str:
+        """The caller's, or else ours, which is made only if someone asks."""
+        if not self.known_id:
+            self.known_id = secrets.token_hex(8)
+        return self.known_id
+
+
+current: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def name_caller(caller: Caller) -> None:
+    if (trace := current.get()) is not None:
+        trace.caller = caller
+
+
+def name_target(model: str = "", op: str = "") -> None:
+    if (trace := current.get()) is not None:
+        trace.model, trace.op = model, op
