@@ -39,6 +39,11 @@ class Trace:
 current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
+def current_id() -> str:
+    """Empty outside a request."""
+    return "" if (trace := current.get()) is None else trace.id
+
+
 def name_caller(caller: Caller) -> None:
     if (trace := current.get()) is not None:
         trace.caller = caller

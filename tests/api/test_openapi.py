@@ -54,7 +54,9 @@ def test_every_operation_answers_as_described(server):
         ids = new_ids(server) if {"tensor", "upload"} & set(names) else {}
         reply = server.http(method.upper(), path.format(**GOOD, **ids), body)
         assert (reply.code, reply.headers["odla-status"]) == (200, "ODLA_SUCCESS"), path
-        validate(reply.json(), operation["responses"]["200"])
+        assert reply.headers.get_content_type() in operation["responses"]["200"]["content"], path
+        if reply.headers.get_content_type() == "application/json":
+            validate(reply.json(), operation["responses"]["200"])
         if names:
             reply = server.http(method.upper(), path.format(**dict.fromkeys(names, "999")), body)
             assert reply.code == 404, path

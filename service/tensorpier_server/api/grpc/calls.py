@@ -59,13 +59,16 @@ def sender_of(context: Context) -> tuple[bytes, str]:
     return authorization, client or unquote(context.peer().partition(":")[2].rpartition(":")[0]).strip("[]")
 
 
-def begin(method: str, metadata: Iterable[tuple[str, Any]] | None) -> Trace:
-    """Each request that is begun must be ended, by the monitor."""
-    given_id = ""
+def request_id_in(metadata: Iterable[tuple[str, Any]] | None) -> str:
     for key, value in metadata or ():
         if key == headers.REQUEST_ID:
-            given_id = value
-    return Trace("grpc", method, given_id, method.startswith(_WATCHING_METHODS))
+            return str(value)
+    return ""
+
+
+def begin(method: str, metadata: Iterable[tuple[str, Any]] | None) -> Trace:
+    """Each request that is begun must be ended, by the monitor."""
+    return Trace("grpc", method, request_id_in(metadata), method.startswith(_WATCHING_METHODS))
 
 
 def _admit(core: Core, context: Context, size: int) -> Claim:
@@ -114,7 +117,7 @@ def _wrap(
         claim, error, trace = None, None, begin(path, context.invocation_metadata())
         try:
             claim = rules.admit_anyone() if open_to_all and len(wire) < LOOP_BYTES else _admit(core, context, len(wire))
-            request = parse(request_class, wire)
+            request: Any = parse(request_class, wire)
             if names_model:
                 trace.model = request.model_name
             elif names_op:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from tensorpier.protocol import inference_pb as pb
 from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server import tracing
 from tensorpier_server.api import rules
 from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import Context, Method, status_of, text_of
@@ -152,6 +153,7 @@ def _refusal_on_stream(request: pb.ModelInferRequest, error: OdlaError) -> pb.Mo
     reply = _final_reply()
     reply.error_message, reply.infer_response.id = text_of(error), request.id
     reply.infer_response.parameters["odla_status"].string_param = error.status.wire_name
+    reply.infer_response.parameters["request_id"].string_param = tracing.current_id()
     return reply
 
 

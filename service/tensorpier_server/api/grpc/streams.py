@@ -15,10 +15,12 @@ from google.protobuf.message import Message
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api import rules
-from tensorpier_server.api.grpc.calls import SUCCESS, Context, Method, parse, report, sender_of
+from tensorpier_server.api.grpc.calls import SUCCESS, Context, Method, parse, report, request_id_in, sender_of
 from tensorpier_server.core import Core
 from tensorpier_server.diagnostics import explain
 from tensorpier_server.memory.in_flight import Claim
+from tensorpier_server.monitoring.monitor import CANCELLED
+from tensorpier_server.tracing import Trace
 
 # What one stream may have between its reading and its writing. Past either, it is not read.
 _MOST_MESSAGES = 512
@@ -43,6 +45,7 @@ class _Pending(NamedTuple):
     reply: asyncio.Task[bytes | OdlaError]  # an error ends the stream
     claim: Claim
     expected_size: int
+    trace: Trace
 
 
 class Streams:
@@ -55,20 +58,22 @@ class Streams:
 
     def handlers(self, service: ServiceDescriptor, methods: Mapping[str, StreamMethod]) -> dict[str, Any]:
         """gRPC handlers by full method name."""
-        return {
-            f"/{service.full_name}/{name}": grpc.stream_stream_rpc_method_handler(
-                partial(self._serve, method, message_factory.GetMessageClass(service.methods_by_name[name].input_type))
-            )
-            for name, method in methods.items()
-        }
+        handlers: dict[str, Any] = {}
+        for name, method in methods.items():
+            path = f"/{service.full_name}/{name}"
+            request_class = message_factory.GetMessageClass(service.methods_by_name[name].input_type)
+            handlers[path] = grpc.stream_stream_rpc_method_handler(partial(self._serve, path, method, request_class))
+        return handlers
 
     def end_all(self) -> None:
         """Each writes the replies that it owes, and reads no more."""
         for stream in self._open:
             stream.end(Cause.UNAVAILABLE.error("the server is shutting down"))
 
-    async def _serve(self, method: StreamMethod, request_class: type[Message], _: object, context: Context) -> None:
-        stream = _Stream(self._core, self._unanswered, method, request_class, context)
+    async def _serve(
+        self, path: str, method: StreamMethod, request_class: type[Message], _: object, context: Context
+    ) -> None:
+        stream = _Stream(self._core, self._unanswered, path, method, request_class, context)
         self._open.add(stream)
         try:
             await stream.write_replies()
@@ -85,16 +90,19 @@ class _Stream:
         self,
         core: Core,
         parties: WeakValueDictionary[Hashable, _Unanswered],
+        path: str,
         method: StreamMethod,
         request_class: type[Message],
         context: Context,
     ) -> None:
         self._core = core
         self._parties = parties
+        self._path = path
         self._method = method
         self._request_class = request_class
         self._context = context
         self._sender = sender_of(context)
+        self._given_id = request_id_in(context.invocation_metadata())
         asked = dict(tuple(context.invocation_metadata() or ())).get("triton_grpc_error", "")
         self._failure_ends_it = asked.lower() == "true"
         self._pending: deque[_Pending] = deque()
@@ -117,7 +125,8 @@ class _Stream:
         if self._ending is None:
             self._context.set_trailing_metadata(SUCCESS)
         else:
-            report(self._context, self._ending)
+            last = self._pending[0].trace if self._pending else Trace("grpc", self._path, self._given_id)
+            report(self._context, self._ending, last)
 
     def end(self, reason: OdlaError) -> None:
         if self._reader.cancel():
@@ -126,7 +135,8 @@ class _Stream:
     def drop_pending(self) -> None:
         self._reader.cancel()
         while self._pending:
-            reply, claim, _ = self._pending.pop()
+            reply, claim, _, trace = self._pending.pop()
+            self._core.monitor.end(trace, CANCELLED)
             reply.cancel()
             claim.release()
 
@@ -156,11 +166,12 @@ class _Stream:
         while not self._has_room(size := self._expected_size(wire)):
             self._written.clear()
             await self._written.wait()
-        claim, refusal = rules.admit_anyone(), None
+        claim, refusal, trace = rules.admit_anyone(), None, Trace("grpc", self._path, self._given_id)
         try:
             claim = rules.admit(self._core, *self._sender, len(wire))
         except OdlaError as failure:
             if failure.cause is Cause.UNAUTHENTICATED:  # a reload took its key away
+                self._core.monitor.end(trace, failure)
                 raise
             refusal = explain(failure)
         unanswered = self._unanswered = self._parties.setdefault(claim.caller.party, _Unanswered())
@@ -171,9 +182,9 @@ class _Stream:
             unanswered.count -= 1
             unanswered.size -= size
 
-        reply = asyncio.create_task(self._answer(wire, claim, refusal))
+        reply = asyncio.create_task(self._answer(wire, claim, refusal, trace))
         reply.add_done_callback(answered)
-        self._pending.append(_Pending(reply, claim, size))
+        self._pending.append(_Pending(reply, claim, size, trace))
         self._pending_size += size
         self._arrived.set()
         return True
@@ -194,17 +205,20 @@ class _Stream:
             and self._unanswered.size + size <= rights.max_queue_bytes // 2
         )
 
-    async def _answer(self, wire: bytes, claim: Claim, refusal: OdlaError | None) -> bytes | OdlaError:
-        request = None
+    async def _answer(self, wire: bytes, claim: Claim, refusal: OdlaError | None, trace: Trace) -> bytes | OdlaError:
+        request: Any = None
         try:
             request = parse(self._request_class, wire)  # even if it is refused, as the reply names it
             del wire
+            trace.model, trace.op = getattr(request, "model_name", ""), getattr(request, "op", "")
             if refusal is None:
                 reply = (await self._method.answer(request, self._context, claim)).SerializeToString()
                 self._last_size = claim.size
+                self._core.monitor.end(trace)
                 return reply
         except Exception as failure:
             refusal = refusal or explain(failure)
+        self._core.monitor.end(trace, refusal)
         if self._failure_ends_it:
             return refusal
         return self._method.refusal(request or self._request_class(), refusal).SerializeToString()
