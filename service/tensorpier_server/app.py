@@ -25,6 +25,7 @@ from tensorpier_server.op_targets.builtin import Workshop
 from tensorpier_server.op_targets.catalogue import OpCatalogue
 from tensorpier_server.op_targets.compiling import Compiler
 from tensorpier_server.ops.kernels.cache import KernelCache
+from tensorpier_server.ops.kernels.levels import best_level
 from tensorpier_server.ops.precompile import usable_cache
 from tensorpier_server.process_tuning import tune_process
 from tensorpier_server.reloading import Reloader, device_memory_of, limits_in
@@ -51,6 +52,9 @@ async def serve(flags: Mapping[str, Any]) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
     settings = load_settings(flags)
+    if settings.portable_kernels and (level := best_level()):
+        log.info("using the kernels for %s", level.name)
+        level.adopt()
     with closing(Store(settings.upload_dir)) as store, usable_cache(settings.kernel_cache) as kernels:
         reloader = _wire(flags, settings, store, kernels)
         loop.add_signal_handler(signal.SIGHUP, reloader.reload)
@@ -80,6 +84,8 @@ async def _serve_until(stop: asyncio.Event, reloader: Reloader) -> None:
 
         background += [tasks.create_task(announce()), tasks.create_task(_expire_leases(core))]
         await stop.wait()
+        core.leaving = True
+        await asyncio.sleep(core.settings.drain_delay_seconds)
         seconds = core.settings.drain_seconds
         log.info("draining for up to %g s", seconds)
         deadline = time.monotonic() + seconds

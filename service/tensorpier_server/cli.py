@@ -15,7 +15,7 @@ from tensorpier_server.diagnostics import configure_logging
 from tensorpier_server.settings import Settings, SettingsError, load_settings
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "tensorpier-server",
         description="Share one device among many clients, over gRPC and REST.",
@@ -54,13 +54,14 @@ def _compile(flags: dict[str, Any]) -> None:
     from tqdm import tqdm
 
     from tensorpier_server.ops.kernels.cache import KernelCache, default_folder
-    from tensorpier_server.ops.precompile import compile_all
+    from tensorpier_server.ops.precompile import compile_all, compile_all_levels
 
     # An image is built without the keys that its host will need.
     settings = load_settings(flags, {"host": "localhost"})
     cache = KernelCache(settings.kernel_cache or default_folder())
+    names = compile_all_levels(cache) if settings.portable_kernels else compile_all(cache)
     try:
-        count = sum(1 for _ in tqdm(compile_all(cache), "compiling", unit=" kernels", leave=False, disable=None))
+        count = sum(1 for _ in tqdm(names, "compiling", unit=" kernels", leave=False, disable=None))
     except OSError as failure:
         raise SettingsError(f"kernel_cache: {failure}") from None
     print(f"compiled {count} kernels; {cache.folder} now holds them all", flush=True)
@@ -80,7 +81,7 @@ _COMMANDS = {"serve": _serve, "devices": _devices, "compile": _compile}
 
 def main() -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
-    parser = _parser()
+    parser = make_parser()
     flags = vars(parser.parse_args())
     command = _COMMANDS[flags.pop("command")]
     if "json" in flags and command is not _devices:

@@ -22,6 +22,7 @@ from tensorpier_server.tenants.directory import Directory
 from tensorpier_server.tenants.tenant import Tenant
 from tensorpier_server.workers import Workers
 
+_SHUTTING_DOWN = "the server is shutting down"
 _EXTENSIONS = [
     "binary_tensor_data",
     "model_configuration",
@@ -48,6 +49,7 @@ class Core:
     residents: ResidentTensors
     workers: Workers
     started: bool = False
+    leaving: bool = False  # it may still serve, while gateways learn that it is not ready
 
     def __post_init__(self) -> None:
         self.acceptance = Acceptance()
@@ -58,6 +60,8 @@ class Core:
 
     def why_not_ready(self) -> str:
         """Empty when the server is ready."""
+        if self.leaving:
+            return _SHUTTING_DOWN
         return self._why_not_serving() or ("" if self.started else "models are still loading")
 
     def require_ready(self) -> None:
@@ -171,7 +175,7 @@ class Core:
 
     def _why_not_serving(self) -> str:
         if self.acceptance.draining:
-            return "the server is shutting down"
+            return _SHUTTING_DOWN
         return self.workers.why_not_serving()
 
 

@@ -40,6 +40,7 @@ class Settings(BaseSettings):
         [], description="a Python file, module:object or entry point that defines an op; may be repeated"
     )
     kernel_cache: Path | None = Field(None, description="for compiled ops (default: ~/.cache/tensorpier/kernels)")
+    portable_kernels: bool = Field(False, description="use kernels for a standard CPU level, not for this very CPU")
     config: Path | None = Field(None, description="a TOML file of these settings")
     device: Annotated[list[str], NoDecode] = Field(
         ["auto"], min_length=1, description="auto, cpu, torch-cpu, nvidia:0 and so on; may be repeated"
@@ -74,6 +75,9 @@ class Settings(BaseSettings):
     drain_seconds: Seconds = Field(25, description="how long accepted requests may take to finish after SIGTERM")
     open_metrics: bool = Field(False, description="serve all of /metrics without a key")
     access_log: bool = Field(False, description="log a line for each request")
+    drain_delay_seconds: float = Field(
+        0, ge=0, allow_inf_nan=False, description="how long to go on serving after SIGTERM, though not ready"
+    )
 
     @property
     def on_loopback(self) -> bool:

@@ -49,7 +49,9 @@ class Workers:
     def why_not_serving(self) -> str:
         """Empty while every kind of job has a worker."""
         down = [fleet for fleet in (self.devices, self.host) if not fleet.ready]
-        return down[0].outage or "the worker is starting" if down else ""
+        # The gateway's config looks for the first text.
+        doing = "the worker is starting again" if self.restarts else "the worker is starting"
+        return down[0].outage or doing if down else ""
 
     async def run(self) -> None:
         """Until cancelled."""

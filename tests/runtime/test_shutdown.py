@@ -29,6 +29,16 @@ def test_sigterm_drains(model_folder, door, threads):
         assert is_gone(worker)
 
 
+def test_a_delayed_drain_is_not_ready_but_serves(model_folder):
+    with Server("--models", model_folder, "--drain-delay-seconds", 300) as server:
+        server.process.terminate()
+        wait_until(lambda: server.status()["reason"] == "the server is shutting down")
+        for stock in (StockClient(server, "http"), StockClient(server, "grpc")):
+            assert not stock.call("is_server_ready")
+            assert stock.infer("identity_fp32", {"x": floats(3)})["y"].size == 3
+        server.process.kill()
+
+
 def test_the_drain_has_an_end(model_folder, door, threads):
     with Server("--models", model_folder, "--drain-seconds", 1, "--no-short-lane") as server:
         stock = StockClient(server, door)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tensorpier_server.devices.quota import usable_cores
 from tensorpier_server.ops.kernels.cache import KernelCache, default_folder
+from tensorpier_server.ops.kernels.levels import levels
 from tensorpier_server.ops.op import Op
 from tensorpier_server.ops.registry import builtin_ops
 from tensorpier_server.process_tuning import end_with_parent
@@ -45,6 +46,13 @@ def compile_all(cache: KernelCache) -> Iterator[str]:
     processes = min(usable_cores(), _MOST_PROCESSES)
     with ProcessPoolExecutor(processes, get_context("spawn"), end_with_parent, (os.getpid(),)) as pool:
         yield from pool.map(_compile_one, missing, repeat(cache))
+
+
+def compile_all_levels(cache: KernelCache) -> Iterator[str]:
+    """The same for each standard level, whether or not this CPU reaches it."""
+    for level in levels():
+        level.adopt()
+        yield from compile_all(cache)
 
 
 def command_for(names: Iterable[str], cache: KernelCache, niceness: int) -> list[str]:

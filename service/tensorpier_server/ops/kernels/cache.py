@@ -72,7 +72,8 @@ class KernelCache(NamedTuple):
         return Path(tempfile.mkdtemp(prefix=".", dir=self.folder / _FORMAT))
 
     def _entry(self, kernel: Kernel[..., Any]) -> Path:
-        digest = hashlib.sha256((_toolchain() + kernel.fingerprint).encode()).hexdigest()
+        toolchain = _toolchain(*map(os.environ.get, _NUMBA_SETTINGS))
+        digest = hashlib.sha256((toolchain + kernel.fingerprint).encode()).hexdigest()
         return self.folder / _FORMAT / f"{kernel.name}-{digest[:20]}"
 
 
@@ -82,9 +83,8 @@ def _checksum(entry: Path) -> bytes:
 
 
 @cache
-def _toolchain() -> str:
-    settings = [os.environ.get(name) for name in _NUMBA_SETTINGS]
+def _toolchain(*settings: str | None) -> str:
     cpu = [] if os.environ.get("NUMBA_CPU_NAME") else Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
     facts = [line for line in cpu if line.startswith(_CPU_FACTS)]
     versions = [sys.version_info[:2], *map(version, ("numba", "llvmlite", "numpy"))]
-    return repr([settings, platform.machine(), facts, versions, Path(__file__).with_name("compiler.py").read_text()])
+    return repr([[*settings], platform.machine(), facts, versions, Path(__file__).with_name("compiler.py").read_text()])
