@@ -32,7 +32,7 @@ def model_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(model_folder):
     """Shared by every test that leaves a server as it found it. With one lane, one run makes all others wait."""
-    with Server("--models", model_folder, "--example", "--no-short-lane") as running:
+    with Server("--models", model_folder, "--example", "--no-short-lane", "--system-shared-memory") as running:
         yield running
 
 

@@ -10,6 +10,7 @@ from tensorpier.protocol.documents import DeviceInUse, ModelMetadata, ServerStat
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.acceptance import Acceptance
 from tensorpier_server.memory.in_flight import BytesInFlight
+from tensorpier_server.memory.regions import Regions
 from tensorpier_server.models.catalogue import Catalogue
 from tensorpier_server.models.model import Model, label_for
 from tensorpier_server.models.version import Version
@@ -25,6 +26,7 @@ from tensorpier_server.workers import Workers
 _SHUTTING_DOWN = "the server is shutting down"
 _EXTENSIONS = [
     "binary_tensor_data",
+    "classification",
     "model_configuration",
     "model_repository",
     "parameters",
@@ -53,6 +55,7 @@ class Core:
 
     def __post_init__(self) -> None:
         self.acceptance = Acceptance()
+        self.regions = Regions(self.settings.system_shared_memory)
         self.scheduler = self.workers.scheduler
         self.running = Running(self.models, self.ops, self.residents, self.scheduler, self.workers, self.acceptance)
         self.monitor = self.scheduler.meter = Monitor(self.models, self.ops, self.settings.access_log)
@@ -83,7 +86,8 @@ class Core:
         return self.workers.in_use()
 
     def server_metadata(self) -> ServerMetadata:
-        return {"name": "tensorpier", "version": __version__, "extensions": _EXTENSIONS}
+        extensions = [*_EXTENSIONS, "system_shared_memory"] if self.regions.enabled else _EXTENSIONS
+        return {"name": "tensorpier", "version": __version__, "extensions": extensions}
 
     def may_see_all(self, asker: Tenant) -> bool:
         """Without keys, there is no other tenant to learn of."""
@@ -110,6 +114,7 @@ class Core:
 
     def expire(self) -> None:
         self.residents.expire()
+        self.regions.expire()
         self.models.uploads.expire()
 
     async def drain(self, seconds: float) -> None:

@@ -34,6 +34,7 @@ class Reloader:
         core.tenants.configure(settings)
         core.monitor.access_log = settings.access_log
         core.in_flight.limit = settings.max_bytes_in_flight
+        core.regions.enabled = settings.system_shared_memory
         core.scheduler.limits = limits_in(settings)
         core.residents.lease_seconds = core.models.uploads.lease_seconds = settings.lease_seconds
         self.trials.seconds = settings.max_run_seconds

@@ -68,6 +68,7 @@ class Settings(BaseSettings):
     device_memory: Size | None = Field(
         None, description="for models and resident tensors, on each device (default: 70% of it, half of a CPU's)"
     )
+    system_shared_memory: bool = Field(False, description="let clients register POSIX shared memory on this host")
     short_lane: bool = Field(True, description="let short requests run beside a long one")
     lease_seconds: Seconds = Field(120, description="how long an unused, unrenewed resident tensor lasts")
     quarantine_seconds: Seconds = Field(300, description="how long a repeat offender is barred from a model or op")

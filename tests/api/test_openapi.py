@@ -1,11 +1,14 @@
 """The OpenAPI document is true: each operation in it is called, and answers as it says."""
 
+import os
 import re
 
 import jsonschema
+import pytest
 
 from tensorpier_server.api.http import tensor_routes
 from tests.support import onnx_models
+from tests.support.shared_objects import SharedObject
 
 TENSOR = {"datatype": "FP32", "shape": [1, 2], "data": [1, 2]}
 MODEL = onnx_models.scale(2).SerializeToString()
@@ -18,10 +21,11 @@ BODIES = {
     "load": {},
     "tensors": {"inputs": [TENSOR], "parameters": {"keep": "first_victim"}},
     "read": {},
+    "register": {"key": f"/described-{os.getpid()}", "byte_size": 8},
     "renew": {"ids": ["unknown"]},
     "uploads": {"name": "described", "files": [{"path": "model.onnx", "size": len(MODEL)}]},
 }
-GOOD = {"name": "scale", "version": "2", "op": "topk", "position": 0, "offset": 0}
+GOOD = {"name": "scale", "version": "2", "op": "topk", "position": 0, "offset": 0, "region": "described"}
 
 
 def new_ids(server):
@@ -31,17 +35,22 @@ def new_ids(server):
     return {"tensor": tensor, "upload": upload}
 
 
-def test_every_operation_answers_as_described(server):
+@pytest.fixture
+def described_object():
+    with SharedObject(8, BODIES["register"]["key"]):
+        yield
+
+
+def test_every_operation_answers_as_described(server, described_object):
     document = server.http("GET", "/openapi.json").json()
 
     def validate(value, described):
         schema = described["content"]["application/json"]["schema"]
         jsonschema.validate(value, {**schema, "components": document["components"]})
 
-    # Unloading comes before loading, so that the shared server is left as it was.
-    paths = sorted(
-        document["paths"].items(), key=lambda item: (not item[0].endswith("/unload"), not item[0].endswith("/load"))
-    )
+    # In an order that leaves the shared server as it was.
+    turns = {"unload": -3, "load": -2, "register": -1, "unregister": 1}
+    paths = sorted(document["paths"].items(), key=lambda item: turns.get(item[0].rpartition("/")[2], 0))
     for path, operations in paths:
         ((method, operation),) = operations.items()
         names = re.findall(r"{(\w+)}", path)
@@ -57,7 +66,7 @@ def test_every_operation_answers_as_described(server):
         assert reply.headers.get_content_type() in operation["responses"]["200"]["content"], path
         if reply.headers.get_content_type() == "application/json":
             validate(reply.json(), operation["responses"]["200"])
-        if names:
+        if names and not path.endswith("register"):  # any name will do for those
             reply = server.http(method.upper(), path.format(**dict.fromkeys(names, "999")), body)
             assert reply.code == 404, path
             validate(reply.json(), operation["responses"]["default"])

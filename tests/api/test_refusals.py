@@ -120,15 +120,9 @@ def test_a_result_that_cannot_be_allocated(stock):
 def test_features_that_are_not_offered(stock):
     with stock.refused(501, "sequences"):
         stock.infer("scale", {"x": ROW}, sequence_id=7)
-    with stock.refused(501, "classification"):
-        stock.call("infer", "scale", [stock.tensor("x", ROW)], outputs=[stock.output("y", class_count=2)])
-    in_region = stock.tensor("x", ROW)
-    in_region.set_shared_memory("region", 12)
-    with stock.refused(501, "shared memory"):
-        stock.call("infer", "scale", [in_region])
     with stock.refused(501, "config"):
         stock.call("load_model", "scale", config="{}")
-    for method in ("get_trace_settings", "get_log_settings", "get_system_shared_memory_status"):
+    for method in ("get_trace_settings", "get_log_settings"):
         with stock.refused(501, "not offered"):
             stock.call(method)
     with stock.refused(501, "not offered"):
@@ -145,3 +139,15 @@ def test_a_result_over_the_limit_states_both_sizes(strict_server, door):
     strict = StockClient(strict_server, door)
     with strict.refused(413, "4000000", "2097152", "max_response"):
         strict.infer("fill", {"shape": [1_000_000]})
+
+
+@pytest.mark.parametrize("path", ["v2/models/scale/infer", "v1/models/scale/infer", "v1/ops/topk/run", "v1/tensors"])
+def test_sequences_are_refused_on_every_route(server, path):
+    def send(**parameters):
+        tensor = {"name": "x", "datatype": "FP32", "shape": [1, 1], "data": [1]}
+        return server.http("POST", f"/{path}", {"inputs": [tensor], "parameters": parameters})
+
+    for sequence_id in (7, "seven", 2**64 - 1):
+        reply = send(sequence_id=sequence_id, sequence_start=True)
+        assert (reply.code, "sequences are not offered" in reply.json()["error"]) == (501, True)
+    assert "need a sequence_id" in send(sequence_id="", sequence_end=True).json()["error"]

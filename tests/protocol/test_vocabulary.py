@@ -55,6 +55,9 @@ def test_an_error_survives_the_wire_and_a_pickle(cause):
     names = sent.status.wire_name, sent.infini_status.wire_name
     arrivals = [reported_error(*names, code, "why") for code in (cause.http_code, cause.grpc_code)]
     for got in [*arrivals, pickle.loads(pickle.dumps(sent))]:
-        # gRPC has one code for a size limit and a quota.
-        assert got.cause is cause or (got, cause, got.cause) == (arrivals[1], Cause.OVER_QUOTA, Cause.TOO_LARGE)
+        # gRPC has one code for a size limit and a quota, and HTTP one for a bad request and a taken name.
+        assert got.cause is cause or (got, cause, got.cause) in [
+            (arrivals[1], Cause.OVER_QUOTA, Cause.TOO_LARGE),
+            (arrivals[0], Cause.ALREADY_EXISTS, Cause.BAD_REQUEST),
+        ]
         assert (type(got), str(got)) == (type(sent), "why")

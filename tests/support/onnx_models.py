@@ -156,9 +156,11 @@ def write_collection(folder):
         "declared_mixing": (softmax(0), merging),
         "declared_wrongly": (branching(node("Concat", ["x", "x"], ["branch"], axis=0)), merging),
         "limited": (flat["unproved"], "max_batch_size: 4"),
+        "labelled": (flat["rows"], 'max_batch_size: 8 output { name: "y" label_filename: "labels.txt" }'),
         "opted_out": (scale(1), "max_batch_size: 0"),
     }
     for name, (built, config) in configured.items():
         save(built, folder / name / "1/model.onnx")
         (folder / name / "config.pbtxt").write_text(config)
+    (folder / "labelled/labels.txt").write_text("émeu\nsea: lion\n\n", "utf-8")
     (folder / "corrupt.onnx").write_bytes(b"this is not a model")

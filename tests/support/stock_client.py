@@ -48,6 +48,20 @@ class StockClient:
             name, **options, **({"binary_data": binary} if self.door == "http" else {})
         )
 
+    def region(self, name, memory, offset=0, size=None, **options):
+        """Registers part of a `SharedObject`."""
+        size = memory.size - offset if size is None else size
+        self.call("register_system_shared_memory", name, memory.key, size, offset, **options)
+
+    def tensor_in(self, region, name, array, size=None, offset=0):
+        tensor = self._library.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype))
+        return tensor.set_shared_memory(region, array.nbytes if size is None else size, offset)
+
+    def output_in(self, region, name, size, offset=0):
+        output = self.output(name)
+        output.set_shared_memory(region, size, offset)
+        return output
+
     def infer(self, model, inputs, outputs=(), client=None, binary=True, **options):
         pairs = inputs.items() if isinstance(inputs, dict) else inputs
         result = self.call(

@@ -79,11 +79,9 @@ def refuse_sequences(sequence_id: object, start: object, end: object) -> None:
         raise Cause.BAD_REQUEST.error("sequence_start and sequence_end need a sequence_id")
 
 
-def refuse_extensions(label: str, shared_memory_region: object, classification: object = None) -> None:
-    if shared_memory_region:
-        raise Cause.NOT_OFFERED.error(f"{label} names a shared-memory region, but shared memory is not offered")
-    if classification:
-        raise Cause.NOT_OFFERED.error(f"{label} asks for classification, which is not offered")
+def only_in_region(label: str, has_data: bool) -> None:
+    if has_data:
+        raise Cause.BAD_REQUEST.error(f"{label} names a shared-memory region, so it cannot also have data")
 
 
 def limit_tensors(*lists: Sized) -> None:

@@ -1,11 +1,13 @@
 """`inference.GRPCInferenceService`: the Open Inference Protocol."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
 
 from tensorpier.protocol import inference_pb as pb
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server import tracing
 from tensorpier_server.api import rules
+from tensorpier_server.api.extensions import PARAMETERS, REGION, Extensions
 from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import Context, Method, status_of, text_of
 from tensorpier_server.api.grpc.streams import StreamMethod
@@ -16,7 +18,7 @@ from tensorpier_server.targets import Urgency
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
-_KNOWN = ("timeout", "priority", "shared_memory_region", "classification", *_SEQUENCE)
+_OF_A_REQUEST = ("timeout", "priority", *_SEQUENCE)
 _DEFAULT_URGENCY = Urgency()
 
 
@@ -37,6 +39,9 @@ class InferenceService:
             "RepositoryIndex": self._index,
             "RepositoryModelLoad": self._load,
             "RepositoryModelUnload": self._unload,
+            "SystemSharedMemoryStatus": self._regions,
+            "SystemSharedMemoryRegister": self._register_region,
+            "SystemSharedMemoryUnregister": self._unregister_regions,
             "CudaSharedMemoryStatus": self._cuda_regions,
             "CudaSharedMemoryUnregister": self._unregister_cuda_regions,
         }
@@ -94,21 +99,26 @@ class InferenceService:
         return reply
 
     async def _infer_into(self, response: pb.ModelInferResponse, request: pb.ModelInferRequest, claim: Claim) -> None:
-        urgency = _urgency(_values(request.parameters)) if request.parameters else _DEFAULT_URGENCY
+        urgency = _urgency(_values(request.parameters, _OF_A_REQUEST)) if request.parameters else _DEFAULT_URGENCY
         caller = claim.caller
         rules.limit_tensors(request.inputs, request.outputs)
+        inputs = await tensor_codec.decode_open(request, caller)
+        extended = len(inputs) < len(request.inputs)
         wanted = []
         for output in request.outputs:
             wanted.append(output.name)
             if output.parameters:
-                asked = _values(output.parameters)
-                rules.refuse_extensions("an output", asked.get("shared_memory_region"), asked.get("classification"))
-        inputs = await tensor_codec.decode_open(request, caller)
-        model, answer = await self._core.running.infer(
-            request.model_name, request.model_version, inputs, wanted, Call(claim, urgency)
-        )
+                extended = True
+        name, version, call = request.model_name, request.model_version, Call(claim, urgency)
+        in_regions: Container[str] = ()
+        if extended:
+            extensions = _extensions(self._core, request, call)
+            model, answer = await extensions.infer(name, version, inputs, wanted)
+            in_regions = extensions.in_regions
+        else:
+            model, answer = await self._core.running.infer(name, version, inputs, wanted, call)
         response.model_name, response.model_version, response.id = model.name, model.version, request.id
-        await tensor_codec.encode_open(response, answer, caller)
+        await tensor_codec.encode_open(response, answer, caller, in_regions)
 
     async def _statistics(
         self, request: pb.ModelStatisticsRequest, context: Context, claim: Claim
@@ -134,6 +144,24 @@ class InferenceService:
         await self._core.unload(claim.caller.tenant, request.model_name or request.repository_name)
         return pb.RepositoryModelUnloadResponse()
 
+    async def _regions(
+        self, request: pb.SystemSharedMemoryStatusRequest, context: Context, claim: Claim
+    ) -> pb.SystemSharedMemoryStatusResponse:
+        regions: dict[str, Any] = {each["name"]: each for each in self._core.regions.status(claim.caller, request.name)}
+        return pb.SystemSharedMemoryStatusResponse(regions=regions)
+
+    async def _register_region(
+        self, request: pb.SystemSharedMemoryRegisterRequest, context: Context, claim: Claim
+    ) -> pb.SystemSharedMemoryRegisterResponse:
+        self._core.regions.register(claim.caller, request.name, request.key, request.offset, request.byte_size)
+        return pb.SystemSharedMemoryRegisterResponse()
+
+    async def _unregister_regions(
+        self, request: pb.SystemSharedMemoryUnregisterRequest, context: Context, claim: Claim
+    ) -> pb.SystemSharedMemoryUnregisterResponse:
+        self._core.regions.unregister(claim.caller, request.name)
+        return pb.SystemSharedMemoryUnregisterResponse()
+
     async def _cuda_regions(self, request: object, context: Context, claim: Claim) -> pb.CudaSharedMemoryStatusResponse:
         return pb.CudaSharedMemoryStatusResponse()
 
@@ -157,9 +185,22 @@ def _refusal_on_stream(request: pb.ModelInferRequest, error: OdlaError) -> pb.Mo
     return reply
 
 
-def _values(parameters: Mapping[str, pb.InferParameter]) -> dict[str, object]:
+def _extensions(core: Core, request: pb.ModelInferRequest, call: Call) -> Extensions:
+    extensions = Extensions(core, call)
+    for position, tensor in enumerate(request.inputs):
+        if REGION in tensor.parameters:
+            label = rules.input_label(tensor.name, position)
+            rules.only_in_region(label, bool(tensor.contents.ListFields()))
+            element = rules.input_type(label, tensor.datatype, open_protocol=True)
+            extensions.add_input(tensor.name, label, element, tensor.shape[:], _values(tensor.parameters, PARAMETERS))
+    for output in request.outputs:
+        extensions.add_output(output.name, _values(output.parameters, PARAMETERS))
+    return extensions
+
+
+def _values(parameters: Mapping[str, pb.InferParameter], known: Sequence[str]) -> dict[str, object]:
     """Only those that mean something here, however many were sent."""
-    return {name: value for name in _KNOWN if name in parameters for _, value in parameters[name].ListFields()}
+    return {name: value for name in known if name in parameters for _, value in parameters[name].ListFields()}
 
 
 def _urgency(parameters: dict[str, object]) -> Urgency:

@@ -1,6 +1,6 @@
 """Tensors in gRPC messages."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import MAX_GRPC_TENSOR_BYTES, Array
 from tensorpier_server.api import rules
+from tensorpier_server.api.extensions import REGION
 from tensorpier_server.api.numbers import CHUNK_VALUES, narrow, require_values
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.running import Answer
@@ -34,20 +35,21 @@ _CONTENTS_FIELDS = {
 
 
 async def decode_open(request: inference_pb.ModelInferRequest, caller: Caller) -> list[tuple[str, Array]]:
+    """Inputs in a shared-memory region are left out."""
     raw = request.raw_input_contents
+    inline = [tensor for tensor in request.inputs if REGION not in tensor.parameters]
     inputs = []
-    for position, tensor in enumerate(request.inputs):
+    for position, tensor in enumerate(inline):
         name, shape = tensor.name, tensor.shape[:]
         label = rules.input_label(name, position)
         element = rules.input_type(label, tensor.datatype, open_protocol=True)
-        rules.refuse_extensions(label, "shared_memory_region" in tensor.parameters)
         if not raw:
             heavy = tensors.element_count(label, shape) > CHUNK_VALUES
             array = await off_loop_if(heavy, caller, _from_contents, label, element, shape, tensor.contents)
-        elif len(raw) != len(request.inputs) or (tensor.HasField("contents") and tensor.contents.ListFields()):
+        elif len(raw) != len(inline) or (tensor.HasField("contents") and tensor.contents.ListFields()):
             raise Cause.BAD_REQUEST.error(
-                f"{len(request.inputs)} inputs came with {len(raw)} raw_input_contents; "
-                "give one raw entry for each input, or contents in each, but not both"
+                f"{len(inline)} inputs outside shared memory came with {len(raw)} raw_input_contents; "
+                "give one raw entry for each, or contents in each, but not both"
             )
         else:
             array = await _from_raw(label, element, shape, raw[position], caller)
@@ -69,14 +71,16 @@ async def decode(given: Sequence[accelerator_pb.Tensor], caller: Caller) -> Give
     return inputs
 
 
-async def encode_open(response: inference_pb.ModelInferResponse, answer: Answer, caller: Caller) -> None:
-    _check_size(answer.outputs)
+async def encode_open(
+    response: inference_pb.ModelInferResponse, answer: Answer, caller: Caller, in_regions: Container[str]
+) -> None:
+    _check_size({name: array for name, array in answer.outputs.items() if name not in in_regions})
     for name, microseconds in rules.timing(answer).items():
         response.parameters[name].int64_param = microseconds
     for name, array in answer.outputs.items():
         element = rules.output_type(name, array, open_protocol=True)
         response.outputs.add(name=name, datatype=element.name, shape=array.shape)
-        response.raw_output_contents.append(await _to_raw(array, caller))
+        response.raw_output_contents.append(b"" if name in in_regions else await _to_raw(array, caller))
 
 
 async def encode(answer: Answer, caller: Caller) -> accelerator_pb.TensorsResponse:

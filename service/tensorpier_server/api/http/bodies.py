@@ -23,8 +23,12 @@ JSON_STRING = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)', re.DOTALL)
 
 
 class InputParameters(Struct):
+    """A model's input can lie in a registered shared-memory region, `shared_memory_offset` bytes from its start."""
+
     binary_data_size: _Count | None = None
     shared_memory_region: str | None = None
+    shared_memory_byte_size: int | None = None
+    shared_memory_offset: int | None = None
 
 
 class Input(Struct):
@@ -42,9 +46,16 @@ class Input(Struct):
 
 
 class OutputParameters(Struct):
+    """`classification` asks for so many of the largest values, as strings `value:index[:label]`.
+
+    An output that names a shared-memory region is written there, and has no data in the reply.
+    """
+
     binary_data: bool | None = None
     classification: int | None = None
     shared_memory_region: str | None = None
+    shared_memory_byte_size: int | None = None
+    shared_memory_offset: int | None = None
 
 
 class RequestedOutput(Struct):
@@ -153,6 +164,14 @@ class IndexRequest(Struct):
 
 class LoadRequest(Struct):
     parameters: dict[str, Raw] | None = None
+
+
+class RegisterRequest(Struct):
+    """`key` names a POSIX shared-memory object on the server's host."""
+
+    key: str
+    byte_size: _Count
+    offset: _Count = 0
 
 
 def parse(text: bytes, kind: type[_Body]) -> _Body:

@@ -22,6 +22,7 @@ from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.api import metrics, op_queries, rules
 from tensorpier_server.api.devices import list_devices
 from tensorpier_server.api.http import bodies
+from tensorpier_server.api.http.region_routes import add_region_routes
 from tensorpier_server.core import Core, ServerMetadata
 from tensorpier_server.models.model_config import ModelConfig
 from tensorpier_server.models.statistics import ModelStatistics
@@ -39,7 +40,6 @@ _LONGEST_NUMBER = 19
 _NOT_OFFERED = {
     "tracing": ["/v2/trace/setting", f"{_MODEL}/trace/setting"],
     "log settings": ["/v2/logging"],
-    "system shared memory": ["/v2/systemsharedmemory/{rest:path}"],
     "CUDA shared memory": ["/v2/cudasharedmemory/region/{region}/register"],
 }
 
@@ -89,6 +89,7 @@ def create_app(core: Core) -> FastAPI:
     _add_upload_routes(app, core)
     _add_tensor_routes(app, core)
     _add_op_routes(app, core)
+    add_region_routes(app, core.regions)
     _add_absent_extensions(app)
     return app
 

@@ -27,6 +27,7 @@ _TENSOR_ROUTES = {
 _CONTROL_BODIES = {
     "/v2/repository/index": (bodies.IndexRequest, False),
     "/v2/repository/models/{name}/load": (bodies.LoadRequest, False),
+    "/v2/systemsharedmemory/region/{region}/register": (bodies.RegisterRequest, True),
     "/v1/tensors/renew": (bodies.RenewRequest, True),
     "/v1/uploads": (bodies.UploadRequest, True),
     "/v1/ops/{op}/shapes": (bodies.OpShapesRequest, True),

@@ -1,7 +1,7 @@
 """Bodies that carry tensors: a JSON part, then the bytes of whichever tensors are binary."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import TypeVar
 
 import msgspec
@@ -41,6 +41,7 @@ def json_length(request: Request) -> int:
 
 
 def decode(body: bytes, length: int, kind: type[_Body], open_protocol: bool) -> tuple[_Body, Given]:
+    """Inputs in a shared-memory region are left out."""
     parsed = bodies.parse(body[:length], kind)
     rules.limit_tensors(parsed.inputs)
     inputs: list[tuple[str, Array | str]] = []
@@ -51,25 +52,27 @@ def decode(body: bytes, length: int, kind: type[_Body], open_protocol: bool) -> 
         has_data = text not in (b"", b"null")
         size = None
         if tensor.parameters is not None:
-            rules.refuse_extensions(label, tensor.parameters.shared_memory_region)
             size = tensor.parameters.binary_data_size
+            if tensor.parameters.shared_memory_region is not None:
+                if kind is not bodies.InferRequest:
+                    raise Cause.NOT_OFFERED.error(f"{label} names a shared-memory region, which only a model can take")
+                rules.only_in_region(label, has_data or size is not None or tensor.resident is not None)
+                continue
         if tensor.resident is not None:
             rules.only_resident(label, has_data or size is not None)
             inputs.append((tensor.name, tensor.resident))
             continue
-        if tensor.datatype is None or tensor.shape is None:
-            raise Cause.BAD_REQUEST.error(f"{label} lacks its `{'shape' if tensor.datatype else 'datatype'}`")
-        element = rules.input_type(label, tensor.datatype, open_protocol)
+        element, shape = type_and_shape(label, tensor, open_protocol)
         if has_data == (size is not None):
             raise Cause.BAD_REQUEST.error(f"{label} needs either data or the parameter binary_data_size, and not both")
         if size is None:
-            array = json_tensors.decode(label, element, tensor.shape, text)
+            array = json_tensors.decode(label, element, shape, text)
         elif position + size > len(body):
             raise Cause.BAD_REQUEST.error(
                 f"{label} has a binary_data_size of {size}, but only {len(body) - position} bytes are left in the body"
             )
         else:
-            array = tensors.from_raw(label, element, tensor.shape, memoryview(body)[position : position + size])
+            array = tensors.from_raw(label, element, shape, memoryview(body)[position : position + size])
             position += size
         inputs.append((tensor.name, array))
     if position != len(body):
@@ -77,6 +80,12 @@ def decode(body: bytes, length: int, kind: type[_Body], open_protocol: bool) -> 
             f"{len(body) - length} bytes follow the JSON, but binary_data_size adds up to {position - length}"
         )
     return parsed, inputs
+
+
+def type_and_shape(label: str, tensor: bodies.Input, open_protocol: bool) -> tuple[ElementType, list[int]]:
+    if tensor.datatype is None or tensor.shape is None:
+        raise Cause.BAD_REQUEST.error(f"{label} lacks its `{'shape' if tensor.datatype else 'datatype'}`")
+    return rules.input_type(label, tensor.datatype, open_protocol), tensor.shape
 
 
 def decode_bare(body: bytes, model: Model) -> tuple[str, Array]:
@@ -107,6 +116,7 @@ def encode(
     answer: Answer,
     as_binary: Callable[[str], bool],
     open_protocol: bool,
+    in_regions: Container[str] = (),
 ) -> Reply:
     blobs: list[Buffer] = []
     response.parameters.update(rules.timing(answer))
@@ -116,6 +126,8 @@ def encode(
         if answer.kept_as is not None:
             output.resident = answer.kept_as[name]
             response.parameters["lease_seconds"] = answer.lease_seconds
+        elif name in in_regions:
+            pass  # not even its parameters, on which perf_analyzer would fail
         elif as_binary(name):
             blobs.append(tensors.to_raw(array))
             output.parameters = bodies.BinarySize(len(blobs[-1]))

@@ -1,10 +1,14 @@
 """The routes that carry tensors. They bypass FastAPI, whose cost would dominate a small request."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from typing import TypeVar
 
+from msgspec.structs import asdict
+
+from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.api import rules
+from tensorpier_server.api.extensions import Extensions
 from tensorpier_server.api.http import bodies, compression, tensor_codec
 from tensorpier_server.api.http.exchange import Reply, Request
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
@@ -39,11 +43,14 @@ async def _infer(core: Core, name: str, version: str, request: Request, open_pro
         body, inputs = await _decode(request, bodies.InferRequest, open_protocol)
     parameters = body.parameters or _NO_PARAMETERS
     rules.limit_tensors(body.outputs or ())
+    call = _call(request, parameters)
+    extended = len(inputs) < len(body.inputs)
     binary: dict[str, bool] = {}
     for output in body.outputs or ():
         binary[output.name] = parameters.binary_data_output
         if (asked := output.parameters) is not None:
-            rules.refuse_extensions("an output", asked.shared_memory_region, asked.classification)
+            if asked.classification or asked.shared_memory_region is not None or asked.shared_memory_byte_size:
+                extended = True
             if asked.binary_data is not None:
                 binary[output.name] = asked.binary_data
 
@@ -51,9 +58,33 @@ async def _infer(core: Core, name: str, version: str, request: Request, open_pro
         # The members of a sequence are NAME.0, NAME.1 and so on.
         return binary.get(name if name in binary else name.rpartition(".")[0], parameters.binary_data_output)
 
-    model, answer = await core.running.infer(name, version, inputs, list(binary), _call(request, parameters))
+    in_regions: Container[str] = ()
+    if extended:
+        extensions = _extensions(core, body, call, open_protocol)
+        model, answer = await extensions.infer(name, version, inputs, list(binary))
+        in_regions = extensions.in_regions
+        binary |= dict.fromkeys(extensions.in_regions, True)  # so that none is taken for long JSON
+    else:
+        model, answer = await core.running.infer(name, version, inputs, list(binary), call)
     response = bodies.InferResponse(model_name=model.name, model_version=model.version, id=body.id, outputs=[])
-    return await _encode(request, response, answer, as_binary, open_protocol)
+    return await _encode(request, response, answer, as_binary, open_protocol, in_regions)
+
+
+def _extensions(core: Core, body: bodies.InferRequest, call: Call, open_protocol: bool) -> Extensions:
+    extensions = Extensions(core, call)
+    for position, tensor in enumerate(body.inputs):
+        if tensor.parameters is not None and tensor.parameters.shared_memory_region is not None:
+            label = rules.input_label(tensor.name, position)
+            element, shape = tensor_codec.type_and_shape(label, tensor, open_protocol)
+            extensions.add_input(tensor.name, label, element, shape, asdict(tensor.parameters))
+    for output in body.outputs or ():
+        if (asked := output.parameters) is not None:
+            if asked.binary_data and asked.shared_memory_region is not None:
+                raise Cause.BAD_REQUEST.error(
+                    f"output {quoted(output.name)} cannot have both binary_data and shared memory"
+                )
+            extensions.add_output(output.name, asdict(asked))
+    return extensions
 
 
 async def _run_op(core: Core, name: str, request: Request) -> Reply:
@@ -67,12 +98,13 @@ async def _run_op(core: Core, name: str, request: Request) -> Reply:
 async def _put(core: Core, request: Request) -> Reply:
     body, inputs = await _decode(request, bodies.PutRequest, open_protocol=False)
     parameters = body.parameters or _NO_PARAMETERS
-    answer = await core.running.put(inputs, request.claim, rules.residency(parameters.keep))
+    answer = await core.running.put(inputs, request.claim, _call(request, parameters).keep)
     return await _encode_tensors(request, answer, parameters)
 
 
 async def _read(core: Core, tensor_id: str, request: Request) -> Reply:
     parameters = bodies.parse(request.body.strip() or b"{}", bodies.ReadRequest).parameters or _NO_PARAMETERS
+    rules.refuse_sequences(parameters.sequence_id, parameters.sequence_start, parameters.sequence_end)
     return await _encode_tensors(request, await core.running.read(tensor_id, request.claim), parameters)
 
 
@@ -93,9 +125,12 @@ async def _encode(
     answer: Answer,
     as_binary: Callable[[str], bool],
     open_protocol: bool,
+    in_regions: Container[str] = (),
 ) -> Reply:
     caller, heavy = request.claim.caller, answer.kept_as is None and tensor_codec.is_heavy(answer.outputs, as_binary)
-    reply = await off_loop_if(heavy, caller, tensor_codec.encode, response, answer, as_binary, open_protocol)
+    reply = await off_loop_if(
+        heavy, caller, tensor_codec.encode, response, answer, as_binary, open_protocol, in_regions
+    )
     accepted = request.headers.get(b"accept-encoding")
     return await compression.deflate_if_accepted(reply, accepted, caller) if accepted else reply
 

@@ -1,0 +1,69 @@
+"""Triton's classification extension: the k largest values of an output, as `value:index[:label]`."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorpier.protocol.element_types import ElementType
+from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.tensors import MAX_STRINGS, Array, Shape
+from tensorpier_server.targets import result_too_large
+
+# A sort takes many times the memory of what it sorts, so it is given this many values at a time.
+_SORTED_VALUES = 1 << 18
+_LOOP_VALUES = 4096
+_LOOP_STRINGS = 256
+_LENGTH_BYTES = 4
+
+
+def result_shape(label: str, scores: Array, count: int, by_rows: bool) -> Shape:
+    """Refuses what cannot be classified. Whatever a row's shape, its values are indexed flat."""
+    element = ElementType.of(scores.dtype)
+    if not element.in_open_protocol or element in (ElementType.BYTES, ElementType.BOOL):
+        raise Cause.BAD_DTYPE.error(f"{label} is {element.name}, but classification needs real numbers")
+    rows = scores.shape[: int(by_rows)]
+    shape = (*rows, min(count, math.prod(scores.shape[len(rows) :])))
+    if math.prod(shape) > MAX_STRINGS:
+        raise Cause.TOO_LARGE.error(
+            f"the classification of {label} would be {math.prod(shape)} strings; the limit is {MAX_STRINGS}"
+        )
+    return shape
+
+
+def is_heavy(scores: Array, shape: Shape) -> bool:
+    return scores.size > _LOOP_VALUES or math.prod(shape) > _LOOP_STRINGS
+
+
+def classify(scores: Array, shape: Shape, labels: Sequence[str], spent: int, limit: int) -> Array:
+    """`spent` bytes of the `limit` on a result are taken already."""
+    if 0 in shape:
+        return np.empty(shape, np.object_)
+    table = scores.reshape(math.prod(shape[:-1]), -1)
+    form = "%d:%d" if table.dtype.kind in "iu" else "%f:%d"
+    step = max(1, _SORTED_VALUES // table.shape[1])
+    strings: list[bytes] = []
+    for start in range(0, len(table), step):
+        values, indices = _largest(table[start : start + step], shape[-1])
+        for value, index in zip(values.ravel().tolist(), indices.ravel().tolist(), strict=True):
+            text = form % (value, index)
+            strings.append((f"{text}:{labels[index]}" if index < len(labels) and labels[index] else text).encode())
+            spent += _LENGTH_BYTES + len(strings[-1])
+            if spent > limit:
+                raise result_too_large(f"at least {spent}", limit)
+    return np.fromiter(strings, np.object_, len(strings)).reshape(shape)
+
+
+def _largest(rows: Array, count: int) -> tuple[Array, Array]:
+    """The values and their indices, best first. Of equal ones the lower index wins, and NaN comes last."""
+    best = np.empty((len(rows), 0), np.intp)
+    each_row = np.arange(len(rows))[:, None]
+    step = max(count, _SORTED_VALUES)
+    for start in range(0, rows.shape[1], step):
+        fresh = np.arange(start, min(start + step, rows.shape[1]))
+        candidates = np.hstack([best, np.broadcast_to(fresh, (len(rows), len(fresh)))])
+        values = rows[each_row, candidates]
+        # Negating the lowest integer, or an unsigned one, would wrap.
+        keys = ~values if values.dtype.kind in "iu" else -values.astype(np.float64)
+        best = candidates[each_row, np.argsort(keys, kind="stable")[:, :count]]
+    return rows[each_row, best], best

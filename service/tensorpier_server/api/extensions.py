@@ -1,0 +1,159 @@
+"""What a request to a model may ask beyond plain tensors, on either door: shared memory and classification."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tensorpier.protocol import tensors
+from tensorpier.protocol.element_types import ElementType
+from tensorpier.protocol.errors import Cause, quoted
+from tensorpier.protocol.tensors import Array
+from tensorpier_server.api import classification, rules
+from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
+from tensorpier_server.core import Core
+from tensorpier_server.memory.region import Region
+from tensorpier_server.models.model import Model
+from tensorpier_server.running import Answer, Call
+from tensorpier_server.runtime.held_inputs import Given
+from tensorpier_server.targets import Tensors, size_of
+
+REGION, _SIZE, _OFFSET = "shared_memory_region", "shared_memory_byte_size", "shared_memory_offset"
+_CLASSES = "classification"
+PARAMETERS = (REGION, _SIZE, _OFFSET, _CLASSES)
+
+# Copying less than this costs less than a thread's turn.
+_LOOP_COPY_BYTES = 256 * 1024
+
+
+class _Window(NamedTuple):
+    region: Region
+    offset: int
+    size: int
+
+
+class _Input(NamedTuple):
+    name: str
+    label: str
+    element: ElementType
+    shape: Sequence[int]
+    window: _Window
+
+
+class Extensions:
+    """Of one request. It holds the regions that it names, so they can be unregistered while it runs.
+
+    Parameters are given by their names on the wire, with None for one that is absent.
+    """
+
+    def __init__(self, core: Core, call: Call) -> None:
+        self._core = core
+        self._call, self._claim = call, call.claim
+        self._inputs: list[_Input] = []
+        self._classes: dict[str, int] = {}
+        self.in_regions: dict[str, _Window] = {}  # the outputs whose data is left out of the reply
+
+    def add_input(
+        self, name: str, label: str, element: ElementType, shape: Sequence[int], parameters: Mapping[str, object]
+    ) -> None:
+        self._inputs.append(_Input(name, label, element, shape, self._window(label, parameters)))
+
+    def add_output(self, name: str, parameters: Mapping[str, object]) -> None:
+        label = f"output {quoted(name)}"
+        if name in self._classes or name in self.in_regions:
+            raise Cause.BAD_REQUEST.error(f"{label} is asked for twice, with classification or shared memory")
+        count = _whole_number(label, _CLASSES, parameters)
+        if any(parameters.get(key) is not None for key in (REGION, _SIZE, _OFFSET)):
+            if count:
+                raise Cause.BAD_REQUEST.error(f"{label} cannot have both classification and shared memory")
+            self.in_regions[name] = self._window(label, parameters)
+        elif count:
+            self._classes[name] = count
+
+    async def infer(self, name: str, version: str, inline: Given, wanted: Sequence[str]) -> tuple[Model, Answer]:
+        """`Running.infer`, with the inputs in regions added, and the outputs treated as they ask."""
+        if self._call.keep is not None and (self._classes or self.in_regions):
+            raise Cause.BAD_REQUEST.error("outputs that are kept take neither classification nor shared memory")
+        given = [*inline, *await self._read_inputs()] if self._inputs else inline
+        model, answer = await self._core.running.infer(name, version, given, wanted, self._call)
+        return model, answer._replace(outputs=await self._finish(model, dict(answer.outputs)))
+
+    async def _read_inputs(self) -> list[tuple[str, Array]]:
+        size, limit = sum(given.window.size for given in self._inputs), self._core.settings.max_request
+        if self._claim.size + size > limit:
+            raise rules.request_too_large(str(self._claim.size + size), limit)
+        self._claim.grow(size)
+        strings = any(given.element is ElementType.BYTES for given in self._inputs)
+        return await off_loop_if(_is_heavy(size, strings), self._claim.caller, _read, self._inputs)
+
+    async def _finish(self, model: Model, outputs: Tensors) -> Tensors:
+        for name in (*self._classes, *self.in_regions):
+            if model.signature.outputs[name].sequence:
+                raise Cause.BAD_REQUEST.error(
+                    f"output {name!r} is a sequence of tensors, which takes neither classification nor shared memory"
+                )
+        for name, count in self._classes.items():
+            if name in outputs:  # an optional one may be absent
+                outputs[name] = await self._classify(model, name, count, outputs)
+        if placed := {name: outputs[name] for name in self.in_regions if name in outputs}:
+            size = sum(array.nbytes for array in placed.values())
+            heavy = _is_heavy(size, any(array.dtype.hasobject for array in placed.values()))
+            await off_loop_if(heavy, self._claim.caller, _write, placed, self.in_regions)
+        return outputs
+
+    async def _classify(self, model: Model, name: str, count: int, outputs: Tensors) -> Array:
+        scores, caller = outputs[name], self._claim.caller
+        # A lone axis counts classes, unless the model's config says that it counts rows.
+        by_rows = model.has_rows and (scores.ndim > 1 or model.config()["max_batch_size"] > 0)
+        shape = classification.result_shape(f"output {name!r}", scores, count, by_rows)
+        room = sum(array.nbytes for array in outputs.values()) - scores.nbytes, self._core.settings.max_response
+        labels, heavy = model.labels.get(name, ()), classification.is_heavy(scores, shape)
+        classes = await off_loop_if(heavy, caller, classification.classify, scores, shape, labels, *room)
+        self._claim.grow(await off_loop_if(heavy, caller, size_of, {name: classes}))
+        return classes
+
+    def _window(self, label: str, parameters: Mapping[str, object]) -> _Window:
+        name = parameters.get(REGION)
+        if not isinstance(name, str) or parameters.get(_SIZE) is None:
+            raise Cause.BAD_REQUEST.error(f"{label} needs both parameters {REGION}, a string, and {_SIZE}")
+        region = self._core.regions.find(self._claim.caller, name)
+        offset, size = _whole_number(label, _OFFSET, parameters), _whole_number(label, _SIZE, parameters)
+        if offset + size > region.size:
+            raise Cause.BAD_REQUEST.error(
+                f"{label} takes {size} bytes from offset {offset}, "
+                f"but the shared-memory region {quoted(name)} has only {region.size} bytes"
+            )
+        return _Window(region, offset, size)
+
+
+def _whole_number(label: str, name: str, parameters: Mapping[str, object]) -> int:
+    value = parameters.get(name)
+    if value is None:
+        return 0
+    if type(value) is not int or value < 0:
+        raise Cause.BAD_REQUEST.error(
+            f"the parameter {name} of {label} must be an integer and not negative, but is {quoted(str(value))}"
+        )
+    return value
+
+
+def _is_heavy(size: int, strings: bool) -> bool:
+    return size > (LOOP_BYTES if strings else _LOOP_COPY_BYTES)
+
+
+def _read(inputs: Sequence[_Input]) -> list[tuple[str, Array]]:
+    return [
+        (name, tensors.from_raw(label, element, shape, window.region.read(window.offset, window.size)))
+        for name, label, element, shape, window in inputs
+    ]
+
+
+def _write(outputs: Tensors, windows: Mapping[str, _Window]) -> None:
+    """Nothing is written unless all of them fit."""
+    raw = {name: tensors.to_raw(array) for name, array in outputs.items()}
+    for name, data in raw.items():
+        if data.nbytes > windows[name].size:
+            raise Cause.BAD_REQUEST.error(
+                f"output {name!r} needs {data.nbytes} bytes, but its window in the shared-memory region "
+                f"{quoted(windows[name].region.name)} has {windows[name].size} ({_SIZE})"
+            )
+    for name, data in raw.items():
+        windows[name].region.write(windows[name].offset, data)

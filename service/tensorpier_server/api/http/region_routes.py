@@ -1,0 +1,31 @@
+"""The routes of Triton's extension for system shared memory."""
+
+from fastapi import FastAPI, Request
+
+from tensorpier_server.api.http import bodies
+from tensorpier_server.memory.regions import Regions, RegionStatus
+
+_ALL = "/v2/systemsharedmemory"
+_ONE = "/v2/systemsharedmemory/region/{region:path}"  # clients do not escape a slash in a name
+
+
+def add_region_routes(app: FastAPI, regions: Regions) -> None:
+    @app.get(f"{_ONE}/status", tags=["shared memory"])
+    @app.get(f"{_ALL}/status", tags=["shared memory"])
+    async def region_status(request: Request) -> list[RegionStatus]:
+        """Only the caller's own regions."""
+        return regions.status(request.scope["caller"], request.path_params.get("region", ""))
+
+    @app.post(f"{_ONE}/register", tags=["shared memory"])
+    async def register_region(region: str, request: Request) -> dict[str, str]:
+        """Fails with 501 unless the server has the setting `system_shared_memory`."""
+        body = bodies.parse(await request.body(), bodies.RegisterRequest)
+        regions.register(request.scope["caller"], region, body.key, body.offset, body.byte_size)
+        return {}
+
+    @app.post(f"{_ONE}/unregister", tags=["shared memory"])
+    @app.post(f"{_ALL}/unregister", tags=["shared memory"])
+    async def unregister_regions(request: Request) -> dict[str, str]:
+        """One or all of the caller's own. Requests that use them still finish, and an unknown name is no error."""
+        regions.unregister(request.scope["caller"], request.path_params.get("region", ""))
+        return {}

@@ -1,0 +1,103 @@
+"""A part of a POSIX shared-memory object that a client made.
+
+Its owner can shrink it at any moment, and touching a mapping past its end would kill this process. So only the kernel
+ever copies to or from it, which reports an error instead.
+"""
+
+import errno
+import mmap
+import os
+import stat
+import weakref
+from contextlib import ExitStack
+
+import numpy as np
+
+from tensorpier.protocol.errors import Cause, OdlaError, quoted
+
+_FOLDER = b"/dev/shm/"
+_LONGEST_KEY = 255
+_CHUNK_BYTES = 256 * 1024
+
+
+class Region:
+    """It stays open for as long as anything refers to it, such as a request that outlasts its registration."""
+
+    def __init__(self, name: str, key: str, offset: int, size: int) -> None:
+        self.name, self.key, self.offset, self.size = name, key, offset, size
+        self._descriptor = _open(key)
+        weakref.finalize(self, os.close, self._descriptor)
+        found = os.fstat(self._descriptor)
+        _require_plain(key, found)
+        self.identity = found.st_dev, found.st_ino
+        if offset + size > found.st_size:
+            raise Cause.BAD_REQUEST.error(
+                f"the region ends at byte {offset + size}, but the object {quoted(key)} has only {found.st_size} bytes"
+            )
+
+    def read(self, offset: int, size: int) -> memoryview:
+        """A copy, which its owner cannot change."""
+        copy, done = np.empty(size, np.uint8).data, 0
+        while done < size:
+            count = os.preadv(self._descriptor, [copy[done:]], self.offset + offset + done)
+            if not count:
+                raise self._unusable()
+            done += count
+        return copy
+
+    def write(self, offset: int, data: memoryview) -> None:
+        """A write to the descriptor would grow a shrunk object. A read into a mapping of it cannot."""
+        if not data.nbytes:
+            return
+        page, lead = divmod(self.offset + offset, mmap.PAGESIZE)
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+        with ExitStack() as held:
+            try:
+                mapping = mmap.mmap(self._descriptor, lead + data.nbytes, flags, offset=page * mmap.PAGESIZE)
+            except ValueError:  # it would end past the object's end
+                raise self._unusable() from None
+            view = held.enter_context(memoryview(held.enter_context(mapping)))
+            relay = os.memfd_create("tensorpier-relay")
+            held.callback(os.close, relay)
+            done = 0
+            try:
+                while done < data.nbytes:
+                    count = os.pwrite(relay, data[done : done + _CHUNK_BYTES], 0)
+                    done += os.preadv(relay, [view[lead + done : lead + done + count]], 0)
+            except OSError as failure:
+                if failure.errno == errno.EFAULT:
+                    raise self._unusable() from None
+                raise
+
+    def _unusable(self) -> OdlaError:
+        size, needed = os.fstat(self._descriptor).st_size, self.offset + self.size
+        why = f"has shrunk to {size} bytes of {needed}" if size < needed else "shrank meanwhile, or /dev/shm is full"
+        return Cause.BAD_REQUEST.error(f"the object behind the shared-memory region {quoted(self.name)} {why}")
+
+
+def _open(key: str) -> int:
+    name = key.lstrip("/")
+    # Semaphores lie in the same folder.
+    plain = name.isprintable() and "/" not in name and name not in ("", ".", "..") and not name.startswith("sem.")
+    if not plain or len(key.encode()) > _LONGEST_KEY:
+        raise Cause.BAD_REQUEST.error(
+            f"the key {quoted(key)} is not the name of a POSIX shared-memory object, such as '/frames': "
+            f"it has at most {_LONGEST_KEY} bytes, and no '/' but at its start"
+        )
+    path = _FOLDER + name.encode()
+    try:
+        _require_plain(key, os.lstat(path))  # first, as even opening a FIFO wakes whoever waits on it
+        return os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
+    except OSError as failure:
+        raise Cause.BAD_REQUEST.error(
+            f"the server cannot open the shared-memory key {quoted(key)}: {failure.strerror}. Client and server must "
+            "share the host's IPC namespace (in Docker, --ipc=host), and the server's user must be allowed to read "
+            "and write the object"
+        ) from None
+
+
+def _require_plain(key: str, found: os.stat_result) -> None:
+    if not stat.S_ISREG(found.st_mode) or found.st_nlink > 1:
+        raise Cause.BAD_REQUEST.error(
+            f"the key {quoted(key)} names a link, a folder or a special file, not a shared-memory object"
+        )
