@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +34,16 @@ def read_arrays(arguments: Iterable[str]) -> list[tuple[str | None, Array]]:
             raise ValueError(f"{file} holds {len(members)} arrays, so it cannot be the one input {name!r}")
         arrays += [(name or key, array) for key, array in members]
     return arrays
+
+
+def name_arrays(arrays: Sequence[tuple[str | None, Array]], names: Sequence[str]) -> dict[str, Array]:
+    """Arrays without a name go, in order, to the model's inputs that have no array yet."""
+    inputs = {name: array for name, array in arrays if name is not None}
+    unnamed = [array for name, array in arrays if name is None]
+    free = [name for name in names if name not in inputs]
+    if len(unnamed) > len(free) or len(inputs) + len(unnamed) < len(arrays):
+        raise ValueError(f"{len(arrays)} arrays were given, but the model takes one each for {', '.join(names)}")
+    return inputs | dict(zip(free, unnamed, strict=False))
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tensorpier import Client, OdlaError, __version__, _requests
-from tensorpier._array_files import read_arrays, show_arrays, write_arrays
+from tensorpier import AsyncClient, Client, OdlaError, __version__, _bench, _bench_inputs, _requests
+from tensorpier._array_files import name_arrays, read_arrays, show_arrays, write_arrays
 from tensorpier._connect import DEFAULT_TIMEOUT, DEFAULT_URL
 from tensorpier.protocol.device_listing import device_listing
 from tensorpier.protocol.documents import OpSchema, TenantUsage, TensorMetadata
@@ -158,13 +158,31 @@ def infer(
     arrays = read_arrays(files)
     with connection.client(timeout=timeout) as pier:
         names = [spec["name"] for spec in pier.model_metadata(model, version=version)["inputs"]]
-        inputs = {name: array for name, array in arrays if name is not None}
-        unnamed = [array for name, array in arrays if name is None]
-        free = [name for name in names if name not in inputs]
-        if len(unnamed) > len(free) or len(inputs) + len(unnamed) < len(arrays):
-            raise ValueError(f"{len(arrays)} arrays were given, but the model takes one each for {', '.join(names)}")
-        results = pier.infer(model, inputs | dict(zip(free, unnamed, strict=False)), version=version)
+        results = pier.infer(model, name_arrays(arrays, names), version=version)
     _deliver(results, output)
+
+
+@_command
+def bench(
+    connection: Connection,
+    model: str,
+    files: Annotated[list[str] | None, typer.Argument(help="As for infer. Other inputs are made up.")] = None,
+    concurrency: _bench.Concurrency = None,
+    seconds: _bench.Seconds = 2.0,
+    batch: _bench_inputs.Batch = None,
+    length: _bench_inputs.Length = None,
+    shape: _bench_inputs.Shapes = None,
+    version: Annotated[str | None, typer.Option(help="The highest by default.")] = None,
+    timeout: Annotated[float, typer.Option(help="In seconds, for each request.")] = DEFAULT_TIMEOUT,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a model's rate and latency by concurrency."""
+    load, arrays = _bench.parse_load(concurrency, seconds), read_arrays(files or [])
+    with connection.client(timeout=timeout, retries=0) as pier:
+        specs = pier.model_metadata(model, version=version)["inputs"]
+    inputs = _bench_inputs.complete_inputs(specs, arrays, shape or [], batch, length)
+    caller = AsyncClient(**connection._asdict(), timeout=timeout, retries=0)
+    raise typer.Exit(_bench.bench(caller, model, version, inputs, load, as_json))
 
 
 @_command
