@@ -60,10 +60,12 @@ class ResNet(nn.Module):
             self.add_module(f"layer{stage + 1}", layer)
         self.fc = nn.Linear(channels, 1000)
 
-    def forward(self, images):
+    def features(self, images):
         x = nn.functional.max_pool2d(self.bn1(self.conv1(images)).relu_(), 3, 2, 1)
-        x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
-        return {"logits": self.fc(x.mean((2, 3)))}
+        return self.layer4(self.layer3(self.layer2(self.layer1(x))))
+
+    def forward(self, images):
+        return {"logits": self.fc(self.features(images).mean((2, 3)))}
 
 
 def pretrained(depth):
