@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-from benchmarks import beside_triton, conv, flood, minilm, recovery, resnet, startup, tenants, weights
+from benchmarks import beside_triton, conv, flood, minilm, perf_analyzer, recovery, resnet, startup, tenants, weights
 from benchmarks.bmcpu import in_process, served, tenfold
 
 SECTIONS = {
@@ -13,6 +13,7 @@ SECTIONS = {
     "minilm": minilm.run,
     "resnet": resnet.run,
     "triton": beside_triton.run,
+    "perf-analyzer": perf_analyzer.run,
     "flood": flood.run,
     "weights": weights.run,
     "tenants": tenants.run,

@@ -1,24 +1,19 @@
 """An identity model on tensorpier and on Triton 2.51's Python backend, called by the same stock clients."""
 
 import contextlib
-import csv
-import os
 import statistics
-import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import helper
 
-from benchmarks import servers, stock_client
+from benchmarks import perf_analyzer, servers, stock_client
 from benchmarks.measuring import in_turns, latencies, median_milliseconds, print_header, print_row, ratio
 
 _SIZES = {"64 B": 16, "600 KB": 150_000, "16 MiB": 4 * 2**20}
-_CLIENTS = 16
+_CLIENTS = perf_analyzer.CLIENTS
 _DOORS = ("http", "grpc")
 _CONFIG = """
 max_batch_size: 64
@@ -39,11 +34,8 @@ class TritonPythonModel:
 
 
 def _write_models(folder):
-    x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", "length"]) for name in "xy")
-    graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "identity", [x], [y])
-    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
     for server, config, file, content in (
-        ("tensorpier", "", "model.onnx", model.SerializeToString()),
+        ("tensorpier", "", "model.onnx", perf_analyzer.identity_model()),
         ("triton", 'backend: "python"', "model.py", _PYTHON_MODEL.encode()),
         ("batching", 'backend: "python" dynamic_batching { }', "model.py", _PYTHON_MODEL.encode()),
     ):
@@ -77,24 +69,8 @@ def _python_rate(door, seconds, server):
         return sum(threads.map(one_client, range(_CLIENTS)))
 
 
-def _link_libraries(folder):
-    """perf_analyzer asks for two libraries that the Triton wheel holds under other names."""
-    for name, pattern in (("libcudart.so.12", "libcudart-*"), ("libb64.so.0d", "libb64-*")):
-        (folder / name).symlink_to(next(servers.TRITON_LIBRARIES.glob(pattern)))
-
-
-def _analyzer_rate(folder, door, seconds, server):
-    report = folder / "report.csv"
-    command = [
-        servers.PERF_ANALYZER,
-        *("-m", "identity", "-i", door, "-u", server.addresses[door], "--shape", f"x:{_SIZES['64 B']}"),
-        *("--concurrency-range", str(_CLIENTS), "-f", report),
-        # It reports the mean of three windows, however much they differ.
-        *("--measurement-interval", str(round(1000 * seconds / 3)), "--stability-percentage", "999"),
-    ]
-    env = {**os.environ, "LD_LIBRARY_PATH": f"{folder}:{servers.TRITON_LIBRARIES}"}
-    subprocess.run(command, env=env, check=True, stdout=subprocess.DEVNULL, timeout=120)
-    return float(next(csv.DictReader(report.read_text().splitlines()))["Inferences/Second"])
+def _analyzer_rate(door, seconds, server):
+    return perf_analyzer.rate(server, "identity", _SIZES["64 B"], seconds, door)
 
 
 def _compare(case, door, measure, contenders, rounds, is_rate):
@@ -108,7 +84,6 @@ def run(rounds, seconds):
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         _write_models(folder)
-        _link_libraries(folder)
         ours = stack.enter_context(servers.tensorpier("--models", folder / "tensorpier"))
         tritons = [stack.enter_context(servers.triton(folder / name)) for name in ("triton", "batching")]
         empty = stack.enter_context(servers.empty_grpc_server())
@@ -116,7 +91,7 @@ def run(rounds, seconds):
         columns = ["Case", "Door", "tensorpier", "Triton", "Ratio", "Triton, batching", "Ratio"]
         print_header("Identity model; a ratio above 1 favours tensorpier", *columns)
         compare = partial(_compare, contenders=[ours, *tritons], rounds=rounds)
-        for client, rate in (("perf_analyzer", partial(_analyzer_rate, folder)), ("tritonclient", _python_rate)):
+        for client, rate in (("perf_analyzer", _analyzer_rate), ("tritonclient", _python_rate)):
             for door in _DOORS:
                 compare(f"64 B, {_CLIENTS} of {client}", door, partial(rate, door, seconds), is_rate=True)
         for size, elements in _SIZES.items():
@@ -124,5 +99,5 @@ def run(rounds, seconds):
                 compare(f"{size}, one tritonclient", door, partial(_latency, door, elements, seconds), is_rate=False)
 
         print_header("grpc.aio with a handler that does nothing", *columns[:2], "grpc.aio", *columns[3:])
-        measure = partial(_analyzer_rate, folder, "grpc", seconds)
+        measure = partial(_analyzer_rate, "grpc", seconds)
         compare(f"64 B, {_CLIENTS} of perf_analyzer", "grpc", measure, contenders=[empty, *tritons], is_rate=True)
