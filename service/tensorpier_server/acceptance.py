@@ -23,6 +23,10 @@ class Acceptance:
             raise Cause.UNAVAILABLE.error("the server is shutting down")
         self._accepted += 1
 
+    def prolong(self) -> None:
+        """Enter, even during a drain, for the rest of some work that was accepted before it."""
+        self._accepted += 1
+
     def __exit__(self, *_: object) -> None:
         self._accepted -= 1
 

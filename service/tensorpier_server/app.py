@@ -69,11 +69,13 @@ async def _serve_until(stop: asyncio.Event, reloader: Reloader) -> None:
         await asyncio.sleep(0)
         from tensorpier_server.api.grpc.door import GrpcDoor
         from tensorpier_server.api.http.door import HttpDoor
+        from tensorpier_server.api.local.door import LocalDoor
 
         http = HttpDoor(core, reloader.tls)
         grpc = GrpcDoor(core, http.host, reloader.tls)  # a name could resolve differently in gRPC
+        local = LocalDoor(core)
         loads = asyncio.gather(core.ops.load_user_ops(), core.models.repository.load_all())
-        await asyncio.gather(http.open(), grpc.open())
+        await asyncio.gather(local.open(), http.open(), grpc.open())
 
         async def announce() -> None:
             await loads
@@ -93,7 +95,7 @@ async def _serve_until(stop: asyncio.Event, reloader: Reloader) -> None:
         for task in background:
             task.cancel()
         left = max(deadline - time.monotonic(), 0.0)
-        await asyncio.gather(http.close(left), grpc.close(left))
+        await asyncio.gather(http.close(left), grpc.close(left), local.close(left))
 
 
 def _wire(flags: Mapping[str, Any], settings: Settings, store: Store, kernels: KernelCache) -> Reloader:

@@ -9,6 +9,7 @@ from tensorpier.protocol import __version__
 from tensorpier.protocol.documents import DeviceInUse, ModelMetadata, ServerStatus, TenantUsage
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.acceptance import Acceptance
+from tensorpier_server.held_answers import HeldAnswers
 from tensorpier_server.memory.in_flight import BytesInFlight
 from tensorpier_server.memory.regions import Regions
 from tensorpier_server.models.catalogue import Catalogue
@@ -20,6 +21,7 @@ from tensorpier_server.running import Running
 from tensorpier_server.runtime.resident_tensors import ResidentTensors
 from tensorpier_server.settings import Settings
 from tensorpier_server.tenants.directory import Directory
+from tensorpier_server.tenants.local_passes import LocalPasses
 from tensorpier_server.tenants.tenant import Tenant
 from tensorpier_server.workers import Workers
 
@@ -59,6 +61,8 @@ class Core:
         self.scheduler = self.workers.scheduler
         self.running = Running(self.models, self.ops, self.residents, self.scheduler, self.workers, self.acceptance)
         self.monitor = self.scheduler.meter = Monitor(self.models, self.ops, self.settings.access_log)
+        self.held = HeldAnswers(self.in_flight, self.acceptance)
+        self.local_passes = LocalPasses()
         self.workers.on_outage = self.acceptance.fail_waits
 
     def why_not_ready(self) -> str:
@@ -115,6 +119,7 @@ class Core:
     def expire(self) -> None:
         self.residents.expire()
         self.regions.expire()
+        self.local_passes.expire()
         self.models.uploads.expire()
 
     async def drain(self, seconds: float) -> None:

@@ -70,6 +70,7 @@ class Settings(BaseSettings):
     )
     system_shared_memory: bool = Field(False, description="let clients register POSIX shared memory on this host")
     short_lane: bool = Field(True, description="let short requests run beside a long one")
+    local_shared_memory: bool = Field(True, description="let the SDK on this host pass tensors in shared memory")
     lease_seconds: Seconds = Field(120, description="how long an unused, unrenewed resident tensor lasts")
     quarantine_seconds: Seconds = Field(300, description="how long a repeat offender is barred from a model or op")
     upload_dir: DirectoryPath | None = Field(None, description="where uploads lie (default: the temporary folder)")

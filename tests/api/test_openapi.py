@@ -19,6 +19,7 @@ BODIES = {
     "dtypes": {"datatypes": ["FP32"]},
     "index": {"ready": False},
     "load": {},
+    "local": {"host": "another"},
     "tensors": {"inputs": [TENSOR], "parameters": {"keep": "first_victim"}},
     "read": {},
     "register": {"key": f"/described-{os.getpid()}", "byte_size": 8},

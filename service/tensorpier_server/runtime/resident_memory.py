@@ -4,17 +4,18 @@ import mmap
 import os
 import threading
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorpier.protocol.tensors import Array
+from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.memory.spares import Spares
 
 # Each region costs a descriptor. A smaller tensor stays on the heap, and is copied to the worker for each run.
 _SMALLEST_REGION_BYTES = 1024 * 1024
 _REGIONS_KEPT_MAPPED = 256
 _SPARE_SECONDS = 1.0
+_SIZES_PER_DOUBLING = 8
 
 # A region's offset and size in the file, and a tensor's offset in the region.
 Place: TypeAlias = tuple[int, int, int]
@@ -23,6 +24,7 @@ Place: TypeAlias = tuple[int, int, int]
 class _Region(mmap.mmap):
     offset: int
     address: int
+    unowned = False  # it was staged for a put, which may keep it as it is
 
 
 class ResidentFile:
@@ -38,15 +40,30 @@ class ResidentFile:
         """A copy that shares no memory with the request that brought it. Any thread may call this."""
         if array.dtype.hasobject or array.nbytes < _SMALLEST_REGION_BYTES:
             return array.copy()
-        size = array.nbytes + -array.nbytes % mmap.PAGESIZE
-        region = self._spares.take(size) or self._new_region(size)
-        copy = self._spares.array_on(region, array.shape, array.dtype)
-        region.address = copy.ctypes.data
+        if (region := _region_of(array)) is not None and region.unowned:
+            region.unowned = False
+            return array
+        copy = self._array(array.nbytes, array.shape, array.dtype, unowned=False)
         np.copyto(copy, array)
         return copy
 
+    def stage(self, size: int, to_keep: bool) -> Array:
+        """Room for the bytes of an input that is arriving. It may hold an earlier tensor, so all of it is written."""
+        if size < _SMALLEST_REGION_BYTES:
+            return np.empty(size, np.uint8)
+        # Rounded up, so that inputs of about one size can use each other's pages.
+        step = 1 if to_keep else (1 << size.bit_length() - 1) // _SIZES_PER_DOUBLING
+        return self._array(size + -size % step, (size,), np.dtype(np.uint8), unowned=to_keep)
+
     def trim(self) -> None:
         self._spares.trim(_SPARE_SECONDS)
+
+    def _array(self, size: int, shape: Shape, dtype: np.dtype[Any], unowned: bool) -> Array:
+        size += -size % mmap.PAGESIZE
+        region = self._spares.take(size) or self._new_region(size)
+        array = self._spares.array_on(region, shape, dtype)
+        region.address, region.unowned = array.ctypes.data, unowned
+        return array
 
     def _new_region(self, size: int) -> _Region:
         with self._lock:
@@ -58,12 +75,16 @@ class ResidentFile:
 
 
 def place_of(array: Array) -> Place | None:
-    """Where an array lies, if it is a resident tensor or a run of its rows."""
-    owner = array.base if isinstance(array.base, np.ndarray) else array
-    region: object = owner.base
-    if not isinstance(region, _Region) or not array.flags.c_contiguous:
+    """Where an array lies, if it is a resident or staged tensor, or a run of its rows."""
+    if (region := _region_of(array)) is None or not array.flags.c_contiguous:
         return None
     return region.offset, len(region), array.ctypes.data - region.address
+
+
+def _region_of(array: Array) -> _Region | None:
+    owner = array.base if isinstance(array.base, np.ndarray) else array
+    region: object = owner.base
+    return region if isinstance(region, _Region) else None
 
 
 class ResidentReader:

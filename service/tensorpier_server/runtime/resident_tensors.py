@@ -40,6 +40,9 @@ class ResidentTensors:
         for home in homes:
             home.supervisor.on_death = partial(self._worker_died, home)
 
+    def stage(self, size: int, to_keep: bool) -> Array:
+        return self._file.stage(size, to_keep)
+
     def count(self, owner: Tenant) -> int:
         return sum(resident.exists for resident in self._owned.get(owner, {}).values())
 

@@ -7,18 +7,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Tensor(_message.Message):
-    __slots__ = ("name", "datatype", "shape", "data", "resident")
+    __slots__ = ("name", "datatype", "shape", "data", "resident", "size")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DATATYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
     name: str
     datatype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
     resident: str
-    def __init__(self, name: _Optional[str] = ..., datatype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., resident: _Optional[str] = ...) -> None: ...
+    size: int
+    def __init__(self, name: _Optional[str] = ..., datatype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., resident: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
 
 class ById(_message.Message):
     __slots__ = ("id",)
@@ -160,48 +162,140 @@ class ListDevicesResponse(_message.Message):
     def __init__(self, devices: _Optional[_Iterable[_Union[ListDevicesResponse.Present, _Mapping]]] = ..., absent: _Optional[_Iterable[_Union[ListDevicesResponse.Absent, _Mapping]]] = ..., torch_version: _Optional[str] = ..., cpu: _Optional[_Union[ListDevicesResponse.Cpu, _Mapping]] = ..., in_use: _Optional[_Iterable[_Union[ListDevicesResponse.InUse, _Mapping]]] = ...) -> None: ...
 
 class InferRequest(_message.Message):
-    __slots__ = ("model_name", "model_version", "inputs", "outputs", "priority", "keep")
+    __slots__ = ("model_name", "model_version", "inputs", "outputs", "priority", "keep", "reply_limit")
     MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
+    REPLY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     model_name: str
     model_version: str
     inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     outputs: _containers.RepeatedScalarFieldContainer[str]
     priority: int
     keep: str
-    def __init__(self, model_name: _Optional[str] = ..., model_version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., priority: _Optional[int] = ..., keep: _Optional[str] = ...) -> None: ...
+    reply_limit: int
+    def __init__(self, model_name: _Optional[str] = ..., model_version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., priority: _Optional[int] = ..., keep: _Optional[str] = ..., reply_limit: _Optional[int] = ...) -> None: ...
 
 class OpRequest(_message.Message):
-    __slots__ = ("op", "inputs", "params_json", "param_struct", "priority", "keep")
+    __slots__ = ("op", "inputs", "params_json", "param_struct", "priority", "keep", "reply_limit")
     OP_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     PARAMS_JSON_FIELD_NUMBER: _ClassVar[int]
     PARAM_STRUCT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
+    REPLY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     op: str
     inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     params_json: str
     param_struct: bytes
     priority: int
     keep: str
-    def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., params_json: _Optional[str] = ..., param_struct: _Optional[bytes] = ..., priority: _Optional[int] = ..., keep: _Optional[str] = ...) -> None: ...
+    reply_limit: int
+    def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., params_json: _Optional[str] = ..., param_struct: _Optional[bytes] = ..., priority: _Optional[int] = ..., keep: _Optional[str] = ..., reply_limit: _Optional[int] = ...) -> None: ...
 
 class TensorsResponse(_message.Message):
-    __slots__ = ("outputs", "queue_time_us", "device_time_us", "lease_seconds")
+    __slots__ = ("outputs", "queue_time_us", "device_time_us", "lease_seconds", "held_as")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_TIME_US_FIELD_NUMBER: _ClassVar[int]
     DEVICE_TIME_US_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    HELD_AS_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     queue_time_us: int
     device_time_us: int
     lease_seconds: float
-    def __init__(self, outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., queue_time_us: _Optional[int] = ..., device_time_us: _Optional[int] = ..., lease_seconds: _Optional[float] = ...) -> None: ...
+    held_as: str
+    def __init__(self, outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., queue_time_us: _Optional[int] = ..., device_time_us: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., held_as: _Optional[str] = ...) -> None: ...
+
+class CollectRequest(_message.Message):
+    __slots__ = ("held_as",)
+    HELD_AS_FIELD_NUMBER: _ClassVar[int]
+    held_as: str
+    def __init__(self, held_as: _Optional[str] = ...) -> None: ...
+
+class TensorCall(_message.Message):
+    __slots__ = ("infer", "run_op", "put", "read", "collect")
+    INFER_FIELD_NUMBER: _ClassVar[int]
+    RUN_OP_FIELD_NUMBER: _ClassVar[int]
+    PUT_FIELD_NUMBER: _ClassVar[int]
+    READ_FIELD_NUMBER: _ClassVar[int]
+    COLLECT_FIELD_NUMBER: _ClassVar[int]
+    infer: InferRequest
+    run_op: OpRequest
+    put: PutTensorsRequest
+    read: ById
+    collect: CollectRequest
+    def __init__(self, infer: _Optional[_Union[InferRequest, _Mapping]] = ..., run_op: _Optional[_Union[OpRequest, _Mapping]] = ..., put: _Optional[_Union[PutTensorsRequest, _Mapping]] = ..., read: _Optional[_Union[ById, _Mapping]] = ..., collect: _Optional[_Union[CollectRequest, _Mapping]] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("error", "odla_status", "infini_status", "http_code")
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    ODLA_STATUS_FIELD_NUMBER: _ClassVar[int]
+    INFINI_STATUS_FIELD_NUMBER: _ClassVar[int]
+    HTTP_CODE_FIELD_NUMBER: _ClassVar[int]
+    error: str
+    odla_status: str
+    infini_status: str
+    http_code: int
+    def __init__(self, error: _Optional[str] = ..., odla_status: _Optional[str] = ..., infini_status: _Optional[str] = ..., http_code: _Optional[int] = ...) -> None: ...
+
+class TensorReply(_message.Message):
+    __slots__ = ("tensors", "failure")
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    tensors: TensorsResponse
+    failure: Failure
+    def __init__(self, tensors: _Optional[_Union[TensorsResponse, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+
+class PipelineRequest(_message.Message):
+    __slots__ = ("calls", "timeout_seconds")
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    calls: _containers.RepeatedScalarFieldContainer[bytes]
+    timeout_seconds: float
+    def __init__(self, calls: _Optional[_Iterable[bytes]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+
+class PipelineResponse(_message.Message):
+    __slots__ = ("replies",)
+    REPLIES_FIELD_NUMBER: _ClassVar[int]
+    replies: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, replies: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class TransferRequest(_message.Message):
+    __slots__ = ("call", "chunk")
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    call: TensorCall
+    chunk: bytes
+    def __init__(self, call: _Optional[_Union[TensorCall, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+
+class TransferResponse(_message.Message):
+    __slots__ = ("tensors", "chunk")
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    tensors: TensorsResponse
+    chunk: bytes
+    def __init__(self, tensors: _Optional[_Union[TensorsResponse, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+
+class OfferLocalRequest(_message.Message):
+    __slots__ = ("host",)
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    host: str
+    def __init__(self, host: _Optional[str] = ...) -> None: ...
+
+class OfferLocalResponse(_message.Message):
+    __slots__ = ("socket", "ticket", "proof")
+    SOCKET_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    socket: str
+    ticket: str
+    proof: str
+    def __init__(self, socket: _Optional[str] = ..., ticket: _Optional[str] = ..., proof: _Optional[str] = ...) -> None: ...
 
 class ListOpsRequest(_message.Message):
     __slots__ = ()

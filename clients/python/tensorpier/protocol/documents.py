@@ -116,6 +116,14 @@ class TenantUsage(TypedDict):
     quarantined: list[str]
 
 
+class LocalOffer(TypedDict):
+    """For one connection to the server's Unix socket. All are empty if the caller is not on its host."""
+
+    socket: str
+    ticket: str
+    proof: str
+
+
 class Renewal(TypedDict):
     """`gone` lists the tensors that the caller no longer has."""
 

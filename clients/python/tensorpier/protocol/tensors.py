@@ -60,17 +60,21 @@ def string_tensor(label: str, shape: Sequence[int], strings: Sequence[bytes]) ->
     return np.fromiter(strings, np.object_, len(strings)).reshape(shape)
 
 
+def require_size(label: str, element: ElementType, shape: Sequence[int], size: int) -> None:
+    due = element_count(label, shape) * element.dtype.itemsize
+    if size != due:
+        raise Cause.BAD_SHAPE.error(
+            f"{label} is {element.name} with shape {list(shape)}, which needs {due} bytes, but {size} came"
+        )
+
+
 def from_raw(label: str, element: ElementType, shape: Sequence[int], raw: Buffer) -> Array:
     """The tensor in `raw`, without a copy for fixed-size types. `label` names it in errors."""
     if element is ElementType.BYTES:
         return string_tensor(label, shape, _split_strings(label, raw, string_count(label, shape)))
-    due = element_count(label, shape) * element.dtype.itemsize
-    if len(raw) != due:
-        raise Cause.BAD_SHAPE.error(
-            f"{label} is {element.name} with shape {list(shape)}, which needs {due} bytes, but {len(raw)} came"
-        )
+    require_size(label, element, shape, len(raw))
     array: Array = np.ndarray(shape, element.dtype, raw)
-    if element is ElementType.BOOL and due and array.view(np.uint8).max() > 1:
+    if element is ElementType.BOOL and array.size and array.view(np.uint8).max() > 1:
         raise Cause.BAD_REQUEST.error(f"{label} is BOOL, so each of its bytes must be 0 or 1")
     return array
 

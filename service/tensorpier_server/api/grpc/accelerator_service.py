@@ -3,16 +3,13 @@
 import json
 
 from tensorpier.protocol import accelerator_pb as pb
-from tensorpier.protocol.op_call import OpCall
-from tensorpier_server.api import op_queries, rules
+from tensorpier_server.api import op_queries, rules, tensor_calls
 from tensorpier_server.api.devices import list_devices
-from tensorpier_server.api.grpc import tensor_codec
-from tensorpier_server.api.grpc.calls import Context, Method
+from tensorpier_server.api.grpc.calls import Context, Method, sender_of
+from tensorpier_server.api.tensor_calls import op_asked
 from tensorpier_server.core import Core
 from tensorpier_server.memory.in_flight import Claim
 from tensorpier_server.models.upload_files import MAX_FILES, File
-from tensorpier_server.running import Call
-from tensorpier_server.targets import Urgency
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Accelerator"]
 
@@ -25,15 +22,16 @@ class AcceleratorService:
         return {
             "Status": self._status,
             "ListDevices": self._list_devices,
-            "Infer": self._infer,
+            "Infer": self._carry,
             "ListOps": self._list_ops,
-            "RunOp": self._run_op,
+            "RunOp": self._carry,
             "OpShapes": self._op_shapes,
             "OpDtypes": self._op_dtypes,
-            "PutTensors": self._put,
-            "ReadTensor": self._read,
+            "PutTensors": self._carry,
+            "ReadTensor": self._carry,
             "FreeTensor": self._free,
             "RenewTensors": self._renew,
+            "OfferLocal": self._offer_local,
             "BeginUpload": self._begin_upload,
             "WriteUpload": self._write_upload,
             "FinishUpload": self._finish_upload,
@@ -47,41 +45,28 @@ class AcceleratorService:
     async def _list_devices(self, request: object, context: Context, claim: Claim) -> pb.ListDevicesResponse:
         return pb.ListDevicesResponse(**await list_devices(self._core, claim.caller.tenant))
 
-    async def _infer(self, request: pb.InferRequest, context: Context, claim: Claim) -> pb.TensorsResponse:
-        rules.limit_tensors(request.outputs)
-        inputs = await tensor_codec.decode(request.inputs, claim.caller)
-        _, answer = await self._core.running.infer(
-            request.model_name, request.model_version, inputs, request.outputs[:], _call(request, claim)
-        )
-        return await tensor_codec.encode(answer, claim.caller)
+    async def _carry(self, request: tensor_calls.Request, context: Context, claim: Claim) -> pb.TensorsResponse:
+        return await tensor_calls.answer_inline(self._core, request, claim)
+
+    async def _offer_local(
+        self, request: pb.OfferLocalRequest, context: Context, claim: Claim
+    ) -> pb.OfferLocalResponse:
+        return pb.OfferLocalResponse(**self._core.local_passes.offer(claim.caller, sender_of(context)[0], request.host))
 
     async def _list_ops(self, request: object, context: Context, claim: Claim) -> pb.ListOpsResponse:
         ops = [{"name": op.name, "schema_json": json.dumps(op.schema())} for op in self._core.ops]
         return pb.ListOpsResponse(ops=ops)
 
-    async def _run_op(self, request: pb.OpRequest, context: Context, claim: Claim) -> pb.TensorsResponse:
-        inputs = await tensor_codec.decode(request.inputs, claim.caller)
-        answer = await self._core.running.run_op(_asked(request), inputs, _call(request, claim))
-        return await tensor_codec.encode(answer, claim.caller)
-
     async def _op_shapes(self, request: pb.OpRequest, context: Context, claim: Claim) -> pb.OpShapesResponse:
         given = [tensor.shape[:] for tensor in request.inputs]
-        shapes = await op_queries.shapes(self._core, _asked(request), given, claim.caller)
+        shapes = await op_queries.shapes(self._core, op_asked(request), given, claim.caller)
         return pb.OpShapesResponse(shapes=[{"dims": shape} for shape in shapes])
 
     async def _op_dtypes(self, request: pb.OpRequest, context: Context, claim: Claim) -> pb.OpDtypesResponse:
         given = [tensor.datatype for tensor in request.inputs]
         return pb.OpDtypesResponse(
-            datatypes=await op_queries.datatypes(self._core, _asked(request), given, claim.caller)
+            datatypes=await op_queries.datatypes(self._core, op_asked(request), given, claim.caller)
         )
-
-    async def _put(self, request: pb.PutTensorsRequest, context: Context, claim: Claim) -> pb.TensorsResponse:
-        inputs = await tensor_codec.decode(request.inputs, claim.caller)
-        answer = await self._core.running.put(inputs, claim, rules.residency(request.keep))
-        return await tensor_codec.encode(answer, claim.caller)
-
-    async def _read(self, request: pb.ById, context: Context, claim: Claim) -> pb.TensorsResponse:
-        return await tensor_codec.encode(await self._core.running.read(request.id, claim), claim.caller)
 
     async def _free(self, request: pb.ById, context: Context, claim: Claim) -> pb.Done:
         self._core.residents.free(claim.caller.tenant, request.id)
@@ -112,12 +97,3 @@ class AcceleratorService:
 
     async def _usage(self, request: object, context: Context, claim: Claim) -> pb.UsageResponse:
         return pb.UsageResponse(tenants=self._core.usage(claim.caller.tenant))
-
-
-def _call(request: pb.InferRequest | pb.OpRequest, claim: Claim) -> Call:
-    return Call(claim, Urgency(priority=request.priority), rules.residency(request.keep) if request.keep else None)
-
-
-def _asked(request: pb.OpRequest) -> OpCall:
-    struct = request.param_struct if request.HasField("param_struct") else None
-    return op_queries.op_call(request.op, request.params_json.encode(), struct)

@@ -8,8 +8,10 @@ from tensorpier.protocol.addresses import join_address
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.api.grpc import accelerator_service, inference_service
 from tensorpier_server.api.grpc.calls import Context, begin, credentials_in, is_open, report, unary_handlers
+from tensorpier_server.api.grpc.pipelines import pipeline_method
 from tensorpier_server.api.grpc.standard_services import standard_handlers
 from tensorpier_server.api.grpc.streams import Streams
+from tensorpier_server.api.grpc.transfers import transfer_handlers
 from tensorpier_server.api.tls import Tls
 from tensorpier_server.core import Core
 from tensorpier_server.diagnostics import explain
@@ -58,6 +60,8 @@ class GrpcDoor:
             **unary_handlers(core, inference, open_protocol.methods()),
             **self._streams.handlers(inference, open_protocol.stream_methods()),
             **unary_handlers(core, accelerator, accelerator_service.AcceleratorService(core).methods()),
+            **self._streams.handlers(accelerator, {"Pipeline": pipeline_method(core)}),
+            **transfer_handlers(core),
             **standard_handlers(core, [inference, accelerator]),
         }
         self._server = grpc.aio.server(

@@ -31,6 +31,8 @@ _PARTS_IN_FLIGHT = 8  # nor may it have more than one such part of max_bytes_in_
 class StreamMethod(NamedTuple):
     answer: Method  # is given one request, and gives its reply
     refusal: Callable[[Any, OdlaError], Message]  # the reply to a request that failed, which is empty if it was garbled
+    kind: "type[Stream] | None" = None  # where a message is not one request
+    request_class: type[Message] | None = None  # likewise
 
 
 @dataclass
@@ -53,7 +55,7 @@ class Streams:
 
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._open: set[_Stream] = set()
+        self._open: set[Stream] = set()
         self._unanswered: WeakValueDictionary[Hashable, _Unanswered] = WeakValueDictionary()
 
     def handlers(self, service: ServiceDescriptor, methods: Mapping[str, StreamMethod]) -> dict[str, Any]:
@@ -61,7 +63,8 @@ class Streams:
         handlers: dict[str, Any] = {}
         for name, method in methods.items():
             path = f"/{service.full_name}/{name}"
-            request_class = message_factory.GetMessageClass(service.methods_by_name[name].input_type)
+            message_type = service.methods_by_name[name].input_type
+            request_class = method.request_class or message_factory.GetMessageClass(message_type)
             handlers[path] = grpc.stream_stream_rpc_method_handler(partial(self._serve, path, method, request_class))
         return handlers
 
@@ -73,7 +76,7 @@ class Streams:
     async def _serve(
         self, path: str, method: StreamMethod, request_class: type[Message], _: object, context: Context
     ) -> None:
-        stream = _Stream(self._core, self._unanswered, path, method, request_class, context)
+        stream = (method.kind or Stream)(self._core, self._unanswered, path, method, request_class, context)
         self._open.add(stream)
         try:
             await stream.write_replies()
@@ -85,7 +88,7 @@ class Streams:
             stream.drop_pending()
 
 
-class _Stream:
+class Stream:
     def __init__(
         self,
         core: Core,
@@ -146,11 +149,17 @@ class _Stream:
         if isinstance(reply, OdlaError):
             return reply
         await self._context.write(reply)
-        self._pending.popleft()
+        self._retire_oldest()
+        return None
+
+    def _retire_oldest(self) -> None:
+        oldest = self._pending.popleft()
         self._pending_size -= oldest.expected_size
         oldest.claim.release()
         self._written.set()
-        return None
+
+    async def _receive(self) -> Any:
+        return await self._context.read()
 
     async def _read_requests(self) -> None:
         try:
@@ -160,7 +169,7 @@ class _Stream:
             self._ending = explain(failure)
 
     async def _read_one(self) -> bool:
-        wire: Any = await self._context.read()
+        wire = await self._receive()
         if wire is grpc.aio.EOF:
             return False
         while not self._has_room(size := self._expected_size(wire)):

@@ -112,6 +112,10 @@ class RenewRequest(Struct):
     ids: list[str]
 
 
+class LocalRequest(Struct):
+    host: str
+
+
 class UploadFile(Struct):
     path: str
     size: _Count

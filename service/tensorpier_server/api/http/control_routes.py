@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 
 from tensorpier.protocol import __version__
 from tensorpier.protocol.documents import (
+    LocalOffer,
     ModelMetadata,
     ModelState,
     OpSchema,
@@ -148,6 +149,12 @@ def _add_server_routes(app: FastAPI, core: Core) -> None:
     async def devices(request: Request) -> ServerDevices:
         """What the machine has, why each other type is absent, and what is in use. The first call can take seconds."""
         return await list_devices(core, _tenant(request))
+
+    @app.post("/v1/local", tags=["server"])
+    async def offer_local(request: Request) -> LocalOffer:
+        """For the SDK: a ticket for one connection to the server's Unix socket, if the caller is on its host."""
+        authorization, body = dict(request.scope["headers"]).get(b"authorization", b""), bodies.LocalRequest
+        return core.local_passes.offer(_caller(request), authorization, (await _body(request, body)).host)
 
     @app.get("/v1/usage", tags=["server"])
     async def usage(request: Request) -> list[TenantUsage]:

@@ -29,6 +29,7 @@ _CONTROL_BODIES = {
     "/v2/repository/models/{name}/load": (bodies.LoadRequest, False),
     "/v2/systemsharedmemory/region/{region}/register": (bodies.RegisterRequest, True),
     "/v1/tensors/renew": (bodies.RenewRequest, True),
+    "/v1/local": (bodies.LocalRequest, True),
     "/v1/uploads": (bodies.UploadRequest, True),
     "/v1/ops/{op}/shapes": (bodies.OpShapesRequest, True),
     "/v1/ops/{op}/dtypes": (bodies.OpDtypesRequest, True),

@@ -1,0 +1,53 @@
+"""The memory that the server shares with local clients. It makes every buffer itself, and takes no descriptor."""
+
+import fcntl
+import mmap
+import os
+from collections import Counter
+
+from tensorpier.protocol.local import MARK
+from tensorpier_server.memory.in_flight import BytesInFlight
+from tensorpier_server.tenants.tenant import Tenant
+
+_SMALLEST_BYTES = 1024 * 1024
+# A client can then neither shrink it under us, nor grow it, nor bar us from writing or emptying it.
+_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+# The parts of max_bytes_in_flight that may stay filled between calls: one tenant's, and everyone's.
+_TENANTS_PART, _WHOLE_PART = 16, 4
+
+
+class SharedBuffer:
+    def __init__(self, descriptor: int, needed: int) -> None:
+        """The file is sparse, so the room to grow into costs nothing."""
+        os.ftruncate(descriptor, size := max(_SMALLEST_BYTES, 1 << needed.bit_length()) + len(MARK))
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
+        self._mapping = mmap.mmap(descriptor, size)
+        self._mapping[: len(MARK)] = MARK
+        self.room = memoryview(self._mapping)[len(MARK) :]
+
+    def empty(self) -> None:
+        """Its pages go even if the client keeps its descriptor."""
+        self._mapping[: len(MARK)] = bytes(len(MARK))
+        self._mapping.madvise(mmap.MADV_REMOVE)
+
+
+def create_file() -> int:
+    return os.memfd_create("tensorpier-local", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+
+
+class KeptBytes:
+    """Bounds the buffers that wait for their connection's next call. During a call, its claim does."""
+
+    def __init__(self, in_flight: BytesInFlight) -> None:
+        self._in_flight = in_flight
+        self._kept: Counter[Tenant] = Counter()
+
+    def take(self, tenant: Tenant, size: int) -> bool:
+        limit = self._in_flight.limit
+        if self._kept[tenant] + size > limit // _TENANTS_PART or self._kept.total() + size > limit // _WHOLE_PART:
+            return False
+        self._kept[tenant] += size
+        return True
+
+    def give_back(self, tenant: Tenant, size: int) -> None:
+        self._kept -= Counter({tenant: size})

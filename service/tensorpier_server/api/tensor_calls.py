@@ -1,0 +1,75 @@
+"""The calls of `tensorpier.v1` that carry tensors, whether they come alone, in a pipeline, in chunks or locally."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from tensorpier.protocol import accelerator_pb as pb
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.op_call import OpCall
+from tensorpier_server import tracing
+from tensorpier_server.api import op_queries, rules
+from tensorpier_server.api.grpc import tensor_codec
+from tensorpier_server.api.grpc.calls import text_of
+from tensorpier_server.core import Core
+from tensorpier_server.memory.in_flight import Claim
+from tensorpier_server.running import Answer, Call
+from tensorpier_server.runtime.held_inputs import Given
+from tensorpier_server.targets import Urgency, size_of
+
+Request: TypeAlias = pb.InferRequest | pb.OpRequest | pb.PutTensorsRequest | pb.ById | pb.CollectRequest
+
+# A smaller result would not count as in flight, and so nothing would bound how many are held.
+_SMALLEST_HELD_BYTES = 256 * 1024
+
+
+def request_in(call: pb.TensorCall) -> Request:
+    if (kind := call.WhichOneof("call")) is None:
+        raise Cause.BAD_REQUEST.error("the call is none of infer, run_op, put, read and collect")
+    tracing.name_target(call.infer.model_name if kind == "infer" else "", call.run_op.op if kind == "run_op" else "")
+    request: Request = getattr(call, kind)
+    return request
+
+
+def inputs_of(request: Request) -> Sequence[pb.Tensor]:
+    return getattr(request, "inputs", ())
+
+
+async def run(core: Core, request: Request, inputs: Given, claim: Claim) -> Answer:
+    if isinstance(request, pb.InferRequest):
+        rules.limit_tensors(request.outputs)
+        name, version, call = request.model_name, request.model_version, _call(request, claim)
+        return (await core.running.infer(name, version, inputs, request.outputs[:], call))[1]
+    if isinstance(request, pb.OpRequest):
+        return await core.running.run_op(op_asked(request), inputs, _call(request, claim))
+    if isinstance(request, pb.PutTensorsRequest):
+        return await core.running.put(inputs, claim, rules.residency(request.keep))
+    if isinstance(request, pb.CollectRequest):
+        return core.held.collect(request.held_as, claim)
+    return await core.running.read(request.id, claim)
+
+
+async def answer_inline(core: Core, request: Request, claim: Claim) -> pb.TensorsResponse:
+    """For a call with its tensors inside it."""
+    answer = await run(core, request, await tensor_codec.decode(inputs_of(request), claim.caller), claim)
+    limit = getattr(request, "reply_limit", 0)
+    if limit and answer.kept_as is None and (size := size_of(answer.outputs)) > max(limit, _SMALLEST_HELD_BYTES):
+        return pb.TensorsResponse(held_as=core.held.hold(answer, size, claim))
+    return await tensor_codec.encode(answer, claim.caller)
+
+
+def failure_of(error: OdlaError) -> pb.Failure:
+    return pb.Failure(
+        error=text_of(error),
+        odla_status=error.status.wire_name,
+        infini_status=error.infini_status.wire_name,
+        http_code=error.cause.http_code,
+    )
+
+
+def op_asked(request: pb.OpRequest) -> OpCall:
+    struct = request.param_struct if request.HasField("param_struct") else None
+    return op_queries.op_call(request.op, request.params_json.encode(), struct)
+
+
+def _call(request: pb.InferRequest | pb.OpRequest, claim: Claim) -> Call:
+    return Call(claim, Urgency(priority=request.priority), rules.residency(request.keep) if request.keep else None)
