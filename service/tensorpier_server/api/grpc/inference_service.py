@@ -11,6 +11,7 @@ from tensorpier_server.api.extensions import PARAMETERS, REGION, Extensions
 from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import Context, Method, status_of, text_of
 from tensorpier_server.api.grpc.streams import StreamMethod
+from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.core import Core
 from tensorpier_server.memory.in_flight import Claim
 from tensorpier_server.running import Call
@@ -179,7 +180,8 @@ def _final_reply() -> pb.ModelStreamInferResponse:
 
 def _refusal_on_stream(request: pb.ModelInferRequest, error: OdlaError) -> pb.ModelStreamInferResponse:
     reply = _final_reply()
-    reply.error_message, reply.infer_response.id = text_of(error), request.id
+    # The id is cut, as a request that was refused for its size has no claim to count it.
+    reply.error_message, reply.infer_response.id = text_of(error), request.id[:LOOP_BYTES]
     reply.infer_response.parameters["odla_status"].string_param = error.status.wire_name
     reply.infer_response.parameters["request_id"].string_param = tracing.current_id()
     return reply

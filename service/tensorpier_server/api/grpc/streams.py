@@ -2,11 +2,9 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import grpc
 from google.protobuf import message_factory
@@ -16,16 +14,12 @@ from google.protobuf.message import Message
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api import rules
 from tensorpier_server.api.grpc.calls import SUCCESS, Context, Method, parse, report, request_id_in, sender_of
+from tensorpier_server.api.grpc.stream_window import Window
 from tensorpier_server.core import Core
 from tensorpier_server.diagnostics import explain
 from tensorpier_server.memory.in_flight import Claim
 from tensorpier_server.monitoring.monitor import CANCELLED
 from tensorpier_server.tracing import Trace
-
-# What one stream may have between its reading and its writing. Past either, it is not read.
-_MOST_MESSAGES = 512
-_MOST_BYTES = 64 * 1024 * 1024
-_PARTS_IN_FLIGHT = 8  # nor may it have more than one such part of max_bytes_in_flight
 
 
 class StreamMethod(NamedTuple):
@@ -33,14 +27,6 @@ class StreamMethod(NamedTuple):
     refusal: Callable[[Any, OdlaError], Message]  # the reply to a request that failed, which is empty if it was garbled
     kind: "type[Stream] | None" = None  # where a message is not one request
     request_class: type[Message] | None = None  # likewise
-
-
-@dataclass
-class _Unanswered:
-    """What all the streams of one party may have in the fair queue."""
-
-    count: int = 0
-    size: int = 0
 
 
 class _Pending(NamedTuple):
@@ -56,7 +42,6 @@ class Streams:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._open: set[Stream] = set()
-        self._unanswered: WeakValueDictionary[Hashable, _Unanswered] = WeakValueDictionary()
 
     def handlers(self, service: ServiceDescriptor, methods: Mapping[str, StreamMethod]) -> dict[str, Any]:
         """gRPC handlers by full method name."""
@@ -76,7 +61,7 @@ class Streams:
     async def _serve(
         self, path: str, method: StreamMethod, request_class: type[Message], _: object, context: Context
     ) -> None:
-        stream = (method.kind or Stream)(self._core, self._unanswered, path, method, request_class, context)
+        stream = (method.kind or Stream)(self._core, path, method, request_class, context)
         self._open.add(stream)
         try:
             await stream.write_replies()
@@ -92,14 +77,12 @@ class Stream:
     def __init__(
         self,
         core: Core,
-        parties: WeakValueDictionary[Hashable, _Unanswered],
         path: str,
         method: StreamMethod,
         request_class: type[Message],
         context: Context,
     ) -> None:
         self._core = core
-        self._parties = parties
         self._path = path
         self._method = method
         self._request_class = request_class
@@ -109,11 +92,10 @@ class Stream:
         asked = dict(tuple(context.invocation_metadata() or ())).get("triton_grpc_error", "")
         self._failure_ends_it = asked.lower() == "true"
         self._pending: deque[_Pending] = deque()
-        self._pending_size = 0
+        self._window = Window(core.in_flight)
         self._last_size = 0  # of the latest request and its reply together
-        self._unanswered = _Unanswered()
         self._ending: OdlaError | None = None
-        self._arrived, self._written = asyncio.Event(), asyncio.Event()
+        self._arrived = asyncio.Event()
         self._reader = asyncio.create_task(self._read_requests())
         self._reader.add_done_callback(lambda _: self._arrived.set())
 
@@ -138,10 +120,9 @@ class Stream:
     def drop_pending(self) -> None:
         self._reader.cancel()
         while self._pending:
-            reply, claim, _, trace = self._pending.pop()
-            self._core.monitor.end(trace, CANCELLED)
-            reply.cancel()
-            claim.release()
+            self._core.monitor.end(self._pending[0].trace, CANCELLED)
+            self._pending[0].reply.cancel()
+            self._retire_oldest()
 
     async def _write_oldest(self) -> OdlaError | None:
         oldest = self._pending[0]
@@ -154,9 +135,8 @@ class Stream:
 
     def _retire_oldest(self) -> None:
         oldest = self._pending.popleft()
-        self._pending_size -= oldest.expected_size
+        self._window.give_back(oldest.expected_size)
         oldest.claim.release()
-        self._written.set()
 
     async def _receive(self) -> Any:
         return await self._context.read()
@@ -169,12 +149,11 @@ class Stream:
             self._ending = explain(failure)
 
     async def _read_one(self) -> bool:
+        # A message that has been read takes memory, and must be admitted at once. So wait first, on a guess.
+        await self._window.wait_for_room(self._expected_size(0))
         wire = await self._receive()
         if wire is grpc.aio.EOF:
             return False
-        while not self._has_room(size := self._expected_size(wire)):
-            self._written.clear()
-            await self._written.wait()
         claim, refusal, trace = rules.admit_anyone(), None, Trace("grpc", self._path, self._given_id)
         try:
             claim = rules.admit(self._core, *self._sender, len(wire))
@@ -183,36 +162,22 @@ class Stream:
                 self._core.monitor.end(trace, failure)
                 raise
             refusal = explain(failure)
-        unanswered = self._unanswered = self._parties.setdefault(claim.caller.party, _Unanswered())
-        unanswered.count += 1
-        unanswered.size += size
-
-        def answered(_: object) -> None:
-            unanswered.count -= 1
-            unanswered.size -= size
-
-        reply = asyncio.create_task(self._answer(wire, claim, refusal, trace))
-        reply.add_done_callback(answered)
-        self._pending.append(_Pending(reply, claim, size, trace))
-        self._pending_size += size
+        try:
+            await self._window.wait_for_room(size := self._expected_size(len(wire)))
+        except asyncio.CancelledError:
+            self._core.monitor.end(trace, self._ending or CANCELLED)
+            claim.release()
+            raise
+        self._window.take(claim, size)
+        self._pending.append(
+            _Pending(asyncio.create_task(self._answer(wire, claim, refusal, trace)), claim, size, trace)
+        )
         self._arrived.set()
         return True
 
-    def _expected_size(self, wire: bytes) -> int:
+    def _expected_size(self, known: int) -> int:
         """A small message can have a large reply, or name large inputs. Its neighbours are the best guide to that."""
-        return max(len(wire), self._last_size, self._pending[-1].claim.size if self._pending else 0)
-
-    def _has_room(self, size: int) -> bool:
-        """There is always room for one. Half of the party's queue is left for its other calls."""
-        if not self._pending:
-            return True
-        rights = self._pending[-1].claim.caller.tenant.rights
-        return (
-            len(self._pending) < _MOST_MESSAGES
-            and self._pending_size + size <= min(_MOST_BYTES, self._core.in_flight.limit // _PARTS_IN_FLIGHT)
-            and self._unanswered.count < rights.max_queue // 2
-            and self._unanswered.size + size <= rights.max_queue_bytes // 2
-        )
+        return max(known, self._last_size, self._pending[-1].claim.size if self._pending else 0)
 
     async def _answer(self, wire: bytes, claim: Claim, refusal: OdlaError | None, trace: Trace) -> bytes | OdlaError:
         request: Any = None

@@ -1,0 +1,74 @@
+"""How far a stream may run ahead of its client's reading. Past that it waits, where a single call would be refused."""
+
+import asyncio
+from collections.abc import Hashable
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from tensorpier_server.memory.in_flight import BytesInFlight, Claim
+from tensorpier_server.tenants.tenant import Tenant
+
+_MOST_MESSAGES = 256
+_MOST_BYTES = 64 * 1024 * 1024
+_PARTS_IN_FLIGHT = 8  # a stream may have one such part of max_bytes_in_flight
+
+
+@dataclass
+class _Party:
+    """What all the streams of one party have read and not yet answered."""
+
+    tenant: Tenant
+    busy_streams: int = 0
+    count: int = 0
+    size: int = 0
+
+
+_parties: WeakValueDictionary[Hashable, _Party] = WeakValueDictionary()
+
+
+class Window:
+    """A party's busy streams share half of its queue equally, which leaves the rest for its other calls.
+
+    Each always has room for one request, so it waits only for its own replies.
+    """
+
+    _party: _Party  # from the first request on
+
+    def __init__(self, in_flight: BytesInFlight) -> None:
+        self._in_flight = in_flight
+        self._count = self._size = 0
+        self._freed = asyncio.Event()
+
+    async def wait_for_room(self, size: int) -> None:
+        while self._count and not self._has_room(size):
+            self._freed.clear()
+            await self._freed.wait()
+
+    def take(self, claim: Claim, size: int) -> None:
+        if not self._count:
+            self._party = _parties.setdefault(claim.caller.party, _Party(claim.caller.tenant))
+            self._party.busy_streams += 1
+        self._change(1, size)
+
+    def give_back(self, size: int) -> None:
+        self._change(-1, -size)
+        if not self._count:
+            self._party.busy_streams -= 1
+        self._freed.set()
+
+    def _change(self, count: int, size: int) -> None:
+        self._count += count
+        self._size += size
+        self._party.count += count
+        self._party.size += size
+
+    def _has_room(self, size: int) -> bool:
+        party, rights = self._party, self._party.tenant.rights
+        most, most_bytes = rights.max_queue // 2, rights.max_queue_bytes // 2
+        own_bytes = min(_MOST_BYTES, most_bytes // party.busy_streams, self._in_flight.limit // _PARTS_IN_FLIGHT)
+        return (
+            party.count < most
+            and party.size + size <= most_bytes
+            and self._count < min(_MOST_MESSAGES, most // party.busy_streams)
+            and self._size + size <= own_bytes
+        )
