@@ -120,6 +120,7 @@ def _wire(flags: Mapping[str, Any], settings: Settings, store: Store, kernels: K
         OpCatalogue(workshop, plugin_trials, settings.user_op),
         ResidentTensors(resident_file, workers.homes, settings.lease_seconds),
         workers,
+        site,
     )
     core.tenants.configure(settings)
     return Reloader(flags, core, upload_trials, Tls(certificates) if certificates else None)

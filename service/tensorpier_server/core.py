@@ -9,12 +9,16 @@ from tensorpier.protocol import __version__
 from tensorpier.protocol.documents import DeviceInUse, ModelMetadata, ServerStatus, TenantUsage
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.acceptance import Acceptance
+from tensorpier_server.dispatching import Dispatcher
+from tensorpier_server.graphs.building import Builder
+from tensorpier_server.graphs.created import CreatedComputations
+from tensorpier_server.graphs.served import ServedComputations
 from tensorpier_server.held_answers import HeldAnswers
 from tensorpier_server.memory.in_flight import BytesInFlight
 from tensorpier_server.memory.regions import Regions
 from tensorpier_server.models.catalogue import Catalogue
 from tensorpier_server.models.model import Model, label_for
-from tensorpier_server.models.version import Version
+from tensorpier_server.models.version import Site, Version
 from tensorpier_server.monitoring.monitor import Monitor
 from tensorpier_server.op_targets.catalogue import OpCatalogue
 from tensorpier_server.running import Running
@@ -52,6 +56,7 @@ class Core:
     ops: OpCatalogue
     residents: ResidentTensors
     workers: Workers
+    site: Site
     started: bool = False
     leaving: bool = False  # it may still serve, while gateways learn that it is not ready
 
@@ -59,7 +64,12 @@ class Core:
         self.acceptance = Acceptance()
         self.regions = Regions(self.settings.system_shared_memory)
         self.scheduler = self.workers.scheduler
-        self.running = Running(self.models, self.ops, self.residents, self.scheduler, self.workers, self.acceptance)
+        dispatcher = Dispatcher(self.residents, self.workers, self.acceptance)
+        self.running = Running(self.models, self.ops, dispatcher)
+        builder = Builder(dispatcher, self.ops, self.site)
+        self.computations = CreatedComputations(builder, self.models)
+        self.models.computation = self.computations.entry
+        self.models.repository.computed_version = ServedComputations(builder, self.models.repository).version
         self.monitor = self.scheduler.meter = Monitor(self.models, self.ops, self.settings.access_log)
         self.held = HeldAnswers(self.in_flight, self.acceptance)
         self.local_passes = LocalPasses()
@@ -120,6 +130,7 @@ class Core:
         self.residents.expire()
         self.regions.expire()
         self.local_passes.expire()
+        self.computations.expire()
         self.models.uploads.expire()
 
     async def drain(self, seconds: float) -> None:

@@ -38,7 +38,10 @@ class Urgency(NamedTuple):
 
     timeout: float | None = None
     priority: int = 0
-    waited: float = 0.0  # already, for its model to load
+    waited: float = 0.0  # already, for its model to load or for its earlier steps
+    under_way: bool = (
+        False  # its earlier steps have run, so it is not refused now, and goes before its client's new work
+    )
 
 
 class Timing(NamedTuple):
@@ -70,6 +73,7 @@ class Target:
     observer: RunObserver | None = None
     padding: Padding | None = None
     on_host: bool = False  # beside the torch backend, it runs in a CPU worker of its own
+    needs: frozenset[str] = frozenset()  # the keys of other runners that its own calls
     # Seconds per byte of input in its latest runs, by the magnitude of their size: everyone's, and each party's.
     rates: dict[int, tuple[float, ...]] = field(default_factory=dict)
     own_rates: dict[tuple[Hashable, int], tuple[float, ...]] = field(default_factory=dict)

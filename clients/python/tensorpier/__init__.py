@@ -2,6 +2,8 @@
 
 from tensorpier._async_client import AsyncClient
 from tensorpier._client import Client
+from tensorpier._computations import AsyncComputation, Computation
+from tensorpier._graphs import Graph, Value
 from tensorpier._resident import AsyncResidentTensor, ResidentTensor
 from tensorpier._version import __version__
 from tensorpier.protocol.element_types import ElementType
@@ -18,10 +20,13 @@ from tensorpier.protocol.statuses import InfiniStatus, OdlaStatus
 
 __all__ = [
     "AsyncClient",
+    "AsyncComputation",
     "AsyncResidentTensor",
     "Client",
+    "Computation",
     "DeadlineError",
     "ElementType",
+    "Graph",
     "InfiniStatus",
     "InvalidRequestError",
     "NotFoundError",
@@ -31,5 +36,6 @@ __all__ = [
     "ResidentTensor",
     "TooLargeError",
     "UnavailableError",
+    "Value",
     "__version__",
 ]

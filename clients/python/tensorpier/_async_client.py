@@ -9,9 +9,10 @@ from typing import Any, Literal, Self, Unpack, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensorpier import _requests, _uploads
+from tensorpier import _computations, _requests, _uploads
 from tensorpier._base_client import BaseClient
 from tensorpier._calls import Answer, Call
+from tensorpier._computations import AsyncComputation, Source
 from tensorpier._connect import Wire
 from tensorpier._leases import Leases
 from tensorpier._plans import Plan, Send
@@ -104,6 +105,15 @@ class AsyncClient(BaseClient):
         call = _requests.put(self._dialect, array, residency)
         kept: Outputs[AsyncResidentTensor] = await self._follow(self._keep(call, self._attempts(timeout)))
         return kept.in_order()[0]
+
+    async def computation(self, source: Source, *, timeout: Timeout = ...) -> AsyncComputation:
+        """The function is a plain one, as for `Client`. It runs on a thread."""
+        loop = asyncio.get_running_loop()
+
+        def ask(call: Call[Answer]) -> Answer:
+            return asyncio.run_coroutine_threadsafe(self._call(call, timeout), loop).result()
+
+        return await self._follow(_computations.create(AsyncComputation, self, source, ask, timeout))
 
     async def op_shapes(
         self,

@@ -58,7 +58,7 @@ class BaseClient(ABC):
         kept: Kept
         for name, kept in outputs.items():
             outputs[name] = self._handle_type(kept, self, leases)
-            if leases.hold(kept):
+            if leases.hold(kept.id, kept.lease_seconds):
                 self._start_keeper(leases)
         return outputs
 

@@ -11,6 +11,7 @@ from tensorpier._tls import TlsFiles
 from tensorpier.protocol import tensors
 from tensorpier.protocol.addresses import join_address
 from tensorpier.protocol.documents import (
+    CreatedComputation,
     ModelMetadata,
     ModelState,
     OpSchema,
@@ -102,6 +103,10 @@ class Dialect(Protocol):
     def free_tensor(self, tensor_id: str) -> Call[None]: ...
 
     def renew_tensors(self, ids: Sequence[str]) -> Call[Renewal]: ...
+
+    def create_computation(self, description: bytes, constants: Mapping[str, Input]) -> Call[CreatedComputation]: ...
+
+    def free_computation(self, computation_id: str) -> Call[None]: ...
 
     def begin_upload(self, model: str, sizes: Mapping[str, int]) -> Call[UploadTicket]: ...
 

@@ -10,9 +10,10 @@ from typing import Any, Literal, Self, Unpack, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensorpier import _requests, _uploads
+from tensorpier import _computations, _requests, _uploads
 from tensorpier._base_client import CLOSING_SECONDS, BaseClient
 from tensorpier._calls import Answer, Call
+from tensorpier._computations import Computation, Source
 from tensorpier._connect import Wire
 from tensorpier._leases import Leases
 from tensorpier._plans import Plan, Send
@@ -115,6 +116,11 @@ class Client(BaseClient):
         call = _requests.put(self._dialect, array, residency)
         kept: Outputs[ResidentTensor] = self._follow(self._keep(call, self._attempts(timeout)))
         return kept.in_order()[0]
+
+    def computation(self, source: Source, *, timeout: Timeout = ...) -> Computation:
+        """Create one from a saved file, or from a function that takes a `Graph` and returns its outputs by name."""
+        ask = partial(self._call, timeout=timeout)
+        return self._follow(_computations.create(Computation, self, source, ask, timeout))
 
     def op_shapes(
         self,

@@ -1,4 +1,4 @@
-"""The resident tensors that one client holds: renews those in use and frees those that were dropped."""
+"""The tensors and computations that one client holds: renews those in use and frees those that were dropped."""
 
 import math
 import os
@@ -6,9 +6,10 @@ import threading
 import time
 from collections import deque
 
-from tensorpier._calls import Dialect, Kept
+from tensorpier._calls import Dialect
 from tensorpier._plans import Plan, Send
 from tensorpier._retries import Attempts
+from tensorpier.protocol.computations import is_computation_id
 from tensorpier.protocol.documents import Renewal
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.residency import MAX_RENEWALS
@@ -35,19 +36,19 @@ class Leases:
         self._has_keeper = False
         self._lock = threading.Lock()
 
-    def hold(self, kept: Kept) -> bool:
+    def hold(self, handle: str, lease_seconds: float) -> bool:
         """Returns whether the caller must start a keeper."""
         with self._lock:
-            self._held.add(kept.id)
-            self._interval = kept.lease_seconds / _RENEWALS_PER_LEASE
+            self._held.add(handle)
+            self._interval = lease_seconds / _RENEWALS_PER_LEASE
             self._renew_at = min(self._renew_at, time.monotonic() + self._interval)
             had_keeper, self._has_keeper = self._has_keeper, True
         return not had_keeper
 
-    def drop(self, tensor_id: str) -> None:
+    def drop(self, handle: str) -> None:
         """Safe in a finalizer: it takes no lock and does no I/O."""
-        if tensor_id in self._held:
-            self._dropped.append(tensor_id)
+        if handle in self._held:
+            self._dropped.append(handle)
 
     def keeper_is_needed(self) -> bool:
         """A keeper that is told no must end. That lets go of a client which nobody closed."""
@@ -65,10 +66,11 @@ class Leases:
         # Renewals must not wait long behind frees, which are only a courtesy.
         yield from self.free_dropped(min(self._interval, _UPKEEP_TIMEOUT_SECONDS))
 
-    def free(self, tensor_id: str, attempts: Attempts) -> Plan[None]:
-        self._held.discard(tensor_id)
+    def free(self, handle: str, attempts: Attempts) -> Plan[None]:
+        self._held.discard(handle)
         try:
-            yield Send(self._dialect.free_tensor(tensor_id), attempts)
+            free = self._dialect.free_computation if is_computation_id(handle) else self._dialect.free_tensor
+            yield Send(free(handle), attempts)
         except OdlaError as error:
             if error.cause not in _GONE:
                 raise

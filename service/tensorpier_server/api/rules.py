@@ -58,7 +58,8 @@ def begin_upload(core: Core, tenant: Tenant, name: str, files: list[File]) -> Up
 def renew(core: Core, tenant: Tenant, ids: Sequence[str]) -> Renewal:
     if len(ids) > MAX_RENEWALS:
         raise Cause.BAD_REQUEST.error(f"the request renews {len(ids)} tensors; the limit is {MAX_RENEWALS}")
-    return {"lease_seconds": core.residents.lease_seconds, "gone": core.residents.renew(tenant, ids)}
+    gone = core.computations.renew(tenant, core.residents.renew(tenant, ids))
+    return {"lease_seconds": core.residents.lease_seconds, "gone": gone}
 
 
 def only_resident(label: str, has_data: bool) -> None:

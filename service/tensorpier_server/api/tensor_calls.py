@@ -7,11 +7,12 @@ from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.op_call import OpCall
 from tensorpier_server import tracing
-from tensorpier_server.api import op_queries, rules
+from tensorpier_server.api import rules
 from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import text_of
 from tensorpier_server.core import Core
 from tensorpier_server.memory.in_flight import Claim
+from tensorpier_server.op_targets.calls import op_call
 from tensorpier_server.running import Answer, Call
 from tensorpier_server.runtime.held_inputs import Given
 from tensorpier_server.targets import Urgency, size_of
@@ -68,7 +69,7 @@ def failure_of(error: OdlaError) -> pb.Failure:
 
 def op_asked(request: pb.OpRequest) -> OpCall:
     struct = request.param_struct if request.HasField("param_struct") else None
-    return op_queries.op_call(request.op, request.params_json.encode(), struct)
+    return op_call(request.op, request.params_json.encode(), struct)
 
 
 def _call(request: pb.InferRequest | pb.OpRequest, claim: Claim) -> Call:

@@ -101,7 +101,9 @@ class TorchStream:
             return tensor.copy(order="C")
         return tensor.detach().clone(memory_format=torch.contiguous_format)
 
-    def dtype_of(self, tensor: torch.Tensor) -> np.dtype[Any]:
+    def dtype_of(self, tensor: torch.Tensor | Array) -> np.dtype[Any]:
+        if isinstance(tensor, np.ndarray):
+            return tensor.dtype
         if tensor.dtype not in FROM_TORCH:
             raise Cause.BAD_DTYPE.error(f"the result holds {tensor.dtype}, which cannot cross the wire")
         return FROM_TORCH[tensor.dtype]

@@ -1,7 +1,9 @@
 """The models as one tenant sees them: its own uploads first, then those of the operator's that it may call."""
 
 import itertools
+from collections.abc import Callable
 
+from tensorpier.protocol.computations import is_computation_id
 from tensorpier.protocol.documents import ModelState
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.models.entry import Entry
@@ -14,6 +16,8 @@ _NAMES_LISTED = 20
 
 
 class Catalogue:
+    computation: Callable[[Tenant, str], Entry]  # one that the tenant created, whose id serves as a model's name
+
     def __init__(self, repository: Repository, uploads: Uploads) -> None:
         self.repository = repository
         self.uploads = uploads
@@ -21,6 +25,8 @@ class Catalogue:
     def entry(self, tenant: Tenant, name: str) -> Entry:
         if (own := self.uploads.find(tenant, name)) is not None:
             return own
+        if is_computation_id(name):
+            return self.computation(tenant, name)
         if not tenant.may_call(name):  # whether or not it exists
             raise Cause.NOT_PERMITTED.error(f"tenant {tenant.name!r} may not use model {quoted(name)} (models)")
         entry = self.repository.entries.get(name)

@@ -16,6 +16,7 @@ class Engine(NamedTuple):
 ONNX_RUNTIME = Engine("onnxruntime_onnx", "onnxruntime")
 PYTORCH = Engine("pytorch_export", "pytorch")
 ENSEMBLE = Engine("ensemble", "")
+COMPUTATION = Engine("tensorpier_computation", "")
 
 
 class Description(NamedTuple):

@@ -32,7 +32,9 @@ class Model:
         declared: Declared,
         counters: Counters,
         max_result_bytes: int,
+        label: str = "",
     ) -> None:
+        """A client's computation has a `label` of its own, and comes and goes too often to be logged."""
         self.name = name
         self.version = version
         self.signature = description.signature
@@ -41,7 +43,7 @@ class Model:
         self.labels: Mapping[str, Sequence[str]] = declared.labels
         self._description = description
         self._shape_rules = description.shape_rules
-        self._label = label_for(name)
+        self._label = label or label_for(name)
         self._max_rows = declared.max_rows or 0
         self._rows_declared = bool(declared.max_rows and declared.dynamic_batching)
         self._max_result_bytes = max_result_bytes
@@ -57,7 +59,8 @@ class Model:
         self._all_output_bytes = sum(map(sum, self._output_bytes.values()))
         engine = ", ".join([self.platform, *description.parameters.values()])
         verb = "merge" if merges else "run alone"
-        log.info("%s version %s is loaded (%s); requests %s: %s", self._label, version, engine, verb, why)
+        level = logging.DEBUG if label else logging.INFO
+        log.log(level, "%s version %s is loaded (%s); requests %s: %s", self._label, version, engine, verb, why)
 
     def job(self, given: Sequence[tuple[str, Array]], wanted: Sequence[str]) -> Job:
         inputs = self.signature.check_inputs(self._label, given)

@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 from tensorpier.protocol import inference_pb
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
-from tensorpier_server.models.description import ENSEMBLE, ONNX_RUNTIME, PYTORCH, Description, Engine
+from tensorpier_server.models.description import COMPUTATION, ENSEMBLE, ONNX_RUNTIME, PYTORCH, Description, Engine
 from tensorpier_server.models.labels import read_labels
 from tensorpier_server.models.signature import TensorSpec
 
@@ -19,6 +19,7 @@ _ENGINES = {
     **dict.fromkeys(ONNX_RUNTIME, ONNX_RUNTIME),
     **dict.fromkeys([*PYTORCH, "pytorch_libtorch", "pytorch_pt2", "torch_export", "torch"], PYTORCH),
     ENSEMBLE.platform: ENSEMBLE,
+    COMPUTATION.platform: COMPUTATION,
 }
 _SWITCH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 # protobuf can skip an unknown `name: [...]`, but not the `name [...]` that Triton's configs are full of.

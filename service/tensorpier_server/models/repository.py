@@ -1,12 +1,20 @@
 """The operator's models, and their loading and unloading."""
 
 import asyncio
+import contextlib
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
+from tensorpier.protocol import computations
 from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.models.description import COMPUTATION, ENSEMBLE
 from tensorpier_server.models.entry import Entry
+from tensorpier_server.models.model_config import Declared
 from tensorpier_server.models.sources import Sources
+from tensorpier_server.models.statistics import Counters
 from tensorpier_server.models.version import Site, Version, failed_to_load
 
 _PARALLEL_LOADS = 8
@@ -15,6 +23,9 @@ log = logging.getLogger(__name__)
 
 
 class Repository:
+    # Makes a version of an ensemble or a saved computation from its name, number, file, config and counters.
+    computed_version: Callable[[str, str, Path, Declared, Counters], Version]
+
     def __init__(self, sources: Sources, site: Site) -> None:
         self.entries = {name: Entry(name) for name in sources.names()}
         self._sources = sources
@@ -63,7 +74,7 @@ class Repository:
         return task
 
     async def _load(self, entry: Entry, on_request: bool) -> None:
-        async with entry.lock, self._load_slots:
+        async with entry.lock:
             loop, name = asyncio.get_running_loop(), entry.name
             try:
                 files, declared = await loop.run_in_executor(self._finders, self._sources.locate, name, on_request)
@@ -74,9 +85,14 @@ class Repository:
             serving: dict[str, Version] = {}
             errors: dict[str, OdlaError] = {}
             for number in sorted(files, key=int):
-                version = Version(self._site, name, number, files[number], declared, entry.counters[number])
+                file = files[number]
+                computed = declared.engine in (ENSEMBLE, COMPUTATION) or file.suffix.lower() == computations.SUFFIX
+                make = self.computed_version if computed else partial(Version, self._site)
+                version = make(name, number, file, declared, entry.counters[number])
                 try:
-                    await version.load(only_if_free=not on_request, replacing=entry.serving.get(number))
+                    # A computation waits for its models, which need the slots.
+                    async with contextlib.nullcontext() if computed else self._load_slots:
+                        await version.load(only_if_free=not on_request, replacing=entry.serving.get(number))
                     serving[number] = version
                 except Exception as failure:
                     version.retire()

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from tensorpier.protocol import computations
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.models import hub, torch_file
-from tensorpier_server.models.description import ONNX_RUNTIME, PYTORCH
+from tensorpier_server.models.description import COMPUTATION, ENSEMBLE, ONNX_RUNTIME, PYTORCH
 from tensorpier_server.models.model_config import Declared, read_declared
 
 _ONLY_VERSION = "1"
-_SUFFIXES = {ONNX_RUNTIME: ".onnx", PYTORCH: torch_file.SUFFIX}
+_SUFFIXES = {ONNX_RUNTIME: ".onnx", PYTORCH: torch_file.SUFFIX, COMPUTATION: computations.SUFFIX}
 
 
 class Located(NamedTuple):
@@ -63,6 +64,8 @@ def _locate_versions(folder: Path) -> Located:
         versions = {int(path.name): path for path in folder.iterdir() if path.name.isdecimal() and path.is_dir()}
     except OSError as failure:
         raise Cause.NOT_FOUND.error(f"cannot read {folder}: {failure.strerror}") from None
+    if declared.engine == ENSEMBLE:  # its version folders are empty, so git and some copies leave them out
+        return Located({str(version): folder for version in declared.serves(list(versions) or [1])}, declared)
     usual = [f"model{suffix}" for engine, suffix in _SUFFIXES.items() if declared.engine in (None, engine)]
     names = [declared.file_name] if declared.file_name else usual
     if not versions and _first_present(folder, names).exists():

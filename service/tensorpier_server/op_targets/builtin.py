@@ -31,23 +31,23 @@ class BuiltinOp:
         self.loaded = False
         self.on_device = isinstance(op.definition, DeviceOpDefinition)
         self.modified: Container[int] = [at for at, declared in enumerate(op.definition.inputs) if declared.modified]
-        self._op = op
+        self.op = op
         self._workshop = workshop
-        self._target = target_for(op.name, self.on_device)
+        self.target = target_for(op.name, self.on_device)
         self._loading: asyncio.Task[OdlaError | None] | None = None
 
     def job(self, inputs: Sequence[Array], call: OpCall) -> Job:
-        params = self._op.parse_params(call.params, call.struct)
-        result_bytes, limit = self._op.check(inputs, params), self._workshop.max_result_bytes
+        params = self.op.parse_params(call.params, call.struct)
+        result_bytes, limit = self.op.check(inputs, params), self._workshop.max_result_bytes
         if result_bytes > limit:
             raise result_too_large(str(result_bytes), limit)
-        job = job_on(self._target, inputs, self._op.output_names(len(inputs), params), params)
+        job = job_on(self.target, inputs, self.op.output_names(len(inputs), params), params)
         job.result_size = result_bytes
         return job
 
     async def load(self, party: Hashable) -> None:
         if not (self.on_device and self._workshop.all_on_torch):
-            await self._workshop.compiler.compile(self._op, party)
+            await self._workshop.compiler.compile(self.op, party)
         if self.loaded:
             return
         if self._loading is None:
@@ -56,17 +56,17 @@ class BuiltinOp:
             raise failure.cause.error(f"op {self.name} could not be loaded: {failure}")
 
     async def reshape(self, shapes: Sequence[Shape], call: OpCall, run: RunJob) -> list[Shape]:
-        return self._op.reshape(shapes, self._op.parse_params(call.params, call.struct))
+        return self.op.reshape(shapes, self.op.parse_params(call.params, call.struct))
 
     async def dtype(self, dtypes: Sequence[DType], call: OpCall, run: RunJob) -> list[DType]:
-        return self._op.dtype(dtypes, self._op.parse_params(call.params, call.struct))
+        return self.op.dtype(dtypes, self.op.parse_params(call.params, call.struct))
 
     async def _load_into_worker(self) -> OdlaError | None:
         workshop = self._workshop
         host = workshop.devices if self.on_device else workshop.host
         loadable = BuiltinLoadable(self.name, workshop.compiler.cache, workshop.max_result_bytes)
         try:
-            await host.load(self._target.key, loadable, self._lost, proven=True, urgent=False)
+            await host.load(self.target.key, loadable, self._lost, proven=True, urgent=False)
         except OdlaError as failure:
             return failure
         finally:

@@ -1,5 +1,6 @@
 """Every op that the server offers, and the start-up work that makes them ready."""
 
+import asyncio
 import logging
 from collections.abc import Sequence
 
@@ -23,6 +24,7 @@ class OpCatalogue(OpRegistry[ServedOp]):
         self._workshop = workshop
         self._trials = trials
         self._user_sources = user_sources
+        self.complete = asyncio.Event()  # each user op has been added or given up
 
     async def compile_missing(self) -> None:
         await self._workshop.compiler.compile_in_background(self._builtin)
@@ -30,6 +32,7 @@ class OpCatalogue(OpRegistry[ServedOp]):
     async def load_user_ops(self) -> None:
         for source in self._user_sources:
             await self._load_user_op(source)
+        self.complete.set()
 
     async def _load_user_op(self, source: str) -> None:
         host, key = self._workshop.host, target_for(name_of(source)).key

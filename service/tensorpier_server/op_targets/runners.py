@@ -36,7 +36,7 @@ class UserJob(NamedTuple):
 class OpRunner:
     def __init__(self, op: Op, device: Device, max_result_bytes: int, on_torch: bool = False) -> None:
         self.on_device = on_torch
-        self._op = op
+        self.op = op
         self._device = device
         self._max_result_bytes = max_result_bytes
         self._process: Callable[[list[Any], object, RunContext], list[Any]] = op.process
@@ -59,11 +59,11 @@ class OpRunner:
 class UserOpRunner(OpRunner):
     def run(self, inputs: Tensors, outputs: tuple[str, ...], params: UserJob, scope: Scope) -> Tensors:
         step, call, about = params
-        parsed = self._op.parse_params(call.params, call.struct)
+        parsed = self.op.parse_params(call.params, call.struct)
         if step is Step.RESHAPE:
-            return _numbered([np.array(shape, np.int64) for shape in self._op.reshape(about, parsed)])
+            return _numbered([np.array(shape, np.int64) for shape in self.op.reshape(about, parsed)])
         if step is Step.DTYPE:
-            return _numbered([np.empty(0, dtype) for dtype in self._op.dtype(about, parsed)])
+            return _numbered([np.empty(0, dtype) for dtype in self.op.dtype(about, parsed)])
         return super().run(inputs, outputs, parsed, scope)
 
 

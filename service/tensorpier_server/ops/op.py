@@ -81,6 +81,13 @@ class Op:
         with self._guarded():
             return self._known_bytes(self.definition.inputs_for(len(inputs), params), inputs, params)
 
+    def exact_shapes(self, inputs: Sequence[Array], params: object) -> list[Shape] | None:
+        """The output shapes of a run, or None if only the run can tell."""
+        with self._guarded():
+            for declared, array in zip(self.definition.inputs_for(len(inputs), params), inputs, strict=True):
+                declared.check_shape(array.shape)
+            return self.definition.exact_shapes(inputs, params)
+
     def process(self, inputs: Sequence[Array], params: object, context: RunContext) -> list[Array]:
         with self._guarded():
             declared = self.definition.inputs_for(len(inputs), params)

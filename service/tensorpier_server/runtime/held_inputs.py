@@ -1,12 +1,13 @@
 """A request's inputs, with the resident ones looked up and held for the length of a `with`."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Container, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterable, Sequence
 from typing import Self, TypeAlias
 
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array
+from tensorpier_server.memory.budget import Rank
 from tensorpier_server.runtime.holdings import Keep
 from tensorpier_server.runtime.resident import Home, Resident
 from tensorpier_server.runtime.resident_tensors import ResidentTensors
@@ -16,6 +17,8 @@ from tensorpier_server.tenants.tenant import Tenant
 
 # Each input's name, and its data or the id of a resident tensor.
 Given: TypeAlias = Sequence[tuple[str, Array | str]]
+# Or the tensor itself, which someone else is holding.
+Value: TypeAlias = Array | str | Resident
 # Copies a tensor, of which it is given the outline, from the worker that alone has it.
 Fetch: TypeAlias = Callable[[Resident, Array], Awaitable[Array]]
 
@@ -24,20 +27,24 @@ _NEARLY_FULL = 0.1
 
 
 class HeldInputs:
-    __slots__ = ("_home", "_modified", "_residents", "_store", "inputs", "resident_bytes")
+    __slots__ = ("_home", "_modified", "_residents", "_store", "_taken", "inputs", "resident_bytes")
 
-    def __init__(self, store: ResidentTensors, owner: Tenant, given: Given) -> None:
+    def __init__(self, store: ResidentTensors, owner: Tenant, given: Iterable[tuple[str, Value]]) -> None:
         self.inputs: list[tuple[str, Array]] = []
         self.resident_bytes = 0
         self._store = store
         self._residents: dict[int, Resident] = {}  # by position
+        self._taken: list[Resident] = []
         self._modified: Sequence[Resident] = ()
         self._home: Home | None = None
         try:
             for position, (name, data) in enumerate(given):
                 if isinstance(data, str):
-                    self._residents[position], data = store.hold(owner, data)
-                    self.resident_bytes += self._residents[position].size
+                    self._taken.append(data := store.hold(owner, data))
+                if isinstance(data, Resident):
+                    self._residents[position] = data
+                    self.resident_bytes += data.size
+                    data = data.data()
                 self.inputs.append((name, data))
         except BaseException:
             self.__exit__()
@@ -47,12 +54,19 @@ class HeldInputs:
     def any_resident(self) -> bool:
         return bool(self._residents)
 
+    def lend(self) -> dict[str, Value]:
+        """For the steps of a computation. It lets go of what can be evicted, as a step's model may need that room."""
+        self._store.let_go(each for each in self._taken if each.rank is not Rank.PINNED)
+        self._taken = [each for each in self._taken if each.rank is Rank.PINNED]
+        lent = {at: each if each.rank is Rank.PINNED else each.id for at, each in self._residents.items()}
+        return {name: lent.get(position, array) for position, (name, array) in enumerate(self.inputs)}
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._residents:
-            self._store.let_go(self._residents.values())
+        if self._taken:
+            self._store.let_go(self._taken)
 
     async def gather(self, uses_in_place: Callable[[Device], bool], modified: Container[int], fetch: Fetch) -> None:
         """Chooses the job's device, and brings within its reach the tensors that are on another."""
@@ -70,7 +84,7 @@ class HeldInputs:
                 array = await self._store.move(resident, array, home, last_use)
             self.inputs[position] = name, array
 
-    def ties_for(self, job: Job, keep: Keep) -> Ties | None:
+    def ties_for(self, job: Job, keep: Keep, returned: frozenset[str] = frozenset()) -> Ties | None:
         home, homes = self._home, self._store.homes
         if home is None and not keep:
             return None
@@ -81,10 +95,10 @@ class HeldInputs:
         ):
             home = max(homes, key=lambda each: (not each.supervisor.outage, each.budget.room))
         job.by_rows = False
-        return Ties(homes, home, by_name, self._modified, keep)
+        return Ties(homes, home, by_name, self._modified, keep, returned)
 
     def were_read(self) -> None:
-        for resident in self._residents.values():
+        for resident in self._taken:
             if resident.residency is Residency.NOT_KEPT:
                 self._store.forget(resident)
 

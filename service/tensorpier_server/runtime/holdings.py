@@ -34,6 +34,7 @@ class Holding(NamedTuple):
     room: int  # for what ops derive from them
     keep: Keep
     keep_under: int  # each result's key is this and its name
+    returned: frozenset[str]  # the results that go to the server, whatever `keep` says
 
 
 class Held(NamedTuple):

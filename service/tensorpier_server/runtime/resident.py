@@ -39,7 +39,10 @@ def outline(shape: Shape, dtype: np.dtype[np.generic]) -> Array:
 class Resident(Occupant):
     """The record outlasts an eviction or a loss until its lease ends, to say so."""
 
-    def __init__(self, home: Home, maker: Caller, tensor_id: str, size: int, residency: Residency) -> None:
+    def __init__(
+        self, home: Home, maker: Caller, tensor_id: str, size: int, residency: Residency, listed: bool = True
+    ) -> None:
+        """A `listed` one has an id, and its size has been taken from its owner's quota."""
         super().__init__(home.budget, size, _RANKS.get(residency, Rank.PINNED))
         self.home = home
         self.owner, self.client = maker
@@ -54,12 +57,19 @@ class Resident(Occupant):
         self.expires_at = math.inf
         self.freed = False
         self._lost = False
-        self._counted = True
+        self.listed = self._counted = listed
         self._forms: _Forms | None = None
 
     @property
     def exists(self) -> bool:
         return self.array is not None or self.outline is not None
+
+    def data(self) -> Array:
+        """Its values, or its outline if only a worker has them."""
+        array = self.outline if self.array is None else self.array
+        if array is None:
+            raise self.why_gone()
+        return array
 
     def why_gone(self) -> OdlaError:
         if self._lost:

@@ -6,9 +6,10 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
+from weakref import WeakSet
 
-from tensorpier.protocol.errors import Cause, quoted
+from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.memory.budget import Rank
@@ -37,6 +38,7 @@ class ResidentTensors:
         self._file = file
         self._epoch = secrets.token_hex(_EPOCH_LENGTH // 2)  # tells the ids of an earlier server from unknown ones
         self._owned: dict[Tenant, dict[str, Resident]] = {}
+        self._unlisted: WeakSet[Resident] = WeakSet()
         for home in homes:
             home.supervisor.on_death = partial(self._worker_died, home)
 
@@ -59,7 +61,7 @@ class ResidentTensors:
         if len(owned) + len(sizes) > _MAX_RESIDENTS:
             raise Cause.OVER_QUOTA.error(f"tenant {owner.name!r} is at the limit of {_MAX_RESIDENTS} resident tensors")
         owner.take_memory("keeping this", sum(sizes))
-        residents = [Resident(home, caller, self._new_id(), size, residency) for size in sizes]
+        residents = [Resident(home, caller, self.new_id(), size, residency) for size in sizes]
         for resident, (name, array) in zip(residents, tensors.items(), strict=True):
             resident.hold()
             owned[resident.id] = resident
@@ -71,7 +73,7 @@ class ResidentTensors:
                 wait = len(residents) == 1 or resident.rank is Rank.PINNED
                 await home.budget.enter(resident, min(resident.rank, Rank.LAST_VICTIM), wait)
                 if kept_under is None:
-                    resident.array = await self._copy_in(array)
+                    resident.array = await self.copy_in(array)
                 elif not resident.exists:
                     raise resident.why_gone()
         except BaseException:
@@ -82,21 +84,37 @@ class ResidentTensors:
             self.let_go(residents)
         return {name: resident.id for name, resident in zip(tensors, residents, strict=True)}
 
-    def hold(self, owner: Tenant, tensor_id: str) -> tuple[Resident, Array]:
-        """With its data, or its outline if only a worker has the data. The caller must `let_go` of it."""
+    def unlisted(self, caller: Caller, name: str, array: Array, origin: Origin) -> Resident:
+        """A computation's value. It has no id and no lease, and whoever asks for it counts its size and evicts it."""
+        resident = Resident(origin.home, caller, repr(name), array.nbytes, Residency.PERSISTENT, listed=False)
+        if origin.kept_under is None:
+            resident.array = array
+        else:
+            resident.key, resident.outline, resident.on_worker = (origin.kept_under, name), array, True
+        self._unlisted.add(resident)
+        return resident
+
+    async def adopt(self, caller: Caller, unlisted: Resident, residency: Residency) -> str:
+        """Gives an id to a value that a run has left in a worker."""
+        kept_under, name = cast(tuple[int, str], unlisted.key)
+        ids = await self.put(caller, {name: unlisted.data()}, residency, Origin(unlisted.home, kept_under))
+        unlisted.on_worker = False  # so that its eviction leaves the data there
+        return ids[name]
+
+    def hold(self, owner: Tenant, tensor_id: str) -> Resident:
+        """The caller must `let_go` of it."""
         resident = self._find(owner, tensor_id)
         if resident.closing:
             resident.free()
-        array = resident.outline if resident.array is None else resident.array
-        if array is None or resident.freed:
+        if resident.freed or not resident.exists:
             raise resident.why_gone()
         resident.hold()
-        return resident, array
+        return resident
 
     async def move(self, resident: Resident, array: Array, home: Home, last_use: int) -> Array:
         """`array` is its data as of `last_use`, since when the caller has held it. Returns the copy that it keeps."""
         if array is not resident.array:
-            array = await self._copy_in(array)
+            array = await self.copy_in(array)
         if resident.users > 1 or resident.last_use != last_use or not resident.exists:
             raise Cause.UNAVAILABLE.error(f"tensor {resident.id} must move to another device, but it is in use")
         await home.budget.enter(resident, min(resident.rank, Rank.LAST_VICTIM), wait=False)
@@ -104,8 +122,8 @@ class ResidentTensors:
         return array
 
     def _worker_died(self, home: Home) -> None:
-        for owned in self._owned.values():
-            for resident in owned.values():
+        for residents in (list(self._unlisted), *(owned.values() for owned in self._owned.values())):
+            for resident in residents:
                 if resident.home is home:
                     resident.worker_died()
 
@@ -141,12 +159,15 @@ class ResidentTensors:
 
     def _find(self, owner: Tenant, tensor_id: str) -> Resident:
         resident = self._owned.get(owner, {}).get(tensor_id)
-        if resident is not None:
-            return resident
-        epoch, _, secret = tensor_id.partition("-")
+        if resident is None:
+            raise self.unknown("tensor", tensor_id)
+        return resident
+
+    def unknown(self, kind: str, handle: str) -> OdlaError:
+        epoch, _, secret = handle.removeprefix(f"{kind}-").partition("-")
         if (len(epoch), len(secret)) == (_EPOCH_LENGTH, _SECRET_LENGTH) and epoch != self._epoch:
-            raise Cause.STALE_HANDLE.error(f"tensor {quoted(tensor_id)} is from before the server restarted")
-        raise Cause.NOT_FOUND.error(f"unknown tensor {quoted(tensor_id)}; it may have been freed, or its lease run out")
+            return Cause.STALE_HANDLE.error(f"{kind} {quoted(handle)} is from before the server restarted")
+        return Cause.NOT_FOUND.error(f"unknown {kind} {quoted(handle)}; it may have been freed, or its lease run out")
 
     def forget(self, resident: Resident) -> None:
         self._owned.get(resident.owner, {}).pop(resident.id, None)
@@ -165,10 +186,10 @@ class ResidentTensors:
 
         return max(self.homes, key=merit)
 
-    def _new_id(self) -> str:
+    def new_id(self) -> str:
         return f"{self._epoch}-{secrets.token_hex(_SECRET_LENGTH // 2)}"
 
-    async def _copy_in(self, array: Array) -> Array:
+    async def copy_in(self, array: Array) -> Array:
         if array.nbytes < _COPIED_ON_LOOP_BYTES:
             return self._file.copy_in(array)
         return await asyncio.to_thread(self._file.copy_in, array)

@@ -22,6 +22,7 @@ class Ties:
         inputs: Mapping[str, Resident],
         modified: Sequence[Resident] = (),
         keep: Keep = Keep.NONE,
+        returned: frozenset[str] = frozenset(),
     ) -> None:
         """Without a `home`, it may run anywhere."""
         self.place = None if home is None else home.number
@@ -31,6 +32,7 @@ class Ties:
         self._inputs = inputs
         self._modified = modified
         self._keep = keep
+        self._returned = returned
         self._keep_under = next(resident.keys)
         self._closed = False
 
@@ -41,14 +43,20 @@ class Ties:
 
     def dress(self, run: Run) -> Run:
         """Leaves out the data that the worker has, and the copy of any that has changed since the request came."""
-        inputs, held, room = dict(run.inputs), {}, 0.0
+        inputs, held = dict(run.inputs), {}
         for name, each in self._inputs.items():
             sent = each.array is not None and not each.on_worker
             held[name] = HeldInput(each.key, sent, each in self._modified)
             if not sent:
                 inputs[name] = _NO_DATA
-            room = min(each.owner.memory_left, each.home.budget.free, each.home.device.run_memory)
-        return run._replace(inputs=inputs, holding=Holding(held, max(int(room), 0), self._keep, self._keep_under))
+        holding = Holding(held, self._room_for_caches(), self._keep, self._keep_under, self._returned)
+        return run._replace(inputs=inputs, holding=holding)
+
+    def _room_for_caches(self) -> int:
+        if not self._inputs or self.place is None:
+            return 0
+        home, owners = self._homes[self.place], {each.owner for each in self._inputs.values()}
+        return max(0, int(min(home.budget.free, home.device.run_memory, *(owner.memory_left for owner in owners))))
 
     def ran(self, place: int, held: Held) -> None:
         by_key = {each.key: each for each in self._inputs.values()}

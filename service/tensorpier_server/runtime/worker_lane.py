@@ -13,6 +13,7 @@ from tensorpier_server.derived import Derived
 from tensorpier_server.devices.backend import Stream
 from tensorpier_server.diagnostics import explain
 from tensorpier_server.runtime import messages
+from tensorpier_server.runtime.chains import CHAIN, ChainRunner
 from tensorpier_server.runtime.deaths import exit_for
 from tensorpier_server.runtime.holdings import Keep
 from tensorpier_server.runtime.runners import Runners
@@ -72,6 +73,7 @@ class WorkerLane:
         self._outputs = outputs
         self._stream = stream
         self._runners, self._store, self._clock, self._max_result_bytes = shared
+        self._chains = ChainRunner(self._runners, stream, outputs.lend, self._max_result_bytes)
         self._running = _NOT_RUNNING
         self._stopped_run = -1
 
@@ -118,7 +120,7 @@ class WorkerLane:
         began = read = time.perf_counter()
         try:
             stream.start_timing()
-            runner = self._runners.find(key)
+            runner: Runner = self._chains if key == CHAIN else self._runners.find(key)
             inputs: DeviceTensors = self._inputs.unpack(packed_inputs)
             if runner.on_device or visit is not None:
                 inputs = {name: self._bring(name, array, runner, visit) for name, array in inputs.items()}
@@ -130,7 +132,10 @@ class WorkerLane:
             outputs = runner.run(inputs, wanted, params, scope)
             stream.finish()
             computed = time.perf_counter()
-            answer = self._pack(outputs, visit)
+            # A chain checks the results of each of its ops.
+            if key != CHAIN and (size := size_of(outputs)) > self._max_result_bytes:
+                raise result_too_large(str(size), self._max_result_bytes)
+            answer = self._pack(outputs if visit is None else visit.keep(outputs))
             on_device = stream.finish()
         except Exception as failure:
             answer = self._explain(failure)
@@ -145,12 +150,7 @@ class WorkerLane:
             return self._stream.upload(array) if runner.on_device else array
         return resident if runner.on_device else self._stream.download(resident, np.empty)
 
-    def _pack(self, outputs: DeviceTensors, visit: Visit | None) -> Packed:
-        size = size_of(outputs)
-        if size > self._max_result_bytes:
-            raise result_too_large(str(size), self._max_result_bytes)
-        if visit is not None and visit.keep(outputs):
-            return self._outputs.pack({})
+    def _pack(self, outputs: DeviceTensors) -> Packed:
         download, lend = self._stream.download, self._outputs.lend
         return self._outputs.pack({name: download(tensor, lend) for name, tensor in outputs.items()})
 

@@ -75,18 +75,19 @@ class Visit:
             self._forms[name] = entry.forms
         return entry.tensor
 
-    def keep(self, outputs: DeviceTensors) -> bool:
-        """Returns whether they stay here."""
+    def keep(self, results: DeviceTensors) -> DeviceTensors:
+        """Returns those that do not stay here."""
+        outputs = {name: tensor for name, tensor in results.items() if name not in self._holding.returned}
         arrays = any(isinstance(tensor, np.ndarray) for tensor in outputs.values())
         if self._holding.keep < (Keep.ALL if arrays else Keep.TENSORS):
-            return False
+            return results
         if not arrays:  # torch's may be views of an input or of a model's weights
             outputs = {name: self._stream.copy(tensor) for name, tensor in outputs.items()}
         self._kept = {name: (tuple(tensor.shape), self._stream.dtype_of(tensor)) for name, tensor in outputs.items()}
         self._stream.finish()
         for name, tensor in outputs.items():
             self._store.add((self._holding.keep_under, name), tensor)
-        return True
+        return {name: tensor for name, tensor in results.items() if name not in outputs}
 
     def end(self, succeeded: bool) -> Held:
         """Once the device is done with the run."""

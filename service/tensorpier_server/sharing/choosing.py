@@ -1,7 +1,7 @@
 """What each lane runs next."""
 
 import itertools
-from collections.abc import Container, Hashable
+from collections.abc import Hashable, Set
 
 from tensorpier_server.sharing import merging, slicing
 from tensorpier_server.sharing.fair_queue import FairQueue, Ticket
@@ -32,7 +32,7 @@ class Chooser:
     """Takes tickets for one device. It passes over those that are placed elsewhere, or whose runner is `absent`."""
 
     def __init__(self, queue: FairQueue[Request], place: int) -> None:
-        self.absent: Container[str] = ()
+        self.absent: Set[str] = frozenset()
         self.mercy: Mercy | None = None  # where there are several devices
         self._place = place
         self.suspects: Members = []
@@ -101,7 +101,10 @@ class Chooser:
         return ticket.group is None or ticket.group != passed_over
 
     def _may_run(self, ticket: Ticket[Request]) -> bool:
-        return ticket.place in (None, self._place) and ticket.item.job.target.key not in self.absent
+        if ticket.place not in (None, self._place):
+            return False
+        target, absent = ticket.item.job.target, self.absent
+        return not absent or (target.key not in absent and absent.isdisjoint(target.needs))
 
     def _out_of_turn(self, now: float) -> Ticket[Request] | None:
         if self.suspects:

@@ -23,6 +23,8 @@ MAX_CLIENTS = 1024
 _OVERFLOW_CLIENT = "(other clients)"
 # 1 is the most urgent level. A request that names none yields to those and to nobody else.
 _DEFAULT_PRIORITY = 2
+# Work that is under way holds memory, so it goes before any that its client has yet to start.
+_HEAD_START = 1 << 62
 
 # A client's waiting tickets, by priority and then arrival.
 _Line: TypeAlias = list[tuple[int, int, "Ticket[Any]"]]
@@ -96,15 +98,18 @@ class FairQueue(Generic[Item]):
         priority: int = 0,
         group: Hashable | None = None,
         place: int | None = None,
+        under_way: bool = False,
     ) -> Ticket[Item]:
         tenant = self._tenants.get(caller.tenant) or self._admit_tenant(caller.tenant)
         client = tenant.holder.by_name.get(caller.client) or _admit_client(tenant.holder, caller.client)
-        _check_bounds(caller, tenant if caller.tenant.keyed else client, size)
+        if not under_way:
+            _check_bounds(caller, tenant if caller.tenant.keyed else client, size)
         tenant.weight = caller.tenant.rights.weight
         now = self._clock()
         tenant.arrive(size, now, place)
         client.arrive(size, now, place)
-        ticket = Ticket(tenant, client, item, size, group, (priority or _DEFAULT_PRIORITY, next(self._counter)), place)
+        order = priority or _DEFAULT_PRIORITY, next(self._counter) - under_way * _HEAD_START
+        ticket = Ticket(tenant, client, item, size, group, order, place)
         self._file(ticket)
         return ticket
 

@@ -66,11 +66,12 @@ class Scheduler:
         """Queue the job and wait for its answer. Cancelling the wait drops the job."""
         if self.quarantine and (refusal := self.quarantine.refusal(caller, job.target)):
             raise refusal
-        arrived = self.clock() - urgency.waited
+        arrived = self.clock() - (0.0 if urgency.under_way else urgency.waited)
         request = Request(job, job, caller, caller.party, self._loop.create_future(), ties)
         carried = max(0, job.size - resident_bytes)
         pool, place = self.host if job.target.on_host else self.devices, ties.place if ties else None
-        ticket = pool.queue.push(caller, request, carried, urgency.priority, merging.group_of(job), place)
+        group = merging.group_of(job)
+        ticket = pool.queue.push(caller, request, carried, urgency.priority, group, place, urgency.under_way)
         timer = None
         if (timeout := urgency.timeout) is not None:
             timer = self._loop.call_later(timeout - urgency.waited, lambda: request.fail(timed_out(timeout)))

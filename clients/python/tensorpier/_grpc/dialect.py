@@ -11,6 +11,7 @@ from tensorpier._results import Outputs
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol import inference_pb, tensors
 from tensorpier.protocol.documents import (
+    CreatedComputation,
     ModelMetadata,
     ModelState,
     OpSchema,
@@ -95,6 +96,15 @@ class GrpcDialect:
         call = _call(_ACCELERATOR + "RenewTensors", pb.RenewTensorsRequest(ids=ids), pb.RenewTensorsResponse)
         return call.then(lambda reply: Renewal(lease_seconds=reply.lease_seconds, gone=list(reply.gone)))
 
+    def create_computation(self, description: bytes, constants: Mapping[str, Input]) -> Call[CreatedComputation]:
+        request = pb.CreateComputationRequest(computation_json=description.decode())
+        _add_tensors(request.constants, constants.items())
+        call = _call(_ACCELERATOR + "CreateComputation", request, pb.CreateComputationResponse)
+        return call.then(lambda reply: cast(CreatedComputation, _fields(reply)))
+
+    def free_computation(self, computation_id: str) -> Call[None]:
+        return _command(_ACCELERATOR + "FreeComputation", pb.ById(id=computation_id))
+
     def begin_upload(self, model: str, sizes: Mapping[str, int]) -> Call[UploadTicket]:
         files = [pb.BeginUploadRequest.File(path=path, size=size) for path, size in sizes.items()]
         request = pb.BeginUploadRequest(name=model, files=files)
@@ -127,10 +137,15 @@ def _command(method: str, request: Message) -> Call[None]:
 def _tensor_call(
     method: str, request: pb.InferRequest | pb.OpRequest | pb.PutTensorsRequest, inputs: Iterable[tuple[str, Input]]
 ) -> Call[Outputs[Any]]:
+    _add_tensors(request.inputs, inputs)
+    return _call(_ACCELERATOR + method, request, pb.TensorsResponse).then(_read_tensors)
+
+
+def _add_tensors(field: Any, inputs: Iterable[tuple[str, Input]]) -> None:
     size = 0
     for name, given in inputs:
         if isinstance(given, str):
-            request.inputs.add(name=name, resident=given)
+            field.add(name=name, resident=given)
             continue
         raw = tensors.to_raw(given)
         size += len(raw)
@@ -138,8 +153,7 @@ def _tensor_call(
             raise Cause.TOO_LARGE.error(
                 f"the inputs are at least {size} bytes, over gRPC's limit of {tensors.MAX_GRPC_TENSOR_BYTES}; use HTTP"
             )
-        request.inputs.add(name=name, datatype=ElementType.of(given.dtype).name, shape=given.shape, data=bytes(raw))
-    return _call(_ACCELERATOR + method, request, pb.TensorsResponse).then(_read_tensors)
+        field.add(name=name, datatype=ElementType.of(given.dtype).name, shape=given.shape, data=bytes(raw))
 
 
 def _op_request(call: OpCall, **fields: Any) -> pb.OpRequest:

@@ -11,6 +11,7 @@ from tensorpier._http.messages import Reply, Request
 from tensorpier._results import Outputs
 from tensorpier.protocol import tensors
 from tensorpier.protocol.documents import (
+    CreatedComputation,
     ModelMetadata,
     ModelState,
     OpSchema,
@@ -79,6 +80,15 @@ class HttpDialect:
         call = _json_call("POST", "/v1/tensors/renew", {"ids": ids})
         return Call(call.request._replace(urgent=True), call.read)
 
+    def create_computation(self, description: bytes, constants: Mapping[str, Input]) -> Call[CreatedComputation]:
+        call = _tensor_call(
+            "/v1/computations", {"computation": json.loads(description)}, constants.items(), "constants"
+        )
+        return Call(call.request, lambda reply: json.loads(reply.body))
+
+    def free_computation(self, computation_id: str) -> Call[None]:
+        return _command("DELETE", f"/v1/computations/{quote(computation_id, safe='')}")
+
     def begin_upload(self, model: str, sizes: Mapping[str, int]) -> Call[UploadTicket]:
         files = [{"path": path, "size": size} for path, size in sizes.items()]
         return _json_call("POST", "/v1/uploads", {"name": model, "files": files})
@@ -130,7 +140,9 @@ def _json_call(method: str, path: str, body: object = None) -> Call[Any]:
     return Call(Request(method, path, parts), lambda reply: json.loads(reply.body))
 
 
-def _tensor_call(path: str, fields: Mapping[str, Any], inputs: Iterable[tuple[str, Input]]) -> Call[Outputs[Any]]:
+def _tensor_call(
+    path: str, fields: Mapping[str, Any], inputs: Iterable[tuple[str, Input]], key: str = "inputs"
+) -> Call[Outputs[Any]]:
     described: list[dict[str, Any]] = []
     blobs = []
     for name, given in inputs:
@@ -140,7 +152,7 @@ def _tensor_call(path: str, fields: Mapping[str, Any], inputs: Iterable[tuple[st
         blobs.append(tensors.to_raw(given))
         datatype, size = ElementType.of(given.dtype).name, {"binary_data_size": len(blobs[-1])}
         described.append({"name": name, "datatype": datatype, "shape": given.shape, "parameters": size})
-    head = json.dumps({**fields, "inputs": described}).encode()
+    head = json.dumps({**fields, key: described}).encode()
     return Call(Request("POST", path, [head, *blobs], len(head)), _read_tensors)
 
 

@@ -353,6 +353,35 @@ class RenewTensorsResponse(_message.Message):
     gone: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, lease_seconds: _Optional[float] = ..., gone: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class CreateComputationRequest(_message.Message):
+    __slots__ = ("computation_json", "constants")
+    COMPUTATION_JSON_FIELD_NUMBER: _ClassVar[int]
+    CONSTANTS_FIELD_NUMBER: _ClassVar[int]
+    computation_json: str
+    constants: _containers.RepeatedCompositeFieldContainer[Tensor]
+    def __init__(self, computation_json: _Optional[str] = ..., constants: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+
+class CreateComputationResponse(_message.Message):
+    __slots__ = ("id", "lease_seconds", "inputs", "outputs")
+    class Spec(_message.Message):
+        __slots__ = ("name", "datatype", "shape")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        DATATYPE_FIELD_NUMBER: _ClassVar[int]
+        SHAPE_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        datatype: str
+        shape: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, name: _Optional[str] = ..., datatype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    lease_seconds: float
+    inputs: _containers.RepeatedCompositeFieldContainer[CreateComputationResponse.Spec]
+    outputs: _containers.RepeatedCompositeFieldContainer[CreateComputationResponse.Spec]
+    def __init__(self, id: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., inputs: _Optional[_Iterable[_Union[CreateComputationResponse.Spec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[CreateComputationResponse.Spec, _Mapping]]] = ...) -> None: ...
+
 class BeginUploadRequest(_message.Message):
     __slots__ = ("name", "files")
     class File(_message.Message):

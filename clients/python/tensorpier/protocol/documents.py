@@ -152,6 +152,15 @@ class ModelMetadata(TypedDict):
     outputs: list[TensorMetadata]
 
 
+class CreatedComputation(TypedDict):
+    """It lasts for `lease_seconds` unless it is used or renewed."""
+
+    id: str
+    lease_seconds: float
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
 class ModelState(TypedDict):
     """One version of a model. `state` is READY or UNAVAILABLE, and `reason` says why it is not loaded."""
 

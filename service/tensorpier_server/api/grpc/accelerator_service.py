@@ -32,6 +32,8 @@ class AcceleratorService:
             "FreeTensor": self._free,
             "RenewTensors": self._renew,
             "OfferLocal": self._offer_local,
+            "CreateComputation": self._create_computation,
+            "FreeComputation": self._free_computation,
             "BeginUpload": self._begin_upload,
             "WriteUpload": self._write_upload,
             "FinishUpload": self._finish_upload,
@@ -74,6 +76,17 @@ class AcceleratorService:
 
     async def _renew(self, request: pb.RenewTensorsRequest, context: Context, claim: Claim) -> pb.RenewTensorsResponse:
         return pb.RenewTensorsResponse(**rules.renew(self._core, claim.caller.tenant, request.ids))
+
+    async def _create_computation(
+        self, request: pb.CreateComputationRequest, context: Context, claim: Claim
+    ) -> pb.CreateComputationResponse:
+        constants = await tensor_codec.decode(request.constants, claim.caller)
+        created = await self._core.computations.create(claim.caller, request.computation_json.encode(), constants)
+        return pb.CreateComputationResponse(**created)
+
+    async def _free_computation(self, request: pb.ById, context: Context, claim: Claim) -> pb.Done:
+        self._core.computations.free(claim.caller.tenant, request.id)
+        return pb.Done()
 
     async def _begin_upload(
         self, request: pb.BeginUploadRequest, context: Context, claim: Claim

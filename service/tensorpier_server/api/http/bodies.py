@@ -104,6 +104,13 @@ class PutRequest(Struct):
     parameters: Parameters | None = None
 
 
+class CreateRequest(Struct, forbid_unknown_fields=True):
+    """`constants` are tensors as in any other request, each named as `computation` refers to it."""
+
+    computation: Annotated[Raw, Meta(description="See the schema Computation.")]
+    inputs: list[Input] = msgspec.field(default_factory=list, name="constants")
+
+
 class ReadRequest(Struct):
     parameters: Parameters | None = None
 

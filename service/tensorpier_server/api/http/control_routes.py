@@ -28,6 +28,7 @@ from tensorpier_server.core import Core, ServerMetadata
 from tensorpier_server.models.model_config import ModelConfig
 from tensorpier_server.models.statistics import ModelStatistics
 from tensorpier_server.models.upload_files import File
+from tensorpier_server.op_targets.calls import op_call
 from tensorpier_server.tenants.tenant import Caller, Tenant
 
 _Body = TypeVar("_Body")
@@ -249,6 +250,11 @@ def _add_tensor_routes(app: FastAPI, core: Core) -> None:
         core.residents.free(_tenant(request), tensor)
         return {}
 
+    @app.delete("/v1/computations/{computation}", tags=["computations"])
+    async def free_computation(computation: str, request: Request) -> Done:
+        core.computations.free(_tenant(request), computation)
+        return {}
+
 
 def _add_op_routes(app: FastAPI, core: Core) -> None:
     @app.get("/v1/ops", tags=["ops"])
@@ -263,13 +269,13 @@ def _add_op_routes(app: FastAPI, core: Core) -> None:
     async def op_shapes(op: str, request: Request) -> OpShapes:
         """The output shapes for these input shapes, or their upper bound where they depend on values."""
         body = await _body(request, bodies.OpShapesRequest)
-        asked = op_queries.op_call(op, bytes(body.params), body.param_struct)
+        asked = op_call(op, bytes(body.params), body.param_struct)
         return {"shapes": await op_queries.shapes(core, asked, body.shapes, _caller(request))}
 
     @app.post("/v1/ops/{op}/dtypes", tags=["ops"])
     async def op_dtypes(op: str, request: Request) -> OpDtypes:
         body = await _body(request, bodies.OpDtypesRequest)
-        asked = op_queries.op_call(op, bytes(body.params), body.param_struct)
+        asked = op_call(op, bytes(body.params), body.param_struct)
         return {"datatypes": await op_queries.datatypes(core, asked, body.datatypes, _caller(request))}
 
 

@@ -7,11 +7,12 @@ import msgspec
 from fastapi import FastAPI
 
 from tensorpier.protocol import headers
-from tensorpier.protocol.documents import ErrorBody
+from tensorpier.protocol.documents import CreatedComputation, ErrorBody
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier_server import example
 from tensorpier_server.api.http import bodies
 from tensorpier_server.api.http.control_routes import OPEN_PATHS
+from tensorpier_server.graphs.document import Computation
 
 _TENSOR_ROUTES = {
     **{
@@ -20,6 +21,8 @@ _TENSOR_ROUTES = {
         for version in ("", "/versions/{version}")
     },
     "/v1/ops/{op}/run": ("ops", "Run an op", bodies.RunOpRequest, bodies.TensorsResponse),
+    "/v1/computations": ("computations", "Create a computation", bodies.CreateRequest, CreatedComputation),
+    "/v1/computations/{computation}/run": ("computations", "Run it", bodies.InferRequest, bodies.InferResponse),
     "/v1/tensors": ("resident tensors", "Put tensors", bodies.PutRequest, bodies.TensorsResponse),
     "/v1/tensors/{tensor}/read": ("resident tensors", "Read a tensor", bodies.ReadRequest, bodies.TensorsResponse),
 }
@@ -54,6 +57,7 @@ def describe(app: FastAPI) -> dict[str, Any]:
         components.update(used)
         return {"application/json": {"schema": reference}}
 
+    as_json(Computation)
     paths = document["paths"]
     for path, (tag, summary, request, response) in _TENSOR_ROUTES.items():
         success = {"content": as_json(response) | _BINARY, "headers": {headers.JSON_LENGTH: _JSON_LENGTH}}

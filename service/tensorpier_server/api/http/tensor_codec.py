@@ -20,7 +20,7 @@ from tensorpier_server.running import Answer
 from tensorpier_server.runtime.held_inputs import Given
 from tensorpier_server.targets import Tensors
 
-_Body = TypeVar("_Body", bodies.InferRequest, bodies.RunOpRequest, bodies.PutRequest)
+_Body = TypeVar("_Body", bodies.InferRequest, bodies.RunOpRequest, bodies.PutRequest, bodies.CreateRequest)
 
 JSON_LENGTH = headers.JSON_LENGTH.encode()
 _BINARY_HEADERS = header("content-type", "application/octet-stream") + SUCCESS + JSON_LENGTH + b": %d\r\n"

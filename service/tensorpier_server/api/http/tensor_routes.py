@@ -4,33 +4,38 @@ import re
 from collections.abc import Awaitable, Callable, Container
 from typing import TypeVar
 
+import msgspec
 from msgspec.structs import asdict
 
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.api import rules
 from tensorpier_server.api.extensions import Extensions
 from tensorpier_server.api.http import bodies, compression, tensor_codec
-from tensorpier_server.api.http.exchange import Reply, Request
+from tensorpier_server.api.http.exchange import JSON, SUCCESS, Reply, Request
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
-from tensorpier_server.api.op_queries import op_call
 from tensorpier_server.core import Core
+from tensorpier_server.op_targets.calls import op_call
 from tensorpier_server.running import Answer, Call
 from tensorpier_server.runtime.held_inputs import Given
 
-_Body = TypeVar("_Body", bodies.InferRequest, bodies.RunOpRequest, bodies.PutRequest)
+_Body = TypeVar("_Body", bodies.InferRequest, bodies.RunOpRequest, bodies.PutRequest, bodies.CreateRequest)
 
 ROUTE = re.compile(
     r"/v(?P<api>[12])/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]*))?/infer|/v1/ops/(?P<op>[^/]+)/run"
-    r"|/v1/tensors(?:/(?P<tensor>[^/]+)/read)?"
+    r"|/v1/tensors(?:/(?P<tensor>[^/]+)/read)?|(?P<create>/v1/computations)(?:/(?P<computation>[^/]+)/run)?"
 )
 _STRINGS = re.compile(rb'"(BYTES|ODLA_STRING)"', re.IGNORECASE)
 _NO_PARAMETERS = bodies.Parameters()
 
 
 def answer(core: Core, route: re.Match[str], request: Request) -> Awaitable[Reply]:
-    api, model, version, op, tensor = route.groups("")
+    api, model, version, op, tensor, create, computation = route.groups("")
     if model:
         return _infer(core, model, version, request, open_protocol=api == "2")
+    if computation:
+        return _run_computation(core, computation, request)
+    if create:
+        return _create_computation(core, request)
     return _run_op(core, op, request) if op else _read(core, tensor, request) if tensor else _put(core, request)
 
 
@@ -93,6 +98,17 @@ async def _run_op(core: Core, name: str, request: Request) -> Reply:
     asked = op_call(name, bytes(body.params), body.param_struct)
     answer = await core.running.run_op(asked, inputs, _call(request, parameters))
     return await _encode_tensors(request, answer, parameters)
+
+
+async def _create_computation(core: Core, request: Request) -> Reply:
+    body, constants = await _decode(request, bodies.CreateRequest, open_protocol=False)
+    created = await core.computations.create(request.claim.caller, bytes(body.computation), constants)
+    return Reply(200, JSON + SUCCESS, [msgspec.json.encode(created)])
+
+
+def _run_computation(core: Core, computation_id: str, request: Request) -> Awaitable[Reply]:
+    core.computations.entry(request.claim.caller.tenant, computation_id)  # or it could name a model
+    return _infer(core, computation_id, "", request, open_protocol=False)
 
 
 async def _put(core: Core, request: Request) -> Reply:

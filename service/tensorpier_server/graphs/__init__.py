@@ -1,0 +1,1 @@
+"""Computations: graphs of models and ops that run in one call."""

@@ -1,0 +1,72 @@
+"""A computation as the doors see it: a model, whose requests become the jobs of its steps."""
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from tensorpier_server.graphs.planning import Plan, plan
+from tensorpier_server.graphs.steps import Graph
+from tensorpier_server.models.description import Description
+from tensorpier_server.models.entry import Entry
+from tensorpier_server.models.model import Model
+from tensorpier_server.models.model_config import Declared
+from tensorpier_server.models.statistics import Counters
+from tensorpier_server.runtime.resident import Home, Resident
+from tensorpier_server.runtime.resident_tensors import Origin, ResidentTensors
+from tensorpier_server.targets import Tensors, size_of
+from tensorpier_server.tenants.tenant import Caller
+
+MAX_DEPTH = 8
+_PLANS_KEPT = 4
+
+
+class Constants:
+    """Each goes to a device with the first step that reads it there, and stays."""
+
+    def __init__(self, store: ResidentTensors, owner: Caller, arrays: Tensors) -> None:
+        self.arrays = arrays
+        self.size = size_of(arrays)
+        self._store = store
+        self._owner = owner
+        self._on_devices: dict[tuple[int, str], Resident] = {}
+
+    def at(self, home: Home, name: str) -> Resident:
+        if (resident := self._on_devices.get((home.number, name))) is None:
+            resident = self._store.unlisted(self._owner, name, self.arrays[name], Origin(home))
+            self._on_devices[home.number, name] = resident
+        return resident
+
+    def leave_devices(self) -> None:
+        while self._on_devices:
+            self._on_devices.popitem()[1].evict()
+
+
+class Parts(NamedTuple):
+    graph: Graph
+    constants: Constants
+    resident_ids: Mapping[str, str]  # of the constants that are their owner's resident tensors
+    find_model: Callable[[str], Entry]  # at each run, as models and rights change
+
+
+class Computation(Model):
+    def __init__(
+        self,
+        name: str,
+        version: str,
+        description: Description,
+        declared: Declared,
+        counters: Counters,
+        max_result_bytes: int,
+        label: str,
+        parts: Parts,
+    ) -> None:
+        super().__init__(name, version, description, declared, counters, max_result_bytes, label)
+        self.graph, self.constants, self.resident_ids, self.find_model = parts
+        self.max_result_bytes = max_result_bytes
+        graph, whole = self.graph, self.target
+
+        @lru_cache(_PLANS_KEPT)
+        def plan_for(outputs: tuple[str, ...], keep: bool, on_torch: bool) -> Plan:
+            return plan(graph, whole, {graph.outputs[name] for name in outputs}, keep, on_torch)
+
+        self.plan_for = plan_for

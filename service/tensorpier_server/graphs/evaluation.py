@@ -1,0 +1,218 @@
+"""One request's way through a computation. Each stage is a job in the fair queue, so others get turns in between."""
+
+import asyncio
+import itertools
+import operator
+import time
+from collections.abc import Iterable
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.residency import Residency
+from tensorpier_server.dispatching import Call, Dispatcher, is_on_torch
+from tensorpier_server.graphs.computation import MAX_DEPTH, Computation
+from tensorpier_server.graphs.document import in_step
+from tensorpier_server.graphs.jobs import Jobs, Made, combined
+from tensorpier_server.graphs.planning import Plan, Single, Stretch
+from tensorpier_server.graphs.steps import ModelStep, OpStep, with_rank
+from tensorpier_server.graphs.values import Tab, Values
+from tensorpier_server.models.model import Model
+from tensorpier_server.runtime.chains import PROGRESS, Chain
+from tensorpier_server.runtime.held_inputs import HeldInputs, Value
+from tensorpier_server.runtime.holdings import Keep
+from tensorpier_server.runtime.resident import Home, Resident
+from tensorpier_server.targets import Job, Result, Tensors, result_too_large, size_of
+
+_turns = itertools.count()
+
+
+async def evaluate(
+    dispatcher: Dispatcher,
+    computation: Computation,
+    whole: Job,
+    arguments: dict[str, Value],
+    call: Call,
+) -> tuple[Result, dict[str, str] | None]:
+    """The result of a checked request and, if its outputs are to be kept, their ids."""
+    claim, urgency, keep = call
+    jobs = Jobs(dispatcher, claim, urgency, whole)
+    tab = Tab(claim, min(home.device.run_memory for home in dispatcher.residents.homes))
+    while True:
+        try:
+            outputs, ids = await _Evaluation(dispatcher, jobs, tab, computation, 1).run(arguments, whole, keep)
+            return jobs.spent._replace(outputs=outputs), ids
+        except OdlaError as error:
+            if jobs.cautious or not jobs.lost_its_values(error):
+                raise
+            # Someone else may have brought the worker down. From now on each job can be rerun, and blamed, as usual.
+            jobs.cautious = True
+
+
+class _Evaluation:
+    _plan: Plan
+    _values: Values
+
+    def __init__(self, dispatcher: Dispatcher, jobs: Jobs, tab: Tab, computation: Computation, depth: int) -> None:
+        self._dispatcher = dispatcher
+        self._store, self._workers = dispatcher.residents, dispatcher.workers
+        self._jobs = jobs
+        self._tab = tab
+        self._computation = computation
+        self._depth = depth
+
+    async def run(
+        self, arguments: dict[str, Value], request: Job, keep: Residency | None
+    ) -> tuple[Tensors, dict[str, str] | None]:
+        computation, before = self._computation, self._jobs.spent
+        self._plan = computation.plan_for(request.outputs, keep is not None, self._workers.any_on_torch)
+        with (
+            HeldInputs(self._store, self._jobs.caller.tenant, computation.resident_ids.items()) as constants,
+            Values(self._tab, arguments | constants.lend()) as self._values,
+        ):
+            for stage in self._plan.stages:
+                await (self._run_stretch(stage) if isinstance(stage, Stretch) else self._run_single(stage))
+            answer = await self._hand_over(request.outputs, keep)
+        constants.were_read()
+        computation.counters.ran(request.rows, combined(self._jobs.spent, before, operator.sub).timing)
+        return answer
+
+    async def _run_stretch(self, stretch: Stretch) -> None:
+        (self._workers.devices if stretch.on_device else self._workers.host).require_hope()
+        for op in stretch.ops:
+            if not op.loaded:
+                await self._dispatcher.load_op(op, self._jobs.caller, self._jobs.urgency())
+        start = 0
+        while start < len(stretch.links):
+            start += await self._run_leg(stretch, start)
+
+    async def _run_leg(self, stretch: Stretch, start: int) -> int:
+        """Returns how many links ran."""
+        leg, on_device = stretch.leg(start), stretch.on_device
+        in_place = leg.changed & self._values.in_place
+        with self._hold(zip(leg.reads, leg.reads, strict=True), on_device) as held:
+            changed = [position for position, name in enumerate(leg.reads) if name in in_place]
+            await self._jobs.gather(held, lambda _: on_device, changed)
+            inputs = dict(held.inputs)
+            job = Job(leg.target, inputs, (), size_of(inputs), Chain(leg.pickled, in_place))
+            keep = Keep.ALL if on_device else Keep.NONE
+            made, seconds = await self._jobs.run(job, held, keep, self._plan.returned | {PROGRESS})
+        progress = made.pop(PROGRESS)
+        assert not isinstance(progress, Resident)
+        count = int(progress)
+        stretch.ran(start, count, seconds)
+        self._advance(made, (name for link in stretch.links[start : start + count] for name in link.spent))
+        return count
+
+    async def _run_single(self, stage: Single) -> None:
+        step = stage.step
+        try:
+            if isinstance(step, OpStep):
+                made = await self._run_user_op(step)
+            else:
+                entry, jobs = self._computation.find_model(step.model), self._jobs
+                found, model, _ = await self._dispatcher.hold_model(entry, step.version, jobs.caller, jobs.urgency())
+                try:
+                    made = await self._run_model(model, step, stage)
+                finally:
+                    found.let_go()
+        except OdlaError as error:
+            raise in_step(step.name, error) from None
+        self._advance(made, stage.spent)
+
+    async def _run_user_op(self, step: OpStep) -> Made:
+        self._workers.host.require_hope()
+        with self._hold([(str(position), value) for position, value in enumerate(step.reads)], False) as held:
+            await self._jobs.gather(held, lambda _: False)
+            job = step.op.job([array for _, array in held.inputs], step.call)
+            made, _ = await self._jobs.run(job, held, Keep.NONE, frozenset())
+        if len(made) != len(step.makes):
+            raise Cause.LIBRARY_FAILED.error(f"{step.op.name} gave {len(made)} results, and not {len(step.makes)}")
+        return dict(zip(step.makes, made.values(), strict=True))
+
+    async def _run_model(self, model: Model, step: ModelStep, stage: Single) -> Made:
+        self._workers.devices.require_hope()
+        wanted = [name for name, value in step.outputs.items() if value in stage.makes]
+        began, before = time.perf_counter(), self._jobs.spent
+        try:
+            with self._hold(step.inputs.items(), stage.on_device) as held:
+                if step.ranks:
+                    await self._jobs.gather(held, lambda _: False)
+                    held.inputs = [(name, with_rank(array, step.ranks.get(name))) for name, array in held.inputs]
+                elif not isinstance(model, Computation):
+                    await self._jobs.gather(held, is_on_torch)
+                job = model.job(held.inputs, wanted)
+                if isinstance(model, Computation):
+                    made = await self._call(model, job, dict(held.inputs) if step.ranks else held.lend())
+                else:
+                    returned = frozenset(name for name in wanted if step.outputs[name] in self._plan.returned)
+                    keep = Keep.TENSORS if self._workers.any_on_torch and len(returned) < len(wanted) else Keep.NONE
+                    made, _ = await self._jobs.run(job, held, keep, returned)
+        except BaseException:
+            model.counters.failed(time.perf_counter() - began)
+            raise
+        spent = combined(self._jobs.spent, before, operator.sub)
+        model.counters.succeeded(job.rows, time.perf_counter() - began, spent)
+        if made.keys() != set(wanted):  # it was loaded anew since the checks
+            raise Cause.NOT_OFFERED.error(f"the outputs of {model.target.label} are not plain tensors")
+        return {step.outputs[name]: value for name, value in made.items()}
+
+    async def _call(self, inner: Computation, job: Job, arguments: dict[str, Value]) -> Made:
+        if self._depth == MAX_DEPTH:
+            raise Cause.TOO_LARGE.error(f"computations may call one another {MAX_DEPTH} deep")
+        await asyncio.sleep(0)  # it may have no step that waits
+        evaluation = _Evaluation(self._dispatcher, self._jobs, self._tab, inner, self._depth + 1)
+        return dict((await evaluation.run(arguments, job, None))[0])
+
+    def _hold(self, named: Iterable[tuple[str, str]], on_device: bool) -> HeldInputs:
+        """Takes pairs of an input's name and a value's. An optional argument that did not come is left out."""
+        constants, values = self._computation.constants, self._values
+        present = [(name, value) for name, value in named if value in values or value in constants.arrays]
+        home = self._home_for(value for _, value in present) if on_device and constants.arrays else None
+        given: dict[str, Value] = {}
+        for name, value in present:
+            if value in values:
+                given[name] = values[value]
+            else:
+                given[name] = constants.arrays[value] if home is None else constants.at(home, value)
+        return self._jobs.hold(given)
+
+    def _home_for(self, names: Iterable[str]) -> Home:
+        """Where its largest resident input is or, without one, on each working device in turn."""
+        if residents := [value for name in names if isinstance(value := self._values.get(name), Resident)]:
+            return max(residents, key=lambda resident: resident.size).home
+        homes = [home for home in self._store.homes if home.supervisor.ready] or self._store.homes
+        return homes[next(_turns) % len(homes)]
+
+    def _advance(self, made: Made, spent: Iterable[str]) -> None:
+        for name, value in made.items():
+            self._values.add(name, value)
+        self._values.free(spent)
+        self._tab.settle()
+
+    async def _hand_over(self, wanted: Iterable[str], keep: Residency | None) -> tuple[Tensors, dict[str, str] | None]:
+        graph, limit = self._computation.graph, self._computation.max_result_bytes
+        named, staying = {name: graph.outputs[name] for name in wanted}, dict[str, Resident]()
+        for name, value in named.items() if keep else ():
+            resident = self._values.made_on_device(value)
+            if resident is not None and resident not in staying.values() and name not in graph.ranks:
+                staying[name] = resident
+        with self._hold([pair for pair in named.items() if pair[0] not in staying], False) as held:
+            if keep is None and (size := size_of(dict(held.inputs))) > limit:
+                raise result_too_large(str(size), limit)
+            await self._jobs.gather(held, lambda _: False)
+        arrays = {name: with_rank(array, graph.ranks.get(name)) for name, array in held.inputs}
+        if keep is None:
+            return arrays, None
+        outputs = {name: staying[name].data() if name in staying else arrays[name] for name in named}
+        return outputs, await self._keep(arrays, staying, keep)
+
+    async def _keep(self, arrays: Tensors, staying: dict[str, Resident], residency: Residency) -> dict[str, str]:
+        caller, ids = self._jobs.caller, dict[str, str]()
+        try:
+            async with self._dispatcher.acceptance.waiting():
+                for name, resident in staying.items():
+                    ids[name] = await self._store.adopt(caller, resident, residency)
+                return ids | (await self._store.put(caller, arrays, residency) if arrays else {})
+        except BaseException:
+            for tensor_id in ids.values():
+                self._store.free(caller.tenant, tensor_id)
+            raise

@@ -1,0 +1,35 @@
+"""A computation in a model's place. It is checked once, and its constants hold their room until it goes."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from tensorpier_server.graphs.computation import Computation
+from tensorpier_server.memory.budget import Rank
+from tensorpier_server.models.model_config import Declared
+from tensorpier_server.models.statistics import Counters
+from tensorpier_server.models.version import Site, Version
+
+
+class ComputedVersion(Version):
+    """It is never evicted: a request holds it while a step's model waits for room, which could then be for ever."""
+
+    def __init__(
+        self, site: Site, name: str, number: str, counters: Counters, build: Callable[[], Awaitable[Computation]]
+    ) -> None:
+        super().__init__(site, name, number, Path(), Declared(), counters)
+        self.rank = Rank.PINNED
+        self._build = build
+
+    async def load(self, only_if_free: bool = False, replacing: Version | None = None) -> None:
+        computation = await self._build()
+        self.size = computation.constants.size
+        self.budget.check_fits("its constants are", self.size)
+        if self.size:
+            await self.budget.enter(self)
+        self.loaded = self.known = computation
+
+    def _unload(self) -> None:
+        if isinstance(self.loaded, Computation):
+            self.loaded.constants.leave_devices()
+        self.loaded = None
+        self.budget.leave(self)
