@@ -113,7 +113,7 @@ def random_steps(seed, width):
                     ("softmax", [b], {}),
                     ("fully_connected", [b, weights], {}),
                     ("swiglu", [a, b], {}),
-                    ("binary", [a, b], {"op": "div"}),
+                    ("gather", [a, np.arange(width)[::-1]], {"axis": 0}),
                     ("topk", [b], {"k": width}),
                 ]
             )

@@ -87,7 +87,9 @@ class ShapeFinder:
         if free * len(sizes) > _TRIALS_OF_A_STEP:
             return None
         varied = [(*base[:at], size, *base[at + 1 :]) for at in range(free) for size in sizes]
-        return _in_common([found for filling in dict.fromkeys(alike + varied) for found in attempt(filling)])
+        passed = {filling: found for filling in dict.fromkeys(alike + varied) for found in attempt(filling)}
+        # A size that never varied may be one that can, together with another.
+        return _in_common(list(passed.values()), all(len(set(tried)) > 1 for tried in zip(*passed, strict=True)))
 
 
 def _results(op: Op, params: object, kinds: Sequence[Kind], filling: Sequence[int]) -> list[Shape] | None:
@@ -122,11 +124,11 @@ def _integers(values: list[object]) -> Iterator[int]:
         yield from (each for each in (value if isinstance(value, list) else [value]) if type(each) is int)
 
 
-def _in_common(found: Sequence[list[Shape] | None]) -> list[Shape] | None:
+def _in_common(found: Sequence[list[Shape] | None], all_varied: bool) -> list[Shape] | None:
     known = [shapes for shapes in found if shapes is not None]
     if len(known) < len(found) or len({tuple(map(len, shapes)) for shapes in known}) > 1:
         return None
     return [
-        tuple(sizes[0] if len(set(sizes)) == 1 else FREE for sizes in zip(*shapes, strict=True))
+        tuple(sizes[0] if all_varied and len(set(sizes)) == 1 else FREE for sizes in zip(*shapes, strict=True))
         for shapes in zip(*known, strict=True)
     ]

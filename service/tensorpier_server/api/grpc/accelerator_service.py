@@ -5,6 +5,7 @@ import json
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier_server.api import op_queries, rules, tensor_calls
 from tensorpier_server.api.devices import list_devices
+from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import Context, Method, sender_of
 from tensorpier_server.api.tensor_calls import op_asked
 from tensorpier_server.core import Core
