@@ -90,6 +90,8 @@ def test_a_key_that_cannot_be_opened(stock):
 def test_a_region_must_lie_in_its_object(stock, memory):
     with stock.refused(400, "ends at byte 65", "only 64"):
         stock.region("r", memory, offset=1, size=64)
+    with stock.refused(400, "only 64"):
+        stock.region("r", memory, offset=2**63 - 1, size=1)
     with stock.refused(400, "above 0"):
         stock.region("r", memory, size=0)
     with stock.refused(429, "the limit is 68719476736"):

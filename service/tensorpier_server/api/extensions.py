@@ -21,7 +21,7 @@ _CLASSES = "classification"
 PARAMETERS = (REGION, _SIZE, _OFFSET, _CLASSES)
 
 # Copying less than this costs less than a thread's turn.
-_LOOP_COPY_BYTES = 256 * 1024
+_LOOP_COPY_BYTES = 1024 * 1024
 
 
 class _Window(NamedTuple):

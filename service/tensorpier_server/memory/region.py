@@ -8,8 +8,8 @@ import errno
 import mmap
 import os
 import stat
+import threading
 import weakref
-from contextlib import ExitStack
 
 import numpy as np
 
@@ -18,6 +18,16 @@ from tensorpier.protocol.errors import Cause, OdlaError, quoted
 _FOLDER = b"/dev/shm/"
 _LONGEST_KEY = 255
 _CHUNK_BYTES = 256 * 1024
+
+
+class _Relay(threading.local):
+    """A small file for each thread, through which its writes pass."""
+
+    def __init__(self) -> None:
+        self.descriptor = os.memfd_create("tensorpier-relay")
+
+
+_relay = _Relay()
 
 
 class Region:
@@ -30,10 +40,13 @@ class Region:
         found = os.fstat(self._descriptor)
         _require_plain(key, found)
         self.identity = found.st_dev, found.st_ino
-        if offset + size > found.st_size:
+        lead = offset % mmap.PAGESIZE
+        try:
+            self._mapping = memoryview(mmap.mmap(self._descriptor, lead + size, offset=offset - lead))
+        except (ValueError, OverflowError):
             raise Cause.BAD_REQUEST.error(
                 f"the region ends at byte {offset + size}, but the object {quoted(key)} has only {found.st_size} bytes"
-            )
+            ) from None
 
     def read(self, offset: int, size: int) -> memoryview:
         """A copy, which its owner cannot change."""
@@ -47,27 +60,15 @@ class Region:
 
     def write(self, offset: int, data: memoryview) -> None:
         """A write to the descriptor would grow a shrunk object. A read into a mapping of it cannot."""
-        if not data.nbytes:
-            return
-        page, lead = divmod(self.offset + offset, mmap.PAGESIZE)
-        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-        with ExitStack() as held:
-            try:
-                mapping = mmap.mmap(self._descriptor, lead + data.nbytes, flags, offset=page * mmap.PAGESIZE)
-            except ValueError:  # it would end past the object's end
+        start, done = self.offset % mmap.PAGESIZE + offset, 0
+        try:
+            while done < data.nbytes:
+                count = os.pwrite(_relay.descriptor, data[done : done + _CHUNK_BYTES], 0)
+                done += os.preadv(_relay.descriptor, [self._mapping[start + done : start + done + count]], 0)
+        except OSError as failure:
+            if failure.errno == errno.EFAULT:
                 raise self._unusable() from None
-            view = held.enter_context(memoryview(held.enter_context(mapping)))
-            relay = os.memfd_create("tensorpier-relay")
-            held.callback(os.close, relay)
-            done = 0
-            try:
-                while done < data.nbytes:
-                    count = os.pwrite(relay, data[done : done + _CHUNK_BYTES], 0)
-                    done += os.preadv(relay, [view[lead + done : lead + done + count]], 0)
-            except OSError as failure:
-                if failure.errno == errno.EFAULT:
-                    raise self._unusable() from None
-                raise
+            raise
 
     def _unusable(self) -> OdlaError:
         size, needed = os.fstat(self._descriptor).st_size, self.offset + self.size

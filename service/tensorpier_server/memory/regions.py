@@ -11,7 +11,8 @@ from tensorpier_server.tenants.tenant import Caller, Tenant
 
 _LONGEST_NAME = 256
 _MOST_OF_A_PARTY = 1024
-_MOST_OF_A_TENANT = 4096  # which binds only callers without a key, who choose their own names
+_MOST_OF_A_TENANT = 2048  # which binds only callers without a key, who choose their own names
+_MOST_OF_THE_SERVER = 16384  # each is a mapping, of which Linux allows a process some 65,000
 _MOST_BYTES_OF_A_TENANT = 64 * 1024**3
 
 
@@ -89,8 +90,8 @@ class Regions:
         for holder, count, limit in (
             (caller.label, len(self._own(caller)), _MOST_OF_A_PARTY),
             (tenant, len(held), _MOST_OF_A_TENANT),
-            # Each region is an open file, and so is each connection.
-            ("the server", everyones, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2),
+            # A region takes two open files, and connections need them too.
+            ("the server", everyones, min(_MOST_OF_THE_SERVER, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)),
         ):
             if count >= limit:
                 raise Cause.OVER_QUOTA.error(f"{holder} has {count} shared-memory regions; the limit is {limit}")
