@@ -1,0 +1,112 @@
+image:
+  # No image is published. Build the Dockerfile, and push it to your registry.
+  repository: tensorpier
+  # By default the chart's appVersion, with "-nvidia" after it if NVIDIA devices are requested.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Unused while autoscaling is on.
+replicaCount: 2
+
+# Accelerators for each replica. With none, it runs on the CPU.
+devices:
+  count: 0
+  # The server's name for their type, and the device plugin's.
+  type: nvidia
+  resource: nvidia.com/gpu
+
+# The server takes its threads from a CPU limit, and its memory budgets from the memory limit.
+resources:
+  requests:
+    cpu: 2
+    memory: 4Gi
+  limits:
+    cpu: 2
+    memory: 4Gi
+
+models:
+  # Any volume source, mounted read-only as the folder of models: {persistentVolumeClaim: {claimName: models}}
+  volume: {}
+  subPath: ""
+  # Models by name: {minilm: "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"}
+  sources: {}
+  # Also serve the example model, "colours".
+  example: true
+
+# Each tenant's table of the config file, without its key: {search: {weight: 3, memory: 2GiB}}
+# There is always one more, "admin".
+tenants: {}
+
+keys:
+  # A Secret with an entry "admin", and one named after each tenant.
+  # Without it the chart makes one with random keys, and keeps them across upgrades.
+  existingSecret: ""
+
+# More settings of the server's config file: {max_run_seconds: 30}
+settings:
+  log_format: json
+
+# For the server's container, such as HF_TOKEN.
+env: []
+envFrom: []
+
+# Room in /tmp for hf:// models and uploads.
+scratchSize: 10Gi
+
+# How long a replica may take to download and load its models.
+startupSeconds: 900
+# After SIGTERM a replica serves for this long, while the gateways turn away from it.
+drainDelaySeconds: 3
+# Then what it has accepted may take this long.
+drainSeconds: 25
+# A rollout waits this long after each replica, so that the cluster's DNS has told the gateways its new address.
+minReadySeconds: 40
+
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+# It needs the metric that deploy/prometheus/adapter-values.yaml defines.
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  # The gateways know of this many, or of replicaCount if that is more, also while autoscaling is off.
+  maxReplicas: 8
+  # The mean wait for the device to aim at.
+  queueDelayMilliseconds: 100
+  # Each change moves tenants, who then lose their handles.
+  scaleDownAfterSeconds: 900
+
+# For the Prometheus operator. It scrapes each replica with the admin's key.
+podMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+
+service:
+  type: ClusterIP
+  httpPort: 8000
+  grpcPort: 8001
+  annotations: {}
+
+gateway:
+  image: docker.io/library/haproxy:2.6
+  replicaCount: 2
+  # A Secret of type kubernetes.io/tls, which puts both doors on TLS.
+  tlsSecret: ""
+  resources:
+    requests:
+      cpu: 250m
+      memory: 128Mi
+    limits:
+      memory: 1Gi
+  nodeSelector: {}
+  tolerations: []
+
+clusterDomain: cluster.local
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+runtimeClassName: ""
