@@ -18,7 +18,7 @@ serve: .venv/.server
 # The tests of single ops run kernels that check their bounds.
 test: install
 	NUMBA_BOUNDSCHECK=1 $(BIN)/tensorpier-server compile
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not (slow or deploy or image)" $(ARGS)
 
 test-slow: install
 	NUMBA_BOUNDSCHECK=1 $(BIN)/tensorpier-server compile
