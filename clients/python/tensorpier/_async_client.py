@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Self, Unpack, overload
 
@@ -15,7 +15,8 @@ from tensorpier._calls import Answer, Call
 from tensorpier._computations import AsyncComputation, Source
 from tensorpier._connect import Wire
 from tensorpier._leases import Leases
-from tensorpier._plans import Plan, Send
+from tensorpier._map.maps import DEFAULT_WINDOW, Map
+from tensorpier._plans import Pause, Plan, Readable, Send, Step
 from tensorpier._requests import InferOptions, OpOptions, Version
 from tensorpier._resident import AsyncResidentTensor
 from tensorpier._results import OutputList, Outputs
@@ -54,12 +55,7 @@ class AsyncClient(BaseClient):
         keep: bool | str = False,
         timeout: Timeout = ...,
     ) -> Outputs[Any]:
-        attempts = self._attempts(timeout)
-        metadata = None
-        if _requests.needs_metadata(inputs):
-            metadata = await self._send(self._dialect.model_metadata(model, _requests.version_text(version)), attempts)
-        call = _requests.infer(self._dialect, model, version, inputs, outputs, priority, keep, metadata)
-        return await (self._follow(self._keep(call, attempts)) if keep else self._send(call, attempts))
+        return await self._follow(self._infer(model, inputs, outputs, version, priority, keep, self._attempts(timeout)))
 
     @overload
     async def run_op(
@@ -94,16 +90,50 @@ class AsyncClient(BaseClient):
         keep: bool | str = False,
         timeout: Timeout = ...,
     ) -> OutputList[Any]:
-        call = _requests.run_op(self._dialect, op, inputs, params, extras, priority, keep)
-        attempts = self._attempts(timeout)
-        outputs = await (self._follow(self._keep(call, attempts)) if keep else self._send(call, attempts))
+        work = _requests.run_op(op, params, extras, priority, keep)(inputs)
+        outputs = await self._follow(self._carry(work, self._attempts(timeout)))
         return outputs.in_order()
+
+    def map(
+        self,
+        model: str,
+        inputs: Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]],
+        *,
+        outputs: Iterable[str] | None = None,
+        version: Version = None,
+        priority: int = 0,
+        keep: bool | str = False,
+        timeout: Timeout = ...,
+        window: int = DEFAULT_WINDOW,
+        progress: bool = True,
+        return_exceptions: bool = False,
+    ) -> AsyncGenerator[Any, None]:
+        """For `async for`."""
+        each = Map(self, inputs, keep, timeout, window, progress, return_exceptions)
+        return each.of_model(model, version, outputs, priority, keep).on_tasks(self._follow)
+
+    def map_op(
+        self,
+        op: str | int,
+        inputs: Iterable[Sequence[Any]] | AsyncIterable[Sequence[Any]],
+        params: Params = None,
+        *,
+        extras: Params = None,
+        priority: int = 0,
+        keep: bool | str = False,
+        timeout: Timeout = ...,
+        window: int = DEFAULT_WINDOW,
+        progress: bool = True,
+        return_exceptions: bool = False,
+    ) -> AsyncGenerator[Any, None]:
+        each = Map(self, inputs, keep, timeout, window, progress, return_exceptions)
+        return each.of_op(op, params, extras, priority, keep).on_tasks(self._follow)
 
     async def put(
         self, array: Any, *, residency: str = Residency.PERSISTENT, timeout: Timeout = ...
     ) -> AsyncResidentTensor:
-        call = _requests.put(self._dialect, array, residency)
-        kept: Outputs[AsyncResidentTensor] = await self._follow(self._keep(call, self._attempts(timeout)))
+        work = _requests.put(array, residency)
+        kept: Outputs[AsyncResidentTensor] = await self._follow(self._carry(work, self._attempts(timeout)))
         return kept.in_order()[0]
 
     async def computation(self, source: Source, *, timeout: Timeout = ...) -> AsyncComputation:
@@ -169,6 +199,7 @@ class AsyncClient(BaseClient):
         await self._call(self._dialect.unload(model), timeout)
 
     async def close(self) -> None:
+        self._end_calls()
         if self._keeper is not None and self._keeper.cancel():
             await asyncio.wait([self._keeper])
         try:
@@ -201,7 +232,7 @@ class AsyncClient(BaseClient):
             step = next(plan)
             while True:
                 try:
-                    result = await (self._send(*step) if isinstance(step, Send) else asyncio.to_thread(step))
+                    result = await self._take(step)
                 except BaseException as failure:
                     step = plan.throw(failure)
                 else:
@@ -209,6 +240,11 @@ class AsyncClient(BaseClient):
         except StopIteration as finished:
             answer = finished.value
         return answer
+
+    def _take(self, step: Step) -> Awaitable[Any]:
+        if isinstance(step, Send):
+            return self._send(*step)
+        return step.wait() if isinstance(step, Pause | Readable) else asyncio.to_thread(step)
 
     def _start_keeper(self, leases: Leases) -> None:
         self._keeper = asyncio.create_task(self._keep_leases(leases), name="tensorpier-leases")

@@ -3,17 +3,24 @@
 import math
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
 from types import EllipsisType
 from typing import Any
+from weakref import WeakSet
 
-from tensorpier._calls import Call, Kept
+from tensorpier import _requests
+from tensorpier._calls import Kept
 from tensorpier._connect import DEFAULT_TIMEOUT, DEFAULT_URL, Wire, wire_for
 from tensorpier._leases import Leases
+from tensorpier._map.flow import Flow
 from tensorpier._plans import Plan, Send
+from tensorpier._requests import Version
 from tensorpier._resident import Handle
 from tensorpier._results import Outputs
 from tensorpier._retries import Attempts, Timeout
+from tensorpier._routes import Routes
 from tensorpier._tls import File
+from tensorpier._work import Work
 
 CLOSING_SECONDS = 1.0
 
@@ -32,12 +39,15 @@ class BaseClient(ABC):
         ca_file: File = None,
         cert_file: File = None,
         key_file: File = None,
+        shared_memory: bool = True,
     ) -> None:
         wire = wire_for(url, key, name, ca_file, cert_file, key_file)
         self._dialect = wire.dialect
         self._timeout = timeout
         self._retries = retries
         self._leases = Leases(self._dialect)
+        self._routes = Routes(self._dialect, shared_memory)
+        self._flows: WeakSet[Flow] = WeakSet()
         self._open(wire)
 
     @abstractmethod
@@ -49,18 +59,46 @@ class BaseClient(ABC):
     def _attempts(self, timeout: Timeout) -> Attempts:
         return Attempts(self._timeout if isinstance(timeout, EllipsisType) else timeout, self._retries)
 
-    def _keep(self, call: Call[Outputs[Any]], attempts: Attempts) -> Plan[Outputs[Any]]:
-        """Make a call whose outputs stay on the server, and give each its handle."""
+    def _infer(
+        self,
+        model: str,
+        inputs: Mapping[str, Any],
+        outputs: Iterable[str] | None,
+        version: Version,
+        priority: int,
+        keep: bool | str,
+        attempts: Attempts,
+    ) -> Plan[Outputs[Any]]:
+        metadata = None
+        if _requests.needs_metadata(inputs):
+            metadata = yield Send(self._dialect.model_metadata(model, _requests.version_text(version)), attempts)
+        work = _requests.infer(model, version, outputs, priority, keep)(inputs, metadata)
+        return (yield from self._carry(work, attempts))
+
+    def _carry(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any]]:
+        if not work.keep:
+            return (yield from self._routes.carry(work, attempts))
+        yield from self._before_keeping(attempts)
+        return self._adopt((yield from self._routes.carry(work, attempts)))
+
+    def _before_keeping(self, attempts: Attempts) -> Plan[None]:
+        """A loop that drops tensors as it makes them would otherwise outrun the keeper, and fill its quota."""
+        yield from self._own_leases().free_dropped(attempts.time_left())
+
+    def _adopt(self, outputs: Outputs[Any]) -> Outputs[Any]:
+        """Give each output that stayed on the server its handle."""
         leases = self._own_leases()
-        # A loop that drops tensors as it makes them would otherwise outrun the keeper, and fill its quota.
-        yield from leases.free_dropped(attempts.time_left())
-        outputs: Outputs[Any] = yield Send(call, attempts)
         kept: Kept
         for name, kept in outputs.items():
             outputs[name] = self._handle_type(kept, self, leases)
             if leases.hold(kept.id, kept.lease_seconds):
                 self._start_keeper(leases)
         return outputs
+
+    def _end_calls(self) -> None:
+        for flow in list(self._flows):
+            flow.close()
+        self._routes.local.disconnect()
 
     def _end_leases(self) -> Plan[None]:
         """Stop renewing, and free only what was already dropped."""

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from tensorpier._results import Outputs
+from tensorpier._stops import Stop
 from tensorpier._tls import TlsFiles
+from tensorpier._work import Input, Work
 from tensorpier.protocol import tensors
 from tensorpier.protocol.addresses import join_address
 from tensorpier.protocol.documents import (
     CreatedComputation,
+    LocalOffer,
     ModelMetadata,
     ModelState,
     OpSchema,
@@ -28,8 +31,6 @@ from tensorpier.protocol.tensors import Array, Buffer, Shape
 
 Answer = TypeVar("Answer")
 Converted = TypeVar("Converted")
-# An array, or the id of a resident tensor.
-Input: TypeAlias = Array | str
 
 
 class Call(NamedTuple, Generic[Answer]):
@@ -70,7 +71,7 @@ class Endpoint:
 
 
 class Dialect(Protocol):
-    """`keep` is a residency's name or empty. With one, the outputs are `Kept` instead of arrays."""
+    has_streams: bool
 
     def status(self) -> Call[ServerStatus]: ...
 
@@ -84,21 +85,19 @@ class Dialect(Protocol):
 
     def unload(self, model: str) -> Call[None]: ...
 
-    def infer(
-        self, model: str, version: str, inputs: Mapping[str, Input], outputs: Sequence[str], priority: int, keep: str
-    ) -> Call[Outputs[Any]]: ...
+    def carry(self, work: Work, whole_reply: bool) -> Call[Outputs[Any]]:
+        """With its tensors inside it. Unless `whole_reply`, large outputs may come back as `Held`."""
+
+    def transfer(self, work: Work) -> Call[Outputs[Any]] | None:
+        """With its tensors in chunks, where that is needed."""
+
+    def offer_local(self, host: str) -> Call[LocalOffer]: ...
 
     def ops(self) -> Call[list[OpSchema]]: ...
-
-    def run_op(self, call: OpCall, inputs: Sequence[Input], priority: int, keep: str) -> Call[Outputs[Any]]: ...
 
     def op_shapes(self, call: OpCall, shapes: Sequence[Shape]) -> Call[list[Shape]]: ...
 
     def op_dtypes(self, call: OpCall, datatypes: Sequence[str]) -> Call[list[str]]: ...
-
-    def put_tensor(self, array: Array, keep: str) -> Call[Outputs[Any]]: ...
-
-    def read_tensor(self, tensor_id: str) -> Call[Outputs[Any]]: ...
 
     def free_tensor(self, tensor_id: str) -> Call[None]: ...
 
@@ -122,7 +121,7 @@ class Dialect(Protocol):
 class Transport(Protocol):
     """Raises only `OdlaError`."""
 
-    def send(self, request: Any, timeout: float | None) -> Any: ...
+    def send(self, request: Any, timeout: float | None, stop: Stop | None) -> Any: ...
 
     def close(self) -> None: ...
 

@@ -206,8 +206,8 @@ def run_op(
         elif any(name in order and order.index(name) != position for position, name in enumerate(given)):
             raise ValueError(f"the op's inputs are {', '.join(order)}; only the last may be left out")
         # Client.run_op leaves out the names of the outputs, which a file needs.
-        call = _requests.run_op(pier._dialect, op, [array for _, array in arrays], params, None, 0, keep=False)
-        results = pier._call(call, timeout)
+        work = _requests.run_op(op, params, None, 0, keep=False)([array for _, array in arrays])
+        results = pier._follow(pier._carry(work, pier._attempts(timeout)))
     _deliver(results, output)
 
 

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Self, Unpack, overload
 
@@ -16,7 +16,8 @@ from tensorpier._calls import Answer, Call
 from tensorpier._computations import Computation, Source
 from tensorpier._connect import Wire
 from tensorpier._leases import Leases
-from tensorpier._plans import Plan, Send
+from tensorpier._map.maps import DEFAULT_WINDOW, Map
+from tensorpier._plans import Pause, Plan, Readable, Send, Step
 from tensorpier._requests import InferOptions, OpOptions, Version
 from tensorpier._resident import ResidentTensor
 from tensorpier._results import OutputList, Outputs
@@ -34,7 +35,8 @@ class Client(BaseClient):
     `timeout` is the default for each call, in seconds, retries included; None means no limit. `retries` bounds
     how often a retryable failure is tried again; None leaves that to the timeout. `name` is whose share of the
     device the calls draw on, `user@host` by default. `ca_file` names the authorities to trust for TLS, and
-    `cert_file` and `key_file` a client certificate. A failed call raises `OdlaError`.
+    `cert_file` and `key_file` a client certificate. `shared_memory=False` keeps large tensors on the network even
+    where the server is on this host. A failed call raises `OdlaError`.
     """
 
     _handle_type = ResidentTensor
@@ -65,12 +67,7 @@ class Client(BaseClient):
 
         With `keep`, True or a `Residency`, the outputs stay on the server and come back as handles.
         """
-        attempts = self._attempts(timeout)
-        metadata = None
-        if _requests.needs_metadata(inputs):
-            metadata = self._send(self._dialect.model_metadata(model, _requests.version_text(version)), attempts)
-        call = _requests.infer(self._dialect, model, version, inputs, outputs, priority, keep, metadata)
-        return self._follow(self._keep(call, attempts)) if keep else self._send(call, attempts)
+        return self._follow(self._infer(model, inputs, outputs, version, priority, keep, self._attempts(timeout)))
 
     @overload
     def run_op(
@@ -106,15 +103,54 @@ class Client(BaseClient):
         timeout: Timeout = ...,
     ) -> OutputList[Any]:
         """Run an op, by name or number. `params` is a dict, or the bytes of its C struct with the rest in `extras`."""
-        call = _requests.run_op(self._dialect, op, inputs, params, extras, priority, keep)
-        attempts = self._attempts(timeout)
-        outputs = self._follow(self._keep(call, attempts)) if keep else self._send(call, attempts)
+        work = _requests.run_op(op, params, extras, priority, keep)(inputs)
+        outputs = self._follow(self._carry(work, self._attempts(timeout)))
         return outputs.in_order()
+
+    def map(
+        self,
+        model: str,
+        inputs: Iterable[Mapping[str, Any]],
+        *,
+        outputs: Iterable[str] | None = None,
+        version: Version = None,
+        priority: int = 0,
+        keep: bool | str = False,
+        timeout: Timeout = ...,
+        window: int = DEFAULT_WINDOW,
+        progress: bool = True,
+        return_exceptions: bool = False,
+    ) -> Generator[Any, None, None]:
+        """`infer` on each dict of inputs, with up to `window` in flight. Yields the outputs in order.
+
+        `inputs` is read on another thread. `timeout` is for each item, from when it is the next to be yielded. A failed
+        item raises an `OdlaError` with its `index` or, with `return_exceptions`, yields it.
+        """
+        each = Map(self, inputs, keep, timeout, window, progress, return_exceptions)
+        return each.of_model(model, version, outputs, priority, keep).on_threads(self._follow)
+
+    def map_op(
+        self,
+        op: str | int,
+        inputs: Iterable[Sequence[Any]],
+        params: Params = None,
+        *,
+        extras: Params = None,
+        priority: int = 0,
+        keep: bool | str = False,
+        timeout: Timeout = ...,
+        window: int = DEFAULT_WINDOW,
+        progress: bool = True,
+        return_exceptions: bool = False,
+    ) -> Generator[Any, None, None]:
+        """`map` for an op: `run_op` on each list of inputs."""
+        each = Map(self, inputs, keep, timeout, window, progress, return_exceptions)
+        return each.of_op(op, params, extras, priority, keep).on_threads(self._follow)
 
     def put(self, array: Any, *, residency: str = Residency.PERSISTENT, timeout: Timeout = ...) -> ResidentTensor:
         """Copy an array to the server, where it stays while its handle lives."""
-        call = _requests.put(self._dialect, array, residency)
-        kept: Outputs[ResidentTensor] = self._follow(self._keep(call, self._attempts(timeout)))
+        work = _requests.put(array, residency)
+        kept: Outputs[ResidentTensor] = self._follow(self._carry(work, self._attempts(timeout)))
         return kept.in_order()[0]
 
     def computation(self, source: Source, *, timeout: Timeout = ...) -> Computation:
@@ -184,6 +220,7 @@ class Client(BaseClient):
 
     def close(self) -> None:
         """Resident tensors are no longer renewed, and go when their leases run out."""
+        self._end_calls()
         self._follow(self._end_leases())
         if self._keeper is not None:
             self._keeper.join(CLOSING_SECONDS)
@@ -204,7 +241,7 @@ class Client(BaseClient):
     def _send(self, call: Call[Answer], attempts: Attempts) -> Answer:
         while True:
             try:
-                return call.read(self._transport.send(call.request, attempts.time_left()))
+                return call.read(self._transport.send(call.request, attempts.time_left(), attempts.stop))
             except OdlaError as error:
                 time.sleep(attempts.pause_after(error))
 
@@ -214,7 +251,7 @@ class Client(BaseClient):
             step = next(plan)
             while True:
                 try:
-                    result = self._send(*step) if isinstance(step, Send) else step()
+                    result = self._take(step)
                 except BaseException as failure:
                     step = plan.throw(failure)
                 else:
@@ -222,6 +259,11 @@ class Client(BaseClient):
         except StopIteration as finished:
             answer = finished.value
         return answer
+
+    def _take(self, step: Step) -> Any:
+        if isinstance(step, Send):
+            return self._send(*step)
+        return step.block() if isinstance(step, Pause | Readable) else step()
 
     def _start_keeper(self, leases: Leases) -> None:
         keeper = threading.Thread(target=self._keep_leases, args=(leases,), name="tensorpier-leases", daemon=True)

@@ -1,23 +1,23 @@
 """Builds calls from the arguments that both clients take."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensorpier._calls import Call, Dialect, Input
+from tensorpier._calls import Call, Dialect
 from tensorpier._resident import Handle
-from tensorpier._results import Outputs
 from tensorpier._retries import Timeout
+from tensorpier._work import Input, Work
 from tensorpier.protocol.arrays import is_untyped, to_array
 from tensorpier.protocol.documents import ModelMetadata
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.op_call import Params, checked_shapes, labelled_inputs, op_call
 from tensorpier.protocol.residency import Residency
-from tensorpier.protocol.tensors import Shape
+from tensorpier.protocol.tensors import Shape, byte_size
 
 Version: TypeAlias = str | int | None
 
@@ -53,38 +53,37 @@ def needs_metadata(inputs: Mapping[str, Any]) -> bool:
 
 
 def infer(
-    dialect: Dialect,
-    model: str,
-    version: Version,
-    inputs: Mapping[str, Any],
-    outputs: Iterable[str] | None,
-    priority: int,
-    keep: bool | str,
-    metadata: ModelMetadata | None,
-) -> Call[Outputs[Any]]:
-    types = {spec["name"]: ElementType.named(spec["datatype"]) for spec in metadata["inputs"]} if metadata else {}
-    tensors = {name: _input(f"input {name!r}", value, types.get(name)) for name, value in inputs.items()}
+    model: str, version: Version, outputs: Iterable[str] | None, priority: int, keep: bool | str
+) -> Callable[[Mapping[str, Any], ModelMetadata | None], Work]:
+    """Checks the options once, and gives what makes the work from some inputs. `run_op` does likewise."""
     wanted = [outputs] if isinstance(outputs, str) else list(outputs or ())
-    return dialect.infer(model, version_text(version), tensors, wanted, _checked(priority), _kept_as(keep))
+    options = _kept_as(keep), _checked(priority), version_text(version), wanted
+
+    def with_inputs(inputs: Mapping[str, Any], metadata: ModelMetadata | None) -> Work:
+        types = {spec["name"]: ElementType.named(spec["datatype"]) for spec in metadata["inputs"]} if metadata else {}
+        tensors = [(name, _input(f"input {name!r}", value, types.get(name))) for name, value in inputs.items()]
+        return Work("infer", model, tensors, _size_of(tensors), *options)
+
+    return with_inputs
 
 
 def run_op(
-    dialect: Dialect,
-    op: str | int,
-    inputs: Sequence[Any],
-    params: Params,
-    extras: Params,
-    priority: int,
-    keep: bool | str,
-) -> Call[Outputs[Any]]:
-    tensors = [_input(label, value) for label, value in labelled_inputs(inputs)]
-    return dialect.run_op(op_call(op, params, extras), tensors, _checked(priority), _kept_as(keep))
+    op: str | int, params: Params, extras: Params, priority: int, keep: bool | str
+) -> Callable[[Sequence[Any]], Work]:
+    call, kept_as, priority = op_call(op, params, extras), _kept_as(keep), _checked(priority)
+
+    def with_inputs(inputs: Sequence[Any]) -> Work:
+        tensors = [("", _input(label, value)) for label, value in labelled_inputs(inputs)]
+        return Work("run_op", call.op, tensors, _size_of(tensors), kept_as, priority, op=call)
+
+    return with_inputs
 
 
-def put(dialect: Dialect, array: Any, residency: str) -> Call[Outputs[Any]]:
+def put(array: Any, residency: str) -> Work:
     if not isinstance(residency, str):
         raise Cause.BAD_REQUEST.error(f"residency must be one of {', '.join(Residency)}, but is {residency!r}")
-    return dialect.put_tensor(to_array("the array to put", array), Residency.named(residency).value)
+    tensors = [("", to_array("the array to put", array))]
+    return Work("put", "", tensors, _size_of(tensors), Residency.named(residency).value)
 
 
 def op_shapes(
@@ -103,6 +102,10 @@ def op_dtypes(
 
 def _input(label: str, value: Any, wanted: ElementType | None = None) -> Input:
     return value.id if isinstance(value, Handle) else to_array(label, value, wanted)
+
+
+def _size_of(tensors: Sequence[tuple[str, Input]]) -> int:
+    return sum([byte_size(given) for _, given in tensors if not isinstance(given, str)])
 
 
 def _kept_as(keep: bool | str) -> str:

@@ -1,12 +1,15 @@
 """Handles to tensors that stay on the server."""
 
+import math
+import sys
 from typing import TYPE_CHECKING, Generic, NoReturn, Self, TypeVar
 
 from tensorpier._calls import Kept
 from tensorpier._leases import Leases
-from tensorpier._plans import Plan, Send
+from tensorpier._plans import Plan
 from tensorpier._results import Outputs
 from tensorpier._retries import Timeout
+from tensorpier._work import Work
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
@@ -43,8 +46,10 @@ class Handle(Generic[_Client]):
 
     def _read(self, timeout: Timeout) -> Plan[Array]:
         self._require_open_client()
-        call = self._client._dialect.read_tensor(self.id)
-        outputs: Outputs[Array] = yield Send(call, self._client._attempts(timeout))
+        # Strings can be of any length.
+        size = sys.maxsize if self.dtype.hasobject else math.prod(self.shape) * self.dtype.itemsize
+        work = Work("read", self.id, reply_size=size)
+        outputs: Outputs[Array] = yield from self._client._carry(work, self._client._attempts(timeout))
         return outputs.in_order()[0]
 
     def _free(self, timeout: Timeout) -> Plan[None]:

@@ -3,10 +3,12 @@
 import math
 import random
 import time
+from collections.abc import Callable
 from types import EllipsisType
 from typing import TypeAlias
 
 from tensorpier._calls import UnreachableError, timed_out
+from tensorpier._stops import Stop
 from tensorpier.protocol.errors import OdlaError
 
 # Seconds, None for no limit, or ... for the client's default.
@@ -22,28 +24,38 @@ _YEAR_SECONDS = 365 * 24 * 3600
 class Attempts:
     """The tries of one call, which share one deadline."""
 
-    def __init__(self, timeout: float | None, retries: int | None) -> None:
+    def __init__(self, timeout: float | None, retries: int | None, stop: Stop | None = None) -> None:
+        self.stop = stop
+        self.patience: Callable[[], float] = lambda: 0.0  # for a server that is out of reach, beyond the usual
+        self.paused_by: OdlaError | None = None  # between tries
         self._deadline = math.inf if timeout is None or timeout > _YEAR_SECONDS else time.monotonic() + timeout
         self._retries = math.inf if retries is None else retries
         self._pause = _FIRST_PAUSE_SECONDS
-        self._unreachable_until = math.inf
+        self._unreachable_since = math.inf
 
     def time_left(self) -> float | None:
         left = self._deadline - time.monotonic()
-        if left <= 0:
+        self.paused_by = None
+        if left <= 0 or (self.stop is not None and self.stop.requested):
             raise timed_out()
         return None if left == math.inf else left
+
+    def single(self, seconds: float) -> "Attempts":
+        """One try of a side call, within this deadline."""
+        return Attempts(min(seconds, self.time_left() or seconds), 0, self.stop)
 
     def pause_after(self, error: OdlaError) -> float:
         """How long to wait before the next try. Raises `error` if there is to be none."""
         now = time.monotonic()
         unreachable = isinstance(error, UnreachableError)
-        self._unreachable_until = min(self._unreachable_until, now + _UNREACHABLE_SECONDS) if unreachable else math.inf
+        self._unreachable_since = min(self._unreachable_since, now) if unreachable else math.inf
+        out_of_patience_at = self._unreachable_since + _UNREACHABLE_SECONDS + self.patience()
         # Jitter keeps refused clients from all coming back at once.
         pause = self._pause * random.uniform(0.5, 1.0)
-        give_up_at = min(self._deadline - _FIRST_PAUSE_SECONDS, self._unreachable_until)
+        give_up_at = min(self._deadline - _FIRST_PAUSE_SECONDS, out_of_patience_at)
         if not error.retryable or self._retries <= 0 or now + pause >= give_up_at:
             raise error
         self._retries -= 1
+        self.paused_by = error
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
         return pause

@@ -1,14 +1,21 @@
 """gRPC channels, blocking and for asyncio. A call's timeout is its gRPC deadline."""
 
+import asyncio
 import re
-from functools import cache, cached_property
-from typing import Any
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import cache, cached_property, partial
+from typing import Any, TypeAlias
 
 import grpc
 
 from tensorpier._calls import Endpoint, hung_up, reported_error, timed_out, tls_failed, unreachable
+from tensorpier._grpc.conversations import Conversation
+from tensorpier._stops import Stop, stopped_by
 from tensorpier.protocol import headers
 from tensorpier.protocol.errors import OdlaError
+
+_Request: TypeAlias = tuple[str, bytes] | Callable[[], Conversation]
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -20,6 +27,8 @@ _OPTIONS = [
 # gRPC reports every failure to connect as UNAVAILABLE, so only its text tells them apart.
 _TLS_FAILURE = re.compile(r"SSL routines|verification check failed|not in peer certificate", re.IGNORECASE)
 _HANG_UP = re.compile(r"socket closed|connection reset|broken pipe|end of TCP stream", re.IGNORECASE)
+# asyncio's gRPC puts this in place of a stream's status, if a write comes just after the stream's end.
+_STATUS_LOST = "Internal error from Core"
 
 
 def _open(library: Any, endpoint: Endpoint) -> Any:
@@ -40,6 +49,8 @@ def _translate(failure: Any, endpoint: Endpoint) -> OdlaError:
     if code is grpc.StatusCode.DEADLINE_EXCEEDED:
         return timed_out()
     details = endpoint.without_key(failure.details() or "")
+    if code is grpc.StatusCode.INTERNAL and details == _STATUS_LOST:
+        return unreachable(endpoint.address, "the stream broke off")
     if code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         return reported_error("", "", code.name, details)
     if _TLS_FAILURE.search(details):
@@ -54,12 +65,43 @@ class GrpcTransport:
         self._channel = _open(grpc, endpoint)
         self._method = cache(self._channel.unary_unary)
 
-    def send(self, request: tuple[str, bytes], timeout: float | None) -> Any:
-        method, message = request
+    def send(self, request: _Request, timeout: float | None, stop: Stop | None) -> Any:
         try:
-            return self._method(method)(message, timeout=timeout, metadata=self._metadata)
+            if not isinstance(request, tuple):
+                return self._converse(request(), timeout, stop)
+            method, message = request
+            if stop is None:
+                return self._method(method)(message, timeout=timeout, metadata=self._metadata)
+            call = self._method(method).future(message, timeout=timeout, metadata=self._metadata)
+            with stop.by(call.cancel):
+                return call.result()
+        except grpc.FutureCancelledError:
+            raise timed_out() from None
         except grpc.RpcError as failure:
-            raise _translate(failure, self._endpoint) from None
+            raise timed_out() if stop is not None and stop.requested else _translate(failure, self._endpoint) from None
+
+    def _converse(self, conversation: Conversation, timeout: float | None, stop: Stop | None) -> Conversation:
+        more, over = threading.Event(), threading.Event()
+        conversation.wake = lambda: None if more.is_set() else more.set()
+
+        def messages() -> Iterator[bytes]:
+            while not conversation.ended and not over.is_set():
+                if (message := conversation.next_message()) is not None:
+                    yield message
+                elif not conversation.ended:
+                    more.wait()
+                    more.clear()
+
+        call = self._channel.stream_stream(conversation.method)(messages(), timeout=timeout, metadata=self._metadata)
+        try:
+            with stopped_by(stop, call.cancel):
+                for message in call:
+                    conversation.receive(message)
+        finally:
+            call.cancel()
+            over.set()
+            more.set()
+        return conversation
 
     def close(self) -> None:
         self._channel.close()
@@ -76,12 +118,41 @@ class AsyncGrpcTransport:
         """Made on first use, because it belongs to the running loop."""
         return _open(grpc.aio, self._endpoint)
 
-    async def send(self, request: tuple[str, bytes], timeout: float | None) -> Any:
-        method, message = request
+    async def send(self, request: _Request, timeout: float | None) -> Any:
         try:
+            if not isinstance(request, tuple):
+                return await self._converse(request(), timeout)
+            method, message = request
             return await self._method(method)(message, timeout=timeout, metadata=self._metadata)
         except grpc.RpcError as failure:
             raise _translate(failure, self._endpoint) from None
+
+    async def _converse(self, conversation: Conversation, timeout: float | None) -> Conversation:
+        more = asyncio.Event()
+        conversation.wake = more.set
+
+        async def messages() -> AsyncIterator[bytes]:
+            while not conversation.ended:
+                if (message := conversation.next_message()) is not None:
+                    yield message
+                elif not conversation.ended:
+                    await more.wait()
+                    more.clear()
+
+        begin = partial(self._channel.stream_stream(conversation.method), timeout=timeout, metadata=self._metadata)
+        call = begin(messages())
+        try:
+            async for message in call:
+                conversation.receive(message)
+        except grpc.aio.AioRpcError as failure:
+            if failure.details() == _STATUS_LOST:  # a refusal of the method or the key shows on an empty stream too
+                await (call := begin(iter(()))).read()
+            raise
+        finally:
+            call.cancel()
+            conversation.ended = True
+            more.set()
+        return conversation
 
     async def close(self) -> None:
         await self._channel.close()

@@ -6,12 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
-from tensorpier._calls import Call, Input, kept_output, read_output
+from tensorpier._calls import Call, kept_output, read_output
 from tensorpier._http.messages import Reply, Request
 from tensorpier._results import Outputs
+from tensorpier._work import Input, Work
 from tensorpier.protocol import tensors
 from tensorpier.protocol.documents import (
     CreatedComputation,
+    LocalOffer,
     ModelMetadata,
     ModelState,
     OpSchema,
@@ -23,10 +25,12 @@ from tensorpier.protocol.documents import (
 )
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.op_call import OpCall
-from tensorpier.protocol.tensors import Array, Shape
+from tensorpier.protocol.tensors import Shape
 
 
 class HttpDialect:
+    has_streams = False
+
     def status(self) -> Call[ServerStatus]:
         return _json_call("GET", "/v1/status")
 
@@ -45,18 +49,29 @@ class HttpDialect:
     def unload(self, model: str) -> Call[None]:
         return _command("POST", f"/v2/repository{_model_path(model)}/unload")
 
-    def infer(
-        self, model: str, version: str, inputs: Mapping[str, Input], outputs: Sequence[str], priority: int, keep: str
-    ) -> Call[Outputs[Any]]:
-        fields = {"outputs": [{"name": name} for name in outputs], "parameters": _run_parameters(priority, keep)}
-        return _tensor_call(f"/v1{_model_path(model, version)}/infer", fields, inputs.items())
+    def carry(self, work: Work, whole_reply: bool) -> Call[Outputs[Any]]:
+        parameters = _run_parameters(work.priority, work.keep)
+        if work.kind == "infer":
+            fields = {"outputs": [{"name": name} for name in work.outputs], "parameters": parameters}
+            return _tensor_call(f"/v1{_model_path(work.target, work.version)}/infer", fields, work.inputs)
+        if work.kind == "run_op":
+            return _tensor_call(
+                _op_path(work.op, "run"), {**_op_fields(work.op), "parameters": parameters}, work.inputs
+            )
+        if work.kind == "put":
+            return _tensor_call("/v1/tensors", {"parameters": {"keep": work.keep}}, work.inputs)
+        body = json.dumps({"parameters": parameters}).encode()
+        return Call(Request("POST", f"{_tensor_path(work.target)}/read", [body]), _read_tensors)
+
+    def transfer(self, work: Work) -> None:
+        """A body is a stream already."""
+
+    def offer_local(self, host: str) -> Call[LocalOffer]:
+        call = _json_call("POST", "/v1/local", {"host": host})
+        return Call(call.request._replace(urgent=True), call.read)
 
     def ops(self) -> Call[list[OpSchema]]:
         return _json_call("GET", "/v1/ops")
-
-    def run_op(self, call: OpCall, inputs: Sequence[Input], priority: int, keep: str) -> Call[Outputs[Any]]:
-        fields = {**_op_fields(call), "parameters": _run_parameters(priority, keep)}
-        return _tensor_call(_op_path(call, "run"), fields, [("", given) for given in inputs])
 
     def op_shapes(self, call: OpCall, shapes: Sequence[Shape]) -> Call[list[Shape]]:
         asked = _json_call("POST", _op_path(call, "shapes"), {"shapes": shapes, **_op_fields(call)})
@@ -65,13 +80,6 @@ class HttpDialect:
     def op_dtypes(self, call: OpCall, datatypes: Sequence[str]) -> Call[list[str]]:
         asked = _json_call("POST", _op_path(call, "dtypes"), {"datatypes": datatypes, **_op_fields(call)})
         return asked.then(lambda reply: reply["datatypes"])
-
-    def put_tensor(self, array: Array, keep: str) -> Call[Outputs[Any]]:
-        return _tensor_call("/v1/tensors", {"parameters": {"keep": keep}}, [("", array)])
-
-    def read_tensor(self, tensor_id: str) -> Call[Outputs[Any]]:
-        body = json.dumps({"parameters": {"binary_data_output": True}}).encode()
-        return Call(Request("POST", f"{_tensor_path(tensor_id)}/read", [body]), _read_tensors)
 
     def free_tensor(self, tensor_id: str) -> Call[None]:
         return _command("DELETE", _tensor_path(tensor_id))

@@ -11,9 +11,11 @@ import socket
 import ssl
 import time
 from collections import deque
+from functools import partial
 
 from tensorpier._calls import Endpoint, hung_up, timed_out, tls_failed, unreachable
 from tensorpier._http.messages import Reply, ReplyReader, Request, RequestWriter
+from tensorpier._stops import Stop, hang_up, stopped_by
 from tensorpier.protocol.errors import OdlaError
 
 _READ_BYTES = 120 * 1024  # below the size at which malloc maps fresh pages for each read
@@ -56,18 +58,19 @@ class HttpTransport:
         self._idle: deque[socket.socket] = deque()
         self._owner = os.getpid()
 
-    def send(self, request: Request, timeout: float | None) -> Reply:
+    def send(self, request: Request, timeout: float | None, stop: Stop | None) -> Reply:
         deadline = None if timeout is None else time.monotonic() + timeout
         reader = ReplyReader()
         connection = None
         try:
             connection = self._connection(timeout)
-            for piece in self._writer.write(request):
-                connection.settimeout(_time_left(deadline))
-                connection.sendall(piece)
-            while not reader.done:
-                connection.settimeout(_time_left(deadline))
-                reader.feed(connection.recv(_READ_BYTES))
+            with stopped_by(stop, partial(hang_up, connection)):
+                for piece in self._writer.write(request):
+                    connection.settimeout(_time_left(deadline))
+                    connection.sendall(piece)
+                while not reader.done:
+                    connection.settimeout(_time_left(deadline))
+                    reader.feed(connection.recv(_READ_BYTES))
         except OSError as failure:
             raise _translate(failure, self._endpoint) from None
         finally:

@@ -61,6 +61,9 @@ class Cause(Enum):
 class OdlaError(Exception):
     """A failed call. `str(error)` names the cause and `status` classifies it."""
 
+    index: int | None = None
+    """Which item of a map failed, counting from 0."""
+
     def __init__(self, cause: Cause, message: str) -> None:
         super().__init__(message)
         self.cause = cause
@@ -78,7 +81,7 @@ class OdlaError(Exception):
         return self.cause.retryable
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.cause, str(self))
+        return type(self), (self.cause, str(self)), {"index": self.index}
 
 
 class InvalidRequestError(OdlaError):

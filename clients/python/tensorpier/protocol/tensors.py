@@ -23,6 +23,9 @@ MAX_STRINGS = 1 << 20
 # A protobuf message holds less than 2 GiB, names and shapes included.
 MAX_GRPC_TENSOR_BYTES = 2**31 - 2**20
 
+# The SDK sends more than this in chunks. Gateways commonly refuse a message of 4 MiB.
+MAX_INLINE_BYTES = 2 * 1024 * 1024
+
 _LENGTH = struct.Struct("<I")
 
 
@@ -77,6 +80,11 @@ def from_raw(label: str, element: ElementType, shape: Sequence[int], raw: Buffer
     if element is ElementType.BOOL and array.size and array.view(np.uint8).max() > 1:
         raise Cause.BAD_REQUEST.error(f"{label} is BOOL, so each of its bytes must be 0 or 1")
     return array
+
+
+def byte_size(array: Array) -> int:
+    """No less than `to_raw` would give."""
+    return array.nbytes + sum(map(len, array.flat)) if array.dtype.hasobject else array.nbytes
 
 
 def to_raw(array: Array) -> memoryview:

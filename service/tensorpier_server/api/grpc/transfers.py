@@ -51,8 +51,9 @@ class _Transfer:
         self._patience = STALL_SECONDS
 
     async def run(self) -> None:
-        opening = await self._read()
-        if opening is None or not opening.HasField("call"):
+        if (opening := await self._read()) is None:
+            return
+        if not opening.HasField("call"):
             raise Cause.BAD_REQUEST.error("a transfer must begin with its call")
         call = DetachedCall(self._core, opening.call)
         self.claim = rules.admit(self._core, *sender_of(self._context), opening.ByteSize() + call.size)

@@ -1,0 +1,130 @@
+"""Calls with tensors, and their replies, as protobuf messages. The local socket carries the same ones."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tensorpier._calls import kept_output, read_output, reported_error
+from tensorpier._results import Outputs
+from tensorpier._work import Held, Input, Work
+from tensorpier.protocol import accelerator_pb as pb
+from tensorpier.protocol import tensors
+from tensorpier.protocol.detached import Filler
+from tensorpier.protocol.element_types import ElementType
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.op_call import OpCall
+
+ACCELERATOR = "/tensorpier.v1.Accelerator/"
+
+
+def inline_call(work: Work, whole_reply: bool = False) -> tuple[pb.TensorCall, Any]:
+    """The call with its tensors inside it, and the request that it wraps."""
+    call, request = _without_inputs(work, 0 if whole_reply else tensors.MAX_INLINE_BYTES)
+    if work.inputs:
+        add_tensors(request.inputs, work.inputs)
+    return call, request
+
+
+def detached_call(work: Work) -> tuple[pb.TensorCall, list[memoryview]]:
+    """The call with only its tensors' sizes, and their bytes."""
+    (call, request), parts = _without_inputs(work, 0), []
+    for name, given in work.inputs:
+        if isinstance(given, str):
+            request.inputs.add(name=name, resident=given)
+        else:
+            parts.append(raw := tensors.to_raw(given))
+            request.inputs.add(name=name, datatype=ElementType.of(given.dtype).name, shape=given.shape, size=len(raw))
+    return call, parts
+
+
+def add_tensors(field: Any, inputs: Iterable[tuple[str, Input]]) -> None:
+    size = 0
+    for name, given in inputs:
+        if isinstance(given, str):
+            field.add(name=name, resident=given)
+            continue
+        raw = tensors.to_raw(given)
+        size += len(raw)
+        if size > tensors.MAX_GRPC_TENSOR_BYTES:
+            raise Cause.TOO_LARGE.error(
+                f"the inputs are at least {size} bytes, over gRPC's limit of {tensors.MAX_GRPC_TENSOR_BYTES}; use HTTP"
+            )
+        field.add(name=name, datatype=ElementType.of(given.dtype).name, shape=given.shape, data=bytes(raw))
+
+
+def op_fields(call: OpCall) -> dict[str, Any]:
+    return {"op": call.op, "params_json": json.dumps(call.params), "param_struct": call.struct}
+
+
+def read_tensors(reply: pb.TensorsResponse) -> Outputs[Any]:
+    if reply.held_as:
+        held = Held()
+        held.held_as = reply.held_as
+        return held
+    outputs = _timed(reply)
+    for out in reply.outputs:
+        if out.resident:
+            outputs[out.name] = kept_output(out.resident, out.datatype, out.shape, reply.lease_seconds)
+        else:
+            outputs[out.name] = read_output(out.name, out.datatype, out.shape[:], out.data)
+    return outputs
+
+
+def error_in(failure: pb.Failure) -> OdlaError:
+    return reported_error(failure.odla_status, failure.infini_status, failure.http_code, failure.error)
+
+
+class DetachedOutputs:
+    """The arrays that a reply announces. `filler` takes their bytes."""
+
+    def __init__(self, reply: pb.TensorsResponse) -> None:
+        self._outputs = _timed(reply)
+        self._strings: list[tuple[pb.Tensor, memoryview]] = []
+        rooms = []
+        for out in reply.outputs:
+            if out.resident:
+                self._outputs[out.name] = kept_output(out.resident, out.datatype, out.shape, reply.lease_seconds)
+            elif (element := ElementType.named(out.datatype)) is ElementType.BYTES:
+                self._outputs[out.name] = None
+                rooms.append(memoryview(bytearray(out.size)))
+                self._strings.append((out, rooms[-1]))
+            else:
+                tensors.require_size(f"output {out.name!r}", element, out.shape[:], out.size)
+                array = self._outputs[out.name] = np.empty(out.shape[:], element.dtype)
+                rooms.append(tensors.to_raw(array))
+        self.filler = Filler(rooms)
+
+    def outputs(self) -> Outputs[Any]:
+        if self.filler.missing:
+            raise Cause.INTERNAL.error(f"the reply ended {self.filler.missing} bytes short of its outputs")
+        for out, raw in self._strings:
+            self._outputs[out.name] = read_output(out.name, out.datatype, out.shape[:], raw)
+        return self._outputs
+
+
+def _without_inputs(work: Work, reply_limit: int) -> tuple[pb.TensorCall, Any]:
+    call = pb.TensorCall()
+    request = getattr(call, work.kind)
+    request.SetInParent()
+    if work.kind == "infer":
+        request.model_name, request.model_version = work.target, work.version
+        request.outputs.extend(work.outputs)
+    elif work.kind == "run_op":
+        request.MergeFrom(pb.OpRequest(**op_fields(work.op)))
+    elif work.kind == "read":
+        request.id = work.target
+    elif work.kind == "collect":
+        request.held_as = work.target
+    if work.kind in ("infer", "run_op"):
+        request.priority, request.reply_limit = work.priority, reply_limit
+    if work.keep:
+        request.keep = work.keep
+    return call, request
+
+
+def _timed(reply: pb.TensorsResponse) -> Outputs[Any]:
+    outputs: Outputs[Any] = Outputs()
+    outputs.queue_seconds, outputs.device_seconds = reply.queue_time_us / 1e6, reply.device_time_us / 1e6
+    return outputs

@@ -1,0 +1,1 @@
+"""Reaching a server on this host through its Unix socket, with the tensors in shared memory."""

@@ -1,0 +1,1 @@
+"""`map`: many calls in flight at once, and their results in order."""

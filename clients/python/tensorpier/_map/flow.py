@@ -1,0 +1,209 @@
+"""One map: reads ahead of its caller within a window, and gives the results back in order.
+
+On threads, each counter here has one writer, and the window has one end for each side.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tensorpier._calls import timed_out
+from tensorpier._map.lanes import CallLane, Item, Outcome, StreamLane
+from tensorpier._map.runtimes import END, Pull, Runtime
+from tensorpier._plans import Plan
+from tensorpier._resident import Handle
+from tensorpier._results import Outputs
+from tensorpier._retries import Attempts
+from tensorpier._routes import LARGE_BYTES, Routes
+from tensorpier._stops import Stop
+from tensorpier._work import Held, Work
+from tensorpier.protocol.errors import Cause, OdlaError
+
+_WINDOW_BYTES = 64 * 1024 * 1024
+# The window opens from here, as nothing is known yet of the results' size.
+_FIRST_WINDOW = 32
+# The server times the items on a stream. This is for a server that has gone silent.
+_SILENCE_SECONDS = 0.5
+# A server that has answered once is worth a longer wait than an address that may be wrong.
+_RESTART_SECONDS = 60.0
+
+
+class Source(NamedTuple):
+    pull: Pull
+    prepare: Callable[[Any], Work | Plan[Work]]
+    may_reuse: bool  # it could write to an array again, once it is asked for the next item
+
+
+class Terms(NamedTuple):
+    adopt: Callable[[Outputs[Any]], Outputs[Any]] | None  # gives kept outputs their handles
+    window: int
+    timeout: float | None
+    retries: int | None
+    return_exceptions: bool
+
+
+class Flow:
+    def __init__(self, runtime: Runtime, routes: Routes, source: Source, terms: Terms, streams: bool) -> None:
+        self._runtime = runtime
+        self._routes = routes
+        self._pull, self._prepare, self._may_reuse = source
+        self._terms = terms
+        self._window: deque[Item] = deque()
+        self._taken = self._given = self._taken_bytes = self._given_bytes = self._result_bytes = 0
+        self._exhausted = self._closed = self._was_answered = False
+        self._source_failure: BaseException | None = None
+        self._room, self._progress = runtime.signal(), runtime.signal()
+        self._calls = CallLane(runtime, self._finish)
+        self._stream = StreamLane(runtime, terms.timeout, self._answered, self._unanswered) if streams else None
+        runtime.spawn(self._read_source())
+
+    async def next(self) -> Any:
+        """The next outputs, an error as a value, or END."""
+        while True:
+            exhausted = self._exhausted  # read first, as an item may be added before it is set
+            if self._closed:
+                raise _closed()
+            if self._window:
+                break
+            if exhausted and self._source_failure is not None:
+                raise self._source_failure
+            if exhausted:
+                return END
+            await self._progress.wait()
+        item = self._window[0]
+        outcome = await self._wait_for(item) if item.outcome is None else item.outcome
+        self._window.popleft()
+        self._given += 1
+        self._given_bytes += item.work.size
+        self._room.set()
+        if not isinstance(outcome, Exception):
+            return outcome
+        if isinstance(outcome, OdlaError):
+            outcome = type(outcome)(outcome.cause, f"item {item.index}: {outcome}")
+            outcome.index = item.index
+            if self._terms.return_exceptions:
+                return outcome
+        else:
+            outcome.add_note(f"in item {item.index} of the map")
+        raise outcome
+
+    def close(self) -> None:
+        """Drops whatever is in flight, on the server too."""
+        self._closed = True
+        self._room.set()
+        if self._stream is not None:
+            self._stream.close()
+        for item in self._window.copy():
+            if item.stop is not None:
+                item.stop.request()
+            item.outcome = _closed()  # which also lets go of kept outputs
+        self._progress.set()
+
+    async def _wait_for(self, item: Item) -> Outcome:
+        """An item's time starts here, so the wait for those before it does not count, just as in a loop of calls."""
+        deadline = math.inf if self._terms.timeout is None else time.monotonic() + self._terms.timeout
+        while item.outcome is None:
+            left = deadline - time.monotonic() + (_SILENCE_SECONDS if item.stop is None else 0.0)
+            if left > 0:
+                await self._progress.wait(None if left == math.inf else left)
+                continue
+            item.outcome = error = (item.attempts and item.attempts.paused_by) or timed_out()
+            if item.stop is not None:
+                item.stop.request()
+            elif self._stream is not None:
+                self._stream.break_off()
+            return error
+        return item.outcome
+
+    # Reading ahead
+
+    async def _read_source(self) -> None:
+        try:
+            while not self._closed:
+                if not self._has_room():
+                    await self._room.wait()
+                elif (given := await self._pull()) is END or self._closed:
+                    return
+                else:
+                    await self._start(given)
+        except BaseException as failure:  # it is raised in its place, whatever it is
+            self._source_failure = failure
+        finally:
+            self._exhausted = True
+            self._progress.set()
+
+    def _has_room(self) -> bool:
+        count = self._taken - self._given
+        size = self._taken_bytes - self._given_bytes + count * self._result_bytes
+        return count < min(self._terms.window, _FIRST_WINDOW + self._given) and (size < _WINDOW_BYTES or count < 2)
+
+    async def _start(self, given: Any) -> None:
+        item, lane = Item(self._taken), None
+        try:
+            prepared = self._prepare(given)
+            work = prepared if isinstance(prepared, Work) else await self._runtime.follow(prepared)
+        except Exception as failure:
+            item.outcome = failure
+        else:
+            item.work = work.with_own_inputs() if self._may_reuse else work
+            if any(isinstance(each, str) for _, each in work.inputs):
+                values = given.values() if work.kind == "infer" else given
+                item.handles = [value for value in values if isinstance(value, Handle)]
+            if self._routes.expected_size(work) < LARGE_BYTES:
+                lane = self._stream
+        self._taken += 1
+        self._taken_bytes += item.work.size
+        self._window.append(item)
+        if item.outcome is None and lane is not None and lane.works:
+            lane.add(item)
+        elif item.outcome is None:
+            self._unanswered(item, None)
+        if len(self._window) == 1 or item.outcome is not None:
+            self._progress.set()
+
+    # What the lanes call
+
+    def _answered(self, item: Item, reply: Outputs[Any] | OdlaError) -> None:
+        self._was_answered = True
+        if isinstance(reply, Held):
+            self._result_bytes = max(self._result_bytes, LARGE_BYTES)
+            self._calls.add(item, self._routes.collect(item.work, reply, self._attempts_for(item)))
+        elif isinstance(reply, OdlaError) and reply.retryable:
+            self._unanswered(item, reply)
+        else:
+            self._finish(item, reply)
+
+    def _unanswered(self, item: Item, failure: OdlaError | None) -> None:
+        if item.outcome is not None:
+            return
+        attempts = self._attempts_for(item)
+        try:
+            if failure is not None:
+                attempts.pause_after(failure)
+        except OdlaError as last:
+            self._finish(item, last)
+        else:
+            self._calls.add(item, self._routes.carry(item.work, attempts))
+
+    def _attempts_for(self, item: Item) -> Attempts:
+        attempts = item.attempts = Attempts(None, self._terms.retries, stop := Stop())
+        if self._closed or item.outcome is not None:
+            stop.request()
+        attempts.patience = lambda: _RESTART_SECONDS if self._was_answered else 0.0
+        return attempts
+
+    def _finish(self, item: Item, outcome: Outcome) -> None:
+        if not isinstance(outcome, Exception):
+            self._was_answered = True
+            self._result_bytes = self._routes.note(item.work, outcome)
+            if self._terms.adopt is not None:  # even if nobody wants them now, so that they are freed
+                outcome = self._terms.adopt(outcome)
+        if item.outcome is None:
+            item.outcome = outcome
+        self._progress.set()
+
+
+def _closed() -> OdlaError:
+    return Cause.BAD_REQUEST.error("the client was closed during a map")

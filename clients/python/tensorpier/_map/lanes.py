@@ -1,0 +1,141 @@
+"""The two ways that a map's items go: together on a stream, or each in a call of its own."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from tensorpier._calls import Call
+from tensorpier._map.runtimes import Runtime
+from tensorpier._plans import Plan, Send
+from tensorpier._results import Outputs
+from tensorpier._retries import Attempts
+from tensorpier._stops import Stop
+from tensorpier._work import Work
+from tensorpier.protocol.errors import Cause, OdlaError
+
+if TYPE_CHECKING:
+    from tensorpier._grpc.conversations import Pipeline
+
+_MOST_CALLS = 16
+_NO_WORK = Work("infer")
+
+Outcome: TypeAlias = Outputs[Any] | Exception
+
+
+@dataclass(slots=True, eq=False)
+class Item:
+    index: int
+    work: Work = _NO_WORK
+    handles: object = None  # its resident inputs, which would be freed if nothing else referred to them
+    outcome: Outcome | None = None
+    attempts: Attempts | None = None  # once it has a call of its own
+
+    @property
+    def stop(self) -> Stop | None:
+        return self.attempts and self.attempts.stop
+
+
+class CallLane:
+    """For HTTP, for an older server, for large tensors and for retries."""
+
+    def __init__(self, runtime: Runtime, finish: Callable[[Item, Outcome], None]) -> None:
+        self._runtime = runtime
+        self._finish = finish
+        self._waiting: deque[tuple[Item, Plan[Outputs[Any]]]] = deque()
+        self._callers = 0
+        self._lock = threading.Lock()
+
+    def add(self, item: Item, plan: Plan[Outputs[Any]]) -> None:
+        with self._lock:
+            self._waiting.append((item, plan))
+            if self._callers == _MOST_CALLS:
+                return
+            self._callers += 1
+        self._runtime.spawn(self._call_each())
+
+    async def _call_each(self) -> None:
+        while (waiting := self._take()) is not None:
+            item, plan = waiting
+            try:
+                self._finish(item, await self._runtime.follow(plan, item.stop))
+            except Exception as failure:
+                self._finish(item, failure)
+
+    def _take(self) -> tuple[Item, Plan[Outputs[Any]]] | None:
+        with self._lock:
+            if self._waiting:
+                return self._waiting.popleft()
+            self._callers -= 1
+            return None
+
+
+class StreamLane:
+    """It gives each item one try. When a stream breaks, the next item opens another."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        timeout: float | None,
+        answered: Callable[[Item, Outputs[Any] | OdlaError], None],
+        unanswered: Callable[[Item, OdlaError | None], None],
+    ) -> None:
+        # Imported here, so that a client of HTTP does not pay for protobuf.
+        from tensorpier._grpc import conversations, tensor_messages
+
+        self.works = True
+        self._runtime = runtime
+        self._unanswered = unanswered
+        self._unsent: deque[tuple[Item, bytes]] = deque()
+        self._arrived = runtime.signal()
+        self._encode = tensor_messages.inline_call
+        self._begin = lambda: conversations.Pipeline(self._unsent, timeout, answered)
+        self._pipeline: Pipeline[Item] = self._begin()
+        self._stop = Stop()
+        self._started = self._closed = False
+
+    def add(self, item: Item) -> None:
+        self._unsent.append((item, self._encode(item.work)[0].SerializeToString()))
+        self._pipeline.wake()
+        self._arrived.set()
+        if not self._started:
+            self._started = True
+            self._runtime.spawn(self._run())
+
+    def break_off(self) -> None:
+        self._stop.request()
+
+    def close(self) -> None:
+        self._closed = True
+        self._arrived.set()
+        self.break_off()
+
+    async def _run(self) -> None:
+        while not self._closed:
+            if not self._unsent:
+                await self._arrived.wait()
+                continue
+            pipeline = self._pipeline = self._begin()
+            failure = await self._converse(pipeline) if self.works else None
+            unanswered = pipeline.end() + [self._unsent.popleft()[0] for _ in range(len(self._unsent))]
+            if failure is not None and not failure.retryable:
+                # Each item's own call says what is wrong, unless it is only the stream that is.
+                self.works, failure = pipeline.was_answered or failure.cause is Cause.TIMEOUT, None
+            for item in unanswered:
+                self._unanswered(item, failure)
+
+    async def _converse(self, pipeline: "Pipeline[Item]") -> OdlaError | None:
+        def plan() -> Plan[None]:
+            yield Send(Call(lambda: pipeline, lambda _: None), Attempts(None, 0, stop))
+
+        stop = self._stop = Stop()
+        if self._closed:
+            return None
+        try:
+            await self._runtime.follow(plan(), stop)
+        except OdlaError as failure:
+            return failure
+        except Exception as failure:  # a garbled reply, or a channel that was closed meanwhile
+            return Cause.INTERNAL.error(f"the stream failed: {failure}")
+        return Cause.UNAVAILABLE.error("the server ended the stream")

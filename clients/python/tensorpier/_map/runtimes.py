@@ -1,0 +1,150 @@
+"""Threads and tasks behind one face, so that a map is written once, as coroutines.
+
+On threads every wait blocks, so those coroutines never suspend and need no event loop.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import threading
+from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from tensorpier._calls import Answer, timed_out
+from tensorpier._plans import Plan
+from tensorpier._stops import Stop
+
+Activity: TypeAlias = Coroutine[Any, Any, None]
+Pull: TypeAlias = Callable[[], Awaitable[Any]]
+
+END = object()  # what a pull gives after the last item
+# Enough for a source to give up the item that it is making, so that its owner can go on using it.
+_JOIN_SECONDS = 0.25
+
+
+class Signal(Protocol):
+    """For one waiter, which looks again at what it is waiting for each time that it wakes."""
+
+    def set(self) -> None: ...
+
+    async def wait(self, seconds: float | None = None) -> None: ...
+
+
+class Runtime(Protocol):
+    def signal(self) -> Signal: ...
+
+    def spawn(self, activity: Activity) -> None: ...
+
+    async def follow(self, plan: Plan[Answer], stop: Stop | None = None) -> Answer: ...
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, Answer]) -> Answer:
+    answer: Answer
+    try:
+        coroutine.send(None)
+    except StopIteration as finished:
+        answer = finished.value
+    return answer
+
+
+class _ThreadSignal:
+    def __init__(self) -> None:
+        self._event = threading.Event()
+
+    def set(self) -> None:
+        if not self._event.is_set():
+            self._event.set()
+
+    async def wait(self, seconds: float | None = None) -> None:
+        self._event.wait(seconds)
+        self._event.clear()
+
+
+class Threads:
+    """They are daemons, as a source may block for ever."""
+
+    def __init__(self, follow: Callable[[Plan[Any]], Any]) -> None:
+        self._follow = follow
+        self._first: threading.Thread | None = None
+
+    def signal(self) -> Signal:
+        return _ThreadSignal()
+
+    def spawn(self, activity: Activity) -> None:
+        run = contextvars.copy_context().run
+        thread = threading.Thread(target=run, args=(run_blocking, activity), name="tensorpier-map", daemon=True)
+        self._first = self._first or thread
+        thread.start()
+
+    async def follow(self, plan: Plan[Answer], stop: Stop | None = None) -> Answer:
+        """The plan's own steps heed the stop, which they find in their `Attempts`."""
+        answer: Answer = self._follow(plan)
+        return answer
+
+    def reader_of(self, source: Iterable[Any]) -> Pull:
+        items = iter(source)
+
+        async def pull() -> Any:
+            return next(items, END)
+
+        return pull
+
+    def wait_for_the_source(self) -> None:
+        if self._first is not None and self._first is not threading.current_thread():
+            self._first.join(_JOIN_SECONDS)
+
+
+class _TaskSignal:
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+        self.set = self._event.set
+
+    async def wait(self, seconds: float | None = None) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._event.wait()
+        self._event.clear()
+
+
+class Tasks:
+    def __init__(self, follow: Callable[[Plan[Any]], Awaitable[Any]]) -> None:
+        self._follow = follow
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def signal(self) -> Signal:
+        return _TaskSignal()
+
+    def spawn(self, activity: Activity) -> None:
+        task = asyncio.create_task(activity, name="tensorpier-map")
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.remove)
+
+    async def follow(self, plan: Plan[Answer], stop: Stop | None = None) -> Answer:
+        answer: Answer
+        if stop is None:
+            answer = await self._follow(plan)
+            return answer
+        try:
+            async with asyncio.timeout(None) as limit:
+                with stop.by(lambda: limit.reschedule(0)):
+                    answer = await self._follow(plan)
+        except TimeoutError:
+            raise timed_out() from None
+        return answer
+
+    def reader_of(self, source: Iterable[Any] | AsyncIterable[Any]) -> Pull:
+        if isinstance(source, AsyncIterable):
+            arriving = aiter(source)
+            return lambda: anext(arriving, END)
+        items, may_block = iter(source), not isinstance(source, Sequence)
+
+        async def pull() -> Any:
+            return await asyncio.to_thread(next, items, END) if may_block else next(items, END)
+
+        return pull
+
+    async def end(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)

@@ -1,0 +1,102 @@
+"""Which way a call's tensors travel: inside its message, in shared memory, or in chunks."""
+
+from typing import Any
+
+from tensorpier._calls import Dialect, UnreachableError
+from tensorpier._local.pool import LocalPool
+from tensorpier._plans import Pause, Plan, Send
+from tensorpier._results import Outputs
+from tensorpier._retries import Attempts
+from tensorpier._work import Held, Work
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.tensors import MAX_INLINE_BYTES, byte_size
+
+LARGE_BYTES = 256 * 1024
+_TARGETS_REMEMBERED = 1024
+# Nothing has run. Behind a gateway, the network may by now lead to another server or add another key.
+_FOR_THE_NETWORK_TO_SAY = (Cause.UNAUTHENTICATED, Cause.STALE_HANDLE)
+
+
+class Routes:
+    def __init__(self, dialect: Dialect, shared_memory: bool) -> None:
+        self.local = LocalPool(dialect, shared_memory)
+        self._dialect = dialect
+        self._takes_chunks = True
+        self._large_replies: dict[tuple[str, str], int] = {}  # the latest, of targets that answered a small call so
+
+    def expected_size(self, work: Work) -> int:
+        """Of the call or its reply, whichever is larger."""
+        remembered = self._large_replies.get(work[:2], 0) if self._large_replies and not work.keep else 0
+        return max(work.size, work.reply_size, remembered)
+
+    def carry(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any]]:
+        try:
+            outputs = yield from self._send(work, attempts)
+            if isinstance(outputs, Held):
+                return (yield from self.collect(work, outputs, attempts))
+        except OdlaError as error:
+            if error.cause is Cause.STALE_HANDLE or isinstance(error, UnreachableError):
+                self.local.disconnect()
+            raise
+        self.note(work, outputs)
+        return outputs
+
+    def collect(self, work: Work, held: Held, attempts: Attempts) -> Plan[Outputs[Any]]:
+        large = MAX_INLINE_BYTES + 1
+        try:
+            outputs = yield from self._send(Work("collect", held.held_as, reply_size=large), attempts)
+        except OdlaError as error:
+            if error.cause is not Cause.NOT_FOUND and not is_unknown_method(error):
+                raise
+            # A gateway chose another replica, or the first try broke off. One stream has neither problem.
+            outputs = yield from self._send(work._replace(reply_size=large), attempts)
+        self.note(work, outputs)
+        return outputs
+
+    def note(self, work: Work, outputs: Outputs[Any]) -> int:
+        """Returns the size of the outputs."""
+        size = 0 if work.keep else sum(map(byte_size, outputs.values()))
+        if work.size >= LARGE_BYTES or work.keep or work.kind == "read":
+            return size
+        if size >= LARGE_BYTES:
+            if len(self._large_replies) >= _TARGETS_REMEMBERED:
+                self._large_replies.clear()
+            self._large_replies[work[:2]] = size
+        elif self._large_replies:
+            self._large_replies.pop(work[:2], None)
+        return size
+
+    def _send(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any]]:
+        outputs: Outputs[Any] | None
+        size = self.expected_size(work)
+        if size >= LARGE_BYTES and (outputs := (yield from self._send_locally(work, attempts))) is not None:
+            return outputs
+        if size > MAX_INLINE_BYTES and self._takes_chunks and (call := self._dialect.transfer(work)) is not None:
+            try:
+                outputs = yield Send(call, attempts)
+            except OdlaError as error:
+                if work.kind == "collect" or not is_unknown_method(error):
+                    raise
+                outputs = yield Send(self._dialect.carry(work, whole_reply=True), attempts)
+                self._takes_chunks = False  # an older server, as it was not the call itself that it lacked
+        elif work.kind == "collect":
+            raise Cause.NOT_FOUND.error("the result cannot be collected")
+        else:
+            outputs = yield Send(self._dialect.carry(work, whole_reply=not self._takes_chunks), attempts)
+        assert outputs is not None
+        return outputs
+
+    def _send_locally(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any] | None]:
+        """None leaves the call, or its retries, to the network."""
+        try:
+            return (yield from self.local.call(work, attempts))
+        except OdlaError as error:
+            if error.cause is Cause.UNAVAILABLE or error.cause in _FOR_THE_NETWORK_TO_SAY:
+                self.local.disconnect()
+            if error.cause not in _FOR_THE_NETWORK_TO_SAY:
+                yield Pause(attempts.pause_after(error))
+            return None
+
+
+def is_unknown_method(error: OdlaError) -> bool:
+    return error.cause.grpc_code == "UNIMPLEMENTED"

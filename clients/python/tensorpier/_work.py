@@ -1,0 +1,33 @@
+"""A call that carries tensors, before it is known which way it will travel."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from tensorpier._results import Outputs
+from tensorpier.protocol.op_call import OpCall
+from tensorpier.protocol.tensors import Array
+
+# An array, or the id of a resident tensor.
+Input: TypeAlias = Array | str
+
+
+class Work(NamedTuple):
+    kind: Literal["infer", "run_op", "put", "read", "collect"]
+    target: str = ""  # a model, an op, a resident tensor or a held result
+    inputs: Sequence[tuple[str, Input]] = ()
+    size: int = 0  # the inputs' bytes
+    keep: str = ""  # a residency's name or empty. With one, the outputs are `Kept` instead of arrays
+    priority: int = 0
+    version: str = ""
+    outputs: Sequence[str] = ()
+    op: OpCall = OpCall("", {}, None)
+    reply_size: int = 0  # where it is known
+
+    def with_own_inputs(self) -> "Work":
+        return self._replace(inputs=[(name, x if isinstance(x, str) else x.copy()) for name, x in self.inputs])
+
+
+class Held(Outputs[Any]):
+    """In place of outputs that were too large for one message, and wait on the server."""
+
+    held_as = ""
