@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Self, Unpack, overload
 
@@ -15,7 +15,7 @@ from tensorpier._calls import Answer, Call
 from tensorpier._computations import AsyncComputation, Source
 from tensorpier._connect import Wire
 from tensorpier._leases import Leases
-from tensorpier._map.maps import DEFAULT_WINDOW, Map
+from tensorpier._map.maps import DEFAULT_WINDOW, Items, Map
 from tensorpier._plans import Pause, Plan, Readable, Send, Step
 from tensorpier._requests import InferOptions, OpOptions, Version
 from tensorpier._resident import AsyncResidentTensor
@@ -97,7 +97,7 @@ class AsyncClient(BaseClient):
     def map(
         self,
         model: str,
-        inputs: Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]],
+        inputs: Items[Mapping[str, Any]],
         *,
         outputs: Iterable[str] | None = None,
         version: Version = None,
@@ -115,7 +115,7 @@ class AsyncClient(BaseClient):
     def map_op(
         self,
         op: str | int,
-        inputs: Iterable[Sequence[Any]] | AsyncIterable[Sequence[Any]],
+        inputs: Items[Sequence[Any]],
         params: Params = None,
         *,
         extras: Params = None,

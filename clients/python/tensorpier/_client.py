@@ -16,7 +16,7 @@ from tensorpier._calls import Answer, Call
 from tensorpier._computations import Computation, Source
 from tensorpier._connect import Wire
 from tensorpier._leases import Leases
-from tensorpier._map.maps import DEFAULT_WINDOW, Map
+from tensorpier._map.maps import DEFAULT_WINDOW, Items, Map
 from tensorpier._plans import Pause, Plan, Readable, Send, Step
 from tensorpier._requests import InferOptions, OpOptions, Version
 from tensorpier._resident import ResidentTensor
@@ -110,7 +110,7 @@ class Client(BaseClient):
     def map(
         self,
         model: str,
-        inputs: Iterable[Mapping[str, Any]],
+        inputs: Items[Mapping[str, Any]],
         *,
         outputs: Iterable[str] | None = None,
         version: Version = None,
@@ -132,7 +132,7 @@ class Client(BaseClient):
     def map_op(
         self,
         op: str | int,
-        inputs: Iterable[Sequence[Any]],
+        inputs: Items[Sequence[Any]],
         params: Params = None,
         *,
         extras: Params = None,

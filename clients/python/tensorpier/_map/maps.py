@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Generator, Iterable, Mapping
 from functools import partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 from tensorpier import _requests
 from tensorpier._map.flow import Flow, Source, Terms
@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from tensorpier._base_client import BaseClient
 
 DEFAULT_WINDOW = 256
+
+_Item = TypeVar("_Item")
+# The second kind is for an AsyncClient.
+Items: TypeAlias = Iterable[_Item] | AsyncIterable[_Item]
 
 
 class Map:

@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeAlias
 from tensorpier._calls import Answer, timed_out
 from tensorpier._plans import Plan
 from tensorpier._stops import Stop
+from tensorpier.protocol.errors import Cause
 
 Activity: TypeAlias = Coroutine[Any, Any, None]
 Pull: TypeAlias = Callable[[], Awaitable[Any]]
@@ -81,7 +82,9 @@ class Threads:
         answer: Answer = self._follow(plan)
         return answer
 
-    def reader_of(self, source: Iterable[Any]) -> Pull:
+    def reader_of(self, source: Any) -> Pull:
+        if isinstance(source, AsyncIterable) and not isinstance(source, Iterable):
+            raise Cause.BAD_REQUEST.error("only an AsyncClient maps over an asynchronous iterable")
         items = iter(source)
 
         async def pull() -> Any:
