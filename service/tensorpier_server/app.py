@@ -108,7 +108,7 @@ def _wire(flags: Mapping[str, Any], settings: Settings, store: Store, kernels: K
     tried_on = [host, *{device.kind: device for device in devices if device.is_accelerator}.values()]
     upload_trials = Trials([Setup(device, settings.max_response) for device in tried_on], settings.max_run_seconds)
     plugin_trials = Trials([Setup(host, settings.max_response, runs_models=False)], settings.max_run_seconds)
-    site = Site(workers.devices, budgets, settings.max_response)
+    site = Site(workers.devices, budgets, settings.max_response, lambda: workers.scheduler.limits.max_run_seconds)
     workshop = Workshop(workers.host, workers.devices, workers.all_on_torch, Compiler(kernels), settings.max_response)
     named = {example.NAME: str(example.PATH), **settings.model} if settings.example else settings.model
     repository = Repository(Sources(settings.models, named), site)

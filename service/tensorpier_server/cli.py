@@ -14,6 +14,8 @@ from tensorpier.protocol.errors import OdlaError
 from tensorpier_server.diagnostics import configure_logging
 from tensorpier_server.settings import Settings, SettingsError, load_settings
 
+_TRITONS_FLAGS = {"models": ("--model-repository", "--model-store")}
+
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -38,6 +40,7 @@ def make_parser() -> argparse.ArgumentParser:
         flag = f"--{name.replace('_', '-')}"
         parser.add_argument(
             flag,
+            *_TRITONS_FLAGS.get(name, ()),
             action="append" if name in ("model", "user_op", "device") else action,
             help=f"{field.description}{default}",
         )

@@ -17,7 +17,9 @@ from tensorpier_server.held_answers import HeldAnswers
 from tensorpier_server.memory.in_flight import BytesInFlight
 from tensorpier_server.memory.regions import Regions
 from tensorpier_server.models.catalogue import Catalogue
+from tensorpier_server.models.config_syntax import parse_json
 from tensorpier_server.models.model import Model, label_for
+from tensorpier_server.models.uploads import require_right
 from tensorpier_server.models.version import Site, Version
 from tensorpier_server.monitoring.monitor import Monitor
 from tensorpier_server.op_targets.catalogue import OpCatalogue
@@ -161,18 +163,26 @@ class Core:
             "outputs": [spec.metadata() for spec in signature.outputs.values()],
         }
 
-    async def load(self, tenant: Tenant, name: str, parameters: Mapping[str, object]) -> None:
-        upload = self.models.uploads.find(tenant, name)
-        if upload is None:
+    async def load(self, tenant: Tenant, name: str, config_json: str | None, files: Mapping[str, bytes]) -> None:
+        """With `files` it is an upload. Without, it loads the tenant's upload of this name, or the operator's."""
+        uploads = self.models.uploads
+        own = uploads.find(tenant, name)
+        if files:
+            require_right(tenant)
+        elif own is None:
             _require_admin(tenant)
-        if any(key == "config" or key.startswith("file:") for key in parameters):
-            raise Cause.NOT_OFFERED.error("loading with a config or files is not offered; upload the model instead")
-        if upload is not None:
-            await self._bring_in(upload.find())
-        else:
-            async with self.acceptance.accepted_wait():
+        config = None if config_json is None else parse_json(config_json)
+        async with self.acceptance.accepted_wait():
+            if files:
+                if config is None:
+                    raise Cause.BAD_REQUEST.error("a load with files also needs the parameter config, which may be {}")
+                await uploads.take_whole(tenant, name, files, config)
+            elif own is not None:
+                await uploads.reload(tenant, name, config)
+                await self._bring_in(own.find())
+            else:
                 self.models.repository.discover()
-                await self.models.repository.load(self.models.entry(tenant, name))
+                await self.models.repository.load(self.models.entry(tenant, name), config)
         if tenant.rights.admin:
             self.scheduler.quarantine.lift(label_for(name))
 

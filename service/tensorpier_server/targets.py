@@ -63,6 +63,13 @@ class Padding(NamedTuple):
     outputs: frozenset[str]
 
 
+class QueueLimit(NamedTuple):
+    """How long a request may wait for its first run."""
+
+    seconds: float
+    overridable: bool  # by a request's own timeout
+
+
 @dataclass(eq=False, slots=True)
 class Target:
     """Something that the worker runs. `key` finds its runner there, and `label` names it in messages."""
@@ -78,6 +85,7 @@ class Target:
     rates: dict[int, tuple[float, ...]] = field(default_factory=dict)
     own_rates: dict[tuple[Hashable, int], tuple[float, ...]] = field(default_factory=dict)
     name: str = ""  # of its model or op, in the metrics
+    queue_limit: QueueLimit | None = None
 
 
 @dataclass(eq=False, slots=True)

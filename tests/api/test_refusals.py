@@ -120,8 +120,6 @@ def test_a_result_that_cannot_be_allocated(stock):
 def test_features_that_are_not_offered(stock):
     with stock.refused(501, "sequences"):
         stock.infer("scale", {"x": ROW}, sequence_id=7)
-    with stock.refused(501, "config"):
-        stock.call("load_model", "scale", config="{}")
     for method in ("get_trace_settings", "get_log_settings"):
         with stock.refused(501, "not offered"):
             stock.call(method)

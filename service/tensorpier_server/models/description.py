@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.models.config_tensors import Links
 from tensorpier_server.models.shape_rules import ShapeRules
 from tensorpier_server.models.signature import Signature
 
@@ -26,7 +27,8 @@ class Description(NamedTuple):
     rows_reason: str  # the node that stopped the proof
     engine: Engine
     parameters: dict[str, str]  # what its config reports of where it runs
-    shape_rules: ShapeRules | None = None
+    shape_rules: ShapeRules | None = None  # in the model's own names and shapes
+    links: Links | None = None  # where its config renames or reshapes
 
 
 def fingerprint(path: Path) -> tuple[int, int, int]:

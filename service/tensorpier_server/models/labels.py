@@ -10,7 +10,7 @@ from tensorpier.protocol.errors import Cause, quoted
 LARGEST_LABELS_BYTES = 4 * 1024 * 1024
 
 
-def read_labels(folder: Path, config: inference_pb.ModelConfig) -> dict[str, tuple[str, ...]]:
+def read_labels(folder: Path | None, config: inference_pb.ModelConfig) -> dict[str, tuple[str, ...]]:
     """By output. Line n of a file, counted from 0, names class n. This blocks."""
     by_file: dict[str, tuple[str, ...]] = {}
     size = 0
@@ -27,9 +27,11 @@ def read_labels(folder: Path, config: inference_pb.ModelConfig) -> dict[str, tup
     return {output.name: by_file[output.label_filename] for output in config.output if output.label_filename}
 
 
-def inside(folder: Path, field: str, name: str) -> Path:
+def inside(folder: Path | None, field: str, name: str, subfolder: str = "") -> Path:
     """The file that a config names. Links are followed: only the operator can make one."""
-    relative = Path(os.path.normpath(name))
+    if folder is None:
+        raise Cause.BAD_REQUEST.error(f"{field} names {quoted(name)}, but the model is a lone file, with no folder")
+    relative = Path(os.path.normpath(Path(subfolder, name)))
     if relative.is_absolute() or ".." in relative.parts or not name.isprintable():
         raise Cause.BAD_REQUEST.error(f"{field} {quoted(name)} is outside the model's folder")
     return folder / relative

@@ -4,11 +4,12 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 
-from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.errors import Cause, quoted
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.models import model_config
+from tensorpier_server.models import config_report
+from tensorpier_server.models.config_report import ModelConfig
 from tensorpier_server.models.description import Description
-from tensorpier_server.models.model_config import Declared, ModelConfig
+from tensorpier_server.models.model_config import Declared
 from tensorpier_server.models.padding_config import padding_for
 from tensorpier_server.models.signature import FREE, TensorSpec
 from tensorpier_server.models.statistics import Counters
@@ -43,6 +44,8 @@ class Model:
         self.labels: Mapping[str, Sequence[str]] = declared.labels
         self._description = description
         self._shape_rules = description.shape_rules
+        self._links = description.links
+        self._declared = declared
         self._label = label or label_for(name)
         self._max_rows = declared.max_rows or 0
         self._rows_declared = bool(declared.max_rows and declared.dynamic_batching)
@@ -55,8 +58,14 @@ class Model:
         if self._shape_rules is not None:
             merged_rows = min(merged_rows, self._shape_rules.most_rows or merged_rows)
         self.target = Target("", self._label, merged_rows, counters, padding_for(self.signature, declared), name=name)
+        self.target.queue_limit = declared.queue_limit
         self._output_bytes = {name: _known_bytes(spec, merges) for name, spec in self.signature.outputs.items()}
         self._all_output_bytes = sum(map(sum, self._output_bytes.values()))
+        optional = {spec.name for spec in self.signature.inputs.values() if spec.optional}
+        for listed in declared.listing.inputs:
+            if listed.optional and listed.name not in optional:
+                why_not = "needs it" if listed.name in self.signature.inputs else "has no such input"
+                log.warning("%s: 'optional' is ignored for %s: the model %s", self._label, quoted(listed.name), why_not)
         engine = ", ".join([self.platform, *description.parameters.values()])
         verb = "merge" if merges else "run alone"
         level = logging.DEBUG if label else logging.INFO
@@ -69,17 +78,23 @@ class Model:
             job.rows = rows
             # ONNX Runtime is unreliable on empty tensors, and one request's bad luck must stay its own.
             job.by_rows = self.target.merged_rows > 0 and all(array.size for array in inputs.values())
-        if self._shape_rules is not None:
-            shapes = {name: array.shape for name, array in inputs.items()}
-            self._shape_rules.check(self._label, shapes)
-            independent = self._rows_declared or self._shape_rules.were_traced(shapes)
-            job.by_rows = job.by_rows and independent and self._shape_rules.allow_slices(shapes, job.rows)
+        if self._shape_rules is not None or self._links is not None:
+            self._check_own_shapes(job)
         if job.rows * self._all_output_bytes > self._max_result_bytes:
             self._check_result_size(job)
         return job
 
     def config(self) -> ModelConfig:
-        return model_config.report(self.name, self._description, self._max_rows, self.target.merged_rows > 0)
+        return config_report.report(self.name, self._description, self._declared, self.target.merged_rows > 0)
+
+    def _check_own_shapes(self, job: Job) -> None:
+        shapes = {name: array.shape for name, array in job.inputs.items()}
+        if self._links is not None:
+            shapes = dict(map(self._links.own_input, shapes, shapes.values()))
+        if self._shape_rules is not None:
+            self._shape_rules.check(self._label, shapes)
+            independent = self._rows_declared or self._shape_rules.were_traced(shapes)
+            job.by_rows = job.by_rows and independent and self._shape_rules.allow_slices(shapes, job.rows)
 
     def _check_result_size(self, job: Job) -> None:
         size = sum(fixed + job.rows * each_row for fixed, each_row in map(self._output_bytes.__getitem__, job.outputs))
@@ -99,7 +114,7 @@ class Model:
         for spec in self.signature.inputs.values():
             if spec.shape is not None and spec.shape[:1] != (FREE,) and (*spec.shape[:1], self._max_rows) != (1, 1):
                 raise Cause.BAD_SHAPE.error(
-                    f"config.pbtxt sets max_batch_size, but input {spec.name!r} has shape {list(spec.shape)}, "
+                    f"its config sets max_batch_size, but input {spec.name!r} has shape {list(spec.shape)}, "
                     "with no free first dimension"
                 )
 
@@ -108,6 +123,8 @@ class Model:
             return False, "its config sets max_batch_size to 0"
         if self._shape_rules is not None and self._shape_rules.least_rows > 1:
             return False, f"it was exported for at least {self._shape_rules.least_rows} rows"
+        if self._links is not None and not self._links.keep_rows:
+            return False, "its config reshapes the first axis"
         if description.rows_proved:
             return True, "its rows are proved independent"
         if description.rows_mixed or not self._rows_declared:

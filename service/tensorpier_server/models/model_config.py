@@ -1,19 +1,19 @@
-"""Triton's model config: what we read from a config.pbtxt, and what we report."""
+"""What a model's config, in Triton's terms, asks for."""
 
-import re
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, NotRequired
-
-from google.protobuf import text_format
-from typing_extensions import TypedDict
+from typing import NamedTuple
 
 from tensorpier.protocol import inference_pb
-from tensorpier.protocol.element_types import ElementType
-from tensorpier.protocol.errors import Cause
-from tensorpier_server.models.description import COMPUTATION, ENSEMBLE, ONNX_RUNTIME, PYTORCH, Description, Engine
-from tensorpier_server.models.labels import read_labels
-from tensorpier_server.models.signature import TensorSpec
+from tensorpier.protocol.errors import Cause, quoted
+from tensorpier_server.models import foreign
+from tensorpier_server.models.config_syntax import FILE_NAME, Parsed, parse_file
+from tensorpier_server.models.config_tensors import Listing, read_listed
+from tensorpier_server.models.description import COMPUTATION, ENSEMBLE, ONNX_RUNTIME, PYTORCH, Engine
+from tensorpier_server.models.labels import inside, read_labels
+from tensorpier_server.models.warmup import Sample, read_samples
+from tensorpier_server.targets import QueueLimit
 
 _ENGINES = {
     **dict.fromkeys(ONNX_RUNTIME, ONNX_RUNTIME),
@@ -22,9 +22,9 @@ _ENGINES = {
     COMPUTATION.platform: COMPUTATION,
 }
 _SWITCH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
-# protobuf can skip an unknown `name: [...]`, but not the `name [...]` that Triton's configs are full of.
-# Strings and comments are matched too, to step over them.
-_LIST_WITHOUT_COLON = re.compile(r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|#.*|\b(\w++)(?=\s*+\[)""")
+_PARAMETERS = ("pad_inputs", "trim_outputs", "cuda_graphs")
+
+log = logging.getLogger(__name__)
 
 
 class Declared(NamedTuple):
@@ -41,88 +41,114 @@ class Declared(NamedTuple):
     cuda_graphs: bool = True
     message: inference_pb.ModelConfig | None = None  # the whole config, if there is one
     labels: Mapping[str, Sequence[str]] = {}  # by output
+    listing: Listing = Listing()
+    samples: Sequence[Sample] = ()
+    queue_limit: QueueLimit | None = None
+    parameters: Mapping[str, str] = {}  # those that are honoured
+    ignored: Sequence[str] = ()
 
     def serves(self, found: list[int]) -> list[int]:
-        return sorted(self.only_versions or found)[-self.latest_versions :]
+        return sorted(set(self.only_versions or found))[-self.latest_versions :]
+
+    def named_files(self, folder: Path) -> list[Path]:
+        """Of labels and warm-up data."""
+        outputs = () if self.message is None else self.message.output
+        labels = [inside(folder, "label_filename", each.label_filename) for each in outputs if each.label_filename]
+        return labels + [given.file for sample in self.samples for given in sample.inputs if given.file]
+
+    def log_ignored(self, name: str) -> None:
+        fields = list(self.ignored)
+        if self.message is not None and self.message.name not in ("", name):
+            fields.append("name")
+        if fields:
+            log.warning("model %r: these fields of its config are ignored: %s", name, ", ".join(map(quoted, fields)))
 
 
-class ConfigTensor(TypedDict):
-    name: str
-    data_type: str
-    dims: list[int]
-    optional: NotRequired[bool]
-
-
-class ModelConfig(TypedDict):
-    """With `max_batch_size` above 0, `dims` leaves out the batch dimension."""
-
-    name: str
-    platform: str
-    backend: str
-    max_batch_size: int
-    input: list[ConfigTensor]
-    output: list[ConfigTensor]
-    parameters: dict[str, dict[str, str]]
-    dynamic_batching: NotRequired[dict[str, int]]
-
-
-def read_declared(path: Path) -> Declared:
-    if not path.exists():
+def read_declared(folder: Path | None, clients: Parsed | None = None) -> Declared:
+    """From a client's config, or else from the folder's. A model that is a lone file has no folder. This blocks."""
+    parsed = clients or (parse_file(folder / FILE_NAME) if folder else None)
+    if parsed is None:
         return Declared()
-    config = inference_pb.ModelConfig()
-    try:
-        text = _LIST_WITHOUT_COLON.sub(lambda found: found[0] + ":" * bool(found[1]), path.read_text("utf-8-sig"))
-        text_format.Parse(text, config, allow_unknown_field=True)
-    except (text_format.ParseError, UnicodeDecodeError, OSError, RecursionError) as failure:
-        raise Cause.BAD_REQUEST.error(f"{path.name} cannot be read: {failure}") from None
-    engines = set()
-    for named in filter(None, (config.platform, config.backend)):
-        if named.lower() not in _ENGINES:
-            raise Cause.NOT_OFFERED.error(f"{path.name} asks for {named!r}, but only ONNX and .pt2 models are served")
-        engines.add(_ENGINES[named.lower()])
-    if len(engines) > 1:
-        raise Cause.BAD_REQUEST.error(f"the platform and the backend of {path.name} disagree")
+    config, _, origin = parsed
+    engine = _engine(config, origin)
+    _refuse_what_is_not_offered(config, origin)
     if config.max_batch_size < 0:
-        raise Cause.BAD_REQUEST.error(f"{path.name} has a negative max_batch_size")
-    parameters = {name.lower(): parameter.string_value for name, parameter in config.parameters.items()}
+        raise Cause.BAD_REQUEST.error(f"{origin} has a negative max_batch_size")
+    if clients and config.default_model_filename:
+        inside(Path(), "default_model_filename", config.default_model_filename)
+    policy = config.version_policy
+    if policy.HasField("specific") and not policy.specific.versions:
+        raise Cause.BAD_REQUEST.error(f"the version_policy of {origin} is specific, but names no versions")
+    parameters = {
+        key.lower(): each.string_value for key, each in config.parameters.items() if key.lower() in _PARAMETERS
+    }
     cuda_graphs = _SWITCH.get(parameters.get("cuda_graphs", "true").lower())
     if cuda_graphs is None:
-        raise Cause.BAD_REQUEST.error(f"the parameter cuda_graphs of {path.name} must be true or false")
-    return Declared(
-        config.max_batch_size if config.HasField("max_batch_size") else None,
-        config.HasField("dynamic_batching"),
-        config.default_model_filename,
-        tuple(config.version_policy.specific.versions),
-        config.version_policy.latest.num_versions,
-        parameters.get("pad_inputs", ""),
-        parameters.get("trim_outputs"),
-        next(iter(engines), None),
-        cuda_graphs,
-        config,
-        read_labels(path.parent, config),
+        raise Cause.BAD_REQUEST.error(f"the parameter cuda_graphs of {origin} must be true or false")
+    max_rows = config.max_batch_size if config.HasField("max_batch_size") else None
+    declared = Declared(
+        max_rows=max_rows,
+        dynamic_batching=config.HasField("dynamic_batching"),
+        file_name=config.default_model_filename,
+        only_versions=tuple(policy.specific.versions),
+        latest_versions=max(policy.latest.num_versions, 1) if policy.HasField("latest") else 0,
+        pad_inputs=parameters.get("pad_inputs", ""),
+        trim_outputs=parameters.get("trim_outputs"),
+        engine=engine,
+        cuda_graphs=cuda_graphs,
+        message=config,
+        labels=read_labels(folder, config),
+        listing=Listing(read_listed("input", config.input), read_listed("output", config.output), max_rows),
+        samples=() if engine == ENSEMBLE else read_samples(folder, config),
+        queue_limit=_queue_limit(config.dynamic_batching.default_queue_policy),
+        parameters=parameters,
     )
+    return declared._replace(ignored=list(dict.fromkeys([*parsed.unknown, *_without_effect(config, declared)])))
 
 
-def report(name: str, description: Description, max_rows: int, merges: bool) -> ModelConfig:
-    signature = description.signature
-    config: ModelConfig = {
-        "name": name,
-        "platform": description.engine.platform,
-        "backend": description.engine.backend,
-        "max_batch_size": max_rows,
-        "input": [_config_tensor(spec, max_rows) for spec in signature.inputs.values()],
-        "output": [_config_tensor(spec, max_rows) for spec in signature.outputs.values()],
-        "parameters": {key: {"string_value": value} for key, value in description.parameters.items()},
-    }
-    for spec, tensor in zip(signature.inputs.values(), config["input"], strict=True):
-        if spec.optional:
-            tensor["optional"] = True
-    if merges and max_rows:
-        config["dynamic_batching"] = {}
-    return config
+def _engine(config: inference_pb.ModelConfig, origin: str) -> Engine | None:
+    engines = {ENSEMBLE} if config.HasField("ensemble_scheduling") else set()
+    for field, named in (("platform", config.platform), ("backend", config.backend)):
+        if named and named.lower() not in _ENGINES:
+            raise foreign.not_served(f"{origin} asks for the {field} {quoted(named)}")
+        if named:
+            engines.add(_ENGINES[named.lower()])
+    if len(engines) > 1:
+        fields = (
+            "platform, the backend and the ensemble_scheduling" if ENSEMBLE in engines else "platform and the backend"
+        )
+        raise Cause.BAD_REQUEST.error(f"the {fields} of {origin} disagree")
+    return next(iter(engines), None)
 
 
-def _config_tensor(spec: TensorSpec, max_rows: int) -> ConfigTensor:
-    name = "STRING" if spec.element is ElementType.BYTES else spec.element.name
-    data_type = f"TYPE_{name}" if spec.element.in_open_protocol else "TYPE_INVALID"
-    return {"name": spec.name, "data_type": data_type, "dims": spec.dims()[1 if max_rows else 0 :]}
+def _refuse_what_is_not_offered(config: inference_pb.ModelConfig, origin: str) -> None:
+    """Served as if they had not asked, these models would give wrong answers."""
+    if config.HasField("sequence_batching"):
+        raise Cause.NOT_OFFERED.error(f"{origin} has sequence_batching, but sequences are not offered")
+    if config.model_transaction_policy.decoupled:
+        raise Cause.NOT_OFFERED.error(
+            f"the model_transaction_policy of {origin} is decoupled, which is not offered: each request gets one reply"
+        )
+
+
+def _queue_limit(policy: inference_pb.ModelQueuePolicy) -> QueueLimit | None:
+    if not policy.default_timeout_microseconds or policy.timeout_action != policy.REJECT:
+        return None
+    return QueueLimit(policy.default_timeout_microseconds / 1e6, policy.allow_timeout_override)
+
+
+def _without_effect(config: inference_pb.ModelConfig, declared: Declared) -> Iterator[str]:
+    """Fields that we know, and that do nothing in this config."""
+    yield from (f"parameters.{key}" for key in sorted(config.parameters) if key.lower() not in _PARAMETERS)
+    policy = config.dynamic_batching.default_queue_policy
+    if declared.queue_limit is None:
+        yield from (f"dynamic_batching.default_queue_policy.{field.name}" for field, _ in policy.ListFields())
+        if declared.dynamic_batching and not declared.max_rows:
+            yield "dynamic_batching"
+    if config.model_warmup and not declared.samples:
+        yield "model_warmup"
+    listing = declared.listing
+    for role, written, read in (("input", config.input, listing.inputs), ("output", config.output, listing.outputs)):
+        for tensor, listed in zip(written, read, strict=True):
+            if tensor.HasField("reshape") and (listed.reshape is None or declared.engine == ENSEMBLE):
+                yield f"{role}.reshape"

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tensorpier.protocol import computations
 from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.models.config_syntax import Parsed
 from tensorpier_server.models.description import COMPUTATION, ENSEMBLE
 from tensorpier_server.models.entry import Entry
 from tensorpier_server.models.model_config import Declared
@@ -39,9 +40,9 @@ class Repository:
         loads = [self._start_load(entry, on_request=False) for entry in self.entries.values()]
         return asyncio.gather(*loads, return_exceptions=True)
 
-    async def load(self, entry: Entry) -> None:
-        """Load or reload a model. A version that fails to reload keeps serving as it was."""
-        await asyncio.shield(self._start_load(entry, on_request=True))
+    async def load(self, entry: Entry, config: Parsed | None = None) -> None:
+        """Load or reload a model, under `config` or the one on disk. A version that fails keeps serving as it was."""
+        await asyncio.shield(self._start_load(entry, on_request=True, config=config))
 
     async def unload(self, entry: Entry) -> None:
         async with entry.lock:
@@ -62,26 +63,29 @@ class Repository:
             if not self.entries[name].serving and not self.entries[name].changes:
                 del self.entries[name]
 
-    def _start_load(self, entry: Entry, on_request: bool) -> asyncio.Task[None]:
+    def _start_load(self, entry: Entry, on_request: bool, config: Parsed | None = None) -> asyncio.Task[None]:
         def finished(task: asyncio.Task[None]) -> None:
             entry.changes.discard(task)
             if not task.cancelled() and task.exception() is not None:
                 log.error("%s", task.exception())
 
-        task = asyncio.create_task(self._load(entry, on_request))
+        task = asyncio.create_task(self._load(entry, on_request, config))
         entry.changes.add(task)
         task.add_done_callback(finished)
         return task
 
-    async def _load(self, entry: Entry, on_request: bool) -> None:
+    async def _load(self, entry: Entry, on_request: bool, config: Parsed | None) -> None:
         async with entry.lock:
             loop, name = asyncio.get_running_loop(), entry.name
             try:
-                files, declared = await loop.run_in_executor(self._finders, self._sources.locate, name, on_request)
+                files, declared = await loop.run_in_executor(
+                    self._finders, self._sources.locate, name, on_request, config
+                )
             except Exception as failure:
                 error = failed_to_load(f"model {name!r}", failure)
                 entry.failures = {} if entry.serving else {"": error}
                 raise error.cause.error(str(error)) from None
+            declared.log_ignored(name)
             serving: dict[str, Version] = {}
             errors: dict[str, OdlaError] = {}
             for number in sorted(files, key=int):

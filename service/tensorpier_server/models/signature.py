@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tensorpier.protocol.documents import TensorMetadata
 from tensorpier.protocol.element_types import ElementType
-from tensorpier.protocol.errors import Cause, quoted
+from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.targets import Tensors
 
@@ -41,20 +41,18 @@ class Signature:
         by_name: Tensors = {}
         for name, array in given:
             if name in by_name or name not in self.inputs:
-                problem = "was given twice" if name in by_name else "is unknown"
-                raise Cause.BAD_REQUEST.error(
-                    f"input {quoted(name)} {problem}; {label} has the inputs {_names(self.inputs)}"
-                )
+                raise self.wrong_input(label, name, "was given twice" if name in by_name else "is unknown")
             by_name[name] = array
         ordered: Tensors = {}
         for name, spec in self.inputs.items():
             if name in by_name:
                 ordered[name] = _checked(label, spec, by_name[name])
             elif not spec.optional:
-                raise Cause.BAD_REQUEST.error(
-                    f"input {name!r} is missing; {label} has the inputs {_names(self.inputs)}"
-                )
+                raise self.wrong_input(label, name, "is missing")
         return ordered
+
+    def wrong_input(self, label: str, name: str, problem: str) -> OdlaError:
+        return Cause.BAD_REQUEST.error(f"input {quoted(name)} {problem}; {label} has the inputs {_names(self.inputs)}")
 
     def check_outputs(self, label: str, wanted: Sequence[str]) -> tuple[str, ...]:
         for name in wanted:

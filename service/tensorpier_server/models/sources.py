@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from tensorpier.protocol import computations
 from tensorpier.protocol.errors import Cause
-from tensorpier_server.models import hub, torch_file
+from tensorpier_server.models import foreign, hub, torch_file
+from tensorpier_server.models.config_syntax import Parsed
 from tensorpier_server.models.description import COMPUTATION, ENSEMBLE, ONNX_RUNTIME, PYTORCH
 from tensorpier_server.models.model_config import Declared, read_declared
 
@@ -28,19 +29,19 @@ class Sources:
     def names(self) -> list[str]:
         return sorted({*self._named, *self._scan()})
 
-    def locate(self, name: str, refresh: bool) -> Located:
-        """Find a model's files, downloading them if need be. This blocks."""
+    def locate(self, name: str, refresh: bool, config: Parsed | None = None) -> Located:
+        """Find a model's files, downloading them if need be. `config` stands in for the one on disk. This blocks."""
         source = self._named.get(name)
         if source is not None and source.lower().startswith(hub.SCHEME):
-            return Located({_ONLY_VERSION: hub.fetch(source, refresh)}, Declared())
+            return Located({_ONLY_VERSION: hub.fetch(source, refresh)}, read_declared(None, config))
         paths = [Path(source).expanduser()] if source is not None else self._scan(name).get(name, [])
         if not paths:
             raise Cause.NOT_FOUND.error("it is no longer in the model folder")
         if len(paths) > 1:
             raise Cause.BAD_REQUEST.error(f"both {paths[0].name} and {paths[1].name} claim its name; rename one")
         if paths[0].is_dir():
-            return _locate_versions(paths[0])
-        return Located({_ONLY_VERSION: paths[0]}, Declared())
+            return _locate_versions(paths[0], read_declared(paths[0], config))
+        return Located({_ONLY_VERSION: paths[0]}, read_declared(None, config))
 
     def _scan(self, prefix: str = "") -> dict[str, list[Path]]:
         found: dict[str, list[Path]] = {}
@@ -58,8 +59,7 @@ class Sources:
         return found
 
 
-def _locate_versions(folder: Path) -> Located:
-    declared = read_declared(folder / "config.pbtxt")
+def _locate_versions(folder: Path, declared: Declared) -> Located:
     try:
         versions = {int(path.name): path for path in folder.iterdir() if path.name.isdecimal() and path.is_dir()}
     except OSError as failure:
@@ -71,6 +71,7 @@ def _locate_versions(folder: Path) -> Located:
     if not versions and _first_present(folder, names).exists():
         versions = {int(_ONLY_VERSION): folder}
     if not versions:
+        foreign.refuse_contents(folder)
         raise Cause.NOT_FOUND.error(f"its folder holds no VERSION/{' or '.join(names)}")
     files = {}
     for version in declared.serves(list(versions)):

@@ -6,17 +6,17 @@ import posixpath
 import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Container, Sequence, Sized
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.models.description import ENSEMBLE, PYTORCH
+from tensorpier_server.models.config_syntax import FILE_NAME, LARGEST_CLIENTS_BYTES, Parsed, parse_file
+from tensorpier_server.models.description import ONNX_RUNTIME
 from tensorpier_server.models.model_config import Declared, read_declared
 
 MAX_FILES = 4096
-_CONFIG = "config.pbtxt"
-_LARGEST_CONFIG_BYTES = 64 * 1024
+MAX_VERSIONS = 8  # each is tried in a worker of its own
 _SEGMENT = r"[\w+@=,:-][\w+@=,:. ()-]{0,199}"
 _PATH = re.compile(rf"({_SEGMENT}/){{0,3}}{_SEGMENT}", re.ASCII)
 _CODE_SUFFIXES = (".py", ".pyc", ".pt", ".pt2", ".pth", ".pkl", ".pickle", ".so", ".ort")
@@ -29,14 +29,21 @@ class File(NamedTuple):
 
 
 class Layout(NamedTuple):
+    """The files of one version."""
+
     model: str
-    version: str
     weights: frozenset[str]  # relative to the model
+    size: int
 
 
-def check_layout(files: Sequence[File]) -> Layout:
+def require_few(files: Sized) -> None:
     if len(files) > MAX_FILES:
         raise Cause.TOO_LARGE.error(f"the upload has over {MAX_FILES} files, which is the limit")
+
+
+def check_files(files: Sequence[File], has_config: bool) -> None:
+    """What can be told before they come."""
+    require_few(files)
     paths = {file.path for file in files}
     for path, size in files:
         if not _PATH.fullmatch(path):
@@ -46,29 +53,44 @@ def check_layout(files: Sequence[File]) -> Layout:
             )
         if path.lower().endswith(_CODE_SUFFIXES):
             raise Cause.BAD_REQUEST.error(f"{quoted(path)} cannot be uploaded: only ONNX, its config and labels can")
-        if path == _CONFIG and size > _LARGEST_CONFIG_BYTES:
-            raise Cause.TOO_LARGE.error(f"{_CONFIG} is {size} bytes; the limit is {_LARGEST_CONFIG_BYTES}")
+        if path == FILE_NAME and size > LARGEST_CLIENTS_BYTES:
+            raise Cause.TOO_LARGE.error(f"{FILE_NAME} is {size} bytes; the limit is {LARGEST_CLIENTS_BYTES}")
     if len(paths) < len(files) or any(str(parent) in paths for path in paths for parent in PurePosixPath(path).parents):
         raise Cause.BAD_REQUEST.error("the upload names a path twice")
-    models = sorted(path for path in paths if path.lower().endswith(".onnx"))
-    if len(models) != 1:
-        raise Cause.BAD_REQUEST.error(f"an upload holds exactly one .onnx file, but this has {len(models)}")
-    (model,), folder = models, posixpath.dirname(models[0])
-    first = folder.partition("/")[0]
-    weights = [path for path in paths - {model, _CONFIG} if not path.lower().endswith(".txt")]
-    if stray := [path for path in weights if not PurePosixPath(path).is_relative_to(folder)]:
-        raise Cause.BAD_REQUEST.error(f"{quoted(min(stray))} is not a model, its config, its labels or its weights")
-    relative = frozenset(str(PurePosixPath(path).relative_to(folder)) for path in weights)
-    return Layout(model, str(int(first)) if first.isdecimal() else "1", relative)
+    lay_out(files, named=paths if has_config or FILE_NAME in paths else ())
 
 
-def read_config(folder: Path) -> Declared:
-    declared = read_declared(folder / _CONFIG)
-    if declared.engine in (PYTORCH, ENSEMBLE):
-        asked = "PyTorch" if declared.engine == PYTORCH else "an ensemble"
-        raise Cause.NOT_OFFERED.error(f"{_CONFIG} asks for {asked}, but only ONNX models can be uploaded")
-    if "/" in declared.file_name or declared.file_name == "..":
-        raise Cause.BAD_REQUEST.error(f"default_model_filename {quoted(declared.file_name)} is outside the upload")
+def lay_out(files: Sequence[File], named: Container[str]) -> dict[int, Layout]:
+    """By version. `named` are the files that the config names."""
+    sizes = dict(files)
+    models = sorted(path for path in sizes if path.lower().endswith(".onnx"))
+    firsts = [posixpath.dirname(model).partition("/")[0] for model in models]
+    numbers = [int(first) if first.isdecimal() else 1 for first in firsts]
+    if len(models) != 1 and not (models and all(map(str.isdecimal, firsts)) and len(set(numbers)) == len(models)):
+        raise Cause.BAD_REQUEST.error(
+            f"an upload holds exactly one .onnx file, or one in each version's folder, but this has {len(models)}"
+        )
+    if len(models) > MAX_VERSIONS:
+        raise Cause.TOO_LARGE.error(f"the upload has {len(models)} versions; the limit is {MAX_VERSIONS}")
+    left = {path for path in sizes if path not in named and not path.lower().endswith((".onnx", ".txt"))} - {FILE_NAME}
+    layouts = {}
+    for number, model in zip(numbers, models, strict=True):
+        folder = model.removesuffix(posixpath.basename(model))
+        weights = {path for path in left if path.startswith(folder)}
+        left -= weights
+        size = sum(map(sizes.__getitem__, [model, *weights]))
+        layouts[number] = Layout(model, frozenset(path.removeprefix(folder) for path in weights), size)
+    if left:
+        raise Cause.BAD_REQUEST.error(f"{quoted(min(left))} is not a model, its weights, its config or named in that")
+    return layouts
+
+
+def read_config(folder: Path, config: Parsed | None) -> Declared:
+    declared = read_declared(folder, config or parse_file(folder / FILE_NAME))
+    if declared.engine not in (None, ONNX_RUNTIME):
+        raise Cause.NOT_OFFERED.error(
+            f"its config asks for {declared.engine.platform!r}, but only ONNX models can be uploaded"
+        )
     return declared
 
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.diagnostics import explain
 from tensorpier_server.memory.budget import Budgets, Occupant, Rank
-from tensorpier_server.models import torch_file
+from tensorpier_server.models import foreign, torch_file
+from tensorpier_server.models.configured import Configured
 from tensorpier_server.models.description import PYTORCH, fingerprint
 from tensorpier_server.models.model import Model
 from tensorpier_server.models.model_config import Declared
@@ -31,6 +32,7 @@ class Site(NamedTuple):
     host: Host
     budget: Budgets
     max_result_bytes: int
+    max_run_seconds: Callable[[], float]
 
 
 class Version(Occupant):
@@ -143,6 +145,10 @@ class Version(Occupant):
             task.exception()  # whoever waited for it may have left
 
     async def _measure(self) -> OnnxFile | TorchFile:
+        if not self._path.exists():
+            foreign.refuse_contents(self._path.parent)
+        elif self._declared.engine != PYTORCH:
+            foreign.refuse_file(self._path)
         on_disk = fingerprint(self._path)
         if self._file is None or (self._file.fingerprint != on_disk and self._is_operators):
             if self._path.suffix.lower() == torch_file.SUFFIX or self._declared.engine == PYTORCH:
@@ -158,8 +164,9 @@ class Version(Occupant):
 
     async def _load(self, file: OnnxFile | TorchFile) -> None:
         key, site = f"model {next(_serials)}", self._site
+        recipe = recipe_for(site, f"model {self.name!r} version {self.number}", file, self._declared)
         try:
-            description = await site.host.load(key, file, self._lost, proven=self.known is not None)
+            description = await site.host.load(key, recipe, self._lost, proven=self.known is not None)
             if self.known is None:
                 self.known = Model(
                     self.name, self.number, description, self._declared, self.counters, site.max_result_bytes
@@ -181,6 +188,10 @@ class Version(Occupant):
         log.error("model %r version %s was lost with the worker: %s", self.name, self.number, error)
         self._unload()
         self.known = None
+
+
+def recipe_for(site: Site, label: str, file: OnnxFile | TorchFile, declared: Declared) -> Configured:
+    return Configured(label, file, declared.listing, declared.samples, site.max_run_seconds())
 
 
 def failed_to_load(label: str, failure: Exception) -> OdlaError:

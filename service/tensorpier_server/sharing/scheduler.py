@@ -72,9 +72,11 @@ class Scheduler:
         pool, place = self.host if job.target.on_host else self.devices, ties.place if ties else None
         group = merging.group_of(job)
         ticket = pool.queue.push(caller, request, carried, urgency.priority, group, place, urgency.under_way)
-        timer = None
+        timer = queue_timer = None
         if (timeout := urgency.timeout) is not None:
             timer = self._loop.call_later(timeout - urgency.waited, lambda: request.fail(timed_out(timeout)))
+        if (limit := job.target.queue_limit) is not None and not (limit.overridable and timeout):
+            queue_timer = self._loop.call_later(limit.seconds, _fail_if_still_queued, ticket, limit.seconds)
         for station in pool.stations:
             station.notice(ticket)
         pool.dispatch()
@@ -91,6 +93,8 @@ class Scheduler:
             self._unanswered.remove(request)
             if timer is not None:
                 timer.cancel()
+            if queue_timer is not None:
+                queue_timer.cancel()
         waited = max(0.0, self.clock() - arrived - sum(request.timing))
         caller.tenant.queue_seconds += waited
         self.meter.waited(caller, job.target, waited)
@@ -107,3 +111,14 @@ class Scheduler:
         for request in self._unanswered:
             if refusal := self.quarantine.refusal(request.caller, request.job.target):
                 request.fail(refusal)
+
+
+def _fail_if_still_queued(ticket: Ticket[Request], seconds: float) -> None:
+    request = ticket.item
+    if ticket.waiting and request.slices is None:
+        request.fail(
+            Cause.TIMEOUT.error(
+                f"the queue timeout of {request.job.target.label}, {round(seconds * 1e6)} microseconds, ran out "
+                "(default_timeout_microseconds)"
+            )
+        )

@@ -6,7 +6,7 @@ from typing import Any
 from tensorpier.protocol import inference_pb as pb
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server import tracing
-from tensorpier_server.api import rules
+from tensorpier_server.api import load_parameters, rules
 from tensorpier_server.api.extensions import PARAMETERS, REGION, Extensions
 from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import Context, Method, status_of, text_of
@@ -136,7 +136,8 @@ class InferenceService:
     async def _load(
         self, request: pb.RepositoryModelLoadRequest, context: Context, claim: Claim
     ) -> pb.RepositoryModelLoadResponse:
-        await self._core.load(claim.caller.tenant, request.model_name or request.repository_name, request.parameters)
+        config, files = load_parameters.from_grpc(request.parameters)
+        await self._core.load(claim.caller.tenant, request.model_name or request.repository_name, config, files)
         return pb.RepositoryModelLoadResponse()
 
     async def _unload(

@@ -20,12 +20,13 @@ from tensorpier.protocol.documents import (
     UploadTicket,
 )
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.api import metrics, op_queries, rules
+from tensorpier_server.api import load_parameters, metrics, op_queries, rules
 from tensorpier_server.api.devices import list_devices
 from tensorpier_server.api.http import bodies
 from tensorpier_server.api.http.region_routes import add_region_routes
+from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.core import Core, ServerMetadata
-from tensorpier_server.models.model_config import ModelConfig
+from tensorpier_server.models.config_report import ModelConfig
 from tensorpier_server.models.statistics import ModelStatistics
 from tensorpier_server.models.upload_files import File
 from tensorpier_server.op_targets.calls import op_call
@@ -203,8 +204,13 @@ def _add_repository_routes(app: FastAPI, core: Core) -> None:
 
     @app.post("/v2/repository/models/{name}/load", tags=["repository"])
     async def load(name: str, request: Request) -> Done:
-        """Answers once the model is usable. A loaded model is reloaded, and keeps serving if that fails."""
-        await core.load(_tenant(request), name, (await _body(request, bodies.LoadRequest)).parameters or {})
+        """Answers once the model is usable. A loaded model is reloaded, and keeps serving if that fails.
+
+        The body's `parameters` may hold `config`, a string of JSON, and with it `file:PATH` entries in base64.
+        """
+        body = await request.body()
+        config, files = await off_loop_if(len(body) > LOOP_BYTES, _caller(request), load_parameters.from_http, body)
+        await core.load(_tenant(request), name, config, files)
         return {}
 
     @app.post("/v2/repository/models/{name}/unload", tags=["repository"])

@@ -1,0 +1,54 @@
+"""The parameters `config` and `file:PATH` of a load request, from either door."""
+
+import base64
+from collections.abc import Mapping
+
+import msgspec
+
+from tensorpier.protocol import inference_pb
+from tensorpier.protocol.errors import Cause, quoted
+from tensorpier_server.api.http import bodies
+from tensorpier_server.models.upload_files import require_few
+
+_CONFIG = "config"
+_FILE = "file:"
+
+
+def from_http(body: bytes) -> tuple[str | None, dict[str, bytes]]:
+    """The config, and the files by path."""
+    parameters = bodies.parse(body.strip() or b"{}", bodies.LoadRequest).parameters or {}
+    require_few(parameters)
+    files = {
+        key.removeprefix(_FILE): _from_base64(key, raw) for key, raw in parameters.items() if key.startswith(_FILE)
+    }
+    written = bytes(parameters.get(_CONFIG, b"null"))
+    if written.startswith(b'"'):
+        return bodies.parse(written, str) or None, files
+    # The object itself, as people write it by hand.
+    return None if written == b"null" else written.decode(errors="replace"), files
+
+
+def from_grpc(parameters: Mapping[str, inference_pb.ModelRepositoryParameter]) -> tuple[str | None, dict[str, bytes]]:
+    require_few(parameters)
+    config, files = None, {}
+    for key, parameter in parameters.items():
+        if key == _CONFIG:
+            _require_kind(key, parameter, "string_param")
+            config = parameter.string_param or None
+        elif key.startswith(_FILE):
+            _require_kind(key, parameter, "bytes_param")
+            files[key.removeprefix(_FILE)] = parameter.bytes_param
+    return config, files
+
+
+def _from_base64(key: str, raw: msgspec.Raw) -> bytes:
+    try:
+        text = msgspec.json.decode(raw, type=str)
+        return base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True)  # tools wrap its lines
+    except (ValueError, msgspec.DecodeError):
+        raise Cause.BAD_REQUEST.error(f"the parameter {quoted(key)} must be a string in base64") from None
+
+
+def _require_kind(key: str, parameter: inference_pb.ModelRepositoryParameter, kind: str) -> None:
+    if parameter.WhichOneof("parameter_choice") != kind:
+        raise Cause.BAD_REQUEST.error(f"the parameter {quoted(key)} must be a {kind}")
