@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from tensorpier_server import example
+from tensorpier_server import example, logs
 from tensorpier_server.api.tls import Tls, read_certificates
 from tensorpier_server.banner import banner
 from tensorpier_server.core import Core
@@ -52,6 +52,8 @@ async def serve(flags: Mapping[str, Any]) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
     settings = load_settings(flags)
+    if settings.log_format == "json":
+        logs.switch_to_json()
     if settings.portable_kernels and (level := best_level()):
         log.info("using the kernels for %s", level.name)
         level.adopt()
@@ -81,7 +83,11 @@ async def _serve_until(stop: asyncio.Event, reloader: Reloader) -> None:
             await loads
             await core.workers.wait_until_ready()
             core.started = True
-            print(banner(core, http.address, grpc.address), flush=True)
+            text = banner(core, http.address, grpc.address)
+            if logs.is_json():
+                log.info("%s", text, extra={"fields": {"http": http.address, "grpc": grpc.address}})
+            else:
+                print(text, flush=True)
             await core.ops.compile_missing()
 
         background += [tasks.create_task(announce()), tasks.create_task(_expire_leases(core))]
@@ -123,6 +129,7 @@ def _wire(flags: Mapping[str, Any], settings: Settings, store: Store, kernels: K
         site,
     )
     core.tenants.configure(settings)
+    logging.getLogger("tensorpier_server").addHandler(core.monitor.faults)
     return Reloader(flags, core, upload_trials, Tls(certificates) if certificates else None)
 
 

@@ -31,7 +31,7 @@ def banner(core: Core, http_address: str, grpc_address: str) -> str:
     return "\n".join(
         [
             f"tensorpier {__version__} is ready",
-            f"  HTTP    http{secure}://{http_address}  (OpenAPI at /docs)",
+            f"  HTTP    http{secure}://{http_address}  (a live view at /, OpenAPI at /docs)",
             f"  gRPC    grpc{secure}://{grpc_address}",
             *(f"  device  {home.device.name}, {home.device.threads} threads" for home in core.workers.homes),
             f"  models  {_listed(ready)}",

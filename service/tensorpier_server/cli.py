@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import os
 import signal
 import sys
@@ -11,10 +12,12 @@ import uvloop
 
 from tensorpier.protocol import __version__
 from tensorpier.protocol.errors import OdlaError
-from tensorpier_server.diagnostics import configure_logging
+from tensorpier_server import logs
 from tensorpier_server.settings import Settings, SettingsError, load_settings
 
 _TRITONS_FLAGS = {"models": ("--model-repository", "--model-store")}
+
+log = logging.getLogger(__name__)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -50,6 +53,9 @@ def make_parser() -> argparse.ArgumentParser:
 def _serve(flags: dict[str, Any]) -> None:
     from tensorpier_server.app import serve
 
+    # Before the settings are read, so that a fault in them is logged in that format too.
+    if flags.get("log_format", os.environ.get("TENSORPIER_LOG_FORMAT", "")).lower() == "json":
+        logs.switch_to_json()
     uvloop.run(serve(flags))
 
 
@@ -89,12 +95,19 @@ def main() -> None:
     command = _COMMANDS[flags.pop("command")]
     if "json" in flags and command is not _devices:
         parser.error("--json belongs to the devices command")
-    configure_logging()
+    logs.configure_logging()
     exit_code = 0
     try:
         command(flags)
     except* (SettingsError, OdlaError) as failures:
-        print(f"tensorpier-server: {failures.exceptions[0]}", file=sys.stderr)
+        if logs.is_json():
+            log.critical("%s", failures.exceptions[0])
+        else:
+            print(f"tensorpier-server: {failures.exceptions[0]}", file=sys.stderr)
         exit_code = 1
+    except* Exception:
+        log.critical("an unexpected failure", exc_info=True)
+        exit_code = 1
+    logs.flush()
     # A normal exit would wait for a download that is still running on its thread.
     os._exit(exit_code)

@@ -72,7 +72,8 @@ class Core:
         self.computations = CreatedComputations(builder, self.models)
         self.models.computation = self.computations.entry
         self.models.repository.computed_version = ServedComputations(builder, self.models.repository).version
-        self.monitor = self.scheduler.meter = Monitor(self.models, self.ops, self.settings.access_log)
+        self.monitor = Monitor(self.models, self.ops, self.settings.access_log, self.workers.any_on_torch)
+        self.scheduler.meter = self.monitor
         self.held = HeldAnswers(self.in_flight, self.acceptance)
         self.local_passes = LocalPasses()
         self.workers.on_outage = self.acceptance.fail_waits

@@ -1,4 +1,4 @@
-"""Logging, and the one place where an unexpected exception becomes something a client may see."""
+"""The one place where an unexpected exception becomes something a client may see."""
 
 import logging
 import secrets
@@ -6,11 +6,6 @@ import secrets
 from tensorpier.protocol.errors import Cause, OdlaError
 
 log = logging.getLogger(__name__)
-
-
-def configure_logging() -> None:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("tensorpier_server").setLevel(logging.INFO)
 
 
 def explain(failure: Exception) -> OdlaError:

@@ -6,9 +6,9 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import DirectoryPath, Field, FilePath, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, DirectoryPath, Field, FilePath, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from tensorpier_server.plugin_sources import is_file
@@ -19,6 +19,7 @@ from tensorpier_server.tenants.tenant import ANONYMOUS
 Port = Annotated[int, Field(ge=0, le=65535)]
 Size = Annotated[Bytes, Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+LogFormat = Annotated[Literal["text", "json"], BeforeValidator(lambda given: str(given).lower())]
 
 _ADMIN = "admin"
 _PATHS = ("models", "key_file", "tls_cert", "tls_key", "tls_client_ca", "upload_dir", "kernel_cache")
@@ -76,6 +77,7 @@ class Settings(BaseSettings):
     upload_dir: DirectoryPath | None = Field(None, description="where uploads lie (default: the temporary folder)")
     drain_seconds: Seconds = Field(25, description="how long accepted requests may take to finish after SIGTERM")
     open_metrics: bool = Field(False, description="serve all of /metrics without a key")
+    log_format: LogFormat = Field("text", description="text, or json for one object a line")
     access_log: bool = Field(False, description="log a line for each request")
     drain_delay_seconds: float = Field(
         0, ge=0, allow_inf_nan=False, description="how long to go on serving after SIGTERM, though not ready"

@@ -5,7 +5,7 @@ import secrets
 import time
 from contextvars import ContextVar
 
-from tensorpier_server.tenants.tenant import Caller
+from tensorpier_server.tenants.tenant import Caller, Tenant
 
 # It is repeated in headers and log lines as it is.
 _SANE_ID = re.compile(r"[A-Za-z0-9_.:;=+/@|{}-]{1,128}")
@@ -42,6 +42,12 @@ current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 def current_id() -> str:
     """Empty outside a request."""
     return "" if (trace := current.get()) is None else trace.id
+
+
+def fault(kind: str, tenant: Tenant | None = None, trace: Trace | None = None) -> dict[str, object]:
+    """The `extra` of a log call that the live view should list, for admins and for this tenant."""
+    fields = {"fault": kind, "tenant": tenant and tenant.name}
+    return {"fields": fields if trace is None else fields | {"request_id": trace.id}}
 
 
 def name_caller(caller: Caller) -> None:

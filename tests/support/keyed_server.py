@@ -33,7 +33,7 @@ class KeyedServer(Server):
     def __init__(self, folder, tenants, **settings):
         lines = _assignments(settings)
         for name, own in tenants.items():
-            lines += [f"[tenants.{name}]", *_assignments({"key": key_of(name), **own})]
+            lines += [f"[tenants.{json.dumps(name)}]", *_assignments({"key": key_of(name), **own})]
         config = folder / "config.toml"
         config.write_text("\n".join(lines))
         super().__init__("--config", config)

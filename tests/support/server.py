@@ -68,7 +68,8 @@ class Server:
         except BaseException:
             self.stop()
             raise
-        ports = re.findall(r"^  (HTTP|gRPC) +\w+://\S+:(\d+)", self.log(), re.MULTILINE)
+        banner = self.log().replace("\\n", "\n")  # in a JSON log it is one line
+        ports = re.findall(r"^  (HTTP|gRPC) +\w+://\S+:(\d+)", banner, re.MULTILINE)
         self.ports = {door.lower(): int(port) for door, port in ports}
 
     def __enter__(self):

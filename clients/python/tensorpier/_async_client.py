@@ -24,6 +24,7 @@ from tensorpier._retries import Attempts, Timeout
 from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerDevices, ServerStatus, TenantUsage
 from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.op_call import Params
+from tensorpier.protocol.overview import Overview
 from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array, Shape
 
@@ -178,6 +179,9 @@ class AsyncClient(BaseClient):
 
     async def usage(self, *, timeout: Timeout = ...) -> list[TenantUsage]:
         return await self._call(self._dialect.usage(), timeout)
+
+    async def overview(self, *, timeout: Timeout = ...) -> Overview:
+        return await self._call(self._dialect.overview(), timeout)
 
     async def models(self, *, timeout: Timeout = ...) -> list[ModelState]:
         return await self._call(self._dialect.models(), timeout)

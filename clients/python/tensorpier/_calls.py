@@ -27,6 +27,7 @@ from tensorpier.protocol.documents import (
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError, UnavailableError
 from tensorpier.protocol.op_call import OpCall
+from tensorpier.protocol.overview import Overview
 from tensorpier.protocol.tensors import Array, Buffer, Shape
 
 Answer = TypeVar("Answer")
@@ -114,6 +115,8 @@ class Dialect(Protocol):
     def finish_upload(self, upload_id: str) -> Call[None]: ...
 
     def cancel_upload(self, upload_id: str) -> Call[None]: ...
+
+    def overview(self) -> Call[Overview]: ...
 
     def usage(self) -> Call[list[TenantUsage]]: ...
 

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tensorpier import AsyncClient, Client, OdlaError, __version__, _bench, _bench_inputs, _requests
+from tensorpier import AsyncClient, Client, OdlaError, __version__, _bench, _bench_inputs, _requests, _top
 from tensorpier._array_files import name_arrays, read_arrays, show_arrays, write_arrays
 from tensorpier._connect import DEFAULT_TIMEOUT, DEFAULT_URL
 from tensorpier.protocol.device_listing import device_listing
@@ -232,6 +232,23 @@ def usage(connection: Connection, as_json: AsJson = False) -> None:
         print(json.dumps(tenants, indent=2))
     else:
         _print_table(["tenant", "requests", "failed", "device", "waited", "memory", "holds"], map(_usage_row, tenants))
+
+
+@_command
+def top(
+    connection: Connection,
+    once: Annotated[bool, typer.Option("--once", help="Print one view and exit, as it does into a pipe.")] = False,
+    interval: Annotated[float, typer.Option("--interval", "-n", min=0.1, help="Seconds between updates.")] = 1.0,
+    as_json: AsJson = False,
+) -> None:
+    """Watch shares of device time, queues, latency, memory, models and faults. Ctrl-C ends it."""
+    with connection.client(retries=0, timeout=_top.PATIENCE_SECONDS) as pier:
+        if as_json:
+            print(json.dumps(pier.overview(), indent=2))
+        elif once or not sys.stdout.isatty():
+            _top.print_once(pier, connection.url)
+        else:
+            _top.watch(pier, connection.url, interval)
 
 
 def _usage_row(used: TenantUsage) -> list[object]:

@@ -25,6 +25,7 @@ from tensorpier._retries import Attempts, Timeout
 from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerDevices, ServerStatus, TenantUsage
 from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.op_call import Params
+from tensorpier.protocol.overview import Overview
 from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array, Shape
 
@@ -196,6 +197,10 @@ class Client(BaseClient):
     def usage(self, *, timeout: Timeout = ...) -> list[TenantUsage]:
         """What the caller's tenant has used or, for an admin, what each has."""
         return self._call(self._dialect.usage(), timeout)
+
+    def overview(self, *, timeout: Timeout = ...) -> Overview:
+        """Shares over time, queues, latency, memory, models and recent faults, as far as the key may see them."""
+        return self._call(self._dialect.overview(), timeout)
 
     def models(self, *, timeout: Timeout = ...) -> list[ModelState]:
         """Every version of every model, and whether it is ready."""

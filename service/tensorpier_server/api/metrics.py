@@ -37,12 +37,7 @@ async def exposition(core: Core, asker: Tenant) -> bytes:
 
 
 def _of_requests(core: Core, only: Tenant | None) -> Iterator[Metric]:
-    used = {
-        (tenant, target): series
-        for tenant, own in core.monitor.series.items()
-        if only is None or tenant == only.name
-        for target, series in own.items()
-    }
+    used = core.monitor.series_of(only)
     yield _counter(
         "requests",
         "Requests that have ended, by ODLA status.",
@@ -97,6 +92,8 @@ def _of_server(core: Core, only: Tenant | None) -> Iterator[Metric]:
     evictions = sum(home.budget.evictions for home in core.workers.homes)
     yield _counter("evictions", "Models, tensors and caches evicted to make room.", {} if only else {(): evictions})
     if only is None:
+        faults: dict[_Labels, int] = {(kind,): count for kind, count in core.monitor.faults.counts.items()}
+        yield _counter("faults", "Worker deaths, hangs, quarantines, failed loads and the like.", faults, ("kind",))
         yield from _process.collect()
 
 

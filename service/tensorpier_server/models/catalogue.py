@@ -31,7 +31,7 @@ class Catalogue:
             raise Cause.NOT_PERMITTED.error(f"tenant {tenant.name!r} may not use model {quoted(name)} (models)")
         entry = self.repository.entries.get(name)
         if entry is None:
-            visible = self._visible(tenant)
+            visible = self.visible(tenant)
             names = [repr(known) for known in itertools.islice(visible, _NAMES_LISTED)]
             listed = ", ".join(names) + (" and more" if len(visible) > len(names) else "")
             raise Cause.NOT_FOUND.error(f"unknown model {quoted(name)}; the models are: {listed or 'none'}")
@@ -39,7 +39,7 @@ class Catalogue:
 
     def index(self, tenant: Tenant, ready_only: bool = False) -> list[ModelState]:
         self.repository.discover()
-        states = [state for _, entry in sorted(self._visible(tenant).items()) for state in entry.states()]
+        states = [state for _, entry in sorted(self.visible(tenant).items()) for state in entry.states()]
         return [state for state in states if state["state"] == "READY"] if ready_only else states
 
     def statistics(self, tenant: Tenant, name: str, version: str) -> list[ModelStatistics]:
@@ -49,9 +49,9 @@ class Catalogue:
             found = entry.find(version)
             versions = [found] if version else list(entry.serving.values())
         else:
-            versions = [found for entry in self._visible(tenant).values() for found in entry.serving.values()]
+            versions = [found for entry in self.visible(tenant).values() for found in entry.serving.values()]
         return [found.counters.report(found.name, found.number) for found in versions]
 
-    def _visible(self, tenant: Tenant) -> dict[str, Entry]:
+    def visible(self, tenant: Tenant) -> dict[str, Entry]:
         permitted = {name: entry for name, entry in self.repository.entries.items() if tenant.may_call(name)}
         return permitted | self.uploads.entries(tenant)

@@ -17,6 +17,7 @@ from tensorpier_server.models.model_config import Declared
 from tensorpier_server.models.sources import Sources
 from tensorpier_server.models.statistics import Counters
 from tensorpier_server.models.version import Site, Version, failed_to_load
+from tensorpier_server.tracing import fault
 
 _PARALLEL_LOADS = 8
 
@@ -67,7 +68,7 @@ class Repository:
         def finished(task: asyncio.Task[None]) -> None:
             entry.changes.discard(task)
             if not task.cancelled() and task.exception() is not None:
-                log.error("%s", task.exception())
+                log.error("%s", task.exception(), extra=fault("failed_load"))
 
         task = asyncio.create_task(self._load(entry, on_request, config))
         entry.changes.add(task)

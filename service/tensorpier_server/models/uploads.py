@@ -7,7 +7,7 @@ import time
 from collections.abc import Coroutine, Mapping, Sequence
 from weakref import WeakValueDictionary
 
-from tensorpier.protocol.errors import Cause, quoted
+from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.models import upload_files
 from tensorpier_server.models.config_syntax import Parsed
 from tensorpier_server.models.entry import Entry
@@ -16,6 +16,7 @@ from tensorpier_server.models.upload_files import File, Store
 from tensorpier_server.models.version import Site
 from tensorpier_server.targets import TrialHost
 from tensorpier_server.tenants.tenant import Tenant
+from tensorpier_server.tracing import fault
 
 # Of one tenant, finished or not. Each takes threads and memory, however small its files are.
 MAX_UPLOADS = 64
@@ -100,8 +101,12 @@ class Uploads:
             try:
                 await upload.load(replaced_size=self._replaced_size(owner, name))
                 require_right(owner)
-            except BaseException:
+            except BaseException as failure:
                 upload.discard()
+                if isinstance(failure, OdlaError):
+                    log.warning(
+                        "an upload of tenant %r: %r", owner.name, str(failure), extra=fault("failed_load", owner)
+                    )
                 raise
             finally:
                 del self._unfinished[upload_id]

@@ -19,6 +19,7 @@ from tensorpier_server.models.onnx_file import OnnxFile, OnnxSize
 from tensorpier_server.models.statistics import Counters
 from tensorpier_server.models.torch_file import TorchFile
 from tensorpier_server.targets import Host
+from tensorpier_server.tracing import fault
 
 _PASSING_CAUSES = (Cause.OVER_QUOTA, Cause.UNAVAILABLE)
 _serials = itertools.count()
@@ -131,7 +132,7 @@ class Version(Occupant):
             error = failed_to_load(f"model {self.name!r} version {self.number}", failure)
             if error.cause in _PASSING_CAUSES:
                 raise error from None
-            log.error("%s", error)
+            log.error("%s", error, extra=fault("failed_load"))
             if self.on_failure is not None:
                 self.on_failure(self, error)
             raise as_refusal(error) from None
@@ -185,7 +186,13 @@ class Version(Occupant):
 
     def _lost(self, error: OdlaError) -> None:
         """A restarted worker could not restore it, so its next use loads whatever is on disk then."""
-        log.error("model %r version %s was lost with the worker: %s", self.name, self.number, error)
+        log.error(
+            "model %r version %s was lost with the worker: %s",
+            self.name,
+            self.number,
+            error,
+            extra=fault("failed_load"),
+        )
         self._unload()
         self.known = None
 

@@ -9,7 +9,7 @@ from tensorpier_server.tenants.tenant import Caller
 
 STEP_SECONDS = 2
 STEPS = 300
-RECENT_SECONDS = 60
+_RECENT_SECONDS = 60
 _LATENCIES_KEPT = 512
 # Callers choose their own names. Beyond this many, the rest are shown as one.
 MAX_CALLERS = 32
@@ -22,8 +22,9 @@ class Latencies(deque[tuple[float, float]]):
     def __init__(self) -> None:
         super().__init__(maxlen=_LATENCIES_KEPT)
 
-    def since(self, moment: float) -> list[float]:
-        return [seconds for ended, seconds in self if ended >= moment]
+    def recent(self, now: float) -> list[float]:
+        since = now - _RECENT_SECONDS
+        return [seconds for ended, seconds in self if ended >= since]
 
 
 @dataclass(slots=True)
@@ -92,7 +93,7 @@ class Activities:
             self._full_until = now + STEP_SECONDS
             for key, activity in list(self._by_key.items()):
                 named = isinstance(key, tuple) and activity.client != OTHER_CALLERS
-                if named and activity.idle_steps(now) * STEP_SECONDS > RECENT_SECONDS:
+                if named and activity.idle_steps(now) * STEP_SECONDS > _RECENT_SECONDS:
                     del self._by_key[key]
                     rest = self._by_key.get((activity.tenant, OTHER_CALLERS))
                     self._callers -= rest is not None

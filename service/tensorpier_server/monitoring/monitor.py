@@ -8,6 +8,7 @@ from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier_server.models.catalogue import Catalogue
 from tensorpier_server.monitoring.activity import Activities
+from tensorpier_server.monitoring.faults import Faults
 from tensorpier_server.monitoring.series import ROWS, Histogram, Series
 from tensorpier_server.op_targets.catalogue import OpCatalogue
 from tensorpier_server.sharing.requests import Meter
@@ -33,15 +34,27 @@ log = logging.getLogger(__name__)
 
 
 class Monitor(Meter):
-    def __init__(self, models: Catalogue, ops: OpCatalogue, access_log: bool) -> None:
+    def __init__(self, models: Catalogue, ops: OpCatalogue, access_log: bool, own_host: bool) -> None:
+        """With `own_host`, host ops have a worker apart, and take no share of a device."""
         self.access_log = access_log
         self.started_at = time.monotonic()
-        self.series: defaultdict[str, dict[str, Series]] = defaultdict(dict)  # by tenant and target
         self.batches: dict[str, Histogram] = {}  # by target
         self.activities = Activities()
+        self.faults = Faults()
+        self._own_host = own_host
         self._models = models
         self._ops = ops
+        self._by_tenant: defaultdict[str, dict[str, Series]] = defaultdict(dict)
         self._upload_names: Counter[str] = Counter()  # by tenant
+
+    def series_of(self, only: Tenant | None) -> dict[tuple[str, str], Series]:
+        """By tenant and target: everyone's, or one tenant's."""
+        return {
+            (tenant, target): series
+            for tenant, own in self._by_tenant.items()
+            if only is None or tenant == only.name
+            for target, series in own.items()
+        }
 
     def end(self, trace: Trace, error: OdlaError | None = None) -> None:
         """Only the first call for a request counts."""
@@ -70,6 +83,11 @@ class Monitor(Meter):
 
     # What the scheduler calls
 
+    def queued(self, caller: Caller) -> None:
+        """A caller is listed from its first request on, though that may wait for long."""
+        now = time.monotonic()
+        self.activities.of(caller, now).step_at(now)
+
     def waited(self, caller: Caller, target: Target, seconds: float) -> None:
         self._series_of(caller.tenant, target.name).queue.add(seconds)
         now = time.monotonic()
@@ -77,8 +95,9 @@ class Monitor(Meter):
 
     def charged(self, caller: Caller, target: Target, seconds: float) -> None:
         self._series_of(caller.tenant, target.name).device_seconds += seconds
-        now = time.monotonic()
-        self.activities.of(caller, now).charge(seconds, now)
+        if not (self._own_host and target.on_host):
+            now = time.monotonic()
+            self.activities.of(caller, now).charge(seconds, now)
 
     def ran(self, caller: Caller, target: Target, rows: int) -> None:
         name = self._series_of(caller.tenant, target.name).name
@@ -104,7 +123,7 @@ class Monitor(Meter):
 
     def _series_of(self, tenant: Tenant, name: str) -> Series:
         """For a target that exists, or did when its job was queued."""
-        if (found := self.series[tenant.name].get(name)) is not None:
+        if (found := self._by_tenant[tenant.name].get(name)) is not None:
             return found
         if name and name not in self._models.repository.entries and self._ops.get(name) is None:
             if self._upload_names[tenant.name] >= MAX_UPLOAD_NAMES:
@@ -113,7 +132,7 @@ class Monitor(Meter):
         return self._series(tenant.name, name or NO_TARGET)
 
     def _series(self, tenant: str, target: str) -> Series:
-        own = self.series[tenant]
+        own = self._by_tenant[tenant]
         return own.get(target) or own.setdefault(target, Series(target))
 
 
@@ -128,7 +147,8 @@ def _log_request(trace: Trace, target: str, error: OdlaError | None, seconds: fl
         "target": target,
         "status": status,
         "seconds": round(seconds, 6),
-        "error": error and str(error),
+        "error": None if error is None else str(error),
+        "fault": "internal_error" if error is not None and error.cause is Cause.INTERNAL else None,
     }
     log.log(
         logging.ERROR if error is not None and error.cause in _ALWAYS_LOGGED else logging.INFO,

@@ -12,6 +12,7 @@ from tensorpier_server.op_targets.user import ServedUserOp
 from tensorpier_server.ops.registry import OpRegistry, builtin_ops
 from tensorpier_server.plugin_sources import name_of
 from tensorpier_server.targets import TrialHost
+from tensorpier_server.tracing import fault
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class OpCatalogue(OpRegistry[ServedOp]):
         def lost(reason: OdlaError) -> None:
             host.unload(key)
             self.give_up(source, reason)
-            log.error("%s", self.unavailable[name_of(source)])
+            log.error("%s", self.unavailable[name_of(source)], extra=fault("failed_load"))
 
         try:
             # An import can crash or hang as well as raise.

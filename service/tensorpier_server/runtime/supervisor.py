@@ -15,6 +15,7 @@ from tensorpier_server.runtime.memory_watch import watch_memory
 from tensorpier_server.runtime.messages import Setup
 from tensorpier_server.runtime.worker_process import WorkerProcess
 from tensorpier_server.targets import Loadable
+from tensorpier_server.tracing import fault
 
 # A worker can die for reasons of its own during a load, so one death convicts nobody.
 _DEATHS_TO_CONVICT = 3
@@ -126,7 +127,13 @@ class Supervisor:
 
     async def _back_off(self, failed_starts: int, why: str) -> None:
         seconds = min(_FIRST_BACKOFF_SECONDS * 2 ** min(failed_starts - 1, 10), _LONGEST_BACKOFF_SECONDS)
-        log.error("the worker would not start (%s) on %s; trying again in %.1f s", why, self.device.name, seconds)
+        log.error(
+            "the worker would not start (%s) on %s; trying again in %.1f s",
+            why,
+            self.device.name,
+            seconds,
+            extra=fault("failed_start"),
+        )
         if failed_starts >= _FAILED_STARTS_TO_GIVE_UP_WAITING:
             self.outage = f"the worker of device {self.device.name} will not start ({why}); the server keeps trying"
             self.on_outage()
@@ -142,7 +149,13 @@ class Supervisor:
                 self._serving.set()
                 self._listener.worker_ready(worker)
             death = await asyncio.shield(worker.exited)
-            log.error("worker %d died (%s) on %s; starting another", worker.pid, death.description, self.device.name)
+            log.error(
+                "worker %d died (%s) on %s; starting another",
+                worker.pid,
+                death.description,
+                self.device.name,
+                extra=fault("worker_death"),
+            )
             self.on_death()
             if self.ready and self._listener.worker_lost(death):
                 for wanted in self._wanted.values():

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tensorpier_server.devices.backend import open_backend
-from tensorpier_server.diagnostics import configure_logging, explain
+from tensorpier_server.diagnostics import explain
+from tensorpier_server.logs import configure_logging
 from tensorpier_server.models import onnx_file
 from tensorpier_server.process_tuning import end_with_parent
 from tensorpier_server.runtime import messages

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.targets import Target
 from tensorpier_server.tenants.tenant import Caller, Tenant
+from tensorpier_server.tracing import Trace, fault
 
 _OFFENCES = 3
 HANG_WEIGHT = 0.625  # for a run that obeys its interrupt, and so costs no restart: five of them will do
@@ -34,14 +35,15 @@ class Quarantine:
     def __bool__(self) -> bool:
         return bool(self._records)
 
-    def record(self, caller: Caller, target: Target, seconds: float, weight: float) -> None:
+    def record(self, caller: Caller, target: Target, seconds: float, weight: float, trace: Trace | None = None) -> None:
         now = self._clock()
         self._records = {key: record for key, record in self._records.items() if record.until > now}
         record = self._records.setdefault((caller.party, target.label), _Record(caller))
         record.offences += weight
         record.until = now + seconds
         outcome = f"it is quarantined for {seconds:g} s" if record.offences >= _OFFENCES else "it is noted"
-        log.warning("%s crashed or hung the worker with %s; %s", caller.label, target.label, outcome)
+        noted = fault("quarantine" if record.offences >= _OFFENCES else "offence", caller.tenant, trace)
+        log.warning("%s crashed or hung the worker with %s; %s", caller.label, target.label, outcome, extra=noted)
 
     def refusal(self, caller: Caller, target: Target) -> OdlaError | None:
         record = self._records.get((caller.party, target.label))

@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from tensorpier.protocol.errors import Cause, OdlaError
@@ -14,6 +14,7 @@ from tensorpier_server.sharing.fair_queue import Ticket
 from tensorpier_server.sharing.slicing import Slices
 from tensorpier_server.targets import Job, Target, Tensors, Timing
 from tensorpier_server.tenants.tenant import Caller
+from tensorpier_server.tracing import Trace, current
 
 _NO_TIME = Timing(0.0, 0.0, 0.0)
 # A rerun starts with the worker to itself. After that others go on beside it, as it may be endless.
@@ -28,6 +29,7 @@ class Request:
     party: Hashable
     reply: asyncio.Future[Tensors | Slices]
     ties: Ties | None = None
+    trace: Trace | None = field(default_factory=current.get)
     slices: Slices | None = None
     device_seconds: float = 0.0
     timing: Timing = _NO_TIME  # of all the runs that answered it
@@ -82,6 +84,8 @@ class Batch:
 
 class Meter:
     """Is told what each job costs. This one takes no note of it."""
+
+    def queued(self, caller: Caller) -> None: ...
 
     def waited(self, caller: Caller, target: Target, seconds: float) -> None: ...
 

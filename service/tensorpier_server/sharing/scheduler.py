@@ -56,9 +56,9 @@ class Scheduler:
         self._loop = asyncio.get_running_loop()
         self._unanswered: set[Request] = set()
 
-    def queued(self, tenant: Tenant | None = None) -> int:
+    def queued(self, tenant: Tenant | None = None, client: str | None = None) -> int:
         queues = [pool.queue for pool in {self.devices, self.host}]
-        return sum(len(queue) if tenant is None else queue.waiting_for(tenant) for queue in queues)
+        return sum(len(queue) if tenant is None else queue.waiting_for(tenant, client) for queue in queues)
 
     async def run(
         self, job: Job, caller: Caller, urgency: Urgency, resident_bytes: int = 0, ties: Ties | None = None
@@ -72,6 +72,7 @@ class Scheduler:
         pool, place = self.host if job.target.on_host else self.devices, ties.place if ties else None
         group = merging.group_of(job)
         ticket = pool.queue.push(caller, request, carried, urgency.priority, group, place, urgency.under_way)
+        self.meter.queued(caller)
         timer = queue_timer = None
         if (timeout := urgency.timeout) is not None:
             timer = self._loop.call_later(timeout - urgency.waited, lambda: request.fail(timed_out(timeout)))
@@ -107,7 +108,9 @@ class Scheduler:
             request.fail(cause.error(message))
 
     def count_offence(self, culprit: Request, weight: float = 1.0) -> None:
-        self.quarantine.record(culprit.caller, culprit.job.target, self.limits.quarantine_seconds, weight)
+        self.quarantine.record(
+            culprit.caller, culprit.job.target, self.limits.quarantine_seconds, weight, culprit.trace
+        )
         for request in self._unanswered:
             if refusal := self.quarantine.refusal(request.caller, request.job.target):
                 request.fail(refusal)

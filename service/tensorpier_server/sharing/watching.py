@@ -1,11 +1,14 @@
 """Stops the runs that have gone on for too long."""
 
+import logging
+
 from tensorpier_server.runtime.deaths import Manner
 from tensorpier_server.runtime.lane import SHORT
 from tensorpier_server.runtime.worker_process import WorkerProcess
 from tensorpier_server.sharing import costs
 from tensorpier_server.sharing.choosing import LONG_SECONDS
-from tensorpier_server.sharing.requests import Batch
+from tensorpier_server.sharing.requests import Batch, overdue
+from tensorpier_server.tracing import fault
 
 _INTERRUPT_GRACE_SECONDS = 1.0
 # How long a suspect whose caller has left is given to crash again.
@@ -15,6 +18,8 @@ _OVERRUN_FACTOR = 8
 _OVERRUN_SLACK_SECONDS = 0.1
 _USUAL_OVERRUN_LIMIT_SECONDS = 1.0
 _LEAST_OVERRUN_FACTOR = 3
+
+log = logging.getLogger(__name__)
 
 
 def check(worker: WorkerProcess, lane: int, batch: Batch, now: float, max_run_seconds: float) -> None:
@@ -26,6 +31,9 @@ def check(worker: WorkerProcess, lane: int, batch: Batch, now: float, max_run_se
         return
     if elapsed > max_run_seconds:
         batch.overdue_at = now
+        for caller, request in {ticket.item.caller: ticket.item for ticket in batch.runs[0]}.items():
+            noted = fault("hang", caller.tenant, request.trace)
+            log.warning("%s, for %s", overdue(request.job, max_run_seconds), caller.label, extra=noted)
     elif lane == SHORT and not batch.overran and elapsed > _allowed_in_short_lane(batch.predicted):
         batch.overran = True
         for request in (ticket.item for ticket in batch.runs[0]):

@@ -28,6 +28,7 @@ from tensorpier.protocol.documents import (
     UploadTicket,
 )
 from tensorpier.protocol.op_call import OpCall
+from tensorpier.protocol.overview import Overview
 from tensorpier.protocol.tensors import Shape
 
 _Reply = TypeVar("_Reply", bound=Message)
@@ -119,6 +120,10 @@ class GrpcDialect:
 
     def cancel_upload(self, upload_id: str) -> Call[None]:
         return _command(ACCELERATOR + "CancelUpload", pb.ById(id=upload_id))
+
+    def overview(self) -> Call[Overview]:
+        call = _call(ACCELERATOR + "Overview", pb.OverviewRequest(), pb.OverviewResponse)
+        return call.then(lambda reply: cast(Overview, json.loads(reply.overview_json)))
 
     def usage(self) -> Call[list[TenantUsage]]:
         call = _call(ACCELERATOR + "Usage", pb.UsageRequest(), pb.UsageResponse)

@@ -25,6 +25,7 @@ from tensorpier.protocol.documents import (
 )
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.op_call import OpCall
+from tensorpier.protocol.overview import Overview
 from tensorpier.protocol.tensors import Shape
 
 
@@ -109,6 +110,9 @@ class HttpDialect:
 
     def cancel_upload(self, upload_id: str) -> Call[None]:
         return _command("DELETE", _upload_path(upload_id))
+
+    def overview(self) -> Call[Overview]:
+        return _json_call("GET", "/v1/overview")
 
     def usage(self) -> Call[list[TenantUsage]]:
         return _json_call("GET", "/v1/usage")

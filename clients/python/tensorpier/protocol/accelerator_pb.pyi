@@ -417,6 +417,16 @@ class WriteUploadRequest(_message.Message):
     data: bytes
     def __init__(self, id: _Optional[str] = ..., file: _Optional[int] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
+class OverviewRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class OverviewResponse(_message.Message):
+    __slots__ = ("overview_json",)
+    OVERVIEW_JSON_FIELD_NUMBER: _ClassVar[int]
+    overview_json: str
+    def __init__(self, overview_json: _Optional[str] = ...) -> None: ...
+
 class UsageRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

@@ -7,6 +7,7 @@ from tensorpier_server.api import op_queries, rules, tensor_calls
 from tensorpier_server.api.devices import list_devices
 from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import Context, Method, sender_of
+from tensorpier_server.api.overview import overview
 from tensorpier_server.api.tensor_calls import op_asked
 from tensorpier_server.core import Core
 from tensorpier_server.memory.in_flight import Claim
@@ -40,6 +41,7 @@ class AcceleratorService:
             "FinishUpload": self._finish_upload,
             "CancelUpload": self._cancel_upload,
             "Usage": self._usage,
+            "Overview": self._overview,
         }
 
     async def _status(self, request: object, context: Context, claim: Claim) -> pb.StatusResponse:
@@ -111,3 +113,6 @@ class AcceleratorService:
 
     async def _usage(self, request: object, context: Context, claim: Claim) -> pb.UsageResponse:
         return pb.UsageResponse(tenants=self._core.usage(claim.caller.tenant))
+
+    async def _overview(self, request: object, context: Context, claim: Claim) -> pb.OverviewResponse:
+        return pb.OverviewResponse(overview_json=json.dumps(overview(self._core, claim.caller.tenant)))

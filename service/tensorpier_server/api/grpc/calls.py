@@ -33,7 +33,7 @@ _OPEN_METHODS = (
     "/grpc.health.v1.Health/",
     "/grpc.reflection.",
 )
-_WATCHING_METHODS = (*_OPEN_METHODS, "/tensorpier.v1.Accelerator/Status")
+_WATCHING_METHODS = (*_OPEN_METHODS, "/tensorpier.v1.Accelerator/Status", "/tensorpier.v1.Accelerator/Overview")
 
 
 def is_open(method: str) -> bool:
