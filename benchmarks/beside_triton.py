@@ -69,8 +69,8 @@ def _python_rate(door, seconds, server):
         return sum(threads.map(one_client, range(_CLIENTS)))
 
 
-def _analyzer_rate(door, seconds, server):
-    return perf_analyzer.rate(server, "identity", _SIZES["64 B"], seconds, door)
+def _analyzer_rate(door, seconds, server, options=()):
+    return perf_analyzer.rate(server, "identity", _SIZES["64 B"], seconds, door, *options)
 
 
 def _compare(case, door, measure, contenders, rounds, is_rate):
@@ -94,6 +94,8 @@ def run(rounds, seconds):
         for client, rate in (("perf_analyzer", _analyzer_rate), ("tritonclient", _python_rate)):
             for door in _DOORS:
                 compare(f"64 B, {_CLIENTS} of {client}", door, partial(rate, door, seconds), is_rate=True)
+        streaming = partial(_analyzer_rate, "grpc", seconds, options=["--streaming"])
+        compare(f"64 B, {_CLIENTS} of perf_analyzer", "stream", streaming, is_rate=True)
         for size, elements in _SIZES.items():
             for door in _DOORS:
                 compare(f"{size}, one tritonclient", door, partial(_latency, door, elements, seconds), is_rate=False)

@@ -149,6 +149,8 @@ def test_a_shrunk_region_fails_its_request_and_is_not_grown(server, stock, memor
         waiting.result()
     with stock.refused(400, "has shrunk to 10 bytes"):
         echo(stock, A)
+    with stock.refused(400, "has shrunk to 10 bytes"):
+        stock.call("infer", "identity_fp32", [stock.tensor("x", A)], outputs=[stock.output_in("r", "y", 24)])
     assert memory.size == 10
     memory.resize(4 * 2**20)
     echo(stock, A)

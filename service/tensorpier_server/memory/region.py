@@ -69,6 +69,9 @@ class Region:
             if failure.errno == errno.EFAULT:
                 raise self._unusable() from None
             raise
+        # The rest of an object's last page takes a write, and loses it.
+        if done and os.fstat(self._descriptor).st_size < self.offset + offset + done:
+            raise self._unusable()
 
     def _unusable(self) -> OdlaError:
         size, needed = os.fstat(self._descriptor).st_size, self.offset + self.size
