@@ -156,6 +156,7 @@ def test_a_shrunk_region_fails_its_request_and_is_not_grown(server, stock, memor
     echo(stock, A)
 
 
+@pytest.mark.slow
 def test_shrinking_at_any_moment_brings_nothing_down(server, stock, memory, threads):
     restarts, stop, large = server.status()["worker_restarts"], threading.Event(), np.ones(2**19, np.float32)
 

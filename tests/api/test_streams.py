@@ -123,6 +123,7 @@ def test_long_streams_wait_instead_of_filling_the_queue(strict_server, rows):
         assert [reply.error_message for call in calls for reply in call] == [""] * 60
 
 
+@pytest.mark.slow
 def test_a_tenants_streams_together_take_half_of_its_queue(server):
     messages = [message("rows", "x", row(1)["x"])] * 300
     with grpc.insecure_channel(server.address("grpc")) as channel:
@@ -134,6 +135,7 @@ def test_a_tenants_streams_together_take_half_of_its_queue(server):
         assert not any(reply.error_message for call in calls for reply in call)
 
 
+@pytest.mark.slow
 def test_a_client_that_does_not_read_is_not_read(server):
     def answered():
         return server.statistics("fill")["inference_stats"]["success"]["count"] - before
