@@ -135,6 +135,9 @@ def bench(
             show(f"{model} on {described}; {load.seconds:g} s for each line")
             show(_line(_COLUMNS.values()))
             for callers in load.concurrency:
+                # An untimed round opens connections and buffers. Beside a slow model those cost nothing.
+                if not levels or levels[-1]["p50_ms"] < 1000 * load.seconds:
+                    await _Level(callers).run(infer, 0)
                 level = _Level(callers)
                 try:
                     await level.run(infer, load.seconds)

@@ -174,6 +174,7 @@ def bench(
     shape: _bench_inputs.Shapes = None,
     version: Annotated[str | None, typer.Option(help="The highest by default.")] = None,
     timeout: Annotated[float, typer.Option(help="In seconds, for each request.")] = DEFAULT_TIMEOUT,
+    shared_memory: Annotated[bool, typer.Option(help="For large tensors, on the server's host.")] = True,
     as_json: AsJson = False,
 ) -> None:
     """Measure a model's rate and latency by concurrency."""
@@ -181,7 +182,7 @@ def bench(
     with connection.client(timeout=timeout, retries=0) as pier:
         specs = pier.model_metadata(model, version=version)["inputs"]
     inputs = _bench_inputs.complete_inputs(specs, arrays, shape or [], batch, length)
-    caller = AsyncClient(**connection._asdict(), timeout=timeout, retries=0)
+    caller = AsyncClient(**connection._asdict(), timeout=timeout, retries=0, shared_memory=shared_memory)
     raise typer.Exit(_bench.bench(caller, model, version, inputs, load, as_json))
 
 
