@@ -229,6 +229,7 @@ def test_a_clients_config_names_nothing_outside_the_models_folder(tmp_path):
         ("net", {"default_model_filename": "../../lone.onnx"}, "outside"),
         ("net", {"default_model_filename": str(tmp_path / "lone.onnx")}, "outside"),
         ("net", {"output": [{"name": "y", "label_filename": "../labels.txt"}]}, "outside"),
+        ("net", {"default_model_filename": "n" * 300}, "over 255 bytes"),
         ("lone", {"output": [{"name": "y", "label_filename": "labels.txt"}]}, "no folder"),
     ]:
         with pytest.raises(OdlaError, match=phrase):

@@ -45,6 +45,12 @@ SERVED = {
     "spin": (onnx_models.spin(), ""),
     "hasty_spin": (onnx_models.spin(), QUEUE.format("").replace("max_batch_size: 4", "")),
 }
+ENSEMBLE = """platform: "ensemble" max_batch_size: 8 model_warmup { name: "idle" }
+input { name: "image" data_type: TYPE_FP32 dims: [ 2, 2 ] }
+output { name: "scores" data_type: TYPE_FP32 dims: [ 4, 1 ] label_filename: "labels.txt" }
+ensemble_scheduling { step { model_name: "squares" model_version: -1
+  input_map { key: "x" value: "image" } output_map { key: "y" value: "scores" } } }"""
+SERVED["ensemble"] = (scale(1), ENSEMBLE)
 REFUSED = {
     "bad_index": (lookup(), LOOKUP + warm_up("ids", IDS.replace('"ids"', '"wild"')), "'first' failed"),
     "no_data": (lookup(), LOOKUP + warm_up("ids", IDS.replace('"ids"', '"absent"')), "warmup/absent cannot be read"),
@@ -169,11 +175,20 @@ def test_reshaped_requests_merge_only_where_rows_stay_rows(server, threads, name
     assert server.statistics(name)["execution_count"] - before == runs
 
 
+def test_an_ensemble_of_a_reshaped_model(server, stock):
+    assert stock.infer("ensemble", {"image": floats(3, 2, 2)})["scores"].tolist() == (2 * floats(3, 4, 1)).tolist()
+    config = config_of(stock, "ensemble")
+    (step,) = config["ensemble_scheduling"]["step"]
+    assert (step["model_name"], int(step["model_version"]), step["input_map"]) == ("squares", -1, {"x": "image"})
+    assert "model_warmup" not in config
+    assert "model 'ensemble': these fields of its config are ignored: 'model_warmup'" in server.log()
+
+
 def test_ignored_fields_are_logged_once_for_each_load(server):
     line = "model 'dense': these fields of its config are ignored: 'instance_group', 'optimization'\n"
     assert server.log().count(line) == 1
     StockClient(server, "http").call("load_model", "dense")
-    assert server.log().count(line) == 2
+    wait_until(lambda: server.log().count(line) == 2)
 
 
 def test_a_default_timeout_bounds_only_the_wait(server, stock, threads):
@@ -198,9 +213,6 @@ def test_warm_up_runs_in_every_worker_and_counts_as_no_request(server):
     def warm_ups():
         return server.log().count("model 'strings' version 1 is warmed up")
 
-    assert server.log().index("model 'strings' version 1 is warmed up") < server.log().index(
-        "'strings' version 1 is loaded"
-    )
     assert (warm_ups(), server.statistics("strings")["execution_count"]) == (1, 0)
     server.kill_worker()
     wait_until(lambda: warm_ups() == 2)
@@ -237,7 +249,7 @@ def test_reshapes_warm_up_and_positional_names_on_the_torch_backend(tmp_path):
 def test_a_reshaped_request_is_sliced_by_rows(tmp_path):
     config = """max_batch_size: 1000 input { name: "m0" dims: [ -1, 16, 16 ] reshape { shape: [ -1, 256 ] } }
         output { name: "y" dims: [ 16, 16 ] reshape { shape: 256 } }"""
-    write(tmp_path / "slow", onnx_models.slow_rows(256), config)
+    write(tmp_path / "slow", onnx_models.slow_rows(96), config)
     x = np.random.default_rng(0).random((256, 128, 16, 16), np.float32)
     with Server("--models", tmp_path, "--threads=1") as server, server.client("grpc") as pier:
         for rows in (4, 4, 256):

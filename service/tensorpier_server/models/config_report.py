@@ -78,7 +78,7 @@ def report(name: str, description: Description, declared: Declared, merges: bool
         config["dynamic_batching"] = {}
     if description.engine == ENSEMBLE:
         config["ensemble_scheduling"] = _plain(written.ensemble_scheduling)
-    elif declared.samples:
+    if declared.samples:
         config["model_warmup"] = [_plain(sample) for sample in written.model_warmup]
     return config
 

@@ -13,7 +13,6 @@ from tensorpier_server.models.signature import FREE, Signature, TensorSpec
 
 # Triton's configs for PyTorch name tensors by their position, as in INPUT__0.
 _POSITION = re.compile(r"__(\d{1,4})$")
-_DATA_TYPES = inference_pb.DESCRIPTOR.enum_types_by_name["DataType"].values_by_number
 
 
 class Listed(NamedTuple):
@@ -86,9 +85,9 @@ class Links(NamedTuple):
 
 
 def element_of(data_type: int) -> ElementType | None:
-    if data_type not in _DATA_TYPES:
+    if data_type not in inference_pb.DataType.values():
         raise Cause.BAD_DTYPE.error(f"its config has the unknown data_type {data_type}")
-    name = _DATA_TYPES[data_type].name.removeprefix("TYPE_")
+    name = inference_pb.DataType.Name(data_type).removeprefix("TYPE_")
     return None if name == "INVALID" else ElementType["BYTES" if name == "STRING" else name]
 
 

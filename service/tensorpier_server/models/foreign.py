@@ -36,6 +36,6 @@ def refuse_file(path: Path) -> None:
 
 def refuse_contents(folder: Path) -> None:
     """For a folder that lacks the file that was looked for."""
-    for name, kind in _BY_NAME.items():
-        if (folder / name).exists():
-            raise not_served(f"{name} is {kind}")
+    for path in sorted(folder.glob("*")):
+        if path.name in _BY_NAME:
+            raise not_served(f"{path.name} is {_BY_NAME[path.name]}")

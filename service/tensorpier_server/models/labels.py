@@ -8,6 +8,7 @@ from tensorpier.protocol.errors import Cause, quoted
 
 # Of all of a model's label files together. They are kept in the server process.
 LARGEST_LABELS_BYTES = 4 * 1024 * 1024
+_LONGEST_NAME_BYTES = 255
 
 
 def read_labels(folder: Path | None, config: inference_pb.ModelConfig) -> dict[str, tuple[str, ...]]:
@@ -31,6 +32,8 @@ def inside(folder: Path | None, field: str, name: str, subfolder: str = "") -> P
     """The file that a config names. Links are followed: only the operator can make one."""
     if folder is None:
         raise Cause.BAD_REQUEST.error(f"{field} names {quoted(name)}, but the model is a lone file, with no folder")
+    if len(name.encode()) > _LONGEST_NAME_BYTES:
+        raise Cause.BAD_REQUEST.error(f"{field} {quoted(name)} is over {_LONGEST_NAME_BYTES} bytes long")
     relative = Path(os.path.normpath(Path(subfolder, name)))
     if relative.is_absolute() or ".." in relative.parts or not name.isprintable():
         raise Cause.BAD_REQUEST.error(f"{field} {quoted(name)} is outside the model's folder")

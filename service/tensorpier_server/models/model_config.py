@@ -56,6 +56,15 @@ class Declared(NamedTuple):
         labels = [inside(folder, "label_filename", each.label_filename) for each in outputs if each.label_filename]
         return labels + [given.file for sample in self.samples for given in sample.inputs if given.file]
 
+    def for_a_computation(self) -> "Declared":
+        """Without what only a model in a worker can honour."""
+        idle = {"model_warmup": bool(self.samples), "dynamic_batching": self.dynamic_batching}
+        for role, tensors in (("input", self.listing.inputs), ("output", self.listing.outputs)):
+            idle[f"{role}.reshape"] = any(listed.reshape is not None for listed in tensors)
+            idle[f"{role}.dims"] = self.engine != ENSEMBLE and any(listed.dims for listed in tensors)
+        ignored = list(dict.fromkeys([*self.ignored, *filter(idle.get, idle)]))
+        return self._replace(listing=Listing(), samples=(), queue_limit=None, ignored=ignored)
+
     def log_ignored(self, name: str) -> None:
         fields = list(self.ignored)
         if self.message is not None and self.message.name not in ("", name):
@@ -99,7 +108,7 @@ def read_declared(folder: Path | None, clients: Parsed | None = None) -> Declare
         message=config,
         labels=read_labels(folder, config),
         listing=Listing(read_listed("input", config.input), read_listed("output", config.output), max_rows),
-        samples=() if engine == ENSEMBLE else read_samples(folder, config),
+        samples=read_samples(folder, config),
         queue_limit=_queue_limit(config.dynamic_batching.default_queue_policy),
         parameters=parameters,
     )
@@ -145,10 +154,8 @@ def _without_effect(config: inference_pb.ModelConfig, declared: Declared) -> Ite
         yield from (f"dynamic_batching.default_queue_policy.{field.name}" for field, _ in policy.ListFields())
         if declared.dynamic_batching and not declared.max_rows:
             yield "dynamic_batching"
-    if config.model_warmup and not declared.samples:
-        yield "model_warmup"
     listing = declared.listing
     for role, written, read in (("input", config.input, listing.inputs), ("output", config.output, listing.outputs)):
         for tensor, listed in zip(written, read, strict=True):
-            if tensor.HasField("reshape") and (listed.reshape is None or declared.engine == ENSEMBLE):
+            if tensor.HasField("reshape") and listed.reshape is None:
                 yield f"{role}.reshape"

@@ -86,12 +86,14 @@ class Repository:
                 error = failed_to_load(f"model {name!r}", failure)
                 entry.failures = {} if entry.serving else {"": error}
                 raise error.cause.error(str(error)) from None
+            if all(_is_computed(file, declared) for file in files.values()):
+                declared = declared.for_a_computation()
             declared.log_ignored(name)
             serving: dict[str, Version] = {}
             errors: dict[str, OdlaError] = {}
             for number in sorted(files, key=int):
                 file = files[number]
-                computed = declared.engine in (ENSEMBLE, COMPUTATION) or file.suffix.lower() == computations.SUFFIX
+                computed = _is_computed(file, declared)
                 make = self.computed_version if computed else partial(Version, self._site)
                 version = make(name, number, file, declared, entry.counters[number])
                 try:
@@ -108,3 +110,7 @@ class Repository:
             entry.failures = errors
             if errors:
                 raise next(iter(errors.values())).cause.error("; ".join(map(str, errors.values())))
+
+
+def _is_computed(file: Path, declared: Declared) -> bool:
+    return declared.engine in (ENSEMBLE, COMPUTATION) or file.suffix.lower() == computations.SUFFIX

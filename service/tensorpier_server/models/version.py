@@ -146,11 +146,14 @@ class Version(Occupant):
             task.exception()  # whoever waited for it may have left
 
     async def _measure(self) -> OnnxFile | TorchFile:
-        if not self._path.exists():
-            foreign.refuse_contents(self._path.parent)
-        elif self._declared.engine != PYTORCH:
+        try:
+            on_disk = fingerprint(self._path)
+        except OdlaError:
+            if self._path.parent.name.isdecimal():  # a version's folder
+                foreign.refuse_contents(self._path.parent)
+            raise
+        if self._declared.engine != PYTORCH:
             foreign.refuse_file(self._path)
-        on_disk = fingerprint(self._path)
         if self._file is None or (self._file.fingerprint != on_disk and self._is_operators):
             if self._path.suffix.lower() == torch_file.SUFFIX or self._declared.engine == PYTORCH:
                 self._file = TorchFile(self._path, on_disk, on_disk[1], self._declared.cuda_graphs)

@@ -7,6 +7,7 @@ from importlib import resources
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 
 POOL = descriptor_pool.DescriptorPool()
 
@@ -16,7 +17,8 @@ for _file in descriptor_pb2.FileDescriptorSet.FromString(_compiled).file:
 
 
 def module_contents(file_name: str) -> dict[str, Any]:
-    """What a generated module would hold for this file: its descriptor and its message classes."""
+    """What a generated module would hold for this file: its descriptor, its message classes and its enums."""
     file = POOL.FindFileByName(file_name)
     classes = {name: message_factory.GetMessageClass(message) for name, message in file.message_types_by_name.items()}
-    return {"DESCRIPTOR": file, **classes}
+    enums = {name: EnumTypeWrapper(enum) for name, enum in file.enum_types_by_name.items()}
+    return {"DESCRIPTOR": file, **classes, **enums}
