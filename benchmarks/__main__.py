@@ -5,7 +5,19 @@ from importlib.metadata import version
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-from benchmarks import beside_triton, conv, flood, minilm, perf_analyzer, recovery, resnet, startup, tenants, weights
+from benchmarks import (
+    beside_triton,
+    chain,
+    conv,
+    flood,
+    minilm,
+    perf_analyzer,
+    recovery,
+    resnet,
+    startup,
+    tenants,
+    weights,
+)
 from benchmarks.bmcpu import in_process, served, tenfold
 
 SECTIONS = {
@@ -22,6 +34,7 @@ SECTIONS = {
     "served-ops": served.run,
     "tenfold-ops": tenfold.run,
     "conv": conv.run,
+    "chain": chain.run,
 }
 
 parser = argparse.ArgumentParser("python -m benchmarks")

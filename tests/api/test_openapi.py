@@ -14,7 +14,10 @@ TENSOR = {"datatype": "FP32", "shape": [1, 2], "data": [1, 2]}
 MODEL = onnx_models.scale(2).SerializeToString()
 BODIES = {
     "infer": {"id": "1", "inputs": [{"name": "x", **TENSOR}], "outputs": [{"name": "y"}]},
-    "run": {"inputs": [TENSOR], "params": {"k": 1}},
+    "run": {"inputs": [{"name": "x", **TENSOR}], "params": {"k": 1}},
+    "computations": {
+        "computation": {"arguments": [{"name": "x", "datatype": "FP32"}], "steps": [], "outputs": {"y": "x"}}
+    },
     "shapes": {"shapes": [[2, 6]], "params": {"k": 1}},
     "dtypes": {"datatypes": ["FP32"]},
     "index": {"ready": False},
@@ -33,7 +36,8 @@ def new_ids(server):
     tensor = server.http("POST", "/v1/tensors", BODIES["tensors"]).json()["outputs"][0]["resident"]
     upload = server.http("POST", "/v1/uploads", BODIES["uploads"]).json()["id"]
     server.http("PUT", f"/v1/uploads/{upload}/files/0/0", MODEL)
-    return {"tensor": tensor, "upload": upload}
+    computation = server.http("POST", "/v1/computations", BODIES["computations"]).json()["id"]
+    return {"computation": computation, "tensor": tensor, "upload": upload}
 
 
 @pytest.fixture
@@ -61,7 +65,7 @@ def test_every_operation_answers_as_described(server, described_object):
             validate(body, operation["requestBody"])
         body = MODEL if method == "put" else body
         assert (body is not None) == ("requestBody" in operation), path
-        ids = new_ids(server) if {"tensor", "upload"} & set(names) else {}
+        ids = new_ids(server) if {"computation", "tensor", "upload"} & set(names) else {}
         reply = server.http(method.upper(), path.format(**GOOD, **ids), body)
         assert (reply.code, reply.headers["odla-status"]) == (200, "ODLA_SUCCESS"), path
         assert reply.headers.get_content_type() in operation["responses"]["200"]["content"], path
@@ -71,7 +75,7 @@ def test_every_operation_answers_as_described(server, described_object):
             reply = server.http(method.upper(), path.format(**dict.fromkeys(names, "999")), body)
             assert reply.code == 404, path
             validate(reply.json(), operation["responses"]["default"])
-    assert sum(bool(tensor_routes.ROUTE.fullmatch(path)) for path, _ in paths) == 7
+    assert sum(bool(tensor_routes.ROUTE.fullmatch(path)) for path, _ in paths) == 9
     assert server.http("POST", "/v2/repository/models/described/unload").code == 200
     assert "422" not in str(document)
 

@@ -153,6 +153,20 @@ def test_cached_transforms_count_against_the_quota_and_give_way(small):
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_the_steps_of_a_computation_share_one_cached_transform(small):
+    x, weights = floats(1, 64, 8, 8) % 3, floats(64, 64, 3, 3) % 5
+
+    def twice(pier, kernel):
+        return {"y": pier.run_op("conv2d", [pier.run_op("conv2d", [x, kernel], WINOGRAD)[0], kernel], WINOGRAD)[0]}
+
+    with small.put(weights) as resident, small.computation(lambda graph: twice(graph, resident)) as computation:
+        got, held = computation.run({})["y"], usage(small)["memory_bytes"]
+        assert held >= weights.nbytes + MIB
+        np.testing.assert_array_equal(got, twice(small, resident)["y"])
+        assert usage(small)["memory_bytes"] == held
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_cached_transforms_leave_the_worker_with_their_tensor(server, alice):
     x, fft = floats(1, 256, 8, 8), {"algorithm": "ft16x16"}
     alice.run_op("conv2d", [x, floats(1, 256, 3, 3)], fft)

@@ -3,11 +3,11 @@
 from collections import Counter
 
 from tensorpier.protocol import inference_pb
-from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.graphs import document
 from tensorpier_server.graphs.checking import rebatched, require_fit
 from tensorpier_server.graphs.steps import Graph
+from tensorpier_server.models.config_tensors import element_of
 from tensorpier_server.models.model_config import Declared
 from tensorpier_server.models.signature import FREE, Signature, TensorSpec
 
@@ -47,8 +47,6 @@ def as_declared(graph: Graph, signature: Signature, declared: Declared) -> tuple
 
 
 def _spec_of(tensor: inference_pb.ModelInput | inference_pb.ModelOutput, declared: Declared) -> TensorSpec:
-    type_name = inference_pb.DataType.Name(tensor.data_type).removeprefix("TYPE_")
-    if type_name == "INVALID":
+    if (element := element_of(tensor.data_type)) is None:
         raise Cause.BAD_REQUEST.error(f"config.pbtxt gives {tensor.name!r} no data_type")
-    element = ElementType.BYTES if type_name == "STRING" else ElementType.named(type_name)
     return TensorSpec(tensor.name, element, (*[FREE] * bool(declared.max_rows), *tensor.dims))

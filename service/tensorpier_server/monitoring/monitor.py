@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter, defaultdict
 
+from tensorpier.protocol.computations import is_computation_id
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier_server.models.catalogue import Catalogue
@@ -25,7 +26,6 @@ MAX_UPLOAD_NAMES = 16  # for each tenant
 
 # ODLA has no status for a caller that stopped waiting. This is the nearest, and what a gRPC deadline gives.
 CANCELLED = Cause.TIMEOUT.error("the caller stopped waiting")
-_COMPUTATION_PREFIX = "computation-"
 # The operator should hear of these even without an access log.
 _ALWAYS_LOGGED = (Cause.INTERNAL, Cause.WORKER_LOST)
 _SUCCESS = OdlaStatus.SUCCESS
@@ -119,12 +119,14 @@ class Monitor(Meter):
         # A tenant must not learn from its own metrics whether a model that is barred to it exists.
         if name in self._models.repository.entries and tenant.may_call(name):
             return self._series(tenant.name, name)
-        return self._series(tenant.name, COMPUTATIONS if name.startswith(_COMPUTATION_PREFIX) else UNKNOWN)
+        return self._series(tenant.name, COMPUTATIONS if is_computation_id(name) else UNKNOWN)
 
     def _series_of(self, tenant: Tenant, name: str) -> Series:
         """For a target that exists, or did when its job was queued."""
         if (found := self._by_tenant[tenant.name].get(name)) is not None:
             return found
+        if is_computation_id(name):
+            return self._series(tenant.name, COMPUTATIONS)
         if name and name not in self._models.repository.entries and self._ops.get(name) is None:
             if self._upload_names[tenant.name] >= MAX_UPLOAD_NAMES:
                 return self._series(tenant.name, OTHER_UPLOADS)
