@@ -1,5 +1,6 @@
 """Where models are found: a folder, flat or in Triton's layout, and sources given by name."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -34,7 +35,7 @@ class Sources:
         source = self._named.get(name)
         if source is not None and source.lower().startswith(hub.SCHEME):
             return Located({_ONLY_VERSION: hub.fetch(source, refresh)}, read_declared(None, config))
-        paths = [Path(source).expanduser()] if source is not None else self._scan(name).get(name, [])
+        paths = self._within(Path(source).expanduser(), name) if source is not None else self._scan(name).get(name, [])
         if not paths:
             raise Cause.NOT_FOUND.error("it is no longer in the model folder")
         if len(paths) > 1:
@@ -42,6 +43,15 @@ class Sources:
         if paths[0].is_dir():
             return _locate_versions(paths[0], read_declared(paths[0], config))
         return Located({_ONLY_VERSION: paths[0]}, read_declared(None, config))
+
+    @classmethod
+    def _within(cls, source: Path, name: str) -> list[Path]:
+        """KServe gives one folder, whatever it fetched: a model's folder, a file, or a folder of models."""
+        with contextlib.suppress(OSError):
+            found = cls(source, {})._scan()
+            if not (source / "config.pbtxt").exists() and not any(key == "model" or key.isdecimal() for key in found):
+                return next(iter(found.values())) if len(found) == 1 else found.get(name, [source])
+        return [source]
 
     def _scan(self, prefix: str = "") -> dict[str, list[Path]]:
         found: dict[str, list[Path]] = {}

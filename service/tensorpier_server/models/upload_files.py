@@ -108,8 +108,13 @@ class Store:
     """This server's folder of uploads, made at the first one. It is locked, so a dead server's can be told apart."""
 
     def __init__(self, parent: Path | None) -> None:
-        self._parent = parent or Path(tempfile.gettempdir())
+        self._named_parent = parent
         self._root: Path | None = None
+
+    @property
+    def _parent(self) -> Path:
+        """Not looked for at the start: on a read-only root there may be no temporary folder."""
+        return self._named_parent or Path(tempfile.gettempdir())
 
     def new_folder(self) -> Path:
         try:
