@@ -7,9 +7,10 @@ GPU ?= nvidia:0
 GPU_PYTHON ?= .venv-gpu/bin/python
 ON_GPU := PYTHONPATH=$(CURDIR)/service:$(CURDIR)/clients/python$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON)
 GPU_PIP := .venv-gpu/bin/python -m pip --quiet --disable-pip-version-check
+IMAGE_STORAGE ?= $(CURDIR)/build/containers
 pinned = $(shell sed -n 's/^$(1)==//p' constraints.txt)
 
-.PHONY: serve test test-slow test-gpu install lint bench bench-gpu gpu proto reference constraints
+.PHONY: serve test test-slow test-deploy test-image test-gpu install lint bench bench-gpu gpu proto reference constraints
 
 # Pass server flags with ARGS, as in: make serve ARGS="--models my-models"
 serve: .venv/.server
@@ -23,6 +24,15 @@ test: install
 test-slow: install
 	NUMBA_BOUNDSCHECK=1 $(BIN)/tensorpier-server compile
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
+
+# It needs HAProxy and Prometheus on the PATH, and micromamba, which fetches the other programs.
+test-deploy: install .venv-tools/.fetched
+	PATH=$(CURDIR)/.venv-tools/bin:$$PATH $(BIN)/pytest -m deploy tests/deploy $(ARGS)
+
+# It needs root, buildah and debootstrap, but no Docker engine and no image registry.
+test-image: .venv/.tests
+	deploy/build-with-buildah.sh $(IMAGE_STORAGE) localhost/tensorpier
+	IMAGE_STORAGE=$(IMAGE_STORAGE) $(BIN)/pytest -m image tests/deploy/test_image.py -rP $(ARGS)
 
 # An editable install leaves the source uncompiled, which each process pays for where Python may not write bytecode.
 install: .venv/.tests
@@ -81,6 +91,11 @@ $(BIN)/python:
 	$(GPU_PIP) install --constraint constraints.txt 'torch===$(call pinned,torch)' --editable '.[test]'
 	$(GPU_PIP) uninstall --yes onnxruntime onnxruntime-gpu
 	$(GPU_PIP) install --no-deps onnxruntime-gpu==$(call pinned,onnxruntime)
+	@touch $@
+
+.venv-tools/.fetched:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge \
+		docker-compose etcd grpcurl kubernetes-client kubernetes-helm kubernetes-server
 	@touch $@
 
 # Each peer runs its models on the same onnxruntime as we do.

@@ -2,7 +2,7 @@
 # Builds the CPU image with no Docker engine and no image registry, as root, in the storage that is named:
 #   deploy/build-with-buildah.sh STORAGE_FOLDER TAG
 set -euo pipefail
-storage=$1 tag=$2
+storage=$(realpath --canonicalize-missing "$1") tag=$2
 cd "$(dirname "$0")/.."
 buildah() { command buildah --root "$storage/root" --runroot "$storage/run" --storage-driver vfs "$@"; }
 work=$(mktemp -d)
@@ -32,3 +32,4 @@ if authorities=$(pip_setting cert); then secrets+=(--secret "id=ca,src=$authorit
 # The OCI format has no place for a health check.
 buildah bud --isolation chroot --format docker --pull-never --build-arg BASE_IMAGE=localhost/minbase \
     "${secrets[@]}" --tag "$tag" .
+buildah rmi --prune >/dev/null

@@ -37,6 +37,7 @@ spec:
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true
         runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
         capabilities:
           drop: [ALL]
       volumeMounts:

@@ -23,6 +23,14 @@ KEYS = [f"secret-{number}" for number in range(6)]
 TENANTS = json.dumps({f"tenant-{number}": {"key": key} for number, key in enumerate(KEYS)})
 
 
+def gateway_to(replicas):
+    host = new_host()
+    env = {"GATEWAY_HTTP": f"{host}:8000", "GATEWAY_GRPC": f"{host}:8001", "GATEWAY_HEALTH": f"{host}:8404"}
+    for number, replica in enumerate(replicas):
+        env |= {f"REPLICA_{number}_HTTP": f"{replica}:8000", f"REPLICA_{number}_GRPC": f"{replica}:8001"}
+    return Program(["haproxy", "-f", DEPLOY / "gateway/haproxy.cfg"], host, env=env)
+
+
 class Fleet(ExitStack):
     def __init__(self, models):
         super().__init__()
@@ -33,24 +41,20 @@ class Fleet(ExitStack):
     def open(self):
         for name in self._hosts:
             self.start(name)
-        host = new_host()
-        env = {"GATEWAY_HTTP": f"{host}:8000", "GATEWAY_GRPC": f"{host}:8001", "GATEWAY_HEALTH": f"{host}:8404"}
-        for name, replica in self.replicas.items():
+        for replica in self.replicas.values():
             replica.wait_for()
-            env |= {f"{name}_{door}".replace("-", "_").upper(): replica.address(door) for door in DOORS}
-        command = ["haproxy", "-f", DEPLOY / "gateway/haproxy.cfg"]
-        self.gateway = self.enter_context(Program(command, host, env=env)).wait_for()
+        self.gateway = self.enter_context(gateway_to(self._hosts.values())).wait_for()
         self.homes = homes(self.gateway, KEYS)
         # A tenant of each replica.
         self.key_on = {name: key for key, name in self.homes.items()}
         assert self.key_on.keys() == self.replicas.keys()
 
-    def start(self, name, *flags):
-        command = [*COMMAND, f"--host={self._hosts[name]}", *self._flags, *flags]
+    def start(self, name):
+        command = [*COMMAND, f"--host={self._hosts[name]}", *self._flags]
         self.replicas[name] = self.enter_context(Program(command, self._hosts[name]))
 
-    def bring_back(self, name, *flags):
-        self.start(name, *flags)
+    def bring_back(self, name):
+        self.start(name)
         wait_until(lambda: homes(self.gateway, KEYS) == self.homes)
 
     def queued(self, name):
@@ -170,6 +174,17 @@ def test_a_rolling_restart_loses_no_stateless_call(fleet):
             goes_on()
 
 
+def test_a_client_on_the_replicas_host_follows_its_tenant_home(fleet, door):
+    """Shared memory would lead its large calls past the gateway, to the replica that stood in."""
+    large = np.ones(100_000, np.float32)
+    with fleet.gateway.client(door, key=fleet.key_on["replica-0"]) as pier:
+        fleet.replicas["replica-0"].stop()
+        fleet.start("replica-0")
+        wait_until(lambda: pier.infer("identity", {"x": large}) and homes(fleet.gateway, KEYS) == fleet.homes)
+        with pier.put(large) as handle:
+            assert pier.run_op("topk", [handle], {"k": 1})[0] == 1
+
+
 def test_a_killed_replica_costs_its_own_tenants_their_handles_and_nobody_a_stateless_call(fleet):
     with ExitStack() as stack, load(fleet.gateway, KEYS) as goes_on:
         held = []
@@ -208,13 +223,14 @@ def test_a_call_that_was_waiting_on_a_killed_replica_is_answered_by_the_other(fl
         fleet.replicas["replica-1"].process.kill()
         assert [call.result()["count"] for call in calls] == [3, 3]
         assert b"odla-status: ODLA_RECOVERABLE_ERR" in holders[0].recv(1000)
+    fleet.bring_back("replica-1")
 
 
-def test_with_no_replica_the_gateway_answers_as_a_server_would(fleet, door):
-    for replica in fleet.replicas.values():
-        replica.stop()
-    with fleet.gateway.client(door, key=KEYS[0], retries=0) as pier, pytest.raises(OdlaError) as refused:
-        pier.status()
+def test_with_no_replica_the_gateway_answers_as_a_server_would(door):
+    with gateway_to([new_host(), new_host()]) as gateway:
+        wait_until(lambda: "backend 'http' has no server available" in gateway.log())
+        with gateway.client(door, retries=0) as pier, pytest.raises(OdlaError) as refused:
+            pier.status()
+        body = gateway.http("GET", "/v2").json()
     assert refused.value.status is OdlaStatus.RECOVERABLE_ERR
-    body = fleet.gateway.http("GET", "/v2").json()
     assert (body["odla_code"], body["infini_status"]) == (refused.value.status, refused.value.infini_status.wire_name)

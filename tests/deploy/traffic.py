@@ -14,6 +14,8 @@ from tests.support.server import wait_until
 DOORS = ("http", "grpc")
 REPLICA = "tensorpier-replica"
 _MOST_CALLS, _MOST_SECONDS = 50_000, 240
+# Too large for the gateway to hold whole; large enough to be sent in chunks.
+_SIZES = {1: 100_000, 9: 600_000}
 
 
 def replica_for(gateway, door, headers):
@@ -43,9 +45,13 @@ def load(gateway, keys, **options):
         key, door = caller
         with gateway.client(door, key=key, **options) as pier:
             while not done.wait(0.03) and counts[caller] < _MOST_CALLS and time.monotonic() < give_up_at:
-                # Some are too large for the gateway to hold whole.
-                x = np.full(100_000 if counts[caller] % 8 == 0 else 4, counts[caller], np.float32)
-                np.testing.assert_array_equal(pier.infer("identity", {"x": x})["y"], x)
+                turn = counts[caller] % 16
+                x = np.full(_SIZES.get(turn, 4), counts[caller], np.float32)
+                if turn % 4 == 3:
+                    answers = pier.map("identity", [{"x": x + item} for item in range(8)], progress=False)
+                    assert [answer["y"][0] for answer in answers] == [x[0] + item for item in range(8)]
+                else:
+                    assert np.array_equal(pier.infer("identity", {"x": x})["y"], x)
                 counts[caller] += 1
 
     def goes_on():
