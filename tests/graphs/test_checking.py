@@ -92,6 +92,26 @@ def test_shapes_that_may_fit_are_left_to_the_run(pier, shape):
         assert refusal(PARAM, computation.run, {"x": np.ones((2, 4), np.float32)}).startswith("step 'dense': ")
 
 
+@pytest.mark.parametrize(
+    ("kind", "shapes", "params", "hopeless"),
+    [
+        ("conv2d", [(-1, 3, -1, -1), (8, 4, 3, 3)], {}, True),
+        ("matmul", [(-1, 4), (5, 6)], {}, True),
+        ("swiglu", [(-1, 4), (-1, 5)], {}, True),
+        ("topk", [(-1, 4)], {"k": 5}, True),
+        ("rms_norm", [(-1, 4), (5,)], {}, True),
+        ("rearrange", [(-1,)], {"shape": [101, 103]}, False),
+        ("rearrange", [(-1, 3)], {"shape": [66, 5]}, False),
+        ("conv2d", [(-1, -1, -1, -1), (8, 37, 900, 901)], {}, False),
+    ],
+)
+def test_a_refusal_stands_only_if_no_free_size_has_a_part_in_it(server, kind, shapes, params, hopeless):
+    arguments = [{"name": str(at), "datatype": "FP32", "shape": shape} for at, shape in enumerate(shapes)]
+    step = op("s", [each["name"] for each in arguments], "yi" if kind == "topk" else "y", kind, params=params)
+    reply = server.http("POST", "/v1/computations", body(step, arguments=arguments))
+    assert ("stands for any size" in reply.body.decode(), reply.code) == ((True, 400) if hopeless else (False, 200))
+
+
 def test_the_torch_backend_checks_each_step_of_a_run_too(on_device):
     with on_device.computation(layer(None)) as computation:
         assert "step 'dense': " in refusal(PARAM, computation.run, {"x": np.ones((2, 4), np.float32)})
@@ -110,6 +130,7 @@ def test_placeholders_say_what_they_are_not(pier):
 
     pier.computation(build).free()
     assert "of another computation" in refusal(PARAM, pier.computation, build)
+    assert "take one from it" in refusal(PARAM, pier.computation, lambda graph: {"y": graph.run_op("relu", [[1.0]])})
     assert "as a dict" in refusal(PARAM, pier.computation, lambda graph: graph.argument("x", np.float32))
 
 

@@ -138,7 +138,7 @@ def test_random_graphs_agree_with_single_calls(on_device, seed, width):
     assert on_device.usage()[0]["memory_bytes"] <= held
 
 
-def test_a_step_changes_a_resident_cache_and_no_other(on_device):
+def test_a_step_changes_a_resident_cache_and_no_other(on_device, tmp_path):
     q, k, v = np.random.default_rng(0).standard_normal((3, 2, 1, 4), np.float32)
     empty = np.zeros((2, 3, 4), np.float32)
 
@@ -154,17 +154,21 @@ def test_a_step_changes_a_resident_cache_and_no_other(on_device):
         assert_same(computation.run({"k_cache": empty}), {"before": empty, "k": empty, "v": empty})
         assert_same(computation.run({"k_cache": cache}), {"before": empty, "k": written, "v": empty})
         np.testing.assert_array_equal(cache.numpy(), written)
+        with on_device.computation(lambda graph: {"y": graph.run_op("attention", [q, k, v, cache, empty])[0]}) as tied:
+            assert "make it an argument" in refusal(OdlaStatus.INVALID_PARAM, tied.save, tmp_path / "tied.computation")
 
 
-@pytest.mark.parametrize(
-    "free", [lambda shape: shape, pytest.param(lambda shape: [-1] * len(shape), marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("free", [0, 1, 32], ids=["definite", "free rows", "all free"])
 def test_the_checks_pass_every_vector_and_foretell_its_shapes(server, free):
     with server.client("http") as pier:
         for case in load_cases():
 
             def build(graph, case=case):
-                inputs = [graph.argument(str(at), x.dtype, free(x.shape)) for at, x in enumerate(case.inputs)]
+                inputs = [
+                    graph.argument(str(at), x.dtype, [-1] * len(x.shape[:free]) + [*x.shape[free:]])
+                    for at, x in enumerate(case.inputs)
+                ]
                 return {str(at): value for at, value in enumerate(graph.run_op(case.op, inputs, case.params))}
 
             with pier.computation(build) as computation:

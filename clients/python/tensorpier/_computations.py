@@ -34,6 +34,7 @@ class ComputationHandle(Generic[_Client]):
         self.inputs = created["inputs"]
         self.outputs = created["outputs"]
         self._blueprint = blueprint  # it also keeps the resident constants alive
+        self._changed = created["changed"]
         self._client = client
         self._leases = leases
         self._freed = False
@@ -61,6 +62,10 @@ class ComputationHandle(Generic[_Client]):
     def _save(self, path: str | os.PathLike[str], timeout: Timeout) -> Plan[None]:
         arrays = {}
         for name, constant in self._blueprint.constants.items():
+            if isinstance(constant, Handle) and name in self._changed:
+                raise Cause.BAD_REQUEST.error(
+                    f"a step writes to {constant!r}, which a file cannot hold; make it an argument of the computation"
+                )
             arrays[name] = (yield from constant._read(timeout)) if isinstance(constant, Handle) else constant
         yield partial(write_computation, path, self._blueprint.description, arrays)
 

@@ -5,7 +5,7 @@ import json
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,6 +14,7 @@ from tensorpier import _requests
 from tensorpier._calls import Call, Dialect
 from tensorpier._requests import Version
 from tensorpier._resident import Handle
+from tensorpier._retries import Timeout
 from tensorpier.protocol.arrays import to_array
 from tensorpier.protocol.computations import FORMAT
 from tensorpier.protocol.documents import ModelMetadata
@@ -23,6 +24,12 @@ from tensorpier.protocol.op_call import Params, labelled_inputs, op_call
 from tensorpier.protocol.tensors import Array
 
 Build: TypeAlias = Callable[["Graph"], Mapping[str, "Value"]]
+
+
+class _OfOneCall(TypedDict, total=False):
+    keep: bool | str
+    priority: int
+    timeout: Timeout
 
 
 class Blueprint(NamedTuple):
@@ -51,8 +58,8 @@ class Value:
 class Graph:
     """What `Client.computation` hands to a function. Its `run_op` and `infer` add steps, and run nothing.
 
-    Arrays and resident tensors that they are given become constants. They ignore `keep`, so that one function can
-    serve a graph and a client. `name` is what errors call the step.
+    Arrays and resident tensors that they are given become constants. They ignore `keep`, `priority` and
+    `timeout`, so that one function can serve a graph and a client. `name` is what errors call the step.
     """
 
     def __init__(self, dialect: Dialect, ask: Callable[[Call[Any]], Any]) -> None:
@@ -84,10 +91,10 @@ class Graph:
         params: Params = None,
         *,
         extras: Params = None,
-        keep: bool | str = False,
         name: str | None = None,
+        **ignored: Unpack[_OfOneCall],
     ) -> list[Value]:
-        with self._step(name, op) as step:
+        with self._step(name, op, ignored) as step:
             call, values = op_call(op, params, extras), [self._value(*given) for given in labelled_inputs(inputs)]
             dtypes = self._ask(
                 _requests.op_dtypes(self._dialect, op, [value.dtype for value in values], params, extras)
@@ -106,11 +113,11 @@ class Graph:
         *,
         outputs: Iterable[str] | None = None,
         version: Version = None,
-        keep: bool | str = False,
         name: str | None = None,
+        **ignored: Unpack[_OfOneCall],
     ) -> dict[str, Value]:
         """Only the outputs that something uses are computed."""
-        with self._step(name, model) as step:
+        with self._step(name, model, ignored) as step:
             _requests.needs_metadata(inputs)
             metadata: ModelMetadata = self._ask(self._dialect.model_metadata(model, _requests.version_text(version)))
             takes = {spec["name"]: ElementType.named(spec["datatype"]) for spec in metadata["inputs"]}
@@ -125,7 +132,9 @@ class Graph:
         return results
 
     @contextmanager
-    def _step(self, name: str | None, target: str | int) -> Iterator[dict[str, Any]]:
+    def _step(self, name: str | None, target: str | int, ignored: _OfOneCall) -> Iterator[dict[str, Any]]:
+        if unknown := ignored.keys() - _OfOneCall.__optional_keys__:
+            raise TypeError(f"a step takes no argument {min(unknown)!r}")
         step = {"name": name or f"{target}#{len(self._steps) + 1}"}
         try:
             yield step
@@ -141,6 +150,8 @@ class Graph:
             if given._graph is not self:
                 raise Cause.BAD_REQUEST.error(f"{label} is a placeholder of another computation")
             return given
+        if isinstance(given, list | tuple) and any(isinstance(each, Value) for each in given):
+            raise Cause.BAD_REQUEST.error(f"{label} is a list of placeholders, as run_op returns; take one from it")
         if isinstance(given, Handle) and given.id in self._residents:
             return self._residents[given.id]
         constant = given if isinstance(given, Handle) else to_array(label, given, wanted).copy()
@@ -168,7 +179,9 @@ def _names(values: Mapping[str, Value]) -> dict[str, str]:
 def _element(dtype: DTypeLike | ElementType) -> ElementType:
     if isinstance(dtype, ElementType):
         return dtype
+    if dtype is None:  # numpy would take it for float64
+        raise Cause.BAD_DTYPE.error("an argument needs a dtype")
     try:
-        return ElementType.of(np.dtype(dtype))
+        return ElementType.of(np.dtype(str(dtype)[len("torch.") :] if str(dtype).startswith("torch.") else dtype))
     except TypeError:
-        return ElementType.named(str(dtype).removeprefix("torch."))
+        return ElementType.named(str(dtype))

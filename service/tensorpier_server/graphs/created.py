@@ -10,6 +10,7 @@ from tensorpier.protocol.documents import CreatedComputation
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.graphs import document
 from tensorpier_server.graphs.building import Builder, Recipe
+from tensorpier_server.graphs.computation import Computation
 from tensorpier_server.graphs.version import ComputedVersion
 from tensorpier_server.models.catalogue import Catalogue
 from tensorpier_server.models.entry import Entry
@@ -67,14 +68,15 @@ class CreatedComputations:
             del owned[computation_id]
             owner.return_memory(size)
             raise
-        assert version.known is not None
-        created.entry.serving, signature = {_NUMBER: version}, version.known.signature
+        assert isinstance(version.known, Computation)
+        created.entry.serving, signature, graph = {_NUMBER: version}, version.known.signature, version.known.graph
         self._renew(created)
         return {
             "id": computation_id,
             "lease_seconds": self._store.lease_seconds,
             "inputs": [spec.metadata() for spec in signature.inputs.values()],
             "outputs": [spec.metadata() for spec in signature.outputs.values()],
+            "changed": sorted({[*step.reads][position] for step in graph.steps for position in step.changed}),
         }
 
     def entry(self, owner: Tenant, computation_id: str) -> Entry:

@@ -1,7 +1,7 @@
 """What is known of an op's results before it runs.
 
 An op's rules take only definite shapes. So they are tried with several sizes in place of the free ones, and a
-size of a result is taken as fixed if it never varies.
+size of a result is taken as fixed if it never varies. A refusal stands only if no free size had a part in it.
 """
 
 import itertools
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.graphs.free_sizes import FreeSize
 from tensorpier_server.models.signature import FREE
 from tensorpier_server.ops.op import Op
 from tensorpier_server.ops.operands import DType
@@ -18,7 +19,7 @@ from tensorpier_server.ops.operands import DType
 _SMALL_SIZES = (1, 2, 3, 4, 5, 6, 8)
 _LARGE_SIZE = 840  # with many divisors
 _MOST_SIZES = 24
-_TRIALS_OF_A_STEP = 1024
+_TRIALS_OF_A_STEP = 256
 _TRIALS_OF_A_COMPUTATION = 16_384
 
 
@@ -67,29 +68,36 @@ class ShapeFinder:
             return None
         if not free:
             return _results(op, params, kinds, ())
-        sizes, refusals = _sizes_to_try(shapes, named), list[OdlaError]()
+        sizes = _sizes_to_try(shapes, named)
 
         def attempt(filling: Sequence[int]) -> list[list[Shape] | None]:
             self._trials_left -= 1
             try:
                 return [_results(op, params, kinds, filling)]
-            except OdlaError as refusal:
-                refusals.append(refusal)
+            except OdlaError:
                 return []
 
         alike = [(size,) * free for size in sizes]
         fillings = itertools.chain(alike, itertools.product(sizes, repeat=free))
         base = next(filter(attempt, itertools.islice(fillings, _TRIALS_OF_A_STEP)), None)
         if base is None:
-            if len(refusals) == _TRIALS_OF_A_STEP or len(sizes) == _MOST_SIZES:  # not every likely size was tried
-                return None
-            raise refusals[1].cause.error(f"{refusals[1]} (with 2 for each free size; no other size fits either)")
+            _refuse_if_no_size_can_fit(op, params, kinds, free)
+            return None
         if free * len(sizes) > _TRIALS_OF_A_STEP:
             return None
         varied = [(*base[:at], size, *base[at + 1 :]) for at in range(free) for size in sizes]
         passed = {filling: found for filling in dict.fromkeys(alike + varied) for found in attempt(filling)}
         # A size that never varied may be one that can, together with another.
         return _in_common(list(passed.values()), all(len(set(tried)) > 1 for tried in zip(*passed, strict=True)))
+
+
+def _refuse_if_no_size_can_fit(op: Op, params: object, kinds: Sequence[Kind], free: int) -> None:
+    decisions: list[str] = []
+    try:
+        _results(op, params, kinds, [FreeSize(_LARGE_SIZE, decisions) for _ in range(free)])
+    except OdlaError as refusal:
+        if not decisions:
+            raise refusal.cause.error(f"{refusal} ({_LARGE_SIZE} stands for any size)") from None
 
 
 def _results(op: Op, params: object, kinds: Sequence[Kind], filling: Sequence[int]) -> list[Shape] | None:

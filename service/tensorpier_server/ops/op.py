@@ -85,7 +85,8 @@ class Op:
         """The output shapes of a run, or None if only the run can tell."""
         with self._guarded():
             for declared, array in zip(self.definition.inputs_for(len(inputs), params), inputs, strict=True):
-                declared.check_shape(array.shape)
+                # Only a scalar's check rests on the sizes themselves.
+                declared.check_shape(array.shape if declared.scalar else tuple(map(int, array.shape)))
             return self.definition.exact_shapes(inputs, params)
 
     def process(self, inputs: Sequence[Array], params: object, context: RunContext) -> list[Array]:

@@ -362,7 +362,7 @@ class CreateComputationRequest(_message.Message):
     def __init__(self, computation_json: _Optional[str] = ..., constants: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
 
 class CreateComputationResponse(_message.Message):
-    __slots__ = ("id", "lease_seconds", "inputs", "outputs")
+    __slots__ = ("id", "lease_seconds", "inputs", "outputs", "changed")
     class Spec(_message.Message):
         __slots__ = ("name", "datatype", "shape")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -376,11 +376,13 @@ class CreateComputationResponse(_message.Message):
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_FIELD_NUMBER: _ClassVar[int]
     id: str
     lease_seconds: float
     inputs: _containers.RepeatedCompositeFieldContainer[CreateComputationResponse.Spec]
     outputs: _containers.RepeatedCompositeFieldContainer[CreateComputationResponse.Spec]
-    def __init__(self, id: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., inputs: _Optional[_Iterable[_Union[CreateComputationResponse.Spec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[CreateComputationResponse.Spec, _Mapping]]] = ...) -> None: ...
+    changed: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., inputs: _Optional[_Iterable[_Union[CreateComputationResponse.Spec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[CreateComputationResponse.Spec, _Mapping]]] = ..., changed: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class BeginUploadRequest(_message.Message):
     __slots__ = ("name", "files")

@@ -38,6 +38,8 @@ def write_computation(path: str | os.PathLike[str], description: bytes, constant
             for position, array in enumerate(constants.values()):
                 archive.writestr(f"constants/{position}", tensors.to_raw(array))
         unfinished.replace(path)
+    except OSError as failure:
+        raise OSError(failure.errno, failure.strerror, os.fspath(path)) from None
     finally:
         unfinished.unlink(missing_ok=True)
 

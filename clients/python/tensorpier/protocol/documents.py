@@ -153,12 +153,13 @@ class ModelMetadata(TypedDict):
 
 
 class CreatedComputation(TypedDict):
-    """It lasts for `lease_seconds` unless it is used or renewed."""
+    """It lasts for `lease_seconds` unless it is used or renewed. `changed` lists the values that its ops write to."""
 
     id: str
     lease_seconds: float
     inputs: list[TensorMetadata]
     outputs: list[TensorMetadata]
+    changed: list[str]
 
 
 class ModelState(TypedDict):
