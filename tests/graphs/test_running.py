@@ -74,7 +74,10 @@ def test_a_computation_can_be_a_step(pier):
         def twice(graph, x):
             return graph.infer(inner.id, {"x": graph.infer("rows", {"x": x})["y"]}, outputs="values")
 
+        assert "by its .id" in refusal(OdlaStatus.INVALID_PARAM, pier.infer, inner, {"x": SCORES})
         with pier.computation(building(twice)) as outer:
+            mapped = pier.map(outer.id, [{"x": SCORES[:1]}, {"x": SCORES[1:]}])
+            assert [found["values"].tolist() for found in mapped] == [[[18, 14]], [[16, 12]]]
             assert outer.run({"x": resident})["values"].tolist() == [[18, 14], [16, 12]]
 
 

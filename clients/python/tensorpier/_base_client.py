@@ -69,11 +69,10 @@ class BaseClient(ABC):
         keep: bool | str,
         attempts: Attempts,
     ) -> Plan[Outputs[Any]]:
-        metadata = None
+        with_inputs, metadata = _requests.infer(model, version, outputs, priority, keep), None
         if _requests.needs_metadata(inputs):
             metadata = yield Send(self._dialect.model_metadata(model, _requests.version_text(version)), attempts)
-        work = _requests.infer(model, version, outputs, priority, keep)(inputs, metadata)
-        return (yield from self._carry(work, attempts))
+        return (yield from self._carry(with_inputs(inputs, metadata), attempts))
 
     def _carry(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any]]:
         if not work.keep:

@@ -117,6 +117,7 @@ class Graph:
         **ignored: Unpack[_OfOneCall],
     ) -> dict[str, Value]:
         """Only the outputs that something uses are computed."""
+        _requests.require_name(model)
         with self._step(name, model, ignored) as step:
             _requests.needs_metadata(inputs)
             metadata: ModelMetadata = self._ask(self._dialect.model_metadata(model, _requests.version_text(version)))

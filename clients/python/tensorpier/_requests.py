@@ -45,6 +45,11 @@ def version_text(version: Version) -> str:
     return "" if version is None else str(version)
 
 
+def require_name(model: object) -> None:
+    if not isinstance(model, str):
+        raise Cause.BAD_REQUEST.error(f"a model goes by its name, and a computation by its .id, but {model!r} came")
+
+
 def needs_metadata(inputs: Mapping[str, Any]) -> bool:
     """Python lists have no element type, so the model is asked for it."""
     if not isinstance(inputs, Mapping):
@@ -56,6 +61,7 @@ def infer(
     model: str, version: Version, outputs: Iterable[str] | None, priority: int, keep: bool | str
 ) -> Callable[[Mapping[str, Any], ModelMetadata | None], Work]:
     """Checks the options once, and gives what makes the work from some inputs. `run_op` does likewise."""
+    require_name(model)
     wanted = [outputs] if isinstance(outputs, str) else list(outputs or ())
     options = _kept_as(keep), _checked(priority), version_text(version), wanted
 
