@@ -121,3 +121,21 @@ def test_the_death_of_one_worker_costs_only_what_it_alone_held(server, connect, 
     refusal(OdlaStatus.PARTITION_RESET, attend, piers[0], caches[0], 1, 4)
     wait_until(lambda: all(each(server, "ready")))
     assert each(server, "worker_restarts").tolist() == [1, 0]
+
+
+def test_a_computation_finds_its_constants_and_values_on_either_device(server, connect):
+    pier, doubling = connect("alice"), 2 * np.eye(4, dtype=np.float32)
+
+    def build(graph):
+        x, weights = graph.argument("x", np.float32), graph.constant(doubling)
+        counted = []
+        for _ in range(3):
+            (x,) = graph.run_op("fully_connected", [x, weights])
+            counted += graph.infer("spin", {"steps": 3}).values()
+        return {"y": graph.run_op("topk", [x], {"k": 1})[0], **dict(zip("abc", counted, strict=True))}
+
+    before = each(server, "device_seconds")
+    with pier.computation(build) as computation, pier.put(floats(2, 4)) as resident:
+        for x in [floats(2, 4), resident] * 3:
+            assert computation.run({"x": x})["y"].tolist() == [[24], [56]]
+    assert all(after > earlier for earlier, after in zip(before, each(server, "device_seconds"), strict=True))

@@ -11,6 +11,7 @@ import pytest
 from tensorpier import OdlaStatus
 from tests.support import onnx_models, plugins
 from tests.support.keyed_server import KeyedServer, key_of, refusal
+from tests.support.shared_objects import SharedObject
 from tests.support.stock_client import StockClient
 
 FORMAT_1 = Path(__file__).with_name("format-1.computation")
@@ -46,6 +47,7 @@ ENSEMBLES = {
     ),
     "nested": ensemble(step("pipeline", {"X": "X"}, {"Y": "half"}), step("pipeline", {"X": "half"}, {"Y": "Y"})),
     "unbatched": through("scale", rows=0),
+    "labelled": through("scale", output=tensor("Y").replace("}", 'label_filename: "labels.txt" }')),
     "lacking": through("absent"),
     "mistyped": through("scale", output=tensor("Y").replace("FP32", "INT8")),
     "chicken": ensemble(step("egg", {"X": "X"}, {"Y": "Y"})),
@@ -69,13 +71,14 @@ def serving(folder):
     for name, config in ENSEMBLES.items():
         (models / name / ("1" if name != "nested" else "")).mkdir(parents=True)
         (models / name / "config.pbtxt").write_text(config)
+    (models / "labelled/labels.txt").write_text("first\nsecond\nthird\n")
     shutil.copy(FORMAT_1, models / "released.computation")
     (models / "torn.computation").write_bytes(FORMAT_1.read_bytes()[:-40])
     with zipfile.ZipFile(models / "later.computation", "w") as archive:
         archive.writestr("computation.json", json.dumps({"format": 2}))
     tenants = {"admin": {"admin": True}, "narrow": {"models": ["pipeline"]}}
     (clip,) = plugins.write(folder, {"clip": plugins.SOURCES["clip"]})
-    with KeyedServer(folder, tenants, models=models, user_op=[clip]) as server:
+    with KeyedServer(folder, tenants, models=models, user_op=[clip], system_shared_memory=True) as server:
         yield server
 
 
@@ -92,6 +95,16 @@ def test_an_ensemble_runs_for_a_stock_client_and_its_members_are_counted(serving
     assert stock.infer("nested", {"X": X})["Y"].tolist() == (64 * X).tolist()
     assert serving.statistics("pair")["inference_count"] == before + 3 * len(X)
     assert serving.statistics("nested")["execution_count"] > 0
+
+
+def test_an_ensemble_takes_shared_memory_and_gives_classes(serving, door):
+    stock = StockClient(serving, door, f"Bearer {key_of('admin')}")
+    with SharedObject(X.nbytes) as memory:
+        memory.write(X)
+        stock.region(door, memory)
+        inputs, outputs = [stock.tensor_in(door, "X", X)], [stock.output("Y", class_count=1)]
+        found = stock.call("infer", "labelled", inputs, outputs=outputs).as_numpy("Y")
+    assert found.tolist() == [[b"30.000000:2:third"], [b"80.000000:0:first"]]
 
 
 def test_an_ensemble_keeps_to_its_config(serving, admin):

@@ -149,6 +149,17 @@ def test_the_readmes_snippets_work(server):
     assert "orange" in run("-c", program.replace("localhost:8001", server.address("grpc")))
 
 
+def test_the_snippets_on_computations_work(server):
+    page = (ROOT / "docs/computations.md").read_text()
+    program = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    assert "orange" in run("-c", program.replace("localhost:8001", server.address("grpc")))
+    command = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].replace("127.0.0.1:8000", server.address("http"))
+    created = json.loads(subprocess.run(command, shell=True, check=True, capture_output=True).stdout)
+    with server.client("http") as pier:
+        assert pier.infer(created["id"], {"rgb": [[20, 150, 250]]})["name"].tolist() == [b"orange"]
+    assert server.http("DELETE", f"/v1/computations/{created['id']}").code == 200
+
+
 def test_the_manuals_executor_snippet_works():
     program = re.findall(r"```python\n(.*?)```", (ROOT / "docs/ops.md").read_text(), re.DOTALL)[-1]
     assert run("-c", program) == "[1 2] [(2,), (2,)] [dtype('float32'), dtype('int32')]\n"
