@@ -114,6 +114,30 @@ def test_each_message_of_a_stream_counts(server):
     assert (grown(target="rows", status="ODLA_SUCCESS"), grown(status="ODLA_FILE_NOT_EXIST"), grown()) == (2, 1, 5)
 
 
+def test_maps_and_large_tensors_count_a_call_at_a_time(server, pier):
+    grown, large = Growth(server), {"x": np.ones((2**18, 4), np.float32)}
+    *_, failure = pier.map("rows", [ROWS, ROWS, large, {"y": ROWS["x"]}], progress=False, return_exceptions=True)
+    pier.infer("rows", large)
+    with pytest.raises(tensorpier.NotFoundError) as raised:
+        pier.infer("absent", large)
+    assert len(failure.request_id) == len(raised.value.request_id) == 16
+    assert (grown(target="rows", status="ODLA_SUCCESS"), grown(target="rows"), grown(target="(unknown)")) == (4, 5, 1)
+
+
+def test_clients_computations_are_one_target(server, pier):
+    def steps(graph):
+        (positive,) = graph.run_op("relu", [graph.argument("x", np.float32, (None, 4))])
+        return {"y": graph.infer("rows", {"x": positive})["y"]}
+
+    grown = Growth(server)
+    for _ in range(2):
+        with pier.computation(steps) as computation:
+            computation.run(ROWS)
+    assert grown(target="(computations)", status="ODLA_SUCCESS") == 2
+    assert grown(target="rows") == 0 < grown("device_seconds_total", target="rows")
+    assert "computation-" not in Metrics(server).text
+
+
 def test_clients_cannot_multiply_the_series(strict_server):
     def invent_names(numbers):
         for number in numbers:

@@ -132,6 +132,13 @@ def test_a_request_keeps_a_sane_id_and_gets_ours_otherwise(watched):
     assert "the-secret-key" not in watched.log()
 
 
+def test_the_sdks_error_has_the_id_of_its_line(watched, door):
+    with watched.tenant("search", door, name="ada") as pier, pytest.raises(tensorpier.NotFoundError) as raised:
+        pier.infer("absent", {"x": X})
+    (line,) = wait_until(lambda: entries(watched, request_id=raised.value.request_id))
+    assert (line["client"], line["error"]) == ("ada", str(raised.value))
+
+
 def test_whatever_a_worker_prints_becomes_json(watched):
     with watched.tenant("search") as pier:
         for sin in (10, 11):

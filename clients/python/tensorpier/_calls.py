@@ -160,7 +160,7 @@ def timed_out() -> OdlaError:
     return Cause.TIMEOUT.error("the call's timeout ran out")
 
 
-def reported_error(status: str, infini_status: str, code: int | str, message: str) -> OdlaError:
+def reported_error(status: str, infini_status: str, code: int | str, message: str, request_id: str = "") -> OdlaError:
     """The error that a server reported with these status names and this HTTP or gRPC code."""
 
     def likeness(cause: Cause) -> tuple[bool, ...]:
@@ -171,7 +171,9 @@ def reported_error(status: str, infini_status: str, code: int | str, message: st
             cause is Cause.INTERNAL,
         )
 
-    return max(Cause, key=likeness).error(message)
+    error = max(Cause, key=likeness).error(message)
+    error.request_id = request_id or None
+    return error
 
 
 def kept_output(tensor_id: str, datatype: str, shape: Sequence[int], lease_seconds: float) -> Kept:

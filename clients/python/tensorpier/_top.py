@@ -19,7 +19,9 @@ _COLOURS = ("blue", "yellow", "green", "magenta", "cyan", "red")
 _LONGEST_NAME = 28
 _LONGEST_HISTORY = 60
 _WIDTH_OF_FIGURES = 56
-_FIXED_LINES = 10  # the headings, and the gaps between sections
+_LINES_OF_A_HEADING = 2
+
+_Section = tuple[Sequence[str], list[list[str | Text]]]
 
 
 def print_once(pier: Client, url: str) -> None:
@@ -51,18 +53,24 @@ def render(overview: Overview, url: str, console: Console, height: int | None = 
     sections = [_callers(overview, console), _targets(overview), _models(overview), _faults(overview)]
     head = list(_head(overview, url))
     limits = [len(rows) for _, rows in sections]
-    while height is not None and len(head) + _FIXED_LINES + sum(limits) > height and max(limits) > 2:
-        limits[max(reversed(range(len(limits))), key=limits.__getitem__)] -= 1
+    if height is not None:
+        limits = _fitted(limits, height - len(head) - _LINES_OF_A_HEADING * sum(map(bool, limits)))
     parts: list[RenderableType] = [*head]
     for (columns, rows), limit in zip(sections, limits, strict=True):
         if rows:
             shown = rows if len(rows) <= limit else rows[: limit - 1]
             parts += ["", _table(columns, shown)]
-            parts += [_text(f"and {len(rows) - len(shown)} more", "dim")] if shown is not rows else []
+            parts += [_text(f"({len(rows) - len(shown)} not shown)", "dim")] if shown is not rows else []
     return Group(*parts)
 
 
-_Section = tuple[Sequence[str], list[list[str | Text]]]
+def _fitted(wanted: Sequence[int], lines: int) -> list[int]:
+    """Each section gets a line, then the callers get all of theirs, and the others share the rest."""
+    given = [min(rows, 1) for rows in wanted]
+    given[0] = max(given[0], min(wanted[0], lines - sum(given[1:])))
+    while sum(given) < lines and (short := [at for at, rows in enumerate(wanted) if given[at] < rows]):
+        given[min(short, key=given.__getitem__)] += 1
+    return given
 
 
 def _head(overview: Overview, url: str) -> Iterator[Text]:
@@ -73,7 +81,7 @@ def _head(overview: Overview, url: str) -> Iterator[Text]:
     for device in overview["devices"]:
         used = device["memory_used"]
         memory = "" if used is None or device["host"] else f", memory {_size(used, device['memory_budget'])}"
-        restarts = f", {device['worker_restarts']} restarts"
+        restarts = f", restarts {device['worker_restarts']}"
         yield _text(f"{device['name']}: {'up' if device['ready'] else 'down'}{memory}{restarts}")
     holders = [tenant for tenant in overview["tenants"] if tenant["memory_bytes"]]
     if held := [f"{each['tenant']} {_size(each['memory_bytes'], each['memory_quota'])}" for each in holders]:

@@ -64,6 +64,7 @@ def failure_of(error: OdlaError) -> pb.Failure:
         odla_status=error.status.wire_name,
         infini_status=error.infini_status.wire_name,
         http_code=error.cause.http_code,
+        request_id=tracing.current_id(),
     )
 
 

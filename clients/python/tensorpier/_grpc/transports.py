@@ -44,7 +44,11 @@ def _translate(failure: Any, endpoint: Endpoint) -> OdlaError:
     code = failure.code()
     if headers.INFINI_STATUS in trailers:
         return reported_error(
-            trailers[headers.ODLA_STATUS], trailers[headers.INFINI_STATUS], code.name, failure.details()
+            trailers[headers.ODLA_STATUS],
+            trailers[headers.INFINI_STATUS],
+            code.name,
+            failure.details(),
+            trailers.get(headers.REQUEST_ID, ""),
         )
     if code is grpc.StatusCode.DEADLINE_EXCEEDED:
         return timed_out()

@@ -86,7 +86,8 @@ class ReplyReader:
             )
         if self._code != 200:
             error = json.loads(body)
-            raise reported_error(error["odla_status"], error["infini_status"], self._code, error["error"])
+            request_id = self._headers.get(headers.REQUEST_ID, "")
+            raise reported_error(error["odla_status"], error["infini_status"], self._code, error["error"], request_id)
         return Reply(body, int(self._headers.get(headers.JSON_LENGTH, len(body))))
 
     def on_header(self, name: bytes, value: bytes) -> None:

@@ -81,8 +81,8 @@ class Flow:
         if not isinstance(outcome, Exception):
             return outcome
         if isinstance(outcome, OdlaError):
-            outcome = type(outcome)(outcome.cause, f"item {item.index}: {outcome}")
-            outcome.index = item.index
+            failure, outcome = outcome, type(outcome)(outcome.cause, f"item {item.index}: {outcome}")
+            outcome.index, outcome.request_id = item.index, failure.request_id
             if self._terms.return_exceptions:
                 return outcome
         else:

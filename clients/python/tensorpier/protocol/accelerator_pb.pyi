@@ -232,16 +232,18 @@ class TensorCall(_message.Message):
     def __init__(self, infer: _Optional[_Union[InferRequest, _Mapping]] = ..., run_op: _Optional[_Union[OpRequest, _Mapping]] = ..., put: _Optional[_Union[PutTensorsRequest, _Mapping]] = ..., read: _Optional[_Union[ById, _Mapping]] = ..., collect: _Optional[_Union[CollectRequest, _Mapping]] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("error", "odla_status", "infini_status", "http_code")
+    __slots__ = ("error", "odla_status", "infini_status", "http_code", "request_id")
     ERROR_FIELD_NUMBER: _ClassVar[int]
     ODLA_STATUS_FIELD_NUMBER: _ClassVar[int]
     INFINI_STATUS_FIELD_NUMBER: _ClassVar[int]
     HTTP_CODE_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     error: str
     odla_status: str
     infini_status: str
     http_code: int
-    def __init__(self, error: _Optional[str] = ..., odla_status: _Optional[str] = ..., infini_status: _Optional[str] = ..., http_code: _Optional[int] = ...) -> None: ...
+    request_id: str
+    def __init__(self, error: _Optional[str] = ..., odla_status: _Optional[str] = ..., infini_status: _Optional[str] = ..., http_code: _Optional[int] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class TensorReply(_message.Message):
     __slots__ = ("tensors", "failure")

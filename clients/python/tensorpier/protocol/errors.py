@@ -63,6 +63,8 @@ class OdlaError(Exception):
 
     index: int | None = None
     """Which item of a map failed, counting from 0."""
+    request_id: str | None = None
+    """What the server's log calls the request, if it was the server that failed it."""
 
     def __init__(self, cause: Cause, message: str) -> None:
         super().__init__(message)
@@ -81,7 +83,7 @@ class OdlaError(Exception):
         return self.cause.retryable
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.cause, str(self)), {"index": self.index}
+        return type(self), (self.cause, str(self)), {"index": self.index, "request_id": self.request_id}
 
 
 class InvalidRequestError(OdlaError):

@@ -11,6 +11,7 @@ import grpc
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol.detached import CHUNK_BYTES
 from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server import tracing
 from tensorpier_server.api import tensor_calls
 from tensorpier_server.api.grpc.calls import Context, parse
 from tensorpier_server.api.grpc.streams import Stream, StreamMethod
@@ -74,6 +75,7 @@ class _Pipeline(Stream):
         if timeout is not None and not oldest.reply.done():
             await asyncio.wait([oldest.reply], timeout=timeout)
             if oldest.reply.cancel():
+                tracing.current.set(oldest.trace)  # for the id in the reply
                 self._core.monitor.end(oldest.trace, error := timed_out(timeout))
                 return _refusal(None, error).SerializeToString()
         return await oldest.reply

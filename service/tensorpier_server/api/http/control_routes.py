@@ -1,10 +1,8 @@
 """The routes that carry no tensors: health, metadata, statistics, the repository, uploads, leases and ops' schemas."""
 
-import json
 from typing import NoReturn, TypeVar
 
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import PlainTextResponse
+from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from typing_extensions import TypedDict
 
@@ -21,13 +19,11 @@ from tensorpier.protocol.documents import (
     UploadTicket,
 )
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier.protocol.overview import Overview
-from tensorpier_server.api import load_parameters, metrics, op_queries, rules
+from tensorpier_server.api import load_parameters, op_queries, rules
 from tensorpier_server.api.devices import list_devices
-from tensorpier_server.api.http import bodies, page_routes
+from tensorpier_server.api.http import bodies, monitoring_routes
 from tensorpier_server.api.http.region_routes import add_region_routes
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
-from tensorpier_server.api.overview import overview
 from tensorpier_server.core import Core, ServerMetadata
 from tensorpier_server.models.config_report import ModelConfig
 from tensorpier_server.models.statistics import ModelStatistics
@@ -37,9 +33,8 @@ from tensorpier_server.tenants.tenant import Caller, Tenant
 
 _Body = TypeVar("_Body")
 
-OPEN_PATHS = frozenset(("/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json", *page_routes.FILES))
-METRICS = "/metrics"
-WATCHING_PATHS = OPEN_PATHS | {METRICS, "/v1/status", "/v1/overview"}
+OPEN_PATHS = frozenset(("/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json", *monitoring_routes.FILES))
+WATCHING_PATHS = OPEN_PATHS | {monitoring_routes.METRICS, "/v1/status", "/v1/overview"}
 _MODEL = "/v2/models/{name}"
 _VERSION = "/v2/models/{name}/versions/{version}"
 _LONGEST_NUMBER = 19
@@ -97,7 +92,7 @@ def create_app(core: Core) -> FastAPI:
     _add_op_routes(app, core)
     add_region_routes(app, core.regions)
     _add_absent_extensions(app)
-    page_routes.add_page_routes(app)
+    monitoring_routes.add_monitoring_routes(app, core)
     return app
 
 
@@ -166,16 +161,6 @@ def _add_server_routes(app: FastAPI, core: Core) -> None:
     async def usage(request: Request) -> list[TenantUsage]:
         """The caller's own tenant or, for an admin, every tenant."""
         return core.usage(_tenant(request))
-
-    @app.get("/v1/overview", tags=["server"], response_model=Overview)
-    async def live_view(request: Request) -> Response:
-        """Shares over time, queues, latency, memory, models and recent faults, as far as the key may see them."""
-        return Response(json.dumps(overview(core, _tenant(request))), media_type="application/json")
-
-    @app.get(METRICS, tags=["server"], response_class=PlainTextResponse)
-    async def prometheus_metrics(request: Request) -> Response:
-        """In Prometheus's text format. A key that is not an admin's gets only its own tenant's."""
-        return Response(await metrics.exposition(core, _tenant(request)), media_type=metrics.CONTENT_TYPE)
 
 
 def _add_model_routes(app: FastAPI, core: Core) -> None:

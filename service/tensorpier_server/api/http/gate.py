@@ -8,7 +8,7 @@ from starlette.types import Message
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.headers import CLIENT, REQUEST_ID
 from tensorpier_server.api import rules
-from tensorpier_server.api.http import compression, control_routes, openapi, tensor_routes
+from tensorpier_server.api.http import compression, control_routes, monitoring_routes, openapi, tensor_routes
 from tensorpier_server.api.http.exchange import SUCCESS, Reply, Request, error_reply, header
 from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.core import Core
@@ -42,7 +42,7 @@ class Gate:
 
     def admit(self, path: str, headers: dict[bytes, bytes], peer: str, size: int) -> Claim:
         """Called once the headers are in, so that a refused request's body is never held."""
-        opened = path == control_routes.METRICS and self._core.settings.open_metrics
+        opened = path == monitoring_routes.METRICS and self._core.settings.open_metrics
         if (opened or path in control_routes.OPEN_PATHS) and not size and b"transfer-encoding" not in headers:
             return rules.admit_anyone()
         client = headers.get(_CLIENT, b"").decode("latin-1") or peer
@@ -50,7 +50,7 @@ class Gate:
 
     async def answer(self, request: Request) -> Reply:
         try:
-            if b"origin" in request.headers:
+            if b"origin" in request.headers and request.path not in monitoring_routes.FILES:
                 self._refuse_other_origins(request.headers)
             if b"content-encoding" in request.headers and request.body:
                 encoding, limit = request.headers[b"content-encoding"], self._core.settings.max_request

@@ -4,6 +4,7 @@ import { colourOf, nameOf } from "./chart.js";
 import { bytes, count, duration, html, percent, show, span, table } from "./dom.js";
 
 const sum = (items, field) => items.reduce((total, item) => total + item[field], 0);
+const several = (number, thing) => `${count(number)} ${thing}${number === 1 ? "" : "s"}`;
 const failures = (value) => span(value ? "bad" : "quiet", count(value));
 const named = (name, ...before) => html("span", { title: name }, ...before, name);
 
@@ -26,7 +27,7 @@ function figures({ callers, devices, queued, sees_all: seesAll }) {
     [seesAll ? "Device time in use" : "Your device time", percent(Math.min(sum(callers, "share"), 1)), names.join(", ")],
     ["Requests a second", count(sum(callers, "requests_per_second")), failing ? `${count(failing)} failing` : "none failing"],
     ["Queued", count(queued), `longest p99 wait ${duration(longestWait)}`],
-    ["Workers up", `${up} of ${devices.length}`, restarts === 1 ? "1 restart" : `${count(restarts)} restarts`],
+    ["Workers up", `${up} of ${devices.length}`, several(restarts, "restart")],
   ].map(([label, value, note]) =>
     html("div", { class: "card" }, span("quiet", label), html("strong", {}, value), html("small", { class: "quiet" }, note)),
   );
@@ -82,8 +83,9 @@ function memory({ devices, tenants }) {
   return [
     ...seen.map((device) => gauge(html("b", {}, device.name), device.memory_used, device.memory_budget)),
     ...holders.map(({ tenant, tensors, uploads, memory_bytes: used, memory_quota: quota }) => {
-      const holds = span("quiet", ` · tensors: ${count(tensors)}, uploads: ${uploads.length}`);
-      return gauge(span("", tenant, holds), used, quota);
+      const holds = [tensors && several(tensors, "tensor"), uploads.length && several(uploads.length, "upload")];
+      const note = holds.filter(Boolean).map((held) => span("quiet", ` · ${held}`));
+      return gauge(span("", tenant, ...note), used, quota);
     }),
   ];
 }

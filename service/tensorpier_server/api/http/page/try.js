@@ -90,7 +90,8 @@ function tensorField({ name, summary, datatype, shape, values }) {
 
 function paramField({ name, summary, choices, value, default: usual }) {
   const written = (given) => (given == null ? "" : typeof given === "string" ? given : JSON.stringify(given));
-  const box = textBox(written(value), written(usual));
+  const usualChoice = Object.keys(choices ?? {}).find((choice) => choices[choice] === usual);
+  const box = textBox(written(value), written(usualChoice ?? usual));
   const options = Object.keys(choices ?? {}).map((choice) => html("option", { value: choice }));
   if (choices) box.setAttribute("list", `choices-${name}`);
   const read = () => {

@@ -1,0 +1,61 @@
+"""The metrics, the overview, and the page that draws it. The page's files hold no data, so they need no key."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
+
+from tensorpier.protocol.overview import Overview
+from tensorpier_server.api import metrics
+from tensorpier_server.api.overview import overview
+from tensorpier_server.core import Core
+
+METRICS = "/metrics"
+
+_FOLDER = Path(__file__).with_name("page")
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".json": "application/json",
+    ".svg": "image/svg+xml",
+}
+_POLICY = (
+    *("default-src 'none'", "script-src 'self'", "style-src 'self'", "img-src 'self'", "connect-src 'self'"),
+    *("base-uri 'none'", "form-action 'none'", "frame-ancestors 'none'", "require-trusted-types-for 'script'"),
+)
+_HEADERS = {
+    "content-security-policy": "; ".join(_POLICY),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cache-control": "no-cache",
+}
+
+FILES = {
+    "/" if file.name == "index.html" else f"/page/{file.name}": file
+    for file in _FOLDER.iterdir()
+    if file.suffix in _MEDIA_TYPES
+}
+
+
+def add_monitoring_routes(app: FastAPI, core: Core) -> None:
+    @app.get("/v1/overview", tags=["server"], response_model=Overview)
+    async def live_view(request: Request) -> Response:
+        """Shares over time, queues, latency, memory, models and recent faults, as far as the key may see them."""
+        asker = request.scope["caller"].tenant
+        return Response(json.dumps(overview(core, asker)), media_type="application/json")
+
+    @app.get(METRICS, tags=["server"], response_class=PlainTextResponse)
+    async def prometheus_metrics(request: Request) -> Response:
+        """In Prometheus's text format. A key that is not an admin's gets only its own tenant's."""
+        asker = request.scope["caller"].tenant
+        return Response(await metrics.exposition(core, asker), media_type=metrics.CONTENT_TYPE)
+
+    for path, file in FILES.items():
+        app.add_route(path, partial(_serve, file.read_bytes(), _MEDIA_TYPES[file.suffix]), include_in_schema=False)
+
+
+async def _serve(content: bytes, media_type: str, _: Request) -> Response:
+    return Response(content, headers=_HEADERS, media_type=media_type)
