@@ -4,10 +4,10 @@ In JSON, standard output and error become a pipe that the server reads, and that
 library, a plug-in or a dying worker prints becomes an object too, and lines from two processes never mix.
 """
 
-import contextlib
 import json
 import logging
 import os
+import secrets
 import sys
 import threading
 from datetime import UTC, datetime
@@ -15,8 +15,8 @@ from typing import IO, Any
 
 from tensorpier_server import tracing
 
-_RELAYED = "TENSORPIER_LOG_IS_RELAYED"  # tells a child to send its records down the pipe
-_RECORD_MARK = "\x1e"
+# Gives a child the mark to put before its records. It is random, as printed output may repeat a client's text.
+_MARK_VARIABLE = "TENSORPIER_LOG_MARK"
 _LONGEST_LINE = 1024 * 1024
 _FLUSH_SECONDS = 1.0
 _STREAMS = (1, 2)
@@ -56,6 +56,7 @@ class _Json(logging.Formatter):
 class _Relay(threading.Thread):
     def __init__(self) -> None:
         super().__init__(name="log-relay", daemon=True)
+        self.mark = secrets.token_hex(8)
         self.destination = os.fdopen(os.dup(2), "w")
         self._pipe, inlet = os.pipe()
         for stream in _STREAMS:
@@ -65,7 +66,7 @@ class _Relay(threading.Thread):
     def run(self) -> None:
         with os.fdopen(self._pipe, errors="backslashreplace") as pipe:
             while line := pipe.readline(_LONGEST_LINE):
-                printed, _, record = line.partition(_RECORD_MARK)
+                printed, _, record = line.partition(self.mark)
                 for text, entry in ((printed, {}), (record, _parsed(record))):
                     if text := text.rstrip():
                         _printed.warning("%s", text, extra={"fields": {"pid": None} | entry})
@@ -76,10 +77,11 @@ _relay: _Relay | None = None
 
 
 def _parsed(record: str) -> dict[str, Any]:
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(entry := json.loads(record), dict):
-            return entry
-    return {}
+    """Empty if another process wrote into the middle of it."""
+    try:
+        return dict(json.loads(record))
+    except ValueError:
+        return {}
 
 
 def _log_to(stream: IO[str], formatter: logging.Formatter) -> None:
@@ -90,9 +92,9 @@ def _log_to(stream: IO[str], formatter: logging.Formatter) -> None:
 
 
 def configure_logging() -> None:
-    relayed = _RELAYED in os.environ
-    _log_to(sys.stderr, _Json(_RECORD_MARK) if relayed else _Text("%(asctime)s %(levelname)s %(message)s"))
-    logging.captureWarnings(relayed)
+    mark = os.environ.get(_MARK_VARIABLE)
+    _log_to(sys.stderr, _Json(mark) if mark else _Text("%(asctime)s %(levelname)s %(message)s"))
+    logging.captureWarnings(bool(mark))
 
 
 def switch_to_json() -> None:
@@ -102,7 +104,7 @@ def switch_to_json() -> None:
         _relay = _Relay()
         _log_to(_relay.destination, _Json())
         logging.captureWarnings(True)
-        os.environ[_RELAYED] = "1"
+        os.environ[_MARK_VARIABLE] = _relay.mark
         _relay.start()
 
 

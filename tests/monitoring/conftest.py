@@ -20,7 +20,7 @@ def watched(tmp_path_factory):
     (folder / "models/broken.onnx").write_text("not a model")
     noisy = plugins.SOURCES["naughty"].replace(
         "case 1:",
-        r"""case 10: os.write(2, b'native \xff "noise"\n\x1e[]\n'); print("printed")
+        r"""case 10: os.write(2, b'native \xff "noise"\n{"level": 1}\n'); print("printed")
         case 11: import logging; logging.getLogger("noisy").warning("two\nlines")
         case 1:""",
     )

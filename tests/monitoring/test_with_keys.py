@@ -99,18 +99,19 @@ def test_memory_and_evictions(watched):
 
 
 @pytest.mark.slow
-def test_the_names_of_uploads_are_bounded_and_private(watched, tmp_path):
-    onnx_models.save(onnx_models.scale(2), tmp_path / "model.onnx")
-    with watched.tenant("search") as pier:
-        for number in range(18):
-            name = pier.upload(tmp_path / "model.onnx", name=f'upload "{number}"')
-            pier.infer(name, {"x": X})
-            pier.unload(name)
-    metrics = Metrics(watched)
-    assert sum(target.startswith("upload ") for target in metrics.values_of("target")) == 16
-    assert metrics.total("requests_total", target="(other uploads)") == 2
-    assert metrics.total("batch_size_count", target="(other uploads)") == 2
-    assert "upload" not in "".join(Metrics(watched, key_of(MARKUP)).values_of("target"))
+def test_uploads_and_their_failures_are_private(watched, tmp_path):
+    onnx_models.save(onnx_models.scale(2), tmp_path / "good.onnx")
+    (tmp_path / "corrupt.onnx").write_text("not a model")
+    with watched.tenant("search") as pier, watched.tenant(MARKUP) as other:
+        name = pier.upload(tmp_path / "good.onnx", name='my "ranker"')
+        pier.infer(name, {"x": X})
+        refusal(OdlaStatus.INVALID_PARAM, pier.upload, tmp_path / "corrupt.onnx")
+        assert "corrupt" in pier.overview()["faults"][0]["message"]
+        seen_by_other = Metrics(watched, key_of(MARKUP)).text + json.dumps(other.overview())
+        pier.unload(name)
+    assert Metrics(watched).total("requests_total", tenant="search", target=name) == 1
+    assert "ranker" not in seen_by_other
+    assert "corrupt" not in seen_by_other
 
 
 def test_a_request_keeps_a_sane_id_and_gets_ours_otherwise(watched):
@@ -146,7 +147,7 @@ def test_whatever_a_worker_prints_becomes_json(watched):
     (line,) = wait_until(lambda: entries(watched, message="two\nlines"))
     assert (line["logger"], line["pid"]) == ("noisy", watched.worker().pid)
     printed = {line["message"] for line in entries(watched, logger="tensorpier_server.output")}
-    assert {'native \\xff "noise"', "[]", "printed"} <= printed
+    assert {'native \\xff "noise"', '{"level": 1}', "printed"} <= printed
 
 
 def test_a_hang_is_listed_with_its_request_for_its_own_tenant(watched):

@@ -101,7 +101,10 @@ def _callers(overview: Overview, console: Console) -> _Section:
     for position, caller in sorted(enumerate(overview["callers"]), key=lambda listed: -listed[1]["share"]):
         levels = (max(round(min(share, 1) * (len(bars) - 1)), share > 0) for share in caller["history"][-steps:])
         history = Text("".join(bars[level] for level in levels).rjust(steps), _COLOURS[position % len(_COLOURS)])
-        rates = [f"{caller['requests_per_second']:.1f}", _failures(caller["failures_per_second"], ".1f")]
+        rates: list[str | Text] = [
+            f"{caller['requests_per_second']:.1f}",
+            _failures(caller["failures_per_second"], ".1f"),
+        ]
         figures = [f"{caller['share']:.1%}", *rates, str(caller["queued"]), *_latency(caller["latency"])]
         rows.append([name(caller), history, *figures])
     who, period = "tenant" if overview["has_keys"] else "caller", f"{steps * overview['step_seconds']:g} s"

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -18,7 +18,9 @@ from tensorpier_server.tenants.tenant import Tenant
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _Labels: TypeAlias = tuple[str, ...]
+_Key = TypeVar("_Key", bound=_Labels)
 _BY_USE = ("tenant", "target")
+_BY_DEVICE = ("device",)
 _process = ProcessCollector(namespace="tensorpier", registry=None)
 
 
@@ -79,39 +81,41 @@ def _of_server(core: Core, only: Tenant | None) -> Iterator[Metric]:
     yield _gauge("ready", "1 while the server is ready.", {(): not core.why_not_ready()})
     yield _gauge("queued_requests", "Requests that wait for a device now.", {(): core.scheduler.queued(only)})
     workers = {(worker["name"],): worker for worker in core.devices_in_use()}
-    devices = {key: worker for key, worker in workers.items() if not worker["host"]}
-    for make, name, meaning, among, field, public in (
-        (_gauge, "worker_ready", "1 while the device's worker serves.", workers, "ready", True),
-        (_counter, "worker_restarts", "Deaths of the device's worker.", workers, "worker_restarts", True),
-        (_counter, "worker_busy_seconds", "Time that the worker spent on runs.", workers, "device_seconds", False),
-        (_gauge, "memory_bytes", "What models and resident tensors hold.", devices, "memory_used", False),
-        (_gauge, "memory_budget_bytes", "What they may hold (device_memory).", devices, "memory_budget", True),
-    ):
-        values = {key: worker[field] for key, worker in among.items() if public or only is None}  # type: ignore[literal-required]
-        yield make(name, meaning, values, ("device",))
-    evictions = sum(home.budget.evictions for home in core.workers.homes)
-    yield _counter("evictions", "Models, tensors and caches evicted to make room.", {} if only else {(): evictions})
-    if only is None:
-        faults: dict[_Labels, int] = {(kind,): count for kind, count in core.monitor.faults.counts.items()}
-        yield _counter("faults", "Worker deaths, hangs, quarantines, failed loads and the like.", faults, ("kind",))
-        yield from _process.collect()
+    ready = {key: worker["ready"] for key, worker in workers.items()}
+    yield _gauge("worker_ready", "1 while the device's worker serves.", ready, _BY_DEVICE)
+    restarts = {key: worker["worker_restarts"] for key, worker in workers.items()}
+    yield _counter("worker_restarts", "Deaths of the device's worker.", restarts, _BY_DEVICE)
+    budgets = {(home.device.name,): home.budget for home in core.workers.homes}
+    capacities = {key: budget.capacity for key, budget in budgets.items()}
+    yield _gauge("memory_budget_bytes", "What models and resident tensors may hold.", capacities, _BY_DEVICE)
+    if only is not None:  # the rest would tell what other tenants do
+        return
+    used = {key: budget.used for key, budget in budgets.items()}
+    yield _gauge("memory_bytes", "What models and resident tensors hold.", used, _BY_DEVICE)
+    evictions = sum(budget.evictions for budget in budgets.values())
+    yield _counter("evictions", "Models, tensors and caches evicted to make room.", {(): evictions})
+    busy = {key: worker["device_seconds"] or 0.0 for key, worker in workers.items()}
+    yield _counter("worker_busy_seconds", "Time that the worker spent on runs.", busy, _BY_DEVICE)
+    faults = {(kind,): count for kind, count in core.monitor.faults.counts.items()}
+    yield _counter("faults", "Worker deaths, hangs, quarantines, failed loads and the like.", faults, ("kind",))
+    yield from _process.collect()
 
 
-def _counter(name: str, meaning: str, values: Mapping[_Labels, float], labels: _Labels = ()) -> Metric:
+def _counter(name: str, meaning: str, values: Mapping[_Key, float], labels: _Labels = ()) -> Metric:
     family = CounterMetricFamily(f"tensorpier_{name}", meaning, labels=labels)
     for key, value in values.items():
         family.add_metric(_encodable(key), value)
     return family
 
 
-def _gauge(name: str, meaning: str, values: Mapping[_Labels, float], labels: _Labels = ()) -> Metric:
+def _gauge(name: str, meaning: str, values: Mapping[_Key, float], labels: _Labels = ()) -> Metric:
     family = GaugeMetricFamily(f"tensorpier_{name}", meaning, labels=labels)
     for key, value in values.items():
         family.add_metric(_encodable(key), value)
     return family
 
 
-def _histogram(name: str, meaning: str, values: Mapping[_Labels, Histogram], labels: _Labels) -> Metric:
+def _histogram(name: str, meaning: str, values: Mapping[_Key, Histogram], labels: _Labels) -> Metric:
     family = HistogramMetricFamily(f"tensorpier_{name}", meaning, labels=labels)
     for key, histogram in values.items():
         if any(histogram.counts):

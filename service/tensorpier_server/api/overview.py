@@ -2,17 +2,17 @@
 
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from tensorpier.protocol import __version__
 from tensorpier.protocol.overview import CallerActivity, ModelInMemory, Overview, Percentiles, TargetActivity
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier_server.core import Core
-from tensorpier_server.monitoring.activity import OTHER_CALLERS, STEP_SECONDS, STEPS, Activity, Latencies, combined
+from tensorpier_server.monitoring.activity import STEP_SECONDS, STEPS, Activity, Latencies, combined
 from tensorpier_server.monitoring.monitor import NO_TARGET
 from tensorpier_server.monitoring.series import Series
-from tensorpier_server.tenants.tenant import Tenant
+from tensorpier_server.tenants.tenant import Caller, Tenant
 
 _CURRENT_STEPS = 5
 
@@ -44,20 +44,21 @@ def overview(core: Core, asker: Tenant) -> Overview:
 
 
 def _callers(core: Core, only: Tenant | None, now: float) -> Iterator[CallerActivity]:
-    by_tenant: defaultdict[str, list[Activity]] = defaultdict(list)
-    for activity in core.monitor.activities:
-        by_tenant[activity.tenant].append(activity)
+    activities = core.monitor.activities
     for tenant in [only] if only else core.tenants:
-        own, queued = by_tenant[tenant.name], core.scheduler.queued(tenant)
-        if tenant.keyed or only:  # beside keys, a stranger does not get the other strangers' names
-            whole = own[0] if len(own) == 1 and not own[0].client else combined(tenant.name, "", own, now)
-            yield _caller(core, whole, queued, now)
+        if tenant.keyed:
+            yield _caller(core, activities.of(Caller(tenant, ""), now), core.scheduler.queued(tenant), now)
             continue
-        waiting = {each.client: core.scheduler.queued(tenant, each.client) for each in own}
-        waiting[OTHER_CALLERS] = queued - sum(waiting.values())
-        for activity in own:
-            if waiting[activity.client] or activity.idle_steps(now) < STEPS:
-                yield _caller(core, activity, waiting[activity.client], now)
+        waiting: Counter[str] = Counter()
+        for client, count in core.scheduler.queued_by_client(tenant).items():
+            activity = activities.of(Caller(tenant, client), now)
+            activity.step_at(now)  # it is not away, though none of its requests may have ended yet
+            waiting[activity.client] += count
+        own = [activity for activity in activities if activity.tenant == tenant.name]
+        if only:  # beside keys, a stranger does not get the other strangers' names
+            yield _caller(core, combined(tenant.name, "", own, now), waiting.total(), now)
+        else:
+            yield from (_caller(core, each, waiting[each.client], now) for each in own if each.idle_steps(now) < STEPS)
 
 
 def _caller(core: Core, activity: Activity, queued: int, now: float) -> CallerActivity:

@@ -55,10 +55,9 @@ class Activity:
     def charge(self, seconds: float, now: float) -> None:
         """A run is charged when it ends, so a long one is spread back over the steps that it took."""
         within = now % STEP_SECONDS
-        seconds = min(seconds, STEPS * STEP_SECONDS)
         while seconds > within:
             self.step_at(now).device_seconds += within
-            seconds, within, now = seconds - within, STEP_SECONDS, now - STEP_SECONDS
+            seconds, within, now = min(seconds - within, STEPS * STEP_SECONDS), STEP_SECONDS, now - STEP_SECONDS
         self.step_at(now).device_seconds += seconds
 
     def idle_steps(self, now: float) -> int:

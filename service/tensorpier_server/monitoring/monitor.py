@@ -83,11 +83,6 @@ class Monitor(Meter):
 
     # What the scheduler calls
 
-    def queued(self, caller: Caller) -> None:
-        """A caller is listed from its first request on, though that may wait for long."""
-        now = time.monotonic()
-        self.activities.of(caller, now).step_at(now)
-
     def waited(self, caller: Caller, target: Target, seconds: float) -> None:
         self._series_of(caller.tenant, target.name).queue.add(seconds)
         now = time.monotonic()

@@ -82,11 +82,12 @@ class FairQueue(Generic[Item]):
         """The longest waiting first."""
         return self._placed[place]
 
-    def waiting_for(self, tenant: Tenant, client: str | None = None) -> int:
-        share: Share[Any] | None = self._tenants.get(tenant)
-        if share is not None and client is not None:
-            share = share.holder.by_name.get(client)
-        return 0 if share is None else share.waiting
+    def waiting_for(self, tenant: Tenant) -> int:
+        return self._tenants[tenant].waiting if tenant in self._tenants else 0
+
+    def waiting_by_client(self, tenant: Tenant) -> dict[str, int]:
+        clients = self._tenants[tenant].holder.by_name if tenant in self._tenants else {}
+        return {name: share.waiting for name, share in clients.items() if share.waiting}
 
     def contended(self, ticket: Ticket[Item]) -> bool:
         """Whether anyone but this ticket's client wants the device, or lately did."""

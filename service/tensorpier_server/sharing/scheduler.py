@@ -1,6 +1,7 @@
 """Queues jobs for the stations that can run them, and waits for their answers."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
 
 from tensorpier.protocol.errors import Cause
@@ -56,9 +57,12 @@ class Scheduler:
         self._loop = asyncio.get_running_loop()
         self._unanswered: set[Request] = set()
 
-    def queued(self, tenant: Tenant | None = None, client: str | None = None) -> int:
+    def queued(self, tenant: Tenant | None = None) -> int:
         queues = [pool.queue for pool in {self.devices, self.host}]
-        return sum(len(queue) if tenant is None else queue.waiting_for(tenant, client) for queue in queues)
+        return sum(len(queue) if tenant is None else queue.waiting_for(tenant) for queue in queues)
+
+    def queued_by_client(self, tenant: Tenant) -> Counter[str]:
+        return sum((Counter(pool.queue.waiting_by_client(tenant)) for pool in {self.devices, self.host}), Counter())
 
     async def run(
         self, job: Job, caller: Caller, urgency: Urgency, resident_bytes: int = 0, ties: Ties | None = None
@@ -72,7 +76,6 @@ class Scheduler:
         pool, place = self.host if job.target.on_host else self.devices, ties.place if ties else None
         group = merging.group_of(job)
         ticket = pool.queue.push(caller, request, carried, urgency.priority, group, place, urgency.under_way)
-        self.meter.queued(caller)
         timer = queue_timer = None
         if (timeout := urgency.timeout) is not None:
             timer = self._loop.call_later(timeout - urgency.waited, lambda: request.fail(timed_out(timeout)))
