@@ -33,7 +33,7 @@ class TritonPythonModel:
 """
 
 
-def _write_models(folder):
+def write_models(folder):
     for server, config, file, content in (
         ("tensorpier", "", "model.onnx", perf_analyzer.identity_model()),
         ("triton", 'backend: "python"', "model.py", _PYTHON_MODEL.encode()),
@@ -53,7 +53,7 @@ def _stock_call(door, elements, server):
         yield lambda: infer("identity", tensors).as_numpy("y")
 
 
-def _latency(door, elements, seconds, server):
+def latency(door, elements, seconds, server):
     with _stock_call(door, elements, server) as call:
         return median_milliseconds(call, seconds)
 
@@ -69,7 +69,7 @@ def _python_rate(door, seconds, server):
         return sum(threads.map(one_client, range(_CLIENTS)))
 
 
-def _analyzer_rate(door, seconds, server, options=()):
+def analyzer_rate(door, seconds, server, options=()):
     return perf_analyzer.rate(server, "identity", _SIZES["64 B"], seconds, door, *options)
 
 
@@ -83,7 +83,7 @@ def _compare(case, door, measure, contenders, rounds, is_rate):
 def run(rounds, seconds):
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        _write_models(folder)
+        write_models(folder)
         ours = stack.enter_context(servers.tensorpier("--models", folder / "tensorpier"))
         tritons = [stack.enter_context(servers.triton(folder / name)) for name in ("triton", "batching")]
         empty = stack.enter_context(servers.empty_grpc_server())
@@ -91,15 +91,15 @@ def run(rounds, seconds):
         columns = ["Case", "Door", "tensorpier", "Triton", "Ratio", "Triton, batching", "Ratio"]
         print_header("Identity model; a ratio above 1 favours tensorpier", *columns)
         compare = partial(_compare, contenders=[ours, *tritons], rounds=rounds)
-        for client, rate in (("perf_analyzer", _analyzer_rate), ("tritonclient", _python_rate)):
+        for client, rate in (("perf_analyzer", analyzer_rate), ("tritonclient", _python_rate)):
             for door in _DOORS:
                 compare(f"64 B, {_CLIENTS} of {client}", door, partial(rate, door, seconds), is_rate=True)
-        streaming = partial(_analyzer_rate, "grpc", seconds, options=["--streaming"])
+        streaming = partial(analyzer_rate, "grpc", seconds, options=["--streaming"])
         compare(f"64 B, {_CLIENTS} of perf_analyzer", "stream", streaming, is_rate=True)
         for size, elements in _SIZES.items():
             for door in _DOORS:
-                compare(f"{size}, one tritonclient", door, partial(_latency, door, elements, seconds), is_rate=False)
+                compare(f"{size}, one tritonclient", door, partial(latency, door, elements, seconds), is_rate=False)
 
         print_header("grpc.aio with a handler that does nothing", *columns[:2], "grpc.aio", *columns[3:])
-        measure = partial(_analyzer_rate, "grpc", seconds)
+        measure = partial(analyzer_rate, "grpc", seconds)
         compare(f"64 B, {_CLIENTS} of perf_analyzer", "grpc", measure, contenders=[empty, *tritons], is_rate=True)

@@ -35,6 +35,7 @@ class Call(NamedTuple):
     claim: Claim
     urgency: Urgency
     keep: Residency | None = None
+    stacked: int = 1  # how many requests its caller has joined along their rows
 
 
 @dataclass(eq=False)

@@ -33,6 +33,7 @@ class Answer(NamedTuple):
     result: Result | None = None  # if anything ran
     kept_as: Mapping[str, str] | None = None  # the outputs' ids, where their data stays here
     lease_seconds: float = 0.0
+    stackable: int = 0
 
 
 @dataclass(eq=False)
@@ -57,6 +58,8 @@ class Running:
             try:
                 with HeldInputs(self.residents, caller.tenant, given) as held:
                     if isinstance(model, Computation):
+                        if call.stacked > 1:
+                            raise Cause.BAD_REQUEST.error("requests for a computation cannot be stacked")
                         job = model.job(held.inputs, outputs)
                         result, ids = await evaluate(
                             self.dispatcher, model, job, held.lend(), call._replace(urgency=urgency)
@@ -65,6 +68,8 @@ class Running:
                         if held.any_resident:
                             urgency = await self.dispatcher.gather(held, is_on_torch, (), call.claim, urgency)
                         job = model.job(held.inputs, outputs)
+                        if call.stacked > 1 and (not job.by_rows or job.rows % call.stacked):
+                            raise Cause.BAD_REQUEST.error(f"these inputs cannot be {call.stacked} stacked requests")
                         if_kept = Keep.TENSORS if self.workers.any_on_torch else Keep.NONE
                         result, ties = await self._run(job, held, call, urgency, if_kept)
             except BaseException:
@@ -72,9 +77,13 @@ class Running:
                 raise
             finally:
                 found.let_go()
-            model.counters.succeeded(job.rows, time.perf_counter() - began, result)
+            model.counters.succeeded(job.rows, time.perf_counter() - began, result, call.stacked)
+            if call.stacked > 1:
+                caller.tenant.requests += call.stacked - 1
+                tracing.count_as(call.stacked)
             if not isinstance(model, Computation):
-                return model, await self._answer(result, ties, held, call)
+                stackable = job.target.merged_rows * call.stacked // job.rows if job.by_rows else 0
+                return model, await self._answer(result, ties, held, call, stackable)
             held.were_read()
             return model, Answer(result.outputs, result, ids, self.residents.lease_seconds)
 
@@ -123,7 +132,9 @@ class Running:
         ties = held.ties_for(job, Keep.NONE if call.keep is None else if_kept)
         return await self.dispatcher.run(job, held, ties, call.claim.caller, urgency), ties
 
-    async def _answer(self, result: Result, ties: Ties | None, held: HeldInputs, call: Call) -> Answer:
+    async def _answer(
+        self, result: Result, ties: Ties | None, held: HeldInputs, call: Call, stackable: int = 0
+    ) -> Answer:
         outputs, ids = result.outputs, None
         if call.keep is None:
             call.claim.grow(size_of(outputs))
@@ -137,7 +148,7 @@ class Running:
                 ties.close()
                 raise
         held.were_read()
-        return Answer(outputs, result, ids, self.residents.lease_seconds)
+        return Answer(outputs, result, ids, self.residents.lease_seconds, stackable)
 
     async def _keep(
         self, claim: Claim, tensors: Tensors, residency: Residency, origin: Origin | None = None

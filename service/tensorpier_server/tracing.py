@@ -14,7 +14,7 @@ _SANE_ID = re.compile(r"[A-Za-z0-9_.:;=+/@|{}-]{1,128}")
 class Trace:
     """One request, from its headers to its reply. It is the current one from the moment that it is made."""
 
-    __slots__ = ("began", "caller", "door", "ended", "known_id", "model", "op", "route", "watching")
+    __slots__ = ("began", "caller", "count", "door", "ended", "known_id", "model", "op", "route", "watching")
 
     def __init__(self, door: str, route: str, given_id: str = "", watching: bool = False) -> None:
         """`watching` marks health checks, scrapes and live views, which would drown out the work that they watch."""
@@ -24,6 +24,7 @@ class Trace:
         self.watching = watching
         self.began = time.monotonic()
         self.ended = False
+        self.count = 1  # more for a stack of requests
         self.caller: Caller | None = None
         self.model = self.op = ""  # as the caller spelled it
         current.set(self)
@@ -53,6 +54,11 @@ def fault(kind: str, tenant: Tenant | None = None, trace: Trace | None = None) -
 def name_caller(caller: Caller) -> None:
     if (trace := current.get()) is not None:
         trace.caller = caller
+
+
+def count_as(requests: int) -> None:
+    if (trace := current.get()) is not None:
+        trace.count = requests
 
 
 def name_target(model: str = "", op: str = "") -> None:

@@ -23,6 +23,7 @@ from tensorpier._tls import File
 from tensorpier._work import Work
 
 CLOSING_SECONDS = 1.0
+_YEAR_SECONDS = 365 * 24 * 3600  # timers overflow not far beyond
 
 
 class BaseClient(ABC):
@@ -57,7 +58,11 @@ class BaseClient(ABC):
     def _start_keeper(self, leases: Leases) -> None: ...
 
     def _attempts(self, timeout: Timeout) -> Attempts:
-        return Attempts(self._timeout if isinstance(timeout, EllipsisType) else timeout, self._retries)
+        return Attempts(self._seconds(timeout), self._retries)
+
+    def _seconds(self, timeout: Timeout) -> float | None:
+        seconds = self._timeout if isinstance(timeout, EllipsisType) else timeout
+        return None if seconds is None or seconds > _YEAR_SECONDS else seconds
 
     def _infer(
         self,

@@ -18,7 +18,6 @@ _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 1.0
 # Long enough to ride out a restart, and short enough that a wrong address is soon reported.
 _UNREACHABLE_SECONDS = 5.0
-_YEAR_SECONDS = 365 * 24 * 3600
 
 
 class Attempts:
@@ -28,7 +27,7 @@ class Attempts:
         self.stop = stop
         self.patience: Callable[[], float] = lambda: 0.0  # for a server that is out of reach, beyond the usual
         self.paused_by: OdlaError | None = None  # between tries
-        self._deadline = math.inf if timeout is None or timeout > _YEAR_SECONDS else time.monotonic() + timeout
+        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._retries = math.inf if retries is None else retries
         self._pause = _FIRST_PAUSE_SECONDS
         self._unreachable_since = math.inf

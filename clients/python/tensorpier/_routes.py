@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensorpier._calls import Dialect, UnreachableError
+from tensorpier._calls import Call, Dialect, UnreachableError
 from tensorpier._local.pool import LocalPool
 from tensorpier._plans import Pause, Plan, Send
 from tensorpier._results import Outputs
@@ -46,7 +46,7 @@ class Routes:
         try:
             outputs = yield from self._send(Work("collect", held.held_as, reply_size=large), attempts)
         except OdlaError as error:
-            if error.cause is not Cause.NOT_FOUND and not is_unknown_method(error):
+            if error.cause is not Cause.NOT_FOUND and not _is_unknown_method(error):
                 raise
             # A gateway chose another replica, or the first try broke off. One stream has neither problem.
             outputs = yield from self._send(work._replace(reply_size=large), attempts)
@@ -67,23 +67,25 @@ class Routes:
         return size
 
     def _send(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any]]:
-        outputs: Outputs[Any] | None
         size = self.expected_size(work)
-        if size >= LARGE_BYTES and (outputs := (yield from self._send_locally(work, attempts))) is not None:
-            return outputs
+        if size >= LARGE_BYTES and (shared := (yield from self._send_locally(work, attempts))) is not None:
+            return shared
         if size > MAX_INLINE_BYTES and self._takes_chunks and (call := self._dialect.transfer(work)) is not None:
-            try:
-                outputs = yield Send(call, attempts)
-            except OdlaError as error:
-                if work.kind == "collect" or not is_unknown_method(error):
-                    raise
-                outputs = yield Send(self._dialect.carry(work, whole_reply=True), attempts)
-                self._takes_chunks = False  # an older server, as it was not the call itself that it lacked
-        elif work.kind == "collect":
+            return (yield from self._send_in_chunks(work, call, attempts))
+        if work.kind == "collect":
             raise Cause.NOT_FOUND.error("the result cannot be collected")
-        else:
-            outputs = yield Send(self._dialect.carry(work, whole_reply=not self._takes_chunks), attempts)
-        assert outputs is not None
+        outputs: Outputs[Any] = yield Send(self._dialect.carry(work, whole_reply=not self._takes_chunks), attempts)
+        return outputs
+
+    def _send_in_chunks(self, work: Work, call: Call[Outputs[Any]], attempts: Attempts) -> Plan[Outputs[Any]]:
+        outputs: Outputs[Any]
+        try:
+            outputs = yield Send(call, attempts)
+        except OdlaError as error:
+            if work.kind == "collect" or not _is_unknown_method(error):
+                raise
+            outputs = yield Send(self._dialect.carry(work, whole_reply=True), attempts)
+            self._takes_chunks = False  # only now is it clear that the server lacked the method, and not the call
         return outputs
 
     def _send_locally(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any] | None]:
@@ -98,5 +100,5 @@ class Routes:
             return None
 
 
-def is_unknown_method(error: OdlaError) -> bool:
+def _is_unknown_method(error: OdlaError) -> bool:
     return error.cause.grpc_code == "UNIMPLEMENTED"

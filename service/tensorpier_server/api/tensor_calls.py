@@ -55,7 +55,9 @@ async def answer_inline(core: Core, request: Request, claim: Claim) -> pb.Tensor
     limit = getattr(request, "reply_limit", 0)
     if limit and answer.kept_as is None and (size := size_of(answer.outputs)) > max(limit, _SMALLEST_HELD_BYTES):
         return pb.TensorsResponse(held_as=core.held.hold(answer, size, claim))
-    return await tensor_codec.encode(answer, claim.caller)
+    response = await tensor_codec.encode(answer, claim.caller)
+    response.stackable = answer.stackable
+    return response
 
 
 def failure_of(error: OdlaError) -> pb.Failure:
@@ -74,4 +76,5 @@ def op_asked(request: pb.OpRequest) -> OpCall:
 
 
 def _call(request: pb.InferRequest | pb.OpRequest, claim: Claim) -> Call:
-    return Call(claim, Urgency(priority=request.priority), rules.residency(request.keep) if request.keep else None)
+    keep = rules.residency(request.keep) if request.keep else None
+    return Call(claim, Urgency(priority=request.priority), keep, getattr(request, "stacked", 0) or 1)

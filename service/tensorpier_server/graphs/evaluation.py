@@ -33,7 +33,7 @@ async def evaluate(
     call: Call,
 ) -> tuple[Result, dict[str, str] | None]:
     """The result of a checked request and, if its outputs are to be kept, their ids."""
-    claim, urgency, keep = call
+    claim, urgency, keep = call.claim, call.urgency, call.keep
     jobs = Jobs(dispatcher, claim, urgency, whole)
     tab = Tab(claim, min(home.device.run_memory for home in dispatcher.residents.homes))
     while True:

@@ -78,12 +78,13 @@ class Counters:
         # Beyond this, sizes are rounded up to a power of two, or there would be no end of entries.
         self._runs_by_rows[rows if rows <= _EXACT_ROWS else 1 << (rows - 1).bit_length()].add(timing)
 
-    def succeeded(self, rows: int, seconds: float, result: Result) -> None:
+    def succeeded(self, rows: int, seconds: float, result: Result, requests: int = 1) -> None:
         self._last_inference = time.time()
         self._rows += rows
-        self._requests.add(result.timing)
-        self._success_seconds += seconds
-        self._queue_seconds += result.queue_seconds
+        for _ in range(requests):
+            self._requests.add(result.timing)
+        self._success_seconds += seconds * requests
+        self._queue_seconds += result.queue_seconds * requests
 
     def failed(self, seconds: float) -> None:
         self._failures += 1

@@ -66,14 +66,15 @@ class Monitor(Meter):
         now, caller = time.monotonic(), trace.caller
         seconds = now - trace.began
         series = self._series_asked_for(trace)
-        series.requests[_SUCCESS if error is None else error.status] += 1
+        series.requests[_SUCCESS if error is None else error.status] += trace.count
         series.cancelled += error is CANCELLED
         if caller is not None and (trace.model or trace.op):
             activity = self.activities.of(caller, now)
             step = activity.step_at(now)
-            step.requests += 1
+            step.requests += trace.count
             if error is None:  # refusals are quick, and would flatter an overloaded server
-                series.latency.add(seconds)
+                for _ in range(trace.count):
+                    series.latency.add(seconds)
                 series.recent.append(sample := (now, seconds))
                 activity.latencies.append(sample)
             else:

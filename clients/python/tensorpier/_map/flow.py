@@ -165,12 +165,12 @@ class Flow:
 
     # What the lanes call
 
-    def _answered(self, item: Item, reply: Outputs[Any] | OdlaError) -> None:
+    def _answered(self, item: Item, reply: Outputs[Any] | OdlaError | None) -> None:
         self._was_answered = True
         if isinstance(reply, Held):
             self._result_bytes = max(self._result_bytes, LARGE_BYTES)
             self._calls.add(item, self._routes.collect(item.work, reply, self._attempts_for(item)))
-        elif isinstance(reply, OdlaError) and reply.retryable:
+        elif reply is None or (isinstance(reply, OdlaError) and reply.retryable):
             self._unanswered(item, reply)
         else:
             self._finish(item, reply)

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorpier._calls import Call
@@ -16,7 +17,7 @@ from tensorpier._work import Work
 from tensorpier.protocol.errors import Cause, OdlaError
 
 if TYPE_CHECKING:
-    from tensorpier._grpc.conversations import Pipeline
+    from tensorpier._grpc.pipeline import Pipeline, Reply
 
 _MOST_CALLS = 16
 _NO_WORK = Work("infer")
@@ -78,25 +79,24 @@ class StreamLane:
         self,
         runtime: Runtime,
         timeout: float | None,
-        answered: Callable[[Item, Outputs[Any] | OdlaError], None],
+        answered: Callable[[Item, "Reply"], None],
         unanswered: Callable[[Item, OdlaError | None], None],
     ) -> None:
         # Imported here, so that a client of HTTP does not pay for protobuf.
-        from tensorpier._grpc import conversations, tensor_messages
+        from tensorpier._grpc.pipeline import Pipeline
 
         self.works = True
         self._runtime = runtime
         self._unanswered = unanswered
-        self._unsent: deque[tuple[Item, bytes]] = deque()
+        self._unsent: deque[Item] = deque()
         self._arrived = runtime.signal()
-        self._encode = tensor_messages.inline_call
-        self._begin = lambda: conversations.Pipeline(self._unsent, timeout, answered)
+        self._begin: Callable[[], Pipeline[Item]] = partial(Pipeline, self._unsent, timeout, answered)
         self._pipeline: Pipeline[Item] = self._begin()
         self._stop = Stop()
         self._started = self._closed = False
 
     def add(self, item: Item) -> None:
-        self._unsent.append((item, self._encode(item.work)[0].SerializeToString()))
+        self._unsent.append(item)
         self._pipeline.wake()
         self._arrived.set()
         if not self._started:
@@ -118,7 +118,7 @@ class StreamLane:
                 continue
             pipeline = self._pipeline = self._begin()
             failure = await self._converse(pipeline) if self.works else None
-            unanswered = pipeline.end() + [self._unsent.popleft()[0] for _ in range(len(self._unsent))]
+            unanswered = pipeline.end() + [self._unsent.popleft() for _ in range(len(self._unsent))]
             if failure is not None and not failure.retryable:
                 # Each item's own call says what is wrong, unless it is only the stream that is.
                 self.works, failure = pipeline.was_answered or failure.cause is Cause.TIMEOUT, None

@@ -12,7 +12,7 @@ from tensorpier._map.runtimes import END, Pull, Runtime, Tasks, Threads, run_blo
 from tensorpier._plans import Plan, Send
 from tensorpier._requests import Version
 from tensorpier._results import Outputs
-from tensorpier._retries import Timeout
+from tensorpier._retries import Attempts, Timeout
 from tensorpier._work import Work
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.op_call import Params
@@ -20,7 +20,7 @@ from tensorpier.protocol.op_call import Params
 if TYPE_CHECKING:
     from tensorpier._base_client import BaseClient
 
-DEFAULT_WINDOW = 256
+DEFAULT_WINDOW = 512
 
 _Item = TypeVar("_Item")
 # The second kind is for an AsyncClient.
@@ -31,6 +31,8 @@ class Map:
     """Nothing is read or sent until the first result is asked for."""
 
     _prepare: Callable[[Any], Work | Plan[Work]]
+    _label: str
+    _as_lists = False
 
     def __init__(
         self,
@@ -48,15 +50,12 @@ class Map:
             raise Cause.BAD_REQUEST.error(f"a map takes an iterable with the inputs of each call, not a {kind}")
         if not isinstance(window, Integral) or window < 1:
             raise Cause.BAD_REQUEST.error(f"window must be a whole number from 1 up, but is {window!r}")
-        self._client = client
-        self._source = source
-        self._progress = progress
-        self._label, self._as_lists = "", False
-        self._new_attempts = partial(client._attempts, timeout)
-        seconds, adopt = client._attempts(timeout).time_left(), client._adopt if keep else None
-        self._terms = Terms(
-            adopt, int(window), seconds and (round(seconds, 3) or seconds), client._retries, return_exceptions
-        )
+        self._client: BaseClient = client
+        self._source: Any = source
+        self._progress: bool = progress
+        self._new_attempts: Callable[[], Attempts] = partial(client._attempts, timeout)
+        adopt = client._adopt if keep else None
+        self._terms: Terms = Terms(adopt, int(window), client._seconds(timeout), client._retries, return_exceptions)
 
     def of_model(
         self, model: str, version: Version, outputs: Iterable[str] | None, priority: int, keep: bool | str

@@ -162,7 +162,7 @@ class ListDevicesResponse(_message.Message):
     def __init__(self, devices: _Optional[_Iterable[_Union[ListDevicesResponse.Present, _Mapping]]] = ..., absent: _Optional[_Iterable[_Union[ListDevicesResponse.Absent, _Mapping]]] = ..., torch_version: _Optional[str] = ..., cpu: _Optional[_Union[ListDevicesResponse.Cpu, _Mapping]] = ..., in_use: _Optional[_Iterable[_Union[ListDevicesResponse.InUse, _Mapping]]] = ...) -> None: ...
 
 class InferRequest(_message.Message):
-    __slots__ = ("model_name", "model_version", "inputs", "outputs", "priority", "keep", "reply_limit")
+    __slots__ = ("model_name", "model_version", "inputs", "outputs", "priority", "keep", "reply_limit", "stacked")
     MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -170,6 +170,7 @@ class InferRequest(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
     REPLY_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    STACKED_FIELD_NUMBER: _ClassVar[int]
     model_name: str
     model_version: str
     inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
@@ -177,7 +178,8 @@ class InferRequest(_message.Message):
     priority: int
     keep: str
     reply_limit: int
-    def __init__(self, model_name: _Optional[str] = ..., model_version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., priority: _Optional[int] = ..., keep: _Optional[str] = ..., reply_limit: _Optional[int] = ...) -> None: ...
+    stacked: int
+    def __init__(self, model_name: _Optional[str] = ..., model_version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., priority: _Optional[int] = ..., keep: _Optional[str] = ..., reply_limit: _Optional[int] = ..., stacked: _Optional[int] = ...) -> None: ...
 
 class OpRequest(_message.Message):
     __slots__ = ("op", "inputs", "params_json", "param_struct", "priority", "keep", "reply_limit")
@@ -198,18 +200,20 @@ class OpRequest(_message.Message):
     def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., params_json: _Optional[str] = ..., param_struct: _Optional[bytes] = ..., priority: _Optional[int] = ..., keep: _Optional[str] = ..., reply_limit: _Optional[int] = ...) -> None: ...
 
 class TensorsResponse(_message.Message):
-    __slots__ = ("outputs", "queue_time_us", "device_time_us", "lease_seconds", "held_as")
+    __slots__ = ("outputs", "queue_time_us", "device_time_us", "lease_seconds", "held_as", "stackable")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_TIME_US_FIELD_NUMBER: _ClassVar[int]
     DEVICE_TIME_US_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     HELD_AS_FIELD_NUMBER: _ClassVar[int]
+    STACKABLE_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     queue_time_us: int
     device_time_us: int
     lease_seconds: float
     held_as: str
-    def __init__(self, outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., queue_time_us: _Optional[int] = ..., device_time_us: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., held_as: _Optional[str] = ...) -> None: ...
+    stackable: int
+    def __init__(self, outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., queue_time_us: _Optional[int] = ..., device_time_us: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., held_as: _Optional[str] = ..., stackable: _Optional[int] = ...) -> None: ...
 
 class CollectRequest(_message.Message):
     __slots__ = ("held_as",)

@@ -21,6 +21,7 @@ from tensorpier_server.sharing.requests import timed_out
 
 # A message's calls are admitted one by one, so the rest of it waits uncounted.
 _LARGEST_MESSAGE = 4 * 1024 * 1024
+_LONGEST_SECONDS = 1e9
 
 
 def pipeline_method(core: Core) -> StreamMethod:
@@ -50,7 +51,7 @@ class _Pipeline(Stream):
                 )
             message: Any = parse(pb.PipelineRequest, wire)
             self._unread = iter(message.calls)
-            self._timeout = message.timeout_seconds if message.timeout_seconds > 0 else None
+            self._timeout = message.timeout_seconds if 0 < message.timeout_seconds < _LONGEST_SECONDS else None
         return call
 
     async def _write_oldest(self) -> OdlaError | None:
