@@ -10,6 +10,9 @@ from tensorpier_server.acceptance import Acceptance
 from tensorpier_server.memory.in_flight import BytesInFlight, Claim
 from tensorpier_server.running import Answer
 
+# How long a drain stays open for a caller to come back.
+_DRAIN_SECONDS = 2.0
+
 
 class _Held(NamedTuple):
     answer: Answer
@@ -18,7 +21,7 @@ class _Held(NamedTuple):
 
 
 class HeldAnswers:
-    """Each stays in flight, and a drain waits for it."""
+    """Each counts as in flight."""
 
     def __init__(self, in_flight: BytesInFlight, acceptance: Acceptance) -> None:
         self._in_flight = in_flight
@@ -29,10 +32,9 @@ class HeldAnswers:
         """Takes over from its call's claim. Returns the id to collect it by."""
         claim.release()
         own, held_as = Claim(self._in_flight, claim.caller, size), secrets.token_hex(16)
-        self._held[held_as] = _Held(
-            answer, own, asyncio.get_running_loop().call_later(STALL_SECONDS, self._drop, held_as)
-        )
-        self._acceptance.prolong()
+        loop = asyncio.get_running_loop()
+        self._held[held_as] = _Held(answer, own, loop.call_later(STALL_SECONDS, self._drop, held_as))
+        self._acceptance.linger(_DRAIN_SECONDS)
         return held_as
 
     def collect(self, held_as: str, claim: Claim) -> Answer:
@@ -47,4 +49,3 @@ class HeldAnswers:
         _, claim, expiry = self._held.pop(held_as)
         expiry.cancel()
         claim.release()
-        self._acceptance.__exit__()

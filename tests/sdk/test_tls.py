@@ -3,6 +3,7 @@
 import asyncio
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -48,6 +49,16 @@ def echo(request):
             return await tensor.numpy()
 
     return blocking if request.param == "sync" else lambda *given, **options: asyncio.run(awaiting(*given, **options))
+
+
+def test_shared_memory_is_offered_only_through_tls(secured, url, files):
+    array = floats(2**18)
+    with tensorpier.Client(url, key_of("alice"), **files) as pier, pier.put(array) as tensor:
+        assert_same_bits(tensor.numpy(), array)
+        assert "memfd:tensorpier-local" in Path(f"/proc/{secured.process.pid}/maps").read_text()
+    without_certificate = tensorpier.Client(url, key_of("alice"), ca_file=files["ca_file"], retries=0)
+    with without_certificate, pytest.raises(tensorpier.OdlaError):
+        without_certificate.put(array)
 
 
 def test_mutual_tls(echo, url, files):

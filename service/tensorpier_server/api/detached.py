@@ -33,13 +33,13 @@ class DetachedCall:
         rules.limit_tensors(self._inputs)
         self._labels = [rules.input_label(tensor.name, position) for position, tensor in enumerate(self._inputs)]
         self.size = sum(map(_declared_size, self._labels, self._inputs))
-        self._rooms: list[memoryview] = []
+        self._rooms: list[Array] = []
 
     def make_room(self) -> Filler:
         """Large tensors land where a worker can read them, and where a put can leave them."""
         to_keep = isinstance(self._request, pb.PutTensorsRequest)
-        self._rooms = [self._core.residents.stage(tensor.size, to_keep).data for tensor in self._inputs]
-        return Filler(self._rooms)
+        self._rooms = [self._core.residents.stage(tensor.size, to_keep) for tensor in self._inputs]
+        return Filler(room.data for room in self._rooms)
 
     async def run(self, claim: Claim) -> DetachedReply:
         given = [await self._read(*each, claim) for each in zip(self._labels, self._inputs, self._rooms, strict=True)]
@@ -48,12 +48,13 @@ class DetachedCall:
         heavy = any(array.dtype.hasobject or not array.flags.c_contiguous for array in answer.outputs.values())
         return await off_loop_if(heavy and claim.size > LOOP_BYTES, claim.caller, _detach, answer)
 
-    async def _read(self, label: str, tensor: pb.Tensor, room: memoryview, claim: Claim) -> tuple[str, Array | str]:
+    async def _read(self, label: str, tensor: pb.Tensor, room: Array, claim: Claim) -> tuple[str, Array | str]:
         if tensor.resident:
             return tensor.name, tensor.resident
-        element, raw = ElementType.named(tensor.datatype), room.obj
+        element = ElementType.named(tensor.datatype)
         heavy = element in _CHECKED and tensor.size > LOOP_BYTES
-        source: Any = room if element is ElementType.BYTES else raw
+        # A view of the array itself can be traced to its region, and so is not copied for the worker.
+        source: Any = room.data if element is ElementType.BYTES else room
         array = await off_loop_if(heavy, claim.caller, tensors.from_raw, label, element, tensor.shape[:], source)
         return tensor.name, array
 

@@ -7,11 +7,12 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from tensorpier._calls import timed_out
 from tensorpier._map.lanes import CallLane, Item, Outcome, StreamLane
-from tensorpier._map.runtimes import END, Pull, Runtime
+from tensorpier._map.runtimes import END, Reader, Runtime
 from tensorpier._plans import Plan
 from tensorpier._resident import Handle
 from tensorpier._results import Outputs
@@ -23,7 +24,7 @@ from tensorpier.protocol.errors import Cause, OdlaError
 
 _WINDOW_BYTES = 64 * 1024 * 1024
 # The window opens from here, as nothing is known yet of the results' size.
-_FIRST_WINDOW = 32
+_FIRST_WINDOW = 16
 # The server times the items on a stream. This is for a server that has gone silent.
 _SILENCE_SECONDS = 0.5
 # A server that has answered once is worth a longer wait than an address that may be wrong.
@@ -31,7 +32,7 @@ _RESTART_SECONDS = 60.0
 
 
 class Source(NamedTuple):
-    pull: Pull
+    reader: Reader
     prepare: Callable[[Any], Work | Plan[Work]]
     may_reuse: bool  # it could write to an array again, once it is asked for the next item
 
@@ -46,18 +47,17 @@ class Terms(NamedTuple):
 
 class Flow:
     def __init__(self, runtime: Runtime, routes: Routes, source: Source, terms: Terms, streams: bool) -> None:
-        self._runtime = runtime
         self._routes = routes
-        self._pull, self._prepare, self._may_reuse = source
+        self._reader, self._prepare, self._may_reuse = source
         self._terms = terms
         self._window: deque[Item] = deque()
         self._taken = self._given = self._taken_bytes = self._given_bytes = self._result_bytes = 0
         self._exhausted = self._closed = self._was_answered = False
         self._source_failure: BaseException | None = None
-        self._room, self._progress = runtime.signal(), runtime.signal()
+        self._room, self._progress = source.reader.runtime.signal(), runtime.signal()
         self._calls = CallLane(runtime, self._finish)
         self._stream = StreamLane(runtime, terms.timeout, self._answered, self._unanswered) if streams else None
-        runtime.spawn(self._read_source())
+        source.reader.runtime.spawn(self._read_source())
 
     async def next(self) -> Any:
         """The next outputs, an error as a value, or END."""
@@ -124,7 +124,7 @@ class Flow:
             while not self._closed:
                 if not self._has_room():
                     await self._room.wait()
-                elif (given := await self._pull()) is END or self._closed:
+                elif (given := await self._reader.pull()) is END or self._closed:
                     return
                 else:
                     await self._start(given)
@@ -132,7 +132,7 @@ class Flow:
             self._source_failure = failure
         finally:
             self._exhausted = True
-            self._progress.set()
+            self._reader.hand_over(self._progress.set)
 
     def _has_room(self) -> bool:
         count = self._taken - self._given
@@ -140,10 +140,10 @@ class Flow:
         return count < min(self._terms.window, _FIRST_WINDOW + self._given) and (size < _WINDOW_BYTES or count < 2)
 
     async def _start(self, given: Any) -> None:
-        item, lane = Item(self._taken), None
+        item = Item(self._taken)
         try:
             prepared = self._prepare(given)
-            work = prepared if isinstance(prepared, Work) else await self._runtime.follow(prepared)
+            work = prepared if isinstance(prepared, Work) else await self._reader.runtime.follow(prepared)
         except Exception as failure:
             item.outcome = failure
         else:
@@ -151,16 +151,19 @@ class Flow:
             if any(isinstance(each, str) for _, each in work.inputs):
                 values = given.values() if work.kind == "infer" else given
                 item.handles = [value for value in values if isinstance(value, Handle)]
-            if self._routes.expected_size(work) < LARGE_BYTES:
-                lane = self._stream
         self._taken += 1
         self._taken_bytes += item.work.size
         self._window.append(item)
-        if item.outcome is None and lane is not None and lane.works:
-            lane.add(item)
-        elif item.outcome is None:
-            self._unanswered(item, None)
-        if len(self._window) == 1 or item.outcome is not None:
+        self._reader.hand_over(partial(self._send, item))
+
+    def _send(self, item: Item) -> None:
+        if item.outcome is None and not self._closed:
+            stream = self._stream
+            if stream is not None and stream.works and self._routes.expected_size(item.work) < LARGE_BYTES:
+                stream.add(item)
+            else:
+                self._unanswered(item, None)
+        if self._given == item.index:
             self._progress.set()
 
     # What the lanes call

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 from tensorpier import _requests
 from tensorpier._map.flow import Flow, Source, Terms
 from tensorpier._map.progress import progress_bar
-from tensorpier._map.runtimes import END, Pull, Runtime, Tasks, Threads, run_blocking
+from tensorpier._map.runtimes import END, Reader, Runtime, Tasks, Threads, run_blocking
 from tensorpier._plans import Plan, Send
 from tensorpier._requests import Version
 from tensorpier._results import Outputs
@@ -105,10 +105,10 @@ class Map:
             flow.close()
             await tasks.end()
 
-    def _begin(self, runtime: Runtime, pull: Pull) -> Flow:
+    def _begin(self, runtime: Runtime, reader: Reader) -> Flow:
         client, may_reuse = self._client, not isinstance(self._source, list | tuple)
         prepare = self._prepare if self._terms.adopt is None else self._prepare_to_keep
-        source = Source(pull, prepare, may_reuse)
+        source = Source(reader, prepare, may_reuse)
         client._flows.add(flow := Flow(runtime, client._routes, source, self._terms, client._dialect.has_streams))
         return flow
 

@@ -6,9 +6,10 @@ On threads every wait blocks, so those coroutines never suspend and need no even
 import asyncio
 import contextlib
 import contextvars
+import operator
 import threading
-from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Iterable
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tensorpier._calls import Answer, timed_out
 from tensorpier._plans import Plan
@@ -16,7 +17,6 @@ from tensorpier._stops import Stop
 from tensorpier.protocol.errors import Cause
 
 Activity: TypeAlias = Coroutine[Any, Any, None]
-Pull: TypeAlias = Callable[[], Awaitable[Any]]
 
 END = object()  # what a pull gives after the last item
 # Enough for a source to give up the item that it is making, so that its owner can go on using it.
@@ -37,6 +37,14 @@ class Runtime(Protocol):
     def spawn(self, activity: Activity) -> None: ...
 
     async def follow(self, plan: Plan[Answer], stop: Stop | None = None) -> Answer: ...
+
+
+class Reader(NamedTuple):
+    """How a source is read. One that may block an event loop has a runtime apart from its map's."""
+
+    pull: Callable[[], Awaitable[Any]]
+    runtime: Runtime
+    hand_over: Callable[[Callable[[], None]], object] = operator.call  # to the map's runtime
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, Answer]) -> Answer:
@@ -82,15 +90,10 @@ class Threads:
         answer: Answer = self._follow(plan)
         return answer
 
-    def reader_of(self, source: Any) -> Pull:
+    def reader_of(self, source: Any) -> Reader:
         if isinstance(source, AsyncIterable) and not isinstance(source, Iterable):
             raise Cause.BAD_REQUEST.error("only an AsyncClient maps over an asynchronous iterable")
-        items = iter(source)
-
-        async def pull() -> Any:
-            return next(items, END)
-
-        return pull
+        return Reader(_puller(source), self)
 
     def wait_for_the_source(self) -> None:
         if self._first is not None and self._first is not threading.current_thread():
@@ -113,6 +116,7 @@ class Tasks:
     def __init__(self, follow: Callable[[Plan[Any]], Awaitable[Any]]) -> None:
         self._follow = follow
         self._tasks: set[asyncio.Task[None]] = set()
+        self._threads: Threads | None = None
 
     def signal(self) -> Signal:
         return _TaskSignal()
@@ -135,19 +139,34 @@ class Tasks:
             raise timed_out() from None
         return answer
 
-    def reader_of(self, source: Iterable[Any] | AsyncIterable[Any]) -> Pull:
+    def reader_of(self, source: Iterable[Any] | AsyncIterable[Any]) -> Reader:
         if isinstance(source, AsyncIterable):
             arriving = aiter(source)
-            return lambda: anext(arriving, END)
-        items, may_block = iter(source), not isinstance(source, Sequence)
+            return Reader(lambda: anext(arriving, END), self)
+        if isinstance(source, list | tuple):
+            return Reader(_puller(source), self)
+        loop = asyncio.get_running_loop()
 
-        async def pull() -> Any:
-            return await asyncio.to_thread(next, items, END) if may_block else next(items, END)
+        def hand_over(call: Callable[[], None]) -> None:
+            with contextlib.suppress(RuntimeError):  # the source has outlasted the loop
+                loop.call_soon_threadsafe(call)
 
-        return pull
+        self._threads = Threads(lambda plan: asyncio.run_coroutine_threadsafe(self.follow(plan), loop).result())
+        return Reader(_puller(source), self._threads, hand_over)
 
     async def end(self) -> None:
         for task in self._tasks:
             task.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks)
+        if self._threads is not None:
+            await asyncio.to_thread(self._threads.wait_for_the_source)
+
+
+def _puller(source: Iterable[Any]) -> Callable[[], Awaitable[Any]]:
+    items = iter(source)
+
+    async def pull() -> Any:
+        return next(items, END)
+
+    return pull
