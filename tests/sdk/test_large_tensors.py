@@ -47,7 +47,7 @@ def test_every_call_passes_a_gateways_limit(server, kind, shared_memory):
     array = noise(5 * MIB)
     with Gateway(server) as gateway, client_of(kind, gateway.url, shared_memory=shared_memory) as pier:
         assert_same_bits(echo(pier, array), array)
-        assert_same_bits(pier.run_op("add", [array, array])[0], array + array)
+        assert_same_bits(pier.run_op("rearrange", [array])[0], array)
         assert_same_bits(pier.read(pier.put(array)), array)
         kept = pier.infer("identity_fp32", {"x": array}, keep=True)["y"]
         runs = server.statistics("identity_fp32")["execution_count"]

@@ -68,7 +68,8 @@ class Routes:
 
     def _send(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any]]:
         size = self.expected_size(work)
-        if size >= LARGE_BYTES and (shared := (yield from self._send_locally(work, attempts))) is not None:
+        shared = (yield from self._send_locally(work, attempts)) if size >= LARGE_BYTES else None
+        if shared is not None:
             return shared
         if size > MAX_INLINE_BYTES and self._takes_chunks and (call := self._dialect.transfer(work)) is not None:
             return (yield from self._send_in_chunks(work, call, attempts))

@@ -109,7 +109,7 @@ class Flow:
             if left > 0:
                 await self._progress.wait(None if left == math.inf else left)
                 continue
-            item.outcome = error = (item.attempts and item.attempts.paused_by) or timed_out()
+            item.outcome = error = (item.attempts.paused_by if item.attempts else None) or timed_out()
             if item.stop is not None:
                 item.stop.request()
             elif self._stream is not None:

@@ -35,7 +35,7 @@ class Item:
 
     @property
     def stop(self) -> Stop | None:
-        return self.attempts and self.attempts.stop
+        return None if self.attempts is None else self.attempts.stop
 
 
 class CallLane:
