@@ -185,10 +185,10 @@ def test_an_ensemble_of_a_reshaped_model(server, stock):
 
 
 def test_ignored_fields_are_logged_once_for_each_load(server):
-    line = "model 'dense': these fields of its config are ignored: 'instance_group', 'optimization'\n"
+    line = "model 'dense': these fields of its config are ignored: 'instance_group', 'optimization'"
     assert server.log().count(line) == 1
     StockClient(server, "http").call("load_model", "dense")
-    wait_until(lambda: server.log().count(line) == 2)
+    assert server.log().count(line) == 2
 
 
 def test_a_default_timeout_bounds_only_the_wait(server, stock, threads):
@@ -224,6 +224,15 @@ def test_an_endless_warm_up_is_stopped(tmp_path):
     with Server("--models", tmp_path, "--max-run-seconds=0.3") as server:
         assert "max_run_seconds" in server.http("POST", "/v2/repository/index").json()[0]["reason"]
         assert server.status()["worker_restarts"] == 0
+
+
+@pytest.mark.slow
+def test_a_warm_up_that_kills_the_worker_fails_only_its_model(tmp_path):
+    write(tmp_path / "fragile", onnx_models.fragile(), warm_up("x", "dims: [ 0, 1, 1 ] zero_data: true"))
+    write(tmp_path / "squares", *SERVED["squares"])
+    with Server("--models", tmp_path) as server:
+        fragile, squares = server.http("POST", "/v2/repository/index").json()
+        assert ("kills the worker" in fragile["reason"], squares["state"]) == (True, "READY")
 
 
 @pytest.mark.slow
