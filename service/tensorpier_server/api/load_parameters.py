@@ -12,11 +12,12 @@ from tensorpier_server.models.upload_files import require_few
 
 _CONFIG = "config"
 _FILE = "file:"
+_PIECE_LENGTH = 2**20  # decoding holds the GIL
 
 
 def from_http(body: bytes) -> tuple[str | None, dict[str, bytes]]:
     """The config, and the files by path."""
-    parameters = bodies.parse(body.strip() or b"{}", bodies.LoadRequest).parameters or {}
+    parameters = bodies.parse(body.strip() or b"{}", bodies.LoadRequest, has_floats=False).parameters or {}
     require_few(parameters)
     files = {
         key.removeprefix(_FILE): _from_base64(key, raw) for key, raw in parameters.items() if key.startswith(_FILE)
@@ -43,8 +44,9 @@ def from_grpc(parameters: Mapping[str, inference_pb.ModelRepositoryParameter]) -
 
 def _from_base64(key: str, raw: msgspec.Raw) -> bytes:
     try:
-        text = msgspec.json.decode(raw, type=str)
-        return base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True)  # tools wrap its lines
+        text = msgspec.json.decode(raw, type=str).replace("\n", "").replace("\r", "")  # tools wrap its lines
+        pieces = (text[start : start + _PIECE_LENGTH] for start in range(0, len(text), _PIECE_LENGTH))
+        return b"".join(base64.b64decode(piece, validate=True) for piece in pieces)
     except (ValueError, msgspec.DecodeError):
         raise Cause.BAD_REQUEST.error(f"the parameter {quoted(key)} must be a string in base64") from None
 

@@ -185,9 +185,9 @@ class RegisterRequest(Struct):
     offset: _Count = 0
 
 
-def parse(text: bytes, kind: type[_Body]) -> _Body:
+def parse(text: bytes, kind: type[_Body], has_floats: bool = True) -> _Body:
     text = text.removeprefix(codecs.BOM_UTF8)
-    if b"NaN" in text or b"Infinity" in text:
+    if has_floats and (b"NaN" in text or b"Infinity" in text):
         text = _quote_non_finite(text)
     try:
         return msgspec.json.decode(text, type=kind, strict=False)
