@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import secrets
 import socket
 
@@ -14,6 +15,8 @@ from tensorpier_server.core import Core
 # Any process on the host can connect. Of those that have shown no ticket yet, the oldest makes way.
 _MOST_STRANGERS = 128
 _ACCEPT_PAUSE_SECONDS = 0.1
+
+log = logging.getLogger(__name__)
 
 
 class LocalDoor:
@@ -30,8 +33,13 @@ class LocalDoor:
         name = secrets.token_hex(16)
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         listener.setblocking(False)
-        listener.bind(socket_address(name))
-        listener.listen(socket.SOMAXCONN)
+        try:
+            listener.bind(socket_address(name))
+            listener.listen(socket.SOMAXCONN)
+        except OSError as failure:  # a sandbox may forbid it
+            listener.close()
+            log.warning("clients on this host will use the network (local_shared_memory): %s", failure.strerror)
+            return
         self._tasks[asyncio.create_task(self._accept(listener))] = None
         self._core.local_passes.socket_name = name
 
