@@ -23,6 +23,8 @@ from tests.support import onnx_models
 from tests.support.keyed_server import MIB, KeyedServer, key_of, refusal
 from tests.support.server import wait_until
 
+pytestmark = pytest.mark.slow
+
 ACCELERATOR = "/tensorpier.v1.Accelerator/"
 
 
@@ -221,7 +223,6 @@ def test_a_packet_out_of_turn_ends_the_connection(keyed, packet):
         assert peer.recv(100) == b""
 
 
-@pytest.mark.slow
 def test_whoever_stalls_is_dropped(keyed):
     waiting = queue.Queue()
     waiting.put(pb.TransferRequest(call=echo_call(MIB)))

@@ -14,7 +14,7 @@ import pytest
 import tensorpier
 from tensorpier import OdlaStatus
 from tensorpier.protocol import accelerator_pb as pb
-from tensorpier.protocol.local import socket_address
+from tensorpier.protocol.local import host_id, socket_address
 from tests.support import onnx_models
 from tests.support.arrays import assert_same_bits
 from tests.support.either_client import KINDS, client_of
@@ -217,4 +217,4 @@ def test_shared_memory_returns_after_a_restart_unless_it_is_turned_off(tmp_path)
         with Server(*flags, "--no-local-shared-memory") as third:
             assert_same_bits(echo(pier, array), array)
             assert not shared_buffers(third.process.pid)
-            assert not third.http("POST", "/v1/local", {"host": tensorpier.protocol.local.host_id()}).json()["socket"]
+            assert not third.http("POST", "/v1/local", {"host": host_id()}).json()["socket"]

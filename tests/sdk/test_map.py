@@ -26,8 +26,11 @@ def kind(request):
     return request.param
 
 
-@pytest.fixture
-def either(server, kind, door):
+@pytest.fixture(
+    params=["sync-grpc", "async-grpc", *[pytest.param(f"{kind}-http", marks=pytest.mark.slow) for kind in KINDS]]
+)
+def either(server, request):
+    kind, door = request.param.split("-")
     with client_of(kind, server.url(door)) as pier:
         yield pier
 
@@ -44,9 +47,9 @@ def steps(count):
     return {"steps": np.array(count, np.int64)}
 
 
-def test_each_item_gets_its_own_outputs_in_order(either, door):
+def test_each_item_gets_its_own_outputs_in_order(either):
     random = np.random.default_rng(6)
-    sizes = random.choice([0, 1, 2, 70, 20_000], 200 if door == "grpc" else 40, p=[0.03, 0.8, 0.1, 0.05, 0.02])
+    sizes = random.choice([0, 1, 2, 70, 20_000], 100, p=[0.03, 0.8, 0.1, 0.05, 0.02])
     arrays = [random.random((rows, 4), np.float32) for rows in sizes]
     results = list(either.map("rows", ({"x": array} for array in arrays)))
     assert len(results) == len(arrays)
@@ -86,6 +89,7 @@ def test_a_failure_is_raised_in_its_place(either):
     assert numbers(itertools.islice(results, 2)) == [0, 1]
     with pytest.raises(tensorpier.InvalidRequestError, match=r"^item 2: .*'z'") as raised:
         next(results)
+    assert raised.value.request_id
     assert pickle.loads(pickle.dumps(raised.value)).index == 2
 
 
@@ -151,6 +155,7 @@ def test_a_source_may_wait_for_the_last_result_and_reuse_its_array(either):
     assert seen == list(range(6))
 
 
+@pytest.mark.slow
 def test_an_item_times_out_alone(either):
     items = [steps(ENDLESS), steps(3)]
     endless, brief = either.map("spin", items, timeout=1.0, return_exceptions=True)
