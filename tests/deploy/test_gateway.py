@@ -2,8 +2,10 @@
 
 import json
 import queue
+import signal
 import socket
 from contextlib import ExitStack, closing
+from functools import partial
 
 import numpy as np
 import psutil
@@ -14,7 +16,7 @@ from tensorpier import OdlaError, OdlaStatus
 from tests.deploy.programs import DEPLOY, Program, new_host
 from tests.deploy.traffic import DOORS, homes, load, replica_for
 from tests.support.onnx_models import ENDLESS, ENDLESS_SPIN
-from tests.support.server import COMMAND, wait_until
+from tests.support.server import COMMAND, is_gone, wait_until
 from tests.support.stock_client import StockClient
 
 pytestmark = pytest.mark.deploy
@@ -28,7 +30,7 @@ def gateway_to(replicas):
     env = {"GATEWAY_HTTP": f"{host}:8000", "GATEWAY_GRPC": f"{host}:8001", "GATEWAY_HEALTH": f"{host}:8404"}
     for number, replica in enumerate(replicas):
         env |= {f"REPLICA_{number}_HTTP": f"{replica}:8000", f"REPLICA_{number}_GRPC": f"{replica}:8001"}
-    return Program(["haproxy", "-f", DEPLOY / "gateway/haproxy.cfg"], host, env=env)
+    return Program(["haproxy", "-W", "-f", DEPLOY / "gateway/haproxy.cfg"], host, env=env)
 
 
 class Fleet(ExitStack):
@@ -174,6 +176,15 @@ def test_a_rolling_restart_loses_no_stateless_call(fleet):
             goes_on()
 
 
+def test_a_reload_of_the_gateway_loses_no_call_and_moves_nobody(fleet):
+    with load(fleet.gateway, KEYS) as goes_on:
+        (old,) = psutil.Process(fleet.gateway.process.pid).children()
+        fleet.gateway.process.send_signal(signal.SIGUSR2)
+        wait_until(lambda: is_gone(old), seconds=120)
+        goes_on()
+    assert homes(fleet.gateway, KEYS) == fleet.homes
+
+
 def test_a_client_on_the_replicas_host_follows_its_tenant_home(fleet, door):
     """Shared memory would lead its large calls past the gateway, to the replica that stood in."""
     large = np.ones(100_000, np.float32)
@@ -191,15 +202,17 @@ def test_a_killed_replica_costs_its_own_tenants_their_handles_and_nobody_a_state
         for name, key in fleet.key_on.items():
             for door in DOORS:
                 pier = stack.enter_context(fleet.gateway.client(door, key=key))
-                held.append((name, pier, pier.put(np.float32([7]))))
+                computation = pier.computation(lambda graph: graph.infer("identity", {"x": graph.argument("x", "f4")}))
+                held.append((name, partial(computation.run, {"x": np.float32([7])})))
+                held.append((name, partial(pier.infer, "identity", {"x": pier.put(np.float32([7]))})))
 
         def check_handles():
-            for name, pier, handle in held:
+            for name, use in held:
                 if name == "replica-1":
-                    assert pier.infer("identity", {"x": handle})["y"] == 7
+                    assert use()["y"] == 7
                     continue
                 with pytest.raises(OdlaError) as lost:
-                    pier.infer("identity", {"x": handle})
+                    use()
                 assert lost.value.status is OdlaStatus.FULL_RESET
 
         fleet.replicas["replica-0"].process.kill()
