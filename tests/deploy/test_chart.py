@@ -191,6 +191,8 @@ def test_its_pods_serve_and_a_rollout_fails_no_call_even_without_retries(few_mod
                 release.start_replica(name)
                 wait_until(lambda: all(homes(gateway, keys.values(), door) == before for door in DOORS))
                 goes_on()
+        for pod in release.replicas.values():
+            pod.process.kill()  # spares their drain
 
 
 def test_it_serves_a_model_from_the_hub_over_tls_with_the_key_that_it_made(tmp_path):

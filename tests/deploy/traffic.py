@@ -29,6 +29,7 @@ def replica_for(gateway, door, headers):
 
 
 def homes(gateway, keys, door="http"):
+    time.sleep(0.1)  # callers poll this, which would take the cores from a replica that is starting
     return {key: replica_for(gateway, door, {"authorization": f"Bearer {key}"}) for key in keys}
 
 
@@ -38,14 +39,15 @@ def load(gateway, keys, **options):
 
     Gives a function that returns once every caller has been answered some more.
     """
+    keys = list(keys)
     done, give_up_at = threading.Event(), time.monotonic() + _MOST_SECONDS
     counts = dict.fromkeys(itertools.product(keys, DOORS), 0)
 
     def call(caller):
         key, door = caller
         with gateway.client(door, key=key, **options) as pier:
-            while not done.wait(0.03) and counts[caller] < _MOST_CALLS and time.monotonic() < give_up_at:
-                turn = counts[caller] % 16
+            while not done.wait(0.15) and counts[caller] < _MOST_CALLS and time.monotonic() < give_up_at:
+                turn = (counts[caller] + keys.index(key)) % 12
                 x = np.full(_SIZES.get(turn, 4), counts[caller], np.float32)
                 if turn % 4 == 3:
                     answers = pier.map("identity", [{"x": x + item} for item in range(8)], progress=False)
