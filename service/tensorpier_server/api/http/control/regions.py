@@ -3,6 +3,7 @@
 from fastapi import FastAPI, Request
 
 from tensorpier_server.api.http import bodies
+from tensorpier_server.api.http.control.requests import Done, caller_of
 from tensorpier_server.memory.regions import Regions, RegionStatus
 
 _ALL = "/v2/systemsharedmemory"
@@ -14,18 +15,18 @@ def add_region_routes(app: FastAPI, regions: Regions) -> None:
     @app.get(f"{_ALL}/status", tags=["shared memory"])
     async def region_status(request: Request) -> list[RegionStatus]:
         """Only the caller's own regions."""
-        return regions.status(request.scope["caller"], request.path_params.get("region", ""))
+        return regions.status(caller_of(request), request.path_params.get("region", ""))
 
     @app.post(f"{_ONE}/register", tags=["shared memory"])
-    async def register_region(region: str, request: Request) -> dict[str, str]:
+    async def register_region(region: str, request: Request) -> Done:
         """Fails with 501 unless the server has the setting `system_shared_memory`."""
         body = bodies.parse(await request.body(), bodies.RegisterRequest)
-        regions.register(request.scope["caller"], region, body.key, body.offset, body.byte_size)
+        regions.register(caller_of(request), region, body.key, body.offset, body.byte_size)
         return {}
 
     @app.post(f"{_ONE}/unregister", tags=["shared memory"])
     @app.post(f"{_ALL}/unregister", tags=["shared memory"])
-    async def unregister_regions(request: Request) -> dict[str, str]:
+    async def unregister_regions(request: Request) -> Done:
         """One or all of the caller's own. Requests that use them still finish, and an unknown name is no error."""
-        regions.unregister(request.scope["caller"], request.path_params.get("region", ""))
+        regions.unregister(caller_of(request), request.path_params.get("region", ""))
         return {}

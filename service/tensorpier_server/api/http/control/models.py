@@ -1,0 +1,56 @@
+"""What is known of a model: metadata, readiness, config and statistics."""
+
+from fastapi import FastAPI, Request
+from typing_extensions import TypedDict
+
+from tensorpier.protocol.documents import (
+    ModelMetadata,
+)
+from tensorpier_server.api.http.control.requests import tenant_of
+from tensorpier_server.core import Core
+from tensorpier_server.models.config_report import ModelConfig
+from tensorpier_server.models.statistics import ModelStatistics
+
+_MODEL = "/v2/models/{name}"
+_VERSION = "/v2/models/{name}/versions/{version}"
+
+
+class ModelReady(TypedDict):
+    name: str
+    ready: bool
+
+
+class Statistics(TypedDict):
+    model_stats: list[ModelStatistics]
+
+
+def add_model_routes(app: FastAPI, core: Core) -> None:
+    @app.get("/v2/models/stats", tags=["models"])
+    async def all_statistics(request: Request) -> Statistics:
+        return {"model_stats": core.models.statistics(tenant_of(request), "", "")}
+
+    @app.get(_VERSION, tags=["models"])
+    @app.get(_MODEL, tags=["models"])
+    async def model_metadata(name: str, request: Request) -> ModelMetadata:
+        return await core.model_metadata(tenant_of(request), name, _version(request))
+
+    @app.get(f"{_VERSION}/ready", tags=["models"])
+    @app.get(f"{_MODEL}/ready", tags=["models"])
+    async def model_ready(name: str, request: Request) -> ModelReady:
+        """Fails, with the reason, unless the model can serve now."""
+        core.require_model_ready(tenant_of(request), name, _version(request))
+        return {"name": name, "ready": True}
+
+    @app.get(f"{_VERSION}/config", tags=["models"])
+    @app.get(f"{_MODEL}/config", tags=["models"])
+    async def model_config(name: str, request: Request) -> ModelConfig:
+        return (await core.describe(tenant_of(request), name, _version(request))).config()
+
+    @app.get(f"{_VERSION}/stats", tags=["models"])
+    @app.get(f"{_MODEL}/stats", tags=["models"])
+    async def model_statistics(name: str, request: Request) -> Statistics:
+        return {"model_stats": core.models.statistics(tenant_of(request), name, _version(request))}
+
+
+def _version(request: Request) -> str:
+    return str(request.path_params.get("version", ""))

@@ -1,0 +1,28 @@
+"""What every control route reads from its request, and the reply of those with nothing to say."""
+
+from typing import TypeVar
+
+from fastapi import Request
+from typing_extensions import TypedDict
+
+from tensorpier_server.api.http import bodies
+from tensorpier_server.tenants.tenant import Caller, Tenant
+
+_Body = TypeVar("_Body")
+
+
+class Done(TypedDict):
+    pass
+
+
+async def body_of(request: Request, kind: type[_Body]) -> _Body:
+    return bodies.parse((await request.body()).strip() or b"{}", kind)
+
+
+def caller_of(request: Request) -> Caller:
+    caller: Caller = request.scope["caller"]
+    return caller
+
+
+def tenant_of(request: Request) -> Tenant:
+    return caller_of(request).tenant

@@ -1,0 +1,60 @@
+"""The server itself: health, metadata, devices and usage."""
+
+from fastapi import FastAPI, Request
+from typing_extensions import TypedDict
+
+from tensorpier.protocol.documents import (
+    LocalOffer,
+    ServerDevices,
+    ServerStatus,
+    TenantUsage,
+)
+from tensorpier_server.api.devices import list_devices
+from tensorpier_server.api.http import bodies
+from tensorpier_server.api.http.control.requests import body_of, caller_of, tenant_of
+from tensorpier_server.core import Core, ServerMetadata
+
+
+class Live(TypedDict):
+    live: bool
+
+
+class Ready(TypedDict):
+    ready: bool
+
+
+def add_server_routes(app: FastAPI, core: Core) -> None:
+    @app.get("/v2/health/live", tags=["server"])
+    async def live() -> Live:
+        """Succeeds whenever the server process answers."""
+        return {"live": True}
+
+    @app.get("/v2/health/ready", tags=["server"])
+    async def ready() -> Ready:
+        """Fails with 503 while the server starts, restarts its worker or drains."""
+        core.require_ready()
+        return {"ready": True}
+
+    @app.get("/v2", tags=["server"])
+    async def server_metadata() -> ServerMetadata:
+        return core.server_metadata()
+
+    @app.get("/v1/status", tags=["server"])
+    async def status() -> ServerStatus:
+        return core.status()
+
+    @app.get("/v1/devices", tags=["server"])
+    async def devices(request: Request) -> ServerDevices:
+        """What the machine has, why each other type is absent, and what is in use. The first call can take seconds."""
+        return await list_devices(core, tenant_of(request))
+
+    @app.post("/v1/local", tags=["server"])
+    async def offer_local(request: Request) -> LocalOffer:
+        """For the SDK: a ticket for one connection to the server's Unix socket, if the caller is on its host."""
+        authorization, body = dict(request.scope["headers"]).get(b"authorization", b""), bodies.LocalRequest
+        return core.local_passes.offer(caller_of(request), authorization, (await body_of(request, body)).host)
+
+    @app.get("/v1/usage", tags=["server"])
+    async def usage(request: Request) -> list[TenantUsage]:
+        """The caller's own tenant or, for an admin, every tenant."""
+        return core.usage(tenant_of(request))
