@@ -103,7 +103,8 @@ class Dispatcher:
     ) -> tuple[T, Urgency]:
         """The wait counts toward the request's deadline and its queue's length, but is not charged as device time."""
         began, timeout, party = time.monotonic() - urgency.waited, urgency.timeout, caller.party
-        caller.require_queue_room(self._awaiting_loads[party])
+        if not urgency.under_way:
+            caller.require_queue_room(self._awaiting_loads[party])
         self._awaiting_loads[party] += 1
         try:
             async with asyncio.timeout(timeout and timeout - urgency.waited), self.acceptance.waiting():

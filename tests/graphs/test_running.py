@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorpier
-from tensorpier import OdlaStatus
+from tensorpier import OdlaStatus, _requests
 from tests.ops.vector_cases import load_cases
 from tests.support.keyed_server import refusal
 
@@ -159,6 +159,38 @@ def test_a_step_changes_a_resident_cache_and_no_other(on_device, tmp_path):
         np.testing.assert_array_equal(cache.numpy(), written)
         with on_device.computation(lambda graph: {"y": graph.run_op("attention", [q, k, v, cache, empty])[0]}) as tied:
             assert "make it an argument" in refusal(OdlaStatus.INVALID_PARAM, tied.save, tmp_path / "tied.computation")
+
+
+def test_a_computation_that_writes_is_not_left_out_as_a_step(on_device):
+    q, empty = np.ones((2, 1, 4), np.float32), np.zeros((2, 3, 4), np.float32)
+
+    def attend(graph):
+        return {"y": graph.run_op("attention", [q, q, q, graph.argument("cache", np.float32), empty])[0]}
+
+    def for_its_effect(graph):
+        graph.infer(inner.id, {"cache": cache})
+        return {"one": np.float32(1)}
+
+    with on_device.computation(attend) as inner, on_device.put(empty) as cache:
+        with on_device.computation(for_its_effect) as outer:
+            outer.run({})
+        assert cache.numpy()[:, 0].tolist() == q[:, 0].tolist()
+
+
+def test_a_repeated_op_is_asked_about_once(server, monkeypatch):
+    asked, ask = [], _requests.op_dtypes
+    monkeypatch.setattr(_requests, "op_dtypes", lambda *question: asked.append(question) or ask(*question))
+
+    def steps(graph, x):
+        for _ in range(20):
+            (x,) = graph.run_op("softmax", [x])
+        (half,) = graph.run_op("softmax", [SCORES.astype(np.float16)])
+        assert (x.dtype, half.dtype) == (np.float32, np.float16)
+        return {"y": x}
+
+    with server.client("http") as pier:
+        pier.computation(building(steps)).free()
+    assert len(asked) == 2
 
 
 @pytest.mark.slow

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from tensorpier import OdlaStatus
+from tensorpier.protocol.computations import write_computation
 from tests.support import onnx_models, plugins
-from tests.support.keyed_server import KeyedServer, key_of, refusal
+from tests.support.keyed_server import MIB, KeyedServer, key_of, refusal
 from tests.support.shared_objects import SharedObject
 from tests.support.stock_client import StockClient
 
@@ -18,8 +19,8 @@ FORMAT_1 = Path(__file__).with_name("format-1.computation")
 X = np.array([[1, -9, 3], [8, 2, 6]], np.float32)
 
 
-def tensor(name, dims="3"):
-    return f'{{ name: "{name}" data_type: TYPE_FP32 dims: [ {dims} ] }}'
+def tensor(name, dims="3", more=""):
+    return f'{{ name: "{name}" data_type: TYPE_FP32 dims: [ {dims} ] {more} }}'
 
 
 def step(model, inputs, outputs, version=-1):
@@ -28,9 +29,12 @@ def step(model, inputs, outputs, version=-1):
     return f'{{ model_name: "{model}" model_version: {version} {fields} }}'
 
 
-def ensemble(*steps, rows=8, output=tensor("Y")):
+PLAIN_X, PLAIN_Y = tensor("X"), tensor("Y")
+
+
+def ensemble(*steps, rows=8, given=PLAIN_X, output=PLAIN_Y):
     return (
-        f'platform: "ensemble"\r\nmax_batch_size: {rows}\r\ninput [ {tensor("X")} ]\r\noutput [ {output} ]\r\n'
+        f'platform: "ensemble"\r\nmax_batch_size: {rows}\r\ninput [ {given} ]\r\noutput [ {output} ]\r\n'
         f"ensemble_scheduling {{ step [ {', '.join(steps)} ] }}\r\n"
     )
 
@@ -47,7 +51,13 @@ ENSEMBLES = {
     ),
     "nested": ensemble(step("pipeline", {"X": "X"}, {"Y": "half"}), step("pipeline", {"X": "half"}, {"Y": "Y"})),
     "unbatched": through("scale", rows=0),
-    "labelled": through("scale", output=tensor("Y").replace("}", 'label_filename: "labels.txt" }')),
+    "labelled": through("scale", output=tensor("Y", more='label_filename: "labels.txt"')),
+    "reshaped": through(
+        "scale",
+        given=tensor("X", "2, 2", "reshape { shape: [ 4 ] }"),
+        output=tensor("Y", "4, 1", "reshape { shape: [ 4 ] }"),
+    ),
+    "lenient": through("scale", given=tensor("X", more="optional: true")),
     "lacking": through("absent"),
     "mistyped": through("scale", output=tensor("Y").replace("FP32", "INT8")),
     "chicken": ensemble(step("egg", {"X": "X"}, {"Y": "Y"})),
@@ -78,7 +88,8 @@ def serving(folder):
         archive.writestr("computation.json", json.dumps({"format": 2}))
     tenants = {"admin": {"admin": True}, "narrow": {"models": ["pipeline"]}}
     (clip,) = plugins.write(folder, {"clip": plugins.SOURCES["clip"]})
-    with KeyedServer(folder, tenants, models=models, user_op=[clip], system_shared_memory=True) as server:
+    settings = {"user_op": [clip], "system_shared_memory": True, "device_memory": "4MiB"}
+    with KeyedServer(folder, tenants, models=models, **settings) as server:
         yield server
 
 
@@ -113,6 +124,18 @@ def test_an_ensemble_keeps_to_its_config(serving, admin):
     assert "at most 8 rows" in refusal(OdlaStatus.INVALID_PARAM, admin.infer, "pipeline", {"X": np.tile(X, (5, 1))})
     assert admin.infer("unbatched", {"X": X[0]})["Y"].tolist() == [10, -90, 30]
     assert admin.infer("many9", {"X": X})["Y"].tolist() == (10 * X).tolist()
+
+
+def test_an_ensemble_reshapes_its_own_inputs_and_outputs(admin):
+    x = np.arange(8, dtype=np.float32).reshape(2, 2, 2)
+    with admin.put(x) as resident:
+        for given in (x, resident):
+            assert admin.infer("reshaped", {"X": given})["Y"].tolist() == (10 * x).reshape(2, 4, 1).tolist()
+
+
+def test_an_ensembles_optional_input_may_feed_a_model_that_needs_it(admin):
+    assert admin.infer("lenient", {"X": X})["Y"].tolist() == (10 * X).tolist()
+    assert "step 'scale': input 'x' is missing" in refusal(OdlaStatus.INVALID_PARAM, admin.infer, "lenient", {})
 
 
 def test_what_cannot_load_says_why(admin):
@@ -161,6 +184,14 @@ def test_a_saved_computation_is_served_with_its_resident_constants(serving, admi
     stock = StockClient(serving, door, f"Bearer {key_of('admin')}")
     assert stock.infer(door, {"x": X})["y"].tolist() == [[6, 0, 2], [12, 4, 14]]
     assert admin.model_metadata(door)["versions"] == ["3"]
+
+
+def test_a_reload_needs_no_room_for_two_copies_of_the_constants(admin, folder):
+    described = json.dumps({"format": 1, "steps": [], "outputs": {"y": "table"}}).encode()
+    for value in (1, 2):
+        write_computation(folder / "models/large.computation", described, {"table": np.full(3 * MIB, value, np.uint8)})
+        admin.load("large")
+        assert admin.infer("large", {})["y"][0] == value
 
 
 def test_a_file_of_format_1_opens(admin):

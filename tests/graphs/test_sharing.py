@@ -1,11 +1,17 @@
 """A computation among other tenants: turns, memory, leases and faults."""
 
+import asyncio
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from tensorpier import OdlaError, OdlaStatus
+from tensorpier_server.dispatching import Dispatcher
+from tensorpier_server.targets import Urgency
+from tensorpier_server.tenants.tenant import Caller, Rights, Tenant
 from tests.support import onnx_models
-from tests.support.keyed_server import MIB, KeyedServer, refusal, usage
+from tests.support.keyed_server import MIB, KeyedServer, key_of, refusal, usage
 from tests.support.server import wait_until
 
 ONE = np.ones((1, 4), np.float32)
@@ -91,6 +97,39 @@ def test_constants_count_and_resident_weights_are_not_sent(shared, a, b):
     assert usage(a)["memory_bytes"] == 0
 
 
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_value_under_many_names_counts_for_each(b, keep):
+    def build(graph):
+        return dict.fromkeys(map(str, range(1024)), graph.run_op("relu", [graph.argument("x", np.float32)])[0])
+
+    with b.computation(build) as echo:
+        assert "max_response" in refusal(OdlaStatus.MEM_ERROR, echo.run, {"x": np.ones(MIB, np.float32)}, keep=keep)
+
+
+def test_strings_count_at_their_size(a, b):
+    assert "its quota is" in refusal(OdlaStatus.MEM_ERROR, a.computation, repeated("relu", 0, np.full(MIB // 4, b"")))
+
+    def build(graph):
+        (copies,) = graph.run_op("gather", [graph.argument("x", "BYTES"), np.zeros(100, np.int32)], {"axis": 0})
+        return dict.fromkeys(map(str, range(1024)), copies)
+
+    with b.computation(build) as echo:
+        assert "max_response" in refusal(OdlaStatus.MEM_ERROR, echo.run, {"x": [b"a" * 100_000]}, keep=True)
+
+
+@pytest.mark.slow
+def test_constants_without_data_count_as_json(shared):
+    constants = [{"name": f"{at:256}", "datatype": "FP32", "shape": [0], "data": []} for at in range(1024)]
+    body = {"computation": {"steps": [], "outputs": {"y": constants[0]["name"]}}, "constants": constants}
+    ids, key = [], key_of("c")
+    while len(ids) < 110 and (reply := shared.http("POST", "/v1/computations", body, key=key)).code == 200:
+        ids.append(reply.json()["id"])
+        shared.http("POST", "/v1/tensors/renew", {"ids": ids}, key=key)
+    for each in ids:
+        shared.http("DELETE", f"/v1/computations/{each}", key=key)
+    assert b"bytes of JSON in all its computations" in reply.body
+
+
 def test_a_lease_is_renewed_while_the_handle_lives(shared, a):
     kept = a.computation(repeated("relu", 1))
     with shared.tenant("a") as gone:
@@ -120,6 +159,17 @@ def test_work_under_way_is_not_refused_by_its_own_full_queue(shared, threads):
         answers = list(threads.map(call, [computation] * 200))
     assert (256 * ONE).tolist() in answers
     assert all(answer == (256 * ONE).tolist() or answer.startswith("the queue of") for answer in answers)
+
+
+def test_nor_is_it_refused_while_it_waits_for_a_load():
+    async def load_for_three(urgency):
+        dispatcher, caller = Dispatcher(None, None), Caller(Tenant("a", Rights(2, MIB)), "")
+        op = SimpleNamespace(load=lambda _: asyncio.sleep(0))
+        loads = [dispatcher.load_op(op, caller, urgency) for _ in range(3)]
+        return [isinstance(end, OdlaError) for end in await asyncio.gather(*loads, return_exceptions=True)]
+
+    assert asyncio.run(load_for_three(Urgency())) == [False, False, True]
+    assert asyncio.run(load_for_three(Urgency(under_way=True))) == [False] * 3
 
 
 def around(model, name):

@@ -69,6 +69,7 @@ class Graph:
         self._steps: list[dict[str, Any]] = []
         self._constants: dict[str, Array | Handle[Any]] = {}
         self._residents: dict[str, Value] = {}  # by id
+        self._dtypes: dict[str, list[np.dtype[Any]]] = {}  # by question, as each costs a round trip
 
     def argument(self, name: str, dtype: DTypeLike | ElementType, shape: Iterable[int | None] | None = None) -> Value:
         """An input of each run. In `shape`, None or -1 is any size; without one, only the runs check shapes."""
@@ -96,10 +97,10 @@ class Graph:
     ) -> list[Value]:
         with self._step(name, op, ignored) as step:
             call, values = op_call(op, params, extras), [self._value(*given) for given in labelled_inputs(inputs)]
-            dtypes = self._ask(
-                _requests.op_dtypes(self._dialect, op, [value.dtype for value in values], params, extras)
-            )
-            results = [self._result(step, position, dtype) for position, dtype in enumerate(dtypes)]
+            dtypes = [value.dtype for value in values]
+            if (question := repr((call, dtypes))) not in self._dtypes:
+                self._dtypes[question] = self._ask(_requests.op_dtypes(self._dialect, op, dtypes, params, extras))
+            results = [self._result(step, position, dtype) for position, dtype in enumerate(self._dtypes[question])]
             step |= {"op": call.op, "params": call.params}
             if call.struct is not None:
                 step["param_struct"] = base64.b64encode(call.struct).decode()

@@ -1,9 +1,11 @@
 """From a description and its constants to a computation that can run."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.dispatching import Dispatcher
@@ -38,6 +40,7 @@ class Builder:
     dispatcher: Dispatcher
     ops: OpCatalogue
     site: Site
+    _turns: WeakValueDictionary[Hashable, asyncio.Lock] = field(default_factory=WeakValueDictionary)  # by party
 
     async def build(self, recipe: Recipe, name: str, number: str, counters: Counters) -> Computation:
         store, owner, declared = self.dispatcher.residents, recipe.owner, recipe.declared
@@ -50,10 +53,11 @@ class Builder:
         if len(kinds) < len(recipe.constants):
             raise Cause.BAD_REQUEST.error("two constants have the same name")
         limit, is_ensemble = self.site.max_result_bytes, declared.engine == ENSEMBLE
-        lookups = Lookups(self.ops, partial(self._describe, recipe), partial(self.dispatcher.ask, owner), limit)
-        graph, signature = await check(recipe.described, kinds, lookups, rebatches=is_ensemble)
+        turns = self._turns.setdefault(owner.party, asyncio.Lock())
+        lookups = Lookups(self.ops, partial(self._describe, recipe), partial(self.dispatcher.ask, owner), limit, turns)
+        graph, signature = await check(recipe.described, kinds, lookups, is_ensemble)
         if is_ensemble:
-            graph, signature = ensembles.as_declared(graph, signature, declared)
+            graph, signature = ensembles.as_declared(graph, declared)
         arrays = {value: await store.copy_in(data) for value, data in recipe.constants if not isinstance(data, str)}
         engine = ENSEMBLE if is_ensemble else COMPUTATION
         description = Description(signature, False, True, "the models among its steps merge on their own", engine, {})

@@ -29,30 +29,38 @@ class Lookups(NamedTuple):
     describe: Callable[[str, str], Awaitable[Model]]  # by name and version
     ask: RunJob
     max_result_bytes: int
+    turns: asyncio.Lock  # one for all the checks of a party
 
 
 async def check(
-    described: document.Computation, constants: Mapping[str, Kind], lookups: Lookups, rebatches: bool = False
+    described: document.Computation, constants: Mapping[str, Kind], lookups: Lookups, is_ensemble: bool
 ) -> tuple[Graph, Signature]:
-    """With `rebatches`, a model's input may gain or lose a batch axis of one row."""
+    """In an ensemble, a model's input may gain or lose a batch axis of one row, and any may be fed an optional one."""
+    await _take_turn(lookups.turns)
     listed = document.ordered_steps(described, constants)
     arguments = {argument.name: _spec_of(argument) for argument in described.arguments}
     kinds = {name: Kind(spec.element.dtype, spec.shape) for name, spec in arguments.items()} | dict(constants)
     used = {*described.outputs.values(), *(value for step in listed for value in step.reads)}
     optional = {name for name, spec in arguments.items() if spec.optional}
-    checker, steps = _Checker(lookups, kinds, used, optional, rebatches), []
+    checker, steps = _Checker(lookups, kinds, used, optional, is_ensemble), []
     for step in listed:
+        await _take_turn(lookups.turns)
         try:
             steps.append(await checker.check(step))
         except OdlaError as error:
             raise document.in_step(step.name, error) from None
-        await asyncio.sleep(0)  # a long computation must not hold up other requests
     for name, value in described.outputs.items():
         if value in optional:
             raise Cause.BAD_REQUEST.error(f"output {name!r} is the optional argument {value!r}")
     results = {name: kinds[value]._replace(constant=None) for name, value in described.outputs.items()}
     outputs = {name: TensorSpec(name, ElementType.of(kind.dtype), kind.shape) for name, kind in results.items()}
     return Graph(steps, results, described.outputs, checker.all_steps, checker.depth), Signature(arguments, outputs)
+
+
+async def _take_turn(turns: asyncio.Lock) -> None:
+    """However many computations a party is creating, other requests wait for one step of one of them."""
+    async with turns:
+        await asyncio.sleep(0)
 
 
 def _spec_of(argument: document.Argument) -> TensorSpec:
@@ -68,14 +76,14 @@ def _spec_of(argument: document.Argument) -> TensorSpec:
 
 class _Checker:
     def __init__(
-        self, lookups: Lookups, kinds: dict[str, Kind], used: set[str], optional: set[str], rebatches: bool
+        self, lookups: Lookups, kinds: dict[str, Kind], used: set[str], optional: set[str], is_ensemble: bool
     ) -> None:
         self.all_steps, self.depth = 0, 1
         self._lookups = lookups
         self._kinds = kinds
         self._used = used
         self._optional = optional
-        self._rebatches = rebatches
+        self._is_ensemble = is_ensemble
         self._shapes = ShapeFinder()
 
     async def check(self, step: document.Step) -> Step:
@@ -96,13 +104,14 @@ class _Checker:
             raise Cause.BAD_REQUEST.error(f"only a model can take the optional argument {min(optional)!r}")
         call = op_call(str(step.op), bytes(step.params), step.param_struct)
         op, kinds, ask = self._lookups.ops.resolve(call), [self._kinds[name] for name in step.inputs], self._lookups.ask
-        dtypes, shapes = await op.dtype([kind.dtype for kind in kinds], call, ask), None
+        dtypes, shapes, params = await op.dtype([kind.dtype for kind in kinds], call, ask), None, None
         if len(dtypes) != len(step.outputs):
             raise Cause.BAD_REQUEST.error(
                 f"{op.name} has {len(dtypes)} results here, but {len(step.outputs)} are named"
             )
         if isinstance(op, BuiltinOp):
-            shapes = self._shapes.results(op.op, op.op.parse_params(call.params, call.struct), call.params, kinds)
+            params = op.op.parse_params(call.params, call.struct)
+            shapes = self._shapes.results(op.op, params, call.params, kinds)
         elif all(kind.is_definite for kind in kinds):
             shapes = await op.reshape([kind.shape or () for kind in kinds], call, ask)
             if len(shapes) != len(dtypes):
@@ -112,10 +121,10 @@ class _Checker:
         if size > self._lookups.max_result_bytes:
             raise result_too_large(str(size), self._lookups.max_result_bytes)
         self._kinds.update(zip(step.outputs, made, strict=True))
-        checked = OpStep(step.name, op, call, tuple(step.inputs), tuple(step.outputs))
-        if any(step.inputs.count(step.inputs[position]) > 1 for position in checked.changed):
+        changed = tuple(position for position in range(len(step.inputs)) if position in op.modified)
+        if any(step.inputs.count(step.inputs[position]) > 1 for position in changed):
             raise Cause.BAD_REQUEST.error("a tensor that the op changes cannot also be another of its inputs")
-        return checked
+        return OpStep(step.name, op, call, tuple(step.inputs), tuple(step.outputs), changed, params)
 
     async def _model(self, step: document.Step, name: str) -> ModelStep:
         if not (isinstance(step.inputs, dict) and isinstance(step.outputs, dict)):
@@ -123,15 +132,17 @@ class _Checker:
         if step.params or step.param_struct is not None:
             raise Cause.BAD_REQUEST.error("a model takes no params")
         model, label = await self._lookups.describe(name, str(step.version)), f"model {quoted(name)}"
+        written, writes = set[str](), False
         if isinstance(model, Computation):
+            written, writes = model.graph.changed, any(inner.writes for inner in model.graph.steps)
             self.all_steps += model.graph.all_steps
             self.depth = max(self.depth, model.graph.depth + 1)
         signature, ranks, samples, rows = model.signature, {}, [], set[int]()
         for input_name, value in step.inputs.items():
             kind, spec = self._kinds[value], signature.inputs.get(input_name)
-            if spec is not None and value in self._optional and not spec.optional:
+            if spec is not None and value in self._optional and not (spec.optional or self._is_ensemble):
                 raise Cause.BAD_REQUEST.error(f"{label} needs {input_name!r}, but argument {value!r} is optional")
-            if self._rebatches and spec is not None and (fitted := rebatched(kind, spec)) is not kind:
+            if self._is_ensemble and spec is not None and (fitted := rebatched(kind, spec)) is not kind:
                 kind, ranks[input_name] = fitted, len(fitted.shape or ())
             if spec is not None:
                 require_fit(f"input {input_name!r} of {label}", kind, spec)
@@ -148,7 +159,8 @@ class _Checker:
             if shape and shape[0] == FREE and model.target.merged_rows and len(rows) == 1:
                 shape = (*rows, *shape[1:])
             self._kinds[value] = Kind(spec.element.dtype, shape)
-        return ModelStep(step.name, name, str(step.version), step.inputs, step.outputs, ranks)
+        changed = tuple(position for position, input_name in enumerate(step.inputs) if input_name in written)
+        return ModelStep(step.name, name, str(step.version), step.inputs, step.outputs, ranks, changed, writes)
 
 
 def require_fit(label: str, kind: Kind, spec: TensorSpec) -> None:

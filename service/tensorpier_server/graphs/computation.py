@@ -12,8 +12,8 @@ from tensorpier_server.models.model import Model
 from tensorpier_server.models.model_config import Declared
 from tensorpier_server.models.statistics import Counters
 from tensorpier_server.runtime.resident import Home, Resident
-from tensorpier_server.runtime.resident_tensors import Origin, ResidentTensors
-from tensorpier_server.targets import Tensors, size_of
+from tensorpier_server.runtime.resident_tensors import Origin, ResidentTensors, resident_size
+from tensorpier_server.targets import Tensors
 from tensorpier_server.tenants.tenant import Caller
 
 MAX_DEPTH = 8
@@ -25,7 +25,7 @@ class Constants:
 
     def __init__(self, store: ResidentTensors, owner: Caller, arrays: Tensors) -> None:
         self.arrays = arrays
-        self.size = size_of(arrays)
+        self.size = sum(map(resident_size, arrays.values()))
         self._store = store
         self._owner = owner
         self._on_devices: dict[tuple[int, str], Resident] = {}
@@ -66,7 +66,7 @@ class Computation(Model):
         graph, whole = self.graph, self.target
 
         @lru_cache(_PLANS_KEPT)
-        def plan_for(outputs: tuple[str, ...], keep: bool, on_torch: bool) -> Plan:
+        def plan_for(outputs: frozenset[str], keep: bool, on_torch: bool) -> Plan:
             return plan(graph, whole, {graph.outputs[name] for name in outputs}, keep, on_torch)
 
         self.plan_for = plan_for

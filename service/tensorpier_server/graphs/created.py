@@ -16,12 +16,13 @@ from tensorpier_server.models.catalogue import Catalogue
 from tensorpier_server.models.entry import Entry
 from tensorpier_server.models.statistics import Counters
 from tensorpier_server.runtime.held_inputs import Given
-from tensorpier_server.targets import size_of
+from tensorpier_server.runtime.resident_tensors import resident_size
 from tensorpier_server.tenants.tenant import Caller, Tenant
 
 _MAX_COMPUTATIONS = 1024  # of one tenant
 _MAX_STEPS = 32 * document.MAX_STEPS  # of one tenant
 _MAX_DOCUMENT_BYTES = 32 * 1024 * 1024  # likewise
+_LISTING_BYTES = 64  # about what JSON takes to list a constant, beside its name
 # One name for all of them, so that creating another is no way out of quarantine.
 _LABEL = "a computation"
 _NUMBER = "1"
@@ -45,9 +46,10 @@ class CreatedComputations:
 
     async def create(self, caller: Caller, text: bytes, constants: Given) -> CreatedComputation:
         owner, described = caller.tenant, document.parse(text)
-        size = sum(size_of({name: data}) for name, data in constants if not isinstance(data, str))
+        size = sum(resident_size(data) for _, data in constants if not isinstance(data, str))
         computation_id, counters = ID_PREFIX + self._store.new_id(), Counters()
-        created = _Created(Entry(computation_id), size, len(described.steps), len(text))
+        document_bytes = len(text) + sum(len(name) + _LISTING_BYTES for name, _ in constants)
+        created = _Created(Entry(computation_id), size, len(described.steps), document_bytes)
         owned = self._owned.setdefault(owner, {})
         _require_room(owner, [*owned.values(), created])
         self._builder.site.budget.check_fits("its constants are", size)
@@ -76,7 +78,7 @@ class CreatedComputations:
             "lease_seconds": self._store.lease_seconds,
             "inputs": [spec.metadata() for spec in signature.inputs.values()],
             "outputs": [spec.metadata() for spec in signature.outputs.values()],
-            "changed": sorted({[*step.reads][position] for step in graph.steps for position in step.changed}),
+            "changed": sorted(graph.changed),
         }
 
     def entry(self, owner: Tenant, computation_id: str) -> Entry:

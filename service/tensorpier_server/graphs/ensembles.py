@@ -1,13 +1,14 @@
 """A Triton ensemble as a computation."""
 
 from collections import Counter
+from functools import partial
 
-from tensorpier.protocol import inference_pb
 from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.tensors import Array
 from tensorpier_server.graphs import document
 from tensorpier_server.graphs.checking import rebatched, require_fit
-from tensorpier_server.graphs.steps import Graph
-from tensorpier_server.models.config_tensors import element_of
+from tensorpier_server.graphs.steps import Graph, with_rank
+from tensorpier_server.models.config_tensors import Listed, Reshape
 from tensorpier_server.models.model_config import Declared
 from tensorpier_server.models.signature import FREE, Signature, TensorSpec
 
@@ -28,25 +29,41 @@ def describe(declared: Declared) -> document.Computation:
         for step in config.ensemble_scheduling.step
     ]
     arguments = [
-        document.Argument(spec.name, spec.element.name, list(spec.dims()), tensor.optional)
-        for tensor in config.input
-        for spec in [_spec_of(tensor, declared)]
+        document.Argument(spec.name, spec.element.name, list(spec.dims()), spec.optional)
+        for spec in (_among_steps(listed, declared) for listed in declared.listing.inputs)
     ]
-    return document.Computation(steps, {tensor.name: tensor.name for tensor in config.output}, arguments)
+    return document.Computation(steps, {listed.name: listed.name for listed in declared.listing.outputs}, arguments)
 
 
-def as_declared(graph: Graph, signature: Signature, declared: Declared) -> tuple[Graph, Signature]:
-    """With the outputs that its config states, if the steps can make those."""
-    assert declared.message is not None
-    outputs, ranks = {tensor.name: _spec_of(tensor, declared) for tensor in declared.message.output}, {}
-    for name, spec in outputs.items():
-        if (kind := rebatched(graph.kinds[name], spec)) is not graph.kinds[name]:
-            ranks[name] = len(spec.dims())
-        require_fit(f"output {name!r}", kind, spec)
-    return graph._replace(ranks=ranks), Signature(signature.inputs, outputs)
+def as_declared(graph: Graph, declared: Declared) -> tuple[Graph, Signature]:
+    """With the inputs and outputs that its config states, if the steps can make those."""
+    inputs, outputs, batched = declared.listing.inputs, declared.listing.outputs, bool(declared.max_rows)
+    on_entry, on_exit = {}, {}
+    for name, _, dims, shape, _ in inputs:
+        if shape is not None:
+            on_entry[name] = partial(_reshaped, f"input {name!r}", None, Reshape(dims or (), shape, batched))
+    for listed in outputs:
+        name, spec = listed.name, _among_steps(listed, declared)
+        label, kind = f"output {name!r}", rebatched(graph.kinds[name], spec)
+        require_fit(label, kind, spec)
+        reshape = None if listed.reshape is None else Reshape(listed.reshape, listed.dims or (), batched)
+        if reshape is not None or kind is not graph.kinds[name]:
+            on_exit[name] = partial(_reshaped, label, len(spec.dims()), reshape)
+    signature = Signature(*({each.name: _for_clients(each, declared) for each in side} for side in (inputs, outputs)))
+    return graph._replace(reshape_argument=on_entry, reshape_output=on_exit), signature
 
 
-def _spec_of(tensor: inference_pb.ModelInput | inference_pb.ModelOutput, declared: Declared) -> TensorSpec:
-    if (element := element_of(tensor.data_type)) is None:
-        raise Cause.BAD_REQUEST.error(f"config.pbtxt gives {tensor.name!r} no data_type")
-    return TensorSpec(tensor.name, element, (*[FREE] * bool(declared.max_rows), *tensor.dims))
+def _reshaped(label: str, rank: int | None, reshape: Reshape | None, array: Array) -> Array:
+    array = with_rank(array, rank)
+    return array if reshape is None else array.reshape(reshape.of(label, array.shape))
+
+
+def _for_clients(listed: Listed, declared: Declared) -> TensorSpec:
+    if listed.element is None:
+        raise Cause.BAD_REQUEST.error(f"config.pbtxt gives {listed.name!r} no data_type")
+    shape = (FREE,) * bool(declared.max_rows) + (listed.dims or ())
+    return TensorSpec(listed.name, listed.element, shape, listed.optional)
+
+
+def _among_steps(listed: Listed, declared: Declared) -> TensorSpec:
+    return _for_clients(listed if listed.reshape is None else listed._replace(dims=listed.reshape), declared)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.residency import Residency
+from tensorpier.protocol.tensors import Array
 from tensorpier_server.dispatching import Call, Dispatcher, is_on_torch
 from tensorpier_server.graphs.computation import MAX_DEPTH, Computation
 from tensorpier_server.graphs.document import in_step
@@ -41,7 +42,7 @@ async def evaluate(
             outputs, ids = await _Evaluation(dispatcher, jobs, tab, computation, 1).run(arguments, whole, keep)
             return jobs.spent._replace(outputs=outputs), ids
         except OdlaError as error:
-            if jobs.cautious or not jobs.lost_its_values(error):
+            if jobs.cautious or jobs.wrote or not jobs.lost_its_values(error):
                 raise
             # Someone else may have brought the worker down. From now on each job can be rerun, and blamed, as usual.
             jobs.cautious = True
@@ -63,17 +64,25 @@ class _Evaluation:
         self, arguments: dict[str, Value], request: Job, keep: Residency | None
     ) -> tuple[Tensors, dict[str, str] | None]:
         computation, before = self._computation, self._jobs.spent
-        self._plan = computation.plan_for(request.outputs, keep is not None, self._workers.any_on_torch)
+        self._plan = computation.plan_for(frozenset(request.outputs), keep is not None, self._workers.any_on_torch)
         with (
             HeldInputs(self._store, self._jobs.caller.tenant, computation.resident_ids.items()) as constants,
             Values(self._tab, arguments | constants.lend()) as self._values,
         ):
+            if computation.graph.reshape_argument:
+                await self._reshape_arguments()
             for stage in self._plan.stages:
                 await (self._run_stretch(stage) if isinstance(stage, Stretch) else self._run_single(stage))
             answer = await self._hand_over(request.outputs, keep)
         constants.were_read()
         computation.counters.ran(request.rows, combined(self._jobs.spent, before, operator.sub).timing)
         return answer
+
+    async def _reshape_arguments(self) -> None:
+        reshapes = self._computation.graph.reshape_argument
+        with self._hold(zip(reshapes, reshapes, strict=True), False) as held:
+            await self._jobs.gather(held, lambda _: False)
+        self._values.update({name: reshapes[name](array) for name, array in held.inputs})
 
     async def _run_stretch(self, stretch: Stretch) -> None:
         (self._workers.devices if stretch.on_device else self._workers.host).require_hope()
@@ -91,6 +100,7 @@ class _Evaluation:
         with self._hold(zip(leg.reads, leg.reads, strict=True), on_device) as held:
             changed = [position for position, name in enumerate(leg.reads) if name in in_place]
             await self._jobs.gather(held, lambda _: on_device, changed)
+            self._jobs.wrote |= bool(in_place)
             inputs = dict(held.inputs)
             job = Job(leg.target, inputs, (), size_of(inputs), Chain(leg.pickled, in_place))
             keep = Keep.ALL if on_device else Keep.NONE
@@ -141,6 +151,7 @@ class _Evaluation:
                     await self._jobs.gather(held, is_on_torch)
                 job = model.job(held.inputs, wanted)
                 if isinstance(model, Computation):
+                    job.outputs = tuple(wanted)  # none, if it runs only for what it writes
                     made = await self._call(model, job, dict(held.inputs) if step.ranks else held.lend())
                 else:
                     returned = frozenset(name for name in wanted if step.outputs[name] in self._plan.returned)
@@ -152,6 +163,9 @@ class _Evaluation:
         spent = combined(self._jobs.spent, before, operator.sub)
         model.counters.succeeded(job.rows, time.perf_counter() - began, spent)
         if made.keys() != set(wanted):  # it was loaded anew since the checks
+            for value in made.values():
+                if isinstance(value, Resident):
+                    value.evict()
             raise Cause.NOT_OFFERED.error(f"the outputs of {model.target.label} are not plain tensors")
         return {step.outputs[name]: value for name, value in made.items()}
 
@@ -189,21 +203,28 @@ class _Evaluation:
         self._tab.settle()
 
     async def _hand_over(self, wanted: Iterable[str], keep: Residency | None) -> tuple[Tensors, dict[str, str] | None]:
-        graph, limit = self._computation.graph, self._computation.max_result_bytes
+        graph, reshapes = self._computation.graph, self._computation.graph.reshape_output
         named, staying = {name: graph.outputs[name] for name in wanted}, dict[str, Resident]()
         for name, value in named.items() if keep else ():
             resident = self._values.made_on_device(value)
-            if resident is not None and resident not in staying.values() and name not in graph.ranks:
+            if resident is not None and resident.exists and resident not in staying.values() and name not in reshapes:
                 staying[name] = resident
         with self._hold([pair for pair in named.items() if pair[0] not in staying], False) as held:
-            if keep is None and (size := size_of(dict(held.inputs))) > limit:
-                raise result_too_large(str(size), limit)
+            self._count_outputs([(named[name], array) for name, array in held.inputs])
             await self._jobs.gather(held, lambda _: False)
-        arrays = {name: with_rank(array, graph.ranks.get(name)) for name, array in held.inputs}
+        arrays = {name: reshapes[name](array) if name in reshapes else array for name, array in held.inputs}
         if keep is None:
             return arrays, None
         outputs = {name: staying[name].data() if name in staying else arrays[name] for name in named}
         return outputs, await self._keep(arrays, staying, keep)
+
+    def _count_outputs(self, by_value: list[tuple[str, Array]]) -> None:
+        """A value may go out under many names. It is measured once, as that takes a pass over strings."""
+        sizes = {value: size_of({value: array}) for value, array in dict(by_value).items()}
+        size, limit = sum(sizes[value] for value, _ in by_value), self._computation.max_result_bytes
+        if size > limit:
+            raise result_too_large(str(size), limit)
+        self._tab.reach(size)
 
     async def _keep(self, arrays: Tensors, staying: dict[str, Resident], residency: Residency) -> dict[str, str]:
         caller, ids = self._jobs.caller, dict[str, str]()

@@ -27,6 +27,7 @@ class Jobs:
         self.whole = whole
         self.spent = Result({}, 0.0, 0.0, Timing(0.0, 0.0, 0.0))
         self.cautious = False  # results go to the server, where they outlast a worker
+        self.wrote = False  # to a resident tensor, so that the request cannot start again
         self._dispatcher = dispatcher
         self._claim = claim
         self._asked, self._began = urgency, time.monotonic() - urgency.waited

@@ -86,7 +86,7 @@ def plan(graph: Graph, whole: Target, wanted: Collection[str], keep: bool, on_to
 
     needed, steps = set(wanted), list[tuple[Step, frozenset[str], tuple[str, ...]]]()
     for step in reversed(graph.steps):
-        if step.changed or needed.intersection(step.makes):
+        if step.writes or needed.intersection(step.makes):
             spent = tuple({*step.reads, *step.makes} - needed)
             steps.append((step, frozenset(needed.intersection(step.makes)), spent))
             needed.update(step.reads)
@@ -96,12 +96,13 @@ def plan(graph: Graph, whole: Target, wanted: Collection[str], keep: bool, on_to
     stages: list[Stage] = []
     ops: list[BuiltinOp] = []
     links: list[Link] = []
-    in_worker = False
+    in_worker, read = False, set[str]()
 
     def end_stretch() -> None:
         if links:
             stages.append(Stretch(whole, ops, links[:], in_worker))
         del ops[:], links[:]
+        read.clear()
 
     for step, makes, spent in reversed(steps):
         if not (isinstance(step, OpStep) and isinstance(op := step.op, BuiltinOp)):
@@ -109,11 +110,11 @@ def plan(graph: Graph, whole: Target, wanted: Collection[str], keep: bool, on_to
             stages.append(Single(step, makes, spent, on_device(step)))
             continue
         # A leg can be run again from its start, so nothing in it may read a tensor before changing it.
-        if in_worker != on_device(step) or any(step.reads[at] in link.inputs for at in step.changed for link in links):
+        if in_worker != on_device(step) or any(step.reads[at] in read for at in step.changed):
             end_stretch()
-        in_worker, params = on_device(step), op.op.parse_params(step.call.params, step.call.struct)
-        to_server = bool(makes) and (makes <= returned)
+        in_worker, is_due = on_device(step), bool(makes) and makes <= returned
+        read.update(step.reads)
         ops.append(op)
-        links.append(Link(step.name, op.target.key, params, step.reads, step.makes, step.changed, spent, to_server))
+        links.append(Link(step.name, op.target.key, step.params, step.reads, step.makes, step.changed, spent, is_due))
     end_stretch()
     return Plan(stages, returned)

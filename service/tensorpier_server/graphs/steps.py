@@ -1,6 +1,6 @@
 """A computation that has passed its checks."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tensorpier.protocol.errors import Cause
@@ -16,11 +16,12 @@ class OpStep(NamedTuple):
     call: OpCall
     reads: tuple[str, ...]
     makes: tuple[str, ...]
+    changed: tuple[int, ...]  # the positions of the inputs that it writes to
+    params: object  # parsed, if the op is built in
 
     @property
-    def changed(self) -> tuple[int, ...]:
-        """The positions of the inputs that it writes to."""
-        return tuple(position for position in range(len(self.reads)) if position in self.op.modified)
+    def writes(self) -> bool:
+        return bool(self.changed)
 
 
 class ModelStep(NamedTuple):
@@ -32,7 +33,8 @@ class ModelStep(NamedTuple):
     inputs: Mapping[str, str]
     outputs: Mapping[str, str]
     ranks: Mapping[str, int]  # of the inputs that gain or lose a batch axis on their way in, as in an ensemble
-    changed: tuple[int, ...] = ()
+    changed: tuple[int, ...]  # as an op's, if the model is a computation
+    writes: bool  # to those, or to resident tensors of its own
 
     @property
     def reads(self) -> Collection[str]:
@@ -52,7 +54,14 @@ class Graph(NamedTuple):
     outputs: Mapping[str, str]
     all_steps: int  # with those of the computations that it calls
     depth: int  # 1 if it calls none
-    ranks: Mapping[str, int] = {}  # of the outputs that gain or lose a batch axis
+    # By name, for those of an ensemble whose shape in its config is not their shape among its steps.
+    reshape_argument: Mapping[str, Callable[[Array], Array]] = {}
+    reshape_output: Mapping[str, Callable[[Array], Array]] = {}
+
+    @property
+    def changed(self) -> set[str]:
+        """The values that its steps write to."""
+        return {[*step.reads][position] for step in self.steps for position in step.changed}
 
 
 def with_rank(array: Array, rank: int | None) -> Array:

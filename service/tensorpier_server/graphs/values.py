@@ -24,14 +24,16 @@ class Tab:
 
     def settle(self) -> None:
         """Called between stages."""
-        if self._held <= self._most:
-            return
         if self._held > self._limit:
             raise Cause.TOO_LARGE.error(
                 f"the computation holds {self._held} bytes of values at once; the limit is {self._limit} (run_memory)"
             )
-        self._claim.grow(self._held - self._most)
-        self._most = self._held
+        self.reach(self._held)
+
+    def reach(self, size: int) -> None:
+        if size > self._most:
+            self._claim.grow(size - self._most)
+            self._most = size
 
 
 class Values(dict[str, Value]):

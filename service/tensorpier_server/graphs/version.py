@@ -21,11 +21,19 @@ class ComputedVersion(Version):
         self._build = build
 
     async def load(self, only_if_free: bool = False, replacing: Version | None = None) -> None:
+        """It borrows the room of the version that it is `replacing`, as a model does."""
         computation = await self._build()
         self.size = computation.constants.size
         self.budget.check_fits("its constants are", self.size)
-        if self.size:
-            await self.budget.enter(self)
+        if replacing is not None:
+            self.budget.leave(replacing)
+        try:
+            if self.size:
+                await self.budget.enter(self)
+        except BaseException:
+            if replacing is not None and replacing.loaded is not None:
+                self.budget.add(replacing)
+            raise
         self.loaded = self.known = computation
 
     def _unload(self) -> None:

@@ -59,11 +59,12 @@ class Declared(NamedTuple):
     def for_a_computation(self) -> "Declared":
         """Without what only a model in a worker can honour."""
         idle = {"model_warmup": bool(self.samples), "dynamic_batching": self.dynamic_batching}
-        for role, tensors in (("input", self.listing.inputs), ("output", self.listing.outputs)):
+        listing, unused = (self.listing, Listing()) if self.engine == ENSEMBLE else (Listing(), self.listing)
+        for role, tensors in (("input", unused.inputs), ("output", unused.outputs)):
             idle[f"{role}.reshape"] = any(listed.reshape is not None for listed in tensors)
-            idle[f"{role}.dims"] = self.engine != ENSEMBLE and any(listed.dims for listed in tensors)
+            idle[f"{role}.dims"] = any(listed.dims for listed in tensors)
         ignored = list(dict.fromkeys([*self.ignored, *filter(idle.get, idle)]))
-        return self._replace(listing=Listing(), samples=(), queue_limit=None, ignored=ignored)
+        return self._replace(listing=listing, samples=(), queue_limit=None, ignored=ignored)
 
     def log_ignored(self, name: str) -> None:
         fields = list(self.ignored)

@@ -52,7 +52,7 @@ class ResidentTensors:
         self, caller: Caller, tensors: Tensors, residency: Residency, origin: Origin | None = None
     ) -> dict[str, str]:
         """Keep all of them, on one device, or none. Returns their ids."""
-        owner, sizes = caller.tenant, [_size(array) for array in tensors.values()]
+        owner, sizes = caller.tenant, [resident_size(array) for array in tensors.values()]
         if origin is None or (origin.kept_under is None and origin.home.budget.room < sum(sizes)):
             origin = Origin(self._home_for(caller, sum(sizes)))
         home, kept_under = origin
@@ -195,5 +195,5 @@ class ResidentTensors:
         return await asyncio.to_thread(self._file.copy_in, array)
 
 
-def _size(array: Array) -> int:
+def resident_size(array: Array) -> int:
     return size_of({"": array}) + array.size * _STRING_OVERHEAD_BYTES * array.dtype.hasobject

@@ -76,8 +76,12 @@ class Visit:
         return entry.tensor
 
     def keep(self, results: DeviceTensors) -> DeviceTensors:
-        """Returns those that do not stay here."""
-        outputs = {name: tensor for name, tensor in results.items() if name not in self._holding.returned}
+        """Returns those that do not stay here. Strings never do, as an outline cannot tell their size."""
+        outputs = {
+            name: tensor
+            for name, tensor in results.items()
+            if name not in self._holding.returned and not (isinstance(tensor, np.ndarray) and tensor.dtype.hasobject)
+        }
         arrays = any(isinstance(tensor, np.ndarray) for tensor in outputs.values())
         if self._holding.keep < (Keep.ALL if arrays else Keep.TENSORS):
             return results
