@@ -10,7 +10,7 @@ GPU_PIP := .venv-gpu/bin/python -m pip --quiet --disable-pip-version-check
 IMAGE_STORAGE ?= $(CURDIR)/build/containers
 pinned = $(shell sed -n 's/^$(1)==//p' constraints.txt)
 
-.PHONY: serve test test-slow test-deploy test-image test-gpu install lint bench bench-gpu gpu proto reference constraints
+.PHONY: serve test test-slow test-deploy test-image test-gpu install lint bench soak bench-gpu gpu proto reference constraints
 
 # Pass server flags with ARGS, as in: make serve ARGS="--models my-models"
 serve: .venv/.server
@@ -47,6 +47,9 @@ lint: .venv/.tests
 
 bench: install .venv-triton/.installed .venv-mlserver/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: install
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 test-gpu: gpu
 	NUMBA_BOUNDSCHECK=1 $(ON_GPU) -m tensorpier_server compile

@@ -92,6 +92,7 @@ def _of_server(core: Core, only: Tenant | None) -> Iterator[Metric]:
         return
     used = {key: budget.used for key, budget in budgets.items()}
     yield _gauge("memory_bytes", "What models and resident tensors hold.", used, _BY_DEVICE)
+    yield _gauge("bytes_in_flight", "What counts against max_bytes_in_flight now.", {(): core.in_flight.total})
     evictions = sum(budget.evictions for budget in budgets.values())
     yield _counter("evictions", "Models, tensors and caches evicted to make room.", {(): evictions})
     busy = {key: worker["device_seconds"] or 0.0 for key, worker in workers.items()}

@@ -14,7 +14,7 @@ class BytesInFlight:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self._total = 0
+        self.total = 0
         self._held: dict[Hashable, int] = {}
 
     def take(self, caller: Caller, size: int, already: int) -> None:
@@ -22,17 +22,17 @@ class BytesInFlight:
         party = caller.party
         held = self._held.get(party, 0)
         # One request alone is bounded by max_request and max_response.
-        if self._total > already and held - already + size > self.limit - self._total:
+        if self.total > already and held - already + size > self.limit - self.total:
             raise Cause.QUEUE_FULL.error(
                 f"{caller.label} has {held} bytes of requests and replies in flight, and {size} more is over its "
                 f"part of the limit of {self.limit} (max_bytes_in_flight)"
             )
         self._held[party] = held + size
-        self._total += size
+        self.total += size
 
     def give_back(self, caller: Caller, size: int) -> None:
         party = caller.party
-        self._total -= size
+        self.total -= size
         if left := self._held.pop(party) - size:
             self._held[party] = left
 
