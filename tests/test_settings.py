@@ -125,6 +125,16 @@ def test_an_unsupported_device_stops_the_start():
     assert "device 'tpu:0' is not supported" in refusal_at_start("--device=tpu:0")
 
 
+@pytest.mark.slow
+def test_a_named_model_that_is_required_stops_the_start_but_a_folders_does_not(tmp_path):
+    (tmp_path / "broken.onnx").write_text("not a model")
+    flags = ["--require-named-models", f"--models={tmp_path}", "--example"]
+    named = [f"--model=corrupt={tmp_path}/broken.onnx", f"--model=absent={tmp_path}/absent.onnx"]
+    assert ": corrupt, absent would not load" in refusal_at_start(*flags, *named)
+    with Server(*flags) as server:
+        assert server.http("GET", "/v2/models/colours/ready").code == 200
+
+
 def test_anonymous_callers_beyond_loopback_may_infer_but_not_unload(door):
     # This spelling binds to loopback, yet does not count as a loopback name.
     with Server("--example", "--host=127.1", "--allow-anonymous") as server, server.client(door) as pier:

@@ -33,7 +33,7 @@ from tensorpier_server.runtime.messages import Setup
 from tensorpier_server.runtime.resident_memory import ResidentFile
 from tensorpier_server.runtime.resident_tensors import ResidentTensors
 from tensorpier_server.runtime.trials import Trials
-from tensorpier_server.settings import Settings, load_settings
+from tensorpier_server.settings import Settings, SettingsError, load_settings
 from tensorpier_server.tenants.directory import Directory
 from tensorpier_server.workers import Workers
 
@@ -81,6 +81,8 @@ async def _serve_until(stop: asyncio.Event, reloader: Reloader) -> None:
 
         async def announce() -> None:
             await loads
+            if core.settings.require_named_models:
+                _require_named_models(core)
             await core.workers.wait_until_ready()
             core.started = True
             text = banner(core, http.address, grpc.address)
@@ -102,6 +104,12 @@ async def _serve_until(stop: asyncio.Event, reloader: Reloader) -> None:
             task.cancel()
         left = max(deadline - time.monotonic(), 0.0)
         await asyncio.gather(http.close(left), grpc.close(left), local.close(left))
+
+
+def _require_named_models(core: Core) -> None:
+    entries = core.models.repository.entries
+    if failed := [name for name in core.settings.model if entries[name].failures]:
+        raise SettingsError(f"{', '.join(failed)} would not load, and require_named_models is set")
 
 
 def _wire(flags: Mapping[str, Any], settings: Settings, store: Store, kernels: KernelCache) -> Reloader:

@@ -36,6 +36,7 @@ class Settings(BaseSettings):
     model: Annotated[dict[str, str], NoDecode] = Field(
         {}, description="NAME=SOURCE, where SOURCE is a path or hf://OWNER/REPO/PATH; may be repeated"
     )
+    require_named_models: bool = Field(False, description="exit if one that --model names fails to load at the start")
     example: bool = Field(False, description="also serve the example model 'colours'")
     user_op: Annotated[list[str], NoDecode] = Field(
         [], description="a Python file, module:object or entry point that defines an op; may be repeated"
