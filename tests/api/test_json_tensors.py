@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -34,3 +35,17 @@ def test_any_json_gives_the_stated_tensor_or_a_refusal(element, shape, data):
         assert "input 'x'" in str(refusal)
     else:
         assert (array.shape, array.dtype) == (shape, element.dtype)
+
+
+@pytest.mark.parametrize("element", [ElementType.INT32, ElementType.FP32, ElementType.BOOL])
+@pytest.mark.parametrize("text", [b'"[1"', b'["1]"]', b'"[1]"'])
+def test_a_string_with_brackets_is_no_number(element, text):
+    with pytest.raises(OdlaError, match=f"holds a value that is not {element.name}"):
+        json_tensors.decode("x", element, [1], text)
+
+
+@pytest.mark.parametrize(("size", "value"), [(1, 10**4000), (10**4000, 1), (-(10**4000), 1)], ids=["value", "+", "-"])
+def test_a_refusal_does_not_repeat_thousands_of_digits(size, value):
+    with pytest.raises(OdlaError, match=r"10+\.\.\.0+") as refusal:
+        json_tensors.decode("x", ElementType.INT8, [size], b"[%d]" % value)
+    assert len(str(refusal.value)) < 200

@@ -45,7 +45,9 @@ EDGE_TEXTS = [
     "../x",
     "{0}%s",
 ]
-_MARKS = [*"{}[]()<>:,;\"'\\#-+.e \t\n", "\r\n", "\ufeff", "\\u", "\\x", "null", "9" * 5000, "[" * 2000, "{" * 2000]
+_MARKS = [*"{}[]()<>:,;\"'\\#-+.e \t\n", "\r\n", "\ufeff", "\\u", "\\x", "null"]
+# Just within, and well past, Python's limits on digits and on recursion.
+_MARKS += ["9" * 4000, "9" * 5000, "[" * 600 + "]" * 600, "[" * 2000, "{" * 2000]
 _TOKEN = re.compile(r'"[^"]*"|[\w.+-]+|\s+|.', re.DOTALL)
 
 
@@ -58,7 +60,7 @@ class Hang(BaseException):
 
 
 def fuzz(generate, check, inputs):
-    """Calls `check(generate(random))` many times. Each call must return, or raise a short OdlaError that is not our bug.
+    """Calls `check(generate(random))` many times. Each must return, or raise a short OdlaError that is not our bug.
 
     `check` asserts what it can about an input that is accepted. A failure shows the input. Both outcomes must occur,
     or the inputs test too little. Prints the figures, and returns the count of each cause, with None for accepted.

@@ -1,5 +1,6 @@
 """Numbers that came as text or in a wider field: counted, then narrowed without silently changing them."""
 
+import reprlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,7 +27,7 @@ def narrow(label: str, element: ElementType, values: list[int] | list[float] | l
             return np.array(values, dtype)
         except OverflowError:
             limits = np.iinfo(dtype)
-            culprit = next(value for value in values if not limits.min <= value <= limits.max)
+            culprit = reprlib.repr(next(value for value in values if not limits.min <= value <= limits.max))
             raise Cause.BAD_REQUEST.error(
                 f"{label} holds {culprit}, outside the range of {element.name}, {limits.min} to {limits.max}"
             ) from None

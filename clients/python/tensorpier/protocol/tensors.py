@@ -1,6 +1,7 @@
 """Tensors as raw bytes: little-endian, row-major and unpadded, with a length before each string."""
 
 import math
+import reprlib
 import struct
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -27,6 +28,8 @@ MAX_GRPC_TENSOR_BYTES = 2**31 - 2**20
 MAX_INLINE_BYTES = 2 * 1024 * 1024
 
 _LENGTH = struct.Struct("<I")
+_ABRIDGED = reprlib.Repr()  # a size in JSON can have thousands of digits
+_ABRIDGED.maxlist = MAX_RANK
 
 
 def element_count(label: str, shape: Sequence[int]) -> int:
@@ -35,10 +38,12 @@ def element_count(label: str, shape: Sequence[int]) -> int:
         raise Cause.BAD_SHAPE.error(f"{label} has {len(shape)} dimensions; the limit is {MAX_RANK}")
     count = math.prod(shape)
     if shape and min(shape) < 0:
-        raise Cause.BAD_SHAPE.error(f"{label} has a negative dimension in its shape {list(shape)}")
+        raise Cause.BAD_SHAPE.error(f"{label} has a negative dimension in its shape {_ABRIDGED.repr(list(shape))}")
     # numpy refuses huge dimensions even beside a zero.
     if (count or math.prod(filter(None, shape))) > MAX_ELEMENTS:
-        raise Cause.BAD_SHAPE.error(f"{label} has shape {list(shape)}, which overflows the limit of 2**48 elements")
+        raise Cause.BAD_SHAPE.error(
+            f"{label} has shape {_ABRIDGED.repr(list(shape))}, which overflows the limit of 2**48 elements"
+        )
     return count
 
 

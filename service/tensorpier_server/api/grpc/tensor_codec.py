@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorpier.protocol import accelerator_pb, inference_pb, tensors
 from tensorpier.protocol.element_types import ElementType
-from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import MAX_GRPC_TENSOR_BYTES, Array
 from tensorpier_server.api import rules
 from tensorpier_server.api.extensions import REGION
@@ -38,6 +38,8 @@ async def decode_open(request: inference_pb.ModelInferRequest, caller: Caller) -
     """Inputs in a shared-memory region are left out."""
     raw = request.raw_input_contents
     inline = [tensor for tensor in request.inputs if REGION not in tensor.parameters]
+    if raw and len(raw) != len(inline):
+        raise _mixed_contents(len(inline), len(raw))
     inputs = []
     for position, tensor in enumerate(inline):
         name, shape = tensor.name, tensor.shape[:]
@@ -46,11 +48,8 @@ async def decode_open(request: inference_pb.ModelInferRequest, caller: Caller) -
         if not raw:
             heavy = tensors.element_count(label, shape) > CHUNK_VALUES
             array = await off_loop_if(heavy, caller, _from_contents, label, element, shape, tensor.contents)
-        elif len(raw) != len(inline) or (tensor.HasField("contents") and tensor.contents.ListFields()):
-            raise Cause.BAD_REQUEST.error(
-                f"{len(inline)} inputs outside shared memory came with {len(raw)} raw_input_contents; "
-                "give one raw entry for each, or contents in each, but not both"
-            )
+        elif tensor.HasField("contents") and tensor.contents.ListFields():
+            raise _mixed_contents(len(inline), len(raw))
         else:
             array = await _from_raw(label, element, shape, raw[position], caller)
         inputs.append((name, array))
@@ -97,6 +96,13 @@ async def encode(answer: Answer, caller: Caller) -> accelerator_pb.TensorsRespon
         else:
             output.resident = answer.kept_as[name]
     return response
+
+
+def _mixed_contents(inputs: int, raw_entries: int) -> OdlaError:
+    return Cause.BAD_REQUEST.error(
+        f"{inputs} inputs outside shared memory came with {raw_entries} raw_input_contents; "
+        "give one raw entry for each, or contents in each, but not both"
+    )
 
 
 def _check_size(outputs: Tensors) -> None:

@@ -18,6 +18,8 @@ from tensorpier_server.api.numbers import CHUNK_VALUES, narrow, require_values
 
 _CHUNK_BYTES = 8 * CHUNK_VALUES
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
+# Blanked and not dropped, so that the string "[1" does not become a number.
+_BLANK_BRACKETS = bytes.maketrans(b"[]", b"  ")
 _FLOATS = msgspec.json.Decoder(list[float], strict=False)
 _INTEGERS = msgspec.json.Decoder(list[int], strict=False)
 _BOOLS = msgspec.json.Decoder(list[bool], strict=False)
@@ -40,7 +42,7 @@ def decode(label: str, element: ElementType, shape: Sequence[int], text: bytes) 
         end = text.find(b",", start + _CHUNK_BYTES)
         chunk = text[start:end] if end > 0 else text[start:]
         try:
-            values = decoder.decode(b"[%b]" % chunk.translate(None, b"[]"))
+            values = decoder.decode(b"[%b]" % chunk.translate(_BLANK_BRACKETS))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as failure:
             problem = str(failure).partition(" - at ")[0]
             raise Cause.BAD_REQUEST.error(f"{label} holds a value that is not {element.name}: {problem}") from None

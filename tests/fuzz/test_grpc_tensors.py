@@ -1,0 +1,111 @@
+"""Any message that protobuf lets through is refused with a reason, or gives the tensors that it holds."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+from google.protobuf.message import DecodeError
+
+from tensorpier import ElementType, OdlaError
+from tensorpier.protocol import accelerator_pb, inference_pb
+from tensorpier_server.api import rules
+from tensorpier_server.api.grpc import tensor_codec
+from tests.fuzz import readings
+from tests.fuzz.mutations import fuzz, mutate_bytes, mutate_value
+from tests.fuzz.readings import DATATYPES, OPEN_TYPES, as_raw, some_tensor
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*Expected an int, got a boolean")
+
+CALLER = rules.admit_anyone().caller
+FIELDS = {
+    "bool_contents": ["BOOL"],
+    "int_contents": ["INT8", "INT16", "INT32"],
+    "int64_contents": ["INT64"],
+    "uint_contents": ["UINT8", "UINT16", "UINT32"],
+    "uint64_contents": ["UINT64"],
+    "fp32_contents": ["FP32"],
+    "fp64_contents": ["FP64"],
+    "bytes_contents": ["BYTES"],
+}
+WORDS = [*FIELDS, *DATATYPES, "contents", "resident", "size", b"", b"\2"]
+
+
+@pytest.fixture
+def finish():
+    with asyncio.Runner() as runner:
+        yield runner.get_loop().run_until_complete
+
+
+def spoiled(random, kind, fields):
+    """Its bytes. Protobuf refuses most changes by itself, so this tries until one gets through."""
+    while True:
+        with suppress(DecodeError, TypeError, ValueError, OverflowError, AttributeError):
+            if random.random() < 0.6:
+                return kind(**mutate_value(random, fields, WORDS)).SerializeToString()
+            return kind.FromString(mutate_bytes(random, kind(**fields).SerializeToString())).SerializeToString()
+
+
+def some_tensors(random, elements):
+    for name in "abc"[: random.randint(1, 3)]:
+        element = random.choice(elements)
+        array = some_tensor(random, element)
+        yield {"name": name, "datatype": element.name, "shape": list(array.shape)}, array
+
+
+def raw_request(random):
+    declared, arrays = zip(*some_tensors(random, OPEN_TYPES), strict=True)
+    fields = {"inputs": list(declared), "raw_input_contents": list(map(as_raw, arrays))}
+    return spoiled(random, inference_pb.ModelInferRequest, fields)
+
+
+def typed_request(random):
+    field_of = {datatype: field for field, datatypes in FIELDS.items() for datatype in datatypes}
+    inputs = [
+        declared | {"contents": {field_of[declared["datatype"]]: array.ravel().tolist()}}
+        for declared, array in some_tensors(random, [ElementType[datatype] for datatype in field_of])
+    ]
+    return spoiled(random, inference_pb.ModelInferRequest, {"inputs": inputs})
+
+
+def own_request(random):
+    inputs = [declared | {"data": as_raw(array)} for declared, array in some_tensors(random, list(ElementType))]
+    return spoiled(random, accelerator_pb.InferRequest, {"inputs": inputs})
+
+
+@pytest.mark.parametrize("generate", [raw_request, typed_request])
+def test_the_open_protocols_tensors(finish, generate):
+    def check(message):
+        request = inference_pb.ModelInferRequest.FromString(message)
+        inputs = finish(tensor_codec.decode_open(request, CALLER))
+        assert len(request.raw_input_contents) in (0, len(inputs))
+        for position, ((name, array), tensor) in enumerate(zip(inputs, request.inputs, strict=True)):
+            assert name == tensor.name
+            readings.assert_declared(array, tensor.datatype, tensor.shape)
+            filled = tensor.contents.ListFields()
+            if request.raw_input_contents:
+                assert not filled
+                readings.assert_holds_raw(array, request.raw_input_contents[position])
+            else:
+                assert all(ElementType.of(array.dtype).name in FIELDS[field.name] for field, _ in filled)
+                readings.assert_holds_values(array, [value for _, values in filled for value in values])
+
+    fuzz(generate, check, inputs=2500)
+
+
+def test_our_own_services_tensors(finish):
+    def check(message):
+        given = accelerator_pb.InferRequest.FromString(message).inputs
+        for (name, held), tensor in zip(finish(tensor_codec.decode(given, CALLER)), given, strict=True):
+            assert name == tensor.name
+            if tensor.resident:
+                assert (held, tensor.data) == (tensor.resident, b"")
+            else:
+                readings.assert_declared(held, tensor.datatype, tensor.shape)
+                readings.assert_holds_raw(held, tensor.data)
+
+    fuzz(own_request, check, inputs=2500)
+
+
+def test_raw_contents_that_belong_to_no_input_are_refused(finish):
+    with pytest.raises(OdlaError, match=r"0 inputs .* came with 1 raw_input_contents"):
+        finish(tensor_codec.decode_open(inference_pb.ModelInferRequest(raw_input_contents=[b""]), CALLER))
