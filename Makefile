@@ -10,7 +10,7 @@ GPU_PIP := .venv-gpu/bin/python -m pip --quiet --disable-pip-version-check
 IMAGE_STORAGE ?= $(CURDIR)/build/containers
 pinned = $(shell sed -n 's/^$(1)==//p' constraints.txt)
 
-.PHONY: serve test test-slow test-deploy test-image test-gpu install lint bench soak bench-gpu gpu proto reference constraints
+.PHONY: serve test test-slow test-deploy test-image test-gpu fuzz soak install lint bench bench-gpu gpu proto reference constraints
 
 # Pass server flags with ARGS, as in: make serve ARGS="--models my-models"
 serve: .venv/.server
@@ -24,6 +24,10 @@ test: install
 test-slow: install
 	NUMBA_BOUNDSCHECK=1 $(BIN)/tensorpier-server compile
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
+
+# FUZZ_SEED picks other inputs.
+fuzz: install
+	FUZZ_INPUTS=$${FUZZ_INPUTS:-100000} $(BIN)/pytest --numprocesses 2 --timeout 3600 -rP tests/fuzz $(ARGS)
 
 # It needs HAProxy and Prometheus on the PATH, and micromamba, which fetches the other programs.
 test-deploy: install .venv-tools/.fetched
