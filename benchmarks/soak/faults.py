@@ -1,0 +1,57 @@
+"""Ends the worker again and again, and remembers when, because only a death excuses a lost tensor."""
+
+import asyncio
+import contextlib
+import math
+import time
+
+import numpy as np
+
+from benchmarks.soak import resources
+from benchmarks.soak.judging import RIGHT, NoAnswerError, caused_by
+from tensorpier.protocol.errors import Cause
+
+KILLS, CRASHES = "kills of the worker", "requests that crash it"
+# The manual's bound on how often one request brings the worker down before it is found out.
+_DEATHS_FOR_A_CRASH = 3
+_FATAL = {"x": np.zeros((0, 1, 1), np.float32)}
+
+
+class Faults:
+    def __init__(self, server, judge):
+        self.most_deaths = 0
+        self._server = server
+        self._judge = judge
+        self._ended_at = -math.inf
+
+    def any_since(self, moment):
+        return self._ended_at >= moment
+
+    async def cause(self, tenants, random, seconds, interval):
+        """Each crash is another tenant's, or its sender would soon be in quarantine."""
+        end = time.perf_counter() + seconds
+        for number, tenant in enumerate(tenants * math.ceil(seconds / interval)):
+            await asyncio.sleep(random.uniform(0.5, 1.5) * interval)
+            if number > 1 and time.perf_counter() > end:
+                return
+            self._ended_at = math.inf
+            with contextlib.suppress(NoAnswerError):
+                await (self._crash if number % 3 == 1 else self._kill)(tenant.any_client())
+            self._ended_at = time.perf_counter()
+
+    async def _kill(self, pier):
+        restarts = (await self._judge.step(KILLS, pier.status()))["worker_restarts"]
+        self.most_deaths += 1
+        resources.device_worker(self._server.pid).kill()
+        await self._judge.step(KILLS, _recovery(pier, restarts + 1))
+        self._judge.note(KILLS, RIGHT)
+
+    async def _crash(self, pier):
+        self.most_deaths += _DEATHS_FOR_A_CRASH
+        await self._judge.refuses(CRASHES, pier.infer("fragile", _FATAL), caused_by(Cause.WORKER_LOST))
+        await self._judge.step(CRASHES, _recovery(pier, 0))
+
+
+async def _recovery(pier, restarts):
+    while not (status := await pier.status())["ready"] or status["worker_restarts"] < restarts:  # noqa: ASYNC110
+        await asyncio.sleep(0.1)

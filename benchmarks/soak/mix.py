@@ -1,0 +1,161 @@
+"""Fifty tenants do all that they can, while the worker is killed under them."""
+
+import asyncio
+import contextlib
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from benchmarks import servers
+from benchmarks.measuring import print_header, print_row
+from benchmarks.shared_server import key_of
+from benchmarks.soak import accounts, models, resources
+from benchmarks.soak.acts import ACTS
+from benchmarks.soak.faults import CRASHES, KILLS, Faults
+from benchmarks.soak.judging import FORBIDDEN, VERDICTS, Judge, NoAnswerError
+from benchmarks.soak.tenant import MAX_QUEUE, QUOTA_BYTES, Tenant
+
+_NAMES = [f"tenant{number}" for number in range(50)]
+# A brief run should not wait long for what only a lease frees.
+_SHORTEST_LEASE_SECONDS, _LONGEST_LEASE_SECONDS = 10, 30
+_LONGEST_THOUGHT_SECONDS = 0.4
+_FAULT_INTERVAL_SECONDS = 12
+# Parts of the run. Faults stop early, because a worker must live long for its leaks to show.
+_WARM_UP, _WITH_FAULTS = 0.25, 0.6
+# Leases, held results and idle local connections have all run out by then.
+_REST_SECONDS = 60
+
+
+@contextlib.contextmanager
+def _serving(folder, seconds):
+    models.write_for_mix(folder / "models")
+    tables = [f'[tenants.admin]\nkey = "{key_of("admin")}"\nadmin = true']
+    for number, name in enumerate(_NAMES):
+        rights = f"weight = {1 + number % 3}\nmemory = {QUOTA_BYTES}\nupload = true"
+        tables.append(f'[tenants.{name}]\nkey = "{key_of(name)}"\n{rights}')
+    (folder / "server.toml").write_text("\n".join(tables))
+    limits = {
+        "device-memory": (len(models.TABLES) - 1) * models.TABLE_BYTES,
+        "max-queue": MAX_QUEUE,
+        "lease-seconds": np.clip(seconds / 2, _SHORTEST_LEASE_SECONDS, _LONGEST_LEASE_SECONDS),
+    }
+    flags = [f"--{name}={value}" for name, value in limits.items()]
+    with servers.tensorpier("--config", folder / "server.toml", "--models", folder / "models", *flags) as server:
+        yield server
+
+
+async def _act_until(end, tenant, first_kinds):
+    """It begins with its part of all the kinds, so that even a brief run tries each."""
+    kinds, weights = list(ACTS), np.array([weight for _, weight in ACTS.values()])
+    while first_kinds or time.perf_counter() < end:
+        await asyncio.sleep(tenant.random.uniform(0, _LONGEST_THOUGHT_SECONDS))
+        kind = first_kinds.pop() if first_kinds else kinds[tenant.random.choice(len(kinds), p=weights / weights.sum())]
+        try:
+            await ACTS[kind][0](tenant, kind)
+        except NoAnswerError:
+            continue
+        except Exception:
+            tenant.judge.note(kind, FORBIDDEN, traceback.format_exc())
+    await tenant.close()
+
+
+async def _keep_sampling(server, samples):
+    process = psutil.Process(server.pid)
+    while True:
+        samples["server"].append(resources.sample(process))
+        with contextlib.suppress(psutil.NoSuchProcess, OSError):
+            if worker := resources.device_worker(server.pid):
+                samples["worker"].append(resources.sample(worker))
+        await asyncio.sleep(0.5)
+
+
+async def _load(server, folder, judge, faults, seconds, seed):
+    """Returns the samples that are to be judged: the server's, and those of its last worker."""
+    random, samples = np.random.default_rng(seed), {"server": [], "worker": []}
+    tenants = [Tenant(name, server, random.spawn(1)[0], judge, faults, folder) for name in _NAMES]
+    culprits = [Tenant(name, server, random.spawn(1)[0], judge, faults, folder) for name in _NAMES]
+    end, kinds = time.perf_counter() + seconds, 2 * list(ACTS)
+    sampling = asyncio.create_task(_keep_sampling(server, samples))
+    await asyncio.gather(
+        faults.cause(culprits, random, _WITH_FAULTS * seconds, min(_FAULT_INTERVAL_SECONDS, seconds / 5)),
+        *(_act_until(end, tenant, kinds[number :: len(tenants)]) for number, tenant in enumerate(tenants)),
+    )
+    sampling.cancel()
+    await asyncio.gather(*(tenant.close() for tenant in culprits))
+    samples["worker"] = [each for each in samples["worker"] if each.pid == samples["worker"][-1].pid]
+    under_load = {whose: [each for each in own if each.at < end] for whose, own in samples.items()}
+    return {whose: own[int(_WARM_UP * len(own)) :] for whose, own in under_load.items()}
+
+
+def _report_requests(judge):
+    print_header("Requests", "Kind", *VERDICTS)
+    kinds = [*ACTS, KILLS, CRASHES]
+    for kind in kinds:
+        print_row(kind, *(str(judge.counts[kind][verdict]) for verdict in VERDICTS))
+    print_row("all", *(str(sum(judge.counts[kind][verdict] for kind in kinds)) for verdict in VERDICTS))
+    return judge.failures + judge.unproven(kinds)
+
+
+def _report_resources(samples):
+    print_header("Resources under load, after the warm-up", "", "First third", "Last third", "Peak", "Level")
+    failures = []
+    for whose, own in samples.items():
+        if len(own) < resources.FEWEST_SAMPLES:
+            print_row(whose, "", "", "", "too brief to tell")
+            continue
+        for trend in resources.trends(own):
+            name = f"{whose}: {trend.resource}"
+            print_row(name, *(f"{figure:.0f}" for figure in trend[1:]), "yes" if trend.level else "NO")
+            if not trend.level:
+                failures.append(f"{name} grew from {trend.early:.0f} to {trend.late:.0f}")
+    return failures
+
+
+def _at_rest(server, descriptors):
+    """Waits for every account to empty, and for the descriptors to be no more than at the start."""
+    give_up_at = time.perf_counter() + _REST_SECONDS
+    while True:
+        extra = max(0, psutil.Process(server.pid).num_fds() - descriptors)
+        left = {"descriptors more than at the start": extra, **accounts.outstanding(server)}
+        if not any(left.values()) or time.perf_counter() > give_up_at:
+            return left
+        time.sleep(1)
+
+
+def _report_server(server, faults, descriptors):
+    left, metrics = _at_rest(server, descriptors), accounts.Metrics(server)
+
+    def runs(model, most_rows):
+        return metrics.total("batch_size_bucket", target=model, le=most_rows)
+
+    tracebacks = accounts.tracebacks(server)
+    # A figure, and the least and the most that it may be.
+    findings = {
+        **{f"at rest: {name}": (figure, 0, 0) for name, figure in left.items()},
+        "deaths of the worker": (metrics.total("worker_restarts_total"), 1, faults.most_deaths),
+        "internal errors": (metrics.total("requests_total", status="ODLA_INTERNAL_LOGIC_ERR"), 0, 0),
+        "tracebacks in the log": (len(tracebacks), 0, 0),
+        "evictions": (metrics.total("evictions_total"), 1, np.inf),
+        "runs with more rows than any request": (runs("merged", "+Inf") - runs("merged", "2.0"), 1, np.inf),
+        "runs with fewer rows than any request": (runs("sliced", "16.0"), 1, np.inf),
+    }
+    print_header("The server's own accounts", "", "Found", "Least", "Most")
+    failures = []
+    for name, (figure, least, most) in findings.items():
+        print_row(name, *(f"{round(each, 2):g}" for each in (figure, least, most)))
+        if not least <= figure <= most:
+            failures.append(f"{name}: {figure:g}")
+    return failures + tracebacks
+
+
+def run(seconds, seed):
+    """Returns what went wrong."""
+    with tempfile.TemporaryDirectory() as folder, _serving(Path(folder), seconds) as server:
+        judge, descriptors = Judge(), psutil.Process(server.pid).num_fds()
+        faults = Faults(server, judge)
+        samples = asyncio.run(_load(server, Path(folder), judge, faults, seconds, seed))
+        return [*_report_requests(judge), *_report_resources(samples), *_report_server(server, faults, descriptors)]

@@ -1,0 +1,60 @@
+"""One of the soak's tenants, with the SDK's clients for each way that its tensors can travel."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import tensorpier
+from benchmarks.servers import Running
+from benchmarks.shared_server import key_of
+from benchmarks.soak import models
+from benchmarks.soak.faults import Faults
+from benchmarks.soak.judging import Judge
+from tensorpier.protocol.errors import Cause
+
+MAX_QUEUE = 48
+QUOTA_BYTES = 8 * 2**20
+
+
+@dataclass
+class Tenant:
+    name: str
+    server: Running
+    random: np.random.Generator
+    judge: Judge
+    faults: Faults
+    folder: Path
+
+    def __post_init__(self):
+        self.key = key_of(self.name)
+        self.clients = {
+            (door, local): self.connect(door, local) for door in ("http", "grpc") for local in (True, False)
+        }
+
+    def connect(self, door, shared_memory=True):
+        """Nothing is retried, so that every error is judged."""
+        url = f"{door}://{self.server.addresses[door]}"
+        return tensorpier.AsyncClient(url, self.key, timeout=None, retries=0, shared_memory=shared_memory)
+
+    def any_client(self):
+        return self.pick(list(self.clients.values()))
+
+    def pick(self, choices):
+        return choices[self.random.integers(len(choices))]
+
+    def between(self, least, most):
+        return int(self.random.integers(least, most + 1))
+
+    def numbers(self, *shape):
+        return models.numbers(self.random, *shape)
+
+    def lost_from_now(self):
+        """Allows the errors of a tensor that only the worker has, once the worker has died."""
+        now = time.perf_counter()
+        return lambda error: error.cause in (Cause.WORKER_LOST, Cause.EVICTED) and self.faults.any_since(now)
+
+    async def close(self):
+        await asyncio.gather(*(client.close() for client in self.clients.values()))

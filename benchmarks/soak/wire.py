@@ -1,0 +1,80 @@
+"""The Open Inference Protocol without the SDK: JSON on a bare socket, and Triton's own gRPC messages."""
+
+import asyncio
+import contextlib
+import json
+import re
+import socket
+import struct
+
+import grpc
+import numpy as np
+from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
+from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
+
+from tensorpier.protocol.errors import Cause
+
+_CONTENT_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+
+def _error(status, message):
+    return next(cause for cause in Cause if cause.status.wire_name == status).error(message)
+
+
+def _described(name, array):
+    return {"name": name, "datatype": np_to_triton_dtype(array.dtype), "shape": array.shape}
+
+
+def json_request(key, model, inputs, **parameters):
+    tensors = [_described(name, array) | {"data": array.ravel().tolist()} for name, array in inputs.items()]
+    body = json.dumps({"inputs": tensors, "parameters": parameters})
+    head = f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}\r\n"
+    return f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode()
+
+
+async def json_reply(reader):
+    head = await reader.readuntil(b"\r\n\r\n")
+    reply = json.loads(await reader.readexactly(int(_CONTENT_LENGTH.search(head)[1])))
+    if "error" in reply:
+        raise _error(reply["odla_status"], reply["error"])
+    return {
+        each["name"]: np.array(each["data"], triton_to_np_dtype(each["datatype"])).reshape(each["shape"])
+        for each in reply["outputs"]
+    }
+
+
+@contextlib.asynccontextmanager
+async def http_connection(server):
+    """It ends with a reset, as when its host goes down."""
+    reader, writer = await asyncio.open_connection(*server.addresses["http"].split(":"))
+    writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+    try:
+        yield reader, writer
+    finally:
+        writer.transport.abort()
+
+
+@contextlib.asynccontextmanager
+async def grpc_stream(server, key):
+    """On a connection of its own, which is closed whatever is pending."""
+    options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+    async with grpc.aio.insecure_channel(server.addresses["grpc"], options) as channel:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        yield stub.ModelStreamInfer(metadata=[("authorization", f"Bearer {key}")])
+
+
+def stream_request(model, inputs):
+    return service_pb2.ModelInferRequest(
+        model_name=model,
+        inputs=[_described(name, array) for name, array in inputs.items()],
+        raw_input_contents=[array.tobytes() for array in inputs.values()],
+    )
+
+
+async def stream_reply(stream):
+    reply = await stream.read()
+    response = reply.infer_response
+    if reply.error_message:
+        raise _error(response.parameters["odla_status"].string_param, reply.error_message)
+    return {each.name: InferResult(response).as_numpy(each.name) for each in response.outputs}
