@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
+from tensorpier import InvalidRequestError
 from tensorpier_server.models.onnx_outline import external_files, read_outline
 
 LARGE = np.arange(4000, dtype=np.float32).reshape(40, 100)
@@ -118,7 +119,7 @@ BROKEN = {
 def test_a_file_that_is_not_protobuf_is_refused(content, tmp_path):
     path = tmp_path / "model.onnx"
     path.write_bytes(content)
-    with pytest.raises(ValueError, match=r"not an ONNX model|empty file"):
+    with pytest.raises(InvalidRequestError, match="not an ONNX model"):
         read_outline(path)
 
 
@@ -130,5 +131,5 @@ def test_a_damaged_file_gives_a_model_or_a_value_error(position, byte, tmp_path_
     path.write_bytes(content)
     try:
         assert isinstance(read_outline(path), onnx.ModelProto)
-    except ValueError as error:
+    except InvalidRequestError as error:
         assert "not an ONNX model" in str(error)

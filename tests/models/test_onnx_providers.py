@@ -12,6 +12,7 @@ from tensorpier_server.models import onnx_providers
 from tensorpier_server.models.description import fingerprint
 from tensorpier_server.models.onnx_file import OnnxFile
 from tensorpier_server.targets import FatalDeviceError, Interrupt, Scope
+from tests.models.test_onnx_limits import FILL
 from tests.support import onnx_models
 from tests.support.arrays import floats, random_bits
 from tests.support.keyed_server import refusal
@@ -60,6 +61,11 @@ def test_a_bound_run_names_a_bad_index(load):
     assert "out of data bounds" in message
 
 
+def test_a_bound_result_of_too_many_dimensions_is_refused(load):
+    message = refusal(OdlaStatus.INVALID_PARAM, run, load(FILL), shape=torch.ones(70, dtype=torch.int64))
+    assert "70 dimensions" in message
+
+
 def test_strings_take_the_numpy_path(load):
     assert not load(onnx_models.identity(ElementType.BYTES)).on_device
 
@@ -91,7 +97,7 @@ def test_a_provider_that_is_not_granted_fails_the_load(load, monkeypatch):
     assert int(options["gpu_mem_limit"]) == NVIDIA.run_memory + 1000
 
 
-def test_a_sticky_cuda_error_is_fatal_and_a_full_device_is_not(load, monkeypatch):
+def test_of_the_devices_errors_only_a_sticky_one_is_fatal(load, monkeypatch):
     def failing(*_):
         raise RuntimeError(f"Error in execution: {text} ; GPU=0 ; hostname=here")
 
@@ -100,6 +106,8 @@ def test_a_sticky_cuda_error_is_fatal_and_a_full_device_is_not(load, monkeypatch
     monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", failing)
     text = "CUDA failure 2: out of memory"
     assert "hostname" not in refusal(OdlaStatus.MEM_ERROR, run, runner, x=torch.ones(1, 1))
+    text = "CUDA error cudaErrorNoKernelImageForDevice:no kernel image is available for execution on the device"
+    assert "cannot use nvidia:1" in refusal(OdlaStatus.DL_ERROR, run, runner, x=torch.ones(1, 1))
     text = "CUDA failure 700: an illegal memory access was encountered"
     with pytest.raises(FatalDeviceError):
         run(runner, x=torch.ones(1, 1))

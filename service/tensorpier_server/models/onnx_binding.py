@@ -7,7 +7,8 @@ import onnx
 import torch
 
 from tensorpier.protocol.element_types import ElementType
-from tensorpier.protocol.tensors import Array
+from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.tensors import MAX_RANK, Array
 from tensorpier_server.devices.torch_types import TO_TORCH
 from tensorpier_server.models.onnx_providers import Provider, index_of
 from tensorpier_server.models.signature import Signature
@@ -59,6 +60,8 @@ class BoundSession:
 
     def _take(self, name: str, value: Any) -> torch.Tensor | Array:
         element = self._outputs[name].element
+        if (rank := len(value.shape())) > MAX_RANK:
+            raise Cause.BAD_SHAPE.error(f"output {name!r} has {rank} dimensions; the limit is {MAX_RANK}")
         if name not in self._shared:
             return self._copy_out(value, element)
         dtype = TO_TORCH[element.dtype]

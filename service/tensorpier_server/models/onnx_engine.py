@@ -5,22 +5,22 @@ import ctypes
 import logging
 import re
 import threading
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
-from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from tensorpier.protocol.element_types import ElementType
-from tensorpier.protocol.errors import Cause, OdlaError, TooLargeError
+from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.models import onnx_strings
+from tensorpier_server.models import onnx_errors, onnx_strings
+from tensorpier_server.models.onnx_errors import RUNTIME_ERRORS
 from tensorpier_server.models.onnx_providers import index_of, provider_for
 from tensorpier_server.models.signature import FREE, Signature, TensorSpec
-from tensorpier_server.targets import CrowdedOutError, Device, DeviceTensors, FatalDeviceError, Scope, Tensors
+from tensorpier_server.targets import Device, DeviceTensors, Scope, Tensors
 
 _ELEMENTS = {
     "bool": ElementType.BOOL,
@@ -47,18 +47,6 @@ _NOT_IN_NUMPY = {
     ElementType.FP8E5M2: onnx.TensorProto.FLOAT8E5M2,
 }
 _TYPE = re.compile(r"(?P<optional>optional\()?(?P<sequence>seq\()?tensor\((?P<element>\w+)\)+")
-_RUNTIME_ERRORS: tuple[type[Exception], ...] = (
-    RuntimeError,
-    *(kind for kind in vars(native).values() if isinstance(kind, type) and issubclass(kind, Exception)),
-)
-_PREAMBLE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |^Error in execution: ")
-_OUT_OF_MEMORY = re.compile(r"Failed to allocate memory|bad_alloc")
-_DEVICE_FULL = re.compile(r"out of memory|ALLOC_FAILED|ACL_ERROR_RT_MEMORY_ALLOCATION")
-# CUDA's errors from 700 to 719 that last until the process ends. With I/O binding, the text is all that there is.
-_POISONED = re.compile(
-    r"CUDA (failure|error)\W+(70[02]|71[04-9])\b|cudaError(Assert|Illegal|LaunchFailure)|device-side assert"
-)
-_OVER_THE_ARENA = re.compile(r"Available memory of \d+ is smaller than requested bytes of (\d+)")
 _GROW_AS_REQUESTED = 1  # an arena that grows by powers of two never gives its first region back
 _LOG_ONLY_FATAL = 4  # failures reach the caller; they are not the operator's concern
 
@@ -69,7 +57,7 @@ log = logging.getLogger(__name__)
 
 
 class OnnxRunner:
-    def __init__(self, path: Path, size: int, device: Device, scalars: Container[str]) -> None:
+    def __init__(self, path: Path, weights: Sequence[str], size: int, device: Device, scalars: Container[str]) -> None:
         """`scalars` names the tensors of rank 0, which ONNX Runtime reports just like those of unknown rank."""
         self.provider = provider = provider_for(device)
         provider.require_installed(device, onnxruntime.get_available_providers())
@@ -80,10 +68,11 @@ class OnnxRunner:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # It would keep a pattern for every shape that it ever saw.
         options.enable_mem_pattern = False
-        self._run_memory = device.run_memory
-        self._is_accelerator = device.is_accelerator
+        # Otherwise a name that ends in .ort would bring in another parser, for a format that nothing has checked.
+        options.add_session_config_entry("session.load_model_format", "ONNX")
+        self._device = device
         try:
-            with _limited_arena(options, size, device.run_memory):
+            with _limited_arena(options, size, device.run_memory), _linked_weights(options, path, weights):
                 self._session = onnxruntime.InferenceSession(
                     path,
                     options,
@@ -94,14 +83,12 @@ class OnnxRunner:
                 {value.name: _spec(value, scalars, is_input=True) for value in self._session.get_inputs()},
                 {value.name: _spec(value, scalars, is_input=False) for value in self._session.get_outputs()},
             )
-        except UnicodeDecodeError:
-            raise Cause.BAD_REQUEST.error("it is corrupt: a name in it is not UTF-8") from None
-        except _RUNTIME_ERRORS as failure:
-            raise self._translate(failure) from None
+        except (OSError, *RUNTIME_ERRORS) as failure:
+            raise onnx_errors.of_a_load(failure, device) from None
         provider.require_granted(device, self._session.get_providers())
         if device.is_accelerator:
             log.info("%s runs on %s with %s", path, device.name, provider.name)
-        self._session.disable_fallback()
+        self._session.disable_fallback()  # older releases ignore `enable_fallback`
         self._arenas = "cpu:0" + f";gpu:{index_of(device)}" * (provider.binds_to == "cuda")
         specs = [*self.signature.inputs.values(), *self.signature.outputs.values()]
         self._plain = not any(
@@ -127,27 +114,21 @@ class OnnxRunner:
         try:
             try:
                 return run(inputs, outputs, options)
-            except _RUNTIME_ERRORS as failure:
-                if not _OVER_THE_ARENA.search(str(failure)):
+            except RUNTIME_ERRORS as failure:
+                if not onnx_errors.is_over_the_arena(failure):
                     raise
             self.trim()  # the arena may have been full of idle regions of other sizes
             return run(inputs, outputs, options)
-        except UnicodeDecodeError:
-            raise Cause.BAD_REQUEST.error(
-                "the model made a string that is not UTF-8, which ONNX Runtime cannot hand over, even as binary data"
-            ) from None
-        except native.EPFail as failure:
-            raise FatalDeviceError(failure) from None
-        except _RUNTIME_ERRORS as failure:
-            raise self._translate(failure) from None
+        except RUNTIME_ERRORS as failure:
+            raise onnx_errors.of_a_run(failure, self._device) from None
 
     def trim(self) -> None:
         """An arena shrinks only at the end of a run, so this starts one that stops before its first node."""
         options = onnxruntime.RunOptions()
         options.log_severity_level, options.terminate = _LOG_ONLY_FATAL, True
         options.add_run_config_entry("memory.enable_memory_arena_shrinkage", self._arenas)
-        with contextlib.suppress(MemoryError, ValueError, *_RUNTIME_ERRORS):
-            blanks = {name: _blank(spec) for name, spec in self.signature.inputs.items()}
+        with contextlib.suppress(MemoryError, *RUNTIME_ERRORS):
+            blanks = {name: _blank(spec) for name, spec in self.signature.inputs.items() if not spec.optional}
             self._run(blanks, tuple(self.signature.outputs), options)
 
     def _run(self, inputs: Tensors, outputs: tuple[str, ...], options: Any) -> Tensors:
@@ -180,23 +161,6 @@ class OnnxRunner:
             return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, _NOT_IN_NUMPY[element])
         return onnxruntime.OrtValue.ortvalue_from_numpy(array) if self._gives_ort_values else array
 
-    def _translate(self, failure: Exception) -> OdlaError | FatalDeviceError:
-        text = _PREAMBLE.sub("", str(failure)).strip()
-        if refused := _OVER_THE_ARENA.search(text):
-            kind = TooLargeError if int(refused[1]) > self._run_memory else CrowdedOutError
-            message = f"the run asked for {refused[1]} more bytes, and may take {self._run_memory} in all (run_memory)"
-            return kind(Cause.TOO_LARGE, message)
-        # A message can quote a tenant's names and strings, so it is believed only where there is such a device.
-        if self._is_accelerator and _POISONED.search(text):
-            return FatalDeviceError(text)
-        if self._is_accelerator and _DEVICE_FULL.search(text):
-            return CrowdedOutError(Cause.TOO_LARGE, "the device ran out of memory for this request")
-        if _OUT_OF_MEMORY.search(text):
-            return Cause.TOO_LARGE.error(text)
-        if isinstance(failure, native.NotImplemented):
-            return Cause.NOT_OFFERED.error(text)
-        return Cause.BAD_REQUEST.error(text)
-
 
 @contextlib.contextmanager
 def _limited_arena(options: Any, size: int, run_memory: int) -> Iterator[None]:
@@ -216,6 +180,21 @@ def _limited_arena(options: Any, size: int, run_memory: int) -> Iterator[None]:
         yield
     finally:
         _sizes_loading.remove(size)
+
+
+@contextlib.contextmanager
+def _linked_weights(options: Any, model: Path, names: Sequence[str]) -> Iterator[None]:
+    """ONNX Runtime refuses weights behind a link that leaves the model's folder, as in the hub's cache and in DVC's.
+
+    Those are handed over in memory. A name that itself leaves the folder is still refused, and an upload has no links.
+    """
+    folders = (model.parent.resolve(), model.resolve().parent)
+    files = [model.parent / name for name in names]
+    escapes = any(Path(name).is_absolute() or ".." in Path(name).parts for name in names)
+    if not escapes and not all(any(map(file.resolve().is_relative_to, folders)) for file in files):
+        contents = [np.memmap(file, mode="r") for file in files]  # which must outlast the load
+        options.add_external_initializers_from_files_in_memory(names, contents, list(map(len, contents)))
+    yield
 
 
 def _blank(spec: TensorSpec) -> Array:

@@ -24,10 +24,7 @@ def _read(path: Path) -> tuple["onnx.ModelProto", list[str]]:
     # The server process also imports this module, and should not pay for onnx.
     from tensorpier_server.models.onnx_outline import external_files, read_outline
 
-    try:
-        outline = read_outline(path)
-    except (ValueError, OSError) as failure:
-        raise Cause.BAD_REQUEST.error(f"cannot read {path.name}: {failure}") from None
+    outline = read_outline(path)
     return outline, external_files(outline)
 
 
@@ -62,7 +59,7 @@ class OnnxFile:
             for value in (*outline.graph.input, *outline.graph.output)
             if value.type.tensor_type.HasField("shape") and not value.type.tensor_type.shape.dim
         }
-        runner = OnnxRunner(self.path, self.size, device, scalars)
+        runner = OnnxRunner(self.path, external, self.size, device, scalars)
         proof = prove_rows(outline)
         verdict = proof.verdict
         return runner, Description(

@@ -14,8 +14,12 @@ import onnx
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError, Message
 
+from tensorpier.protocol.errors import Cause
+
 LARGEST_KEPT_TENSOR = 4096
-_DEEPEST_NESTING = 100  # protobuf's own limit
+# protobuf's own limits
+_DEEPEST_NESTING = 100
+_LARGEST_FILE = 2**31 - 1
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 
@@ -36,17 +40,20 @@ class _Field(NamedTuple):
 
 
 def read_outline(path: Path) -> onnx.ModelProto:
-    """The model at `path`, where large tensors keep their name, type and dims but no data.
-
-    Raises ValueError if the file is not a protobuf message.
-    """
+    """The model at `path`, where large tensors keep their name, type and dims but no data."""
     kind = cast(Descriptor, onnx.ModelProto.DESCRIPTOR)
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        outline = _without_weights(data, 0, len(data), kind, depth=0)
     try:
-        return onnx.ModelProto.FromString(outline)
-    except DecodeError as error:
-        raise ValueError(f"not an ONNX model: {error}") from error
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            if len(data) > _LARGEST_FILE:
+                raise Cause.TOO_LARGE.error(
+                    f"{path.name} is {len(data)} bytes, and an ONNX file must be under 2 GiB; "
+                    "save the model with its weights as external data"
+                )
+            return onnx.ModelProto.FromString(_without_weights(data, 0, len(data), kind, depth=0))
+    except (ValueError, DecodeError) as failure:
+        raise Cause.BAD_REQUEST.error(f"cannot read {path.name}: not an ONNX model: {failure}") from None
+    except OSError as failure:
+        raise Cause.BAD_REQUEST.error(f"cannot read {path.name}: {failure}") from None
 
 
 def external_files(model: onnx.ModelProto) -> list[str]:
@@ -68,7 +75,7 @@ def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
 
 def _without_weights(data: mmap.mmap, start: int, end: int, kind: Descriptor, depth: int) -> bytes:
     if depth > _DEEPEST_NESTING:
-        raise ValueError("not an ONNX model: messages nest too deeply")
+        raise ValueError("messages nest too deeply")
     kept = bytearray()
     uncopied = start
     for field in _fields(data, start, end):
@@ -102,9 +109,9 @@ def _fields(data: mmap.mmap, position: int, end: int) -> Iterator[_Field]:
         elif wire_type in (_FIXED32, _FIXED64):
             length = 4 if wire_type == _FIXED32 else 8
         else:
-            raise ValueError(f"not an ONNX model: wire type {wire_type} at byte {position}")
+            raise ValueError(f"wire type {wire_type} at byte {position}")
         if tag >> 3 == 0 or body + length > end:
-            raise ValueError(f"not an ONNX model: broken field at byte {position}")
+            raise ValueError(f"broken field at byte {position}")
         yield _Field(tag >> 3, position, body, body + length)
         position = body + length
 
@@ -116,7 +123,7 @@ def _read_varint(data: mmap.mmap, start: int, end: int) -> tuple[int, int]:
         number |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
             return number, start + index + 1
-    raise ValueError(f"not an ONNX model: broken number at byte {start}")
+    raise ValueError(f"broken number at byte {start}")
 
 
 def _encode_varint(number: int) -> bytes:

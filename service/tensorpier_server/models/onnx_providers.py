@@ -41,13 +41,15 @@ class Provider(NamedTuple):
 
 # An exhaustive search would stall the device at each new shape, and FP32 means FP32.
 _CUDA_OPTIONS = (("cudnn_conv_algo_search", "HEURISTIC"), ("use_tf32", "0"))
+# By default CANN computes in FP16 wherever it can, and writes each compiled model into the working folder.
+_CANN_OPTIONS = (("precision_mode", "allow_fp32_to_fp16"), ("dump_om_model", "0"))
 _VENDORS_BUILD = "the vendor's build of it"
 _LIKE_CUDA = Provider("CUDAExecutionProvider", _VENDORS_BUILD, "cuda", True, "gpu_mem_limit")
 
 _PROVIDERS = {
     "cpu": Provider("CPUExecutionProvider", "onnxruntime", "cpu", True),
     "nvidia": _LIKE_CUDA._replace(package="onnxruntime-gpu", options=_CUDA_OPTIONS),
-    "ascend": Provider("CANNExecutionProvider", "onnxruntime-cann", "cann", False, "npu_mem_limit"),
+    "ascend": Provider("CANNExecutionProvider", "onnxruntime-cann", "cann", False, "npu_mem_limit", _CANN_OPTIONS),
     "metax": Provider("MACAExecutionProvider", _VENDORS_BUILD),
     "moore": Provider("MUSAExecutionProvider", _VENDORS_BUILD),
     "hygon": Provider("ROCMExecutionProvider", _VENDORS_BUILD),
