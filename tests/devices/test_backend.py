@@ -11,6 +11,7 @@ from tensorpier_server.devices.torch_staging import PART_BYTES
 from tensorpier_server.targets import FatalDeviceError
 from tests.support.arrays import assert_same_bits, floats, random_bits
 from tests.support.devices import TORCH_DEVICES
+from tests.support.torch_models import TORCH_CPU
 
 
 @pytest.fixture(scope="module", params=TORCH_DEVICES)
@@ -41,17 +42,26 @@ def test_a_view_comes_back_as_it_reads(stream):
     assert stream.download(tensor[1, 1].expand(1), np.empty).tolist() == [5]
 
 
-def test_running_out_of_memory_is_a_refusal(stream):
+@pytest.mark.parametrize("shape", [(2**50,), (2**62,), (2**40, 2**40)], ids=str)
+def test_running_out_of_memory_is_a_refusal(stream, shape):
     stream.start_timing()
     with pytest.raises(RuntimeError) as raised:
-        stream.upload(floats(1)).new_empty(2**50)
+        stream.upload(floats(1)).new_empty(shape)
     assert stream.explain(raised.value).status is OdlaStatus.MEM_ERROR
+
+
+def test_products_are_not_rounded_whatever_torch_started_with():
+    torch.set_float32_matmul_precision("high")
+    open_backend(TORCH_CPU._replace(threads=torch.get_num_threads()))
+    assert not torch.backends.cuda.matmul.allow_tf32
 
 
 def test_only_a_poisoned_device_is_fatal(stream):
     stream.start_timing()
     assert stream.explain(torch.AcceleratorError("invalid configuration argument")).status is OdlaStatus.INVALID_PARAM
     assert isinstance(stream.explain(RuntimeError("CUDA error: device-side assert triggered")), FatalDeviceError)
+    unsuited = torch.AcceleratorError("CUDA error: no kernel image is available for execution on the device")
+    assert stream.explain(unsuited).status is OdlaStatus.DL_ERROR
     mistake = RuntimeError("the sizes of the tensors must match")
     assert stream.explain(mistake) is mistake
 

@@ -47,6 +47,8 @@ class TorchBackend:
         torch.set_num_threads(device.threads)
         # FP32 means FP32: by default cuDNN rounds the inputs of convolutions to TF32.
         torch.backends.cudnn.allow_tf32 = False
+        # So do products under TORCH_ALLOW_TF32_CUBLAS_OVERRIDE, which NVIDIA's images set.
+        torch.set_float32_matmul_precision("highest")
 
     def stream(self, urgent: bool = False) -> "TorchStream":
         return TorchStream(self, self.api.Stream(priority=_HIGH_PRIORITY if urgent else 0))

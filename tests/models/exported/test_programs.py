@@ -238,6 +238,16 @@ def test_other_files_are_refused_with_the_reason(path):
     assert "not an archive" in refusal(INVALID, Loaded, path)
 
 
+def test_an_archive_in_another_format_says_to_export_again(path, tmp_path):
+    with zipfile.ZipFile(save(tmp_path / "now.pt2", mlp(), X)) as source, zipfile.ZipFile(path, "w") as later:
+        for name in source.namelist():
+            later.writestr(name, b"7" if name.endswith("/archive_version") else source.read(name))
+    assert "is version 7; export the model again" in refusal(INVALID, Loaded, path)
+    with zipfile.ZipFile(path, "w") as earlier:
+        earlier.writestr("serialized_exported_program.json", "{}")
+    assert "torch 2.7 and earlier; export the model again" in refusal(INVALID, Loaded, path)
+
+
 def test_without_torch_the_load_says_what_to_install(path, monkeypatch):
     path.touch()
     monkeypatch.setitem(sys.modules, "torch", None)

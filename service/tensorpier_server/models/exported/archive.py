@@ -9,11 +9,13 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import PT2ArchiveReader, _load_exported_programs
+from torch.export.pt2_archive.constants import ARCHIVE_VERSION_VALUE
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.devices.torch_errors import device_fault
 
 _PROGRAM = "models/model.json"
+_PROGRAM_BEFORE_2_8 = "serialized_exported_program.json"
 _LONGEST_REASON = 400
 
 
@@ -60,7 +62,12 @@ def read_program(path: Path, device: str) -> Program:
     if not zipfile.is_zipfile(path):
         raise Cause.BAD_REQUEST.error(f"cannot read {path.name}: it is not an archive from torch.export.save")
     try:
+        with zipfile.ZipFile(path) as archive:
+            if _PROGRAM_BEFORE_2_8 in archive.namelist():
+                raise _other_format(path, "that of torch 2.7 and earlier")
         reader = _Reader(path, torch.device(device))
+        if str(reader.archive_version()) != ARCHIVE_VERSION_VALUE:
+            raise _other_format(path, f"version {reader.archive_version()}")
         if _PROGRAM not in reader.get_file_names():
             raise Cause.NOT_OFFERED.error(
                 f"{path.name} holds no exported program; AOTInductor packages are not served, only torch.export.save's"
@@ -73,6 +80,12 @@ def read_program(path: Path, device: str) -> Program:
         raise device_fault(failure) or Cause.BAD_REQUEST.error(
             f"torch {torch.__version__} cannot read {path.name} as a file from torch.export.save: {reason}"
         ) from None
+
+
+def _other_format(path: Path, which: str) -> OdlaError:
+    return Cause.BAD_REQUEST.error(
+        f"the archive format of {path.name} is {which}; export the model again with torch {torch.__version__}"
+    )
 
 
 def first_line(failure: BaseException) -> str:
