@@ -44,6 +44,12 @@ def test_a_first_start_compiles_in_the_background_and_a_request_waits_only_for_i
     wait_until(lambda: is_gone(background))
 
 
+def test_the_device_ops_are_not_compiled_where_torch_runs_them(tmp_path):
+    with Server("--kernel-cache", tmp_path, "--device", "torch-cpu") as server:
+        [background] = wait_until(lambda: server.children("ops.precompile"))
+        assert {"yolo", "conv2d", "gemm"} & set(background.cmdline()) == {"yolo"}
+
+
 def test_one_clients_first_requests_do_not_use_up_the_compilers(tmp_path):
     with Server("--kernel-cache", tmp_path) as server, server.client("http", name="greedy") as greedy:
         wait_until(lambda: server.children("ops.precompile"))[0].kill()

@@ -30,6 +30,7 @@ class BuiltinOp:
         self.schema = op.schema
         self.loaded = False
         self.on_device = isinstance(op.definition, DeviceOpDefinition)
+        self.needs_kernels = not (self.on_device and workshop.all_on_torch)
         self.modified: Container[int] = [at for at, declared in enumerate(op.definition.inputs) if declared.modified]
         self.op = op
         self._workshop = workshop
@@ -46,7 +47,7 @@ class BuiltinOp:
         return job
 
     async def load(self, party: Hashable) -> None:
-        if not (self.on_device and self._workshop.all_on_torch):
+        if self.needs_kernels:
             await self._workshop.compiler.compile(self.op, party)
         if self.loaded:
             return

@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 
 class OpCatalogue(OpRegistry[ServedOp]):
     def __init__(self, workshop: Workshop, trials: TrialHost, user_sources: Sequence[str]) -> None:
-        self._builtin = builtin_ops()
-        super().__init__(BuiltinOp(op, workshop) for op in self._builtin)
+        self._builtin = [BuiltinOp(op, workshop) for op in builtin_ops()]
+        super().__init__(self._builtin)
         self.expect(user_sources)
         self._workshop = workshop
         self._trials = trials
@@ -28,7 +28,7 @@ class OpCatalogue(OpRegistry[ServedOp]):
         self.complete = asyncio.Event()  # each user op has been added or given up
 
     async def compile_missing(self) -> None:
-        await self._workshop.compiler.compile_in_background(self._builtin)
+        await self._workshop.compiler.compile_in_background(each.op for each in self._builtin if each.needs_kernels)
 
     async def load_user_ops(self) -> None:
         for source in self._user_sources:
