@@ -2,6 +2,7 @@
 
 import signal
 import time
+from contextlib import ExitStack
 
 import grpc
 import numpy as np
@@ -29,6 +30,12 @@ def stream_of(channel, messages):
     return service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter(messages), timeout=60)
 
 
+def warm_up(stream):
+    """A stream runs its requests together once it knows how large a reply is."""
+    stream.send("rows", row(0))
+    stream.reply()
+
+
 def once_still(read):
     """What `read` gives once it has stopped changing."""
     before = None
@@ -39,8 +46,9 @@ def once_still(read):
 
 
 def test_requests_merge_and_replies_keep_their_order(server):
-    runs = server.statistics("rows")["execution_count"]
     with StockStream(server) as stream:
+        warm_up(stream)
+        runs = server.statistics("rows")["execution_count"]
         with server.device_held():
             for number in range(40):
                 # The later ones are more urgent, and some fail before any has run.
@@ -105,12 +113,14 @@ def test_a_timeout_ends_only_its_own_request(server):
 
 
 def test_what_is_pending_is_dropped_when_the_client_goes(server):
-    with server.device_held():
-        with StockStream(server) as stream:
+    with StockStream(server) as stream:
+        warm_up(stream)
+        with server.device_held():
             for number in range(20):
                 stream.send("rows", row(number))
             server.wait_for_queue(20)
-        server.wait_for_queue(0)
+            stream.client.stop_stream(cancel_requests=True)
+            server.wait_for_queue(0)
 
 
 @pytest.mark.parametrize("rows", [1, 25_000])
@@ -125,14 +135,16 @@ def test_long_streams_wait_instead_of_filling_the_queue(strict_server, rows):
 
 @pytest.mark.slow
 def test_a_tenants_streams_together_take_half_of_its_queue(server):
-    messages = [message("rows", "x", row(1)["x"])] * 300
-    with grpc.insecure_channel(server.address("grpc")) as channel:
+    with ExitStack() as stack:
+        streams = [stack.enter_context(StockStream(server)) for _ in range(3)]
+        for stream in streams:
+            warm_up(stream)
         with server.device_held():
-            calls = []
-            for queued in (256, 512, 513):
-                calls.append(stream_of(channel, messages))
+            for stream, queued in zip(streams, (256, 512, 513), strict=True):
+                for number in range(300):
+                    stream.send("rows", row(number))
                 server.wait_for_queue(queued)
-        assert not any(reply.error_message for call in calls for reply in call)
+        assert [stream.reply().as_numpy("y")[0, 0] for stream in streams for _ in range(300)] == [*range(300)] * 3
 
 
 @pytest.mark.slow
@@ -142,14 +154,8 @@ def test_a_client_that_does_not_read_is_not_read(server):
 
     before = server.statistics("fill")["inference_stats"]["success"]["count"]
     large_reply = message("fill", "shape", np.array([10**6]), "INT64")
-
-    def messages():
-        yield large_reply
-        wait_until(answered)
-        yield from [large_reply] * 200
-
     with grpc.insecure_channel(server.address("grpc")) as channel:
-        call = stream_of(channel, messages())
+        call = stream_of(channel, [large_reply] * 200)
         assert once_still(answered) < 40
         assert [next(call).error_message for _ in range(45)] == [""] * 45
         call.cancel()

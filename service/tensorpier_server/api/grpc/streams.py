@@ -1,6 +1,7 @@
 """Streams that carry many requests: each is admitted alone, they run together, and replies keep their order."""
 
 import asyncio
+import sys
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -93,7 +94,7 @@ class Stream:
         self._failure_ends_it = asked.lower() == "true"
         self._pending: deque[_Pending] = deque()
         self._window = Window(core.in_flight)
-        self._last_size = 0  # of the latest request and its reply together
+        self._usual_size = 0  # of a recent request and its reply together; a large one is forgotten slowly
         self._ending: OdlaError | None = None
         self._arrived = asyncio.Event()
         self._reader = asyncio.create_task(self._read_requests())
@@ -150,7 +151,8 @@ class Stream:
 
     async def _read_one(self) -> bool:
         # A message that has been read takes memory, and must be admitted at once. So wait first, on a guess.
-        await self._window.wait_for_room(self._expected_size(0))
+        # Until a request has been answered there is none, and any reply may be huge, so they go one at a time.
+        await self._window.wait_for_room(self._expected_size(0) if self._usual_size else sys.maxsize)
         wire = await self._receive()
         if wire is grpc.aio.EOF:
             return False
@@ -177,7 +179,7 @@ class Stream:
 
     def _expected_size(self, known: int) -> int:
         """A small message can have a large reply, or name large inputs. Its neighbours are the best guide to that."""
-        return max(known, self._last_size, self._pending[-1].claim.size if self._pending else 0)
+        return max(known, self._usual_size, self._pending[-1].claim.size if self._pending else 0)
 
     async def _answer(self, wire: bytes, claim: Claim, refusal: OdlaError | None, trace: Trace) -> bytes | OdlaError:
         request: Any = None
@@ -187,7 +189,7 @@ class Stream:
             trace.model, trace.op = getattr(request, "model_name", ""), getattr(request, "op", "")
             if refusal is None:
                 reply = (await self._method.answer(request, self._context, claim)).SerializeToString()
-                self._last_size = claim.size
+                self._usual_size = max(claim.size, self._usual_size * 7 // 8)
                 self._core.monitor.end(trace)
                 return reply
         except Exception as failure:
