@@ -47,6 +47,8 @@ class Region:
             raise Cause.BAD_REQUEST.error(
                 f"the region ends at byte {offset + size}, but the object {quoted(key)} has only {found.st_size} bytes"
             ) from None
+        except OSError as failure:
+            raise Cause.OVER_QUOTA.error(f"the server cannot map {quoted(key)}: {failure.strerror}") from None
 
     def read(self, offset: int, size: int) -> memoryview:
         """A copy, which its owner cannot change."""

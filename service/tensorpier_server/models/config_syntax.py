@@ -1,11 +1,11 @@
 """A model's config as text or as JSON. Our messages hold only the fields that mean something here; others are noted."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 from google.protobuf import json_format, text_format
 
 from tensorpier.protocol import inference_pb
@@ -30,10 +30,11 @@ def parse_file(path: Path) -> Parsed | None:
         return None
     message = inference_pb.ModelConfig()
     try:
-        text = _LIST_WITHOUT_COLON.sub(lambda found: found[0] + ":" * bool(found[1]), path.read_text("utf-8-sig"))
+        text = path.read_text("utf-8-sig", "replace")  # Triton takes comments in any encoding
+        text = _LIST_WITHOUT_COLON.sub(lambda found: found[0] + ":" * bool(found[1]), text)
         text_format.Parse(text, message, allow_unknown_field=True)
-    except (text_format.ParseError, UnicodeDecodeError, OSError, RecursionError) as failure:
-        raise Cause.BAD_REQUEST.error(f"{path.name} cannot be read: {str(failure)[:_LONGEST_REASON]}") from None
+    except (text_format.ParseError, ValueError, OSError, RecursionError) as failure:
+        raise Cause.BAD_REQUEST.error(f"{path.name} cannot be read: {_reason(failure)}") from None
     return Parsed(message, list(_unknown_in_text(text)), path.name)
 
 
@@ -43,16 +44,23 @@ def parse_json(text: str) -> Parsed:
         raise Cause.TOO_LARGE.error(f"the config is {len(text)} characters; the limit is {LARGEST_CLIENTS_BYTES}")
     message, unknown = inference_pb.ModelConfig(), list[str]()
     try:
-        fields = json.loads(text.removeprefix("\ufeff"))
+        fields = msgspec.json.decode(text.removeprefix("\ufeff"))
         if isinstance(fields, dict) and fields.keys() == {"config"}:  # as gRPC reports it
             fields = fields["config"]
         if not isinstance(fields, dict):
             raise ValueError("it is not an object")
         json_format.ParseDict(_known(fields, message.DESCRIPTOR, "", unknown), message)
-    except (ValueError, json_format.ParseError, RecursionError) as failure:
-        reason = repr(str(failure)[:_LONGEST_REASON])[1:-1]
-        raise Cause.BAD_REQUEST.error(f"the config must be a ModelConfig in JSON, but: {reason}") from None
+    except (ValueError, msgspec.DecodeError, json_format.ParseError, RecursionError) as failure:
+        raise Cause.BAD_REQUEST.error(f"the config must be a ModelConfig in JSON, but: {_reason(failure)}") from None
     return Parsed(message, unknown, "the config")
+
+
+def _reason(failure: Exception) -> str:
+    """protobuf repeats the whole line between the place and the reason, so it is the middle that is cut."""
+    text, half = str(failure), _LONGEST_REASON // 2
+    if len(text) > _LONGEST_REASON:
+        text = f"{text[:half]}...{text[-half:]}"
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _unknown_in_text(text: str) -> Iterator[str]:
@@ -62,7 +70,7 @@ def _unknown_in_text(text: str) -> Iterator[str]:
     names, previous = [""], ""
     while not tokens.AtEnd():
         token, message = tokens.token, enclosing[-1]
-        if token in (":", "{", "<") and previous.isidentifier():
+        if token in (":", "{", "<") and previous not in (":", "[", ","):
             names[-1] = previous
             if message is not None and previous not in message.fields_by_name:
                 yield ".".join(names)

@@ -1,0 +1,198 @@
+"""Mutated configs, as text and as a load's JSON, through every step of a load that needs no worker."""
+
+import asyncio
+import json
+import re
+import struct
+
+import numpy as np
+import pytest
+from google.protobuf import json_format, text_format
+from tritonclient.grpc import model_config_pb2
+
+from tensorpier import ElementType
+from tensorpier.protocol import inference_pb
+from tensorpier_server.graphs import ensembles
+from tensorpier_server.graphs.checking import Lookups, check
+from tensorpier_server.models.config_syntax import parse_json
+from tensorpier_server.models.configured import Configured
+from tensorpier_server.models.description import ENSEMBLE, ONNX_RUNTIME, Description
+from tensorpier_server.models.model import Model
+from tensorpier_server.models.model_config import Declared, read_declared
+from tensorpier_server.models.signature import Signature, TensorSpec
+from tensorpier_server.models.sources import Sources
+from tensorpier_server.models.statistics import Counters
+from tensorpier_server.targets import Device
+from tests.fuzz.mutations import fuzz, mutate_bytes, mutate_text, mutate_value
+
+DEVICE = Device("cpu", "cpu", threads=1, memory=2**30, run_memory=2**20)
+SPECS = [
+    TensorSpec("x", ElementType.FP32, (-1, -1)),
+    TensorSpec("ids", ElementType.INT64, (-1,), optional=True),
+    TensorSpec("words", ElementType.BYTES, None, optional=True),
+]
+SIGNATURE = Signature(
+    {spec.name: spec for spec in SPECS},
+    {"y": SPECS[0]._replace(name="y"), "total": TensorSpec("total", ElementType.FP32, ())},
+)
+FILES = {
+    "1/model.onnx": b"",
+    "2/model.onnx": b"",
+    "labels.txt": b"cat\r\ndog\r\n",
+    "warmup/ids": struct.pack("<q", 9),
+    "warmup/words": b"\1\0\0\0a\0\0\0\0",
+}
+TEXTS = [
+    """name: "net" platform: "onnxruntime_onnx" max_batch_size : 8  # rows [
+    input [ { name: "x" data_type: TYPE_FP32 format: FORMAT_NCHW dims: [ 2, 2 ] reshape { shape: [ 4 ] } },
+            { name: "ids", data_type: TYPE_INT64, dims: 1; reshape: < shape: [ ] > optional: true } ]
+    output { name: "y" data_type: TYPE_FP32 dims: [ -1, 1 ] reshape { shape: -1 } label_filename: "labels.txt" }
+    instance_group [ { count: 2 kind: KIND_GPU gpus: [ 0, 1 ] } ]""",
+    """backend: "onnxruntime" max_batch_size: 4 version_policy: { latest: { num_versions: 2 } }
+    dynamic_batching { preferred_batch_size: [ 2, 4 ]
+      default_queue_policy { timeout_action: REJECT default_timeout_microseconds: 2500 allow_timeout_override: true } }
+    parameters [ { key: "pad_inputs" value { string_value: "x=1" } },
+      { key: "trim_outputs" value { string_value: "y" } }, { key: "cuda_graphs" value { string_value: "off" } } ]
+    optimization { graph { level: -1 } } model_transaction_policy { decoupled: false }""",
+    """max_batch_size: 4 model_warmup [ { name: "first" batch_size: 2 count: 2
+      inputs { key: "x" value { data_type: TYPE_FP32 dims: [ 3 ] random_data: true } }
+      inputs { key: "ids" value { input_data_file: "ids" } }
+      inputs { key: "words" value { data_type: TYPE_STRING dims: 2 input_data_file: "words" } } } ]""",
+    """default_model_filename: "model.onnx" version_policy { specific { versions: [ 1, 2 ] } }
+    input { name: "x" dims: [ -1 ] reshape { shape: [ -1, 2 ] } }
+    output [ { name: "total" dims: [ 1 ] }, { name: "y" dims: [ 2, -1 ] reshape { shape: [ -1, 2 ] } } ]
+    model_warmup { inputs { key: "x" value { dims: 6 zero_data: true } } }""",
+    """platform: "ensemble" max_batch_size: 8
+    input { name: "image" data_type: TYPE_FP32 dims: [ 2, 2 ] reshape { shape: 4 } }
+    output { name: "scores" data_type: TYPE_FP32 dims: [ -1 ] label_filename: "labels.txt" }
+    ensemble_scheduling { step [
+      { model_name: "one" model_version: -1 input_map { key: "x" value: "image" } output_map { key: "y" value: "a" } },
+      { model_name: "two" model_version: 1 input_map { key: "x" value: "a" } output_map { key: "y" value: "scores" } }
+    ] }""",
+]
+TRITONS = [text_format.Parse(text, model_config_pb2.ModelConfig()) for text in TEXTS]
+# protobuf quotes 64-bit numbers, which would then be mutated as strings.
+SNAKE_CASE, CAMEL_CASE = (
+    [
+        json.loads(re.sub(r'"(-?\d+)"', r"\1", json_format.MessageToJson(each, preserving_proto_field_name=keep)))
+        for each in TRITONS
+    ]
+    for keep in (True, False)
+)
+
+
+def field_names(message):
+    inner = [name for field in message.fields if field.message_type for name in field_names(field.message_type)]
+    return [*message.fields_by_name, *inner]
+
+
+NAMES = [*SIGNATURE.inputs, *SIGNATURE.outputs, "image", "a", "scores", "labels.txt", "warmup", "ensemble", "pytorch"]
+WORDS = sorted({*field_names(inference_pb.ModelConfig.DESCRIPTOR), *inference_pb.DataType.keys(), *NAMES})
+
+
+class Doubler:
+    """Stands in for a model's file and for its runner."""
+
+    on_device = False
+    description = Description(SIGNATURE, True, False, "", ONNX_RUNTIME, {})
+
+    def load(self, device):
+        return self, self.description
+
+    def run(self, inputs, outputs, params, scope):
+        SIGNATURE.check_inputs("the model", list(inputs.items()))
+        results = {"y": inputs["x"] * 2, "total": np.zeros((), np.float32)}
+        return {name: results[name] for name in outputs}
+
+    def trim(self):
+        pass
+
+
+def model_of(description, declared):
+    return Model("net", "1", description, declared, Counters(), 2**20)
+
+
+async def any_member(name, version):
+    return model_of(Doubler.description, Declared())
+
+
+async def ensemble_of(declared):
+    lookups = Lookups(None, any_member, None, 2**20, asyncio.Lock())
+    graph, _ = await check(ensembles.describe(declared), {}, lookups, is_ensemble=True)
+    return Description(ensembles.as_declared(graph, declared)[1], False, True, "", ENSEMBLE, {})
+
+
+def load(folder, config=None):
+    files, declared = Sources(folder.parent, {}).locate(folder.name, False, config)
+    assert files
+    if config is not None:
+        assert all(path.is_relative_to(folder) for path in [*files.values(), *declared.named_files(folder)])
+    if declared.engine == ENSEMBLE:
+        declared = declared.for_a_computation()
+        description = asyncio.run(ensemble_of(declared))
+    else:
+        few_runs = [sample._replace(runs=min(sample.runs, 2)) for sample in declared.samples]
+        _, description = Configured("net", Doubler(), declared.listing, few_runs, 60).load(DEVICE)
+    model = model_of(description, declared)
+    assert model.classifies_by_rows(2) or not declared.max_rows
+    reported = model.config()
+    inference_pb.ModelConfigResponse(config=reported)
+    # What is reported must read back, and ask for the same.
+    again = read_declared(folder, parse_json(json.dumps(reported)))
+    assert (again.labels, again.queue_limit) == (declared.labels, declared.queue_limit)
+    assert list(again.samples) == list(declared.samples)
+    return declared
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name, content in FILES.items():
+        (tmp_path / "net" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "net" / name).write_bytes(content)
+    return tmp_path / "net"
+
+
+def mutated_text(random):
+    """Mostly with its syntax intact, as few changes to its tokens get past the parser."""
+    text, kind = random.choice(TEXTS), random.random()
+    if kind < 0.05:
+        return mutate_bytes(random, text.encode())
+    if kind < 0.35:
+        return mutate_text(random, text, WORDS).encode(errors="surrogatepass")
+    fields = mutate_value(random, random.choice(SNAKE_CASE), WORDS)
+    return as_text(fields).removeprefix("{").removesuffix("}").encode(errors="replace")
+
+
+def as_text(value, name=""):
+    if isinstance(value, list):
+        return f"[{', '.join(map(as_text, value))}]"
+    if isinstance(value, dict) and name in ("parameters", "inputs", "input_map", "output_map"):
+        return as_text([{"key": key, "value": item} for key, item in value.items()])
+    if isinstance(value, dict):
+        return "{" + "\n".join(f"{key}: {as_text(item, key)}" for key, item in value.items()) + "}"
+    return value if isinstance(value, str) and value.isupper() else json.dumps(value, ensure_ascii=False)
+
+
+def mutated_json(random):
+    document = random.choice(SNAKE_CASE + CAMEL_CASE)
+    if random.random() < 0.15:
+        return mutate_text(random, json.dumps(document), WORDS)
+    return json.dumps(mutate_value(random, document, WORDS))
+
+
+def test_the_examples_load_alike_in_both_forms(folder):
+    for text, document in zip(TEXTS, CAMEL_CASE, strict=True):
+        (folder / "config.pbtxt").write_text(text)
+        assert load(folder).message == load(folder, parse_json(json.dumps(document))).message
+
+
+def test_config_files(folder):
+    def write_and_load(content):
+        (folder / "config.pbtxt").write_bytes(content)
+        load(folder)
+
+    fuzz(mutated_text, write_and_load, inputs=500)
+
+
+def test_the_config_of_a_load(folder):
+    fuzz(mutated_json, lambda text: load(folder, parse_json(text)), inputs=800)
