@@ -36,6 +36,10 @@ def test_a_model_without_batching_is_ranked_as_a_whole(stock):
     assert classes(stock, "opted_out", SCORES, 2) == [b"5.000000:7", b"4.000000:4"]
 
 
+def test_rows_are_ranked_apart_even_if_requests_do_not_merge(stock):
+    assert classes(stock, "unproved", SCORES[:, :2], 1) == [[b"-0.100000:0"], [b"-3.000000:1"]]
+
+
 def test_other_outputs_stay_numbers(stock):
     a = SCORES[:, :3]
     outputs = [stock.output("sum", class_count=1), stock.output("difference")]

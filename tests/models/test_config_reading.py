@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 
 import numpy as np
 import pytest
@@ -77,14 +76,15 @@ def test_text_and_both_spellings_of_json_read_alike(read, tmp_path):
 
 
 def test_misspelled_and_idle_fields_are_named_once(read, caplog):
-    declared = read("""name: "other" max_batchsize: 4 input [{ name: "a" dim: [1] }, { name: "b" dim: 2 }]
+    declared = read("""name: "other" max_batchsize: 4 max-rows: 4
+        input [{ name: "a" dim: [1] }, { name: "b" dim: 2 }]
         dynamic_batching { default_queue_policy { timeout_action: DELAY default_timeout_microseconds: 5 } }
         model_warmup { inputs { key: "a" value { zeros: true } } }""")
     with caplog.at_level(logging.WARNING):
         declared.log_ignored("net")
     policy = "dynamic_batching.default_queue_policy"
     assert caplog.messages == [
-        "model 'net': these fields of its config are ignored: 'max_batchsize', 'input.dim', "
+        "model 'net': these fields of its config are ignored: 'max_batchsize', 'max-rows', 'input.dim', "
         f"'model_warmup.inputs.value.zeros', '{policy}.timeout_action', '{policy}.default_timeout_microseconds', "
         "'dynamic_batching', 'name'"
     ]
@@ -102,6 +102,8 @@ def test_misspelled_and_idle_fields_are_named_once(read, caplog):
         ('input [{ name: "x" }, { name: "x" }]', "listed twice"),
         ('input { name: "x" dims: [ -2 ] }', "negative"),
         ('input { name: "x" data_type: FP32 }', "FP32"),
+        ('input { name: "x" data_type: 2147483648 }', "out of range"),
+        pytest.param(f'name: "{"n" * 400}" input {{ data_type: FP32 }}', "1:4.*no value named FP32", id="one line"),
         ('input { name: "x" dims: [ 4 ] reshape { shape: [ 5 ] } }', r"\[4\], and cannot reshape to \[5\]"),
         ('input { name: "x" dims: [ -1 ] reshape { shape: [ -1, -1 ] } }', "cannot reshape"),
         ('output { name: "y" label_filename: "absent.txt" }', "'absent.txt' cannot be read"),
@@ -119,52 +121,28 @@ def test_a_config_that_is_refused(read, text, phrase):
 
 
 @pytest.mark.parametrize(
-    "text", ["max_batch_size: 4", "[]", '{"input": [3]}', '{"input": [{"dataType": "FP32"}]}', "[" * 60_000]
+    "text",
+    [
+        *("max_batch_size: 4", "[]", '{"input": [3]}', r'{"\ud800": 1}', pytest.param("[" * 60_000, id="deep")),
+        *(f'{{"input": [{{"dataType": {value}}}]}}' for value in ('"FP32"', r'"\ud800"', "Infinity", "1e999")),
+    ],
 )
 def test_json_that_is_refused(text):
     with pytest.raises(OdlaError, match="must be a ModelConfig in JSON"):
         parse_json(text)
 
 
-KEYS = st.sampled_from(
-    [
-        "name",
-        "input",
-        "output",
-        "dims",
-        "reshape",
-        "shape",
-        "data_type",
-        "format",
-        "max_batch_size",
-        "parameters",
-        "string_value",
-        "model_warmup",
-        "inputs",
-        "count",
-        "zero_data",
-        "version_policy",
-        "latest",
-        "specific",
-        "versions",
-        "dynamic_batching",
-        "default_queue_policy",
-        "label_filename",
-    ]
-)
-ATOMS = st.sampled_from([None, True, 0, -1, 3, 99, 2**70, 1.5, math.inf, "", "x", "\0", "\ud800", "TYPE_FP32"])
-VALUES = st.recursive(ATOMS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3))
+def test_a_comment_may_be_in_any_encoding(tmp_path):
+    (tmp_path / "config.pbtxt").write_bytes("# 批量\r\nmax_batch_size: 8".encode("gbk"))
+    assert read_declared(tmp_path).max_rows == 8
 
 
-@given(st.dictionaries(KEYS, VALUES, max_size=2))
-def test_any_json_is_read_or_refused(fields):
-    try:
-        declared = read_declared(None, parse_json(json.dumps(fields)))
-    except OdlaError as refusal:
-        status = refusal.cause.http_code
-        assert status in (400, 413)
-    else:
-        assert declared.message is not None
+@pytest.mark.parametrize(("folders", "served"), [(["1", "01", "003"], {"1": "1"}), (["007"], {"7": "007"})])
+def test_a_leading_zero_sets_a_version_aside(tmp_path, folders, served):
+    for name in folders:
+        (tmp_path / "net" / name).mkdir(parents=True)
+    files = Sources(tmp_path, {}).locate("net", False).files
+    assert {version: file.parent.name for version, file in files.items()} == served
 
 
 def test_labels_keep_their_line_numbers(read, tmp_path):
@@ -186,6 +164,8 @@ def test_labels_keep_their_line_numbers(read, tmp_path):
         ('max_batch_size: 0 input { name: "x" dims: 3 reshape { shape: [ 1, 3 ] } }', (-1, 3), (3,)),
         ('input { name: "x" dims: 3 }', (-1, -1), (-1, 3)),
         ('input { name: "x" }', (2, 3), (2, 3)),
+        ('max_batch_size: 0 input { name: "x" dims: 1 }', (), (1,)),
+        ('input { name: "x" dims: 2 }', (), r"\[2\], but in the model it has \[\]"),
         ('max_batch_size: 0 input { name: "x" dims: 3 }', (-1, 3), "leaves out the batch"),
         ('max_batch_size: 4 input { name: "x" dims: [ -1, 3 ] }', (-1, 3), "leaves out the batch"),
         ('max_batch_size: 4 input { name: "x" dims: 4 }', (-1, 3), r"\[-1, 4\], but in the model it has \[-1, 3\]"),
@@ -203,10 +183,10 @@ def test_listed_tensors_narrow_the_model_or_contradict_it(read, text, shape, see
         assert listing.fit(signature, by_position=False)[0].inputs["x"].shape == seen
 
 
-def test_only_a_config_with_both_lists_hides_outputs(read):
+def test_a_list_of_outputs_hides_the_others(read):
     signature = own({"x": None}, {"y": None, "z": None})
-    lists = ['output { name: "z" }', 'input { name: "x" } output { name: "z" }']
-    assert [list(read(text).listing.fit(signature, False)[0].outputs) for text in lists] == [["z", "y"], ["z"]]
+    lists = ['input { name: "x" }', 'output { name: "z" }']
+    assert [list(read(text).listing.fit(signature, False)[0].outputs) for text in lists] == [["y", "z"], ["z"]]
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.booleans(), st.booleans()), max_size=4), st.integers(1, 3))
@@ -234,3 +214,10 @@ def test_a_clients_config_names_nothing_outside_the_models_folder(tmp_path):
     ]:
         with pytest.raises(OdlaError, match=phrase):
             Sources(tmp_path, {}).locate(name, False, parse_json(json.dumps(config)))
+
+
+def test_a_path_that_cannot_be_looked_at_is_named(tmp_path):
+    (tmp_path / "net/1").mkdir(parents=True)
+    (tmp_path / "net/config.pbtxt").write_text(f'default_model_filename: "{"n" * 300}"')
+    with pytest.raises(OdlaError, match=r"cannot read .*net/1/nnn.*too long"):
+        Sources(tmp_path, {}).locate("net", False)

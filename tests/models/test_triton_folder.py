@@ -43,6 +43,8 @@ SERVED = {
     "impatient": (scale(2), QUEUE.format("")),
     "yielding": (scale(2), QUEUE.format("allow_timeout_override: true")),
     "spin": (onnx_models.spin(), ""),
+    "scalars": (onnx_models.spin(), 'input { name: "steps" dims: 1 } output { name: "count" dims: [ 1, 1 ] }'),
+    "unbatched": (scale(1), 'input { name: "x" dims: [ -1, 3 ] } output { name: "y" dims: [ -1, 3 ] }'),
     "hasty_spin": (onnx_models.spin(), QUEUE.format("").replace("max_batch_size: 4", "")),
 }
 ENSEMBLE = """platform: "ensemble" max_batch_size: 8 model_warmup { name: "idle" }
@@ -124,6 +126,7 @@ def test_clients_see_dims_and_the_model_its_own_shape(stock):
     assert stock.infer("pairs", {"x": floats(6)})["y"].tolist() == (2 * floats(3, 2)).tolist()
     with stock.refused(400, "'x' has shape [5]", "[-1, 2]"):
         stock.infer("pairs", {"x": floats(5)})
+    assert stock.infer("scalars", {"steps": np.array([3])})["count"].tolist() == [[3]]
     with stock.refused(400, "[-1, 3]"):
         stock.infer("narrow", {"x": floats(1, 4)})
 
@@ -151,6 +154,12 @@ def test_labels_name_the_classes(stock):
     asked = [stock.output("y", class_count=2)]
     best = stock.call("infer", "dense", [stock.tensor("x", floats(3, 2))], outputs=asked).as_numpy("y")
     assert [text.split(b":")[1:] for text in best] == [[b"5", b"f"], [b"4", b"e"]]
+
+
+def test_whole_shapes_without_a_max_batch_size_are_classified_as_a_whole(stock):
+    asked = [stock.output("y", class_count=1)]
+    result = stock.call("infer", "unbatched", [stock.tensor("x", floats(2, 3))], outputs=asked)
+    assert result.as_numpy("y").tolist() == [b"5.000000:5"]
 
 
 @pytest.mark.parametrize(

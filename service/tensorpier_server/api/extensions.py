@@ -101,9 +101,7 @@ class Extensions:
 
     async def _classify(self, model: Model, name: str, count: int, outputs: Tensors) -> Array:
         scores, caller = outputs[name], self._claim.caller
-        # A lone axis counts classes, unless the model's config says that it counts rows.
-        by_rows = model.has_rows and (scores.ndim > 1 or model.config()["max_batch_size"] > 0)
-        shape = classification.result_shape(f"output {name!r}", scores, count, by_rows)
+        shape = classification.result_shape(f"output {name!r}", scores, count, model.classifies_by_rows(scores.ndim))
         room = sum(array.nbytes for array in outputs.values()) - scores.nbytes, self._core.settings.max_response
         labels, heavy = model.labels.get(name, ()), classification.is_heavy(scores, shape)
         classes = await off_loop_if(heavy, caller, classification.classify, scores, shape, labels, *room)

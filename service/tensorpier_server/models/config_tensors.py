@@ -123,10 +123,10 @@ class Listing(NamedTuple):
     max_rows: int | None = None
 
     def fit(self, own: Signature, by_position: bool) -> tuple[Signature, Links]:
-        """What clients see of a model. As in Triton, a config with both lists hides the outputs that it leaves out."""
+        """What clients see of a model. As in Triton, a list of outputs hides those that it leaves out."""
         inputs, input_links = self._fit_all("input", self.inputs, own.inputs, by_position)
         outputs, output_links = self._fit_all("output", self.outputs, own.outputs, by_position)
-        if self.inputs and self.outputs:
+        if self.outputs:
             outputs = {listed.name: outputs[listed.name] for listed in self.outputs}
         return Signature(inputs, outputs), Links(input_links, output_links)
 
@@ -135,6 +135,13 @@ class Listing(NamedTuple):
         if self.max_rows is None:
             return own is not None and len(own) == len(dims) + 1 and own[0] == FREE
         return self.max_rows > 0
+
+    def rules_out_rows(self, seen: Signature) -> bool:
+        """Triton looks for a batch dimension only if it has a list to complete."""
+        if self.max_rows is not None:
+            return self.max_rows == 0
+        outputs = [(listed.dims, seen.outputs[listed.name].dims()) for listed in self.outputs]
+        return bool(self.inputs) and any(dims is not None and len(dims) == len(whole) for dims, whole in outputs)
 
     def _fit_all(
         self, role: str, tensors: Sequence[Listed], own: Mapping[str, TensorSpec], by_position: bool
@@ -163,9 +170,11 @@ class Listing(NamedTuple):
             raise Cause.BAD_DTYPE.error(
                 f"its config says that {label} is {listed.element.name}, but in the model it is {own.element.name}"
             )
-        if listed.dims is None:
+        if (dims := listed.dims) is None:
             return spec, None
-        sizes = listed.dims if listed.reshape is None else listed.reshape
+        if own.shape == () and listed.reshape is None and set(dims) == {1}:  # Triton's way to list a scalar
+            listed = listed._replace(reshape=())
+        sizes = dims if listed.reshape is None else listed.reshape
         batched = self.leaves_out_rows(sizes, own.shape)
         said = (FREE,) * batched + sizes
         if (shape := _narrower(said, own.shape)) is None:
@@ -176,8 +185,8 @@ class Listing(NamedTuple):
             )
         if listed.reshape is None:
             return spec._replace(shape=shape), None
-        ends = (listed.dims, sizes) if role == "input" else (sizes, listed.dims)
-        return spec._replace(shape=shape[:batched] + listed.dims), Reshape(*ends, batched)
+        ends = (dims, sizes) if role == "input" else (sizes, dims)
+        return spec._replace(shape=shape[:batched] + dims), Reshape(*ends, batched)
 
 
 def _fixed(shape: Shape) -> int:

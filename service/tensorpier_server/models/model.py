@@ -87,6 +87,15 @@ class Model:
     def config(self) -> ModelConfig:
         return config_report.report(self.name, self._description, self._declared, self.target.merged_rows > 0)
 
+    def classifies_by_rows(self, rank: int) -> bool:
+        """Whether Triton would take the first axis of an output of this rank for a batch dimension."""
+        if self._max_rows:
+            return True
+        if rank < 2 or self._declared.listing.rules_out_rows(self.signature):
+            return False
+        specs = (*self.signature.inputs.values(), *self.signature.outputs.values())
+        return self.has_rows or all(spec.shape and spec.shape[0] == FREE for spec in specs)
+
     def _check_own_shapes(self, job: Job) -> None:
         shapes = {name: array.shape for name, array in job.inputs.items()}
         if self._links is not None:

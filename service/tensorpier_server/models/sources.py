@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorpier.protocol import computations
-from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.models import foreign, hub, torch_file
 from tensorpier_server.models.config_syntax import Parsed
 from tensorpier_server.models.description import COMPUTATION, ENSEMBLE, ONNX_RUNTIME, PYTORCH
 from tensorpier_server.models.model_config import Declared, read_declared
 
 _ONLY_VERSION = "1"
+_LONGEST_PATH = 300
 _SUFFIXES = {ONNX_RUNTIME: ".onnx", PYTORCH: torch_file.SUFFIX, COMPUTATION: computations.SUFFIX}
 
 
@@ -40,8 +41,12 @@ class Sources:
             raise Cause.NOT_FOUND.error("it is no longer in the model folder")
         if len(paths) > 1:
             raise Cause.BAD_REQUEST.error(f"both {paths[0].name} and {paths[1].name} claim its name; rename one")
-        if paths[0].is_dir():
-            return _locate_versions(paths[0], read_declared(paths[0], config))
+        try:
+            if paths[0].is_dir():
+                return _locate_versions(paths[0], read_declared(paths[0], config))
+        except OSError as failure:
+            path = quoted(str(failure.filename), _LONGEST_PATH)
+            raise Cause.NOT_FOUND.error(f"cannot read {path}: {failure.strerror}") from None
         return Located({_ONLY_VERSION: paths[0]}, read_declared(None, config))
 
     @classmethod
@@ -70,10 +75,10 @@ class Sources:
 
 
 def _locate_versions(folder: Path, declared: Declared) -> Located:
-    try:
-        versions = {int(path.name): path for path in folder.iterdir() if path.name.isdecimal() and path.is_dir()}
-    except OSError as failure:
-        raise Cause.NOT_FOUND.error(f"cannot read {folder}: {failure.strerror}") from None
+    numbered = sorted(path for path in folder.iterdir() if path.name.isdecimal() and path.is_dir())
+    # Triton skips a number with a leading zero, so people add one to set a version aside.
+    plain = [path for path in numbered if path.name == str(int(path.name))]
+    versions = {int(path.name): path for path in plain or numbered}
     if declared.engine == ENSEMBLE:  # its version folders are empty, so git and some copies leave them out
         return Located({str(version): folder for version in declared.serves(list(versions) or [1])}, declared)
     usual = [f"model{suffix}" for engine, suffix in _SUFFIXES.items() if declared.engine in (None, engine)]
