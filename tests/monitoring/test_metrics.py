@@ -1,6 +1,7 @@
 """Every request counts once, under labels that no client can multiply."""
 
 import queue
+import re
 import socket
 import time
 
@@ -12,7 +13,7 @@ import tritonclient.grpc
 import tensorpier
 from tests.support import onnx_models
 from tests.support.metrics import Growth, Metrics
-from tests.support.server import wait_until
+from tests.support.server import ROOT, wait_until
 from tests.support.stock_client import StockClient
 
 ROWS = {"x": np.ones((3, 4), np.float32)}
@@ -136,6 +137,12 @@ def test_clients_computations_are_one_target(server, pier):
     assert grown(target="(computations)", status="ODLA_SUCCESS") == 2
     assert grown(target="rows") == 0 < grown("device_seconds_total", target="rows")
     assert "computation-" not in Metrics(server).text
+
+
+def test_every_kind_of_fault_has_a_series_before_it_happens(strict_server):
+    table = (ROOT / "docs/monitoring.md").read_text().split("| Fault | Means |")[1].split("\n\n")[0]
+    documented = {kind for row in table.splitlines()[2:] for kind in re.findall(r"`(\w+)`", row.split("|")[1])}
+    assert Metrics(strict_server).values_of("kind") == documented
 
 
 def test_clients_cannot_multiply_the_series(strict_server):

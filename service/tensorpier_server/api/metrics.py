@@ -21,6 +21,8 @@ _Labels: TypeAlias = tuple[str, ...]
 _Key = TypeVar("_Key", bound=_Labels)
 _BY_USE = ("tenant", "target")
 _BY_DEVICE = ("device",)
+# Each is listed from the start, as Prometheus sees no increase in a series that begins at 1.
+_FAULTS = ("worker_death", "failed_start", "hang", "offence", "quarantine", "failed_load", "internal_error")
 _process = ProcessCollector(namespace="tensorpier", registry=None)
 
 
@@ -97,7 +99,7 @@ def _of_server(core: Core, only: Tenant | None) -> Iterator[Metric]:
     yield _counter("evictions", "Models, tensors and caches evicted to make room.", {(): evictions})
     busy = {key: worker["device_seconds"] or 0.0 for key, worker in workers.items()}
     yield _counter("worker_busy_seconds", "Time that the worker spent on runs.", busy, _BY_DEVICE)
-    faults = {(kind,): count for kind, count in core.monitor.faults.counts.items()}
+    faults = {(kind,): count for kind, count in (dict.fromkeys(_FAULTS, 0) | core.monitor.faults.counts).items()}
     yield _counter("faults", "Worker deaths, hangs, quarantines, failed loads and the like.", faults, ("kind",))
     yield from _process.collect()
 
