@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import json
 import subprocess
 import tomllib
 from contextlib import ExitStack
@@ -106,6 +107,13 @@ def test_numbers_and_odd_names_reach_the_server_as_they_were_written():
     assert (settings.max_request, settings.drain_delay_seconds, settings.short_lane) == (100_000_000, 2.5, False)
     assert settings.tenants.keys() == {"admin", "search", "2024", "a.b"}
     assert (settings.tenants["search"].weight, settings.tenants["search"].max_queue) == (0.5, 5_000_000)
+
+
+def test_a_pod_whose_model_is_missing_never_turns_ready(tmp_path):
+    objects = render({"models": {"sources": {"ranker": "/models/ranker.onnx"}}})
+    with start_pod(pod_of(objects, "StatefulSet"), objects, tmp_path, new_host()) as pod:
+        assert pod.process.wait(120) == 1
+    assert "ranker would not load" in json.loads(pod.log().splitlines()[-1])["message"]
 
 
 def test_the_monitor_names_a_port_and_a_key_that_exist():

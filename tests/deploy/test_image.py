@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
+from tensorpier_server.api.http.monitoring_routes import FILES
 from tests.deploy.programs import Program, new_host, run, serves_a_model_and_an_op
 from tests.support.certificates import Authority
 from tests.support.server import wait_until
@@ -46,13 +47,13 @@ class Image:
         self.root = root
         self.config = json.loads(buildah("inspect", "--type=image", "localhost/tensorpier"))["Docker"]["config"]
 
-    def start(self, folder, *flags, env=(), cpuinfo=None, tmp="rw", port=8000):
+    def start(self, folder, *flags, env=(), cpuinfo=None, tmp="rw", port=8000, user=None):
         """`folder` becomes /models."""
         host = new_host()
         folder.chmod(0o755)
         (folder / ".cpuinfo").write_text(cpuinfo or Path("/proc/cpuinfo").read_text())
         variables = ["env", "-i", *self.config["Env"], f"TENSORPIER_HOST={host}", *env]
-        command = [*variables, "chroot", f"--userspec={self.config['User']}", ".", *self.config["Entrypoint"]]
+        command = [*variables, "chroot", f"--userspec={user or self.config['User']}", ".", *self.config["Entrypoint"]]
         enter = ["sh", "-ec", ENTER, "sh", self.root, folder, folder / ".cpuinfo", tmp]
         namespaces = ["unshare", "--mount", "--pid", "--fork", "--kill-child"]
         return Container([*namespaces, *enter, *command, *(flags or self.config["Cmd"])], host, port, self, variables)
@@ -109,6 +110,12 @@ def test_it_serves_as_its_own_user_on_a_read_only_root_and_drains(image, few_mod
         assert "Read-only file system" in container.execute("touch", "/var/tmp/file").stderr
         assert container.health().returncode == 0
         serves_a_model_and_an_op(container, KEY)
+        assert {path: container.http("GET", path).body for path in FILES} == {
+            path: file.read_bytes() for path, file in FILES.items()
+        }
+        assert (
+            "colours" in container.execute("tensorpier", "top", f"--url={container.url('grpc')}", f"--key={KEY}").stdout
+        )
         twice_dev_shm = np.arange(2**25, dtype=np.float32)
         for door in ("http", "grpc"):
             with container.client(door, key=KEY) as pier:
@@ -119,10 +126,11 @@ def test_it_serves_as_its_own_user_on_a_read_only_root_and_drains(image, few_mod
     assert not re.search("compil|WARNING|Traceback", container.log())
 
 
-def test_on_another_cpu_it_compiles_nothing_and_needs_nowhere_to_write(image, tmp_path):
+def test_on_another_cpu_and_as_another_user_it_compiles_nothing_and_needs_nowhere_to_write(image, tmp_path):
     older = re.sub(r" avx512\w+", "", Path("/proc/cpuinfo").read_text()).replace("model name\t:", "model name\t: Old")
     (tmp_path / ".server.toml").write_text("http_port = 9000\nexample = true\nallow_anonymous = true")
-    with image.start(tmp_path, "--config", "/models/.server.toml", cpuinfo=older, tmp="ro", port=9000) as container:
+    flags = ["--config", "/models/.server.toml"]
+    with image.start(tmp_path, *flags, cpuinfo=older, tmp="ro", port=9000, user="1000670000:0") as container:
         container.wait_for()
         assert container.health().returncode == 0
         serves_a_model_and_an_op(container, None)

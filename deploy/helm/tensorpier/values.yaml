@@ -16,7 +16,8 @@ devices:
   type: nvidia
   resource: nvidia.com/gpu
 
-# The server takes its threads from a CPU limit, and its memory budgets from the memory limit.
+# The server takes its threads from a CPU limit, and its memory budgets on the CPU from the memory limit.
+# An accelerator needs more memory than this: a put tensor keeps a copy on the host.
 resources:
   requests:
     cpu: 2
@@ -46,6 +47,10 @@ keys:
 # More settings of the server's config file: {max_run_seconds: 30}
 settings:
   log_format: json
+  # A pod that cannot load one of models.sources tries again, and holds up a rollout.
+  require_named_models: true
+  # A quarter of the memory limit, which this setting does not follow by itself.
+  max_bytes_in_flight: 1GiB
 
 # For the server's container, such as HF_TOKEN.
 env: []
@@ -60,8 +65,9 @@ startupSeconds: 900
 drainDelaySeconds: 3
 # Then what it has accepted may take this long.
 drainSeconds: 25
-# A rollout waits this long after each replica, so that the cluster's DNS has told the gateways its new address.
-minReadySeconds: 40
+# How long the cluster's DNS may take to tell the gateways a new pod's address. The pod serves as soon as they know it,
+# but counts as ready only after this, so that a rollout or a node's drain does not take the next one too soon.
+dnsDelaySeconds: 40
 
 podDisruptionBudget:
   enabled: true

@@ -26,19 +26,27 @@ spec:
     - {name: http, port: 8000}
     - {name: grpc, port: 8001}
 ---
+{{- $live := lookup "apps/v1" "StatefulSet" .Release.Namespace $name }}
+{{- $setsReplicas := or (not .Values.autoscaling.enabled) (dig "metadata" "annotations" "tensorpier/sets-replicas" "" $live) }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   name: {{ $name }}
   labels: {{- include "tensorpier.labels" $server | nindent 4 }}
+  {{- if $setsReplicas }}
+  annotations:
+    tensorpier/sets-replicas: "true"
+  {{- end }}
 spec:
   serviceName: {{ $name }}-replicas
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicaCount }}
+  {{- else if $setsReplicas }}
+  # What it has now. Once the chart has set this, an upgrade that left it out would make it 1.
+  replicas: {{ $live.spec.replicas }}
   {{- end }}
   # This is for scaling. An update still replaces one replica at a time.
   podManagementPolicy: Parallel
-  minReadySeconds: {{ .Values.minReadySeconds }}
   selector:
     matchLabels: {{- include "tensorpier.selector" $server | nindent 6 }}
   template:
@@ -86,6 +94,8 @@ spec:
             failureThreshold: {{ div .Values.startupSeconds 2 | add1 }}
           readinessProbe:
             httpGet: {path: /v2/health/ready, port: http}
+            # Not minReadySeconds, which a node's drain ignores, as may a rollout of Parallel pods.
+            initialDelaySeconds: {{ .Values.dnsDelaySeconds }}
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
