@@ -118,7 +118,7 @@ class Dispatcher:
 
 def is_on_torch(device: Device) -> bool:
     """Elsewhere, a model reads a resident tensor in the server's memory, from any worker."""
-    return device.torch_device is not None
+    return device.on_torch
 
 
 async def _acquire(entry: Entry, version: str) -> tuple[Version, Model]:

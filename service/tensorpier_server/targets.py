@@ -142,6 +142,10 @@ class Device(NamedTuple):
     def is_accelerator(self) -> bool:
         return self.kind != "cpu"
 
+    @property
+    def on_torch(self) -> bool:
+        return self.torch_device is not None
+
 
 class FatalDeviceError(Exception):
     """The device is unusable until the worker's process is replaced."""

@@ -22,7 +22,7 @@ class Workers:
     def __init__(
         self, devices: Sequence[Device], host: Device, budgets: Budgets, limits: Limits, resident_file: int
     ) -> None:
-        on_torch = [device.torch_device is not None for device in devices]
+        on_torch = [device.on_torch for device in devices]
         self.any_on_torch, self.all_on_torch = any(on_torch), all(on_torch)
         self.scheduler = Scheduler(limits, time.perf_counter, len(devices), own_host=self.any_on_torch)
         self.on_outage: Callable[[Cause, str], None] = lambda *_: None

@@ -86,7 +86,7 @@ class NumpyBackend:
 
 
 def open_backend(device: Device) -> Backend:
-    if device.torch_device is None:
+    if not device.on_torch:
         return NumpyBackend()
     from tensorpier_server.devices.torch_backend import TorchBackend
 

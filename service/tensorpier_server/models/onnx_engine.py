@@ -99,7 +99,7 @@ class OnnxRunner:
         if self._gives_ort_values and any(spec.element is ElementType.BYTES or spec.sequence for spec in specs):
             raise Cause.BAD_DTYPE.error("a model with BF16 or FP8 outputs cannot also have strings or sequences")
         only_numbers = not any(spec.element is ElementType.BYTES or spec.sequence or spec.optional for spec in specs)
-        self.on_device = only_numbers and device.torch_device is not None and provider.binds_to is not None
+        self.on_device = only_numbers and device.on_torch and provider.binds_to is not None
         self._bound = None
         if self.on_device:
             from tensorpier_server.models.onnx_binding import BoundSession

@@ -74,7 +74,7 @@ class BuiltinLoadable(NamedTuple):
 
     def load(self, device: Device) -> tuple[Runner, None]:
         op = builtin_ops().find(self.name)
-        if device.torch_device is not None and isinstance(op.definition, DeviceOpDefinition):
+        if device.on_torch and isinstance(op.definition, DeviceOpDefinition):
             return OpRunner(op, device, self.max_result_bytes, on_torch=True), None
         # Compiling here would hold up every other run.
         if uncompiled([op], self.cache):

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 class ProgramRunner:
     def __init__(self, interface: Interface, device: Device, cuda_graphs: bool) -> None:
-        self.on_device = device.torch_device is not None
+        self.on_device = device.on_torch
         if not self.on_device:
             torch.set_num_threads(device.threads)
         self._device = torch.device(device.torch_device or "cpu")
