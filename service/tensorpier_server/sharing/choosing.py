@@ -6,6 +6,7 @@ from collections.abc import Hashable, Set
 from tensorpier_server.sharing import merging, slicing
 from tensorpier_server.sharing.fair_queue import FairQueue, Ticket
 from tensorpier_server.sharing.mercy import Mercy
+from tensorpier_server.sharing.overload import Overload
 from tensorpier_server.sharing.requests import Batch, Members, Request
 
 # Tiny runs travel together, up to this much predicted time, to save round trips to the worker.
@@ -31,12 +32,13 @@ _DEPTH_SEARCHED = 8
 class Chooser:
     """Takes tickets for one device. It passes over those that are placed elsewhere, or whose runner is `absent`."""
 
-    def __init__(self, queue: FairQueue[Request], place: int) -> None:
+    def __init__(self, queue: FairQueue[Request], overload: Overload, place: int) -> None:
         self.absent: Set[str] = frozenset()
         self.mercy: Mercy | None = None  # where there are several devices
         self._place = place
         self.suspects: Members = []
         self._queue = queue
+        self._overload = overload
 
     def suspect(self, ticket: Ticket[Request]) -> None:
         """Suspects go before anyone's turn, the quickest first, so that none waits behind an endless one."""
@@ -52,6 +54,8 @@ class Chooser:
             out_of_turn = None if runs else self._out_of_turn(now)
             if (first := out_of_turn or self.next_in_turn()) is None:
                 break
+            if self._overload and out_of_turn is None:
+                first = self._overload.instead_of(first, self._may_run)
             request = first.item
             seconds = request.predict()
             # A suspect travels alone, and a tiny run is not held back for a long one to be packed.
@@ -139,9 +143,9 @@ class Chooser:
     def _companions(self, first: Ticket[Request], seconds: float) -> Members:
         if first.group is None:
             return []
-        room = merging.Room(first.item.job, seconds)
+        room = merging.Room(first.item.job, self._overload.longest_run(first, seconds))
         lead = max(first.charged, _LEAD_SECONDS)
-        return self._queue.take_companions(first, lead, lambda request: room.take(request.job))
+        return self._queue.take_companions(first, lead, lambda request: room.take(request.job), self._overload.in_time)
 
 
 def _shortest_run(ticket: Ticket[Request], may_slice: bool) -> tuple[float, tuple[int, int], int, Ticket[Request]]:

@@ -149,22 +149,32 @@ class FairQueue(Generic[Item]):
             share.rivals.limit_credit(place)
 
     def take_companions(
-        self, first: Ticket[Item], lead: float, estimate_if_fits: Callable[[Item], float | None]
+        self,
+        first: Ticket[Item],
+        lead: float,
+        estimate_if_fits: Callable[[Item], float | None],
+        eligible: Callable[[list[Ticket[Item]]], Iterator[Ticket[Item]]] = iter,
     ) -> list[Ticket[Item]]:
-        """Take more of a ticket's group, in fair order. Rivals may go at most `lead` seconds ahead of their turn."""
+        """Take more of a ticket's group, in fair order. Rivals may go at most `lead` seconds ahead of their turn.
+
+        `eligible` picks from each client's tickets.
+        """
         members = self._groups.get(first.group)
         if not members:
             return []
 
-        def place(client: Share[_Line]) -> tuple[float, float, tuple[int, int], Ticket[Item]]:
-            ticket = next(iter(members[client]))
-            return ticket.tenant.virtual_time, client.virtual_time, ticket.order, ticket
+        candidates: list[tuple[float, float, tuple[int, int], Ticket[Item], Iterator[Ticket[Item]]]] = []
 
-        candidates = [place(client) for client in members]
-        heapq.heapify(candidates)
+        def line_up(line: Iterator[Ticket[Item]]) -> None:
+            if (ticket := next(line, None)) is not None:
+                place = ticket.tenant.virtual_time, ticket.client.virtual_time, ticket.order
+                heapq.heappush(candidates, (*place, ticket, line))
+
+        for tickets in members.values():
+            line_up(eligible(list(tickets)))
         taken = []
         while candidates:
-            ticket = heapq.heappop(candidates)[3]
+            _, _, _, ticket, line = heapq.heappop(candidates)
             theirs, ours = ticket.rivals_with(first)
             if theirs is not ours and not theirs.within(ours.virtual_time, lead):
                 continue
@@ -173,8 +183,7 @@ class FairQueue(Generic[Item]):
                 continue
             self.take(ticket, estimate, in_turn=False)
             taken.append(ticket)
-            if ticket.client in members:
-                heapq.heappush(candidates, place(ticket.client))
+            line_up(line)
         return taken
 
     def raise_charge(self, ticket: Ticket[Item], seconds: float) -> None:

@@ -28,6 +28,8 @@ class Request:
     caller: Caller
     party: Hashable
     reply: asyncio.Future[Tensors | Slices]
+    began: float  # with any wait for its model, and its earlier steps
+    timeout: float | None
     ties: Ties | None = None
     trace: Trace | None = field(default_factory=current.get)
     slices: Slices | None = None

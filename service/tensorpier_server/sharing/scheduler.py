@@ -4,11 +4,12 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable
 
-from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.runtime.ties import Ties
 from tensorpier_server.sharing import merging
 from tensorpier_server.sharing.fair_queue import FairQueue, Ticket
 from tensorpier_server.sharing.mercy import Mercy
+from tensorpier_server.sharing.overload import Overload
 from tensorpier_server.sharing.quarantine import Quarantine
 from tensorpier_server.sharing.requests import Limits, Meter, Request, timed_out
 from tensorpier_server.sharing.slicing import Slices
@@ -24,7 +25,8 @@ class Pool:
 
     def __init__(self, size: int, office: Office) -> None:
         self.queue: FairQueue[Request] = FairQueue(office.clock)
-        self.stations = [Station(place, self.queue, office, self.dispatch) for place in range(size)]
+        self.overload = Overload(office.clock)
+        self.stations = [Station(place, self.queue, self.overload, office, self.dispatch) for place in range(size)]
         for station in self.stations if size > 1 else ():
             station.chooser.mercy = Mercy()
 
@@ -70,8 +72,9 @@ class Scheduler:
         """Queue the job and wait for its answer. Cancelling the wait drops the job."""
         if self.quarantine and (refusal := self.quarantine.refusal(caller, job.target)):
             raise refusal
-        arrived = self.clock() - (0.0 if urgency.under_way else urgency.waited)
-        request = Request(job, job, caller, caller.party, self._loop.create_future(), ties)
+        began = self.clock() - urgency.waited
+        arrived = began + urgency.waited if urgency.under_way else began
+        request = Request(job, job, caller, caller.party, self._loop.create_future(), began, urgency.timeout, ties)
         carried = max(0, job.size - resident_bytes)
         pool, place = self.host if job.target.on_host else self.devices, ties.place if ties else None
         group = merging.group_of(job)
@@ -87,7 +90,9 @@ class Scheduler:
         self._unanswered.add(request)
         try:
             outputs = await request.reply
-        except BaseException:
+        except BaseException as failure:
+            if not isinstance(failure, OdlaError) or failure.cause is Cause.TIMEOUT:
+                pool.overload.gave_up(ticket)
             # Those that give up in the queue count too, or the worst overload would show the least delay.
             until = self.clock() if ticket.waiting else min(request.started_at, self.clock())
             self.meter.waited(caller, job.target, max(0.0, until - arrived - sum(request.timing)))

@@ -14,6 +14,7 @@ from tensorpier_server.runtime.lane import MAIN, SHORT, Outcome, Run
 from tensorpier_server.runtime.worker_process import WorkerProcess
 from tensorpier_server.sharing import answering, blame, choosing, merging, pauses, watching
 from tensorpier_server.sharing.fair_queue import FairQueue, Ticket
+from tensorpier_server.sharing.overload import Overload
 from tensorpier_server.sharing.quarantine import HANG_WEIGHT, UNPROVEN_WEIGHT, Quarantine
 from tensorpier_server.sharing.requests import Batch, Limits, Members, Meter, Request
 
@@ -32,11 +33,13 @@ class Office(Protocol):
 
 
 class Station:
-    def __init__(self, place: int, queue: FairQueue[Request], office: Office, dispatch: Callable[[], None]) -> None:
+    def __init__(
+        self, place: int, queue: FairQueue[Request], overload: Overload, office: Office, dispatch: Callable[[], None]
+    ) -> None:
         """`dispatch` offers the queue to every station that shares it."""
         self.place = place
         self.device_seconds = 0.0
-        self.chooser = choosing.Chooser(queue, place)
+        self.chooser = choosing.Chooser(queue, overload, place)
         self._queue = queue
         self._office = office
         self._clock = office.clock
