@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import os
 import pickle
 import socket
 import subprocess
@@ -10,11 +11,13 @@ import time
 
 import ml_dtypes
 import numpy as np
+import psutil
 import pytest
 
 import tensorpier
 from tensorpier import InfiniStatus, OdlaStatus
 from tests.support.arrays import assert_same_bits, floats
+from tests.support.either_client import KINDS, client_of
 from tests.support.onnx_models import ENDLESS
 from tests.support.server import Server, wait_until
 
@@ -207,10 +210,40 @@ def test_every_call_of_the_async_client(server, door):
     asyncio.run(scenario())
 
 
-def test_forked_processes_do_not_share_a_connection(server):
+def test_grpc_takes_no_proxy_to_this_host(server, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent_proxy:
+        monkeypatch.setenv("grpc_proxy", f"http://127.0.0.1:{silent_proxy.getsockname()[1]}")
+        for name in ("no_grpc_proxy", "no_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        for host in ("127.0.0.1", "localhost"):
+            with tensorpier.Client(f"grpc://{host}:{server.ports['grpc']}", timeout=10) as pier:
+                assert pier.status()["ready"]
+
+
+def test_grpc_gives_up_a_connection_whose_writes_go_unacknowledged(server):
+    def sockets():
+        return {each.fd for each in psutil.Process().net_connections() if server.ports["grpc"] in each.raddr}
+
+    others = sockets()
+    with server.client("grpc") as pier:
+        pier.status()
+        (descriptor,) = sockets() - others
+        with socket.socket(fileno=os.dup(descriptor)) as connection:
+            assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 20_000
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_closed_grpc_client_says_so(server, kind):
+    with client_of(kind, server.url("grpc")) as pier:
+        pier.close()
+        with pytest.raises(tensorpier.InvalidRequestError, match="closed"):
+            pier.status()
+
+
+def test_forked_processes_do_not_share_a_connection(server, door):
     program = f"""
 import os, tensorpier
-pier = tensorpier.Client({server.url("http")!r}, timeout=20)
+pier = tensorpier.Client({server.url(door)!r}, timeout=20)
 pier.status()
 child = os.fork()
 right = all(pier.run_op("gather", [[child], [0]])[0] == child for _ in range(300))

@@ -6,7 +6,9 @@ import io
 import itertools
 import pickle
 import queue
+import re
 import signal
+import sys
 import threading
 
 import numpy as np
@@ -94,10 +96,11 @@ def test_a_failure_is_raised_in_its_place(either):
 
 
 def test_failures_come_as_values_on_request(either):
-    items = [{"x": np.zeros((1, 4))}, row(1), "no dict", {"x": [[3, 3, 3, 3]]}]
-    wrong_type, first, no_dict, second = either.map("rows", items, return_exceptions=True)
+    items = [{"x": np.zeros((1, 4))}, row(1), "no dict", {"x": [[3, 3, 3, 3]]}, {0: row(0)["x"]}]
+    wrong_type, first, no_dict, second, no_name = either.map("rows", items, return_exceptions=True)
     assert (wrong_type.index, wrong_type.status) == (0, OdlaStatus.UNSUPPORTED_DATATYPE)
     assert (no_dict.index, no_dict.status) == (2, OdlaStatus.INVALID_PARAM)
+    assert (no_name.index, no_name.status) == (4, OdlaStatus.INVALID_PARAM)
     assert numbers([first, second]) == [1, 3]
 
 
@@ -250,6 +253,19 @@ def test_the_bar_shows_only_on_a_terminal(server, monkeypatch, terminal, wanted)
     with server.client("grpc") as pier:
         assert len(list(pier.map("rows", [row(0)] * 12, progress=wanted))) == 12
     assert "12/12" in stderr.getvalue() if terminal and wanted else not stderr.getvalue()
+
+
+def test_maps_that_overlap_have_a_line_each(server, monkeypatch):
+    stderr = io.StringIO()
+    stderr.isatty = lambda: True
+    monkeypatch.setattr("sys.stderr", stderr)
+    monkeypatch.setenv("TERM", "xterm")
+    with server.client("grpc") as pier:
+        first, second = pier.map("rows", [row(0)] * 3), pier.map("identity_fp32", [{"x": np.float32([1])}] * 5)
+        next(first), next(second)
+        assert re.search(r"rows [^\r\n]*/3[^\r\n]*\nidentity_fp32 [^\r\n]*/5", stderr.getvalue())
+        assert (len(list(first)), len(list(second))) == (2, 4)
+    assert "5/5" in stderr.getvalue() and sys.stderr is stderr
 
 
 @pytest.mark.slow

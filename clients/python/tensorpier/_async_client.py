@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Awaitable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Self, Unpack, overload
 
@@ -14,15 +14,15 @@ from tensorpier._base_client import BaseClient
 from tensorpier._calls import Answer, Call
 from tensorpier._computations import AsyncComputation, Source
 from tensorpier._connect import Wire
+from tensorpier._following import follow_async, send_async
 from tensorpier._leases import Leases
 from tensorpier._map.maps import DEFAULT_WINDOW, Items, Map
-from tensorpier._plans import Pause, Plan, Readable, Send, Step
+from tensorpier._plans import Plan
 from tensorpier._requests import InferOptions, OpOptions, Version
 from tensorpier._resident import AsyncResidentTensor
 from tensorpier._results import OutputList, Outputs
-from tensorpier._retries import Attempts, Timeout
+from tensorpier._retries import Timeout
 from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerDevices, ServerStatus, TenantUsage
-from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.op_call import Params
 from tensorpier.protocol.overview import Overview
 from tensorpier.protocol.residency import Residency
@@ -221,34 +221,10 @@ class AsyncClient(BaseClient):
         self._transport = wire.async_transport()
 
     async def _call(self, call: Call[Answer], timeout: Timeout) -> Answer:
-        return await self._send(call, self._attempts(timeout))
-
-    async def _send(self, call: Call[Answer], attempts: Attempts) -> Answer:
-        while True:
-            try:
-                return call.read(await self._transport.send(call.request, attempts.time_left()))
-            except OdlaError as error:
-                await asyncio.sleep(attempts.pause_after(error))
+        return await send_async(self._transport, call, self._attempts(timeout))
 
     async def _follow(self, plan: Plan[Answer]) -> Answer:
-        answer: Answer
-        try:
-            step = next(plan)
-            while True:
-                try:
-                    result = await self._take(step)
-                except BaseException as failure:
-                    step = plan.throw(failure)
-                else:
-                    step = plan.send(result)
-        except StopIteration as finished:
-            answer = finished.value
-        return answer
-
-    def _take(self, step: Step) -> Awaitable[Any]:
-        if isinstance(step, Send):
-            return self._send(*step)
-        return step.wait() if isinstance(step, Pause | Readable) else asyncio.to_thread(step)
+        return await follow_async(self._transport, plan)
 
     def _start_keeper(self, leases: Leases) -> None:
         self._keeper = asyncio.create_task(self._keep_leases(leases), name="tensorpier-leases")

@@ -3,21 +3,18 @@
 import inspect
 import json
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from tensorpier import AsyncClient, Client, OdlaError, __version__, _bench, _bench_inputs, _requests, _top
+from tensorpier import AsyncClient, Client, OdlaError, __version__, _bench, _bench_inputs, _requests, _tables, _top
 from tensorpier._array_files import name_arrays, read_arrays, show_arrays, write_arrays
 from tensorpier._connect import DEFAULT_TIMEOUT, DEFAULT_URL
 from tensorpier.protocol.device_listing import device_listing
-from tensorpier.protocol.documents import OpSchema, TenantUsage, TensorMetadata
+from tensorpier.protocol.documents import OpSchema
 
 # Locals stay out of tracebacks, as the key is among them.
 app = typer.Typer(
@@ -105,14 +102,10 @@ def models(connection: Connection, as_json: AsJson = False) -> None:
         if as_json:
             print(json.dumps(states, indent=2))
             return
-        rows = []
-        for state in states:
-            details = state["reason"]
-            if state["state"] == "READY":
-                metadata = pier.model_metadata(state["name"], version=state["version"])
-                details = "\n".join([*_tensors("in ", metadata["inputs"]), *_tensors("out", metadata["outputs"])])
-            rows.append([state["name"], state["version"], state["state"], details])
-    _print_table(["model", "version", "state", "details"], rows)
+        _tables.print_models(
+            (each, pier.model_metadata(each["name"], version=each["version"]) if each["state"] == "READY" else None)
+            for each in states
+        )
 
 
 @_command
@@ -130,19 +123,9 @@ def ops(
     if as_json:
         print(json.dumps(chosen or schemas, indent=2))
     elif chosen is None:
-        _print_table(["op", "number", "summary"], [[op["name"], op.get("number", ""), op["summary"]] for op in schemas])
+        _tables.print_ops(schemas)
     else:
-        rows = [
-            [role, tensor["name"], "optional" if tensor["optional"] else "", tensor["summary"]]
-            for role, tensors in (("input", chosen["inputs"]), ("output", chosen["outputs"]))
-            for tensor in tensors
-        ]
-        for param in chosen["params"]:
-            default = "required" if param["required"] else f"= {json.dumps(param.get('default'))}"
-            choices = "".join(f"\n{number} {choice}" for choice, number in param.get("choices", {}).items())
-            rows.append(["param", param["name"], f"{param['type']} {default}{choices}", param["summary"]])
-        print(f"{chosen['name']}: {chosen['summary']}")
-        _print_table(["", "name", "type", "meaning"], rows)
+        _tables.print_op(chosen)
 
 
 @_command
@@ -232,7 +215,7 @@ def usage(connection: Connection, as_json: AsJson = False) -> None:
     if as_json:
         print(json.dumps(tenants, indent=2))
     else:
-        _print_table(["tenant", "requests", "failed", "device", "waited", "memory", "holds"], map(_usage_row, tenants))
+        _tables.print_usage(tenants)
 
 
 @_command
@@ -250,19 +233,6 @@ def top(
             _top.print_once(pier, connection.url)
         else:
             _top.watch(pier, connection.url, interval)
-
-
-def _usage_row(used: TenantUsage) -> list[object]:
-    memory = "/".join(
-        f"{size / 2**20:.1f}" for size in (used["memory_bytes"], used["memory_quota"]) if size is not None
-    )
-    holds = [
-        f"tensors: {used['tensors']}",
-        *(f"upload: {model}" for model in used["uploads"]),
-        *(f"quarantined: {target}" for target in used["quarantined"]),
-    ]
-    seconds = [f"{spent:.2f} s" for spent in (used["device_seconds"], used["queue_seconds"])]
-    return [used["tenant"], used["requests"], used["failures"], *seconds, f"{memory} MiB", "\n".join(holds)]
 
 
 def _find_op(schemas: Sequence[OpSchema], name: str) -> OpSchema | None:
@@ -286,19 +256,6 @@ def _deliver(results: dict[str, Any], output: Path | None) -> None:
     if output is not None:
         write_arrays(output, results)
     print(show_arrays(results, with_values=output is None))
-
-
-def _tensors(role: str, specs: Iterable[TensorMetadata]) -> list[str]:
-    return [f"{role} {spec['name']} {spec['datatype']} {spec['shape']}" for spec in specs]
-
-
-def _print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(box=None, pad_edge=False)
-    for column in columns:
-        table.add_column(column, overflow="fold", no_wrap=column != columns[-1])
-    for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))  # Text, so that a name is never read as markup
-    Console().print(table)
 
 
 def main() -> None:

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Self, Unpack, overload
@@ -15,15 +14,15 @@ from tensorpier._base_client import CLOSING_SECONDS, BaseClient
 from tensorpier._calls import Answer, Call
 from tensorpier._computations import Computation, Source
 from tensorpier._connect import Wire
+from tensorpier._following import follow, send
 from tensorpier._leases import Leases
 from tensorpier._map.maps import DEFAULT_WINDOW, Items, Map
-from tensorpier._plans import Pause, Plan, Readable, Send, Step
+from tensorpier._plans import Plan
 from tensorpier._requests import InferOptions, OpOptions, Version
 from tensorpier._resident import ResidentTensor
 from tensorpier._results import OutputList, Outputs
-from tensorpier._retries import Attempts, Timeout
+from tensorpier._retries import Timeout
 from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerDevices, ServerStatus, TenantUsage
-from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.op_call import Params
 from tensorpier.protocol.overview import Overview
 from tensorpier.protocol.residency import Residency
@@ -241,34 +240,10 @@ class Client(BaseClient):
         self._transport = wire.transport()
 
     def _call(self, call: Call[Answer], timeout: Timeout) -> Answer:
-        return self._send(call, self._attempts(timeout))
-
-    def _send(self, call: Call[Answer], attempts: Attempts) -> Answer:
-        while True:
-            try:
-                return call.read(self._transport.send(call.request, attempts.time_left(), attempts.stop))
-            except OdlaError as error:
-                time.sleep(attempts.pause_after(error))
+        return send(self._transport, call, self._attempts(timeout))
 
     def _follow(self, plan: Plan[Answer]) -> Answer:
-        answer: Answer
-        try:
-            step = next(plan)
-            while True:
-                try:
-                    result = self._take(step)
-                except BaseException as failure:
-                    step = plan.throw(failure)
-                else:
-                    step = plan.send(result)
-        except StopIteration as finished:
-            answer = finished.value
-        return answer
-
-    def _take(self, step: Step) -> Any:
-        if isinstance(step, Send):
-            return self._send(*step)
-        return step.block() if isinstance(step, Pause | Readable) else step()
+        return follow(self._transport, plan)
 
     def _start_keeper(self, leases: Leases) -> None:
         keeper = threading.Thread(target=self._keep_leases, args=(leases,), name="tensorpier-leases", daemon=True)

@@ -52,9 +52,14 @@ def require_name(model: object) -> None:
 
 def needs_metadata(inputs: Mapping[str, Any]) -> bool:
     """Python lists have no element type, so the model is asked for it."""
-    if not isinstance(inputs, Mapping):
+    if type(inputs) is not dict and not isinstance(inputs, Mapping):
         raise Cause.BAD_REQUEST.error("a model's inputs must be a dict of arrays by name")
-    return any(map(is_untyped, inputs.values()))
+    needed = False
+    for name, value in inputs.items():
+        if not isinstance(name, str):
+            raise Cause.BAD_REQUEST.error(f"a model's inputs go by their names, but the key {name!r} came")
+        needed = needed or (type(value) is not np.ndarray and is_untyped(value))
+    return needed
 
 
 def infer(
@@ -67,8 +72,15 @@ def infer(
 
     def with_inputs(inputs: Mapping[str, Any], metadata: ModelMetadata | None) -> Work:
         types = {spec["name"]: ElementType.named(spec["datatype"]) for spec in metadata["inputs"]} if metadata else {}
-        tensors = [(name, _input(f"input {name!r}", value, types.get(name))) for name, value in inputs.items()]
-        return Work("infer", model, tensors, _size_of(tensors), *options)
+        tensors: list[tuple[str, Input]] = []
+        size = 0
+        for name, value in inputs.items():  # one plain loop, as this is much of a map's cost for each item
+            if isinstance(value, Handle):
+                tensors.append((name, value.id))
+            else:
+                tensors.append((name, array := to_array(f"input {name!r}", value, types.get(name))))
+                size += byte_size(array)
+        return Work("infer", model, tensors, size, *options)
 
     return with_inputs
 
@@ -106,8 +118,8 @@ def op_dtypes(
     return call.then(lambda names: [ElementType.named(name).dtype for name in names])
 
 
-def _input(label: str, value: Any, wanted: ElementType | None = None) -> Input:
-    return value.id if isinstance(value, Handle) else to_array(label, value, wanted)
+def _input(label: str, value: Any) -> Input:
+    return value.id if isinstance(value, Handle) else to_array(label, value)
 
 
 def _size_of(tensors: Sequence[tuple[str, Input]]) -> int:

@@ -24,7 +24,8 @@ class Work(NamedTuple):
     reply_size: int = 0  # where it is known
 
     def with_own_inputs(self) -> "Work":
-        return self._replace(inputs=[(name, x if isinstance(x, str) else x.copy()) for name, x in self.inputs])
+        inputs = [(name, each if isinstance(each, str) else each.copy()) for name, each in self.inputs]
+        return self._make((self.kind, self.target, inputs, *self[3:]))  # `_replace` costs three times as much
 
 
 class Held(Outputs[Any]):

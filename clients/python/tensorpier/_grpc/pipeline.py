@@ -46,13 +46,20 @@ class Pipeline(Conversation, Generic[_Item]):
 
     method = tensor_messages.ACCELERATOR + "Pipeline"
 
-    def __init__(self, unsent: deque[_Item], timeout: float | None, answered: Callable[[_Item, Reply], None]) -> None:
+    def __init__(
+        self,
+        unsent: deque[_Item],
+        timeout: float | None,
+        answered: Callable[[_Item, Reply], None],
+        unstacked: Callable[[list[_Item], list[Outputs[Any]]], None],
+    ) -> None:
         super().__init__()
         self.was_answered = False
         self._unsent = unsent
         self._sent: deque[_Sent[_Item]] = deque()
         self._timeout = timeout
         self._answered = answered
+        self._unstacked = unstacked
         self._stackable: dict[Hashable, int] = {}  # by form
         self._lock = threading.Lock()
 
@@ -83,8 +90,13 @@ class Pipeline(Conversation, Generic[_Item]):
                 answer = tensor_messages.read_tensors(reply.tensors)
                 self._learn(form, items, answer, reply.tensors.stackable)
             self._sent.popleft()
-            for item, own in zip(items, [answer] if len(items) == 1 else _unstack(answer, items), strict=True):
-                self._answered(item, own)
+            if len(items) == 1:
+                self._answered(items[0], answer)
+            elif not isinstance(answer, OdlaError) and (results := _unstack(answer, items)):
+                self._unstacked(items, results)
+            else:  # they try alone, so that only the one at fault fails
+                for item in items:
+                    self._answered(item, answer if isinstance(answer, OdlaError) and answer.retryable else None)
 
     def end(self) -> list[_Item]:
         """Returns the calls that were sent and not answered."""
@@ -133,16 +145,16 @@ def _encode(works: list[Work]) -> bytes:
     return call.SerializeToString()
 
 
-def _unstack(answer: Outputs[Any] | OdlaError, items: list[_Item]) -> list[Reply]:
-    """If a stack fails, its members try alone, so that only the one at fault fails."""
-    if isinstance(answer, OdlaError):
-        return [answer if answer.retryable else None] * len(items)
-    rows = len(items[0].work.inputs[0][1])
-    if not answer or any(array.shape[:1] != (rows * len(items),) for array in answer.values()):
-        return [None] * len(items)
-    replies: list[Reply] = []
-    for start in range(0, rows * len(items), rows):
-        own = Outputs({name: array[start : start + rows].copy() for name, array in answer.items()})
-        own.queue_seconds, own.device_seconds = answer.queue_seconds, answer.device_seconds / len(items)
-        replies.append(own)
-    return replies
+def _unstack(answer: Outputs[Any], items: list[_Item]) -> list[Outputs[Any]]:
+    """Empty if the outputs are not the items' rows."""
+    count, rows = len(items), len(items[0].work.inputs[0][1])
+    if not answer or any(array.shape[:1] != (rows * count,) for array in answer.values()):
+        return []
+    results: list[Outputs[Any]] = [Outputs() for _ in items]
+    for name, array in answer.items():
+        for own, part in zip(results, array.reshape(count, rows, *array.shape[1:]), strict=True):
+            own[name] = part.copy()
+    queue_seconds, device_seconds = answer.queue_seconds, answer.device_seconds / count
+    for own in results:
+        own.queue_seconds, own.device_seconds = queue_seconds, device_seconds
+    return results

@@ -1,6 +1,8 @@
 """gRPC channels, blocking and for asyncio. A call's timeout is its gRPC deadline."""
 
 import asyncio
+import ipaddress
+import os
 import re
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -13,7 +15,7 @@ from tensorpier._calls import Endpoint, hung_up, reported_error, timed_out, tls_
 from tensorpier._grpc.conversations import Conversation
 from tensorpier._stops import Stop, stopped_by
 from tensorpier.protocol import headers
-from tensorpier.protocol.errors import OdlaError
+from tensorpier.protocol.errors import Cause, OdlaError
 
 _Request: TypeAlias = tuple[str, bytes] | Callable[[], Conversation]
 
@@ -23,7 +25,18 @@ _OPTIONS = [
     # gRPC's own backoff grows to two minutes, long after a restarted server is back.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
+    # A server that restarts may have a new address, and gRPC would look its name up only every 30 s.
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    # Servers and gateways hang up on pings less than 5 minutes apart. The timeout is for unacknowledged writes too,
+    # so calls do not go on failing on a connection whose other end has vanished.
+    ("grpc.keepalive_time_ms", 360_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # Or a forked child's new channel could be given its parent's connection.
+    ("grpc.use_local_subchannel_pool", 1),
 ]
+# gRPC reports the end of a cancelled call to its event loop a moment later, and logs an error if that has closed.
+_LAST_EVENTS_SECONDS = 0.02
 # gRPC reports every failure to connect as UNAVAILABLE, so only its text tells them apart.
 _TLS_FAILURE = re.compile(r"SSL routines|verification check failed|not in peer certificate", re.IGNORECASE)
 _HANG_UP = re.compile(r"socket closed|connection reset|broken pipe|end of TCP stream", re.IGNORECASE)
@@ -32,11 +45,24 @@ _STATUS_LOST = "Internal error from Core"
 
 
 def _open(library: Any, endpoint: Endpoint) -> Any:
+    # gRPC would follow `http_proxy` even to this host, and so reach the proxy's own ports.
+    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not _is_loopback(endpoint.host)))]
     if endpoint.tls is None:
-        return library.insecure_channel(endpoint.address, _OPTIONS)
+        return library.insecure_channel(endpoint.address, options)
     authorities, chain, key = (None if file is None else file.read_bytes() for file in endpoint.tls)
     credentials = grpc.ssl_channel_credentials(authorities, key or chain, chain)
-    return library.secure_channel(endpoint.address, credentials, _OPTIONS)
+    return library.secure_channel(endpoint.address, credentials, options)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _closed() -> OdlaError:
+    return Cause.BAD_REQUEST.error("the client is closed")
 
 
 def _translate(failure: Any, endpoint: Endpoint) -> OdlaError:
@@ -66,10 +92,21 @@ class GrpcTransport:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._metadata = tuple(endpoint.headers.items())
-        self._channel = _open(grpc, endpoint)
+        self._closed = False
+        self._inherited: list[Any] = []
+        self._connect()
+
+    def _connect(self) -> None:
+        self._channel = _open(grpc, self._endpoint)
         self._method = cache(self._channel.unary_unary)
+        self._owner = os.getpid()
 
     def send(self, request: _Request, timeout: float | None, stop: Stop | None) -> Any:
+        if self._closed:
+            raise _closed()
+        if self._owner != os.getpid():  # after a fork, to use or destroy the parent's channel may hang
+            self._inherited.append(self._channel)
+            self._connect()
         try:
             if not isinstance(request, tuple):
                 return self._converse(request(), timeout, stop)
@@ -108,13 +145,16 @@ class GrpcTransport:
         return conversation
 
     def close(self) -> None:
-        self._channel.close()
+        self._closed = True
+        if self._owner == os.getpid():
+            self._channel.close()
 
 
 class AsyncGrpcTransport:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._metadata = tuple(endpoint.headers.items())
+        self._closed = False
         self._method = cache(lambda method: self._channel.unary_unary(method))
 
     @cached_property
@@ -123,6 +163,8 @@ class AsyncGrpcTransport:
         return _open(grpc.aio, self._endpoint)
 
     async def send(self, request: _Request, timeout: float | None) -> Any:
+        if self._closed:
+            raise _closed()
         try:
             if not isinstance(request, tuple):
                 return await self._converse(request(), timeout)
@@ -159,4 +201,6 @@ class AsyncGrpcTransport:
         return conversation
 
     async def close(self) -> None:
+        self._closed = True
         await self._channel.close()
+        await asyncio.sleep(_LAST_EVENTS_SECONDS)

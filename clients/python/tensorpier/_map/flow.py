@@ -53,32 +53,41 @@ class Flow:
         self._terms = terms
         self._window: deque[Item] = deque()
         self._taken = self._given = self._taken_bytes = self._given_bytes = self._result_bytes = 0
+        self._resume_at = 0  # the count of results given at which a full window is worth filling again
         self._exhausted = self._closed = self._was_answered = False
         self._source_failure: BaseException | None = None
         self._room, self._progress = source.reader.runtime.signal(), runtime.signal()
         self._calls = CallLane(runtime, self._finish)
-        self._stream = StreamLane(runtime, terms.timeout, self._answered, self._unanswered) if streams else None
+        listener = self._answered, self._unstacked, self._unanswered
+        self._stream = StreamLane(runtime, terms.timeout, *listener) if streams else None
         source.reader.runtime.spawn(self._read_source())
 
-    async def next(self) -> Any:
-        """The next outputs, an error as a value, or END."""
+    def is_ready(self) -> bool:
+        return bool(self._window) and self._window[0].outcome is not None and not self._closed
+
+    async def wait(self) -> bool:
+        """Until the next result is ready. False if there is none left."""
         while True:
             exhausted = self._exhausted  # read first, as an item may be added before it is set
             if self._closed:
                 raise _closed()
             if self._window:
-                break
+                await self._wait_for(self._window[0])
+                return True
             if exhausted and self._source_failure is not None:
                 raise self._source_failure
             if exhausted:
-                return END
+                return False
             await self._progress.wait()
-        item = self._window[0]
-        outcome = await self._wait_for(item) if item.outcome is None else item.outcome
-        self._window.popleft()
+
+    def take(self) -> Any:
+        """The result that is ready: outputs, or an error as a value."""
+        item = self._window.popleft()
+        outcome = item.outcome
         self._given += 1
         self._given_bytes += item.work.size
-        self._room.set()
+        if self._given >= self._resume_at:
+            self._room.set()
         if not isinstance(outcome, Exception):
             return outcome
         if isinstance(outcome, OdlaError):
@@ -102,7 +111,7 @@ class Flow:
             item.outcome = _closed()  # which also lets go of kept outputs
         self._progress.set()
 
-    async def _wait_for(self, item: Item) -> Outcome:
+    async def _wait_for(self, item: Item) -> None:
         """An item's time starts here, so the wait for those before it does not count, just as in a loop of calls."""
         deadline = math.inf if self._terms.timeout is None else time.monotonic() + self._terms.timeout
         while item.outcome is None:
@@ -110,25 +119,32 @@ class Flow:
             if left > 0:
                 await self._progress.wait(None if left == math.inf else left)
                 continue
-            item.outcome = error = (item.attempts.paused_by if item.attempts else None) or timed_out()
+            item.outcome = (item.attempts.paused_by if item.attempts else None) or timed_out()
             if item.stop is not None:
                 item.stop.request()
             elif self._stream is not None:
                 self._stream.break_off()
-            return error
-        return item.outcome
 
     # Reading ahead
 
     async def _read_source(self) -> None:
+        follow = self._reader.runtime.follow
         try:
             while not self._closed:
                 if not self._has_room():
+                    # A quarter of it at a time, which saves wake-ups and makes for full messages.
+                    self._resume_at = math.ceil((3 * self._given + self._taken) / 4)
                     await self._room.wait()
                 elif (given := await self._reader.pull()) is END or self._closed:
                     return
                 else:
-                    await self._start(given)
+                    item = Item(self._taken)
+                    try:
+                        work = self._prepare(given)
+                        self._fill(item, work if isinstance(work, Work) else await follow(work), given)
+                    except Exception as failure:
+                        item.outcome = failure
+                    self._start(item)
         except BaseException as failure:  # it is raised in its place, whatever it is
             self._source_failure = failure
         finally:
@@ -140,18 +156,14 @@ class Flow:
         size = self._taken_bytes - self._given_bytes + count * self._result_bytes
         return count < min(self._terms.window, _FIRST_WINDOW + self._given) and (size < _WINDOW_BYTES or count < 2)
 
-    async def _start(self, given: Any) -> None:
-        item = Item(self._taken)
-        try:
-            prepared = self._prepare(given)
-            work = prepared if isinstance(prepared, Work) else await self._reader.runtime.follow(prepared)
-        except Exception as failure:
-            item.outcome = failure
-        else:
-            item.work = work.with_own_inputs() if self._may_reuse else work
-            if any(isinstance(each, str) for _, each in work.inputs):
+    def _fill(self, item: Item, work: Work, given: Any) -> None:
+        for _, each in work.inputs:
+            if isinstance(each, str):
                 values = given.values() if work.kind == "infer" else given
                 item.handles = [value for value in values if isinstance(value, Handle)]
+        item.work = work.with_own_inputs() if self._may_reuse else work
+
+    def _start(self, item: Item) -> None:
         self._taken += 1
         self._taken_bytes += item.work.size
         self._window.append(item)
@@ -178,6 +190,13 @@ class Flow:
             self._unanswered(item, reply)
         else:
             self._finish(item, reply)
+
+    def _unstacked(self, items: list[Item], results: list[Outputs[Any]]) -> None:
+        self._result_bytes = self._routes.note(items[0].work, results[0])
+        for item, outputs in zip(items, results, strict=True):
+            if item.outcome is None:
+                item.outcome = outputs
+        self._progress.set()
 
     def _unanswered(self, item: Item, failure: OdlaError | None) -> None:
         if item.outcome is not None:

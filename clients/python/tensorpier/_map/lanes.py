@@ -80,6 +80,7 @@ class StreamLane:
         runtime: Runtime,
         timeout: float | None,
         answered: Callable[[Item, "Reply"], None],
+        unstacked: Callable[[list[Item], list[Outputs[Any]]], None],
         unanswered: Callable[[Item, OdlaError | None], None],
     ) -> None:
         # Imported here, so that a client of HTTP does not pay for protobuf.
@@ -90,7 +91,7 @@ class StreamLane:
         self._unanswered = unanswered
         self._unsent: deque[Item] = deque()
         self._arrived = runtime.signal()
-        self._begin: Callable[[], Pipeline[Item]] = partial(Pipeline, self._unsent, timeout, answered)
+        self._begin: Callable[[], Pipeline[Item]] = partial(Pipeline, self._unsent, timeout, answered, unstacked)
         self._pipeline: Pipeline[Item] = self._begin()
         self._stop = Stop()
         self._started = self._closed = False

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 from tensorpier import _requests
 from tensorpier._map.flow import Flow, Source, Terms
 from tensorpier._map.progress import progress_bar
-from tensorpier._map.runtimes import END, Reader, Runtime, Tasks, Threads, run_blocking
+from tensorpier._map.runtimes import Reader, Runtime, Tasks, Threads, run_blocking
 from tensorpier._plans import Plan, Send
 from tensorpier._requests import Version
 from tensorpier._results import Outputs
@@ -86,9 +86,10 @@ class Map:
         flow = self._begin(threads, threads.reader_of(self._source))
         try:
             with progress_bar(self._label, self._source, self._progress) as advance:
-                while (result := run_blocking(flow.next())) is not END:
+                while flow.is_ready() or run_blocking(flow.wait()):
+                    result = self._shaped(flow.take())
                     advance()
-                    yield self._shaped(result)
+                    yield result
         finally:
             flow.close()
             threads.wait_for_the_source()
@@ -98,9 +99,10 @@ class Map:
         flow = self._begin(tasks, tasks.reader_of(self._source))
         try:
             with progress_bar(self._label, self._source, self._progress) as advance:
-                while (result := await flow.next()) is not END:
+                while flow.is_ready() or await flow.wait():
+                    result = self._shaped(flow.take())
                     advance()
-                    yield self._shaped(result)
+                    yield result
         finally:
             flow.close()
             await tasks.end()

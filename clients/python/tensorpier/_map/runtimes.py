@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import operator
 import threading
+from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Iterable
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -112,6 +113,25 @@ class _TaskSignal:
         self._event.clear()
 
 
+class _HandOver:
+    """Runs one thread's calls on a loop, which it wakes once for all that gather meanwhile."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._calls: deque[Callable[[], None]] = deque()
+
+    def __call__(self, call: Callable[[], None]) -> None:
+        self._calls.append(call)
+        if len(self._calls) == 1:
+            with contextlib.suppress(RuntimeError):  # the source has outlasted the loop
+                self._loop.call_soon_threadsafe(self._run)
+
+    def _run(self) -> None:
+        while self._calls:
+            self._calls[0]()
+            self._calls.popleft()  # only now, so that a call which finds it there knows that it will be run too
+
+
 class Tasks:
     def __init__(self, follow: Callable[[Plan[Any]], Awaitable[Any]]) -> None:
         self._follow = follow
@@ -146,13 +166,8 @@ class Tasks:
         if isinstance(source, list | tuple):
             return Reader(_puller(source), self)
         loop = asyncio.get_running_loop()
-
-        def hand_over(call: Callable[[], None]) -> None:
-            with contextlib.suppress(RuntimeError):  # the source has outlasted the loop
-                loop.call_soon_threadsafe(call)
-
         self._threads = Threads(lambda plan: asyncio.run_coroutine_threadsafe(self.follow(plan), loop).result())
-        return Reader(_puller(source), self._threads, hand_over)
+        return Reader(_puller(source), self._threads, _HandOver(loop))
 
     async def end(self) -> None:
         for task in self._tasks:

@@ -59,7 +59,7 @@ class LocalConnection:
             try:
                 claim = rules.admit(self._core, self._pass.authorization, self._pass.caller.client, packet.size)
                 reply, error = await self._answer(packet, claim), None
-            except (ConnectionError, TimeoutError):
+            except OSError:  # also for want of a descriptor or of memory, where the network may still serve
                 raise
             except Exception as failure:
                 reply = Packet(Kind.FAILED, failure=failure_of(error := explain(failure)).SerializeToString())

@@ -1,0 +1,71 @@
+"""Carries out calls and plans on a transport, by blocking or by awaiting."""
+
+import asyncio
+import time
+from collections.abc import Awaitable
+from typing import Any
+
+from tensorpier._calls import Answer, AsyncTransport, Call, Transport
+from tensorpier._plans import Pause, Plan, Readable, Send, Step
+from tensorpier._retries import Attempts
+from tensorpier.protocol.errors import OdlaError
+
+
+def send(transport: Transport, call: Call[Answer], attempts: Attempts) -> Answer:
+    while True:
+        try:
+            return call.read(transport.send(call.request, attempts.time_left(), attempts.stop))
+        except OdlaError as error:
+            time.sleep(attempts.pause_after(error))
+
+
+async def send_async(transport: AsyncTransport, call: Call[Answer], attempts: Attempts) -> Answer:
+    while True:
+        try:
+            return call.read(await transport.send(call.request, attempts.time_left()))
+        except OdlaError as error:
+            await asyncio.sleep(attempts.pause_after(error))
+
+
+def follow(transport: Transport, plan: Plan[Answer]) -> Answer:
+    answer: Answer
+    try:
+        step = next(plan)
+        while True:
+            try:
+                result = _take(transport, step)
+            except BaseException as failure:
+                step = plan.throw(failure)
+            else:
+                step = plan.send(result)
+    except StopIteration as finished:
+        answer = finished.value
+    return answer
+
+
+async def follow_async(transport: AsyncTransport, plan: Plan[Answer]) -> Answer:
+    answer: Answer
+    try:
+        step = next(plan)
+        while True:
+            try:
+                result = await _take_async(transport, step)
+            except BaseException as failure:
+                step = plan.throw(failure)
+            else:
+                step = plan.send(result)
+    except StopIteration as finished:
+        answer = finished.value
+    return answer
+
+
+def _take(transport: Transport, step: Step) -> Any:
+    if isinstance(step, Send):
+        return send(transport, *step)
+    return step.block() if isinstance(step, Pause | Readable) else step()
+
+
+def _take_async(transport: AsyncTransport, step: Step) -> Awaitable[Any]:
+    if isinstance(step, Send):
+        return send_async(transport, *step)
+    return step.wait() if isinstance(step, Pause | Readable) else asyncio.to_thread(step)

@@ -1,0 +1,68 @@
+"""How the `tensorpier` command lays out models, ops and usage."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, TenantUsage, TensorMetadata
+
+
+def print_models(models: Iterable[tuple[ModelState, ModelMetadata | None]]) -> None:
+    rows = []
+    for state, metadata in models:
+        details = state["reason"]
+        if metadata is not None:
+            details = "\n".join([*_tensors("in ", metadata["inputs"]), *_tensors("out", metadata["outputs"])])
+        rows.append([state["name"], state["version"], state["state"], details])
+    _print_table(["model", "version", "state", "details"], rows)
+
+
+def print_ops(schemas: Iterable[OpSchema]) -> None:
+    _print_table(["op", "number", "summary"], [[op["name"], op.get("number", ""), op["summary"]] for op in schemas])
+
+
+def print_op(op: OpSchema) -> None:
+    rows = [
+        [role, tensor["name"], "optional" if tensor["optional"] else "", tensor["summary"]]
+        for role, tensors in (("input", op["inputs"]), ("output", op["outputs"]))
+        for tensor in tensors
+    ]
+    for param in op["params"]:
+        default = "required" if param["required"] else f"= {json.dumps(param.get('default'))}"
+        choices = "".join(f"\n{number} {choice}" for choice, number in param.get("choices", {}).items())
+        rows.append(["param", param["name"], f"{param['type']} {default}{choices}", param["summary"]])
+    print(f"{op['name']}: {op['summary']}")
+    _print_table(["", "name", "type", "meaning"], rows)
+
+
+def print_usage(tenants: Iterable[TenantUsage]) -> None:
+    _print_table(["tenant", "requests", "failed", "device", "waited", "memory", "holds"], map(_usage_row, tenants))
+
+
+def _usage_row(used: TenantUsage) -> list[object]:
+    memory = "/".join(
+        f"{size / 2**20:.1f}" for size in (used["memory_bytes"], used["memory_quota"]) if size is not None
+    )
+    holds = [
+        f"tensors: {used['tensors']}",
+        *(f"upload: {model}" for model in used["uploads"]),
+        *(f"quarantined: {target}" for target in used["quarantined"]),
+    ]
+    seconds = [f"{spent:.2f} s" for spent in (used["device_seconds"], used["queue_seconds"])]
+    return [used["tenant"], used["requests"], used["failures"], *seconds, f"{memory} MiB", "\n".join(holds)]
+
+
+def _tensors(role: str, specs: Iterable[TensorMetadata]) -> list[str]:
+    return [f"{role} {spec['name']} {spec['datatype']} {spec['shape']}" for spec in specs]
+
+
+def _print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for column in columns:
+        table.add_column(column, overflow="fold", no_wrap=column != columns[-1])
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))  # Text, so that a name is never read as markup
+    Console().print(table)
