@@ -1,4 +1,4 @@
-"""The SDK's fast ways beside its plain ones and stock clients, on an identity model."""
+"""The SDK's fast ways beside its plain ones and stock clients, on an identity model and with a key."""
 
 import asyncio
 import contextlib
@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 
 import tensorpier
-from benchmarks import beside_triton, servers
+from benchmarks import beside_triton, perf_analyzer, servers, shared_server, stock_client
 from benchmarks.measuring import in_turns, latencies, median_milliseconds, print_header, print_row, ratio
 
+_KEY = shared_server.key_of("sdk")
 _SMALL = {"x": np.random.default_rng(0).random((1, 16), np.float32)}
 _LARGE = {"x": np.random.default_rng(0).random((1, 4 * 2**20), np.float32)}
 
@@ -29,11 +30,15 @@ def _loop_rate(pier, seconds):
     return len(taken) / sum(taken)
 
 
+def _checked(outputs):
+    if outputs["y"].tobytes() != _SMALL["x"].tobytes():
+        raise RuntimeError(f"the identity model gave {outputs}")
+    return 1
+
+
 def _map_rate(pier, model, seconds):
-    began, count = time.perf_counter(), 0
-    for outputs in pier.map(model, _for(seconds), progress=False):
-        count += outputs["y"].tobytes() == _SMALL["x"].tobytes()
-    return count / (time.perf_counter() - began)
+    began = time.perf_counter()
+    return sum(map(_checked, pier.map(model, _for(seconds), progress=False))) / (time.perf_counter() - began)
 
 
 def _async_map_rate(url, seconds):
@@ -41,12 +46,26 @@ def _async_map_rate(url, seconds):
         for inputs in _for(seconds):
             yield inputs
 
-    async def count():
-        async with tensorpier.AsyncClient(url) as pier:
-            return sum([1 async for _ in pier.map("identity", source(), progress=False)])
+    async def rate():
+        async with tensorpier.AsyncClient(url, _KEY) as pier:
+            await pier.infer("identity", _SMALL)
+            began = time.perf_counter()
+            count = sum([_checked(outputs) async for outputs in pier.map("identity", source(), progress=False)])
+            return count / (time.perf_counter() - began)
 
-    began = time.perf_counter()
-    return asyncio.run(count()) / (time.perf_counter() - began)
+    return asyncio.run(rate())
+
+
+def _best_rate(triton, seconds):
+    ways = [("http", []), ("grpc", []), ("grpc", ["--streaming"])]
+    return max(perf_analyzer.rate(triton, "identity", _SMALL["x"].size, seconds, door, *flags) for door, flags in ways)
+
+
+def _stock_latency(server, key, seconds):
+    tensors = stock_client.tensors("grpc", _LARGE)
+    with stock_client.connect(server, "grpc", key) as infer:
+        np.testing.assert_array_equal(infer("identity", tensors).as_numpy("y"), _LARGE["x"])
+        return median_milliseconds(lambda: infer("identity", tensors).as_numpy("y"), seconds)
 
 
 def _large_latency(pier, seconds):
@@ -66,15 +85,17 @@ def run(rounds, seconds):
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         _write_models(folder)
-        ours = stack.enter_context(servers.tensorpier("--models", folder / "tensorpier"))
+        ours = stack.enter_context(shared_server.start({"sdk": 1}, "--models", folder / "tensorpier"))
         triton = stack.enter_context(servers.triton(folder / "batching"))
         urls = {door: f"{door}://{address}" for door, address in ours.addresses.items()}
-        near = {door: stack.enter_context(tensorpier.Client(url)) for door, url in urls.items()}
-        far = {door: stack.enter_context(tensorpier.Client(url, shared_memory=False)) for door, url in urls.items()}
+        client = partial(tensorpier.Client, key=_KEY)
+        near = {door: stack.enter_context(client(url)) for door, url in urls.items()}
+        far = {door: stack.enter_context(client(url, shared_memory=False)) for door, url in urls.items()}
+        near["grpc"].load("alone")
 
         small = {
-            "Triton, batching: 16 of perf_analyzer, http": partial(
-                beside_triton.analyzer_rate, "http", seconds, triton
+            "Triton, batching: 16 of perf_analyzer, the best of http, grpc and a stream": partial(
+                _best_rate, triton, seconds
             ),
             "a loop of infer, grpc": partial(_loop_rate, near["grpc"], seconds),
             "map, grpc": partial(_map_rate, near["grpc"], "identity", seconds),
@@ -87,10 +108,9 @@ def run(rounds, seconds):
         for name, own in zip(small, rates, strict=True):
             print_row(name, f"{statistics.median(own):.0f}/s", ratio(own, rates[1]), ratio(own, rates[0]))
 
-        stock = partial(beside_triton.latency, "grpc", _LARGE["x"].size, seconds)
         large = {
-            "tritonclient, grpc, to Triton": partial(stock, triton),
-            "tritonclient, grpc": partial(stock, ours),
+            "tritonclient, grpc, to Triton": partial(_stock_latency, triton, None, seconds),
+            "tritonclient, grpc": partial(_stock_latency, ours, _KEY, seconds),
             "SDK, grpc, in chunks": partial(_large_latency, far["grpc"], seconds),
             "SDK, http": partial(_large_latency, far["http"], seconds),
             "SDK, shared memory": partial(_large_latency, near["grpc"], seconds),

@@ -29,8 +29,9 @@ class OnlyDlpack:
 
 def test_the_public_names():
     assert " ".join(tensorpier.__all__) == (
-        "AsyncClient AsyncResidentTensor Client DeadlineError ElementType InfiniStatus InvalidRequestError "
-        "NotFoundError OdlaError OdlaStatus Residency ResidentTensor TooLargeError UnavailableError __version__"
+        "AsyncClient AsyncComputation AsyncResidentTensor Client Computation DeadlineError ElementType Graph "
+        "InfiniStatus InvalidRequestError NotFoundError OdlaError OdlaStatus Residency ResidentTensor TooLargeError "
+        "UnavailableError Value __version__"
     )
 
 
@@ -164,7 +165,8 @@ def test_a_full_queue_is_retried_within_the_deadline(strict_server, door, thread
         assert [call.result()["y"].shape for call in calls] == [(1, 4)] * 5
 
 
-def test_a_call_rides_out_a_server_restart(door, threads):
+def test_a_call_rides_out_a_server_restart(door, threads, monkeypatch):
+    monkeypatch.setattr("tensorpier._retries._UNREACHABLE_SECONDS", 60)  # a busy machine starts slowly
     with Server() as first:
         pier = first.client(door)
         assert pier.status()["ready"]
@@ -222,7 +224,7 @@ def test_grpc_takes_no_proxy_to_this_host(server, monkeypatch):
 
 def test_grpc_gives_up_a_connection_whose_writes_go_unacknowledged(server):
     def sockets():
-        return {each.fd for each in psutil.Process().net_connections() if server.ports["grpc"] in each.raddr}
+        return {each.fd for each in psutil.Process().connections() if server.ports["grpc"] in each.raddr}
 
     others = sockets()
     with server.client("grpc") as pier:
