@@ -1,5 +1,6 @@
 import argparse
 import resource
+import signal
 import sys
 from collections import Counter
 
@@ -15,6 +16,7 @@ parser.add_argument("--rounds", type=int, default=3, help="how often each overlo
 parser.add_argument("--seconds", type=float, default=4, help="for how long")
 arguments = parser.parse_args()
 
+signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
 _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
 resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 failures = []
