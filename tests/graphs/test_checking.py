@@ -131,6 +131,9 @@ def test_placeholders_say_what_they_are_not(pier):
     pier.computation(build).free()
     assert "of another computation" in refusal(PARAM, pier.computation, build)
     assert "take one from it" in refusal(PARAM, pier.computation, lambda graph: {"y": graph.run_op("relu", [[1.0]])})
+    assert "dict of placeholders" in refusal(
+        PARAM, pier.computation, lambda graph: {"y": graph.infer("rows", {"x": WEIGHTS})}
+    )
     assert "as a dict" in refusal(PARAM, pier.computation, lambda graph: graph.argument("x", np.float32))
 
 

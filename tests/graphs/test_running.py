@@ -68,7 +68,7 @@ def test_steps_that_the_wanted_outputs_do_not_need_are_left_out(pier):
         assert refusal(OdlaStatus.INVALID_PARAM, computation.run, {"x": SCORES}).startswith("step 'pick': gather")
 
 
-def test_a_computation_can_be_a_step(pier):
+def test_a_computation_can_be_a_step(pier, tmp_path):
     with pier.computation(building(best_two)) as inner, pier.put(SCORES) as resident:
 
         def twice(graph, x):
@@ -79,6 +79,7 @@ def test_a_computation_can_be_a_step(pier):
             mapped = pier.map(outer.id, [{"x": SCORES[:1]}, {"x": SCORES[1:]}])
             assert [found["values"].tolist() for found in mapped] == [[[18, 14]], [[16, 12]]]
             assert outer.run({"x": resident})["values"].tolist() == [[18, 14], [16, 12]]
+            assert "call it by name" in refusal(OdlaStatus.INVALID_PARAM, outer.save, tmp_path / "outer.computation")
 
 
 def test_rest_alone_will_do(server):
@@ -175,6 +176,23 @@ def test_a_computation_that_writes_is_not_left_out_as_a_step(on_device):
         with on_device.computation(for_its_effect) as outer:
             outer.run({})
         assert cache.numpy()[:, 0].tolist() == q[:, 0].tolist()
+
+
+def test_equal_arrays_are_one_constant(server):
+    q, empty = np.ones((2, 1, 4), np.float32), np.zeros((2, 3, 4), np.float32)
+
+    def steps(pier, x):
+        weights = np.eye(4, dtype=np.float32)
+        for turn in range(6):
+            weights *= 1 + (turn == 3)
+            (x,) = pier.run_op("fully_connected", [x, weights])
+        return {"y": x, "attended": pier.run_op("attention", [q, q, q, empty, empty])[0]}
+
+    with server.client("http") as pier:
+        before = pier.usage()[0]["memory_bytes"]
+        with pier.computation(building(steps)) as computation:
+            assert pier.usage()[0]["memory_bytes"] - before <= 2 * 64 + q.nbytes + empty.nbytes
+            assert_same(computation.run({"x": SCORES}), steps(pier, SCORES))
 
 
 def test_a_repeated_op_is_asked_about_once(server, monkeypatch):

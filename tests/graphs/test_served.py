@@ -52,6 +52,7 @@ ENSEMBLES = {
     "nested": ensemble(step("pipeline", {"X": "X"}, {"Y": "half"}), step("pipeline", {"X": "half"}, {"Y": "Y"})),
     "unbatched": through("scale", rows=0),
     "labelled": through("scale", output=tensor("Y", more='label_filename: "labels.txt"')),
+    "inheriting": ensemble(step("labelled", {"X": "X"}, {"Y": "Y"})),
     "reshaped": through(
         "scale",
         given=tensor("X", "2, 2", "reshape { shape: [ 4 ] }"),
@@ -108,13 +109,14 @@ def test_an_ensemble_runs_for_a_stock_client_and_its_members_are_counted(serving
     assert serving.statistics("nested")["execution_count"] > 0
 
 
-def test_an_ensemble_takes_shared_memory_and_gives_classes(serving, door):
+@pytest.mark.parametrize("model", ["labelled", "inheriting"])
+def test_an_ensemble_takes_shared_memory_and_gives_classes(serving, door, model):
     stock = StockClient(serving, door, f"Bearer {key_of('admin')}")
     with SharedObject(X.nbytes) as memory:
         memory.write(X)
-        stock.region(door, memory)
-        inputs, outputs = [stock.tensor_in(door, "X", X)], [stock.output("Y", class_count=1)]
-        found = stock.call("infer", "labelled", inputs, outputs=outputs).as_numpy("Y")
+        stock.region(door + model, memory)
+        inputs, outputs = [stock.tensor_in(door + model, "X", X)], [stock.output("Y", class_count=1)]
+        found = stock.call("infer", model, inputs, outputs=outputs).as_numpy("Y")
     assert found.tolist() == [[b"30.000000:2:third"], [b"80.000000:0:first"]]
 
 

@@ -4,6 +4,7 @@ import asyncio
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 
 from tensorpier import OdlaError, OdlaStatus
@@ -95,6 +96,16 @@ def test_constants_count_and_resident_weights_are_not_sent(shared, a, b):
         weights.free()
         assert "unknown tensor" in refusal(OdlaStatus.FILE_NOT_EXIST, lean.run, {"x": SQUARE[:2]})
     assert usage(a)["memory_bytes"] == 0
+
+
+def test_the_request_that_brought_the_constants_is_not_kept(shared, b):
+    def private_megabytes():
+        memory = psutil.Process(shared.process.pid).memory_info()
+        return (memory.rss - memory.shared) / MIB
+
+    before, build = private_megabytes(), repeated("relu", 0, np.ones(40 * MIB, np.uint8))
+    with b.computation(build), b.computation(build), b.computation(build):
+        wait_until(lambda: private_megabytes() < before + 80, seconds=10)
 
 
 @pytest.mark.parametrize("keep", [False, True])

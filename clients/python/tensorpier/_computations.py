@@ -1,5 +1,6 @@
 """Handles to computations on the server."""
 
+import json
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
@@ -13,7 +14,7 @@ from tensorpier._resident import Handle
 from tensorpier._results import Outputs
 from tensorpier._retries import Timeout
 from tensorpier.protocol.arrays import is_untyped, to_array
-from tensorpier.protocol.computations import read_computation, write_computation
+from tensorpier.protocol.computations import is_computation_id, read_computation, write_computation
 from tensorpier.protocol.documents import CreatedComputation
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
@@ -60,6 +61,11 @@ class ComputationHandle(Generic[_Client]):
         }
 
     def _save(self, path: str | os.PathLike[str], timeout: Timeout) -> Plan[None]:
+        for step in json.loads(self._blueprint.description)["steps"]:
+            if is_computation_id(called := step.get("model") or ""):
+                raise Cause.BAD_REQUEST.error(
+                    f"a step calls {called}, which a file cannot hold; serve that one as a model, and call it by name"
+                )
         arrays = {}
         for name, constant in self._blueprint.constants.items():
             if isinstance(constant, Handle) and name in self._changed:

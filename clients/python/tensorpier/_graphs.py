@@ -1,9 +1,10 @@
 """Records calls on placeholders as the description of a computation."""
 
 import base64
+import hashlib
 import json
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn, TypeAlias, TypedDict, Unpack
 
@@ -21,7 +22,7 @@ from tensorpier.protocol.documents import ModelMetadata
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.op_call import Params, labelled_inputs, op_call
-from tensorpier.protocol.tensors import Array
+from tensorpier.protocol.tensors import Array, to_raw
 
 Build: TypeAlias = Callable[["Graph"], Mapping[str, "Value"]]
 
@@ -68,7 +69,7 @@ class Graph:
         self._arguments: list[dict[str, Any]] = []
         self._steps: list[dict[str, Any]] = []
         self._constants: dict[str, Array | Handle[Any]] = {}
-        self._residents: dict[str, Value] = {}  # by id
+        self._by_content: dict[Hashable, Value] = {}  # so that a loop's weights are stored once
         self._dtypes: dict[str, list[np.dtype[Any]]] = {}  # by question, as each costs a round trip
 
     def argument(self, name: str, dtype: DTypeLike | ElementType, shape: Iterable[int | None] | None = None) -> Value:
@@ -82,7 +83,7 @@ class Graph:
         return Value(self, name, element.dtype)
 
     def constant(self, array: Any) -> Value:
-        """For an array that several steps read, so that it is stored once."""
+        """A placeholder for an array as it is now, or for a resident tensor."""
         return self._value("a constant", array)
 
     def run_op(
@@ -154,14 +155,13 @@ class Graph:
             return given
         if isinstance(given, list | tuple) and any(isinstance(each, Value) for each in given):
             raise Cause.BAD_REQUEST.error(f"{label} is a list of placeholders, as run_op returns; take one from it")
-        if isinstance(given, Handle) and given.id in self._residents:
-            return self._residents[given.id]
-        constant = given if isinstance(given, Handle) else to_array(label, given, wanted).copy()
-        value = Value(self, f"constant#{len(self._constants) + 1}", constant.dtype)
-        self._constants[value._name] = constant
-        if isinstance(given, Handle):
-            self._residents[given.id] = value
-        return value
+        if isinstance(given, Mapping) and any(isinstance(each, Value) for each in given.values()):
+            raise Cause.BAD_REQUEST.error(f"{label} is a dict of placeholders, as infer returns; take one from it")
+        constant = given if isinstance(given, Handle) else to_array(label, given, wanted)
+        if (content := _content(constant)) not in self._by_content:
+            value = self._by_content[content] = Value(self, f"constant#{len(self._constants) + 1}", constant.dtype)
+            self._constants[value._name] = constant if isinstance(constant, Handle) else constant.copy()
+        return self._by_content[content]
 
 
 def trace(build: Build, dialect: Dialect, ask: Callable[[Call[Any]], Any]) -> Blueprint:
@@ -172,6 +172,12 @@ def trace(build: Build, dialect: Dialect, ask: Callable[[Call[Any]], Any]) -> Bl
     outputs = _names({name: graph._value(f"output {name!r}", value) for name, value in returned.items()})
     description = {"format": FORMAT, "arguments": graph._arguments, "steps": graph._steps, "outputs": outputs}
     return Blueprint(json.dumps(description).encode(), graph._constants)
+
+
+def _content(constant: Array | Handle[Any]) -> Hashable:
+    if isinstance(constant, Handle):
+        return constant.id
+    return constant.dtype, constant.shape, hashlib.sha256(to_raw(constant)).digest()
 
 
 def _names(values: Mapping[str, Value]) -> dict[str, str]:

@@ -62,6 +62,7 @@ class Builder:
         engine = ENSEMBLE if is_ensemble else COMPUTATION
         description = Description(signature, False, True, "the models among its steps merge on their own", engine, {})
         parts = Parts(graph, Constants(store, owner, arrays), resident_ids, recipe.find_model)
+        declared = declared._replace(labels={**graph.labels, **declared.labels})
         return Computation(name, number, description, declared, counters, limit, recipe.label, parts)
 
     async def _describe(self, recipe: Recipe, name: str, version: str) -> Model:

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorpier.protocol.element_types import ElementType
@@ -54,7 +54,9 @@ async def check(
             raise Cause.BAD_REQUEST.error(f"output {name!r} is the optional argument {value!r}")
     results = {name: kinds[value]._replace(constant=None) for name, value in described.outputs.items()}
     outputs = {name: TensorSpec(name, ElementType.of(kind.dtype), kind.shape) for name, kind in results.items()}
-    return Graph(steps, results, described.outputs, checker.all_steps, checker.depth), Signature(arguments, outputs)
+    labels = {name: checker.labels[value] for name, value in described.outputs.items() if value in checker.labels}
+    graph = Graph(steps, results, described.outputs, checker.all_steps, checker.depth, labels)
+    return graph, Signature(arguments, outputs)
 
 
 async def _take_turn(turns: asyncio.Lock) -> None:
@@ -79,6 +81,7 @@ class _Checker:
         self, lookups: Lookups, kinds: dict[str, Kind], used: set[str], optional: set[str], is_ensemble: bool
     ) -> None:
         self.all_steps, self.depth = 0, 1
+        self.labels: dict[str, Sequence[str]] = {}  # by value
         self._lookups = lookups
         self._kinds = kinds
         self._used = used
@@ -122,7 +125,8 @@ class _Checker:
             raise result_too_large(str(size), self._lookups.max_result_bytes)
         self._kinds.update(zip(step.outputs, made, strict=True))
         changed = tuple(position for position in range(len(step.inputs)) if position in op.modified)
-        if any(step.inputs.count(step.inputs[position]) > 1 for position in changed):
+        # An array among the constants is copied for each write.
+        if any(kinds[at].constant is None and step.inputs.count(step.inputs[at]) > 1 for at in changed):
             raise Cause.BAD_REQUEST.error("a tensor that the op changes cannot also be another of its inputs")
         return OpStep(step.name, op, call, tuple(step.inputs), tuple(step.outputs), changed, params)
 
@@ -159,6 +163,8 @@ class _Checker:
             if shape and shape[0] == FREE and model.target.merged_rows and len(rows) == 1:
                 shape = (*rows, *shape[1:])
             self._kinds[value] = Kind(spec.element.dtype, shape)
+            if output_name in model.labels:
+                self.labels[value] = model.labels[output_name]
         changed = tuple(position for position, input_name in enumerate(step.inputs) if input_name in written)
         return ModelStep(step.name, name, str(step.version), step.inputs, step.outputs, ranks, changed, writes)
 

@@ -54,6 +54,7 @@ class Graph(NamedTuple):
     outputs: Mapping[str, str]
     all_steps: int  # with those of the computations that it calls
     depth: int  # 1 if it calls none
+    labels: Mapping[str, Sequence[str]]  # by output, from the models that make them
     # By name, for those of an ensemble whose shape in its config is not their shape among its steps.
     reshape_argument: Mapping[str, Callable[[Array], Array]] = {}
     reshape_output: Mapping[str, Callable[[Array], Array]] = {}

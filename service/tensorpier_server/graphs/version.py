@@ -23,6 +23,7 @@ class ComputedVersion(Version):
     async def load(self, only_if_free: bool = False, replacing: Version | None = None) -> None:
         """It borrows the room of the version that it is `replacing`, as a model does."""
         computation = await self._build()
+        del self._build  # it may hold the request that brought the constants
         self.size = computation.constants.size
         self.budget.check_fits("its constants are", self.size)
         if replacing is not None:

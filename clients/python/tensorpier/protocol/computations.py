@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tensorpier.protocol import tensors
 from tensorpier.protocol.element_types import ElementType
-from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.tensors import Array
 
 FORMAT = 1
@@ -45,20 +45,30 @@ def write_computation(path: str | os.PathLike[str], description: bytes, constant
 
 
 def read_computation(path: str | os.PathLike[str]) -> tuple[bytes, dict[str, Array]]:
+    path = Path(path)
     try:
-        with zipfile.ZipFile(path) as archive:
+        file = path.open("rb")
+    except OSError as failure:
+        raise Cause.NOT_FOUND.error(f"cannot read {path.name}: {failure.strerror}") from None
+    try:
+        with file, zipfile.ZipFile(file) as archive:
             description = archive.read(_DESCRIPTION)
-            if (stated := json.loads(description)["format"]) != FORMAT:
+            if (stated := json.loads(description.decode()).get("format", FORMAT)) != FORMAT:
                 raise unknown_format(stated)
-            constants = {}
-            for position, listed in enumerate(json.loads(archive.read(_CONSTANTS))):
-                name, element = listed["name"], ElementType.named(listed["datatype"])
-                raw = archive.read(f"constants/{position}")
-                constants[name] = tensors.from_raw(f"constant {name!r}", element, listed["shape"], raw)
-            return description, constants
+            return description, _read_constants(archive)
     except OdlaError:
         raise
-    except OSError as failure:
-        raise Cause.NOT_FOUND.error(f"cannot read {Path(path).name}: {failure.strerror or failure}") from None
     except Exception as failure:  # a damaged archive can fail in many ways
-        raise Cause.BAD_REQUEST.error(f"{Path(path).name} is not a saved computation: {failure}") from None
+        reason = f"{type(failure).__name__}: {failure!s:.200}"
+        raise Cause.BAD_REQUEST.error(f"{path.name} is not a saved computation ({reason})") from None
+
+
+def _read_constants(archive: zipfile.ZipFile) -> dict[str, Array]:
+    constants: dict[str, Array] = {}
+    for position, listed in enumerate(json.loads(archive.read(_CONSTANTS).decode())):
+        name, element = listed["name"], ElementType.named(listed["datatype"])
+        if not name.isprintable() or name in constants:
+            raise ValueError(f"constant {position} needs a printable name of its own")
+        raw = archive.read(f"constants/{position}")
+        constants[name] = tensors.from_raw(f"constant {quoted(name)}", element, listed["shape"], raw)
+    return constants
