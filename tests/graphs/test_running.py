@@ -201,8 +201,8 @@ def test_a_repeated_op_is_asked_about_once(server, monkeypatch):
 
     def steps(graph, x):
         for _ in range(20):
-            (x,) = graph.run_op("softmax", [x])
-        (half,) = graph.run_op("softmax", [SCORES.astype(np.float16)])
+            (x,) = graph.run_op("rearrange", [x])
+        (half,) = graph.run_op("rearrange", [SCORES.astype(np.float16)])
         assert (x.dtype, half.dtype) == (np.float32, np.float16)
         return {"y": x}
 
