@@ -37,10 +37,33 @@ _CONTROL_BODIES = {
     "/v1/ops/{op}/shapes": (bodies.OpShapesRequest, True),
     "/v1/ops/{op}/dtypes": (bodies.OpDtypesRequest, True),
 }
+_SCORES = {"datatype": "FP32", "shape": [4], "data": [1, 9, 3, 7]}
+_BODY_EXAMPLES = {
+    "InferRequest": example.REQUEST,
+    "RunOpRequest": {"inputs": [_SCORES], "params": {"k": 2}},
+    "OpShapesRequest": {"shapes": [[2, 6]], "params": {"k": 2}},
+    "OpDtypesRequest": {"datatypes": ["FP32"], "params": {"k": 2}},
+    "PutRequest": {"inputs": [_SCORES]},
+    "CreateRequest": {
+        "computation": {
+            "arguments": [{"name": "rgb", "datatype": "FP32"}],
+            "steps": [{"op": "softmax", "inputs": ["rgb"], "outputs": ["shares"]}],
+            "outputs": {"shares": "shares"},
+        }
+    },
+}
+_NUMBER = {"type": "integer", "minimum": 0}
+_PATH_SCHEMAS: dict[str, dict[str, Any]] = {
+    "name": {"type": "string", "examples": [example.NAME]},
+    "version": {"type": "string", "examples": ["1"]},
+    "op": {"type": "string", "examples": ["topk"]},
+    "position": _NUMBER,
+    "offset": _NUMBER,
+}
 _BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 _JSON_LENGTH = {
     "description": "With binary tensors: how many bytes of the body are JSON. The tensors' bytes follow, in order.",
-    "schema": {"type": "integer", "minimum": 0},
+    "schema": _NUMBER,
 }
 _CLIENT = {"description": "Callers that share a key share its time equally by this name.", "schema": {"type": "string"}}
 _STATUS = {"required": True, "schema": {"enum": [status.wire_name for status in OdlaStatus]}}
@@ -57,7 +80,7 @@ def describe(app: FastAPI) -> dict[str, Any]:
         components.update(used)
         return {"application/json": {"schema": reference}}
 
-    as_json(Computation)
+    computation = as_json(Computation)["application/json"]["schema"]
     paths = document["paths"]
     for path, (tag, summary, request, response) in _TENSOR_ROUTES.items():
         success = {"content": as_json(response) | _BINARY, "headers": {headers.JSON_LENGTH: _JSON_LENGTH}}
@@ -80,13 +103,18 @@ def describe(app: FastAPI) -> dict[str, Any]:
     for path, operations in paths.items():
         for operation in operations.values():
             _complete(path, operation, as_json(ErrorBody))
-    components["InferRequest"]["examples"] = [example.REQUEST]
+    # These are read in a second step, so their bodies' types do not describe them.
+    components["CreateRequest"]["properties"]["computation"] = computation
+    for name in ("RunOpRequest", "OpShapesRequest", "OpDtypesRequest", "Step"):
+        components[name]["properties"]["params"] = {"type": ["object", "null"]}
+    for name, body in _BODY_EXAMPLES.items():
+        components[name]["examples"] = [body]
     return document
 
 
 def _complete(path: str, operation: dict[str, Any], error_content: dict[str, Any]) -> None:
     in_path = [
-        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        {"name": name, "in": "path", "required": True, "schema": _PATH_SCHEMAS.get(name, {"type": "string"})}
         for name in re.findall(r"{(\w+)}", path)
     ]
     operation["parameters"] = in_path + [other for other in operation.get("parameters", []) if other["in"] != "path"]
