@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -25,6 +26,11 @@ _WEIGHT_OF_A_KILL = 0.1
 _RESTORE_SECONDS = 1.0
 # A load that saw a death starts late, so that a request that saw the same one is rerun without it.
 _SUSPECT_DELAY_SECONDS = 0.5
+# If they have been together at two crashes, every load that the request does not need waits for its rerun, up to this.
+_HELD_BACK_SECONDS = 10.0
+_HELD_BACK_POLL_SECONDS = 0.02
+# A worker that crashes sooner, with nothing to do, has not really started.
+_SETTLED_SECONDS = 10.0
 _FIRST_BACKOFF_SECONDS = 0.1
 _LONGEST_BACKOFF_SECONDS = 10.0
 _FAILED_STARTS_TO_GIVE_UP_WAITING = 5
@@ -37,6 +43,9 @@ class WorkerListener(Protocol):
 
     def runner_restored(self) -> None:
         """A key has left the worker's `restoring`."""
+
+    def holds_back(self, key: str) -> bool:
+        """Whether a request that has seen several crashes, and does not need this runner, is yet to be cleared."""
 
     def worker_lost(self, death: Death) -> bool:
         """Whether a request was found to be the cause."""
@@ -65,6 +74,7 @@ class Supervisor:
         self._loads: set[asyncio.Task[None]] = set()
         self._suspects_turn = asyncio.Lock()
         self._serving = asyncio.Event()
+        self._crashed_during_load = False  # the last worker did
         self._questions = itertools.count()
         self.restarts = 0
         self.outage = ""  # why the worker will not start, once waiting for it makes no more sense
@@ -91,9 +101,17 @@ class Supervisor:
                 failed_starts += 1
                 await self._back_off(failed_starts, str(failure))
                 continue
-            failed_starts, self.outage = 0, ""
-            await self._serve_with(worker)
+            self.outage, started_at = "", time.monotonic()
+            death = await self._serve_with(worker)
             self.restarts += 1
+            crashed = death.manner is Manner.CRASHED
+            self._crashed_during_load = crashed and death.during_load
+            idle = not death.during_load and all(lane.running is None for lane in worker.lanes)
+            if crashed and idle and time.monotonic() - started_at < _SETTLED_SECONDS:
+                failed_starts += 1
+                await self._back_off(failed_starts, f"{death.description}, just after it was up")
+            else:
+                failed_starts = 0
 
     async def load(
         self,
@@ -139,7 +157,7 @@ class Supervisor:
             self.on_outage()
         await asyncio.sleep(seconds)
 
-    async def _serve_with(self, worker: WorkerProcess) -> None:
+    async def _serve_with(self, worker: WorkerProcess) -> Death:
         self._worker = worker
         watching = asyncio.create_task(watch_memory(worker, self.device))
         try:
@@ -160,6 +178,7 @@ class Supervisor:
             if self.ready and self._listener.worker_lost(death):
                 for wanted in self._wanted.values():
                     wanted.deaths = 0
+            return death
         finally:
             self._serving.clear()
             self._worker = None
@@ -194,6 +213,7 @@ class Supervisor:
                 await self._serving.wait()
             if suspect:
                 await asyncio.sleep(_SUSPECT_DELAY_SECONDS)
+            await self._give_way_to_reruns(worker, key)
             # Suspects go one at a time, so that the next death names its cause.
             async with self._suspects_turn if suspect else contextlib.nullcontext():
                 if worker.exited.done():
@@ -213,6 +233,14 @@ class Supervisor:
                 worker.unload(key)
             if not wanted.first_load.done():
                 wanted.first_load.set_result(description)
+
+    async def _give_way_to_reruns(self, worker: WorkerProcess, key: str) -> None:
+        """A crash during both a run and a load convicts neither, so they are kept apart."""
+        until = time.monotonic() + _HELD_BACK_SECONDS
+        while self._crashed_during_load and self._listener.holds_back(key):
+            if worker.exited.done() or time.monotonic() > until:
+                return
+            await asyncio.sleep(_HELD_BACK_POLL_SECONDS)
 
     def _give_up(self, key: str, wanted: _Wanted, error: OdlaError) -> None:
         if self._wanted.pop(key, None) is None:
