@@ -69,3 +69,11 @@ def test_refusals(pier, op, inputs, params, status, infini_status, phrase):
     with pytest.raises(tensorpier.OdlaError, match=phrase) as caught:
         pier.run_op(op, inputs, params)
     assert (caught.value.status, caught.value.infini_status) == (OdlaStatus[status], InfiniStatus[infini_status])
+
+
+@pytest.mark.parametrize("depth", [16, 600])
+def test_deeply_nested_params_are_refused(server, depth):
+    nested = "[" * depth + "]" * depth
+    reply = server.http("POST", "/v1/ops/topk/shapes", '{"shapes": [[4]], "params": {"k": ' + nested + "}}")
+    assert reply.headers["odla-status"] == "ODLA_INVALID_PARAM"
+    assert "nested" in reply.json()["error"]

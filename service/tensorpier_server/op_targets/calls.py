@@ -6,6 +6,7 @@ from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.op_call import OpCall
 
 _MAX_PARAMS_BYTES = 64 * 1024
+_MAX_PARAMS_DEPTH = 16  # pickle gives up on nesting that the JSON parser still takes
 _NAMED_PARAMS = msgspec.json.Decoder(dict[str, object] | None)
 
 
@@ -14,6 +15,16 @@ def op_call(op: str, params: bytes, struct: bytes | None) -> OpCall:
         if size > _MAX_PARAMS_BYTES:
             raise Cause.TOO_LARGE.error(f"the {what} {size} bytes, over the limit of {_MAX_PARAMS_BYTES}")
     try:
-        return OpCall(op, _NAMED_PARAMS.decode(params or b"null") or {}, struct)
+        named = _NAMED_PARAMS.decode(params or b"null") or {}
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as failure:
         raise Cause.BAD_REQUEST.error(f"the params must be a JSON object: {failure}") from None
+    if params.count(b"[") + params.count(b"{") > _MAX_PARAMS_DEPTH and _deeper_than(named, _MAX_PARAMS_DEPTH):
+        raise Cause.BAD_REQUEST.error(f"the params are nested more than {_MAX_PARAMS_DEPTH} levels deep")
+    return OpCall(op, named, struct)
+
+
+def _deeper_than(value: object, levels: int) -> bool:
+    if not isinstance(value, list | dict):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return not levels or any(_deeper_than(item, levels - 1) for item in items)
