@@ -9,6 +9,7 @@ from tensorpier.protocol import __version__
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.api.http import monitoring_routes
 from tensorpier_server.api.http.control import absent, leases, models, ops, regions, repository, server, uploads
+from tensorpier_server.api.http.exchange import WrongMethodError
 from tensorpier_server.core import Core
 
 OPEN_PATHS = frozenset(("/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json", *monitoring_routes.FILES))
@@ -38,7 +39,7 @@ def create_app(core: Core) -> FastAPI:
 
 
 async def _refuse_route(request: Request, failure: HTTPException) -> NoReturn:
-    path = quoted(request.scope["path"])
-    if failure.status_code == Cause.BAD_METHOD.http_code:
-        raise Cause.BAD_METHOD.error(f"{path} does not take {request.method}")
-    raise Cause.NOT_FOUND.error(f"there is no route {path}; the routes are listed at /docs")
+    path = request.scope["path"]
+    if failure.headers and (allowed := failure.headers.get("Allow")):
+        raise WrongMethodError(path, request.method, allowed)
+    raise Cause.NOT_FOUND.error(f"there is no route {quoted(path)}; the routes are listed at /docs")

@@ -7,7 +7,7 @@ import msgspec
 
 from tensorpier.protocol import headers
 from tensorpier.protocol.documents import ErrorBody
-from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier.protocol.tensors import Buffer
 from tensorpier_server.memory.in_flight import Claim
@@ -26,6 +26,12 @@ class Reply(NamedTuple):
     headers: bytes  # whole lines, which hold no text of a caller's but its checked request id
     parts: Sequence[Buffer]
     error: OdlaError | None = None
+
+
+class WrongMethodError(OdlaError):
+    def __init__(self, path: str, method: str, allowed: str) -> None:
+        super().__init__(Cause.BAD_METHOD, f"{quoted(path)} takes {allowed}, not {method}")
+        self.allowed = allowed
 
 
 def header(name: str, value: str) -> bytes:
@@ -47,4 +53,6 @@ def error_reply(error: OdlaError) -> Reply:
     status = header(headers.ODLA_STATUS, error.status.wire_name)
     if error.cause is Cause.UNAUTHENTICATED:
         status += header("www-authenticate", "Bearer")
+    if isinstance(error, WrongMethodError):
+        status += header("allow", error.allowed)
     return Reply(error.cause.http_code, JSON + status, [msgspec.json.encode(body)], error)

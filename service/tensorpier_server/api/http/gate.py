@@ -9,7 +9,7 @@ from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.headers import CLIENT, REQUEST_ID
 from tensorpier_server.api import rules
 from tensorpier_server.api.http import compression, control_routes, monitoring_routes, openapi, tensor_routes
-from tensorpier_server.api.http.exchange import SUCCESS, Reply, Request, error_reply, header
+from tensorpier_server.api.http.exchange import SUCCESS, Reply, Request, WrongMethodError, error_reply, header
 from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.core import Core
 from tensorpier_server.diagnostics import explain
@@ -61,7 +61,7 @@ class Gate:
             if route is None:
                 return await self._ask_control_routes(request)
             if request.method != b"POST":
-                raise Cause.BAD_METHOD.error(f"{quoted(request.path)} takes POST, not {request.method.decode()}")
+                raise WrongMethodError(request.path, request.method.decode(), "POST")
             return await tensor_routes.answer(self._core, route, request)
         except Exception as failure:
             return error_reply(explain(failure))
