@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
+from tensorpier_server.api import load_parameters
 from tests.support import onnx_models
 from tests.support.arrays import floats
 from tests.support.keyed_server import KeyedServer, key_of
@@ -112,11 +113,19 @@ def test_an_upload_that_is_refused_before_its_trial(alice, config, files, code, 
         alice.call("load_model", "own", config=config, files=model_file(2) | files)
 
 
-@pytest.mark.parametrize("content", ["not base64!", "é", 5, None])
+@pytest.mark.parametrize("content", ["not base64!", "é", "QUJDR", 123456, None])
 def test_a_file_that_is_not_base64(server, content):
     body = {"parameters": {"config": "{}", "file:1/model.onnx": content}}
     reply = server.http("POST", "/v2/repository/models/own/load", body)
     assert (reply.code, "base64" in reply.json()["error"]) == (400, True)
+
+
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.encodebytes])
+def test_a_long_file_is_decoded_however_its_json_is_escaped(encode):
+    content = np.random.default_rng(0).bytes(1_000_001)
+    body = json.dumps({"parameters": {"file:w": encode(content).decode()}})
+    for written in (body, body.replace("/", r"\/").replace("+", r"\u002b").replace("=", r"\u003d")):
+        assert load_parameters.from_http(written.encode()) == (None, {"w": content})
 
 
 @pytest.mark.slow

@@ -1,7 +1,8 @@
 """The parameters `config` and `file:PATH` of a load request, from either door."""
 
 import base64
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 
 import msgspec
 
@@ -12,7 +13,8 @@ from tensorpier_server.models.upload_files import require_few
 
 _CONFIG = "config"
 _FILE = "file:"
-_PIECE_LENGTH = 2**20  # decoding holds the GIL
+# Decoding holds the GIL, so a JSON string is taken at most a MiB at a time, and never cut within an escape.
+_PIECE = re.compile(rb"(?:[^\\]{1,1024}+|\\u....|\\.){1,1024}+")
 
 
 def from_http(body: bytes) -> tuple[str | None, dict[str, bytes]]:
@@ -44,11 +46,21 @@ def from_grpc(parameters: Mapping[str, inference_pb.ModelRepositoryParameter]) -
 
 def _from_base64(key: str, raw: msgspec.Raw) -> bytes:
     try:
-        text = msgspec.json.decode(raw, type=str).replace("\n", "").replace("\r", "")  # tools wrap its lines
-        pieces = (text[start : start + _PIECE_LENGTH] for start in range(0, len(text), _PIECE_LENGTH))
-        return b"".join(base64.b64decode(piece, validate=True) for piece in pieces)
+        return b"".join(base64.b64decode(piece, validate=True) for piece in _whole_quartets(memoryview(raw)))
     except (ValueError, msgspec.DecodeError):
         raise Cause.BAD_REQUEST.error(f"the parameter {quoted(key)} must be a string in base64") from None
+
+
+def _whole_quartets(string: memoryview) -> Iterator[str]:
+    if string[:1] != b'"':
+        raise ValueError
+    text = ""
+    for piece in _PIECE.finditer(string[1:-1]):
+        text += msgspec.json.decode(b'"%b"' % piece[0]).replace("\n", "").replace("\r", "")  # tools wrap its lines
+        whole = len(text) // 4 * 4
+        yield text[:whole]
+        text = text[whole:]
+    yield text
 
 
 def _require_kind(key: str, parameter: inference_pb.ModelRepositoryParameter, kind: str) -> None:
