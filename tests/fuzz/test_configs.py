@@ -42,33 +42,29 @@ FILES = {
     "warmup/ids": struct.pack("<q", 9),
     "warmup/words": b"\1\0\0\0a\0\0\0\0",
 }
+# Short ones, as the parser's time goes by the token, and a change is more likely to meet a check.
 TEXTS = [
     """name: "net" platform: "onnxruntime_onnx" max_batch_size : 8  # rows [
-    input [ { name: "x" data_type: TYPE_FP32 format: FORMAT_NCHW dims: [ 2, 2 ] reshape { shape: [ 4 ] } },
-            { name: "ids", data_type: TYPE_INT64, dims: 1; reshape: < shape: [ ] > optional: true } ]
-    output { name: "y" data_type: TYPE_FP32 dims: [ -1, 1 ] reshape { shape: -1 } label_filename: "labels.txt" }
-    instance_group [ { count: 2 kind: KIND_GPU gpus: [ 0, 1 ] } ]""",
-    """backend: "onnxruntime" max_batch_size: 4 version_policy: { latest: { num_versions: 2 } }
-    dynamic_batching { preferred_batch_size: [ 2, 4 ]
-      default_queue_policy { timeout_action: REJECT default_timeout_microseconds: 2500 allow_timeout_override: true } }
-    parameters [ { key: "pad_inputs" value { string_value: "x=1" } },
-      { key: "trim_outputs" value { string_value: "y" } }, { key: "cuda_graphs" value { string_value: "off" } } ]
-    optimization { graph { level: -1 } } model_transaction_policy { decoupled: false }""",
+    input [ { name: "x" data_type: TYPE_FP32 format: FORMAT_NCHW dims: [ 2, 2 ] reshape { shape: 4 } } ]""",
+    'max_batch_size: 2 input { name: "ids", dims: 1; reshape: < shape: [ ] > optional: true }',
+    'output [ { name: "y" dims: [ -1, 1 ] reshape { shape: -1 } label_filename: "labels.txt" } ]',
+    'input { name: "x" dims: -1 reshape { shape: [ -1, 2 ] } } output { name: "total" dims: 1 }',
+    'backend: "onnxruntime" version_policy: { latest: { num_versions: 2 } } instance_group [ { gpus: [ 0 ] } ]',
+    'default_model_filename: "model.onnx" version_policy { specific { versions: [ 1, 2 ] } }',
+    """max_batch_size: 4 dynamic_batching { preferred_batch_size: [ 2 ]
+    default_queue_policy { default_timeout_microseconds: 2500 allow_timeout_override: true } }""",
+    'parameters { key: "pad_inputs" value { string_value: "x=1" } } model_transaction_policy { decoupled: false }',
     """max_batch_size: 4 model_warmup [ { name: "first" batch_size: 2 count: 2
-      inputs { key: "x" value { data_type: TYPE_FP32 dims: [ 3 ] random_data: true } }
-      inputs { key: "ids" value { input_data_file: "ids" } }
-      inputs { key: "words" value { data_type: TYPE_STRING dims: 2 input_data_file: "words" } } } ]""",
-    """default_model_filename: "model.onnx" version_policy { specific { versions: [ 1, 2 ] } }
-    input { name: "x" dims: [ -1 ] reshape { shape: [ -1, 2 ] } }
-    output [ { name: "total" dims: [ 1 ] }, { name: "y" dims: [ 2, -1 ] reshape { shape: [ -1, 2 ] } } ]
-    model_warmup { inputs { key: "x" value { dims: 6 zero_data: true } } }""",
+    inputs { key: "x" value { data_type: TYPE_FP32 dims: 3 random_data: true } } } ]""",
+    """model_warmup { inputs { key: "x" value { dims: 2 zero_data: true } }
+    inputs { key: "ids" value { input_data_file: "ids" } }
+    inputs { key: "words" value { dims: 2 input_data_file: "words" } } }""",
     """platform: "ensemble" max_batch_size: 8
     input { name: "image" data_type: TYPE_FP32 dims: [ 2, 2 ] reshape { shape: 4 } }
-    output { name: "scores" data_type: TYPE_FP32 dims: [ -1 ] label_filename: "labels.txt" }
+    output { name: "scores" data_type: TYPE_FP32 dims: -1 }
     ensemble_scheduling { step [
       { model_name: "one" model_version: -1 input_map { key: "x" value: "image" } output_map { key: "y" value: "a" } },
-      { model_name: "two" model_version: 1 input_map { key: "x" value: "a" } output_map { key: "y" value: "scores" } }
-    ] }""",
+      { model_name: "two" input_map { key: "x" value: "a" } output_map { key: "y" value: "scores" } } ] }""",
 ]
 TRITONS = [text_format.Parse(text, model_config_pb2.ModelConfig()) for text in TEXTS]
 # protobuf quotes 64-bit numbers, which would then be mutated as strings.
@@ -137,10 +133,12 @@ def load(folder, config=None):
     assert model.classifies_by_rows(2) or not declared.max_rows
     reported = model.config()
     inference_pb.ModelConfigResponse(config=reported)
-    # What is reported must read back, and ask for the same.
-    again = read_declared(folder, parse_json(json.dumps(reported)))
-    assert (again.labels, again.queue_limit) == (declared.labels, declared.queue_limit)
-    assert list(again.samples) == list(declared.samples)
+    links = [*description.links.inputs.values(), *description.links.outputs.values()] if description.links else []
+    # What is reported must read back, unless its batch dimension is a second free size in a reshape such as numpy's.
+    if declared.max_rows is not None or all(link.reshape.is_in_order for link in links):
+        again = read_declared(folder, parse_json(json.dumps(reported)))
+        assert (again.labels, again.queue_limit) == (declared.labels, declared.queue_limit)
+        assert list(again.samples) == list(declared.samples)
     return declared
 
 
@@ -191,7 +189,7 @@ def test_config_files(folder):
         (folder / "config.pbtxt").write_bytes(content)
         load(folder)
 
-    fuzz(mutated_text, write_and_load, inputs=500)
+    fuzz(mutated_text, write_and_load, inputs=600)
 
 
 def test_the_config_of_a_load(folder):

@@ -149,9 +149,10 @@ def test_labels_keep_their_line_numbers(read, tmp_path):
     (tmp_path / "labels.txt").write_bytes(b"\xef\xbb\xbfcat\r\n\r\nsea lion: caf\xc3\xa9\x0c\r\n\xff")
     labels = read('output [{ name: "y" label_filename: "./labels.txt" }, { name: "z" }]').labels
     assert labels == {"y": ("cat", "", "sea lion: café\f", "\ufffd")}
-    (tmp_path / "labels.txt").write_bytes(b"x" * (4 * 2**20 + 1))
-    with pytest.raises(OdlaError, match="the limit is 4194304"):
-        read_declared(tmp_path)
+    for content, limit in [(b"x" * (4 * 2**20 + 1), 4194304), (b"x\n" * (2**18 + 1), 262144)]:
+        (tmp_path / "labels.txt").write_bytes(content)
+        with pytest.raises(OdlaError, match=f"the limit is {limit}"):
+            read_declared(tmp_path)
 
 
 @pytest.mark.parametrize(

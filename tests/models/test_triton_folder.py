@@ -39,6 +39,7 @@ SERVED = {
     "squares": (scale(2), MERGING + SQUARES + warm_up("x", "dims: [ 2, 2 ] random_data: true")),
     "pairs": (scale(2), 'input { name: "x" dims: -1 reshape { shape: [ -1, 2 ] } }'),
     "strings": (identity(ElementType.BYTES), MERGING + warm_up("x", 'dims: 2 input_data_file: "words"')),
+    "column": (scale(2), 'input { name: "x" dims: [ 3, 1 ] reshape { shape: 3 } }'),
     "narrow": (scale(2), 'max_batch_size: 4 input { name: "x" data_type: TYPE_FP32 dims: 3 }'),
     "impatient": (scale(2), QUEUE.format("")),
     "yielding": (scale(2), QUEUE.format("allow_timeout_override: true")),
@@ -144,7 +145,7 @@ def test_the_reported_config_holds_what_is_honoured(server, stock):
 
 
 def test_a_reported_config_can_be_loaded_again(stock):
-    for name in ("lookup", "yielding", "squares"):
+    for name in ("lookup", "yielding", "squares", "column"):
         reported = stock.document("get_model_config", name)
         stock.call("load_model", name, config=json.dumps(reported))
         assert stock.document("get_model_config", name) == reported

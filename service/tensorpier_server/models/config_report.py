@@ -61,7 +61,9 @@ def report(name: str, description: Description, declared: Declared, merges: bool
     for tensors, listing in ((inputs, declared.listing.inputs), (outputs, declared.listing.outputs)):
         for listed in listing:
             if listed.reshape is not None and listed.name in tensors:
-                tensors[listed.name]["reshape"] = {"shape": list(listed.reshape)}
+                dims = tensors[listed.name]["dims"]  # without a max_batch_size, these may have gained the batch's
+                rows = dims[: len(dims) - len(listed.dims or ())]
+                tensors[listed.name]["reshape"] = {"shape": [*rows, *listed.reshape]}
     for given in written.input:
         if given.format and given.name in inputs:
             inputs[given.name]["format"] = _plain(given)["format"]

@@ -7,24 +7,28 @@ from tensorpier.protocol import inference_pb
 from tensorpier.protocol.errors import Cause, quoted
 
 # Of all of a model's label files together. They are kept in the server process.
-LARGEST_LABELS_BYTES = 4 * 1024 * 1024
+_MOST_BYTES = 4 * 1024 * 1024
+_MOST_LINES = 2**18  # a short one takes many times its bytes
 _LONGEST_NAME_BYTES = 255
 
 
 def read_labels(folder: Path | None, config: inference_pb.ModelConfig) -> dict[str, tuple[str, ...]]:
     """By output. Line n of a file, counted from 0, names class n. This blocks."""
     by_file: dict[str, tuple[str, ...]] = {}
-    size = 0
+    size = lines = 0
     for name in dict.fromkeys(output.label_filename for output in config.output if output.label_filename):
         path = inside(folder, "label_filename", name)
         try:
             size += path.stat().st_size
-            if size > LARGEST_LABELS_BYTES:
-                raise Cause.TOO_LARGE.error(f"its labels are {size} bytes; the limit is {LARGEST_LABELS_BYTES}")
+            if size > _MOST_BYTES:
+                raise Cause.TOO_LARGE.error(f"its labels are {size} bytes; the limit is {_MOST_BYTES}")
             text = path.read_text("utf-8-sig", "replace")
         except OSError as failure:
             raise Cause.BAD_REQUEST.error(f"label_filename {quoted(name)} cannot be read: {failure.strerror}") from None
-        by_file[name] = tuple(text.removesuffix("\n").split("\n")) if text else ()
+        text = text.removesuffix("\n")
+        if (lines := lines + text.count("\n") + 1) > _MOST_LINES:
+            raise Cause.TOO_LARGE.error(f"its labels are {lines} lines; the limit is {_MOST_LINES}")
+        by_file[name] = tuple(text.split("\n"))
     return {output.name: by_file[output.label_filename] for output in config.output if output.label_filename}
 
 
