@@ -177,8 +177,10 @@ async def _evictable(tenant, kind):
 
 @_act("puts over a quota", 0.3)
 async def _over_quota(tenant, kind):
-    call = tenant.any_client().put(np.zeros(QUOTA_BYTES + 1, np.uint8))
-    await tenant.judge.refuses(kind, call, caused_by(Cause.OVER_QUOTA))
+    judge, pier, most = tenant.judge, tenant.any_client(), np.zeros(QUOTA_BYTES * 2 // 3, np.uint8)
+    resident = await judge.step(kind, pier.put(most))
+    await judge.refuses(kind, pier.put(most), caused_by(Cause.OVER_QUOTA))
+    await judge.step(kind, resident.free())
 
 
 # Ways to travel
@@ -246,9 +248,9 @@ async def _json(tenant, kind):
 
 @_act("bursts over max_queue", 0.3)
 async def _burst(tenant, kind):
-    pier, full = tenant.any_client(), caused_by(Cause.QUEUE_FULL)
-    rows = [tenant.numbers(1, WIDTH) for _ in range(2 * MAX_QUEUE)]
-    await _together(tenant.judge.answers(kind, pier.infer("merged", {"x": x}), rotate(x), full) for x in rows)
+    rows, full = [tenant.numbers(1, WIDTH) for _ in range(2 * MAX_QUEUE)], caused_by(Cause.QUEUE_FULL)
+    async with tenant.connect(tenant.pick(["http", "grpc"])) as pier:
+        await _together(tenant.judge.answers(kind, pier.infer("merged", {"x": x}), rotate(x), full) for x in rows)
 
 
 # Giving up. Each ends with a plain request, which would get any answer that was left over.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import tempfile
 import time
 import traceback
@@ -66,11 +67,11 @@ async def _act_until(end, tenant, first_kinds):
 async def _keep_sampling(server, samples):
     process = psutil.Process(server.pid)
     while True:
-        samples["server"].append(resources.sample(process))
+        samples["server"].append(resources.sample(process, resources.count_sockets(os.getpid())))
         with contextlib.suppress(psutil.NoSuchProcess, OSError):
             if worker := resources.device_worker(server.pid):
                 samples["worker"].append(resources.sample(worker))
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(1)
 
 
 async def _load(server, folder, judge, faults, seconds, seed):
@@ -115,19 +116,19 @@ def _report_resources(samples):
     return failures
 
 
-def _at_rest(server, descriptors):
-    """Waits for every account to empty, and for the descriptors to be no more than at the start."""
+def _at_rest(server, files):
+    """Waits for every account to empty, and for the open files to be no more than at the start."""
     give_up_at = time.perf_counter() + _REST_SECONDS
     while True:
-        extra = max(0, psutil.Process(server.pid).num_fds() - descriptors)
-        left = {"descriptors more than at the start": extra, **accounts.outstanding(server)}
+        extra = max(0, len(resources.open_files(server.pid)) - files)
+        left = {"open files more than at the start": extra, **accounts.outstanding(server)}
         if not any(left.values()) or time.perf_counter() > give_up_at:
             return left
         time.sleep(1)
 
 
-def _report_server(server, faults, descriptors):
-    left, metrics = _at_rest(server, descriptors), accounts.Metrics(server)
+def _report_server(server, faults, files):
+    left, metrics = _at_rest(server, files), accounts.Metrics(server)
 
     def runs(model, most_rows):
         return metrics.total("batch_size_bucket", target=model, le=most_rows)
@@ -155,7 +156,7 @@ def _report_server(server, faults, descriptors):
 def run(seconds, seed):
     """Returns what went wrong."""
     with tempfile.TemporaryDirectory() as folder, _serving(Path(folder), seconds) as server:
-        judge, descriptors = Judge(), psutil.Process(server.pid).num_fds()
+        judge, files = Judge(), len(resources.open_files(server.pid))
         faults = Faults(server, judge)
         samples = asyncio.run(_load(server, Path(folder), judge, faults, seconds, seed))
-        return [*_report_requests(judge), *_report_resources(samples), *_report_server(server, faults, descriptors)]
+        return [*_report_requests(judge), *_report_resources(samples), *_report_server(server, faults, files)]

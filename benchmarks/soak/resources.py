@@ -36,25 +36,25 @@ def device_worker(server_pid):
     return min(psutil.Process(server_pid).children(), key=psutil.Process.create_time, default=None)
 
 
-def _shared_bytes(pid):
-    """Memory files by the pages that they hold, whether or not this process has touched them."""
-    sizes = {}
+def open_files(pid):
+    """Their names and statuses. A file counts once, though each mapping of it has a descriptor of its own."""
+    files = {}
     for path in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            if path.readlink().name.startswith("memfd:"):
-                status = path.stat()
-                sizes[status.st_ino] = 512 * status.st_blocks
-    return sum(sizes.values())
+            files[str(path.readlink()), (status := path.stat()).st_ino] = status
+    return [(name, status) for (name, _), status in files.items()]
 
 
-def sample(process):
+def count_sockets(pid):
+    return sum(name.startswith("socket:") for name, _ in open_files(pid))
+
+
+def sample(process, connections=0):
+    """`connections` is how many its clients hold open, which is their choice and no leak."""
     memory = process.memory_info()
-    held = (
-        (memory.rss - memory.shared) / _MIB,
-        _shared_bytes(process.pid) / _MIB,
-        process.num_fds(),
-        process.num_threads(),
-    )
+    # By the pages that they hold, whether or not this process has touched them.
+    shared = sum(512 * status.st_blocks for name, status in open_files(process.pid) if name.startswith("/memfd:"))
+    held = (memory.rss - memory.shared) / _MIB, shared / _MIB, process.num_fds() - connections, process.num_threads()
     return Sample(time.perf_counter(), process.pid, dict(zip(SLACK, held, strict=True)))
 
 

@@ -16,7 +16,7 @@ from benchmarks.soak.judging import Judge
 from tensorpier.protocol.errors import Cause
 
 MAX_QUEUE = 48
-QUOTA_BYTES = 8 * 2**20
+QUOTA_BYTES = 4 * 2**20
 
 
 @dataclass
