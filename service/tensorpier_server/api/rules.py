@@ -21,13 +21,14 @@ _CHUNK_BYTES = 4 * 1024 * 1024
 _NOBODY = Caller(Tenant("", Rights(0, 0, memory=0, models=())), "")
 
 
-def admit(core: Core, authorization: bytes, client: str, size: int) -> Claim:
+def admit(core: Core, authorization: bytes, client: str, size: int, arrived: bool = True) -> Claim:
     """Authenticate a request, and count it as in flight until its claim is released."""
     caller = Caller(core.tenants.identify(authorization), client[:_CLIENT_NAME_LENGTH])
     tracing.name_caller(caller)
     if size > core.settings.max_request:
         raise request_too_large(str(size), core.settings.max_request)
-    return Claim(core.in_flight, caller, size)
+    # Without a key, a stated size reserves nothing: under many names, headers alone would take all the room.
+    return Claim(core.in_flight, caller, size if arrived or caller.tenant.keyed else 0)
 
 
 def admit_anyone() -> Claim:

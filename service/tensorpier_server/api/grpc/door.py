@@ -1,12 +1,15 @@
 """Opens and closes the gRPC port."""
 
+import asyncio
 from typing import Any
 
 import grpc
 
 from tensorpier.protocol.addresses import join_address
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
+from tensorpier_server.api.connection_limits import HANDSHAKE_SECONDS, IDLE_SECONDS, MAX_HEAD_BYTES, most_connections
 from tensorpier_server.api.grpc import accelerator_service, inference_service
+from tensorpier_server.api.grpc.arrivals import Arrivals
 from tensorpier_server.api.grpc.calls import Context, begin, credentials_in, is_open, report, unary_handlers
 from tensorpier_server.api.grpc.pipelines import pipeline_method
 from tensorpier_server.api.grpc.standard_services import standard_handlers
@@ -21,6 +24,25 @@ from tensorpier_server.tracing import Trace
 # gRPC refuses a message over its own limit without our status, so that limit sits a little above ours.
 _HEADROOM = 64 * 1024 * 1024
 _LARGEST_MESSAGE = 2**31 - 1
+_OPTIONS = {
+    "grpc.max_send_message_length": _LARGEST_MESSAGE,
+    "grpc.so_reuseport": 0,  # or a second server would silently take half of the calls
+    # A burst must reach the fair queue, which refuses with a reason; gRPC would just cancel it.
+    "grpc.server.max_pending_requests": 1 << 20,
+    "grpc.server.max_pending_requests_hard_limit": 1 << 20,
+    "grpc.max_concurrent_streams": 4096,  # of one connection; clients hold back the rest
+    "grpc.per_message_decompression": 0,  # see arrivals.py
+    # By default, metadata between 8 and 16 KiB is refused at random.
+    "grpc.max_metadata_size": MAX_HEAD_BYTES,
+    "grpc.absolute_max_metadata_size": MAX_HEAD_BYTES,
+    "grpc.server_handshake_timeout_ms": HANDSHAKE_SECONDS * 1000,
+    "grpc.max_connection_idle_ms": IDLE_SECONDS * 1000,
+    # By default, the calls of a client that has vanished keep their room for two hours.
+    "grpc.keepalive_time_ms": IDLE_SECONDS * 1000,
+    # By default, a client that pings more than once in five minutes is cut off, even in the middle of a run.
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.min_ping_interval_without_data_ms": 100,
+}
 
 
 class _Router(grpc.GenericRpcHandler):
@@ -64,17 +86,18 @@ class GrpcDoor:
             **transfer_handlers(core),
             **standard_handlers(core, [inference, accelerator]),
         }
-        self._server = grpc.aio.server(
-            handlers=[_Router(handlers, core)],
-            options=[
-                ("grpc.max_receive_message_length", min(limit + _HEADROOM, _LARGEST_MESSAGE)),
-                ("grpc.max_send_message_length", _LARGEST_MESSAGE),
-                ("grpc.so_reuseport", 0),  # or a second server would silently take half of the calls
-                # A burst must reach the fair queue, which refuses with a reason; gRPC would just cancel it.
-                ("grpc.server.max_pending_requests", 1 << 20),
-                ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
-            ],
-        )
+        self._arrivals = Arrivals(core)
+        requests = {
+            f"/{service.full_name}/{method.name}": method.input_type
+            for service in (inference, accelerator)
+            for method in service.methods
+        }
+        watched = {path: self._arrivals.watched(path, handlers[path], requests.get(path)) for path in handlers}
+        options = _OPTIONS | {
+            "grpc.max_receive_message_length": min(limit + _HEADROOM, _LARGEST_MESSAGE),
+            "grpc.max_allowed_incoming_connections": most_connections(),
+        }
+        self._server = grpc.aio.server(handlers=[_Router(watched, core)], options=list(options.items()))
         try:
             if tls is None:
                 port = self._server.add_insecure_port(join_address(host, port))
@@ -85,9 +108,11 @@ class GrpcDoor:
         self.address = join_address(host, port)
 
     async def open(self) -> None:
+        self._watching = asyncio.create_task(self._arrivals.watch())
         await self._server.start()
 
     async def close(self, seconds: float) -> None:
         """Stop listening, and give replies that are still being written this long."""
         self._streams.end_all()
         await self._server.stop(seconds)
+        self._watching.cancel()

@@ -1,7 +1,7 @@
 """gRPC's own health and reflection services, with an ODLA status on their replies like any other."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
 import grpc
@@ -10,22 +10,84 @@ from google.protobuf.descriptor import ServiceDescriptor
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.api.grpc.calls import SUCCESS, Context, unary_handlers
+from tensorpier.protocol.errors import Cause, OdlaError, quoted
+from tensorpier_server.api.grpc.calls import SUCCESS, Context, parse, report, unary_handlers
 from tensorpier_server.core import Core
+from tensorpier_server.diagnostics import explain
+from tensorpier_server.tracing import Trace
 
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
 _REFLECTION = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
 _Health = health_pb2.HealthCheckResponse
 _WATCH_SECONDS = 0.05
+_MOST_STREAMS = 1024
+
+
+class _OpenStreams:
+    """Anyone may open these, and keep them open. Of too many, the oldest makes way."""
+
+    def __init__(self) -> None:
+        self._timeouts: dict[asyncio.Timeout, None] = {}
+
+    def handler(self, serve: Callable[[Context], Awaitable[None]]) -> Any:
+        async def handle(_: object, context: Context) -> None:
+            context.set_trailing_metadata(SUCCESS)
+            try:
+                await self._until_crowded_out(serve(context))
+            except OdlaError as failure:
+                report(context, explain(failure), Trace("grpc", ""))
+            except grpc.aio.InternalError:  # the client left during a write
+                raise asyncio.CancelledError from None
+
+        return grpc.stream_stream_rpc_method_handler(handle)
+
+    async def _until_crowded_out(self, serving: Awaitable[None]) -> None:
+        if len(self._timeouts) >= _MOST_STREAMS:
+            del self._timeouts[oldest := next(iter(self._timeouts))]
+            oldest.reschedule(0)
+        try:
+            async with asyncio.timeout(None) as timeout:
+                self._timeouts[timeout] = None
+                await serving
+        except TimeoutError:
+            raise Cause.UNAVAILABLE.error(f"over {_MOST_STREAMS} health and reflection streams are open") from None
+        finally:
+            self._timeouts.pop(timeout, None)
+
+
+class _Readiness:
+    """One poll serves any number of watchers."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._waiting: dict[tuple[bool, bool], asyncio.Event] = {}
+
+    async def changed(self) -> None:
+        """Returns at the first poll that finds another state than the present one."""
+        if (changed := self._waiting.get(state := self._state())) is None:
+            changed = self._waiting[state] = asyncio.Event()
+            self._poll(state)
+        await changed.wait()
+
+    def _state(self) -> tuple[bool, bool]:
+        return bool(self._core.why_not_ready()), self._core.acceptance.draining
+
+    def _poll(self, before: tuple[bool, bool]) -> None:
+        if self._state() == before:
+            asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._poll, before)
+        else:
+            self._waiting.pop(before).set()
 
 
 def standard_handlers(core: Core, ours: Sequence[ServiceDescriptor]) -> dict[str, Any]:
-    services = [*ours, _HEALTH, _REFLECTION]
-    return _health_handlers(core, {"", *(service.full_name for service in services)}) | _reflection_handlers(services)
+    services, streams = [*ours, _HEALTH, _REFLECTION], _OpenStreams()
+    known = {"", *(service.full_name for service in services)}
+    return _health_handlers(core, known, streams) | _reflection_handlers(services, streams)
 
 
-def _health_handlers(core: Core, known: set[str]) -> dict[str, Any]:
+def _health_handlers(core: Core, known: set[str], streams: _OpenStreams) -> dict[str, Any]:
+    readiness = _Readiness(core)
+
     def health(service: str) -> Any:
         if service not in known:
             return _Health(status=_Health.SERVICE_UNKNOWN)
@@ -36,42 +98,38 @@ def _health_handlers(core: Core, known: set[str]) -> dict[str, Any]:
             raise Cause.NOT_FOUND.error(f"unknown service {quoted(request.service)}")
         return health(request.service)
 
-    async def watch(request: Any, context: Context) -> AsyncIterator[Any]:
-        context.set_trailing_metadata(SUCCESS)
+    async def watch(context: Context) -> None:
+        request: Any = await anext(_requests(context, health_pb2.HealthCheckRequest), None)
         last = None
-        while True:
-            ending = core.acceptance.draining
+        while request is not None:
             if (now := health(request.service)) != last:
-                yield now
-                last = now
-            if ending:
+                await context.write((last := now).SerializeToString())
+            elif core.acceptance.draining:
                 return
-            await asyncio.sleep(_WATCH_SECONDS)
+            else:
+                await readiness.changed()
 
-    return {
-        **unary_handlers(core, _HEALTH, {"Check": check}),
-        f"/{_HEALTH.full_name}/Watch": grpc.unary_stream_rpc_method_handler(
-            watch, health_pb2.HealthCheckRequest.FromString, _Health.SerializeToString
-        ),
-    }
+    return {**unary_handlers(core, _HEALTH, {"Check": check}), f"/{_HEALTH.full_name}/Watch": streams.handler(watch)}
 
 
-def _reflection_handlers(services: Sequence[ServiceDescriptor]) -> dict[str, Any]:
+async def _requests(context: Context, kind: Any) -> AsyncIterator[Any]:
+    wire: Any
+    while (wire := await context.read()) is not grpc.aio.EOF:
+        yield parse(kind, wire)
+
+
+def _reflection_handlers(services: Sequence[ServiceDescriptor], streams: _OpenStreams) -> dict[str, Any]:
     pool = descriptor_pool.DescriptorPool()
     for service in services:
         pool.AddSerializedFile(service.file.serialized_pb)
     servicer = reflection.aio.ReflectionServicer([service.full_name for service in services], pool)
 
-    async def reflect(requests: AsyncIterator[Any], context: Context) -> AsyncIterator[Any]:
-        context.set_trailing_metadata(SUCCESS)
+    async def reflect(context: Context) -> None:
+        requests = _requests(context, reflection_pb2.ServerReflectionRequest)
         async for response in servicer.ServerReflectionInfo(requests, context):
-            yield response
+            await context.write(response.SerializeToString())
 
-    handler = grpc.stream_stream_rpc_method_handler(
-        reflect,
-        reflection_pb2.ServerReflectionRequest.FromString,
-        reflection_pb2.ServerReflectionResponse.SerializeToString,
-    )
+    handler = streams.handler(reflect)
     # The two versions differ only in name.
     return {
         f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo": handler for version in ("v1", "v1alpha")

@@ -4,12 +4,12 @@ import re
 import zlib
 
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.api import rules
-from tensorpier_server.api.http.exchange import Reply, header
+from tensorpier_server.api import inflating
+from tensorpier_server.api.http.exchange import Reply, Request, header
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.tenants.tenant import Caller
 
-_WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
+_WINDOW_BITS = {name.encode(): bits for name, bits in inflating.WINDOW_BITS.items()}
 _REFUSED = re.compile(rb"q=0(\.0*)?")
 # tritonclient will not inflate more than this.
 _LARGEST_COMPRESSED_REPLY = 32 * 1024 * 1024
@@ -18,23 +18,13 @@ _SAMPLE_BYTES = 16 * 1024
 _WORTHWHILE_RATIO = 0.75
 
 
-def inflate(body: bytes, encoding: bytes, limit: int) -> bytes:
-    encoding = encoding.lower()
-    if encoding in (b"", b"identity"):
-        return body
-    name = quoted(encoding.decode("latin-1"))
-    if encoding not in _WINDOW_BITS:
-        raise Cause.BAD_REQUEST.error(f"Content-Encoding {name} is not supported; use gzip or deflate")
-    inflater = zlib.decompressobj(_WINDOW_BITS[encoding])
-    try:
-        inflated = inflater.decompress(body, limit + 1)
-    except zlib.error as failure:
-        raise Cause.BAD_REQUEST.error(f"the body is not valid {name} data: {failure}") from None
-    if len(inflated) > limit:
-        raise rules.request_too_large(f"{len(body)} bytes compressed and inflates to at least {limit + 1}", limit)
-    if not inflater.eof or inflater.unused_data:
-        raise Cause.BAD_REQUEST.error(f"the body is not one whole {name} stream")
-    return inflated
+async def inflate(request: Request, limit: int) -> Request:
+    encoding = request.headers[b"content-encoding"].decode("latin-1").lower()
+    if encoding in ("", "identity"):
+        return request
+    if encoding not in inflating.WINDOW_BITS:
+        raise Cause.BAD_REQUEST.error(f"Content-Encoding {quoted(encoding)} is not supported; use gzip or deflate")
+    return request._replace(body=await inflating.inflate(request.body, encoding, limit, request.claim))
 
 
 async def deflate_if_accepted(reply: Reply, accepted: bytes, caller: Caller) -> Reply:

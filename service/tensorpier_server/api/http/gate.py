@@ -1,8 +1,11 @@
 """What every HTTP request passes through: the checks of key and origin, inflating, routing, and reporting failures."""
 
 import functools
-from urllib.parse import urlsplit
+import re
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
 
+import httptools
 from starlette.types import Message
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
@@ -10,7 +13,6 @@ from tensorpier.protocol.headers import CLIENT, REQUEST_ID
 from tensorpier_server.api import rules
 from tensorpier_server.api.http import compression, control_routes, monitoring_routes, openapi, tensor_routes
 from tensorpier_server.api.http.exchange import SUCCESS, Reply, Request, WrongMethodError, error_reply, header
-from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.core import Core
 from tensorpier_server.diagnostics import explain
 from tensorpier_server.memory.in_flight import Claim
@@ -21,18 +23,38 @@ _CLIENT = CLIENT.encode()
 _REQUEST_ID = REQUEST_ID.encode()
 
 
+class Place(NamedTuple):
+    """Where a URL leads. A connection keeps its last one, as most ask for the same again."""
+
+    url: bytes
+    path: str = ""
+    tensor_route: re.Match[str] | None = None
+    model: str = ""
+    op: str = ""
+    watching: bool = False
+
+
+NOWHERE = Place(b"")
+
+
+def place_of(url: bytes) -> Place:
+    path = unquote(httptools.parse_url(url).path or b"").rstrip("/") or "/"
+    if (route := tensor_routes.ROUTE.fullmatch(path)) is None:
+        return Place(url, path, watching=path in control_routes.WATCHING_PATHS)
+    return Place(url, path, route, route["model"] or "", route["op"] or "")
+
+
 class Gate:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._control = control = control_routes.create_app(core)
         control.openapi = functools.cache(lambda: openapi.describe(control))  # type: ignore[method-assign]
 
-    def begin(self, path: str, headers: dict[bytes, bytes]) -> Trace:
+    def begin(self, place: Place, headers: dict[bytes, bytes]) -> Trace:
         """Each request that is begun must be ended."""
         given_id = headers.get(_REQUEST_ID, b"").decode("latin-1")
-        trace = Trace("http", path, given_id, path in control_routes.WATCHING_PATHS)
-        if (route := tensor_routes.ROUTE.fullmatch(path)) is not None:
-            trace.model, trace.op = route["model"] or "", route["op"] or ""
+        trace = Trace("http", place.path, given_id, place.watching)
+        trace.model, trace.op = place.model, place.op
         return trace
 
     def end(self, trace: Trace, error: OdlaError | None) -> bytes:
@@ -40,31 +62,31 @@ class Gate:
         self._core.monitor.end(trace, error)
         return header(REQUEST_ID, trace.id) if error is not None or trace.known_id else b""
 
-    def admit(self, path: str, headers: dict[bytes, bytes], peer: str, size: int) -> Claim:
+    def admit(self, place: Place, headers: dict[bytes, bytes], peer: str, size: int) -> Claim:
         """Called once the headers are in, so that a refused request's body is never held."""
-        opened = path == monitoring_routes.METRICS and self._core.settings.open_metrics
-        if (opened or path in control_routes.OPEN_PATHS) and not size and b"transfer-encoding" not in headers:
+        if place.watching and not size and b"transfer-encoding" not in headers and self._is_open(place.path):
             return rules.admit_anyone()
         client = headers.get(_CLIENT, b"").decode("latin-1") or peer
-        return rules.admit(self._core, headers.get(b"authorization", b""), client, size)
+        return rules.admit(self._core, headers.get(b"authorization", b""), client, size, arrived=False)
 
-    async def answer(self, request: Request) -> Reply:
+    async def answer(self, request: Request, place: Place) -> Reply:
         try:
             if b"origin" in request.headers and request.path not in monitoring_routes.FILES:
                 self._refuse_other_origins(request.headers)
             if b"content-encoding" in request.headers and request.body:
-                encoding, limit = request.headers[b"content-encoding"], self._core.settings.max_request
-                body = await off_loop_if(True, request.claim.caller, compression.inflate, request.body, encoding, limit)
-                request.claim.grow(len(body))
-                request = request._replace(body=body)
-            route = tensor_routes.ROUTE.fullmatch(request.path)
-            if route is None:
+                request = await compression.inflate(request, self._core.settings.max_request)
+            if place.tensor_route is None:
                 return await self._ask_control_routes(request)
             if request.method != b"POST":
                 raise WrongMethodError(request.path, request.method.decode(), "POST")
-            return await tensor_routes.answer(self._core, route, request)
+            return await tensor_routes.answer(self._core, place.tensor_route, request)
         except Exception as failure:
             return error_reply(explain(failure))
+
+    def _is_open(self, path: str) -> bool:
+        return (
+            self._core.settings.open_metrics if path == monitoring_routes.METRICS else path in control_routes.OPEN_PATHS
+        )
 
     def _refuse_other_origins(self, headers: dict[bytes, bytes]) -> None:
         """A web page may call only the server that served it, and a loopback server only by a loopback name."""
