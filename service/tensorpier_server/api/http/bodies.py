@@ -1,13 +1,15 @@
 """The JSON bodies of the routes that carry tensors. They decode requests, encode replies and fill the OpenAPI page."""
 
 import codecs
-import re
+import secrets
 from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.api.http import json_text
+from tensorpier_server.api.http.json_text import JSON_STRING as JSON_STRING
 
 _Body = TypeVar("_Body")
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -19,7 +21,8 @@ _Figures = Annotated[
     Meta(description="`queue_time_us` and `device_time_us` of a run, and `lease_seconds` of resident outputs."),
 ]
 
-JSON_STRING = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)', re.DOTALL)
+_SMALL_BYTES = 1024 * 1024
+_LARGEST_CONTROL_BYTES = 4 * 1024 * 1024  # these are parsed on the event loop
 
 
 class InputParameters(Struct):
@@ -185,12 +188,21 @@ class RegisterRequest(Struct):
     offset: _Count = 0
 
 
+_WITH_TENSORS = (InferRequest, RunOpRequest, PutRequest, CreateRequest)
+
+
 def parse(text: bytes, kind: type[_Body], has_floats: bool = True) -> _Body:
     text = text.removeprefix(codecs.BOM_UTF8)
-    if has_floats and (b"NaN" in text or b"Infinity" in text):
-        text = _quote_non_finite(text)
     try:
-        return msgspec.json.decode(text, type=kind, strict=False)
+        if len(text) > _SMALL_BYTES:
+            if kind in _WITH_TENSORS:
+                return _parse_around(json_text.data_arrays(text), text, kind)
+            if len(text) > _LARGEST_CONTROL_BYTES and kind is not LoadRequest:
+                raise Cause.TOO_LARGE.error(
+                    f"the JSON is {len(text)} bytes; here the limit is {_LARGEST_CONTROL_BYTES}"
+                )
+            json_text.require_few_values(text)
+        return msgspec.json.decode(json_text.quote_non_finite(text) if has_floats else text, type=kind, strict=False)
     except msgspec.ValidationError as failure:
         raise Cause.BAD_REQUEST.error(f"the request is malformed: {str(failure)[:300]}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as failure:
@@ -199,11 +211,17 @@ def parse(text: bytes, kind: type[_Body], has_floats: bool = True) -> _Body:
         raise Cause.BAD_REQUEST.error("the request's JSON is nested too deeply") from None
 
 
-def _quote_non_finite(text: bytes) -> bytes:
-    """tritonclient writes bare NaN and Infinity, which JSON lacks."""
-    parts = JSON_STRING.split(text)
-    parts[::2] = [
-        part.replace(b"NaN", b'"NaN"').replace(b"Infinity", b'"Infinity"').replace(b'-"Inf', b'"-Inf')
-        for part in parts[::2]
-    ]
-    return b"".join(parts)
+def _parse_around(arrays: list[json_text.DataArray], text: bytes, kind: type[_Body]) -> _Body:
+    """The decoder sees a mark in place of each array, which its input then gets back."""
+    prefix = secrets.token_hex(8).encode()
+    marked = {b'"%b%d"' % (prefix, array.start): array for array in arrays}
+    outline = json_text.without(text, marked.items())
+    json_text.require_few_values(outline)
+    body = msgspec.json.decode(json_text.quote_non_finite(outline), type=kind, strict=False)
+    of_inputs = []
+    for tensor in getattr(body, "inputs", ()):
+        if (array := marked.get(bytes(tensor.data))) is not None:
+            tensor.data = Raw(array.text)
+            of_inputs.append(array)
+    # Params and computations may have a key `data` too.
+    return body if len(of_inputs) == len(arrays) else _parse_around(of_inputs, text, kind)
