@@ -7,8 +7,7 @@ import onnx
 import torch
 
 from tensorpier.protocol.element_types import ElementType
-from tensorpier.protocol.errors import Cause
-from tensorpier.protocol.tensors import MAX_RANK, Array
+from tensorpier.protocol.tensors import Array, element_count
 from tensorpier_server.devices.torch_types import TO_TORCH
 from tensorpier_server.models.onnx_providers import Provider, index_of
 from tensorpier_server.models.signature import Signature
@@ -60,12 +59,10 @@ class BoundSession:
 
     def _take(self, name: str, value: Any) -> torch.Tensor | Array:
         element = self._outputs[name].element
-        if (rank := len(value.shape())) > MAX_RANK:
-            raise Cause.BAD_SHAPE.error(f"output {name!r} has {rank} dimensions; the limit is {MAX_RANK}")
         if name not in self._shared:
             return self._copy_out(value, element)
         dtype = TO_TORCH[element.dtype]
-        if 0 in value.shape():
+        if not element_count(f"output {name!r}", value.shape()):
             return torch.empty(value.shape(), dtype=dtype, device=self._device)
         # Older releases give booleans as bytes.
         return torch.from_dlpack(value._ortvalue.to_dlpack()).view(dtype)  # type: ignore[attr-defined]

@@ -83,7 +83,7 @@ class OnnxRunner:
                 {value.name: _spec(value, scalars, is_input=True) for value in self._session.get_inputs()},
                 {value.name: _spec(value, scalars, is_input=False) for value in self._session.get_outputs()},
             )
-        except (OSError, *RUNTIME_ERRORS) as failure:
+        except RUNTIME_ERRORS as failure:
             raise onnx_errors.of_a_load(failure, device) from None
         provider.require_granted(device, self._session.get_providers())
         if device.is_accelerator:

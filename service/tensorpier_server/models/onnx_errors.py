@@ -8,10 +8,11 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 from tensorpier.protocol.errors import Cause, OdlaError, TooLargeError
 from tensorpier_server.targets import CrowdedOutError, Device, FatalDeviceError
 
-# Its own classes share no base. A ValueError is numpy's, for a result that no array can hold.
+# Its own classes share no base. The last two built-in ones are numpy's, over a result or a file of weights.
 RUNTIME_ERRORS: tuple[type[Exception], ...] = (
     RuntimeError,
     ValueError,
+    OSError,
     *(kind for kind in vars(native).values() if isinstance(kind, type) and issubclass(kind, Exception)),
 )
 
