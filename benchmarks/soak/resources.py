@@ -41,7 +41,8 @@ def open_files(pid):
     files = {}
     for path in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            files[str(path.readlink()), (status := path.stat()).st_ino] = status
+            name, status = str(path.readlink()), path.stat()
+            files[name, status.st_ino] = status
     return [(name, status) for (name, _), status in files.items()]
 
 
