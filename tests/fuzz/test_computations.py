@@ -244,29 +244,41 @@ def released_members():
         return {name: archive.read(name) for name in archive.namelist()}
 
 
+def archive_of(members, compression=zipfile.ZIP_STORED):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(zipfile.ZipInfo(name), data, compression)
+    return file.getvalue()
+
+
+@cache
+def whole_archive(compression):
+    return archive_of(released_members(), compression)
+
+
 def spoiled_file(random):
     members, way = dict(released_members()), random.random()
     name = random.choice([*members, "constants.json", "constants.json"])
-    if way < 0.4 and name.endswith(".json"):
-        members[name] = json.dumps(mutate_value(random, json.loads(members[name]), WORDS)).encode()
-    elif way < 0.5 and name.endswith(".json"):
+    if way < 0.5:
+        return mutate_bytes(random, whole_archive(random.choice([zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])))
+    if way < 0.53:
+        del members[name]
+    elif way < 0.6 or not name.endswith(".json"):
+        members[name] = mutate_bytes(random, members[name])
+    elif way < 0.7:
         text = mutate_text(random, members[name].decode(), WORDS)
         members[name] = text.encode(random.choice(["utf-8", "utf-8", "utf-16"]), "surrogatepass")
-    elif way < 0.6:
-        members[name] = mutate_bytes(random, members[name])
-    elif way < 0.63:
-        del members[name]
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w", random.choice([zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])) as archive:
-        for name, data in members.items():
-            archive.writestr(zipfile.ZipInfo(name), data, archive.compression)
-    return file.getvalue() if way < 0.63 else mutate_bytes(random, file.getvalue())
+    else:
+        members[name] = json.dumps(mutate_value(random, json.loads(members[name]), WORDS)).encode()
+    return archive_of(members)
 
 
 def test_files(tmp_path):
     path = tmp_path / "spoiled.computation"
 
     def read(data):
+        path.unlink(missing_ok=True)  # ext4 flushes a file that is written over
         path.write_bytes(data)
         description, constants = read_computation(path)
         assert isinstance(json.loads(description.decode()), dict)  # as the SDK sends it
