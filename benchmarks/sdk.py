@@ -91,7 +91,7 @@ def run(rounds, seconds):
         client = partial(tensorpier.Client, key=_KEY)
         near = {door: stack.enter_context(client(url)) for door, url in urls.items()}
         far = {door: stack.enter_context(client(url, shared_memory=False)) for door, url in urls.items()}
-        near["grpc"].load("alone")
+        near["grpc"].infer("alone", _SMALL)  # which loads it
 
         small = {
             "Triton, batching: 16 of perf_analyzer, the best of http, grpc and a stream": partial(

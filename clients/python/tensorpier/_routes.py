@@ -79,14 +79,14 @@ class Routes:
         return outputs
 
     def _send_in_chunks(self, work: Work, call: Call[Outputs[Any]], attempts: Attempts) -> Plan[Outputs[Any]]:
-        outputs: Outputs[Any]
         try:
-            outputs = yield Send(call, attempts)
+            outputs: Outputs[Any] = yield Send(call, attempts)
         except OdlaError as error:
             if work.kind == "collect" or not _is_unknown_method(error):
                 raise
-            outputs = yield Send(self._dialect.carry(work, whole_reply=True), attempts)
+            whole: Outputs[Any] = yield Send(self._dialect.carry(work, whole_reply=True), attempts)
             self._takes_chunks = False  # only now is it clear that the server lacked the method, and not the call
+            return whole
         return outputs
 
     def _send_locally(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any] | None]:

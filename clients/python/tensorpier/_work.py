@@ -25,7 +25,7 @@ class Work(NamedTuple):
 
     def with_own_inputs(self) -> "Work":
         inputs = [(name, each if isinstance(each, str) else each.copy()) for name, each in self.inputs]
-        return self._make((self.kind, self.target, inputs, *self[3:]))  # `_replace` costs three times as much
+        return Work(self.kind, self.target, inputs, *self[3:])  # cheaper than `_replace`
 
 
 class Held(Outputs[Any]):
