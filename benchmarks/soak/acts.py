@@ -18,6 +18,8 @@ ACTS = {}  # by kind: the act, and how often it is chosen
 _ENDLESS = {"steps": np.array(onnx_models.ENDLESS)}
 # Over the 2 MiB from which gRPC sends chunks.
 _LARGE_ROWS = (2100, 6000)
+# gRPC has one code for both.
+_NO_ROOM = caused_by(Cause.OVER_QUOTA, Cause.TOO_LARGE)
 
 
 def _act(kind, weight):
@@ -169,7 +171,7 @@ async def _attention(tenant, kind):
 @_act("evictable tensors", 2)
 async def _evictable(tenant, kind):
     judge, pier, x = tenant.judge, tenant.any_client(), tenant.numbers(tenant.between(1, 1500), WIDTH)
-    resident = await judge.step(kind, pier.put(x, residency="first_victim"), caused_by(Cause.OVER_QUOTA))
+    resident = await judge.step(kind, pier.put(x, residency="first_victim"), _NO_ROOM)
     await asyncio.sleep(tenant.random.uniform(0, 0.5))
     await judge.answers(kind, pier.infer("triple", {"x": resident}), triple(x), caused_by(Cause.EVICTED))
     await judge.step(kind, resident.free())
@@ -179,7 +181,7 @@ async def _evictable(tenant, kind):
 async def _over_quota(tenant, kind):
     judge, pier, most = tenant.judge, tenant.any_client(), np.zeros(QUOTA_BYTES * 2 // 3, np.uint8)
     resident = await judge.step(kind, pier.put(most))
-    await judge.refuses(kind, pier.put(most), caused_by(Cause.OVER_QUOTA))
+    await judge.refuses(kind, pier.put(most), _NO_ROOM)
     await judge.step(kind, resident.free())
 
 
