@@ -12,6 +12,7 @@ from tensorpier_server.dispatching import Dispatcher
 from tensorpier_server.targets import Urgency
 from tensorpier_server.tenants.tenant import Caller, Rights, Tenant
 from tests.support import onnx_models
+from tests.support.attending import put_caches, token
 from tests.support.keyed_server import MIB, KeyedServer, key_of, refusal, usage
 from tests.support.server import wait_until
 
@@ -219,6 +220,33 @@ def test_it_outlasts_a_worker_that_dies_with_its_values(shared, b, threads):
             "middle": 150_000,
             "late": ONE.tolist(),
         }
+
+
+@pytest.mark.slow
+def test_it_does_not_start_again_once_it_has_written(tmp_path, threads):
+    """The cache outlasts the other device's worker, so a second start would read it already changed."""
+
+    def build(graph):
+        (early,) = graph.run_op("relu", [x])
+        pause = graph.infer("spin", {"steps": 1})["count"]
+        (before,) = graph.run_op("rearrange", [caches[0]])
+        graph.run_op("attention", [token(1), token(1), token(1), *caches])
+        count = graph.infer("spin", {"steps": 150_000})["count"]
+        return {"pause": pause, "before": before, "count": count, "late": graph.run_op("relu", [early])[0]}
+
+    onnx_models.save(onnx_models.spin(), tmp_path / "models/spin.onnx")
+    with (
+        KeyedServer(tmp_path, {"a": {}}, models=tmp_path / "models", device=["cpu:0", "cpu:1"]) as server,
+        server.tenant("a", name="one") as one,
+        server.tenant("a", name="other") as other,
+    ):
+        x, caches = one.put(SQUARE), put_caches(other)
+        with one.computation(build) as computation:
+            running = threads.submit(computation.run, {}, timeout=None)
+            wait_until(lambda: other.run_op("relu", [caches[0]])[0].any())
+            server.kill_worker("cpu:0")
+            assert "lost with its worker" in refusal(OdlaStatus.PARTITION_RESET, running.result)
+        assert caches[0].numpy().any()
 
 
 @pytest.mark.slow
