@@ -4,14 +4,23 @@ import io
 import json
 import math
 import struct
+from functools import cache
+from random import Random
 
 import numpy as np
 
 from tensorpier import ElementType
+from tests.fuzz.mutations import SEED
 
 STRINGS = [b"", b"a", b"1", b"NaN", b'[",]\\', "é😀".encode(), b"\0\0\0\0", b"\1\0\0\0x"]
 DATATYPES = list(ElementType.__members__)
 OPEN_TYPES = [element for element in ElementType if element.in_open_protocol]
+
+
+def pooled(make):
+    """Picks from a thousand of its results, since making a valid input takes longer than parsing it."""
+    made = cache(lambda number, *arguments: make(Random(f"{SEED} {number}"), *arguments))
+    return lambda random, *arguments: made(random.randrange(1000), *arguments)
 
 
 def some_tensor(random, element):
@@ -92,7 +101,6 @@ def assert_holds_values(array, values):
             assert held == unquoted(value)
         else:
             assert not isinstance(value, bool)
-            with np.errstate(all="ignore"):
-                rounded = float(np.float64(float(value)).astype(array.dtype))
+            rounded = float(array.dtype.type(float(value)))
             assert repr(held) == repr(rounded) or (value, held) == ("-0", 0)  # an integer, so its zero has no sign
             assert math.isfinite(held) == (str(value).lower().lstrip("+-") not in ("nan", "inf", "infinity"))

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from google.protobuf.message import DecodeError
@@ -12,7 +13,7 @@ from tensorpier_server.api import rules
 from tensorpier_server.api.grpc import tensor_codec
 from tests.fuzz import readings
 from tests.fuzz.mutations import fuzz, mutate_bytes, mutate_value
-from tests.fuzz.readings import DATATYPES, OPEN_TYPES, as_raw, some_tensor
+from tests.fuzz.readings import DATATYPES, OPEN_TYPES, as_raw, pooled, some_tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Expected an int, got a boolean")
 
@@ -36,13 +37,15 @@ def finish():
         yield runner.get_loop().run_until_complete
 
 
-def spoiled(random, kind, fields):
-    """Its bytes. Protobuf refuses most changes by itself, so this tries until one gets through."""
+def spoiled(valid, random):
+    """A message's bytes. Protobuf refuses most changes by itself, so this tries until one gets through."""
+    kind, fields = valid(random)
+    serialized = kind(**fields).SerializeToString()
     while True:
         with suppress(DecodeError, TypeError, ValueError, OverflowError, AttributeError):
             if random.random() < 0.6:
                 return kind(**mutate_value(random, fields, WORDS)).SerializeToString()
-            return kind.FromString(mutate_bytes(random, kind(**fields).SerializeToString())).SerializeToString()
+            return kind.FromString(mutate_bytes(random, serialized)).SerializeToString()
 
 
 def some_tensors(random, elements):
@@ -52,28 +55,31 @@ def some_tensors(random, elements):
         yield {"name": name, "datatype": element.name, "shape": list(array.shape)}, array
 
 
+@pooled
 def raw_request(random):
     declared, arrays = zip(*some_tensors(random, OPEN_TYPES), strict=True)
     fields = {"inputs": list(declared), "raw_input_contents": list(map(as_raw, arrays))}
-    return spoiled(random, inference_pb.ModelInferRequest, fields)
+    return inference_pb.ModelInferRequest, fields
 
 
+@pooled
 def typed_request(random):
     field_of = {datatype: field for field, datatypes in FIELDS.items() for datatype in datatypes}
     inputs = [
         declared | {"contents": {field_of[declared["datatype"]]: array.ravel().tolist()}}
         for declared, array in some_tensors(random, [ElementType[datatype] for datatype in field_of])
     ]
-    return spoiled(random, inference_pb.ModelInferRequest, {"inputs": inputs})
+    return inference_pb.ModelInferRequest, {"inputs": inputs}
 
 
+@pooled
 def own_request(random):
     inputs = [declared | {"data": as_raw(array)} for declared, array in some_tensors(random, list(ElementType))]
-    return spoiled(random, accelerator_pb.InferRequest, {"inputs": inputs})
+    return accelerator_pb.InferRequest, {"inputs": inputs}
 
 
-@pytest.mark.parametrize("generate", [raw_request, typed_request])
-def test_the_open_protocols_tensors(finish, generate):
+@pytest.mark.parametrize("valid", [raw_request, typed_request], ids=["raw", "typed"])
+def test_the_open_protocols_tensors(finish, valid):
     def check(message):
         request = inference_pb.ModelInferRequest.FromString(message)
         inputs = finish(tensor_codec.decode_open(request, CALLER))
@@ -89,7 +95,7 @@ def test_the_open_protocols_tensors(finish, generate):
                 assert all(ElementType.of(array.dtype).name in FIELDS[field.name] for field, _ in filled)
                 readings.assert_holds_values(array, [value for _, values in filled for value in values])
 
-    fuzz(generate, check, inputs=2500)
+    fuzz(partial(spoiled, valid), check, inputs=2500)
 
 
 def test_our_own_services_tensors(finish):
@@ -103,7 +109,7 @@ def test_our_own_services_tensors(finish):
                 readings.assert_declared(held, tensor.datatype, tensor.shape)
                 readings.assert_holds_raw(held, tensor.data)
 
-    fuzz(own_request, check, inputs=2500)
+    fuzz(partial(spoiled, own_request), check, inputs=2500)
 
 
 def test_raw_contents_that_belong_to_no_input_are_refused(finish):

@@ -9,9 +9,10 @@ from tensorpier_server.api.http import bodies, json_tensors, tensor_codec
 from tensorpier_server.api.http.exchange import Request
 from tests.fuzz import readings
 from tests.fuzz.mutations import EDGE_TEXTS, fuzz, mutate_bytes, mutate_text, mutate_value
-from tests.fuzz.readings import DATATYPES, OPEN_TYPES, as_json, as_raw, read_json, some_tensor
+from tests.fuzz.readings import DATATYPES, OPEN_TYPES, as_json, as_raw, pooled, read_json, some_tensor
 
 NUMBERS_IN_QUOTES = ["1", "-0", "1.0", "1e999", "1e-999", "inf", "-Infinity", "nan", "null", "[1", "1]", "1,", "[]"]
+SEPARATORS = [(",", ":"), (", ", ": "), ("\r\n,\t", " : ")]
 KEYS = ["name", "datatype", "shape", "data", "parameters", "resident", "binary_data_size", "shared_memory_region"]
 PARAMETERS = {"timeout": 1000, "priority": 1, "binary_data_output": True, "keep": "persistent", "sequence_id": 0}
 OUTPUTS = [{"name": "y", "parameters": {"binary_data": False, "classification": 2}}]
@@ -26,19 +27,23 @@ BESIDE_TENSORS = {
 def spoiled_json(random, value, words):
     way = random.random()
     if way < 0.6:
-        return json.dumps(mutate_value(random, value, words), indent=random.choice([None, None, 1])).encode()
+        return json.dumps(mutate_value(random, value, words), separators=random.choice(SEPARATORS)).encode()
     if way < 0.9:
         return mutate_text(random, json.dumps(value), words).encode(errors="surrogatepass")
     return mutate_bytes(random, json.dumps(value).encode())
 
 
-def json_tensor(random):
+@pooled
+def valid_tensor(random):
     element = random.choice(OPEN_TYPES)
     array = some_tensor(random, element)
-    data, shape = as_json(random, array), list(array.shape)
+    return element, list(array.shape), as_json(random, array)
+
+
+def json_tensor(random):
+    element, shape, data = valid_tensor(random)
     if random.random() < 0.2:
-        random.shuffle(shape)
-        return element, [1] * random.randrange(2) + shape, json.dumps(data).encode()
+        return element, [1] * random.randrange(2) + random.sample(shape, len(shape)), json.dumps(data).encode()
     return element, shape, spoiled_json(random, data, NUMBERS_IN_QUOTES)
 
 
@@ -56,6 +61,7 @@ def test_json_tensors(monkeypatch):
     fuzz(json_tensor, check_json_tensor, inputs=4000)
 
 
+@pooled
 def valid_body(random, binary_share):
     tensors, blobs = [], b""
     for name in "abc"[: random.randint(1, 3)]:
@@ -78,12 +84,12 @@ def tensors_key(kind):
 
 
 def json_body(random):
-    kind, document, _ = valid_body(random, binary_share=0)
+    kind, document, _ = valid_body(random, 0)
     return kind, None, spoiled_json(random, document, random.choice([KEYS, DATATYPES, NUMBERS_IN_QUOTES]))
 
 
 def binary_body(random):
-    kind, document, blobs = valid_body(random, binary_share=0.8)
+    kind, document, blobs = valid_body(random, 0.8)
     head, way = json.dumps(document).encode(), random.random()
     if way < 0.5:
         head = spoiled_json(random, document, random.choice([KEYS, DATATYPES]))
