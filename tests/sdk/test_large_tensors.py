@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import multiprocessing
+import resource
 import socket
 import subprocess
 import sys
@@ -138,6 +139,17 @@ def test_threads_and_forked_children_get_their_own_answers(server, threads):
             child.join(60)
         assert [child.exitcode for child in children] == [0, 0]
     wait_until(lambda: not shared_buffers(server.process.pid))
+
+
+def test_a_server_without_a_descriptor_for_a_buffer_is_called_over_the_network(server):
+    limits = resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE)
+    with server.client("grpc", retries=0) as pier:
+        echo(pier, noise(MIB // 2))
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+        try:
+            refusal(OdlaStatus.FILE_NOT_EXIST, pier.infer, "absent", {"x": noise(3 * MIB // 2)})
+        finally:
+            resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, limits)
 
 
 def test_another_host_is_asked_about_once(server, kind, monkeypatch):
