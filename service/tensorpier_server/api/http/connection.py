@@ -88,7 +88,8 @@ class Connection(asyncio.Protocol):
 
     def drop(self, reason: OdlaError) -> None:
         """At once. The reason is sent only where it cannot be taken for the reply to another request."""
-        is_owed_a_reply = self._trace is not None or (not self._size and (self._url or not self._answered))
+        is_refused = self._trace is None and bool(self._size or self._stated)
+        is_owed_a_reply = not is_refused if self._url else not self._answered
         if is_owed_a_reply and not self.busy and not self._transport.is_closing():
             reply = error_reply(reason)
             id_line = self._gate.end(self._take_trace(), reason)

@@ -96,7 +96,7 @@ class HttpDoor:
         """At the cost of whoever has the most connections. Those that have shown no key count as one party."""
         by_tenant = defaultdict(list)
         for connection in self._connections:
-            by_tenant[connection.caller and connection.caller.tenant].append(connection)
+            by_tenant[connection.caller.tenant.name if connection.caller else ""].append(connection)
         crowd, count = max(by_tenant.values(), key=len, default=[]), 1 + self._most // _PARTS
         if len(self._handshakes) > len(crowd):
             for peer in list(self._handshakes)[:count]:
