@@ -4,6 +4,7 @@ import contextlib
 import re
 import resource
 import socket
+import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -47,6 +48,7 @@ class CappedServer(KeyedServer, _UnderUlimit):
             onnx_models.save(built, folder / "models" / f"{name}.onnx")
         self.authority, self.descriptors = authority, descriptors
         if authority:
+            self.client_context = ssl.create_default_context(cafile=authority.ca_file)
             settings |= dict(zip(("tls_cert", "tls_key"), authority.server(), strict=True))
         super().__init__(folder, TENANTS, models=folder / "models", **SETTINGS | settings)
         self.resident_at_start = memory(self.process.pid, "VmRSS")

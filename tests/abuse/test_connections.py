@@ -5,7 +5,6 @@ import http.client
 import json
 import resource
 import socket
-import ssl
 import struct
 import time
 
@@ -31,15 +30,15 @@ def frame(kind, payload=b"", flags=0, stream=0):
     return len(payload).to_bytes(3) + struct.pack(">BBI", kind, flags, stream) + payload
 
 
-PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(SETTINGS) + frame(SETTINGS, flags=1)
+PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(SETTINGS)
 
 
-def half_a_call(method, metadata=()):
-    """Its message is said to be 1,000 bytes, and none of them comes."""
+def half_a_call(method, metadata=(), size=1000):
+    """It states the size of its message, and sends none of it."""
     fields = {":method": "POST", ":scheme": "http", ":path": method, ":authority": "test", "te": "trailers"}
     fields |= {"content-type": "application/grpc", **dict(metadata)}
     block = "".join(f"\0{chr(len(name))}{name}{chr(len(text))}{text}" for name, text in fields.items()).encode()
-    return PREFACE + frame(HEADERS, block, 4, 1) + frame(DATA, struct.pack(">BI", 0, 1000), 0, 1)
+    return PREFACE + frame(HEADERS, block, 4, 1) + frame(DATA, struct.pack(">BI", 0, size), 0, 1)
 
 
 def received_until(connection, phrase=None):
@@ -86,8 +85,7 @@ def tight(tmp_path_factory):
 
 
 def over_tls(server):
-    context = ssl.create_default_context(cafile=server.authority.ca_file)
-    return context.wrap_socket(server.connect("http"), server_hostname="localhost")
+    return server.client_context.wrap_socket(server.connect("http"), server_hostname="localhost")
 
 
 @slow
@@ -160,12 +158,14 @@ def test_replies_that_are_never_read_stay_in_flight(request, keep, name):
 
 
 @slow
-def test_grpc_replies_that_are_never_read(capped):
-    request = fill_message(16 * MIB)
-    with capped.channel(("grpc.http2.bdp_probe", 0)) as channel:
-        unread = [channel.unary_stream(INFER)(request, metadata=RUDE) for _ in range(ROOM // (16 * MIB) + 5)]
-        wait_until(lambda: sum(call.done() for call in unread) >= len(unread) - 5)
-        assert all("max_bytes_in_flight" in call.details() for call in unread if call.done())
+def test_grpc_replies_that_are_never_read(capped, keep):
+    message, refused = fill_message(16 * MIB), []
+    for _ in range(ROOM // (16 * MIB) + 5):
+        call = half_a_call(INFER, RUDE, len(message)) + frame(DATA, message, 1, 1)
+        sender = Sender(keep(capped.connect("grpc", call)))
+        sender.wait_for_reply()
+        refused.append(b"max_bytes_in_flight" in sender.said)
+    assert refused[:2] + refused[6:] == [False] * 2 + [True] * (len(refused) - 6)
 
 
 @slow
@@ -173,7 +173,7 @@ def test_grpc_replies_that_are_never_read(capped):
 def test_large_messages_that_together_are_larger_than_the_cap(capped, keep, kind):
     """Each stops a byte short, so the library holds it and never hands it over."""
     method = {"unary": INFER, "stream": INFER.replace("ModelInfer", "ModelStreamInfer"), "keyless": HEALTH}[kind]
-    opening = half_a_call(method, () if kind == "keyless" else RUDE)[:-4] + MAX_REQUEST.to_bytes(4)
+    opening = half_a_call(method, () if kind == "keyless" else RUDE, MAX_REQUEST)
     senders = [Sender(keep(capped.connect("grpc", opening))) for _ in range(ROOM // MAX_REQUEST + 10)]
     for sender in senders:
         sender.send(MAX_REQUEST - 1)
@@ -195,8 +195,10 @@ class Sender:
                 continue
             self._connection.sendall(frame(DATA, bytes(room), 0, 1))
             size, self._windows = size - room, [window - room for window in self._windows]
-        self._connection.sendall(frame(PING, b"the last"))
-        while self._read_frame() != b"the last":
+
+    def wait_for_reply(self):
+        """For its status, or the start of a large message. It makes no room for more."""
+        while b"grpc-status" not in self.said and len(self._read_frame()) < 10_000:
             pass
 
     def _read_frame(self):
@@ -214,7 +216,9 @@ class Sender:
         return payload
 
     def has_been_told(self, phrase):
-        self.send(0)
+        self._connection.sendall(frame(PING, b"the last"))
+        while self._read_frame() != b"the last":
+            pass
         return phrase in self.said
 
 

@@ -142,7 +142,7 @@ class Arrivals:
                 next_expiry = now + 1
             if not any(self._excesses()):
                 continue
-            await asyncio.to_thread(return_free_pages)
+            return_free_pages()  # not on a thread: the library reads on while we wait for one
             of_all, of_open = self._excesses()
             slow = [read for read in self._reads if read.began < now - _POLL_SECONDS and read.refusal is None]
             if of_all and not slow:

@@ -1,6 +1,7 @@
 """Opens and closes the gRPC port."""
 
 import asyncio
+import logging
 from typing import Any
 
 import grpc
@@ -72,6 +73,11 @@ def _refusing(error: OdlaError, trace: Trace) -> Any:
     return grpc.stream_stream_rpc_method_handler(refuse)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """The library logs an error, with a traceback, when a client leaves while its reply is being sent."""
+    return not record.getMessage().startswith("ExecuteBatchError")
+
+
 class GrpcDoor:
     def __init__(self, core: Core, host: str, tls: Tls | None) -> None:
         port, limit = core.settings.grpc_port, core.settings.max_request
@@ -108,6 +114,7 @@ class GrpcDoor:
         self.address = join_address(host, port)
 
     async def open(self) -> None:
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
         self._watching = asyncio.create_task(self._arrivals.watch())
         await self._server.start()
 
