@@ -27,6 +27,8 @@ _LONGEST_THOUGHT_SECONDS = 0.4
 _FAULT_INTERVAL_SECONDS = 12
 # Parts of the run. Faults stop early, because a worker must live long for its leaks to show.
 _WARM_UP, _WITH_FAULTS = 0.25, 0.6
+# From this length on, too few samples are a failure.
+_LONG_RUN_SECONDS = 180
 # Leases, held results and idle local connections have all run out by then.
 _REST_SECONDS = 60
 
@@ -101,12 +103,16 @@ def _report_requests(judge):
     return judge.failures + judge.unproven(kinds)
 
 
-def _report_resources(samples):
-    print_header("Resources under load, after the warm-up", "", "First third", "Last third", "Peak", "Level")
+def _report_resources(samples, seconds):
+    print_header(
+        "Resources under load, after the warm-up (lower quartiles)", "", "First third", "Last third", "Peak", "Level"
+    )
     failures = []
     for whose, own in samples.items():
         if len(own) < resources.FEWEST_SAMPLES:
             print_row(whose, "", "", "", "too brief to tell")
+            if seconds >= _LONG_RUN_SECONDS:
+                failures.append(f"the {whose} was sampled only {len(own)} times")
             continue
         for trend in resources.trends(own):
             name = f"{whose}: {trend.resource}"
@@ -159,4 +165,4 @@ def run(seconds, seed):
         judge, files = Judge(), len(resources.open_files(server.pid))
         faults = Faults(server, judge)
         samples = asyncio.run(_load(server, Path(folder), judge, faults, seconds, seed))
-        return [*_report_requests(judge), *_report_resources(samples), *_report_server(server, faults, files)]
+        return [*_report_requests(judge), *_report_resources(samples, seconds), *_report_server(server, faults, files)]

@@ -60,10 +60,10 @@ def sample(process, connections=0):
 
 
 def trends(samples):
-    """The medians of the first and the last third, which a burst does not move."""
+    """The lower quartiles of the first and the last third. A leak lifts those, and working memory does not."""
     third = len(samples) // 3
     series = {resource: [each.held[resource] for each in samples] for resource in SLACK}
     return [
-        Trend(resource, statistics.median(values[:third]), statistics.median(values[-third:]), max(values))
+        Trend(resource, statistics.quantiles(values[:third])[0], statistics.quantiles(values[-third:])[0], max(values))
         for resource, values in series.items()
     ]
