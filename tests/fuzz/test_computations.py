@@ -185,11 +185,11 @@ def follow(plan, alive):
 
 
 def with_a_free_size(text):
-    """For some descriptions, the same with one more free size. The checks take for granted that it is not 0."""
+    """For some descriptions without one, the same with a free size. The checks take for granted that it is not 0."""
     random, whole = Random(text), json.loads(text)
     shapes = [each.get("shape") or [] for each in whole.get("arguments", [])]
     places = [(shape, at) for shape in shapes for at, size in enumerate(shape) if (size or 0) > 0]
-    if not places or random.random() < 0.7:
+    if not places or any({-1, None}.intersection(shape) for shape in shapes) or random.random() < 0.7:
         return None
     shape, at = random.choice(places)
     shape[at] = -1
