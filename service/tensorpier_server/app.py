@@ -28,7 +28,7 @@ from tensorpier_server.ops.kernels.cache import KernelCache
 from tensorpier_server.ops.kernels.levels import best_level
 from tensorpier_server.ops.precompile import usable_cache
 from tensorpier_server.process_tuning import tune_process
-from tensorpier_server.reloading import Reloader, device_memory_of, limits_in
+from tensorpier_server.reloading import Reloader, bytes_in_flight_of, device_memory_of, limits_in
 from tensorpier_server.runtime.messages import Setup
 from tensorpier_server.runtime.resident_memory import ResidentFile
 from tensorpier_server.runtime.resident_tensors import ResidentTensors
@@ -129,7 +129,7 @@ def _wire(flags: Mapping[str, Any], settings: Settings, store: Store, kernels: K
     core = Core(
         settings,
         Directory(),
-        BytesInFlight(settings.max_bytes_in_flight),
+        BytesInFlight(bytes_in_flight_of(settings)),
         Catalogue(repository, Uploads(site, upload_trials, store, settings.lease_seconds)),
         OpCatalogue(workshop, plugin_trials, settings.user_op),
         ResidentTensors(resident_file, workers.homes, settings.lease_seconds),

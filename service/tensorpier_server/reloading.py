@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorpier_server.api.tls import Tls, read_certificates
 from tensorpier_server.core import Core
+from tensorpier_server.devices.discovery import host_memory
 from tensorpier_server.runtime.trials import Trials
 from tensorpier_server.settings import Settings, SettingsError, load_settings
 from tensorpier_server.sharing.requests import Limits
@@ -34,7 +35,7 @@ class Reloader:
         core.settings = settings
         core.tenants.configure(settings)
         core.monitor.access_log = settings.access_log
-        core.in_flight.limit = settings.max_bytes_in_flight
+        core.in_flight.limit = bytes_in_flight_of(settings)
         core.regions.enabled = settings.system_shared_memory
         core.scheduler.limits = limits_in(settings)
         core.residents.lease_seconds = core.models.uploads.lease_seconds = settings.lease_seconds
@@ -75,6 +76,11 @@ def limits_in(settings: Settings) -> Limits:
 def device_memory_of(device: Device, settings: Settings) -> int:
     """An accelerator's default leaves room for one run and the driver. The host has more to leave room for."""
     return settings.device_memory or int(device.memory * (0.7 if device.is_accelerator else 0.5))
+
+
+def bytes_in_flight_of(settings: Settings) -> int:
+    """With their copies they take about four times as much, and models have the other half of the host."""
+    return settings.max_bytes_in_flight or min(4 * 1024**3, host_memory() // 8)
 
 
 def _tls_mode(settings: Settings) -> tuple[bool, bool]:

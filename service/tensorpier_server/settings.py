@@ -64,7 +64,9 @@ class Settings(BaseSettings):
     max_response: Size = Field("1GiB", description="the largest result")  # type: ignore[assignment]
     max_queue: int = Field(1024, gt=0, description="how many requests one tenant may have waiting")
     max_queue_bytes: Size = Field("1GiB", description="how much input one tenant may have waiting")  # type: ignore[assignment]
-    max_bytes_in_flight: Size = Field("4GiB", description="all requests and replies together")  # type: ignore[assignment]
+    max_bytes_in_flight: Size | None = Field(
+        None, description="all requests and replies together (default: an eighth of the host's memory, up to 4GiB)"
+    )
     max_run_seconds: Seconds = Field(60, description="a run, or the load of an upload, is stopped after this long")
     run_memory: Size | None = Field(None, description="what one run may allocate (default: a quarter of the device's)")
     device_memory: Size | None = Field(
