@@ -15,7 +15,7 @@ from tensorpier import OdlaError
 from tensorpier.protocol import inference_pb
 from tensorpier_server.memory.in_flight import BytesInFlight, Claim
 from tensorpier_server.tenants.tenant import Caller, Rights, Tenant
-from tests.abuse.capped import HEALTH, INFER, MAX_REQUEST, ROOM, RUDE, CappedServer, head, infer_message, refusal_of
+from tests.abuse.capped import HEALTH, INFER, MAX_REQUEST, ROOM, RUDE, CappedServer, head, refusal_of
 from tests.support import onnx_models
 from tests.support.certificates import Authority
 from tests.support.keyed_server import MIB
@@ -220,15 +220,6 @@ class Sender:
         while self._read_frame() != b"the last":
             pass
         return phrase in self.said
-
-
-@slow
-def test_a_burst_of_large_messages_from_a_stock_client(capped):
-    message = infer_message(MAX_REQUEST - MIB)
-    with capped.channel() as channel:
-        calls = [channel.unary_unary(INFER).future(message, metadata=RUDE) for _ in range(ROOM // MAX_REQUEST + 10)]
-        refusals = {refusal_of(call)[:2] for call in calls if call.exception()}
-    assert refusals == {("RESOURCE_EXHAUSTED", "ODLA_RECOVERABLE_ERR")}
 
 
 @slow

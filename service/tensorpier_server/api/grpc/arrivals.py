@@ -31,6 +31,7 @@ from tensorpier_server.tenants.tenant import Caller
 _ENCODINGS = {b"\x1f": "gzip", b"\x78": "deflate"}
 _POLL_SECONDS = 0.025
 _FREEING_SECONDS = 0.075  # for the library to let go of the calls that were cut off
+_SETTLING_SECONDS = 1
 _UNARY_SECONDS = 300
 _COPIES = 3  # of a request in flight: as it came, as parsed, and as tensors
 _SLACK_BYTES = 128 * 1024 * 1024
@@ -134,18 +135,21 @@ class Arrivals:
             claim.release()
 
     async def watch(self) -> None:
-        next_expiry = 0.0
+        next_expiry = blamed_at = 0.0
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             if (now := time.monotonic()) > next_expiry:
                 self._expire(now)
                 next_expiry = now + 1
             if not any(self._excesses()):
+                blamed_at = now
                 continue
             return_free_pages()  # not on a thread: the library reads on while we wait for one
             of_all, of_open = self._excesses()
             slow = [read for read in self._reads if read.began < now - _POLL_SECONDS and read.refusal is None]
-            if of_all and not slow:
+            if slow:
+                blamed_at = now
+            elif now - blamed_at > _SETTLING_SECONDS:  # so it is something else that has grown
                 self._floor = private_bytes(os.getpid())
             victims = [read for read in slow if read.method.is_open] if of_all or of_open else []
             if of_all and slow and not victims:
