@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import time
 
@@ -30,7 +31,7 @@ class Faults:
     async def cause(self, tenants, random, seconds, interval):
         """Each crash is another tenant's, or its sender would soon be in quarantine."""
         end = time.perf_counter() + seconds
-        for number, tenant in enumerate(tenants * math.ceil(seconds / interval)):
+        for number, tenant in enumerate(itertools.cycle(tenants)):
             await asyncio.sleep(random.uniform(0.5, 1.5) * interval)
             if number > 1 and time.perf_counter() > end:
                 return

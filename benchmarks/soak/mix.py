@@ -126,7 +126,7 @@ def _at_rest(server, files):
     """Waits for every account to empty, and for the open files to be no more than at the start."""
     give_up_at = time.perf_counter() + _REST_SECONDS
     while True:
-        extra = max(0, len(resources.open_files(server.pid)) - files)
+        extra = max(0, resources.count_files(server.pid) - files)
         left = {"open files more than at the start": extra, **accounts.outstanding(server)}
         if not any(left.values()) or time.perf_counter() > give_up_at:
             return left
@@ -162,7 +162,7 @@ def _report_server(server, faults, files):
 def run(seconds, seed):
     """Returns what went wrong."""
     with tempfile.TemporaryDirectory() as folder, _serving(Path(folder), seconds) as server:
-        judge, files = Judge(), len(resources.open_files(server.pid))
+        judge, files = Judge(), resources.count_files(server.pid)
         faults = Faults(server, judge)
         samples = asyncio.run(_load(server, Path(folder), judge, faults, seconds, seed))
         return [*_report_requests(judge), *_report_resources(samples, seconds), *_report_server(server, faults, files)]

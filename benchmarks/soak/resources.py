@@ -10,7 +10,8 @@ import psutil
 
 _MIB = 2**20
 # How far each may rise between the start and the end of the judged samples. Caches and pools move by this much.
-SLACK = {"memory, MiB": 32, "shared memory, MiB": 64, "descriptors": 40, "threads": 4}
+# Each mapping has a copy of its file's descriptor, and a worker keeps its latest 256 resident regions mapped.
+SLACK = {"memory, MiB": 32, "shared memory, MiB": 64, "descriptors": 40, "mappings' descriptors": 256, "threads": 4}
 FEWEST_SAMPLES = 30
 
 
@@ -36,26 +37,46 @@ def device_worker(server_pid):
     return min(psutil.Process(server_pid).children(), key=psutil.Process.create_time, default=None)
 
 
-def open_files(pid):
-    """Their names and statuses. A file counts once, though each mapping of it has a descriptor of its own."""
-    files = {}
+class Descriptor(NamedTuple):
+    name: str
+    inode: int
+    stored_bytes: int  # in the file's pages, whether or not this process has touched them
+
+
+def _descriptors(pid):
     for path in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
             name, status = str(path.readlink()), path.stat()
-            files[name, status.st_ino] = status
-    return [(name, status) for (name, _), status in files.items()]
+            yield Descriptor(name, status.st_ino, 512 * status.st_blocks)
+
+
+def _split(pid):
+    """Its ordinary descriptors, one for each memory file, and how many more those files have."""
+    descriptors = list(_descriptors(pid))
+    others = [each for each in descriptors if not each.name.startswith("/memfd:")]
+    memory_files = list({each.inode: each for each in descriptors if each.name.startswith("/memfd:")}.values())
+    return others, memory_files, len(descriptors) - len(others) - len(memory_files)
+
+
+def count_files(pid):
+    others, memory_files, _ = _split(pid)
+    return len(others) + len(memory_files)
 
 
 def count_sockets(pid):
-    return sum(name.startswith("socket:") for name, _ in open_files(pid))
+    return sum(each.name.startswith("socket:") for each in _descriptors(pid))
 
 
 def sample(process, connections=0):
     """`connections` is how many its clients hold open, which is their choice and no leak."""
-    memory = process.memory_info()
-    # By the pages that they hold, whether or not this process has touched them.
-    shared = sum(512 * status.st_blocks for name, status in open_files(process.pid) if name.startswith("/memfd:"))
-    held = (memory.rss - memory.shared) / _MIB, shared / _MIB, process.num_fds() - connections, process.num_threads()
+    memory, (others, memory_files, mappings) = process.memory_info(), _split(process.pid)
+    held = (
+        (memory.rss - memory.shared) / _MIB,
+        sum(each.stored_bytes for each in memory_files) / _MIB,
+        len(others) + len(memory_files) - connections,
+        mappings,
+        process.num_threads(),
+    )
     return Sample(time.perf_counter(), process.pid, dict(zip(SLACK, held, strict=True)))
 
 

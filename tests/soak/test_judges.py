@@ -76,7 +76,7 @@ def test_a_leak_of_shared_memory_and_descriptors_shows_and_steady_use_does_not(l
 
 @pytest.mark.parametrize(("growth", "level"), [(lambda at: 2 * at, False), (lambda at: 900 * (at == 28), True)])
 def test_steady_growth_of_any_resource_shows_and_a_burst_does_not(growth, level):
-    samples = [resources.Sample(at, 1, dict.fromkeys(resources.SLACK, 2 * growth(at))) for at in range(30)]
+    samples = [resources.Sample(at, 1, dict.fromkeys(resources.SLACK, 10 * growth(at))) for at in range(30)]
     assert {trend.level for trend in resources.trends(samples)} == {level}
 
 
