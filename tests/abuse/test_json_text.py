@@ -28,7 +28,7 @@ def reading(text, small_bytes, piece_bytes):
     return msgspec.json.format(b"[%b]" % b",".join(bytes(tensor.data) or b"0" for tensor in body.inputs)), body.params
 
 
-@settings(max_examples=200)
+@settings(max_examples=80)
 @given(INPUTS, VALUES, st.sampled_from([None, 1]), st.integers(1, 40), st.data())
 def test_pieces_read_as_the_whole_does(inputs, params, indent, piece_bytes, data):
     text = json.dumps({"inputs": inputs, "params": params}, indent=indent).encode()

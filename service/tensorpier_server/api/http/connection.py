@@ -233,7 +233,7 @@ class Connection(asyncio.Protocol):
         self._parser = httptools.HttpRequestParser(self)
         self._url, self._headers, self._framing_bytes = b"", {}, 0
         lines = b"".join(b"%b: %b\r\n" % header for header in offered.items())
-        self._feed(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, url, lines, rest))
+        self._feed(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, url, lines, bytes(rest)))
 
     def _drop_body(self) -> None:
         if self._claim is not None:
@@ -328,13 +328,13 @@ class Connection(asyncio.Protocol):
 
     async def _write_slices(self, parts: list[Buffer]) -> None:
         """TLS encrypts all that it is given at once, and passes it to a buffer whose size it does not report."""
-        for part in map(memoryview, parts):
+        for part in parts:
             for start in range(0, len(part), _TLS_SLICE_BYTES):
                 await asyncio.sleep(0)
                 await self._writable.wait()
                 if self._transport.is_closing():
                     return
-                self._transport.write(piece := part[start : start + _TLS_SLICE_BYTES])
+                self._transport.write(piece := memoryview(part)[start : start + _TLS_SLICE_BYTES])
                 self._sliced_bytes += len(piece)
 
 
