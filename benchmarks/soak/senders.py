@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import re
+import resource
 import struct
 
 import tensorpier
@@ -15,7 +16,8 @@ from tensorpier.protocol.errors import Cause
 _KIND = "overload"
 _CONTENT_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 _TIMED_OUT_OR_FULL = (b"504", b"429")
-_MOST_CONNECTIONS = 8000
+# Within the server's own limit on connections.
+_MOST_CONNECTIONS = min(8000, resource.getrlimit(resource.RLIMIT_NOFILE)[1] // 4)
 _DRAIN_SECONDS = 60
 
 
