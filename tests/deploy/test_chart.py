@@ -196,7 +196,7 @@ def test_its_pods_serve_and_a_rollout_fails_no_call_even_without_retries(few_mod
             for name in list(release.replicas):
                 assert release.replicas[name].stop() == 0
                 goes_on()
-                release.start_replica(name)
+                release.start_replica(name).wait_for()
                 wait_until(lambda: all(homes(gateway, keys.values(), door) == before for door in DOORS))
                 goes_on()
         for pod in release.replicas.values():

@@ -57,6 +57,7 @@ class Fleet(ExitStack):
 
     def bring_back(self, name):
         self.start(name)
+        self.replicas[name].wait_for()
         wait_until(lambda: homes(self.gateway, KEYS) == self.homes)
 
     def queued(self, name):
