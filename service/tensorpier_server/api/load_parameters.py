@@ -52,7 +52,7 @@ def _from_base64(key: str, raw: msgspec.Raw) -> bytes:
 
 
 def _whole_quartets(string: memoryview) -> Iterator[str]:
-    if string[:1] != b'"':
+    if bytes(string[:1]) != b'"':
         raise ValueError
     text = ""
     for piece in _PIECE.finditer(string[1:-1]):
