@@ -126,3 +126,13 @@ def test_reflection(channel):
         "inference",
     ]
     assert status_of(call) == "ODLA_SUCCESS"
+
+
+@pytest.mark.parametrize("size", [0, 1, 127, 128, 16383, 16384, 2**21])
+def test_a_reply_is_what_protobuf_would_write_at_each_width_of_a_length(stub, size):
+    data = np.random.default_rng(size).bytes(size)
+    request = typed("UINT8", [size], raw=[data])
+    [streamed] = stub.ModelStreamInfer(iter([request]))
+    for reply in (stub.ModelInfer(request), streamed.infer_response):
+        assert reply.raw_output_contents[:] == [data]
+        assert reply.outputs[0].shape[:] == [size]

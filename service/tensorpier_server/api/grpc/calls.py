@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 from urllib.parse import unquote
 
 import grpc
@@ -22,7 +22,13 @@ from tensorpier_server.monitoring.monitor import CANCELLED
 from tensorpier_server.tracing import Trace
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
-Method: TypeAlias = Callable[[Any, Context, Claim], Awaitable[Message]]
+
+
+class Reply(Protocol):
+    def SerializeToString(self) -> bytes: ...
+
+
+Method: TypeAlias = Callable[[Any, Context, Claim], Awaitable[Reply]]
 
 SUCCESS = ((headers.ODLA_STATUS, OdlaStatus.SUCCESS.wire_name),)
 # Clients drop metadata over 8 KiB, and escaping can triple the text.

@@ -1,6 +1,7 @@
 """`inference.GRPCInferenceService`: the Open Inference Protocol."""
 
 from collections.abc import Container, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from tensorpier.protocol import inference_pb as pb
@@ -10,6 +11,7 @@ from tensorpier_server.api import load_parameters, rules
 from tensorpier_server.api.extensions import PARAMETERS, REGION, Extensions
 from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import Context, Method, status_of, text_of
+from tensorpier_server.api.grpc.infer_replies import InferReply
 from tensorpier_server.api.grpc.streams import StreamMethod
 from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.core import Core
@@ -21,6 +23,7 @@ SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
 _OF_A_REQUEST = ("timeout", "priority", *_SEQUENCE)
 _DEFAULT_URGENCY = Urgency()
+_FINAL = "triton_final_response"
 
 
 class InferenceService:
@@ -48,7 +51,7 @@ class InferenceService:
         }
 
     def stream_methods(self) -> dict[str, StreamMethod]:
-        return {"ModelStreamInfer": StreamMethod(self._infer_on_stream, _refusal_on_stream)}
+        return {"ModelStreamInfer": StreamMethod(partial(self._infer, on_stream=True), _refusal_on_stream)}
 
     async def _live(self, request: object, context: Context, claim: Claim) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)
@@ -87,19 +90,9 @@ class InferenceService:
         model = await self._core.describe(claim.caller.tenant, request.name, request.version)
         return pb.ModelConfigResponse(config=model.config())
 
-    async def _infer(self, request: pb.ModelInferRequest, context: Context, claim: Claim) -> pb.ModelInferResponse:
-        response = pb.ModelInferResponse()
-        await self._infer_into(response, request, claim)
-        return response
-
-    async def _infer_on_stream(
-        self, request: pb.ModelInferRequest, context: Context, claim: Claim
-    ) -> pb.ModelStreamInferResponse:
-        reply = _final_reply()
-        await self._infer_into(reply.infer_response, request, claim)
-        return reply
-
-    async def _infer_into(self, response: pb.ModelInferResponse, request: pb.ModelInferRequest, claim: Claim) -> None:
+    async def _infer(
+        self, request: pb.ModelInferRequest, context: Context, claim: Claim, on_stream: bool = False
+    ) -> InferReply:
         urgency = _urgency(_values(request.parameters, _OF_A_REQUEST)) if request.parameters else _DEFAULT_URGENCY
         caller = claim.caller
         rules.limit_tensors(request.inputs, request.outputs)
@@ -118,8 +111,12 @@ class InferenceService:
             in_regions = extensions.in_regions
         else:
             model, answer = await self._core.running.infer(name, version, inputs, wanted, call)
-        response.model_name, response.model_version, response.id = model.name, model.version, request.id
-        await tensor_codec.encode_open(response, answer, caller, in_regions)
+        head = pb.ModelInferResponse(model_name=model.name, model_version=model.version, id=request.id)
+        if on_stream:
+            head.parameters[_FINAL].bool_param = True
+        reply = InferReply(head, on_stream)
+        await reply.add_outputs(answer, caller, in_regions)
+        return reply
 
     async def _statistics(
         self, request: pb.ModelStatisticsRequest, context: Context, claim: Claim
@@ -173,14 +170,9 @@ class InferenceService:
         return pb.CudaSharedMemoryUnregisterResponse()
 
 
-def _final_reply() -> pb.ModelStreamInferResponse:
-    reply = pb.ModelStreamInferResponse()
-    reply.infer_response.parameters["triton_final_response"].bool_param = True
-    return reply
-
-
 def _refusal_on_stream(request: pb.ModelInferRequest, error: OdlaError) -> pb.ModelStreamInferResponse:
-    reply = _final_reply()
+    reply = pb.ModelStreamInferResponse()
+    reply.infer_response.parameters[_FINAL].bool_param = True
     # The id is cut, as a request that was refused for its size has no claim to count it.
     reply.error_message, reply.infer_response.id = text_of(error), request.id[:LOOP_BYTES]
     reply.infer_response.parameters["odla_status"].string_param = error.status.wire_name

@@ -1,6 +1,6 @@
 """Tensors in gRPC messages."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -70,23 +70,11 @@ async def decode(given: Sequence[accelerator_pb.Tensor], caller: Caller) -> Give
     return inputs
 
 
-async def encode_open(
-    response: inference_pb.ModelInferResponse, answer: Answer, caller: Caller, in_regions: Container[str]
-) -> None:
-    _check_size({name: array for name, array in answer.outputs.items() if name not in in_regions})
-    for name, microseconds in rules.timing(answer).items():
-        response.parameters[name].int64_param = microseconds
-    for name, array in answer.outputs.items():
-        element = rules.output_type(name, array, open_protocol=True)
-        response.outputs.add(name=name, datatype=element.name, shape=array.shape)
-        response.raw_output_contents.append(b"" if name in in_regions else await _to_raw(array, caller))
-
-
 async def encode(answer: Answer, caller: Caller) -> accelerator_pb.TensorsResponse:
     figures: dict[str, Any] = rules.timing(answer)
     response = accelerator_pb.TensorsResponse(**figures)
     if answer.kept_as is None:
-        _check_size(answer.outputs)
+        check_size(answer.outputs)
     else:
         response.lease_seconds = answer.lease_seconds
     for name, array in answer.outputs.items():
@@ -105,7 +93,7 @@ def _mixed_contents(inputs: int, raw_entries: int) -> OdlaError:
     )
 
 
-def _check_size(outputs: Tensors) -> None:
+def check_size(outputs: Tensors) -> None:
     if (size := size_of(outputs)) > MAX_GRPC_TENSOR_BYTES:
         raise Cause.TOO_LARGE.error(
             f"the result is {size} bytes, over gRPC's limit of {MAX_GRPC_TENSOR_BYTES}; use HTTP"
