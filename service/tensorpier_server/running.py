@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.op_call import OpCall
 from tensorpier.protocol.residency import Residency
-from tensorpier.protocol.tensors import Shape
+from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server import tracing
 from tensorpier_server.dispatching import Call as Call
 from tensorpier_server.dispatching import Dispatcher, is_on_torch
@@ -20,7 +20,7 @@ from tensorpier_server.models.catalogue import Catalogue
 from tensorpier_server.models.model import Model
 from tensorpier_server.op_targets.catalogue import OpCatalogue
 from tensorpier_server.ops.operands import DType
-from tensorpier_server.runtime.held_inputs import Given, HeldInputs
+from tensorpier_server.runtime.held_inputs import Given, HeldInputs, all_inline
 from tensorpier_server.runtime.holdings import Keep
 from tensorpier_server.runtime.resident_tensors import Origin
 from tensorpier_server.runtime.ties import Ties
@@ -49,27 +49,23 @@ class Running:
     async def infer(
         self, name: str, version: str, given: Given, outputs: Sequence[str], call: Call
     ) -> tuple[Model, Answer]:
-        caller, urgency = call.claim.caller, call.urgency
+        caller = call.claim.caller
         with self.acceptance, caller.tenant:
             self.workers.devices.require_hope()
             entry = self.models.entry(caller.tenant, name)
-            found, model, urgency = await self.dispatcher.hold_model(entry, version, caller, urgency)
+            found, model, urgency = await self.dispatcher.hold_model(entry, version, caller, call.urgency)
             began = time.perf_counter()
             try:
-                with HeldInputs(self.residents, caller.tenant, given) as held:
-                    if isinstance(model, Computation):
-                        if call.stacked > 1:
-                            raise Cause.BAD_REQUEST.error("requests for a computation cannot be stacked")
-                        job = model.job(held.inputs, outputs)
-                        result, ids = await evaluate(
-                            self.dispatcher, model, job, held.lend(), call._replace(urgency=urgency)
-                        )
-                    else:
+                if isinstance(model, Computation):
+                    job, result, ids = await self._evaluate(model, given, outputs, call._replace(urgency=urgency))
+                elif call.keep is None and all_inline(given):  # the usual request, which has nothing to hold
+                    job, held = _job_for(model, given, outputs, call.stacked), None
+                    result = await self.workers.scheduler.run(job, caller, urgency)
+                else:
+                    with HeldInputs(self.residents, caller.tenant, given) as held:
                         if held.any_resident:
                             urgency = await self.dispatcher.gather(held, is_on_torch, (), call.claim, urgency)
-                        job = model.job(held.inputs, outputs)
-                        if call.stacked > 1 and (not job.by_rows or job.rows % call.stacked):
-                            raise Cause.BAD_REQUEST.error(f"these inputs cannot be {call.stacked} stacked requests")
+                        job = _job_for(model, held.inputs, outputs, call.stacked)
                         if_kept = Keep.TENSORS if self.workers.any_on_torch else Keep.NONE
                         result, ties = await self._run(job, held, call, urgency, if_kept)
             except BaseException:
@@ -78,14 +74,16 @@ class Running:
             finally:
                 found.let_go()
             model.counters.succeeded(job.rows, time.perf_counter() - began, result, call.stacked)
+            if isinstance(model, Computation):
+                return model, Answer(result.outputs, result, ids, self.residents.lease_seconds)
             if call.stacked > 1:
                 caller.tenant.requests += call.stacked - 1
                 tracing.count_as(call.stacked)
-            if not isinstance(model, Computation):
-                stackable = job.target.merged_rows * call.stacked // job.rows if job.by_rows else 0
+            stackable = job.target.merged_rows * call.stacked // job.rows if job.by_rows else 0
+            if held is not None:
                 return model, await self._answer(result, ties, held, call, stackable)
-            held.were_read()
-            return model, Answer(result.outputs, result, ids, self.residents.lease_seconds)
+            call.claim.grow(size_of(result.outputs))
+            return model, Answer(result.outputs, result, None, 0.0, stackable)
 
     async def run_op(self, asked: OpCall, given: Given, call: Call) -> Answer:
         caller, urgency = call.claim.caller, call.urgency
@@ -126,6 +124,17 @@ class Running:
         held.were_read()
         return Answer(dict(held.inputs))
 
+    async def _evaluate(
+        self, computation: Computation, given: Given, outputs: Sequence[str], call: Call
+    ) -> tuple[Job, Result, Mapping[str, str] | None]:
+        if call.stacked > 1:
+            raise Cause.BAD_REQUEST.error("requests for a computation cannot be stacked")
+        with HeldInputs(self.residents, call.claim.caller.tenant, given) as held:
+            job = computation.job(held.inputs, outputs)
+            result, ids = await evaluate(self.dispatcher, computation, job, held.lend(), call)
+        held.were_read()
+        return job, result, ids
+
     async def _run(
         self, job: Job, held: HeldInputs, call: Call, urgency: Urgency, if_kept: Keep
     ) -> tuple[Result, Ties | None]:
@@ -155,3 +164,10 @@ class Running:
     ) -> dict[str, str]:
         async with self.acceptance.waiting():
             return await self.residents.put(claim.caller, tensors, residency, origin)
+
+
+def _job_for(model: Model, inputs: Sequence[tuple[str, Array]], outputs: Sequence[str], stacked: int) -> Job:
+    job = model.job(inputs, outputs)
+    if stacked > 1 and (not job.by_rows or job.rows % stacked):
+        raise Cause.BAD_REQUEST.error(f"these inputs cannot be {stacked} stacked requests")
+    return job

@@ -11,6 +11,7 @@ from tensorpier_server.runtime.deaths import Death
 from tensorpier_server.runtime.lane import Outcome
 from tensorpier_server.runtime.resident import Home
 from tensorpier_server.runtime.ties import Ties
+from tensorpier_server.runtime.worker_lane import HAND_BACK_SECONDS
 from tensorpier_server.sharing.requests import Limits
 from tensorpier_server.sharing.scheduler import Scheduler
 from tensorpier_server.targets import Job, Target, Timing, Urgency
@@ -85,8 +86,9 @@ class _Lane:
     def end(self):
         wall = self.worker.world.now() - self.began
         answer = Cause.BAD_REQUEST.error("interrupted") if self.stopped else {"y": self.x}
-        report = Outcome(answer, Timing(0, wall, 0), self.spent, self.spent < wall - 1e-9, len(self.runs) == 1)
-        del self.runs[0]
+        last = len(self.runs) == 1 or wall > HAND_BACK_SECONDS
+        report = Outcome(answer, Timing(0, wall, 0), self.spent, self.spent < wall - 1e-9, last)
+        self.runs = [] if last else self.runs[1:]
         if self.runs:
             self.begin()
         self.on_outcome(report)

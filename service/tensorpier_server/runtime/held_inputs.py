@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Container, Iterable, Sequence
-from typing import Self, TypeAlias
+from typing import Self, TypeAlias, TypeGuard
 
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.residency import Residency
@@ -24,6 +24,13 @@ Fetch: TypeAlias = Callable[[Resident, Array], Awaitable[Array]]
 
 # While a device has less than this part of its memory left, results that are to be kept are made on the emptiest.
 _NEARLY_FULL = 0.1
+
+
+def all_inline(given: Given) -> TypeGuard[Sequence[tuple[str, Array]]]:
+    for _, data in given:  # noqa: SIM110, as a generator costs a small request more than this loop
+        if isinstance(data, str):
+            return False
+    return True
 
 
 class HeldInputs:

@@ -53,7 +53,9 @@ class Lane:
         for key, inputs, outputs, params, holding, result_size in runs:
             packed = self._inputs.pack(inputs)
             packed_runs.append((key, packed, outputs, params, holding))
-            self.tensor_bytes += result_size + sum([array.nbytes for array in inputs.values()])
+            self.tensor_bytes += result_size
+            for array in inputs.values():
+                self.tensor_bytes += array.nbytes
             self._input_blocks += packed[1]
         self._on_outcome = on_outcome
         self.running = self.serial
@@ -69,7 +71,9 @@ class Lane:
             self._send([])
 
     def _send(self, runs: list[messages.PackedRun]) -> None:
-        finished = [self._finished_blocks.popleft() for _ in range(len(self._finished_blocks))]
+        finished = []
+        while self._finished_blocks:
+            finished.append(self._finished_blocks.popleft())
         self.channel.send((self.serial, runs, finished))
 
     def _unpack(self, packed: messages.PackedOutcome) -> None:

@@ -63,7 +63,7 @@ def frame(message: object) -> bytes:
 
 def receive_all(connection: socket.socket) -> Iterator[Any]:
     """The messages on a blocking socket, until the other side closes it."""
-    with connection.makefile("rb") as stream:
+    with open(connection.fileno(), "rb", closefd=False) as stream:  # `makefile` would read through Python code
         while header := stream.read(_LENGTH.size):
             yield pickle.loads(stream.read(_LENGTH.unpack(header)[0]))
 

@@ -30,7 +30,7 @@ from tensorpier_server.targets import (
 )
 
 # A batch this old had a run mispredicted as tiny. The rest go back, so that the queue can choose again.
-_HAND_BACK_SECONDS = 0.005
+HAND_BACK_SECONDS = 0.005
 _NOT_RUNNING = (-1, Interrupt())
 
 
@@ -92,7 +92,7 @@ class WorkerLane:
         first_serial, runs, finished_blocks = batch
         for block in finished_blocks:
             self._outputs.release(block)
-        hand_back_at = time.perf_counter() + _HAND_BACK_SECONDS
+        hand_back_at = time.perf_counter() + HAND_BACK_SECONDS
         for position, run in enumerate(runs):
             serial, interrupt = self._running = (first_serial + position, Interrupt())
             if self._stopped_run == serial:  # the order overtook the run

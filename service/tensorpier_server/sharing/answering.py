@@ -6,40 +6,39 @@ import operator
 from tensorpier.protocol.errors import OdlaError
 from tensorpier_server.runtime.lane import Outcome
 from tensorpier_server.sharing import costs, merging
-from tensorpier_server.sharing.requests import Batch, Request, overdue
+from tensorpier_server.sharing.requests import Batch, Limits, Request, overdue
 from tensorpier_server.sharing.slicing import Slices
 from tensorpier_server.targets import CrowdedOutError, Tensors, Timing, result_too_large
 
 log = logging.getLogger(__name__)
 
 
-def answer(members: list[Request], outcome: Outcome, batch: Batch, max_run_seconds: float, max_result: int) -> None:
-    first = members[0]
+def answer(members: list[Request], rows: int, size: int, outcome: Outcome, batch: Batch, limits: Limits) -> None:
+    """`rows` and `size` are those of the whole run."""
+    first, outputs = members[0], outcome.answer
     if first.deaths and not batch.overran:  # a suspect runs unmerged, and the worker has survived it
         first.close_case()
-    if isinstance(outcome.answer, OdlaError):
+    if isinstance(outputs, OdlaError):
         if len(members) == 1:  # the members of a merged run try alone
-            _fail(first, outcome.answer, outcome, batch, max_run_seconds)
+            _fail(first, outputs, outcome, batch, limits.max_run_seconds)
         return
-    pieces = [request.piece for request in members]
-    target, slices = first.job.target, first.slices
-    answers = merging.split(pieces, outcome.answer)
-    if answers is None or (slices is not None and not slices.add(first.piece.rows, outcome.answer)):
+    target, slices, alone = first.job.target, first.slices, len(members) == 1
+    answers = [outputs] if alone else merging.split([request.piece for request in members], outputs)
+    if answers is None or (slices is not None and not slices.add(rows, outputs)):
         log.warning("%s does not return one row for each row in, so its requests now run alone", target.label)
         target.merged_rows = 0
         first.slices, first.piece = None, first.job
         return
-    party = first.party if len(members) == 1 else None
-    costs.learn(target, sum([piece.size for piece in pieces]), outcome.device_seconds, party)
+    costs.learn(target, size, outcome.device_seconds, first.party if alone else None)
     if target.observer is not None:
-        target.observer.ran(sum([piece.rows for piece in pieces]), outcome.timing)
+        target.observer.ran(rows, outcome.timing)
     if slices is not None:
         first.timing = Timing(*map(operator.add, first.timing, outcome.timing))
-        _continue_slicing(first, slices, max_run_seconds, max_result)
+        _continue_slicing(first, slices, limits.max_run_seconds, limits.max_result_bytes)
         return
-    for request, outputs in zip(members, answers, strict=True):
+    for position, request in enumerate(members):
         request.timing = outcome.timing
-        _succeed(request, outputs)
+        _succeed(request, answers[position])
 
 
 def _succeed(request: Request, outputs: Tensors | Slices) -> None:

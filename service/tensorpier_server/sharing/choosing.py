@@ -10,7 +10,7 @@ from tensorpier_server.sharing.overload import Overload
 from tensorpier_server.sharing.requests import Batch, Members, Request
 
 # Tiny runs travel together, up to this much predicted time, to save round trips to the worker.
-_BATCH_SECONDS = 0.001
+BATCH_SECONDS = 0.001
 # How far ahead of its turn a rival may go to share a run, at the least.
 _LEAD_SECONDS = 0.005
 # A target's very first job, if it is this large, starts with one row, to learn what the rest will take.
@@ -50,7 +50,7 @@ class Chooser:
         queue = self._queue
         runs: list[Members] = []
         predicted = 0.0
-        while queue and predicted < _BATCH_SECONDS:
+        while queue and predicted < BATCH_SECONDS:
             out_of_turn = None if runs else self._out_of_turn(now)
             if (first := out_of_turn or self.next_in_turn()) is None:
                 break

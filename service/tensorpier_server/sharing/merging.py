@@ -66,8 +66,6 @@ def merge(jobs: Sequence[Job]) -> Run:
 
 def split(jobs: Sequence[Job], outputs: Tensors) -> list[Tensors] | None:
     """Each job's own rows of the outputs that it named, or None if the outputs are not one row for each row in."""
-    if len(jobs) == 1:
-        return [outputs]
     rows = (sum([job.rows for job in jobs]),)
     if any(array.shape[:1] != rows for array in outputs.values()):
         return None

@@ -81,7 +81,7 @@ class Batch:
     long: bool  # by its prediction, or as it has turned out
     shared_seconds: float = 0.0  # device time that the other lane was charged meanwhile
     overdue_at: float | None = None  # when it was told to stop for passing max_run_seconds
-    overran: bool = False  # it was told to leave the short lane
+    overran: bool = False  # it was told to make way, and will run again
 
 
 class Meter:

@@ -8,6 +8,7 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.runtime.ties import Ties
 from tensorpier_server.sharing import merging
 from tensorpier_server.sharing.fair_queue import FairQueue, Ticket
+from tensorpier_server.sharing.gathering import Gathering
 from tensorpier_server.sharing.mercy import Mercy
 from tensorpier_server.sharing.overload import Overload
 from tensorpier_server.sharing.quarantine import Quarantine
@@ -29,6 +30,23 @@ class Pool:
         self.stations = [Station(place, self.queue, self.overload, office, self.dispatch) for place in range(size)]
         for station in self.stations if size > 1 else ():
             station.chooser.mercy = Mercy()
+        self._gathering = Gathering(self.dispatch, office.clock)
+
+    def enter(self, request: Request, carried: int, urgency: Urgency, now: float, others_wait: bool) -> Ticket[Request]:
+        """`carried` is the bytes that it holds while it waits."""
+        place, first = request.ties.place if request.ties else None, self.stations[0]
+        group = merging.group_of(request.job)
+        gathered = group is not None and self._gathering.takes(request, now, others_wait)
+        at_once = not gathered and len(self.stations) == 1 and first.send_if_idle(request)
+        ticket = self.queue.push(request.caller, request, carried, urgency.priority, group, place, urgency.under_way)
+        if at_once:
+            first.was_sent(ticket)
+            return ticket
+        for station in self.stations:
+            station.notice(ticket)
+        if not gathered:
+            self.dispatch()
+        return ticket
 
     def dispatch(self) -> None:
         stations = self.stations
@@ -72,21 +90,17 @@ class Scheduler:
         """Queue the job and wait for its answer. Cancelling the wait drops the job."""
         if self.quarantine and (refusal := self.quarantine.refusal(caller, job.target)):
             raise refusal
-        began = self.clock() - urgency.waited
-        arrived = began + urgency.waited if urgency.under_way else began
+        now = self.clock()
+        began = now - urgency.waited
+        arrived = now if urgency.under_way else began
         request = Request(job, job, caller, caller.party, self._loop.create_future(), began, urgency.timeout, ties)
-        carried = max(0, job.size - resident_bytes)
-        pool, place = self.host if job.target.on_host else self.devices, ties.place if ties else None
-        group = merging.group_of(job)
-        ticket = pool.queue.push(caller, request, carried, urgency.priority, group, place, urgency.under_way)
+        pool = self.host if job.target.on_host else self.devices
+        ticket = pool.enter(request, max(0, job.size - resident_bytes), urgency, now, bool(self._unanswered))
         timer = queue_timer = None
         if (timeout := urgency.timeout) is not None:
             timer = self._loop.call_later(timeout - urgency.waited, lambda: request.fail(timed_out(timeout)))
         if (limit := job.target.queue_limit) is not None and not (limit.overridable and timeout):
             queue_timer = self._loop.call_later(limit.seconds, _fail_if_still_queued, ticket, limit.seconds)
-        for station in pool.stations:
-            station.notice(ticket)
-        pool.dispatch()
         self._unanswered.add(request)
         try:
             outputs = await request.reply

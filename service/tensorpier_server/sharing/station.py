@@ -10,7 +10,7 @@ from typing import Protocol
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.diagnostics import explain
 from tensorpier_server.runtime.deaths import Death, Manner
-from tensorpier_server.runtime.lane import MAIN, SHORT, Outcome, Run
+from tensorpier_server.runtime.lane import LANES, MAIN, SHORT, Outcome, Run
 from tensorpier_server.runtime.worker_process import WorkerProcess
 from tensorpier_server.sharing import answering, blame, choosing, merging, pauses, watching
 from tensorpier_server.sharing.fair_queue import FairQueue, Ticket
@@ -47,6 +47,7 @@ class Station:
         self._loop = asyncio.get_running_loop()
         self._worker: WorkerProcess | None = None
         self._batches: dict[int, Batch] = {}  # by lane
+        self._on_outcome = [partial(self._finish, lane) for lane in LANES]
         self._pause: pauses.Pause | None = None
         self._pause_timer: asyncio.TimerHandle | None = None
         self._watching = False
@@ -109,6 +110,20 @@ class Station:
 
     # Starting runs
 
+    def send_if_idle(self, request: Request) -> bool:
+        """With no choice to make, the worker can start while the queue does its sums. Then call `was_sent`."""
+        job, worker = request.job, self._worker
+        if worker is None or self._batches or self._queue or self._pause or self.chooser.absent:
+            return False
+        if request.ties is not None or (job.by_rows and job.rows > 1):
+            return False
+        worker.lanes[MAIN].run([merging.merge([job])], self._on_outcome[MAIN])
+        return True
+
+    def was_sent(self, ticket: Ticket[Request]) -> None:
+        self._queue.take(ticket, ticket.item.predict())
+        self._note_start(MAIN, [[ticket]])
+
     def fill_main_lane(self) -> None:
         while self._worker is not None and self._queue and MAIN not in self._batches:
             # A short run is about to end, and should not be slowed now. Then the next choice is a free one.
@@ -141,13 +156,16 @@ class Station:
 
     def _start(self, worker: WorkerProcess, lane: int, runs: list[Members]) -> None:
         try:
-            worker.lanes[lane].run(list(map(_run_of, runs)), partial(self._finish, lane))
+            worker.lanes[lane].run(list(map(_run_of, runs)), self._on_outcome[lane])
         except Exception as failure:
             for ticket in itertools.chain.from_iterable(runs):
                 ticket.item.fail(explain(failure))
                 ticket.item.close_case()
                 self._settle(ticket, 0.0)
             return
+        self._note_start(lane, runs)
+
+    def _note_start(self, lane: int, runs: list[Members]) -> None:
         predicted, now = 0.0, self._clock()
         for ticket in itertools.chain.from_iterable(runs):
             predicted += ticket.charged
@@ -166,37 +184,48 @@ class Station:
         members, seconds = batch.runs.popleft(), outcome.device_seconds
         if (other := self._batches.get(MAIN + SHORT - lane)) is not None:
             other.shared_seconds += min(seconds, (self._clock() - other.started) / 2)
-        requests = [ticket.item for ticket in members]
         self.device_seconds += seconds
-        rows = sum([request.piece.rows for request in requests])
-        self._office.meter.ran(requests[0].caller, requests[0].job.target, rows)
-        if outcome.held is not None and (ties := requests[0].ties) is not None:
-            ties.ran(self.place, outcome.held)
-        size = sum([request.piece.size for request in requests])
-        charges = [seconds * request.piece.size / size if size else seconds for request in requests]
-        for request, charge in zip(requests, charges, strict=True):
-            request.device_seconds += charge
-        answering.answer(
-            requests, outcome, batch, self._office.limits.max_run_seconds, self._office.limits.max_result_bytes
-        )
+        first = members[0].item
+        if outcome.held is not None and first.ties is not None:
+            first.ties.ran(self.place, outcome.held)
+        requests, charges, rows, size = [], [], 0, 0
+        for ticket in members:
+            requests.append(request := ticket.item)
+            rows += request.piece.rows
+            size += request.piece.size
+        for request in requests:
+            charges.append(seconds * request.piece.size / size if size else seconds)
+            request.device_seconds += charges[-1]
+        answering.answer(requests, rows, size, outcome, batch, self._office.limits)
         # Not for callers without a key, where the innocent may share a name with the one that hangs.
         hung = batch.overdue_at is not None and len(members) == 1 and isinstance(outcome.answer, OdlaError)
-        if hung and requests[0].caller.tenant.keyed:
-            self._office.count_offence(requests[0], HANG_WEIGHT)
-        for ticket, charge in zip(members, charges, strict=True):
-            if not ticket.item.reply.done():
-                ticket.group = None  # if a merged run failed, its members try alone
-            self._settle(ticket, charge, seconds)
+        if hung and first.caller.tenant.keyed:
+            self._office.count_offence(first, HANG_WEIGHT)
+        if seconds < pauses.SHORTEST_RUN_SECONDS and len(members) == 1 and not (self._queue or first.must_run):
+            # No turn depends on this charge, so the reply need not wait for it.
+            self._loop.call_soon(self._charge, members, charges, rows, seconds)
+        else:
+            self._charge(members, charges, rows, seconds)
         if not outcome.last:
             batch.started = self._clock()
             self.interrupt_if_unwanted()
             return
         del self._batches[lane]
-        for ticket in itertools.chain.from_iterable(batch.runs):  # the worker never started these
-            self._settle(ticket, 0.0)
+        for unstarted in batch.runs:
+            for ticket in unstarted:
+                self._settle(ticket, 0.0)
         if seconds >= pauses.SHORTEST_RUN_SECONDS:
             self._pause = pauses.Pause(self._queue, members, seconds, self._clock(), self._pause)
-        self._dispatch()
+        if self._queue:
+            self._dispatch()
+
+    def _charge(self, members: Members, charges: list[float], rows: int, seconds: float) -> None:
+        first = members[0].item
+        self._office.meter.ran(first.caller, first.job.target, rows)
+        for ticket, charge in zip(members, charges, strict=True):
+            if not ticket.item.reply.done():
+                ticket.group = None  # if a merged run failed, its members try alone
+            self._settle(ticket, charge, seconds)
 
     def _settle(self, ticket: Ticket[Request], seconds: float, run_seconds: float = 0.0) -> None:
         request = ticket.item

@@ -34,7 +34,7 @@ def check(worker: WorkerProcess, lane: int, batch: Batch, now: float, max_run_se
         for caller, request in {ticket.item.caller: ticket.item for ticket in batch.runs[0]}.items():
             noted = fault("hang", caller.tenant, request.trace)
             log.warning("%s, for %s", overdue(request.job, max_run_seconds), caller.label, extra=noted)
-    elif lane == SHORT and not batch.overran and elapsed > _allowed_in_short_lane(batch.predicted):
+    elif (lane == SHORT or len(batch.runs) > 1) and not batch.overran and elapsed > _allowed(batch.predicted):
         batch.overran = True
         for request in (ticket.item for ticket in batch.runs[0]):
             costs.distrust(request.job.target, request.piece.size, elapsed, request.party)
@@ -45,6 +45,7 @@ def check(worker: WorkerProcess, lane: int, batch: Batch, now: float, max_run_se
     worker.lanes[lane].interrupt()
 
 
-def _allowed_in_short_lane(predicted: float) -> float:
+def _allowed(predicted: float) -> float:
+    """For a run that is in others' way: in the short lane, or with more of its batch behind it."""
     usual = min(_OVERRUN_FACTOR * predicted + _OVERRUN_SLACK_SECONDS, _USUAL_OVERRUN_LIMIT_SECONDS)
     return max(usual, _LEAST_OVERRUN_FACTOR * predicted)
