@@ -1,16 +1,16 @@
 import argparse
 import os
-import platform
-from importlib.metadata import version
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from benchmarks import (
-    beside_triton,
     chain,
     conv,
+    detector,
     flood,
     minilm,
+    page,
+    peers,
     perf_analyzer,
     recovery,
     resnet,
@@ -22,10 +22,11 @@ from benchmarks import (
 from benchmarks.bmcpu import in_process, served, tenfold
 
 SECTIONS = {
+    "peers": peers.run,
+    "grpc-floor": peers.run_floor,
     "startup": startup.run,
     "minilm": minilm.run,
     "resnet": resnet.run,
-    "triton": beside_triton.run,
     "perf-analyzer": perf_analyzer.run,
     "sdk": sdk.run,
     "flood": flood.run,
@@ -37,15 +38,17 @@ SECTIONS = {
     "tenfold-ops": tenfold.run,
     "conv": conv.run,
     "chain": chain.run,
+    "detector": detector.run,
 }
 
 parser = argparse.ArgumentParser("python -m benchmarks")
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
-parser.add_argument("--rounds", type=int, default=7, help="how often each contender takes a turn")
+parser.add_argument("--rounds", type=int, default=5, help="how often each contender takes a turn")
 parser.add_argument("--seconds", type=float, default=1.0, help="the length of a turn")
 arguments = parser.parse_args()
 
-cores = len(os.sched_getaffinity(0))
-print(f"{cores} cores, Python {platform.python_version()}, onnxruntime {version('onnxruntime')}")
 for name in arguments.sections or SECTIONS:
-    SECTIONS[name](arguments.rounds, arguments.seconds)
+    with page.recording(
+        name, f"`make bench ARGS='{name} --rounds {arguments.rounds} --seconds {arguments.seconds:g}'`"
+    ):
+        SECTIONS[name](arguments.rounds, arguments.seconds)

@@ -52,7 +52,7 @@ def run(rounds, seconds):
     print()
     for label, by_case in speeds.items():
         lowest, mean = min(by_case, key=by_case.get), statistics.geometric_mean(by_case.values())
-        print(f"Time of {label}: geometric mean {mean:.2f}; the lowest is {lowest}, at {by_case[lowest]:.2f}")
+        print(f"- Time of {label}: geometric mean {mean:.2f}; the lowest is {lowest}, at {by_case[lowest]:.2f}")
 
 
 def _measure(op, pier, layer, batch, rounds, seconds):

@@ -5,17 +5,15 @@ import math
 import statistics
 import time
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks import flood_chart, minilm, minilm_peers, servers, shared_server
+from benchmarks import flood_chart, minilm, minilm_peers, page, servers, shared_server
 from benchmarks.callers import Callers, Question, Traffic, answers_during
 from benchmarks.measuring import Span, in_turns, print_header, print_row, ratio, wait
 from benchmarks.shared_server import MINILM, SECOND_MINILM, UNSLICEABLE_MINILM, key_of
 
-_CHART = Path(__file__).parents[1] / "docs/flood.svg"
 _CONNECTIONS, _FLOOD_SHAPE, _LIGHT_SHAPE, _PACE = 16, (8, 128), (1, 16), 20
 _SETTING = "{} connections flood MiniLM with {} x {} tokens; a light tenant sends {} x {}".format(
     _CONNECTIONS, *_FLOOD_SHAPE, *_LIGHT_SHAPE
@@ -133,4 +131,4 @@ def run(rounds, seconds):
     _print_latencies(results)
     _print_flood_rates([(case, measured) for case, measured in results if case.server is ours])
     charted = {case.server_name: _latency(measured) for case, measured in results if case.name == _SAME_MODEL}
-    _CHART.write_text(flood_chart.draw(_SETTING, charted))
+    (page.DOCS / "flood.svg").write_text(flood_chart.draw(_SETTING, charted))

@@ -38,8 +38,8 @@ def ratio(numerators, denominators):
     return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def latencies(call, seconds):
-    call()
+def latencies(call, seconds, warm_up=None):
+    (warm_up or call)()
     taken = []
     end = time.perf_counter() + seconds
     while (began := time.perf_counter()) < end:

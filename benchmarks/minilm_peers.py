@@ -1,7 +1,4 @@
-"""MiniLM on Triton and on MLServer, each with its defaults: one copy of the model, on every core.
-
-Neither batches requests, since one request of the flood already fills the cores.
-"""
+"""MiniLM on Triton and on MLServer, each with its defaults: one copy of the model, on every core."""
 
 import contextlib
 import json
@@ -25,6 +22,7 @@ output [ { name: "last_hidden_state" data_type: TYPE_FP32 dims: [ -1, 384 ] } ]
 _TRITON_MODEL = """
 import sys
 sys.path.insert(0, {packages!r})
+import numpy
 import onnxruntime
 import triton_python_backend_utils as utils
 
@@ -33,11 +31,11 @@ class TritonPythonModel:
         self.session = onnxruntime.InferenceSession({file!r})
 
     def execute(self, requests):
-        return [self.answer(request) for request in requests]
-
-    def answer(self, request):
-        [states] = self.session.run(None, {{tensor.name(): tensor.as_numpy() for tensor in request.inputs()}})
-        return utils.InferenceResponse([utils.Tensor("last_hidden_state", states)])
+        given = [{{tensor.name(): tensor.as_numpy() for tensor in request.inputs()}} for request in requests]
+        joined = {{name: numpy.concatenate([each[name] for each in given]) for name in given[0]}}
+        [states] = self.session.run(None, joined)
+        parts = numpy.split(states, len(requests))  # those that are batched here have one row each
+        return [utils.InferenceResponse([utils.Tensor("last_hidden_state", part)]) for part in parts]
 """
 _MLSERVER_MODEL = """
 import onnxruntime
@@ -67,9 +65,9 @@ def _model_folder(files):
 
 
 @contextlib.contextmanager
-def triton():
+def triton(batching=False):
     code = _TRITON_MODEL.format(packages=str(servers.TRITON_PACKAGES), file=minilm.download())
-    files = {"config.pbtxt": _TRITON_CONFIG, "1/model.py": code}
+    files = {"config.pbtxt": _TRITON_CONFIG + "dynamic_batching { }" * batching, "1/model.py": code}
     with _model_folder(files) as folder, servers.triton(folder) as server:
         yield server
 

@@ -8,10 +8,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import onnx
-from onnx import helper
-
-from benchmarks import servers
+from benchmarks import identity_models, servers
 from benchmarks.measuring import in_turns, print_header, print_row
 
 CLIENTS = 16
@@ -32,12 +29,6 @@ _CASES = {
     "64 B, no config": ("plain", "1,16"),
     "600 KB, max_batch_size": ("batched", "150000"),
 }
-
-
-def identity_model():
-    x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", "length"]) for name in "xy")
-    graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "identity", [x], [y])
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)]).SerializeToString()
 
 
 def rate(server, model, shape, seconds, door, *options):
@@ -66,7 +57,7 @@ def run(rounds, seconds):
     with tempfile.TemporaryDirectory() as folder:
         for name in ("batched", "plain"):
             Path(folder, name, "1").mkdir(parents=True)
-            Path(folder, name, "1/model.onnx").write_bytes(identity_model())
+            Path(folder, name, "1/model.onnx").write_bytes(identity_models.as_onnx())
         Path(folder, "batched/config.pbtxt").write_text("max_batch_size: 64 dynamic_batching { }")
         with servers.tensorpier("--models", folder, "--system-shared-memory") as server:
             print_header(f"perf_analyzer on an identity model, {CLIENTS} requests in flight", "Mode", *_CASES)

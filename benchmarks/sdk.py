@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorpier
-from benchmarks import beside_triton, perf_analyzer, servers, shared_server, stock_client
+from benchmarks import identity_models, perf_analyzer, servers, shared_server, stock_client
 from benchmarks.measuring import in_turns, latencies, median_milliseconds, print_header, print_row, ratio
 
 _KEY = shared_server.key_of("sdk")
@@ -74,7 +74,7 @@ def _large_latency(pier, seconds):
 
 
 def _write_models(folder):
-    beside_triton.write_models(folder)
+    identity_models.write(folder)
     alone = folder / "tensorpier/alone"
     (alone / "1").mkdir(parents=True)
     (alone / "1/model.onnx").write_bytes((folder / "tensorpier/identity/1/model.onnx").read_bytes())

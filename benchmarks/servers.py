@@ -84,6 +84,7 @@ def mlserver(models, model_name):
     settings = {
         "host": "127.0.0.1",  # of all three ports
         **{f"{door}_port": port for door, port in ports.items()},
+        "grpc_max_message_length": 2**30,
         "debug": False,  # or it logs every request
         "metrics_dir": models / ".metrics",
         "environments_dir": models / ".envs",

@@ -11,17 +11,22 @@ TIMEOUT_SECONDS = 60  # the HTTP client's default
 _LIBRARIES = {"http": tritonclient.http, "grpc": tritonclient.grpc}
 
 
-def tensors(door, arrays):
+def tensors(door, arrays, binary=True):
+    as_json = {} if binary else {"binary_data": False}
     return [
-        _LIBRARIES[door].InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
+        _LIBRARIES[door]
+        .InferInput(name, array.shape, np_to_triton_dtype(array.dtype))
+        .set_data_from_numpy(array, **as_json)
         for name, array in arrays.items()
     ]
 
 
 @contextlib.contextmanager
-def connect(server, door, key=None, grpc_deadline=None):
+def connect(server, door, key=None, grpc_deadline=None, binary=True):
     """Gives `infer(model, tensors)`, for the calling thread only."""
-    headers = {"authorization": f"Bearer {key}"} if key else None
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    if not binary:
+        headers["content-type"] = "application/json"
     deadline = {"client_timeout": grpc_deadline} if door == "grpc" else {}
     with _LIBRARIES[door].InferenceServerClient(server.addresses[door]) as client:
         yield partial(client.infer, headers=headers, **deadline)

@@ -33,4 +33,4 @@ def run(rounds, seconds):
             print_row(op, f"{ours:.2f}", *(f"{ratios[each][op]:.1f}" if op in ratios[each] else "" for each in columns))
     print()
     for column in columns:
-        print(f"Against {column}: {summary(ratios[column])}")
+        print(f"- Against {column}: {summary(ratios[column])}")

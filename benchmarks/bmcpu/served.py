@@ -30,7 +30,7 @@ def run(rounds, seconds):
             print_row(op, f"{keeping:.2f}", f"{kept[op]:.1f}", f"{fetching:.2f}", f"{fetched[op]:.1f}")
             for tensor in inputs:
                 tensor.free()
-    print(f"\nResults kept, then freed: {summary(kept)}\nResults fetched: {summary(fetched)}")
+    print(f"\n- Results kept, then freed: {summary(kept)}\n- Results fetched: {summary(fetched)}")
 
 
 def _keep_and_free(pier, op, inputs, params):
