@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tensorpier import OdlaError, OdlaStatus
-from tests.support import plugins
+from tests.support import onnx_models, plugins
 from tests.support.arrays import floats
 from tests.support.server import Server, wait_until
 
@@ -40,3 +40,13 @@ def test_a_crash_beside_a_slow_restore_is_pinned_on_its_request_and_not_on_the_l
         assert caught.value.status is OdlaStatus.PARTITION_RESET
         (tmp_path / "slow_to_load.py.stalled").unlink()
         assert pier.run_op("slow_to_load", [floats(2)])[0].tolist() == [0, 1]
+
+
+@pytest.mark.slow
+def test_ops_that_are_coming_back_do_not_cost_a_quick_crash_a_third_restart(tmp_path):
+    onnx_models.save(onnx_models.fragile(), tmp_path / "fragile.onnx")
+    [op] = plugins.write(tmp_path, {"slow_to_load": SOURCES["slow_to_load"]})
+    with Server(f"--user-op={op}", f"--model=fragile={tmp_path}/fragile.onnx") as server:
+        (tmp_path / "slow_to_load.py.stalled").touch()
+        with server.client("http", timeout=None) as pier, pytest.raises(OdlaError, match="died 2 times"):
+            pier.infer("fragile", {"x": floats(0, 1, 1)})

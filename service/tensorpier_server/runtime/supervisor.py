@@ -44,8 +44,8 @@ class WorkerListener(Protocol):
     def runner_restored(self) -> None:
         """A key has left the worker's `restoring`."""
 
-    def holds_back(self, key: str) -> bool:
-        """Whether a request that has seen several crashes, and does not need this runner, is yet to be cleared."""
+    def holds_back(self, key: str, crashes: int) -> bool:
+        """Whether a request that has seen this many crashes, and does not need this runner, is yet to be cleared."""
 
     def worker_lost(self, death: Death) -> bool:
         """Whether a request was found to be the cause."""
@@ -213,7 +213,10 @@ class Supervisor:
                 await self._serving.wait()
             if suspect:
                 await asyncio.sleep(_SUSPECT_DELAY_SECONDS)
-            await self._give_way_to_reruns(worker, key)
+            elif not wanted.urgent:  # or it would start together with the first rerun
+                await self._give_way_to_reruns(worker, key, 1, _SUSPECT_DELAY_SECONDS)
+            if self._crashed_during_load:
+                await self._give_way_to_reruns(worker, key, 2, _HELD_BACK_SECONDS)
             # Suspects go one at a time, so that the next death names its cause.
             async with self._suspects_turn if suspect else contextlib.nullcontext():
                 if worker.exited.done():
@@ -234,10 +237,10 @@ class Supervisor:
             if not wanted.first_load.done():
                 wanted.first_load.set_result(description)
 
-    async def _give_way_to_reruns(self, worker: WorkerProcess, key: str) -> None:
+    async def _give_way_to_reruns(self, worker: WorkerProcess, key: str, crashes: int, seconds: float) -> None:
         """A crash during both a run and a load convicts neither, so they are kept apart."""
-        until = time.monotonic() + _HELD_BACK_SECONDS
-        while self._crashed_during_load and self._listener.holds_back(key):
+        until = time.monotonic() + seconds
+        while self._listener.holds_back(key, crashes):
             if worker.exited.done() or time.monotonic() > until:
                 return
             await asyncio.sleep(_HELD_BACK_POLL_SECONDS)

@@ -76,10 +76,10 @@ class Station:
     def runner_restored(self) -> None:
         self._dispatch()
 
-    def holds_back(self, key: str) -> bool:
+    def holds_back(self, key: str, crashes: int) -> bool:
         waiting = [ticket for ticket in self.chooser.suspects if ticket.waiting]
         running = [ticket for batch in self._batches.values() for ticket in batch.runs[0]]
-        targets = [ticket.item.job.target for ticket in waiting + running if ticket.item.crashes > 1]
+        targets = [ticket.item.job.target for ticket in waiting + running if ticket.item.crashes >= crashes]
         return bool(targets) and not any(key == target.key or key in target.needs for target in targets)
 
     def worker_lost(self, death: Death) -> bool:
