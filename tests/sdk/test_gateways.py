@@ -4,9 +4,11 @@ import asyncio
 import json
 import ssl
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import grpc
 import pytest
 
 import tensorpier
@@ -87,3 +89,27 @@ def test_https_trusts_the_systems_authorities_by_default(status, tmp_path, monke
             status(f"https://{address}")
         monkeypatch.setenv("SSL_CERT_FILE", str(authority.ca_file))
         assert status(f"https://{address}")["path"] == "/v1/status"
+
+
+@pytest.mark.parametrize("code", [grpc.StatusCode.UNKNOWN, grpc.StatusCode.INTERNAL])
+def test_a_grpc_reply_that_was_cut_short_is_retried(status, code):
+    calls = []
+
+    def cut_short(request, context):
+        """What the library reports when HAProxy ends the reply of a replica that was killed."""
+        calls.append(request)
+        context.abort(code, "Stream removed (Data frame with END_STREAM flag received)")
+
+    class Everything(grpc.GenericRpcHandler):
+        def service(self, details):
+            return grpc.unary_unary_rpc_method_handler(cut_short)
+
+    serving = grpc.server(ThreadPoolExecutor(1), [Everything()])
+    port = serving.add_insecure_port("127.0.0.1:0")
+    serving.start()
+    try:
+        with pytest.raises(tensorpier.OdlaError) as raised:
+            status(f"grpc://127.0.0.1:{port}", retries=2)
+    finally:
+        serving.stop(None)
+    assert (raised.value.status, len(calls)) == (tensorpier.OdlaStatus.RECOVERABLE_ERR, 3)

@@ -79,7 +79,8 @@ def _translate(failure: Any, endpoint: Endpoint) -> OdlaError:
     if code is grpc.StatusCode.DEADLINE_EXCEEDED:
         return timed_out()
     details = endpoint.without_key(failure.details() or "")
-    if code is grpc.StatusCode.INTERNAL and details == _STATUS_LOST:
+    # The second is a reply that a gateway ended without trailers, as its replica died.
+    if (code is grpc.StatusCode.INTERNAL and details == _STATUS_LOST) or details.startswith("Stream removed (Data"):
         return unreachable(endpoint.address, "the stream broke off")
     if code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         return reported_error("", "", code.name, details)
