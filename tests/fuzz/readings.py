@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import re
 import struct
 from functools import cache
 from random import Random
@@ -15,6 +16,7 @@ from tests.fuzz.mutations import SEED
 STRINGS = [b"", b"a", b"1", b"NaN", b'[",]\\', "é😀".encode(), b"\0\0\0\0", b"\1\0\0\0x"]
 DATATYPES = list(ElementType.__members__)
 OPEN_TYPES = [element for element in ElementType if element.in_open_protocol]
+_BARE_KEY = re.compile(r"([{,]\s*)(NaN|-?Infinity)(?=\s*:)")
 
 
 def pooled(make):
@@ -46,7 +48,9 @@ def as_raw(array):
 
 
 def read_json(text):
-    return json.loads(text.decode("utf-8-sig", "surrogateescape"), parse_constant=str, parse_int=_integer)
+    """The server takes a bare NaN or Infinity for its quoted form anywhere, so even for a key."""
+    text = _BARE_KEY.sub(r'\1"\2"', text.decode("utf-8-sig", "surrogateescape"))
+    return json.loads(text, parse_constant=str, parse_int=_integer)
 
 
 def _integer(digits):
