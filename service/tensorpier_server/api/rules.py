@@ -18,6 +18,7 @@ from tensorpier_server.tenants.tenant import Caller, Rights, Tenant
 _CLIENT_NAME_LENGTH = 128
 _MAX_TENSORS = 1024
 _CHUNK_BYTES = 4 * 1024 * 1024
+DEFAULT_URGENCY = Urgency()
 _NOBODY = Caller(Tenant("", Rights(0, 0, memory=0, models=())), "")
 
 
@@ -71,7 +72,9 @@ def only_resident(label: str, has_data: bool) -> None:
 def urgency(timeout_microseconds: int, priority: int) -> Urgency:
     if timeout_microseconds < 0 or priority < 0:
         raise Cause.BAD_REQUEST.error("the parameters timeout (in microseconds) and priority cannot be negative")
-    return Urgency(timeout_microseconds / 1e6 or None, priority)
+    return (
+        Urgency(timeout_microseconds / 1e6 or None, priority) if timeout_microseconds or priority else DEFAULT_URGENCY
+    )
 
 
 def refuse_sequences(sequence_id: object, start: object, end: object) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import operator
 from collections.abc import Mapping, Sequence
 
 from tensorpier.protocol.errors import Cause, quoted
@@ -16,6 +17,7 @@ from tensorpier_server.models.statistics import Counters
 from tensorpier_server.targets import Job, Target, Tensors, result_too_large, size_of
 
 _DEFAULT_MERGED_ROWS = 64
+_element_count = operator.attrgetter("size")
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +79,7 @@ class Model:
         if self.has_rows and (rows := self._rows_of(inputs)):
             job.rows = rows
             # ONNX Runtime is unreliable on empty tensors, and one request's bad luck must stay its own.
-            job.by_rows = self.target.merged_rows > 0 and all(array.size for array in inputs.values())
+            job.by_rows = self.target.merged_rows > 0 and all(map(_element_count, inputs.values()))
         if self._shape_rules is not None or self._links is not None:
             self._check_own_shapes(job)
         if job.rows * self._all_output_bytes > self._max_result_bytes:

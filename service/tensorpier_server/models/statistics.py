@@ -54,11 +54,12 @@ class _TimingSum:
         self.count = 0
         self._input = self._compute = self._output = 0.0
 
-    def add(self, timing: Timing) -> None:
-        self.count += 1
-        self._input += timing.input
-        self._compute += timing.compute
-        self._output += timing.output
+    def add(self, timing: Timing, times: int = 1) -> None:
+        reading, computing, writing = timing
+        self.count += times
+        self._input += reading * times
+        self._compute += computing * times
+        self._output += writing * times
 
     def durations(self) -> list[Duration]:
         return [_duration(self.count, seconds) for seconds in (self._input, self._compute, self._output)]
@@ -81,8 +82,7 @@ class Counters:
     def succeeded(self, rows: int, seconds: float, result: Result, requests: int = 1) -> None:
         self._last_inference = time.time()
         self._rows += rows
-        for _ in range(requests):
-            self._requests.add(result.timing)
+        self._requests.add(result.timing, requests)
         self._success_seconds += seconds * requests
         self._queue_seconds += result.queue_seconds * requests
 

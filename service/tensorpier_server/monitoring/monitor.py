@@ -73,8 +73,7 @@ class Monitor(Meter):
             step = activity.step_at(now)
             step.requests += trace.count
             if error is None:  # refusals are quick, and would flatter an overloaded server
-                for _ in range(trace.count):
-                    series.latency.add(seconds)
+                series.latency.add(seconds, trace.count)
                 series.recent.append(sample := (now, seconds))
                 activity.latencies.append(sample)
             else:

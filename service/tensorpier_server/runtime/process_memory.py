@@ -2,13 +2,13 @@
 
 import ctypes
 import mmap
-from pathlib import Path
 
 
 def private_bytes(pid: int) -> int:
     """Its resident memory, without files and shared memory. A process that has ended holds none."""
     try:
-        _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())
+        with open(f"/proc/{pid}/statm", "rb", buffering=0) as figures:  # noqa: PTH123, as this is polled
+            _, resident, shared, *_ = map(int, figures.read().split())
     except (FileNotFoundError, ProcessLookupError):
         return 0
     return (resident - shared) * mmap.PAGESIZE

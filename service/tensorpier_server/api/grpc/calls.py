@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any, Protocol, TypeAlias
 from urllib.parse import unquote
 
@@ -61,8 +62,13 @@ def credentials_in(metadata: Iterable[tuple[str, Any]] | None) -> tuple[bytes, s
 def sender_of(context: Context) -> tuple[bytes, str]:
     """The authorization, and the client's name or else its host."""
     authorization, client = credentials_in(context.invocation_metadata())
-    # A peer reads ipv4:127.0.0.1:5000 or ipv6:%5B::1%5D:5000.
-    return authorization, client or unquote(context.peer().partition(":")[2].rpartition(":")[0]).strip("[]")
+    return authorization, client or _host_of(context.peer())
+
+
+@lru_cache(1024)
+def _host_of(peer: str) -> str:
+    """A peer reads ipv4:127.0.0.1:5000 or ipv6:%5B::1%5D:5000."""
+    return unquote(peer.partition(":")[2].rpartition(":")[0]).strip("[]")
 
 
 def request_id_in(metadata: Iterable[tuple[str, Any]] | None) -> str:

@@ -22,7 +22,6 @@ from tensorpier_server.targets import Urgency
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
 _OF_A_REQUEST = ("timeout", "priority", *_SEQUENCE)
-_DEFAULT_URGENCY = Urgency()
 _FINAL = "triton_final_response"
 
 
@@ -93,7 +92,7 @@ class InferenceService:
     async def _infer(
         self, request: pb.ModelInferRequest, context: Context, claim: Claim, on_stream: bool = False
     ) -> InferReply:
-        urgency = _urgency(_values(request.parameters, _OF_A_REQUEST)) if request.parameters else _DEFAULT_URGENCY
+        urgency = _urgency(_values(request.parameters, _OF_A_REQUEST)) if request.parameters else rules.DEFAULT_URGENCY
         caller = claim.caller
         rules.limit_tensors(request.inputs, request.outputs)
         inputs = await tensor_codec.decode_open(request, caller)

@@ -92,7 +92,8 @@ class Connection(asyncio.Protocol):
         is_owed_a_reply = not is_refused if self._url else not self._answered
         if is_owed_a_reply and not self.busy and not self._transport.is_closing():
             reply = error_reply(reason)
-            id_line = self._gate.end(self._take_trace(), reason)
+            self._gate.end(trace := self._take_trace(), reason)
+            id_line = self._gate.id_line(trace, reason)
             self._transport.writelines([_head(reply, id_line, sum(map(len, reply.parts)), False), *reply.parts])
         self._open_connections.discard(self)
         self._transport.abort()
@@ -307,18 +308,17 @@ class Connection(asyncio.Protocol):
             except asyncio.CancelledError:
                 self._gate.end(trace, CANCELLED)
                 raise
-        id_line = self._gate.end(trace, reply.error)
-        if self._transport.is_closing():
-            return False
         keep_alive, size = keep_alive and not self._closing, sum(map(len, reply.parts))
-        head = _head(reply, id_line, size, keep_alive)
-        if not with_body:
-            self._transport.write(head)
-        elif size <= LOOP_BYTES:
-            self._transport.write(b"".join([head, *reply.parts]))
-        elif self._is_tls:
+        head = _head(reply, self._gate.id_line(trace, reply.error), size, keep_alive)
+        is_open, is_large = not self._transport.is_closing(), with_body and size > LOOP_BYTES
+        if is_open and not is_large:
+            self._transport.write(b"".join([head, *reply.parts]) if with_body else head)
+        self._gate.end(trace, reply.error)  # only now, so that a small reply does not wait for the counting
+        if not is_open:
+            return False
+        if is_large and self._is_tls:
             await self._write_slices([head, *reply.parts])
-        else:
+        elif is_large:
             self._transport.writelines([head, *reply.parts])
         self._answered += 1
         if self._answering is not None and self._writable.is_set():

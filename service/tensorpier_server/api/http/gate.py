@@ -47,6 +47,7 @@ def place_of(url: bytes) -> Place:
 class Gate:
     def __init__(self, core: Core) -> None:
         self._core = core
+        self.end = core.monitor.end
         self._control = control = control_routes.create_app(core)
         control.openapi = functools.cache(lambda: openapi.describe(control))  # type: ignore[method-assign]
 
@@ -57,10 +58,10 @@ class Gate:
         trace.model, trace.op = place.model, place.op
         return trace
 
-    def end(self, trace: Trace, error: OdlaError | None) -> bytes:
-        """Count the request. Returns the header with its id, if it has or needs one."""
-        self._core.monitor.end(trace, error)
-        return header(REQUEST_ID, trace.id) if error is not None or trace.known_id else b""
+    def id_line(self, trace: Trace, error: OdlaError | None) -> bytes:
+        """The header with the request's id, if it has or needs one."""
+        is_logged = self._core.monitor.access_log and not trace.watching
+        return header(REQUEST_ID, trace.id) if error is not None or trace.known_id or is_logged else b""
 
     def admit(self, place: Place, headers: dict[bytes, bytes], peer: str, size: int) -> Claim:
         """Called once the headers are in, so that a refused request's body is never held."""

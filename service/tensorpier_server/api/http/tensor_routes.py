@@ -47,7 +47,8 @@ async def _infer(core: Core, name: str, version: str, request: Request, open_pro
     else:
         body, inputs = await _decode(request, bodies.InferRequest, open_protocol)
     parameters = body.parameters or _NO_PARAMETERS
-    rules.limit_tensors(body.outputs or ())
+    if body.outputs:
+        rules.limit_tensors(body.outputs)
     call = _call(request, parameters)
     extended = len(inputs) < len(body.inputs)
     binary: dict[str, bool] = {}
@@ -143,10 +144,12 @@ async def _encode(
     open_protocol: bool,
     in_regions: Container[str] = (),
 ) -> Reply:
-    caller, heavy = request.claim.caller, answer.kept_as is None and tensor_codec.is_heavy(answer.outputs, as_binary)
-    reply = await off_loop_if(
-        heavy, caller, tensor_codec.encode, response, answer, as_binary, open_protocol, in_regions
-    )
+    caller, arguments = request.claim.caller, (response, answer, as_binary, open_protocol, in_regions)
+    # The claim counts the outputs too.
+    if request.claim.size > LOOP_BYTES and answer.kept_as is None and tensor_codec.is_heavy(answer.outputs, as_binary):
+        reply = await off_loop_if(True, caller, tensor_codec.encode, *arguments)
+    else:
+        reply = tensor_codec.encode(*arguments)
     accepted = request.headers.get(b"accept-encoding")
     return await compression.deflate_if_accepted(reply, accepted, caller) if accepted else reply
 
