@@ -77,7 +77,7 @@ async def _keep_sampling(server, samples):
 
 
 async def _load(server, folder, judge, faults, seconds, seed):
-    """Returns the samples that are to be judged: the server's, and those of its last worker."""
+    """Returns the samples that are to be judged."""
     random, samples = np.random.default_rng(seed), {"server": [], "worker": []}
     tenants = [Tenant(name, server, random.spawn(1)[0], judge, faults, folder) for name in _NAMES]
     culprits = [Tenant(name, server, random.spawn(1)[0], judge, faults, folder) for name in _NAMES]
@@ -89,9 +89,18 @@ async def _load(server, folder, judge, faults, seconds, seed):
     )
     sampling.cancel()
     await asyncio.gather(*(tenant.close() for tenant in culprits))
-    samples["worker"] = [each for each in samples["worker"] if each.pid == samples["worker"][-1].pid]
-    under_load = {whose: [each for each in own if each.at < end] for whose, own in samples.items()}
-    return {whose: own[int(_WARM_UP * len(own)) :] for whose, own in under_load.items()}
+    return _by_phase(samples["server"], samples["worker"], end)
+
+
+def _by_phase(server, workers, end):
+    """A death frees the worker's shared memory, so the times with and without faults are not compared."""
+    last = [each for each in workers if each.pid == workers[-1].pid]
+    phases = {
+        "server, with faults": [each for each in server if each.at < min(last[0].at, end)],
+        "server, afterwards": [each for each in server if last[0].at <= each.at < end],
+        "last worker": [each for each in last if each.at < end],
+    }
+    return {whose: own[int(_WARM_UP * len(own)) :] for whose, own in phases.items()}
 
 
 def _report_requests(judge):
