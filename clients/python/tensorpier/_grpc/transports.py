@@ -2,9 +2,11 @@
 
 import asyncio
 import ipaddress
+import math
 import os
 import re
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import cache, cached_property, partial
 from typing import Any, TypeAlias
@@ -168,11 +170,26 @@ class AsyncGrpcTransport:
             raise _closed()
         try:
             if not isinstance(request, tuple):
-                return await self._converse(request(), timeout)
+                return await self._converse_until(request(), timeout)
             method, message = request
             return await self._method(method)(message, timeout=timeout, metadata=self._metadata)
         except grpc.RpcError as failure:
             raise _translate(failure, self._endpoint) from None
+
+    async def _converse_until(self, conversation: Conversation, timeout: float | None) -> Conversation:
+        """If a stream ends during a write, gRPC loses its status, or cancels whoever is reading."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        try:
+            async with asyncio.timeout(timeout):
+                return await self._converse(conversation, timeout)
+        except TimeoutError:
+            raise timed_out() from None
+        except asyncio.CancelledError:
+            if self._closed or ((task := asyncio.current_task()) is not None and task.cancelling()):
+                raise
+            raise (
+                timed_out() if time.monotonic() >= deadline else unreachable(self._endpoint.address, "the stream ended")
+            ) from None
 
     async def _converse(self, conversation: Conversation, timeout: float | None) -> Conversation:
         more = asyncio.Event()
