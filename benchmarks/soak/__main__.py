@@ -1,9 +1,11 @@
 import argparse
+import contextlib
 import resource
 import signal
 import sys
 from collections import Counter
 
+from benchmarks import page
 from benchmarks.soak import mix, overload
 
 _FAILURES_SHOWN = 20
@@ -14,16 +16,26 @@ parser.add_argument("--minutes", type=float, default=15, help="the length of the
 parser.add_argument("--seed", type=int, default=0, help="of the tenants' choices; timing still varies")
 parser.add_argument("--rounds", type=int, default=3, help="how often each overload is offered")
 parser.add_argument("--seconds", type=float, default=4, help="for how long")
+parser.add_argument("--record", action="store_true", help="write the tables into the performance page")
 arguments = parser.parse_args()
+
+
+def _recording(part, flags):
+    method = f"`make soak ARGS='--only {part} {flags} --seed {arguments.seed} --record'`"
+    return page.recording(part, method) if arguments.record else contextlib.nullcontext()
+
 
 signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
 _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
 resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 failures = []
 if arguments.only != "overload":
-    failures += mix.run(60 * arguments.minutes, arguments.seed)
+    with _recording("mix", f"--minutes {arguments.minutes:g}"):
+        failures += mix.run(60 * arguments.minutes, arguments.seed)
+        print(f"\nFailed checks: {len(failures)}.")
 if arguments.only != "mix":
-    failures += overload.run(arguments.rounds, arguments.seconds, arguments.seed)
+    with _recording("overload", f"--rounds {arguments.rounds} --seconds {arguments.seconds:g}"):
+        failures += overload.run(arguments.rounds, arguments.seconds, arguments.seed)
 
 print(f"\n{len(failures)} failures with seed {arguments.seed}")
 for failure, count in Counter(failures).most_common(_FAILURES_SHOWN):
