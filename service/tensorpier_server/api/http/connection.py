@@ -309,11 +309,13 @@ class Connection(asyncio.Protocol):
                 self._gate.end(trace, CANCELLED)
                 raise
         keep_alive, size = keep_alive and not self._closing, sum(map(len, reply.parts))
-        head = _head(reply, self._gate.id_line(trace, reply.error), size, keep_alive)
+        if id_line := self._gate.id_line(trace, reply.error):
+            self._gate.end(trace, reply.error)  # whoever has the id must find it in the log
+        head = _head(reply, id_line, size, keep_alive)
         is_open, is_large = not self._transport.is_closing(), with_body and size > LOOP_BYTES
         if is_open and not is_large:
             self._transport.write(b"".join([head, *reply.parts]) if with_body else head)
-        self._gate.end(trace, reply.error)  # only now, so that a small reply does not wait for the counting
+        self._gate.end(trace, reply.error)  # otherwise, a small reply need not wait for the counting
         if not is_open:
             return False
         if is_large and self._is_tls:
