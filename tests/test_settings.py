@@ -135,6 +135,7 @@ def test_a_named_model_that_is_required_stops_the_start_but_a_folders_does_not(t
         assert server.http("GET", "/v2/models/colours/ready").code == 200
 
 
+@pytest.mark.slow
 def test_anonymous_callers_beyond_loopback_may_infer_but_not_unload(door):
     # This spelling binds to loopback, yet does not count as a loopback name.
     with Server("--example", "--host=127.1", "--allow-anonymous") as server, server.client(door) as pier:

@@ -237,6 +237,7 @@ def test_anonymous_callers_beside_keys_are_a_tenant_without_admin_rights(server,
             assert error.status is OdlaStatus.FAILURE
 
 
+@pytest.mark.slow
 def test_one_variable_sets_an_admin_key_and_no_reload_opens_a_public_server(tmp_path):
     # This spelling binds to loopback, yet does not count as a loopback name.
     with Server("--example", "--host=127.1", env={"TENSORPIER_KEY": "secret-of-admin"}) as server:

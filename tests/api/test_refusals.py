@@ -80,6 +80,7 @@ def test_bytes_that_json_cannot_carry(server):
         stock.call("infer", "identity_bytes", sent, outputs=[stock.output("y", binary=False)])
 
 
+@pytest.mark.slow
 def test_refused_requests_do_not_stay_in_memory(server, stock):
     process = server.worker().parent()
     before = process.memory_info().rss

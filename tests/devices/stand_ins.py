@@ -40,7 +40,7 @@ _SELECT = """
 import json, sys
 from tensorpier.protocol.errors import OdlaError
 from tensorpier_server.devices.discovery import select_devices
-from tensorpier_server.diagnostics import configure_logging
+from tensorpier_server.logs import configure_logging
 
 def outcome(names):
     try:

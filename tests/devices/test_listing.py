@@ -101,6 +101,7 @@ def test_a_slow_probe_runs_once_and_holds_up_nothing(tmp_path, threads):
         assert prober not in (server.process.pid, server.worker().pid)
 
 
+@pytest.mark.slow
 def test_a_server_runs_an_op_through_a_plugin_though_another_is_broken(tmp_path):
     machine = Machine(tmp_path).module("torch_npu", Path(__file__).with_name("npu_on_the_cpu.py").read_text())
     # Installed as the real ones are, so that torch would load it on import.

@@ -177,6 +177,7 @@ def test_cached_transforms_leave_the_worker_with_their_tensor(server, alice):
     wait_until(lambda: server.worker_megabytes() < before + 40, seconds=10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_crashes_that_cannot_be_rerun_end_in_quarantine(server, small, threads):
     """A crash does not count while other ops are still being loaded again, so it may take more than five."""

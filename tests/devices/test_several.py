@@ -10,6 +10,8 @@ from tests.support.attending import attend, put_caches
 from tests.support.keyed_server import MIB, KeyedServer, refusal
 from tests.support.server import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=[("cpu:0", "cpu:1"), ("torch-cpu:0", "cpu:1")], ids="+".join)
 def names(request):

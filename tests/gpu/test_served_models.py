@@ -1,4 +1,4 @@
-"""Models on a real server on each device. `make test` runs this on the CPU, and `make test-gpu` on a GPU."""
+"""Models on a real server on each device. `make test-slow` runs this on the CPU, and `make test-gpu` on a GPU."""
 
 import contextlib
 import itertools
@@ -22,6 +22,8 @@ from tests.support.devices import DEVICES, TORCH_DEVICES
 from tests.support.keyed_server import KeyedServer, refusal, usage
 from tests.support.server import wait_until
 from tests.support.stock_client import StockClient
+
+pytestmark = pytest.mark.slow
 
 MINILM = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
 TENANTS = {"heavy": {"weight": 3}, "light": {}, "careless": {}, "root": {"admin": True}}

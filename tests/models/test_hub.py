@@ -94,6 +94,7 @@ def weights_of(path):
     return np.fromfile(path.with_name("model.onnx_data"), np.float32)
 
 
+@pytest.mark.slow
 def test_a_download_shows_progress_brings_its_weights_and_is_cached(hub, tmp_path):
     env = {"HF_ENDPOINT": hub.address, "HF_HOME": str(tmp_path / "cache")}
     hub.publish(2 * floats(5000), "v2")

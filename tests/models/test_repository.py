@@ -95,6 +95,7 @@ def test_accepted_requests_outlast_an_unload(server, folder, stock, name, thread
     assert waiting.result()["y"] == 2
 
 
+@pytest.mark.slow
 def test_a_slow_load_stalls_nothing_else(folder, stock, name, threads):
     save(onnx_models.slow_to_load(120), folder / f"{name}.onnx")
     save(scale(2), folder / f"{name}_quick.onnx")
@@ -172,6 +173,7 @@ UNUSABLE = {
 }
 
 
+@pytest.mark.slow
 def test_unusable_models_are_reported_by_name_while_the_rest_serve(tmp_path):
     for files, _ in UNUSABLE.values():
         for path, content in files.items():

@@ -111,6 +111,7 @@ def test_minilm_merged_equals_minilm_in_process(minilm, door, threads):
         np.testing.assert_allclose(answer["last_hidden_state"], session.run(None, inputs)[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_minilm_padded_as_the_manual_says_or_sliced_equals_minilm_in_process(tmp_path, threads):
     file = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     (tmp_path / "model.onnx").symlink_to(file)

@@ -151,6 +151,7 @@ def test_a_fatal_device_error_fails_its_request_alone_even_in_a_merged_run(serve
     assert "device-side assert triggered" in server.log()
 
 
+@pytest.mark.slow
 def test_a_repeat_offender_is_quarantined_until_an_admin_loads_the_model(server, bystanders, threads):
     good, bad = {"x": floats(2, 1, 1)}, {"x": floats(0, 1, 1)}
     with server.client("grpc", name="offender") as offender, server.client("http") as other:
@@ -166,6 +167,7 @@ def test_a_repeat_offender_is_quarantined_until_an_admin_loads_the_model(server,
         assert len(offender.infer("fragile", good)["y"]) == 2
 
 
+@pytest.mark.slow
 def test_a_device_that_will_not_start_is_reported_and_tried_ever_more_slowly(server, folder, threads):
     stock = StockClient(server, "grpc")
     (folder / "broken").touch()
@@ -187,6 +189,7 @@ def test_a_device_that_will_not_start_is_reported_and_tried_ever_more_slowly(ser
     assert all(f"trying again in {seconds} s" in server.log() for seconds in (0.1, 0.2, 0.4, 0.8, 1.6))
 
 
+@pytest.mark.slow
 def test_a_model_that_is_slow_to_come_back_delays_only_its_own_callers(tmp_path, threads):
     onnx_models.save(onnx_models.slow_to_load(80), tmp_path / "slow.onnx")
     with Server("--models", tmp_path, "--example") as server:

@@ -86,6 +86,7 @@ def test_only_the_request_that_is_there_at_two_deaths_fails(server, pier, thread
     assert bystander.result()["y"].tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_an_input_that_crashes_onnx_runtime_fails_alone(tmp_path, door, threads):
     onnx_models.save(onnx_models.fragile(), tmp_path / "fragile.onnx")
     with Server("--models", tmp_path) as server, server.client(door, retries=0) as pier:
@@ -95,6 +96,7 @@ def test_an_input_that_crashes_onnx_runtime_fails_alone(tmp_path, door, threads)
         assert [len(call.result()["y"]) for call in calls] == list(range(1, 21))
 
 
+@pytest.mark.slow
 def test_a_dead_workers_shared_memory_is_given_back(server):
     def shared_files():
         descriptors = Path(f"/proc/{server.process.pid}/fd").iterdir()
@@ -102,7 +104,7 @@ def test_a_dead_workers_shared_memory_is_given_back(server):
 
     before = len(shared_files())
     for _ in range(3):
-        server.client("http").infer("identity_fp32", {"x": floats(500_000)})
+        StockClient(server, "http").infer("identity_fp32", {"x": floats(500_000)})
         server.kill_worker()
     wait_until(lambda: server.status()["ready"])
     assert len(shared_files()) == before == 5  # two for each lane, and one for resident tensors
@@ -127,6 +129,7 @@ def test_a_worker_that_ignores_the_stop_is_killed(server):
     assert server.worker().pid != frozen.pid
 
 
+@pytest.mark.slow
 def test_a_file_that_changed_is_checked_afresh_after_a_restart(tmp_path):
     for name in ("swapped", "ruined"):
         onnx_models.save(onnx_models.softmax(1), tmp_path / f"{name}.onnx")
@@ -140,6 +143,7 @@ def test_a_file_that_changed_is_checked_afresh_after_a_restart(tmp_path):
             pier.infer("ruined", {"x": floats(1, 2)})
 
 
+@pytest.mark.slow
 def test_a_model_whose_load_keeps_killing_the_worker_is_given_up(tmp_path, threads):
     with Server("--models", tmp_path) as server, server.client("http") as pier:
         onnx_models.save(onnx_models.slow_to_load(400), tmp_path / "fatal.onnx")

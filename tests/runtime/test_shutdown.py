@@ -11,6 +11,8 @@ from tests.support.onnx_models import ENDLESS, save, slow_to_load
 from tests.support.server import Server, is_gone, wait_until
 from tests.support.stock_client import StockClient
 
+pytestmark = pytest.mark.slow
+
 
 def test_sigterm_drains(model_folder, door, threads):
     with Server("--models", model_folder, "--no-short-lane") as server:

@@ -74,6 +74,7 @@ def test_upload_and_usage(server, run, tmp_path):
         pier.unload("mine")
 
 
+@pytest.mark.slow
 def test_mistakes_get_one_clear_line(run, tmp_path):
     np.save(tmp_path / "x.npy", floats(3))
     np.save(tmp_path / "pickle.npy", np.array([{}]))

@@ -165,6 +165,7 @@ def test_a_full_queue_is_retried_within_the_deadline(strict_server, door, thread
         assert [call.result()["y"].shape for call in calls] == [(1, 4)] * 5
 
 
+@pytest.mark.slow
 def test_a_call_rides_out_a_server_restart(door, threads, monkeypatch):
     monkeypatch.setattr("tensorpier._retries._UNREACHABLE_SECONDS", 60)  # a busy machine starts slowly
     with Server() as first:
@@ -242,6 +243,7 @@ def test_a_closed_grpc_client_says_so(server, kind):
             pier.status()
 
 
+@pytest.mark.slow
 def test_forked_processes_do_not_share_a_connection(server, door):
     program = f"""
 import os, tensorpier

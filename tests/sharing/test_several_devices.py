@@ -33,6 +33,7 @@ def test_calls_one_after_another_go_to_the_least_loaded():
     simulate(scenario, devices=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [2, 5])
 @pytest.mark.parametrize("light_place", [None, 0])
 def test_weights_hold_over_all_devices_and_none_idles(devices, light_place):
@@ -62,6 +63,7 @@ def test_weights_hold_on_one_device_while_a_third_tenant_has_the_other(seconds, 
     simulate(scenario, devices=2, short_lane=False)
 
 
+@pytest.mark.slow
 def test_waiting_for_one_device_earns_no_lasting_credit():
     async def scenario(world):
         tied, free = caller("tied"), caller("free")

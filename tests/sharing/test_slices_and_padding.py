@@ -148,6 +148,7 @@ def test_a_wrong_padding_config_names_the_fault(server, folder, config, phrase):
         server.client("http").load("wrong")
 
 
+@pytest.mark.slow
 def test_a_short_request_overtakes_a_run_and_one_that_overruns_gives_the_lane_up(folder, door):
     with Server("--models", folder) as server:
         stock = StockClient(server, door)

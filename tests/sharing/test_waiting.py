@@ -17,6 +17,7 @@ async def queued(server, length):
     await asyncio.to_thread(server.wait_for_queue, length)
 
 
+@pytest.mark.slow
 def test_a_light_client_goes_ahead_of_a_flood(server, door):
     async def scenario():
         finished = []

@@ -1,7 +1,6 @@
 """Where a .pt2 file may come from: the operator's folder and flags, and never a client."""
 
 import pickle
-import shutil
 from functools import partial
 
 import huggingface_hub
@@ -48,7 +47,8 @@ def test_which_file_of_a_folder_is_served(tmp_path, files, config, chosen):
 
 
 def test_a_program_from_the_hub(hub, tmp_path, program, monkeypatch):  # noqa: F811
-    shutil.copy(program, tmp_path / "hub/owner/repo/resolve/v2")
+    path = "/owner/repo/resolve/v2/sums.pt2"
+    hub.files[path], hub.commits[path] = program.read_bytes(), "c" * 40
     stand_in = {"endpoint": f"http://127.0.0.1:{hub.server_port}", "cache_dir": tmp_path / "cache"}
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", partial(huggingface_hub.hf_hub_download, **stand_in))
     (file,) = Sources(None, {"name": "hf://owner/repo@v2/sums.pt2"}).locate("name", refresh=True).files.values()
