@@ -107,7 +107,7 @@ def test_a_dead_workers_shared_memory_is_given_back(server):
         StockClient(server, "http").infer("identity_fp32", {"x": floats(500_000)})
         server.kill_worker()
     wait_until(lambda: server.status()["ready"])
-    assert len(shared_files()) == before == 5  # two for each lane, and one for resident tensors
+    assert len(shared_files()) == before == 6  # two for each lane, one for residents, one for writes to regions
 
 
 def test_an_endless_run_is_stopped_without_a_restart(server):
