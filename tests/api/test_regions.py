@@ -189,7 +189,7 @@ def test_a_reload_ends_regions(tmp_path, memory):
         ann, bob = (StockClient(server, "http", f"Bearer {key_of(name)}") for name in ("ann", "bob"))
         ann.region("r", memory)
         bob.region("r", bobs)
-        reload("tenants.bob", "tenants.another")
+        reload('tenants."bob"', "tenants.another")
         wait_until(lambda: not holds_open(server, bobs))
         assert names(ann) == ["r"]
         reload("system_shared_memory = true", "")
