@@ -32,4 +32,5 @@ if authorities=$(pip_setting cert); then secrets+=(--secret "id=ca,src=$authorit
 # The OCI format has no place for a health check.
 buildah bud --isolation chroot --format docker --pull-never --build-arg BASE_IMAGE=localhost/minbase \
     "${secrets[@]}" --tag "$tag" .
+buildah rm --all >/dev/null  # an interrupted build leaves its containers
 buildah rmi --prune >/dev/null
