@@ -57,8 +57,8 @@ def _async_map_rate(url, seconds):
 
 
 def _best_rate(triton, seconds):
-    ways = [("http", []), ("grpc", []), ("grpc", ["--streaming"])]
-    return max(perf_analyzer.rate(triton, "identity", _SMALL["x"].size, seconds, door, *flags) for door, flags in ways)
+    """A stream is no faster, and perf_analyzer sometimes hangs on one."""
+    return max(perf_analyzer.rate(triton, "identity", _SMALL["x"].size, seconds, door) for door in ("http", "grpc"))
 
 
 def _stock_latency(server, key, seconds):
@@ -94,9 +94,7 @@ def run(rounds, seconds):
         near["grpc"].infer("alone", _SMALL)  # which loads it
 
         small = {
-            "Triton, batching: 16 of perf_analyzer, the best of http, grpc and a stream": partial(
-                _best_rate, triton, seconds
-            ),
+            "Triton, batching: 16 of perf_analyzer, on its faster door": partial(_best_rate, triton, seconds),
             "a loop of infer, grpc": partial(_loop_rate, near["grpc"], seconds),
             "map, grpc": partial(_map_rate, near["grpc"], "identity", seconds),
             "map, grpc, asyncio": partial(_async_map_rate, urls["grpc"], seconds),
