@@ -58,6 +58,10 @@ class OpDefinition(ABC, Generic[P]):
     @abstractmethod
     def dtype(self, dtypes: Sequence[DType], params: P) -> list[DType]: ...
 
+    def reads_sizes(self, input_count: int) -> bool:
+        """Whether `exact_shapes` may look at values. If not, its verdict on some shapes and types is remembered."""
+        return type(self).exact_shapes is not OpDefinition.exact_shapes
+
     def exact_shapes(self, inputs: Sequence[Array], params: P) -> list[Shape] | None:
         """The shapes of a run's outputs, or None if only the run can tell. Refuses what `reshape` would.
 

@@ -1,10 +1,10 @@
 """An op as its callers see it: every call is checked, whatever was called before it."""
 
+import operator
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,9 +20,18 @@ from tensorpier_server.ops.run_context import RunContext
 from tensorpier_server.targets import result_too_large
 
 _PARAMS_KEPT = 32
+_CALLS_KEPT = 64
+_kind_of = operator.attrgetter("shape", "dtype")
 
 T = TypeVar("T")
 Compute: TypeAlias = Callable[[Sequence[T], Any], list[T]]
+
+
+class _Passed(NamedTuple):
+    params: object  # held, so that no other gets its id
+    declared: Sequence[Input]
+    dtypes: Sequence[DType]  # of the outputs
+    size: int | None  # unless the inputs' values have a part in it
 
 
 class Op:
@@ -34,6 +43,7 @@ class Op:
         self.sub_op = definition.sub_op
         self.definition = definition
         self._parsed: dict[tuple[bytes, bytes | None], object] = {}
+        self._passed: dict[Hashable, _Passed] = {}
 
     @cached_property
     def kernels(self) -> list[Kernel[..., Any]]:
@@ -79,7 +89,7 @@ class Op:
     def check(self, inputs: Sequence[Array], params: object) -> int:
         """Makes the checks that need no pass over the data. Returns the bytes of the result, or 0 if that needs one."""
         with self._guarded():
-            return self._known_bytes(self.definition.inputs_for(len(inputs), params), inputs, params)
+            return self._check(inputs, params)[1]
 
     def exact_shapes(self, inputs: Sequence[Array], params: object) -> list[Shape] | None:
         """The output shapes of a run, or None if only the run can tell."""
@@ -91,8 +101,8 @@ class Op:
 
     def process(self, inputs: Sequence[Array], params: object, context: RunContext) -> list[Array]:
         with self._guarded():
-            declared = self.definition.inputs_for(len(inputs), params)
-            if (size := self._known_bytes(declared, inputs, params)) > context.max_result_bytes:
+            declared, size = self._check(inputs, params)
+            if size > context.max_result_bytes:
                 raise result_too_large(str(size), context.max_result_bytes)
             return _within(context, self.definition.compute, list(map(Input.for_kernels, declared, inputs)), params)
 
@@ -118,11 +128,25 @@ class Op:
             schema["struct_size"] = definition.layout.struct_size
         return schema
 
-    def _known_bytes(self, declared: Sequence[Input], inputs: Sequence[Array], params: object) -> int:
-        for each, array in zip(declared, inputs, strict=True):
-            each.check_dtype(array.dtype)
-            each.check_shape(array.shape)
-        dtypes = self.definition.dtype([array.dtype for array in inputs], params)
+    def _check(self, inputs: Sequence[Array], params: object) -> tuple[Sequence[Input], int]:
+        """Each input's declaration, and the known bytes of the result."""
+        # A computation repeats its calls, and checking one takes about as long as a small op does.
+        key = id(params), *map(_kind_of, inputs)
+        if (passed := self._passed.get(key)) is None:
+            declared = self.definition.inputs_for(len(inputs), params)
+            for each, array in zip(declared, inputs, strict=True):
+                each.check_dtype(array.dtype)
+                each.check_shape(array.shape)
+            dtypes = self.definition.dtype([array.dtype for array in inputs], params)
+            size = self._known_bytes(inputs, params, dtypes)
+            rests_on_data = self.definition.reads_sizes(len(inputs)) or any(dtype.hasobject for dtype in dtypes)
+            if len(self._passed) >= _CALLS_KEPT:
+                self._passed.clear()
+            self._passed[key] = _Passed(params, declared, dtypes, None if rests_on_data else size)
+            return declared, size
+        return passed.declared, self._known_bytes(inputs, params, passed.dtypes) if passed.size is None else passed.size
+
+    def _known_bytes(self, inputs: Sequence[Array], params: object, dtypes: Sequence[DType]) -> int:
         size = 0
         for position, (shape, dtype) in enumerate(
             zip(self.definition.exact_shapes(inputs, params) or (), dtypes, strict=False)
@@ -131,14 +155,25 @@ class Op:
             size += count * (dtype.itemsize + (_longest_string(inputs) if dtype.hasobject else 0))
         return size
 
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        try:
-            # NaN and overflow in a caller's data are values like any other.
-            with np.errstate(all="ignore"):
-                yield
-        except OdlaError as refusal:
-            raise refusal.cause.error(f"{self.name}: {refusal}") from None
+    def _guarded(self) -> "_Guard":
+        return _Guard(self.name)
+
+
+class _Guard:
+    """Puts an op's name in front of its refusals. NaN and overflow in a caller's data are values like any other."""
+
+    __slots__ = ("_name", "_quiet")
+
+    def __init__(self, name: str) -> None:
+        self._name, self._quiet = name, np.errstate(all="ignore")
+
+    def __enter__(self) -> None:
+        self._quiet.__enter__()
+
+    def __exit__(self, kind: object, failure: BaseException | None, traceback: object) -> None:
+        self._quiet.__exit__(None, None, None)
+        if isinstance(failure, OdlaError):
+            raise failure.cause.error(f"{self._name}: {failure}") from None
 
 
 def _within(context: RunContext, compute: Compute[T], inputs: Sequence[T], params: object) -> list[T]:

@@ -88,12 +88,14 @@ class ChainRunner:
             outlines = [outline(tuple(tensor.shape), self._stream.dtype_of(tensor)) for tensor in given]
             if (size := runner.op.check(outlines, link.params)) > self._max_result_bytes:
                 raise result_too_large(str(size), self._max_result_bytes)
-        whole, derived = scope.derived, _derived_for(link, scope.derived)
+        whole = scope.derived
+        derived = _derived_for(link, whole) if whole.known else whole  # without resident inputs, it keeps nothing
         allocate = self._lend if link.returned else self._runners.kept_memory.allocate
         by_position = {str(position): tensor for position, tensor in enumerate(given)}
         results = runner.run(by_position, link.outputs, link.params, Scope(scope.interrupt, allocate, derived))
-        whole.added |= {(link.inputs[int(position)], form): made for (position, form), made in derived.added.items()}
-        whole.room = derived.room
+        if derived is not whole:
+            whole.added |= {(link.inputs[int(at)], form): made for (at, form), made in derived.added.items()}
+            whole.room = derived.room
         self._runners.ran(link.key)
         if (size := size_of(results)) > self._max_result_bytes:
             raise result_too_large(str(size), self._max_result_bytes)

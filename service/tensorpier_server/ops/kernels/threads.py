@@ -27,6 +27,11 @@ _Offers: TypeAlias = list[tuple[contextvars.Context, Callable[[], None], SimpleQ
 def spread(count: int, nanoseconds_each: float, task: Callable[[int, int], object]) -> None:
     """Calls `task(first, last)` on chunks that cover `range(count)`, in any order and on any thread."""
     total = count * max(nanoseconds_each, 0.01)
+    if count and total < 2 * _THREAD_NANOSECONDS:
+        checkpoint()
+        task(0, count)
+        checkpoint()
+        return
     threads = int(min(current.get().threads, count, total // _THREAD_NANOSECONDS)) or 1
     rounds = 1 if threads == 1 else min(total // (threads * _ROUND_NANOSECONDS) or 1, _MOST_ROUNDS)
     chunk_count = int(min(count, max(threads * rounds, total // _LONGEST_CHUNK_NANOSECONDS)))

@@ -11,6 +11,9 @@ from tensorpier_server.ops.params import P
 class DeviceOpDefinition(OpDefinition[P]):
     """`compute` serves the CPU backend. For the torch backend, its family's `on_torch.py` has a function."""
 
+    def reads_sizes(self, input_count: int) -> bool:
+        return False
+
     def exact_shapes(self, inputs: Sequence[Array], params: P) -> list[Shape]:
         """The values may be on the device alone, so shapes, types and params must tell."""
         return self.reshape([array.shape for array in inputs], params)

@@ -68,6 +68,9 @@ class TopK(OpDefinition[TopKParams]):
     def dtype(self, dtypes: Sequence[DType], params: TopKParams) -> list[DType]:
         return [dtypes[0] if name == "values" else INT32 for name in self.output_names(1, params)]
 
+    def reads_sizes(self, input_count: int) -> bool:
+        return input_count > 1
+
     def exact_shapes(self, inputs: Sequence[Array], params: TopKParams) -> list[Shape]:
         if len(inputs) == 1:
             return self.reshape([inputs[0].shape], params)
