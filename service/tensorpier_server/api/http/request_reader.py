@@ -1,0 +1,194 @@
+"""Turns a connection's bytes into admitted requests, or their refusals."""
+
+import io
+from typing import NamedTuple, Protocol
+
+import httptools
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.api import rules
+from tensorpier_server.api.connection_limits import MAX_HEAD_BYTES
+from tensorpier_server.api.http.exchange import Request
+from tensorpier_server.api.http.gate import NOWHERE, Gate, Place, place_of
+from tensorpier_server.diagnostics import explain
+from tensorpier_server.memory.in_flight import Claim
+from tensorpier_server.monitoring.monitor import CANCELLED
+from tensorpier_server.tenants.tenant import Caller
+from tensorpier_server.tracing import Trace
+
+_MAX_HEADERS = 256
+
+
+class Received(NamedTuple):
+    request: Request | OdlaError
+    place: Place
+    trace: Trace
+    keep_alive: bool
+
+
+class Listener(Protocol):
+    def received(self, received: Received) -> None: ...
+
+    def body_expected(self) -> None:
+        """The client waits for leave to send it."""
+
+    def body_skipped(self, keep_alive: bool) -> None:
+        """A request that was refused earlier has ended."""
+
+    def stream_broken(self) -> None:
+        """Nothing more can be read. The refusal follows."""
+
+
+class RequestReader:
+    def __init__(self, gate: Gate, limit: int, peer: str, listener: Listener) -> None:
+        self.caller: Caller | None = None  # of the latest request that was admitted
+        self._gate, self._limit, self._peer, self._listener = gate, limit, peer, listener
+        self._parser = httptools.HttpRequestParser(self)
+        self._place = NOWHERE
+        # Of the request that is arriving:
+        self.body_bytes = self._stated = self._framing_bytes = 0
+        self._url = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._body = b""  # while it is one piece
+        self._pieces: io.BytesIO | None = None
+        self._claim: Claim | None = None
+        self._trace: Trace | None = None  # until it is handed on
+
+    @property
+    def is_mid_request(self) -> bool:
+        return bool(self._url)
+
+    @property
+    def is_skipping(self) -> bool:
+        return self._trace is None and bool(self.body_bytes or self._stated)
+
+    @property
+    def body_bytes_due(self) -> int:
+        return max(0, self._stated - self.body_bytes)
+
+    def feed(self, data: bytes | memoryview) -> None:
+        # Counts what arrives without bringing a body or ending a request: headers, trailers and chunk extensions.
+        self._framing_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as offer:
+            self._pass_over_upgrade(data[offer.args[0] :])
+        except httptools.HttpParserError as failure:
+            self._give_up(_explain_parser(failure))
+        else:
+            if self._url and (self._framing_bytes > MAX_HEAD_BYTES or len(self._headers) > _MAX_HEADERS):
+                self._give_up(_head_too_large())
+
+    def take_trace(self) -> Trace:
+        """Whoever takes it must end it."""
+        trace, self._trace = self._trace or self._gate.begin(NOWHERE, {}), None
+        return trace
+
+    def close(self) -> None:
+        del self._parser, self._listener  # they refer back to us
+        if self._trace is not None:
+            self._gate.end(self._trace, CANCELLED)
+        self._drop_body()
+
+    # What the parser calls
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.lower()] = value.rstrip()
+
+    def on_headers_complete(self) -> None:
+        headers = self._headers
+        if len(headers) > _MAX_HEADERS:
+            raise _head_too_large()
+        self._stated = int(headers.get(b"content-length", 0))
+        if self._url != self._place.url:
+            self._place = place_of(self._url)
+        self._trace = self._gate.begin(self._place, headers)
+        try:
+            self._claim = self._gate.admit(self._place, headers, self._peer, self._stated)
+        except OdlaError as refusal:
+            self._refuse(refusal, keep_alive=b"expect" not in headers and self._parser.get_method() != b"HEAD")
+            return
+        self.caller = self._claim.caller
+        if b"expect" in headers:
+            self._listener.body_expected()
+
+    def on_body(self, chunk: bytes) -> None:
+        self._framing_bytes = 0
+        self.body_bytes += len(chunk)
+        if (claim := self._claim) is None:  # the request is refused, and its body is being skipped
+            return
+        if self.body_bytes > claim.size:  # it is chunked, or its sender may reserve nothing
+            try:
+                if self.body_bytes > self._limit:
+                    raise rules.request_too_large(f"at least {self.body_bytes}", self._limit)
+                claim.grow(self.body_bytes - claim.size)
+            except OdlaError as refusal:
+                self._refuse(refusal, keep_alive=True)
+                return
+        if not self._body:
+            self._body = chunk
+            return
+        if self._pieces is None:
+            # It gives up its bytes without a copy, where joining a list would hold up the loop and take twice the room.
+            self._pieces = io.BytesIO(bytes(claim.size))
+            self._pieces.write(self._body)
+        self._pieces.write(chunk)
+
+    def on_message_complete(self) -> None:
+        parser = self._parser
+        if parser.should_upgrade():
+            return
+        keep_alive, headers, claim = parser.should_keep_alive(), self._headers, self._claim
+        body = self._body if self._pieces is None else self._pieces.getvalue()
+        self._url = self._body = b""
+        self._headers = {}
+        self._claim = self._pieces = None
+        self.body_bytes = self._stated = self._framing_bytes = 0
+        if claim is None:
+            self._listener.body_skipped(keep_alive)
+        else:
+            self._hand_on(Request(parser.get_method(), self._place.path, headers, body, claim), keep_alive)
+
+    def _pass_over_upgrade(self, rest: bytes | memoryview) -> None:
+        """Some clients offer HTTP/2 unasked. The parser stops there, so it gets the request again without the offer."""
+        method, url, offered = self._parser.get_method(), self._url, self._headers
+        if self._claim is None or offered.pop(b"upgrade", None) is None:
+            self._give_up(Cause.BAD_REQUEST.error("this connection cannot change its protocol"))
+            return
+        self._drop_body()
+        self._parser = httptools.HttpRequestParser(self)
+        self._url, self._headers, self._framing_bytes = b"", {}, 0
+        lines = b"".join(b"%b: %b\r\n" % header for header in offered.items())
+        self.feed(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, url, lines, bytes(rest)))
+
+    def _hand_on(self, request: Request | OdlaError, keep_alive: bool) -> None:
+        self._listener.received(Received(request, self._place, self.take_trace(), keep_alive))
+
+    def _drop_body(self) -> None:
+        if self._claim is not None:
+            self._claim.release()
+        self._body, self._pieces, self._claim = b"", None, None
+
+    def _refuse(self, refusal: OdlaError, keep_alive: bool) -> None:
+        self._drop_body()
+        self._hand_on(explain(refusal), keep_alive)
+
+    def _give_up(self, error: OdlaError) -> None:
+        self._headers = {}
+        self._listener.stream_broken()
+        self._refuse(error, keep_alive=False)
+
+
+def _head_too_large() -> OdlaError:
+    return Cause.TOO_LARGE.error(f"the request's headers are over {MAX_HEAD_BYTES} bytes or {_MAX_HEADERS} fields")
+
+
+def _explain_parser(failure: httptools.HttpParserError) -> OdlaError:
+    """httptools wraps what a callback raises."""
+    raised = failure.__context__ or failure
+    if isinstance(raised, Exception) and not isinstance(raised, httptools.HttpParserError):
+        return explain(raised)
+    return Cause.BAD_REQUEST.error(f"the request is not valid HTTP/1.1: {str(raised)[:200]}")
