@@ -23,6 +23,7 @@ from tensorpier_server.monitoring.monitor import CANCELLED
 from tensorpier_server.tracing import Trace
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+Metadata: TypeAlias = Iterable[tuple[str, Any]] | None
 
 
 class Reply(Protocol):
@@ -48,7 +49,7 @@ def is_open(method: str) -> bool:
     return method.startswith(_OPEN_METHODS)
 
 
-def credentials_in(metadata: Iterable[tuple[str, Any]] | None) -> tuple[bytes, str]:
+def credentials_in(metadata: Metadata) -> tuple[bytes, str]:
     """The authorization and the client's name, each empty if it is not there."""
     authorization, client = "", ""
     for key, value in metadata or ():
@@ -59,9 +60,9 @@ def credentials_in(metadata: Iterable[tuple[str, Any]] | None) -> tuple[bytes, s
     return authorization.encode(), client
 
 
-def sender_of(context: Context) -> tuple[bytes, str]:
-    """The authorization, and the client's name or else its host."""
-    authorization, client = credentials_in(context.invocation_metadata())
+def sender_of(context: Context, metadata: Metadata = None) -> tuple[bytes, str]:
+    """The authorization, and the client's name or else its host. The library builds the metadata anew when asked."""
+    authorization, client = credentials_in(metadata or context.invocation_metadata())
     return authorization, client or _host_of(context.peer())
 
 
@@ -71,20 +72,16 @@ def _host_of(peer: str) -> str:
     return unquote(peer.partition(":")[2].rpartition(":")[0]).strip("[]")
 
 
-def request_id_in(metadata: Iterable[tuple[str, Any]] | None) -> str:
+def request_id_in(metadata: Metadata) -> str:
     for key, value in metadata or ():
         if key == headers.REQUEST_ID:
             return str(value)
     return ""
 
 
-def begin(method: str, metadata: Iterable[tuple[str, Any]] | None) -> Trace:
+def begin(method: str, metadata: Metadata) -> Trace:
     """Each request that is begun must be ended, by the monitor."""
     return Trace("grpc", method, request_id_in(metadata), method.startswith(_WATCHING_METHODS))
-
-
-def _admit(core: Core, context: Context, size: int) -> Claim:
-    return rules.admit(core, *sender_of(context), size)
 
 
 def parse(request_class: type[Message], wire: bytes) -> Message:
@@ -126,9 +123,13 @@ def _wrap(
     names_model, names_op = name in ("ModelInfer", "Infer"), name == "RunOp"
 
     async def handle(wire: bytes, context: Context) -> bytes:
-        claim, error, trace = None, None, begin(path, context.invocation_metadata())
+        metadata = context.invocation_metadata()
+        claim, error, trace = None, None, begin(path, metadata)
         try:
-            claim = rules.admit_anyone() if open_to_all and len(wire) < LOOP_BYTES else _admit(core, context, len(wire))
+            if open_to_all and len(wire) < LOOP_BYTES:
+                claim = rules.admit_anyone()
+            else:
+                claim = rules.admit(core, *sender_of(context, metadata), len(wire))
             request: Any = parse(request_class, wire)
             if names_model:
                 trace.model = request.model_name

@@ -27,6 +27,7 @@ _HEADROOM = 64 * 1024 * 1024
 _LARGEST_MESSAGE = 2**31 - 1
 _OPTIONS = {
     "grpc.max_send_message_length": _LARGEST_MESSAGE,
+    "grpc.enable_channelz": 0,  # nothing reads its counts of every call
     "grpc.so_reuseport": 0,  # or a second server would silently take half of the calls
     # A burst must reach the fair queue, which refuses with a reason; gRPC would just cancel it.
     "grpc.server.max_pending_requests": 1 << 20,
