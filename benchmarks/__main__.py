@@ -23,7 +23,7 @@ from benchmarks.bmcpu import in_process, served, tenfold
 
 SECTIONS = {
     "peers": peers.run,
-    "grpc-floor": peers.run_floor,
+    "floor": peers.run_floor,
     "startup": startup.run,
     "minilm": minilm.run,
     "resnet": resnet.run,

@@ -175,22 +175,19 @@ def run(rounds, seconds):
 
 
 def run_floor(rounds, seconds):
-    print_header("grpc.aio answering with fixed bytes.", "Case", "grpc.aio", _TRITON, "Ratio", _OURS, "Ratio")
+    names = _TRITON, "Empty", "Bare relay", _OURS
+    print_header("Each one's speed over Triton's.", "Case", "Door", *names)
     zeros = np.zeros((1, _SMALL), np.float32)
     question = _Question("identity", {"x": zeros}, "y", zeros)
-    cases = (
-        _one_client("64 B", question, "grpc", None, seconds),
-        _analyzer("grpc", None, seconds),
-        _many_clients("64 B", question, "grpc", None, seconds),
-    )
     with tempfile.TemporaryDirectory() as name:
         identity_models.write(folder := Path(name))
         ours = shared_server.start({"caller": 1}, "--models", folder / "tensorpier")
-        with _running(servers.empty_grpc_server(), servers.triton(folder / "triton"), ours) as started:
-            for case in cases:
-                contenders = dict(zip(("grpc.aio", _TRITON, _OURS), started, strict=True))
-                empty, triton, ours = _take_turns(case, contenders, rounds).values()
-                shown = partial(_shown, case)
-                print_row(
-                    case.name, shown(empty), shown(triton), ratio(empty, triton), shown(ours), ratio(ours, triton)
-                )
+        with _running(servers.triton(folder / "triton"), servers.floor(), servers.floor("--relay"), ours) as started:
+            for door in ("http", "grpc"):
+                for case in (
+                    _one_client("64 B", question, door, None, seconds),
+                    _analyzer(door, None, seconds),
+                    _many_clients("64 B", question, door, None, seconds),
+                ):
+                    triton, *others = _take_turns(case, dict(zip(names, started, strict=True)), rounds).values()
+                    print_row(case.name, door, _shown(case, triton), *(ratio(each, triton) for each in others))

@@ -64,8 +64,8 @@ def tensorpier(*arguments):
     return _serving([sys.executable, "-P", "-m", "tensorpier_server", *arguments])
 
 
-def empty_grpc_server():
-    return _serving([sys.executable, Path(__file__).with_name("empty_grpc_server.py")])
+def floor(*arguments):
+    return _serving([sys.executable, "-m", "benchmarks.floor_server", *arguments])
 
 
 def triton(models):
