@@ -148,3 +148,8 @@ def test_anonymous_callers_beyond_loopback_may_infer_but_not_unload(door):
 def test_every_setting_is_documented():
     page = (ROOT / "docs/server.md").read_text()
     assert [name for name in Settings.model_fields if f"| `{name}` |" not in page] == []
+
+
+def test_help_names_every_setting():
+    shown = subprocess.run([BIN / "tensorpier-server", "--help"], capture_output=True, text=True, check=True).stdout
+    assert [name for name in Settings.model_fields if f"--{name.replace('_', '-')}" not in shown] == []

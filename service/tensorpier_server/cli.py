@@ -45,7 +45,7 @@ def make_parser() -> argparse.ArgumentParser:
             flag,
             *_TRITONS_FLAGS.get(name, ()),
             action="append" if name in ("model", "user_op", "device") else action,
-            help=f"{field.description}{default}",
+            help=f"{field.description}{default}".replace("%", "%%"),
         )
     return parser
 
