@@ -18,8 +18,6 @@ spec:
         # KServe fills in the InferenceService's name, and puts what storageUri holds in this folder.
         - "--model={{.Name}}=/mnt/models"
         - --require-named-models
-        # A quarter of the memory limit.
-        - --max-bytes-in-flight=512MiB
         - --host=0.0.0.0
         - --http-port=8080
         - --grpc-port=8081

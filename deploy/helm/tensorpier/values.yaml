@@ -49,8 +49,6 @@ settings:
   log_format: json
   # A pod that cannot load one of models.sources tries again, and holds up a rollout.
   require_named_models: true
-  # A quarter of the memory limit, which this setting does not follow by itself.
-  max_bytes_in_flight: 1GiB
 
 # For the server's container, such as HF_TOKEN.
 env: []
