@@ -7,6 +7,8 @@ import subprocess
 
 import pytest
 
+from tests.support import onnx_models
+from tests.support.keyed_server import KeyedServer, key_of
 from tests.support.server import wait_until
 
 
@@ -55,8 +57,8 @@ def test_a_client_that_waits_for_leave_to_send(server, strict_server):
         assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
         connection.sendall(body)
         assert b'"data":[7]' in connection.makefile("rb").read()
-    too_large = post(7, "Expect: 100-continue", length=10**9).split(b"\r\n\r\n")[0]
-    assert replies_to(strict_server, too_large + b"\r\n\r\n").startswith("HTTP/1.1 413")
+    too_large = head_of("Expect: 100-continue", length=10**9)
+    assert replies_to(strict_server, too_large).startswith("HTTP/1.1 413")
 
 
 def test_an_offer_of_http_2_is_passed_over(server):
@@ -70,6 +72,53 @@ def test_a_connection_outlives_a_refused_body(strict_server):
     replies = replies_to(strict_server, refused, post(7, "Connection: close"))
     assert re.findall(r"HTTP/1.1 (\d+)", replies) == ["413", "200"]
     assert replies_to(strict_server, refused.replace(b"1.1", b"1.0")).startswith("HTTP/1.1 413")
+
+
+def head_of(*headers, length=None):
+    return post(7, *headers, length=length).split(b"\r\n\r\n")[0] + b"\r\n\r\n"
+
+
+def codes(replies):
+    return re.findall(r"HTTP/1.1 (\d+) ", replies)
+
+
+def test_a_refused_request_that_offers_http_2_gets_one_reply(strict_server):
+    refused = head_of("Connection: Upgrade", "Upgrade: h2c", length=2_000_000) + bytes(2_000_000)
+    assert codes(replies_to(strict_server, refused, post(7, "Connection: close"))) == ["413", "200"]
+
+
+def test_a_refused_body_that_then_breaks_gets_one_reply(strict_server):
+    head = b"POST /v2/models/rows/infer HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
+    assert codes(replies_to(strict_server, head + b"200000\r\n" + bytes(0x200000) + b"\r\nno size\r\n")) == ["413"]
+
+
+def test_a_refusal_that_ends_a_pipeline_is_sent(tmp_path):
+    ask = "GET /v2/models/absent HTTP/1.1\r\nAuthorization: Bearer {}\r\n{}\r\n".format
+    with KeyedServer(tmp_path, {"a": {}}) as server:
+        replies = replies_to(server, (ask(key_of("a"), "") + ask("wrong", "Connection: close\r\n")).encode())
+    assert codes(replies) == ["404", "401"]
+
+
+def test_leave_to_send_follows_the_reply_before_it(server):
+    head, body = post(8, "Expect: 100-continue", "Connection: close").split(b"\r\n\r\n")
+    with connect(server) as connection:
+        connection.sendall(post(7) + head + b"\r\n\r\n")
+        replies = b""
+        while b"100 Continue" not in replies and (more := connection.recv(4096)):
+            replies += more
+        connection.sendall(body)
+        replies += connection.makefile("rb").read()
+    assert codes(replies.decode()) == ["200", "100", "200"]
+
+
+def test_a_hang_up_is_seen_behind_a_pipelined_request(tmp_path):
+    onnx_models.save(onnx_models.spin(), tmp_path / "models/spin.onnx")
+    body = json.dumps({"inputs": [{"name": "steps", "datatype": "INT64", "shape": [], "data": 10**12}]})
+    head = f"POST /v2/models/spin/infer HTTP/1.1\r\nAuthorization: Bearer {key_of('a')}\r\nContent-Length: {len(body)}"
+    with KeyedServer(tmp_path, {"a": {}}, models=tmp_path / "models") as server, connect(server) as connection:
+        connection.sendall(2 * f"{head}\r\n\r\n{body}".encode())
+        connection.shutdown(socket.SHUT_WR)
+        assert connection.recv(100) == b""
 
 
 def test_endless_headers_are_cut_off(server):

@@ -45,6 +45,8 @@ class Connection(asyncio.Protocol):
         self._wake: asyncio.Future[None] | None = None  # what that task waits for between requests
         self._writable = asyncio.Event()
         self._closing = self._paused = self._broken = False
+        self._has_last = False  # no request follows those that wait
+        self._owes_continue = False
         self._unread = memoryview(b"")  # what came behind requests that still wait
         self._answering: Claim | None = None  # of the request that is being answered, until its reply has left
         self._answered = self._sliced_bytes = 0
@@ -76,7 +78,7 @@ class Connection(asyncio.Protocol):
 
     def drop(self, reason: OdlaError) -> None:
         """At once. The reason is sent only where it cannot be taken for the reply to another request."""
-        is_owed_a_reply = not self._reader.is_skipping if self._reader.is_mid_request else not self._answered
+        is_owed_a_reply = not self._reader.is_refused if self._reader.is_mid_request else not self._answered
         if is_owed_a_reply and not self.busy and not self._transport.is_closing():
             reply = error_reply(reason)
             self._gate.end(trace := self._reader.take_trace(), reason)
@@ -118,19 +120,22 @@ class Connection(asyncio.Protocol):
             self._answering.release()
 
     def data_received(self, data: bytes) -> None:
-        if self._paused:  # TLS hands over what it has already decrypted
+        if self._paused:
             self._unread = memoryview(bytes(self._unread) + data)
         elif len(data) <= _SLICE_BYTES:
             self._reader.feed(data)
         else:
             self._feed_slices(memoryview(data))
+        if len(self._unread) > _SLICE_BYTES:  # until then we read on, to see a hang-up
+            self._transport.pause_reading()
 
     # What the reader calls
 
     def received(self, received: Received) -> None:
         self._pending.append(received)
+        self._owes_continue = False
         if self.busy:
-            self._pause()  # a pipelining client must not pile up requests here
+            self._paused = True  # a pipelining client must not pile up requests here
             return
         self.busy = True
         if self._wake is None:
@@ -139,16 +144,19 @@ class Connection(asyncio.Protocol):
             self._wake.set_result(None)
 
     def body_expected(self) -> None:
+        self._owes_continue = self.busy
         if not self.busy:
             self._transport.write(_STATUS_LINES[100] + b"\r\n")
 
     def body_skipped(self, keep_alive: bool) -> None:
         if self._closing or not keep_alive:
-            self.close_when_done()
+            self._has_last = True
+            if not self.busy:
+                self._transport.close()
 
     def stream_broken(self) -> None:
-        self._broken = True
-        self._pause()
+        self._broken = self._paused = True
+        self._transport.pause_reading()
 
     # Reading
 
@@ -159,15 +167,10 @@ class Connection(asyncio.Protocol):
             data = data[size:]
         self._unread = data or memoryview(b"")
 
-    def _pause(self) -> None:
-        if not self._paused:
-            self._paused = True
-            self._transport.pause_reading()
-
     def _resume(self) -> None:
         self._paused = False
         self._feed_slices(self._unread)
-        if not self._paused:
+        if len(self._unread) <= _SLICE_BYTES and not self._broken:
             self._transport.resume_reading()
 
     # Answering
@@ -180,8 +183,12 @@ class Connection(asyncio.Protocol):
                 self._resume()
             if self._pending:
                 await asyncio.sleep(0)  # a reply that waits for nothing would never let other connections in
+            elif self._has_last:
+                break
             else:
                 self.busy, self._wake = False, loop.create_future()
+                if self._owes_continue:
+                    self.body_expected()
                 await self._wake
         self._transport.close()
 
@@ -202,7 +209,8 @@ class Connection(asyncio.Protocol):
             except asyncio.CancelledError:
                 self._gate.end(trace, CANCELLED)
                 raise
-        keep_alive, size = keep_alive and not self._closing, sum(map(len, reply.parts))
+        is_last = self._closing or (self._has_last and not self._pending)
+        keep_alive, size = keep_alive and not is_last, sum(map(len, reply.parts))
         if id_line := self._gate.id_line(trace, reply.error):
             self._gate.end(trace, reply.error)  # whoever has the id must find it in the log
         head = _head(reply, id_line, size, keep_alive)

@@ -36,7 +36,7 @@ class Listener(Protocol):
         """A request that was refused earlier has ended."""
 
     def stream_broken(self) -> None:
-        """Nothing more can be read. The refusal follows."""
+        """Nothing more can be read."""
 
 
 class RequestReader:
@@ -46,6 +46,7 @@ class RequestReader:
         self._parser = httptools.HttpRequestParser(self)
         self._place = NOWHERE
         # Of the request that is arriving:
+        self.is_refused = False  # it has had its one reply, and the rest of it is skipped
         self.body_bytes = self._stated = self._framing_bytes = 0
         self._url = b""
         self._headers: dict[bytes, bytes] = {}
@@ -57,10 +58,6 @@ class RequestReader:
     @property
     def is_mid_request(self) -> bool:
         return bool(self._url)
-
-    @property
-    def is_skipping(self) -> bool:
-        return self._trace is None and bool(self.body_bytes or self._stated)
 
     @property
     def body_bytes_due(self) -> int:
@@ -102,6 +99,8 @@ class RequestReader:
         headers = self._headers
         if len(headers) > _MAX_HEADERS:
             raise _head_too_large()
+        if self._parser.should_upgrade():
+            return
         self._stated = int(headers.get(b"content-length", 0))
         if self._url != self._place.url:
             self._place = place_of(self._url)
@@ -148,6 +147,7 @@ class RequestReader:
         self._claim = self._pieces = None
         self.body_bytes = self._stated = self._framing_bytes = 0
         if claim is None:
+            self.is_refused = False
             self._listener.body_skipped(keep_alive)
         else:
             self._hand_on(Request(parser.get_method(), self._place.path, headers, body, claim), keep_alive)
@@ -155,10 +155,9 @@ class RequestReader:
     def _pass_over_upgrade(self, rest: bytes | memoryview) -> None:
         """Some clients offer HTTP/2 unasked. The parser stops there, so it gets the request again without the offer."""
         method, url, offered = self._parser.get_method(), self._url, self._headers
-        if self._claim is None or offered.pop(b"upgrade", None) is None:
+        if offered.pop(b"upgrade", None) is None:
             self._give_up(Cause.BAD_REQUEST.error("this connection cannot change its protocol"))
             return
-        self._drop_body()
         self._parser = httptools.HttpRequestParser(self)
         self._url, self._headers, self._framing_bytes = b"", {}, 0
         lines = b"".join(b"%b: %b\r\n" % header for header in offered.items())
@@ -174,12 +173,16 @@ class RequestReader:
 
     def _refuse(self, refusal: OdlaError, keep_alive: bool) -> None:
         self._drop_body()
+        self.is_refused = True
         self._hand_on(explain(refusal), keep_alive)
 
     def _give_up(self, error: OdlaError) -> None:
         self._headers = {}
         self._listener.stream_broken()
-        self._refuse(error, keep_alive=False)
+        if self.is_refused:
+            self._listener.body_skipped(keep_alive=False)
+        else:
+            self._refuse(error, keep_alive=False)
 
 
 def _head_too_large() -> OdlaError:
