@@ -163,10 +163,10 @@ class World:
         self.stations[place].worker_lost(death)
         asyncio.get_running_loop().call_later(RESTART_SECONDS, self.start_worker, place)
 
-    async def call(self, who, sent, timeout=None, place=None):
+    async def call(self, who, sent, timeout=None, place=None, writes=False):
         """Checks the answer, and returns how long it took. With a `place`, its tensors are on that device."""
         began = self.now()
-        ties = None if place is None else Ties([], Home(place, None, None, None), {})
+        ties = None if place is None else Ties([], Home(place, None, None, None), {}, [object()] if writes else [])
         result = await self.scheduler.run(sent, who, Urgency(timeout), ties=ties)
         assert result.outputs["y"].tobytes() == sent.inputs["x"].tobytes()
         self.work[who.tenant.name, who.client] += sent.inputs["x"][:, 0].sum()

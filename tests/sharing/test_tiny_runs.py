@@ -53,3 +53,31 @@ def test_nobody_is_held_behind_a_run_that_only_looked_tiny():
         return await world.start(other, job(model, TINY))
 
     assert simulate(scenario) < 0.5
+
+
+@pytest.mark.parametrize("first_seconds", [TINY, 5], ids=["in a batch", "in the short lane"])
+def test_one_that_writes_is_never_started_twice(first_seconds):
+    async def scenario(world):
+        writer, other, model = caller("writer"), caller("other"), target(by_rows=False)
+        await learn_that_it_is_tiny(world, writer, model)
+        world.runs.clear()
+        world.start(caller("first"), job(model, first_seconds))
+        writing = asyncio.create_task(world.call(writer, job(model, 1, length=3), place=0, writes=True))
+        await asyncio.gather(writing, world.start(other, job(model, TINY)), *world.tasks)
+        return len(world.runs)
+
+    assert simulate(scenario) == 3
+
+
+def test_one_with_a_close_deadline_waits_for_no_company():
+    async def scenario(world):
+        who, model = caller("a"), target()
+        await learn_that_it_is_tiny(world, who, model)
+        await asyncio.gather(*(world.call(who, job(model, TINY)) for _ in range(2)))
+        world.runs.clear()
+        call = world.start(who, job(model, TINY), timeout=0.002)
+        await asyncio.sleep(0)
+        assert len(world.runs) == 1
+        await call
+
+    simulate(scenario)

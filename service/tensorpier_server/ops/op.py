@@ -1,4 +1,4 @@
-"""An op as its callers see it: every call is checked, whatever was called before it."""
+"""An op as its callers see it: no call runs without its inputs and params having been checked."""
 
 import operator
 import pickle

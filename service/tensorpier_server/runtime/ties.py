@@ -26,6 +26,7 @@ class Ties:
     ) -> None:
         """Without a `home`, it may run anywhere."""
         self.place = None if home is None else home.number
+        self.writes = bool(modified)
         self.origin: Origin | None = None  # once it has run
         self.kept: Tensors = {}  # the outlines of results that are in the worker, and are nobody's yet
         self._homes = homes
@@ -39,7 +40,7 @@ class Ties:
     @property
     def may_rerun(self) -> bool:
         """After its worker's death."""
-        return not self._modified and all(each.exists for each in self._inputs.values())
+        return not self.writes and all(each.exists for each in self._inputs.values())
 
     def dress(self, run: Run) -> Run:
         """Leaves out the data that the worker has, and the copy of any that has changed since the request came."""

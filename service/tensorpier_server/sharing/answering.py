@@ -50,6 +50,8 @@ def _fail(request: Request, error: OdlaError, outcome: Outcome, batch: Batch, ma
     if batch.overdue_at is not None:
         costs.distrust(request.job.target, request.piece.size, outcome.device_seconds, request.party)
         request.fail(overdue(request.job, max_run_seconds))
+    elif request.writes:
+        request.fail(error)
     elif batch.overran:
         return
     elif isinstance(error, CrowdedOutError) and outcome.overlapped and not request.main_lane_only:

@@ -65,7 +65,7 @@ class Chooser:
             if self.mercy is not None:
                 self.mercy.served(first)
                 queue.taken_at(first, self._place)
-            if request.private_seconds:
+            if request.private_seconds or request.writes:  # nothing may be stuck behind one that cannot make way
                 break
             predicted += sum([ticket.charged for ticket in runs[-1]])
         return runs

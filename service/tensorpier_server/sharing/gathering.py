@@ -15,6 +15,8 @@ _LONGEST_SECONDS = 0.005
 _QUIET_TURNS = 8
 # A lone caller has nobody to wait for.
 _CROWDED_SECONDS = 0.1
+# A request with less time than this has none to spare.
+_URGENT_SECONDS = 4 * _LONGEST_SECONDS
 
 
 class Gathering:
@@ -29,7 +31,7 @@ class Gathering:
         """If so, it calls `dispatch` once no more are arriving."""
         if others_wait:
             self._crowded_until = now + _CROWDED_SECONDS
-        if now >= self._crowded_until or request.predict() >= BATCH_SECONDS:
+        if now >= self._crowded_until or request.predict() >= BATCH_SECONDS or _is_urgent(request):
             return False
         if not self._turns_left:
             self._ends_at = now + _LONGEST_SECONDS
@@ -44,3 +46,8 @@ class Gathering:
         else:
             self._turns_left = 0
             self._dispatch()
+
+
+def _is_urgent(request: Request) -> bool:
+    limit = request.job.target.queue_limit
+    return (request.timeout or math.inf) < _URGENT_SECONDS or (limit is not None and limit.seconds < _URGENT_SECONDS)

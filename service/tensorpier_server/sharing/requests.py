@@ -47,6 +47,11 @@ class Request:
         return self.crashes > 0 or not self.reply.done()
 
     @property
+    def writes(self) -> bool:
+        """To resident tensors. Such a run cannot start again, since it would read them half changed."""
+        return self.ties is not None and self.ties.writes
+
+    @property
     def private_seconds(self) -> float:
         """For how much of its next run nothing may run beside it."""
         return _PRIVATE_SECONDS if self.deaths or self.main_lane_only else 0.0
@@ -81,7 +86,7 @@ class Batch:
     long: bool  # by its prediction, or as it has turned out
     shared_seconds: float = 0.0  # device time that the other lane was charged meanwhile
     overdue_at: float | None = None  # when it was told to stop for passing max_run_seconds
-    overran: bool = False  # it was told to make way, and will run again
+    overran: bool = False  # it is far past its prediction; unless it writes, it makes way and runs again
 
 
 class Meter:

@@ -38,6 +38,8 @@ def check(worker: WorkerProcess, lane: int, batch: Batch, now: float, max_run_se
         batch.overran = True
         for request in (ticket.item for ticket in batch.runs[0]):
             costs.distrust(request.job.target, request.piece.size, elapsed, request.party)
+        if first.writes:
+            return
     elif first.crashes and first.reply.done() and elapsed > _ABANDONED_RERUN_SECONDS:
         first.close_case()
     else:
