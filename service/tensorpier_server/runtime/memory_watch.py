@@ -4,8 +4,7 @@ import asyncio
 
 from tensorpier_server.devices.discovery import host_memory
 from tensorpier_server.runtime.deaths import Manner
-from tensorpier_server.runtime.process_memory import private_bytes
-from tensorpier_server.runtime.runners import BUSY_SLACK_BYTES
+from tensorpier_server.runtime.process_memory import BUSY_SLACK_BYTES, private_bytes
 from tensorpier_server.runtime.worker_process import WorkerProcess
 from tensorpier_server.targets import Device
 

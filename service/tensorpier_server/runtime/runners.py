@@ -7,13 +7,12 @@ from tensorpier.protocol.errors import Cause
 from tensorpier_server.devices.backend import Backend
 from tensorpier_server.memory.spares import RecyclingAllocator
 from tensorpier_server.runtime.holdings import READ
-from tensorpier_server.runtime.process_memory import private_bytes, return_free_pages
+from tensorpier_server.runtime.process_memory import Growth, private_bytes, return_free_pages
 from tensorpier_server.targets import DeviceTensors, Runner, Scope
 
 _TIDY_SECONDS = 1.0
 # Working memory is slow to get back, so a runner keeps it until it has been idle for a while, or the worker has grown.
 _IDLE_SECONDS = 2.0
-BUSY_SLACK_BYTES = 512 * 1024 * 1024
 
 
 class _Reader:
@@ -56,15 +55,15 @@ class Runners:
         self.ran(READ)
 
     def tidy_for_ever(self) -> None:
-        floor = private_bytes(os.getpid())
+        growth = Growth(private_bytes(os.getpid()))
         while True:
             time.sleep(_TIDY_SECONDS)
-            held = private_bytes(os.getpid())
-            grown = held > floor + BUSY_SLACK_BYTES
+            grown = growth.is_excessive(private_bytes(os.getpid()))
             ran_before = time.monotonic() - (0.0 if grown else _IDLE_SECONDS)
             if keys := [key for key, ran_at in self._ran_at.copy().items() if ran_at < ran_before]:
                 self._trim(keys)
-            floor = private_bytes(os.getpid()) if grown else min(floor, held)
+            if grown:
+                growth = Growth(private_bytes(os.getpid()))
 
     def _trim(self, keys: list[str]) -> None:
         for key in keys:
