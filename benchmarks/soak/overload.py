@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import statistics
 import tempfile
 import time
@@ -26,6 +27,7 @@ _DEADLINE_SECONDS = 0.5
 _SETTLING_SECONDS = 3 * _DEADLINE_SECONDS
 # A generator that falls further behind than this has not offered the load that it was asked for.
 _LEAST_OFFERED = 0.9
+_CORES = len(os.sched_getaffinity(0))
 _NAMES = [f"tenant{number}" for number in range(20)]
 
 
@@ -35,13 +37,16 @@ class Case(NamedTuple):
     tenants: int
     callers: int  # that together fill the server, when each waits for its answer
     judged: bool = True
+    # One core is left for the generator and the event loop, as a device of its own would leave it.
+    threads: int = max(1, _CORES - 1)
 
 
 _CASES = [
     Case("heavy and merged, gRPC, 1 tenant", partial(SdkSender, "merged", "grpc"), 1, 16),
     Case("heavy and merged, HTTP, 20 tenants", partial(SdkSender, "merged", "http"), 20, 20),
     Case("heavy and unmerged, HTTP, 4 tenants", partial(SdkSender, "unmerged", "http"), 4, 8),
-    # The generator takes as much of the host as the server does, so this says little of the server alone.
+    # In these the generator takes cores from the server, so they say little of the server alone.
+    Case("the same on every core (not judged)", partial(SdkSender, "unmerged", "http"), 4, 8, False, _CORES),
     Case("tiny, HTTP, 4 tenants (not judged)", partial(BareSender), 4, 64, judged=False),
 ]
 
@@ -121,12 +126,13 @@ def run(rounds, seconds, seed):
     judge, failures, random = Judge(), [], np.random.default_rng(seed)
     with tempfile.TemporaryDirectory() as folder:
         models.write_for_overload(Path(folder))
-        with shared_server.start(dict.fromkeys(_NAMES, 1), "--models", folder) as server:
-            title = f"Right answers within {_DEADLINE_SECONDS} s, a second (and requests sent), by load over capacity"
-            print_header(title, "Model and door", "Capacity", *(f"{load}x" for load in LOADS), "Last, of the peak")
-            for case in _CASES:
+        title = f"Right answers within {_DEADLINE_SECONDS} s, a second (and requests sent), by load over capacity"
+        print_header(title, "Model and door", "Capacity", *(f"{load}x" for load in LOADS), "Last, of the peak")
+        for case in _CASES:
+            flags = "--models", folder, f"--threads={case.threads}"
+            with shared_server.start(dict.fromkeys(_NAMES, 1), *flags) as server:
                 capacity, steps = _measure(case, server, judge, rounds, seconds, random)
-                cells = [f"{step.useful:.0f} ({step.offered:.0f})" for step in steps]
-                print_row(case.title, f"{capacity:.0f}", *cells, f"{of_peak(steps):.2f}")
-                failures += [f"{case.title}: {each}" for each in shortfalls(capacity, steps) if case.judged]
+            cells = [f"{step.useful:.0f} ({step.offered:.0f})" for step in steps]
+            print_row(case.title, f"{capacity:.0f}", *cells, f"{of_peak(steps):.2f}")
+            failures += [f"{case.title}: {each}" for each in shortfalls(capacity, steps) if case.judged]
     return failures + judge.failures

@@ -1,6 +1,7 @@
 """What the server and its workers hold of the host, and whether that levels off."""
 
 import contextlib
+import re
 import statistics
 import time
 from pathlib import Path
@@ -59,8 +60,9 @@ def _split(pid):
 
 
 def count_files(pid):
+    """Without the folder for uploads, which a server holds from its first upload on."""
     others, memory_files, _ = _split(pid)
-    return len(others) + len(memory_files)
+    return sum(not re.search(r"/tensorpier-uploads-\w+$", each.name) for each in others) + len(memory_files)
 
 
 def count_sockets(pid):
