@@ -54,7 +54,7 @@ class Worker:
         for job in (self._obey_orders, self._lanes[SHORT].serve, self._runners.tidy_for_ever):
             _on_a_thread(job)
         self._report(self._setup)
-        self._lanes[MAIN].serve()
+        _run_or_end_the_process(self._lanes[MAIN].serve)
 
     def _obey_orders(self) -> None:
         for order in self._orders:
@@ -93,15 +93,18 @@ class Worker:
 
 
 def _on_a_thread(job: Callable[..., None], *arguments: object) -> None:
-    def run_or_end_the_process() -> None:
-        try:
-            job(*arguments)
-        except BaseException:
-            # A worker without one of its threads would leave requests unanswered.
-            traceback.print_exc()
-            os._exit(1)
+    threading.Thread(target=_run_or_end_the_process, args=(job, *arguments), daemon=True).start()
 
-    threading.Thread(target=run_or_end_the_process, daemon=True).start()
+
+def _run_or_end_the_process(job: Callable[..., None], *arguments: object) -> None:
+    """A worker without one of its threads would leave requests unanswered."""
+    try:
+        job(*arguments)
+    except ConnectionError:  # the server has died
+        os._exit(1)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
 
 
 def main() -> None:
