@@ -67,9 +67,10 @@ def start_pod(spec, objects, root, host, *, ports=(8000, 8001), env=None, edit=l
         folder.mkdir()
         for name, text in _files_of(volume, objects).items():
             (folder / name).write_text(localised(text))
-    command = [*container.get("command", COMMAND), *container.get("args", [])]
+    command = [*map(localised, container.get("command", []))] or COMMAND
+    arguments = map(localised, container.get("args", []))
     variables = {each["name"]: localised(each["value"]) for each in container.get("env", [])}
-    return Program(map(localised, command), host, *ports, env=SERVICE_LINKS | variables | (env or {}))
+    return Program([*command, *arguments], host, *ports, env=SERVICE_LINKS | variables | (env or {}))
 
 
 @contextmanager

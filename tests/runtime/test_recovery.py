@@ -102,12 +102,12 @@ def test_a_dead_workers_shared_memory_is_given_back(server):
         descriptors = Path(f"/proc/{server.process.pid}/fd").iterdir()
         return {path.stat().st_ino for path in descriptors if path.exists() and "memfd" in str(path.readlink())}
 
-    before = len(shared_files())
     for _ in range(3):
         StockClient(server, "http").infer("identity_fp32", {"x": floats(500_000)})
         server.kill_worker()
     wait_until(lambda: server.status()["ready"])
-    assert len(shared_files()) == before == 6  # two for each lane, one for residents, one for writes to regions
+    # A load that was waiting its turn holds on to its worker for a moment.
+    assert wait_until(lambda: len(shared_files()) == 6)  # two for each lane, one for residents, one for regions
 
 
 def test_an_endless_run_is_stopped_without_a_restart(server):
@@ -151,7 +151,7 @@ def test_a_model_whose_load_keeps_killing_the_worker_is_given_up(tmp_path, threa
         for _ in range(3):
             assert pier.run_op("topk", [floats(2)], {"k": 1})[0] == 1
             assert not loading.done()
-            wait_until(lambda: server.worker().memory_info().rss > 150 * 2**20)
+            wait_for_a_run(server)
             server.kill_worker()
         assert "'fatal' version 1 failed to load: loading it kills the worker" in str(loading.exception())
         assert pier.run_op("topk", [floats(2)], {"k": 1})[0].tolist() == [1]
