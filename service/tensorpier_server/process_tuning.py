@@ -6,7 +6,7 @@ import resource
 import signal
 import sys
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _PR_SET_PDEATHSIG = 1
 _MIB = 1024 * 1024
 
@@ -17,6 +17,11 @@ def end_with_parent(parent: int) -> None:
     if os.getppid() != parent:
         sys.exit()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a reload that is sent by name reaches us too
+
+
+def use_one_heap() -> None:
+    """Otherwise each thread that loads a model gets a heap of its own, whose free end `malloc_trim` leaves alone."""
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def tune_process() -> None:

@@ -13,7 +13,7 @@ from tensorpier_server.devices.backend import open_backend
 from tensorpier_server.diagnostics import explain
 from tensorpier_server.logs import configure_logging
 from tensorpier_server.models import onnx_file
-from tensorpier_server.process_tuning import end_with_parent
+from tensorpier_server.process_tuning import end_with_parent, use_one_heap
 from tensorpier_server.runtime import messages
 from tensorpier_server.runtime.deaths import exit_for
 from tensorpier_server.runtime.holdings import Drop
@@ -110,6 +110,7 @@ def _run_or_end_the_process(job: Callable[..., None], *arguments: object) -> Non
 def main() -> None:
     parent, resident_file, control, *lanes = map(int, sys.argv[1:])
     end_with_parent(parent)
+    use_one_heap()
     # If the host runs out of memory, it should lose us and not the server.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
