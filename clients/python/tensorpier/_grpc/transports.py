@@ -44,6 +44,8 @@ _TLS_FAILURE = re.compile(r"SSL routines|verification check failed|not in peer c
 _HANG_UP = re.compile(r"socket closed|connection reset|broken pipe|end of TCP stream", re.IGNORECASE)
 # asyncio's gRPC puts this in place of a stream's status, if a write comes just after the stream's end.
 _STATUS_LOST = "Internal error from Core"
+# gRPC's timers may end a call this much before ours would.
+_EARLY_SECONDS = 0.005
 
 
 def _open(library: Any, endpoint: Endpoint) -> Any:
@@ -178,12 +180,16 @@ class AsyncGrpcTransport:
 
     async def _converse_until(self, conversation: Conversation, timeout: float | None) -> Conversation:
         """If a stream ends during a write, gRPC loses its status, or cancels whoever is reading."""
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        deadline = math.inf if timeout is None else time.monotonic() + timeout - _EARLY_SECONDS
         try:
             async with asyncio.timeout(timeout):
                 return await self._converse(conversation, timeout)
         except TimeoutError:
             raise timed_out() from None
+        except grpc.aio.AioRpcError as failure:
+            if failure.details() == _STATUS_LOST and time.monotonic() >= deadline:
+                raise timed_out() from None
+            raise
         except asyncio.CancelledError:
             if self._closed or ((task := asyncio.current_task()) is not None and task.cancelling()):
                 raise
