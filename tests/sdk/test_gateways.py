@@ -1,4 +1,4 @@
-"""The SDK's HTTP transports against what may stand in front of a server."""
+"""The SDK's transports against what may stand in front of a server."""
 
 import asyncio
 import json
@@ -9,9 +9,11 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
+import numpy as np
 import pytest
 
 import tensorpier
+from tensorpier._grpc import transports
 from tensorpier.protocol.errors import Cause
 from tests.support.certificates import Authority
 
@@ -91,6 +93,21 @@ def test_https_trusts_the_systems_authorities_by_default(status, tmp_path, monke
         assert status(f"https://{address}")["path"] == "/v1/status"
 
 
+@contextmanager
+def grpc_server(handler):
+    class Everything(grpc.GenericRpcHandler):
+        def service(self, details):
+            return handler
+
+    serving = grpc.server(ThreadPoolExecutor(1), [Everything()])
+    port = serving.add_insecure_port("127.0.0.1:0")
+    serving.start()
+    try:
+        yield f"grpc://127.0.0.1:{port}"
+    finally:
+        serving.stop(None)
+
+
 @pytest.mark.parametrize("code", [grpc.StatusCode.UNKNOWN, grpc.StatusCode.INTERNAL])
 def test_a_grpc_reply_that_was_cut_short_is_retried(status, code):
     calls = []
@@ -100,16 +117,28 @@ def test_a_grpc_reply_that_was_cut_short_is_retried(status, code):
         calls.append(request)
         context.abort(code, "Stream removed (Data frame with END_STREAM flag received)")
 
-    class Everything(grpc.GenericRpcHandler):
-        def service(self, details):
-            return grpc.unary_unary_rpc_method_handler(cut_short)
-
-    serving = grpc.server(ThreadPoolExecutor(1), [Everything()])
-    port = serving.add_insecure_port("127.0.0.1:0")
-    serving.start()
-    try:
-        with pytest.raises(tensorpier.OdlaError) as raised:
-            status(f"grpc://127.0.0.1:{port}", retries=2)
-    finally:
-        serving.stop(None)
+    with (
+        grpc_server(grpc.unary_unary_rpc_method_handler(cut_short)) as url,
+        pytest.raises(tensorpier.OdlaError) as raised,
+    ):
+        status(url, retries=2)
     assert (raised.value.status, len(calls)) == (tensorpier.OdlaStatus.RECOVERABLE_ERR, 3)
+
+
+@pytest.mark.parametrize(("early_seconds", "cause"), [(0, Cause.UNAVAILABLE), (60, Cause.TIMEOUT)])
+def test_a_stream_that_loses_its_status_at_its_deadline_has_timed_out(monkeypatch, early_seconds, cause):
+    monkeypatch.setattr(transports, "_EARLY_SECONDS", early_seconds)
+
+    def lose_it(requests, context):
+        context.abort(grpc.StatusCode.INTERNAL, "Internal error from Core")
+
+    async def send_in_chunks(url):
+        async with tensorpier.AsyncClient(url, retries=0, shared_memory=False) as pier:
+            await pier.infer("any", {"x": np.zeros(2**22, np.float32)}, timeout=30)
+
+    with (
+        grpc_server(grpc.stream_stream_rpc_method_handler(lose_it)) as url,
+        pytest.raises(tensorpier.OdlaError) as raised,
+    ):
+        asyncio.run(send_in_chunks(url))
+    assert raised.value.cause is cause
