@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
 import grpc
@@ -97,17 +98,25 @@ def test_an_input_that_crashes_onnx_runtime_fails_alone(tmp_path, door, threads)
 
 
 @pytest.mark.slow
-def test_a_dead_workers_shared_memory_is_given_back(server):
+def test_a_dead_workers_shared_memory_is_given_back(tmp_path):
     def shared_files():
         descriptors = Path(f"/proc/{server.process.pid}/fd").iterdir()
         return {path.stat().st_ino for path in descriptors if path.exists() and "memfd" in str(path.readlink())}
 
-    for _ in range(3):
-        StockClient(server, "http").infer("identity_fp32", {"x": floats(500_000)})
-        server.kill_worker()
-    wait_until(lambda: server.status()["ready"])
-    # A load that was waiting its turn holds on to its worker for a moment.
-    assert wait_until(lambda: len(shared_files()) == 6)  # two for each lane, one for residents, one for regions
+    # A failed load leaves a cycle of references through its worker, which the collector may not reach for hours.
+    without_collector = [sys.executable, "-c", "import gc, tensorpier_server.cli as cli; gc.disable(); cli.main()"]
+    onnx_models.save(onnx_models.softmax(1), tmp_path / "softmax.onnx")
+    unloadable = onnx_models.softmax(1)
+    unloadable.graph.node[0].op_type = "NoSuchOp"
+    onnx_models.save(unloadable, tmp_path / "unloadable.onnx")
+    with Server("--models", tmp_path, command=without_collector) as server, server.client("http") as pier:
+        for _ in range(3):
+            StockClient(server, "http").infer("softmax", {"x": floats(250_000, 2)})
+            server.kill_worker()
+        with pytest.raises(tensorpier.OdlaError, match="NoSuchOp"):
+            pier.upload(tmp_path / "unloadable.onnx")
+        wait_until(lambda: server.status()["ready"])
+        assert wait_until(lambda: len(shared_files()) == 6)  # two for each lane, one for residents, one for regions
 
 
 def test_an_endless_run_is_stopped_without_a_restart(server):

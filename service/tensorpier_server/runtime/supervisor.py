@@ -107,6 +107,7 @@ class Supervisor:
             crashed = death.manner is Manner.CRASHED
             self._crashed_during_load = crashed and death.during_load
             idle = not death.during_load and all(lane.running is None for lane in worker.lanes)
+            worker.release_lanes()
             if crashed and idle and time.monotonic() - started_at < _SETTLED_SECONDS:
                 failed_starts += 1
                 await self._back_off(failed_starts, f"{death.description}, just after it was up")

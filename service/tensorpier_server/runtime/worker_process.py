@@ -95,6 +95,10 @@ class WorkerProcess:
         self._killed_for = self._killed_for or (manner, description)
         self._process.kill()
 
+    def release_lanes(self) -> None:
+        """Free their shared memory. The traceback of a failed load can keep this handle for long after the death."""
+        self.lanes.clear()
+
     async def _ask(self, key: str | None, order: object) -> Any:
         report = self._reports[key] = asyncio.get_running_loop().create_future()
         self._control.send(order)
