@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import logging
 import re
-import threading
 from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.models import onnx_errors, onnx_strings
+from tensorpier_server.models.onnx_arenas import Arenas
 from tensorpier_server.models.onnx_errors import RUNTIME_ERRORS
 from tensorpier_server.models.onnx_providers import index_of, provider_for
 from tensorpier_server.models.signature import FREE, Signature, TensorSpec
@@ -47,11 +47,9 @@ _NOT_IN_NUMPY = {
     ElementType.FP8E5M2: onnx.TensorProto.FLOAT8E5M2,
 }
 _TYPE = re.compile(r"(?P<optional>optional\()?(?P<sequence>seq\()?tensor\((?P<element>\w+)\)+")
-_GROW_AS_REQUESTED = 1  # an arena that grows by powers of two never gives its first region back
 _LOG_ONLY_FATAL = 4  # failures reach the caller; they are not the operator's concern
 
-_registering = threading.Lock()
-_sizes_loading: list[int] = []
+_cpu_arenas = Arenas()
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +70,7 @@ class OnnxRunner:
         options.add_session_config_entry("session.load_model_format", "ONNX")
         self._device = device
         try:
-            with _limited_arena(options, size, device.run_memory), _linked_weights(options, path, weights):
+            with _cpu_arenas.for_a_load(options, size, device.run_memory), _linked_weights(options, path, weights):
                 self._session = onnxruntime.InferenceSession(
                     path,
                     options,
@@ -160,26 +158,6 @@ class OnnxRunner:
         if element in _NOT_IN_NUMPY:
             return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, _NOT_IN_NUMPY[element])
         return onnxruntime.OrtValue.ortvalue_from_numpy(array) if self._gives_ort_values else array
-
-
-@contextlib.contextmanager
-def _limited_arena(options: Any, size: int, run_memory: int) -> Iterator[None]:
-    """Only a registered arena takes a limit, and a session keeps the one that was registered last as it loaded.
-
-    Packed weights count against the limit, so it allows for every model that may end up in this arena.
-    """
-    memory = onnxruntime.OrtMemoryInfo(
-        "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
-    )
-    options.add_session_config_entry("session.use_env_allocators", "1")
-    with _registering:
-        _sizes_loading.append(size)
-        config = {"max_mem": run_memory + sum(_sizes_loading), "arena_extend_strategy": _GROW_AS_REQUESTED}
-        onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg(config))
-    try:
-        yield
-    finally:
-        _sizes_loading.remove(size)
 
 
 @contextlib.contextmanager
