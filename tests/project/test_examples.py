@@ -40,8 +40,9 @@ def test_many_at_once(server, door):
     assert re.match(r"{'black': \d+, .*'grey': \d+, .*'white': \d+}", run("examples/many_at_once.py", server.url(door)))
 
 
-def test_upload_and_keep(server):
-    lines = run("examples/upload_and_keep.py", server.url("grpc")).splitlines()
+def test_upload_and_keep():
+    with Server() as server:  # it prints what its tenant holds, which on a shared server includes other tests' tensors
+        lines = run("examples/upload_and_keep.py", server.url("grpc")).splitlines()
     assert lines[:3] == [f"a noisy copy of row {row} is nearest to row {row}" for row in (7, 42, 999)]
     assert lines[3] == "the server holds 4 MiB for us, and the models ['similarity']"
 
