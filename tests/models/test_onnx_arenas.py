@@ -6,16 +6,14 @@ import sys
 import time
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 
 from tensorpier_server.models import onnx_arenas
-from tests.support.onnx_models import FLOAT, INT64, model, node, value
+from tests.support.onnx_models import fill, save
 
 MIB = 2**20
 RUN_MEMORY = 16 * MIB
-FILL = model([node("ConstantOfShape", ["n"], ["y"])], [value("n", INT64, [1])], [value("y", FLOAT, None)])
 
 # Where the arena is replaced under a loading session, this dies of a segmentation fault within seconds.
 RACE = """
@@ -35,7 +33,7 @@ def keep_loading(really):
         if session:
             shrinking = onnxruntime.RunOptions()
             shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-            assert session.run(None, {"n": np.array([3])}, shrinking)[0].tolist() == [0, 0, 0]
+            assert session.run(None, {"shape": np.array([3])}, shrinking)[0].tolist() == [0, 0, 0]
 
 list(ThreadPoolExecutor(5).map(keep_loading, [True] * 4 + [False]))
 """
@@ -50,7 +48,7 @@ def load(arenas, size):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     with arenas.for_a_load(options, size, RUN_MEMORY):
-        return onnxruntime.InferenceSession(FILL.SerializeToString(), options)
+        return onnxruntime.InferenceSession(fill().SerializeToString(), options)
 
 
 def slow_load(arenas):
@@ -59,8 +57,8 @@ def slow_load(arenas):
 
 def assert_limit(session, limit):
     with pytest.raises(Exception, match="Available memory"):
-        session.run(None, {"n": np.array([(limit + MIB) // 4])})
-    assert session.run(None, {"n": np.array([(limit - MIB) // 4])})[0].nbytes == limit - MIB
+        session.run(None, {"shape": np.array([(limit + MIB) // 4])})
+    assert session.run(None, {"shape": np.array([(limit - MIB) // 4])})[0].nbytes == limit - MIB
 
 
 def test_a_lone_load_gets_room_for_its_weights(arenas):
@@ -101,6 +99,6 @@ def test_no_arena_is_registered_during_a_load(arenas, threads, monkeypatch):
 
 @pytest.mark.slow
 def test_overlapping_loads_leave_the_heap_whole(tmp_path):
-    onnx.save(FILL, tmp_path / "fill.onnx")
+    save(fill(), tmp_path / "fill.onnx")
     race = subprocess.run([sys.executable, "-c", RACE, tmp_path / "fill.onnx"], capture_output=True, check=False)
     assert race.returncode == 0, race.stderr

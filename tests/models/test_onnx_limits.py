@@ -13,7 +13,7 @@ from tensorpier_server.models.onnx_file import OnnxFile
 from tensorpier_server.targets import Device, Interrupt, Scope
 from tests.support.arrays import floats
 from tests.support.keyed_server import refusal
-from tests.support.onnx_models import FLOAT, INT64, model, node, save, scale, value
+from tests.support.onnx_models import FLOAT, INT64, model, node, save, scale, unloadable, value
 
 FILL = model([node("ConstantOfShape", ["shape"], ["y"])], [value("shape", INT64, [None])], [value("y", FLOAT, None)])
 
@@ -71,7 +71,7 @@ def test_a_model_that_is_too_new_is_told_the_limit(path):
 
 
 def test_an_unknown_op_is_named_without_the_servers_path(path):
-    save(model([node("NoSuchOp", ["x"], ["y"])], [value("x", FLOAT, [])], [value("y", FLOAT, [])]), path)
+    save(unloadable(), path)
     message = refusal(OdlaStatus.INVALID_PARAM, load, path)
     assert "NoSuchOp" in message and str(path) not in message
 

@@ -73,10 +73,7 @@ def test_a_failed_reload_leaves_the_old_model_serving(folder, stock, name):
 
 def test_a_corrupt_version_spares_the_others(folder, stock, name):
     save(scale(1), folder / name / "1/model.onnx")
-    save(
-        model([node("NoSuchOp", ["x"], ["y"])], [value("x", FLOAT, [])], [value("y", FLOAT, [])]),
-        folder / name / "2/model.onnx",
-    )
+    save(onnx_models.unloadable(), folder / name / "2/model.onnx")
     with stock.refused(400, "version 2", "NoSuchOp"):
         stock.call("load_model", name)
     assert [row[:2] for row in states(stock, name)] == [("1", "READY"), ("2", "UNAVAILABLE")]

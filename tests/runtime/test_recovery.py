@@ -106,9 +106,7 @@ def test_a_dead_workers_shared_memory_is_given_back(tmp_path):
     # A failed load leaves a cycle of references through its worker, which the collector may not reach for hours.
     without_collector = [sys.executable, "-c", "import gc, tensorpier_server.cli as cli; gc.disable(); cli.main()"]
     onnx_models.save(onnx_models.softmax(1), tmp_path / "softmax.onnx")
-    unloadable = onnx_models.softmax(1)
-    unloadable.graph.node[0].op_type = "NoSuchOp"
-    onnx_models.save(unloadable, tmp_path / "unloadable.onnx")
+    onnx_models.save(onnx_models.unloadable(), tmp_path / "unloadable.onnx")
     with Server("--models", tmp_path, command=without_collector) as server, server.client("http") as pier:
         for _ in range(3):
             StockClient(server, "http").infer("softmax", {"x": floats(250_000, 2)})

@@ -103,6 +103,10 @@ def fill_request(count):
     return {"inputs": [{"name": "shape", "datatype": "INT64", "shape": [1], "data": [count]}]}
 
 
+def unloadable():
+    return model([node("NoSuchOp", ["x"], ["y"])], [value("x", FLOAT, [])], [value("y", FLOAT, [])])
+
+
 def fragile():
     """ONNX Runtime's GRU aborts the process when its sequence is empty."""
     nodes = [node("GRU", ["x", "weights", "weights"], ["y"], hidden_size=1)]
