@@ -1,6 +1,6 @@
 """Rank sentences by how close they are in meaning to a question, with MiniLM.
 
-pip install 'tokenizers>=1.0'
+pip install 'tokenizers>=0.23,<1'
 tensorpier-server --model minilm=hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
 python examples/sentence_search.py "How do I make bread?"
 """
@@ -42,7 +42,7 @@ def main():
     arguments = parser.parse_args()
 
     # The file asks for padding and truncation to 128 tokens.
-    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
     with tensorpier.Client(arguments.url) as pier:
         vectors = embed(pier, tokenizer, [arguments.question, *SENTENCES])
         scores, positions = pier.run_op("topk", [vectors[1:] @ vectors[0]], {"k": 3})
