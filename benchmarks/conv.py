@@ -12,11 +12,11 @@ import numpy as np
 from benchmarks.bmcpu.timing import turn_of
 from benchmarks.conv_layers import LAYERS, on_onnxruntime, on_torch, ours
 from benchmarks.measuring import in_turns, median_milliseconds, print_header, print_row, ratio
+from tensorpier_server.common.process_tuning import tune_process
+from tensorpier_server.common.spares import RecyclingAllocator
 from tensorpier_server.devices.quota import usable_cores
-from tensorpier_server.memory.spares import RecyclingAllocator
 from tensorpier_server.ops.kernels.cache import KernelCache, default_folder
 from tensorpier_server.ops.registry import builtin_ops
-from tensorpier_server.process_tuning import tune_process
 from tests.support.server import Server
 
 _BATCHES = (1, 16)

@@ -7,8 +7,8 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from tensorpier_server.derived import Derived
 from tensorpier_server.ops.run_context import RunContext
+from tensorpier_server.spec.prepack_cache import PrepackCache
 
 
 class Layer(NamedTuple):
@@ -52,9 +52,9 @@ def ours(op, operands, params, threads, allocate):
     forms, parsed = {}, op.parse_params(params)
 
     def call():
-        derived = Derived({"1": forms}, room=1 << 62)
-        (y,) = op.process(operands, parsed, RunContext(threads, allocate=allocate, derived=derived))
-        forms.update({form: kept for (_, form), kept in derived.added.items()})
+        prepacked = PrepackCache({"1": forms}, room=1 << 62)
+        (y,) = op.process(operands, parsed, RunContext(threads, allocate=allocate, prepacked=prepacked))
+        forms.update({form: kept for (_, form), kept in prepacked.added.items()})
         return y
 
     return call

@@ -8,34 +8,36 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from tensorpier_server import example, logs
+from tensorpier_server import example
+from tensorpier_server.api.banner import banner
+from tensorpier_server.api.reloading import Reloader, bytes_in_flight_of, device_memory_of, limits_in
 from tensorpier_server.api.tls import Tls, read_certificates
-from tensorpier_server.banner import banner
-from tensorpier_server.core import Core
+from tensorpier_server.common import logs
+from tensorpier_server.common.process_tuning import tune_process
 from tensorpier_server.devices.discovery import host_device, select_devices
-from tensorpier_server.memory.budget import Budgets
-from tensorpier_server.memory.in_flight import BytesInFlight
-from tensorpier_server.models.catalogue import Catalogue
-from tensorpier_server.models.repository import Repository
-from tensorpier_server.models.sources import Sources
-from tensorpier_server.models.upload_files import Store
-from tensorpier_server.models.uploads import Uploads
-from tensorpier_server.models.version import Site
-from tensorpier_server.op_targets.builtin import Workshop
-from tensorpier_server.op_targets.catalogue import OpCatalogue
-from tensorpier_server.op_targets.compiling import Compiler
+from tensorpier_server.engine.core import Core
+from tensorpier_server.executor.budget import Budgets
+from tensorpier_server.executor.isolated_loader import IsolatedLoader
+from tensorpier_server.executor.resident_tensors import ResidentTensors
+from tensorpier_server.executor.workers import Workers
+from tensorpier_server.ipc.messages import Setup
+from tensorpier_server.ipc.resident_memory import ResidentFile
 from tensorpier_server.ops.kernels.cache import KernelCache
 from tensorpier_server.ops.kernels.levels import best_level
 from tensorpier_server.ops.precompile import usable_cache
-from tensorpier_server.process_tuning import tune_process
-from tensorpier_server.reloading import Reloader, bytes_in_flight_of, device_memory_of, limits_in
-from tensorpier_server.runtime.messages import Setup
-from tensorpier_server.runtime.resident_memory import ResidentFile
-from tensorpier_server.runtime.resident_tensors import ResidentTensors
-from tensorpier_server.runtime.trials import Trials
+from tensorpier_server.registry.catalogue import Catalogue
+from tensorpier_server.registry.ops.builtin import OpLoadContext
+from tensorpier_server.registry.ops.catalogue import OpCatalogue
+from tensorpier_server.registry.ops.compiling import Compiler
+from tensorpier_server.registry.repository import Repository
+from tensorpier_server.registry.sources import Sources
+from tensorpier_server.registry.upload_files import Store
+from tensorpier_server.registry.uploads import Uploads
+from tensorpier_server.registry.version import ModelLoadContext
+from tensorpier_server.scheduler.scheduler import Scheduler
 from tensorpier_server.settings import Settings, SettingsError, load_settings
-from tensorpier_server.tenants.directory import Directory
-from tensorpier_server.workers import Workers
+from tensorpier_server.tenants.in_flight import BytesInFlight
+from tensorpier_server.tenants.registry import TenantRegistry
 
 # The end of the drain is kept for replies that are still being written.
 _FLUSH_SECONDS = 0.5
@@ -67,15 +69,15 @@ async def _serve_until(stop: asyncio.Event, reloader: Reloader) -> None:
     core = reloader.core
     async with asyncio.TaskGroup() as tasks:
         background = [tasks.create_task(core.workers.run())]
-        # The doors are slow to import, so let the worker begin its own imports first.
+        # The front ends are slow to import, so let the worker begin its own imports first.
         await asyncio.sleep(0)
-        from tensorpier_server.api.grpc.door import GrpcDoor
-        from tensorpier_server.api.http.door import HttpDoor
-        from tensorpier_server.api.local.door import LocalDoor
+        from tensorpier_server.api.grpc.server import GrpcServer
+        from tensorpier_server.api.http.server import HttpServer
+        from tensorpier_server.api.local.server import LocalServer
 
-        http = HttpDoor(core, reloader.tls)
-        grpc = GrpcDoor(core, http.host, reloader.tls)  # a name could resolve differently in gRPC
-        local = LocalDoor(core)
+        http = HttpServer(core, reloader.tls)
+        grpc = GrpcServer(core, http.host, reloader.tls)  # a name could resolve differently in gRPC
+        local = LocalServer(core)
         loads = asyncio.gather(core.ops.load_user_ops(), core.models.repository.load_all())
         await asyncio.gather(local.open(), http.open(), grpc.open())
 
@@ -118,23 +120,34 @@ def _wire(flags: Mapping[str, Any], settings: Settings, store: Store, kernels: K
     host = host_device(settings.threads, settings.run_memory)
     resident_file = ResidentFile()
     budgets = Budgets([device_memory_of(device, settings) for device in devices])
-    workers = Workers(devices, host, budgets, limits_in(settings), resident_file.descriptor)
+    own_host = any(device.on_torch for device in devices)
+    scheduler = Scheduler(limits_in(settings), time.perf_counter, len(devices), own_host)
+    workers = Workers(
+        devices, host, budgets, settings.max_response, resident_file.descriptor, scheduler.device_schedulers
+    )
     tried_on = [host, *{device.kind: device for device in devices if device.is_accelerator}.values()]
-    upload_trials = Trials([Setup(device, settings.max_response) for device in tried_on], settings.max_run_seconds)
-    plugin_trials = Trials([Setup(host, settings.max_response, runs_models=False)], settings.max_run_seconds)
-    site = Site(workers.devices, budgets, settings.max_response, lambda: workers.scheduler.limits.max_run_seconds)
-    workshop = Workshop(workers.host, workers.devices, workers.all_on_torch, Compiler(kernels), settings.max_response)
+    upload_trials = IsolatedLoader(
+        [Setup(device, settings.max_response) for device in tried_on], settings.max_run_seconds
+    )
+    plugin_trials = IsolatedLoader([Setup(host, settings.max_response, runs_models=False)], settings.max_run_seconds)
+    load_context = ModelLoadContext(
+        workers.devices, budgets, settings.max_response, lambda: scheduler.limits.max_run_seconds
+    )
+    op_context = OpLoadContext(
+        workers.host, workers.devices, workers.all_on_torch, Compiler(kernels), settings.max_response
+    )
     named = {example.NAME: str(example.PATH), **settings.model} if settings.example else settings.model
-    repository = Repository(Sources(settings.models, named), site)
+    repository = Repository(Sources(settings.models, named), load_context)
     core = Core(
         settings,
-        Directory(),
+        TenantRegistry(),
         BytesInFlight(bytes_in_flight_of(settings)),
-        Catalogue(repository, Uploads(site, upload_trials, store, settings.lease_seconds)),
-        OpCatalogue(workshop, plugin_trials, settings.user_op),
-        ResidentTensors(resident_file, workers.homes, settings.lease_seconds),
+        Catalogue(repository, Uploads(load_context, upload_trials, store, settings.lease_seconds)),
+        OpCatalogue(op_context, plugin_trials, settings.user_op),
+        ResidentTensors(resident_file, workers.device_contexts, settings.lease_seconds),
         workers,
-        site,
+        scheduler,
+        load_context,
     )
     core.tenants.configure(settings)
     logging.getLogger("tensorpier_server").addHandler(core.monitor.faults)

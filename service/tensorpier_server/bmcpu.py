@@ -19,8 +19,8 @@ from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.op_call import Params, checked_shapes, labelled_inputs, op_call
 from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.common.spares import RecyclingAllocator
 from tensorpier_server.devices.discovery import host_device
-from tensorpier_server.memory.spares import RecyclingAllocator
 from tensorpier_server.ops.op import Op
 from tensorpier_server.ops.precompile import usable_cache
 from tensorpier_server.ops.registry import bmcpu_ops

@@ -12,7 +12,7 @@ import uvloop
 
 from tensorpier.protocol import __version__
 from tensorpier.protocol.errors import OdlaError
-from tensorpier_server import logs
+from tensorpier_server.common import logs
 from tensorpier_server.settings import Settings, SettingsError, load_settings
 
 _TRITONS_FLAGS = {"models": ("--model-repository", "--model-store")}
@@ -78,7 +78,7 @@ def _compile(flags: dict[str, Any]) -> None:
 
 def _devices(flags: dict[str, Any]) -> None:
     from tensorpier.protocol.device_listing import device_listing
-    from tensorpier_server.inventory import take_inventory
+    from tensorpier_server.api.inventory import take_inventory
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # for a reader that stops early, such as head
     inventory = take_inventory()

@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, DirectoryPath, Field, FilePath, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
-from tensorpier_server.plugin_sources import is_file
-from tensorpier_server.sizes import Bytes
+from tensorpier_server.common.plugin_sources import is_file
+from tensorpier_server.common.sizes import Bytes
 from tensorpier_server.tenants.config import Key, TenantSettings, read_key_file
 from tensorpier_server.tenants.tenant import ANONYMOUS
 

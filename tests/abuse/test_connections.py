@@ -13,8 +13,8 @@ import pytest
 
 from tensorpier import OdlaError
 from tensorpier.protocol import inference_pb
-from tensorpier_server.memory.in_flight import BytesInFlight, Claim
-from tensorpier_server.tenants.tenant import Caller, Rights, Tenant
+from tensorpier_server.tenants.in_flight import ByteReservation, BytesInFlight
+from tensorpier_server.tenants.tenant import Caller, Tenant, TenantPolicy
 from tests.abuse.capped import HEALTH, INFER, MAX_REQUEST, ROOM, RUDE, CappedServer, head, refusal_of
 from tests.support import onnx_models
 from tests.support.certificates import Authority
@@ -273,9 +273,9 @@ def test_without_a_key_headers_alone_reserve_nothing(server, keep):
 
 
 def test_callers_without_a_key_together_leave_room_for_those_with_one():
-    ledger, anonymous = BytesInFlight(100 * MIB), Tenant("anonymous", Rights(1, 1), keyed=False)
+    ledger, anonymous = BytesInFlight(100 * MIB), Tenant("anonymous", TenantPolicy(1, 1), keyed=False)
     with pytest.raises(OdlaError, match="max_bytes_in_flight"):
         for name in range(100):
-            Claim(ledger, Caller(anonymous, str(name)), MIB)
-    Claim(ledger, Caller(Tenant("keyed", Rights(1, 1)), ""), 25 * MIB)
+            ByteReservation(ledger, Caller(anonymous, str(name)), MIB)
+    ByteReservation(ledger, Caller(Tenant("keyed", TenantPolicy(1, 1)), ""), 25 * MIB)
     assert ledger.total == 100 * MIB

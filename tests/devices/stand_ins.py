@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from tests.support.server import BIN, FREE_PORTS
+from tests.support.server import BIN, FREE_PORTS, python_path_with
 
 GIB = 2**30
 
@@ -40,7 +40,7 @@ _SELECT = """
 import json, sys
 from tensorpier.protocol.errors import OdlaError
 from tensorpier_server.devices.discovery import select_devices
-from tensorpier_server.logs import configure_logging
+from tensorpier_server.common.logs import configure_logging
 
 def outcome(names):
     try:
@@ -59,7 +59,7 @@ class Machine:
 
     def __init__(self, folder):
         self.folder = folder
-        self.env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+        self.env = {"PYTHONPATH": python_path_with(folder)}
 
     def torch(self, version="2.9.0+cu128", cuda=(), then=""):
         package = self.folder / "torch"

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from tensorpier import ElementType, OdlaStatus
-from tensorpier_server.devices.backend import open_backend
 from tensorpier_server.devices.discovery import select_devices
+from tensorpier_server.devices.driver import open_driver
 from tensorpier_server.devices.torch_staging import PART_BYTES
-from tensorpier_server.targets import FatalDeviceError
+from tensorpier_server.spec.device import FatalDeviceError
 from tests.support.arrays import assert_same_bits, floats, random_bits
 from tests.support.devices import TORCH_DEVICES
 from tests.support.torch_models import TORCH_CPU
@@ -16,7 +16,7 @@ from tests.support.torch_models import TORCH_CPU
 
 @pytest.fixture(scope="module", params=TORCH_DEVICES)
 def stream(request):
-    stream = open_backend(select_devices([request.param], None, None)[0]).stream()
+    stream = open_driver(select_devices([request.param], None, None)[0]).stream()
     with stream.current():
         yield stream
 
@@ -47,23 +47,28 @@ def test_running_out_of_memory_is_a_refusal(stream, shape):
     stream.start_timing()
     with pytest.raises(RuntimeError) as raised:
         stream.upload(floats(1)).new_empty(shape)
-    assert stream.explain(raised.value).status is OdlaStatus.MEM_ERROR
+    assert stream.to_client_error(raised.value).status is OdlaStatus.MEM_ERROR
 
 
 def test_products_are_not_rounded_whatever_torch_started_with():
     torch.set_float32_matmul_precision("high")
-    open_backend(TORCH_CPU._replace(threads=torch.get_num_threads()))
+    open_driver(TORCH_CPU._replace(threads=torch.get_num_threads()))
     assert not torch.backends.cuda.matmul.allow_tf32
 
 
 def test_only_a_poisoned_device_is_fatal(stream):
     stream.start_timing()
-    assert stream.explain(torch.AcceleratorError("invalid configuration argument")).status is OdlaStatus.INVALID_PARAM
-    assert isinstance(stream.explain(RuntimeError("CUDA error: device-side assert triggered")), FatalDeviceError)
+    assert (
+        stream.to_client_error(torch.AcceleratorError("invalid configuration argument")).status
+        is OdlaStatus.INVALID_PARAM
+    )
+    assert isinstance(
+        stream.to_client_error(RuntimeError("CUDA error: device-side assert triggered")), FatalDeviceError
+    )
     unsuited = torch.AcceleratorError("CUDA error: no kernel image is available for execution on the device")
-    assert stream.explain(unsuited).status is OdlaStatus.DL_ERROR
+    assert stream.to_client_error(unsuited).status is OdlaStatus.DL_ERROR
     mistake = RuntimeError("the sizes of the tensors must match")
-    assert stream.explain(mistake) is mistake
+    assert stream.to_client_error(mistake) is mistake
 
 
 @pytest.mark.parametrize("device", TORCH_DEVICES)

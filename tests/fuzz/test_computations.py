@@ -16,23 +16,24 @@ from tensorpier.protocol import tensors
 from tensorpier.protocol.computations import read_computation
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
-from tensorpier_server.graphs import document
-from tensorpier_server.graphs.checking import Lookups, check
-from tensorpier_server.graphs.computation import Computation, Parts
-from tensorpier_server.graphs.planning import Stretch
-from tensorpier_server.graphs.shapes import Kind
-from tensorpier_server.models.description import COMPUTATION, ONNX_RUNTIME, Description
-from tensorpier_server.models.model import Model
-from tensorpier_server.models.model_config import Declared
-from tensorpier_server.models.signature import Signature, TensorSpec
-from tensorpier_server.models.statistics import Counters
-from tensorpier_server.op_targets.builtin import Workshop
-from tensorpier_server.op_targets.catalogue import OpCatalogue
+from tensorpier_server.engine.computations import document
+from tensorpier_server.engine.computations.checking import Lookups, check
+from tensorpier_server.engine.computations.computation import Computation, Parts
+from tensorpier_server.engine.computations.planning import OpSegment
+from tensorpier_server.engine.computations.shapes import Kind
+from tensorpier_server.registry.model import Model
+from tensorpier_server.registry.model_config import ModelConfig
+from tensorpier_server.registry.ops.builtin import OpLoadContext
+from tensorpier_server.registry.ops.catalogue import OpCatalogue
+from tensorpier_server.registry.statistics import Counters
+from tensorpier_server.spec.backends import COMPUTATION, ONNX_RUNTIME
+from tensorpier_server.spec.description import Description
+from tensorpier_server.spec.signature import Signature, TensorSpec
 from tests.fuzz.mutations import EDGE_FLOATS, EDGE_INTEGERS, fuzz, mutate_bytes, mutate_text, mutate_value
 from tests.ops.vector_cases import load_cases
 
 MAX_RESPONSE = 2**28
-OPS = OpCatalogue(Workshop(None, None, False, None, MAX_RESPONSE), None, [])
+OPS = OpCatalogue(OpLoadContext(None, None, False, None, MAX_RESPONSE), None, [])
 OP_NAMES = [each.name for each in OPS]
 FIELDS = [name for part in (document.Computation, document.Step, document.Argument) for name in part.__struct_fields__]
 VALUES = ["x", "y", "w", "v", "i", "0", "1", "2", "out0"]
@@ -159,7 +160,7 @@ async def find_model(name, _version):
 def pair():
     a, b, total = (TensorSpec(name, ElementType.FP32, (-1, 3), name == "b") for name in ("a", "b", "sum"))
     description = Description(Signature({"a": a, "b": b}, {"sum": total}), True, False, "", ONNX_RUNTIME, {})
-    return Model("pair", "1", description, Declared(), Counters(), MAX_RESPONSE)
+    return Model("pair", "1", description, ModelConfig(), Counters(), MAX_RESPONSE)
 
 
 async def build(text, constants, turns=None):
@@ -167,13 +168,13 @@ async def build(text, constants, turns=None):
     lookups = Lookups(OPS, find_model, None, MAX_RESPONSE, turns or asyncio.Lock())
     graph, signature = await check(document.parse(text), kinds, lookups, False)
     description, parts = Description(signature, False, True, "", COMPUTATION, {}), Parts(graph, None, {}, None)
-    return Computation("it", "1", description, Declared(), Counters(), MAX_RESPONSE, "a computation", parts)
+    return Computation("it", "1", description, ModelConfig(), Counters(), MAX_RESPONSE, "a computation", parts)
 
 
 def follow(plan, alive):
     """The values that are left at its end. No step may read one that is not there."""
     for stage in plan.stages:
-        if isinstance(stage, Stretch):
+        if isinstance(stage, OpSegment):
             assert alive >= set(stage.leg(0).reads)
             steps = [(link.inputs, link.outputs, link.spent) for link in stage.links]
         else:
@@ -240,7 +241,7 @@ def test_many_checks_of_one_party_take_one_turn_between_them(run):
 
 @cache
 def released_members():
-    with zipfile.ZipFile(Path(__file__).parents[1] / "graphs/format-1.computation") as archive:
+    with zipfile.ZipFile(Path(__file__).parents[1] / "computations/format-1.computation") as archive:
         return {name: archive.read(name) for name in archive.namelist()}
 
 

@@ -12,17 +12,19 @@ from tritonclient.grpc import model_config_pb2
 
 from tensorpier import ElementType
 from tensorpier.protocol import inference_pb
-from tensorpier_server.graphs import ensembles
-from tensorpier_server.graphs.checking import Lookups, check
-from tensorpier_server.models.config_syntax import parse_json
-from tensorpier_server.models.configured import Configured
-from tensorpier_server.models.description import ENSEMBLE, ONNX_RUNTIME, Description
-from tensorpier_server.models.model import Model
-from tensorpier_server.models.model_config import Declared, read_declared
-from tensorpier_server.models.signature import Signature, TensorSpec
-from tensorpier_server.models.sources import Sources
-from tensorpier_server.models.statistics import Counters
-from tensorpier_server.targets import Device
+from tensorpier_server.engine.computations import ensembles
+from tensorpier_server.engine.computations.checking import Lookups, check
+from tensorpier_server.registry.config_syntax import parse_json
+from tensorpier_server.registry.model import Model
+from tensorpier_server.registry.model_config import ModelConfig, read_declared
+from tensorpier_server.registry.sources import Sources
+from tensorpier_server.registry.statistics import Counters
+from tensorpier_server.spec.backends import ENSEMBLE, ONNX_RUNTIME
+from tensorpier_server.spec.description import Description
+from tensorpier_server.spec.device import Device
+from tensorpier_server.spec.load_specs import ModelSpec
+from tensorpier_server.spec.signature import Signature, TensorSpec
+from tensorpier_server.worker.loading import configure
 from tests.fuzz.mutations import fuzz, mutate_bytes, mutate_text, mutate_value
 
 DEVICE = Device("cpu", "cpu", threads=1, memory=2**30, run_memory=2**20)
@@ -87,13 +89,10 @@ WORDS = sorted({*field_names(inference_pb.ModelConfig.DESCRIPTOR), *inference_pb
 
 
 class Doubler:
-    """Stands in for a model's file and for its runner."""
+    """Stands in for a model's runner."""
 
     on_device = False
     description = Description(SIGNATURE, True, False, "", ONNX_RUNTIME, {})
-
-    def load(self, device):
-        return self, self.description
 
     def run(self, inputs, outputs, params, scope):
         SIGNATURE.check_inputs("the model", list(inputs.items()))
@@ -109,7 +108,7 @@ def model_of(description, declared):
 
 
 async def any_member(name, version):
-    return model_of(Doubler.description, Declared())
+    return model_of(Doubler.description, ModelConfig())
 
 
 async def ensemble_of(declared):
@@ -123,12 +122,13 @@ def load(folder, config=None):
     assert files
     if config is not None:
         assert all(path.is_relative_to(folder) for path in [*files.values(), *declared.named_files(folder)])
-    if declared.engine == ENSEMBLE:
+    if declared.backend == ENSEMBLE:
         declared = declared.for_a_computation()
         description = asyncio.run(ensemble_of(declared))
     else:
         few_runs = [sample._replace(runs=min(sample.runs, 2)) for sample in declared.samples]
-        _, description = Configured("net", Doubler(), declared.listing, few_runs, 60).load(DEVICE)
+        spec = ModelSpec("net", None, None, declared.listing, few_runs, 60)
+        _, description = configure(spec, Doubler(), Doubler.description, DEVICE)
     model = model_of(description, declared)
     assert model.classifies_by_rows(2) or not declared.max_rows
     reported = model.config()

@@ -12,9 +12,9 @@ import numpy as np
 
 from tensorpier import ElementType, OdlaError
 from tensorpier.protocol.op_call import checked_shapes
-from tensorpier_server.op_targets.calls import op_call
 from tensorpier_server.ops.registry import builtin_ops
 from tensorpier_server.ops.user.definition import load_user_op
+from tensorpier_server.registry.ops.calls import op_call
 from tests.fuzz.mutations import EDGE_FLOATS, EDGE_INTEGERS, any_value, fuzz, mutate_bytes, mutate_text, mutate_value
 from tests.fuzz.readings import DATATYPES
 from tests.ops.vector_cases import load_cases

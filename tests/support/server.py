@@ -34,6 +34,10 @@ def wait_until(condition, seconds=60):
     return result
 
 
+def python_path_with(folder):
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
 def is_gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -110,7 +114,7 @@ class Server:
         """The only one, or the latest that came up on this device."""
         if device is not None:
             return psutil.Process(int(re.findall(rf"worker (\d+) is up on {device}$", self.log(), re.MULTILINE)[-1]))
-        (child,) = self.children("runtime.worker")
+        (child,) = self.children("worker.main")
         return child
 
     def kill_worker(self, device=None):

@@ -5,10 +5,13 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from tensorpier_server.derived import Derived
-from tensorpier_server.models.description import fingerprint
-from tensorpier_server.models.torch_file import TorchFile
-from tensorpier_server.targets import Device, Interrupt, Scope
+from tensorpier_server.backends.torch.loader import load
+from tensorpier_server.spec.backends import PYTORCH
+from tensorpier_server.spec.description import fingerprint
+from tensorpier_server.spec.device import Device
+from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
+from tensorpier_server.spec.prepack_cache import PrepackCache
+from tensorpier_server.spec.runners import Interrupt, Scope
 
 PLAIN_CPU = Device("cpu", "cpu", 1, 2**32, 2**26)
 TORCH_CPU = PLAIN_CPU._replace(name="torch-cpu", torch_device="cpu")
@@ -40,11 +43,13 @@ class Loaded:
     """A program in this process, as a worker holds it."""
 
     def __init__(self, path, device=PLAIN_CPU, **options):
-        self.runner, self.description = TorchFile(path, fingerprint(path), 0, **options).load(device)
+        self.runner, self.description = load(
+            ModelFile(PYTORCH, path, fingerprint(path), 0), ModelOptions(**options), device
+        )
         self.signature = self.description.signature
 
     def __call__(self, inputs, interrupt=None):
-        scope = Scope(interrupt or Interrupt(), np.empty, Derived())
+        scope = Scope(interrupt or Interrupt(), np.empty, PrepackCache())
         return self.runner.run(inputs, tuple(self.signature.outputs), None, scope)
 
 

@@ -1,1 +1,1 @@
-"""The HTTP and gRPC doors: they decode, call the core and encode."""
+"""The HTTP and gRPC front ends: they decode, call the core and encode."""

@@ -8,7 +8,7 @@ import numpy as np
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import MAX_STRINGS, Array, Shape
-from tensorpier_server.targets import result_too_large
+from tensorpier_server.spec.tensors import result_too_large
 
 # A sort takes many times the memory of what it sorts, so it is given this many values at a time.
 _SORTED_VALUES = 1 << 18

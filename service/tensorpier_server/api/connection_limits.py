@@ -1,4 +1,4 @@
-"""What a connection to either door may take."""
+"""What a connection to either front end may take."""
 
 import resource
 
@@ -10,5 +10,5 @@ _MOST_CONNECTIONS = 16384
 
 
 def most_connections() -> int:
-    """Of one door. With both doors full there are still descriptors to restart a worker or load a model."""
+    """Of one front end. With both front ends full there are still descriptors to restart a worker or load a model."""
     return min(_MOST_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 8)

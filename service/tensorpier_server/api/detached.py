@@ -10,9 +10,9 @@ from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.api import rules, tensor_calls
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
-from tensorpier_server.core import Core
-from tensorpier_server.memory.in_flight import Claim
-from tensorpier_server.running import Answer
+from tensorpier_server.engine.core import Core
+from tensorpier_server.engine.running import Response
+from tensorpier_server.tenants.in_flight import ByteReservation
 
 # These have their values checked as they are read.
 _CHECKED = (ElementType.BYTES, ElementType.BOOL)
@@ -41,21 +41,25 @@ class DetachedCall:
         self._rooms = [self._core.residents.stage(tensor.size, to_keep) for tensor in self._inputs]
         return Filler(room.data for room in self._rooms)
 
-    async def run(self, claim: Claim) -> DetachedReply:
-        given = [await self._read(*each, claim) for each in zip(self._labels, self._inputs, self._rooms, strict=True)]
+    async def run(self, reservation: ByteReservation) -> DetachedReply:
+        given = [
+            await self._read(*each, reservation) for each in zip(self._labels, self._inputs, self._rooms, strict=True)
+        ]
         self._rooms = []
-        answer = await tensor_calls.run(self._core, self._request, given, claim)
+        answer = await tensor_calls.run(self._core, self._request, given, reservation)
         heavy = any(array.dtype.hasobject or not array.flags.c_contiguous for array in answer.outputs.values())
-        return await off_loop_if(heavy and claim.size > LOOP_BYTES, claim.caller, _detach, answer)
+        return await off_loop_if(heavy and reservation.size > LOOP_BYTES, reservation.caller, _detach, answer)
 
-    async def _read(self, label: str, tensor: pb.Tensor, room: Array, claim: Claim) -> tuple[str, Array | str]:
+    async def _read(
+        self, label: str, tensor: pb.Tensor, room: Array, reservation: ByteReservation
+    ) -> tuple[str, Array | str]:
         if tensor.resident:
             return tensor.name, tensor.resident
         element = ElementType.named(tensor.datatype)
         heavy = element in _CHECKED and tensor.size > LOOP_BYTES
         # A view of the array itself can be traced to its region, and so is not copied for the worker.
         source: Any = room.data if element is ElementType.BYTES else room
-        array = await off_loop_if(heavy, claim.caller, tensors.from_raw, label, element, tensor.shape[:], source)
+        array = await off_loop_if(heavy, reservation.caller, tensors.from_raw, label, element, tensor.shape[:], source)
         return tensor.name, array
 
 
@@ -71,7 +75,7 @@ def _declared_size(label: str, tensor: pb.Tensor) -> int:
     return tensor.size
 
 
-def _detach(answer: Answer) -> DetachedReply:
+def _detach(answer: Response) -> DetachedReply:
     figures: dict[str, Any] = rules.timing(answer)
     reply = DetachedReply(pb.TensorsResponse(**figures), [])
     for name, array in answer.outputs.items():

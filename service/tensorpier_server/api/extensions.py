@@ -1,4 +1,4 @@
-"""What a request to a model may ask beyond plain tensors, on either door: shared memory and classification."""
+"""What a request to a model may ask beyond plain tensors, on either front end: shared memory and classification."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,12 +9,12 @@ from tensorpier.protocol.errors import Cause, quoted
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.api import classification, rules
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
-from tensorpier_server.core import Core
-from tensorpier_server.memory.region import Region
-from tensorpier_server.models.model import Model
-from tensorpier_server.running import Answer, Call
-from tensorpier_server.runtime.held_inputs import Given
-from tensorpier_server.targets import Tensors, size_of
+from tensorpier_server.api.region import Region
+from tensorpier_server.engine.core import Core
+from tensorpier_server.engine.running import Call, Response
+from tensorpier_server.executor.pinned_inputs import Inputs
+from tensorpier_server.registry.model import Model
+from tensorpier_server.spec.tensors import Tensors, size_of
 
 REGION, _SIZE, _OFFSET = "shared_memory_region", "shared_memory_byte_size", "shared_memory_offset"
 _CLASSES = "classification"
@@ -46,7 +46,7 @@ class Extensions:
 
     def __init__(self, core: Core, call: Call) -> None:
         self._core = core
-        self._call, self._claim = call, call.claim
+        self._call, self._claim = call, call.reservation
         self._inputs: list[_Input] = []
         self._classes: dict[str, int] = {}
         self.in_regions: dict[str, _Window] = {}  # the outputs whose data is left out of the reply
@@ -68,7 +68,7 @@ class Extensions:
         elif count:
             self._classes[name] = count
 
-    async def infer(self, name: str, version: str, inline: Given, wanted: Sequence[str]) -> tuple[Model, Answer]:
+    async def infer(self, name: str, version: str, inline: Inputs, wanted: Sequence[str]) -> tuple[Model, Response]:
         """`Running.infer`, with the inputs in regions added, and the outputs treated as they ask."""
         if self._call.keep is not None and (self._classes or self.in_regions):
             raise Cause.BAD_REQUEST.error("outputs that are kept take neither classification nor shared memory")

@@ -1,4 +1,4 @@
-"""Compressed requests, from either door. They inflate a step at a time, and each step counts as in flight."""
+"""Compressed requests, from either front end. They inflate a step at a time, and each step counts as in flight."""
 
 import io
 import zlib
@@ -6,19 +6,19 @@ import zlib
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.api import rules
 from tensorpier_server.api.offloading import off_loop_if
-from tensorpier_server.memory.in_flight import Claim
+from tensorpier_server.tenants.in_flight import ByteReservation
 
 WINDOW_BITS = {"gzip": 31, "deflate": 15}
 _STEP_BYTES = 1024 * 1024
 
 
-async def inflate(packed: bytes, encoding: str, limit: int, claim: Claim) -> bytes:
+async def inflate(packed: bytes, encoding: str, limit: int, reservation: ByteReservation) -> bytes:
     inflater, inflated, position = zlib.decompressobj(WINDOW_BITS[encoding]), io.BytesIO(), 0
     while not inflater.eof:
         given = memoryview(packed)[position : position + _STEP_BYTES]
         room = min(_STEP_BYTES, limit + 1 - inflated.tell())
         try:
-            piece = await off_loop_if(True, claim.caller, inflater.decompress, given, room)
+            piece = await off_loop_if(True, reservation.caller, inflater.decompress, given, room)
         except zlib.error as failure:
             raise Cause.BAD_REQUEST.error(f"the request is not valid {encoding!r} data: {failure}") from None
         if not (given or piece):
@@ -26,7 +26,7 @@ async def inflate(packed: bytes, encoding: str, limit: int, claim: Claim) -> byt
         position += len(given) - len(inflater.unused_data or inflater.unconsumed_tail)
         if inflated.tell() + len(piece) > limit:
             raise rules.request_too_large(f"{len(packed)} bytes compressed and inflates to at least {limit + 1}", limit)
-        claim.grow(len(piece))
+        reservation.grow(len(piece))
         inflated.write(piece)
     if not inflater.eof or position < len(packed):
         raise Cause.BAD_REQUEST.error(f"the request is not one whole {encoding!r} stream")

@@ -1,4 +1,4 @@
-"""The parameters `config` and `file:PATH` of a load request, from either door."""
+"""The parameters `config` and `file:PATH` of a load request, from either front end."""
 
 import base64
 import re
@@ -9,7 +9,7 @@ import msgspec
 from tensorpier.protocol import inference_pb
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.api.http import bodies
-from tensorpier_server.models.upload_files import require_few
+from tensorpier_server.registry.upload_files import require_few
 
 _CONFIG = "config"
 _FILE = "file:"

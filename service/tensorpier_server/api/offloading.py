@@ -15,7 +15,7 @@ _Arguments = TypeVarTuple("_Arguments")
 LOOP_BYTES = 64 * 1024
 
 _threads = ThreadPoolExecutor(8, "codec")
-# This work comes before the fair queue, so each party gets one thread at a time.
+# This work comes before the fair queue, so each principal gets one thread at a time.
 _turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
 
@@ -24,5 +24,5 @@ async def off_loop_if(
 ) -> _Result:
     if not heavy:
         return work(*arguments)
-    async with _turns.setdefault(caller.party, asyncio.Lock()):
+    async with _turns.setdefault(caller.principal, asyncio.Lock()):
         return await asyncio.get_running_loop().run_in_executor(_threads, work, *arguments)

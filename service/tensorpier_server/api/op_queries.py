@@ -6,7 +6,7 @@ from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.op_call import OpCall, checked_shapes
 from tensorpier.protocol.tensors import Shape
 from tensorpier_server.api import rules
-from tensorpier_server.core import Core
+from tensorpier_server.engine.core import Core
 from tensorpier_server.tenants.tenant import Caller
 
 

@@ -1,4 +1,4 @@
-"""What both doors apply to a request in the same way."""
+"""What both front ends apply to a request in the same way."""
 
 from collections.abc import Sequence, Sized
 
@@ -7,34 +7,34 @@ from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.residency import MAX_RENEWALS, Residency
 from tensorpier.protocol.tensors import Array
-from tensorpier_server import tracing
-from tensorpier_server.core import Core
-from tensorpier_server.memory.in_flight import Claim
-from tensorpier_server.models.upload_files import File
-from tensorpier_server.running import Answer
-from tensorpier_server.targets import Urgency
-from tensorpier_server.tenants.tenant import Caller, Rights, Tenant
+from tensorpier_server.common import tracing
+from tensorpier_server.engine.core import Core
+from tensorpier_server.engine.running import Response
+from tensorpier_server.registry.upload_files import File
+from tensorpier_server.spec.jobs import Urgency
+from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.tenants.tenant import Caller, Tenant, TenantPolicy
 
 _CLIENT_NAME_LENGTH = 128
 _MAX_TENSORS = 1024
 _CHUNK_BYTES = 4 * 1024 * 1024
 DEFAULT_URGENCY = Urgency()
-_NOBODY = Caller(Tenant("", Rights(0, 0, memory=0, models=())), "")
+_NOBODY = Caller(Tenant("", TenantPolicy(0, 0, memory=0, models=())), "")
 
 
-def admit(core: Core, authorization: bytes, client: str, size: int, arrived: bool = True) -> Claim:
+def admit(core: Core, authorization: bytes, client: str, size: int, arrived: bool = True) -> ByteReservation:
     """Authenticate a request, and count it as in flight until its claim is released."""
     caller = Caller(core.tenants.identify(authorization), client[:_CLIENT_NAME_LENGTH])
     tracing.name_caller(caller)
     if size > core.settings.max_request:
         raise request_too_large(str(size), core.settings.max_request)
     # Without a key, a stated size reserves nothing: under many names, headers alone would take all the room.
-    return Claim(core.in_flight, caller, size if arrived or caller.tenant.keyed else 0)
+    return ByteReservation(core.in_flight, caller, size if arrived or caller.tenant.keyed else 0)
 
 
-def admit_anyone() -> Claim:
+def admit_anyone() -> ByteReservation:
     """For health checks and the description of the API, which need no key."""
-    return Claim(None, _NOBODY, 0)
+    return ByteReservation(None, _NOBODY, 0)
 
 
 def residency(keep: str | bool | None) -> Residency | None:
@@ -43,7 +43,7 @@ def residency(keep: str | bool | None) -> Residency | None:
     return Residency.PERSISTENT if str(keep).lower() == "true" else None
 
 
-def timing(answer: Answer) -> dict[str, int]:
+def timing(answer: Response) -> dict[str, int]:
     """The parameters in which a reply says how long its request waited and ran."""
     result = answer.result
     if result is None:
@@ -52,7 +52,7 @@ def timing(answer: Answer) -> dict[str, int]:
 
 
 def begin_upload(core: Core, tenant: Tenant, name: str, files: list[File]) -> UploadTicket:
-    with core.acceptance:
+    with core.drain_tracker:
         upload_id = core.models.uploads.begin(tenant, name, files)
     return {"id": upload_id, "chunk_bytes": min(_CHUNK_BYTES, core.settings.max_request // 2)}
 

@@ -6,16 +6,17 @@ from typing import TypeAlias
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.op_call import OpCall
-from tensorpier_server import tracing
 from tensorpier_server.api import rules
 from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import text_of
-from tensorpier_server.core import Core
-from tensorpier_server.memory.in_flight import Claim
-from tensorpier_server.op_targets.calls import op_call
-from tensorpier_server.running import Answer, Call
-from tensorpier_server.runtime.held_inputs import Given
-from tensorpier_server.targets import Urgency, size_of
+from tensorpier_server.common import tracing
+from tensorpier_server.engine.core import Core
+from tensorpier_server.engine.running import Call, Response
+from tensorpier_server.executor.pinned_inputs import Inputs
+from tensorpier_server.registry.ops.calls import op_call
+from tensorpier_server.spec.jobs import Urgency
+from tensorpier_server.spec.tensors import size_of
+from tensorpier_server.tenants.in_flight import ByteReservation
 
 Request: TypeAlias = pb.InferRequest | pb.OpRequest | pb.PutTensorsRequest | pb.ById | pb.CollectRequest
 
@@ -35,27 +36,27 @@ def inputs_of(request: Request) -> Sequence[pb.Tensor]:
     return getattr(request, "inputs", ())
 
 
-async def run(core: Core, request: Request, inputs: Given, claim: Claim) -> Answer:
+async def run(core: Core, request: Request, inputs: Inputs, reservation: ByteReservation) -> Response:
     if isinstance(request, pb.InferRequest):
         rules.limit_tensors(request.outputs)
-        name, version, call = request.model_name, request.model_version, _call(request, claim)
+        name, version, call = request.model_name, request.model_version, _call(request, reservation)
         return (await core.running.infer(name, version, inputs, request.outputs[:], call))[1]
     if isinstance(request, pb.OpRequest):
-        return await core.running.run_op(op_asked(request), inputs, _call(request, claim))
+        return await core.running.run_op(op_asked(request), inputs, _call(request, reservation))
     if isinstance(request, pb.PutTensorsRequest):
-        return await core.running.put(inputs, claim, rules.residency(request.keep))
+        return await core.running.put(inputs, reservation, rules.residency(request.keep))
     if isinstance(request, pb.CollectRequest):
-        return core.held.collect(request.held_as, claim)
-    return await core.running.read(request.id, claim)
+        return core.held.collect(request.held_as, reservation)
+    return await core.running.read(request.id, reservation)
 
 
-async def answer_inline(core: Core, request: Request, claim: Claim) -> pb.TensorsResponse:
+async def answer_inline(core: Core, request: Request, reservation: ByteReservation) -> pb.TensorsResponse:
     """For a call with its tensors inside it."""
-    answer = await run(core, request, await tensor_codec.decode(inputs_of(request), claim.caller), claim)
+    answer = await run(core, request, await tensor_codec.decode(inputs_of(request), reservation.caller), reservation)
     limit = getattr(request, "reply_limit", 0)
     if limit and answer.kept_as is None and (size := size_of(answer.outputs)) > max(limit, _SMALLEST_HELD_BYTES):
-        return pb.TensorsResponse(held_as=core.held.hold(answer, size, claim))
-    response = await tensor_codec.encode(answer, claim.caller)
+        return pb.TensorsResponse(held_as=core.held.hold(answer, size, reservation))
+    response = await tensor_codec.encode(answer, reservation.caller)
     response.stackable = answer.stackable
     return response
 
@@ -75,6 +76,6 @@ def op_asked(request: pb.OpRequest) -> OpCall:
     return op_call(request.op, request.params_json.encode(), struct)
 
 
-def _call(request: pb.InferRequest | pb.OpRequest, claim: Claim) -> Call:
+def _call(request: pb.InferRequest | pb.OpRequest, reservation: ByteReservation) -> Call:
     keep = rules.residency(request.keep) if request.keep else None
-    return Call(claim, Urgency(priority=request.priority), keep, getattr(request, "stacked", 0) or 1)
+    return Call(reservation, Urgency(priority=request.priority), keep, getattr(request, "stacked", 0) or 1)

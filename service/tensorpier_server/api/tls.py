@@ -1,4 +1,4 @@
-"""The certificates of both doors. A reload changes them for the connections that come after it."""
+"""The certificates of both front ends. A reload changes them for the connections that come after it."""
 
 import ssl
 from typing import Any, NamedTuple

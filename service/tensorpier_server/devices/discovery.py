@@ -12,7 +12,7 @@ from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.devices.device_types import ACCELERATORS
 from tensorpier_server.devices.quota import usable_cores
 from tensorpier_server.devices.survey import Card, Finding, quick_survey, survey, why_no_torch
-from tensorpier_server.targets import Device
+from tensorpier_server.spec.device import Device
 
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 _AUTO, _CPU, TORCH_CPU = "auto", "cpu", "torch-cpu"

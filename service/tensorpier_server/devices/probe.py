@@ -15,8 +15,8 @@ from functools import cache, reduce
 from typing import IO, Any, NamedTuple
 
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.common.process_tuning import end_with_parent
 from tensorpier_server.devices.device_types import ACCELERATORS, ATTRIBUTES
-from tensorpier_server.process_tuning import end_with_parent
 
 _LIMIT_VARIABLE, _DEFAULT_SECONDS = "TENSORPIER_PROBE_SECONDS", 30.0
 _SECONDS_TO_DIE = 1.0

@@ -5,7 +5,7 @@ import re
 import torch
 
 from tensorpier.protocol.errors import Cause, OdlaError
-from tensorpier_server.targets import CrowdedOutError, FatalDeviceError
+from tensorpier_server.spec.device import CrowdedOutError, FatalDeviceError
 
 # Plug-ins raise a plain RuntimeError for both, and so does the CPU's allocator.
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc", re.IGNORECASE)

@@ -17,7 +17,7 @@ from tensorpier_server.ops.kernels.cache import KernelCache
 from tensorpier_server.ops.kernels.kernel import Kernel, kernels_used_by
 from tensorpier_server.ops.operands import DType, Input
 from tensorpier_server.ops.run_context import RunContext
-from tensorpier_server.targets import result_too_large
+from tensorpier_server.spec.tensors import result_too_large
 
 _PARAMS_KEPT = 32
 _CALLS_KEPT = 64

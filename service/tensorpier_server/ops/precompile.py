@@ -11,12 +11,12 @@ from itertools import repeat
 from multiprocessing import get_context
 from pathlib import Path
 
+from tensorpier_server.common.process_tuning import end_with_parent
 from tensorpier_server.devices.quota import usable_cores
 from tensorpier_server.ops.kernels.cache import KernelCache, default_folder
 from tensorpier_server.ops.kernels.levels import levels
 from tensorpier_server.ops.op import Op
 from tensorpier_server.ops.registry import builtin_ops
-from tensorpier_server.process_tuning import end_with_parent
 
 _MOST_PROCESSES = 8
 

@@ -7,10 +7,10 @@ from typing import Generic, Protocol, TypeVar
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.op_call import OpCall
+from tensorpier_server.common.plugin_sources import name_of
 from tensorpier_server.ops import bmcpu, nn
 from tensorpier_server.ops.op import Op
 from tensorpier_server.ops.user.params import sub_op_in
-from tensorpier_server.plugin_sources import name_of
 
 _USER_SLOT = ("3", "user_defined")
 _VALID_NAME = re.compile(r"(?!\d+$)[a-z0-9_-]+")

@@ -11,9 +11,9 @@ from numpy.typing import DTypeLike
 
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape, element_count
-from tensorpier_server.derived import Derived
 from tensorpier_server.ops.param_types import INT32_MAX
-from tensorpier_server.targets import Allocate, result_too_large
+from tensorpier_server.spec.prepack_cache import PrepackCache
+from tensorpier_server.spec.tensors import Allocate, result_too_large
 
 MAX_OUTPUT_ELEMENTS = INT32_MAX
 
@@ -26,7 +26,7 @@ class RunContext:
     max_result_bytes: int = 1 << 62
     allocate: Allocate = np.empty
     run_memory: int = 1 << 62
-    derived: Derived = field(default_factory=Derived)
+    prepacked: PrepackCache = field(default_factory=PrepackCache)
     flag: Array = field(default_factory=lambda: np.zeros(1, np.uint8))
     allocated_bytes: int = 0
 
@@ -62,17 +62,17 @@ def require_workspace(size: int) -> None:
         raise Cause.TOO_LARGE.error(f"it needs {size} bytes of workspace, over the limit of {limit} (run_memory)")
 
 
-def derived(position: int, form: Hashable, size: int, build: Callable[[], T]) -> T:
+def prepacked(position: int, form: Hashable, size: int, build: Callable[[], T]) -> T:
     """Something of `size` bytes that depends only on this input and on `form`. Nobody may write to it.
 
     It is built once if the input is resident and its owner has room, and otherwise on each call.
     """
-    return current.get().derived.get(str(position), form, size, build)
+    return current.get().prepacked.get(str(position), form, size, build)
 
 
 def would_keep(position: int, form: Hashable, size: int) -> bool:
-    """Whether later calls would get this from `derived` without building it."""
-    return current.get().derived.would_keep(str(position), form, size)
+    """Whether later calls would get this from `prepacked` without building it."""
+    return current.get().prepacked.would_keep(str(position), form, size)
 
 
 def stop_flag() -> Array:

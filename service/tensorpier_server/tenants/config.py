@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 
-from tensorpier_server.sizes import Bytes
+from tensorpier_server.common.sizes import Bytes
 
 _KEY_SOURCES = ("key", "key_env", "key_file")
 

@@ -11,7 +11,7 @@ from tensorpier.protocol.errors import Cause, quoted
 ANONYMOUS = "anonymous"
 
 
-class Rights(NamedTuple):
+class TenantPolicy(NamedTuple):
     max_queue: int
     max_queue_bytes: int
     weight: float = 1.0
@@ -24,7 +24,7 @@ class Rights(NamedTuple):
 @dataclass(eq=False, slots=True)
 class Tenant:
     name: str
-    rights: Rights
+    policy: TenantPolicy
     keyed: bool = True
     removed: bool = False
     requests: int = 0
@@ -44,16 +44,16 @@ class Tenant:
             self.failures += 1
 
     def may_call(self, model: str) -> bool:
-        permitted = self.rights.models
+        permitted = self.policy.models
         return permitted is None or model in permitted or any(fnmatchcase(model, pattern) for pattern in permitted)
 
     @property
     def memory_left(self) -> float:
-        return math.inf if self.rights.memory is None else self.rights.memory - self.memory_bytes
+        return math.inf if self.policy.memory is None else self.policy.memory - self.memory_bytes
 
     def take_memory(self, what: str, size: int, replacing: int = 0) -> None:
         """Count `size` bytes against the quota. `replacing` is what they will free if all goes well."""
-        quota = self.rights.memory
+        quota = self.policy.memory
         while quota is not None and self.caches and self.memory_bytes - replacing + size > quota:
             self.caches.popitem()[1]()
         if quota is not None and self.memory_bytes - replacing + size > quota:
@@ -74,7 +74,7 @@ class Caller(NamedTuple):
     client: str
 
     @property
-    def party(self) -> Hashable:
+    def principal(self) -> Hashable:
         """Whom a bound or a penalty falls on. Callers without a key do not answer for one another."""
         return self.tenant if self.tenant.keyed else self
 
@@ -83,7 +83,7 @@ class Caller(NamedTuple):
         return f"tenant {self.tenant.name!r}" if self.tenant.keyed else f"client {quoted(self.client)}"
 
     def require_queue_room(self, waiting: int) -> None:
-        if waiting >= (limit := self.tenant.rights.max_queue):
+        if waiting >= (limit := self.tenant.policy.max_queue):
             raise Cause.QUEUE_FULL.error(
                 f"the queue of {self.label} is full: the limit is {limit} waiting requests (max_queue)"
             )

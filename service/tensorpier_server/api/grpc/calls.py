@@ -16,11 +16,11 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier_server.api import rules
 from tensorpier_server.api.offloading import LOOP_BYTES
-from tensorpier_server.core import Core
-from tensorpier_server.diagnostics import explain
-from tensorpier_server.memory.in_flight import Claim
-from tensorpier_server.monitoring.monitor import CANCELLED
-from tensorpier_server.tracing import Trace
+from tensorpier_server.common.diagnostics import to_client_error
+from tensorpier_server.common.tracing import Trace
+from tensorpier_server.engine.core import Core
+from tensorpier_server.telemetry.monitor import CANCELLED
+from tensorpier_server.tenants.in_flight import ByteReservation
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Metadata: TypeAlias = Iterable[tuple[str, Any]] | None
@@ -30,7 +30,7 @@ class Reply(Protocol):
     def SerializeToString(self) -> bytes: ...
 
 
-Method: TypeAlias = Callable[[Any, Context, Claim], Awaitable[Reply]]
+Method: TypeAlias = Callable[[Any, Context, ByteReservation], Awaitable[Reply]]
 
 SUCCESS = ((headers.ODLA_STATUS, OdlaStatus.SUCCESS.wire_name),)
 # Clients drop metadata over 8 KiB, and escaping can triple the text.
@@ -124,32 +124,32 @@ def _wrap(
 
     async def handle(wire: bytes, context: Context) -> bytes:
         metadata = context.invocation_metadata()
-        claim, error, trace = None, None, begin(path, metadata)
+        reservation, error, trace = None, None, begin(path, metadata)
         try:
             if open_to_all and len(wire) < LOOP_BYTES:
-                claim = rules.admit_anyone()
+                reservation = rules.admit_anyone()
             else:
-                claim = rules.admit(core, *sender_of(context, metadata), len(wire))
+                reservation = rules.admit(core, *sender_of(context, metadata), len(wire))
             request: Any = parse(request_class, wire)
             if names_model:
                 trace.model = request.model_name
             elif names_op:
                 trace.op = request.op
             context.set_trailing_metadata(SUCCESS)
-            reply = (await method(request, context, claim)).SerializeToString()
+            reply = (await method(request, context, reservation)).SerializeToString()
             if len(reply) > LOOP_BYTES:  # it is in flight until the client has taken it
-                release, claim = claim.release, None
+                release, reservation = reservation.release, None
                 context.add_done_callback(lambda _: release())  # type: ignore[arg-type]
             return reply
         except Exception as failure:
-            report(context, error := explain(failure), trace)
+            report(context, error := to_client_error(failure), trace)
             return b""
         except asyncio.CancelledError:
             error = CANCELLED
             raise
         finally:
             core.monitor.end(trace, error)
-            if claim is not None:
-                claim.release()
+            if reservation is not None:
+                reservation.release()
 
     return handle

@@ -6,7 +6,6 @@ from typing import Any
 
 from tensorpier.protocol import inference_pb as pb
 from tensorpier.protocol.errors import Cause, OdlaError
-from tensorpier_server import tracing
 from tensorpier_server.api import load_parameters, rules
 from tensorpier_server.api.extensions import PARAMETERS, REGION, Extensions
 from tensorpier_server.api.grpc import tensor_codec
@@ -14,10 +13,11 @@ from tensorpier_server.api.grpc.calls import Context, Method, status_of, text_of
 from tensorpier_server.api.grpc.infer_replies import InferReply
 from tensorpier_server.api.grpc.streams import StreamMethod
 from tensorpier_server.api.offloading import LOOP_BYTES
-from tensorpier_server.core import Core
-from tensorpier_server.memory.in_flight import Claim
-from tensorpier_server.running import Call
-from tensorpier_server.targets import Urgency
+from tensorpier_server.common import tracing
+from tensorpier_server.engine.core import Core
+from tensorpier_server.engine.running import Call
+from tensorpier_server.spec.jobs import Urgency
+from tensorpier_server.tenants.in_flight import ByteReservation
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
@@ -52,10 +52,10 @@ class InferenceService:
     def stream_methods(self) -> dict[str, StreamMethod]:
         return {"ModelStreamInfer": StreamMethod(partial(self._infer, on_stream=True), _refusal_on_stream)}
 
-    async def _live(self, request: object, context: Context, claim: Claim) -> pb.ServerLiveResponse:
+    async def _live(self, request: object, context: Context, reservation: ByteReservation) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)
 
-    async def _ready(self, request: object, context: Context, claim: Claim) -> pb.ServerReadyResponse:
+    async def _ready(self, request: object, context: Context, reservation: ByteReservation) -> pb.ServerReadyResponse:
         try:
             self._core.require_ready()
         except OdlaError as reason:
@@ -63,37 +63,39 @@ class InferenceService:
             return pb.ServerReadyResponse(ready=False)
         return pb.ServerReadyResponse(ready=True)
 
-    async def _server_metadata(self, request: object, context: Context, claim: Claim) -> pb.ServerMetadataResponse:
+    async def _server_metadata(
+        self, request: object, context: Context, reservation: ByteReservation
+    ) -> pb.ServerMetadataResponse:
         return pb.ServerMetadataResponse(**self._core.server_metadata())
 
     async def _model_ready(
-        self, request: pb.ModelReadyRequest, context: Context, claim: Claim
+        self, request: pb.ModelReadyRequest, context: Context, reservation: ByteReservation
     ) -> pb.ModelReadyResponse:
         try:
-            self._core.require_model_ready(claim.caller.tenant, request.name, request.version)
+            self._core.require_model_ready(reservation.caller.tenant, request.name, request.version)
         except OdlaError as reason:
             context.set_trailing_metadata(status_of(reason))
             return pb.ModelReadyResponse(ready=False)
         return pb.ModelReadyResponse(ready=True)
 
     async def _model_metadata(
-        self, request: pb.ModelMetadataRequest, context: Context, claim: Claim
+        self, request: pb.ModelMetadataRequest, context: Context, reservation: ByteReservation
     ) -> pb.ModelMetadataResponse:
         return pb.ModelMetadataResponse(
-            **await self._core.model_metadata(claim.caller.tenant, request.name, request.version)
+            **await self._core.model_metadata(reservation.caller.tenant, request.name, request.version)
         )
 
     async def _model_config(
-        self, request: pb.ModelConfigRequest, context: Context, claim: Claim
+        self, request: pb.ModelConfigRequest, context: Context, reservation: ByteReservation
     ) -> pb.ModelConfigResponse:
-        model = await self._core.describe(claim.caller.tenant, request.name, request.version)
+        model = await self._core.describe(reservation.caller.tenant, request.name, request.version)
         return pb.ModelConfigResponse(config=model.config())
 
     async def _infer(
-        self, request: pb.ModelInferRequest, context: Context, claim: Claim, on_stream: bool = False
+        self, request: pb.ModelInferRequest, context: Context, reservation: ByteReservation, on_stream: bool = False
     ) -> InferReply:
         urgency = _urgency(_values(request.parameters, _OF_A_REQUEST)) if request.parameters else rules.DEFAULT_URGENCY
-        caller = claim.caller
+        caller = reservation.caller
         rules.limit_tensors(request.inputs, request.outputs)
         inputs = await tensor_codec.decode_open(request, caller)
         extended = len(inputs) < len(request.inputs)
@@ -102,7 +104,7 @@ class InferenceService:
             wanted.append(output.name)
             if output.parameters:
                 extended = True
-        name, version, call = request.model_name, request.model_version, Call(claim, urgency)
+        name, version, call = request.model_name, request.model_version, Call(reservation, urgency)
         in_regions: Container[str] = ()
         if extended:
             extensions = _extensions(self._core, request, call)
@@ -118,53 +120,57 @@ class InferenceService:
         return reply
 
     async def _statistics(
-        self, request: pb.ModelStatisticsRequest, context: Context, claim: Claim
+        self, request: pb.ModelStatisticsRequest, context: Context, reservation: ByteReservation
     ) -> pb.ModelStatisticsResponse:
         return pb.ModelStatisticsResponse(
-            model_stats=self._core.models.statistics(claim.caller.tenant, request.name, request.version)
+            model_stats=self._core.models.statistics(reservation.caller.tenant, request.name, request.version)
         )
 
     async def _index(
-        self, request: pb.RepositoryIndexRequest, context: Context, claim: Claim
+        self, request: pb.RepositoryIndexRequest, context: Context, reservation: ByteReservation
     ) -> pb.RepositoryIndexResponse:
-        return pb.RepositoryIndexResponse(models=self._core.models.index(claim.caller.tenant, request.ready))
+        return pb.RepositoryIndexResponse(models=self._core.models.index(reservation.caller.tenant, request.ready))
 
     async def _load(
-        self, request: pb.RepositoryModelLoadRequest, context: Context, claim: Claim
+        self, request: pb.RepositoryModelLoadRequest, context: Context, reservation: ByteReservation
     ) -> pb.RepositoryModelLoadResponse:
         config, files = load_parameters.from_grpc(request.parameters)
-        await self._core.load(claim.caller.tenant, request.model_name or request.repository_name, config, files)
+        await self._core.load(reservation.caller.tenant, request.model_name or request.repository_name, config, files)
         return pb.RepositoryModelLoadResponse()
 
     async def _unload(
-        self, request: pb.RepositoryModelUnloadRequest, context: Context, claim: Claim
+        self, request: pb.RepositoryModelUnloadRequest, context: Context, reservation: ByteReservation
     ) -> pb.RepositoryModelUnloadResponse:
-        await self._core.unload(claim.caller.tenant, request.model_name or request.repository_name)
+        await self._core.unload(reservation.caller.tenant, request.model_name or request.repository_name)
         return pb.RepositoryModelUnloadResponse()
 
     async def _regions(
-        self, request: pb.SystemSharedMemoryStatusRequest, context: Context, claim: Claim
+        self, request: pb.SystemSharedMemoryStatusRequest, context: Context, reservation: ByteReservation
     ) -> pb.SystemSharedMemoryStatusResponse:
-        regions: dict[str, Any] = {each["name"]: each for each in self._core.regions.status(claim.caller, request.name)}
+        regions: dict[str, Any] = {
+            each["name"]: each for each in self._core.regions.status(reservation.caller, request.name)
+        }
         return pb.SystemSharedMemoryStatusResponse(regions=regions)
 
     async def _register_region(
-        self, request: pb.SystemSharedMemoryRegisterRequest, context: Context, claim: Claim
+        self, request: pb.SystemSharedMemoryRegisterRequest, context: Context, reservation: ByteReservation
     ) -> pb.SystemSharedMemoryRegisterResponse:
-        self._core.regions.register(claim.caller, request.name, request.key, request.offset, request.byte_size)
+        self._core.regions.register(reservation.caller, request.name, request.key, request.offset, request.byte_size)
         return pb.SystemSharedMemoryRegisterResponse()
 
     async def _unregister_regions(
-        self, request: pb.SystemSharedMemoryUnregisterRequest, context: Context, claim: Claim
+        self, request: pb.SystemSharedMemoryUnregisterRequest, context: Context, reservation: ByteReservation
     ) -> pb.SystemSharedMemoryUnregisterResponse:
-        self._core.regions.unregister(claim.caller, request.name)
+        self._core.regions.unregister(reservation.caller, request.name)
         return pb.SystemSharedMemoryUnregisterResponse()
 
-    async def _cuda_regions(self, request: object, context: Context, claim: Claim) -> pb.CudaSharedMemoryStatusResponse:
+    async def _cuda_regions(
+        self, request: object, context: Context, reservation: ByteReservation
+    ) -> pb.CudaSharedMemoryStatusResponse:
         return pb.CudaSharedMemoryStatusResponse()
 
     async def _unregister_cuda_regions(
-        self, request: object, context: Context, claim: Claim
+        self, request: object, context: Context, reservation: ByteReservation
     ) -> pb.CudaSharedMemoryUnregisterResponse:
         return pb.CudaSharedMemoryUnregisterResponse()
 

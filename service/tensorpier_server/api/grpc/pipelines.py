@@ -11,13 +11,13 @@ import grpc
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol.detached import CHUNK_BYTES
 from tensorpier.protocol.errors import Cause, OdlaError
-from tensorpier_server import tracing
 from tensorpier_server.api import tensor_calls
 from tensorpier_server.api.grpc.calls import Context, parse
 from tensorpier_server.api.grpc.streams import Stream, StreamMethod
-from tensorpier_server.core import Core
-from tensorpier_server.memory.in_flight import Claim
-from tensorpier_server.sharing.requests import timed_out
+from tensorpier_server.common import tracing
+from tensorpier_server.engine.core import Core
+from tensorpier_server.scheduler.requests import timed_out
+from tensorpier_server.tenants.in_flight import ByteReservation
 
 # A message's calls are admitted one by one, so the rest of it waits uncounted.
 _LARGEST_MESSAGE = 4 * 1024 * 1024
@@ -28,8 +28,8 @@ def pipeline_method(core: Core) -> StreamMethod:
     return StreamMethod(partial(_answer, core), _refusal, _Pipeline, pb.TensorCall)
 
 
-async def _answer(core: Core, call: pb.TensorCall, context: Context, claim: Claim) -> pb.TensorReply:
-    return pb.TensorReply(tensors=await tensor_calls.answer_inline(core, tensor_calls.request_in(call), claim))
+async def _answer(core: Core, call: pb.TensorCall, context: Context, reservation: ByteReservation) -> pb.TensorReply:
+    return pb.TensorReply(tensors=await tensor_calls.answer_inline(core, tensor_calls.request_in(call), reservation))
 
 
 def _refusal(call: object, error: OdlaError) -> pb.TensorReply:

@@ -12,9 +12,9 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.api.grpc.calls import SUCCESS, Context, parse, report, unary_handlers
-from tensorpier_server.core import Core
-from tensorpier_server.diagnostics import explain
-from tensorpier_server.tracing import Trace
+from tensorpier_server.common.diagnostics import to_client_error
+from tensorpier_server.common.tracing import Trace
+from tensorpier_server.engine.core import Core
 
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
 _REFLECTION = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
@@ -35,7 +35,7 @@ class _OpenStreams:
             try:
                 await self._until_crowded_out(serve(context))
             except OdlaError as failure:
-                report(context, explain(failure), Trace("grpc", ""))
+                report(context, to_client_error(failure), Trace("grpc", ""))
             except grpc.aio.InternalError:  # the client left during a write
                 raise asyncio.CancelledError from None
 
@@ -70,7 +70,7 @@ class _Readiness:
         await changed.wait()
 
     def _state(self) -> tuple[bool, bool]:
-        return bool(self._core.why_not_ready()), self._core.acceptance.draining
+        return bool(self._core.why_not_ready()), self._core.drain_tracker.draining
 
     def _poll(self, before: tuple[bool, bool]) -> None:
         if self._state() == before:
@@ -93,7 +93,7 @@ def _health_handlers(core: Core, known: set[str], streams: _OpenStreams) -> dict
             return _Health(status=_Health.SERVICE_UNKNOWN)
         return _Health(status=_Health.NOT_SERVING if core.why_not_ready() else _Health.SERVING)
 
-    async def check(request: Any, context: Context, claim: object) -> Any:
+    async def check(request: Any, context: Context, reservation: object) -> Any:
         if request.service not in known:
             raise Cause.NOT_FOUND.error(f"unknown service {quoted(request.service)}")
         return health(request.service)
@@ -104,7 +104,7 @@ def _health_handlers(core: Core, known: set[str], streams: _OpenStreams) -> dict
         while request is not None:
             if (now := health(request.service)) != last:
                 await context.write((last := now).SerializeToString())
-            elif core.acceptance.draining:
+            elif core.drain_tracker.draining:
                 return
             else:
                 await readiness.changed()

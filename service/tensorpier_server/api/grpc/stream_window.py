@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
-from tensorpier_server.memory.in_flight import BytesInFlight, Claim
+from tensorpier_server.tenants.in_flight import ByteReservation, BytesInFlight
 from tensorpier_server.tenants.tenant import Tenant
 
 _MOST_MESSAGES = 256
@@ -14,8 +14,8 @@ _PARTS_IN_FLIGHT = 8  # a stream may have one such part of max_bytes_in_flight
 
 
 @dataclass
-class _Party:
-    """What all the streams of one party have read and not yet answered."""
+class _Principal:
+    """What all the streams of one principal have read and not yet answered."""
 
     tenant: Tenant
     busy_streams: int = 0
@@ -23,16 +23,16 @@ class _Party:
     size: int = 0
 
 
-_parties: WeakValueDictionary[Hashable, _Party] = WeakValueDictionary()
+_principals: WeakValueDictionary[Hashable, _Principal] = WeakValueDictionary()
 
 
 class Window:
-    """A party's busy streams share half of its queue equally, which leaves the rest for its other calls.
+    """A principal's busy streams share half of its queue equally, which leaves the rest for its other calls.
 
     Each always has room for one request, so it waits only for its own replies.
     """
 
-    _party: _Party  # from the first request on
+    _principal: _Principal  # from the first request on
 
     def __init__(self, in_flight: BytesInFlight) -> None:
         self._in_flight = in_flight
@@ -44,31 +44,33 @@ class Window:
             self._freed.clear()
             await self._freed.wait()
 
-    def take(self, claim: Claim, size: int) -> None:
+    def take(self, reservation: ByteReservation, size: int) -> None:
         if not self._count:
-            self._party = _parties.setdefault(claim.caller.party, _Party(claim.caller.tenant))
-            self._party.busy_streams += 1
+            self._principal = _principals.setdefault(
+                reservation.caller.principal, _Principal(reservation.caller.tenant)
+            )
+            self._principal.busy_streams += 1
         self._change(1, size)
 
     def give_back(self, size: int) -> None:
         self._change(-1, -size)
         if not self._count:
-            self._party.busy_streams -= 1
+            self._principal.busy_streams -= 1
         self._freed.set()
 
     def _change(self, count: int, size: int) -> None:
         self._count += count
         self._size += size
-        self._party.count += count
-        self._party.size += size
+        self._principal.count += count
+        self._principal.size += size
 
     def _has_room(self, size: int) -> bool:
-        party, rights = self._party, self._party.tenant.rights
-        most, most_bytes = rights.max_queue // 2, rights.max_queue_bytes // 2
-        own_bytes = min(_MOST_BYTES, most_bytes // party.busy_streams, self._in_flight.limit // _PARTS_IN_FLIGHT)
+        principal, policy = self._principal, self._principal.tenant.policy
+        most, most_bytes = policy.max_queue // 2, policy.max_queue_bytes // 2
+        own_bytes = min(_MOST_BYTES, most_bytes // principal.busy_streams, self._in_flight.limit // _PARTS_IN_FLIGHT)
         return (
-            party.count < most
-            and party.size + size <= most_bytes
-            and self._count < min(_MOST_MESSAGES, most // party.busy_streams)
+            principal.count < most
+            and principal.size + size <= most_bytes
+            and self._count < min(_MOST_MESSAGES, most // principal.busy_streams)
             and self._size + size <= own_bytes
         )

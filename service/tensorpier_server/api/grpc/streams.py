@@ -16,11 +16,11 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api import rules
 from tensorpier_server.api.grpc.calls import SUCCESS, Context, Method, parse, report, request_id_in, sender_of
 from tensorpier_server.api.grpc.stream_window import Window
-from tensorpier_server.core import Core
-from tensorpier_server.diagnostics import explain
-from tensorpier_server.memory.in_flight import Claim
-from tensorpier_server.monitoring.monitor import CANCELLED
-from tensorpier_server.tracing import Trace
+from tensorpier_server.common.diagnostics import to_client_error
+from tensorpier_server.common.tracing import Trace
+from tensorpier_server.engine.core import Core
+from tensorpier_server.telemetry.monitor import CANCELLED
+from tensorpier_server.tenants.in_flight import ByteReservation
 
 
 class StreamMethod(NamedTuple):
@@ -32,7 +32,7 @@ class StreamMethod(NamedTuple):
 
 class _Pending(NamedTuple):
     reply: asyncio.Task[bytes | OdlaError]  # an error ends the stream
-    claim: Claim
+    reservation: ByteReservation
     expected_size: int
     trace: Trace
 
@@ -137,7 +137,7 @@ class Stream:
     def _retire_oldest(self) -> None:
         oldest = self._pending.popleft()
         self._window.give_back(oldest.expected_size)
-        oldest.claim.release()
+        oldest.reservation.release()
 
     async def _receive(self) -> Any:
         return await self._context.read()
@@ -147,7 +147,7 @@ class Stream:
             while await self._read_one():
                 pass
         except Exception as failure:
-            self._ending = explain(failure)
+            self._ending = to_client_error(failure)
 
     async def _read_one(self) -> bool:
         # A message that has been read takes memory, and must be admitted at once. So wait first, on a guess.
@@ -156,44 +156,46 @@ class Stream:
         wire = await self._receive()
         if wire is grpc.aio.EOF:
             return False
-        claim, refusal, trace = rules.admit_anyone(), None, Trace("grpc", self._path, self._given_id)
+        reservation, refusal, trace = rules.admit_anyone(), None, Trace("grpc", self._path, self._given_id)
         try:
-            claim = rules.admit(self._core, *self._sender, len(wire))
+            reservation = rules.admit(self._core, *self._sender, len(wire))
         except OdlaError as failure:
             if failure.cause is Cause.UNAUTHENTICATED:  # a reload took its key away
                 self._core.monitor.end(trace, failure)
                 raise
-            refusal = explain(failure)
+            refusal = to_client_error(failure)
         try:
             await self._window.wait_for_room(size := self._expected_size(len(wire)))
         except asyncio.CancelledError:
             self._core.monitor.end(trace, self._ending or CANCELLED)
-            claim.release()
+            reservation.release()
             raise
-        self._window.take(claim, size)
+        self._window.take(reservation, size)
         self._pending.append(
-            _Pending(asyncio.create_task(self._answer(wire, claim, refusal, trace)), claim, size, trace)
+            _Pending(asyncio.create_task(self._answer(wire, reservation, refusal, trace)), reservation, size, trace)
         )
         self._arrived.set()
         return True
 
     def _expected_size(self, known: int) -> int:
         """A small message can have a large reply, or name large inputs. Its neighbours are the best guide to that."""
-        return max(known, self._usual_size, self._pending[-1].claim.size if self._pending else 0)
+        return max(known, self._usual_size, self._pending[-1].reservation.size if self._pending else 0)
 
-    async def _answer(self, wire: bytes, claim: Claim, refusal: OdlaError | None, trace: Trace) -> bytes | OdlaError:
+    async def _answer(
+        self, wire: bytes, reservation: ByteReservation, refusal: OdlaError | None, trace: Trace
+    ) -> bytes | OdlaError:
         request: Any = None
         try:
             request = parse(self._request_class, wire)  # even if it is refused, as the reply names it
             del wire
             trace.model, trace.op = getattr(request, "model_name", ""), getattr(request, "op", "")
             if refusal is None:
-                reply = (await self._method.answer(request, self._context, claim)).SerializeToString()
-                self._usual_size = max(claim.size, self._usual_size * 7 // 8)
+                reply = (await self._method.answer(request, self._context, reservation)).SerializeToString()
+                self._usual_size = max(reservation.size, self._usual_size * 7 // 8)
                 self._core.monitor.end(trace)
                 return reply
         except Exception as failure:
-            refusal = refusal or explain(failure)
+            refusal = refusal or to_client_error(failure)
         self._core.monitor.end(trace, refusal)
         if self._failure_ends_it:
             return refusal

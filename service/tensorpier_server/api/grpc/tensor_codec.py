@@ -13,9 +13,9 @@ from tensorpier_server.api import rules
 from tensorpier_server.api.extensions import REGION
 from tensorpier_server.api.numbers import CHUNK_VALUES, narrow, require_values
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
-from tensorpier_server.running import Answer
-from tensorpier_server.runtime.held_inputs import Given
-from tensorpier_server.targets import Tensors, size_of
+from tensorpier_server.engine.running import Response
+from tensorpier_server.executor.pinned_inputs import Inputs
+from tensorpier_server.spec.tensors import Tensors, size_of
 from tensorpier_server.tenants.tenant import Caller
 
 _CONTENTS_FIELDS = {
@@ -56,7 +56,7 @@ async def decode_open(request: inference_pb.ModelInferRequest, caller: Caller) -
     return inputs
 
 
-async def decode(given: Sequence[accelerator_pb.Tensor], caller: Caller) -> Given:
+async def decode(given: Sequence[accelerator_pb.Tensor], caller: Caller) -> Inputs:
     rules.limit_tensors(given)
     inputs: list[tuple[str, Array | str]] = []
     for position, tensor in enumerate(given):
@@ -70,7 +70,7 @@ async def decode(given: Sequence[accelerator_pb.Tensor], caller: Caller) -> Give
     return inputs
 
 
-async def encode(answer: Answer, caller: Caller) -> accelerator_pb.TensorsResponse:
+async def encode(answer: Response, caller: Caller) -> accelerator_pb.TensorsResponse:
     figures: dict[str, Any] = rules.timing(answer)
     response = accelerator_pb.TensorsResponse(**figures)
     if answer.kept_as is None:

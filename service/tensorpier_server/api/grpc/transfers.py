@@ -13,10 +13,10 @@ from tensorpier.protocol.errors import Cause
 from tensorpier_server.api import rules
 from tensorpier_server.api.detached import DetachedCall
 from tensorpier_server.api.grpc.calls import SUCCESS, Context, begin, parse, report, sender_of
-from tensorpier_server.core import Core
-from tensorpier_server.diagnostics import explain
-from tensorpier_server.memory.in_flight import Claim
-from tensorpier_server.monitoring.monitor import CANCELLED
+from tensorpier_server.common.diagnostics import to_client_error
+from tensorpier_server.engine.core import Core
+from tensorpier_server.telemetry.monitor import CANCELLED
+from tensorpier_server.tenants.in_flight import ByteReservation
 
 _Result = TypeVar("_Result")
 
@@ -37,15 +37,15 @@ async def _serve(core: Core, _: object, context: Context) -> None:
         error = CANCELLED
         raise asyncio.CancelledError from None
     except Exception as failure:
-        report(context, error := explain(failure), trace)
+        report(context, error := to_client_error(failure), trace)
     finally:
         core.monitor.end(trace, error)
-        transfer.claim.release()
+        transfer.reservation.release()
 
 
 class _Transfer:
     def __init__(self, core: Core, context: Context) -> None:
-        self.claim: Claim = rules.admit_anyone()
+        self.reservation: ByteReservation = rules.admit_anyone()
         self._core = core
         self._context = context
         self._patience = STALL_SECONDS
@@ -56,9 +56,9 @@ class _Transfer:
         if not opening.HasField("call"):
             raise Cause.BAD_REQUEST.error("a transfer must begin with its call")
         call = DetachedCall(self._core, opening.call)
-        self.claim = rules.admit(self._core, *sender_of(self._context), opening.ByteSize() + call.size)
+        self.reservation = rules.admit(self._core, *sender_of(self._context), opening.ByteSize() + call.size)
         await self._receive(call.make_room(), call.size)
-        message, parts = await call.run(self.claim)
+        message, parts = await call.run(self.reservation)
         self._patience = STALL_SECONDS
         await self._write(pb.TransferResponse(tensors=message))
         for chunk in chunks(parts):

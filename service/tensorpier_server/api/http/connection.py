@@ -13,14 +13,14 @@ from typing import cast
 from tensorpier.protocol.detached import STALL_SECONDS
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import Buffer
-from tensorpier_server import tracing
 from tensorpier_server.api.connection_limits import IDLE_SECONDS
 from tensorpier_server.api.http.exchange import Reply, Request, error_reply
-from tensorpier_server.api.http.gate import Gate
+from tensorpier_server.api.http.handler import HttpHandler
 from tensorpier_server.api.http.request_reader import Received, RequestReader
 from tensorpier_server.api.offloading import LOOP_BYTES
-from tensorpier_server.memory.in_flight import Claim
-from tensorpier_server.monitoring.monitor import CANCELLED
+from tensorpier_server.common import tracing
+from tensorpier_server.telemetry.monitor import CANCELLED
+from tensorpier_server.tenants.in_flight import ByteReservation
 from tensorpier_server.tenants.tenant import Caller
 
 _SLOWEST_BYTES_A_SECOND = 1024
@@ -33,11 +33,11 @@ _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".en
 class Connection(asyncio.Protocol):
     """Answers its requests one at a time, in order. A hang-up cancels the one in progress."""
 
-    def __init__(self, gate: Gate, limit: int, others: set["Connection"]) -> None:
+    def __init__(self, handler: HttpHandler, limit: int, others: set["Connection"]) -> None:
         self.busy = False  # a request waits for its reply
         self.active_at = time.monotonic()  # roughly
         self._seconds_behind = 0.0  # for how long we have waited for the client, less what its bytes have earned
-        self._gate = gate
+        self._handler = handler
         self._limit = limit
         self._open_connections = others
         self._pending: deque[Received] = deque()
@@ -48,7 +48,9 @@ class Connection(asyncio.Protocol):
         self._has_last = False  # no request follows those that wait
         self._owes_continue = False
         self._unread = memoryview(b"")  # what came behind requests that still wait
-        self._answering: Claim | None = None  # of the request that is being answered, until its reply has left
+        self._answering: ByteReservation | None = (
+            None  # of the request that is being answered, until its reply has left
+        )
         self._answered = self._sliced_bytes = 0
         self._checked = (0, False), 0, 0  # at the last check: the stage, the body's size, and how much had left
 
@@ -81,8 +83,8 @@ class Connection(asyncio.Protocol):
         is_owed_a_reply = not self._reader.is_refused if self._reader.is_mid_request else not self._answered
         if is_owed_a_reply and not self.busy and not self._transport.is_closing():
             reply = error_reply(reason)
-            self._gate.end(trace := self._reader.take_trace(), reason)
-            id_line = self._gate.id_line(trace, reason)
+            self._handler.end(trace := self._reader.take_trace(), reason)
+            id_line = self._handler.id_line(trace, reason)
             self._transport.writelines([_head(reply, id_line, sum(map(len, reply.parts)), False), *reply.parts])
         self._open_connections.discard(self)
         self._transport.abort()
@@ -92,7 +94,7 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         peer = (transport.get_extra_info("peername") or ("",))[0]
-        self._reader = RequestReader(self._gate, self._limit, peer, self)
+        self._reader = RequestReader(self._handler, self._limit, peer, self)
         self._is_tls = transport.get_extra_info("sslcontext") is not None
         self._writable.set()
         self._open_connections.add(self)
@@ -104,9 +106,9 @@ class Connection(asyncio.Protocol):
             self._serving.cancel()
         while self._pending:
             request, _, trace, _ = self._pending.popleft()
-            self._gate.end(trace, request if isinstance(request, OdlaError) else CANCELLED)
+            self._handler.end(trace, request if isinstance(request, OdlaError) else CANCELLED)
             if isinstance(request, Request):
-                request.claim.release()
+                request.reservation.release()
         if self._answering is not None:
             self._answering.release()
         self._reader.close()
@@ -198,26 +200,26 @@ class Connection(asyncio.Protocol):
             await self._writable.wait()
         if self._answering is not None:
             self._answering.release()
-        request, place, trace, keep_alive = self._pending.popleft()
+        request, route, trace, keep_alive = self._pending.popleft()
         tracing.current.set(trace)
         if isinstance(request, OdlaError):
             reply, with_body = error_reply(request), True
         else:
-            self._answering, with_body = request.claim, request.method != b"HEAD"
+            self._answering, with_body = request.reservation, request.method != b"HEAD"
             try:
-                reply = await self._gate.answer(request, place)
+                reply = await self._handler.answer(request, route)
             except asyncio.CancelledError:
-                self._gate.end(trace, CANCELLED)
+                self._handler.end(trace, CANCELLED)
                 raise
         is_last = self._closing or (self._has_last and not self._pending)
         keep_alive, size = keep_alive and not is_last, sum(map(len, reply.parts))
-        if id_line := self._gate.id_line(trace, reply.error):
-            self._gate.end(trace, reply.error)  # whoever has the id must find it in the log
+        if id_line := self._handler.id_line(trace, reply.error):
+            self._handler.end(trace, reply.error)  # whoever has the id must find it in the log
         head = _head(reply, id_line, size, keep_alive)
         is_open, is_large = not self._transport.is_closing(), with_body and size > LOOP_BYTES
         if is_open and not is_large:
             self._transport.write(b"".join([head, *reply.parts]) if with_body else head)
-        self._gate.end(trace, reply.error)  # otherwise, a small reply need not wait for the counting
+        self._handler.end(trace, reply.error)  # otherwise, a small reply need not wait for the counting
         if not is_open:
             return False
         if is_large and self._is_tls:

@@ -10,7 +10,7 @@ from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.api.http import monitoring_routes
 from tensorpier_server.api.http.control import absent, leases, models, ops, regions, repository, server, uploads
 from tensorpier_server.api.http.exchange import WrongMethodError
-from tensorpier_server.core import Core
+from tensorpier_server.engine.core import Core
 
 OPEN_PATHS = frozenset(("/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json", *monitoring_routes.FILES))
 WATCHING_PATHS = OPEN_PATHS | {monitoring_routes.METRICS, "/v1/status", "/v1/overview"}

@@ -10,7 +10,7 @@ from tensorpier.protocol.documents import ErrorBody
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier.protocol.tensors import Buffer
-from tensorpier_server.memory.in_flight import Claim
+from tensorpier_server.tenants.in_flight import ByteReservation
 
 
 class Request(NamedTuple):
@@ -18,7 +18,7 @@ class Request(NamedTuple):
     path: str
     headers: dict[bytes, bytes]  # by lower-case name
     body: bytes
-    claim: Claim
+    reservation: ByteReservation
 
 
 class Reply(NamedTuple):

@@ -8,9 +8,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from tensorpier.protocol.overview import Overview
-from tensorpier_server.api import metrics
-from tensorpier_server.api.overview import overview
-from tensorpier_server.core import Core
+from tensorpier_server.engine.core import Core
+from tensorpier_server.telemetry import metrics
+from tensorpier_server.telemetry.overview import overview
 
 METRICS = "/metrics"
 

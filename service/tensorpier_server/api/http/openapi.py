@@ -12,7 +12,7 @@ from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier_server import example
 from tensorpier_server.api.http import bodies
 from tensorpier_server.api.http.control_routes import OPEN_PATHS
-from tensorpier_server.graphs.document import Computation
+from tensorpier_server.engine.computations.document import Computation
 
 _TENSOR_ROUTES = {
     **{

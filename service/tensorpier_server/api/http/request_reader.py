@@ -9,19 +9,19 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api import rules
 from tensorpier_server.api.connection_limits import MAX_HEAD_BYTES
 from tensorpier_server.api.http.exchange import Request
-from tensorpier_server.api.http.gate import NOWHERE, Gate, Place, place_of
-from tensorpier_server.diagnostics import explain
-from tensorpier_server.memory.in_flight import Claim
-from tensorpier_server.monitoring.monitor import CANCELLED
+from tensorpier_server.api.http.handler import NOWHERE, HttpHandler, Route, route_of
+from tensorpier_server.common.diagnostics import to_client_error
+from tensorpier_server.common.tracing import Trace
+from tensorpier_server.telemetry.monitor import CANCELLED
+from tensorpier_server.tenants.in_flight import ByteReservation
 from tensorpier_server.tenants.tenant import Caller
-from tensorpier_server.tracing import Trace
 
 _MAX_HEADERS = 256
 
 
 class Received(NamedTuple):
     request: Request | OdlaError
-    place: Place
+    route: Route
     trace: Trace
     keep_alive: bool
 
@@ -40,11 +40,11 @@ class Listener(Protocol):
 
 
 class RequestReader:
-    def __init__(self, gate: Gate, limit: int, peer: str, listener: Listener) -> None:
+    def __init__(self, handler: HttpHandler, limit: int, peer: str, listener: Listener) -> None:
         self.caller: Caller | None = None  # of the latest request that was admitted
-        self._gate, self._limit, self._peer, self._listener = gate, limit, peer, listener
+        self._handler, self._limit, self._peer, self._listener = handler, limit, peer, listener
         self._parser = httptools.HttpRequestParser(self)
-        self._place = NOWHERE
+        self._route = NOWHERE
         # Of the request that is arriving:
         self.is_refused = False  # it has had its one reply, and the rest of it is skipped
         self.body_bytes = self._stated = self._framing_bytes = 0
@@ -52,7 +52,7 @@ class RequestReader:
         self._headers: dict[bytes, bytes] = {}
         self._body = b""  # while it is one piece
         self._pieces: io.BytesIO | None = None
-        self._claim: Claim | None = None
+        self._claim: ByteReservation | None = None
         self._trace: Trace | None = None  # until it is handed on
 
     @property
@@ -78,13 +78,13 @@ class RequestReader:
 
     def take_trace(self) -> Trace:
         """Whoever takes it must end it."""
-        trace, self._trace = self._trace or self._gate.begin(NOWHERE, {}), None
+        trace, self._trace = self._trace or self._handler.begin(NOWHERE, {}), None
         return trace
 
     def close(self) -> None:
         del self._parser, self._listener  # they refer back to us
         if self._trace is not None:
-            self._gate.end(self._trace, CANCELLED)
+            self._handler.end(self._trace, CANCELLED)
         self._drop_body()
 
     # What the parser calls
@@ -102,11 +102,11 @@ class RequestReader:
         if self._parser.should_upgrade():
             return
         self._stated = int(headers.get(b"content-length", 0))
-        if self._url != self._place.url:
-            self._place = place_of(self._url)
-        self._trace = self._gate.begin(self._place, headers)
+        if self._url != self._route.url:
+            self._route = route_of(self._url)
+        self._trace = self._handler.begin(self._route, headers)
         try:
-            self._claim = self._gate.admit(self._place, headers, self._peer, self._stated)
+            self._claim = self._handler.admit(self._route, headers, self._peer, self._stated)
         except OdlaError as refusal:
             self._refuse(refusal, keep_alive=b"expect" not in headers and self._parser.get_method() != b"HEAD")
             return
@@ -117,13 +117,13 @@ class RequestReader:
     def on_body(self, chunk: bytes) -> None:
         self._framing_bytes = 0
         self.body_bytes += len(chunk)
-        if (claim := self._claim) is None:  # the request is refused, and its body is being skipped
+        if (reservation := self._claim) is None:  # the request is refused, and its body is being skipped
             return
-        if self.body_bytes > claim.size:  # it is chunked, or its sender may reserve nothing
+        if self.body_bytes > reservation.size:  # it is chunked, or its sender may reserve nothing
             try:
                 if self.body_bytes > self._limit:
                     raise rules.request_too_large(f"at least {self.body_bytes}", self._limit)
-                claim.grow(self.body_bytes - claim.size)
+                reservation.grow(self.body_bytes - reservation.size)
             except OdlaError as refusal:
                 self._refuse(refusal, keep_alive=True)
                 return
@@ -132,7 +132,7 @@ class RequestReader:
             return
         if self._pieces is None:
             # It gives up its bytes without a copy, where joining a list would hold up the loop and take twice the room.
-            self._pieces = io.BytesIO(bytes(claim.size))
+            self._pieces = io.BytesIO(bytes(reservation.size))
             self._pieces.write(self._body)
         self._pieces.write(chunk)
 
@@ -140,17 +140,17 @@ class RequestReader:
         parser = self._parser
         if parser.should_upgrade():
             return
-        keep_alive, headers, claim = parser.should_keep_alive(), self._headers, self._claim
+        keep_alive, headers, reservation = parser.should_keep_alive(), self._headers, self._claim
         body = self._body if self._pieces is None else self._pieces.getvalue()
         self._url = self._body = b""
         self._headers = {}
         self._claim = self._pieces = None
         self.body_bytes = self._stated = self._framing_bytes = 0
-        if claim is None:
+        if reservation is None:
             self.is_refused = False
             self._listener.body_skipped(keep_alive)
         else:
-            self._hand_on(Request(parser.get_method(), self._place.path, headers, body, claim), keep_alive)
+            self._hand_on(Request(parser.get_method(), self._route.path, headers, body, reservation), keep_alive)
 
     def _pass_over_upgrade(self, rest: bytes | memoryview) -> None:
         """Some clients offer HTTP/2 unasked. The parser stops there, so it gets the request again without the offer."""
@@ -164,7 +164,7 @@ class RequestReader:
         self.feed(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, url, lines, bytes(rest)))
 
     def _hand_on(self, request: Request | OdlaError, keep_alive: bool) -> None:
-        self._listener.received(Received(request, self._place, self.take_trace(), keep_alive))
+        self._listener.received(Received(request, self._route, self.take_trace(), keep_alive))
 
     def _drop_body(self) -> None:
         if self._claim is not None:
@@ -174,7 +174,7 @@ class RequestReader:
     def _refuse(self, refusal: OdlaError, keep_alive: bool) -> None:
         self._drop_body()
         self.is_refused = True
-        self._hand_on(explain(refusal), keep_alive)
+        self._hand_on(to_client_error(refusal), keep_alive)
 
     def _give_up(self, error: OdlaError) -> None:
         self._headers = {}
@@ -193,5 +193,5 @@ def _explain_parser(failure: httptools.HttpParserError) -> OdlaError:
     """httptools wraps what a callback raises."""
     raised = failure.__context__ or failure
     if isinstance(raised, Exception) and not isinstance(raised, httptools.HttpParserError):
-        return explain(raised)
+        return to_client_error(raised)
     return Cause.BAD_REQUEST.error(f"the request is not valid HTTP/1.1: {str(raised)[:200]}")

@@ -14,11 +14,11 @@ from tensorpier_server.api import rules
 from tensorpier_server.api.http import bodies, json_tensors
 from tensorpier_server.api.http.exchange import JSON, SUCCESS, Reply, Request, header
 from tensorpier_server.api.offloading import LOOP_BYTES
-from tensorpier_server.models.model import Model
-from tensorpier_server.models.signature import FREE
-from tensorpier_server.running import Answer
-from tensorpier_server.runtime.held_inputs import Given
-from tensorpier_server.targets import Tensors
+from tensorpier_server.engine.running import Response
+from tensorpier_server.executor.pinned_inputs import Inputs
+from tensorpier_server.registry.model import Model
+from tensorpier_server.spec.signature import FREE
+from tensorpier_server.spec.tensors import Tensors
 
 _Body = TypeVar("_Body", bodies.InferRequest, bodies.RunOpRequest, bodies.PutRequest, bodies.CreateRequest)
 
@@ -40,7 +40,7 @@ def json_length(request: Request) -> int:
     return int(stated)
 
 
-def decode(body: bytes, length: int, kind: type[_Body], open_protocol: bool) -> tuple[_Body, Given]:
+def decode(body: bytes, length: int, kind: type[_Body], open_protocol: bool) -> tuple[_Body, Inputs]:
     """Inputs in a shared-memory region are left out."""
     parsed = bodies.parse(body[:length], kind)
     rules.limit_tensors(parsed.inputs)
@@ -113,7 +113,7 @@ def is_heavy(outputs: Tensors, as_binary: Callable[[str], bool]) -> bool:
 
 def encode(
     response: bodies.InferResponse | bodies.TensorsResponse,
-    answer: Answer,
+    answer: Response,
     as_binary: Callable[[str], bool],
     open_protocol: bool,
     in_regions: Container[str] = (),

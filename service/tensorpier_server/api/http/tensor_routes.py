@@ -13,10 +13,10 @@ from tensorpier_server.api.extensions import Extensions
 from tensorpier_server.api.http import bodies, compression, tensor_codec
 from tensorpier_server.api.http.exchange import JSON, SUCCESS, Reply, Request
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
-from tensorpier_server.core import Core
-from tensorpier_server.op_targets.calls import op_call
-from tensorpier_server.running import Answer, Call
-from tensorpier_server.runtime.held_inputs import Given
+from tensorpier_server.engine.core import Core
+from tensorpier_server.engine.running import Call, Response
+from tensorpier_server.executor.pinned_inputs import Inputs
+from tensorpier_server.registry.ops.calls import op_call
 
 _Body = TypeVar("_Body", bodies.InferRequest, bodies.RunOpRequest, bodies.PutRequest, bodies.CreateRequest)
 
@@ -42,8 +42,8 @@ def answer(core: Core, route: re.Match[str], request: Request) -> Awaitable[Repl
 async def _infer(core: Core, name: str, version: str, request: Request, open_protocol: bool) -> Reply:
     if request.headers.get(tensor_codec.JSON_LENGTH) == b"0":
         body = bodies.InferRequest([], parameters=bodies.Parameters(binary_data_output=True))
-        described = await core.describe(request.claim.caller.tenant, name, version)
-        inputs: Given = [tensor_codec.decode_bare(request.body, described)]
+        described = await core.describe(request.reservation.caller.tenant, name, version)
+        inputs: Inputs = [tensor_codec.decode_bare(request.body, described)]
     else:
         body, inputs = await _decode(request, bodies.InferRequest, open_protocol)
     parameters = body.parameters or _NO_PARAMETERS
@@ -103,35 +103,35 @@ async def _run_op(core: Core, name: str, request: Request) -> Reply:
 
 async def _create_computation(core: Core, request: Request) -> Reply:
     body, constants = await _decode(request, bodies.CreateRequest, open_protocol=False)
-    created = await core.computations.create(request.claim.caller, bytes(body.computation), constants)
+    created = await core.computations.create(request.reservation.caller, bytes(body.computation), constants)
     return Reply(200, JSON + SUCCESS, [msgspec.json.encode(created)])
 
 
 def _run_computation(core: Core, computation_id: str, request: Request) -> Awaitable[Reply]:
-    core.computations.entry(request.claim.caller.tenant, computation_id)  # or it could name a model
+    core.computations.entry(request.reservation.caller.tenant, computation_id)  # or it could name a model
     return _infer(core, computation_id, "", request, open_protocol=False)
 
 
 async def _put(core: Core, request: Request) -> Reply:
     body, inputs = await _decode(request, bodies.PutRequest, open_protocol=False)
     parameters = body.parameters or _NO_PARAMETERS
-    answer = await core.running.put(inputs, request.claim, _call(request, parameters).keep)
+    answer = await core.running.put(inputs, request.reservation, _call(request, parameters).keep)
     return await _encode_tensors(request, answer, parameters)
 
 
 async def _read(core: Core, tensor_id: str, request: Request) -> Reply:
     parameters = bodies.parse(request.body.strip() or b"{}", bodies.ReadRequest).parameters or _NO_PARAMETERS
     rules.refuse_sequences(parameters.sequence_id, parameters.sequence_start, parameters.sequence_end)
-    return await _encode_tensors(request, await core.running.read(tensor_id, request.claim), parameters)
+    return await _encode_tensors(request, await core.running.read(tensor_id, request.reservation), parameters)
 
 
-def _decode(request: Request, kind: type[_Body], open_protocol: bool) -> Awaitable[tuple[_Body, Given]]:
+def _decode(request: Request, kind: type[_Body], open_protocol: bool) -> Awaitable[tuple[_Body, Inputs]]:
     body, length = request.body, tensor_codec.json_length(request)
     heavy = len(body) > LOOP_BYTES and (length > LOOP_BYTES or bool(_STRINGS.search(body, 0, length)))
-    return off_loop_if(heavy, request.claim.caller, tensor_codec.decode, body, length, kind, open_protocol)
+    return off_loop_if(heavy, request.reservation.caller, tensor_codec.decode, body, length, kind, open_protocol)
 
 
-def _encode_tensors(request: Request, answer: Answer, parameters: bodies.Parameters) -> Awaitable[Reply]:
+def _encode_tensors(request: Request, answer: Response, parameters: bodies.Parameters) -> Awaitable[Reply]:
     response = bodies.TensorsResponse([])
     return _encode(request, response, answer, lambda _: parameters.binary_data_output, open_protocol=False)
 
@@ -139,14 +139,18 @@ def _encode_tensors(request: Request, answer: Answer, parameters: bodies.Paramet
 async def _encode(
     request: Request,
     response: bodies.InferResponse | bodies.TensorsResponse,
-    answer: Answer,
+    answer: Response,
     as_binary: Callable[[str], bool],
     open_protocol: bool,
     in_regions: Container[str] = (),
 ) -> Reply:
-    caller, arguments = request.claim.caller, (response, answer, as_binary, open_protocol, in_regions)
+    caller, arguments = request.reservation.caller, (response, answer, as_binary, open_protocol, in_regions)
     # The claim counts the outputs too.
-    if request.claim.size > LOOP_BYTES and answer.kept_as is None and tensor_codec.is_heavy(answer.outputs, as_binary):
+    if (
+        request.reservation.size > LOOP_BYTES
+        and answer.kept_as is None
+        and tensor_codec.is_heavy(answer.outputs, as_binary)
+    ):
         reply = await off_loop_if(True, caller, tensor_codec.encode, *arguments)
     else:
         reply = tensor_codec.encode(*arguments)
@@ -157,4 +161,4 @@ async def _encode(
 def _call(request: Request, parameters: bodies.Parameters) -> Call:
     rules.refuse_sequences(parameters.sequence_id, parameters.sequence_start, parameters.sequence_end)
     urgency = rules.urgency(parameters.timeout or 0, parameters.priority or 0)
-    return Call(request.claim, urgency, rules.residency(parameters.keep) if parameters.keep else None)
+    return Call(request.reservation, urgency, rules.residency(parameters.keep) if parameters.keep else None)

@@ -1,1 +1,1 @@
-"""The door for SDK clients on the server's own host: a Unix socket, and tensors in shared memory."""
+"""The front end for SDK clients on the server's own host: a Unix socket, and tensors in shared memory."""

@@ -6,7 +6,7 @@ import os
 from collections import Counter
 
 from tensorpier.protocol.local import MARK
-from tensorpier_server.memory.in_flight import BytesInFlight
+from tensorpier_server.tenants.in_flight import BytesInFlight
 from tensorpier_server.tenants.tenant import Tenant
 
 _SMALLEST_BYTES = 1024 * 1024

@@ -14,14 +14,14 @@ from tensorpier_server.api import rules
 from tensorpier_server.api.detached import DetachedCall, DetachedReply
 from tensorpier_server.api.grpc.calls import parse
 from tensorpier_server.api.local.buffers import KeptBytes, SharedBuffer, create_file
+from tensorpier_server.api.local.passes import Pass
 from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.api.tensor_calls import failure_of
-from tensorpier_server.core import Core
-from tensorpier_server.diagnostics import explain
-from tensorpier_server.memory.in_flight import Claim
-from tensorpier_server.monitoring.monitor import CANCELLED
-from tensorpier_server.tenants.local_passes import Pass
-from tensorpier_server.tracing import Trace
+from tensorpier_server.common.diagnostics import to_client_error
+from tensorpier_server.common.tracing import Trace
+from tensorpier_server.engine.core import Core
+from tensorpier_server.telemetry.monitor import CANCELLED
+from tensorpier_server.tenants.in_flight import ByteReservation
 
 _COPIED_ON_LOOP_BYTES = 2 * 1024 * 1024
 _SLOWEST_COPY_BYTES_A_SECOND = 64 * 1024 * 1024
@@ -53,16 +53,16 @@ class LocalConnection:
 
     async def _serve_call(self, packet: Packet) -> bool:
         """Returns whether the connection goes on."""
-        claim, trace, self.busy = rules.admit_anyone(), Trace("local", "TensorCall"), True
+        reservation, trace, self.busy = rules.admit_anyone(), Trace("local", "TensorCall"), True
         error: OdlaError | None = CANCELLED
         try:
             try:
-                claim = rules.admit(self._core, self._pass.authorization, self._pass.caller.client, packet.size)
-                reply, error = await self._answer(packet, claim), None
+                reservation = rules.admit(self._core, self._pass.authorization, self._pass.caller.client, packet.size)
+                reply, error = await self._answer(packet, reservation), None
             except OSError:  # also for want of a descriptor or of memory, where the network may still serve
                 raise
             except Exception as failure:
-                reply = Packet(Kind.FAILED, failure=failure_of(error := explain(failure)).SerializeToString())
+                reply = Packet(Kind.FAILED, failure=failure_of(error := to_client_error(failure)).SerializeToString())
             self._core.monitor.end(trace, error)
             last = not self._keep_buffer()
             self._send(reply._replace(last=last))
@@ -72,9 +72,9 @@ class LocalConnection:
             return not last
         finally:
             self._core.monitor.end(trace, error)
-            claim.release()
+            reservation.release()
 
-    async def _answer(self, packet: Packet, claim: Claim) -> Packet:
+    async def _answer(self, packet: Packet, reservation: ByteReservation) -> Packet:
         if packet.message_bytes > MAX_MESSAGE_BYTES:
             raise Cause.TOO_LARGE.error(f"the call is {packet.message_bytes} bytes; the limit is {MAX_MESSAGE_BYTES}")
         if packet.kind == Kind.RESERVE:
@@ -85,14 +85,14 @@ class LocalConnection:
                 raise ConnectionAbortedError
         if packet.kind != Kind.CALL or self._buffer is None or packet.size > len(self._buffer.room):
             raise ConnectionAbortedError
-        reply = await self._run(await self._copy_in(self._buffer.room[: packet.size], packet, claim), claim)
+        reply = await self._run(await self._copy_in(self._buffer.room[: packet.size], packet, reservation), reservation)
         message = reply.message.SerializeToString()
         answer = Packet(Kind.REPLY, False, len(message), sum(map(len, reply.parts)))
         buffer = self._buffer if answer.size <= len(self._buffer.room) else await self._replace_buffer(answer.size)
-        await self._copy(Filler([buffer.room]), [message, *reply.parts], claim)
+        await self._copy(Filler([buffer.room]), [message, *reply.parts], reservation)
         return answer
 
-    async def _copy_in(self, shared: memoryview, packet: Packet, claim: Claim) -> DetachedCall:
+    async def _copy_in(self, shared: memoryview, packet: Packet, reservation: ByteReservation) -> DetachedCall:
         """The client can still write there, so nothing is looked at but our own copy."""
         message: Any = parse(pb.TensorCall, bytes(shared[: packet.message_bytes]))
         call = DetachedCall(self._core, message)
@@ -100,15 +100,15 @@ class LocalConnection:
             raise Cause.BAD_REQUEST.error(
                 f"the inputs were declared as {call.size} bytes, but {packet.tensor_bytes} came"
             )
-        await self._copy(call.make_room(), [shared[packet.message_bytes :]], claim)
+        await self._copy(call.make_room(), [shared[packet.message_bytes :]], reservation)
         return call
 
-    async def _copy(self, filler: Filler, pieces: list[Buffer], claim: Claim) -> None:
+    async def _copy(self, filler: Filler, pieces: list[Buffer], reservation: ByteReservation) -> None:
         size = sum(map(len, pieces))
         self._filled = max(self._filled, size)
-        await off_loop_if(size > _COPIED_ON_LOOP_BYTES, claim.caller, filler.add, *pieces)
+        await off_loop_if(size > _COPIED_ON_LOOP_BYTES, reservation.caller, filler.add, *pieces)
 
-    async def _run(self, call: DetachedCall, claim: Claim) -> DetachedReply:
+    async def _run(self, call: DetachedCall, reservation: ByteReservation) -> DetachedReply:
         """Only this step is cancelled by a hang-up. A copy must end before its buffer can be emptied."""
 
         def hung_up() -> None:
@@ -118,7 +118,7 @@ class LocalConnection:
         async with asyncio.timeout(None) as limit:
             self._loop.add_reader(self._peer, hung_up)
             try:
-                return await call.run(claim)
+                return await call.run(reservation)
             finally:
                 self._loop.remove_reader(self._peer)
 

@@ -13,7 +13,8 @@ import numpy as np
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import Array, Shape
-from tensorpier_server.diagnostics import explain
+from tensorpier_server.common.diagnostics import to_client_error
+from tensorpier_server.common.plugin_sources import import_source, name_of
 from tensorpier_server.ops.definition import OpDefinition
 from tensorpier_server.ops.op import Op
 from tensorpier_server.ops.operands import FIXED_WIDTH, DType, Input, Output
@@ -21,7 +22,6 @@ from tensorpier_server.ops.param_types import Int32
 from tensorpier_server.ops.params import NoParams
 from tensorpier_server.ops.run_context import new_output
 from tensorpier_server.ops.user.params import layout_of
-from tensorpier_server.plugin_sources import import_source, name_of
 
 _FUNCTIONS = ("process", "reshape", "dtype")
 _MOST_INPUTS = 64
@@ -86,7 +86,7 @@ class _Plugin(OpDefinition[Any]):
         except Exception as failure:
             if function == "dtype" and isinstance(failure, TypeError):
                 raise Cause.BAD_DTYPE.error(str(failure)) from None
-            raise explain(failure) from None
+            raise to_client_error(failure) from None
         if not isinstance(answer, list | tuple):
             raise _broken(f"{function} must return a list, but gave a {type(answer).__name__}")
         return answer

@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorpier.protocol.errors import Cause
-from tensorpier_server.derived import Derived
 from tensorpier_server.devices.cpu import Blocking, cpu_info
 from tensorpier_server.ops.nn.conv import choice, gemm, microkernel, tiled
 from tensorpier_server.ops.nn.conv.transforms import SchemeName
 from tensorpier_server.ops.run_context import RunContext
+from tensorpier_server.spec.prepack_cache import PrepackCache
 from tests.ops.calls import memory_under, process, refused, run, used_memory
 from tests.ops.nn.conv.reference import assert_convolves, convolved, operands
 
@@ -107,28 +107,28 @@ def test_auto_does_not_spread_what_is_not_finite(position, value):
 
 def test_the_transform_of_resident_weights_is_kept_and_used():
     x, w, bias = operands((1, 20, 12, 12), (16, 20, 3, 3))
-    first = Derived({"1": {}}, room=1 << 20)
-    (y,) = process("conv2d", [x, w, bias], RunContext(derived=first), algorithm="wt8x8")
+    first = PrepackCache({"1": {}}, room=1 << 20)
+    (y,) = process("conv2d", [x, w, bias], RunContext(prepacked=first), algorithm="wt8x8")
     (((_, form), kept),) = first.added.items()
     assert kept.size == kept.value.nbytes == 64 * 20 * 16 * 4
-    second = Derived({"1": {form: kept}})
-    (again,) = process("conv2d", [x, w * np.nan, bias], RunContext(derived=second), algorithm="wt8x8")
+    second = PrepackCache({"1": {form: kept}})
+    (again,) = process("conv2d", [x, w * np.nan, bias], RunContext(prepacked=second), algorithm="wt8x8")
     np.testing.assert_array_equal(again, y)
 
 
 def test_a_transform_that_is_not_kept_is_never_whole():
-    inputs, derived = operands((1, 64, 9, 9), (1000, 64, 3, 3)), Derived({"1": {}}, room=1 << 20)
+    inputs, prepacked = operands((1, 64, 9, 9), (1000, 64, 3, 3)), PrepackCache({"1": {}}, room=1 << 20)
     with memory_under(40):  # it would take 96
-        (y,) = process("conv2d", inputs, RunContext(derived=derived), algorithm="ft16x16")
+        (y,) = process("conv2d", inputs, RunContext(prepacked=prepacked), algorithm="ft16x16")
     assert_convolves(y, inputs)
-    assert not derived.added
+    assert not prepacked.added
 
 
 def test_auto_pays_for_a_transform_of_large_weights_only_if_it_is_kept():
-    inputs, derived = operands((1, 256, 6, 6), (256, 256, 3, 3)), Derived({"1": {}}, room=1 << 30)
+    inputs, prepacked = operands((1, 256, 6, 6), (256, 256, 3, 3)), PrepackCache({"1": {}}, room=1 << 30)
     assert run_as("auto", inputs).tobytes() == run_as("implicit_gemm", inputs).tobytes()
-    assert_convolves(process("conv2d", inputs, RunContext(derived=derived))[0], inputs)
-    assert len(derived.added) == 1
+    assert_convolves(process("conv2d", inputs, RunContext(prepacked=prepacked))[0], inputs)
+    assert len(prepacked.added) == 1
 
 
 def test_implicit_gemm_builds_no_whole_matrix_of_windows():

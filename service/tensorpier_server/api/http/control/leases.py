@@ -8,7 +8,7 @@ from tensorpier.protocol.documents import (
 from tensorpier_server.api import rules
 from tensorpier_server.api.http import bodies
 from tensorpier_server.api.http.control.requests import Done, body_of, tenant_of
-from tensorpier_server.core import Core
+from tensorpier_server.engine.core import Core
 
 
 def add_lease_routes(app: FastAPI, core: Core) -> None:

@@ -7,9 +7,9 @@ from tensorpier.protocol.documents import (
     ModelMetadata,
 )
 from tensorpier_server.api.http.control.requests import tenant_of
-from tensorpier_server.core import Core
-from tensorpier_server.models.config_report import ModelConfig
-from tensorpier_server.models.statistics import ModelStatistics
+from tensorpier_server.engine.core import Core
+from tensorpier_server.registry.config_report import ReportedConfig
+from tensorpier_server.registry.statistics import ModelStatistics
 
 _MODEL = "/v2/models/{name}"
 _VERSION = "/v2/models/{name}/versions/{version}"
@@ -43,7 +43,7 @@ def add_model_routes(app: FastAPI, core: Core) -> None:
 
     @app.get(f"{_VERSION}/config", tags=["models"])
     @app.get(f"{_MODEL}/config", tags=["models"])
-    async def model_config(name: str, request: Request) -> ModelConfig:
+    async def model_config(name: str, request: Request) -> ReportedConfig:
         return (await core.describe(tenant_of(request), name, _version(request))).config()
 
     @app.get(f"{_VERSION}/stats", tags=["models"])

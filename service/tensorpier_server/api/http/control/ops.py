@@ -9,8 +9,8 @@ from tensorpier.protocol.documents import (
 from tensorpier_server.api import op_queries
 from tensorpier_server.api.http import bodies
 from tensorpier_server.api.http.control.requests import body_of, caller_of
-from tensorpier_server.core import Core
-from tensorpier_server.op_targets.calls import op_call
+from tensorpier_server.engine.core import Core
+from tensorpier_server.registry.ops.calls import op_call
 
 
 class OpShapes(TypedDict):

@@ -4,7 +4,7 @@ from fastapi import FastAPI, Request
 
 from tensorpier_server.api.http import bodies
 from tensorpier_server.api.http.control.requests import Done, caller_of
-from tensorpier_server.memory.regions import Regions, RegionStatus
+from tensorpier_server.api.regions import Regions, RegionStatus
 
 _ALL = "/v2/systemsharedmemory"
 _ONE = "/v2/systemsharedmemory/region/{region:path}"  # clients do not escape a slash in a name

@@ -9,7 +9,7 @@ from tensorpier_server.api import load_parameters
 from tensorpier_server.api.http import bodies
 from tensorpier_server.api.http.control.requests import Done, body_of, caller_of, tenant_of
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
-from tensorpier_server.core import Core
+from tensorpier_server.engine.core import Core
 
 
 def add_repository_routes(app: FastAPI, core: Core) -> None:

@@ -12,7 +12,7 @@ from tensorpier.protocol.documents import (
 from tensorpier_server.api.devices import list_devices
 from tensorpier_server.api.http import bodies
 from tensorpier_server.api.http.control.requests import body_of, caller_of, tenant_of
-from tensorpier_server.core import Core, ServerMetadata
+from tensorpier_server.engine.core import Core, ServerMetadata
 
 
 class Live(TypedDict):

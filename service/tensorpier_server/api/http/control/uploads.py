@@ -9,8 +9,8 @@ from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.api import rules
 from tensorpier_server.api.http import bodies
 from tensorpier_server.api.http.control.requests import Done, body_of, tenant_of
-from tensorpier_server.core import Core
-from tensorpier_server.models.upload_files import File
+from tensorpier_server.engine.core import Core
+from tensorpier_server.registry.upload_files import File
 
 _LONGEST_NUMBER = 19
 
@@ -25,8 +25,8 @@ def add_upload_routes(app: FastAPI, core: Core) -> None:
     @app.put("/v1/uploads/{upload}/files/{position}/{offset}", tags=["uploads"])
     async def write_upload(upload: str, position: str, offset: str, request: Request) -> Done:
         """A chunk of the file at this position in the list. Chunks go in order; sending one again is harmless."""
-        place = _number("position", position), _number("offset", offset)
-        await core.models.uploads.write(tenant_of(request), upload, *place, await request.body())
+        route = _number("position", position), _number("offset", offset)
+        await core.models.uploads.write(tenant_of(request), upload, *route, await request.body())
         return {}
 
     @app.post("/v1/uploads/{upload}/finish", tags=["uploads"])

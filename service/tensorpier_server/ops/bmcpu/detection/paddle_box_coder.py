@@ -8,14 +8,7 @@ import numpy as np
 
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier.protocol.tensors import Array, Shape
-from tensorpier_server.ops.bmcpu.maths.decoding import (
-    centre_and_size,
-    decoded_box,
-    divided,
-    four_at,
-    put_four,
-    scaled,
-)
+from tensorpier_server.ops.bmcpu.maths.decoding import centre_and_size, decoded_box, divided, four_at, put_four, scaled
 from tensorpier_server.ops.checks import require_shape
 from tensorpier_server.ops.definition import OpDefinition
 from tensorpier_server.ops.kernels.arguments import Doubles1, Doubles2, Floats1, Floats2, Out, Single

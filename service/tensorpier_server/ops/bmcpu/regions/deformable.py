@@ -12,16 +12,7 @@ from tensorpier_server.ops.bmcpu.maths.bilinear import clamped_taps
 from tensorpier_server.ops.bmcpu.maths.scalars import round_away
 from tensorpier_server.ops.bmcpu.regions.pooling import PoolingOp, image_indices
 from tensorpier_server.ops.checks import require_shape
-from tensorpier_server.ops.kernels.arguments import (
-    Bytes1,
-    Floats2,
-    Floats3,
-    Floats4,
-    Longs1,
-    Longs2,
-    Out,
-    Single,
-)
+from tensorpier_server.ops.kernels.arguments import Bytes1, Floats2, Floats3, Floats4, Longs1, Longs2, Out, Single
 from tensorpier_server.ops.kernels.intrinsics import stopped
 from tensorpier_server.ops.kernels.kernel import kernel, routine
 from tensorpier_server.ops.kernels.threads import spread

@@ -21,7 +21,7 @@ from tensorpier_server.ops.nn.conv.tiled_kernels import (
 )
 from tensorpier_server.ops.nn.conv.transforms import SCHEMES, SchemeName
 from tensorpier_server.ops.operands import FP32
-from tensorpier_server.ops.run_context import current, derived, require_workspace, stop_flag, would_keep
+from tensorpier_server.ops.run_context import current, prepacked, require_workspace, stop_flag, would_keep
 
 _WEIGHTS = 1  # their place among the inputs
 _PASSING_BYTES = 16 << 20  # of kernels that are not kept, and so are transformed a few panels at a time
@@ -107,7 +107,7 @@ def convolve(layer: Layer, scheme: SchemeName, x: Array, w: Array, bias: Array, 
 
     for first in range(0, panels, at_once):
         build = partial(_transformed, layer, scheme, w, first, min(at_once, panels - first))
-        kernels = derived(_WEIGHTS, (__name__, scheme), panels * plan.panel_bytes, build) if kept else build()
+        kernels = prepacked(_WEIGHTS, (__name__, scheme), panels * plan.panel_bytes, build) if kept else build()
         claims = np.zeros(tiling.blocks + 1, np.int64)
         spread(threads, at_once * plan.nanoseconds / threads, partial(work, kernels, first, claims))
         del kernels

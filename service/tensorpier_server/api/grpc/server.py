@@ -1,0 +1,126 @@
+"""Opens and closes the gRPC port."""
+
+import asyncio
+import logging
+from typing import Any
+
+import grpc
+
+from tensorpier.protocol.addresses import join_address
+from tensorpier.protocol.errors import Cause, OdlaError, quoted
+from tensorpier_server.api.connection_limits import HANDSHAKE_SECONDS, IDLE_SECONDS, MAX_HEAD_BYTES, most_connections
+from tensorpier_server.api.grpc import accelerator_service, inference_service
+from tensorpier_server.api.grpc.calls import Context, begin, credentials_in, is_open, report, unary_handlers
+from tensorpier_server.api.grpc.pipelines import pipeline_method
+from tensorpier_server.api.grpc.receiving import ReceiveLimiter
+from tensorpier_server.api.grpc.standard_services import standard_handlers
+from tensorpier_server.api.grpc.streams import Streams
+from tensorpier_server.api.grpc.transfers import transfer_handlers
+from tensorpier_server.api.tls import Tls
+from tensorpier_server.common.diagnostics import to_client_error
+from tensorpier_server.common.tracing import Trace
+from tensorpier_server.engine.core import Core
+from tensorpier_server.settings import SettingsError
+
+# gRPC refuses a message over its own limit without our status, so that limit sits a little above ours.
+_HEADROOM = 64 * 1024 * 1024
+_LARGEST_MESSAGE = 2**31 - 1
+_OPTIONS = {
+    "grpc.max_send_message_length": _LARGEST_MESSAGE,
+    "grpc.enable_channelz": 0,  # nothing reads its counts of every call
+    "grpc.so_reuseport": 0,  # or a second server would silently take half of the calls
+    # A burst must reach the fair queue, which refuses with a reason; gRPC would just cancel it.
+    "grpc.server.max_pending_requests": 1 << 20,
+    "grpc.server.max_pending_requests_hard_limit": 1 << 20,
+    "grpc.max_concurrent_streams": 4096,  # of one connection; clients hold back the rest
+    "grpc.per_message_decompression": 0,  # see arrivals.py
+    # By default, metadata between 8 and 16 KiB is refused at random.
+    "grpc.max_metadata_size": MAX_HEAD_BYTES,
+    "grpc.absolute_max_metadata_size": MAX_HEAD_BYTES,
+    "grpc.server_handshake_timeout_ms": HANDSHAKE_SECONDS * 1000,
+    "grpc.max_connection_idle_ms": IDLE_SECONDS * 1000,
+    # By default, the calls of a client that has vanished keep their room for two hours.
+    "grpc.keepalive_time_ms": IDLE_SECONDS * 1000,
+    # By default, a client that pings more than once in five minutes is cut off, even in the middle of a run.
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.min_ping_interval_without_data_ms": 100,
+}
+
+
+class _Router(grpc.GenericRpcHandler):
+    def __init__(self, handlers: dict[str, Any], core: Core) -> None:
+        self._handlers = handlers
+        self._tenants, self._monitor = core.tenants, core.monitor
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        method = handler_call_details.method
+        try:
+            # Here, and not only in the handler, so that a stranger's message is never read.
+            if self._tenants.has_keys and not is_open(method):
+                self._tenants.identify(credentials_in(handler_call_details.invocation_metadata)[0])
+            if method not in self._handlers:
+                raise Cause.NOT_OFFERED.error(f"the method {quoted(method)} is not offered")
+        except OdlaError as refusal:
+            error, trace = to_client_error(refusal), begin(method, handler_call_details.invocation_metadata)
+            self._monitor.end(trace, error)
+            return _refusing(error, trace)
+        return self._handlers[method]
+
+
+def _refusing(error: OdlaError, trace: Trace) -> Any:
+    async def refuse(requests: object, context: Context) -> None:
+        report(context, error, trace)
+
+    return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """The library logs an error, with a traceback, when a client leaves while its reply is being sent."""
+    return not record.getMessage().startswith("ExecuteBatchError")
+
+
+class GrpcServer:
+    def __init__(self, core: Core, host: str, tls: Tls | None) -> None:
+        port, limit = core.settings.grpc_port, core.settings.max_request
+        inference, accelerator = inference_service.SERVICE, accelerator_service.SERVICE
+        open_protocol = inference_service.InferenceService(core)
+        self._streams = Streams(core)
+        handlers = {
+            **unary_handlers(core, inference, open_protocol.methods()),
+            **self._streams.handlers(inference, open_protocol.stream_methods()),
+            **unary_handlers(core, accelerator, accelerator_service.AcceleratorService(core).methods()),
+            **self._streams.handlers(accelerator, {"Pipeline": pipeline_method(core)}),
+            **transfer_handlers(core),
+            **standard_handlers(core, [inference, accelerator]),
+        }
+        self._limiter = ReceiveLimiter(core)
+        requests = {
+            f"/{service.full_name}/{method.name}": method.input_type
+            for service in (inference, accelerator)
+            for method in service.methods
+        }
+        watched = {path: self._limiter.watched(path, handlers[path], requests.get(path)) for path in handlers}
+        options = _OPTIONS | {
+            "grpc.max_receive_message_length": min(limit + _HEADROOM, _LARGEST_MESSAGE),
+            "grpc.max_allowed_incoming_connections": most_connections(),
+        }
+        self._server = grpc.aio.server(handlers=[_Router(watched, core)], options=list(options.items()))
+        try:
+            if tls is None:
+                port = self._server.add_insecure_port(join_address(host, port))
+            else:
+                port = self._server.add_secure_port(join_address(host, port), tls.grpc_credentials())
+        except RuntimeError:
+            raise SettingsError(f"cannot listen for gRPC on {host} port {port} (grpc_port); is it in use?") from None
+        self.address = join_address(host, port)
+
+    async def open(self) -> None:
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
+        self._watching = asyncio.create_task(self._limiter.watch())
+        await self._server.start()
+
+    async def close(self, seconds: float) -> None:
+        """Stop listening, and give replies that are still being written this long."""
+        self._streams.end_all()
+        await self._server.stop(seconds)
+        self._watching.cancel()

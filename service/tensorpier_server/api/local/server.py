@@ -1,0 +1,89 @@
+"""Opens and closes the local socket."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import socket
+
+from tensorpier.protocol.detached import STALL_SECONDS
+from tensorpier.protocol.local import MAX_PACKET_BYTES, socket_address
+from tensorpier_server.api.local.buffers import KeptBytes
+from tensorpier_server.api.local.connection import LocalConnection
+from tensorpier_server.engine.core import Core
+
+# Any process on the host can connect. Of those that have shown no ticket yet, the oldest makes way.
+_MOST_STRANGERS = 128
+_ACCEPT_PAUSE_SECONDS = 0.1
+
+log = logging.getLogger(__name__)
+
+
+class LocalServer:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._loop = asyncio.get_running_loop()
+        self._kept = KeptBytes(core.in_flight)
+        self._tasks: dict[asyncio.Task[None], LocalConnection | None] = {}
+        self._strangers: dict[socket.socket, None] = {}  # in order of arrival
+
+    async def open(self) -> None:
+        if not self._core.settings.local_shared_memory:
+            return
+        name = secrets.token_hex(16)
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        listener.setblocking(False)
+        try:
+            listener.bind(socket_address(name))
+            listener.listen(socket.SOMAXCONN)
+        except OSError as failure:  # a sandbox may forbid it
+            listener.close()
+            log.warning("clients on this host will use the network (local_shared_memory): %s", failure.strerror)
+            return
+        self._tasks[asyncio.create_task(self._accept(listener))] = None
+        self._core.local_passes.socket_name = name
+
+    async def close(self, seconds: float) -> None:
+        """Stop listening, and give replies that are still being written this long."""
+        self._core.local_passes.socket_name = ""
+        for task, connection in self._tasks.items():
+            if connection is not None:
+                connection.closing = True
+            if connection is None or not connection.busy:
+                task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=seconds)
+
+    async def _accept(self, listener: socket.socket) -> None:
+        with listener:
+            while True:
+                try:
+                    peer, _ = await self._loop.sock_accept(listener)
+                except OSError:  # out of descriptors
+                    await asyncio.sleep(_ACCEPT_PAUSE_SECONDS)
+                    continue
+                self._strangers[peer] = None
+                if len(self._strangers) > _MOST_STRANGERS:
+                    del self._strangers[oldest := next(iter(self._strangers))]
+                    oldest.shutdown(socket.SHUT_RDWR)
+                task = asyncio.create_task(self._serve(peer))
+                self._tasks[task] = None
+                task.add_done_callback(self._tasks.pop)
+
+    async def _serve(self, peer: socket.socket) -> None:
+        with peer, contextlib.suppress(OSError):
+            try:
+                async with asyncio.timeout(STALL_SECONDS):
+                    ticket = await self._loop.sock_recv(peer, MAX_PACKET_BYTES)
+            finally:
+                self._strangers.pop(peer, None)
+            if (granted := self._core.local_passes.redeem(ticket.decode("latin-1"))) is None:
+                return
+            try:
+                peer.send(granted.proof.encode())
+                connection = LocalConnection(self._core, peer, granted, self._kept)
+                if task := asyncio.current_task():
+                    self._tasks[task] = connection
+                await connection.serve()
+            finally:
+                self._core.local_passes.give_back(granted)

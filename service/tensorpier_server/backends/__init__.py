@@ -1,0 +1,1 @@
+"""The model runtimes. Only workers import these; `spec/backends.py` lists them."""

@@ -1,0 +1,116 @@
+"""Symbolic integers: the dimensions of tensors, and the values that shape arithmetic computes from them."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from tensorpier_server.backends.verdicts import Unproved
+
+_MOST_FACTORS = 16
+LEAK = "computes with the batch size"
+
+
+@dataclass(frozen=True, slots=True)
+class Size:
+    """`factor * batch ** rows * product(symbols)`.
+
+    A symbol stands for an integer that is the same for merged requests as for each of them alone. It may be zero; only
+    one with a negative id may be negative. The batch size is at least 1.
+    """
+
+    factor: int
+    rows: int = 0
+    symbols: tuple[int, ...] = ()
+
+    @property
+    def known(self) -> int | None:
+        return None if self.rows or self.symbols else self.factor
+
+    @property
+    def never_negative(self) -> bool:
+        return self.factor >= 0 and all(symbol > 0 for symbol in self.symbols)
+
+    def __mul__(self, other: "Size") -> "Size":
+        factor, rows, symbols = self.factor * other.factor, self.rows + other.rows, self.symbols + other.symbols
+        if abs(factor) >= 2**63 or rows + len(symbols) > _MOST_FACTORS:
+            raise Unproved("has sizes too large to follow")
+        return Size(factor, rows, tuple(sorted(symbols))) if factor else ZERO
+
+    def over(self, divisor: "Size") -> "Size | None":
+        """The quotient, if the division is exact whatever the symbols stand for."""
+        symbols = Counter(self.symbols)
+        symbols.subtract(divisor.symbols)
+        if not divisor.factor or self.factor % divisor.factor or self.rows < divisor.rows or -symbols:
+            return None
+        return Size(self.factor // divisor.factor, self.rows - divisor.rows, tuple(sorted(symbols.elements())))
+
+
+ZERO, ONE, BATCH = Size(0), Size(1), Size(1, rows=1)
+
+Shape = tuple[Size, ...]
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return math.prod(sizes, start=ONE)
+
+
+class Symbols:
+    """Names the integers that are not a plain product, so that equal computations get equal names."""
+
+    def __init__(self) -> None:
+        self._ids = itertools.count(1)
+        self._derived: dict[Hashable, Size] = {}
+        self._broadcast_from: dict[Size, frozenset[Size]] = {}
+        self._run_time: set[int] = set()
+
+    def fresh(self, *, signed: bool = False) -> Size:
+        symbol = next(self._ids)
+        return Size(1, symbols=(-symbol if signed else symbol,))
+
+    def free_dimension(self) -> Size:
+        size = self.fresh()
+        self._run_time.update(size.symbols)
+        return size
+
+    def known_only_at_run_time(self, *sizes: Size) -> bool:
+        """Other symbols may stand for constants that an optimizer can work out, though the proof could not."""
+        symbols = {symbol for size in sizes for symbol in size.symbols}
+        return bool(symbols) and symbols <= self._run_time
+
+    def depending_on(self, *arguments: Size, signed: bool = False) -> Size:
+        if any(argument.rows for argument in arguments):
+            raise Unproved(LEAK)
+        size = self.fresh(signed=signed)
+        if self.known_only_at_run_time(*arguments):
+            self._run_time.update(size.symbols)
+        return size
+
+    def derived(self, function: Hashable, *arguments: Size, signed: bool = False) -> Size:
+        key = (function, arguments)
+        if key not in self._derived:
+            self._derived[key] = self.depending_on(*arguments, signed=signed)
+        return self._derived[key]
+
+    def add(self, left: Size, right: Size) -> Size:
+        if ZERO in (left, right):
+            return right if left == ZERO else left
+        if (left.rows, left.symbols) == (right.rows, right.symbols):
+            return Size(left.factor + right.factor) * Size(1, left.rows, left.symbols)
+        return self.derived("add", left, right, signed=not (left.never_negative and right.never_negative))
+
+    def broadcast(self, sizes: Iterable[Size]) -> Size:
+        """The dimension that results if these, none of which holds the batch, broadcast without error."""
+        candidates = [size for size in dict.fromkeys(sizes) if size != ONE]
+        if len(candidates) <= 1:
+            return candidates[0] if candidates else ONE
+        for size in candidates:
+            if size.known is not None:
+                return size
+        sources = frozenset().union(*(self._broadcast_from.get(size, {size}) for size in candidates))
+        if len(sources) > _MOST_FACTORS:
+            return self.depending_on(*candidates)
+        result = self.derived("broadcast", *sorted(sources, key=lambda size: (size.symbols, size.factor)))
+        self._broadcast_from[result] = sources
+        return result

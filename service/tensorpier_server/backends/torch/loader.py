@@ -1,0 +1,52 @@
+"""Loads a `torch.export` file, and describes it to the server. That can run code, so the file is the operator's."""
+
+import importlib
+import threading
+from pathlib import Path
+
+from tensorpier.protocol.errors import Cause
+from tensorpier_server.backends.verdicts import RowVerdict
+from tensorpier_server.spec.description import Description, require_unchanged
+from tensorpier_server.spec.device import Device
+from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
+from tensorpier_server.spec.runners import Runner
+
+# torch reads one program at a time, and its modules cannot be imported from two threads at once.
+_loading = threading.Lock()
+
+
+def external_files(path: Path) -> list[str]:
+    return []
+
+
+def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner, Description]:
+    with _loading:
+        _import_torch(file.path)
+        from tensorpier_server.backends.torch.archive import read_program
+        from tensorpier_server.backends.torch.interface import Interface
+        from tensorpier_server.backends.torch.rows import prove_rows
+        from tensorpier_server.backends.torch.runner import ProgramRunner
+
+        require_unchanged(file.path, file.fingerprint)
+        torch_device = device.torch_device or "cpu"
+        interface = Interface(read_program(file.path, torch_device))
+        proof = prove_rows(interface)
+        return ProgramRunner(interface, device, options.cuda_graphs), Description(
+            interface.signature,
+            proof.verdict is RowVerdict.INDEPENDENT,
+            proof.verdict is RowVerdict.MIXED,
+            proof.reason,
+            file.backend,
+            {"torch_device": torch_device},
+            interface.sizes.rules,
+        )
+
+
+def _import_torch(path: Path) -> None:
+    try:
+        importlib.import_module("torch")
+    except (ImportError, OSError) as failure:
+        raise Cause.LIBRARY_FAILED.error(
+            f"{path.name} needs PyTorch, which cannot be imported ({failure}); "
+            "install it with: pip install 'tensorpier[torch]'"
+        ) from None

@@ -1,0 +1,1 @@
+"""Plumbing for every process: logs, errors, sizes and memory."""

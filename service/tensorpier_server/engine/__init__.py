@@ -1,0 +1,1 @@
+"""What the server does with a request, whichever front end it came through."""

@@ -1,0 +1,244 @@
+"""One request's way through a computation. Each stage is a job in the fair queue, so others get turns in between."""
+
+import asyncio
+import itertools
+import operator
+import time
+from collections.abc import Iterable
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.residency import Residency
+from tensorpier.protocol.tensors import Array
+from tensorpier_server.engine.computations.computation import MAX_DEPTH, Computation
+from tensorpier_server.engine.computations.document import in_step
+from tensorpier_server.engine.computations.jobs import Jobs, Made, combined
+from tensorpier_server.engine.computations.planning import OpSegment, Plan, Single
+from tensorpier_server.engine.computations.steps import ModelStep, OpStep, with_rank
+from tensorpier_server.engine.computations.values import MemoryTally, Values
+from tensorpier_server.engine.dispatching import Call, Dispatcher, is_on_torch
+from tensorpier_server.executor.pinned_inputs import PinnedInputs, Value
+from tensorpier_server.executor.resident import DeviceContext, Resident
+from tensorpier_server.ipc.bindings import Keep
+from tensorpier_server.registry.model import Model
+from tensorpier_server.spec.jobs import Job, JobResult
+from tensorpier_server.spec.op_jobs import PROGRESS, SegmentParams
+from tensorpier_server.spec.tensors import Tensors, result_too_large, size_of
+
+_turns = itertools.count()
+
+
+async def evaluate(
+    dispatcher: Dispatcher,
+    computation: Computation,
+    whole: Job,
+    arguments: dict[str, Value],
+    call: Call,
+) -> tuple[JobResult, dict[str, str] | None]:
+    """The result of a checked request and, if its outputs are to be kept, their ids."""
+    reservation, urgency, keep = call.reservation, call.urgency, call.keep
+    jobs = Jobs(dispatcher, reservation, urgency, whole)
+    tab = MemoryTally(reservation, min(home.device.run_memory for home in dispatcher.residents.device_contexts))
+    while True:
+        try:
+            outputs, ids = await _Evaluation(dispatcher, jobs, tab, computation, 1).run(arguments, whole, keep)
+            return jobs.spent._replace(outputs=outputs), ids
+        except OdlaError as error:
+            if jobs.cautious or jobs.wrote or not jobs.lost_its_values(error):
+                raise
+            # Someone else may have brought the worker down. From now on each job can be rerun, and blamed, as usual.
+            jobs.cautious = True
+
+
+class _Evaluation:
+    _plan: Plan
+    _values: Values
+
+    def __init__(
+        self, dispatcher: Dispatcher, jobs: Jobs, tab: MemoryTally, computation: Computation, depth: int
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._store, self._workers = dispatcher.residents, dispatcher.workers
+        self._jobs = jobs
+        self._tab = tab
+        self._computation = computation
+        self._depth = depth
+
+    async def run(
+        self, arguments: dict[str, Value], request: Job, keep: Residency | None
+    ) -> tuple[Tensors, dict[str, str] | None]:
+        computation, before = self._computation, self._jobs.spent
+        self._plan = computation.plan_for(frozenset(request.outputs), keep is not None, self._workers.any_on_torch)
+        with (
+            PinnedInputs(self._store, self._jobs.caller.tenant, computation.resident_ids.items()) as constants,
+            Values(self._tab, arguments | constants.lend()) as self._values,
+        ):
+            if computation.graph.reshape_argument:
+                await self._reshape_arguments()
+            for stage in self._plan.stages:
+                await (self._run_stretch(stage) if isinstance(stage, OpSegment) else self._run_single(stage))
+            answer = await self._hand_over(request.outputs, keep)
+        constants.were_read()
+        computation.counters.ran(request.rows, combined(self._jobs.spent, before, operator.sub).timing)
+        return answer
+
+    async def _reshape_arguments(self) -> None:
+        reshapes = self._computation.graph.reshape_argument
+        with self._hold(zip(reshapes, reshapes, strict=True), False) as held:
+            await self._jobs.gather(held, lambda _: False)
+        self._values.update({name: reshapes[name](array) for name, array in held.inputs})
+
+    async def _run_stretch(self, stretch: OpSegment) -> None:
+        (self._workers.devices if stretch.on_device else self._workers.host).check_available()
+        for op in stretch.ops:
+            if not op.loaded:
+                await self._dispatcher.load_op(op, self._jobs.caller, self._jobs.urgency())
+        start = 0
+        while start < len(stretch.links):
+            start += await self._run_leg(stretch, start)
+
+    async def _run_leg(self, stretch: OpSegment, start: int) -> int:
+        """Returns how many links ran."""
+        leg, on_device = stretch.leg(start), stretch.on_device
+        in_place = leg.changed & self._values.in_place
+        with self._hold(zip(leg.reads, leg.reads, strict=True), on_device) as held:
+            changed = [position for position, name in enumerate(leg.reads) if name in in_place]
+            await self._jobs.gather(held, lambda _: on_device, changed)
+            self._jobs.wrote |= bool(in_place)
+            inputs = dict(held.inputs)
+            job = Job(leg.target, inputs, (), size_of(inputs), SegmentParams(leg.pickled, in_place))
+            keep = Keep.ALL if on_device else Keep.NONE
+            made, seconds = await self._jobs.run(job, held, keep, self._plan.returned | {PROGRESS})
+        progress = made.pop(PROGRESS)
+        assert not isinstance(progress, Resident)
+        count = int(progress)
+        stretch.ran(start, count, seconds)
+        self._advance(made, (name for link in stretch.links[start : start + count] for name in link.spent))
+        return count
+
+    async def _run_single(self, stage: Single) -> None:
+        step = stage.step
+        try:
+            if isinstance(step, OpStep):
+                made = await self._run_user_op(step)
+            else:
+                entry, jobs = self._computation.find_model(step.model), self._jobs
+                found, model, _ = await self._dispatcher.pin_model(entry, step.version, jobs.caller, jobs.urgency())
+                try:
+                    made = await self._run_model(model, step, stage)
+                finally:
+                    found.unpin()
+        except OdlaError as error:
+            raise in_step(step.name, error) from None
+        self._advance(made, stage.spent)
+
+    async def _run_user_op(self, step: OpStep) -> Made:
+        self._workers.host.check_available()
+        with self._hold([(str(position), value) for position, value in enumerate(step.reads)], False) as held:
+            await self._jobs.gather(held, lambda _: False)
+            job = step.op.job([array for _, array in held.inputs], step.call)
+            made, _ = await self._jobs.run(job, held, Keep.NONE, frozenset())
+        if len(made) != len(step.makes):
+            raise Cause.LIBRARY_FAILED.error(f"{step.op.name} gave {len(made)} results, and not {len(step.makes)}")
+        return dict(zip(step.makes, made.values(), strict=True))
+
+    async def _run_model(self, model: Model, step: ModelStep, stage: Single) -> Made:
+        self._workers.devices.check_available()
+        wanted = [name for name, value in step.outputs.items() if value in stage.makes]
+        began, before = time.perf_counter(), self._jobs.spent
+        try:
+            with self._hold(step.inputs.items(), stage.on_device) as held:
+                if step.ranks:
+                    await self._jobs.gather(held, lambda _: False)
+                    held.inputs = [(name, with_rank(array, step.ranks.get(name))) for name, array in held.inputs]
+                elif not isinstance(model, Computation):
+                    await self._jobs.gather(held, is_on_torch)
+                job = model.job(held.inputs, wanted)
+                if isinstance(model, Computation):
+                    job.outputs = tuple(wanted)  # none, if it runs only for what it writes
+                    made = await self._call(model, job, dict(held.inputs) if step.ranks else held.lend())
+                else:
+                    returned = frozenset(name for name in wanted if step.outputs[name] in self._plan.returned)
+                    keep = Keep.TENSORS if self._workers.any_on_torch and len(returned) < len(wanted) else Keep.NONE
+                    made, _ = await self._jobs.run(job, held, keep, returned)
+        except BaseException:
+            model.counters.failed(time.perf_counter() - began)
+            raise
+        spent = combined(self._jobs.spent, before, operator.sub)
+        model.counters.succeeded(job.rows, time.perf_counter() - began, spent)
+        if made.keys() != set(wanted):  # it was loaded anew since the checks
+            for value in made.values():
+                if isinstance(value, Resident):
+                    value.evict()
+            raise Cause.NOT_OFFERED.error(f"the outputs of {model.target.label} are not plain tensors")
+        return {step.outputs[name]: value for name, value in made.items()}
+
+    async def _call(self, inner: Computation, job: Job, arguments: dict[str, Value]) -> Made:
+        if self._depth == MAX_DEPTH:
+            raise Cause.TOO_LARGE.error(f"computations may call one another {MAX_DEPTH} deep")
+        await asyncio.sleep(0)  # it may have no step that waits
+        evaluation = _Evaluation(self._dispatcher, self._jobs, self._tab, inner, self._depth + 1)
+        return dict((await evaluation.run(arguments, job, None))[0])
+
+    def _hold(self, named: Iterable[tuple[str, str]], on_device: bool) -> PinnedInputs:
+        """Takes pairs of an input's name and a value's. An optional argument that did not come is left out."""
+        constants, values = self._computation.constants, self._values
+        present = [(name, value) for name, value in named if value in values or value in constants.arrays]
+        home = self._home_for(value for _, value in present) if on_device and constants.arrays else None
+        given: dict[str, Value] = {}
+        for name, value in present:
+            if value in values:
+                given[name] = values[value]
+            else:
+                given[name] = constants.arrays[value] if home is None else constants.at(home, value)
+        return self._jobs.pin(given)
+
+    def _home_for(self, names: Iterable[str]) -> DeviceContext:
+        """Where its largest resident input is or, without one, on each working device in turn."""
+        if residents := [value for name in names if isinstance(value := self._values.get(name), Resident)]:
+            return max(residents, key=lambda resident: resident.size).home
+        device_contexts = [
+            home for home in self._store.device_contexts if home.supervisor.ready
+        ] or self._store.device_contexts
+        return device_contexts[next(_turns) % len(device_contexts)]
+
+    def _advance(self, made: Made, spent: Iterable[str]) -> None:
+        for name, value in made.items():
+            self._values.add(name, value)
+        self._values.free(spent)
+        self._tab.settle()
+
+    async def _hand_over(self, wanted: Iterable[str], keep: Residency | None) -> tuple[Tensors, dict[str, str] | None]:
+        graph, reshapes = self._computation.graph, self._computation.graph.reshape_output
+        named, staying = {name: graph.outputs[name] for name in wanted}, dict[str, Resident]()
+        for name, value in named.items() if keep else ():
+            resident = self._values.made_on_device(value)
+            if resident is not None and resident.exists and resident not in staying.values() and name not in reshapes:
+                staying[name] = resident
+        with self._hold([pair for pair in named.items() if pair[0] not in staying], False) as held:
+            self._count_outputs([(named[name], array) for name, array in held.inputs])
+            await self._jobs.gather(held, lambda _: False)
+        arrays = {name: reshapes[name](array) if name in reshapes else array for name, array in held.inputs}
+        if keep is None:
+            return arrays, None
+        outputs = {name: staying[name].data() if name in staying else arrays[name] for name in named}
+        return outputs, await self._keep(arrays, staying, keep)
+
+    def _count_outputs(self, by_value: list[tuple[str, Array]]) -> None:
+        """A value may go out under many names. It is measured once, as that takes a pass over strings."""
+        sizes = {value: size_of({value: array}) for value, array in dict(by_value).items()}
+        size, limit = sum(sizes[value] for value, _ in by_value), self._computation.max_result_bytes
+        if size > limit:
+            raise result_too_large(str(size), limit)
+        self._tab.reach(size)
+
+    async def _keep(self, arrays: Tensors, staying: dict[str, Resident], residency: Residency) -> dict[str, str]:
+        caller, ids = self._jobs.caller, dict[str, str]()
+        try:
+            async with self._dispatcher.drain_tracker.waiting():
+                for name, resident in staying.items():
+                    ids[name] = await self._store.adopt(caller, resident, residency)
+                return ids | (await self._store.put(caller, arrays, residency) if arrays else {})
+        except BaseException:
+            for tensor_id in ids.values():
+                self._store.free(caller.tenant, tensor_id)
+            raise

@@ -1,0 +1,65 @@
+"""Counts the work that the server has accepted, so that a shutdown can wait for it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+from tensorpier.protocol.errors import Cause, OdlaError
+
+_DRAIN_POLL_SECONDS = 0.01
+
+
+class DrainTracker:
+    """`with` it around each piece of work."""
+
+    def __init__(self) -> None:
+        self.draining = False
+        self._accepted = 0
+        self._waits: dict[asyncio.Timeout, OdlaError | None] = {}
+
+    def __enter__(self) -> None:
+        if self.draining:
+            raise Cause.UNAVAILABLE.error("the server is shutting down")
+        self._accepted += 1
+
+    def linger(self, seconds: float) -> None:
+        """Hold a drain up for this long, as some accepted work needs another call to end."""
+        self._accepted += 1
+        asyncio.get_running_loop().call_later(seconds, self.__exit__)
+
+    def __exit__(self, *_: object) -> None:
+        self._accepted -= 1
+
+    @contextlib.asynccontextmanager
+    async def waiting(self) -> AsyncIterator[None]:
+        """For a wait outside the scheduler, which `fail_waits` must be able to end."""
+        limit = asyncio.timeout(None)
+        self._waits[limit] = None
+        try:
+            async with limit:
+                yield
+        except TimeoutError as expiry:
+            raise self._waits[limit] or expiry from None
+        finally:
+            del self._waits[limit]
+
+    @contextlib.asynccontextmanager
+    async def accepted_wait(self) -> AsyncIterator[None]:
+        """For a piece of work that is nothing but such a wait."""
+        with self:
+            async with self.waiting():
+                yield
+
+    def fail_waits(self, cause: Cause, message: str) -> None:
+        for limit, error in self._waits.items():
+            if error is None:
+                self._waits[limit] = cause.error(message)
+                limit.reschedule(0)
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new work, and give what was accepted this long to finish."""
+        self.draining = True
+        give_up_at = time.monotonic() + seconds
+        while self._accepted and time.monotonic() < give_up_at:  # noqa: ASYNC110
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)

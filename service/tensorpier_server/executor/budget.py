@@ -1,0 +1,232 @@
+"""Each device's `device_memory`: what occupies it, and what must leave to make room."""
+
+import asyncio
+import contextlib
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+
+from tensorpier.protocol.errors import Cause
+
+# How long busy occupants may keep a newcomer out before they are closed to new requests.
+_PATIENCE_SECONDS = 1.0
+_uses = itertools.count()
+
+
+class EvictionPriority(IntEnum):
+    """The lowest is evicted first."""
+
+    FIRST_VICTIM = 0
+    MODEL = 1
+    LAST_VICTIM = 2
+    PINNED = 3
+
+
+class Allocation(ABC):
+    """Something that takes room. It is never evicted while a request holds it."""
+
+    spares_models = False  # it may not pin the room that the largest model needs
+
+    def __init__(self, budget: "Budget | Budgets", size: int, rank: EvictionPriority) -> None:
+        self.budget = budget
+        self.size = size
+        self.rank = rank
+        self.users = 0
+        self.last_use = next(_uses)
+        self.closing = False  # someone waits for its room, so new requests should not hold it
+
+    @abstractmethod
+    def evict(self) -> None:
+        """Give up the memory, and leave the budget."""
+
+    def pin(self) -> None:
+        if not self.users:
+            self.last_use = next(_uses)
+        self.users += 1
+
+    def unpin(self) -> None:
+        self.users -= 1
+        self.last_use = next(_uses)
+        if not self.users:
+            self.budget.changed.set()
+
+
+class Budget:
+    def __init__(self, capacity: int, sibling: "Budget | None" = None) -> None:
+        """Siblings hold the same models."""
+        self.capacity = capacity
+        self.used = 0
+        self.evictions = 0
+        self.changed: asyncio.Event = sibling.changed if sibling else asyncio.Event()
+        # Of the models that should always be able to load.
+        self.model_sizes: dict[object, int] = sibling.model_sizes if sibling else {}
+        self._pinned = 0
+        self._allocations: set[Allocation] = set()
+        self._evictable: set[Allocation] = set()
+        self._waiting_line = asyncio.Lock()
+        self._reopened: asyncio.Event = sibling._reopened if sibling else asyncio.Event()
+
+    @property
+    def free(self) -> int:
+        return self.capacity - self.used
+
+    @property
+    def room(self) -> int:
+        """What is free, or could be evicted."""
+        return self.capacity - self._pinned
+
+    def check_fits(self, what: str, size: int) -> None:
+        if size > self.capacity:
+            raise Cause.TOO_LARGE.error(f"{what} {size} bytes, and the device has {self.capacity} (device_memory)")
+
+    def enter_if_free(self, newcomer: Allocation) -> bool:
+        """Take room only if nothing has to leave for it."""
+        if fits := newcomer.size <= self.free:
+            self.add(newcomer)
+        return fits
+
+    async def enter(
+        self, newcomer: Allocation, displacing: EvictionPriority = EvictionPriority.LAST_VICTIM, wait: bool = True
+    ) -> None:
+        """Take room, evicting idle occupants of rank `displacing` or lower, and waiting for busy ones if need be."""
+        if self._try_enter(newcomer, displacing):
+            return
+        if not wait:
+            raise self._full(newcomer)
+        async with self._waiting_line:
+            closed: list[Allocation] = []
+            close_at = asyncio.get_running_loop().time() + _PATIENCE_SECONDS
+            try:
+                while not self._try_enter(newcomer, displacing):
+                    patient = asyncio.get_running_loop().time() < close_at
+                    if not patient:
+                        closed += self._close_next_for(newcomer, displacing)
+                    self.changed.clear()
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout_at(close_at if patient else None):
+                            await self.changed.wait()
+            finally:
+                for allocation in closed:
+                    allocation.closing = False
+                self._reopened.set()
+                self._reopened.clear()
+
+    async def wait_while_closing(self, allocation: Allocation) -> None:
+        while allocation.closing:
+            await self._reopened.wait()
+
+    def add(self, allocation: Allocation) -> None:
+        """Count it, whether or not there is room."""
+        if allocation in self._allocations:
+            return
+        self._allocations.add(allocation)
+        self.used += allocation.size
+        if allocation.rank is EvictionPriority.PINNED:
+            self._pinned += allocation.size
+        else:
+            self._evictable.add(allocation)
+
+    def leave(self, allocation: Allocation) -> None:
+        if allocation in self._allocations:
+            self._allocations.remove(allocation)
+            self._evictable.discard(allocation)
+            self.used -= allocation.size
+            self._pinned -= allocation.size * (allocation.rank is EvictionPriority.PINNED)
+            self.changed.set()
+
+    def resize(self, capacity: int) -> None:
+        self.capacity = capacity
+        for victim in self._enough(self._idle(EvictionPriority.LAST_VICTIM), self.used - capacity):
+            self._evict(victim)
+        self.changed.set()
+
+    def _try_enter(self, newcomer: Allocation, displacing: EvictionPriority) -> bool:
+        """Raises if no amount of waiting would help."""
+        if newcomer.spares_models and newcomer.size <= self.room < newcomer.size + self._largest_model():
+            raise self._full(newcomer, "; without a quota, tensors must leave room for the largest model")
+        if self.enter_if_free(newcomer):
+            return True
+        lacking = self.used + newcomer.size - self.capacity
+        if sum(allocation.size for allocation in self._evictable if allocation.rank <= displacing) < lacking:
+            raise self._full(newcomer)
+        victims = self._enough(self._idle(displacing), lacking)
+        if sum(victim.size for victim in victims) < lacking:
+            return False
+        for victim in victims:
+            self._evict(victim)
+        self.add(newcomer)
+        return True
+
+    def _evict(self, victim: Allocation) -> None:
+        self.evictions += 1
+        victim.evict()
+
+    def _close_next_for(self, newcomer: Allocation, displacing: EvictionPriority) -> list[Allocation]:
+        """One at a time, the longest busy first, so that no model stands closed while another finishes a long run."""
+        candidates = [allocation for allocation in self._evictable if allocation.rank <= displacing]
+        candidates.sort(key=lambda allocation: (not allocation.closing, allocation.rank, allocation.users))
+        busy = [one for one in self._enough(candidates, self.used + newcomer.size - self.capacity) if one.users]
+        if not busy or any(allocation.closing for allocation in busy):
+            return []
+        longest = min(busy, key=lambda allocation: allocation.last_use)
+        longest.closing = True
+        return [longest]
+
+    def _idle(self, displacing: EvictionPriority) -> list[Allocation]:
+        idle = [allocation for allocation in self._evictable if allocation.rank <= displacing and not allocation.users]
+        return sorted(idle, key=lambda allocation: (allocation.rank, allocation.last_use))
+
+    @staticmethod
+    def _enough(candidates: Iterable[Allocation], lacking: int) -> list[Allocation]:
+        chosen = []
+        for candidate in candidates:
+            if lacking <= 0:
+                break
+            chosen.append(candidate)
+            lacking -= candidate.size
+        return chosen
+
+    def _largest_model(self) -> int:
+        return max((size for size in self.model_sizes.values() if size <= self.capacity), default=0)
+
+    def _full(self, newcomer: Allocation, hint: str = "") -> Exception:
+        # Not how much is in use: that would tell one tenant what the others hold.
+        return Cause.OVER_QUOTA.error(
+            f"the device has no room now for {newcomer.size} more bytes in its {self.capacity} (device_memory){hint}"
+        )
+
+
+class Budgets:
+    """Every device's at once, for a model, which takes its room on each."""
+
+    def __init__(self, capacities: Sequence[int]) -> None:
+        first = Budget(capacities[0])
+        self.each = [first, *(Budget(capacity, first) for capacity in capacities[1:])]
+        self.changed, self.model_sizes = first.changed, first.model_sizes
+        self.wait_while_closing = first.wait_while_closing
+
+    def check_fits(self, what: str, size: int) -> None:
+        for budget in self.each:
+            budget.check_fits(what, size)
+
+    def enter_if_free(self, newcomer: Allocation) -> bool:
+        if fits := all(newcomer.size <= budget.free for budget in self.each):
+            self.add(newcomer)
+        return fits
+
+    async def enter(self, newcomer: Allocation) -> None:
+        try:
+            for budget in self.each:
+                await budget.enter(newcomer)
+        except BaseException:
+            self.leave(newcomer)
+            raise
+
+    def add(self, allocation: Allocation) -> None:
+        for budget in self.each:
+            budget.add(allocation)
+
+    def leave(self, allocation: Allocation) -> None:
+        for budget in self.each:
+            budget.leave(allocation)

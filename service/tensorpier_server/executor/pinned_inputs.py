@@ -1,0 +1,122 @@
+"""A request's inputs, with the resident ones looked up and held for the length of a `with`."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Container, Iterable, Sequence
+from typing import Self, TypeAlias, TypeGuard
+
+from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.residency import Residency
+from tensorpier.protocol.tensors import Array
+from tensorpier_server.executor.budget import EvictionPriority
+from tensorpier_server.executor.resident import DeviceContext, Resident
+from tensorpier_server.executor.resident_tensors import ResidentTensors
+from tensorpier_server.executor.tensor_bindings import TensorBindings
+from tensorpier_server.ipc.bindings import Keep
+from tensorpier_server.spec.device import Device
+from tensorpier_server.spec.jobs import Job
+from tensorpier_server.tenants.tenant import Tenant
+
+# Each input's name, and its data or the id of a resident tensor.
+Inputs: TypeAlias = Sequence[tuple[str, Array | str]]
+# Or the tensor itself, which someone else is holding.
+Value: TypeAlias = Array | str | Resident
+# Copies a tensor, of which it is given the outline, from the worker that alone has it.
+Fetch: TypeAlias = Callable[[Resident, Array], Awaitable[Array]]
+
+# While a device has less than this part of its memory left, results that are to be kept are made on the emptiest.
+_NEARLY_FULL = 0.1
+
+
+def all_inline(given: Inputs) -> TypeGuard[Sequence[tuple[str, Array]]]:
+    for _, data in given:  # noqa: SIM110, as a generator costs a small request more than this loop
+        if isinstance(data, str):
+            return False
+    return True
+
+
+class PinnedInputs:
+    __slots__ = ("_home", "_modified", "_residents", "_store", "_taken", "inputs", "resident_bytes")
+
+    def __init__(self, store: ResidentTensors, owner: Tenant, given: Iterable[tuple[str, Value]]) -> None:
+        self.inputs: list[tuple[str, Array]] = []
+        self.resident_bytes = 0
+        self._store = store
+        self._residents: dict[int, Resident] = {}  # by position
+        self._taken: list[Resident] = []
+        self._modified: Sequence[Resident] = ()
+        self._home: DeviceContext | None = None
+        try:
+            for position, (name, data) in enumerate(given):
+                if isinstance(data, str):
+                    self._taken.append(data := store.pin(owner, data))
+                if isinstance(data, Resident):
+                    self._residents[position] = data
+                    self.resident_bytes += data.size
+                    data = data.data()
+                self.inputs.append((name, data))
+        except BaseException:
+            self.__exit__()
+            raise
+
+    @property
+    def any_resident(self) -> bool:
+        return bool(self._residents)
+
+    def lend(self) -> dict[str, Value]:
+        """For the steps of a computation. It lets go of what can be evicted, as a step's model may need that room."""
+        self._store.unpin(each for each in self._taken if each.rank is not EvictionPriority.PINNED)
+        self._taken = [each for each in self._taken if each.rank is EvictionPriority.PINNED]
+        lent = {at: each if each.rank is EvictionPriority.PINNED else each.id for at, each in self._residents.items()}
+        return {name: lent.get(position, array) for position, (name, array) in enumerate(self.inputs)}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._taken:
+            self._store.unpin(self._taken)
+
+    async def gather(self, uses_in_place: Callable[[Device], bool], modified: Container[int], fetch: Fetch) -> None:
+        """Chooses the job's device, and brings within its reach the tensors that are on another."""
+        residents = list(self._residents.values())
+        self._modified = [resident for position, resident in self._residents.items() if position in modified]
+        if any(residents.count(resident) > 1 for resident in self._modified):
+            raise Cause.BAD_REQUEST.error("a tensor that the op changes cannot also be another of its inputs")
+        self._home = home = self._choose_home(uses_in_place)
+        for position, resident in self._residents.items():
+            if resident.home is home:
+                continue
+            (name, array), last_use = self.inputs[position], resident.last_use
+            array = await fetch(resident, array) if resident.array is None else resident.array
+            if home is not None and resident in self._modified:
+                array = await self._store.move(resident, array, home, last_use)
+            self.inputs[position] = name, array
+
+    def bindings_for(self, job: Job, keep: Keep, returned: frozenset[str] = frozenset()) -> TensorBindings | None:
+        home, device_contexts = self._home, self._store.device_contexts
+        if home is None and not keep:
+            return None
+        at_home = {id(self.inputs[at][1]): each for at, each in self._residents.items() if each.home is home}
+        by_name = {name: at_home[id(array)] for name, array in job.inputs.items() if id(array) in at_home}
+        if home is None and any(
+            each.budget.room < max(job.size, each.budget.capacity * _NEARLY_FULL) for each in device_contexts
+        ):
+            home = max(device_contexts, key=lambda each: (not each.supervisor.outage, each.budget.room))
+        job.by_rows = False
+        return TensorBindings(device_contexts, home, by_name, self._modified, keep, returned)
+
+    def were_read(self) -> None:
+        for resident in self._taken:
+            if resident.residency is Residency.NOT_KEPT:
+                self._store.forget(resident)
+
+    def _choose_home(self, uses_in_place: Callable[[Device], bool]) -> DeviceContext | None:
+        """The one with most room for the tensors that the job changes, or else with most of its inputs."""
+        weights: Counter[DeviceContext] = Counter()
+        for resident in self._modified or self._residents.values():
+            if uses_in_place(resident.home.device) and not resident.home.supervisor.outage:
+                weights[resident.home] += resident.size
+        if not self._modified:
+            return max(weights, key=weights.__getitem__, default=None)
+        candidates = weights or [home for home in self._store.device_contexts if not home.supervisor.outage]
+        return max(candidates, key=lambda home: weights[home] + home.budget.room)

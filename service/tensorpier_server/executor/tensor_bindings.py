@@ -1,0 +1,80 @@
+"""What binds one job to a worker's memory: the resident tensors that it uses there, and the results that it leaves."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tensorpier_server.executor import resident
+from tensorpier_server.executor.lane import Run
+from tensorpier_server.executor.resident import DeviceContext, Resident
+from tensorpier_server.executor.resident_tensors import Origin
+from tensorpier_server.ipc.bindings import BindingReport, BindingSpec, BoundInput, Drop, Keep
+from tensorpier_server.spec.tensors import Tensors, meta_tensor
+
+_NO_DATA = np.empty(0, np.uint8)
+
+
+class TensorBindings:
+    def __init__(
+        self,
+        device_contexts: Sequence[DeviceContext],
+        home: DeviceContext | None,
+        inputs: Mapping[str, Resident],
+        modified: Sequence[Resident] = (),
+        keep: Keep = Keep.NONE,
+        returned: frozenset[str] = frozenset(),
+    ) -> None:
+        """Without a `home`, it may run anywhere."""
+        self.device_index = None if home is None else home.number
+        self.writes = bool(modified)
+        self.origin: Origin | None = None  # once it has run
+        self.kept: Tensors = {}  # the outlines of results that are in the worker, and are nobody's yet
+        self._homes = device_contexts
+        self._inputs = inputs
+        self._modified = modified
+        self._keep = keep
+        self._returned = returned
+        self._keep_under = next(resident.keys)
+        self._closed = False
+
+    @property
+    def may_rerun(self) -> bool:
+        """After its worker's death."""
+        return not self.writes and all(each.exists for each in self._inputs.values())
+
+    def attach(self, run: Run) -> Run:
+        """Leaves out the data that the worker has, and the copy of any that has changed since the request came."""
+        inputs, held = dict(run.inputs), {}
+        for name, each in self._inputs.items():
+            sent = each.array is not None and not each.on_worker
+            held[name] = BoundInput(each.key, sent, each in self._modified)
+            if not sent:
+                inputs[name] = _NO_DATA
+        holding = BindingSpec(held, self._room_for_caches(), self._keep, self._keep_under, self._returned)
+        return run._replace(inputs=inputs, holding=holding)
+
+    def _room_for_caches(self) -> int:
+        if not self._inputs or self.device_index is None:
+            return 0
+        home, owners = self._homes[self.device_index], {each.owner for each in self._inputs.values()}
+        return max(0, int(min(home.budget.free, home.device.run_memory, *(owner.memory_left for owner in owners))))
+
+    def ran(self, device_index: int, held: BindingReport) -> None:
+        by_key = {each.key: each for each in self._inputs.values()}
+        for key, derived_bytes in held.derived_bytes.items():
+            if each := by_key.get(key):
+                each.used_by_worker(each in self._modified, derived_bytes)
+            else:  # it moved away after this run's caller had left
+                self._homes[device_index].supervisor.drop(Drop(key))
+        self.origin = Origin(self._homes[device_index], self._keep_under if held.kept else None)
+        self.kept = {name: meta_tensor(*description) for name, description in held.kept.items()}
+        if self._closed:
+            self.close()
+
+    def close(self) -> None:
+        """Drops results that nobody has taken, now or when they come."""
+        self._closed = True
+        kept, self.kept = self.kept, {}
+        for name in kept:
+            assert self.origin is not None
+            self.origin.home.supervisor.drop(Drop((self._keep_under, name)))

@@ -1,0 +1,1 @@
+"""What crosses between the server and its workers: messages, and tensors in shared memory."""

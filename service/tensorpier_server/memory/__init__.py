@@ -1,1 +1,0 @@
-"""The bounds on what the server holds: on the device, and on the way in and out."""

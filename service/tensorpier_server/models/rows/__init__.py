@@ -1,6 +1,0 @@
-"""A static proof that an ONNX model treats each row of its inputs on its own, so that requests can be merged."""
-
-from tensorpier_server.models.rows.proof import prove_rows
-from tensorpier_server.models.rows.verdicts import RowProof, RowVerdict
-
-__all__ = ["RowProof", "RowVerdict", "prove_rows"]

@@ -1,0 +1,156 @@
+"""What the server process knows of a model once it has been loaded: how to check a request, and how it may run."""
+
+import logging
+import math
+import operator
+from collections.abc import Mapping, Sequence
+
+from tensorpier.protocol.errors import Cause, quoted
+from tensorpier.protocol.tensors import Array
+from tensorpier_server.registry import config_report
+from tensorpier_server.registry.config_report import ReportedConfig
+from tensorpier_server.registry.model_config import ModelConfig
+from tensorpier_server.registry.padding_config import padding_for
+from tensorpier_server.registry.statistics import Counters
+from tensorpier_server.spec.description import Description
+from tensorpier_server.spec.jobs import Job, Target
+from tensorpier_server.spec.signature import FREE, TensorSpec
+from tensorpier_server.spec.tensors import Tensors, result_too_large, size_of
+
+_DEFAULT_BATCH_SIZE = 64
+_element_count = operator.attrgetter("size")
+
+log = logging.getLogger(__name__)
+
+
+def label_for(name: str) -> str:
+    return f"model {name!r}"
+
+
+class Model:
+    def __init__(
+        self,
+        name: str,
+        version: str,
+        description: Description,
+        declared: ModelConfig,
+        counters: Counters,
+        max_result_bytes: int,
+        label: str = "",
+    ) -> None:
+        """A client's computation has a `label` of its own, and comes and goes too often to be logged."""
+        self.name = name
+        self.version = version
+        self.signature = description.signature
+        self.platform = description.backend.platform
+        self.counters = counters
+        self.labels: Mapping[str, Sequence[str]] = declared.labels
+        self._description = description
+        self._shape_rules = description.shape_rules
+        self._links = description.links
+        self._declared = declared
+        self._label = label or label_for(name)
+        self._max_rows = declared.max_rows or 0
+        self._rows_declared = bool(declared.max_rows and declared.dynamic_batching)
+        self._max_result_bytes = max_result_bytes
+        if self._max_rows:
+            self._require_batch_axis()
+        merges, why = self._decide_merging(description, declared)
+        self.has_rows = merges or self._max_rows > 0
+        max_batch_size = (self._max_rows or _DEFAULT_BATCH_SIZE) if merges else 0
+        if self._shape_rules is not None:
+            max_batch_size = min(max_batch_size, self._shape_rules.most_rows or max_batch_size)
+        self.target = Target(
+            "", self._label, max_batch_size, counters, padding_for(self.signature, declared), name=name
+        )
+        self.target.queue_limit = declared.queue_limit
+        self._output_bytes = {name: _known_bytes(spec, merges) for name, spec in self.signature.outputs.items()}
+        self._all_output_bytes = sum(map(sum, self._output_bytes.values()))
+        optional = {spec.name for spec in self.signature.inputs.values() if spec.optional}
+        for listed in declared.listing.inputs:
+            if listed.optional and listed.name not in optional:
+                why_not = "needs it" if listed.name in self.signature.inputs else "has no such input"
+                log.warning("%s: 'optional' is ignored for %s: the model %s", self._label, quoted(listed.name), why_not)
+        runtime = ", ".join([self.platform, *description.parameters.values()])
+        verb = "merge" if merges else "run alone"
+        level = logging.DEBUG if label else logging.INFO
+        log.log(level, "%s version %s is loaded (%s); requests %s: %s", self._label, version, runtime, verb, why)
+
+    def job(self, given: Sequence[tuple[str, Array]], wanted: Sequence[str]) -> Job:
+        inputs = self.signature.check_inputs(self._label, given)
+        job = Job(self.target, inputs, self.signature.check_outputs(self._label, wanted), size_of(inputs))
+        if self.has_rows and (rows := self._rows_of(inputs)):
+            job.rows = rows
+            # ONNX Runtime is unreliable on empty tensors, and one request's bad luck must stay its own.
+            job.by_rows = self.target.max_batch_size > 0 and all(map(_element_count, inputs.values()))
+        if self._shape_rules is not None or self._links is not None:
+            self._check_own_shapes(job)
+        if job.rows * self._all_output_bytes > self._max_result_bytes:
+            self._check_result_size(job)
+        return job
+
+    def config(self) -> ReportedConfig:
+        return config_report.report(self.name, self._description, self._declared, self.target.max_batch_size > 0)
+
+    def classifies_by_rows(self, rank: int) -> bool:
+        """Whether Triton would take the first axis of an output of this rank for a batch dimension."""
+        if self._max_rows:
+            return True
+        if rank < 2 or self._declared.listing.rules_out_rows(self.signature):
+            return False
+        specs = (*self.signature.inputs.values(), *self.signature.outputs.values())
+        return self.has_rows or all(spec.shape and spec.shape[0] == FREE for spec in specs)
+
+    def _check_own_shapes(self, job: Job) -> None:
+        shapes = {name: array.shape for name, array in job.inputs.items()}
+        if self._links is not None:
+            shapes = dict(map(self._links.own_input, shapes, shapes.values()))
+        if self._shape_rules is not None:
+            self._shape_rules.check(self._label, shapes)
+            independent = self._rows_declared or self._shape_rules.were_traced(shapes)
+            job.by_rows = job.by_rows and independent and self._shape_rules.allow_slices(shapes, job.rows)
+
+    def _check_result_size(self, job: Job) -> None:
+        size = sum(fixed + job.rows * each_row for fixed, each_row in map(self._output_bytes.__getitem__, job.outputs))
+        if size > self._max_result_bytes:
+            raise result_too_large(f"at least {size}", self._max_result_bytes)
+
+    def _rows_of(self, inputs: Tensors) -> int:
+        """The row count that all inputs share, or 0 if they differ, as they may where one is broadcast."""
+        counts = {len(array) if array.ndim else 0 for array in inputs.values()}
+        if self._max_rows and (most := max(counts, default=0)) > self._max_rows:
+            raise Cause.BAD_SHAPE.error(
+                f"{self._label} takes at most {self._max_rows} rows (max_batch_size), but {most} came"
+            )
+        return counts.pop() if len(counts) == 1 else 0
+
+    def _require_batch_axis(self) -> None:
+        for spec in self.signature.inputs.values():
+            if spec.shape is not None and spec.shape[:1] != (FREE,) and (*spec.shape[:1], self._max_rows) != (1, 1):
+                raise Cause.BAD_SHAPE.error(
+                    f"its config sets max_batch_size, but input {spec.name!r} has shape {list(spec.shape)}, "
+                    "with no free first dimension"
+                )
+
+    def _decide_merging(self, description: Description, declared: ModelConfig) -> tuple[bool, str]:
+        if declared.max_rows == 0:
+            return False, "its config sets max_batch_size to 0"
+        if self._shape_rules is not None and self._shape_rules.least_rows > 1:
+            return False, f"it was exported for at least {self._shape_rules.least_rows} rows"
+        if self._links is not None and not self._links.keep_rows:
+            return False, "its config reshapes the first axis"
+        if description.rows_proved:
+            return True, "its rows are proved independent"
+        if description.rows_mixed or not self._rows_declared:
+            return False, description.rows_reason
+        if any(spec.sequence or spec.optional for spec in self.signature.outputs.values()):
+            return False, "not all of its outputs are plain tensors"
+        return True, "its config declares its rows independent"
+
+
+def _known_bytes(spec: TensorSpec, by_rows: bool) -> tuple[int, int]:
+    """What an output's declared shape says of its size: in all, and for each row. Both are 0 if it says nothing."""
+    if spec.shape is None or spec.optional or spec.sequence or FREE in spec.shape[1:]:
+        return 0, 0
+    size = abs(math.prod(spec.shape)) * spec.element.dtype.itemsize
+    return (size, 0) if FREE not in spec.shape else (0, size * by_rows)

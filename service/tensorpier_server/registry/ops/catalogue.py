@@ -1,0 +1,51 @@
+"""Every op that the server offers, and the start-up work that makes them ready."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+
+from tensorpier.protocol.errors import OdlaError
+from tensorpier_server.common.plugin_sources import name_of
+from tensorpier_server.common.tracing import fault
+from tensorpier_server.ops.registry import OpRegistry, builtin_ops
+from tensorpier_server.registry.ops.builtin import BuiltinOp, OpLoadContext
+from tensorpier_server.registry.ops.served import ServedOp, target_for
+from tensorpier_server.registry.ops.user import ServedUserOp
+from tensorpier_server.spec.load_specs import UntrustedLoader, UserOpSpec
+
+log = logging.getLogger(__name__)
+
+
+class OpCatalogue(OpRegistry[ServedOp]):
+    def __init__(self, load_context: OpLoadContext, trials: UntrustedLoader, user_sources: Sequence[str]) -> None:
+        self._builtin = [BuiltinOp(op, load_context) for op in builtin_ops()]
+        super().__init__(self._builtin)
+        self.expect(user_sources)
+        self._load_context = load_context
+        self._trials = trials
+        self._user_sources = user_sources
+        self.complete = asyncio.Event()  # each user op has been added or given up
+
+    async def compile_missing(self) -> None:
+        await self._load_context.compiler.compile_in_background(each.op for each in self._builtin if each.needs_kernels)
+
+    async def load_user_ops(self) -> None:
+        for source in self._user_sources:
+            await self._load_user_op(source)
+        self.complete.set()
+
+    async def _load_user_op(self, source: str) -> None:
+        host, key = self._load_context.host, target_for(name_of(source)).key
+        spec = UserOpSpec(source, self._load_context.max_result_bytes)
+
+        def lost(reason: OdlaError) -> None:
+            host.unload(key)
+            self.give_up(source, reason)
+            log.error("%s", self.unavailable[name_of(source)], extra=fault("failed_load"))
+
+        try:
+            # An import can crash or hang as well as raise.
+            await self._trials.try_out(spec, 0)
+            self.add(ServedUserOp(await host.load(key, spec, lost, proven=True, urgent=False)))
+        except OdlaError as reason:
+            lost(reason)

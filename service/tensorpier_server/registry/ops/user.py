@@ -1,0 +1,43 @@
+"""A user op in the server process, which knows only its schema: a plug-in's code runs where a crash is survived."""
+
+from collections.abc import Container, Hashable, Iterable, Sequence
+
+from tensorpier.protocol.documents import OpSchema
+from tensorpier.protocol.op_call import OpCall
+from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.ops.operands import DType
+from tensorpier_server.registry.ops.served import RunJob, job_on, target_for
+from tensorpier_server.spec.jobs import Job
+from tensorpier_server.spec.op_jobs import Step, UserJob
+
+
+class ServedUserOp:
+    number: int | None = None
+    loaded = True
+    on_device = False
+    modified: Container[int] = ()
+
+    def __init__(self, schema: OpSchema) -> None:
+        self.name, self.sub_op = schema["name"], schema.get("sub_op")
+        self._schema = schema
+        self._target = target_for(self.name)
+        # The costs of questions are learned apart from those of runs.
+        self._questions = target_for(self.name)
+
+    def schema(self) -> OpSchema:
+        return self._schema
+
+    def job(self, inputs: Sequence[Array], call: OpCall) -> Job:
+        return job_on(self._target, inputs, (), UserJob(Step.PROCESS, call))
+
+    async def load(self, principal: Hashable) -> None:
+        """It was loaded before it was listed."""
+
+    async def reshape(self, shapes: Sequence[Shape], call: OpCall, run: RunJob) -> list[Shape]:
+        return [tuple(sizes.tolist()) for sizes in await self._ask(UserJob(Step.RESHAPE, call, shapes), run)]
+
+    async def dtype(self, dtypes: Sequence[DType], call: OpCall, run: RunJob) -> list[DType]:
+        return [sample.dtype for sample in await self._ask(UserJob(Step.DTYPE, call, dtypes), run)]
+
+    async def _ask(self, question: UserJob, run: RunJob) -> Iterable[Array]:
+        return (await run(job_on(self._questions, (), (), question))).outputs.values()

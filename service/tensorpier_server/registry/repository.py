@@ -1,0 +1,116 @@
+"""The operator's models, and their loading and unloading."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from tensorpier.protocol import computations
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.common.tracing import fault
+from tensorpier_server.registry.config_syntax import Parsed
+from tensorpier_server.registry.entry import Entry
+from tensorpier_server.registry.model_config import ModelConfig
+from tensorpier_server.registry.sources import Sources
+from tensorpier_server.registry.statistics import Counters
+from tensorpier_server.registry.version import ModelLoadContext, Version, failed_to_load
+from tensorpier_server.spec.backends import COMPUTATION, ENSEMBLE
+
+_PARALLEL_LOADS = 8
+
+log = logging.getLogger(__name__)
+
+
+class Repository:
+    # Makes a version of an ensemble or a saved computation from its name, number, file, config and counters.
+    computed_version: Callable[[str, str, Path, ModelConfig, Counters], Version]
+
+    def __init__(self, sources: Sources, load_context: ModelLoadContext) -> None:
+        self.entries = {name: Entry(name) for name in sources.names()}
+        self._sources = sources
+        self._load_context = load_context
+        self._load_slots = asyncio.Semaphore(_PARALLEL_LOADS)
+        # Downloads are long, and must not take the threads that decode requests.
+        self._finders = ThreadPoolExecutor(_PARALLEL_LOADS, "find-model")
+
+    def load_all(self) -> asyncio.Future[list[BaseException | None]]:
+        """Start loading as many models as fit. Failures are logged and listed in the index."""
+        loads = [self._start_load(entry, on_request=False) for entry in self.entries.values()]
+        return asyncio.gather(*loads, return_exceptions=True)
+
+    async def load(self, entry: Entry, config: Parsed | None = None) -> None:
+        """Load or reload a model, under `config` or the one on disk. A version that fails keeps serving as it was."""
+        await asyncio.shield(self._start_load(entry, on_request=True, config=config))
+
+    async def unload(self, entry: Entry) -> None:
+        async with entry.lock:
+            entry.replace({})
+            entry.failures = {}
+        log.info("model %r is unloaded", entry.name)
+
+    def retry_the_too_large(self) -> None:
+        for entry in self.entries.values():
+            if any(error.cause is Cause.TOO_LARGE for error in entry.failures.values()):
+                self._start_load(entry, on_request=False)
+
+    def discover(self) -> None:
+        names = set(self._sources.names())
+        for name in names - self.entries.keys():
+            self.entries[name] = Entry(name)
+        for name in self.entries.keys() - names:
+            if not self.entries[name].serving and not self.entries[name].changes:
+                del self.entries[name]
+
+    def _start_load(self, entry: Entry, on_request: bool, config: Parsed | None = None) -> asyncio.Task[None]:
+        def finished(task: asyncio.Task[None]) -> None:
+            entry.changes.discard(task)
+            if not task.cancelled() and task.exception() is not None:
+                log.error("%s", task.exception(), extra=fault("failed_load"))
+
+        task = asyncio.create_task(self._load(entry, on_request, config))
+        entry.changes.add(task)
+        task.add_done_callback(finished)
+        return task
+
+    async def _load(self, entry: Entry, on_request: bool, config: Parsed | None) -> None:
+        async with entry.lock:
+            loop, name = asyncio.get_running_loop(), entry.name
+            try:
+                files, declared = await loop.run_in_executor(
+                    self._finders, self._sources.locate, name, on_request, config
+                )
+            except Exception as failure:
+                error = failed_to_load(f"model {name!r}", failure)
+                entry.failures = {} if entry.serving else {"": error}
+                raise error.cause.error(str(error)) from None
+            if all(_is_computed(file, declared) for file in files.values()):
+                declared = declared.for_a_computation()
+            declared.log_ignored(name)
+            serving: dict[str, Version] = {}
+            errors: dict[str, OdlaError] = {}
+            for number in sorted(files, key=int):
+                file = files[number]
+                computed = _is_computed(file, declared)
+                make = self.computed_version if computed else partial(Version, self._load_context)
+                version = make(name, number, file, declared, entry.counters[number])
+                try:
+                    # A computation waits for its models, which need the slots.
+                    async with contextlib.nullcontext() if computed else self._load_slots:
+                        await version.load(only_if_free=not on_request, replacing=entry.serving.get(number))
+                    serving[number] = version
+                except Exception as failure:
+                    version.retire()
+                    errors[number] = failed_to_load(f"model {name!r} version {number}", failure)
+                    if number in entry.serving:
+                        serving[number] = entry.serving[number]
+            entry.replace(serving or entry.serving)
+            entry.failures = errors
+            if errors:
+                raise next(iter(errors.values())).cause.error("; ".join(map(str, errors.values())))
+
+
+def _is_computed(file: Path, declared: ModelConfig) -> bool:
+    return declared.backend in (ENSEMBLE, COMPUTATION) or file.suffix.lower() == computations.SUFFIX

@@ -1,0 +1,97 @@
+"""Where models are found: a folder, flat or in Triton's layout, and sources given by name."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorpier.protocol.errors import Cause, quoted
+from tensorpier_server.registry import foreign, hub
+from tensorpier_server.registry.config_syntax import Parsed
+from tensorpier_server.registry.model_config import ModelConfig, read_declared
+from tensorpier_server.spec.backends import BY_SUFFIX, ENSEMBLE
+
+_ONLY_VERSION = "1"
+_LONGEST_PATH = 300
+
+
+class Located(NamedTuple):
+    files: dict[str, Path]  # by version
+    declared: ModelConfig
+
+
+class Sources:
+    def __init__(self, folder: Path | None, named: Mapping[str, str]) -> None:
+        self._folder = folder
+        self._named = named
+
+    def names(self) -> list[str]:
+        return sorted({*self._named, *self._scan()})
+
+    def locate(self, name: str, refresh: bool, config: Parsed | None = None) -> Located:
+        """Find a model's files, downloading them if need be. `config` stands in for the one on disk. This blocks."""
+        source = self._named.get(name)
+        if source is not None and source.lower().startswith(hub.SCHEME):
+            return Located({_ONLY_VERSION: hub.fetch(source, refresh)}, read_declared(None, config))
+        paths = self._within(Path(source).expanduser(), name) if source is not None else self._scan(name).get(name, [])
+        if not paths:
+            raise Cause.NOT_FOUND.error("it is no longer in the model folder")
+        if len(paths) > 1:
+            raise Cause.BAD_REQUEST.error(f"both {paths[0].name} and {paths[1].name} claim its name; rename one")
+        try:
+            if paths[0].is_dir():
+                return _locate_versions(paths[0], read_declared(paths[0], config))
+        except OSError as failure:
+            path = quoted(str(failure.filename), _LONGEST_PATH)
+            raise Cause.NOT_FOUND.error(f"cannot read {path}: {failure.strerror}") from None
+        return Located({_ONLY_VERSION: paths[0]}, read_declared(None, config))
+
+    @classmethod
+    def _within(cls, source: Path, name: str) -> list[Path]:
+        """KServe gives one folder, whatever it fetched: a model's folder, a file, or a folder of models."""
+        with contextlib.suppress(OSError):
+            found = cls(source, {})._scan()
+            if not (source / "config.pbtxt").exists() and not any(key == "model" or key.isdecimal() for key in found):
+                return next(iter(found.values())) if len(found) == 1 else found.get(name, [source])
+        return [source]
+
+    def _scan(self, prefix: str = "") -> dict[str, list[Path]]:
+        found: dict[str, list[Path]] = {}
+        if self._folder is None or not self._folder.is_dir():
+            return found
+        # Names, not paths: this runs once for each model, in folders of thousands.
+        for name in sorted(name for name in os.listdir(self._folder) if name.startswith(prefix)):  # noqa: PTH208
+            path = self._folder / name
+            if name.startswith((".", "__")) or not name.isprintable():
+                continue
+            if path.is_dir():
+                found.setdefault(path.name, []).append(path)
+            elif path.suffix.lower() in BY_SUFFIX:
+                found.setdefault(path.stem, []).append(path)
+        return found
+
+
+def _locate_versions(folder: Path, declared: ModelConfig) -> Located:
+    numbered = sorted(path for path in folder.iterdir() if path.name.isdecimal() and path.is_dir())
+    # Triton skips a number with a leading zero, so people add one to set a version aside.
+    plain = [path for path in numbered if path.name == str(int(path.name))]
+    versions = {int(path.name): path for path in plain or numbered}
+    if declared.backend == ENSEMBLE:  # its version folders are empty, so git and some copies leave them out
+        return Located({str(version): folder for version in declared.serves(list(versions) or [1])}, declared)
+    usual = [f"model{suffix}" for suffix, backend in BY_SUFFIX.items() if declared.backend in (None, backend)]
+    names = [declared.file_name] if declared.file_name else usual
+    if not versions and _first_present(folder, names).exists():
+        versions = {int(_ONLY_VERSION): folder}
+    if not versions:
+        foreign.refuse_contents(folder)
+        raise Cause.NOT_FOUND.error(f"its folder holds no VERSION/{' or '.join(names)}")
+    files = {}
+    for version in declared.serves(list(versions)):
+        file = _first_present(versions.get(version, folder / str(version)), names)
+        files[str(version)] = file / "model.onnx" if file.is_dir() else file  # Triton's form for a model of many files
+    return Located(files, declared)
+
+
+def _first_present(folder: Path, names: list[str]) -> Path:
+    return next((folder / name for name in names if (folder / name).exists()), folder / names[0])

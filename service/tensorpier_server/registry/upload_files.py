@@ -1,0 +1,144 @@
+"""The files of an upload: which may be in one, and their way to disk."""
+
+import fcntl
+import os
+import posixpath
+import re
+import shutil
+import tempfile
+from collections.abc import Container, Sequence, Sized
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from tensorpier.protocol.errors import Cause, quoted
+from tensorpier_server.registry.config_syntax import FILE_NAME, LARGEST_CLIENTS_BYTES, Parsed, parse_file
+from tensorpier_server.registry.model_config import ModelConfig, read_declared
+
+MAX_FILES = 4096
+MAX_VERSIONS = 8  # each is tried in a worker of its own
+_SEGMENT = r"[\w+@=,:-][\w+@=,:. ()-]{0,199}"
+_PATH = re.compile(rf"({_SEGMENT}/){{0,3}}{_SEGMENT}", re.ASCII)
+_CODE_SUFFIXES = (".py", ".pyc", ".pt", ".pt2", ".pth", ".pkl", ".pickle", ".so", ".ort")
+_STORE_PREFIX = "tensorpier-uploads-"
+
+
+class File(NamedTuple):
+    path: str
+    size: int
+
+
+class Layout(NamedTuple):
+    """The files of one version."""
+
+    model: str
+    weights: frozenset[str]  # relative to the model
+    size: int
+
+
+def require_few(files: Sized) -> None:
+    if len(files) > MAX_FILES:
+        raise Cause.TOO_LARGE.error(f"the upload has over {MAX_FILES} files, which is the limit")
+
+
+def check_files(files: Sequence[File], has_config: bool) -> None:
+    """What can be told before they come."""
+    require_few(files)
+    paths = {file.path for file in files}
+    for path, size in files:
+        if not _PATH.fullmatch(path):
+            raise Cause.BAD_REQUEST.error(
+                f"{quoted(path)} is not a plain relative path: it must stay inside the upload, be at most 4 levels "
+                "deep, and be made of ASCII letters, digits and simple punctuation"
+            )
+        if path.lower().endswith(_CODE_SUFFIXES):
+            raise Cause.BAD_REQUEST.error(f"{quoted(path)} cannot be uploaded: only ONNX, its config and labels can")
+        if path == FILE_NAME and size > LARGEST_CLIENTS_BYTES:
+            raise Cause.TOO_LARGE.error(f"{FILE_NAME} is {size} bytes; the limit is {LARGEST_CLIENTS_BYTES}")
+    if len(paths) < len(files) or any(str(parent) in paths for path in paths for parent in PurePosixPath(path).parents):
+        raise Cause.BAD_REQUEST.error("the upload names a path twice")
+    lay_out(files, named=paths if has_config or FILE_NAME in paths else ())
+
+
+def lay_out(files: Sequence[File], named: Container[str]) -> dict[int, Layout]:
+    """By version. `named` are the files that the config names."""
+    sizes = dict(files)
+    models = sorted(path for path in sizes if path.lower().endswith(".onnx"))
+    firsts = [posixpath.dirname(model).partition("/")[0] for model in models]
+    numbers = [int(first) if first.isdecimal() else 1 for first in firsts]
+    if len(models) != 1 and not (models and all(map(str.isdecimal, firsts)) and len(set(numbers)) == len(models)):
+        raise Cause.BAD_REQUEST.error(
+            f"an upload holds exactly one .onnx file, or one in each version's folder, but this has {len(models)}"
+        )
+    if len(models) > MAX_VERSIONS:
+        raise Cause.TOO_LARGE.error(f"the upload has {len(models)} versions; the limit is {MAX_VERSIONS}")
+    left = {path for path in sizes if path not in named and not path.lower().endswith((".onnx", ".txt"))} - {FILE_NAME}
+    layouts = {}
+    for number, model in zip(numbers, models, strict=True):
+        folder = model.removesuffix(posixpath.basename(model))
+        weights = {path for path in left if path.startswith(folder)}
+        left -= weights
+        size = sum(map(sizes.__getitem__, [model, *weights]))
+        layouts[number] = Layout(model, frozenset(path.removeprefix(folder) for path in weights), size)
+    if left:
+        raise Cause.BAD_REQUEST.error(f"{quoted(min(left))} is not a model, its weights, its config or named in that")
+    return layouts
+
+
+def read_config(folder: Path, config: Parsed | None) -> ModelConfig:
+    declared = read_declared(folder, config or parse_file(folder / FILE_NAME))
+    if declared.backend is not None and not declared.backend.takes_uploads:
+        raise Cause.NOT_OFFERED.error(
+            f"its config asks for {declared.backend.platform!r}, but only ONNX models can be uploaded"
+        )
+    return declared
+
+
+def write_chunk(path: Path, offset: int, data: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.seek(offset)
+            file.write(data)
+    except OSError as failure:
+        raise Cause.TOO_LARGE.error(f"the server cannot store the upload: {failure.strerror}") from None
+
+
+class Store:
+    """This server's folder of uploads, made at the first one. It is locked, so a dead server's can be told apart."""
+
+    def __init__(self, parent: Path | None) -> None:
+        self._named_parent = parent
+        self._root: Path | None = None
+
+    @property
+    def _parent(self) -> Path:
+        """Not looked for at the start: on a read-only root there may be no temporary folder."""
+        return self._named_parent or Path(tempfile.gettempdir())
+
+    def new_folder(self) -> Path:
+        try:
+            if self._root is None or not self._root.exists():  # cleaners remove old temporary folders
+                self._remove_orphans()
+                self._root = Path(tempfile.mkdtemp(prefix=_STORE_PREFIX, dir=self._parent))
+                fcntl.flock(os.open(self._root, os.O_RDONLY), fcntl.LOCK_EX)
+            return Path(tempfile.mkdtemp(dir=self._root))
+        except OSError as failure:
+            raise Cause.OUT_OF_SERVICE.error(f"uploads cannot be stored: {failure.strerror} (upload_dir)") from None
+
+    def close(self) -> None:
+        if self._root is not None:
+            shutil.rmtree(self._root, ignore_errors=True)
+
+    def _remove_orphans(self) -> None:
+        for root in self._parent.glob(f"{_STORE_PREFIX}*"):
+            # An empty one may be another server's, which is about to lock it.
+            if root.lstat().st_uid != os.getuid() or not root.is_dir() or not any(root.iterdir()):
+                continue
+            descriptor = os.open(root, os.O_RDONLY)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(root, ignore_errors=True)
+            except BlockingIOError:
+                continue
+            finally:
+                os.close(descriptor)

@@ -1,1 +1,0 @@
-"""The worker process, its supervisor and the memory they share."""

@@ -1,0 +1,1 @@
+"""Decides which requests run next, in which batch and on which device."""

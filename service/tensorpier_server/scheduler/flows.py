@@ -1,0 +1,167 @@
+"""Weighted start-time fair queuing among rivals: the tenants, or the clients of one tenant.
+
+Each share has a virtual time: the device time that it has been charged, over its weight. The waiting share with the
+lowest goes next. One that returns from idling is brought up to the present, so idling earns no credit.
+"""
+
+import itertools
+import math
+import operator
+from bisect import bisect_left, insort
+from typing import Generic, TypeVar
+
+Holder = TypeVar("Holder")
+
+# Rivalry outlasts the gaps between a light caller's requests.
+_RIVALRY_SECONDS = 2.0
+# A caller that sends again as soon as it is answered is not idling, though its queue is empty meanwhile. It is prompt
+# if, on average, it is back within this part of its run's length.
+_PROMPT_GAP = 0.25
+# The device may idle for longer for one that outweighs its rival, by the square of their ratio, up to this.
+_LONGEST_PROMPT_GAP = 1.0
+_LONGEST_COUNTED_RUN_SECONDS = 0.1
+_LONGEST_GAP = 2.0
+# It is waited for this many times its usual gap, or this long if that is more, but never past the longest gap.
+_USUAL_GAPS_WAITED = 3
+_LEAST_WAIT_SECONDS = 0.03
+_GAP_SMOOTHING = 1 / 8
+# What a prompt caller may stay owed across a gap, and how long that gap may be.
+_OWED_SECONDS = 0.3
+_OWED_GAP_SECONDS = 0.1
+# Less than this is made up in the ordinary way, without the device waiting.
+_WELL_BEHIND_SECONDS = 0.03
+
+_serials = itertools.count()
+_virtual_time = operator.attrgetter("virtual_time")
+
+
+class FlowGroup(Generic[Holder]):
+    def __init__(self) -> None:
+        self.turns: list[tuple[float, int, Flow[Holder]]] = []  # those that wait, in order
+        self.now = 0.0  # virtual
+        self.highest = 0.0
+        self.active: set[Flow[Holder]] = set()
+        self.last_sender: Flow[Holder] | None = None
+        self.last_sent_at = self.rivalry_ends = -math.inf
+
+    def contended(self, clock: float) -> bool:
+        return len(self.active) > 1 or clock < self.rivalry_ends
+
+    def now_at(self, device_index: int | None) -> float:
+        """A device that is much in demand runs behind the others."""
+        if device_index is None:
+            return self.now
+        return min(
+            next((time for time, _, flow in self.turns if flow.device_index == device_index), self.now), self.now
+        )
+
+    def limit_credit(self, served_at: int) -> None:
+        """Those that wait for a busy device earn no lasting credit while others use a device that they cannot.
+
+        They all move up alike, so that their weights still hold among them.
+        """
+        if not self.turns or (last := self.turns[0][2]).device_index in (None, served_at):
+            return
+        if (excess := self.now - last.virtual_time - _OWED_SECONDS / last.weight) > 0:
+            for flow in sorted(
+                (each for each in self.active if each.device_index == last.device_index), key=_virtual_time
+            ):
+                flow.update(0, 0, 0, excess * flow.weight)
+
+
+class Flow(Generic[Holder]):
+    __slots__ = (
+        "_gap",
+        "_gaps_seen",
+        "_left_at",
+        "_run_seconds",
+        "_turn",
+        "device_index",
+        "holder",
+        "rivals",
+        "running",
+        "virtual_time",
+        "waiting",
+        "waiting_bytes",
+        "weight",
+    )
+
+    def __init__(self, rivals: FlowGroup[Holder], holder: Holder) -> None:
+        self.rivals = rivals
+        self.holder = holder
+        self.weight = 1.0
+        self.device_index: int | None = None  # of several devices, the one that it last used or asked for
+        self.virtual_time = rivals.now
+        self.waiting = self.waiting_bytes = self.running = 0
+        self._turn: tuple[float, int, Flow[Holder]] | None = None
+        self._left_at = -math.inf
+        self._run_seconds = 0.0
+        self._gap = _LONGEST_GAP
+        self._gaps_seen = 0
+
+    @property
+    def idle(self) -> bool:
+        return not self.waiting and not self.running
+
+    def expected_until(self, relative_weight: float = math.inf) -> float:
+        """The time by which it should send again, if it is between requests and prompt."""
+        if not self.idle or self._gap > min(_PROMPT_GAP * max(relative_weight, 1.0) ** 2, _LONGEST_PROMPT_GAP):
+            return -math.inf
+        usual = max(_USUAL_GAPS_WAITED * self._gap * self._run_seconds, _LEAST_WAIT_SECONDS)
+        return self._left_at + min(usual, _LONGEST_GAP * self._run_seconds)
+
+    def well_behind(self, rival: "Flow[Holder]") -> bool:
+        return self.virtual_time + _WELL_BEHIND_SECONDS / self.weight < rival.virtual_time
+
+    def within(self, virtual_time: float, seconds: float = 0.0) -> bool:
+        """Whether it is at most `seconds` of device time ahead of this virtual time."""
+        return self.virtual_time <= virtual_time + seconds / self.weight
+
+    def arrive(self, size: int, clock: float, device_index: int | None = None) -> None:
+        rivals = self.rivals
+        if rivals.last_sender is not self and (rivals.active or clock < rivals.last_sent_at + _RIVALRY_SECONDS):
+            rivals.rivalry_ends = clock + _RIVALRY_SECONDS
+        rivals.last_sender, rivals.last_sent_at = self, clock
+        if not self.waiting and not self.running:
+            away = clock - self._left_at
+            if self._run_seconds:
+                self._gaps_seen += 1
+                self._gap += max(_GAP_SMOOTHING, 1 / self._gaps_seen) * (
+                    min(away / self._run_seconds, _LONGEST_GAP) - self._gap
+                )
+            owed = _OWED_SECONDS if self._gap <= _LONGEST_PROMPT_GAP and away < _OWED_GAP_SECONDS else 0.0
+            self.virtual_time = max(self.virtual_time, rivals.now_at(device_index) - owed / self.weight)
+            rivals.active.add(self)
+        if device_index is not None:
+            self.device_index = device_index
+        self.waiting += 1
+        self.waiting_bytes += size
+        if self._turn is None:
+            self._line_up()
+
+    def update(self, waiting: int, size: int, running: int, seconds: float) -> None:
+        """Change its counts and charge it. Unless it is idle now, it keeps or takes its place in the order."""
+        self.waiting += waiting
+        self.waiting_bytes += waiting * size
+        self.running += running
+        self.virtual_time += seconds / self.weight
+        if self._turn is not None and (seconds or not self.waiting):
+            turns = self.rivals.turns
+            del turns[bisect_left(turns, self._turn)]
+            self._turn = None
+        if self.waiting and self._turn is None:
+            self._line_up()
+
+    def leave_if_idle(self, run_seconds: float, clock: float) -> None:
+        if self.waiting or self.running:
+            return
+        self._left_at, self._run_seconds = clock, min(run_seconds, _LONGEST_COUNTED_RUN_SECONDS)
+        rivals = self.rivals
+        rivals.active.remove(self)
+        rivals.highest = max(rivals.highest, self.virtual_time)
+        if not rivals.active:  # debts end when nobody wants the device
+            rivals.now = max(rivals.now, rivals.highest)
+
+    def _line_up(self) -> None:
+        self._turn = (self.virtual_time, next(_serials), self)
+        insort(self.rivals.turns, self._turn)

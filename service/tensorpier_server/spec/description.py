@@ -1,0 +1,35 @@
+"""What the worker reports of a model that it has loaded, whatever the kind of its file."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorpier.protocol.errors import Cause
+from tensorpier_server.spec.backends import Backend
+from tensorpier_server.spec.config_tensors import Links
+from tensorpier_server.spec.shape_rules import ShapeRules
+from tensorpier_server.spec.signature import Signature
+
+
+class Description(NamedTuple):
+    signature: Signature
+    rows_proved: bool
+    rows_mixed: bool
+    rows_reason: str  # the node that stopped the proof
+    backend: Backend
+    parameters: dict[str, str]  # what its config reports of where it runs
+    shape_rules: ShapeRules | None = None  # in the model's own names and shapes
+    links: Links | None = None  # where its config renames or reshapes
+
+
+def fingerprint(path: Path) -> tuple[int, int, int]:
+    try:
+        status = path.stat()
+    except OSError as failure:
+        raise Cause.NOT_FOUND.error(f"cannot read {path}: {failure.strerror}") from None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def require_unchanged(path: Path, measured: tuple[int, int, int]) -> None:
+    """Another file at this path would not be the one whose signature and proof the server holds."""
+    if fingerprint(path) != measured:
+        raise Cause.UNAVAILABLE.error(f"{path.name} changed on disk")

@@ -1,0 +1,87 @@
+"""What a target and a job are: the seam between the front ends, the queue, the worker and the things that run.
+
+A model and an op are both targets. The server process holds a `Target` for each and queues `Job`s for it;
+the worker process holds the matching `Runner`.
+"""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from tensorpier_server.spec.tensors import Tensors
+
+
+class Urgency(NamedTuple):
+    """How a request waits. `timeout` is in seconds; `priority` 1 is the most urgent and 0 the default."""
+
+    timeout: float | None = None
+    priority: int = 0
+    waited: float = 0.0  # already, for its model to load or for its earlier steps
+    under_way: bool = (
+        False  # its earlier steps have run, so it is not refused now, and goes before its client's new work
+    )
+
+
+class Timing(NamedTuple):
+    """The seconds that one run spent reading its inputs, computing, and writing its outputs."""
+
+    input: float
+    compute: float
+    output: float
+
+
+class RunObserver(Protocol):
+    def ran(self, rows: int, timing: Timing) -> None: ...
+
+
+class Padding(NamedTuple):
+    """Lets requests of unequal length share a run. The length is axis 1 of the tensors that are named here."""
+
+    inputs: Mapping[str, float]  # with the value that each is padded with
+    outputs: frozenset[str]
+
+
+class QueueLimit(NamedTuple):
+    """How long a request may wait for its first run."""
+
+    seconds: float
+    overridable: bool  # by a request's own timeout
+
+
+@dataclass(eq=False, slots=True)
+class Target:
+    """Something that the worker runs. `key` finds its runner there, and `label` names it in messages."""
+
+    key: str
+    label: str
+    max_batch_size: int = 0  # the most rows of a merged run; 0 where requests must run alone and whole
+    observer: RunObserver | None = None
+    padding: Padding | None = None
+    on_host: bool = False  # beside the torch backend, it runs in a CPU worker of its own
+    needs: frozenset[str] = frozenset()  # the keys of other runners that its own calls
+    # Seconds per byte of input in its latest runs, by the magnitude of their size: everyone's, and each principal's.
+    rates: dict[int, tuple[float, ...]] = field(default_factory=dict)
+    own_rates: dict[tuple[Hashable, int], tuple[float, ...]] = field(default_factory=dict)
+    name: str = ""  # of its model or op, in the metrics
+    queue_limit: QueueLimit | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """A checked request. `outputs` names what it wants back, and `params` goes to the runner as it is."""
+
+    target: Target
+    inputs: Tensors
+    outputs: tuple[str, ...]
+    size: int  # bytes of input
+    params: object = None
+    rows: int = 1
+    by_rows: bool = False  # every input has `rows` rows and the target keeps them apart, so it may be merged or sliced
+    result_size: int = 0  # where it is known before the run
+
+
+class JobResult(NamedTuple):
+    outputs: Tensors
+    queue_seconds: float
+    device_seconds: float  # what its tenant was charged
+    timing: Timing

@@ -1,0 +1,102 @@
+"""What a worker is told to load, as plain data. It is sent again after each restart."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from tensorpier.protocol.element_types import ElementType
+from tensorpier.protocol.errors import OdlaError
+from tensorpier.protocol.tensors import Shape
+from tensorpier_server.spec.backends import Backend
+from tensorpier_server.spec.config_tensors import Listing
+
+
+class SampleInput(NamedTuple):
+    name: str
+    element: ElementType | None  # None for the model's
+    dims: Shape
+    random: bool
+    file: Path | None
+
+
+class Sample(NamedTuple):
+    label: str
+    rows: int
+    runs: int
+    inputs: Sequence[SampleInput]
+
+
+class ModelFile(NamedTuple):
+    """A model's file as it was when it was measured. `size` includes its external weights."""
+
+    backend: Backend
+    path: Path
+    fingerprint: tuple[int, int, int]
+    size: int
+    uploaded_weights: frozenset[str] | None = None  # for an upload, the external files that it must name, and no more
+
+
+class ModelOptions(NamedTuple):
+    """How a backend is to run a model."""
+
+    cuda_graphs: bool = True
+
+
+class ModelSpec(NamedTuple):
+    """Loads a model's file under its config. The worker answers with a `Description`."""
+
+    label: str
+    file: ModelFile
+    options: ModelOptions
+    listing: Listing
+    samples: Sequence[Sample]
+    max_run_seconds: float
+
+
+class SizeQuery(NamedTuple):
+    """Loads nothing. The worker answers with the bytes of a model's files, external weights included."""
+
+    backend: Backend
+    path: Path
+
+
+class BuiltinOpSpec(NamedTuple):
+    """Loads a built-in op, whose kernels are already in the cache."""
+
+    name: str
+    kernel_cache: Path
+    max_result_bytes: int
+
+
+class UserOpSpec(NamedTuple):
+    """Imports a plug-in. The worker answers with the op's schema."""
+
+    source: str
+    max_result_bytes: int
+
+
+LoadSpec: TypeAlias = ModelSpec | SizeQuery | BuiltinOpSpec | UserOpSpec
+
+
+class RunnerLoader(Protocol):
+    """Loads runners into the workers, and loads them again after a restart."""
+
+    async def load(
+        self, key: str, spec: LoadSpec, on_lost: Callable[[OdlaError], None], proven: bool, urgent: bool = True
+    ) -> Any:
+        """Return the runner's description. `on_lost` is called if a restart cannot bring the runner back.
+
+        `proven` says that the same thing has loaded before. After a restart, service waits a moment for `urgent` ones.
+        """
+
+    def unload(self, key: str) -> None: ...
+
+    async def ask(self, question: LoadSpec) -> Any:
+        """The description alone."""
+
+
+class UntrustedLoader(Protocol):
+    """Loads what is not trusted, away from the worker that everyone shares."""
+
+    async def try_out(self, spec: LoadSpec, size: int) -> int:
+        """The bytes that it takes once loaded. `size` is that of its files."""

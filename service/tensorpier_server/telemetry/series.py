@@ -1,0 +1,39 @@
+"""Plain counters, which cost a request little. They are put into Prometheus's format only when someone asks."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tensorpier.protocol.statuses import OdlaStatus
+from tensorpier_server.telemetry.activity import Latencies
+
+SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)
+
+
+class Histogram:
+    __slots__ = ("bounds", "counts", "total")
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
+
+    def add(self, value: float, times: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += times
+        self.total += value * times
+
+
+class Series:
+    """One tenant's use of one target."""
+
+    __slots__ = ("cancelled", "device_seconds", "latency", "name", "queue", "recent", "requests")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.requests: defaultdict[OdlaStatus, int] = defaultdict(int)
+        self.cancelled = 0
+        self.device_seconds = 0.0
+        self.latency = Histogram(SECONDS)
+        self.queue = Histogram(SECONDS)
+        self.recent = Latencies()

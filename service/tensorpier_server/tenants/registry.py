@@ -1,0 +1,69 @@
+"""The tenants of the current config, and which of them a key belongs to."""
+
+import hashlib
+import hmac
+import secrets
+from collections.abc import Iterator
+
+from tensorpier.protocol.errors import Cause
+from tensorpier_server.settings import Settings
+from tensorpier_server.tenants.config import TenantSettings
+from tensorpier_server.tenants.tenant import ANONYMOUS, Tenant, TenantPolicy
+
+
+class TenantRegistry:
+    def __init__(self) -> None:
+        self._tenants: dict[str, Tenant] = {}
+        self._keys: dict[bytes, tuple[bytes, Tenant]] = {}
+        self._anonymous: Tenant | None = None
+        self._salt = secrets.token_bytes(16)
+
+    def __iter__(self) -> Iterator[Tenant]:
+        return iter(self._tenants.values())
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self._keys)
+
+    def configure(self, settings: Settings) -> None:
+        """Adopt these settings. The tenants that stay keep their accounts."""
+        configured = settings.all_tenants()
+        before, self._tenants, self._keys = self._tenants, {}, {}
+        for name, given in configured.items():
+            policy = _policy(given, settings)
+            tenant = self._tenants[name] = before.pop(name) if name in before else Tenant(name, policy)
+            tenant.policy, tenant.keyed = policy, given.key is not None
+            if given.key is not None:
+                key = given.key.get_secret_value().encode()
+                self._keys[self._slot(key)] = key, tenant
+        self._anonymous = self._tenants.get(ANONYMOUS)
+        for tenant in before.values():
+            tenant.removed = True
+
+    def identify(self, authorization: bytes) -> Tenant:
+        """The tenant for the value of an Authorization header, which may be empty."""
+        if self._anonymous is not None and not (authorization and self._keys):
+            return self._anonymous
+        scheme, _, key = authorization.partition(b" ")
+        if scheme.lower() != b"bearer" or not (key := key.strip()):
+            raise Cause.UNAUTHENTICATED.error("this server needs a key, in the header 'Authorization: Bearer KEY'")
+        known = self._keys.get(self._slot(key))
+        if known is None or not hmac.compare_digest(known[0], key):
+            raise Cause.UNAUTHENTICATED.error("the key is not one of this server's")
+        return known[1]
+
+    def _slot(self, key: bytes) -> bytes:
+        """A salted hash, so that the time of the lookup says nothing about how close a guess came."""
+        return hashlib.blake2b(key, digest_size=16, key=self._salt).digest()
+
+
+def _policy(given: TenantSettings, settings: Settings) -> TenantPolicy:
+    return TenantPolicy(
+        given.max_queue or settings.max_queue,
+        given.max_queue_bytes or settings.max_queue_bytes,
+        given.weight,
+        given.memory,
+        given.models,
+        given.upload,
+        given.admin,
+    )

@@ -1,0 +1,1 @@
+"""The worker process, which owns a device and runs batches on it."""

@@ -1,0 +1,76 @@
+"""Turns a load spec into a runner, through the backend that it names."""
+
+import importlib
+import logging
+import time
+from typing import Any, cast
+
+from tensorpier_server.spec.backends import PYTORCH, Backend
+from tensorpier_server.spec.config_tensors import Links
+from tensorpier_server.spec.description import Description, fingerprint
+from tensorpier_server.spec.device import Device
+from tensorpier_server.spec.load_specs import BuiltinOpSpec, LoadSpec, ModelSpec, SizeQuery, UserOpSpec
+from tensorpier_server.spec.runners import BackendLoader, Runner, Scope
+from tensorpier_server.spec.tensors import DeviceTensors
+from tensorpier_server.worker import op_runners
+from tensorpier_server.worker.warmup import Warmup
+
+log = logging.getLogger(__name__)
+
+
+def load(spec: LoadSpec, device: Device) -> tuple[Runner | None, object]:
+    """The runner, unless the spec only asks a question, and the answer for the server process."""
+    match spec:
+        case ModelSpec():
+            return configure(spec, *loader_of(spec.file.backend).load(spec.file, spec.options, device), device)
+        case SizeQuery(backend, path):
+            files = [path, *(path.parent / name for name in loader_of(backend).external_files(path))]
+            return None, sum(fingerprint(file)[1] for file in files)
+        case BuiltinOpSpec():
+            return op_runners.load_builtin(spec, device), None
+        case UserOpSpec():
+            return op_runners.load_user(spec, device)
+
+
+def loader_of(backend: Backend) -> BackendLoader:
+    return cast(BackendLoader, importlib.import_module(f"tensorpier_server.backends.{backend.package}.loader"))
+
+
+def configure(spec: ModelSpec, runner: Runner, description: Description, device: Device) -> tuple[Runner, Description]:
+    """Applies a model's config to its runner: the names and shapes that clients see, and the warm-up."""
+    signature, links = spec.listing.fit(description.signature, by_position=description.backend == PYTORCH)
+    description = description._replace(signature=signature)
+    if links.inputs or links.outputs:
+        runner, description = _Linked(runner, links), description._replace(links=links)
+    if spec.samples:
+        began = time.monotonic()
+        Warmup(spec.samples, spec.listing, spec.max_run_seconds).run(runner, signature, device)
+        names = ", ".join(f"{sample.label} x {sample.runs}" for sample in spec.samples)
+        log.info("%s is warmed up on %s in %.3f s: %s", spec.label, device.name, time.monotonic() - began, names)
+    return runner, description
+
+
+class _Linked:
+    """Merging, slicing and resident tensors all stay outside it, where tensors have the shapes that clients see."""
+
+    def __init__(self, runner: Runner, links: Links) -> None:
+        self.on_device = runner.on_device
+        self._runner = runner
+        self._links = links
+
+    def run(self, inputs: DeviceTensors, outputs: tuple[str, ...], params: Any, scope: Scope) -> DeviceTensors:
+        own_inputs = {}
+        for name, tensor in inputs.items():
+            own_name, shape = self._links.own_input(name, tensor.shape)
+            own_inputs[own_name] = tensor.reshape(shape)
+        links = self._links.outputs
+        names = {links[name].own_name if name in links else name: name for name in outputs}
+        results = {}
+        for own_name, tensor in self._runner.run(own_inputs, tuple(names), params, scope).items():
+            name = names.get(own_name, own_name)  # the items of a sequence have names of their own
+            reshape = links[name].reshape if name in links else None
+            results[name] = tensor if reshape is None else tensor.reshape(reshape.of(f"output {name!r}", tensor.shape))
+        return results
+
+    def trim(self) -> None:
+        self._runner.trim()

@@ -1,0 +1,127 @@
+"""The worker process: it owns the device, loads runners and runs batches in two lanes."""
+
+import contextlib
+import os
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tensorpier_server.common.diagnostics import to_client_error
+from tensorpier_server.common.logs import configure_logging
+from tensorpier_server.common.process_tuning import end_with_parent, use_one_heap
+from tensorpier_server.devices.driver import open_driver
+from tensorpier_server.ipc import messages
+from tensorpier_server.ipc.bindings import Drop
+from tensorpier_server.ipc.exits import exit_for
+from tensorpier_server.ipc.messages import MAIN, SHORT
+from tensorpier_server.ipc.resident_memory import ResidentReader
+from tensorpier_server.ipc.shared_memory import TensorReader, TensorWriter
+from tensorpier_server.spec.backends import BACKENDS
+from tensorpier_server.spec.device import FatalDeviceError
+from tensorpier_server.worker import loading
+from tensorpier_server.worker.lane import DeviceClock, Shared, WorkerLane
+from tensorpier_server.worker.runners import Runners
+from tensorpier_server.worker.store import WorkerStore
+
+
+class Worker:
+    def __init__(self, resident_file: int, control: int, lanes: Sequence[Sequence[int]]) -> None:
+        self._control = socket.socket(fileno=control)
+        self._control_lock = threading.Lock()
+        self._orders = messages.receive_all(self._control)
+        self._setup: messages.Setup = next(self._orders)
+        if self._setup.runs_models:
+            loading.loader_of(BACKENDS[0])  # imported now, while the server process is still busy starting
+        self._driver = open_driver(self._setup.device)
+        self._load_stream = self._driver.stream()
+        self._runners, self._store = Runners(self._driver), WorkerStore()
+        residents = ResidentReader(resident_file)
+        shared = Shared(self._runners, self._store, DeviceClock(), self._setup.max_result_bytes)
+        self._lanes = [
+            WorkerLane(
+                socket.socket(fileno=connection),
+                TensorReader(inputs, residents),
+                TensorWriter(outputs),
+                self._driver.stream(urgent=number == SHORT),
+                shared,
+            )
+            for number, (connection, inputs, outputs) in enumerate(lanes)
+        ]
+
+    def serve(self) -> None:
+        for job in (self._obey_orders, self._lanes[SHORT].serve, self._runners.tidy_for_ever):
+            _on_a_thread(job)
+        self._report(self._setup)
+        _run_or_end_the_process(self._lanes[MAIN].serve)
+
+    def _obey_orders(self) -> None:
+        for order in self._orders:
+            match order:
+                case messages.Load():
+                    _on_a_thread(self._load, order)
+                case messages.Unload(key):
+                    self._runners.remove(key)
+                case Drop():
+                    self._store.drop(order)
+                    self._runners.tidy_soon()
+                case messages.Stop(lane, run):
+                    self._lanes[lane].stop(run)
+
+    def _load(self, order: messages.Load) -> None:
+        stream = self._load_stream.for_another_thread()
+        try:
+            self._driver.trim()  # ONNX Runtime cannot use the memory that torch has cached
+            with stream.current():
+                stream.start_timing()
+                runner, description = loading.load(order.spec, self._setup.device)
+                stream.finish()
+            if runner is not None:
+                self._runners.add(order.key, runner)
+        except Exception as failure:
+            with stream.current():
+                explained = stream.to_client_error(failure)
+            if isinstance(explained, FatalDeviceError):
+                exit_for(explained)
+            description = to_client_error(explained)
+        self._report(messages.Loaded(order.key, description))
+
+    def _report(self, message: object) -> None:
+        with self._control_lock:
+            self._control.sendall(messages.frame(message))
+
+
+def _on_a_thread(job: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=_run_or_end_the_process, args=(job, *arguments), daemon=True).start()
+
+
+def _run_or_end_the_process(job: Callable[..., None], *arguments: object) -> None:
+    """A worker without one of its threads would leave requests unanswered."""
+    try:
+        job(*arguments)
+    except ConnectionError:  # the server has died
+        os._exit(1)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def main() -> None:
+    parent, resident_file, control, *lanes = map(int, sys.argv[1:])
+    end_with_parent(parent)
+    use_one_heap()
+    # If the host runs out of memory, it should lose us and not the server.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    configure_logging()
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports on its use to Microsoft
+    os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")  # another vendor's broken plug-in must not stop us
+    # A load in progress must hand the GIL back to the lanes promptly.
+    sys.setswitchinterval(0.0005)
+    Worker(resident_file, control, [lanes[:3], lanes[3:]]).serve()
+
+
+if __name__ == "__main__":
+    main()

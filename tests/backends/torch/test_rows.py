@@ -1,0 +1,114 @@
+"""The proof that a program's rows are independent. Each program that is proved is also run, whole and row by row."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional
+
+from tensorpier_server.registry.model import Model
+from tensorpier_server.registry.model_config import ModelConfig
+from tensorpier_server.registry.statistics import Counters
+from tests.support.arrays import floats
+from tests.support.torch_models import Function, Loaded, save
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")  # within torch
+
+SIDE = 4  # of every axis, and the number of rows too, so that no mistake shows as a shape that does not fit
+SHAPE = (SIDE, SIDE, SIDE)
+torch.manual_seed(0)
+W = torch.randn(SIDE, SIDE)
+
+
+def _cnn():
+    stages = [nn.Unflatten(1, (1, SIDE)), nn.Conv2d(1, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(inplace=True)]
+    return nn.Sequential(*stages, nn.MaxPool2d(2), nn.GroupNorm(2, 4), nn.Dropout(), nn.Flatten(), nn.Linear(16, 3))
+
+
+def _attention(x, w):
+    heads = functional.layer_norm(x @ w, [SIDE]).view(x.shape[0], SIDE, 2, 2).transpose(1, 2)
+    mixed = functional.scaled_dot_product_attention(heads, heads, heads)
+    return (heads @ heads.transpose(-1, -2)).softmax(-1), mixed.permute(0, 2, 1, 3).reshape(x.shape[0], -1)
+
+
+def _moves(x, w):
+    with torch.no_grad():
+        first, second = torch.cat([w[:1].expand(x.shape[0], 1, -1), x[:, 1:]], 1).chunk(2, -1)
+    return torch.stack([first, second], 1).unsqueeze(-1).mean((2, 3)), functional.pad(x, (1, 1)).max(2).indices
+
+
+def _in_no_grad(x, w):
+    with torch.no_grad():
+        return x.cumsum(0)
+
+
+MIXED = {
+    "softmax": lambda x, w: x.softmax(0),
+    "negative axis": lambda x, w: x - x.mean(-3),
+    "all axes": lambda x, w: x / x.sum(),
+    "flip": lambda x, w: x.flip(0),
+    "flat roll": lambda x, w: x.roll(1),
+    "training": lambda x, w: functional.batch_norm(x, None, None, training=True),
+    "in a block": _in_no_grad,
+}
+UNKNOWN = {
+    "count as a value": lambda x, w: x / x.shape[0],
+    "count as a fill": lambda x, w: x + torch.full((x.shape[0], 1, 1), x.shape[0]),
+    "position": lambda x, w: x + torch.arange(x.shape[0])[:, None, None],
+    "first row": lambda x, w: x + x[0],
+    "transposed": lambda x, w: x.transpose(0, 1).softmax(1).transpose(0, 1),
+    "folded": lambda x, w: x.flatten().cumsum(0).view(x.shape),
+    "rows with rows": lambda x, w: (x[:, 0] @ x[:, 1].T) @ x[:, 2],
+    "attention over rows": lambda x, w: functional.scaled_dot_product_attention(x[:, 0], x[:, 1], x[:, 2]),
+    "broadcast across": lambda x, w: (x[:, 0, :1] * x[:, 0, 0]).sum(1),
+    "shifted": lambda x, w: functional.pad(x, (0, 0, 0, 0, 1, -1)),
+    "gathered": lambda x, w: x[x[:, 0, 0].long().clamp(0, 0)],
+    "random": lambda x, w: functional.dropout(x, training=True),
+    "one memory for all rows": lambda x, w: (w + 0).expand(x.shape).masked_fill_(x > 0, 0) + 0,
+    "shared output": lambda x, w: (x + 1, w + 1),
+}
+
+
+def loaded_from(tmp_path, module, decompose=False):
+    return Loaded(save(tmp_path / "model.pt2", module.eval(), torch.randn(SHAPE), decompose=decompose))
+
+
+@pytest.mark.parametrize(
+    ("module", "decompose"),
+    [
+        (Function(lambda x, layers: layers(x), layers=_cnn()), False),
+        (Function(lambda x, layers: layers(x), layers=_cnn()), True),
+        (Function(_attention, w=W), False),
+        (Function(_moves, w=W), False),
+        (Function(lambda x, table: table(x.argmax(-1)).sigmoid(), table=nn.Embedding(SIDE, 3)), False),
+    ],
+)
+def test_proved_rows_are_independent(tmp_path, module, decompose):
+    loaded = loaded_from(tmp_path, module, decompose)
+    assert loaded.description.rows_proved, loaded.description.rows_reason
+    x = np.random.default_rng(0).standard_normal(SHAPE, np.float32)
+    alone = [loaded({"x": row[None]}) for row in x]
+    for name, whole in loaded({"x": x}).items():
+        np.testing.assert_allclose(np.concatenate([answer[name] for answer in alone]), whole, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Use of masked_fill_ on expanded")
+@pytest.mark.parametrize("name", [*MIXED, *UNKNOWN])
+def test_the_rest_are_not_proved(tmp_path, name):
+    description = loaded_from(tmp_path, Function((MIXED | UNKNOWN)[name], w=W)).description
+    assert (description.rows_proved, description.rows_mixed) == (False, name in MIXED)
+    assert description.rows_reason.startswith(("node '", "output '"))
+
+
+@pytest.mark.parametrize("function", [lambda x: x.squeeze(1).softmax(-1), lambda x: x[:, :1] + x[:, :2].reshape(-1, 2)])
+def test_the_proof_does_not_cover_a_free_size_of_1(tmp_path, function):
+    def merges(length, **declared):
+        model = Model("m", "1", loaded.description, ModelConfig(**declared), Counters(), 2**20)
+        return model.job([("x", floats(2, length))], []).by_rows
+
+    shapes = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)
+    loaded = Loaded(save(tmp_path / "model.pt2", Function(function), torch.ones(3, 4), shapes=shapes))
+    first, second = (loaded({"x": np.float32([[1], [neighbour]])})["output0"][0] for neighbour in (2, 3))
+    assert (first != second).any()
+    assert (merges(1), merges(3), merges(1, max_rows=8, dynamic_batching=True)) == (False, True, True)
