@@ -50,7 +50,9 @@ class Loaded:
 
     def __call__(self, inputs, interrupt=None):
         scope = Scope(interrupt or Interrupt(), np.empty, PrepackCache())
-        return self.runner.run(inputs, tuple(self.signature.outputs), None, scope)
+        outputs = self.runner.run(inputs, tuple(self.signature.outputs), None, scope)
+        scope.verify()
+        return outputs
 
 
 def mlp():

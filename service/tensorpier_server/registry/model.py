@@ -10,14 +10,14 @@ from tensorpier.protocol.tensors import Array
 from tensorpier_server.registry import config_report
 from tensorpier_server.registry.config_report import ReportedConfig
 from tensorpier_server.registry.model_config import ModelConfig
-from tensorpier_server.registry.padding_config import padding_for
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.spec.description import Description
 from tensorpier_server.spec.jobs import Job, Target
+from tensorpier_server.spec.load_specs import DEFAULT_BATCH_SIZE
+from tensorpier_server.spec.padding import padding_for
 from tensorpier_server.spec.signature import FREE, TensorSpec
 from tensorpier_server.spec.tensors import Tensors, result_too_large, size_of
 
-_DEFAULT_BATCH_SIZE = 64
 _element_count = operator.attrgetter("size")
 
 log = logging.getLogger(__name__)
@@ -57,11 +57,16 @@ class Model:
             self._require_batch_axis()
         merges, why = self._decide_merging(description, declared)
         self.has_rows = merges or self._max_rows > 0
-        max_batch_size = (self._max_rows or _DEFAULT_BATCH_SIZE) if merges else 0
+        max_batch_size = (self._max_rows or DEFAULT_BATCH_SIZE) if merges else 0
         if self._shape_rules is not None:
             max_batch_size = min(max_batch_size, self._shape_rules.most_rows or max_batch_size)
         self.target = Target(
-            "", self._label, max_batch_size, counters, padding_for(self.signature, declared), name=name
+            "",
+            self._label,
+            max_batch_size,
+            counters,
+            padding_for(self.signature, declared.pad_inputs, declared.trim_outputs),
+            name=name,
         )
         self.target.queue_limit = declared.queue_limit
         self._output_bytes = {name: _known_bytes(spec, merges) for name, spec in self.signature.outputs.items()}

@@ -14,7 +14,7 @@ from tensorpier_server.registry.warmup_config import read_samples
 from tensorpier_server.spec.backends import BY_NAME, ENSEMBLE, Backend
 from tensorpier_server.spec.config_tensors import Listing, read_listed
 from tensorpier_server.spec.jobs import QueueLimit
-from tensorpier_server.spec.load_specs import Sample
+from tensorpier_server.spec.load_specs import DEFAULT_BATCH_SIZE, ModelOptions, Sample
 
 _SWITCH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 _PARAMETERS = ("pad_inputs", "trim_outputs", "cuda_graphs")
@@ -41,6 +41,16 @@ class ModelConfig(NamedTuple):
     queue_limit: QueueLimit | None = None
     parameters: Mapping[str, str] = {}  # those that are honoured
     ignored: Sequence[str] = ()
+
+    @property
+    def options(self) -> ModelOptions:
+        return ModelOptions(
+            cuda_graphs=self.cuda_graphs,
+            max_batch_size=DEFAULT_BATCH_SIZE if self.max_rows is None else self.max_rows,
+            rows_declared=bool(self.max_rows and self.dynamic_batching),
+            pad_inputs=self.pad_inputs,
+            trim_outputs=self.trim_outputs,
+        )
 
     def serves(self, found: list[int]) -> list[int]:
         return sorted(set(self.only_versions or found))[-self.latest_versions :]

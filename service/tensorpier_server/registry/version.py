@@ -17,7 +17,7 @@ from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.spec.backends import BACKENDS, backend_for
 from tensorpier_server.spec.description import fingerprint
-from tensorpier_server.spec.load_specs import ModelFile, ModelOptions, ModelSpec, RunnerLoader, SizeQuery
+from tensorpier_server.spec.load_specs import ModelFile, ModelSpec, RunnerLoader, SizeQuery
 
 _PASSING_CAUSES = (Cause.OVER_QUOTA, Cause.UNAVAILABLE)
 _serials = itertools.count()
@@ -208,7 +208,7 @@ def spec_for(load_context: ModelLoadContext, label: str, file: ModelFile, declar
     return ModelSpec(
         label,
         file,
-        ModelOptions(declared.cuda_graphs),
+        declared.options,
         declared.listing,
         declared.samples,
         load_context.max_run_seconds(),

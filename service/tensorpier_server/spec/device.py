@@ -1,5 +1,6 @@
 """A device as both the server and its worker know it, and the errors that are the device's own."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 from tensorpier.protocol.errors import OdlaError
@@ -15,6 +16,8 @@ class Device(NamedTuple):
     run_memory: int  # the most bytes that one run may allocate
     torch_device: str | None = None  # as in cpu or cuda:0, unless it is the CPU without torch
     plugin: str | None = None  # the module that teaches torch about it
+    exact_fp32: bool = False  # models may not round to TF32, as their frameworks do by default
+    cache: Path | None = None  # the folder for compiled models
 
     @property
     def is_accelerator(self) -> bool:

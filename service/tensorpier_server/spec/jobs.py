@@ -4,7 +4,7 @@ A model and an op are both targets. The server process holds a `Target` for each
 the worker process holds the matching `Runner`.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -78,6 +78,8 @@ class Job:
     rows: int = 1
     by_rows: bool = False  # every input has `rows` rows and the target keeps them apart, so it may be merged or sliced
     result_size: int = 0  # where it is known before the run
+    # Called on the event loop with each output that its runner sends ahead of the last one.
+    on_partial: Callable[[Tensors], None] | None = None
 
 
 class JobResult(NamedTuple):

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.tensors import Shape
 from tensorpier_server.spec.backends import Backend
 from tensorpier_server.spec.config_tensors import Listing
+
+DEFAULT_BATCH_SIZE = 64
 
 
 class SampleInput(NamedTuple):
@@ -40,6 +42,12 @@ class ModelOptions(NamedTuple):
     """How a backend is to run a model."""
 
     cuda_graphs: bool = True
+    precision: Literal["fp16", "bf16"] | None = None  # inputs and outputs keep their types
+    compile: bool = False
+    max_batch_size: int = DEFAULT_BATCH_SIZE  # 0 where the config forbids batching
+    rows_declared: bool = False  # the operator says that its rows are independent, whatever the proof finds
+    pad_inputs: str = ""  # as the config has them; see `padding.padding_for`
+    trim_outputs: str | None = None
 
 
 class ModelSpec(NamedTuple):

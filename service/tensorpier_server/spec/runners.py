@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from tensorpier_server.spec.description import Description
 from tensorpier_server.spec.device import Device
@@ -30,16 +30,32 @@ class Interrupt:
             self._stop()
 
 
-class Scope(NamedTuple):
-    """What a lane lends to one run."""
+@dataclass(slots=True)
+class Scope:
+    """What a lane lends to one run.
+
+    A runner on an accelerator only queues work, and should not wait for it. What it must read back, such as a flag
+    that an index was out of range, it copies to the host without blocking, and reads in one of the `checks`. Those are
+    called once the device has finished the run, on any thread, and fail the run by raising an `OdlaError`.
+    """
 
     interrupt: Interrupt
     allocate: Allocate
     prepacked: PrepackCache
+    checks: list[Callable[[], None]] = field(default_factory=list)
+
+    def verify(self) -> None:
+        """For whoever made the scope, once the device has finished."""
+        for check in self.checks:
+            check()
 
 
 class Runner(Protocol):
-    """A target inside the worker. It may return numpy arrays or, on the torch backend, tensors on its device."""
+    """A model or an op inside the worker.
+
+    It returns numpy arrays or, on the torch backend, tensors on its device. Those need stay valid only for the work
+    that its caller queues on the same stream before the runner's next run there.
+    """
 
     on_device: bool  # its inputs come as the backend's own tensors; otherwise as numpy arrays
 

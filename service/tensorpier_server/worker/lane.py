@@ -126,6 +126,7 @@ class WorkerLane:
             scope = Scope(interrupt, allocate, PrepackCache() if visit is None else visit.prepacked)
             outputs = runner.run(inputs, wanted, params, scope)
             stream.finish()
+            scope.verify()
             computed = time.perf_counter()
             # A chain checks the results of each of its ops.
             if key != SEGMENT and (size := size_of(outputs)) > self._max_result_bytes:

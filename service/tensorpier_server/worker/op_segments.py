@@ -70,7 +70,9 @@ class SegmentRunner:
         prepacked = _derived_for(link, whole) if whole.known else whole  # without resident inputs, it keeps nothing
         allocate = self._lend if link.returned else self._runners.kept_memory.allocate
         by_position = {str(position): tensor for position, tensor in enumerate(given)}
-        results = runner.run(by_position, link.outputs, link.params, Scope(scope.interrupt, allocate, prepacked))
+        results = runner.run(
+            by_position, link.outputs, link.params, Scope(scope.interrupt, allocate, prepacked, scope.checks)
+        )
         if prepacked is not whole:
             whole.added |= {(link.inputs[int(at)], form): made for (at, form), made in prepacked.added.items()}
             whole.room = prepacked.room

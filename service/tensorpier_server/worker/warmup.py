@@ -65,8 +65,9 @@ class Warmup(NamedTuple):
         timer.start()
         try:
             stream.start_timing()
-            runner.run(inputs, outputs, None, Scope(interrupt, np.empty, PrepackCache()))
+            runner.run(inputs, outputs, None, scope := Scope(interrupt, np.empty, PrepackCache()))
             stream.finish()
+            scope.verify()
         except OdlaError:
             if not interrupt.requested:
                 raise

@@ -5,21 +5,20 @@ from collections.abc import Mapping
 import numpy as np
 
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.spec.jobs import Padding
 from tensorpier_server.spec.signature import FREE, Signature, TensorSpec
 
 
-def padding_for(signature: Signature, declared: ModelConfig) -> Padding | None:
-    if not _items(declared.pad_inputs):
+def padding_for(signature: Signature, pad_inputs: str, trim_outputs: str | None) -> Padding | None:
+    if not _items(pad_inputs):
         return None
     inputs = {}
-    for item in _items(declared.pad_inputs):
+    for item in _items(pad_inputs):
         name, _, value = (part.strip() for part in item.partition("="))
         inputs[name] = _pad_value(_with_length("pad_inputs", name, signature.inputs), value or "0")
-    if declared.trim_outputs is None:
+    if trim_outputs is None:
         return Padding(inputs, frozenset(name for name, spec in signature.outputs.items() if _has_length(spec)))
-    trimmed = [_with_length("trim_outputs", name, signature.outputs).name for name in _items(declared.trim_outputs)]
+    trimmed = [_with_length("trim_outputs", name, signature.outputs).name for name in _items(trim_outputs)]
     return Padding(inputs, frozenset(trimmed))
 
 
