@@ -8,8 +8,7 @@ import psutil
 import pytest
 
 from tensorpier import OdlaError, OdlaStatus
-from tensorpier_server.engine.dispatching import Dispatcher
-from tensorpier_server.spec.jobs import Urgency
+from tensorpier_server.engine.dispatching import Dispatcher, Urgency
 from tensorpier_server.tenants.tenant import Caller, Tenant, TenantPolicy
 from tests.support import onnx_models
 from tests.support.attending import put_caches, token

@@ -13,7 +13,8 @@ from tensorpier_server.executor.tensor_bindings import TensorBindings
 from tensorpier_server.ipc.exits import WorkerExit
 from tensorpier_server.scheduler.requests import Limits
 from tensorpier_server.scheduler.scheduler import Scheduler
-from tensorpier_server.spec.jobs import Job, Target, Timing, Urgency
+from tensorpier_server.spec.jobs import Job, Target, Timing
+from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Caller, Tenant, TenantPolicy
 from tensorpier_server.worker.lane import HAND_BACK_SECONDS
 
@@ -173,7 +174,11 @@ class World:
             if device_index is None
             else TensorBindings([], DeviceContext(device_index, None, None, None), {}, [object()] if writes else [])
         )
-        result = await self.scheduler.run(sent, who, Urgency(timeout), bindings=bindings)
+        context = RequestContext(who, began)
+        if timeout is not None:
+            context.has_own_timeout = True
+            context.set_timeout(timeout, began)
+        result = await self.scheduler.run(sent, context, bindings=bindings)
         assert result.outputs["y"].tobytes() == sent.inputs["x"].tobytes()
         self.work[who.tenant.name, who.client] += sent.inputs["x"][:, 0].sum()
         return self.now() - began

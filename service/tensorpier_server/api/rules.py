@@ -9,9 +9,9 @@ from tensorpier.protocol.residency import MAX_RENEWALS, Residency
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.common import tracing
 from tensorpier_server.engine.core import Core
+from tensorpier_server.engine.dispatching import Urgency
 from tensorpier_server.engine.running import Response
 from tensorpier_server.registry.upload_files import File
-from tensorpier_server.spec.jobs import Urgency
 from tensorpier_server.tenants.in_flight import ByteReservation
 from tensorpier_server.tenants.tenant import Caller, Tenant, TenantPolicy
 

@@ -11,10 +11,10 @@ from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import text_of
 from tensorpier_server.common import tracing
 from tensorpier_server.engine.core import Core
+from tensorpier_server.engine.dispatching import Urgency
 from tensorpier_server.engine.running import Call, Response
 from tensorpier_server.executor.pinned_inputs import Inputs
 from tensorpier_server.registry.ops.calls import op_call
-from tensorpier_server.spec.jobs import Urgency
 from tensorpier_server.spec.tensors import size_of
 from tensorpier_server.tenants.in_flight import ByteReservation
 

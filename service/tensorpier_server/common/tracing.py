@@ -45,10 +45,10 @@ def current_id() -> str:
     return "" if (trace := current.get()) is None else trace.id
 
 
-def fault(kind: str, tenant: Tenant | None = None, trace: Trace | None = None) -> dict[str, object]:
+def fault(kind: str, tenant: Tenant | None = None, request_id: str = "") -> dict[str, object]:
     """The `extra` of a log call that the live view should list, for admins and for this tenant."""
     fields = {"fault": kind, "tenant": tenant and tenant.name}
-    return {"fields": fields if trace is None else fields | {"request_id": trace.id}}
+    return {"fields": fields | {"request_id": request_id} if request_id else fields}
 
 
 def name_caller(caller: Caller) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array
+from tensorpier_server.common.tracing import current_id
 from tensorpier_server.engine.drain import DrainTracker
 from tensorpier_server.executor.pinned_inputs import PinnedInputs
 from tensorpier_server.executor.resident import Resident
@@ -24,11 +25,23 @@ from tensorpier_server.registry.version import Version
 from tensorpier_server.scheduler.requests import timed_out
 from tensorpier_server.scheduler.scheduler import Scheduler
 from tensorpier_server.spec.device import Device
-from tensorpier_server.spec.jobs import Job, JobResult, Target, Urgency
+from tensorpier_server.spec.jobs import Job, JobResult, Target
 from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Caller
 
 T = TypeVar("T")
+
+
+class Urgency(NamedTuple):
+    """How a request waits. `timeout` is in seconds; `priority` 1 is the most urgent and 0 the default."""
+
+    timeout: float | None = None
+    priority: int = 0
+    waited: float = 0.0  # already, for its model to load or for its earlier steps
+    under_way: bool = (
+        False  # its earlier steps have run, so it is not refused now, and goes before its client's new work
+    )
 
 
 class Call(NamedTuple):
@@ -88,13 +101,13 @@ class Dispatcher:
         """It takes its turn on the tensor's device, and is charged."""
         job = Job(self._reader, {"0": meta_tensor}, ("0",), resident.size)
         bindings = TensorBindings(self.residents.device_contexts, resident.home, {"0": resident})
-        return (await self.scheduler.run(job, caller, urgency, resident.size, bindings)).outputs["0"]
+        return (await self.scheduler.run(job, context_of(caller, urgency), resident.size, bindings)).outputs["0"]
 
     async def run(
         self, job: Job, held: PinnedInputs, bindings: TensorBindings | None, caller: Caller, urgency: Urgency
     ) -> JobResult:
         try:
-            return await self.scheduler.run(job, caller, urgency, held.resident_bytes, bindings)
+            return await self.scheduler.run(job, context_of(caller, urgency), held.resident_bytes, bindings)
         except BaseException:
             if bindings is not None:
                 bindings.close()
@@ -103,7 +116,7 @@ class Dispatcher:
     async def ask(self, caller: Caller, question: Job) -> JobResult:
         with self.drain_tracker:
             self.workers.host.check_available()
-            return await self.scheduler.run(question, caller, Urgency())
+            return await self.scheduler.run(question, context_of(caller, Urgency()))
 
     async def _wait_for_load(
         self, load: Callable[[], Awaitable[T]], caller: Caller, urgency: Urgency
@@ -121,6 +134,15 @@ class Dispatcher:
         finally:
             self._awaiting_loads -= Counter([principal])
         return loaded, urgency._replace(waited=time.monotonic() - began)
+
+
+def context_of(caller: Caller, urgency: Urgency) -> RequestContext:
+    context = RequestContext(caller, time.perf_counter() - urgency.waited)
+    context.priority, context.under_way, context.known_id = urgency.priority, urgency.under_way, current_id()
+    if urgency.timeout is not None:
+        context.has_own_timeout = True
+        context.set_timeout(urgency.timeout, context.arrived)
+    return context
 
 
 def is_on_torch(device: Device) -> bool:

@@ -14,7 +14,7 @@ from tensorpier_server.common import tracing
 from tensorpier_server.engine.computations.computation import Computation
 from tensorpier_server.engine.computations.evaluation import evaluate
 from tensorpier_server.engine.dispatching import Call as Call
-from tensorpier_server.engine.dispatching import Dispatcher, is_on_torch
+from tensorpier_server.engine.dispatching import Dispatcher, Urgency, context_of, is_on_torch
 from tensorpier_server.executor.pinned_inputs import Inputs, PinnedInputs, all_inline
 from tensorpier_server.executor.resident_tensors import Origin
 from tensorpier_server.executor.tensor_bindings import TensorBindings
@@ -23,7 +23,7 @@ from tensorpier_server.ops.operands import DType
 from tensorpier_server.registry.catalogue import Catalogue
 from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.ops.catalogue import OpCatalogue
-from tensorpier_server.spec.jobs import Job, JobResult, Urgency
+from tensorpier_server.spec.jobs import Job, JobResult
 from tensorpier_server.spec.tensors import Tensors, size_of
 from tensorpier_server.tenants.in_flight import ByteReservation
 from tensorpier_server.tenants.tenant import Caller
@@ -65,7 +65,7 @@ class Running:
                     job, result, ids = await self._evaluate(model, given, outputs, call._replace(urgency=urgency))
                 elif call.keep is None and all_inline(given):  # the usual request, which has nothing to hold
                     job, held = _job_for(model, given, outputs, call.stacked), None
-                    result = await self.dispatcher.scheduler.run(job, caller, urgency)
+                    result = await self.dispatcher.scheduler.run(job, context_of(caller, urgency))
                 else:
                     with PinnedInputs(self.residents, caller.tenant, given) as held:
                         if held.any_resident:

@@ -50,4 +50,6 @@ class Gathering:
 
 def _is_urgent(request: Request) -> bool:
     limit = request.job.target.queue_limit
-    return (request.timeout or math.inf) < _URGENT_SECONDS or (limit is not None and limit.seconds < _URGENT_SECONDS)
+    return (request.context.timeout or math.inf) < _URGENT_SECONDS or (
+        limit is not None and limit.seconds < _URGENT_SECONDS
+    )

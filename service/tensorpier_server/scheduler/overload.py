@@ -43,7 +43,7 @@ class Overload:
 
     def gave_up(self, entry: QueueEntry[Request]) -> None:
         now = self._clock()
-        waited = now - entry.item.began
+        waited = now - entry.item.context.arrived
         self._clients[entry.client] = _Impatience(waited, now + _REMEMBERED * waited)
 
     def instead_of(
@@ -85,7 +85,7 @@ class Overload:
             )
 
         def too_late(request: Request) -> bool:
-            patience, waited = request.timeout or impatience.seconds, now - request.began
+            patience, waited = request.context.timeout or impatience.seconds, now - request.context.arrived
             # Passing over a request that is half done would waste that half.
             return request.chunks is None and (
                 (1 - _PART_TO_SPARE) * patience - _RUNS_NEEDED * run < waited < _OUTLASTED * patience

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from tensorpier.protocol.errors import Cause, OdlaError
-from tensorpier_server.common.tracing import Trace, fault
+from tensorpier_server.common.tracing import fault
 from tensorpier_server.spec.jobs import Target
 from tensorpier_server.tenants.tenant import Caller, Tenant
 
@@ -35,14 +35,14 @@ class Quarantine:
     def __bool__(self) -> bool:
         return bool(self._records)
 
-    def record(self, caller: Caller, target: Target, seconds: float, weight: float, trace: Trace | None = None) -> None:
+    def record(self, caller: Caller, target: Target, seconds: float, weight: float, request_id: str = "") -> None:
         now = self._clock()
         self._records = {key: record for key, record in self._records.items() if record.until > now}
         record = self._records.setdefault((caller.principal, target.label), _Record(caller))
         record.offences += weight
         record.until = now + seconds
         outcome = f"it is quarantined for {seconds:g} s" if record.offences >= _OFFENCES else "it is noted"
-        noted = fault("quarantine" if record.offences >= _OFFENCES else "offence", caller.tenant, trace)
+        noted = fault("quarantine" if record.offences >= _OFFENCES else "offence", caller.tenant, request_id)
         log.warning("%s crashed or hung the worker with %s; %s", caller.label, target.label, outcome, extra=noted)
 
     def refusal(self, caller: Caller, target: Target) -> OdlaError | None:

@@ -4,17 +4,17 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from tensorpier.protocol.errors import Cause, OdlaError
-from tensorpier_server.common.tracing import Trace, current
 from tensorpier_server.executor.tensor_bindings import TensorBindings
 from tensorpier_server.scheduler import costs
 from tensorpier_server.scheduler.chunks import Chunks
 from tensorpier_server.scheduler.fair_queue import QueueEntry
 from tensorpier_server.spec.jobs import Job, Target, Timing
 from tensorpier_server.spec.tensors import Tensors
+from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Caller
 
 _NO_TIME = Timing(0.0, 0.0, 0.0)
@@ -29,10 +29,8 @@ class Request:
     caller: Caller
     principal: Hashable
     reply: asyncio.Future[Tensors | Chunks]
-    began: float  # with any wait for its model, and its earlier steps
-    timeout: float | None
+    context: RequestContext
     bindings: TensorBindings | None = None
-    trace: Trace | None = field(default_factory=current.get)
     chunks: Chunks | None = None
     device_seconds: float = 0.0
     timing: Timing = _NO_TIME  # of all the runs that answered it

@@ -14,9 +14,10 @@ from tensorpier_server.scheduler.gathering import Gathering
 from tensorpier_server.scheduler.mercy import StarvationGuard
 from tensorpier_server.scheduler.overload import Overload
 from tensorpier_server.scheduler.quarantine import Quarantine
-from tensorpier_server.scheduler.requests import Limits, Meter, Request, timed_out
-from tensorpier_server.spec.jobs import Job, JobResult, Urgency
-from tensorpier_server.tenants.tenant import Caller, Tenant
+from tensorpier_server.scheduler.requests import Limits, Meter, Request
+from tensorpier_server.spec.jobs import Job, JobResult
+from tensorpier_server.tenants.request_context import RequestContext
+from tensorpier_server.tenants.tenant import Tenant
 
 _JOINED_ON_LOOP_BYTES = 4 * 1024 * 1024
 
@@ -35,16 +36,14 @@ class Pool:
             device_scheduler.policy.starvation_guard = StarvationGuard()
         self._gathering = Gathering(self.dispatch, context.clock)
 
-    def enter(
-        self, request: Request, carried: int, urgency: Urgency, now: float, others_wait: bool
-    ) -> QueueEntry[Request]:
+    def enter(self, request: Request, carried: int, now: float, others_wait: bool) -> QueueEntry[Request]:
         """`carried` is the bytes that it holds while it waits."""
         device_index, first = request.bindings.device_index if request.bindings else None, self.device_schedulers[0]
         group = batching.group_of(request.job)
         gathered = group is not None and self._gathering.takes(request, now, others_wait)
         at_once = not gathered and len(self.device_schedulers) == 1 and first.send_if_idle(request)
         entry = self.queue.push(
-            request.caller, request, carried, urgency.priority, group, device_index, urgency.under_way
+            request.caller, request, carried, request.context.priority, group, device_index, request.context.under_way
         )
         if at_once:
             first.was_sent(entry)
@@ -95,26 +94,23 @@ class Scheduler:
     async def run(
         self,
         job: Job,
-        caller: Caller,
-        urgency: Urgency,
+        context: RequestContext,
         resident_bytes: int = 0,
         bindings: TensorBindings | None = None,
     ) -> JobResult:
         """Queue the job and wait for its answer. Cancelling the wait drops the job."""
+        caller = context.caller
         if self.quarantine and (refusal := self.quarantine.refusal(caller, job.target)):
             raise refusal
         now = self.clock()
-        began = now - urgency.waited
-        arrived = now if urgency.under_way else began
-        request = Request(
-            job, job, caller, caller.principal, self._loop.create_future(), began, urgency.timeout, bindings
-        )
+        arrived = now if context.under_way else context.arrived
+        request = Request(job, job, caller, caller.principal, self._loop.create_future(), context, bindings)
         pool = self.host if job.target.on_host else self.devices
-        entry = pool.enter(request, max(0, job.size - resident_bytes), urgency, now, bool(self._unanswered))
+        entry = pool.enter(request, max(0, job.size - resident_bytes), now, bool(self._unanswered))
         timer = queue_timer = None
-        if (timeout := urgency.timeout) is not None:
-            timer = self._loop.call_later(timeout - urgency.waited, lambda: request.fail(timed_out(timeout)))
-        if (limit := job.target.queue_limit) is not None and not (limit.overridable and timeout):
+        if context.timeout is not None:
+            timer = self._loop.call_later(context.deadline - now, lambda: request.fail(context.timed_out()))
+        if (limit := job.target.queue_limit) is not None and not (limit.overridable and context.has_own_timeout):
             queue_timer = self._loop.call_later(limit.seconds, _fail_if_still_queued, entry, limit.seconds)
         self._unanswered.add(request)
         try:
@@ -146,7 +142,7 @@ class Scheduler:
 
     def count_offence(self, culprit: Request, weight: float = 1.0) -> None:
         self.quarantine.record(
-            culprit.caller, culprit.job.target, self.limits.quarantine_seconds, weight, culprit.trace
+            culprit.caller, culprit.job.target, self.limits.quarantine_seconds, weight, culprit.context.id
         )
         for request in self._unanswered:
             if refusal := self.quarantine.refusal(request.caller, request.job.target):

@@ -32,7 +32,7 @@ def check(worker: WorkerProcess, lane: int, submission: Submission, now: float, 
     if elapsed > max_run_seconds:
         submission.overdue_at = now
         for caller, request in {entry.item.caller: entry.item for entry in submission.runs[0]}.items():
-            noted = fault("hang", caller.tenant, request.trace)
+            noted = fault("hang", caller.tenant, request.context.id)
             log.warning("%s, for %s", overdue(request.job, max_run_seconds), caller.label, extra=noted)
     elif (
         (lane == SHORT or len(submission.runs) > 1)

@@ -11,17 +11,6 @@ from typing import NamedTuple, Protocol
 from tensorpier_server.spec.tensors import Tensors
 
 
-class Urgency(NamedTuple):
-    """How a request waits. `timeout` is in seconds; `priority` 1 is the most urgent and 0 the default."""
-
-    timeout: float | None = None
-    priority: int = 0
-    waited: float = 0.0  # already, for its model to load or for its earlier steps
-    under_way: bool = (
-        False  # its earlier steps have run, so it is not refused now, and goes before its client's new work
-    )
-
-
 class Timing(NamedTuple):
     """The seconds that one run spent reading its inputs, computing, and writing its outputs."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from tensorpier.protocol.errors import Cause
-from tensorpier_server.tenants.tenant import Caller
+from tensorpier_server.tenants.tenant import NOBODY, Caller
 
 # Smaller requests are bounded by max_queue alone, so that nothing crowds out a light caller or a lease's renewal.
 _COUNTED_BYTES = 64 * 1024
@@ -69,3 +69,7 @@ class ByteReservation:
         if self._counted and self._ledger is not None:
             self._ledger.give_back(self.caller, self._counted)
         self._ledger = None
+
+
+# Of a request that needs no key, or that the server makes itself.
+UNCOUNTED = ByteReservation(None, NOBODY, 0)

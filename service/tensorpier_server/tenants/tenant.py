@@ -87,3 +87,7 @@ class Caller(NamedTuple):
             raise Cause.QUEUE_FULL.error(
                 f"the queue of {self.label} is full: the limit is {limit} waiting requests (max_queue)"
             )
+
+
+# The caller of a request that is not authenticated: it is new, was refused, or needs no key.
+NOBODY = Caller(Tenant("", TenantPolicy(0, 0, memory=0, models=())), "")

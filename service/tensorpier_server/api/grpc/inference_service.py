@@ -15,8 +15,8 @@ from tensorpier_server.api.grpc.streams import StreamMethod
 from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.common import tracing
 from tensorpier_server.engine.core import Core
+from tensorpier_server.engine.dispatching import Urgency
 from tensorpier_server.engine.running import Call
-from tensorpier_server.spec.jobs import Urgency
 from tensorpier_server.tenants.in_flight import ByteReservation
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]

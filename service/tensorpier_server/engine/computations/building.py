@@ -12,7 +12,7 @@ from tensorpier_server.engine.computations import document, ensembles
 from tensorpier_server.engine.computations.checking import Lookups, check
 from tensorpier_server.engine.computations.computation import Computation, Constants, Parts
 from tensorpier_server.engine.computations.shapes import Kind
-from tensorpier_server.engine.dispatching import Dispatcher
+from tensorpier_server.engine.dispatching import Dispatcher, Urgency
 from tensorpier_server.executor.pinned_inputs import Inputs, PinnedInputs
 from tensorpier_server.registry.entry import Entry
 from tensorpier_server.registry.model import Model
@@ -22,7 +22,6 @@ from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.registry.version import ModelLoadContext
 from tensorpier_server.spec.backends import COMPUTATION, ENSEMBLE
 from tensorpier_server.spec.description import Description
-from tensorpier_server.spec.jobs import Urgency
 from tensorpier_server.tenants.tenant import Caller
 
 

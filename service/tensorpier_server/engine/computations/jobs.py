@@ -7,13 +7,13 @@ from typing import TypeAlias
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.engine.dispatching import Dispatcher
+from tensorpier_server.engine.dispatching import Dispatcher, Urgency
 from tensorpier_server.executor.pinned_inputs import PinnedInputs, Value
 from tensorpier_server.executor.resident import Resident
 from tensorpier_server.ipc.bindings import Keep
 from tensorpier_server.scheduler.requests import overdue
 from tensorpier_server.spec.device import Device
-from tensorpier_server.spec.jobs import Job, JobResult, Timing, Urgency
+from tensorpier_server.spec.jobs import Job, JobResult, Timing
 from tensorpier_server.tenants.in_flight import ByteReservation
 
 Made: TypeAlias = dict[str, Array | Resident]

@@ -1,0 +1,53 @@
+"""The one object that goes with a request from its front end to the scheduler."""
+
+import math
+import secrets
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.residency import Residency
+from tensorpier_server.tenants.in_flight import UNCOUNTED
+from tensorpier_server.tenants.tenant import Caller
+
+
+class RequestContext:
+    """Who sent a request, how long it may take, what it holds, and its trace.
+
+    Times are on the scheduler's clock. All the jobs of one request share its context.
+    """
+
+    # Most requests keep these defaults, so they are the class's and cost a request nothing.
+    deadline = math.inf
+    timeout: float | None = None  # the seconds that `deadline` allowed when it was set, for messages
+    has_own_timeout = False  # it has the `timeout` parameter, which may override a model's queue timeout
+    priority = 0  # 1 is the most urgent, and 0 the default
+    keep: Residency | None = None  # whether its outputs stay on the server
+    stacked = 1  # how many requests its client has joined along their rows
+    under_way = False  # an earlier job of it has run, so the next is not refused and goes before its client's new work
+    reservation = UNCOUNTED
+
+    # The trace, for the metrics and the log.
+    frontend = route = ""
+    model = op = ""  # as the client spelled them
+    known_id = ""  # empty unless the client sent an id or `id` has made one
+    ended = False
+
+    def __init__(self, caller: Caller, arrived: float) -> None:
+        self.caller = caller
+        self.arrived = arrived  # when the engine had all of it; its queue time counts from here
+
+    @property
+    def id(self) -> str:
+        """The client's request id, or else one that is made on first use."""
+        if not self.known_id:
+            self.known_id = secrets.token_hex(8)
+        return self.known_id
+
+    def set_timeout(self, seconds: float, now: float) -> None:
+        """Bring the deadline forward to `seconds` from `now`, unless it is earlier already."""
+        if now + seconds < self.deadline:
+            self.deadline, self.timeout = now + seconds, seconds
+
+    def timed_out(self) -> OdlaError:
+        """The error for a deadline that has passed."""
+        timeout = self.timeout or 0.0
+        return Cause.TIMEOUT.error(f"the timeout of {round(timeout * 1e6)} microseconds ({timeout:g} s) ran out")
