@@ -1,5 +1,6 @@
 """What a worker is told to load, as plain data. It is sent again after each restart."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -48,6 +49,10 @@ class ModelOptions(NamedTuple):
     rows_declared: bool = False  # the operator says that its rows are independent, whatever the proof finds
     pad_inputs: str = ""  # as the config has them; see `padding.padding_for`
     trim_outputs: str | None = None
+    # The worker copies these from the `ModelSpec`.
+    label: str = "a model"
+    listing: Listing = Listing()
+    max_run_seconds: float = math.inf
 
 
 class ModelSpec(NamedTuple):

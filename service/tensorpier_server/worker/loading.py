@@ -22,7 +22,10 @@ def load(spec: LoadSpec, device: Device) -> tuple[Runner | None, object]:
     """The runner, unless the spec only asks a question, and the answer for the server process."""
     match spec:
         case ModelSpec():
-            return configure(spec, *loader_of(spec.file.backend).load(spec.file, spec.options, device), device)
+            options = spec.options._replace(
+                label=spec.label, listing=spec.listing, max_run_seconds=spec.max_run_seconds
+            )
+            return configure(spec, *loader_of(spec.file.backend).load(spec.file, options, device), device)
         case SizeQuery(backend, path):
             files = [path, *(path.parent / name for name in loader_of(backend).external_files(path))]
             return None, sum(fingerprint(file)[1] for file in files)

@@ -1,0 +1,43 @@
+"""The thread on which a worker prepares fast paths, outside any tenant's turn."""
+
+import logging
+import threading
+from collections.abc import Callable
+from functools import cache
+from queue import SimpleQueue
+
+# Held around each CUDA graph capture, of which a process can have one at a time, and around whatever waits for the
+# whole device, such as creating an ONNX Runtime CUDA session. That would break a capture on another thread.
+capture_lock = threading.RLock()
+
+_jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
+_starting = threading.Lock()
+
+log = logging.getLogger(__name__)
+
+
+def submit(job: Callable[[], object]) -> None:
+    """Jobs run one at a time, in order."""
+    with _starting:
+        _start()
+    _jobs.put(job)
+
+
+def wait() -> None:
+    """Returns once the jobs submitted so far have run."""
+    done = threading.Event()
+    submit(done.set)
+    done.wait()
+
+
+@cache
+def _start() -> None:
+    threading.Thread(target=_run_jobs, name="fast paths", daemon=True).start()
+
+
+def _run_jobs() -> None:
+    while True:
+        try:
+            _jobs.get()()
+        except Exception:
+            log.exception("a fast path could not be prepared")
