@@ -18,6 +18,10 @@ def config(tmp_path):
     return load
 
 
+def sources(settings):
+    return {name: table.source for name, table in settings.model.items()}
+
+
 def test_a_flag_beats_a_variable_which_beats_the_file(config, monkeypatch):
     monkeypatch.setenv("TENSORPIER_HTTP_PORT", "2")
     monkeypatch.setenv("TENSORPIER_GRPC_PORT", "20")
@@ -27,7 +31,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(config, monkeypatch):
 
 def test_models_from_each_place_add_up(config):
     settings = config('model = ["a=/1", "b=/2"]', model=["b=/3", "c=/4"])
-    assert settings.model == {"a": "/1", "b": "/3", "c": "/4"}
+    assert sources(settings) == {"a": "/1", "b": "/3", "c": "/4"}
 
 
 def test_the_file_and_the_models_may_come_from_variables(tmp_path, monkeypatch):
@@ -35,7 +39,7 @@ def test_the_file_and_the_models_may_come_from_variables(tmp_path, monkeypatch):
     monkeypatch.setenv("TENSORPIER_CONFIG", str(tmp_path / "c.toml"))
     monkeypatch.setenv("TENSORPIER_MODEL", "a=a.onnx, b=hf://o/r/b.onnx")
     settings = load_settings({})
-    assert (settings.max_queue, settings.model) == (7, {"a": "a.onnx", "b": "hf://o/r/b.onnx"})
+    assert (settings.max_queue, sources(settings)) == (7, {"a": "a.onnx", "b": "hf://o/r/b.onnx"})
 
 
 @pytest.mark.parametrize(
@@ -45,7 +49,7 @@ def test_a_file_as_people_write_it(config, tmp_path, models):
     (tmp_path / "zoo").mkdir()
     settings = config(f'\ufeffMax-Request = "1.5 mib"\r\nmodels = "zoo"\r\n{models}')
     assert (settings.max_request, settings.models) == (1_572_864, tmp_path / "zoo")
-    assert settings.model == {"A": str(tmp_path / "a.onnx"), "b": "hf://o/r/b"}
+    assert sources(settings) == {"A": str(tmp_path / "a.onnx"), "b": "hf://o/r/b"}
 
 
 @pytest.mark.parametrize(
@@ -57,6 +61,17 @@ def test_a_file_as_people_write_it(config, tmp_path, models):
         ("max_queue = 1\nMAX_QUEUE = 2", "twice"),
         ('model = ["a"]', "NAME=SOURCE"),
         ('model = ["a/b=c"]', "without '/'"),
+        ('model = ["a="]', "model.a.source: "),
+        ('[model.a]\nprecision = "31337"', "model.a.precision: .*'fp16' or 'bf16'"),
+        ('[model.a]\ncompile = "31337"', "model.a.compile: .*boolean"),
+        ("[model.a]\nmax_batch_size = -31337", "model.a.max_batch_size: "),
+        ("[model.a]\nmax_batch_size = true", "model.a.max_batch_size: .*number"),
+        ("[model.a]\nsource = 31337", "model.a.source: .*string"),
+        ("[model.a]\ncompile = true\nCompile = false", "twice"),
+        ('[model.a]\nkey = "31337"', "model.a.key: unknown setting; a model has precision"),
+        ('[model]\nkey = "31337"', "key must go above"),
+        ("[model]\nhttp_port = 31337", "model.http_port: .*above the first table"),
+        ('[[model]]\nkey = "31337"', r"model.*\[model.NAME\]"),
         ('models = "absent"', "models: .*absent"),
         ("\nhttp_port = ", "line 2|end of document"),
         ("http_port = 8001", "both 8001"),

@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Mapping
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from tensorpier_server import example
@@ -15,6 +16,7 @@ from tensorpier_server.api.tls import Tls, read_certificates
 from tensorpier_server.common import logs
 from tensorpier_server.common.process_tuning import tune_process
 from tensorpier_server.devices.discovery import host_device, select_devices
+from tensorpier_server.devices.model_cache import model_cache
 from tensorpier_server.engine.core import Core
 from tensorpier_server.executor.budget import Budgets
 from tensorpier_server.executor.isolated_loader import IsolatedLoader
@@ -22,7 +24,7 @@ from tensorpier_server.executor.resident_tensors import ResidentTensors
 from tensorpier_server.executor.workers import Workers
 from tensorpier_server.ipc.messages import Setup
 from tensorpier_server.ipc.resident_memory import ResidentFile
-from tensorpier_server.ops.kernels.cache import KernelCache
+from tensorpier_server.ops.kernels.cache import KernelCache, default_folder
 from tensorpier_server.ops.kernels.levels import best_level
 from tensorpier_server.ops.precompile import usable_cache
 from tensorpier_server.registry.catalogue import Catalogue
@@ -59,8 +61,12 @@ async def serve(flags: Mapping[str, Any]) -> None:
     if settings.portable_kernels and (level := best_level()):
         log.info("using the kernels for %s", level.name)
         level.adopt()
-    with closing(Store(settings.upload_dir)) as store, usable_cache(settings.kernel_cache) as kernels:
-        reloader = _wire(flags, settings, store, kernels)
+    with (
+        closing(Store(settings.upload_dir)) as store,
+        usable_cache(settings.kernel_cache) as kernels,
+        model_cache(settings.kernel_cache or default_folder()) as compiled_models,
+    ):
+        reloader = _wire(flags, settings, store, kernels, compiled_models)
         loop.add_signal_handler(signal.SIGHUP, reloader.reload)
         await _serve_until(stop, reloader)
 
@@ -114,10 +120,13 @@ def _require_named_models(core: Core) -> None:
         raise SettingsError(f"{', '.join(failed)} would not load, and require_named_models is set")
 
 
-def _wire(flags: Mapping[str, Any], settings: Settings, store: Store, kernels: KernelCache) -> Reloader:
+def _wire(
+    flags: Mapping[str, Any], settings: Settings, store: Store, kernels: KernelCache, cache: Path | None
+) -> Reloader:
     certificates = read_certificates(settings)
     devices = select_devices(settings.device, settings.threads, settings.run_memory)
     host = host_device(settings.threads, settings.run_memory)
+    host, *devices = (device._replace(exact_fp32=settings.exact_fp32, cache=cache) for device in (host, *devices))
     resident_file = ResidentFile()
     budgets = Budgets([device_memory_of(device, settings) for device in devices])
     own_host = any(device.on_torch for device in devices)
@@ -136,7 +145,7 @@ def _wire(flags: Mapping[str, Any], settings: Settings, store: Store, kernels: K
     op_context = OpLoadContext(
         workers.host, workers.devices, workers.all_on_torch, Compiler(kernels), settings.max_response
     )
-    named = {example.NAME: str(example.PATH), **settings.model} if settings.example else settings.model
+    named = settings.model_tables({example.NAME: str(example.PATH)} if settings.example else {})
     repository = Repository(Sources(settings.models, named), load_context)
     core = Core(
         settings,

@@ -13,6 +13,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 
 from tensorpier_server.common.plugin_sources import is_file
 from tensorpier_server.common.sizes import Bytes
+from tensorpier_server.spec.model_settings import ModelTable
 from tensorpier_server.tenants.config import Key, TenantSettings, read_key_file
 from tensorpier_server.tenants.tenant import ANONYMOUS
 
@@ -33,7 +34,7 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="TENSORPIER_", env_ignore_empty=True, frozen=True)
 
     models: DirectoryPath | None = Field(None, description="a folder of NAME.onnx, NAME.pt2 or NAME/VERSION/model.onnx")
-    model: Annotated[dict[str, str], NoDecode] = Field(
+    model: Annotated[dict[str, ModelTable], NoDecode] = Field(
         {}, description="NAME=SOURCE, where SOURCE is a path or hf://OWNER/REPO/PATH; may be repeated"
     )
     require_named_models: bool = Field(False, description="exit if one that --model names fails to load at the start")
@@ -41,12 +42,15 @@ class Settings(BaseSettings):
     user_op: Annotated[list[str], NoDecode] = Field(
         [], description="a Python file, module:object or entry point that defines an op; may be repeated"
     )
-    kernel_cache: Path | None = Field(None, description="for compiled ops (default: ~/.cache/tensorpier/kernels)")
+    kernel_cache: Path | None = Field(
+        None, description="for compiled ops and models (default: ~/.cache/tensorpier/kernels)"
+    )
     portable_kernels: bool = Field(False, description="use kernels for a standard CPU level, not for this very CPU")
     config: Path | None = Field(None, description="a TOML file of these settings")
     device: Annotated[list[str], NoDecode] = Field(
         ["auto"], min_length=1, description="auto, cpu, torch-cpu, nvidia:0 and so on; may be repeated"
     )
+    exact_fp32: bool = Field(False, description="keep FP32 models from rounding to TF32, as their frameworks do")
     threads: int | None = Field(None, gt=0, description="threads for one run (default: every usable core)")
     host: str = Field("127.0.0.1", description="the address to listen on")
     http_port: Port = Field(8000, description="the HTTP port; 0 picks a free one")
@@ -57,7 +61,7 @@ class Settings(BaseSettings):
         {}, description="the [tenants.NAME] tables of the config file, as JSON"
     )
     allow_anonymous: bool = Field(False, description="serve callers without a key beside keys, or beyond loopback")
-    tls_cert: FilePath | None = Field(None, description="a PEM certificate chain, which puts both doors on TLS")
+    tls_cert: FilePath | None = Field(None, description="a PEM certificate chain, which puts HTTP and gRPC on TLS")
     tls_key: FilePath | None = Field(None, description="its PEM private key")
     tls_client_ca: FilePath | None = Field(None, description="require client certificates that this PEM CA signed")
     max_request: Size = Field("256MiB", description="the largest request, after decompression")  # type: ignore[assignment]
@@ -89,6 +93,12 @@ class Settings(BaseSettings):
     @property
     def on_loopback(self) -> bool:
         return is_loopback(self.host)
+
+    def model_tables(self, default_sources: Mapping[str, str]) -> dict[str, ModelTable]:
+        """The `model` tables, with these sources for the models that are given none."""
+        defaults = {name: ModelTable(source=source) for name, source in default_sources.items()}
+        sourced = {name: table for name, table in self.model.items() if table.source or name not in defaults}
+        return {name: table.overridden_by(self.model.get(name, table)) for name, table in defaults.items()} | sourced
 
     @property
     def _makes_admin(self) -> bool:
@@ -129,11 +139,11 @@ class Settings(BaseSettings):
 
     @field_validator("model")
     @classmethod
-    def _check_model_names(cls, sources: dict[str, str]) -> dict[str, str]:
-        for name, source in sources.items():
-            if not name or "/" in name or not source:
-                raise ValueError(f"{name}={source} needs a name without '/' and a source")
-        return sources
+    def _check_model_names(cls, tables: dict[str, ModelTable]) -> dict[str, ModelTable]:
+        for name in tables:
+            if not name or "/" in name:
+                raise ValueError(f"{name!r} cannot name a model: it needs a name without '/'")
+        return tables
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -190,12 +200,16 @@ def _merge_layers(flags: Mapping[str, Any], pinned: Mapping[str, Any]) -> Settin
     layers: list[Mapping[str, Any]] = [EnvSettingsSource(Settings)(), flags]
     if config := flags.get("config") or layers[0].get("config"):
         layers.insert(0, _read_config(Path(config).expanduser()))
+    models: dict[str, object] = {}
     try:
-        sources = {name: source for layer in layers for name, source in _named_sources(layer.get("model", {})).items()}
+        for layer in layers:
+            for name, given in _named_sources(layer.get("model", {})).items():
+                table = models.get(name)  # a flag or a variable replaces the source of the file's table, and no more
+                models[name] = table | {"source": given} if isinstance(table, dict) else given
     except ValueError as failure:
         raise SettingsError(f"model: {failure}") from None
     user_ops = list(dict.fromkeys(source for layer in layers for source in _listed(layer.get("user_op", []))))
-    merged = {key: value for layer in layers for key, value in layer.items()} | {"model": sources, "user_op": user_ops}
+    merged = {key: value for layer in layers for key, value in layer.items()} | {"model": models, "user_op": user_ops}
     try:
         return Settings(**{**merged, **pinned})
     except ValidationError as failure:
@@ -207,7 +221,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         config = _respelled(tomllib.loads(path.read_text("utf-8-sig")))
         if unknown := config.keys() - Settings.model_fields.keys():
             raise ValueError(f"unknown setting {min(unknown)!r}; the settings are {', '.join(Settings.model_fields)}")
-        sources = _named_sources(config.get("model", {}))
+        models = {name: _model_table(name, given) for name, given in _named_sources(config.get("model", {})).items()}
         tenants = config["tenants"] if isinstance(config.get("tenants"), dict) else {}
         tables = {name: _respelled(table) for name, table in tenants.items() if isinstance(table, dict)}
         tenants.update(tables)
@@ -218,12 +232,21 @@ def _read_config(path: Path) -> dict[str, Any]:
         is_path = isinstance(source, str) and source and "://" not in source
         return str(path.parent / Path(str(source)).expanduser()) if is_path else source
 
-    for table, names in [(config, _PATHS), *((table, ("key_file",)) for table in tables.values())]:
-        table.update({name: beside_the_file(table[name]) for name in names if name in table})
-    config["model"] = {name: beside_the_file(source) for name, source in sources.items()}
+    for group, names in (([config], _PATHS), (tables.values(), ("key_file",)), (models.values(), ("source",))):
+        for table in (table for table in group if isinstance(table, dict)):
+            table.update({name: beside_the_file(table[name]) for name in names if name in table})
+    config["model"] = models
     user_ops = _listed(config.get("user_op", []))
     config["user_op"] = [beside_the_file(source) if is_file(source) else source for source in user_ops]
     return config
+
+
+def _model_table(name: str, given: object) -> object:
+    if isinstance(given, dict):
+        return _respelled(given)
+    if name.lower() == "key":  # as a model's source, a misplaced key would be logged as a missing file
+        raise ValueError("key must go above [model]; a model of that name needs a table, [model.key]")
+    return {"source": given} if isinstance(given, str) else given
 
 
 def _respelled(written: dict[str, Any]) -> dict[str, Any]:
@@ -241,6 +264,8 @@ def _named_sources(given: object) -> Mapping[str, object]:
     """A table of sources from `a=x,b=y`, `["a=x", "b=y"]` or a table."""
     if isinstance(given, dict):
         return given
+    if isinstance(given, list) and not all(isinstance(pair, str) for pair in given):
+        raise ValueError("model must be a list of NAME=SOURCE, or tables such as [model.NAME]")
     sources: dict[str, str] = {}
     for pair in _listed(given):
         name, equals, source = (part.strip() for part in pair.partition("="))
@@ -253,10 +278,13 @@ def _named_sources(given: object) -> Mapping[str, object]:
 
 def _describe(problem: Any) -> str:
     setting = ".".join(map(str, problem["loc"]))
+    of_a_model = setting.startswith("model.")
     if problem["type"] == "value_error":
         return f"{setting}: {problem['ctx']['error']}".removeprefix(": ")
     if problem["type"] == "extra_forbidden":
-        return f"{setting}: unknown setting; a tenant has key_env, key_file, {', '.join(TenantSettings.model_fields)}"
-    if setting.endswith("key") or setting == "tenants" or isinstance(problem["input"], dict | list):
+        tenants = f"a tenant has key_env, key_file, {', '.join(TenantSettings.model_fields)}"
+        models = f"a model has {', '.join(ModelTable.model_fields)}"
+        return f"{setting}: unknown setting; {models if of_a_model else tenants}"
+    if setting.endswith("key") or setting == "tenants" or of_a_model or isinstance(problem["input"], dict | list):
         return f"{setting}: {problem['msg']}"  # what came may be, or hold, a key
     return f"{setting}: {problem['msg']}, but it is {str(problem['input'])!r}"

@@ -16,7 +16,7 @@ from tensorpier_server.engine.computations import ensembles
 from tensorpier_server.engine.computations.checking import Lookups, check
 from tensorpier_server.registry.config_syntax import parse_json
 from tensorpier_server.registry.model import Model
-from tensorpier_server.registry.model_config import ModelConfig, read_declared
+from tensorpier_server.registry.model_config import ModelConfig, read_model_config
 from tensorpier_server.registry.sources import Sources
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.spec.backends import ENSEMBLE, ONNX_RUNTIME
@@ -130,13 +130,13 @@ def load(folder, config=None):
         spec = ModelSpec("net", None, None, declared.listing, few_runs, 60)
         _, description = configure(spec, Doubler(), Doubler.description, DEVICE)
     model = model_of(description, declared)
-    assert model.classifies_by_rows(2) or not declared.max_rows
+    assert model.classifies_by_rows(2) or not declared.max_batch_size
     reported = model.config()
     inference_pb.ModelConfigResponse(config=reported)
     links = [*description.links.inputs.values(), *description.links.outputs.values()] if description.links else []
     # What is reported must read back, unless its batch dimension is a second free size in a reshape such as numpy's.
-    if declared.max_rows is not None or all(link.reshape.is_in_order for link in links):
-        again = read_declared(folder, parse_json(json.dumps(reported)))
+    if declared.max_batch_size is not None or all(link.reshape.is_in_order for link in links):
+        again = read_model_config(folder, parse_json(json.dumps(reported)))
         assert (again.labels, again.queue_limit) == (declared.labels, declared.queue_limit)
         assert list(again.samples) == list(declared.samples)
     return declared

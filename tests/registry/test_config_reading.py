@@ -12,7 +12,7 @@ from tritonclient.grpc import model_config_pb2
 
 from tensorpier import ElementType, OdlaError
 from tensorpier_server.registry.config_syntax import parse_json
-from tensorpier_server.registry.model_config import read_declared
+from tensorpier_server.registry.model_config import read_model_config
 from tensorpier_server.registry.sources import Sources
 from tensorpier_server.spec.config_tensors import Reshape
 from tensorpier_server.spec.signature import Signature, TensorSpec
@@ -48,7 +48,7 @@ IGNORED = {
 def read(tmp_path):
     def declared(text):
         (tmp_path / "config.pbtxt").write_text(text)
-        return read_declared(tmp_path)
+        return read_model_config(tmp_path)
 
     return declared
 
@@ -65,12 +65,12 @@ def own(inputs, outputs):
 def test_text_and_both_spellings_of_json_read_alike(read, tmp_path):
     declared = read(FULL)
     assert set(declared.ignored) == IGNORED | {"input.allow_ragged_batch"}
-    assert (declared.max_rows, declared.latest_versions, declared.cuda_graphs) == (8, 2, False)
+    assert (declared.max_batch_size, declared.latest_versions, declared.options.cuda_graphs) == (8, 2, False)
     assert declared.queue_limit == (0.0025, True)
     tritons = text_format.Parse(FULL, model_config_pb2.ModelConfig())
     for snake_case in (True, False):
         text = json_format.MessageToJson(tritons, preserving_proto_field_name=snake_case)
-        from_json = read_declared(tmp_path, parse_json(text))
+        from_json = read_model_config(tmp_path, parse_json(text))
         assert from_json._replace(ignored=()) == declared._replace(ignored=())
         assert {name.lower().replace("_", "") for name in from_json.ignored} == {n.replace("_", "") for n in IGNORED}
 
@@ -134,7 +134,7 @@ def test_json_that_is_refused(text):
 
 def test_a_comment_may_be_in_any_encoding(tmp_path):
     (tmp_path / "config.pbtxt").write_bytes("# 批量\r\nmax_batch_size: 8".encode("gbk"))
-    assert read_declared(tmp_path).max_rows == 8
+    assert read_model_config(tmp_path).max_batch_size == 8
 
 
 @pytest.mark.parametrize(("folders", "served"), [(["1", "01", "003"], {"1": "1"}), (["007"], {"7": "007"})])
@@ -152,7 +152,7 @@ def test_labels_keep_their_line_numbers(read, tmp_path):
     for content, limit in [(b"x" * (4 * 2**20 + 1), 4194304), (b"x\n" * (2**18 + 1), 262144)]:
         (tmp_path / "labels.txt").write_bytes(content)
         with pytest.raises(OdlaError, match=f"the limit is {limit}"):
-            read_declared(tmp_path)
+            read_model_config(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,14 @@ import pytest
 
 from tensorpier import OdlaError
 from tensorpier_server.registry.sources import Sources
+from tensorpier_server.spec.model_settings import ModelTable
 
 
 def locate(folder, files):
     for file in files:
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         (folder / file).touch()
-    return Sources(None, {"ranker": str(folder)}).locate("ranker", refresh=False).files
+    return Sources(None, {"ranker": ModelTable(source=str(folder))}).locate("ranker", refresh=False).files
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from tensorpier.protocol import __version__
 from tensorpier_server import example
 from tensorpier_server.engine.core import Core
 from tensorpier_server.registry.ops.user import ServedUserOp
+from tensorpier_server.spec.model_settings import ModelTable
 from tensorpier_server.tenants.tenant import ANONYMOUS
 
 _TOPK_REQUEST = {"inputs": [{"datatype": "FP32", "shape": [4], "data": [1, 9, 3, 7]}], "params": {"k": 2}}
@@ -24,7 +25,7 @@ def banner(core: Core, http_address: str, grpc_address: str) -> str:
     key = "" if ANONYMOUS in tenants else ' -H "Authorization: Bearer $TENSORPIER_KEY"'
     ready = list(dict.fromkeys(state["name"] for state in states if state["state"] == "READY"))
     user_ops = [op.name for op in core.ops if isinstance(op, ServedUserOp)]
-    if core.settings.example and example.NAME not in core.settings.model:
+    if core.settings.example and not core.settings.model.get(example.NAME, ModelTable()).source:
         route, request = f"/v2/models/{example.NAME}/infer", json.dumps(example.REQUEST)
     else:
         route, request = "/v1/ops/topk/run", json.dumps(_TOPK_REQUEST)

@@ -18,7 +18,7 @@ from tensorpier_server.executor.resident_tensors import ResidentTensors
 from tensorpier_server.executor.tensor_bindings import TensorBindings
 from tensorpier_server.executor.workers import Workers
 from tensorpier_server.ipc.bindings import READ
-from tensorpier_server.registry.entry import Entry
+from tensorpier_server.registry.entry import ModelEntry
 from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.ops.served import ServedOp
 from tensorpier_server.registry.version import Version
@@ -65,7 +65,7 @@ class Dispatcher:
     _reader: Target = field(default_factory=lambda: Target(READ, "the read of a resident tensor"))
 
     async def pin_model(
-        self, entry: Entry, version: str, caller: Caller, urgency: Urgency
+        self, entry: ModelEntry, version: str, caller: Caller, urgency: Urgency
     ) -> tuple[Version, Model, Urgency]:
         """The caller must `unpin` of the version."""
         found = None if entry.changes else entry.find(version)
@@ -150,6 +150,6 @@ def is_on_torch(device: Device) -> bool:
     return device.on_torch
 
 
-async def _acquire(entry: Entry, version: str) -> tuple[Version, Model]:
+async def _acquire(entry: ModelEntry, version: str) -> tuple[Version, Model]:
     found = await entry.find_once_loaded(version)
     return found, await found.acquire()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tensorpier.protocol.computations import is_computation_id
 from tensorpier.protocol.documents import ModelState
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.registry.entry import Entry
+from tensorpier_server.registry.entry import ModelEntry
 from tensorpier_server.registry.repository import Repository
 from tensorpier_server.registry.statistics import ModelStatistics
 from tensorpier_server.registry.uploads import Uploads
@@ -16,13 +16,13 @@ _NAMES_LISTED = 20
 
 
 class Catalogue:
-    computation: Callable[[Tenant, str], Entry]  # one that the tenant created, whose id serves as a model's name
+    computation: Callable[[Tenant, str], ModelEntry]  # one that the tenant created, whose id serves as a model's name
 
     def __init__(self, repository: Repository, uploads: Uploads) -> None:
         self.repository = repository
         self.uploads = uploads
 
-    def entry(self, tenant: Tenant, name: str) -> Entry:
+    def entry(self, tenant: Tenant, name: str) -> ModelEntry:
         if (own := self.uploads.find(tenant, name)) is not None:
             return own
         if is_computation_id(name):
@@ -52,6 +52,6 @@ class Catalogue:
             versions = [found for entry in self.visible(tenant).values() for found in entry.serving.values()]
         return [found.counters.report(found.name, found.number) for found in versions]
 
-    def visible(self, tenant: Tenant) -> dict[str, Entry]:
+    def visible(self, tenant: Tenant) -> dict[str, ModelEntry]:
         permitted = {name: entry for name, entry in self.repository.entries.items() if tenant.may_call(name)}
         return permitted | self.uploads.entries(tenant)

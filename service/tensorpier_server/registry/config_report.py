@@ -40,26 +40,25 @@ class ReportedConfig(TypedDict):
     ensemble_scheduling: NotRequired[dict[str, Any]]
 
 
-def report(name: str, description: Description, declared: ModelConfig, merges: bool) -> ReportedConfig:
-    written, signature = declared.message or inference_pb.ModelConfig(), description.signature
-    config: ReportedConfig = {
+def report(name: str, description: Description, config: ModelConfig, batches: bool) -> ReportedConfig:
+    written, signature = config.message or inference_pb.ModelConfig(), description.signature
+    parameters = config.settings.as_parameters() | description.parameters
+    reported: ReportedConfig = {
         "name": name,
         "platform": description.backend.platform,
         "backend": description.backend.name,
         "max_batch_size": written.max_batch_size,
         "input": [_tensor(spec, written.max_batch_size) for spec in signature.inputs.values()],
         "output": [_tensor(spec, written.max_batch_size) for spec in signature.outputs.values()],
-        "parameters": {
-            key: {"string_value": value} for key, value in {**declared.parameters, **description.parameters}.items()
-        },
+        "parameters": {key: {"string_value": value} for key, value in parameters.items()},
     }
     inputs, outputs = (
-        {tensor["name"]: tensor for tensor in tensors} for tensors in (config["input"], config["output"])
+        {tensor["name"]: tensor for tensor in tensors} for tensors in (reported["input"], reported["output"])
     )
     for spec in signature.inputs.values():
         if spec.optional:
             inputs[spec.name]["optional"] = True
-    for tensors, listing in ((inputs, declared.listing.inputs), (outputs, declared.listing.outputs)):
+    for tensors, listing in ((inputs, config.listing.inputs), (outputs, config.listing.outputs)):
         for listed in listing:
             if listed.reshape is not None and listed.name in tensors:
                 dims = tensors[listed.name]["dims"]  # without a max_batch_size, these may have gained the batch's
@@ -72,24 +71,24 @@ def report(name: str, description: Description, declared: ModelConfig, merges: b
         if output.label_filename and output.name in outputs:
             outputs[output.name]["label_filename"] = output.label_filename
     if written.version_policy.ListFields():
-        config["version_policy"] = _plain(written.version_policy)
+        reported["version_policy"] = _plain(written.version_policy)
     if written.default_model_filename:
-        config["default_model_filename"] = written.default_model_filename
-    if declared.queue_limit is not None:
-        config["dynamic_batching"] = _plain(written.dynamic_batching)
-    elif merges and written.max_batch_size:
-        config["dynamic_batching"] = {}
+        reported["default_model_filename"] = written.default_model_filename
+    if config.queue_limit is not None:
+        reported["dynamic_batching"] = _plain(written.dynamic_batching)
+    elif batches and written.max_batch_size:
+        reported["dynamic_batching"] = {}
     if description.backend == ENSEMBLE:
-        config["ensemble_scheduling"] = _plain(written.ensemble_scheduling)
-    if declared.samples:
-        config["model_warmup"] = [_plain(sample) for sample in written.model_warmup]
-    return config
+        reported["ensemble_scheduling"] = _plain(written.ensemble_scheduling)
+    if config.samples:
+        reported["model_warmup"] = [_plain(sample) for sample in written.model_warmup]
+    return reported
 
 
-def _tensor(spec: TensorSpec, max_rows: int) -> ConfigTensor:
+def _tensor(spec: TensorSpec, max_batch_size: int) -> ConfigTensor:
     name = "STRING" if spec.element is ElementType.BYTES else spec.element.name
     data_type = f"TYPE_{name}" if spec.element.in_open_protocol else "TYPE_INVALID"
-    return {"name": spec.name, "data_type": data_type, "dims": spec.dims()[1 if max_rows else 0 :]}
+    return {"name": spec.name, "data_type": data_type, "dims": spec.dims()[1 if max_batch_size else 0 :]}
 
 
 def _plain(message: Any) -> dict[str, Any]:

@@ -13,7 +13,7 @@ ON_FIRST_USE = "loads on first use"
 
 
 @dataclass
-class Entry:
+class ModelEntry:
     name: str
     serving: dict[str, Version] = field(default_factory=dict)  # by version, in rising order
     failures: dict[str, OdlaError] = field(default_factory=dict)  # by version; "" where none was found

@@ -13,7 +13,6 @@ from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.spec.description import Description
 from tensorpier_server.spec.jobs import Job, Target
-from tensorpier_server.spec.load_specs import DEFAULT_BATCH_SIZE
 from tensorpier_server.spec.padding import padding_for
 from tensorpier_server.spec.signature import FREE, TensorSpec
 from tensorpier_server.spec.tensors import Tensors, result_too_large, size_of
@@ -33,31 +32,32 @@ class Model:
         name: str,
         version: str,
         description: Description,
-        declared: ModelConfig,
+        config: ModelConfig,
         counters: Counters,
         max_result_bytes: int,
         label: str = "",
     ) -> None:
         """A client's computation has a `label` of its own, and comes and goes too often to be logged."""
+        options = config.options
         self.name = name
         self.version = version
         self.signature = description.signature
         self.platform = description.backend.platform
         self.counters = counters
-        self.labels: Mapping[str, Sequence[str]] = declared.labels
+        self.labels: Mapping[str, Sequence[str]] = config.labels
         self._description = description
         self._shape_rules = description.shape_rules
         self._links = description.links
-        self._declared = declared
+        self._config = config
         self._label = label or label_for(name)
-        self._max_rows = declared.max_rows or 0
-        self._rows_declared = bool(declared.max_rows and declared.dynamic_batching)
+        self._max_request_rows = config.max_batch_size or 0
+        self._rows_declared = options.rows_declared
         self._max_result_bytes = max_result_bytes
-        if self._max_rows:
+        if self._max_request_rows:
             self._require_batch_axis()
-        merges, why = self._decide_merging(description, declared)
-        self.has_rows = merges or self._max_rows > 0
-        max_batch_size = (self._max_rows or DEFAULT_BATCH_SIZE) if merges else 0
+        merges, why = self._decide_merging(description, config)
+        self.has_rows = merges or self._max_request_rows > 0
+        max_batch_size = options.max_batch_size if merges else 0
         if self._shape_rules is not None:
             max_batch_size = min(max_batch_size, self._shape_rules.most_rows or max_batch_size)
         self.target = Target(
@@ -65,14 +65,14 @@ class Model:
             self._label,
             max_batch_size,
             counters,
-            padding_for(self.signature, declared.pad_inputs, declared.trim_outputs),
+            padding_for(self.signature, options.pad_inputs, options.trim_outputs),
             name=name,
         )
-        self.target.queue_limit = declared.queue_limit
+        self.target.queue_limit = config.queue_limit
         self._output_bytes = {name: _known_bytes(spec, merges) for name, spec in self.signature.outputs.items()}
         self._all_output_bytes = sum(map(sum, self._output_bytes.values()))
         optional = {spec.name for spec in self.signature.inputs.values() if spec.optional}
-        for listed in declared.listing.inputs:
+        for listed in config.listing.inputs:
             if listed.optional and listed.name not in optional:
                 why_not = "needs it" if listed.name in self.signature.inputs else "has no such input"
                 log.warning("%s: 'optional' is ignored for %s: the model %s", self._label, quoted(listed.name), why_not)
@@ -95,13 +95,13 @@ class Model:
         return job
 
     def config(self) -> ReportedConfig:
-        return config_report.report(self.name, self._description, self._declared, self.target.max_batch_size > 0)
+        return config_report.report(self.name, self._description, self._config, self.target.max_batch_size > 0)
 
     def classifies_by_rows(self, rank: int) -> bool:
         """Whether Triton would take the first axis of an output of this rank for a batch dimension."""
-        if self._max_rows:
+        if self._max_request_rows:
             return True
-        if rank < 2 or self._declared.listing.rules_out_rows(self.signature):
+        if rank < 2 or self._config.listing.rules_out_rows(self.signature):
             return False
         specs = (*self.signature.inputs.values(), *self.signature.outputs.values())
         return self.has_rows or all(spec.shape and spec.shape[0] == FREE for spec in specs)
@@ -123,22 +123,26 @@ class Model:
     def _rows_of(self, inputs: Tensors) -> int:
         """The row count that all inputs share, or 0 if they differ, as they may where one is broadcast."""
         counts = {len(array) if array.ndim else 0 for array in inputs.values()}
-        if self._max_rows and (most := max(counts, default=0)) > self._max_rows:
+        if self._max_request_rows and (most := max(counts, default=0)) > self._max_request_rows:
             raise Cause.BAD_SHAPE.error(
-                f"{self._label} takes at most {self._max_rows} rows (max_batch_size), but {most} came"
+                f"{self._label} takes at most {self._max_request_rows} rows (max_batch_size), but {most} came"
             )
         return counts.pop() if len(counts) == 1 else 0
 
     def _require_batch_axis(self) -> None:
         for spec in self.signature.inputs.values():
-            if spec.shape is not None and spec.shape[:1] != (FREE,) and (*spec.shape[:1], self._max_rows) != (1, 1):
+            if (
+                spec.shape is not None
+                and spec.shape[:1] != (FREE,)
+                and (*spec.shape[:1], self._max_request_rows) != (1, 1)
+            ):
                 raise Cause.BAD_SHAPE.error(
                     f"its config sets max_batch_size, but input {spec.name!r} has shape {list(spec.shape)}, "
                     "with no free first dimension"
                 )
 
-    def _decide_merging(self, description: Description, declared: ModelConfig) -> tuple[bool, str]:
-        if declared.max_rows == 0:
+    def _decide_merging(self, description: Description, config: ModelConfig) -> tuple[bool, str]:
+        if config.options.max_batch_size == 0:
             return False, "its config sets max_batch_size to 0"
         if self._shape_rules is not None and self._shape_rules.least_rows > 1:
             return False, f"it was exported for at least {self._shape_rules.least_rows} rows"

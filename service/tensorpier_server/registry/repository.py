@@ -12,7 +12,7 @@ from tensorpier.protocol import computations
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.common.tracing import fault
 from tensorpier_server.registry.config_syntax import Parsed
-from tensorpier_server.registry.entry import Entry
+from tensorpier_server.registry.entry import ModelEntry
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.sources import Sources
 from tensorpier_server.registry.statistics import Counters
@@ -29,7 +29,7 @@ class Repository:
     computed_version: Callable[[str, str, Path, ModelConfig, Counters], Version]
 
     def __init__(self, sources: Sources, load_context: ModelLoadContext) -> None:
-        self.entries = {name: Entry(name) for name in sources.names()}
+        self.entries = {name: ModelEntry(name) for name in sources.names()}
         self._sources = sources
         self._load_context = load_context
         self._load_slots = asyncio.Semaphore(_PARALLEL_LOADS)
@@ -41,11 +41,11 @@ class Repository:
         loads = [self._start_load(entry, on_request=False) for entry in self.entries.values()]
         return asyncio.gather(*loads, return_exceptions=True)
 
-    async def load(self, entry: Entry, config: Parsed | None = None) -> None:
-        """Load or reload a model, under `config` or the one on disk. A version that fails keeps serving as it was."""
-        await asyncio.shield(self._start_load(entry, on_request=True, config=config))
+    async def load(self, entry: ModelEntry, override: Parsed | None = None) -> None:
+        """Load or reload a model, under `override` or the one on disk. A version that fails keeps serving as it was."""
+        await asyncio.shield(self._start_load(entry, on_request=True, override=override))
 
-    async def unload(self, entry: Entry) -> None:
+    async def unload(self, entry: ModelEntry) -> None:
         async with entry.lock:
             entry.replace({})
             entry.failures = {}
@@ -59,43 +59,43 @@ class Repository:
     def discover(self) -> None:
         names = set(self._sources.names())
         for name in names - self.entries.keys():
-            self.entries[name] = Entry(name)
+            self.entries[name] = ModelEntry(name)
         for name in self.entries.keys() - names:
             if not self.entries[name].serving and not self.entries[name].changes:
                 del self.entries[name]
 
-    def _start_load(self, entry: Entry, on_request: bool, config: Parsed | None = None) -> asyncio.Task[None]:
+    def _start_load(self, entry: ModelEntry, on_request: bool, override: Parsed | None = None) -> asyncio.Task[None]:
         def finished(task: asyncio.Task[None]) -> None:
             entry.changes.discard(task)
             if not task.cancelled() and task.exception() is not None:
                 log.error("%s", task.exception(), extra=fault("failed_load"))
 
-        task = asyncio.create_task(self._load(entry, on_request, config))
+        task = asyncio.create_task(self._load(entry, on_request, override))
         entry.changes.add(task)
         task.add_done_callback(finished)
         return task
 
-    async def _load(self, entry: Entry, on_request: bool, config: Parsed | None) -> None:
+    async def _load(self, entry: ModelEntry, on_request: bool, override: Parsed | None) -> None:
         async with entry.lock:
             loop, name = asyncio.get_running_loop(), entry.name
             try:
-                files, declared = await loop.run_in_executor(
-                    self._finders, self._sources.locate, name, on_request, config
+                files, config = await loop.run_in_executor(
+                    self._finders, self._sources.locate, name, on_request, override
                 )
             except Exception as failure:
                 error = failed_to_load(f"model {name!r}", failure)
                 entry.failures = {} if entry.serving else {"": error}
                 raise error.cause.error(str(error)) from None
-            if all(_is_computed(file, declared) for file in files.values()):
-                declared = declared.for_a_computation()
-            declared.log_ignored(name)
+            if all(_is_computed(file, config) for file in files.values()):
+                config = config.for_a_computation()
+            config.log_ignored(name)
             serving: dict[str, Version] = {}
             errors: dict[str, OdlaError] = {}
             for number in sorted(files, key=int):
                 file = files[number]
-                computed = _is_computed(file, declared)
+                computed = _is_computed(file, config)
                 make = self.computed_version if computed else partial(Version, self._load_context)
-                version = make(name, number, file, declared, entry.counters[number])
+                version = make(name, number, file, config, entry.counters[number])
                 try:
                     # A computation waits for its models, which need the slots.
                     async with contextlib.nullcontext() if computed else self._load_slots:
@@ -112,5 +112,5 @@ class Repository:
                 raise next(iter(errors.values())).cause.error("; ".join(map(str, errors.values())))
 
 
-def _is_computed(file: Path, declared: ModelConfig) -> bool:
-    return declared.backend in (ENSEMBLE, COMPUTATION) or file.suffix.lower() == computations.SUFFIX
+def _is_computed(file: Path, config: ModelConfig) -> bool:
+    return config.backend in (ENSEMBLE, COMPUTATION) or file.suffix.lower() == computations.SUFFIX

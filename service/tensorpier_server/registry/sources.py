@@ -9,8 +9,9 @@ from typing import NamedTuple
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.registry import foreign, hub
 from tensorpier_server.registry.config_syntax import Parsed
-from tensorpier_server.registry.model_config import ModelConfig, read_declared
+from tensorpier_server.registry.model_config import ModelConfig, read_model_config
 from tensorpier_server.spec.backends import BY_SUFFIX, ENSEMBLE
+from tensorpier_server.spec.model_settings import ModelTable
 
 _ONLY_VERSION = "1"
 _LONGEST_PATH = 300
@@ -18,22 +19,32 @@ _LONGEST_PATH = 300
 
 class Located(NamedTuple):
     files: dict[str, Path]  # by version
-    declared: ModelConfig
+    config: ModelConfig
 
 
 class Sources:
-    def __init__(self, folder: Path | None, named: Mapping[str, str]) -> None:
+    """Finds the operator's models: those in the `models` folder, and those that a `model` setting gives a source."""
+
+    def __init__(self, folder: Path | None, tables: Mapping[str, ModelTable]) -> None:
         self._folder = folder
-        self._named = named
+        self._tables = tables
+        self._named = {name: table.source for name, table in tables.items() if table.source is not None}
+        if orphans := tables.keys() - self._named.keys() - self._scan().keys():
+            where = "no models folder is set" if folder is None else f"{folder} has no model of that name"
+            raise Cause.NOT_FOUND.error(f"model.{min(orphans)} has no source, and {where}")
 
     def names(self) -> list[str]:
         return sorted({*self._named, *self._scan()})
 
-    def locate(self, name: str, refresh: bool, config: Parsed | None = None) -> Located:
-        """Find a model's files, downloading them if need be. `config` stands in for the one on disk. This blocks."""
+    def locate(self, name: str, refresh: bool, override: Parsed | None = None) -> Located:
+        """Finds a model's files, downloading them if need be. `override` replaces the config on disk. This blocks."""
+        files, config = self._locate(name, refresh, override)
+        return Located(files, config.with_settings(self._tables.get(name, ModelTable())))
+
+    def _locate(self, name: str, refresh: bool, override: Parsed | None) -> Located:
         source = self._named.get(name)
         if source is not None and source.lower().startswith(hub.SCHEME):
-            return Located({_ONLY_VERSION: hub.fetch(source, refresh)}, read_declared(None, config))
+            return Located({_ONLY_VERSION: hub.fetch(source, refresh)}, read_model_config(None, override))
         paths = self._within(Path(source).expanduser(), name) if source is not None else self._scan(name).get(name, [])
         if not paths:
             raise Cause.NOT_FOUND.error("it is no longer in the model folder")
@@ -41,11 +52,11 @@ class Sources:
             raise Cause.BAD_REQUEST.error(f"both {paths[0].name} and {paths[1].name} claim its name; rename one")
         try:
             if paths[0].is_dir():
-                return _locate_versions(paths[0], read_declared(paths[0], config))
+                return _locate_versions(paths[0], read_model_config(paths[0], override))
         except OSError as failure:
             path = quoted(str(failure.filename), _LONGEST_PATH)
             raise Cause.NOT_FOUND.error(f"cannot read {path}: {failure.strerror}") from None
-        return Located({_ONLY_VERSION: paths[0]}, read_declared(None, config))
+        return Located({_ONLY_VERSION: paths[0]}, read_model_config(None, override))
 
     @classmethod
     def _within(cls, source: Path, name: str) -> list[Path]:
@@ -72,25 +83,25 @@ class Sources:
         return found
 
 
-def _locate_versions(folder: Path, declared: ModelConfig) -> Located:
+def _locate_versions(folder: Path, config: ModelConfig) -> Located:
     numbered = sorted(path for path in folder.iterdir() if path.name.isdecimal() and path.is_dir())
     # Triton skips a number with a leading zero, so people add one to set a version aside.
     plain = [path for path in numbered if path.name == str(int(path.name))]
     versions = {int(path.name): path for path in plain or numbered}
-    if declared.backend == ENSEMBLE:  # its version folders are empty, so git and some copies leave them out
-        return Located({str(version): folder for version in declared.serves(list(versions) or [1])}, declared)
-    usual = [f"model{suffix}" for suffix, backend in BY_SUFFIX.items() if declared.backend in (None, backend)]
-    names = [declared.file_name] if declared.file_name else usual
+    if config.backend == ENSEMBLE:  # its version folders are empty, so git and some copies leave them out
+        return Located({str(version): folder for version in config.serves(list(versions) or [1])}, config)
+    usual = [f"model{suffix}" for suffix, backend in BY_SUFFIX.items() if config.backend in (None, backend)]
+    names = [config.file_name] if config.file_name else usual
     if not versions and _first_present(folder, names).exists():
         versions = {int(_ONLY_VERSION): folder}
     if not versions:
         foreign.refuse_contents(folder)
         raise Cause.NOT_FOUND.error(f"its folder holds no VERSION/{' or '.join(names)}")
     files = {}
-    for version in declared.serves(list(versions)):
+    for version in config.serves(list(versions)):
         file = _first_present(versions.get(version, folder / str(version)), names)
         files[str(version)] = file / "model.onnx" if file.is_dir() else file  # Triton's form for a model of many files
-    return Located(files, declared)
+    return Located(files, config)
 
 
 def _first_present(folder: Path, names: list[str]) -> Path:

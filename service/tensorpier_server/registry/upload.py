@@ -11,7 +11,7 @@ from pathlib import Path
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.registry import upload_files
 from tensorpier_server.registry.config_syntax import Parsed
-from tensorpier_server.registry.entry import Entry
+from tensorpier_server.registry.entry import ModelEntry
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.upload_files import File, Layout
 from tensorpier_server.registry.version import ModelLoadContext, Version, failed_to_load, spec_for
@@ -27,7 +27,7 @@ class Upload:
     trials: UntrustedLoader
     trial_turn: asyncio.Lock  # its owner's
     owner: Tenant
-    entry: Entry
+    entry: ModelEntry
     files: Sequence[File]
     config: Parsed | None  # what came in place of a config.pbtxt
     folder: Path
@@ -47,11 +47,11 @@ class Upload:
         loaded: dict[str, Version] = {}
         self._holds += 1
         try:
-            declared = await asyncio.to_thread(self._read_config, override or self.config)
-            declared.log_ignored(self.entry.name)
-            for number, file in (await self._try_out(declared, replaced_size)).items():
+            config = await asyncio.to_thread(self._read_config, override or self.config)
+            config.log_ignored(self.entry.name)
+            for number, file in (await self._try_out(config, replaced_size)).items():
                 counters = self.entry.counters[number]
-                loaded[number] = Version(self.load_context, self.entry.name, number, file, declared, counters)
+                loaded[number] = Version(self.load_context, self.entry.name, number, file, config, counters)
                 self._holds += 1
                 await loaded[number].load()
             if self._discarded:
@@ -71,24 +71,24 @@ class Upload:
         self._retire(self.entry.serving.values())
         self._unpin()
 
-    def _read_config(self, config: Parsed | None) -> ModelConfig:
+    def _read_config(self, parsed: Parsed | None) -> ModelConfig:
         for path, size in self.files:
             if not size:
                 upload_files.write_chunk(self.folder / path, 0, b"")
-        declared = upload_files.read_config(self.folder, config)
+        config = upload_files.read_config(self.folder, parsed)
         if not self._layouts:
-            named = {path.relative_to(self.folder).as_posix() for path in declared.named_files(self.folder)}
+            named = {path.relative_to(self.folder).as_posix() for path in config.named_files(self.folder)}
             self._layouts = upload_files.lay_out(self.files, named)
-        return declared
+        return config
 
-    async def _try_out(self, declared: ModelConfig, replaced_size: int) -> dict[str, ModelFile]:
+    async def _try_out(self, config: ModelConfig, replaced_size: int) -> dict[str, ModelFile]:
         files, needed = {}, sum(file.size for file in self.files)
-        for number in declared.serves(list(self._layouts)):
+        for number in config.serves(list(self._layouts)):
             if number not in self._layouts:
                 raise Cause.BAD_REQUEST.error(f"its version_policy names version {number}, which was not uploaded")
             model, weights, size = self._layouts[number]
             file = ModelFile(ONNX_RUNTIME, self.folder / model, fingerprint(self.folder / model), size, weights)
-            spec = spec_for(self.load_context, f"a trial of model {self.entry.name!r}", file, declared)
+            spec = spec_for(self.load_context, f"a trial of model {self.entry.name!r}", file, config)
             async with self.trial_turn:
                 taken = await self.trials.try_out(spec, size)
             files[str(number)], needed = file._replace(size=taken), needed + taken - size

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.registry.config_syntax import FILE_NAME, LARGEST_CLIENTS_BYTES, Parsed, parse_file
-from tensorpier_server.registry.model_config import ModelConfig, read_declared
+from tensorpier_server.registry.model_config import ModelConfig, read_model_config
 
 MAX_FILES = 4096
 MAX_VERSIONS = 8  # each is tried in a worker of its own
@@ -84,13 +84,13 @@ def lay_out(files: Sequence[File], named: Container[str]) -> dict[int, Layout]:
     return layouts
 
 
-def read_config(folder: Path, config: Parsed | None) -> ModelConfig:
-    declared = read_declared(folder, config or parse_file(folder / FILE_NAME))
-    if declared.backend is not None and not declared.backend.takes_uploads:
+def read_config(folder: Path, override: Parsed | None) -> ModelConfig:
+    config = read_model_config(folder, override or parse_file(folder / FILE_NAME))
+    if config.backend is not None and not config.backend.takes_uploads:
         raise Cause.NOT_OFFERED.error(
-            f"its config asks for {declared.backend.platform!r}, but only ONNX models can be uploaded"
+            f"its config asks for {config.backend.platform!r}, but only ONNX models can be uploaded"
         )
-    return declared
+    return config.for_an_upload()
 
 
 def write_chunk(path: Path, offset: int, data: bytes) -> None:

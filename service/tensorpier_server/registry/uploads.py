@@ -11,7 +11,7 @@ from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.common.tracing import fault
 from tensorpier_server.registry import upload_files
 from tensorpier_server.registry.config_syntax import Parsed
-from tensorpier_server.registry.entry import Entry
+from tensorpier_server.registry.entry import ModelEntry
 from tensorpier_server.registry.upload import Upload
 from tensorpier_server.registry.upload_files import File, Store
 from tensorpier_server.registry.version import ModelLoadContext
@@ -40,11 +40,11 @@ class Uploads:
         # Trials go one at a time, so each tenant has at most one in their line.
         self._trial_turns: WeakValueDictionary[Tenant, asyncio.Lock] = WeakValueDictionary()
 
-    def find(self, owner: Tenant, name: str) -> Entry | None:
+    def find(self, owner: Tenant, name: str) -> ModelEntry | None:
         owned = self._finished.get(owner)
         return owned[name].entry if owned and name in owned else None
 
-    def entries(self, owner: Tenant) -> dict[str, Entry]:
+    def entries(self, owner: Tenant) -> dict[str, ModelEntry]:
         return {name: upload.entry for name, upload in self._finished.get(owner, {}).items()}
 
     def begin(self, owner: Tenant, name: str, files: Sequence[File], config: Parsed | None = None) -> str:
@@ -75,7 +75,16 @@ class Uploads:
         upload_id = secrets.token_hex(16)
         turn = self._trial_turns.setdefault(owner, asyncio.Lock())
         self._unfinished[upload_id] = Upload(
-            self._load_context, self._trials, turn, owner, Entry(name), files, config, folder, size, [0] * len(files)
+            self._load_context,
+            self._trials,
+            turn,
+            owner,
+            ModelEntry(name),
+            files,
+            config,
+            folder,
+            size,
+            [0] * len(files),
         )
         return upload_id
 

@@ -41,7 +41,7 @@ class Version(Allocation):
         name: str,
         number: str,
         file: Path | ModelFile,
-        declared: ModelConfig,
+        config: ModelConfig,
         counters: Counters,
     ) -> None:
         """A `Path` is the operator's, and is read afresh whenever it has changed. Only it can be a PyTorch model."""
@@ -56,7 +56,7 @@ class Version(Allocation):
         self._path = file if isinstance(file, Path) else file.path
         self._is_operators = isinstance(file, Path)
         self._file: ModelFile | None = None if isinstance(file, Path) else file
-        self._declared = declared
+        self._config = config
         self._loading: asyncio.Task[Model] | None = None
         self._wants_room = False
         self._when_gone: Callable[[], None] | None = None
@@ -156,7 +156,7 @@ class Version(Allocation):
             if self._path.parent.name.isdecimal():  # a version's folder
                 foreign.refuse_contents(self._path.parent)
             raise
-        backend = backend_for(self._path, self._declared.backend)
+        backend = backend_for(self._path, self._config.backend)
         if backend is BACKENDS[0]:  # it would take any file, another server's format included
             foreign.refuse_file(self._path)
         if self._file is None or (self._file.fingerprint != on_disk and self._is_operators):
@@ -172,12 +172,12 @@ class Version(Allocation):
 
     async def _load(self, file: ModelFile) -> None:
         key, load_context = f"model {next(_serials)}", self._load_context
-        spec = spec_for(load_context, f"model {self.name!r} version {self.number}", file, self._declared)
+        spec = spec_for(load_context, f"model {self.name!r} version {self.number}", file, self._config)
         try:
             description = await load_context.host.load(key, spec, self._lost, proven=self.known is not None)
             if self.known is None:
                 self.known = Model(
-                    self.name, self.number, description, self._declared, self.counters, load_context.max_result_bytes
+                    self.name, self.number, description, self._config, self.counters, load_context.max_result_bytes
                 )
         except BaseException:
             load_context.host.unload(key)
@@ -204,13 +204,13 @@ class Version(Allocation):
         self.known = None
 
 
-def spec_for(load_context: ModelLoadContext, label: str, file: ModelFile, declared: ModelConfig) -> ModelSpec:
+def spec_for(load_context: ModelLoadContext, label: str, file: ModelFile, config: ModelConfig) -> ModelSpec:
     return ModelSpec(
         label,
         file,
-        declared.options,
-        declared.listing,
-        declared.samples,
+        config.options,
+        config.listing,
+        config.samples,
         load_context.max_run_seconds(),
     )
 

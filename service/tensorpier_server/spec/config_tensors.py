@@ -120,7 +120,7 @@ def read_listed(role: str, tensors: Sequence[inference_pb.ModelInput | inference
 class Listing(NamedTuple):
     inputs: Sequence[Listed] = ()
     outputs: Sequence[Listed] = ()
-    max_rows: int | None = None
+    max_batch_size: int | None = None
 
     def fit(self, own: Signature, by_position: bool) -> tuple[Signature, Links]:
         """What clients see of a model. As in Triton, a list of outputs hides those that it leaves out."""
@@ -132,14 +132,14 @@ class Listing(NamedTuple):
 
     def leaves_out_rows(self, dims: Shape, own: Shape | None) -> bool:
         """Without a max_batch_size, the model's own rank tells."""
-        if self.max_rows is None:
+        if self.max_batch_size is None:
             return own is not None and len(own) == len(dims) + 1 and own[0] == FREE
-        return self.max_rows > 0
+        return self.max_batch_size > 0
 
     def rules_out_rows(self, seen: Signature) -> bool:
         """Triton looks for a batch dimension only if it has a list to complete."""
-        if self.max_rows is not None:
-            return self.max_rows == 0
+        if self.max_batch_size is not None:
+            return self.max_batch_size == 0
         outputs = [(listed.dims, seen.outputs[listed.name].dims()) for listed in self.outputs]
         return bool(self.inputs) and any(dims is not None and len(dims) == len(whole) for dims, whole in outputs)
 

@@ -111,4 +111,4 @@ def test_the_proof_does_not_cover_a_free_size_of_1(tmp_path, function):
     loaded = Loaded(save(tmp_path / "model.pt2", Function(function), torch.ones(3, 4), shapes=shapes))
     first, second = (loaded({"x": np.float32([[1], [neighbour]])})["output0"][0] for neighbour in (2, 3))
     assert (first != second).any()
-    assert (merges(1), merges(3), merges(1, max_rows=8, dynamic_batching=True)) == (False, True, True)
+    assert (merges(1), merges(3), merges(1, max_batch_size=8, dynamic_batching=True)) == (False, True, True)

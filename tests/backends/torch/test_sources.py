@@ -11,6 +11,7 @@ import torch
 from tensorpier import OdlaStatus
 from tensorpier_server.registry.sources import Sources
 from tensorpier_server.spec.backends import PYTORCH
+from tensorpier_server.spec.model_settings import ModelTable
 from tests.registry.test_hub import hub  # noqa: F401
 from tests.support import onnx_models
 from tests.support.arrays import floats
@@ -41,9 +42,9 @@ def test_which_file_of_a_folder_is_served(tmp_path, files, config, chosen):
     for file in files:
         (tmp_path / file).touch()
     (tmp_path / "config.pbtxt").write_text(config)
-    located = Sources(None, {"name": str(tmp_path)}).locate("name", refresh=False)
+    located = Sources(None, {"name": ModelTable(source=str(tmp_path))}).locate("name", refresh=False)
     assert located.files == {"1": tmp_path / chosen}
-    assert (located.declared.backend == PYTORCH) == ("pytorch" in config)
+    assert (located.config.backend == PYTORCH) == ("pytorch" in config)
 
 
 def test_a_program_from_the_hub(hub, tmp_path, program, monkeypatch):  # noqa: F811
@@ -51,7 +52,11 @@ def test_a_program_from_the_hub(hub, tmp_path, program, monkeypatch):  # noqa: F
     hub.files[path], hub.commits[path] = program.read_bytes(), "c" * 40
     stand_in = {"endpoint": f"http://127.0.0.1:{hub.server_port}", "cache_dir": tmp_path / "cache"}
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", partial(huggingface_hub.hf_hub_download, **stand_in))
-    (file,) = Sources(None, {"name": "hf://owner/repo@v2/sums.pt2"}).locate("name", refresh=True).files.values()
+    (file,) = (
+        Sources(None, {"name": ModelTable(source="hf://owner/repo@v2/sums.pt2")})
+        .locate("name", refresh=True)
+        .files.values()
+    )
     assert file.suffix == ".pt2"
     np.testing.assert_array_equal(Loaded(file)({"x": floats(3, 4)})["output0"], floats(3, 4).cumsum(1))
 

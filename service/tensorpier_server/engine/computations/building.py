@@ -14,7 +14,7 @@ from tensorpier_server.engine.computations.computation import Computation, Const
 from tensorpier_server.engine.computations.shapes import Kind
 from tensorpier_server.engine.dispatching import Dispatcher, Urgency
 from tensorpier_server.executor.pinned_inputs import Inputs, PinnedInputs
-from tensorpier_server.registry.entry import Entry
+from tensorpier_server.registry.entry import ModelEntry
 from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.ops.catalogue import OpCatalogue
@@ -29,7 +29,7 @@ class Recipe(NamedTuple):
     described: document.Computation
     constants: Inputs
     owner: Caller
-    find_model: Callable[[str], Entry]
+    find_model: Callable[[str], ModelEntry]
     declared: ModelConfig = ModelConfig()
     label: str = ""  # unless it is called what a model would be
     prepare_model: Callable[[str], Awaitable[None]] | None = None

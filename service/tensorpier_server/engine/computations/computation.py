@@ -8,7 +8,7 @@ from tensorpier_server.engine.computations.planning import Plan, plan
 from tensorpier_server.engine.computations.steps import Graph
 from tensorpier_server.executor.resident import DeviceContext, Resident
 from tensorpier_server.executor.resident_tensors import Origin, ResidentTensors, resident_size
-from tensorpier_server.registry.entry import Entry
+from tensorpier_server.registry.entry import ModelEntry
 from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.statistics import Counters
@@ -45,7 +45,7 @@ class Parts(NamedTuple):
     graph: Graph
     constants: Constants
     resident_ids: Mapping[str, str]  # of the constants that are their owner's resident tensors
-    find_model: Callable[[str], Entry]  # at each run, as models and rights change
+    find_model: Callable[[str], ModelEntry]  # at each run, as models and rights change
 
 
 class Computation(Model):

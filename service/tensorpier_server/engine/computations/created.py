@@ -15,7 +15,7 @@ from tensorpier_server.engine.computations.version import ComputedVersion
 from tensorpier_server.executor.pinned_inputs import Inputs
 from tensorpier_server.executor.resident_tensors import resident_size
 from tensorpier_server.registry.catalogue import Catalogue
-from tensorpier_server.registry.entry import Entry
+from tensorpier_server.registry.entry import ModelEntry
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.tenants.tenant import Caller, Tenant
 
@@ -30,7 +30,7 @@ _NUMBER = "1"
 
 @dataclass(eq=False)
 class _Created:
-    entry: Entry
+    entry: ModelEntry
     size: int  # of its constants
     steps: int
     document_bytes: int
@@ -49,14 +49,14 @@ class CreatedComputations:
         size = sum(resident_size(data) for _, data in constants if not isinstance(data, str))
         computation_id, counters = ID_PREFIX + self._store.new_id(), Counters()
         document_bytes = len(text) + sum(len(name) + _LISTING_BYTES for name, _ in constants)
-        created = _Created(Entry(computation_id), size, len(described.steps), document_bytes)
+        created = _Created(ModelEntry(computation_id), size, len(described.steps), document_bytes)
         owned = self._owned.setdefault(owner, {})
         _require_room(owner, [*owned.values(), created])
         self._builder.load_context.budget.check_fits("its constants are", size)
         owner.take_memory("the computation's constants", size)
         owned[computation_id] = created
 
-        def find_model(name: str) -> Entry:
+        def find_model(name: str) -> ModelEntry:
             return self._models.entry(owner, name)
 
         recipe = Recipe(described, constants, caller, find_model, label=_LABEL)
@@ -81,7 +81,7 @@ class CreatedComputations:
             "changed": sorted(graph.changed),
         }
 
-    def entry(self, owner: Tenant, computation_id: str) -> Entry:
+    def entry(self, owner: Tenant, computation_id: str) -> ModelEntry:
         """A use renews its lease."""
         created = self._find(owner, computation_id)
         self._renew(created)

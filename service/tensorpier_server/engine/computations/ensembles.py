@@ -37,7 +37,7 @@ def describe(declared: ModelConfig) -> document.Computation:
 
 def as_declared(graph: Graph, declared: ModelConfig) -> tuple[Graph, Signature]:
     """With the inputs and outputs that its config states, if the steps can make those."""
-    inputs, outputs, batched = declared.listing.inputs, declared.listing.outputs, bool(declared.max_rows)
+    inputs, outputs, batched = declared.listing.inputs, declared.listing.outputs, bool(declared.max_batch_size)
     on_entry, on_exit = {}, {}
     for name, _, dims, shape, _ in inputs:
         if shape is not None:
@@ -61,7 +61,7 @@ def _reshaped(label: str, rank: int | None, reshape: Reshape | None, array: Arra
 def _for_clients(listed: Listed, declared: ModelConfig) -> TensorSpec:
     if listed.element is None:
         raise Cause.BAD_REQUEST.error(f"config.pbtxt gives {listed.name!r} no data_type")
-    shape = (FREE,) * bool(declared.max_rows) + (listed.dims or ())
+    shape = (FREE,) * bool(declared.max_batch_size) + (listed.dims or ())
     return TensorSpec(listed.name, listed.element, shape, listed.optional)
 
 

@@ -13,7 +13,7 @@ from tensorpier_server.engine.computations.computation import Computation
 from tensorpier_server.engine.computations.steps import ModelStep
 from tensorpier_server.engine.computations.version import ComputedVersion
 from tensorpier_server.executor.pinned_inputs import Inputs
-from tensorpier_server.registry.entry import Entry
+from tensorpier_server.registry.entry import ModelEntry
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.repository import Repository
 from tensorpier_server.registry.statistics import Counters
@@ -55,7 +55,7 @@ class ServedComputations:
         finally:
             del self._being_checked[name]
 
-    def _find(self, name: str) -> Entry:
+    def _find(self, name: str) -> ModelEntry:
         if (entry := self._repository.entries.get(name)) is None:
             raise Cause.NOT_FOUND.error(f"there is no model {quoted(name)} in the model folder")
         return entry

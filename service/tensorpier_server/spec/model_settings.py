@@ -1,0 +1,81 @@
+"""The per-model settings, which a `[model.NAME]` table and the `parameters` of a config.pbtxt share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from tensorpier.protocol.errors import Cause
+
+_LARGEST_BATCH_SIZE = 2**31 - 1  # as in Triton's config
+
+
+def _lowered(given: object) -> object:
+    return given.strip().lower() if isinstance(given, str) else given
+
+
+def _not_a_switch(given: object) -> object:
+    if isinstance(given, bool):
+        raise ValueError("it must be a number of rows")
+    return given
+
+
+def _comma_separated(given: object) -> object:
+    """TOML can also give the names as a list, or as a table of pad values."""
+    if isinstance(given, dict):
+        return ",".join(f"{name}={value}" for name, value in given.items())
+    return ",".join(map(str, given)) if isinstance(given, list) else given
+
+
+_Switch = Annotated[bool, BeforeValidator(_lowered)]
+_Names = Annotated[str, BeforeValidator(_comma_separated)]
+
+
+class ModelSettings(BaseModel):
+    """How the operator wants a model to run. A key that was not given leaves the choice to the model's config."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    precision: Annotated[Literal["fp16", "bf16"], BeforeValidator(_lowered)] | None = None
+    compile: _Switch = False
+    cuda_graphs: _Switch = True
+    max_batch_size: Annotated[int, Field(ge=0, le=_LARGEST_BATCH_SIZE), BeforeValidator(_not_a_switch)] | None = None
+    pad_inputs: _Names = ""
+    trim_outputs: _Names | None = None
+
+    @classmethod
+    def from_parameters(cls, parameters: Mapping[str, str], origin: str) -> Self:
+        """Reads our keys among a config's `parameters`, in any case. The rest are other servers'."""
+        ours = {key.lower(): value for key, value in parameters.items() if key.lower() in cls.model_fields}
+        try:
+            return cls.model_validate(ours)
+        except ValidationError as failure:
+            problem = failure.errors()[0]
+            raise Cause.BAD_REQUEST.error(
+                f"the parameter {problem['loc'][0]} of {origin} is wrong: {problem['msg']}"
+            ) from None
+
+    def given(self) -> dict[str, Any]:
+        """The settings that were written, without the defaults."""
+        return self.model_dump(include=set(ModelSettings.model_fields), exclude_unset=True, exclude_none=True)
+
+    def as_parameters(self) -> dict[str, str]:
+        return {
+            key: str(value).lower() if isinstance(value, bool) else str(value) for key, value in self.given().items()
+        }
+
+    def overridden_by(self, other: "ModelSettings") -> Self:
+        return self.model_copy(update=other.given())
+
+
+class ModelTable(ModelSettings):
+    """One `[model.NAME]` table. Without a `source`, it configures the model of that name in the `models` folder."""
+
+    source: Annotated[str, Field(min_length=1)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_source(cls, given: object) -> object:
+        if not isinstance(given, str | dict):
+            raise ValueError("it must be a source or a table; the server's own settings go above the first table")
+        return {"source": given} if isinstance(given, str) else given
