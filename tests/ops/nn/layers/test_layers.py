@@ -23,6 +23,24 @@ def test_fully_connected(on_device, dtype, leading, inner, out):
     assert_rounded_once(y, functional.linear(double(x), double(w)), slack=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        ("fully_connected", [(2, 9, 72), (40, 72)]),
+        ("relu", [(3, 41)]),
+        ("relu_grad", [(3, 41), (3, 41)]),
+        ("softmax", [(3, 41)]),
+        ("max_pool2d", [(2, 9, 8)]),
+    ],
+)
+def test_16_bit_inputs_give_what_their_fp32_values_give(on_device, dtype, name, shapes):
+    inputs = [normal(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
+    params = {"slope": 0.3} if name.startswith("relu") else {}
+    (due,) = on_device.run_op(name, [each.astype(np.float32) for each in inputs], params)
+    assert_rounded_once(*on_device.run_op(name, inputs, params), double(due), slack=2e-5)
+
+
 @pytest.mark.parametrize("rows", [1, 9])
 def test_fully_connected_on_large_resident_weights(on_device, rows):
     x, w = normal(rows, 2100), normal(1101, 2100, dtype=np.float16)

@@ -46,7 +46,7 @@ def test_gemm(on_device, dtype, a, b):
     assert_rounded_once(y, 0.75 * product - 3 * double(c), dtype)
 
 
-@pytest.mark.parametrize("dtype", FLOAT_TYPES[:2])
+@in_each_type
 @pytest.mark.parametrize(
     ("a", "b"),
     [
@@ -63,6 +63,20 @@ def test_gemm_of_many_tiles(dtype, a, b):
     c = normal(*product.shape, dtype=dtype)
     for backend in (run, run_on_torch):
         assert_rounded_once(*backend("gemm", [a, b, c], beta=2), product + 2 * double(c), dtype, slack=5e-4)
+
+
+@in_each_type
+def test_a_long_sum_is_rounded_only_at_its_end(on_device, dtype):
+    """With so few results, a GPU splits the sum. Partial sums in 16 bits would leave nothing of this one."""
+    a, b = np.ones((8, 1 << 16), dtype), np.ones((1 << 16, 8), dtype)
+    b[1 << 15 :], b[0] = -1, 1.25
+    assert (on_device.run_op("gemm", [a, b])[0] == 0.25).all()
+
+
+@in_each_type
+def test_an_alpha_of_zero_keeps_the_products_nan(on_device, dtype):
+    a = np.full((1, 1), np.nan, dtype)
+    assert np.isnan(on_device.run_op("gemm", [a, a], {"alpha": 0})[0]).all()
 
 
 def test_torch_counts_a_widened_block_as_workspace():
@@ -173,6 +187,14 @@ TABLES = [zeros(4, 3), zeros(4, 3)]
         ("rope", [zeros(2, 1, 6), [0.0, 1.0], *TABLES], {}, Cause.BAD_DTYPE, "must hold integers"),
         ("rope", [zeros(2, 1, 6), [0, 4], *TABLES], {}, Cause.BAD_REQUEST, "from 0 to 3, but 4 came"),
         ("rope", [zeros(2, 1, 6), [-1, 0], *TABLES], {}, Cause.BAD_REQUEST, "from 0 to 3, but -1 came"),
+        (
+            "rope",
+            [zeros(1, 1, 6), np.uint64([2**64 - 1]), *TABLES],
+            {},
+            Cause.BAD_REQUEST,
+            f"input positions must be from 0 to 3, but {2**64 - 1} came",
+        ),
+        ("rope", [zeros(1, 1, 6), [0], zeros(0, 3), zeros(0, 3)], {}, Cause.BAD_REQUEST, "input positions must be"),
         ("swiglu", [zeros(2, 3), zeros(3)], {}, Cause.BAD_SHAPE, "gate must have shape [2, 3]"),
         ("swiglu", [halves(3), zeros(3)], {}, Cause.BAD_DTYPE, "gate must hold FP16"),
     ],

@@ -1,5 +1,6 @@
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -31,6 +32,12 @@ def attended(q, keys, values):
     return y.transpose(0, 1)
 
 
+def assert_attends(y, due, dtype, device):
+    """A GPU rounds 16-bit softmax weights too, which moves a result by up to half a unit of the largest value."""
+    on_tensor_cores = device.startswith("nvidia") and np.dtype(dtype).itemsize == 2
+    assert_rounded_once(y, due, dtype, slack=2 * float(ml_dtypes.finfo(dtype).eps) if on_tensor_cores else 1e-5)
+
+
 def call(heads, cache_heads, count, width, pos, dtype=np.float32):
     """The inputs, whose caches hold NaN from pos on, and all the keys and values."""
     q = normal(heads, count, width, dtype=dtype)
@@ -53,22 +60,23 @@ def test_causal_softmax(on_device, dtype, shape):
 
 @pytest.mark.parametrize("dtype", [*FLOAT_TYPES, np.float64])
 @pytest.mark.parametrize(
-    "sizes", [(1, 1, 1, 1, 0), (4, 4, 1, 16, 6), (6, 2, 2, 10, 3), (8, 2, 19, 32, 5), (3, 1, 0, 4, 2)]
+    "sizes",
+    [(1, 1, 1, 1, 0), (4, 4, 1, 16, 6), (6, 2, 2, 10, 3), (8, 2, 19, 32, 5), (3, 1, 0, 4, 2), (2, 1, 1024, 64, 0)],
 )
-def test_attention_on_plain_arrays(on_device, dtype, sizes):
+def test_attention_on_plain_arrays(on_device, device, dtype, sizes):
     inputs, keys, values = call(*sizes, dtype)
     (y,) = on_device.run_op("attention", inputs, {"pos": sizes[-1]})
-    assert_rounded_once(y, attended(inputs[0], keys, values), dtype if dtype in FLOAT_TYPES else np.float32)
+    assert_attends(y, attended(inputs[0], keys, values), dtype if dtype in FLOAT_TYPES else np.float32, device)
 
 
 @in_each_type
-def test_resident_caches_carry_a_sequence_from_call_to_call(on_device, dtype):
+def test_resident_caches_carry_a_sequence_from_call_to_call(on_device, device, dtype):
     (q, keys, values, *empty), _, _ = call(4, 2, 9, 8, 0, dtype)
     due = attended(q, keys, values)
     with on_device.put(empty[0]) as k_cache, on_device.put(empty[1]) as v_cache:
         for step in (slice(0, 5), slice(5, 6), slice(6, 9)):
             inputs = [q[:, step], keys[:, step], values[:, step], k_cache, v_cache]
-            assert_rounded_once(*on_device.run_op("attention", inputs, {"pos": step.start}), due[step], dtype)
+            assert_attends(*on_device.run_op("attention", inputs, {"pos": step.start}), due[step], dtype, device)
         for cache, written, before in zip((k_cache, v_cache), (keys, values), empty, strict=True):
             assert_same_bits(cache.numpy(), np.concatenate([written, before[:, 9:]], axis=1))
 

@@ -39,6 +39,8 @@ class CopyOut:
         self._xp, self._params = xp, params
         self._result = result_type(accumulator, params)
         self._shifts = accumulator is ElementType.INT32 and params.columns.shift.any()
+        # Then `write` makes one pass and no temporaries, so it can take a block of any size.
+        self.only_copies = self._result is ElementType.FP32 and not (params.quant_mode.scaled or params.relu_pre)
         if params.quant_mode.scaled or params.alpha is not None:
             self._scale, self._alpha, self._offset, self._shift = (
                 xp.broadcast_to(xp.asarray(entries, device=output.device, copy=True), output.shape[-1:])

@@ -1,5 +1,6 @@
 """These ops are written once, in the calls that numpy and torch share. A `Library` has the few that they do not."""
 
+from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -17,6 +18,8 @@ CACHED_PIECE = 1 << 15
 
 
 class Library(Protocol):
+    """An array library: numpy, or torch on one device."""
+
     xp: Namespace
     piece: int  # how many elements to work on at once
 
@@ -24,8 +27,13 @@ class Library(Protocol):
 
     def new_output(self, shape: Shape, element: ElementType) -> Tensor: ...
 
+    def product_of_halves(self, a: Tensor, b: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
+        """A product with FP32 sums and result that reads these 16-bit tensors as they are, if the device has one."""
+
 
 class Numpy:
+    """The `Library` of the CPU backend."""
+
     xp: Namespace = np
     piece = CACHED_PIECE
 
@@ -34,6 +42,9 @@ class Numpy:
 
     def new_output(self, shape: Shape, element: ElementType) -> Array:
         return new_output(shape, element.dtype)
+
+    def product_of_halves(self, a: Array, b: Array) -> None:
+        return None
 
 
 def bits_of(xp: Namespace, tensor: Tensor) -> Tensor:

@@ -108,6 +108,7 @@ class _Product:
         self.result = result_type(self._accumulator, params)
         self.shape = _product_shape(*(tuple(tensor.shape) for tensor in inputs))
         self._batches = math.prod(self.shape[:-2])
+        self._product_of_halves = library.product_of_halves(*inputs)
         self._step = _DEEPEST_STEP
         if self._accumulator is ElementType.INT32:
             self._step = _EXACT_STEP_SIGNED if set(elements) == {ElementType.INT8} else _EXACT_STEP
@@ -123,12 +124,14 @@ class _Product:
         copy_out = CopyOut(xp, stacked, self._accumulator, self._params)
         for batches, rows, columns in _tiles(stacked.shape, piece * _PIECES_IN_A_TILE):
             sums, target = self._sums(a[batches, rows], b[batches, :, columns]), stacked[batches, rows, columns]
-            for part in _tiles(sums.shape, piece, whole_rows=True):
+            for part in _tiles(sums.shape, math.prod(sums.shape) if copy_out.only_copies else piece, whole_rows=True):
                 start, stop = (columns.start + end for end in (part[-1].start, part[-1].stop))
                 copy_out.write(sums[part], target[part], slice(start, stop))
         return output
 
     def _sums(self, a: Tensor, b: Tensor) -> Tensor:
+        if self._product_of_halves and a.shape[2]:
+            return self._product_of_halves(a, b)
         xp = self._library.xp
         dtype = xp.int32 if self._accumulator is ElementType.INT32 else xp.float32
         sums = xp.zeros((*a.shape[:2], b.shape[2]), dtype=dtype, device=a.device)
@@ -142,6 +145,8 @@ class _Product:
         return self._params.hf32 is not Hf32Mode.OFF and not already_short
 
     def _is_ready(self, tensor: Tensor) -> bool:
+        if self._product_of_halves:
+            return True
         return self._library.element_of(tensor) is ElementType.FP32 and not self._rounds(tensor)
 
     def _copied(self, tensor: Tensor) -> int:

@@ -1,5 +1,7 @@
 """Ascend's numerics on the torch backend."""
 
+from collections.abc import Callable
+
 import torch
 
 from tensorpier.protocol.element_types import ElementType
@@ -8,6 +10,7 @@ from tensorpier_server.devices.torch_types import FROM_TORCH, TO_TORCH
 from tensorpier_server.ops.nn.ascend.cast import cast
 from tensorpier_server.ops.nn.ascend.library import CACHED_PIECE, Namespace
 from tensorpier_server.ops.nn.ascend.matmul import matmul
+from tensorpier_server.ops.nn.maths.cuda import FP32_PRODUCT
 from tensorpier_server.ops.op import Compute
 
 # Large enough to hide the cost of launching a kernel.
@@ -15,6 +18,8 @@ _ACCELERATOR_PIECE = 1 << 20
 
 
 class Torch:
+    """The `Library` of the torch backend."""
+
     xp: Namespace = torch
 
     def __init__(self, device: torch.device) -> None:
@@ -27,6 +32,9 @@ class Torch:
 
     def new_output(self, shape: Shape, element: ElementType) -> torch.Tensor:
         return torch.empty(shape, dtype=TO_TORCH[element.dtype], device=self._device)
+
+    def product_of_halves(self, a: torch.Tensor, b: torch.Tensor) -> Callable[..., torch.Tensor] | None:
+        return FP32_PRODUCT.run if FP32_PRODUCT.takes(a, b) else None
 
 
 IMPLEMENTATIONS: dict[str, Compute[torch.Tensor]] = {

@@ -51,7 +51,8 @@ class Conv2d(DeviceOpDefinition[Params]):
         "`implicit_gemm` and `auto` take any shape. The others need a stride of 1, and a kernel of 3x3 (`wt8x8`, which "
         "is Winograd's F(6x6, 3x3)), of at most 8x8 (`ft8x8`), of at most 16x16 (`ft16x16`) or of 1x1 (`direct`). "
         "Both backends refuse an algorithm that does not fit.",
-        "On the torch backend it is torch's convolution, whichever algorithm is named.",
+        "On the torch backend it is torch's convolution, whichever algorithm is named. It uses TF32 only where x and "
+        "w are both FP16 or BF16, whose numbers TF32 holds exactly.",
         "On the CPU backend, `auto` estimates the time of each algorithm, and of Winograd's F(2x2, 3x3), F(4x4, 3x3) "
         "and F(4x4, 5x5). The choice follows from the shapes, the CPU, and whether the weights' transform can be kept; "
         "given those, a call gives the same bits each time and on any number of threads.",

@@ -74,6 +74,7 @@ class Attention(DeviceOpDefinition[AttentionParams]):
     layout = ParamLayout(AttentionParams)
     notes = (
         ROUNDING_NOTE,
+        "On an NVIDIA GPU, FP16 and BF16 softmax weights are also rounded to that type, for the tensor cores.",
         "Query head h reads cache head `h // (Hq/Hkv)`. Rows of a cache from pos+S on are never read.",
         "The caches change in place if they are resident. A plain array serves as well, but the write to it is lost.",
         "A call that is stopped, or that lacks workspace, may already have written k and v.",
