@@ -60,7 +60,7 @@ test-gpu: gpu
 	TEST_DEVICES=$(GPU) $(ON_GPU) -m pytest tests/gpu tests/ops/nn tests/devices/test_residents*.py $(ARGS)
 
 bench-gpu: gpu
-	$(ON_GPU) -m benchmarks.resnet --device $(GPU) $(ARGS)
+	$(ON_GPU) -m benchmarks.gpu --device $(GPU) $(ARGS)
 
 # It looks for a GPU before it downloads gigabytes for one.
 gpu:

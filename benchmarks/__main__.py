@@ -5,6 +5,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from benchmarks import (
     chain,
+    compiled,
     conv,
     detector,
     flood,
@@ -27,6 +28,7 @@ SECTIONS = {
     "startup": startup.run,
     "minilm": minilm.run,
     "resnet": resnet.run,
+    "compiled": compiled.run,
     "perf-analyzer": perf_analyzer.run,
     "sdk": sdk.run,
     "flood": flood.run,

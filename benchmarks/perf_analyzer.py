@@ -33,6 +33,11 @@ _CASES = {
 
 def rate(server, model, shape, seconds, door, *options):
     """Inferences a second, with `CLIENTS` requests in flight."""
+    return float(measure(server, model, CLIENTS, seconds, door, "--shape", f"x:{shape}", *options)["Inferences/Second"])
+
+
+def measure(server, model, clients, seconds, door, *options):
+    """The row of perf_analyzer's report, by its column names."""
     with tempfile.TemporaryDirectory() as folder:
         # It asks for two libraries that the Triton wheel holds under other names.
         for name, pattern in (("libcudart.so.12", "libcudart-*"), ("libb64.so.0d", "libb64-*")):
@@ -40,17 +45,17 @@ def rate(server, model, shape, seconds, door, *options):
         report = Path(folder, "report.csv")
         command = [
             servers.PERF_ANALYZER,
-            *("-m", model, "-i", door, "-u", server.addresses[door], "--shape", f"x:{shape}", *options),
-            *("--concurrency-range", str(CLIENTS), "-f", report),
+            *("-m", model, "-i", door, "-u", server.addresses[door], *options),
+            *("--concurrency-range", str(clients), "--max-threads", str(max(clients, 16)), "-f", report),
             # It reports the mean of three windows, however much they differ.
             *("--measurement-interval", str(round(1000 * seconds / 3)), "--stability-percentage", "999"),
         ]
         env = {**os.environ, "LD_LIBRARY_PATH": f"{folder}:{servers.TRITON_LIBRARIES}"}
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
         rows = list(csv.DictReader(report.read_text().splitlines())) if report.exists() else []
-        if done.returncode or not rows or not (per_second := float(rows[0]["Inferences/Second"])):
+        if done.returncode or not rows or not float(rows[0]["Inferences/Second"]):
             raise RuntimeError(f"{' '.join(map(str, command))} did not complete:\n{done.stdout}{done.stderr}")
-        return per_second
+        return rows[0]
 
 
 def run(rounds, seconds):

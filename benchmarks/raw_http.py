@@ -2,25 +2,34 @@
 
 import asyncio
 import contextlib
+import json
 import re
 import time
 
-import tritonclient.http
-
-from benchmarks import stock_client
+from tensorpier import ElementType
 
 _CONTENT_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
+_TIMEOUT_SECONDS = 60
 
 
 def infer_request(address, key, model, arrays):
-    body, json_size = tritonclient.http.InferenceServerClient.generate_request_body(
-        stock_client.tensors("http", arrays)
-    )
+    """The bytes of a request with binary tensors, which asks for binary outputs."""
+    inputs = [
+        {
+            "name": name,
+            "shape": array.shape,
+            "datatype": ElementType.of(array.dtype).name,
+            "parameters": {"binary_data_size": array.nbytes},
+        }
+        for name, array in arrays.items()
+    ]
+    header = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}, separators=(",", ":")).encode()
+    body = b"".join([header, *(array.tobytes() for array in arrays.values())])
     lines = [
         f"POST /v2/models/{model}/infer HTTP/1.1",
         f"Host: {address}",
-        f"Authorization: Bearer {key}",
-        f"Inference-Header-Content-Length: {json_size}",
+        *([f"Authorization: Bearer {key}"] if key else []),
+        f"Inference-Header-Content-Length: {len(header)}",
         f"Content-Length: {len(body)}",
     ]
     return "\r\n".join([*lines, "", ""]).encode() + body
@@ -32,7 +41,7 @@ async def connect(address, requests):
 
     async def repeat(seconds):
         end = time.perf_counter() + seconds
-        async with asyncio.timeout(seconds + stock_client.TIMEOUT_SECONDS):
+        async with asyncio.timeout(seconds + _TIMEOUT_SECONDS):
             return sum(await asyncio.gather(*(_repeat_until(end, *connection) for connection in connections)))
 
     connections = [(*await asyncio.open_connection(*address.split(":")), request) for request in requests]

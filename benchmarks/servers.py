@@ -13,17 +13,20 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-_TRITON_VENV = Path(__file__).parents[1] / ".venv-triton"
-TRITON_PACKAGES = Path(sysconfig.get_path("purelib", vars={"base": _TRITON_VENV}))
+TRITON_VENV = Path(os.environ.get("TRITON_VENV") or Path(__file__).parents[1] / ".venv-triton")
+TRITON_PACKAGES = Path(sysconfig.get_path("purelib", vars={"base": TRITON_VENV}))
 TRITON_LIBRARIES = TRITON_PACKAGES / "nvidia_pytriton.libs"
-PERF_ANALYZER = _TRITON_VENV / "bin/perf_analyzer"
+PERF_ANALYZER = TRITON_VENV / "bin/perf_analyzer"
 _MLSERVER = Path(__file__).parents[1] / ".venv-mlserver/bin/mlserver"
 
 
 class Running(NamedTuple):
+    """A server's process, once it is ready."""
+
     pid: int
-    addresses: dict[str, str]  # by door
+    addresses: dict[str, str]  # by protocol: http and grpc
     seconds_to_ready: float
+    log: Path
 
 
 def _free_ports(*doors):
@@ -42,14 +45,13 @@ def _is_ready(address, path):
 def _running(command, env, ports, ready_path):
     addresses = {door: f"127.0.0.1:{port}" for door, port in ports.items()}
     began = time.perf_counter()
-    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, env=env, stdout=log, stderr=log) as process:
+    with tempfile.NamedTemporaryFile("a") as log, subprocess.Popen(command, env=env, stdout=log, stderr=log) as process:
         try:
             while not _is_ready(addresses["http"], ready_path):
-                if process.poll() is not None or time.perf_counter() > began + 120:
-                    log.seek(0)
-                    raise RuntimeError(f"{command[0]} did not start:\n{log.read()}")
+                if process.poll() is not None or time.perf_counter() > began + 240:
+                    raise RuntimeError(f"{command[0]} did not start:\n{Path(log.name).read_text()}")
                 time.sleep(0.02)
-            yield Running(process.pid, addresses, time.perf_counter() - began)
+            yield Running(process.pid, addresses, time.perf_counter() - began, Path(log.name))
         finally:
             process.terminate()
 
@@ -68,15 +70,17 @@ def floor(*arguments):
     return _serving([sys.executable, "-m", "benchmarks.floor_server", *arguments])
 
 
-def triton(models):
+def triton(models, *arguments):
     home = TRITON_PACKAGES / "pytriton/tritonserver"
     stub = home / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
     if not (home / "backends/python" / stub.name).exists():
         shutil.copy(stub, home / "backends/python")
-    env = {**os.environ, "PYTHONHOME": sys.base_prefix, "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib:{TRITON_LIBRARIES}"}
+    # The inherited path may be where a GPU's driver is.
+    libraries = [f"{sys.base_prefix}/lib", str(TRITON_LIBRARIES), os.environ.get("LD_LIBRARY_PATH")]
+    env = {**os.environ, "PYTHONHOME": sys.base_prefix, "LD_LIBRARY_PATH": ":".join(filter(None, libraries))}
     options = ["--http-address=127.0.0.1", "--grpc-address=127.0.0.1", "--allow-metrics=false"]
     folders = [f"--model-repository={models}", f"--backend-directory={home / 'backends'}"]
-    return _serving([home / "bin/tritonserver", *folders, *options], env)
+    return _serving([home / "bin/tritonserver", *folders, *options, *arguments], env)
 
 
 def mlserver(models, model_name):
