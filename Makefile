@@ -57,7 +57,7 @@ soak: install
 
 test-gpu: gpu
 	NUMBA_BOUNDSCHECK=1 $(ON_GPU) -m tensorpier_server compile
-	TEST_DEVICES=$(GPU) $(ON_GPU) -m pytest tests/gpu tests/ops/nn tests/devices/test_residents*.py $(ARGS)
+	TEST_DEVICES=$(GPU) $(ON_GPU) -m pytest -rs tests/gpu tests/ops/nn tests/devices/test_residents*.py $(ARGS)
 
 bench-gpu: gpu
 	$(ON_GPU) -m benchmarks.gpu --device $(GPU) $(ARGS)

@@ -18,7 +18,7 @@ _LABELS = {"minilm": "MiniLM, 32 tokens", "resnet": "ResNet-50"}
 _CONFIG = repositories.parameters(compile="true", precision="bf16")
 _TURN_BY_CLIENTS = {1: 2, 16: 4}  # in units of --seconds; a turn must hold several batches
 _TARGET = 2
-_TOLERANCE = 0.05  # BF16 has 8 bits; the responses to two samples lie further apart than this
+_TOLERANCE = 0.05  # BF16 reaches about 0.015 on ResNet-50
 _COMPILE_SECONDS = 1200
 _SPINNING_SECONDS = 0.1
 

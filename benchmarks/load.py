@@ -11,6 +11,7 @@ import socket
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -52,12 +53,13 @@ class Load:
         self._pool.shutdown()
 
     def run(self, address, model, samples, clients, seconds, tolerance):
-        """Raises for an error, or a response whose distance from the expected is over `tolerance` of its length."""
-        calls = [(raw_http.infer_request(address, None, model, inputs), expected) for inputs, expected in samples]
+        """Raises for an error, and for a response that is nearer another sample's or off by over `tolerance`."""
+        requests = [raw_http.infer_request(address, None, model, sample.inputs) for sample in samples]
+        check = partial(_check, np.stack([sample.expected.ravel() for sample in samples]), tolerance)
         # Each client starts at another sample.
-        firsts = [client * len(calls) // clients for client in range(clients)]
+        firsts = [client * len(samples) // clients for client in range(clients)]
         jobs = [
-            self._pool.submit(_run_clients, address, calls, firsts[process :: self._count], seconds, tolerance)
+            self._pool.submit(_run_clients, address, requests, check, firsts[process :: self._count], seconds)
             for process in range(self._count)
         ]
         failures = [failure for job in jobs if (failure := job.exception())]
@@ -72,30 +74,35 @@ def _keep(barrier):
     _start = barrier
 
 
-def _run_clients(address, calls, firsts, seconds, tolerance):
+def _run_clients(address, requests, check, firsts, seconds):
     _start.wait(_TIMEOUT_SECONDS)
     end = time.perf_counter() + seconds
     with ThreadPoolExecutor(max(len(firsts), 1)) as threads:
-        clients = [threads.submit(_call_until, end, address, calls[at:] + calls[:at], tolerance) for at in firsts]
+        clients = [threads.submit(_call_until, end, address, requests, check, first) for first in firsts]
     return [span for client in clients for span in client.result()]
 
 
-def _call_until(end, address, calls, tolerance):
+def _call_until(end, address, requests, check, first):
     """Returns when each call began and ended, on the clock that all processes share. It makes at least one."""
     spans, (host, _, port) = [], address.rpartition(":")
     with socket.create_connection((host, int(port)), _TIMEOUT_SECONDS) as link, link.makefile("rb") as reader:
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        for request, expected in itertools.cycle(calls):
+        for sample in itertools.islice(itertools.cycle(range(len(requests))), first, None):
             began = time.perf_counter()
-            link.sendall(request)
+            link.sendall(requests[sample])
             data = _binary_output(reader)
             spans.append((began, time.perf_counter()))
-            error = np.linalg.norm(np.frombuffer(data, np.float32) - expected.ravel()) / np.linalg.norm(expected)
-            if not error <= tolerance:
-                raise RuntimeError(f"a response is wrong: its relative error is {error:.2g}")
+            check(sample, np.frombuffer(data, np.float32))
             if spans[-1][1] >= end:
                 break
     return spans
+
+
+def _check(expected, tolerance, sample, output):
+    distances = np.linalg.norm(expected - output, axis=1)
+    error = distances[sample] / np.linalg.norm(expected[sample])
+    if not error <= tolerance or distances.argmin() != sample:
+        raise RuntimeError(f"the response to sample {sample} is off by {error:.2g}, and nearest {distances.argmin()}'s")
 
 
 def _binary_output(reader):

@@ -17,7 +17,6 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support import onnx_models  # noqa: E402
 from tests.support.devices import DEVICES  # noqa: E402
 from tests.support.server import Server  # noqa: E402
-from tests.support.stock_client import StockClient  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -73,6 +72,9 @@ def door(request):
 
 @pytest.fixture
 def stock(server, door):
+    pytest.importorskip("tritonclient")  # which the interpreter of `make test-gpu` may lack
+    from tests.support.stock_client import StockClient
+
     return StockClient(server, door)
 
 

@@ -9,7 +9,7 @@ from tensorpier import OdlaStatus
 from tests.support import onnx_models
 from tests.support.arrays import floats
 from tests.support.attending import attend, put_caches, token
-from tests.support.devices import DEVICES
+from tests.support.devices import DEVICES, require_onnx
 from tests.support.keyed_server import MIB, KeyedServer, refusal, usage
 from tests.support.server import wait_until
 
@@ -47,7 +47,8 @@ def small(server):
         wait_until(lambda: usage(client)["memory_bytes"] == 0)
 
 
-def test_results_pass_between_device_ops_models_and_host_ops(server, door):
+def test_results_pass_between_device_ops_models_and_host_ops(server, device, door):
+    require_onnx(device)
     with server.tenant("alice", door) as pier:
         (positive,) = pier.run_op("relu", [pier.put(floats(2, 4) - 3)], keep=True)
         doubled = pier.infer("double", {"x": positive}, keep=True)["y"]

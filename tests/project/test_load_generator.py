@@ -15,8 +15,10 @@ def test_it_reports_a_rate_only_for_right_responses(tmp_path):
     right = [Sample({"x": x}, 2 * x) for x in inputs]
     with Server("--models", tmp_path) as server, Load(processes=2) as load:
         address = server.address("http")
-        with pytest.raises(RuntimeError, match="a response is wrong"):
+        with pytest.raises(RuntimeError, match="sample 2 is off by 0.048"):
             load.run(address, "double", [*right[:2], Sample({"x": inputs[2]}, 2.1 * inputs[2])], 3, 0, 0.01)
+        with pytest.raises(RuntimeError, match="nearest 1's"):
+            load.run(address, "double", [Sample({"x": inputs[1]}, 2 * inputs[0]), right[1]], 1, 0, 10)
         with pytest.raises(RuntimeError, match="404"):
             load.run(address, "absent", right, 1, 0, 0.01)
         before = server.statistics("double")["inference_count"]

@@ -50,6 +50,9 @@ class TorchDriver:
         torch.backends.cudnn.allow_tf32 = False
         # So do products under TORCH_ALLOW_TF32_CUBLAS_OVERRIDE, which NVIDIA's images set.
         torch.set_float32_matmul_precision("highest")
+        # Device ops sum in FP32. By default cuBLAS may add the parts of a split sum in 16 bits.
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 
     def stream(self, urgent: bool = False) -> "TorchStream":
         return TorchStream(self, self.api.Stream(priority=_HIGH_PRIORITY if urgent else 0))
