@@ -11,14 +11,13 @@ from typing import Any
 
 from tensorpier_server import example
 from tensorpier_server.api.banner import banner
-from tensorpier_server.api.reloading import Reloader, bytes_in_flight_of, device_memory_of, limits_in
+from tensorpier_server.api.reloading import Reloader, bytes_in_flight_of, limits_in
 from tensorpier_server.api.tls import Tls, read_certificates
 from tensorpier_server.common import logs
 from tensorpier_server.common.process_tuning import tune_process
 from tensorpier_server.devices.discovery import host_device, select_devices
 from tensorpier_server.devices.model_cache import model_cache
 from tensorpier_server.engine.core import Core
-from tensorpier_server.executor.budget import Budgets
 from tensorpier_server.executor.isolated_loader import IsolatedLoader
 from tensorpier_server.executor.resident_tensors import ResidentTensors
 from tensorpier_server.executor.workers import Workers
@@ -128,19 +127,20 @@ def _wire(
     host = host_device(settings.threads, settings.run_memory)
     host, *devices = (device._replace(exact_fp32=settings.exact_fp32, cache=cache) for device in (host, *devices))
     resident_file = ResidentFile()
-    budgets = Budgets([device_memory_of(device, settings) for device in devices])
     own_host = any(device.on_torch for device in devices)
     scheduler = Scheduler(limits_in(settings), time.perf_counter, len(devices), own_host)
-    workers = Workers(
-        devices, host, budgets, settings.max_response, resident_file.descriptor, scheduler.device_schedulers
-    )
+    workers = Workers(devices, host, settings, resident_file.descriptor, scheduler.device_schedulers)
     tried_on = [host, *{device.kind: device for device in devices if device.is_accelerator}.values()]
     upload_trials = IsolatedLoader(
         [Setup(device, settings.max_response) for device in tried_on], settings.max_run_seconds
     )
     plugin_trials = IsolatedLoader([Setup(host, settings.max_response, runs_models=False)], settings.max_run_seconds)
     load_context = ModelLoadContext(
-        workers.devices, budgets, settings.max_response, lambda: scheduler.limits.max_run_seconds
+        workers.devices,
+        workers.device_budgets,
+        settings.max_response,
+        lambda: scheduler.limits.max_run_seconds,
+        workers.host_fallback,
     )
     op_context = OpLoadContext(
         workers.host, workers.devices, workers.all_on_torch, Compiler(kernels), settings.max_response

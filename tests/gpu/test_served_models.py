@@ -89,7 +89,7 @@ def test_resnet_gives_the_in_process_answer(pier, resnet, server):
         images = torch.randn(rows, 3, 224, 224, generator=torch.Generator().manual_seed(rows))
         served = pier.infer("resnet", {"images": images})["logits"]
         np.testing.assert_allclose(served, resnet(images)["logits"].detach(), atol=1e-3)
-    assert "requests merge" in next(line for line in server.log().splitlines() if "'resnet'" in line)
+    assert "requests are batched" in next(line for line in server.log().splitlines() if "'resnet'" in line)
 
 
 @pytest.mark.parametrize("device", DEVICES[-1:])
@@ -135,7 +135,7 @@ def test_merged_runs_stay_within_the_exported_range(server, pier, threads):
 
 
 def test_rows_that_are_not_proved_merge_only_if_declared(server, pier):
-    for name, verdict in [("by_path", "run alone: node 't' (aten.t.default)"), ("declared", "merge: its config")]:
+    for name, verdict in [("by_path", "run alone: node 't' (aten.t.default)"), ("declared", "are batched: its config")]:
         np.testing.assert_array_equal(pier.infer(name, {"x": floats(3, 4)})["output0"], floats(3, 4).cumsum(1))
         assert verdict in next(line for line in server.log().splitlines() if f"'{name}'" in line)
 

@@ -1,16 +1,22 @@
 """What the server prints once it is ready."""
 
 import json
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from tensorpier.protocol import __version__
 from tensorpier_server import example
 from tensorpier_server.engine.core import Core
+from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.ops.user import ServedUserOp
 from tensorpier_server.spec.model_settings import ModelTable
 from tensorpier_server.tenants.tenant import ANONYMOUS
 
 _TOPK_REQUEST = {"inputs": [{"datatype": "FP32", "shape": [4], "data": [1, 9, 3, 7]}], "params": {"k": 2}}
 _NAMES_LISTED = 10
+_REASONS_FOR_A_CURE = 3
+_LONGEST_REASON = 160
 
 
 def _listed(names: list[str]) -> str:
@@ -18,9 +24,38 @@ def _listed(names: list[str]) -> str:
     return (", ".join(names[:_NAMES_LISTED]) or "none") + more
 
 
+def _failures(reasons: list[str]) -> Iterator[str]:
+    yield from (f"  failed  {reason}" for reason in reasons[:_NAMES_LISTED])
+    if len(reasons) > _NAMES_LISTED:
+        yield f"  failed  {len(reasons) - _NAMES_LISTED} more, which the log names"
+
+
+def batching_notes(models: Iterable[Model]) -> Iterator[str]:
+    """Which models cannot be batched, grouped by their cure so that a large folder takes only a few lines."""
+    reasons_by_cure: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    unpadded: dict[str, None] = {}
+    for model in models:
+        if model.batches_only_equal_lengths:
+            unpadded[model.name] = None
+        elif not model.batchability.batched and model.backend.package:  # a computation's steps are batched singly
+            reasons_by_cure[model.batchability.cure][model.name] = model.batchability.reason
+    for cure, reasons in reasons_by_cure.items():
+        names = list(reasons)
+        for name in names[:_REASONS_FOR_A_CURE]:
+            yield f"  note    {name} is not batched: {textwrap.shorten(reasons[name], _LONGEST_REASON)}"
+        if rest := names[_REASONS_FOR_A_CURE:]:
+            yield f"          nor are {_listed(rest)}; the log says why"
+        yield f"          {cure}"
+    if unpadded:
+        yield f"  note    without pad_inputs, only requests of equal length share a batch: {_listed(list(unpadded))}"
+
+
 def banner(core: Core, http_address: str, grpc_address: str) -> str:
     secure = "s" if core.settings.tls_cert else ""
-    states = [state for _, entry in sorted(core.models.repository.entries.items()) for state in entry.states()]
+    entries = [entry for _, entry in sorted(core.models.repository.entries.items())]
+    states = [state for entry in entries for state in entry.states()]
+    models = [version.known for entry in entries for version in entry.serving.values() if version.known]
+    on_host = core.workers.host_fallback.reasons if core.workers.host_fallback else {}
     tenants = [tenant.name for tenant in core.tenants]
     key = "" if ANONYMOUS in tenants else ' -H "Authorization: Bearer $TENSORPIER_KEY"'
     ready = list(dict.fromkeys(state["name"] for state in states if state["state"] == "READY"))
@@ -34,9 +69,11 @@ def banner(core: Core, http_address: str, grpc_address: str) -> str:
             f"tensorpier {__version__} is ready",
             f"  HTTP    http{secure}://{http_address}  (a live view at /, OpenAPI at /docs)",
             f"  gRPC    grpc{secure}://{grpc_address}",
-            *(f"  device  {home.device.name}, {home.device.threads} threads" for home in core.workers.device_contexts),
+            *(f"  device  {each.device.name}, {each.device.threads} threads" for each in core.workers.device_contexts),
+            *(f"  note    {kind.title} models run on the host worker's CPU: {why}" for kind, why in on_host.items()),
             f"  models  {_listed(ready)}",
-            *(f"  failed  {state['reason']}" for state in states if state["state"] != "READY"),
+            *_failures([state["reason"] for state in states if state["state"] != "READY"]),
+            *batching_notes(models),
             f"  ops     {len(core.ops) - len(user_ops)} built in" + "".join(f", {name}" for name in user_ops),
             *(f"  failed  {reason}" for reason in core.ops.unavailable.values()),
             f"  callers {_listed(tenants)}",

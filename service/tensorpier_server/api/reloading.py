@@ -11,7 +11,6 @@ from tensorpier_server.engine.core import Core
 from tensorpier_server.executor.isolated_loader import IsolatedLoader
 from tensorpier_server.scheduler.requests import Limits
 from tensorpier_server.settings import Settings, SettingsError, load_settings
-from tensorpier_server.spec.device import Device
 from tensorpier_server.tenants.tenant import ANONYMOUS
 
 NEED_RESTART = (
@@ -40,8 +39,7 @@ class Reloader:
         core.scheduler.limits = limits_in(settings)
         core.residents.lease_seconds = core.models.uploads.lease_seconds = settings.lease_seconds
         self.trials.seconds = settings.max_run_seconds
-        for home in core.workers.device_contexts:
-            home.budget.resize(device_memory_of(home.device, settings))
+        core.workers.resize_budgets(settings)
         core.models.repository.retry_the_too_large()
         core.expire()
 
@@ -71,11 +69,6 @@ class Reloader:
 
 def limits_in(settings: Settings) -> Limits:
     return Limits(settings.max_run_seconds, settings.max_response, settings.quarantine_seconds, settings.short_lane)
-
-
-def device_memory_of(device: Device, settings: Settings) -> int:
-    """An accelerator's default leaves room for one run and the driver. The host has more to leave room for."""
-    return settings.device_memory or int(device.memory * (0.7 if device.is_accelerator else 0.5))
 
 
 def bytes_in_flight_of(settings: Settings) -> int:

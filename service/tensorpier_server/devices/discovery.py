@@ -55,6 +55,11 @@ def select_devices(names: Sequence[str], threads: int | None, run_memory: int | 
     return devices
 
 
+def is_auto(names: Sequence[str]) -> bool:
+    """Whether the `device` setting leaves the choice to the server."""
+    return all(_parse(name).word == _AUTO for name in names)
+
+
 def host_device(threads: int | None, run_memory: int | None) -> Device:
     """The whole CPU, without torch."""
     return _parts_of_host([_Asked(_CPU)], threads, run_memory)[0]

@@ -146,7 +146,7 @@ class Core:
         found = self.models.entry(tenant, name).find(version)
         if reason := self._why_not_serving():
             raise Cause.UNAVAILABLE.error(reason)
-        if found.loaded is not None and self.workers.devices.is_restoring(found.loaded.target.key):
+        if found.loaded is not None and self.workers.pool_for(found.on_host).is_restoring(found.loaded.target.key):
             raise Cause.UNAVAILABLE.error(f"model {name!r} is coming back after a restart of the worker")
 
     async def describe(self, tenant: Tenant, name: str, version: str) -> Model:
@@ -183,7 +183,7 @@ class Core:
                 await uploads.reload(tenant, name, config)
                 await self._bring_in(own.find())
             else:
-                self.models.repository.discover()
+                await self.models.repository.discover()
                 await self.models.repository.load(self.models.entry(tenant, name), config)
         if tenant.policy.admin:
             self.scheduler.quarantine.lift(label_for(name))

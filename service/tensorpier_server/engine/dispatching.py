@@ -145,11 +145,6 @@ def context_of(caller: Caller, urgency: Urgency) -> RequestContext:
     return context
 
 
-def is_on_torch(device: Device) -> bool:
-    """Elsewhere, a model reads a resident tensor in the server's memory, from any worker."""
-    return device.on_torch
-
-
 async def _acquire(entry: ModelEntry, version: str) -> tuple[Version, Model]:
     found = await entry.find_once_loaded(version)
     return found, await found.acquire()

@@ -14,7 +14,7 @@ from tensorpier_server.common import tracing
 from tensorpier_server.engine.computations.computation import Computation
 from tensorpier_server.engine.computations.evaluation import evaluate
 from tensorpier_server.engine.dispatching import Call as Call
-from tensorpier_server.engine.dispatching import Dispatcher, Urgency, context_of, is_on_torch
+from tensorpier_server.engine.dispatching import Dispatcher, Urgency, context_of
 from tensorpier_server.executor.pinned_inputs import Inputs, PinnedInputs, all_inline
 from tensorpier_server.executor.resident_tensors import Origin
 from tensorpier_server.executor.tensor_bindings import TensorBindings
@@ -56,8 +56,8 @@ class Running:
     ) -> tuple[Model, Response]:
         caller = call.reservation.caller
         with self.drain_tracker, caller.tenant:
-            self.workers.devices.check_available()
             entry = self.models.entry(caller.tenant, name)
+            self.workers.pool_for(entry.runs_on_host(version)).check_available()
             found, model, urgency = await self.dispatcher.pin_model(entry, version, caller, call.urgency)
             began = time.perf_counter()
             try:
@@ -69,9 +69,11 @@ class Running:
                 else:
                     with PinnedInputs(self.residents, caller.tenant, given) as held:
                         if held.any_resident:
-                            urgency = await self.dispatcher.gather(held, is_on_torch, (), call.reservation, urgency)
+                            urgency = await self.dispatcher.gather(
+                                held, model.reads_in_place, (), call.reservation, urgency
+                            )
                         job = _job_for(model, held.inputs, outputs, call.stacked)
-                        if_kept = Keep.TENSORS if self.workers.any_on_torch else Keep.NONE
+                        if_kept = Keep.TENSORS if self.workers.any_on_torch and not found.on_host else Keep.NONE
                         result, bindings = await self._run(job, held, call, urgency, if_kept)
             except BaseException:
                 model.counters.failed(time.perf_counter() - began)

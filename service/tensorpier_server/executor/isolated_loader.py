@@ -27,9 +27,10 @@ class IsolatedLoader:
         self._setups = setups
         self._turn = asyncio.Lock()  # a trial's time is outside the fair queue
 
-    async def try_out(self, spec: LoadSpec, size: int) -> int:
+    async def try_out(self, spec: LoadSpec, size: int, on_host: bool = False) -> int:
+        setups = self._setups[:1] if on_host else self._setups
         async with self._turn:
-            taken, *_ = [await self._try_on(setup, spec, size) for setup in self._setups]
+            taken, *_ = [await self._try_on(setup, spec, size) for setup in setups]
         # Constants that are computed at load can make a small file large.
         return taken if taken > 2 * size + _SESSION_BYTES else size
 

@@ -1,4 +1,4 @@
-"""Every worker of a server: one for each device and, beside the torch backend, one for the ops that run on the host."""
+"""The worker processes: one for each device and, beside devices that torch drives, a host worker on the CPU."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -6,27 +6,35 @@ from functools import partial
 
 from tensorpier.protocol.documents import DeviceInUse
 from tensorpier.protocol.errors import Cause
-from tensorpier_server.executor.budget import Budgets
+from tensorpier_server.devices.discovery import is_auto
+from tensorpier_server.executor.budget import Budget, Budgets
+from tensorpier_server.executor.host_fallback import HostFallback
 from tensorpier_server.executor.resident import DeviceContext
 from tensorpier_server.executor.supervisor import Supervisor, WorkerScheduler
 from tensorpier_server.executor.worker_pool import WorkerPool
 from tensorpier_server.ipc.messages import Setup
+from tensorpier_server.settings import Settings
 from tensorpier_server.spec.device import Device
+
+_HOST = "host"
 
 
 class Workers:
-    """Every worker of a server, with the scheduler that feeds each."""
+    """Every worker of a server, with the scheduler that feeds it and the budget for its memory.
+
+    The host worker runs the ops that have no device kernel, and the models of a `HostFallback`. Where no device is
+    driven by torch, `host` and `devices` are the same pool.
+    """
 
     def __init__(
         self,
         devices: Sequence[Device],
         host: Device,
-        budgets: Budgets,
-        max_result_bytes: int,
+        settings: Settings,
         resident_file: int,
         schedulers: Sequence[WorkerScheduler],
     ) -> None:
-        """`schedulers` has one for each device, and after those one for the host's worker, if there is to be one."""
+        """`schedulers` has one for each device, and after those one for the host worker, if there is to be one."""
         on_torch = [device.on_torch for device in devices]
         self.any_on_torch, self.all_on_torch = any(on_torch), all(on_torch)
         self.on_outage: Callable[[Cause, str], None] = lambda *_: None
@@ -41,14 +49,18 @@ class Workers:
                 supervisor.on_outage = partial(self._give_up_on, supervisor)
             return made
 
-        setups = [Setup(device, max_result_bytes) for device in devices]
+        setups = [Setup(device, settings.max_response) for device in devices]
         self.devices = self.host = pool(setups, schedulers[: len(devices)])
-        if self.any_on_torch:
-            setup = Setup(host._replace(name="host"), max_result_bytes, runs_models=False)
-            self.host = pool([setup], schedulers[len(devices) :])
+        self.device_budgets = Budgets([_capacity(device, settings) for device in devices])
         self.device_contexts = list(
-            map(DeviceContext, range(len(devices)), devices, budgets.each, self.devices.supervisors)
+            map(DeviceContext, range(len(devices)), devices, self.device_budgets.each, self.devices.supervisors)
         )
+        self.host_fallback: HostFallback | None = None
+        if self.any_on_torch:
+            setup = Setup(host._replace(name=_HOST), settings.max_response, runs_models=False)
+            self.host = pool([setup], schedulers[len(devices) :])
+            if is_auto(settings.device):  # a device that the operator named never falls back
+                self.host_fallback = HostFallback(self.devices, self.host, Budgets([_capacity(setup.device, settings)]))
 
     @property
     def restarts(self) -> int:
@@ -71,16 +83,32 @@ class Workers:
         for supervisor in self._schedulers:
             await supervisor.wait_until_ready()
 
+    def pool_for(self, on_host: bool) -> WorkerPool:
+        return self.host if on_host else self.devices
+
+    def budgets(self) -> dict[str, Budget]:
+        """By the worker's name. The host worker has one only if models fall back to it."""
+        budgets = {context.device.name: context.budget for context in self.device_contexts}
+        if self.host_fallback is not None and self.host_fallback.reasons:
+            budgets[_HOST] = self.host_fallback.budget.each[0]
+        return budgets
+
+    def resize_budgets(self, settings: Settings) -> None:
+        for context in self.device_contexts:
+            context.budget.resize(_capacity(context.device, settings))
+        if self.host_fallback is not None:
+            self.host_fallback.budget.each[0].resize(_capacity(self.host.supervisors[0].device, settings))
+
     def in_use(self) -> list[DeviceInUse]:
-        budgets = {home.supervisor: home.budget for home in self.device_contexts}
+        budgets = self.budgets()
         return [
             {
-                "name": supervisor.device.name,
-                "host": supervisor not in budgets,
+                "name": (name := supervisor.device.name),
+                "host": name == _HOST,
                 "ready": supervisor.ready,
                 "threads": supervisor.device.threads,
-                "memory_budget": budgets[supervisor].capacity if supervisor in budgets else 0,
-                "memory_used": budgets[supervisor].used if supervisor in budgets else 0,
+                "memory_budget": budgets[name].capacity if name in budgets else 0,
+                "memory_used": budgets[name].used if name in budgets else 0,
                 "device_seconds": scheduler.device_seconds,
                 "worker_restarts": supervisor.restarts,
             }
@@ -94,3 +122,14 @@ class Workers:
         )
         if pool.outage:
             self.on_outage(Cause.OUT_OF_SERVICE, supervisor.outage)
+
+
+def _capacity(device: Device, settings: Settings) -> int:
+    """The bytes that a worker's models and resident tensors may hold.
+
+    An accelerator's default leaves room for one run and the driver; a CPU's also for requests and other processes.
+    The host worker never gets more than its default, as `device_memory` is then sized for the accelerator.
+    """
+    default = int(device.memory * (0.7 if device.is_accelerator else 0.5))
+    capacity = settings.device_memory or default
+    return min(capacity, default) if device.name == _HOST else capacity

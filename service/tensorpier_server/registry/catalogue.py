@@ -37,8 +37,8 @@ class Catalogue:
             raise Cause.NOT_FOUND.error(f"unknown model {quoted(name)}; the models are: {listed or 'none'}")
         return entry
 
-    def index(self, tenant: Tenant, ready_only: bool = False) -> list[ModelState]:
-        self.repository.discover()
+    async def index(self, tenant: Tenant, ready_only: bool = False) -> list[ModelState]:
+        await self.repository.discover()
         states = [state for _, entry in sorted(self.visible(tenant).items()) for state in entry.states()]
         return [state for state in states if state["state"] == "READY"] if ready_only else states
 

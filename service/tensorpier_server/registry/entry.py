@@ -42,6 +42,11 @@ class ModelEntry:
             await asyncio.wait(self.changes)
         return self.find(version)
 
+    def runs_on_host(self, version: str) -> bool:
+        """Whether the version that `find` gives is on the host worker. False if there is none."""
+        found = self.serving.get(version or next(reversed(self.serving), ""))
+        return found is not None and found.on_host
+
     def replace(self, serving: dict[str, Version]) -> None:
         for number, version in self.serving.items():
             if serving.get(number) is not version:

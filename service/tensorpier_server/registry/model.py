@@ -8,10 +8,12 @@ from collections.abc import Mapping, Sequence
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.registry import config_report
+from tensorpier_server.registry.batchability import batchability
 from tensorpier_server.registry.config_report import ReportedConfig
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.spec.description import Description
+from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.jobs import Job, Target
 from tensorpier_server.spec.padding import padding_for
 from tensorpier_server.spec.signature import FREE, TensorSpec
@@ -42,6 +44,7 @@ class Model:
         self.name = name
         self.version = version
         self.signature = description.signature
+        self.backend = description.backend
         self.platform = description.backend.platform
         self.counters = counters
         self.labels: Mapping[str, Sequence[str]] = config.labels
@@ -55,9 +58,9 @@ class Model:
         self._max_result_bytes = max_result_bytes
         if self._max_request_rows:
             self._require_batch_axis()
-        merges, why = self._decide_merging(description, config)
-        self.has_rows = merges or self._max_request_rows > 0
-        max_batch_size = options.max_batch_size if merges else 0
+        self.batchability = batched, reason, cure = batchability(description, options)
+        self.has_rows = batched or self._max_request_rows > 0
+        max_batch_size = options.max_batch_size if batched else 0
         if self._shape_rules is not None:
             max_batch_size = min(max_batch_size, self._shape_rules.most_rows or max_batch_size)
         self.target = Target(
@@ -69,17 +72,25 @@ class Model:
             name=name,
         )
         self.target.queue_limit = config.queue_limit
-        self._output_bytes = {name: _known_bytes(spec, merges) for name, spec in self.signature.outputs.items()}
+        self._output_bytes = {name: _known_bytes(spec, batched) for name, spec in self.signature.outputs.items()}
         self._all_output_bytes = sum(map(sum, self._output_bytes.values()))
         optional = {spec.name for spec in self.signature.inputs.values() if spec.optional}
         for listed in config.listing.inputs:
             if listed.optional and listed.name not in optional:
                 why_not = "needs it" if listed.name in self.signature.inputs else "has no such input"
                 log.warning("%s: 'optional' is ignored for %s: the model %s", self._label, quoted(listed.name), why_not)
+        if options.compile and not description.backend.compiles:
+            log.warning(
+                "%s: 'compile' is ignored, as %s models are not compiled", self._label, description.backend.title
+            )
         runtime = ", ".join([self.platform, *description.parameters.values()])
-        verb = "merge" if merges else "run alone"
+        how = (
+            f"are batched: {reason}"
+            if batched
+            else f"run alone: {reason}" + f"; {cure}" * bool(description.backend.package)
+        )
         level = logging.DEBUG if label else logging.INFO
-        log.log(level, "%s version %s is loaded (%s); requests %s: %s", self._label, version, runtime, verb, why)
+        log.log(level, "%s version %s is loaded (%s); requests %s", self._label, version, runtime, how)
 
     def job(self, given: Sequence[tuple[str, Array]], wanted: Sequence[str]) -> Job:
         inputs = self.signature.check_inputs(self._label, given)
@@ -93,6 +104,16 @@ class Model:
         if job.rows * self._all_output_bytes > self._max_result_bytes:
             self._check_result_size(job)
         return job
+
+    @property
+    def batches_only_equal_lengths(self) -> bool:
+        """Whether `pad_inputs` would let more of its requests share a batch."""
+        has_length = any(spec.shape and spec.shape[1:2] == (FREE,) for spec in self.signature.inputs.values())
+        return self.batchability.batched and has_length and self.target.padding is None
+
+    def reads_in_place(self, device: Device) -> bool:
+        """Whether it uses a resident tensor in that device's memory. Otherwise it reads the server's copy."""
+        return device.on_torch and not self.target.on_host
 
     def config(self) -> ReportedConfig:
         return config_report.report(self.name, self._description, self._config, self.target.max_batch_size > 0)
@@ -140,21 +161,6 @@ class Model:
                     f"its config sets max_batch_size, but input {spec.name!r} has shape {list(spec.shape)}, "
                     "with no free first dimension"
                 )
-
-    def _decide_merging(self, description: Description, config: ModelConfig) -> tuple[bool, str]:
-        if config.options.max_batch_size == 0:
-            return False, "its config sets max_batch_size to 0"
-        if self._shape_rules is not None and self._shape_rules.least_rows > 1:
-            return False, f"it was exported for at least {self._shape_rules.least_rows} rows"
-        if self._links is not None and not self._links.keep_rows:
-            return False, "its config reshapes the first axis"
-        if description.rows_proved:
-            return True, "its rows are proved independent"
-        if description.rows_mixed or not self._rows_declared:
-            return False, description.rows_reason
-        if any(spec.sequence or spec.optional for spec in self.signature.outputs.values()):
-            return False, "not all of its outputs are plain tensors"
-        return True, "its config declares its rows independent"
 
 
 def _known_bytes(spec: TensorSpec, by_rows: bool) -> tuple[int, int]:

@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from tensorpier.protocol import computations
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.common.tracing import fault
 from tensorpier_server.registry.config_syntax import Parsed
@@ -17,7 +17,7 @@ from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.sources import Sources
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.registry.version import ModelLoadContext, Version, failed_to_load
-from tensorpier_server.spec.backends import COMPUTATION, ENSEMBLE
+from tensorpier_server.spec.backends import backend_for
 
 _PARALLEL_LOADS = 8
 
@@ -32,6 +32,7 @@ class Repository:
         self.entries = {name: ModelEntry(name) for name in sources.names()}
         self._sources = sources
         self._load_context = load_context
+        self._listing, self._listed_at = asyncio.Lock(), 0.0
         self._load_slots = asyncio.Semaphore(_PARALLEL_LOADS)
         # Downloads are long, and must not take the threads that decode requests.
         self._finders = ThreadPoolExecutor(_PARALLEL_LOADS, "find-model")
@@ -39,6 +40,8 @@ class Repository:
     def load_all(self) -> asyncio.Future[list[BaseException | None]]:
         """Start loading as many models as fit. Failures are logged and listed in the index."""
         loads = [self._start_load(entry, on_request=False) for entry in self.entries.values()]
+        if (fallback := self._load_context.host_fallback) is not None:
+            loads.append(asyncio.create_task(fallback.decide()))  # for the banner, even without models
         return asyncio.gather(*loads, return_exceptions=True)
 
     async def load(self, entry: ModelEntry, override: Parsed | None = None) -> None:
@@ -56,8 +59,15 @@ class Repository:
             if any(error.cause is Cause.TOO_LARGE for error in entry.failures.values()):
                 self._start_load(entry, on_request=False)
 
-    def discover(self) -> None:
-        names = set(self._sources.names())
+    async def discover(self) -> None:
+        """Brings the entries in line with the folder. Callers that wait for one listing share the next."""
+        asked_at = time.monotonic()
+        async with self._listing:
+            if self._listed_at > asked_at:
+                return
+            began = time.monotonic()
+            names = set(await asyncio.to_thread(self._sources.names))
+            self._listed_at = began
         for name in names - self.entries.keys():
             self.entries[name] = ModelEntry(name)
         for name in self.entries.keys() - names:
@@ -113,4 +123,5 @@ class Repository:
 
 
 def _is_computed(file: Path, config: ModelConfig) -> bool:
-    return config.backend in (ENSEMBLE, COMPUTATION) or file.suffix.lower() == computations.SUFFIX
+    """Whether it is a graph of other models, which no worker loads."""
+    return not all(backend.package for backend in (backend_for(file), config.backend) if backend is not None)

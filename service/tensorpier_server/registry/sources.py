@@ -10,7 +10,7 @@ from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.registry import foreign, hub
 from tensorpier_server.registry.config_syntax import Parsed
 from tensorpier_server.registry.model_config import ModelConfig, read_model_config
-from tensorpier_server.spec.backends import BY_SUFFIX, ENSEMBLE
+from tensorpier_server.spec.backends import BY_SUFFIX, ENSEMBLE, backend_for
 from tensorpier_server.spec.model_settings import ModelTable
 
 _ONLY_VERSION = "1"
@@ -100,7 +100,9 @@ def _locate_versions(folder: Path, config: ModelConfig) -> Located:
     files = {}
     for version in config.serves(list(versions)):
         file = _first_present(versions.get(version, folder / str(version)), names)
-        files[str(version)] = file / "model.onnx" if file.is_dir() else file  # Triton's form for a model of many files
+        if file.is_dir():  # Triton's form for a model of many files
+            file /= f"model{backend_for(file, config.backend).suffix}"
+        files[str(version)] = file
     return Located(files, config)
 
 

@@ -15,7 +15,7 @@ from tensorpier_server.registry.entry import ModelEntry
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.upload_files import File, Layout
 from tensorpier_server.registry.version import ModelLoadContext, Version, failed_to_load, spec_for
-from tensorpier_server.spec.backends import ONNX_RUNTIME
+from tensorpier_server.spec.backends import backend_for
 from tensorpier_server.spec.description import fingerprint
 from tensorpier_server.spec.load_specs import ModelFile, UntrustedLoader
 from tensorpier_server.tenants.tenant import Tenant
@@ -87,10 +87,12 @@ class Upload:
             if number not in self._layouts:
                 raise Cause.BAD_REQUEST.error(f"its version_policy names version {number}, which was not uploaded")
             model, weights, size = self._layouts[number]
-            file = ModelFile(ONNX_RUNTIME, self.folder / model, fingerprint(self.folder / model), size, weights)
+            path = self.folder / model
+            file = ModelFile(backend_for(path), path, fingerprint(path), size, weights)
+            on_host = await self.load_context.fallback_for(file.backend) is not None
             spec = spec_for(self.load_context, f"a trial of model {self.entry.name!r}", file, config)
             async with self.trial_turn:
-                taken = await self.trials.try_out(spec, size)
+                taken = await self.trials.try_out(spec, size, on_host)
             files[str(number)], needed = file._replace(size=taken), needed + taken - size
             if needed > self.size:
                 self.owner.take_memory("beyond its files, the loaded model", needed - self.size, replaced_size)

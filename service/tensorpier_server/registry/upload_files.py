@@ -13,12 +13,18 @@ from typing import NamedTuple
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.registry.config_syntax import FILE_NAME, LARGEST_CLIENTS_BYTES, Parsed, parse_file
 from tensorpier_server.registry.model_config import ModelConfig, read_model_config
+from tensorpier_server.spec.backends import BACKENDS, Backend, backend_for
 
 MAX_FILES = 4096
 MAX_VERSIONS = 8  # each is tried in a worker of its own
 _SEGMENT = r"[\w+@=,:-][\w+@=,:. ()-]{0,199}"
 _PATH = re.compile(rf"({_SEGMENT}/){{0,3}}{_SEGMENT}", re.ASCII)
-_CODE_SUFFIXES = (".py", ".pyc", ".pt", ".pt2", ".pth", ".pkl", ".pickle", ".so", ".ort")
+_MODEL_SUFFIXES = tuple(backend.suffix for backend in BACKENDS if backend.takes_uploads)
+_MODEL_KINDS = " or ".join(backend.title for backend in BACKENDS if backend.takes_uploads)
+_CODE_SUFFIXES = (
+    *(".py", ".pyc", ".pt", ".pth", ".pkl", ".pickle", ".so", ".ort"),
+    *(backend.suffix for backend in BACKENDS if backend.package and backend.suffix and not backend.takes_uploads),
+)
 _STORE_PREFIX = "tensorpier-uploads-"
 
 
@@ -40,8 +46,8 @@ def require_few(files: Sized) -> None:
         raise Cause.TOO_LARGE.error(f"the upload has over {MAX_FILES} files, which is the limit")
 
 
-def check_files(files: Sequence[File], has_config: bool) -> None:
-    """What can be told before they come."""
+def check_files(files: Sequence[File], has_config: bool) -> set[Backend]:
+    """Checks the names and sizes, before any data comes. Returns the backends of the models among them."""
     require_few(files)
     paths = {file.path for file in files}
     for path, size in files:
@@ -51,27 +57,33 @@ def check_files(files: Sequence[File], has_config: bool) -> None:
                 "deep, and be made of ASCII letters, digits and simple punctuation"
             )
         if path.lower().endswith(_CODE_SUFFIXES):
-            raise Cause.BAD_REQUEST.error(f"{quoted(path)} cannot be uploaded: only ONNX, its config and labels can")
+            raise Cause.BAD_REQUEST.error(
+                f"{quoted(path)} cannot be uploaded: only {_MODEL_KINDS}, its config and labels can"
+            )
         if path == FILE_NAME and size > LARGEST_CLIENTS_BYTES:
             raise Cause.TOO_LARGE.error(f"{FILE_NAME} is {size} bytes; the limit is {LARGEST_CLIENTS_BYTES}")
     if len(paths) < len(files) or any(str(parent) in paths for path in paths for parent in PurePosixPath(path).parents):
         raise Cause.BAD_REQUEST.error("the upload names a path twice")
-    lay_out(files, named=paths if has_config or FILE_NAME in paths else ())
+    layouts = lay_out(files, named=paths if has_config or FILE_NAME in paths else ())
+    return {backend_for(Path(layout.model)) for layout in layouts.values()}
 
 
 def lay_out(files: Sequence[File], named: Container[str]) -> dict[int, Layout]:
     """By version. `named` are the files that the config names."""
     sizes = dict(files)
-    models = sorted(path for path in sizes if path.lower().endswith(".onnx"))
+    models = sorted(path for path in sizes if path.lower().endswith(_MODEL_SUFFIXES))
     firsts = [posixpath.dirname(model).partition("/")[0] for model in models]
     numbers = [int(first) if first.isdecimal() else 1 for first in firsts]
     if len(models) != 1 and not (models and all(map(str.isdecimal, firsts)) and len(set(numbers)) == len(models)):
         raise Cause.BAD_REQUEST.error(
-            f"an upload holds exactly one .onnx file, or one in each version's folder, but this has {len(models)}"
+            f"an upload holds exactly one {' or '.join(_MODEL_SUFFIXES)} file, or one in each version's folder, "
+            f"but this has {len(models)}"
         )
     if len(models) > MAX_VERSIONS:
         raise Cause.TOO_LARGE.error(f"the upload has {len(models)} versions; the limit is {MAX_VERSIONS}")
-    left = {path for path in sizes if path not in named and not path.lower().endswith((".onnx", ".txt"))} - {FILE_NAME}
+    left = {path for path in sizes if path not in named and not path.lower().endswith((*_MODEL_SUFFIXES, ".txt"))} - {
+        FILE_NAME
+    }
     layouts = {}
     for number, model in zip(numbers, models, strict=True):
         folder = model.removesuffix(posixpath.basename(model))
@@ -88,7 +100,7 @@ def read_config(folder: Path, override: Parsed | None) -> ModelConfig:
     config = read_model_config(folder, override or parse_file(folder / FILE_NAME))
     if config.backend is not None and not config.backend.takes_uploads:
         raise Cause.NOT_OFFERED.error(
-            f"its config asks for {config.backend.platform!r}, but only ONNX models can be uploaded"
+            f"its config asks for {config.backend.platform!r}, but only {_MODEL_KINDS} models can be uploaded"
         )
     return config.for_an_upload()
 

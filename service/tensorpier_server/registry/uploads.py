@@ -55,9 +55,10 @@ class Uploads:
                 f"{quoted(name)} cannot name a model: use 1 to {_LONGEST_NAME} printable characters, without '/', "
                 f"and none of {', '.join(map(repr, _NAMES_OF_ROUTES))}"
             )
-        upload_files.check_files(files, has_config=config is not None)
+        backends = upload_files.check_files(files, has_config=config is not None)
         size = sum(file.size for file in files)
-        self._load_context.budget.check_fits("the upload is", size)
+        for backend in backends:
+            self._load_context.budget_for(backend).check_fits("the upload is", size)
         # An earlier attempt that was cut off would otherwise hold the quota until its lease ran out.
         for upload_id, upload in list(self._unfinished.items()):
             stalled = upload.touched_at < time.monotonic() - _STALLED_SECONDS and not upload.lock.locked()

@@ -11,11 +11,12 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.common.diagnostics import to_client_error
 from tensorpier_server.common.tracing import fault
 from tensorpier_server.executor.budget import Allocation, Budgets, EvictionPriority
+from tensorpier_server.executor.host_fallback import HostFallback
 from tensorpier_server.registry import foreign
 from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.statistics import Counters
-from tensorpier_server.spec.backends import BACKENDS, backend_for
+from tensorpier_server.spec.backends import DEFAULT_BACKEND, Backend, backend_for
 from tensorpier_server.spec.description import fingerprint
 from tensorpier_server.spec.load_specs import ModelFile, ModelSpec, RunnerLoader, SizeQuery
 
@@ -26,12 +27,23 @@ log = logging.getLogger(__name__)
 
 
 class ModelLoadContext(NamedTuple):
-    """Where models are loaded."""
+    """What a load needs of the rest of the server: the devices' workers, their memory budgets, and the limits."""
 
-    host: RunnerLoader
+    devices: RunnerLoader
     budget: Budgets
     max_result_bytes: int
     max_run_seconds: Callable[[], float]
+    host_fallback: HostFallback | None = None
+
+    def budget_for(self, backend: Backend) -> Budgets:
+        """The devices', until the backend is known to fall back."""
+        fallback = self.host_fallback
+        return fallback.budget if fallback is not None and backend in fallback.reasons else self.budget
+
+    async def fallback_for(self, backend: Backend) -> HostFallback | None:
+        """None where the backend's models run on the devices."""
+        fallback = self.host_fallback
+        return fallback if fallback is not None and await fallback.applies_to(backend) else None
 
 
 class Version(Allocation):
@@ -52,7 +64,9 @@ class Version(Allocation):
         self.loaded: Model | None = None
         self.known: Model | None = None  # outlasts an eviction
         self.on_failure: Callable[[Version, OdlaError], None] | None = None
+        self.on_host = False  # it falls back to the host worker; known from its first `load`
         self._load_context = load_context
+        self._workers = load_context.devices
         self._path = file if isinstance(file, Path) else file.path
         self._is_operators = isinstance(file, Path)
         self._file: ModelFile | None = None if isinstance(file, Path) else file
@@ -89,7 +103,7 @@ class Version(Allocation):
         try:
             file = await self._measure()
             if replacing is not None:
-                self.budget.leave(replacing)
+                replacing.budget.leave(replacing)
             entered = self.budget.enter_if_free(self) or (not only_if_free and await self._wait_for_room())
             if entered:
                 await self._load(file)
@@ -97,7 +111,7 @@ class Version(Allocation):
             if entered:
                 self.budget.leave(self)
             if replacing is not None and replacing.loaded is not None:
-                self.budget.add(replacing)
+                replacing.budget.add(replacing)
             raise
         finally:
             self.unpin()
@@ -154,14 +168,16 @@ class Version(Allocation):
             on_disk = fingerprint(self._path)
         except OdlaError:
             if self._path.parent.name.isdecimal():  # a version's folder
-                foreign.refuse_contents(self._path.parent)
+                await asyncio.to_thread(foreign.refuse_contents, self._path.parent)
             raise
         backend = backend_for(self._path, self._config.backend)
-        if backend is BACKENDS[0]:  # it would take any file, another server's format included
+        if backend is DEFAULT_BACKEND:  # it would take any file, another server's format included
             foreign.refuse_file(self._path)
+        if fallback := await self._load_context.fallback_for(backend):
+            self.on_host, self._workers, self.budget = True, fallback.host, fallback.budget
         if self._file is None or (self._file.fingerprint != on_disk and self._is_operators):
             query = SizeQuery(backend, self._path)
-            size = await self._load_context.host.ask(query) if backend.external_weights else on_disk[1]
+            size = await self._workers.ask(query) if backend.external_weights else on_disk[1]
             self._file = ModelFile(backend, self._path, on_disk, size)
             self.known = None
         self.size = self._file.size
@@ -174,20 +190,20 @@ class Version(Allocation):
         key, load_context = f"model {next(_serials)}", self._load_context
         spec = spec_for(load_context, f"model {self.name!r} version {self.number}", file, self._config)
         try:
-            description = await load_context.host.load(key, spec, self._lost, proven=self.known is not None)
+            description = await self._workers.load(key, spec, self._lost, proven=self.known is not None)
             if self.known is None:
                 self.known = Model(
                     self.name, self.number, description, self._config, self.counters, load_context.max_result_bytes
                 )
         except BaseException:
-            load_context.host.unload(key)
+            self._workers.unload(key)
             raise
         self.loaded = self.known
-        self.loaded.target.key = key
+        self.loaded.target.key, self.loaded.target.on_host = key, self.on_host
 
     def _unload(self) -> None:
         if self.loaded is not None:
-            self._load_context.host.unload(self.loaded.target.key)
+            self._workers.unload(self.loaded.target.key)
             self.loaded = None
         self.budget.leave(self)
 

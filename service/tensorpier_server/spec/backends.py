@@ -1,6 +1,7 @@
 """The registry of backends: which model runtimes there are, and which files and configs each takes.
 
-A backend's code is in `backends/PACKAGE/loader.py`, which only workers import. That module is a `BackendLoader`.
+A backend is a row here and a package under `backends/`. Its `loader.py`, which only workers import, is a
+`BackendLoader`. Other code reads a row's fields, and never asks which row it is.
 """
 
 from pathlib import Path
@@ -16,25 +17,46 @@ class Backend(NamedTuple):
     name: str
     suffix: str = ""  # of its files
     package: str = ""  # under `backends/`; empty for graphs of other models, which the engine runs
+    title: str = ""  # in messages, as in "ONNX models"
     aliases: tuple[str, ...] = ()  # further names that a config may use
     takes_uploads: bool = False  # loading its files runs no code of theirs, so clients may send them
     external_weights: bool = False  # a file may name others, which count towards its size
+    names_by_position: bool = False  # a config may name tensors by their position, as in INPUT__0
+    built_per_device: bool = False  # its library may lack the device, which its loader's `check_device` tells
+    compiles: bool = False  # it honours `compile`
 
 
-ONNX_RUNTIME = Backend("onnxruntime_onnx", "onnxruntime", ".onnx", "onnx", takes_uploads=True, external_weights=True)
+ONNX_RUNTIME = Backend(
+    "onnxruntime_onnx",
+    "onnxruntime",
+    ".onnx",
+    "onnx",
+    "ONNX",
+    takes_uploads=True,
+    external_weights=True,
+    built_per_device=True,
+)
 PYTORCH = Backend(
-    "pytorch_export", "pytorch", ".pt2", "torch", aliases=("pytorch_libtorch", "pytorch_pt2", "torch_export", "torch")
+    "pytorch_export",
+    "pytorch",
+    ".pt2",
+    "torch",
+    "PyTorch",
+    aliases=("pytorch_libtorch", "pytorch_pt2", "torch_export", "torch"),
+    names_by_position=True,
+    compiles=True,
 )
 ENSEMBLE = Backend("ensemble", "")
 COMPUTATION = Backend("tensorpier_computation", "", computations.SUFFIX)
 
-# The first takes the files that no other claims.
 BACKENDS = (ONNX_RUNTIME, PYTORCH, COMPUTATION, ENSEMBLE)
+# It takes the files whose suffix is no backend's.
+DEFAULT_BACKEND = BACKENDS[0]
 BY_NAME = {name: each for each in BACKENDS for name in (each.platform, each.name, *each.aliases) if name}
 BY_SUFFIX = {each.suffix: each for each in BACKENDS if each.suffix}
 
 
 def backend_for(file: Path, configured: Backend | None = None) -> Backend:
     """The backend that loads a file: the one that its suffix or its config names, or else the default."""
-    by_suffix = BY_SUFFIX.get(file.suffix.lower(), BACKENDS[0])
-    return configured if configured is not None and by_suffix is BACKENDS[0] else by_suffix
+    by_suffix = BY_SUFFIX.get(file.suffix.lower(), DEFAULT_BACKEND)
+    return configured if configured is not None and by_suffix is DEFAULT_BACKEND else by_suffix

@@ -15,6 +15,8 @@ DEFAULT_BATCH_SIZE = 64
 
 
 class SampleInput(NamedTuple):
+    """One input of a warm-up request: zeros, random values, or the contents of `file`."""
+
     name: str
     element: ElementType | None  # None for the model's
     dims: Shape
@@ -23,6 +25,8 @@ class SampleInput(NamedTuple):
 
 
 class Sample(NamedTuple):
+    """A warm-up request from a config's `model_warmup`, which is run `runs` times at each load."""
+
     label: str
     rows: int
     runs: int
@@ -73,6 +77,12 @@ class SizeQuery(NamedTuple):
     path: Path
 
 
+class DeviceSupportQuery(NamedTuple):
+    """Loads nothing. The worker answers with why the backend's library cannot use its device, or with no text."""
+
+    backend: Backend
+
+
 class BuiltinOpSpec(NamedTuple):
     """Loads a built-in op, whose kernels are already in the cache."""
 
@@ -88,7 +98,7 @@ class UserOpSpec(NamedTuple):
     max_result_bytes: int
 
 
-LoadSpec: TypeAlias = ModelSpec | SizeQuery | BuiltinOpSpec | UserOpSpec
+LoadSpec: TypeAlias = ModelSpec | SizeQuery | DeviceSupportQuery | BuiltinOpSpec | UserOpSpec
 
 
 class RunnerLoader(Protocol):
@@ -111,5 +121,5 @@ class RunnerLoader(Protocol):
 class UntrustedLoader(Protocol):
     """Loads what is not trusted, away from the worker that everyone shares."""
 
-    async def try_out(self, spec: LoadSpec, size: int) -> int:
-        """The bytes that it takes once loaded. `size` is that of its files."""
+    async def try_out(self, spec: LoadSpec, size: int, on_host: bool = False) -> int:
+        """The bytes that it takes once loaded. `size` is that of its files. `on_host` skips the accelerators."""

@@ -70,5 +70,8 @@ class BackendLoader(Protocol):
 
     def load(self, file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner, Description]: ...
 
+    def check_device(self, device: Device) -> None:
+        """Raises an OdlaError if its library cannot use the device. Only for a backend that is `built_per_device`."""
+
     def external_files(self, path: Path) -> list[str]:
         """The files that a model names, relative to its folder."""

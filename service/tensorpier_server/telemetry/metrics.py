@@ -87,7 +87,7 @@ def _of_server(core: Core, only: Tenant | None) -> Iterator[Metric]:
     yield _gauge("worker_ready", "1 while the device's worker serves.", ready, _BY_DEVICE)
     restarts = {key: worker["worker_restarts"] for key, worker in workers.items()}
     yield _counter("worker_restarts", "Deaths of the device's worker.", restarts, _BY_DEVICE)
-    budgets = {(home.device.name,): home.budget for home in core.workers.device_contexts}
+    budgets = {(name,): budget for name, budget in core.workers.budgets().items()}
     capacities = {key: budget.capacity for key, budget in budgets.items()}
     yield _gauge("memory_budget_bytes", "What models and resident tensors may hold.", capacities, _BY_DEVICE)
     if only is not None:  # the rest would tell what other tenants do

@@ -5,11 +5,19 @@ import logging
 import time
 from typing import Any, cast
 
-from tensorpier_server.spec.backends import PYTORCH, Backend
+from tensorpier.protocol.errors import OdlaError
+from tensorpier_server.spec.backends import Backend
 from tensorpier_server.spec.config_tensors import Links
 from tensorpier_server.spec.description import Description, fingerprint
 from tensorpier_server.spec.device import Device
-from tensorpier_server.spec.load_specs import BuiltinOpSpec, LoadSpec, ModelSpec, SizeQuery, UserOpSpec
+from tensorpier_server.spec.load_specs import (
+    BuiltinOpSpec,
+    DeviceSupportQuery,
+    LoadSpec,
+    ModelSpec,
+    SizeQuery,
+    UserOpSpec,
+)
 from tensorpier_server.spec.runners import BackendLoader, Runner, Scope
 from tensorpier_server.spec.tensors import DeviceTensors
 from tensorpier_server.worker import op_runners
@@ -29,6 +37,12 @@ def load(spec: LoadSpec, device: Device) -> tuple[Runner | None, object]:
         case SizeQuery(backend, path):
             files = [path, *(path.parent / name for name in loader_of(backend).external_files(path))]
             return None, sum(fingerprint(file)[1] for file in files)
+        case DeviceSupportQuery(backend):
+            try:
+                loader_of(backend).check_device(device)
+            except OdlaError as reason:
+                return None, str(reason)
+            return None, ""
         case BuiltinOpSpec():
             return op_runners.load_builtin(spec, device), None
         case UserOpSpec():
@@ -41,7 +55,7 @@ def loader_of(backend: Backend) -> BackendLoader:
 
 def configure(spec: ModelSpec, runner: Runner, description: Description, device: Device) -> tuple[Runner, Description]:
     """Applies a model's config to its runner: the names and shapes that clients see, and the warm-up."""
-    signature, links = spec.listing.fit(description.signature, by_position=description.backend == PYTORCH)
+    signature, links = spec.listing.fit(description.signature, description.backend.names_by_position)
     description = description._replace(signature=signature)
     if links.inputs or links.outputs:
         runner, description = _Linked(runner, links), description._replace(links=links)

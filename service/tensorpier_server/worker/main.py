@@ -19,7 +19,7 @@ from tensorpier_server.ipc.exits import exit_for
 from tensorpier_server.ipc.messages import MAIN, SHORT
 from tensorpier_server.ipc.resident_memory import ResidentReader
 from tensorpier_server.ipc.shared_memory import TensorReader, TensorWriter
-from tensorpier_server.spec.backends import BACKENDS
+from tensorpier_server.spec.backends import DEFAULT_BACKEND
 from tensorpier_server.spec.device import FatalDeviceError
 from tensorpier_server.worker import loading
 from tensorpier_server.worker.lane import DeviceClock, Shared, WorkerLane
@@ -34,7 +34,7 @@ class Worker:
         self._orders = messages.receive_all(self._control)
         self._setup: messages.Setup = next(self._orders)
         if self._setup.runs_models:
-            loading.loader_of(BACKENDS[0])  # imported now, while the server process is still busy starting
+            loading.loader_of(DEFAULT_BACKEND)  # imported now, while the server process is still busy starting
         self._driver = open_driver(self._setup.device)
         self._load_stream = self._driver.stream()
         self._runners, self._store = Runners(self._driver), WorkerStore()

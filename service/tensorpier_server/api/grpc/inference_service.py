@@ -129,7 +129,8 @@ class InferenceService:
     async def _index(
         self, request: pb.RepositoryIndexRequest, context: Context, reservation: ByteReservation
     ) -> pb.RepositoryIndexResponse:
-        return pb.RepositoryIndexResponse(models=self._core.models.index(reservation.caller.tenant, request.ready))
+        states = await self._core.models.index(reservation.caller.tenant, request.ready)
+        return pb.RepositoryIndexResponse(models=states)
 
     async def _load(
         self, request: pb.RepositoryModelLoadRequest, context: Context, reservation: ByteReservation

@@ -3,7 +3,10 @@
 import posixpath
 from pathlib import Path
 
+import onnxruntime
+
 from tensorpier.protocol.errors import Cause, quoted
+from tensorpier_server.backends.onnx.providers import provider_for
 from tensorpier_server.backends.onnx.rows import RowVerdict, prove_rows
 from tensorpier_server.backends.onnx.runner import OnnxRunner
 from tensorpier_server.spec import onnx_outline
@@ -11,6 +14,10 @@ from tensorpier_server.spec.description import Description, require_unchanged
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
 from tensorpier_server.spec.runners import Runner
+
+
+def check_device(device: Device) -> None:
+    provider_for(device).require_installed(device, onnxruntime.get_available_providers())
 
 
 def external_files(path: Path) -> list[str]:

@@ -15,7 +15,7 @@ from tensorpier_server.engine.computations.jobs import Jobs, Made, combined
 from tensorpier_server.engine.computations.planning import OpSegment, Plan, Single
 from tensorpier_server.engine.computations.steps import ModelStep, OpStep, with_rank
 from tensorpier_server.engine.computations.values import MemoryTally, Values
-from tensorpier_server.engine.dispatching import Call, Dispatcher, is_on_torch
+from tensorpier_server.engine.dispatching import Call, Dispatcher
 from tensorpier_server.executor.pinned_inputs import PinnedInputs, Value
 from tensorpier_server.executor.resident import DeviceContext, Resident
 from tensorpier_server.ipc.bindings import Keep
@@ -142,23 +142,25 @@ class _Evaluation:
         return dict(zip(step.makes, made.values(), strict=True))
 
     async def _run_model(self, model: Model, step: ModelStep, stage: Single) -> Made:
-        self._workers.devices.check_available()
+        on_host = model.target.on_host
+        self._workers.pool_for(on_host).check_available()
         wanted = [name for name, value in step.outputs.items() if value in stage.makes]
         began, before = time.perf_counter(), self._jobs.spent
         try:
-            with self._hold(step.inputs.items(), stage.on_device) as held:
+            with self._hold(step.inputs.items(), stage.on_device and not on_host) as held:
                 if step.ranks:
                     await self._jobs.gather(held, lambda _: False)
                     held.inputs = [(name, with_rank(array, step.ranks.get(name))) for name, array in held.inputs]
                 elif not isinstance(model, Computation):
-                    await self._jobs.gather(held, is_on_torch)
+                    await self._jobs.gather(held, model.reads_in_place)
                 job = model.job(held.inputs, wanted)
                 if isinstance(model, Computation):
                     job.outputs = tuple(wanted)  # none, if it runs only for what it writes
                     made = await self._call(model, job, dict(held.inputs) if step.ranks else held.lend())
                 else:
                     returned = frozenset(name for name in wanted if step.outputs[name] in self._plan.returned)
-                    keep = Keep.TENSORS if self._workers.any_on_torch and len(returned) < len(wanted) else Keep.NONE
+                    stays = self._workers.any_on_torch and not on_host and len(returned) < len(wanted)
+                    keep = Keep.TENSORS if stays else Keep.NONE
                     made, _ = await self._jobs.run(job, held, keep, returned)
         except BaseException:
             model.counters.failed(time.perf_counter() - began)

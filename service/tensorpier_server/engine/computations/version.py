@@ -32,13 +32,13 @@ class ComputedVersion(Version):
         self.size = computation.constants.size
         self.budget.check_fits("its constants are", self.size)
         if replacing is not None:
-            self.budget.leave(replacing)
+            replacing.budget.leave(replacing)
         try:
             if self.size:
                 await self.budget.enter(self)
         except BaseException:
             if replacing is not None and replacing.loaded is not None:
-                self.budget.add(replacing)
+                replacing.budget.add(replacing)
             raise
         self.loaded = self.known = computation
 

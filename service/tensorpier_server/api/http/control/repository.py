@@ -15,7 +15,7 @@ from tensorpier_server.engine.core import Core
 def add_repository_routes(app: FastAPI, core: Core) -> None:
     @app.post("/v2/repository/index", tags=["repository"])
     async def index(request: Request) -> list[ModelState]:
-        return core.models.index(tenant_of(request), (await body_of(request, bodies.IndexRequest)).ready)
+        return await core.models.index(tenant_of(request), (await body_of(request, bodies.IndexRequest)).ready)
 
     @app.post("/v2/repository/models/{name}/load", tags=["repository"])
     async def load(name: str, request: Request) -> Done:
