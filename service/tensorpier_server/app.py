@@ -7,17 +7,24 @@ import time
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorpier_server import example
 from tensorpier_server.api.banner import banner
-from tensorpier_server.api.reloading import Reloader, bytes_in_flight_of, limits_in
+from tensorpier_server.api.local.passes import LocalPasses
+from tensorpier_server.api.regions import Regions
 from tensorpier_server.api.tls import Tls, read_certificates
 from tensorpier_server.common import logs
 from tensorpier_server.common.process_tuning import tune_process
 from tensorpier_server.devices.discovery import host_device, select_devices
 from tensorpier_server.devices.model_cache import model_cache
-from tensorpier_server.engine.core import Core
+from tensorpier_server.engine.admin import Admin
+from tensorpier_server.engine.computations.building import Builder
+from tensorpier_server.engine.computations.created import CreatedComputations
+from tensorpier_server.engine.computations.served import ServedComputations
+from tensorpier_server.engine.drain import DrainTracker
+from tensorpier_server.engine.engine import Engine
+from tensorpier_server.engine.submitter import JobSubmitter
 from tensorpier_server.executor.isolated_loader import IsolatedLoader
 from tensorpier_server.executor.resident_tensors import ResidentTensors
 from tensorpier_server.executor.workers import Workers
@@ -35,8 +42,11 @@ from tensorpier_server.registry.sources import Sources
 from tensorpier_server.registry.upload_files import Store
 from tensorpier_server.registry.uploads import Uploads
 from tensorpier_server.registry.version import ModelLoadContext
+from tensorpier_server.reloading import Reloader, bytes_in_flight_of, limits_in
 from tensorpier_server.scheduler.scheduler import Scheduler
 from tensorpier_server.settings import Settings, SettingsError, load_settings
+from tensorpier_server.telemetry.monitor import Monitor
+from tensorpier_server.telemetry.state import ServerState
 from tensorpier_server.tenants.in_flight import BytesInFlight
 from tensorpier_server.tenants.registry import TenantRegistry
 
@@ -46,6 +56,15 @@ _EXPIRIES_PER_LEASE = 10
 _LONGEST_EXPIRY_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
+
+
+class _Server(NamedTuple):
+    state: ServerState
+    engine: Engine
+    admin: Admin
+    regions: Regions
+    passes: LocalPasses
+    reloader: Reloader
 
 
 async def serve(flags: Mapping[str, Any]) -> None:
@@ -65,63 +84,67 @@ async def serve(flags: Mapping[str, Any]) -> None:
         usable_cache(settings.kernel_cache) as kernels,
         model_cache(settings.kernel_cache or default_folder()) as compiled_models,
     ):
-        reloader = _wire(flags, settings, store, kernels, compiled_models)
-        loop.add_signal_handler(signal.SIGHUP, reloader.reload)
-        await _serve_until(stop, reloader)
+        server = _wire(flags, settings, store, kernels, compiled_models)
+        loop.add_signal_handler(signal.SIGHUP, server.reloader.reload)
+        await _serve_until(stop, server)
 
 
-async def _serve_until(stop: asyncio.Event, reloader: Reloader) -> None:
-    core = reloader.core
+async def _serve_until(stop: asyncio.Event, server: _Server) -> None:
+    state, engine, admin, regions, passes, reloader = server
     async with asyncio.TaskGroup() as tasks:
-        background = [tasks.create_task(core.workers.run())]
+        background = [tasks.create_task(state.workers.run())]
         # The front ends are slow to import, so let the worker begin its own imports first.
         await asyncio.sleep(0)
         from tensorpier_server.api.grpc.server import GrpcServer
+        from tensorpier_server.api.http.handler import HttpHandler
         from tensorpier_server.api.http.server import HttpServer
         from tensorpier_server.api.local.server import LocalServer
+        from tensorpier_server.api.tensor_calls import TensorCalls
 
-        http = HttpServer(core, reloader.tls)
-        grpc = GrpcServer(core, http.host, reloader.tls)  # a name could resolve differently in gRPC
-        local = LocalServer(core)
-        loads = asyncio.gather(core.ops.load_user_ops(), core.models.repository.load_all())
+        calls = TensorCalls(engine)
+        http = HttpServer(HttpHandler(engine, admin, regions, passes), state.settings, reloader.tls)
+        # It takes the address that HTTP got, as a name could resolve differently in gRPC.
+        grpc = GrpcServer(calls, admin, regions, passes, http.host, reloader.tls)
+        local = LocalServer(calls, passes)
+        loads = asyncio.gather(state.ops.load_user_ops(), state.models.repository.load_all())
         await asyncio.gather(local.open(), http.open(), grpc.open())
 
         async def announce() -> None:
             await loads
-            if core.settings.require_named_models:
-                _require_named_models(core)
-            await core.workers.wait_until_ready()
-            core.started = True
-            text = banner(core, http.address, grpc.address)
+            if state.settings.require_named_models:
+                _require_named_models(state)
+            await state.workers.wait_until_ready()
+            admin.started = True
+            text = banner(state, http.address, grpc.address)
             if logs.is_json():
                 log.info("%s", text, extra={"fields": {"http": http.address, "grpc": grpc.address}})
             else:
                 print(text, flush=True)
-            await core.ops.compile_missing()
+            await state.ops.compile_missing()
 
-        background += [tasks.create_task(announce()), tasks.create_task(_expire_leases(core))]
+        background += [tasks.create_task(announce()), tasks.create_task(_expire_leases(reloader))]
         await stop.wait()
-        core.leaving = True
-        await asyncio.sleep(core.settings.drain_delay_seconds)
-        seconds = core.settings.drain_seconds
+        admin.leaving = True
+        await asyncio.sleep(state.settings.drain_delay_seconds)
+        seconds = state.settings.drain_seconds
         log.info("draining for up to %g s", seconds)
         deadline = time.monotonic() + seconds
-        await core.drain(max(seconds - _FLUSH_SECONDS, seconds / 2))
+        await admin.drain(max(seconds - _FLUSH_SECONDS, seconds / 2))
         for task in background:
             task.cancel()
         left = max(deadline - time.monotonic(), 0.0)
         await asyncio.gather(http.close(left), grpc.close(left), local.close(left))
 
 
-def _require_named_models(core: Core) -> None:
-    entries = core.models.repository.entries
-    if failed := [name for name in core.settings.model if entries[name].failures]:
+def _require_named_models(state: ServerState) -> None:
+    entries = state.models.repository.entries
+    if failed := [name for name in state.settings.model if entries[name].failures]:
         raise SettingsError(f"{', '.join(failed)} would not load, and require_named_models is set")
 
 
 def _wire(
     flags: Mapping[str, Any], settings: Settings, store: Store, kernels: KernelCache, cache: Path | None
-) -> Reloader:
+) -> _Server:
     certificates = read_certificates(settings)
     devices = select_devices(settings.device, settings.threads, settings.run_memory)
     host = host_device(settings.threads, settings.run_memory)
@@ -129,12 +152,14 @@ def _wire(
     resident_file = ResidentFile()
     own_host = any(device.on_torch for device in devices)
     scheduler = Scheduler(limits_in(settings), time.perf_counter, len(devices), own_host)
-    workers = Workers(devices, host, settings, resident_file.descriptor, scheduler.device_schedulers)
+    scheduler.meter = monitor = Monitor(own_host)
+    drain = DrainTracker()
+    workers = Workers(devices, host, settings, resident_file.descriptor, scheduler.device_schedulers, drain.fail_waits)
     tried_on = [host, *{device.kind: device for device in devices if device.is_accelerator}.values()]
-    upload_trials = IsolatedLoader(
+    upload_loader = IsolatedLoader(
         [Setup(device, settings.max_response) for device in tried_on], settings.max_run_seconds
     )
-    plugin_trials = IsolatedLoader([Setup(host, settings.max_response, runs_models=False)], settings.max_run_seconds)
+    plugin_loader = IsolatedLoader([Setup(host, settings.max_response, runs_models=False)], settings.max_run_seconds)
     load_context = ModelLoadContext(
         workers.devices,
         workers.device_budgets,
@@ -145,25 +170,30 @@ def _wire(
     op_context = OpLoadContext(
         workers.host, workers.devices, workers.all_on_torch, Compiler(kernels), settings.max_response
     )
+    ops = OpCatalogue(op_context, plugin_loader, settings.user_op)
+    residents = ResidentTensors(resident_file, workers.device_contexts, settings.lease_seconds)
+    submitter = JobSubmitter(residents, workers, scheduler, drain)
+    builder = Builder(submitter, ops, load_context)
+    computations = CreatedComputations(builder)
     named = settings.model_tables({example.NAME: str(example.PATH)} if settings.example else {})
-    repository = Repository(Sources(settings.models, named), load_context)
-    core = Core(
-        settings,
-        TenantRegistry(),
-        BytesInFlight(bytes_in_flight_of(settings)),
-        Catalogue(repository, Uploads(load_context, upload_trials, store, settings.lease_seconds)),
-        OpCatalogue(op_context, plugin_trials, settings.user_op),
-        ResidentTensors(resident_file, workers.device_contexts, settings.lease_seconds),
-        workers,
-        scheduler,
-        load_context,
-    )
-    core.tenants.configure(settings)
-    logging.getLogger("tensorpier_server").addHandler(core.monitor.faults)
-    return Reloader(flags, core, upload_trials, Tls(certificates) if certificates else None)
+    repository = Repository(Sources(settings.models, named), load_context, ServedComputations(builder).version)
+    uploads = Uploads(load_context, upload_loader, store, settings.lease_seconds)
+    models = Catalogue(repository, uploads, computations.entry)
+    tenants, in_flight = TenantRegistry(), BytesInFlight(bytes_in_flight_of(settings))
+    tenants.configure(settings)
+    state = ServerState(settings, tenants, in_flight, models, ops, residents, workers, scheduler, monitor)
+    regions, passes = Regions(settings.system_shared_memory), LocalPasses()
+    logging.getLogger("tensorpier_server").addHandler(monitor.faults)
+
+    def expire() -> None:
+        for holder in (residents, regions, passes, computations, uploads):
+            holder.expire()
+
+    reloader = Reloader(flags, state, regions, upload_loader, Tls(certificates) if certificates else None, expire)
+    return _Server(state, Engine(state, submitter, computations), Admin(state, submitter), regions, passes, reloader)
 
 
-async def _expire_leases(core: Core) -> None:
+async def _expire_leases(reloader: Reloader) -> None:
     while True:
-        await asyncio.sleep(min(core.settings.lease_seconds / _EXPIRIES_PER_LEASE, _LONGEST_EXPIRY_SECONDS))
-        core.expire()
+        await asyncio.sleep(min(reloader.state.settings.lease_seconds / _EXPIRIES_PER_LEASE, _LONGEST_EXPIRY_SECONDS))
+        reloader.expire()

@@ -8,7 +8,9 @@ import psutil
 import pytest
 
 from tensorpier import OdlaError, OdlaStatus
-from tensorpier_server.engine.dispatching import Dispatcher, Urgency
+from tensorpier_server.engine.drain import DrainTracker
+from tensorpier_server.engine.submitter import JobSubmitter
+from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Caller, Tenant, TenantPolicy
 from tests.support import onnx_models
 from tests.support.attending import put_caches, token
@@ -173,14 +175,16 @@ def test_work_under_way_is_not_refused_by_its_own_full_queue(shared, threads):
 
 
 def test_nor_is_it_refused_while_it_waits_for_a_load():
-    async def load_for_three(urgency):
-        dispatcher, caller = Dispatcher(None, None, None), Caller(Tenant("a", TenantPolicy(2, MIB)), "")
+    async def load_for_three(under_way):
+        submitter = JobSubmitter(None, None, None, DrainTracker())
+        context = RequestContext(Caller(Tenant("a", TenantPolicy(2, MIB)), ""), 0.0)
+        context.under_way = under_way
         op = SimpleNamespace(load=lambda _: asyncio.sleep(0))
-        loads = [dispatcher.load_op(op, caller, urgency) for _ in range(3)]
+        loads = [submitter.load_op(op, context) for _ in range(3)]
         return [isinstance(end, OdlaError) for end in await asyncio.gather(*loads, return_exceptions=True)]
 
-    assert asyncio.run(load_for_three(Urgency())) == [False, False, True]
-    assert asyncio.run(load_for_three(Urgency(under_way=True))) == [False] * 3
+    assert asyncio.run(load_for_three(False)) == [False, False, True]
+    assert asyncio.run(load_for_three(True)) == [False] * 3
 
 
 def around(model, name):

@@ -9,15 +9,14 @@ from google.protobuf.message import DecodeError
 
 from tensorpier import ElementType, OdlaError
 from tensorpier.protocol import accelerator_pb, inference_pb
-from tensorpier_server.api import rules
 from tensorpier_server.api.grpc import tensor_codec
+from tensorpier_server.tenants.tenant import NOBODY
 from tests.fuzz import readings
 from tests.fuzz.mutations import fuzz, mutate_bytes, mutate_value
 from tests.fuzz.readings import DATATYPES, OPEN_TYPES, as_raw, pooled, some_tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Expected an int, got a boolean")
 
-CALLER = rules.admit_anyone().caller
 FIELDS = {
     "bool_contents": ["BOOL"],
     "int_contents": ["INT8", "INT16", "INT32"],
@@ -82,7 +81,7 @@ def own_request(random):
 def test_the_open_protocols_tensors(finish, valid):
     def check(message):
         request = inference_pb.ModelInferRequest.FromString(message)
-        inputs = finish(tensor_codec.decode_open(request, CALLER))
+        inputs = finish(tensor_codec.decode_open(request, NOBODY))
         assert len(request.raw_input_contents) in (0, len(inputs))
         for position, ((name, array), tensor) in enumerate(zip(inputs, request.inputs, strict=True)):
             assert name == tensor.name
@@ -101,7 +100,7 @@ def test_the_open_protocols_tensors(finish, valid):
 def test_our_own_services_tensors(finish):
     def check(message):
         given = accelerator_pb.InferRequest.FromString(message).inputs
-        for (name, held), tensor in zip(finish(tensor_codec.decode(given, CALLER)), given, strict=True):
+        for (name, held), tensor in zip(finish(tensor_codec.decode(given, NOBODY)), given, strict=True):
             assert name == tensor.name
             if tensor.resident:
                 assert (held, tensor.data) == (tensor.resident, b"")
@@ -114,4 +113,4 @@ def test_our_own_services_tensors(finish):
 
 def test_raw_contents_that_belong_to_no_input_are_refused(finish):
     with pytest.raises(OdlaError, match=r"0 inputs .* came with 1 raw_input_contents"):
-        finish(tensor_codec.decode_open(inference_pb.ModelInferRequest(raw_input_contents=[b""]), CALLER))
+        finish(tensor_codec.decode_open(inference_pb.ModelInferRequest(raw_input_contents=[b""]), NOBODY))

@@ -1,22 +1,18 @@
 """In process, as a real upload starts a worker of its own."""
 
-from types import SimpleNamespace
-
-from tensorpier_server.ops.registry import OpRegistry
 from tensorpier_server.spec.jobs import Target
 from tensorpier_server.telemetry.monitor import MAX_UPLOAD_NAMES, Monitor
 from tensorpier_server.tenants.tenant import Caller, Tenant, TenantPolicy
 
 
 def test_each_tenants_uploads_get_a_bounded_number_of_names():
-    monitor = Monitor(
-        SimpleNamespace(repository=SimpleNamespace(entries={"shared": None})), OpRegistry([]), False, False
-    )
+    monitor = Monitor(own_host=False)
     for tenant in (Tenant("a", TenantPolicy(1, 1)), Tenant("b", TenantPolicy(1, 1))):
         for name in [*(f"{tenant.name}'s {number}" for number in range(100)), "shared"]:
-            monitor.charged(Caller(tenant, ""), Target("", "", name=name), 1.0)
-            monitor.ran(Caller(tenant, ""), Target("", "", name=name), 1)
-        charges = {target: series.device_seconds for (_, target), series in monitor.series_of(tenant).items()}
+            target = Target("", "", name=name, uploaded=name != "shared")
+            monitor.charged(Caller(tenant, ""), target, 1.0)
+            monitor.ran(Caller(tenant, ""), target, 1)
+        charges = {target: series.device_seconds for (_, target), series in monitor.all_series(tenant).items()}
         assert len(charges) == MAX_UPLOAD_NAMES + 2
         assert (charges["(other uploads)"], charges["shared"]) == (100 - MAX_UPLOAD_NAMES, 1)
-    assert len(monitor.batches) == 2 * MAX_UPLOAD_NAMES + 2
+    assert len(monitor.batches) == 2 * (MAX_UPLOAD_NAMES + 1) + 1

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 
 from tensorpier.protocol import __version__
 from tensorpier_server import example
-from tensorpier_server.engine.core import Core
 from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.ops.user import ServedUserOp
 from tensorpier_server.spec.model_settings import ModelTable
+from tensorpier_server.telemetry.state import ServerState
 from tensorpier_server.tenants.tenant import ANONYMOUS
 
 _TOPK_REQUEST = {"inputs": [{"datatype": "FP32", "shape": [4], "data": [1, 9, 3, 7]}], "params": {"k": 2}}
@@ -50,7 +50,7 @@ def batching_notes(models: Iterable[Model]) -> Iterator[str]:
         yield f"  note    without pad_inputs, only requests of equal length share a batch: {_listed(list(unpadded))}"
 
 
-def banner(core: Core, http_address: str, grpc_address: str) -> str:
+def banner(core: ServerState, http_address: str, grpc_address: str) -> str:
     secure = "s" if core.settings.tls_cert else ""
     entries = [entry for _, entry in sorted(core.models.repository.entries.items())]
     states = [state for entry in entries for state in entry.states()]

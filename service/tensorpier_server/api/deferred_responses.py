@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from tensorpier.protocol.detached import STALL_SECONDS
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.engine.drain import DrainTracker
-from tensorpier_server.engine.running import Response
-from tensorpier_server.tenants.in_flight import ByteReservation, BytesInFlight
+from tensorpier_server.engine.engine import Engine
+from tensorpier_server.engine.messages import Response
+from tensorpier_server.tenants.in_flight import ByteReservation
 
 # How long a drain stays open for a caller to come back.
 _DRAIN_SECONDS = 2.0
@@ -23,18 +23,18 @@ class _Held(NamedTuple):
 class DeferredResponses:
     """Each counts as in flight."""
 
-    def __init__(self, in_flight: BytesInFlight, drain_tracker: DrainTracker) -> None:
-        self._in_flight = in_flight
-        self._acceptance = drain_tracker
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._held: dict[str, _Held] = {}
 
     def hold(self, answer: Response, size: int, reservation: ByteReservation) -> str:
         """Takes over from its call's claim. Returns the id to collect it by."""
         reservation.release()
-        own, held_as = ByteReservation(self._in_flight, reservation.caller, size), secrets.token_hex(16)
+        own, held_as = ByteReservation(self._engine.in_flight, reservation.caller, 0), secrets.token_hex(16)
+        own.grow(size, has_run=True)
         loop = asyncio.get_running_loop()
         self._held[held_as] = _Held(answer, own, loop.call_later(STALL_SECONDS, self._drop, held_as))
-        self._acceptance.linger(_DRAIN_SECONDS)
+        self._engine.delay_drain(_DRAIN_SECONDS)
         return held_as
 
     def collect(self, held_as: str, reservation: ByteReservation) -> Response:
@@ -42,7 +42,7 @@ class DeferredResponses:
         if held is None or held.reservation.caller.tenant is not reservation.caller.tenant:
             raise Cause.NOT_FOUND.error(f"no result is held as {quoted(held_as)}; each waits for {STALL_SECONDS:g} s")
         self._drop(held_as)
-        reservation.grow(held.reservation.size)
+        reservation.grow(held.reservation.size, has_run=True)
         return held.answer
 
     def _drop(self, held_as: str) -> None:

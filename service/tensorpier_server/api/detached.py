@@ -10,25 +10,30 @@ from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.api import rules, tensor_calls
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
-from tensorpier_server.engine.core import Core
-from tensorpier_server.engine.running import Response
-from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.api.tensor_calls import TensorCalls
+from tensorpier_server.engine.messages import Response
+from tensorpier_server.tenants.request_context import RequestContext
 
 # These have their values checked as they are read.
 _CHECKED = (ElementType.BYTES, ElementType.BOOL)
 
 
 class DetachedReply(NamedTuple):
+    """A response's message, and the bytes of its outputs."""
+
     message: pb.TensorsResponse
     parts: list[memoryview]
 
 
 class DetachedCall:
-    """Checks what a call declares. Nothing is allocated until `make_room`, and no value is read until `run`."""
+    """A call whose inputs are declared, and checked, before their bytes come.
 
-    def __init__(self, core: Core, call: pb.TensorCall) -> None:
-        self._core = core
-        self._request = tensor_calls.request_in(call)
+    Nothing is allocated until `make_room`, and no value is read until `run`.
+    """
+
+    def __init__(self, calls: TensorCalls, call: pb.TensorCall, context: RequestContext) -> None:
+        self._calls, self._context = calls, context
+        self._request = tensor_calls.request_in(call, context)
         self._inputs = tensor_calls.inputs_of(self._request)
         rules.limit_tensors(self._inputs)
         self._labels = [rules.input_label(tensor.name, position) for position, tensor in enumerate(self._inputs)]
@@ -38,28 +43,27 @@ class DetachedCall:
     def make_room(self) -> Filler:
         """Large tensors land where a worker can read them, and where a put can leave them."""
         to_keep = isinstance(self._request, pb.PutTensorsRequest)
-        self._rooms = [self._core.residents.stage(tensor.size, to_keep) for tensor in self._inputs]
+        self._rooms = [self._calls.engine.allocate(tensor.size, to_keep) for tensor in self._inputs]
         return Filler(room.data for room in self._rooms)
 
-    async def run(self, reservation: ByteReservation) -> DetachedReply:
-        given = [
-            await self._read(*each, reservation) for each in zip(self._labels, self._inputs, self._rooms, strict=True)
-        ]
+    async def run(self) -> DetachedReply:
+        context = self._context
+        given = [await self._read(*each) for each in zip(self._labels, self._inputs, self._rooms, strict=True)]
         self._rooms = []
-        answer = await tensor_calls.run(self._core, self._request, given, reservation)
-        heavy = any(array.dtype.hasobject or not array.flags.c_contiguous for array in answer.outputs.values())
-        return await off_loop_if(heavy and reservation.size > LOOP_BYTES, reservation.caller, _detach, answer)
+        response = await self._calls.run(self._request, given, context)
+        heavy = any(array.dtype.hasobject or not array.flags.c_contiguous for array in response.outputs.values())
+        return await off_loop_if(heavy and context.reservation.size > LOOP_BYTES, context.caller, _detach, response)
 
-    async def _read(
-        self, label: str, tensor: pb.Tensor, room: Array, reservation: ByteReservation
-    ) -> tuple[str, Array | str]:
+    async def _read(self, label: str, tensor: pb.Tensor, room: Array) -> tuple[str, Array | str]:
         if tensor.resident:
             return tensor.name, tensor.resident
         element = ElementType.named(tensor.datatype)
         heavy = element in _CHECKED and tensor.size > LOOP_BYTES
         # A view of the array itself can be traced to its region, and so is not copied for the worker.
         source: Any = room.data if element is ElementType.BYTES else room
-        array = await off_loop_if(heavy, reservation.caller, tensors.from_raw, label, element, tensor.shape[:], source)
+        array = await off_loop_if(
+            heavy, self._context.caller, tensors.from_raw, label, element, tensor.shape[:], source
+        )
         return tensor.name, array
 
 
@@ -75,14 +79,14 @@ def _declared_size(label: str, tensor: pb.Tensor) -> int:
     return tensor.size
 
 
-def _detach(answer: Response) -> DetachedReply:
-    figures: dict[str, Any] = rules.timing(answer)
+def _detach(response: Response) -> DetachedReply:
+    figures: dict[str, Any] = rules.timing(response)
     reply = DetachedReply(pb.TensorsResponse(**figures), [])
-    for name, array in answer.outputs.items():
+    for name, array in response.outputs.items():
         output = reply.message.outputs.add(name=name, datatype=ElementType.of(array.dtype).name, shape=array.shape)
-        if answer.kept_as is None:
+        if response.kept_as is None:
             reply.parts.append(tensors.to_raw(array))
             output.size = len(reply.parts[-1])
         else:
-            output.resident, reply.message.lease_seconds = answer.kept_as[name], answer.lease_seconds
+            output.resident, reply.message.lease_seconds = response.kept_as[name], response.lease_seconds
     return reply

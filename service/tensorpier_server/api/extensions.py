@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from tensorpier.protocol import tensors
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, quoted
@@ -10,11 +12,11 @@ from tensorpier.protocol.tensors import Array
 from tensorpier_server.api import classification, rules
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.api.region import Region
-from tensorpier_server.engine.core import Core
-from tensorpier_server.engine.running import Call, Response
-from tensorpier_server.executor.pinned_inputs import Inputs
-from tensorpier_server.registry.model import Model
+from tensorpier_server.api.regions import Regions
+from tensorpier_server.engine.engine import Engine
+from tensorpier_server.engine.messages import Inputs, ModelInfo, Response
 from tensorpier_server.spec.tensors import Tensors, size_of
+from tensorpier_server.tenants.request_context import RequestContext
 
 REGION, _SIZE, _OFFSET = "shared_memory_region", "shared_memory_byte_size", "shared_memory_offset"
 _CLASSES = "classification"
@@ -39,16 +41,19 @@ class _Input(NamedTuple):
 
 
 class Extensions:
-    """Of one request. It holds the regions that it names, so they can be unregistered while it runs.
+    """The shared-memory and classification parameters of one request.
 
-    Parameters are given by their names on the wire, with None for one that is absent.
+    It holds the regions that it names, so they can be unregistered while it runs. Parameters are given by their
+    names on the wire, with None for one that is absent.
     """
 
-    def __init__(self, core: Core, call: Call) -> None:
-        self._core = core
-        self._call, self._claim = call, call.reservation
+    def __init__(self, engine: Engine, regions: Regions, context: RequestContext) -> None:
+        self._settings = engine.settings
+        self._regions = regions
+        self._context = context
         self._inputs: list[_Input] = []
         self._classes: dict[str, int] = {}
+        self._classes_bytes = 0  # of the latest response
         self.in_regions: dict[str, _Window] = {}  # the outputs whose data is left out of the reply
 
     def add_input(
@@ -68,23 +73,25 @@ class Extensions:
         elif count:
             self._classes[name] = count
 
-    async def infer(self, name: str, version: str, inline: Inputs, wanted: Sequence[str]) -> tuple[Model, Response]:
-        """`Running.infer`, with the inputs in regions added, and the outputs treated as they ask."""
-        if self._call.keep is not None and (self._classes or self.in_regions):
+    async def with_region_inputs(self, inline: Inputs) -> Inputs:
+        """All of the request's inputs. Call it once every input and output has been added."""
+        if self._context.keep is not None and (self._classes or self.in_regions):
             raise Cause.BAD_REQUEST.error("outputs that are kept take neither classification nor shared memory")
-        given = [*inline, *await self._read_inputs()] if self._inputs else inline
-        model, answer = await self._core.running.infer(name, version, given, wanted, self._call)
-        return model, answer._replace(outputs=await self._finish(model, dict(answer.outputs)))
-
-    async def _read_inputs(self) -> list[tuple[str, Array]]:
-        size, limit = sum(given.window.size for given in self._inputs), self._core.settings.max_request
-        if self._claim.size + size > limit:
-            raise rules.request_too_large(str(self._claim.size + size), limit)
-        self._claim.grow(size)
+        if not self._inputs:
+            return inline
+        size, limit = sum(given.window.size for given in self._inputs), self._settings.max_request
+        if self._context.reservation.size + size > limit:
+            raise rules.request_too_large(str(self._context.reservation.size + size), limit)
+        self._context.reservation.grow(size)
         strings = any(given.element is ElementType.BYTES for given in self._inputs)
-        return await off_loop_if(_is_heavy(size, strings), self._claim.caller, _read, self._inputs)
+        return [*inline, *await off_loop_if(_is_heavy(size, strings), self._context.caller, _read, self._inputs)]
 
-    async def _finish(self, model: Model, outputs: Tensors) -> Tensors:
+    async def finish(self, response: Response) -> Response:
+        """The response with its outputs classified, or written to their regions, as the request asked."""
+        model, outputs = response.model, dict(response.outputs)
+        assert model is not None
+        self._context.reservation.shrink(self._classes_bytes)
+        self._classes_bytes = 0
         for name in (*self._classes, *self.in_regions):
             if model.signature.outputs[name].sequence:
                 raise Cause.BAD_REQUEST.error(
@@ -96,23 +103,25 @@ class Extensions:
         if placed := {name: outputs[name] for name in self.in_regions if name in outputs}:
             size = sum(array.nbytes for array in placed.values())
             heavy = _is_heavy(size, any(array.dtype.hasobject for array in placed.values()))
-            await off_loop_if(heavy, self._claim.caller, _write, placed, self.in_regions)
-        return outputs
+            await off_loop_if(heavy, self._context.caller, _write, placed, self.in_regions)
+        return replace(response, outputs=outputs)
 
-    async def _classify(self, model: Model, name: str, count: int, outputs: Tensors) -> Array:
-        scores, caller = outputs[name], self._claim.caller
-        shape = classification.result_shape(f"output {name!r}", scores, count, model.classifies_by_rows(scores.ndim))
-        room = sum(array.nbytes for array in outputs.values()) - scores.nbytes, self._core.settings.max_response
+    async def _classify(self, model: ModelInfo, name: str, count: int, outputs: Tensors) -> Array:
+        scores, caller = outputs[name], self._context.caller
+        shape = classification.result_shape(f"output {name!r}", scores, count, scores.ndim >= model.batched_from_rank)
+        room = sum(array.nbytes for array in outputs.values()) - scores.nbytes, self._settings.max_response
         labels, heavy = model.labels.get(name, ()), classification.is_heavy(scores, shape)
         classes = await off_loop_if(heavy, caller, classification.classify, scores, shape, labels, *room)
-        self._claim.grow(await off_loop_if(heavy, caller, size_of, {name: classes}))
+        size = await off_loop_if(heavy, caller, size_of, {name: classes})
+        self._context.reservation.grow(size, has_run=True)
+        self._classes_bytes += size
         return classes
 
     def _window(self, label: str, parameters: Mapping[str, object]) -> _Window:
         name = parameters.get(REGION)
         if not isinstance(name, str) or parameters.get(_SIZE) is None:
             raise Cause.BAD_REQUEST.error(f"{label} needs both parameters {REGION}, a string, and {_SIZE}")
-        region = self._core.regions.find(self._claim.caller, name)
+        region = self._regions.find(self._context.caller, name)
         offset, size = _whole_number(label, _OFFSET, parameters), _whole_number(label, _SIZE, parameters)
         if offset + size > region.size:
             raise Cause.BAD_REQUEST.error(

@@ -1,40 +1,16 @@
-"""What both front ends apply to a request in the same way."""
+"""The checks and parameters that every front end treats in the same way."""
 
-from collections.abc import Sequence, Sized
+import time
+from collections.abc import Sized
 
-from tensorpier.protocol.documents import Renewal, UploadTicket
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
-from tensorpier.protocol.residency import MAX_RENEWALS, Residency
+from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.common import tracing
-from tensorpier_server.engine.core import Core
-from tensorpier_server.engine.dispatching import Urgency
-from tensorpier_server.engine.running import Response
-from tensorpier_server.registry.upload_files import File
-from tensorpier_server.tenants.in_flight import ByteReservation
-from tensorpier_server.tenants.tenant import Caller, Tenant, TenantPolicy
+from tensorpier_server.engine.messages import Response
+from tensorpier_server.tenants.request_context import RequestContext
 
-_CLIENT_NAME_LENGTH = 128
 _MAX_TENSORS = 1024
-_CHUNK_BYTES = 4 * 1024 * 1024
-DEFAULT_URGENCY = Urgency()
-_NOBODY = Caller(Tenant("", TenantPolicy(0, 0, memory=0, models=())), "")
-
-
-def admit(core: Core, authorization: bytes, client: str, size: int, arrived: bool = True) -> ByteReservation:
-    """Authenticate a request, and count it as in flight until its claim is released."""
-    caller = Caller(core.tenants.identify(authorization), client[:_CLIENT_NAME_LENGTH])
-    tracing.name_caller(caller)
-    if size > core.settings.max_request:
-        raise request_too_large(str(size), core.settings.max_request)
-    # Without a key, a stated size reserves nothing: under many names, headers alone would take all the room.
-    return ByteReservation(core.in_flight, caller, size if arrived or caller.tenant.keyed else 0)
-
-
-def admit_anyone() -> ByteReservation:
-    """For health checks and the description of the API, which need no key."""
-    return ByteReservation(None, _NOBODY, 0)
 
 
 def residency(keep: str | bool | None) -> Residency | None:
@@ -43,25 +19,12 @@ def residency(keep: str | bool | None) -> Residency | None:
     return Residency.PERSISTENT if str(keep).lower() == "true" else None
 
 
-def timing(answer: Response) -> dict[str, int]:
-    """The parameters in which a reply says how long its request waited and ran."""
-    result = answer.result
-    if result is None:
+def timing(response: Response) -> dict[str, int]:
+    """The parameters in which a response says how long its request waited and ran."""
+    waited, ran = response.queue_seconds, response.device_seconds
+    if waited is None or ran is None:
         return {}
-    return {"queue_time_us": round(result.queue_seconds * 1e6), "device_time_us": round(result.device_seconds * 1e6)}
-
-
-def begin_upload(core: Core, tenant: Tenant, name: str, files: list[File]) -> UploadTicket:
-    with core.drain_tracker:
-        upload_id = core.models.uploads.begin(tenant, name, files)
-    return {"id": upload_id, "chunk_bytes": min(_CHUNK_BYTES, core.settings.max_request // 2)}
-
-
-def renew(core: Core, tenant: Tenant, ids: Sequence[str]) -> Renewal:
-    if len(ids) > MAX_RENEWALS:
-        raise Cause.BAD_REQUEST.error(f"the request renews {len(ids)} tensors; the limit is {MAX_RENEWALS}")
-    gone = core.computations.renew(tenant, core.residents.renew(tenant, ids))
-    return {"lease_seconds": core.residents.lease_seconds, "gone": gone}
+    return {"queue_time_us": round(waited * 1e6), "device_time_us": round(ran * 1e6)}
 
 
 def only_resident(label: str, has_data: bool) -> None:
@@ -69,12 +32,14 @@ def only_resident(label: str, has_data: bool) -> None:
         raise Cause.BAD_REQUEST.error(f"{label} names a resident tensor, so it cannot also have data")
 
 
-def urgency(timeout_microseconds: int, priority: int) -> Urgency:
+def set_schedule(context: RequestContext, timeout_microseconds: int, priority: int) -> None:
+    """Apply the parameters `timeout` and `priority`, of which 0 means the default."""
     if timeout_microseconds < 0 or priority < 0:
         raise Cause.BAD_REQUEST.error("the parameters timeout (in microseconds) and priority cannot be negative")
-    return (
-        Urgency(timeout_microseconds / 1e6 or None, priority) if timeout_microseconds or priority else DEFAULT_URGENCY
-    )
+    context.priority = priority
+    if timeout_microseconds:
+        context.has_own_timeout = True
+        context.set_timeout(timeout_microseconds / 1e6, time.perf_counter())
 
 
 def refuse_sequences(sequence_id: object, start: object, end: object) -> None:

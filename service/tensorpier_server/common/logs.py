@@ -24,8 +24,8 @@ _STREAMS = (1, 2)
 
 def _fields(record: logging.LogRecord) -> dict[str, Any]:
     """What the call gave as `extra={"fields": ...}`, and the id of the request that it was made for."""
-    trace = tracing.current.get()
-    return ({} if trace is None or trace.ended else {"request_id": trace.id}) | getattr(record, "fields", {})
+    request_id = tracing.current_id()
+    return ({"request_id": request_id} if request_id else {}) | getattr(record, "fields", {})
 
 
 class _Text(logging.Formatter):

@@ -33,11 +33,12 @@ class Workers:
         settings: Settings,
         resident_file: int,
         schedulers: Sequence[WorkerScheduler],
+        on_outage: Callable[[Cause, str], None],
     ) -> None:
         """`schedulers` has one for each device, and after those one for the host worker, if there is to be one."""
         on_torch = [device.on_torch for device in devices]
         self.any_on_torch, self.all_on_torch = any(on_torch), all(on_torch)
-        self.on_outage: Callable[[Cause, str], None] = lambda *_: None
+        self._on_outage = on_outage
         self._schedulers: dict[Supervisor, WorkerScheduler] = {}
 
         def pool(setups: Sequence[Setup], schedulers: Sequence[WorkerScheduler]) -> WorkerPool:
@@ -121,7 +122,7 @@ class Workers:
             Cause.OUT_OF_SERVICE, supervisor.outage, all_of_them=bool(pool.outage)
         )
         if pool.outage:
-            self.on_outage(Cause.OUT_OF_SERVICE, supervisor.outage)
+            self._on_outage(Cause.OUT_OF_SERVICE, supervisor.outage)
 
 
 def _capacity(device: Device, settings: Settings) -> int:

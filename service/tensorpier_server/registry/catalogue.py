@@ -16,9 +16,11 @@ _NAMES_LISTED = 20
 
 
 class Catalogue:
-    computation: Callable[[Tenant, str], ModelEntry]  # one that the tenant created, whose id serves as a model's name
-
-    def __init__(self, repository: Repository, uploads: Uploads) -> None:
+    def __init__(
+        self, repository: Repository, uploads: Uploads, computation: Callable[[Tenant, str], ModelEntry]
+    ) -> None:
+        """`computation` finds one that a tenant created, whose id serves as a model's name."""
+        self._computation = computation
         self.repository = repository
         self.uploads = uploads
 
@@ -26,7 +28,7 @@ class Catalogue:
         if (own := self.uploads.find(tenant, name)) is not None:
             return own
         if is_computation_id(name):
-            return self.computation(tenant, name)
+            return self._computation(tenant, name)
         if not tenant.may_call(name):  # whether or not it exists
             raise Cause.NOT_PERMITTED.error(f"tenant {tenant.name!r} may not use model {quoted(name)} (models)")
         entry = self.repository.entries.get(name)

@@ -24,11 +24,13 @@ _PARALLEL_LOADS = 8
 log = logging.getLogger(__name__)
 
 
-class Repository:
-    # Makes a version of an ensemble or a saved computation from its name, number, file, config and counters.
-    computed_version: Callable[[str, str, Path, ModelConfig, Counters], Version]
+# Makes a version of an ensemble or a saved computation from its repository, name, number, file, config and counters.
+MakeComputed = Callable[["Repository", str, str, Path, ModelConfig, Counters], Version]
 
-    def __init__(self, sources: Sources, load_context: ModelLoadContext) -> None:
+
+class Repository:
+    def __init__(self, sources: Sources, load_context: ModelLoadContext, computed: MakeComputed) -> None:
+        self._computed_version = partial(computed, self)
         self.entries = {name: ModelEntry(name) for name in sources.names()}
         self._sources = sources
         self._load_context = load_context
@@ -104,7 +106,7 @@ class Repository:
             for number in sorted(files, key=int):
                 file = files[number]
                 computed = _is_computed(file, config)
-                make = self.computed_version if computed else partial(Version, self._load_context)
+                make = self._computed_version if computed else partial(Version, self._load_context)
                 version = make(name, number, file, config, entry.counters[number])
                 try:
                     # A computation waits for its models, which need the slots.

@@ -195,6 +195,7 @@ class Version(Allocation):
                 self.known = Model(
                     self.name, self.number, description, self._config, self.counters, load_context.max_result_bytes
                 )
+                self.known.target.uploaded = not self._is_operators
         except BaseException:
             self._workers.unload(key)
             raise

@@ -52,6 +52,7 @@ class Target:
     rates: dict[int, tuple[float, ...]] = field(default_factory=dict)
     own_rates: dict[tuple[Hashable, int], tuple[float, ...]] = field(default_factory=dict)
     name: str = ""  # of its model or op, in the metrics
+    uploaded: bool = False  # by a tenant, who chose that name
     queue_limit: QueueLimit | None = None
 
 

@@ -1,4 +1,4 @@
-"""`max_bytes_in_flight`: the requests and replies that the server holds, from first byte in to last byte out."""
+"""`max_bytes_in_flight`: the requests and responses that the server holds, from first byte in to last byte out."""
 
 from collections.abc import Hashable
 
@@ -11,64 +11,109 @@ _COUNTED_BYTES = 64 * 1024
 _KEYLESS_PART = 0.75
 
 
-class BytesInFlight:
-    """No principal may hold more than is still free, so whatever some take, there is room left for a newcomer."""
+class _Ledger:
+    """Bytes by principal. None may hold more than is still free, so there is always room for a newcomer."""
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(self) -> None:
         self.total = self._keyless = 0
-        self._held: dict[Hashable, int] = {}
+        self.held: dict[Hashable, int] = {}
 
-    def take(self, caller: Caller, size: int, already: int) -> None:
+    def has_room(self, principal: Hashable, size: int, already: int, limit: int) -> bool:
         """`already` is what the same request holds, which does not count against it twice."""
-        principal = caller.principal
-        held = self._held.get(principal, 0)
-        free = self.limit - self.total
+        free = limit - self.total
         if isinstance(principal, Caller):
-            free = min(free, int(self.limit * _KEYLESS_PART) - self._keyless)
+            free = min(free, int(limit * _KEYLESS_PART) - self._keyless)
         # One request alone is bounded by max_request and max_response.
-        if self.total > already and held - already + size > free:
-            raise Cause.QUEUE_FULL.error(
-                f"{caller.label} has {held} bytes of requests and replies in flight, and {size} more is over its "
-                f"part of the limit of {self.limit} (max_bytes_in_flight)"
-            )
-        self._change(principal, size)
+        return self.total == already or self.held.get(principal, 0) - already + size <= free
 
-    def give_back(self, caller: Caller, size: int) -> None:
-        self._change(caller.principal, -size)
-
-    def _change(self, principal: Hashable, size: int) -> None:
+    def add(self, principal: Hashable, size: int) -> None:
         self.total += size
         if isinstance(principal, Caller):
             self._keyless += size
-        if held := self._held.pop(principal, 0) + size:
-            self._held[principal] = held
+        if held := self.held.pop(principal, 0) + size:
+            self.held[principal] = held
+
+
+class BytesInFlight:
+    """The server's account of the bytes that requests hold, in two ledgers with the same limit.
+
+    A result's size is known only after its run, when a retryable refusal would have the client run it twice. So a
+    result that does not fit goes to the overdraft, and its principal can start no more runs until that is read.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.admitted, self.overdraft = _Ledger(), _Ledger()
+
+    @property
+    def total(self) -> int:
+        return self.admitted.total + self.overdraft.total
+
+    def require_not_overdrawn(self, caller: Caller) -> None:
+        if self.overdraft.total and (over := self.overdraft.held.get(caller.principal)):
+            raise Cause.QUEUE_FULL.error(
+                f"{caller.label} has {over} bytes of unread results over its part of the limit of {self.limit} "
+                "(max_bytes_in_flight)"
+            )
 
 
 class ByteReservation:
     """One request's part of the bytes in flight."""
 
-    __slots__ = ("_counted", "_ledger", "caller", "size")
+    __slots__ = ("_admitted", "_in_flight", "_overdrawn", "caller", "size")
 
-    def __init__(self, ledger: BytesInFlight | None, caller: Caller, size: int) -> None:
+    def __init__(self, in_flight: BytesInFlight | None, caller: Caller, size: int) -> None:
         self.caller = caller
         self.size = size
-        self._ledger = ledger
-        self._counted = 0
+        self._in_flight = in_flight
+        self._admitted = self._overdrawn = 0
         if size > _COUNTED_BYTES:
             self.grow(0)
 
-    def grow(self, size: int) -> None:
+    def grow(self, size: int, has_run: bool = False) -> None:
+        """Once the request `has_run`, even in part, it is never refused in a way that invites a retry."""
+        if (in_flight := self._in_flight) is None:
+            return
         self.size += size
-        if self.size > _COUNTED_BYTES and self._ledger is not None:
-            self._ledger.take(self.caller, self.size - self._counted, self._counted)
-            self._counted = self.size
+        if self.size <= _COUNTED_BYTES:
+            return
+        principal, limit, more = self.caller.principal, in_flight.limit, self.size - self._admitted - self._overdrawn
+        if in_flight.admitted.has_room(principal, more, self._admitted, limit):
+            in_flight.admitted.add(principal, more)
+            self._admitted += more
+        elif not has_run:
+            held = in_flight.admitted.held.get(principal, 0)
+            raise Cause.QUEUE_FULL.error(
+                f"{self.caller.label} has {held} bytes of requests and replies in flight, and {more} more is over its "
+                f"part of the limit of {limit} (max_bytes_in_flight)"
+            )
+        elif in_flight.overdraft.has_room(principal, more, self._overdrawn, limit):
+            in_flight.overdraft.add(principal, more)
+            self._overdrawn += more
+        else:
+            raise Cause.TOO_LARGE.error(
+                f"the request ran, but there is no room for its result of {size} bytes: unread results are far over "
+                f"the limit of {limit} (max_bytes_in_flight)"
+            )
+
+    def shrink(self, size: int) -> None:
+        """Give back the bytes of a response that has been sent, while the request goes on."""
+        if self._in_flight is not None:
+            self.size -= size
+            self._give_back(self._in_flight, max(0, self._admitted + self._overdrawn - self.size))
 
     def release(self) -> None:
-        """For good: what grows after its caller has hung up would never be given back."""
-        if self._counted and self._ledger is not None:
-            self._ledger.give_back(self.caller, self._counted)
-        self._ledger = None
+        """Give everything back. Later `grow` calls are not counted, so a cancelled request cannot leak bytes."""
+        if (self._admitted or self._overdrawn) and self._in_flight is not None:
+            self._give_back(self._in_flight, self._admitted + self._overdrawn)
+        self._in_flight = None
+
+    def _give_back(self, in_flight: BytesInFlight, size: int) -> None:
+        overdrawn = min(size, self._overdrawn)
+        in_flight.overdraft.add(self.caller.principal, -overdrawn)
+        in_flight.admitted.add(self.caller.principal, overdrawn - size)
+        self._overdrawn -= overdrawn
+        self._admitted -= size - overdrawn
 
 
 # Of a request that needs no key, or that the server makes itself.

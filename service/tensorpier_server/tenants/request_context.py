@@ -8,6 +8,9 @@ from tensorpier.protocol.residency import Residency
 from tensorpier_server.tenants.in_flight import UNCOUNTED
 from tensorpier_server.tenants.tenant import Caller
 
+# ODLA has no status for a client that stopped waiting. This is the nearest, and what a gRPC deadline gives.
+CANCELLED = Cause.TIMEOUT.error("the caller stopped waiting")
+
 
 class RequestContext:
     """Who sent a request, how long it may take, what it holds, and its trace.
@@ -29,10 +32,12 @@ class RequestContext:
     frontend = route = ""
     model = op = ""  # as the client spelled them
     known_id = ""  # empty unless the client sent an id or `id` has made one
+    is_probe = False  # a health check, scrape or live view, which would drown out the work that it watches
     ended = False
 
     def __init__(self, caller: Caller, arrived: float) -> None:
         self.caller = caller
+        self.opened_at = arrived  # when its first bytes came; its latency counts from here
         self.arrived = arrived  # when the engine had all of it; its queue time counts from here
 
     @property
@@ -49,5 +54,8 @@ class RequestContext:
 
     def timed_out(self) -> OdlaError:
         """The error for a deadline that has passed."""
-        timeout = self.timeout or 0.0
-        return Cause.TIMEOUT.error(f"the timeout of {round(timeout * 1e6)} microseconds ({timeout:g} s) ran out")
+        return timed_out(self.timeout or 0.0)
+
+
+def timed_out(timeout: float) -> OdlaError:
+    return Cause.TIMEOUT.error(f"the timeout of {round(timeout * 1e6)} microseconds ({timeout:g} s) ran out")

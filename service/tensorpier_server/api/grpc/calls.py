@@ -1,6 +1,6 @@
 """What every gRPC call goes through: its key, the size limits, parsing, and the status in the trailing metadata."""
 
-import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, Protocol, TypeAlias
@@ -14,23 +14,22 @@ from google.protobuf.message import DecodeError, Message
 from tensorpier.protocol import headers
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.statuses import OdlaStatus
-from tensorpier_server.api import rules
 from tensorpier_server.api.offloading import LOOP_BYTES
-from tensorpier_server.common.diagnostics import to_client_error
-from tensorpier_server.common.tracing import Trace
-from tensorpier_server.engine.core import Core
-from tensorpier_server.telemetry.monitor import CANCELLED
-from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.api.scope import RequestScope
+from tensorpier_server.engine.engine import Engine
+from tensorpier_server.tenants.request_context import RequestContext
 
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+Rpc: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Metadata: TypeAlias = Iterable[tuple[str, Any]] | None
 
 
 class Reply(Protocol):
+    """A protobuf message, or something that serializes as one."""
+
     def SerializeToString(self) -> bytes: ...
 
 
-Method: TypeAlias = Callable[[Any, Context, ByteReservation], Awaitable[Reply]]
+Method: TypeAlias = Callable[[Any, Rpc, RequestContext], Awaitable[Reply]]
 
 SUCCESS = ((headers.ODLA_STATUS, OdlaStatus.SUCCESS.wire_name),)
 # Clients drop metadata over 8 KiB, and escaping can triple the text.
@@ -41,7 +40,7 @@ _OPEN_METHODS = (
     "/grpc.health.v1.Health/",
     "/grpc.reflection.",
 )
-_WATCHING_METHODS = (*_OPEN_METHODS, "/tensorpier.v1.Accelerator/Status", "/tensorpier.v1.Accelerator/Overview")
+_PROBE_METHODS = (*_OPEN_METHODS, "/tensorpier.v1.Accelerator/Status", "/tensorpier.v1.Accelerator/Overview")
 
 
 def is_open(method: str) -> bool:
@@ -60,10 +59,10 @@ def credentials_in(metadata: Metadata) -> tuple[bytes, str]:
     return authorization.encode(), client
 
 
-def sender_of(context: Context, metadata: Metadata = None) -> tuple[bytes, str]:
+def sender_of(rpc: Rpc, metadata: Metadata = None) -> tuple[bytes, str]:
     """The authorization, and the client's name or else its host. The library builds the metadata anew when asked."""
-    authorization, client = credentials_in(metadata or context.invocation_metadata())
-    return authorization, client or _host_of(context.peer())
+    authorization, client = credentials_in(metadata or rpc.invocation_metadata())
+    return authorization, client or _host_of(rpc.peer())
 
 
 @lru_cache(1024)
@@ -79,9 +78,14 @@ def request_id_in(metadata: Metadata) -> str:
     return ""
 
 
-def begin(method: str, metadata: Metadata) -> Trace:
-    """Each request that is begun must be ended, by the monitor."""
-    return Trace("grpc", method, request_id_in(metadata), method.startswith(_WATCHING_METHODS))
+def open_scope(engine: Engine, method: str, metadata: Metadata) -> RequestScope:
+    return RequestScope(engine, "grpc", method, request_id_in(metadata), method.startswith(_PROBE_METHODS))
+
+
+def apply_deadline(rpc: Rpc, context: RequestContext) -> None:
+    """Give the request the deadline that the client set on its call, if any."""
+    if (seconds := rpc.time_remaining()) is not None:
+        context.set_timeout(seconds, time.perf_counter())
 
 
 def parse(request_class: type[Message], wire: bytes) -> Message:
@@ -99,57 +103,53 @@ def status_of(error: OdlaError) -> tuple[tuple[str, str], ...]:
     return (headers.ODLA_STATUS, error.status.wire_name), (headers.INFINI_STATUS, error.infini_status.wire_name)
 
 
-def report(context: Context, error: OdlaError, trace: Trace) -> None:
-    """Fail the call. `context.abort` would do it with an exception, which keeps the request in memory."""
-    context.set_code(grpc.StatusCode[error.cause.grpc_code])
-    context.set_details(text_of(error))
-    context.set_trailing_metadata((*status_of(error), (headers.REQUEST_ID, trace.id)))
+def report(rpc: Rpc, error: OdlaError, context: RequestContext) -> None:
+    """Fail the call. `rpc.abort` would do it with an exception, which keeps the request in memory."""
+    rpc.set_code(grpc.StatusCode[error.cause.grpc_code])
+    rpc.set_details(text_of(error))
+    rpc.set_trailing_metadata((*status_of(error), (headers.REQUEST_ID, context.id)))
 
 
-def unary_handlers(core: Core, service: ServiceDescriptor, methods: Mapping[str, Method]) -> dict[str, Any]:
+def unary_handlers(engine: Engine, service: ServiceDescriptor, methods: Mapping[str, Method]) -> dict[str, Any]:
     """gRPC handlers by full method name."""
     handlers: dict[str, Any] = {}
     for name, method in methods.items():
         path = f"/{service.full_name}/{name}"
         request_class = message_factory.GetMessageClass(service.methods_by_name[name].input_type)
-        handlers[path] = grpc.unary_unary_rpc_method_handler(_wrap(core, method, request_class, path))
+        handlers[path] = grpc.unary_unary_rpc_method_handler(_wrap(engine, method, request_class, path))
     return handlers
 
 
 def _wrap(
-    core: Core, method: Method, request_class: type[Message], path: str
+    engine: Engine, method: Method, request_class: type[Message], path: str
 ) -> Callable[[bytes, Any], Awaitable[bytes]]:
     open_to_all, name = is_open(path), path.rpartition("/")[2]
     names_model, names_op = name in ("ModelInfer", "Infer"), name == "RunOp"
 
-    async def handle(wire: bytes, context: Context) -> bytes:
-        metadata = context.invocation_metadata()
-        reservation, error, trace = None, None, begin(path, metadata)
+    async def handle(wire: bytes, rpc: Rpc) -> bytes:
+        metadata = rpc.invocation_metadata()
+        scope, is_being_sent = open_scope(engine, path, metadata), False
+        context = scope.activate()
         try:
-            if open_to_all and len(wire) < LOOP_BYTES:
-                reservation = rules.admit_anyone()
-            else:
-                reservation = rules.admit(core, *sender_of(context, metadata), len(wire))
+            if not open_to_all or len(wire) >= LOOP_BYTES:
+                scope.admit(*sender_of(rpc, metadata), len(wire))
             request: Any = parse(request_class, wire)
             if names_model:
-                trace.model = request.model_name
+                context.model = request.model_name
             elif names_op:
-                trace.op = request.op
-            context.set_trailing_metadata(SUCCESS)
-            reply = (await method(request, context, reservation)).SerializeToString()
-            if len(reply) > LOOP_BYTES:  # it is in flight until the client has taken it
-                release, reservation = reservation.release, None
-                context.add_done_callback(lambda _: release())  # type: ignore[arg-type]
+                context.op = request.op
+            apply_deadline(rpc, context)
+            rpc.set_trailing_metadata(SUCCESS)
+            reply = (await method(request, rpc, context)).SerializeToString()
+            scope.end()
+            if is_being_sent := len(reply) > LOOP_BYTES:  # it is in flight until the client has taken it
+                rpc.add_done_callback(lambda _: scope.close())  # type: ignore[arg-type]
             return reply
         except Exception as failure:
-            report(context, error := to_client_error(failure), trace)
+            report(rpc, scope.fail(failure), context)
             return b""
-        except asyncio.CancelledError:
-            error = CANCELLED
-            raise
         finally:
-            core.monitor.end(trace, error)
-            if reservation is not None:
-                reservation.release()
+            if not is_being_sent:
+                scope.close()
 
     return handle

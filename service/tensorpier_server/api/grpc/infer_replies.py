@@ -8,7 +8,7 @@ from tensorpier.protocol.tensors import Buffer
 from tensorpier_server.api import rules
 from tensorpier_server.api.grpc.tensor_codec import check_size
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
-from tensorpier_server.engine.running import Response
+from tensorpier_server.engine.messages import Response
 from tensorpier_server.tenants.tenant import Caller
 
 
@@ -20,10 +20,10 @@ class InferReply:
         self._on_stream = on_stream
         self._raw: list[Buffer] = []
 
-    async def add_outputs(self, answer: Response, caller: Caller, in_regions: Container[str]) -> None:
-        outputs = answer.outputs
+    async def add_outputs(self, response: Response, caller: Caller, in_regions: Container[str]) -> None:
+        outputs = response.outputs
         check_size({name: outputs[name] for name in outputs if name not in in_regions} if in_regions else outputs)
-        for name, microseconds in rules.timing(answer).items():
+        for name, microseconds in rules.timing(response).items():
             self._head.parameters[name].int64_param = microseconds
         for name, array in outputs.items():
             element = rules.output_type(name, array, open_protocol=True)

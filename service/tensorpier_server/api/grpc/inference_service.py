@@ -1,7 +1,7 @@
 """`inference.GRPCInferenceService`: the Open Inference Protocol."""
 
-from collections.abc import Container, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing
 from typing import Any
 
 from tensorpier.protocol import inference_pb as pb
@@ -9,15 +9,15 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api import load_parameters, rules
 from tensorpier_server.api.extensions import PARAMETERS, REGION, Extensions
 from tensorpier_server.api.grpc import tensor_codec
-from tensorpier_server.api.grpc.calls import Context, Method, status_of, text_of
+from tensorpier_server.api.grpc.calls import Method, Rpc, status_of, text_of
 from tensorpier_server.api.grpc.infer_replies import InferReply
-from tensorpier_server.api.grpc.streams import StreamMethod
+from tensorpier_server.api.grpc.streams import StreamMethod, Write
 from tensorpier_server.api.offloading import LOOP_BYTES
-from tensorpier_server.common import tracing
-from tensorpier_server.engine.core import Core
-from tensorpier_server.engine.dispatching import Urgency
-from tensorpier_server.engine.running import Call
-from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.api.regions import Regions
+from tensorpier_server.engine.admin import Admin
+from tensorpier_server.engine.engine import Engine
+from tensorpier_server.engine.messages import ModelRequest, Response
+from tensorpier_server.tenants.request_context import RequestContext
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
@@ -26,8 +26,10 @@ _FINAL = "triton_final_response"
 
 
 class InferenceService:
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    """The service's methods."""
+
+    def __init__(self, engine: Engine, admin: Admin, regions: Regions) -> None:
+        self._engine, self._admin, self._regions = engine, admin, regions
 
     def methods(self) -> dict[str, Method]:
         return {
@@ -42,7 +44,7 @@ class InferenceService:
             "RepositoryIndex": self._index,
             "RepositoryModelLoad": self._load,
             "RepositoryModelUnload": self._unload,
-            "SystemSharedMemoryStatus": self._regions,
+            "SystemSharedMemoryStatus": self._region_status,
             "SystemSharedMemoryRegister": self._register_region,
             "SystemSharedMemoryUnregister": self._unregister_regions,
             "CudaSharedMemoryStatus": self._cuda_regions,
@@ -50,144 +52,168 @@ class InferenceService:
         }
 
     def stream_methods(self) -> dict[str, StreamMethod]:
-        return {"ModelStreamInfer": StreamMethod(partial(self._infer, on_stream=True), _refusal_on_stream)}
+        return {"ModelStreamInfer": StreamMethod(self._infer_on_stream, _refusal_on_stream)}
 
-    async def _live(self, request: object, context: Context, reservation: ByteReservation) -> pb.ServerLiveResponse:
+    async def _live(self, request: object, rpc: Rpc, context: RequestContext) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)
 
-    async def _ready(self, request: object, context: Context, reservation: ByteReservation) -> pb.ServerReadyResponse:
+    async def _ready(self, request: object, rpc: Rpc, context: RequestContext) -> pb.ServerReadyResponse:
         try:
-            self._core.require_ready()
+            self._admin.require_ready()
         except OdlaError as reason:
-            context.set_trailing_metadata(status_of(reason))
+            rpc.set_trailing_metadata(status_of(reason))
             return pb.ServerReadyResponse(ready=False)
         return pb.ServerReadyResponse(ready=True)
 
-    async def _server_metadata(
-        self, request: object, context: Context, reservation: ByteReservation
-    ) -> pb.ServerMetadataResponse:
-        return pb.ServerMetadataResponse(**self._core.server_metadata())
+    async def _server_metadata(self, request: object, rpc: Rpc, context: RequestContext) -> pb.ServerMetadataResponse:
+        return pb.ServerMetadataResponse(**self._admin.server_metadata())
 
     async def _model_ready(
-        self, request: pb.ModelReadyRequest, context: Context, reservation: ByteReservation
+        self, request: pb.ModelReadyRequest, rpc: Rpc, context: RequestContext
     ) -> pb.ModelReadyResponse:
         try:
-            self._core.require_model_ready(reservation.caller.tenant, request.name, request.version)
+            self._admin.require_model_ready(context.caller.tenant, request.name, request.version)
         except OdlaError as reason:
-            context.set_trailing_metadata(status_of(reason))
+            rpc.set_trailing_metadata(status_of(reason))
             return pb.ModelReadyResponse(ready=False)
         return pb.ModelReadyResponse(ready=True)
 
     async def _model_metadata(
-        self, request: pb.ModelMetadataRequest, context: Context, reservation: ByteReservation
+        self, request: pb.ModelMetadataRequest, rpc: Rpc, context: RequestContext
     ) -> pb.ModelMetadataResponse:
         return pb.ModelMetadataResponse(
-            **await self._core.model_metadata(reservation.caller.tenant, request.name, request.version)
+            **await self._admin.model_metadata(context.caller.tenant, request.name, request.version)
         )
 
     async def _model_config(
-        self, request: pb.ModelConfigRequest, context: Context, reservation: ByteReservation
+        self, request: pb.ModelConfigRequest, rpc: Rpc, context: RequestContext
     ) -> pb.ModelConfigResponse:
-        model = await self._core.describe(reservation.caller.tenant, request.name, request.version)
-        return pb.ModelConfigResponse(config=model.config())
+        config = await self._admin.model_config(context.caller.tenant, request.name, request.version)
+        return pb.ModelConfigResponse(config=config)
 
-    async def _infer(
-        self, request: pb.ModelInferRequest, context: Context, reservation: ByteReservation, on_stream: bool = False
+    async def _infer(self, request: pb.ModelInferRequest, rpc: Rpc, context: RequestContext) -> InferReply:
+        decoded, extensions = await self._decode(request, context)
+        return await _encode(request, await self._engine.infer(decoded, context), context, extensions, on_stream=False)
+
+    async def _infer_on_stream(
+        self, request: pb.ModelInferRequest, context: RequestContext, write: Write
     ) -> InferReply:
-        urgency = _urgency(_values(request.parameters, _OF_A_REQUEST)) if request.parameters else rules.DEFAULT_URGENCY
-        caller = reservation.caller
+        decoded, extensions = await self._decode(request, context)
+        async with aclosing(self._engine.stream(decoded, context)) as responses:
+            while True:
+                response = await anext(responses)
+                reply = await _encode(request, response, context, extensions, on_stream=True)
+                if response.final:
+                    return reply
+                await write(reply)
+
+    async def _decode(
+        self, request: pb.ModelInferRequest, context: RequestContext
+    ) -> tuple[ModelRequest, Extensions | None]:
+        if request.parameters:
+            _set_parameters(context, _values(request.parameters, _OF_A_REQUEST))
         rules.limit_tensors(request.inputs, request.outputs)
-        inputs = await tensor_codec.decode_open(request, caller)
+        inputs = await tensor_codec.decode_open(request, context.caller)
         extended = len(inputs) < len(request.inputs)
         wanted = []
         for output in request.outputs:
             wanted.append(output.name)
             if output.parameters:
                 extended = True
-        name, version, call = request.model_name, request.model_version, Call(reservation, urgency)
-        in_regions: Container[str] = ()
-        if extended:
-            extensions = _extensions(self._core, request, call)
-            model, answer = await extensions.infer(name, version, inputs, wanted)
-            in_regions = extensions.in_regions
-        else:
-            model, answer = await self._core.running.infer(name, version, inputs, wanted, call)
-        head = pb.ModelInferResponse(model_name=model.name, model_version=model.version, id=request.id)
-        if on_stream:
-            head.parameters[_FINAL].bool_param = True
-        reply = InferReply(head, on_stream)
-        await reply.add_outputs(answer, caller, in_regions)
-        return reply
+        decoded = ModelRequest(request.model_name, request.model_version, inputs, wanted)
+        if not extended:
+            return decoded, None
+        _add_extensions(extensions := Extensions(self._engine, self._regions, context), request)
+        decoded.inputs = await extensions.with_region_inputs(inputs)
+        return decoded, extensions
 
     async def _statistics(
-        self, request: pb.ModelStatisticsRequest, context: Context, reservation: ByteReservation
+        self, request: pb.ModelStatisticsRequest, rpc: Rpc, context: RequestContext
     ) -> pb.ModelStatisticsResponse:
         return pb.ModelStatisticsResponse(
-            model_stats=self._core.models.statistics(reservation.caller.tenant, request.name, request.version)
+            model_stats=self._admin.statistics(context.caller.tenant, request.name, request.version)
         )
 
     async def _index(
-        self, request: pb.RepositoryIndexRequest, context: Context, reservation: ByteReservation
+        self, request: pb.RepositoryIndexRequest, rpc: Rpc, context: RequestContext
     ) -> pb.RepositoryIndexResponse:
-        states = await self._core.models.index(reservation.caller.tenant, request.ready)
+        states = await self._admin.index(context.caller.tenant, request.ready)
         return pb.RepositoryIndexResponse(models=states)
 
     async def _load(
-        self, request: pb.RepositoryModelLoadRequest, context: Context, reservation: ByteReservation
+        self, request: pb.RepositoryModelLoadRequest, rpc: Rpc, context: RequestContext
     ) -> pb.RepositoryModelLoadResponse:
         config, files = load_parameters.from_grpc(request.parameters)
-        await self._core.load(reservation.caller.tenant, request.model_name or request.repository_name, config, files)
+        await self._admin.load(context.caller.tenant, request.model_name or request.repository_name, config, files)
         return pb.RepositoryModelLoadResponse()
 
     async def _unload(
-        self, request: pb.RepositoryModelUnloadRequest, context: Context, reservation: ByteReservation
+        self, request: pb.RepositoryModelUnloadRequest, rpc: Rpc, context: RequestContext
     ) -> pb.RepositoryModelUnloadResponse:
-        await self._core.unload(reservation.caller.tenant, request.model_name or request.repository_name)
+        await self._admin.unload(context.caller.tenant, request.model_name or request.repository_name)
         return pb.RepositoryModelUnloadResponse()
 
-    async def _regions(
-        self, request: pb.SystemSharedMemoryStatusRequest, context: Context, reservation: ByteReservation
+    async def _region_status(
+        self, request: pb.SystemSharedMemoryStatusRequest, rpc: Rpc, context: RequestContext
     ) -> pb.SystemSharedMemoryStatusResponse:
-        regions: dict[str, Any] = {
-            each["name"]: each for each in self._core.regions.status(reservation.caller, request.name)
-        }
+        regions: dict[str, Any] = {each["name"]: each for each in self._regions.status(context.caller, request.name)}
         return pb.SystemSharedMemoryStatusResponse(regions=regions)
 
     async def _register_region(
-        self, request: pb.SystemSharedMemoryRegisterRequest, context: Context, reservation: ByteReservation
+        self, request: pb.SystemSharedMemoryRegisterRequest, rpc: Rpc, context: RequestContext
     ) -> pb.SystemSharedMemoryRegisterResponse:
-        self._core.regions.register(reservation.caller, request.name, request.key, request.offset, request.byte_size)
+        self._regions.register(context.caller, request.name, request.key, request.offset, request.byte_size)
         return pb.SystemSharedMemoryRegisterResponse()
 
     async def _unregister_regions(
-        self, request: pb.SystemSharedMemoryUnregisterRequest, context: Context, reservation: ByteReservation
+        self, request: pb.SystemSharedMemoryUnregisterRequest, rpc: Rpc, context: RequestContext
     ) -> pb.SystemSharedMemoryUnregisterResponse:
-        self._core.regions.unregister(reservation.caller, request.name)
+        self._regions.unregister(context.caller, request.name)
         return pb.SystemSharedMemoryUnregisterResponse()
 
     async def _cuda_regions(
-        self, request: object, context: Context, reservation: ByteReservation
+        self, request: object, rpc: Rpc, context: RequestContext
     ) -> pb.CudaSharedMemoryStatusResponse:
         return pb.CudaSharedMemoryStatusResponse()
 
     async def _unregister_cuda_regions(
-        self, request: object, context: Context, reservation: ByteReservation
+        self, request: object, rpc: Rpc, context: RequestContext
     ) -> pb.CudaSharedMemoryUnregisterResponse:
         return pb.CudaSharedMemoryUnregisterResponse()
 
 
-def _refusal_on_stream(request: pb.ModelInferRequest, error: OdlaError) -> pb.ModelStreamInferResponse:
-    reply = pb.ModelStreamInferResponse()
-    reply.infer_response.parameters[_FINAL].bool_param = True
-    # The id is cut, as a request that was refused for its size has no claim to count it.
-    reply.error_message, reply.infer_response.id = text_of(error), request.id[:LOOP_BYTES]
-    reply.infer_response.parameters["odla_status"].string_param = error.status.wire_name
-    reply.infer_response.parameters["request_id"].string_param = tracing.current_id()
+async def _encode(
+    request: pb.ModelInferRequest,
+    response: Response,
+    context: RequestContext,
+    extensions: Extensions | None,
+    on_stream: bool,
+) -> InferReply:
+    model = response.model
+    assert model is not None
+    head = pb.ModelInferResponse(model_name=model.name, model_version=model.version, id=request.id)
+    if on_stream:
+        head.parameters[_FINAL].bool_param = response.final
+    if extensions is not None:
+        response = await extensions.finish(response)
+    reply = InferReply(head, on_stream)
+    await reply.add_outputs(response, context.caller, extensions.in_regions if extensions else ())
     return reply
 
 
-def _extensions(core: Core, request: pb.ModelInferRequest, call: Call) -> Extensions:
-    extensions = Extensions(core, call)
+def _refusal_on_stream(
+    request: pb.ModelInferRequest, error: OdlaError, context: RequestContext
+) -> pb.ModelStreamInferResponse:
+    reply = pb.ModelStreamInferResponse()
+    reply.infer_response.parameters[_FINAL].bool_param = True
+    # The id is cut, as a request that was refused for its size has no bytes reserved.
+    reply.error_message, reply.infer_response.id = text_of(error), request.id[:LOOP_BYTES]
+    reply.infer_response.parameters["odla_status"].string_param = error.status.wire_name
+    reply.infer_response.parameters["request_id"].string_param = context.id
+    return reply
+
+
+def _add_extensions(extensions: Extensions, request: pb.ModelInferRequest) -> None:
     for position, tensor in enumerate(request.inputs):
         if REGION in tensor.parameters:
             label = rules.input_label(tensor.name, position)
@@ -196,7 +222,6 @@ def _extensions(core: Core, request: pb.ModelInferRequest, call: Call) -> Extens
             extensions.add_input(tensor.name, label, element, tensor.shape[:], _values(tensor.parameters, PARAMETERS))
     for output in request.outputs:
         extensions.add_output(output.name, _values(output.parameters, PARAMETERS))
-    return extensions
 
 
 def _values(parameters: Mapping[str, pb.InferParameter], known: Sequence[str]) -> dict[str, object]:
@@ -204,9 +229,9 @@ def _values(parameters: Mapping[str, pb.InferParameter], known: Sequence[str]) -
     return {name: value for name in known if name in parameters for _, value in parameters[name].ListFields()}
 
 
-def _urgency(parameters: dict[str, object]) -> Urgency:
+def _set_parameters(context: RequestContext, parameters: dict[str, object]) -> None:
     rules.refuse_sequences(*map(parameters.get, _SEQUENCE))
     timeout, priority = parameters.get("timeout", 0), parameters.get("priority", 0)
     if type(timeout) is not int or type(priority) is not int:
         raise Cause.BAD_REQUEST.error("the parameters timeout (in microseconds) and priority must be integers")
-    return rules.urgency(timeout, priority)
+    rules.set_schedule(context, timeout, priority)

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import grpc
@@ -12,28 +11,25 @@ from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol.detached import CHUNK_BYTES
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api import tensor_calls
-from tensorpier_server.api.grpc.calls import Context, parse
+from tensorpier_server.api.grpc.calls import parse
 from tensorpier_server.api.grpc.streams import Stream, StreamMethod
-from tensorpier_server.common import tracing
-from tensorpier_server.engine.core import Core
-from tensorpier_server.scheduler.requests import timed_out
-from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.api.tensor_calls import TensorCalls
+from tensorpier_server.tenants.request_context import RequestContext, timed_out
 
 # A message's calls are admitted one by one, so the rest of it waits uncounted.
 _LARGEST_MESSAGE = 4 * 1024 * 1024
 _LONGEST_SECONDS = 1e9
 
 
-def pipeline_method(core: Core) -> StreamMethod:
-    return StreamMethod(partial(_answer, core), _refusal, _Pipeline, pb.TensorCall)
+def pipeline_method(calls: TensorCalls) -> StreamMethod:
+    async def respond(call: pb.TensorCall, context: RequestContext, _: object) -> pb.TensorReply:
+        return pb.TensorReply(tensors=await calls.run_inline(tensor_calls.request_in(call, context), context))
+
+    return StreamMethod(respond, _refusal, _Pipeline, pb.TensorCall)
 
 
-async def _answer(core: Core, call: pb.TensorCall, context: Context, reservation: ByteReservation) -> pb.TensorReply:
-    return pb.TensorReply(tensors=await tensor_calls.answer_inline(core, tensor_calls.request_in(call), reservation))
-
-
-def _refusal(call: object, error: OdlaError) -> pb.TensorReply:
-    return pb.TensorReply(failure=tensor_calls.failure_of(error))
+def _refusal(call: object, error: OdlaError, context: RequestContext) -> pb.TensorReply:
+    return pb.TensorReply(failure=tensor_calls.failure_of(error, context))
 
 
 class _Pipeline(Stream):
@@ -55,7 +51,7 @@ class _Pipeline(Stream):
         return call
 
     async def _write_oldest(self) -> OdlaError | None:
-        """And with it those behind it that are ready."""
+        """Write the oldest response in one message with those behind it that are ready."""
         oldest = await self._oldest_reply()
         if isinstance(oldest, OdlaError):
             return oldest
@@ -65,18 +61,16 @@ class _Pipeline(Stream):
             if not isinstance(reply, bytes) or (size := size + len(reply)) > CHUNK_BYTES:
                 break
             replies.append(reply)
-        await self._context.write(pb.PipelineResponse(replies=replies).SerializeToString())
+        await self._rpc.write(pb.PipelineResponse(replies=replies).SerializeToString())
         for _ in replies:
             self._retire_oldest()
         return None
 
     async def _oldest_reply(self) -> bytes | OdlaError:
-        """Its time starts now, so that a call is not timed out by the wait for those before it."""
+        """Wait for the oldest response. Its timeout starts now, so that the wait for earlier calls does not count."""
         oldest, timeout = self._pending[0], self._timeout
         if timeout is not None and not oldest.reply.done():
             await asyncio.wait([oldest.reply], timeout=timeout)
             if oldest.reply.cancel():
-                tracing.current.set(oldest.trace)  # for the id in the reply
-                self._core.monitor.end(oldest.trace, error := timed_out(timeout))
-                return _refusal(None, error).SerializeToString()
+                return _refusal(None, oldest.scope.fail(timed_out(timeout)), oldest.scope.context).SerializeToString()
         return await oldest.reply

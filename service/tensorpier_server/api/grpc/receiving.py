@@ -16,14 +16,15 @@ import grpc
 from google.protobuf.descriptor import Descriptor
 
 from tensorpier.protocol.errors import Cause, OdlaError
-from tensorpier_server.api import inflating, rules
+from tensorpier_server.api import inflating
 from tensorpier_server.api.connection_limits import HANDSHAKE_SECONDS
-from tensorpier_server.api.grpc.calls import Context, begin, is_open, report, sender_of
+from tensorpier_server.api.grpc.calls import Rpc, is_open, open_scope, report, sender_of
 from tensorpier_server.api.grpc.message_fields import UNCOUNTED_BYTES, require_few_fields
 from tensorpier_server.api.offloading import LOOP_BYTES
-from tensorpier_server.common.diagnostics import to_client_error
+from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.common.process_memory import private_bytes, return_free_pages
-from tensorpier_server.engine.core import Core
+from tensorpier_server.engine.engine import Engine
+from tensorpier_server.tenants.in_flight import UNCOUNTED
 from tensorpier_server.tenants.tenant import Caller
 
 # The library would inflate on the event loop, with nothing counted. Told not to, it does not say which messages are
@@ -45,7 +46,7 @@ class _Method(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class _Read:
-    context: Context
+    rpc: Rpc
     task: "asyncio.Task[Any] | None"
     began: float
     method: _Method
@@ -57,23 +58,23 @@ class _Read:
             self.task.cancel()
 
 
-class _StreamContext:
-    """A stream's context, whose reads are watched."""
+class _WatchedStream:
+    """A stream's rpc, whose reads are watched."""
 
-    def __init__(self, arrivals: "ReceiveLimiter", context: Context, method: _Method) -> None:
-        self._limiter, self._context, self._method = arrivals, context, method
-        self.write = context.write
+    def __init__(self, arrivals: "ReceiveLimiter", rpc: Rpc, method: _Method) -> None:
+        self._limiter, self._rpc, self._method = arrivals, rpc, method
+        self.write = rpc.write
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._context, name)
+        return getattr(self._rpc, name)
 
     def read(self) -> Any:
-        return self._limiter.read(self._context, self._method)
+        return self._limiter.read(self._rpc, self._method)
 
 
 class ReceiveLimiter:
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._reads: dict[_Read, None] = {}  # oldest first
         self._open_reads = 0
         # What the process holds when nothing is arriving, and when nothing that needs no key is.
@@ -84,30 +85,29 @@ class ReceiveLimiter:
         answer = handler.unary_unary
         method = _Method(answer is not None, is_open(path), request)
 
-        async def unary(_: object, context: Context) -> Any:
+        async def unary(_: object, rpc: Rpc) -> Any:
             try:
-                if (wire := await self.read(context, method)) is grpc.aio.EOF:
+                if (wire := await self.read(rpc, method)) is grpc.aio.EOF:
                     raise Cause.BAD_REQUEST.error("the call ended without a whole message")
             except Exception as failure:
-                error, trace = to_client_error(failure), begin(path, context.invocation_metadata())
-                self._core.monitor.end(trace, error)
-                report(context, error, trace)
+                scope = open_scope(self._engine, path, rpc.invocation_metadata())
+                report(rpc, scope.fail(failure), scope.context)
                 return b""
-            return await answer(wire, context)
+            return await answer(wire, rpc)
 
-        async def stream(requests: object, context: Context) -> None:
-            await handler.stream_stream(requests, _StreamContext(self, context, method))
+        async def stream(requests: object, rpc: Rpc) -> None:
+            await handler.stream_stream(requests, _WatchedStream(self, rpc, method))
 
         if answer is None:
             return grpc.stream_stream_rpc_method_handler(stream)
         return grpc.stream_unary_rpc_method_handler(unary)
 
-    async def read(self, context: Context, method: _Method) -> Any:
-        read = _Read(context, asyncio.current_task(), time.monotonic(), method)
+    async def read(self, rpc: Rpc, method: _Method) -> Any:
+        read = _Read(rpc, asyncio.current_task(), time.monotonic(), method)
         self._reads[read] = None
         self._open_reads += method.is_open
         try:
-            wire: Any = await context.read()
+            wire: Any = await rpc.read()
         except asyncio.CancelledError:
             if read.refusal is None or read.task is None or read.task.uncancel():
                 raise
@@ -120,19 +120,22 @@ class ReceiveLimiter:
         if method.is_open and len(wire) > LOOP_BYTES:
             raise Cause.TOO_LARGE.error(f"the message is {len(wire)} bytes; this method's limit is {LOOP_BYTES}")
         if (encoding := _ENCODINGS.get(wire[:1])) is not None:
-            wire = await self._inflate(wire, encoding, context, method)
+            wire = await self._inflate(wire, encoding, rpc, method)
         if len(wire) > UNCOUNTED_BYTES and method.request is not None:
             require_few_fields(method.request, wire)
         return wire
 
-    async def _inflate(self, wire: bytes, encoding: str, context: Context, method: _Method) -> bytes:
+    async def _inflate(self, wire: bytes, encoding: str, rpc: Rpc, method: _Method) -> bytes:
         if method.is_open:
-            return await inflating.inflate(wire, encoding, LOOP_BYTES, rules.admit_anyone())
-        reservation = rules.admit(self._core, *sender_of(context), len(wire))
+            return await inflating.inflate(wire, encoding, LOOP_BYTES, UNCOUNTED)
+        # Its handler admits and counts the request once it is inflated.
+        scope = RequestScope(self._engine, "grpc", "", is_probe=True)
+        scope.admit(*sender_of(rpc), len(wire))
+        reservation = scope.context.reservation
         try:
-            return await inflating.inflate(wire, encoding, self._core.settings.max_request, reservation)
+            return await inflating.inflate(wire, encoding, self._engine.settings.max_request, reservation)
         finally:
-            reservation.release()
+            scope.close()
 
     async def watch(self) -> None:
         next_expiry = blamed_at = 0.0
@@ -161,11 +164,11 @@ class ReceiveLimiter:
 
     def _excesses(self) -> tuple[bool, bool]:
         """Whether all arrivals take too much, and whether those that need no key do: an honest one is tiny."""
-        in_flight, held = self._core.in_flight, private_bytes(os.getpid())
+        in_flight, held = self._engine.in_flight, private_bytes(os.getpid())
         self._floor = min(self._floor, held)
         self._open_floor = min(self._open_floor, held) if self._open_reads else held
         unexplained = held - _SLACK_BYTES - _COPIES * in_flight.total
-        allowed = max(in_flight.limit // 2, self._core.settings.max_request)
+        allowed = max(in_flight.limit // 2, self._engine.settings.max_request)
         return unexplained > self._floor + allowed, unexplained > self._open_floor
 
     def _of_the_greediest(self, reads: list[_Read]) -> list[_Read]:
@@ -177,9 +180,9 @@ class ReceiveLimiter:
         return most[1:] or most
 
     def _principal_of(self, read: _Read) -> Hashable:
-        authorization, client = sender_of(read.context)
+        authorization, client = sender_of(read.rpc)
         try:
-            return Caller(self._core.tenants.identify(authorization), client).principal
+            return Caller(self._engine.identify(authorization), client).principal
         except OdlaError:  # a reload took its key away
             return None
 

@@ -10,17 +10,20 @@ from tensorpier.protocol.addresses import join_address
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.api.connection_limits import HANDSHAKE_SECONDS, IDLE_SECONDS, MAX_HEAD_BYTES, most_connections
 from tensorpier_server.api.grpc import accelerator_service, inference_service
-from tensorpier_server.api.grpc.calls import Context, begin, credentials_in, is_open, report, unary_handlers
+from tensorpier_server.api.grpc.calls import Rpc, credentials_in, is_open, open_scope, report, unary_handlers
 from tensorpier_server.api.grpc.pipelines import pipeline_method
 from tensorpier_server.api.grpc.receiving import ReceiveLimiter
 from tensorpier_server.api.grpc.standard_services import standard_handlers
 from tensorpier_server.api.grpc.streams import Streams
 from tensorpier_server.api.grpc.transfers import transfer_handlers
+from tensorpier_server.api.local.passes import LocalPasses
+from tensorpier_server.api.regions import Regions
+from tensorpier_server.api.tensor_calls import TensorCalls
 from tensorpier_server.api.tls import Tls
-from tensorpier_server.common.diagnostics import to_client_error
-from tensorpier_server.common.tracing import Trace
-from tensorpier_server.engine.core import Core
+from tensorpier_server.engine.admin import Admin
+from tensorpier_server.engine.engine import Engine
 from tensorpier_server.settings import SettingsError
+from tensorpier_server.tenants.request_context import RequestContext
 
 # gRPC refuses a message over its own limit without our status, so that limit sits a little above ours.
 _HEADROOM = 64 * 1024 * 1024
@@ -33,7 +36,7 @@ _OPTIONS = {
     "grpc.server.max_pending_requests": 1 << 20,
     "grpc.server.max_pending_requests_hard_limit": 1 << 20,
     "grpc.max_concurrent_streams": 4096,  # of one connection; clients hold back the rest
-    "grpc.per_message_decompression": 0,  # see arrivals.py
+    "grpc.per_message_decompression": 0,  # see receiving.py
     # By default, metadata between 8 and 16 KiB is refused at random.
     "grpc.max_metadata_size": MAX_HEAD_BYTES,
     "grpc.absolute_max_metadata_size": MAX_HEAD_BYTES,
@@ -48,28 +51,27 @@ _OPTIONS = {
 
 
 class _Router(grpc.GenericRpcHandler):
-    def __init__(self, handlers: dict[str, Any], core: Core) -> None:
+    def __init__(self, handlers: dict[str, Any], engine: Engine) -> None:
         self._handlers = handlers
-        self._tenants, self._monitor = core.tenants, core.monitor
+        self._engine = engine
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         method = handler_call_details.method
         try:
             # Here, and not only in the handler, so that a stranger's message is never read.
-            if self._tenants.has_keys and not is_open(method):
-                self._tenants.identify(credentials_in(handler_call_details.invocation_metadata)[0])
+            if self._engine.has_keys and not is_open(method):
+                self._engine.identify(credentials_in(handler_call_details.invocation_metadata)[0])
             if method not in self._handlers:
                 raise Cause.NOT_OFFERED.error(f"the method {quoted(method)} is not offered")
         except OdlaError as refusal:
-            error, trace = to_client_error(refusal), begin(method, handler_call_details.invocation_metadata)
-            self._monitor.end(trace, error)
-            return _refusing(error, trace)
+            scope = open_scope(self._engine, method, handler_call_details.invocation_metadata)
+            return _refusing(scope.fail(refusal), scope.context)
         return self._handlers[method]
 
 
-def _refusing(error: OdlaError, trace: Trace) -> Any:
-    async def refuse(requests: object, context: Context) -> None:
-        report(context, error, trace)
+def _refusing(error: OdlaError, context: RequestContext) -> Any:
+    async def refuse(requests: object, rpc: Rpc) -> None:
+        report(rpc, error, context)
 
     return grpc.stream_stream_rpc_method_handler(refuse)
 
@@ -80,20 +82,27 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 class GrpcServer:
-    def __init__(self, core: Core, host: str, tls: Tls | None) -> None:
-        port, limit = core.settings.grpc_port, core.settings.max_request
+    """The gRPC front end."""
+
+    def __init__(
+        self, calls: TensorCalls, admin: Admin, regions: Regions, passes: LocalPasses, host: str, tls: Tls | None
+    ) -> None:
+        engine = calls.engine
+        port, limit = engine.settings.grpc_port, engine.settings.max_request
         inference, accelerator = inference_service.SERVICE, accelerator_service.SERVICE
-        open_protocol = inference_service.InferenceService(core)
-        self._streams = Streams(core)
+        open_protocol = inference_service.InferenceService(engine, admin, regions)
+        self._streams = Streams(engine)
         handlers = {
-            **unary_handlers(core, inference, open_protocol.methods()),
+            **unary_handlers(engine, inference, open_protocol.methods()),
             **self._streams.handlers(inference, open_protocol.stream_methods()),
-            **unary_handlers(core, accelerator, accelerator_service.AcceleratorService(core).methods()),
-            **self._streams.handlers(accelerator, {"Pipeline": pipeline_method(core)}),
-            **transfer_handlers(core),
-            **standard_handlers(core, [inference, accelerator]),
+            **unary_handlers(
+                engine, accelerator, accelerator_service.AcceleratorService(calls, admin, passes).methods()
+            ),
+            **self._streams.handlers(accelerator, {"Pipeline": pipeline_method(calls)}),
+            **transfer_handlers(calls),
+            **standard_handlers(engine, admin, [inference, accelerator]),
         }
-        self._limiter = ReceiveLimiter(core)
+        self._limiter = ReceiveLimiter(engine)
         requests = {
             f"/{service.full_name}/{method.name}": method.input_type
             for service in (inference, accelerator)
@@ -104,7 +113,7 @@ class GrpcServer:
             "grpc.max_receive_message_length": min(limit + _HEADROOM, _LARGEST_MESSAGE),
             "grpc.max_allowed_incoming_connections": most_connections(),
         }
-        self._server = grpc.aio.server(handlers=[_Router(watched, core)], options=list(options.items()))
+        self._server = grpc.aio.server(handlers=[_Router(watched, engine)], options=list(options.items()))
         try:
             if tls is None:
                 port = self._server.add_insecure_port(join_address(host, port))

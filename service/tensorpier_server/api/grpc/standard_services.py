@@ -11,10 +11,12 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
-from tensorpier_server.api.grpc.calls import SUCCESS, Context, parse, report, unary_handlers
+from tensorpier_server.api.grpc.calls import SUCCESS, Rpc, parse, report, unary_handlers
 from tensorpier_server.common.diagnostics import to_client_error
-from tensorpier_server.common.tracing import Trace
-from tensorpier_server.engine.core import Core
+from tensorpier_server.engine.admin import Admin
+from tensorpier_server.engine.engine import Engine
+from tensorpier_server.tenants.request_context import RequestContext
+from tensorpier_server.tenants.tenant import NOBODY
 
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
 _REFLECTION = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
@@ -29,13 +31,13 @@ class _OpenStreams:
     def __init__(self) -> None:
         self._timeouts: dict[asyncio.Timeout, None] = {}
 
-    def handler(self, serve: Callable[[Context], Awaitable[None]]) -> Any:
-        async def handle(_: object, context: Context) -> None:
-            context.set_trailing_metadata(SUCCESS)
+    def handler(self, serve: Callable[[Rpc], Awaitable[None]]) -> Any:
+        async def handle(_: object, rpc: Rpc) -> None:
+            rpc.set_trailing_metadata(SUCCESS)
             try:
-                await self._until_crowded_out(serve(context))
+                await self._until_crowded_out(serve(rpc))
             except OdlaError as failure:
-                report(context, to_client_error(failure), Trace("grpc", ""))
+                report(rpc, to_client_error(failure), RequestContext(NOBODY, 0.0))
             except grpc.aio.InternalError:  # the client left during a write
                 raise asyncio.CancelledError from None
 
@@ -58,8 +60,8 @@ class _OpenStreams:
 class _Readiness:
     """One poll serves any number of watchers."""
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, admin: Admin) -> None:
+        self._admin = admin
         self._waiting: dict[tuple[bool, bool], asyncio.Event] = {}
 
     async def changed(self) -> None:
@@ -70,7 +72,7 @@ class _Readiness:
         await changed.wait()
 
     def _state(self) -> tuple[bool, bool]:
-        return bool(self._core.why_not_ready()), self._core.drain_tracker.draining
+        return bool(self._admin.why_not_ready()), self._admin.draining
 
     def _poll(self, before: tuple[bool, bool]) -> None:
         if self._state() == before:
@@ -79,42 +81,42 @@ class _Readiness:
             self._waiting.pop(before).set()
 
 
-def standard_handlers(core: Core, ours: Sequence[ServiceDescriptor]) -> dict[str, Any]:
+def standard_handlers(engine: Engine, admin: Admin, ours: Sequence[ServiceDescriptor]) -> dict[str, Any]:
     services, streams = [*ours, _HEALTH, _REFLECTION], _OpenStreams()
     known = {"", *(service.full_name for service in services)}
-    return _health_handlers(core, known, streams) | _reflection_handlers(services, streams)
+    return _health_handlers(engine, admin, known, streams) | _reflection_handlers(services, streams)
 
 
-def _health_handlers(core: Core, known: set[str], streams: _OpenStreams) -> dict[str, Any]:
-    readiness = _Readiness(core)
+def _health_handlers(engine: Engine, admin: Admin, known: set[str], streams: _OpenStreams) -> dict[str, Any]:
+    readiness = _Readiness(admin)
 
     def health(service: str) -> Any:
         if service not in known:
             return _Health(status=_Health.SERVICE_UNKNOWN)
-        return _Health(status=_Health.NOT_SERVING if core.why_not_ready() else _Health.SERVING)
+        return _Health(status=_Health.NOT_SERVING if admin.why_not_ready() else _Health.SERVING)
 
-    async def check(request: Any, context: Context, reservation: object) -> Any:
+    async def check(request: Any, rpc: Rpc, context: object) -> Any:
         if request.service not in known:
             raise Cause.NOT_FOUND.error(f"unknown service {quoted(request.service)}")
         return health(request.service)
 
-    async def watch(context: Context) -> None:
-        request: Any = await anext(_requests(context, health_pb2.HealthCheckRequest), None)
+    async def watch(rpc: Rpc) -> None:
+        request: Any = await anext(_requests(rpc, health_pb2.HealthCheckRequest), None)
         last = None
         while request is not None:
             if (now := health(request.service)) != last:
-                await context.write((last := now).SerializeToString())
-            elif core.drain_tracker.draining:
+                await rpc.write((last := now).SerializeToString())
+            elif admin.draining:
                 return
             else:
                 await readiness.changed()
 
-    return {**unary_handlers(core, _HEALTH, {"Check": check}), f"/{_HEALTH.full_name}/Watch": streams.handler(watch)}
+    return {**unary_handlers(engine, _HEALTH, {"Check": check}), f"/{_HEALTH.full_name}/Watch": streams.handler(watch)}
 
 
-async def _requests(context: Context, kind: Any) -> AsyncIterator[Any]:
+async def _requests(rpc: Rpc, kind: Any) -> AsyncIterator[Any]:
     wire: Any
-    while (wire := await context.read()) is not grpc.aio.EOF:
+    while (wire := await rpc.read()) is not grpc.aio.EOF:
         yield parse(kind, wire)
 
 
@@ -124,10 +126,10 @@ def _reflection_handlers(services: Sequence[ServiceDescriptor], streams: _OpenSt
         pool.AddSerializedFile(service.file.serialized_pb)
     servicer = reflection.aio.ReflectionServicer([service.full_name for service in services], pool)
 
-    async def reflect(context: Context) -> None:
-        requests = _requests(context, reflection_pb2.ServerReflectionRequest)
-        async for response in servicer.ServerReflectionInfo(requests, context):
-            await context.write(response.SerializeToString())
+    async def reflect(rpc: Rpc) -> None:
+        requests = _requests(rpc, reflection_pb2.ServerReflectionRequest)
+        async for response in servicer.ServerReflectionInfo(requests, rpc):
+            await rpc.write(response.SerializeToString())
 
     handler = streams.handler(reflect)
     # The two versions differ only in name.

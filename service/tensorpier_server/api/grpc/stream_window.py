@@ -5,8 +5,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
-from tensorpier_server.tenants.in_flight import ByteReservation, BytesInFlight
-from tensorpier_server.tenants.tenant import Tenant
+from tensorpier_server.tenants.in_flight import BytesInFlight
+from tensorpier_server.tenants.tenant import Caller, Tenant
 
 _MOST_MESSAGES = 256
 _MOST_BYTES = 64 * 1024 * 1024
@@ -15,7 +15,7 @@ _PARTS_IN_FLIGHT = 8  # a stream may have one such part of max_bytes_in_flight
 
 @dataclass
 class _Principal:
-    """What all the streams of one principal have read and not yet answered."""
+    """What all the streams of one principal have read and not yet responded to."""
 
     tenant: Tenant
     busy_streams: int = 0
@@ -27,8 +27,9 @@ _principals: WeakValueDictionary[Hashable, _Principal] = WeakValueDictionary()
 
 
 class Window:
-    """A principal's busy streams share half of its queue equally, which leaves the rest for its other calls.
+    """The requests that one stream has read and not yet responded to.
 
+    A principal's busy streams share half of its queue equally, which leaves the rest for its other calls.
     Each always has room for one request, so it waits only for its own replies.
     """
 
@@ -44,11 +45,9 @@ class Window:
             self._freed.clear()
             await self._freed.wait()
 
-    def take(self, reservation: ByteReservation, size: int) -> None:
+    def take(self, caller: Caller, size: int) -> None:
         if not self._count:
-            self._principal = _principals.setdefault(
-                reservation.caller.principal, _Principal(reservation.caller.tenant)
-            )
+            self._principal = _principals.setdefault(caller.principal, _Principal(caller.tenant))
             self._principal.busy_streams += 1
         self._change(1, size)
 

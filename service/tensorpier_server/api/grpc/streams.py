@@ -1,11 +1,11 @@
-"""Streams that carry many requests: each is admitted alone, they run together, and replies keep their order."""
+"""Streams that carry many requests: each is admitted alone, they run together, and last responses keep their order."""
 
 import asyncio
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import grpc
 from google.protobuf import message_factory
@@ -13,35 +13,47 @@ from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import Message
 
 from tensorpier.protocol.errors import Cause, OdlaError
-from tensorpier_server.api import rules
-from tensorpier_server.api.grpc.calls import SUCCESS, Context, Method, parse, report, request_id_in, sender_of
+from tensorpier_server.api.grpc.calls import (
+    SUCCESS,
+    Reply,
+    Rpc,
+    apply_deadline,
+    parse,
+    report,
+    request_id_in,
+    sender_of,
+)
 from tensorpier_server.api.grpc.stream_window import Window
+from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.common.diagnostics import to_client_error
-from tensorpier_server.common.tracing import Trace
-from tensorpier_server.engine.core import Core
-from tensorpier_server.telemetry.monitor import CANCELLED
-from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.engine.engine import Engine
+from tensorpier_server.tenants.request_context import CANCELLED, RequestContext
+
+# Writes a response at once, ahead of the request's last.
+Write: TypeAlias = Callable[[Reply], Awaitable[None]]
 
 
 class StreamMethod(NamedTuple):
-    answer: Method  # is given one request, and gives its reply
-    refusal: Callable[[Any, OdlaError], Message]  # the reply to a request that failed, which is empty if it was garbled
+    """How a streaming method treats each of its requests."""
+
+    respond: Callable[[Any, RequestContext, Write], Awaitable[Reply]]  # returns the request's last response
+    # The response to a request that failed. The request is empty if it could not be parsed.
+    refusal: Callable[[Any, OdlaError, RequestContext], Message]
     kind: "type[Stream] | None" = None  # where a message is not one request
     request_class: type[Message] | None = None  # likewise
 
 
 class _Pending(NamedTuple):
     reply: asyncio.Task[bytes | OdlaError]  # an error ends the stream
-    reservation: ByteReservation
+    scope: RequestScope
     expected_size: int
-    trace: Trace
 
 
 class Streams:
     """Makes the handlers of streams, and ends those that are open at a shutdown."""
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._open: set[Stream] = set()
 
     def handlers(self, service: ServiceDescriptor, methods: Mapping[str, StreamMethod]) -> dict[str, Any]:
@@ -59,10 +71,8 @@ class Streams:
         for stream in self._open:
             stream.end(Cause.UNAVAILABLE.error("the server is shutting down"))
 
-    async def _serve(
-        self, path: str, method: StreamMethod, request_class: type[Message], _: object, context: Context
-    ) -> None:
-        stream = (method.kind or Stream)(self._core, path, method, request_class, context)
+    async def _serve(self, path: str, method: StreamMethod, request_class: type[Message], _: object, rpc: Rpc) -> None:
+        stream = (method.kind or Stream)(self._engine, path, method, request_class, rpc)
         self._open.add(stream)
         try:
             await stream.write_replies()
@@ -75,28 +85,30 @@ class Streams:
 
 
 class Stream:
+    """One open stream. A task reads requests and starts a task for each, and the handler writes their responses."""
+
     def __init__(
         self,
-        core: Core,
+        engine: Engine,
         path: str,
         method: StreamMethod,
         request_class: type[Message],
-        context: Context,
+        rpc: Rpc,
     ) -> None:
-        self._core = core
+        self._engine = engine
         self._path = path
         self._method = method
         self._request_class = request_class
-        self._context = context
-        self._sender = sender_of(context)
-        self._given_id = request_id_in(context.invocation_metadata())
-        asked = dict(tuple(context.invocation_metadata() or ())).get("triton_grpc_error", "")
+        self._rpc = rpc
+        self._sender = sender_of(rpc)
+        self._given_id = request_id_in(rpc.invocation_metadata())
+        asked = dict(tuple(rpc.invocation_metadata() or ())).get("triton_grpc_error", "")
         self._failure_ends_it = asked.lower() == "true"
         self._pending: deque[_Pending] = deque()
-        self._window = Window(core.in_flight)
+        self._window = Window(engine.in_flight)
         self._usual_size = 0  # of a recent request and its reply together; a large one is forgotten slowly
         self._ending: OdlaError | None = None
-        self._arrived = asyncio.Event()
+        self._arrived, self._writing = asyncio.Event(), asyncio.Lock()
         self._reader = asyncio.create_task(self._read_requests())
         self._reader.add_done_callback(lambda _: self._arrived.set())
 
@@ -109,10 +121,10 @@ class Stream:
                 self._ending = failure
                 break
         if self._ending is None:
-            self._context.set_trailing_metadata(SUCCESS)
+            self._rpc.set_trailing_metadata(SUCCESS)
         else:
-            last = self._pending[0].trace if self._pending else Trace("grpc", self._path, self._given_id)
-            report(self._context, self._ending, last)
+            last = self._pending[0].scope if self._pending else self._open_scope()
+            report(self._rpc, self._ending, last.context)
 
     def end(self, reason: OdlaError) -> None:
         if self._reader.cancel():
@@ -121,7 +133,6 @@ class Stream:
     def drop_pending(self) -> None:
         self._reader.cancel()
         while self._pending:
-            self._core.monitor.end(self._pending[0].trace, CANCELLED)
             self._pending[0].reply.cancel()
             self._retire_oldest()
 
@@ -130,17 +141,17 @@ class Stream:
         reply = await oldest.reply
         if isinstance(reply, OdlaError):
             return reply
-        await self._context.write(reply)
+        await self._write(reply)
         self._retire_oldest()
         return None
 
     def _retire_oldest(self) -> None:
         oldest = self._pending.popleft()
         self._window.give_back(oldest.expected_size)
-        oldest.reservation.release()
+        oldest.scope.close()
 
     async def _receive(self) -> Any:
-        return await self._context.read()
+        return await self._rpc.read()
 
     async def _read_requests(self) -> None:
         try:
@@ -151,52 +162,62 @@ class Stream:
 
     async def _read_one(self) -> bool:
         # A message that has been read takes memory, and must be admitted at once. So wait first, on a guess.
-        # Until a request has been answered there is none, and any reply may be huge, so they go one at a time.
+        # Until a request has had its response there is none, and any reply may be huge, so they go one at a time.
         await self._window.wait_for_room(self._expected_size(0) if self._usual_size else sys.maxsize)
         wire = await self._receive()
         if wire is grpc.aio.EOF:
             return False
-        reservation, refusal, trace = rules.admit_anyone(), None, Trace("grpc", self._path, self._given_id)
+        scope, refusal = self._open_scope(), None
         try:
-            reservation = rules.admit(self._core, *self._sender, len(wire))
-        except OdlaError as failure:
-            if failure.cause is Cause.UNAUTHENTICATED:  # a reload took its key away
-                self._core.monitor.end(trace, failure)
-                raise
-            refusal = to_client_error(failure)
-        try:
+            try:
+                scope.admit(*self._sender, len(wire))
+            except OdlaError as failure:
+                if failure.cause is Cause.UNAUTHENTICATED:  # a reload took its key away
+                    raise scope.fail(failure) from None
+                refusal = to_client_error(failure)
             await self._window.wait_for_room(size := self._expected_size(len(wire)))
-        except asyncio.CancelledError:
-            self._core.monitor.end(trace, self._ending or CANCELLED)
-            reservation.release()
+        except BaseException:
+            scope.end(self._ending or CANCELLED)
+            scope.close()
             raise
-        self._window.take(reservation, size)
-        self._pending.append(
-            _Pending(asyncio.create_task(self._answer(wire, reservation, refusal, trace)), reservation, size, trace)
-        )
+        self._window.take(scope.context.caller, size)
+        self._pending.append(_Pending(asyncio.create_task(self._respond(wire, scope, refusal)), scope, size))
         self._arrived.set()
         return True
 
     def _expected_size(self, known: int) -> int:
         """A small message can have a large reply, or name large inputs. Its neighbours are the best guide to that."""
-        return max(known, self._usual_size, self._pending[-1].reservation.size if self._pending else 0)
+        return max(known, self._usual_size, self._pending[-1].scope.context.reservation.size if self._pending else 0)
 
-    async def _answer(
-        self, wire: bytes, reservation: ByteReservation, refusal: OdlaError | None, trace: Trace
-    ) -> bytes | OdlaError:
+    async def _respond(self, wire: bytes, scope: RequestScope, refusal: OdlaError | None) -> bytes | OdlaError:
         request: Any = None
+        context = scope.activate()
         try:
-            request = parse(self._request_class, wire)  # even if it is refused, as the reply names it
+            request = parse(self._request_class, wire)  # even if it is refused, as the response names it
             del wire
-            trace.model, trace.op = getattr(request, "model_name", ""), getattr(request, "op", "")
+            context.model = getattr(request, "model_name", "")
             if refusal is None:
-                reply = (await self._method.answer(request, self._context, reservation)).SerializeToString()
-                self._usual_size = max(reservation.size, self._usual_size * 7 // 8)
-                self._core.monitor.end(trace)
+                apply_deadline(self._rpc, context)
+                reply = (await self._method.respond(request, context, self._write_early)).SerializeToString()
+                self._usual_size = max(context.reservation.size, self._usual_size * 7 // 8)
+                scope.end()
                 return reply
         except Exception as failure:
             refusal = refusal or to_client_error(failure)
-        self._core.monitor.end(trace, refusal)
+        scope.end(refusal)
         if self._failure_ends_it:
             return refusal
-        return self._method.refusal(request or self._request_class(), refusal).SerializeToString()
+        return self._method.refusal(request or self._request_class(), refusal, context).SerializeToString()
+
+    async def _write_early(self, reply: Reply) -> None:
+        try:
+            await self._write(reply.SerializeToString())
+        except grpc.aio.InternalError:  # the client has left
+            raise asyncio.CancelledError from None
+
+    async def _write(self, message: bytes) -> None:
+        async with self._writing:  # gRPC takes one write at a time
+            await self._rpc.write(message)
+
+    def _open_scope(self) -> RequestScope:
+        return RequestScope(self._engine, "grpc", self._path, self._given_id)

@@ -13,8 +13,7 @@ from tensorpier_server.api import rules
 from tensorpier_server.api.extensions import REGION
 from tensorpier_server.api.numbers import CHUNK_VALUES, narrow, require_values
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
-from tensorpier_server.engine.running import Response
-from tensorpier_server.executor.pinned_inputs import Inputs
+from tensorpier_server.engine.messages import Inputs, Response
 from tensorpier_server.spec.tensors import Tensors, size_of
 from tensorpier_server.tenants.tenant import Caller
 

@@ -10,13 +10,10 @@ import grpc
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol.detached import STALL_SECONDS, Filler, chunks
 from tensorpier.protocol.errors import Cause
-from tensorpier_server.api import rules
 from tensorpier_server.api.detached import DetachedCall
-from tensorpier_server.api.grpc.calls import SUCCESS, Context, begin, parse, report, sender_of
-from tensorpier_server.common.diagnostics import to_client_error
-from tensorpier_server.engine.core import Core
-from tensorpier_server.telemetry.monitor import CANCELLED
-from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.api.grpc.calls import SUCCESS, Rpc, apply_deadline, open_scope, parse, report, sender_of
+from tensorpier_server.api.scope import RequestScope
+from tensorpier_server.api.tensor_calls import TensorCalls
 
 _Result = TypeVar("_Result")
 
@@ -24,42 +21,38 @@ _PATH = "/tensorpier.v1.Accelerator/Transfer"
 _SLOWEST_BYTES_A_SECOND = 32 * 1024
 
 
-def transfer_handlers(core: Core) -> dict[str, Any]:
-    return {_PATH: grpc.stream_stream_rpc_method_handler(partial(_serve, core))}
+def transfer_handlers(calls: TensorCalls) -> dict[str, Any]:
+    return {_PATH: grpc.stream_stream_rpc_method_handler(partial(_serve, calls))}
 
 
-async def _serve(core: Core, _: object, context: Context) -> None:
-    transfer, error, trace = _Transfer(core, context), None, begin(_PATH, context.invocation_metadata())
-    try:
-        await transfer.run()
-        context.set_trailing_metadata(SUCCESS)
-    except (asyncio.CancelledError, grpc.aio.InternalError):  # the latter, if the client left during a write
-        error = CANCELLED
-        raise asyncio.CancelledError from None
-    except Exception as failure:
-        report(context, error := to_client_error(failure), trace)
-    finally:
-        core.monitor.end(trace, error)
-        transfer.reservation.release()
+async def _serve(calls: TensorCalls, _: object, rpc: Rpc) -> None:
+    with open_scope(calls.engine, _PATH, rpc.invocation_metadata()) as scope:
+        try:
+            await _Transfer(rpc).run(calls, scope)
+            rpc.set_trailing_metadata(SUCCESS)
+            scope.end()
+        except grpc.aio.InternalError:  # the client left during a write
+            raise asyncio.CancelledError from None
+        except Exception as failure:
+            report(rpc, scope.fail(failure), scope.context)
 
 
 class _Transfer:
-    def __init__(self, core: Core, context: Context) -> None:
-        self.reservation: ByteReservation = rules.admit_anyone()
-        self._core = core
-        self._context = context
-        self._patience = STALL_SECONDS
+    def __init__(self, rpc: Rpc) -> None:
+        self._rpc = rpc
+        self._seconds_left = STALL_SECONDS
 
-    async def run(self) -> None:
+    async def run(self, calls: TensorCalls, scope: RequestScope) -> None:
         if (opening := await self._read()) is None:
             return
         if not opening.HasField("call"):
             raise Cause.BAD_REQUEST.error("a transfer must begin with its call")
-        call = DetachedCall(self._core, opening.call)
-        self.reservation = rules.admit(self._core, *sender_of(self._context), opening.ByteSize() + call.size)
+        call = DetachedCall(calls, opening.call, scope.context)
+        scope.admit(*sender_of(self._rpc), opening.ByteSize() + call.size)
         await self._receive(call.make_room(), call.size)
-        message, parts = await call.run(self.reservation)
-        self._patience = STALL_SECONDS
+        apply_deadline(self._rpc, scope.context)
+        message, parts = await call.run()
+        self._seconds_left = STALL_SECONDS
         await self._write(pb.TransferResponse(tensors=message))
         for chunk in chunks(parts):
             await self._write(pb.TransferResponse(chunk=chunk))
@@ -79,25 +72,25 @@ class _Transfer:
             raise Cause.BAD_REQUEST.error(f"the inputs were declared as {size} bytes, but {size - filler.missing} came")
 
     async def _read(self) -> Any:
-        wire: Any = await self._unless_stalled(self._context.read())
+        wire: Any = await self._unless_stalled(self._rpc.read())
         return None if wire is grpc.aio.EOF else parse(pb.TransferRequest, wire)
 
     async def _write(self, message: pb.TransferResponse) -> None:
-        await self._unless_stalled(self._context.write(message.SerializeToString()))
+        await self._unless_stalled(self._rpc.write(message.SerializeToString()))
 
     async def _unless_stalled(self, step: Awaitable[_Result]) -> _Result:
         loop = asyncio.get_running_loop()
         began = loop.time()
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._seconds_left):
                 return await step
         except TimeoutError:
             raise Cause.TIMEOUT.error(
                 f"the transfer stalled: it fell {STALL_SECONDS:g} s behind {_SLOWEST_BYTES_A_SECOND} bytes a second"
             ) from None
         finally:
-            self._patience -= loop.time() - began
+            self._seconds_left -= loop.time() - began
 
     def _moved(self, size: int) -> None:
         """Bytes earn time, so that a trickle cannot hold the room for ever."""
-        self._patience = min(STALL_SECONDS, self._patience + size / _SLOWEST_BYTES_A_SECOND)
+        self._seconds_left = min(STALL_SECONDS, self._seconds_left + size / _SLOWEST_BYTES_A_SECOND)

@@ -24,7 +24,7 @@ async def inflate(request: Request, limit: int) -> Request:
         return request
     if encoding not in inflating.WINDOW_BITS:
         raise Cause.BAD_REQUEST.error(f"Content-Encoding {quoted(encoding)} is not supported; use gzip or deflate")
-    return request._replace(body=await inflating.inflate(request.body, encoding, limit, request.reservation))
+    return request._replace(body=await inflating.inflate(request.body, encoding, limit, request.context.reservation))
 
 
 async def deflate_if_accepted(reply: Reply, accepted: bytes, caller: Caller) -> Reply:

@@ -14,13 +14,11 @@ from tensorpier.protocol.detached import STALL_SECONDS
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import Buffer
 from tensorpier_server.api.connection_limits import IDLE_SECONDS
-from tensorpier_server.api.http.exchange import Reply, Request, error_reply
+from tensorpier_server.api.http.exchange import Reply, error_reply
 from tensorpier_server.api.http.handler import HttpHandler
 from tensorpier_server.api.http.request_reader import Received, RequestReader
 from tensorpier_server.api.offloading import LOOP_BYTES
-from tensorpier_server.common import tracing
-from tensorpier_server.telemetry.monitor import CANCELLED
-from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.tenants.tenant import Caller
 
 _SLOWEST_BYTES_A_SECOND = 1024
@@ -31,12 +29,15 @@ _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".en
 
 
 class Connection(asyncio.Protocol):
-    """Answers its requests one at a time, in order. A hang-up cancels the one in progress."""
+    """One client's connection, whose requests are served one at a time, in order.
+
+    A hang-up cancels the one in progress.
+    """
 
     def __init__(self, handler: HttpHandler, limit: int, others: set["Connection"]) -> None:
         self.busy = False  # a request waits for its reply
         self.active_at = time.monotonic()  # roughly
-        self._seconds_behind = 0.0  # for how long we have waited for the client, less what its bytes have earned
+        self._seconds_behind = 0.0  # by which the client lags the slowest rate that is allowed
         self._handler = handler
         self._limit = limit
         self._open_connections = others
@@ -48,10 +49,8 @@ class Connection(asyncio.Protocol):
         self._has_last = False  # no request follows those that wait
         self._owes_continue = False
         self._unread = memoryview(b"")  # what came behind requests that still wait
-        self._answering: ByteReservation | None = (
-            None  # of the request that is being answered, until its reply has left
-        )
-        self._answered = self._sliced_bytes = 0
+        self._serving_scope: RequestScope | None = None  # from its turn until its reply has left
+        self._replies_sent = self._sliced_bytes = 0
         self._checked = (0, False), 0, 0  # at the last check: the stage, the body's size, and how much had left
 
     @property
@@ -67,7 +66,7 @@ class Connection(asyncio.Protocol):
         """Drop a client that keeps us waiting. It is sampled, so that no request has to read the clock."""
         unsent = self._transport.get_write_buffer_size()
         receiving, size = self._reader.is_mid_request, self._reader.body_bytes
-        stage, (stage_before, size_before, sent_before) = (self._answered, receiving), self._checked
+        stage, (stage_before, size_before, sent_before) = (self._replies_sent, receiving), self._checked
         self._checked = stage, size, (sent := self._sliced_bytes - unsent)
         if stage != stage_before or (self.busy and not unsent):
             self._seconds_behind, self.active_at = 0.0, time.monotonic()
@@ -79,12 +78,13 @@ class Connection(asyncio.Protocol):
             self.drop(Cause.TIMEOUT.error(f"the request stalled: it fell {pace}"))
 
     def drop(self, reason: OdlaError) -> None:
-        """At once. The reason is sent only where it cannot be taken for the reply to another request."""
-        is_owed_a_reply = not self._reader.is_refused if self._reader.is_mid_request else not self._answered
+        """Abort the connection. The reason is sent only if it cannot be taken for another request's reply."""
+        is_owed_a_reply = not self._reader.is_refused if self._reader.is_mid_request else not self._replies_sent
         if is_owed_a_reply and not self.busy and not self._transport.is_closing():
             reply = error_reply(reason)
-            self._handler.end(trace := self._reader.take_trace(), reason)
-            id_line = self._handler.id_line(trace, reason)
+            (scope := self._reader.take_scope()).end(reason)
+            scope.close()
+            id_line = self._handler.id_line(scope.context, reason)
             self._transport.writelines([_head(reply, id_line, sum(map(len, reply.parts)), False), *reply.parts])
         self._open_connections.discard(self)
         self._transport.abort()
@@ -105,12 +105,12 @@ class Connection(asyncio.Protocol):
         if self._serving is not None:
             self._serving.cancel()
         while self._pending:
-            request, _, trace, _ = self._pending.popleft()
-            self._handler.end(trace, request if isinstance(request, OdlaError) else CANCELLED)
-            if isinstance(request, Request):
-                request.reservation.release()
-        if self._answering is not None:
-            self._answering.release()
+            request, _, scope, _ = self._pending.popleft()
+            if isinstance(request, OdlaError):
+                scope.end(request)
+            scope.close()
+        if self._serving_scope is not None:
+            self._serving_scope.close()
         self._reader.close()
 
     def pause_writing(self) -> None:
@@ -118,8 +118,8 @@ class Connection(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._writable.set()
-        if self._answering is not None and not self.busy:
-            self._answering.release()
+        if self._serving_scope is not None and not self.busy:
+            self._serving_scope.close()
 
     def data_received(self, data: bytes) -> None:
         if self._paused:
@@ -175,12 +175,12 @@ class Connection(asyncio.Protocol):
         if len(self._unread) <= _SLICE_BYTES and not self._broken:
             self._transport.resume_reading()
 
-    # Answering
+    # Serving
 
     async def _serve(self) -> None:
-        """Lasts as long as the connection, since a task for each request costs more."""
+        """The task that serves the requests. It lasts as long as the connection: a task for each costs more."""
         loop = asyncio.get_running_loop()
-        while await self._answer_oldest():
+        while await self._serve_oldest():
             if self._paused and not self._pending and not self._broken:
                 self._resume()
             if self._pending:
@@ -194,42 +194,37 @@ class Connection(asyncio.Protocol):
                 await self._wake
         self._transport.close()
 
-    async def _answer_oldest(self) -> bool:
-        """Whether the connection goes on."""
+    async def _serve_oldest(self) -> bool:
+        """Returns whether the connection goes on."""
         if not self._writable.is_set():
             await self._writable.wait()
-        if self._answering is not None:
-            self._answering.release()
-        request, route, trace, keep_alive = self._pending.popleft()
-        tracing.current.set(trace)
+        if self._serving_scope is not None:
+            self._serving_scope.close()
+        request, route, scope, keep_alive = self._pending.popleft()
+        self._serving_scope, context = scope, scope.activate()
         if isinstance(request, OdlaError):
             reply, with_body = error_reply(request), True
         else:
-            self._answering, with_body = request.reservation, request.method != b"HEAD"
-            try:
-                reply = await self._handler.answer(request, route)
-            except asyncio.CancelledError:
-                self._handler.end(trace, CANCELLED)
-                raise
+            reply, with_body = await self._handler.respond(request, route), request.method != b"HEAD"
         is_last = self._closing or (self._has_last and not self._pending)
         keep_alive, size = keep_alive and not is_last, sum(map(len, reply.parts))
-        if id_line := self._handler.id_line(trace, reply.error):
-            self._handler.end(trace, reply.error)  # whoever has the id must find it in the log
+        if id_line := self._handler.id_line(context, reply.error):
+            scope.end(reply.error)  # whoever has the id must find it in the log
         head = _head(reply, id_line, size, keep_alive)
         is_open, is_large = not self._transport.is_closing(), with_body and size > LOOP_BYTES
         if is_open and not is_large:
             self._transport.write(b"".join([head, *reply.parts]) if with_body else head)
-        self._handler.end(trace, reply.error)  # otherwise, a small reply need not wait for the counting
+        scope.end(reply.error)  # otherwise, a small reply need not wait for the counting
         if not is_open:
             return False
         if is_large and self._is_tls:
             await self._write_slices([head, *reply.parts])
         elif is_large:
             self._transport.writelines([head, *reply.parts])
-        self._answered += 1
-        if self._answering is not None and self._writable.is_set():
-            self._answering.release()
-            self._answering = None
+        self._replies_sent += 1
+        if self._writable.is_set():
+            scope.close()
+            self._serving_scope = None
         return keep_alive
 
     async def _write_slices(self, parts: list[Buffer]) -> None:

@@ -10,13 +10,16 @@ from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.api.http import monitoring_routes
 from tensorpier_server.api.http.control import absent, leases, models, ops, regions, repository, server, uploads
 from tensorpier_server.api.http.exchange import WrongMethodError
-from tensorpier_server.engine.core import Core
+from tensorpier_server.api.local.passes import LocalPasses
+from tensorpier_server.api.regions import Regions
+from tensorpier_server.engine.admin import Admin
+from tensorpier_server.engine.engine import Engine
 
 OPEN_PATHS = frozenset(("/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json", *monitoring_routes.FILES))
-WATCHING_PATHS = OPEN_PATHS | {monitoring_routes.METRICS, "/v1/status", "/v1/overview"}
+PROBE_PATHS = OPEN_PATHS | {monitoring_routes.METRICS, "/v1/status", "/v1/overview"}
 
 
-def create_app(core: Core) -> FastAPI:
+def create_app(engine: Engine, admin: Admin, shared_memory: Regions, passes: LocalPasses) -> FastAPI:
     app = FastAPI(
         title="tensorpier",
         version=__version__,
@@ -26,15 +29,15 @@ def create_app(core: Core) -> FastAPI:
         swagger_ui_oauth2_redirect_url=None,
         exception_handlers={HTTPException: _refuse_route},
     )
-    server.add_server_routes(app, core)
-    models.add_model_routes(app, core)
-    repository.add_repository_routes(app, core)
-    uploads.add_upload_routes(app, core)
-    leases.add_lease_routes(app, core)
-    ops.add_op_routes(app, core)
-    regions.add_region_routes(app, core.regions)
+    server.add_server_routes(app, admin, passes)
+    models.add_model_routes(app, admin)
+    repository.add_repository_routes(app, admin)
+    uploads.add_upload_routes(app, admin)
+    leases.add_lease_routes(app, engine)
+    ops.add_op_routes(app, engine, admin)
+    regions.add_region_routes(app, shared_memory)
     absent.add_absent_routes(app)
-    monitoring_routes.add_monitoring_routes(app, core)
+    monitoring_routes.add_monitoring_routes(app, admin)
     return app
 
 

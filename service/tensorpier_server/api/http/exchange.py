@@ -10,18 +10,22 @@ from tensorpier.protocol.documents import ErrorBody
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier.protocol.tensors import Buffer
-from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.tenants.request_context import RequestContext
 
 
 class Request(NamedTuple):
+    """An admitted request with its whole body."""
+
     method: bytes
     path: str
     headers: dict[bytes, bytes]  # by lower-case name
     body: bytes
-    reservation: ByteReservation
+    context: RequestContext
 
 
 class Reply(NamedTuple):
+    """An HTTP response, less the headers that its connection adds."""
+
     code: int
     headers: bytes  # whole lines, which hold no text of a caller's but its checked request id
     parts: Sequence[Buffer]
@@ -29,6 +33,8 @@ class Reply(NamedTuple):
 
 
 class WrongMethodError(OdlaError):
+    """A 405, which must name the methods that are allowed."""
+
     def __init__(self, path: str, method: str, allowed: str) -> None:
         super().__init__(Cause.BAD_METHOD, f"{quoted(path)} takes {allowed}, not {method}")
         self.allowed = allowed

@@ -10,14 +10,16 @@ from starlette.types import Message
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.headers import CLIENT, REQUEST_ID
-from tensorpier_server.api import rules
 from tensorpier_server.api.http import compression, control_routes, monitoring_routes, openapi, tensor_routes
 from tensorpier_server.api.http.exchange import SUCCESS, Reply, Request, WrongMethodError, error_reply, header
+from tensorpier_server.api.local.passes import LocalPasses
+from tensorpier_server.api.regions import Regions
+from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.common.diagnostics import to_client_error
-from tensorpier_server.common.tracing import Trace
-from tensorpier_server.engine.core import Core
+from tensorpier_server.engine.admin import Admin
+from tensorpier_server.engine.engine import Engine
 from tensorpier_server.settings import is_loopback
-from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.tenants.request_context import RequestContext
 
 _CLIENT = CLIENT.encode()
 _REQUEST_ID = REQUEST_ID.encode()
@@ -40,53 +42,56 @@ NOWHERE = Route(b"")
 def route_of(url: bytes) -> Route:
     path = unquote(httptools.parse_url(url).path or b"").rstrip("/") or "/"
     if (route := tensor_routes.ROUTE.fullmatch(path)) is None:
-        return Route(url, path, is_probe=path in control_routes.WATCHING_PATHS)
+        return Route(url, path, is_probe=path in control_routes.PROBE_PATHS)
     return Route(url, path, route, route["model"] or "", route["op"] or "")
 
 
 class HttpHandler:
-    def __init__(self, core: Core) -> None:
-        self._core = core
-        self.end = core.monitor.end
-        self._control = control = control_routes.create_app(core)
+    """Admits requests and routes them: those with tensors to `TensorRoutes`, and the rest to FastAPI."""
+
+    def __init__(self, engine: Engine, admin: Admin, regions: Regions, passes: LocalPasses) -> None:
+        self._engine = engine
+        self._tensor_routes = tensor_routes.TensorRoutes(engine, regions)
+        self._control = control = control_routes.create_app(engine, admin, regions, passes)
         control.openapi = functools.cache(lambda: openapi.describe(control))  # type: ignore[method-assign]
 
-    def begin(self, route: Route, headers: dict[bytes, bytes]) -> Trace:
-        """Each request that is begun must be ended."""
+    def open_scope(self, route: Route, headers: dict[bytes, bytes]) -> RequestScope:
         given_id = headers.get(_REQUEST_ID, b"").decode("latin-1")
-        trace = Trace("http", route.path, given_id, route.is_probe)
-        trace.model, trace.op = route.model, route.op
-        return trace
+        scope = RequestScope(self._engine, "http", route.path, given_id, route.is_probe)
+        scope.context.model, scope.context.op = route.model, route.op
+        return scope
 
-    def id_line(self, trace: Trace, error: OdlaError | None) -> bytes:
+    def id_line(self, context: RequestContext, error: OdlaError | None) -> bytes:
         """The header with the request's id, if it has or needs one."""
-        is_logged = self._core.monitor.access_log and not trace.is_probe
-        return header(REQUEST_ID, trace.id) if error is not None or trace.known_id or is_logged else b""
+        is_logged = self._engine.settings.access_log and not context.is_probe
+        return header(REQUEST_ID, context.id) if error is not None or context.known_id or is_logged else b""
 
-    def admit(self, route: Route, headers: dict[bytes, bytes], peer: str, size: int) -> ByteReservation:
+    def admit(self, scope: RequestScope, route: Route, headers: dict[bytes, bytes], peer: str, size: int) -> None:
         """Called once the headers are in, so that a refused request's body is never held."""
         if route.is_probe and not size and b"transfer-encoding" not in headers and self._is_open(route.path):
-            return rules.admit_anyone()
+            return
         client = headers.get(_CLIENT, b"").decode("latin-1") or peer
-        return rules.admit(self._core, headers.get(b"authorization", b""), client, size, arrived=False)
+        scope.admit(headers.get(b"authorization", b""), client, size, arrived=False)
 
-    async def answer(self, request: Request, route: Route) -> Reply:
+    async def respond(self, request: Request, route: Route) -> Reply:
         try:
             if b"origin" in request.headers and request.path not in monitoring_routes.FILES:
                 self._refuse_other_origins(request.headers)
             if b"content-encoding" in request.headers and request.body:
-                request = await compression.inflate(request, self._core.settings.max_request)
+                request = await compression.inflate(request, self._engine.settings.max_request)
             if route.tensor_route is None:
                 return await self._ask_control_routes(request)
             if request.method != b"POST":
                 raise WrongMethodError(request.path, request.method.decode(), "POST")
-            return await tensor_routes.answer(self._core, route.tensor_route, request)
+            return await self._tensor_routes.respond(route.tensor_route, request)
         except Exception as failure:
             return error_reply(to_client_error(failure))
 
     def _is_open(self, path: str) -> bool:
         return (
-            self._core.settings.open_metrics if path == monitoring_routes.METRICS else path in control_routes.OPEN_PATHS
+            self._engine.settings.open_metrics
+            if path == monitoring_routes.METRICS
+            else path in control_routes.OPEN_PATHS
         )
 
     def _refuse_other_origins(self, headers: dict[bytes, bytes]) -> None:
@@ -96,12 +101,12 @@ class HttpHandler:
             page = urlsplit(origin)
         except ValueError:
             page = urlsplit("")
-        rebound = self._core.settings.on_loopback and not is_loopback(page.hostname or "")
+        rebound = self._engine.settings.on_loopback and not is_loopback(page.hostname or "")
         if rebound or page.netloc.lower() != headers.get(b"host", b"-").decode("latin-1").lower():
             raise Cause.NOT_PERMITTED.error(f"a web page from {quoted(origin)} may not call this server")
 
     async def _ask_control_routes(self, request: Request) -> Reply:
-        """FastAPI's answer, through ASGI."""
+        """Run the request through FastAPI, as an ASGI server would."""
         sent: list[Message] = []
 
         async def receive() -> Message:
@@ -118,7 +123,7 @@ class HttpHandler:
             "path": request.path,
             "query_string": b"",
             "headers": list(request.headers.items()),
-            "caller": request.reservation.caller,
+            "context": request.context,
         }
         await self._control(scope, receive, send)
         start, *body = sent

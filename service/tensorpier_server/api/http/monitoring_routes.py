@@ -8,12 +8,12 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from tensorpier.protocol.overview import Overview
-from tensorpier_server.engine.core import Core
-from tensorpier_server.telemetry import metrics
-from tensorpier_server.telemetry.overview import overview
+from tensorpier_server.api.http.control.requests import tenant_of
+from tensorpier_server.engine.admin import Admin
 
 METRICS = "/metrics"
 
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _FOLDER = Path(__file__).with_name("page")
 _MEDIA_TYPES = {
     ".html": "text/html",
@@ -40,18 +40,16 @@ FILES = {
 }
 
 
-def add_monitoring_routes(app: FastAPI, core: Core) -> None:
+def add_monitoring_routes(app: FastAPI, admin: Admin) -> None:
     @app.get("/v1/overview", tags=["server"], response_model=Overview)
     async def live_view(request: Request) -> Response:
         """Shares over time, queues, latency, memory, models and recent faults, as far as the key may see them."""
-        asker = request.scope["caller"].tenant
-        return Response(json.dumps(overview(core, asker)), media_type="application/json")
+        return Response(json.dumps(admin.overview(tenant_of(request))), media_type="application/json")
 
     @app.get(METRICS, tags=["server"], response_class=PlainTextResponse)
     async def prometheus_metrics(request: Request) -> Response:
         """In Prometheus's text format. A key that is not an admin's gets only its own tenant's."""
-        asker = request.scope["caller"].tenant
-        return Response(await metrics.exposition(core, asker), media_type=metrics.CONTENT_TYPE)
+        return Response(await admin.metrics(tenant_of(request)), media_type=_METRICS_TYPE)
 
     for path, file in FILES.items():
         app.add_route(path, partial(_serve, file.read_bytes(), _MEDIA_TYPES[file.suffix]), include_in_schema=False)

@@ -10,10 +10,9 @@ from tensorpier_server.api import rules
 from tensorpier_server.api.connection_limits import MAX_HEAD_BYTES
 from tensorpier_server.api.http.exchange import Request
 from tensorpier_server.api.http.handler import NOWHERE, HttpHandler, Route, route_of
+from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.common.diagnostics import to_client_error
-from tensorpier_server.common.tracing import Trace
-from tensorpier_server.telemetry.monitor import CANCELLED
-from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Caller
 
 _MAX_HEADERS = 256
@@ -22,7 +21,7 @@ _MAX_HEADERS = 256
 class Received(NamedTuple):
     request: Request | OdlaError
     route: Route
-    trace: Trace
+    scope: RequestScope
     keep_alive: bool
 
 
@@ -52,8 +51,8 @@ class RequestReader:
         self._headers: dict[bytes, bytes] = {}
         self._body = b""  # while it is one piece
         self._pieces: io.BytesIO | None = None
-        self._claim: ByteReservation | None = None
-        self._trace: Trace | None = None  # until it is handed on
+        self._admitted: RequestContext | None = None
+        self._scope: RequestScope | None = None  # until it is handed on
 
     @property
     def is_mid_request(self) -> bool:
@@ -76,15 +75,15 @@ class RequestReader:
             if self._url and (self._framing_bytes > MAX_HEAD_BYTES or len(self._headers) > _MAX_HEADERS):
                 self._give_up(_head_too_large())
 
-    def take_trace(self) -> Trace:
-        """Whoever takes it must end it."""
-        trace, self._trace = self._trace or self._handler.begin(NOWHERE, {}), None
-        return trace
+    def take_scope(self) -> RequestScope:
+        """Whoever takes it must close it."""
+        scope, self._scope = self._scope or self._handler.open_scope(NOWHERE, {}), None
+        return scope
 
     def close(self) -> None:
         del self._parser, self._listener  # they refer back to us
-        if self._trace is not None:
-            self._handler.end(self._trace, CANCELLED)
+        if self._scope is not None:
+            self._scope.close()
         self._drop_body()
 
     # What the parser calls
@@ -104,21 +103,22 @@ class RequestReader:
         self._stated = int(headers.get(b"content-length", 0))
         if self._url != self._route.url:
             self._route = route_of(self._url)
-        self._trace = self._handler.begin(self._route, headers)
+        self._scope = scope = self._handler.open_scope(self._route, headers)
         try:
-            self._claim = self._handler.admit(self._route, headers, self._peer, self._stated)
+            self._handler.admit(scope, self._route, headers, self._peer, self._stated)
         except OdlaError as refusal:
             self._refuse(refusal, keep_alive=b"expect" not in headers and self._parser.get_method() != b"HEAD")
             return
-        self.caller = self._claim.caller
+        self._admitted, self.caller = scope.context, scope.context.caller
         if b"expect" in headers:
             self._listener.body_expected()
 
     def on_body(self, chunk: bytes) -> None:
         self._framing_bytes = 0
         self.body_bytes += len(chunk)
-        if (reservation := self._claim) is None:  # the request is refused, and its body is being skipped
+        if self._admitted is None:  # the request is refused, and its body is being skipped
             return
+        reservation = self._admitted.reservation
         if self.body_bytes > reservation.size:  # it is chunked, or its sender may reserve nothing
             try:
                 if self.body_bytes > self._limit:
@@ -140,17 +140,17 @@ class RequestReader:
         parser = self._parser
         if parser.should_upgrade():
             return
-        keep_alive, headers, reservation = parser.should_keep_alive(), self._headers, self._claim
+        keep_alive, headers, context = parser.should_keep_alive(), self._headers, self._admitted
         body = self._body if self._pieces is None else self._pieces.getvalue()
         self._url = self._body = b""
         self._headers = {}
-        self._claim = self._pieces = None
+        self._admitted = self._pieces = None
         self.body_bytes = self._stated = self._framing_bytes = 0
-        if reservation is None:
+        if context is None:
             self.is_refused = False
             self._listener.body_skipped(keep_alive)
         else:
-            self._hand_on(Request(parser.get_method(), self._route.path, headers, body, reservation), keep_alive)
+            self._hand_on(Request(parser.get_method(), self._route.path, headers, body, context), keep_alive)
 
     def _pass_over_upgrade(self, rest: bytes | memoryview) -> None:
         """Some clients offer HTTP/2 unasked. The parser stops there, so it gets the request again without the offer."""
@@ -164,12 +164,12 @@ class RequestReader:
         self.feed(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, url, lines, bytes(rest)))
 
     def _hand_on(self, request: Request | OdlaError, keep_alive: bool) -> None:
-        self._listener.received(Received(request, self._route, self.take_trace(), keep_alive))
+        self._listener.received(Received(request, self._route, self.take_scope(), keep_alive))
 
     def _drop_body(self) -> None:
-        if self._claim is not None:
-            self._claim.release()
-        self._body, self._pieces, self._claim = b"", None, None
+        if self._admitted is not None:
+            self._admitted.reservation.release()
+        self._body, self._pieces, self._admitted = b"", None, None
 
     def _refuse(self, refusal: OdlaError, keep_alive: bool) -> None:
         self._drop_body()

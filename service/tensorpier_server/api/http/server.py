@@ -13,8 +13,7 @@ from tensorpier_server.api.connection_limits import HANDSHAKE_SECONDS, most_conn
 from tensorpier_server.api.http.connection import Connection
 from tensorpier_server.api.http.handler import HttpHandler
 from tensorpier_server.api.tls import Tls
-from tensorpier_server.engine.core import Core
-from tensorpier_server.settings import SettingsError
+from tensorpier_server.settings import Settings, SettingsError
 
 _SWEEP_SECONDS = 2
 _BACKLOG = 4096
@@ -25,10 +24,13 @@ _PARTS = 16  # a full front end drops one such part of its connections
 
 
 class HttpServer:
-    """It does its own accepting, because the loop's server shows no connection until its TLS handshake is over."""
+    """The HTTP front end.
 
-    def __init__(self, core: Core, tls: Tls | None) -> None:
-        host, port = core.settings.host, core.settings.http_port
+    It does its own accepting, because the loop's server shows no connection until its TLS handshake is over.
+    """
+
+    def __init__(self, handler: HttpHandler, settings: Settings, tls: Tls | None) -> None:
+        host, port = settings.host, settings.http_port
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             self._socket = socket.create_server((host, port), family=family, backlog=_BACKLOG)
@@ -44,8 +46,8 @@ class HttpServer:
         self._tls: dict[str, Any] = {}
         if tls is not None:
             self._tls = {"ssl": tls.http_context(), "ssl_handshake_timeout": HANDSHAKE_SECONDS}
-        self._handler = HttpHandler(core)
-        self._limit = core.settings.max_request
+        self._handler = handler
+        self._limit = settings.max_request
         self._most = most_connections()
         self._connections: set[Connection] = set()
         self._handshakes: dict[socket.socket, asyncio.Task[None]] = {}  # in order of arrival
@@ -93,7 +95,7 @@ class HttpServer:
             self._handshakes.pop(peer, None)
 
     def _make_room(self) -> None:
-        """At the cost of whoever has the most connections. Those that have shown no key count as one principal."""
+        """Drop some connections of the tenant that has most. Those that have shown no key count as one tenant."""
         by_tenant = defaultdict(list)
         for connection in self._connections:
             by_tenant[connection.caller.tenant.name if connection.caller else ""].append(connection)

@@ -14,9 +14,7 @@ from tensorpier_server.api import rules
 from tensorpier_server.api.http import bodies, json_tensors
 from tensorpier_server.api.http.exchange import JSON, SUCCESS, Reply, Request, header
 from tensorpier_server.api.offloading import LOOP_BYTES
-from tensorpier_server.engine.running import Response
-from tensorpier_server.executor.pinned_inputs import Inputs
-from tensorpier_server.registry.model import Model
+from tensorpier_server.engine.messages import Inputs, ModelInfo, Response
 from tensorpier_server.spec.signature import FREE
 from tensorpier_server.spec.tensors import Tensors
 
@@ -88,7 +86,7 @@ def type_and_shape(label: str, tensor: bodies.Input, open_protocol: bool) -> tup
     return rules.input_type(label, tensor.datatype, open_protocol), tensor.shape
 
 
-def decode_bare(body: bytes, model: Model) -> tuple[str, Array]:
+def decode_bare(body: bytes, model: ModelInfo) -> tuple[str, Array]:
     """The one input of a model, from a body that has no JSON part."""
     specs = list(model.signature.inputs.values())
     shape = specs[0].dims() if len(specs) == 1 else []

@@ -13,10 +13,11 @@ from tensorpier_server.api.extensions import Extensions
 from tensorpier_server.api.http import bodies, compression, tensor_codec
 from tensorpier_server.api.http.exchange import JSON, SUCCESS, Reply, Request
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
-from tensorpier_server.engine.core import Core
-from tensorpier_server.engine.running import Call, Response
-from tensorpier_server.executor.pinned_inputs import Inputs
+from tensorpier_server.api.regions import Regions
+from tensorpier_server.engine.engine import Engine
+from tensorpier_server.engine.messages import Inputs, ModelRequest, Response
 from tensorpier_server.registry.ops.calls import op_call
+from tensorpier_server.tenants.request_context import RequestContext
 
 _Body = TypeVar("_Body", bodies.InferRequest, bodies.RunOpRequest, bodies.PutRequest, bodies.CreateRequest)
 
@@ -28,56 +29,87 @@ _STRINGS = re.compile(rb'"(BYTES|ODLA_STRING)"', re.IGNORECASE)
 _NO_PARAMETERS = bodies.Parameters()
 
 
-def answer(core: Core, route: re.Match[str], request: Request) -> Awaitable[Reply]:
-    api, model, version, op, tensor, create, computation = route.groups("")
-    if model:
-        return _infer(core, model, version, request, open_protocol=api == "2")
-    if computation:
-        return _run_computation(core, computation, request)
-    if create:
-        return _create_computation(core, request)
-    return _run_op(core, op, request) if op else _read(core, tensor, request) if tensor else _put(core, request)
+class TensorRoutes:
+    """Decodes a request that matches `ROUTE`, runs it on the engine, and encodes the response."""
+
+    def __init__(self, engine: Engine, regions: Regions) -> None:
+        self._engine = engine
+        self._regions = regions
+
+    def respond(self, route: re.Match[str], request: Request) -> Awaitable[Reply]:
+        api, model, version, op, tensor, create, computation = route.groups("")
+        if model:
+            return self._infer(model, version, request, open_protocol=api == "2")
+        if computation:
+            self._engine.require_computation(request.context.caller.tenant, computation)  # or it could name a model
+            return self._infer(computation, "", request, open_protocol=False)
+        if create:
+            return self._create_computation(request)
+        return self._run_op(op, request) if op else self._read(tensor, request) if tensor else self._put(request)
+
+    async def _infer(self, name: str, version: str, request: Request, open_protocol: bool) -> Reply:
+        context = request.context
+        if request.headers.get(tensor_codec.JSON_LENGTH) == b"0":
+            body = bodies.InferRequest([], parameters=bodies.Parameters(binary_data_output=True))
+            described = await self._engine.describe(context.caller.tenant, name, version)
+            inputs: Inputs = [tensor_codec.decode_bare(request.body, described)]
+        else:
+            body, inputs = await _decode(request, bodies.InferRequest, open_protocol)
+        if body.outputs:
+            rules.limit_tensors(body.outputs)
+        parameters = _set_parameters(context, body.parameters)
+        extended = len(inputs) < len(body.inputs)
+        binary: dict[str, bool] = {}
+        for output in body.outputs or ():
+            binary[output.name] = parameters.binary_data_output
+            if (asked := output.parameters) is not None:
+                if asked.classification or asked.shared_memory_region is not None or asked.shared_memory_byte_size:
+                    extended = True
+                if asked.binary_data is not None:
+                    binary[output.name] = asked.binary_data
+
+        def as_binary(name: str) -> bool:
+            # The members of a sequence are NAME.0, NAME.1 and so on.
+            return binary.get(name if name in binary else name.rpartition(".")[0], parameters.binary_data_output)
+
+        decoded = ModelRequest(name, version, inputs, list(binary))
+        in_regions: Container[str] = ()
+        if extended:
+            _add_extensions(extensions := Extensions(self._engine, self._regions, context), body, open_protocol)
+            decoded.inputs = await extensions.with_region_inputs(inputs)
+            response = await extensions.finish(await self._engine.infer(decoded, context))
+            in_regions = extensions.in_regions
+            binary |= dict.fromkeys(extensions.in_regions, True)  # so that none is taken for long JSON
+        else:
+            response = await self._engine.infer(decoded, context)
+        model = response.model
+        assert model is not None
+        head = bodies.InferResponse(model_name=model.name, model_version=model.version, id=body.id, outputs=[])
+        return await _encode(request, head, response, as_binary, open_protocol, in_regions)
+
+    async def _run_op(self, name: str, request: Request) -> Reply:
+        body, inputs = await _decode(request, bodies.RunOpRequest, open_protocol=False)
+        call = op_call(name, bytes(body.params), body.param_struct)
+        parameters = _set_parameters(request.context, body.parameters)
+        return await _encode_tensors(request, await self._engine.run_op(call, inputs, request.context), parameters)
+
+    async def _create_computation(self, request: Request) -> Reply:
+        body, constants = await _decode(request, bodies.CreateRequest, open_protocol=False)
+        created = await self._engine.create_computation(bytes(body.computation), constants, request.context)
+        return Reply(200, JSON + SUCCESS, [msgspec.json.encode(created)])
+
+    async def _put(self, request: Request) -> Reply:
+        body, inputs = await _decode(request, bodies.PutRequest, open_protocol=False)
+        parameters = _set_parameters(request.context, body.parameters)
+        return await _encode_tensors(request, await self._engine.put(inputs, request.context), parameters)
+
+    async def _read(self, tensor_id: str, request: Request) -> Reply:
+        parameters = bodies.parse(request.body.strip() or b"{}", bodies.ReadRequest).parameters or _NO_PARAMETERS
+        rules.refuse_sequences(parameters.sequence_id, parameters.sequence_start, parameters.sequence_end)
+        return await _encode_tensors(request, await self._engine.read(tensor_id, request.context), parameters)
 
 
-async def _infer(core: Core, name: str, version: str, request: Request, open_protocol: bool) -> Reply:
-    if request.headers.get(tensor_codec.JSON_LENGTH) == b"0":
-        body = bodies.InferRequest([], parameters=bodies.Parameters(binary_data_output=True))
-        described = await core.describe(request.reservation.caller.tenant, name, version)
-        inputs: Inputs = [tensor_codec.decode_bare(request.body, described)]
-    else:
-        body, inputs = await _decode(request, bodies.InferRequest, open_protocol)
-    parameters = body.parameters or _NO_PARAMETERS
-    if body.outputs:
-        rules.limit_tensors(body.outputs)
-    call = _call(request, parameters)
-    extended = len(inputs) < len(body.inputs)
-    binary: dict[str, bool] = {}
-    for output in body.outputs or ():
-        binary[output.name] = parameters.binary_data_output
-        if (asked := output.parameters) is not None:
-            if asked.classification or asked.shared_memory_region is not None or asked.shared_memory_byte_size:
-                extended = True
-            if asked.binary_data is not None:
-                binary[output.name] = asked.binary_data
-
-    def as_binary(name: str) -> bool:
-        # The members of a sequence are NAME.0, NAME.1 and so on.
-        return binary.get(name if name in binary else name.rpartition(".")[0], parameters.binary_data_output)
-
-    in_regions: Container[str] = ()
-    if extended:
-        extensions = _extensions(core, body, call, open_protocol)
-        model, answer = await extensions.infer(name, version, inputs, list(binary))
-        in_regions = extensions.in_regions
-        binary |= dict.fromkeys(extensions.in_regions, True)  # so that none is taken for long JSON
-    else:
-        model, answer = await core.running.infer(name, version, inputs, list(binary), call)
-    response = bodies.InferResponse(model_name=model.name, model_version=model.version, id=body.id, outputs=[])
-    return await _encode(request, response, answer, as_binary, open_protocol, in_regions)
-
-
-def _extensions(core: Core, body: bodies.InferRequest, call: Call, open_protocol: bool) -> Extensions:
-    extensions = Extensions(core, call)
+def _add_extensions(extensions: Extensions, body: bodies.InferRequest, open_protocol: bool) -> None:
     for position, tensor in enumerate(body.inputs):
         if tensor.parameters is not None and tensor.parameters.shared_memory_region is not None:
             label = rules.input_label(tensor.name, position)
@@ -90,66 +122,34 @@ def _extensions(core: Core, body: bodies.InferRequest, call: Call, open_protocol
                     f"output {quoted(output.name)} cannot have both binary_data and shared memory"
                 )
             extensions.add_output(output.name, asdict(asked))
-    return extensions
-
-
-async def _run_op(core: Core, name: str, request: Request) -> Reply:
-    body, inputs = await _decode(request, bodies.RunOpRequest, open_protocol=False)
-    parameters = body.parameters or _NO_PARAMETERS
-    asked = op_call(name, bytes(body.params), body.param_struct)
-    answer = await core.running.run_op(asked, inputs, _call(request, parameters))
-    return await _encode_tensors(request, answer, parameters)
-
-
-async def _create_computation(core: Core, request: Request) -> Reply:
-    body, constants = await _decode(request, bodies.CreateRequest, open_protocol=False)
-    created = await core.computations.create(request.reservation.caller, bytes(body.computation), constants)
-    return Reply(200, JSON + SUCCESS, [msgspec.json.encode(created)])
-
-
-def _run_computation(core: Core, computation_id: str, request: Request) -> Awaitable[Reply]:
-    core.computations.entry(request.reservation.caller.tenant, computation_id)  # or it could name a model
-    return _infer(core, computation_id, "", request, open_protocol=False)
-
-
-async def _put(core: Core, request: Request) -> Reply:
-    body, inputs = await _decode(request, bodies.PutRequest, open_protocol=False)
-    parameters = body.parameters or _NO_PARAMETERS
-    answer = await core.running.put(inputs, request.reservation, _call(request, parameters).keep)
-    return await _encode_tensors(request, answer, parameters)
-
-
-async def _read(core: Core, tensor_id: str, request: Request) -> Reply:
-    parameters = bodies.parse(request.body.strip() or b"{}", bodies.ReadRequest).parameters or _NO_PARAMETERS
-    rules.refuse_sequences(parameters.sequence_id, parameters.sequence_start, parameters.sequence_end)
-    return await _encode_tensors(request, await core.running.read(tensor_id, request.reservation), parameters)
 
 
 def _decode(request: Request, kind: type[_Body], open_protocol: bool) -> Awaitable[tuple[_Body, Inputs]]:
     body, length = request.body, tensor_codec.json_length(request)
     heavy = len(body) > LOOP_BYTES and (length > LOOP_BYTES or bool(_STRINGS.search(body, 0, length)))
-    return off_loop_if(heavy, request.reservation.caller, tensor_codec.decode, body, length, kind, open_protocol)
+    return off_loop_if(heavy, request.context.caller, tensor_codec.decode, body, length, kind, open_protocol)
 
 
-def _encode_tensors(request: Request, answer: Response, parameters: bodies.Parameters) -> Awaitable[Reply]:
-    response = bodies.TensorsResponse([])
-    return _encode(request, response, answer, lambda _: parameters.binary_data_output, open_protocol=False)
+def _encode_tensors(request: Request, response: Response, parameters: bodies.Parameters) -> Awaitable[Reply]:
+    return _encode(
+        request, bodies.TensorsResponse([]), response, lambda _: parameters.binary_data_output, open_protocol=False
+    )
 
 
 async def _encode(
     request: Request,
-    response: bodies.InferResponse | bodies.TensorsResponse,
-    answer: Response,
+    head: bodies.InferResponse | bodies.TensorsResponse,
+    response: Response,
     as_binary: Callable[[str], bool],
     open_protocol: bool,
     in_regions: Container[str] = (),
 ) -> Reply:
-    caller, arguments = request.reservation.caller, (response, answer, as_binary, open_protocol, in_regions)
-    # The claim counts the outputs too.
+    caller, arguments = request.context.caller, (head, response, as_binary, open_protocol, in_regions)
+    # The reservation counts the outputs too.
     if (
-        request.reservation.size > LOOP_BYTES
-        and answer.kept_as is None
-        and tensor_codec.is_heavy(answer.outputs, as_binary)
+        request.context.reservation.size > LOOP_BYTES
+        and response.kept_as is None
+        and tensor_codec.is_heavy(response.outputs, as_binary)
     ):
         reply = await off_loop_if(True, caller, tensor_codec.encode, *arguments)
     else:
@@ -158,7 +158,13 @@ async def _encode(
     return await compression.deflate_if_accepted(reply, accepted, caller) if accepted else reply
 
 
-def _call(request: Request, parameters: bodies.Parameters) -> Call:
+def _set_parameters(context: RequestContext, parameters: bodies.Parameters | None) -> bodies.Parameters:
+    """Put a request's parameters into its context, and return them, or the defaults."""
+    if parameters is None:
+        return _NO_PARAMETERS
     rules.refuse_sequences(parameters.sequence_id, parameters.sequence_start, parameters.sequence_end)
-    urgency = rules.urgency(parameters.timeout or 0, parameters.priority or 0)
-    return Call(request.reservation, urgency, rules.residency(parameters.keep) if parameters.keep else None)
+    if parameters.timeout or parameters.priority:
+        rules.set_schedule(context, parameters.timeout or 0, parameters.priority or 0)
+    if parameters.keep:
+        context.keep = rules.residency(parameters.keep)
+    return parameters

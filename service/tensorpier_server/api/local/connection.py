@@ -7,31 +7,29 @@ from typing import Any
 
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol.detached import STALL_SECONDS, Filler
-from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.local import MAX_MESSAGE_BYTES, MAX_PACKET_BYTES, Kind, Packet
 from tensorpier.protocol.tensors import Buffer
-from tensorpier_server.api import rules
 from tensorpier_server.api.detached import DetachedCall, DetachedReply
 from tensorpier_server.api.grpc.calls import parse
 from tensorpier_server.api.local.buffers import KeptBytes, SharedBuffer, create_file
 from tensorpier_server.api.local.passes import Pass
 from tensorpier_server.api.offloading import off_loop_if
-from tensorpier_server.api.tensor_calls import failure_of
-from tensorpier_server.common.diagnostics import to_client_error
-from tensorpier_server.common.tracing import Trace
-from tensorpier_server.engine.core import Core
-from tensorpier_server.telemetry.monitor import CANCELLED
-from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.api.scope import RequestScope
+from tensorpier_server.api.tensor_calls import TensorCalls, failure_of
+from tensorpier_server.tenants.request_context import RequestContext
 
 _COPIED_ON_LOOP_BYTES = 2 * 1024 * 1024
 _SLOWEST_COPY_BYTES_A_SECOND = 64 * 1024 * 1024
 
 
 class LocalConnection:
-    def __init__(self, core: Core, peer: socket.socket, granted: Pass, kept: KeptBytes) -> None:
+    """Serves one client's calls over the Unix socket, with their tensors in a shared buffer."""
+
+    def __init__(self, calls: TensorCalls, peer: socket.socket, granted: Pass, kept: KeptBytes) -> None:
         self.busy = False  # it owes a reply
         self.closing = False
-        self._core = core
+        self._calls = calls
         self._peer = peer
         self._pass = granted
         self._kept = kept
@@ -53,28 +51,24 @@ class LocalConnection:
 
     async def _serve_call(self, packet: Packet) -> bool:
         """Returns whether the connection goes on."""
-        reservation, trace, self.busy = rules.admit_anyone(), Trace("local", "TensorCall"), True
-        error: OdlaError | None = CANCELLED
-        try:
+        self.busy = True
+        with RequestScope(self._calls.engine, "local", "TensorCall") as scope:
             try:
-                reservation = rules.admit(self._core, self._pass.authorization, self._pass.caller.client, packet.size)
-                reply, error = await self._answer(packet, reservation), None
+                scope.admit(self._pass.authorization, self._pass.caller.client, packet.size)
+                reply = await self._respond(packet, scope.context)
+                scope.end()
             except OSError:  # also for want of a descriptor or of memory, where the network may still serve
                 raise
             except Exception as failure:
-                reply = Packet(Kind.FAILED, failure=failure_of(error := to_client_error(failure)).SerializeToString())
-            self._core.monitor.end(trace, error)
+                reply = Packet(Kind.FAILED, failure=failure_of(scope.fail(failure), scope.context).SerializeToString())
             last = not self._keep_buffer()
             self._send(reply._replace(last=last))
             self.busy = False
             if last and not self.closing:
-                await self._receive()  # the claim lasts until the client has its copy
+                await self._receive()  # the bytes stay reserved until the client has its copy
             return not last
-        finally:
-            self._core.monitor.end(trace, error)
-            reservation.release()
 
-    async def _answer(self, packet: Packet, reservation: ByteReservation) -> Packet:
+    async def _respond(self, packet: Packet, context: RequestContext) -> Packet:
         if packet.message_bytes > MAX_MESSAGE_BYTES:
             raise Cause.TOO_LARGE.error(f"the call is {packet.message_bytes} bytes; the limit is {MAX_MESSAGE_BYTES}")
         if packet.kind == Kind.RESERVE:
@@ -85,30 +79,30 @@ class LocalConnection:
                 raise ConnectionAbortedError
         if packet.kind != Kind.CALL or self._buffer is None or packet.size > len(self._buffer.room):
             raise ConnectionAbortedError
-        reply = await self._run(await self._copy_in(self._buffer.room[: packet.size], packet, reservation), reservation)
+        reply = await self._run(await self._copy_in(self._buffer.room[: packet.size], packet, context))
         message = reply.message.SerializeToString()
-        answer = Packet(Kind.REPLY, False, len(message), sum(map(len, reply.parts)))
-        buffer = self._buffer if answer.size <= len(self._buffer.room) else await self._replace_buffer(answer.size)
-        await self._copy(Filler([buffer.room]), [message, *reply.parts], reservation)
-        return answer
+        header = Packet(Kind.REPLY, False, len(message), sum(map(len, reply.parts)))
+        buffer = self._buffer if header.size <= len(self._buffer.room) else await self._replace_buffer(header.size)
+        await self._copy(Filler([buffer.room]), [message, *reply.parts])
+        return header
 
-    async def _copy_in(self, shared: memoryview, packet: Packet, reservation: ByteReservation) -> DetachedCall:
+    async def _copy_in(self, shared: memoryview, packet: Packet, context: RequestContext) -> DetachedCall:
         """The client can still write there, so nothing is looked at but our own copy."""
         message: Any = parse(pb.TensorCall, bytes(shared[: packet.message_bytes]))
-        call = DetachedCall(self._core, message)
+        call = DetachedCall(self._calls, message, context)
         if call.size != packet.tensor_bytes:
             raise Cause.BAD_REQUEST.error(
                 f"the inputs were declared as {call.size} bytes, but {packet.tensor_bytes} came"
             )
-        await self._copy(call.make_room(), [shared[packet.message_bytes :]], reservation)
+        await self._copy(call.make_room(), [shared[packet.message_bytes :]])
         return call
 
-    async def _copy(self, filler: Filler, pieces: list[Buffer], reservation: ByteReservation) -> None:
+    async def _copy(self, filler: Filler, pieces: list[Buffer]) -> None:
         size = sum(map(len, pieces))
         self._filled = max(self._filled, size)
-        await off_loop_if(size > _COPIED_ON_LOOP_BYTES, reservation.caller, filler.add, *pieces)
+        await off_loop_if(size > _COPIED_ON_LOOP_BYTES, self._pass.caller, filler.add, *pieces)
 
-    async def _run(self, call: DetachedCall, reservation: ByteReservation) -> DetachedReply:
+    async def _run(self, call: DetachedCall) -> DetachedReply:
         """Only this step is cancelled by a hang-up. A copy must end before its buffer can be emptied."""
 
         def hung_up() -> None:
@@ -118,7 +112,7 @@ class LocalConnection:
         async with asyncio.timeout(None) as limit:
             self._loop.add_reader(self._peer, hung_up)
             try:
-                return await call.run(reservation)
+                return await call.run()
             finally:
                 self._loop.remove_reader(self._peer)
 

@@ -10,7 +10,8 @@ from tensorpier.protocol.detached import STALL_SECONDS
 from tensorpier.protocol.local import MAX_PACKET_BYTES, socket_address
 from tensorpier_server.api.local.buffers import KeptBytes
 from tensorpier_server.api.local.connection import LocalConnection
-from tensorpier_server.engine.core import Core
+from tensorpier_server.api.local.passes import LocalPasses
+from tensorpier_server.api.tensor_calls import TensorCalls
 
 # Any process on the host can connect. Of those that have shown no ticket yet, the oldest makes way.
 _MOST_STRANGERS = 128
@@ -20,15 +21,18 @@ log = logging.getLogger(__name__)
 
 
 class LocalServer:
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    """The front end for SDK clients on this host: a Unix socket, with tensors in shared memory."""
+
+    def __init__(self, calls: TensorCalls, passes: LocalPasses) -> None:
+        self._calls = calls
+        self._passes = passes
         self._loop = asyncio.get_running_loop()
-        self._kept = KeptBytes(core.in_flight)
+        self._kept = KeptBytes(calls.engine.in_flight)
         self._tasks: dict[asyncio.Task[None], LocalConnection | None] = {}
         self._strangers: dict[socket.socket, None] = {}  # in order of arrival
 
     async def open(self) -> None:
-        if not self._core.settings.local_shared_memory:
+        if not self._calls.engine.settings.local_shared_memory:
             return
         name = secrets.token_hex(16)
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -41,11 +45,11 @@ class LocalServer:
             log.warning("clients on this host will use the network (local_shared_memory): %s", failure.strerror)
             return
         self._tasks[asyncio.create_task(self._accept(listener))] = None
-        self._core.local_passes.socket_name = name
+        self._passes.socket_name = name
 
     async def close(self, seconds: float) -> None:
         """Stop listening, and give replies that are still being written this long."""
-        self._core.local_passes.socket_name = ""
+        self._passes.socket_name = ""
         for task, connection in self._tasks.items():
             if connection is not None:
                 connection.closing = True
@@ -77,13 +81,13 @@ class LocalServer:
                     ticket = await self._loop.sock_recv(peer, MAX_PACKET_BYTES)
             finally:
                 self._strangers.pop(peer, None)
-            if (granted := self._core.local_passes.redeem(ticket.decode("latin-1"))) is None:
+            if (granted := self._passes.redeem(ticket.decode("latin-1"))) is None:
                 return
             try:
                 peer.send(granted.proof.encode())
-                connection = LocalConnection(self._core, peer, granted, self._kept)
+                connection = LocalConnection(self._calls, peer, granted, self._kept)
                 if task := asyncio.current_task():
                     self._tasks[task] = connection
                 await connection.serve()
             finally:
-                self._core.local_passes.give_back(granted)
+                self._passes.give_back(granted)

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.common.tracing import current_id
 from tensorpier_server.engine.computations import document, ensembles
 from tensorpier_server.engine.computations.checking import Lookups, check
 from tensorpier_server.engine.computations.computation import Computation, Constants, Parts
 from tensorpier_server.engine.computations.shapes import Kind
-from tensorpier_server.engine.dispatching import Dispatcher, Urgency
+from tensorpier_server.engine.submitter import JobSubmitter
 from tensorpier_server.executor.pinned_inputs import Inputs, PinnedInputs
 from tensorpier_server.registry.entry import ModelEntry
 from tensorpier_server.registry.model import Model
@@ -22,6 +23,7 @@ from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.registry.version import ModelLoadContext
 from tensorpier_server.spec.backends import COMPUTATION, ENSEMBLE
 from tensorpier_server.spec.description import Description
+from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Caller
 
 
@@ -37,13 +39,13 @@ class Recipe(NamedTuple):
 
 @dataclass(eq=False)
 class Builder:
-    dispatcher: Dispatcher
+    submitter: JobSubmitter
     ops: OpCatalogue
     load_context: ModelLoadContext
     _turns: WeakValueDictionary[Hashable, asyncio.Lock] = field(default_factory=WeakValueDictionary)  # by principal
 
     async def build(self, recipe: Recipe, name: str, number: str, counters: Counters) -> Computation:
-        store, owner, declared = self.dispatcher.residents, recipe.owner, recipe.declared
+        store, owner, declared = self.submitter.residents, recipe.owner, recipe.declared
         resident_ids = {value: data for value, data in recipe.constants if isinstance(data, str)}
         with PinnedInputs(store, owner.tenant, recipe.constants) as held:
             kinds = {
@@ -54,7 +56,9 @@ class Builder:
             raise Cause.BAD_REQUEST.error("two constants have the same name")
         limit, is_ensemble = self.load_context.max_result_bytes, declared.backend == ENSEMBLE
         turns = self._turns.setdefault(owner.principal, asyncio.Lock())
-        lookups = Lookups(self.ops, partial(self._describe, recipe), partial(self.dispatcher.ask, owner), limit, turns)
+        context = RequestContext(owner, self.submitter.scheduler.clock())
+        context.known_id, query = current_id(), partial(self.submitter.query, context)
+        lookups = Lookups(self.ops, partial(self._describe, recipe, context), query, limit, turns)
         graph, signature = await check(recipe.described, kinds, lookups, is_ensemble)
         if is_ensemble:
             graph, signature = ensembles.as_declared(graph, declared)
@@ -65,12 +69,11 @@ class Builder:
         declared = declared._replace(labels={**graph.labels, **declared.labels})
         return Computation(name, number, description, declared, counters, limit, recipe.label, parts)
 
-    async def _describe(self, recipe: Recipe, name: str, version: str) -> Model:
+    async def _describe(self, recipe: Recipe, context: RequestContext, name: str, version: str) -> Model:
         if recipe.prepare_model is not None:
             await recipe.prepare_model(name)
         entry = recipe.find_model(name)
         if known := (await entry.find_once_loaded(version)).known:
             return known
-        found, model, _ = await self.dispatcher.pin_model(entry, version, recipe.owner, Urgency())
-        found.unpin()
-        return model
+        with await self.submitter.pin_model(entry, version, context) as model:
+            return model

@@ -1,7 +1,7 @@
 """The computations that tenants have created: their ids, quotas and leases."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,7 +14,6 @@ from tensorpier_server.engine.computations.computation import Computation
 from tensorpier_server.engine.computations.version import ComputedVersion
 from tensorpier_server.executor.pinned_inputs import Inputs
 from tensorpier_server.executor.resident_tensors import resident_size
-from tensorpier_server.registry.catalogue import Catalogue
 from tensorpier_server.registry.entry import ModelEntry
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.tenants.tenant import Caller, Tenant
@@ -38,13 +37,14 @@ class _Created:
 
 
 class CreatedComputations:
-    def __init__(self, builder: Builder, models: Catalogue) -> None:
+    def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self._store = builder.dispatcher.residents
-        self._models = models
+        self._store = builder.submitter.residents
         self._owned: dict[Tenant, dict[str, _Created]] = {}
 
-    async def create(self, caller: Caller, text: bytes, constants: Inputs) -> CreatedComputation:
+    async def create(
+        self, caller: Caller, text: bytes, constants: Inputs, find_model: Callable[[str], ModelEntry]
+    ) -> CreatedComputation:
         owner, described = caller.tenant, document.parse(text)
         size = sum(resident_size(data) for _, data in constants if not isinstance(data, str))
         computation_id, counters = ID_PREFIX + self._store.new_id(), Counters()
@@ -55,16 +55,12 @@ class CreatedComputations:
         self._builder.load_context.budget.check_fits("its constants are", size)
         owner.take_memory("the computation's constants", size)
         owned[computation_id] = created
-
-        def find_model(name: str) -> ModelEntry:
-            return self._models.entry(owner, name)
-
         recipe = Recipe(described, constants, caller, find_model, label=_LABEL)
         build = partial(self._builder.build, recipe, computation_id, _NUMBER, counters)
         version = ComputedVersion(self._builder.load_context, computation_id, _NUMBER, counters, build)
         version.spares_models = owner.policy.memory is None and not owner.policy.admin
         try:
-            async with self._builder.dispatcher.drain_tracker.accepted_wait():
+            async with self._builder.submitter.drain.accepted_wait():
                 await version.load()
         except BaseException:
             del owned[computation_id]

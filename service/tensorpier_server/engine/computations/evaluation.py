@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import operator
-import time
 from collections.abc import Iterable
 
 from tensorpier.protocol.errors import Cause, OdlaError
@@ -15,32 +14,31 @@ from tensorpier_server.engine.computations.jobs import Jobs, Made, combined
 from tensorpier_server.engine.computations.planning import OpSegment, Plan, Single
 from tensorpier_server.engine.computations.steps import ModelStep, OpStep, with_rank
 from tensorpier_server.engine.computations.values import MemoryTally, Values
-from tensorpier_server.engine.dispatching import Call, Dispatcher
+from tensorpier_server.engine.submitter import JobSubmitter, PinnedModel
 from tensorpier_server.executor.pinned_inputs import PinnedInputs, Value
 from tensorpier_server.executor.resident import DeviceContext, Resident
 from tensorpier_server.ipc.bindings import Keep
-from tensorpier_server.registry.model import Model
 from tensorpier_server.spec.jobs import Job, JobResult
 from tensorpier_server.spec.op_jobs import PROGRESS, SegmentParams
 from tensorpier_server.spec.tensors import Tensors, result_too_large, size_of
+from tensorpier_server.tenants.request_context import RequestContext
 
 _turns = itertools.count()
 
 
 async def evaluate(
-    dispatcher: Dispatcher,
+    submitter: JobSubmitter,
     computation: Computation,
     whole: Job,
     arguments: dict[str, Value],
-    call: Call,
+    context: RequestContext,
 ) -> tuple[JobResult, dict[str, str] | None]:
     """The result of a checked request and, if its outputs are to be kept, their ids."""
-    reservation, urgency, keep = call.reservation, call.urgency, call.keep
-    jobs = Jobs(dispatcher, reservation, urgency, whole)
-    tab = MemoryTally(reservation, min(home.device.run_memory for home in dispatcher.residents.device_contexts))
+    jobs = Jobs(submitter, context, whole)
+    tab = MemoryTally(context.reservation, min(home.device.run_memory for home in submitter.residents.device_contexts))
     while True:
         try:
-            outputs, ids = await _Evaluation(dispatcher, jobs, tab, computation, 1).run(arguments, whole, keep)
+            outputs, ids = await _Evaluation(submitter, jobs, tab, computation, 1).run(arguments, whole, context.keep)
             return jobs.spent._replace(outputs=outputs), ids
         except OdlaError as error:
             if jobs.cautious or jobs.wrote or not jobs.lost_its_values(error):
@@ -54,11 +52,11 @@ class _Evaluation:
     _values: Values
 
     def __init__(
-        self, dispatcher: Dispatcher, jobs: Jobs, tab: MemoryTally, computation: Computation, depth: int
+        self, submitter: JobSubmitter, jobs: Jobs, tab: MemoryTally, computation: Computation, depth: int
     ) -> None:
-        self._dispatcher = dispatcher
-        self._store, self._workers = dispatcher.residents, dispatcher.workers
-        self._jobs = jobs
+        self._submitter = submitter
+        self._store, self._workers = submitter.residents, submitter.workers
+        self._jobs, self._context = jobs, jobs.context
         self._tab = tab
         self._computation = computation
         self._depth = depth
@@ -69,7 +67,7 @@ class _Evaluation:
         computation, before = self._computation, self._jobs.spent
         self._plan = computation.plan_for(frozenset(request.outputs), keep is not None, self._workers.any_on_torch)
         with (
-            PinnedInputs(self._store, self._jobs.caller.tenant, computation.resident_ids.items()) as constants,
+            PinnedInputs(self._store, self._context.caller.tenant, computation.resident_ids.items()) as constants,
             Values(self._tab, arguments | constants.lend()) as self._values,
         ):
             if computation.graph.reshape_argument:
@@ -84,14 +82,14 @@ class _Evaluation:
     async def _reshape_arguments(self) -> None:
         reshapes = self._computation.graph.reshape_argument
         with self._hold(zip(reshapes, reshapes, strict=True), False) as held:
-            await self._jobs.gather(held, lambda _: False)
+            await self._submitter.gather(held, self._context, lambda _: False)
         self._values.update({name: reshapes[name](array) for name, array in held.inputs})
 
     async def _run_stretch(self, stretch: OpSegment) -> None:
         (self._workers.devices if stretch.on_device else self._workers.host).check_available()
         for op in stretch.ops:
             if not op.loaded:
-                await self._dispatcher.load_op(op, self._jobs.caller, self._jobs.urgency())
+                await self._submitter.load_op(op, self._context)
         start = 0
         while start < len(stretch.links):
             start += await self._run_leg(stretch, start)
@@ -102,7 +100,7 @@ class _Evaluation:
         in_place = leg.changed & self._values.in_place
         with self._hold(zip(leg.reads, leg.reads, strict=True), on_device) as held:
             changed = [position for position, name in enumerate(leg.reads) if name in in_place]
-            await self._jobs.gather(held, lambda _: on_device, changed)
+            await self._submitter.gather(held, self._context, lambda _: on_device, changed)
             self._jobs.wrote |= bool(in_place)
             inputs = dict(held.inputs)
             job = Job(leg.target, inputs, (), size_of(inputs), SegmentParams(leg.pickled, in_place))
@@ -121,12 +119,9 @@ class _Evaluation:
             if isinstance(step, OpStep):
                 made = await self._run_user_op(step)
             else:
-                entry, jobs = self._computation.find_model(step.model), self._jobs
-                found, model, _ = await self._dispatcher.pin_model(entry, step.version, jobs.caller, jobs.urgency())
-                try:
-                    made = await self._run_model(model, step, stage)
-                finally:
-                    found.unpin()
+                entry = self._computation.find_model(step.model)
+                with (pinned := await self._submitter.pin_model(entry, step.version, self._context)):
+                    made = await self._run_model(pinned, step, stage)
         except OdlaError as error:
             raise in_step(step.name, error) from None
         self._advance(made, stage.spent)
@@ -134,51 +129,49 @@ class _Evaluation:
     async def _run_user_op(self, step: OpStep) -> Made:
         self._workers.host.check_available()
         with self._hold([(str(position), value) for position, value in enumerate(step.reads)], False) as held:
-            await self._jobs.gather(held, lambda _: False)
+            await self._submitter.gather(held, self._context, lambda _: False)
             job = step.op.job([array for _, array in held.inputs], step.call)
             made, _ = await self._jobs.run(job, held, Keep.NONE, frozenset())
         if len(made) != len(step.makes):
             raise Cause.LIBRARY_FAILED.error(f"{step.op.name} gave {len(made)} results, and not {len(step.makes)}")
         return dict(zip(step.makes, made.values(), strict=True))
 
-    async def _run_model(self, model: Model, step: ModelStep, stage: Single) -> Made:
-        on_host = model.target.on_host
+    async def _run_model(self, pinned: PinnedModel, step: ModelStep, stage: Single) -> Made:
+        on_host = pinned.model.target.on_host
         self._workers.pool_for(on_host).check_available()
         wanted = [name for name, value in step.outputs.items() if value in stage.makes]
-        began, before = time.perf_counter(), self._jobs.spent
+        model, before = pinned.model, self._jobs.spent
+        with self._hold(step.inputs.items(), stage.on_device and not on_host) as held:
+            if step.ranks:
+                await self._submitter.gather(held, self._context, lambda _: False)
+                held.inputs = [(name, with_rank(array, step.ranks.get(name))) for name, array in held.inputs]
+            elif not isinstance(model, Computation):
+                await self._submitter.gather(held, self._context, model.reads_in_place)
+            job = pinned.job(held.inputs, wanted)
+            if isinstance(model, Computation):
+                job.outputs = tuple(wanted)  # none, if it runs only for what it writes
+                made = await self._call(model, job, dict(held.inputs) if step.ranks else held.lend())
+            else:
+                returned = frozenset(name for name in wanted if step.outputs[name] in self._plan.returned)
+                stays = self._workers.any_on_torch and not on_host and len(returned) < len(wanted)
+                keep = Keep.TENSORS if stays else Keep.NONE
+                made, _ = await self._jobs.run(job, held, keep, returned)
         try:
-            with self._hold(step.inputs.items(), stage.on_device and not on_host) as held:
-                if step.ranks:
-                    await self._jobs.gather(held, lambda _: False)
-                    held.inputs = [(name, with_rank(array, step.ranks.get(name))) for name, array in held.inputs]
-                elif not isinstance(model, Computation):
-                    await self._jobs.gather(held, model.reads_in_place)
-                job = model.job(held.inputs, wanted)
-                if isinstance(model, Computation):
-                    job.outputs = tuple(wanted)  # none, if it runs only for what it writes
-                    made = await self._call(model, job, dict(held.inputs) if step.ranks else held.lend())
-                else:
-                    returned = frozenset(name for name in wanted if step.outputs[name] in self._plan.returned)
-                    stays = self._workers.any_on_torch and not on_host and len(returned) < len(wanted)
-                    keep = Keep.TENSORS if stays else Keep.NONE
-                    made, _ = await self._jobs.run(job, held, keep, returned)
-        except BaseException:
-            model.counters.failed(time.perf_counter() - began)
-            raise
-        spent = combined(self._jobs.spent, before, operator.sub)
-        model.counters.succeeded(job.rows, time.perf_counter() - began, spent)
-        if made.keys() != set(wanted):  # it was loaded anew since the checks
+            if made.keys() != set(wanted):  # the model was reloaded after the computation was checked
+                raise Cause.NOT_OFFERED.error(f"the outputs of {model.target.label} are not plain tensors")
+            pinned.succeeded(job, combined(self._jobs.spent, before, operator.sub))
+        except OdlaError:
             for value in made.values():
                 if isinstance(value, Resident):
                     value.evict()
-            raise Cause.NOT_OFFERED.error(f"the outputs of {model.target.label} are not plain tensors")
+            raise
         return {step.outputs[name]: value for name, value in made.items()}
 
     async def _call(self, inner: Computation, job: Job, arguments: dict[str, Value]) -> Made:
         if self._depth == MAX_DEPTH:
             raise Cause.TOO_LARGE.error(f"computations may call one another {MAX_DEPTH} deep")
         await asyncio.sleep(0)  # it may have no step that waits
-        evaluation = _Evaluation(self._dispatcher, self._jobs, self._tab, inner, self._depth + 1)
+        evaluation = _Evaluation(self._submitter, self._jobs, self._tab, inner, self._depth + 1)
         return dict((await evaluation.run(arguments, job, None))[0])
 
     def _hold(self, named: Iterable[tuple[str, str]], on_device: bool) -> PinnedInputs:
@@ -218,7 +211,7 @@ class _Evaluation:
                 staying[name] = resident
         with self._hold([pair for pair in named.items() if pair[0] not in staying], False) as held:
             self._count_outputs([(named[name], array) for name, array in held.inputs])
-            await self._jobs.gather(held, lambda _: False)
+            await self._submitter.gather(held, self._context, lambda _: False)
         arrays = {name: reshapes[name](array) if name in reshapes else array for name, array in held.inputs}
         if keep is None:
             return arrays, None
@@ -234,9 +227,9 @@ class _Evaluation:
         self._tab.reach(size)
 
     async def _keep(self, arrays: Tensors, staying: dict[str, Resident], residency: Residency) -> dict[str, str]:
-        caller, ids = self._jobs.caller, dict[str, str]()
+        caller, ids = self._context.caller, dict[str, str]()
         try:
-            async with self._dispatcher.drain_tracker.waiting():
+            async with self._submitter.drain.waiting():
                 for name, resident in staying.items():
                     ids[name] = await self._store.adopt(caller, resident, residency)
                 return ids | (await self._store.put(caller, arrays, residency) if arrays else {})

@@ -27,18 +27,19 @@ _NO_LIMIT = 1 << 62
 class ServedComputations:
     """Their steps are the operator's models, whatever the caller has uploaded or may call by itself."""
 
-    def __init__(self, builder: Builder, repository: Repository) -> None:
+    def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self._repository = repository
         self._operator = Caller(Tenant("(operator)", TenantPolicy(_NO_LIMIT, _NO_LIMIT, admin=True)), "")
         self._being_checked: dict[str, set[str]] = {}  # with the models that each calls
 
-    def version(self, name: str, number: str, path: Path, declared: ModelConfig, counters: Counters) -> Version:
-        build = partial(self._build, name, number, path, declared, counters)
+    def version(
+        self, repository: Repository, name: str, number: str, path: Path, declared: ModelConfig, counters: Counters
+    ) -> Version:
+        build = partial(self._build, repository, name, number, path, declared, counters)
         return ComputedVersion(self._builder.load_context, name, number, counters, build)
 
     async def _build(
-        self, name: str, number: str, path: Path, declared: ModelConfig, counters: Counters
+        self, repository: Repository, name: str, number: str, path: Path, declared: ModelConfig, counters: Counters
     ) -> Computation:
         constants: Inputs = []
         if declared.backend == ENSEMBLE:
@@ -48,37 +49,40 @@ class ServedComputations:
             described, constants = document.parse(text), list(arrays.items())
         self._being_checked[name] = {step.model for step in described.steps if step.model is not None}
         try:
-            self._refuse_circles([name], set())
+            self._refuse_circles(repository, [name], set())
             await self._builder.ops.complete.wait()
-            recipe = Recipe(described, constants, self._operator, self._find, declared, "", self._load_if_unloaded)
+            find, load = partial(_find, repository), partial(_load_if_unloaded, repository)
+            recipe = Recipe(described, constants, self._operator, find, declared, "", load)
             return await self._builder.build(recipe, name, number, counters)
         finally:
             del self._being_checked[name]
 
-    def _find(self, name: str) -> ModelEntry:
-        if (entry := self._repository.entries.get(name)) is None:
-            raise Cause.NOT_FOUND.error(f"there is no model {quoted(name)} in the model folder")
-        return entry
-
-    async def _load_if_unloaded(self, name: str) -> None:
-        entry = self._find(name)
-        if not (entry.serving or entry.changes):
-            await self._repository.load(entry)
-
-    def _refuse_circles(self, path: list[str], seen: set[str]) -> None:
+    def _refuse_circles(self, repository: Repository, path: list[str], seen: set[str]) -> None:
         """Or each would wait for the next to load."""
-        for called in self._models_called_by(path[-1]):
+        for called in self._models_called_by(repository, path[-1]):
             if called == path[0]:
                 circle = " -> ".join(map(quoted, [*path, called]))
                 raise Cause.BAD_REQUEST.error(f"these models call one another in a cycle: {circle}")
             if called not in seen:
                 seen.add(called)
-                self._refuse_circles([*path, called], seen)
+                self._refuse_circles(repository, [*path, called], seen)
 
-    def _models_called_by(self, name: str) -> Iterable[str]:
+    def _models_called_by(self, repository: Repository, name: str) -> Iterable[str]:
         if name in self._being_checked:
             return self._being_checked[name]
-        entry = self._repository.entries.get(name)
+        entry = repository.entries.get(name)
         known = [version.known for version in entry.serving.values()] if entry else []
         steps = [step for model in known if isinstance(model, Computation) for step in model.graph.steps]
         return [step.model for step in steps if isinstance(step, ModelStep)]
+
+
+def _find(repository: Repository, name: str) -> ModelEntry:
+    if (entry := repository.entries.get(name)) is None:
+        raise Cause.NOT_FOUND.error(f"there is no model {quoted(name)} in the model folder")
+    return entry
+
+
+async def _load_if_unloaded(repository: Repository, name: str) -> None:
+    entry = _find(repository, name)
+    if not (entry.serving or entry.changes):
+        await repository.load(entry)

@@ -15,7 +15,7 @@ class MemoryTally:
     """What one request's steps have made and not yet freed. The most that it has been counts as in flight."""
 
     def __init__(self, reservation: ByteReservation, limit: int) -> None:
-        self._claim = reservation
+        self._reservation = reservation
         self._limit = limit
         self._held = self._most = 0
 
@@ -32,7 +32,7 @@ class MemoryTally:
 
     def reach(self, size: int) -> None:
         if size > self._most:
-            self._claim.grow(size - self._most)
+            self._reservation.grow(size - self._most, has_run=True)
             self._most = size
 
 

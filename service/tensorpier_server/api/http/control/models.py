@@ -7,7 +7,7 @@ from tensorpier.protocol.documents import (
     ModelMetadata,
 )
 from tensorpier_server.api.http.control.requests import tenant_of
-from tensorpier_server.engine.core import Core
+from tensorpier_server.engine.admin import Admin
 from tensorpier_server.registry.config_report import ReportedConfig
 from tensorpier_server.registry.statistics import ModelStatistics
 
@@ -24,32 +24,32 @@ class Statistics(TypedDict):
     model_stats: list[ModelStatistics]
 
 
-def add_model_routes(app: FastAPI, core: Core) -> None:
+def add_model_routes(app: FastAPI, admin: Admin) -> None:
     @app.get("/v2/models/stats", tags=["models"])
     async def all_statistics(request: Request) -> Statistics:
-        return {"model_stats": core.models.statistics(tenant_of(request), "", "")}
+        return {"model_stats": admin.statistics(tenant_of(request), "", "")}
 
     @app.get(_VERSION, tags=["models"])
     @app.get(_MODEL, tags=["models"])
     async def model_metadata(name: str, request: Request) -> ModelMetadata:
-        return await core.model_metadata(tenant_of(request), name, _version(request))
+        return await admin.model_metadata(tenant_of(request), name, _version(request))
 
     @app.get(f"{_VERSION}/ready", tags=["models"])
     @app.get(f"{_MODEL}/ready", tags=["models"])
     async def model_ready(name: str, request: Request) -> ModelReady:
         """Fails, with the reason, unless the model can serve now."""
-        core.require_model_ready(tenant_of(request), name, _version(request))
+        admin.require_model_ready(tenant_of(request), name, _version(request))
         return {"name": name, "ready": True}
 
     @app.get(f"{_VERSION}/config", tags=["models"])
     @app.get(f"{_MODEL}/config", tags=["models"])
     async def model_config(name: str, request: Request) -> ReportedConfig:
-        return (await core.describe(tenant_of(request), name, _version(request))).config()
+        return await admin.model_config(tenant_of(request), name, _version(request))
 
     @app.get(f"{_VERSION}/stats", tags=["models"])
     @app.get(f"{_MODEL}/stats", tags=["models"])
     async def model_statistics(name: str, request: Request) -> Statistics:
-        return {"model_stats": core.models.statistics(tenant_of(request), name, _version(request))}
+        return {"model_stats": admin.statistics(tenant_of(request), name, _version(request))}
 
 
 def _version(request: Request) -> str:

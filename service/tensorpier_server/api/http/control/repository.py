@@ -9,13 +9,13 @@ from tensorpier_server.api import load_parameters
 from tensorpier_server.api.http import bodies
 from tensorpier_server.api.http.control.requests import Done, body_of, caller_of, tenant_of
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
-from tensorpier_server.engine.core import Core
+from tensorpier_server.engine.admin import Admin
 
 
-def add_repository_routes(app: FastAPI, core: Core) -> None:
+def add_repository_routes(app: FastAPI, admin: Admin) -> None:
     @app.post("/v2/repository/index", tags=["repository"])
     async def index(request: Request) -> list[ModelState]:
-        return await core.models.index(tenant_of(request), (await body_of(request, bodies.IndexRequest)).ready)
+        return await admin.index(tenant_of(request), (await body_of(request, bodies.IndexRequest)).ready)
 
     @app.post("/v2/repository/models/{name}/load", tags=["repository"])
     async def load(name: str, request: Request) -> Done:
@@ -25,11 +25,11 @@ def add_repository_routes(app: FastAPI, core: Core) -> None:
         """
         body = await request.body()
         config, files = await off_loop_if(len(body) > LOOP_BYTES, caller_of(request), load_parameters.from_http, body)
-        await core.load(tenant_of(request), name, config, files)
+        await admin.load(tenant_of(request), name, config, files)
         return {}
 
     @app.post("/v2/repository/models/{name}/unload", tags=["repository"])
     async def unload(name: str, request: Request) -> Done:
         """Requests that were already accepted still finish. A tenant's own upload is deleted."""
-        await core.unload(tenant_of(request), name)
+        await admin.unload(tenant_of(request), name)
         return {}

@@ -6,6 +6,7 @@ from fastapi import Request
 from typing_extensions import TypedDict
 
 from tensorpier_server.api.http import bodies
+from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Caller, Tenant
 
 _Body = TypeVar("_Body")
@@ -19,9 +20,13 @@ async def body_of(request: Request, kind: type[_Body]) -> _Body:
     return bodies.parse((await request.body()).strip() or b"{}", kind)
 
 
+def context_of(request: Request) -> RequestContext:
+    context: RequestContext = request.scope["context"]
+    return context
+
+
 def caller_of(request: Request) -> Caller:
-    caller: Caller = request.scope["caller"]
-    return caller
+    return context_of(request).caller
 
 
 def tenant_of(request: Request) -> Tenant:

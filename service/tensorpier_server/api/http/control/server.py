@@ -12,7 +12,8 @@ from tensorpier.protocol.documents import (
 from tensorpier_server.api.devices import list_devices
 from tensorpier_server.api.http import bodies
 from tensorpier_server.api.http.control.requests import body_of, caller_of, tenant_of
-from tensorpier_server.engine.core import Core, ServerMetadata
+from tensorpier_server.api.local.passes import LocalPasses
+from tensorpier_server.engine.admin import Admin, ServerMetadata
 
 
 class Live(TypedDict):
@@ -23,7 +24,7 @@ class Ready(TypedDict):
     ready: bool
 
 
-def add_server_routes(app: FastAPI, core: Core) -> None:
+def add_server_routes(app: FastAPI, admin: Admin, passes: LocalPasses) -> None:
     @app.get("/v2/health/live", tags=["server"])
     async def live() -> Live:
         """Succeeds whenever the server process answers."""
@@ -32,29 +33,29 @@ def add_server_routes(app: FastAPI, core: Core) -> None:
     @app.get("/v2/health/ready", tags=["server"])
     async def ready() -> Ready:
         """Fails with 503 while the server starts, restarts its worker or drains."""
-        core.require_ready()
+        admin.require_ready()
         return {"ready": True}
 
     @app.get("/v2", tags=["server"])
     async def server_metadata() -> ServerMetadata:
-        return core.server_metadata()
+        return admin.server_metadata()
 
     @app.get("/v1/status", tags=["server"])
     async def status() -> ServerStatus:
-        return core.status()
+        return admin.status()
 
     @app.get("/v1/devices", tags=["server"])
     async def devices(request: Request) -> ServerDevices:
         """What the machine has, why each other type is absent, and what is in use. The first call can take seconds."""
-        return await list_devices(core, tenant_of(request))
+        return await list_devices(admin, tenant_of(request))
 
     @app.post("/v1/local", tags=["server"])
     async def offer_local(request: Request) -> LocalOffer:
         """For the SDK: a ticket for one connection to the server's Unix socket, if the caller is on its host."""
         authorization, body = dict(request.scope["headers"]).get(b"authorization", b""), bodies.LocalRequest
-        return core.local_passes.offer(caller_of(request), authorization, (await body_of(request, body)).host)
+        return passes.offer(caller_of(request), authorization, (await body_of(request, body)).host)
 
     @app.get("/v1/usage", tags=["server"])
     async def usage(request: Request) -> list[TenantUsage]:
         """The caller's own tenant or, for an admin, every tenant."""
-        return core.usage(tenant_of(request))
+        return admin.usage(tenant_of(request))

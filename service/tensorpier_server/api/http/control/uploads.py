@@ -6,38 +6,37 @@ from tensorpier.protocol.documents import (
     UploadTicket,
 )
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.api import rules
 from tensorpier_server.api.http import bodies
 from tensorpier_server.api.http.control.requests import Done, body_of, tenant_of
-from tensorpier_server.engine.core import Core
+from tensorpier_server.engine.admin import Admin
 from tensorpier_server.registry.upload_files import File
 
 _LONGEST_NUMBER = 19
 
 
-def add_upload_routes(app: FastAPI, core: Core) -> None:
+def add_upload_routes(app: FastAPI, admin: Admin) -> None:
     @app.post("/v1/uploads", tags=["uploads"])
     async def begin_upload(request: Request) -> UploadTicket:
         """The files' sizes count against the tenant's quota from here on."""
         body = await body_of(request, bodies.UploadRequest)
-        return rules.begin_upload(core, tenant_of(request), body.name, [File(f.path, f.size) for f in body.files])
+        return admin.begin_upload(tenant_of(request), body.name, [File(f.path, f.size) for f in body.files])
 
     @app.put("/v1/uploads/{upload}/files/{position}/{offset}", tags=["uploads"])
     async def write_upload(upload: str, position: str, offset: str, request: Request) -> Done:
         """A chunk of the file at this position in the list. Chunks go in order; sending one again is harmless."""
         route = _number("position", position), _number("offset", offset)
-        await core.models.uploads.write(tenant_of(request), upload, *route, await request.body())
+        await admin.write_upload(tenant_of(request), upload, *route, await request.body())
         return {}
 
     @app.post("/v1/uploads/{upload}/finish", tags=["uploads"])
     async def finish_upload(upload: str, request: Request) -> Done:
         """Answers once the model is usable."""
-        await core.finish_upload(tenant_of(request), upload)
+        await admin.finish_upload(tenant_of(request), upload)
         return {}
 
     @app.delete("/v1/uploads/{upload}", tags=["uploads"])
     async def cancel_upload(upload: str, request: Request) -> Done:
-        await core.models.uploads.cancel(tenant_of(request), upload)
+        await admin.cancel_upload(tenant_of(request), upload)
         return {}
 
 

@@ -1,16 +1,17 @@
 """Applies the settings that can change while the server runs, and reads them again on SIGHUP."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tensorpier_server.api.regions import Regions
 from tensorpier_server.api.tls import Tls, read_certificates
 from tensorpier_server.devices.discovery import host_memory
-from tensorpier_server.engine.core import Core
 from tensorpier_server.executor.isolated_loader import IsolatedLoader
 from tensorpier_server.scheduler.requests import Limits
 from tensorpier_server.settings import Settings, SettingsError, load_settings
+from tensorpier_server.telemetry.state import ServerState
 from tensorpier_server.tenants.tenant import ANONYMOUS
 
 NEED_RESTART = (
@@ -24,35 +25,38 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Reloader:
+    """Reads the config again, and hands the new settings to each part that keeps some."""
+
     flags: Mapping[str, Any]
-    core: Core
-    trials: IsolatedLoader
+    state: ServerState
+    regions: Regions
+    upload_loader: IsolatedLoader
     tls: Tls | None
+    expire: Callable[[], None]  # frees what the tenants that a reload removed have left
 
     def _apply(self, settings: Settings) -> None:
-        core = self.core
-        core.settings = settings
-        core.tenants.configure(settings)
-        core.monitor.access_log = settings.access_log
-        core.in_flight.limit = bytes_in_flight_of(settings)
-        core.regions.enabled = settings.system_shared_memory
-        core.scheduler.limits = limits_in(settings)
-        core.residents.lease_seconds = core.models.uploads.lease_seconds = settings.lease_seconds
-        self.trials.seconds = settings.max_run_seconds
-        core.workers.resize_budgets(settings)
-        core.models.repository.retry_the_too_large()
-        core.expire()
+        state = self.state
+        state.settings = settings
+        state.tenants.configure(settings)
+        state.in_flight.limit = bytes_in_flight_of(settings)
+        self.regions.enabled = settings.system_shared_memory
+        state.scheduler.limits = limits_in(settings)
+        state.residents.lease_seconds = state.models.uploads.lease_seconds = settings.lease_seconds
+        self.upload_loader.seconds = settings.max_run_seconds
+        state.workers.resize_budgets(settings)
+        state.models.repository.retry_the_too_large()
+        self.expire()
 
     def reload(self) -> None:
-        """All of the new settings, or none."""
-        running = self.core.settings
+        """Apply all of the new settings or, if any is wrong, none."""
+        running = self.state.settings
         try:
             written = load_settings(self.flags)
             # Checked again with what stays, such as a host that must not be left without keys.
             settings = load_settings(self.flags, {name: getattr(running, name) for name in NEED_RESTART})
             if _tls_mode(settings) != _tls_mode(running):
                 raise SettingsError("tls_cert and tls_client_ca can be changed, but not added or removed, by a reload")
-            if self.core.tenants.has_keys and ANONYMOUS in settings.all_tenants() and not settings.allow_anonymous:
+            if self.state.tenants.has_keys and ANONYMOUS in settings.all_tenants() and not settings.allow_anonymous:
                 raise SettingsError("it has no keys, and would admit anyone; set allow_anonymous if that is meant")
             certificates = read_certificates(settings)
         except SettingsError as failure:
@@ -72,7 +76,7 @@ def limits_in(settings: Settings) -> Limits:
 
 
 def bytes_in_flight_of(settings: Settings) -> int:
-    """With their copies they take about four times as much, and models have the other half of the host."""
+    """The limit. Its default allows for about four copies of each byte, and leaves half of the host to models."""
     return settings.max_bytes_in_flight or min(4 * 1024**3, host_memory() // 8)
 
 

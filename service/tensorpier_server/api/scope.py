@@ -1,0 +1,73 @@
+"""The life cycle of a request, which is the same on every transport."""
+
+import re
+import time
+from typing import Self
+
+from tensorpier.protocol.errors import OdlaError
+from tensorpier_server.api.rules import request_too_large
+from tensorpier_server.common import tracing
+from tensorpier_server.common.diagnostics import to_client_error
+from tensorpier_server.engine.engine import Engine
+from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.tenants.request_context import CANCELLED, RequestContext
+from tensorpier_server.tenants.tenant import NOBODY, Caller
+
+_CLIENT_NAME_LENGTH = 128
+# A client's request id is repeated in headers and log lines as it is.
+_SAFE_ID = re.compile(r"[A-Za-z0-9_.:;=+/@|{}-]{1,128}")
+
+
+class RequestScope:
+    """Opens and closes a request's context.
+
+    A transport calls `admit`, then `end` or `fail` when it has the outcome, then `close` when the response has left.
+    Only the first outcome counts, and a scope that is closed without one counts as cancelled, so every path needs only
+    to reach `close`. A `with` block does that.
+    """
+
+    __slots__ = ("_engine", "context")
+
+    def __init__(self, engine: Engine, frontend: str, route: str, given_id: str = "", is_probe: bool = False) -> None:
+        self._engine = engine
+        self.context = context = RequestContext(NOBODY, time.perf_counter())
+        context.frontend, context.route, context.is_probe = frontend, route, is_probe
+        if given_id and _SAFE_ID.fullmatch(given_id):
+            context.known_id = given_id
+
+    def admit(self, authorization: bytes, client: str, size: int, arrived: bool = True) -> None:
+        """Authenticate the request, check its size, and reserve its bytes, which may not have `arrived` yet."""
+        engine, context = self._engine, self.context
+        context.caller = caller = Caller(engine.identify(authorization), client[:_CLIENT_NAME_LENGTH])
+        if size > engine.max_request:
+            raise request_too_large(str(size), engine.max_request)
+        # Without a key, a stated size reserves nothing: under many names, headers alone would take all the room.
+        context.reservation = ByteReservation(engine.in_flight, caller, size if arrived or caller.tenant.keyed else 0)
+
+    def activate(self) -> RequestContext:
+        """From here on, the log records of this task name the request."""
+        tracing.current.set(self.context)
+        return self.context
+
+    def end(self, error: OdlaError | None = None) -> None:
+        """Count and log the request's outcome."""
+        if not (context := self.context).ended:
+            context.ended = True
+            self._engine.record(context, error)
+
+    def fail(self, failure: Exception) -> OdlaError:
+        """End the request with this failure, and return what the client may be told of it."""
+        self.activate()
+        self.end(error := to_client_error(failure))
+        return error
+
+    def close(self) -> None:
+        self.end(CANCELLED)
+        self.context.reservation.release()
+
+    def __enter__(self) -> Self:
+        self.activate()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

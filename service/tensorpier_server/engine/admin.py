@@ -1,0 +1,203 @@
+"""The control plane, as the front ends see it: health, metadata, the model repository, uploads and monitoring."""
+
+from collections.abc import Mapping
+
+from typing_extensions import TypedDict
+
+from tensorpier.protocol import __version__
+from tensorpier.protocol.documents import (
+    DeviceInUse,
+    ModelMetadata,
+    ModelState,
+    OpSchema,
+    ServerStatus,
+    TenantUsage,
+    UploadTicket,
+)
+from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.overview import Overview
+from tensorpier_server.engine.submitter import JobSubmitter
+from tensorpier_server.registry.config_report import ReportedConfig
+from tensorpier_server.registry.config_syntax import parse_json
+from tensorpier_server.registry.model import label_for
+from tensorpier_server.registry.statistics import ModelStatistics
+from tensorpier_server.registry.upload_files import File
+from tensorpier_server.registry.uploads import require_right
+from tensorpier_server.telemetry.metrics import exposition
+from tensorpier_server.telemetry.overview import overview
+from tensorpier_server.telemetry.state import ServerState
+from tensorpier_server.tenants.tenant import Tenant
+
+_SHUTTING_DOWN = "the server is shutting down"
+_UPLOAD_CHUNK_BYTES = 4 * 1024 * 1024
+_EXTENSIONS = [
+    "binary_tensor_data",
+    "classification",
+    "model_configuration",
+    "model_repository",
+    "parameters",
+    "schedule_policy",
+    "statistics",
+]
+
+
+class ServerMetadata(TypedDict):
+    """The Open Inference Protocol's description of a server."""
+
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class Admin:
+    """Serves the calls that carry no tensors. It takes and returns plain data, and checks each tenant's rights."""
+
+    def __init__(self, state: ServerState, submitter: JobSubmitter) -> None:
+        self.started = False  # the models that load at start-up have done so, or failed
+        self.leaving = False  # it reports not ready but still serves, so that gateways have time to notice
+        self._state = state
+        self._models, self._uploads, self._workers = state.models, state.models.uploads, state.workers
+        self._submitter, self._drain = submitter, submitter.drain
+
+    # The server
+
+    @property
+    def draining(self) -> bool:
+        return self._drain.draining
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new work, wait this long for accepted work, and fail what is left."""
+        await self._drain.drain(seconds)
+        for fail in (self._drain.fail_waits, self._state.scheduler.fail_all):
+            fail(Cause.UNAVAILABLE, "the server shut down before this request finished")
+
+    def why_not_ready(self) -> str:
+        """Empty when the server is ready."""
+        if self.leaving:
+            return _SHUTTING_DOWN
+        return self._why_not_serving() or ("" if self.started else "models are still loading")
+
+    def require_ready(self) -> None:
+        if reason := self.why_not_ready():
+            raise Cause.UNAVAILABLE.error(reason)
+
+    def status(self) -> ServerStatus:
+        reason = self.why_not_ready()
+        return {
+            "version": __version__,
+            "ready": not reason,
+            "reason": reason,
+            "device": ", ".join(each.device.name for each in self._workers.device_contexts),
+            "worker_restarts": self._workers.restarts,
+            "queued": self._state.scheduler.queued(),
+        }
+
+    def server_metadata(self) -> ServerMetadata:
+        optional = ["system_shared_memory"] if self._state.settings.system_shared_memory else []
+        return {"name": "tensorpier", "version": __version__, "extensions": _EXTENSIONS + optional}
+
+    def devices_in_use(self, tenant: Tenant) -> list[DeviceInUse]:
+        return self._state.devices_in_use(with_load=tenant.policy.admin)
+
+    def usage(self, tenant: Tenant) -> list[TenantUsage]:
+        return self._state.usage(tenant)
+
+    def overview(self, tenant: Tenant) -> Overview:
+        return overview(self._state, tenant, self.why_not_ready())
+
+    async def metrics(self, tenant: Tenant) -> bytes:
+        return await exposition(self._state, tenant, ready=not self.why_not_ready())
+
+    def op_schemas(self) -> list[OpSchema]:
+        return [op.schema() for op in self._state.ops]
+
+    def op_schema(self, name: str) -> OpSchema:
+        return self._state.ops.find(name).schema()
+
+    # Models
+
+    def require_model_ready(self, tenant: Tenant, name: str, version: str) -> None:
+        found = self._models.entry(tenant, name).find(version)
+        if reason := self._why_not_serving():
+            raise Cause.UNAVAILABLE.error(reason)
+        if found.loaded is not None and self._workers.pool_for(found.on_host).is_restoring(found.loaded.target.key):
+            raise Cause.UNAVAILABLE.error(f"model {name!r} is coming back after a restart of the worker")
+
+    async def model_metadata(self, tenant: Tenant, name: str, version: str) -> ModelMetadata:
+        entry = self._models.entry(tenant, name)
+        model = await self._submitter.describe(entry, version)
+        return {
+            "name": name,
+            "versions": list(entry.serving),
+            "platform": model.platform,
+            "inputs": [spec.metadata() for spec in model.signature.inputs.values()],
+            "outputs": [spec.metadata() for spec in model.signature.outputs.values()],
+        }
+
+    async def model_config(self, tenant: Tenant, name: str, version: str) -> ReportedConfig:
+        return (await self._submitter.describe(self._models.entry(tenant, name), version)).config()
+
+    def statistics(self, tenant: Tenant, name: str, version: str) -> list[ModelStatistics]:
+        return self._models.statistics(tenant, name, version)
+
+    async def index(self, tenant: Tenant, ready_only: bool) -> list[ModelState]:
+        return await self._models.index(tenant, ready_only)
+
+    async def load(self, tenant: Tenant, name: str, config_json: str | None, files: Mapping[str, bytes]) -> None:
+        """With `files` it is an upload. Without, it loads the tenant's upload of this name, or the operator's."""
+        own = self._uploads.find(tenant, name)
+        if files:
+            require_right(tenant)
+        elif own is None:
+            _require_admin(tenant)
+        config = None if config_json is None else parse_json(config_json)
+        async with self._drain.accepted_wait():
+            if files:
+                if config is None:
+                    raise Cause.BAD_REQUEST.error("a load with files also needs the parameter config, which may be {}")
+                await self._uploads.take_whole(tenant, name, files, config)
+            elif own is not None:
+                await self._uploads.reload(tenant, name, config)
+                await (found := own.find()).acquire()
+                found.unpin()
+            else:
+                await self._models.repository.discover()
+                await self._models.repository.load(self._models.entry(tenant, name), config)
+        if tenant.policy.admin:
+            self._state.scheduler.quarantine.lift(label_for(name))
+
+    async def unload(self, tenant: Tenant, name: str) -> None:
+        if self._uploads.find(tenant, name) is not None:
+            self._uploads.remove(tenant, name)
+            return
+        _require_admin(tenant)
+        async with self._drain.accepted_wait():
+            await self._models.repository.unload(self._models.entry(tenant, name))
+
+    # Uploads in chunks
+
+    def begin_upload(self, tenant: Tenant, name: str, files: list[File]) -> UploadTicket:
+        with self._drain:
+            upload_id = self._uploads.begin(tenant, name, files)
+        return {"id": upload_id, "chunk_bytes": min(_UPLOAD_CHUNK_BYTES, self._state.settings.max_request // 2)}
+
+    async def write_upload(self, tenant: Tenant, upload_id: str, position: int, offset: int, chunk: bytes) -> None:
+        await self._uploads.write(tenant, upload_id, position, offset, chunk)
+
+    async def finish_upload(self, tenant: Tenant, upload_id: str) -> None:
+        async with self._drain.accepted_wait():
+            await self._uploads.finish(tenant, upload_id)
+
+    async def cancel_upload(self, tenant: Tenant, upload_id: str) -> None:
+        await self._uploads.cancel(tenant, upload_id)
+
+    def _why_not_serving(self) -> str:
+        return _SHUTTING_DOWN if self._drain.draining else self._workers.why_not_serving()
+
+
+def _require_admin(tenant: Tenant) -> None:
+    if tenant.policy.admin:
+        return
+    if tenant.keyed:
+        raise Cause.NOT_PERMITTED.error(f"tenant {tenant.name!r} may not load or unload models (admin)")
+    raise Cause.NOT_PERMITTED.error("anonymous callers may load and unload only on a loopback server without keys")

@@ -1,0 +1,276 @@
+"""The data plane, as the front ends see it: admission, and the calls that carry tensors."""
+
+import asyncio
+import math
+from collections.abc import AsyncGenerator, Callable, Sequence
+from functools import partial
+from weakref import WeakKeyDictionary
+
+from tensorpier.protocol.documents import CreatedComputation, Renewal
+from tensorpier.protocol.element_types import ElementType
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.op_call import OpCall, checked_shapes
+from tensorpier.protocol.residency import MAX_RENEWALS, Residency
+from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.engine.computations.computation import Computation
+from tensorpier_server.engine.computations.created import CreatedComputations
+from tensorpier_server.engine.computations.evaluation import evaluate
+from tensorpier_server.engine.messages import Inputs, ModelInfo, ModelRequest, Response
+from tensorpier_server.engine.submitter import JobSubmitter, PinnedModel, closing_on_failure
+from tensorpier_server.executor.pinned_inputs import PinnedInputs, all_inline
+from tensorpier_server.executor.resident_tensors import Origin
+from tensorpier_server.executor.tensor_bindings import TensorBindings
+from tensorpier_server.ipc.bindings import Keep
+from tensorpier_server.registry.model import Model
+from tensorpier_server.settings import Settings
+from tensorpier_server.spec.jobs import Job, JobResult
+from tensorpier_server.spec.tensors import Tensors, size_of
+from tensorpier_server.telemetry.requests import RequestRecorder
+from tensorpier_server.telemetry.state import ServerState
+from tensorpier_server.tenants.request_context import RequestContext
+from tensorpier_server.tenants.tenant import Tenant
+
+_OnPartial = Callable[[Model, Tensors], None]
+
+# What an unread response counts for beside its tensors, so that empty ones are bounded too.
+_RESPONSE_OVERHEAD_BYTES = 1024
+
+
+class Engine:
+    """Runs requests for any front end. It takes and returns plain data, so a proxy can stand in for it."""
+
+    def __init__(self, state: ServerState, submitter: JobSubmitter, computations: CreatedComputations) -> None:
+        self.max_request = state.settings.max_request
+        self.in_flight = state.in_flight
+        self.identify = state.tenants.identify
+        self.record = RequestRecorder(state).record
+        self._state = state
+        self._models, self._ops, self._residents = state.models, state.ops, state.residents
+        self._workers, self._scheduler = state.workers, state.scheduler
+        self._submitter, self._drain = submitter, submitter.drain
+        self._computations = computations
+        self._infos: WeakKeyDictionary[Model, ModelInfo] = WeakKeyDictionary()
+
+    @property
+    def settings(self) -> Settings:
+        return self._state.settings
+
+    @property
+    def has_keys(self) -> bool:
+        return self._state.tenants.has_keys
+
+    def delay_drain(self, seconds: float) -> None:
+        """Keep a shutdown waiting this long, for a client that needs a second call to finish its request."""
+        self._drain.linger(seconds)
+
+    # Models
+
+    async def describe(self, tenant: Tenant, name: str, version: str) -> ModelInfo:
+        return self._info(await self._submitter.describe(self._models.entry(tenant, name), version))
+
+    async def infer(
+        self, request: ModelRequest, context: RequestContext, on_partial: _OnPartial | None = None
+    ) -> Response:
+        """The one response to a request. If the model sends more than one, the request fails; see `stream`."""
+        tenant = context.caller.tenant
+        with self._drain, tenant:
+            self._accept(context)
+            entry = self._models.entry(tenant, request.model)
+            self._workers.pool_for(entry.runs_on_host(request.version)).check_available()
+            pinned = await self._submitter.pin_model(entry, request.version, context)
+            model = pinned.model
+            deliver = partial(on_partial, model) if on_partial else None
+            if isinstance(model, Computation):
+                response = await self._run_computation(pinned, model, request, context)
+            elif context.keep is None and all_inline(request.inputs):
+                # The usual request pins no tensors, and is run here to spare it a coroutine.
+                with pinned:
+                    job = pinned.job(request.inputs, request.outputs, context.stacked, deliver)
+                    result = await self._scheduler.run(job, context)
+                    pinned.succeeded(job, result, context.stacked)
+                response = _inline_response(result, context, _stackable(job, context))
+            else:
+                response = await self._run_with_residents(pinned, request, context, deliver)
+            tenant.requests += context.stacked - 1
+            response.model = self._info(model)
+            return response
+
+    async def stream(self, request: ModelRequest, context: RequestContext) -> AsyncGenerator[Response, None]:
+        """Every response to a request, as the model sends them. Closing the generator cancels the request."""
+        unread: asyncio.Queue[tuple[Response, int] | None] = asyncio.Queue()
+        reservation, failure = context.reservation, None
+
+        def on_partial(model: Model, outputs: Tensors) -> None:
+            nonlocal failure
+            if failure is not None or run.done():
+                return
+            try:
+                reservation.grow(size := size_of(outputs) + _RESPONSE_OVERHEAD_BYTES, has_run=True)
+                if reservation.size > (limit := self.settings.max_request + self.settings.max_response):
+                    raise Cause.TOO_LARGE.error(
+                        f"the request and its unread responses are over the limit of {limit} bytes "
+                        "(max_request and max_response)"
+                    )
+                unread.put_nowait((Response(outputs, self._info(model), final=False), size))
+            except OdlaError as error:
+                failure = error
+                run.cancel()
+
+        run = asyncio.create_task(self.infer(request, context, on_partial))
+        run.add_done_callback(lambda _: unread.put_nowait(None))
+        try:
+            while earlier := await unread.get():
+                yield earlier[0]
+                reservation.shrink(earlier[1])
+            if failure is not None:
+                raise failure
+            yield run.result()
+        finally:
+            if not run.cancel() and not run.cancelled():
+                run.exception()  # the reader may have left before it
+
+    # Ops
+
+    async def run_op(self, call: OpCall, inputs: Inputs, context: RequestContext) -> Response:
+        tenant, submitter = context.caller.tenant, self._submitter
+        with self._drain, tenant:
+            self._accept(context)
+            op = self._ops.resolve(call)
+            context.op = op.name
+            (self._workers.devices if op.on_device else self._workers.host).check_available()
+            with PinnedInputs(self._residents, tenant, inputs) as pinned:
+                await submitter.gather(pinned, context, lambda _: op.on_device, op.modified)
+                job = op.job([array for _, array in pinned.inputs], call)
+                if not op.loaded:
+                    await submitter.load_op(op, context)
+                bindings = pinned.bindings_for(
+                    job, Keep.ALL if context.keep is not None and op.on_device else Keep.NONE
+                )
+                with closing_on_failure(bindings):
+                    result = await self._scheduler.run(job, context, pinned.resident_bytes, bindings)
+            return await self._respond(result, context, pinned, bindings)
+
+    async def op_shapes(self, call: OpCall, shapes: Sequence[Sequence[int]], context: RequestContext) -> list[Shape]:
+        checked = checked_shapes(shapes)
+        return await self._ops.resolve(call).reshape(checked, call, partial(self._submitter.query, context))
+
+    async def op_datatypes(self, call: OpCall, datatypes: Sequence[str], context: RequestContext) -> list[str]:
+        dtypes = [ElementType.named(datatype).dtype for datatype in datatypes]
+        results = await self._ops.resolve(call).dtype(dtypes, call, partial(self._submitter.query, context))
+        return [ElementType.of(dtype).name for dtype in results]
+
+    # Resident tensors and computations
+
+    def allocate(self, size: int, to_keep: bool) -> Array:
+        """Room for an input's bytes, from which a worker can read them, or a put keep them, without a copy."""
+        return self._residents.stage(size, to_keep)
+
+    async def put(self, inputs: Inputs, context: RequestContext) -> Response:
+        tensors = {name or str(index): data for index, (name, data) in enumerate(inputs) if not isinstance(data, str)}
+        if not tensors or len(tensors) < len(inputs):
+            raise Cause.BAD_REQUEST.error("a put needs one or more inputs, each with its data, and no name given twice")
+        with self._drain:
+            ids = await self._keep(tensors, context)
+        return Response(tensors, kept_as=ids, lease_seconds=self._residents.lease_seconds)
+
+    async def read(self, tensor_id: str, context: RequestContext) -> Response:
+        with PinnedInputs(self._residents, context.caller.tenant, [("0", tensor_id)]) as pinned:
+            context.reservation.grow(pinned.resident_bytes)
+            with self._drain:
+                await pinned.gather(lambda _: False, (), partial(self._submitter.fetch, context))
+        pinned.were_read()
+        return Response(dict(pinned.inputs))
+
+    def free_tensor(self, tenant: Tenant, tensor_id: str) -> None:
+        self._residents.free(tenant, tensor_id)
+
+    async def create_computation(self, text: bytes, constants: Inputs, context: RequestContext) -> CreatedComputation:
+        find_model = partial(self._models.entry, context.caller.tenant)
+        return await self._computations.create(context.caller, text, constants, find_model)
+
+    def require_computation(self, tenant: Tenant, computation_id: str) -> None:
+        self._computations.entry(tenant, computation_id)
+
+    def free_computation(self, tenant: Tenant, computation_id: str) -> None:
+        self._computations.free(tenant, computation_id)
+
+    def renew(self, tenant: Tenant, ids: Sequence[str]) -> Renewal:
+        """Renew the leases of resident tensors and computations."""
+        if len(ids) > MAX_RENEWALS:
+            raise Cause.BAD_REQUEST.error(f"the request renews {len(ids)} tensors; the limit is {MAX_RENEWALS}")
+        gone = self._computations.renew(tenant, self._residents.renew(tenant, ids))
+        return {"lease_seconds": self._residents.lease_seconds, "gone": gone}
+
+    def _accept(self, context: RequestContext) -> None:
+        context.arrived = self._scheduler.clock()
+        self.in_flight.require_not_overdrawn(context.caller)
+
+    async def _run_computation(
+        self, pinned: PinnedModel, computation: Computation, request: ModelRequest, context: RequestContext
+    ) -> Response:
+        with pinned:
+            if context.stacked > 1:
+                raise Cause.BAD_REQUEST.error("requests for a computation cannot be stacked")
+            with PinnedInputs(self._residents, context.caller.tenant, request.inputs) as inputs:
+                job = pinned.job(inputs.inputs, request.outputs)
+                result, ids = await evaluate(self._submitter, computation, job, inputs.lend(), context)
+            inputs.were_read()
+            pinned.succeeded(job, result)
+        lease = self._residents.lease_seconds
+        return Response(result.outputs, None, result.queue_seconds, result.device_seconds, 0, ids, lease)
+
+    async def _run_with_residents(
+        self,
+        pinned: PinnedModel,
+        request: ModelRequest,
+        context: RequestContext,
+        on_partial: Callable[[Tensors], None] | None,
+    ) -> Response:
+        """For a request that reads resident tensors, or whose outputs are to become some."""
+        with pinned, PinnedInputs(self._residents, context.caller.tenant, request.inputs) as inputs:
+            await self._submitter.gather(inputs, context, pinned.model.reads_in_place)
+            job = pinned.job(inputs.inputs, request.outputs, context.stacked, on_partial)
+            on_device = context.keep is not None and self._workers.any_on_torch and not pinned.version.on_host
+            bindings = inputs.bindings_for(job, Keep.TENSORS if on_device else Keep.NONE)
+            with closing_on_failure(bindings):
+                result = await self._scheduler.run(job, context, inputs.resident_bytes, bindings)
+                pinned.succeeded(job, result, context.stacked)
+        # Keeping the outputs may need the room of the model or the inputs, so they are unpinned first.
+        response = await self._respond(result, context, inputs, bindings)
+        response.stackable = _stackable(job, context)
+        return response
+
+    async def _respond(
+        self, result: JobResult, context: RequestContext, inputs: PinnedInputs, bindings: TensorBindings | None
+    ) -> Response:
+        if context.keep is None:
+            response = _inline_response(result, context)
+        else:
+            outputs = bindings.kept if bindings is not None and bindings.kept else result.outputs
+            with closing_on_failure(bindings):
+                ids = await self._keep(outputs, context, bindings.origin if bindings else None)
+            lease = self._residents.lease_seconds
+            response = Response(outputs, None, result.queue_seconds, result.device_seconds, 0, ids, lease)
+        inputs.were_read()
+        return response
+
+    async def _keep(self, tensors: Tensors, context: RequestContext, origin: Origin | None = None) -> dict[str, str]:
+        residency = Residency.PERSISTENT if context.keep is None else context.keep
+        async with self._drain.waiting():
+            return await self._residents.put(context.caller, tensors, residency, origin)
+
+    def _info(self, model: Model) -> ModelInfo:
+        if (info := self._infos.get(model)) is None:
+            rank = next(filter(model.classifies_by_rows, range(3)), math.inf)
+            info = ModelInfo(model.name, model.version, model.signature, model.labels, model.has_rows, rank)
+            self._infos[model] = info
+        return info
+
+
+def _inline_response(result: JobResult, context: RequestContext, stackable: int = 0) -> Response:
+    context.reservation.grow(size_of(result.outputs), has_run=True)
+    return Response(result.outputs, None, result.queue_seconds, result.device_seconds, stackable)
+
+
+def _stackable(job: Job, context: RequestContext) -> int:
+    return job.target.max_batch_size * context.stacked // job.rows if job.by_rows else 0

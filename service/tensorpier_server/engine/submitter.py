@@ -1,0 +1,170 @@
+"""The steps between a checked request and the scheduler, shared by single calls and by computations."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Container, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
+
+from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.tensors import Array
+from tensorpier_server.engine.drain import DrainTracker
+from tensorpier_server.executor.pinned_inputs import PinnedInputs
+from tensorpier_server.executor.resident import Resident
+from tensorpier_server.executor.resident_tensors import ResidentTensors
+from tensorpier_server.executor.tensor_bindings import TensorBindings
+from tensorpier_server.executor.workers import Workers
+from tensorpier_server.ipc.bindings import READ
+from tensorpier_server.registry.entry import ModelEntry
+from tensorpier_server.registry.model import Model
+from tensorpier_server.registry.ops.served import ServedOp
+from tensorpier_server.registry.version import Version
+from tensorpier_server.scheduler.scheduler import Scheduler
+from tensorpier_server.spec.device import Device
+from tensorpier_server.spec.jobs import Job, JobResult, Target
+from tensorpier_server.spec.tensors import Tensors
+from tensorpier_server.tenants.request_context import RequestContext
+
+_Loaded = TypeVar("_Loaded")
+
+
+class PinnedModel:
+    """One request's use of a loaded model, which cannot be evicted until the `with` block ends.
+
+    It records the request in the model's statistics: as a failure if the block raises, or else at `succeeded`.
+    """
+
+    __slots__ = ("_began", "_sent_more", "model", "version")
+
+    def __init__(self, version: Version, model: Model) -> None:
+        self.model = model
+        self.version = version
+        self._began = time.perf_counter()
+        self._sent_more = False
+
+    def __enter__(self) -> Model:
+        return self.model
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is not None:
+            self.model.counters.failed(time.perf_counter() - self._began)
+        self.version.unpin()
+
+    def job(
+        self,
+        inputs: Sequence[tuple[str, Array]],
+        outputs: Sequence[str],
+        stacked: int = 1,
+        on_partial: Callable[[Tensors], None] | None = None,
+    ) -> Job:
+        """Check a request against the model. Without `on_partial`, a model that responds twice fails the request."""
+        job = self.model.job(inputs, outputs)
+        if stacked > 1 and (not job.by_rows or job.rows % stacked):
+            raise Cause.BAD_REQUEST.error(f"these inputs cannot be {stacked} stacked requests")
+        job.on_partial = on_partial or self._drop_partial
+        return job
+
+    def succeeded(self, job: Job, result: JobResult, stacked: int = 1) -> None:
+        if self._sent_more:
+            raise Cause.NOT_OFFERED.error(
+                f"{job.target.label} sent more than one response, and this call takes only one; "
+                "use gRPC's ModelStreamInfer"
+            )
+        self.model.counters.succeeded(job.rows, time.perf_counter() - self._began, result, stacked)
+
+    def _drop_partial(self, _: Tensors) -> None:
+        self._sent_more = True
+
+
+class JobSubmitter:
+    """Waits for a job's target to load, brings its resident inputs to one device, and queues it."""
+
+    def __init__(self, residents: ResidentTensors, workers: Workers, scheduler: Scheduler, drain: DrainTracker) -> None:
+        self.residents = residents
+        self.workers = workers
+        self.scheduler = scheduler
+        self.drain = drain
+        self._awaiting_loads: Counter[Hashable] = Counter()  # requests, by principal
+        self._reader = Target(READ, "the read of a resident tensor")
+
+    async def pin_model(self, entry: ModelEntry, version: str, context: RequestContext) -> PinnedModel:
+        found = None if entry.changes else entry.find(version)
+        if found is not None and (model := found.loaded) is not None and not found.closing:
+            found.pin()
+            return PinnedModel(found, model)
+        return await self._wait_for_load(partial(_load_and_pin, entry, version), context)
+
+    async def describe(self, entry: ModelEntry, version: str) -> Model:
+        """The model, for its signature and config. One that has never been loaded is loaded now."""
+        found = entry.find(version)
+        if found.known is not None:
+            return found.known
+        async with self.drain.accepted_wait():
+            model = await found.acquire()
+        found.unpin()
+        return model
+
+    async def load_op(self, op: ServedOp, context: RequestContext) -> None:
+        await self._wait_for_load(partial(op.load, context.caller.principal), context)
+
+    async def gather(
+        self,
+        inputs: PinnedInputs,
+        context: RequestContext,
+        in_place: Callable[[Device], bool],
+        modified: Container[int] = (),
+    ) -> None:
+        """Choose the job's device, and fetch the resident inputs that it cannot use `in_place` there."""
+
+        def fetch(resident: Resident, meta_tensor: Array) -> Awaitable[Array]:
+            context.reservation.grow(resident.size, has_run=context.under_way)
+            return self.fetch(context, resident, meta_tensor)
+
+        if inputs.any_resident:
+            await inputs.gather(in_place, modified, fetch)
+
+    async def fetch(self, context: RequestContext, resident: Resident, meta_tensor: Array) -> Array:
+        """Copy a resident tensor from its worker. The copy is a job, so it is queued and billed."""
+        job = Job(self._reader, {"0": meta_tensor}, ("0",), resident.size)
+        bindings = TensorBindings(self.residents.device_contexts, resident.home, {"0": resident})
+        return (await self.scheduler.run(job, context, resident.size, bindings)).outputs["0"]
+
+    async def query(self, context: RequestContext, job: Job) -> JobResult:
+        """Ask a user op for its outputs' shapes or types, which only the host's worker can work out."""
+        with self.drain:
+            self.workers.host.check_available()
+            return await self.scheduler.run(job, context)
+
+    async def _wait_for_load(self, load: Callable[[], Awaitable[_Loaded]], context: RequestContext) -> _Loaded:
+        """The wait counts toward the deadline and `max_queue`, but is not billed as device time."""
+        principal = context.caller.principal
+        if not context.under_way:
+            context.caller.require_queue_room(self._awaiting_loads[principal])
+        seconds = context.deadline - self.scheduler.clock() if context.deadline < math.inf else None
+        self._awaiting_loads[principal] += 1
+        try:
+            async with asyncio.timeout(seconds), self.drain.waiting():
+                return await load()
+        except TimeoutError:
+            raise context.timed_out() from None
+        finally:
+            self._awaiting_loads -= Counter([principal])
+
+
+@contextmanager
+def closing_on_failure(bindings: TensorBindings | None) -> Iterator[None]:
+    """Free the outputs that a job left on its device, if the request fails before they have an owner."""
+    try:
+        yield
+    except BaseException:
+        if bindings is not None:
+            bindings.close()
+        raise
+
+
+async def _load_and_pin(entry: ModelEntry, version: str) -> PinnedModel:
+    found = await entry.find_once_loaded(version)
+    return PinnedModel(found, await found.acquire())

@@ -1,0 +1,93 @@
+"""Counts and logs each request when it ends."""
+
+import logging
+import time
+
+from tensorpier.protocol.computations import is_computation_id
+from tensorpier.protocol.errors import Cause, OdlaError, quoted
+from tensorpier.protocol.statuses import OdlaStatus
+from tensorpier_server.telemetry.monitor import COMPUTATIONS, NO_TARGET, UNKNOWN
+from tensorpier_server.telemetry.series import Series
+from tensorpier_server.telemetry.state import ServerState
+from tensorpier_server.tenants.request_context import CANCELLED, RequestContext
+from tensorpier_server.tenants.tenant import NOBODY
+
+# The operator should hear of these even without an access log.
+_ALWAYS_LOGGED = (Cause.INTERNAL, Cause.WORKER_LOST)
+_SUCCESS = OdlaStatus.SUCCESS
+
+log = logging.getLogger(__name__)
+
+
+class RequestRecorder:
+    """Adds ended requests to the metrics, the live view and the access log."""
+
+    def __init__(self, state: ServerState) -> None:
+        self._state = state
+        self._monitor = state.monitor
+
+    def record(self, context: RequestContext, error: OdlaError | None) -> None:
+        if context.is_probe and (error is None or error.cause is not Cause.UNAUTHENTICATED):
+            return
+        now, caller, series = time.perf_counter(), context.caller, self._series_of(context)
+        seconds = now - context.opened_at
+        has_target = (context.model or context.op) and caller is not NOBODY
+        if error is None:
+            series.requests[_SUCCESS] += context.stacked
+            if has_target:  # only successes have a latency: refusals are quick, and would flatter an overloaded server
+                activity = self._monitor.activities.of(caller, now)
+                activity.step_at(now).requests += context.stacked
+                series.latency.add(seconds, context.stacked)
+                series.recent.append(sample := (now, seconds))
+                activity.latencies.append(sample)
+        else:
+            series.requests[error.status] += 1
+            series.cancelled += error is CANCELLED
+            if has_target:
+                step = self._monitor.activities.of(caller, now).step_at(now)
+                step.requests += 1
+                step.failures += 1
+        if self._state.settings.access_log or (error is not None and error.cause in _ALWAYS_LOGGED):
+            _log_request(context, series.name, error, seconds)
+
+    def _series_of(self, context: RequestContext) -> Series:
+        """A client may name any target, so only those that exist get a series of their own."""
+        monitor, models = self._monitor, self._state.models
+        if context.caller is NOBODY:
+            return monitor.series(UNKNOWN, NO_TARGET)
+        tenant, name = context.caller.tenant, context.model
+        if context.op:
+            op = self._state.ops.get(context.op)
+            return monitor.series(tenant.name, UNKNOWN if op is None else op.name)
+        if not name:
+            return monitor.series(tenant.name, NO_TARGET)
+        if models.uploads.find(tenant, name) is not None:
+            return monitor.upload_series(tenant.name, name)
+        # A tenant must not learn from its own metrics whether a model that is barred to it exists.
+        if name in models.repository.entries and tenant.may_call(name):
+            return monitor.series(tenant.name, name)
+        return monitor.series(tenant.name, COMPUTATIONS if is_computation_id(name) else UNKNOWN)
+
+
+def _log_request(context: RequestContext, target: str, error: OdlaError | None, seconds: float) -> None:
+    caller = None if context.caller is NOBODY else context.caller
+    status = (_SUCCESS if error is None else error.status).wire_name
+    fields = {
+        "request_id": context.id,
+        "door": context.frontend,
+        "route": context.route[:200],
+        "tenant": caller and caller.tenant.name,
+        "client": caller and caller.client,
+        "target": target,
+        "status": status,
+        "seconds": round(seconds, 6),
+        "error": None if error is None else str(error),
+        "fault": "internal_error" if error is not None and error.cause is Cause.INTERNAL else None,
+    }
+    log.log(
+        logging.ERROR if error is not None and error.cause in _ALWAYS_LOGGED else logging.INFO,
+        "%s %s from %s: %s in %.1f ms%s",
+        *(context.frontend, quoted(context.route), caller.label if caller else "a stranger", status, seconds * 1e3),
+        "" if error is None else f": {quoted(str(error), 500)}",
+        extra={"fields": fields},
+    )

@@ -1,0 +1,58 @@
+"""The server's long-lived parts, and the figures that more than one report takes from them."""
+
+from dataclasses import dataclass
+
+from tensorpier.protocol.documents import DeviceInUse, TenantUsage
+from tensorpier_server.executor.resident_tensors import ResidentTensors
+from tensorpier_server.executor.workers import Workers
+from tensorpier_server.registry.catalogue import Catalogue
+from tensorpier_server.registry.ops.catalogue import OpCatalogue
+from tensorpier_server.scheduler.scheduler import Scheduler
+from tensorpier_server.settings import Settings
+from tensorpier_server.telemetry.monitor import Monitor
+from tensorpier_server.tenants.in_flight import BytesInFlight
+from tensorpier_server.tenants.registry import TenantRegistry
+from tensorpier_server.tenants.tenant import Tenant
+
+
+@dataclass(eq=False, slots=True)
+class ServerState:
+    """What the engine works on and telemetry reports. Front ends never see it."""
+
+    settings: Settings  # a reload replaces them
+    tenants: TenantRegistry
+    in_flight: BytesInFlight
+    models: Catalogue
+    ops: OpCatalogue
+    residents: ResidentTensors
+    workers: Workers
+    scheduler: Scheduler
+    monitor: Monitor
+
+    def may_see_all(self, viewer: Tenant) -> bool:
+        """An admin may see every tenant's figures, and so may anyone on a server without keys."""
+        return viewer.policy.admin or not self.tenants.has_keys
+
+    def devices_in_use(self, with_load: bool) -> list[DeviceInUse]:
+        """A device's load tells what other tenants do, so not everyone gets it."""
+        devices = self.workers.in_use()
+        return devices if with_load else [{**each, "memory_used": None, "device_seconds": None} for each in devices]
+
+    def usage(self, viewer: Tenant) -> list[TenantUsage]:
+        return [
+            {
+                "tenant": tenant.name,
+                "weight": tenant.policy.weight,
+                "requests": tenant.requests,
+                "failures": tenant.failures,
+                "device_seconds": tenant.device_seconds,
+                "queue_seconds": tenant.queue_seconds,
+                "queued": self.scheduler.queued(tenant),
+                "memory_bytes": tenant.memory_bytes,
+                "memory_quota": tenant.policy.memory,
+                "tensors": self.residents.count(tenant),
+                "uploads": sorted(self.models.uploads.entries(tenant)),
+                "quarantined": self.scheduler.quarantine.barred(tenant),
+            }
+            for tenant in (self.tenants if viewer.policy.admin else [viewer])
+        ]
