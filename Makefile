@@ -13,8 +13,16 @@ pinned = $(shell sed -n 's/^$(1)==//p' constraints.txt)
 .PHONY: serve test test-slow test-deploy test-image test-gpu fuzz soak install lint bench bench-gpu gpu proto reference constraints
 
 # Pass server flags with ARGS, as in: make serve ARGS="--models my-models"
+# An NVIDIA card gets the CUDA builds, unless CUDA=no. They have an environment of their own, as any later install into
+# .venv would put onnxruntime back over onnxruntime-gpu. The SDK is in .venv either way.
+CUDA := $(if $(filter serve,$(or $(MAKECMDGOALS),serve)),$(shell sh deploy/cuda-fits.sh && echo yes))
+ifeq ($(CUDA),yes)
+serve: $(if $(filter .venv-gpu/%,$(GPU_PYTHON)),.venv/.server .venv-gpu/.server)
+	@exec env $(ON_GPU) -P -m tensorpier_server --example $(ARGS)
+else
 serve: .venv/.server
 	@exec $(BIN)/tensorpier-server --example $(ARGS)
+endif
 
 # The tests of single ops run kernels that check their bounds.
 test: install
@@ -92,13 +100,15 @@ $(BIN)/python:
 	@touch $@ .venv/.server
 
 # Three equals signs rule out torch's +cpu build. onnxruntime and onnxruntime-gpu write the same files.
-.venv-gpu/.installed: pyproject.toml constraints.txt
-	@echo "Installing the server, the test tools and the CUDA builds into .venv-gpu ..."
+.venv-gpu/.installed: EXTRAS := [test]
+.venv-gpu/.server .venv-gpu/.installed: pyproject.toml constraints.txt
+	@echo "Installing the server$(if $(EXTRAS), with the test tools) and the CUDA builds, some gigabytes, into .venv-gpu ..."
+	@rm -f .venv-gpu/.server .venv-gpu/.installed
 	$(PYTHON) -m venv .venv-gpu
-	$(GPU_PIP) install --constraint constraints.txt 'torch===$(call pinned,torch)' --editable '.[test]'
+	$(GPU_PIP) install --constraint constraints.txt 'torch===$(call pinned,torch)' --editable '.$(EXTRAS)'
 	$(GPU_PIP) uninstall --yes onnxruntime onnxruntime-gpu
 	$(GPU_PIP) install --no-deps onnxruntime-gpu==$(call pinned,onnxruntime)
-	@touch $@
+	@touch $@ .venv-gpu/.server
 
 .venv-tools/.fetched:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge \
