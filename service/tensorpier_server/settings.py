@@ -31,6 +31,8 @@ class SettingsError(Exception):
 
 
 class Settings(BaseSettings):
+    """Every setting of the server. Each field is also a flag, a variable and a key of the config file."""
+
     model_config = SettingsConfigDict(env_prefix="TENSORPIER_", env_ignore_empty=True, frozen=True)
 
     models: DirectoryPath | None = Field(None, description="a folder of NAME.onnx, NAME.pt2 or NAME/VERSION/model.onnx")
@@ -81,7 +83,9 @@ class Settings(BaseSettings):
     local_shared_memory: bool = Field(True, description="let the SDK on this host pass tensors in shared memory")
     lease_seconds: Seconds = Field(120, description="how long an unused, unrenewed resident tensor lasts")
     quarantine_seconds: Seconds = Field(300, description="how long a repeat offender is barred from a model or op")
-    upload_dir: DirectoryPath | None = Field(None, description="where uploads lie (default: the temporary folder)")
+    upload_dir: DirectoryPath | None = Field(
+        None, description="where uploads are stored (default: the temporary folder)"
+    )
     drain_seconds: Seconds = Field(25, description="how long accepted requests may take to finish after SIGTERM")
     open_metrics: bool = Field(False, description="serve all of /metrics without a key")
     log_format: LogFormat = Field("text", description="text, or json for one object a line")
@@ -102,11 +106,11 @@ class Settings(BaseSettings):
 
     @property
     def _makes_admin(self) -> bool:
-        """Not if the key is a listed tenant's: clients read the same variable."""
+        """Whether `key` creates the tenant `admin`. Not if it is a listed tenant's: clients read the same variable."""
         return self.key is not None and all(tenant.key != self.key for tenant in self.tenants.values())
 
     def all_tenants(self) -> dict[str, TenantSettings]:
-        """Those with keys, and `anonymous` if callers without a key are served."""
+        """The tenants with keys, and `anonymous` if callers without a key are served."""
         tenants = dict(self.tenants)
         if self._makes_admin:
             tenants[_ADMIN] = TenantSettings(key=self.key, admin=True, upload=True)
@@ -187,16 +191,16 @@ def is_loopback(host: str) -> bool:
 
 
 def load_settings(flags: Mapping[str, Any], pinned: Mapping[str, Any] | None = None) -> Settings:
-    """`pinned` overrides everything, and is not added to."""
+    """Reads the config file, the variables and `flags`. `pinned` replaces any of them, as a reload needs."""
     if any(name.upper().startswith("TENSORPIER_TENANTS_") for name in os.environ):
         raise SettingsError("tenants cannot be set a variable at a time; give TENSORPIER_TENANTS as JSON")
     try:
-        return _merge_layers(flags, pinned or {})
+        return _combine_layers(flags, pinned or {})
     except (OSError, RuntimeError) as failure:  # not its text, as a key may have been put where a path belongs
         raise SettingsError(f"a path in the settings is unusable: {getattr(failure, 'strerror', failure)}") from None
 
 
-def _merge_layers(flags: Mapping[str, Any], pinned: Mapping[str, Any]) -> Settings:
+def _combine_layers(flags: Mapping[str, Any], pinned: Mapping[str, Any]) -> Settings:
     layers: list[Mapping[str, Any]] = [EnvSettingsSource(Settings)(), flags]
     if config := flags.get("config") or layers[0].get("config"):
         layers.insert(0, _read_config(Path(config).expanduser()))
@@ -209,9 +213,9 @@ def _merge_layers(flags: Mapping[str, Any], pinned: Mapping[str, Any]) -> Settin
     except ValueError as failure:
         raise SettingsError(f"model: {failure}") from None
     user_ops = list(dict.fromkeys(source for layer in layers for source in _listed(layer.get("user_op", []))))
-    merged = {key: value for layer in layers for key, value in layer.items()} | {"model": models, "user_op": user_ops}
+    combined = {key: value for layer in layers for key, value in layer.items()} | {"model": models, "user_op": user_ops}
     try:
-        return Settings(**{**merged, **pinned})
+        return Settings(**{**combined, **pinned})
     except ValidationError as failure:
         raise SettingsError("\n".join(map(_describe, failure.errors()))) from None
 

@@ -10,7 +10,10 @@ from tensorpier_server.ops import nn
 
 
 def take_inventory() -> Inventory:
-    """Waits for the probes, so it can take seconds."""
+    """Lists the devices that are present, and why the others are absent.
+
+    It waits for probes, so it can take seconds.
+    """
     findings = survey()
     devices = [_present(CPU, CPU.name, cpu_info().model, host_memory(), "")]
     if torch_version():

@@ -15,7 +15,7 @@ def is_file(source: str) -> bool:
 
 
 def name_of(source: str) -> str:
-    """Known without an import, so that an op which fails to import can still say why."""
+    """The op's name, derived from its source without an import, so that a failed import can be reported by name."""
     return (Path(source).stem if is_file(source) else re.split("[.:/]", source)[-1]).lower()
 
 

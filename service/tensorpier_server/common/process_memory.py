@@ -1,4 +1,4 @@
-"""What a process holds of the host's memory."""
+"""Measures a process's use of host memory, and returns freed memory to the system."""
 
 import ctypes
 import mmap
@@ -10,7 +10,10 @@ _SETTLING_SAMPLES = 5
 
 
 class Growth:
-    """Of a worker since it was last trimmed. What it takes back in the first few samples is what its load needs."""
+    """Tracks a worker's memory since its last trim, to tell when to trim again.
+
+    Growth in the first few samples is the working set of its current load, and is not counted as creep.
+    """
 
     def __init__(self, held: int) -> None:
         self._floor = self._needed = held
@@ -25,7 +28,7 @@ class Growth:
 
 
 def private_bytes(pid: int) -> int:
-    """Its resident memory, without files and shared memory. A process that has ended holds none."""
+    """A process's resident memory, without mapped files and shared memory. 0 if it has ended."""
     try:
         with open(f"/proc/{pid}/statm", "rb", buffering=0) as figures:  # noqa: PTH123, as this is polled
             _, resident, shared, *_ = map(int, figures.read().split())
@@ -35,5 +38,5 @@ def private_bytes(pid: int) -> int:
 
 
 def return_free_pages() -> None:
-    """glibc keeps what was freed, unless it is asked."""
+    """Returns the heap's free pages to the system, which glibc does not do unless it is asked."""
     ctypes.CDLL(None).malloc_trim(0)

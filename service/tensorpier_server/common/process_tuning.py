@@ -12,7 +12,7 @@ _MIB = 1024 * 1024
 
 
 def end_with_parent(parent: int) -> None:
-    """The kernel then ends this process with the server, even in the middle of a run."""
+    """Has the kernel kill this process when the server dies, even in the middle of a run."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         sys.exit()
@@ -20,12 +20,15 @@ def end_with_parent(parent: int) -> None:
 
 
 def use_one_heap() -> None:
-    """Otherwise each thread that loads a model gets a heap of its own, whose free end `malloc_trim` leaves alone."""
+    """Limits glibc to one arena.
+
+    Otherwise each thread that loads a model gets its own, which `malloc_trim` cannot shrink.
+    """
     ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def tune_process() -> None:
-    """For the server's many connections and large tensors."""
+    """Tunes the server's process for many connections and large tensors."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 

@@ -9,7 +9,7 @@ _SIZE = re.compile(r"(?P<number>\d*\.?\d+) *(?P<unit>[kmgtp]i?)?b?", re.IGNORECA
 
 
 def _whole_size(written: object) -> object:
-    """pydantic alone reads the start of the text and drops the rest, so that "80%" would be 80 bytes."""
+    """Requires the whole text to be a size. pydantic reads only its start, so that "80%" would be 80 bytes."""
     if type(written) in (int, float, ByteSize):
         return written
     match = _SIZE.fullmatch(str(written).strip())

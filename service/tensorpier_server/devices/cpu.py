@@ -33,6 +33,8 @@ _CPUID_EDX = bytes.fromhex("53 89f8 89f1 0fa2 89d0 5b c3")
 
 
 class Cache(NamedTuple):
+    """One level of the CPU's data caches."""
+
     level: int
     size: int
     associativity: int
@@ -50,6 +52,8 @@ class Blocking(NamedTuple):
 
 
 class CpuInfo(NamedTuple):
+    """The CPU's description, by which kernels choose their vector width and block sizes."""
+
     model: str
     instruction_sets: tuple[str, ...]
     simd_width: int  # in float32 lanes
@@ -92,7 +96,7 @@ def blocking_for(caches: Sequence[Cache]) -> Blocking:
 
 
 def _read_caches(folder: Path, vendor: str) -> tuple[Cache, ...]:
-    """Empty where the sizes are hidden, as on many ARM machines and in some sandboxes."""
+    """The data caches from sysfs. Empty where their sizes are hidden, as on many ARM machines and in some sandboxes."""
     try:
         caches = sorted(
             _read_cache(index, vendor)
@@ -116,7 +120,7 @@ def _read_cache(index: Path, vendor: str) -> Cache:
 
 
 def _is_inclusive(vendor: str, index: int) -> bool:
-    """Linux does not pass this on, so x86 is asked directly. Elsewhere it is NNPACK's assumption."""
+    """Whether a cache is inclusive, from CPUID, as Linux does not report it. Off x86, NNPACK's assumption."""
     if platform.machine() != "x86_64" or vendor not in _CACHE_LEAVES:
         return True
     with mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC) as code:

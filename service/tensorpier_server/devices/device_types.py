@@ -8,6 +8,8 @@ from tensorpier.protocol.statuses import InfiniDevice
 
 
 class DeviceType(NamedTuple):
+    """One vendor's kind of device: its name in torch, its plug-in, and the marks by which discovery knows it."""
+
     number: InfiniDevice
     torch_type: str
     plugin: str | None = None
@@ -55,7 +57,7 @@ _OTHER_CUDA_VENDORS = [kind for kind in ACCELERATORS if kind.model and kind is n
 
 
 def vendor_of_build(version: str, attributes: Collection[str]) -> DeviceType | None:
-    """None unless a vendor has marked this torch as its own."""
+    """The vendor that has marked this build of torch as its own, if any."""
     for kind in _OTHER_CUDA_VENDORS:
         if _matches(kind.version, version.partition("+")[2]) or any(name in attributes for name in kind.attributes):
             return kind
@@ -63,7 +65,10 @@ def vendor_of_build(version: str, attributes: Collection[str]) -> DeviceType | N
 
 
 def vendor_of_cuda_device(model: str, version: str, attributes: Collection[str]) -> DeviceType | None:
-    """NVIDIA comes last, since the others imitate it, and is never a guess."""
+    """The vendor of a device that torch calls `cuda`.
+
+    NVIDIA is tried last, as the others imitate it, and is never assumed.
+    """
     named = (kind for kind in _OTHER_CUDA_VENDORS if _matches(kind.model, model))
     if other := vendor_of_build(version, attributes) or next(named, None):
         return other

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 
 class _Asked(NamedTuple):
+    """A parsed device name, as in nvidia:1."""
+
     word: str
     ordinal: int | None = None
 
@@ -36,7 +38,10 @@ class _Asked(NamedTuple):
 
 
 def select_devices(names: Sequence[str], threads: int | None, run_memory: int | None) -> list[Device]:
-    """In the order of `names`. It can take seconds, and fails with the reason if one is absent."""
+    """The devices for the `device` setting, in its order.
+
+    It can take seconds, and fails with the reason if one is absent.
+    """
     asked = [_parse(name) for name in names or [_AUTO]]
     if _Asked(_AUTO) in asked:
         if len(asked) > 1:
@@ -61,7 +66,7 @@ def is_auto(names: Sequence[str]) -> bool:
 
 
 def host_device(threads: int | None, run_memory: int | None) -> Device:
-    """The whole CPU, without torch."""
+    """The whole CPU as a device, without torch."""
     return _parts_of_host([_Asked(_CPU)], threads, run_memory)[0]
 
 
@@ -134,6 +139,7 @@ def _accelerator(card: Card, threads: int, run_memory: int | None) -> Device:
 
 
 def _parts_of_host(asked: Sequence[_Asked], threads: int | None, run_memory: int | None) -> list[Device]:
+    """The CPU devices, which split the host's cores and memory evenly."""
     cores, parts = usable_cores(), []
     for position, part in enumerate(_distinct(asked)):
         own_cores = max(1, len(range(position, cores, len(asked))))
@@ -145,7 +151,7 @@ def _parts_of_host(asked: Sequence[_Asked], threads: int | None, run_memory: int
 
 
 def _distinct(asked: Sequence[_Asked]) -> list[_Asked]:
-    """A repeated word gets the lowest free index wherever it has none of its own."""
+    """Numbers repeated names: each one without an index of its own gets the lowest that is free."""
     named: list[_Asked] = []
     for one in asked:
         if sum(other.word == one.word for other in asked) > 1 and (one.ordinal is None or one in named):

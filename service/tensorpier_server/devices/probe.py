@@ -26,7 +26,7 @@ _waiters = ThreadPoolExecutor(len(ACCELERATORS), "probe")
 
 
 class Sighting(NamedTuple):
-    """What one probe saw."""
+    """A probe's result: torch's version and the devices that it found, or why it failed."""
 
     version: str = ""  # torch's; empty if it would not import
     attributes: Sequence[str] = ()  # those of the table that this torch has
@@ -36,7 +36,7 @@ class Sighting(NamedTuple):
 
 @cache
 def probe(torch_type: str, plugin: str | None) -> Future[Sighting]:
-    """Starts it, the first time."""
+    """The result of probing one torch device type. The probe process is started at the first call only."""
     return _waiters.submit(_run, torch_type, plugin, _limit())
 
 
@@ -49,14 +49,14 @@ def _limit() -> float:
 
 
 def _run(torch_type: str, plugin: str | None, seconds: float) -> Sighting:
-    with _scratch_file() as answers, _scratch_file() as printed:
-        arguments = [str(os.getpid()), str(answers.fileno()), torch_type, plugin or ""]
+    with _scratch_file() as results, _scratch_file() as printed:
+        arguments = [str(os.getpid()), str(results.fileno()), torch_type, plugin or ""]
         process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", __name__, *arguments],
             stdin=subprocess.DEVNULL,
             stdout=printed,
             stderr=printed,
-            pass_fds=[answers.fileno()],
+            pass_fds=[results.fileno()],
             process_group=0,
             # Otherwise torch imports every plug-in, and a broken one would hide the rest.
             env={**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
@@ -69,15 +69,18 @@ def _run(torch_type: str, plugin: str | None, seconds: float) -> Sighting:
             os.killpg(process.pid, signal.SIGKILL)
             with contextlib.suppress(subprocess.TimeoutExpired):  # a process that is stuck in a driver cannot die
                 process.wait(_SECONDS_TO_DIE)
-        answers.seek(0)
-        told = {name: value for line in answers for name, value in json.loads(line).items()}
+        results.seek(0)
+        told = {name: value for line in results for name, value in json.loads(line).items()}
         if not told.pop("finished", False):
             told["failure"] = f"{plugin or 'torch'} {ending}{_last_words(printed)}"
     return Sighting(**told)
 
 
 def _scratch_file() -> IO[bytes]:
-    """Not a pipe, which a plug-in could fill, or hold open through a child of its own."""
+    """An in-memory file for the probe's output.
+
+    A plug-in could fill a pipe, or hold it open through a child of its own.
+    """
     return os.fdopen(os.memfd_create("probe"), "rb")
 
 
@@ -111,7 +114,7 @@ def _cards(torch: Any, torch_type: str) -> list[tuple[str, int]]:
     return [(_one_line(card.name), int(card.total_memory)) for card in found]
 
 
-def _answer(parent: str, descriptor: str, torch_type: str, plugin: str) -> None:
+def _probe_here(parent: str, descriptor: str, torch_type: str, plugin: str) -> None:
     def tell(**facts: object) -> None:
         os.write(int(descriptor), json.dumps(facts).encode() + b"\n")
 
@@ -131,4 +134,4 @@ def _answer(parent: str, descriptor: str, torch_type: str, plugin: str) -> None:
 
 
 if __name__ == "__main__":
-    _answer(*sys.argv[1:])
+    _probe_here(*sys.argv[1:])

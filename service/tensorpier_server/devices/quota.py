@@ -8,17 +8,20 @@ from pathlib import Path, PurePosixPath
 
 
 def usable_cores() -> int:
-    """Its affinity, limited by the CPU quota of its container."""
+    """The cores in this process's affinity, limited by its container's CPU quota."""
     return cores_within(len(os.sched_getaffinity(0)), cpu_quota(Path("/proc/self"), Path("/sys/fs/cgroup")))
 
 
 def cores_within(cores: int, quota: float | None) -> int:
-    """Rounds down: threads beyond the quota spend it early, and then all of them stall until the period ends."""
+    """The cores that a quota allows, rounded down.
+
+    More threads would spend it early, and all stall until the period ends.
+    """
     return cores if quota is None else max(1, min(cores, math.floor(quota)))
 
 
 def cpu_quota(process: Path, usual_mount: Path) -> float | None:
-    """In cores: the tightest among the process's control group and its ancestors, in cgroup v1 or v2."""
+    """The CPU quota in cores: the tightest of the process's control group and its ancestors, in cgroup v1 or v2."""
     groups = [usual_mount, *_groups(process)]  # a sandbox may show its limits there without a real mount
     return min((quota for group in groups if (quota := _quota_of(group)) is not None), default=None)
 

@@ -23,6 +23,8 @@ _CPU_ONLY = re.compile(r"^__version__ = .*\+cpu", re.MULTILINE)
 
 
 class Card(NamedTuple):
+    """One accelerator that torch can use."""
+
     kind: DeviceType
     ordinal: int  # torch's
     model: str
@@ -38,6 +40,8 @@ class Card(NamedTuple):
 
 
 class Finding(NamedTuple):
+    """The survey's result for one device type: its cards, or why there are none."""
+
     kind: DeviceType
     cards: Sequence[Card] = ()
     reason: str = ""  # why there are none
@@ -45,7 +49,7 @@ class Finding(NamedTuple):
 
 
 def survey(kinds: Sequence[DeviceType] = ACCELERATORS) -> list[Finding]:
-    """Takes seconds, the first time. The probes that it needs run side by side."""
+    """Looks for devices of these types. The first call takes seconds, as it runs their probes, side by side."""
     for kind in kinds:
         if not _missing_module(kind):
             probe(kind.torch_type, kind.plugin)
@@ -53,7 +57,7 @@ def survey(kinds: Sequence[DeviceType] = ACCELERATORS) -> list[Finding]:
 
 
 def quick_survey() -> list[Finding]:
-    """Does not import a torch that is built for the CPU alone, unless a plug-in could add to it."""
+    """Like `survey`, but without a probe if torch is a CPU-only build and no plug-in could add to it."""
     if any(kind.plugin and _locate(kind.plugin) for kind in ACCELERATORS) or not _torch_is_cpu_only():
         return survey()
     return [
@@ -63,12 +67,12 @@ def quick_survey() -> list[Finding]:
 
 
 def why_no_torch() -> str:
-    """Empty if torch imports."""
+    """Why torch cannot be imported. Empty if it can."""
     return _missing_module(CPU) or probe(CPU.torch_type, None).result().failure
 
 
 def torch_version() -> str:
-    """Empty if torch does not import. It shares a probe with the survey."""
+    """torch's version, from the survey's probe. Empty if torch does not import."""
     return "" if _missing_module(CPU) else _plain_cuda().version
 
 

@@ -15,7 +15,7 @@ _UNSUITED = re.compile(r"no kernel image is available|PTX was compiled with an u
 
 
 def device_fault(failure: Exception) -> OdlaError | FatalDeviceError | None:
-    """None if the device is not the cause."""
+    """Classifies an exception of torch's as a client's error or a fatal one. None if the device is not the cause."""
     if not isinstance(failure, RuntimeError):
         return None
     if isinstance(failure, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(failure)):

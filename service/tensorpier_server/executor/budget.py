@@ -1,4 +1,4 @@
-"""Each device's `device_memory`: what occupies it, and what must leave to make room."""
+"""The memory budget of each device (`device_memory`): what is counted against it, and what is evicted to make room."""
 
 import asyncio
 import contextlib
@@ -9,13 +9,13 @@ from enum import IntEnum
 
 from tensorpier.protocol.errors import Cause
 
-# How long busy occupants may keep a newcomer out before they are closed to new requests.
-_PATIENCE_SECONDS = 1.0
+# How long a new allocation waits for busy ones before they are closed to new requests.
+_CLOSE_AFTER_SECONDS = 1.0
 _uses = itertools.count()
 
 
 class EvictionPriority(IntEnum):
-    """The lowest is evicted first."""
+    """The order of eviction, lowest first. PINNED allocations are never evicted."""
 
     FIRST_VICTIM = 0
     MODEL = 1
@@ -24,9 +24,9 @@ class EvictionPriority(IntEnum):
 
 
 class Allocation(ABC):
-    """Something that takes room. It is never evicted while a request holds it."""
+    """A model, resident tensor or cache that counts against a budget. It is never evicted while a request pins it."""
 
-    spares_models = False  # it may not pin the room that the largest model needs
+    spares_models = False  # it is refused if the largest model could then no longer load
 
     def __init__(self, budget: "Budget | Budgets", size: int, rank: EvictionPriority) -> None:
         self.budget = budget
@@ -34,11 +34,11 @@ class Allocation(ABC):
         self.rank = rank
         self.users = 0
         self.last_use = next(_uses)
-        self.closing = False  # someone waits for its room, so new requests should not hold it
+        self.closing = False  # someone waits for its room, so new requests should not pin it
 
     @abstractmethod
     def evict(self) -> None:
-        """Give up the memory, and leave the budget."""
+        """Frees the memory, and leaves the budget."""
 
     def pin(self) -> None:
         if not self.users:
@@ -53,13 +53,22 @@ class Allocation(ABC):
 
 
 class Budget:
+    """Accounts for one device's memory, and evicts idle allocations, by priority and then least recently used.
+
+    If only busy allocations could make room, a new one waits. After a while it closes them to new requests, so that
+    they drain.
+    """
+
     def __init__(self, capacity: int, sibling: "Budget | None" = None) -> None:
-        """Siblings hold the same models."""
+        """`sibling` is the budget of another device with the same models.
+
+        The two share their wake-ups and model sizes.
+        """
         self.capacity = capacity
         self.used = 0
         self.evictions = 0
         self.changed: asyncio.Event = sibling.changed if sibling else asyncio.Event()
-        # Of the models that should always be able to load.
+        # The sizes of the served models, loaded or not, for `spares_models`.
         self.model_sizes: dict[object, int] = sibling.model_sizes if sibling else {}
         self._pinned = 0
         self._allocations: set[Allocation] = set()
@@ -73,7 +82,7 @@ class Budget:
 
     @property
     def room(self) -> int:
-        """What is free, or could be evicted."""
+        """The bytes that are free, or could be freed by eviction."""
         return self.capacity - self._pinned
 
     def check_fits(self, what: str, size: int) -> None:
@@ -81,7 +90,7 @@ class Budget:
             raise Cause.TOO_LARGE.error(f"{what} {size} bytes, and the device has {self.capacity} (device_memory)")
 
     def enter_if_free(self, newcomer: Allocation) -> bool:
-        """Take room only if nothing has to leave for it."""
+        """Adds the allocation if that needs no eviction, and says whether it did."""
         if fits := newcomer.size <= self.free:
             self.add(newcomer)
         return fits
@@ -89,22 +98,24 @@ class Budget:
     async def enter(
         self, newcomer: Allocation, displacing: EvictionPriority = EvictionPriority.LAST_VICTIM, wait: bool = True
     ) -> None:
-        """Take room, evicting idle occupants of rank `displacing` or lower, and waiting for busy ones if need be."""
+        """Adds the allocation, evicting idle ones of priority `displacing` or lower, and waiting for busy ones if need
+        be.
+        """
         if self._try_enter(newcomer, displacing):
             return
         if not wait:
             raise self._full(newcomer)
         async with self._waiting_line:
             closed: list[Allocation] = []
-            close_at = asyncio.get_running_loop().time() + _PATIENCE_SECONDS
+            close_at = asyncio.get_running_loop().time() + _CLOSE_AFTER_SECONDS
             try:
                 while not self._try_enter(newcomer, displacing):
-                    patient = asyncio.get_running_loop().time() < close_at
-                    if not patient:
+                    too_soon = asyncio.get_running_loop().time() < close_at
+                    if not too_soon:
                         closed += self._close_next_for(newcomer, displacing)
                     self.changed.clear()
                     with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout_at(close_at if patient else None):
+                        async with asyncio.timeout_at(close_at if too_soon else None):
                             await self.changed.wait()
             finally:
                 for allocation in closed:
@@ -117,7 +128,7 @@ class Budget:
             await self._reopened.wait()
 
     def add(self, allocation: Allocation) -> None:
-        """Count it, whether or not there is room."""
+        """Counts the allocation, whether or not there is room."""
         if allocation in self._allocations:
             return
         self._allocations.add(allocation)
@@ -142,7 +153,7 @@ class Budget:
         self.changed.set()
 
     def _try_enter(self, newcomer: Allocation, displacing: EvictionPriority) -> bool:
-        """Raises if no amount of waiting would help."""
+        """Adds the allocation if evicting idle ones makes room. Raises if no amount of waiting would."""
         if newcomer.spares_models and newcomer.size <= self.room < newcomer.size + self._largest_model():
             raise self._full(newcomer, "; without a quota, tensors must leave room for the largest model")
         if self.enter_if_free(newcomer):
@@ -163,7 +174,10 @@ class Budget:
         victim.evict()
 
     def _close_next_for(self, newcomer: Allocation, displacing: EvictionPriority) -> list[Allocation]:
-        """One at a time, the longest busy first, so that no model stands closed while another finishes a long run."""
+        """Closes the longest-busy allocation that is in the way, unless one is closed already.
+
+        They are closed one at a time, so that no model stands closed while another finishes a long run.
+        """
         candidates = [allocation for allocation in self._evictable if allocation.rank <= displacing]
         candidates.sort(key=lambda allocation: (not allocation.closing, allocation.rank, allocation.users))
         busy = [one for one in self._enough(candidates, self.used + newcomer.size - self.capacity) if one.users]
@@ -198,7 +212,7 @@ class Budget:
 
 
 class Budgets:
-    """Every device's at once, for a model, which takes its room on each."""
+    """The budgets of all devices as one, for a model, which is loaded on each of them."""
 
     def __init__(self, capacities: Sequence[int]) -> None:
         first = Budget(capacities[0])

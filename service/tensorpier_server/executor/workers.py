@@ -68,14 +68,14 @@ class Workers:
         return sum(supervisor.restarts for supervisor in self._schedulers)
 
     def why_not_serving(self) -> str:
-        """Empty while every kind of job has a worker."""
+        """Why some kind of job has no worker now. Empty if all have one."""
         down = [pool for pool in (self.devices, self.host) if not pool.ready]
         # The gateway's config looks for the first text.
         doing = "the worker is starting again" if self.restarts else "the worker is starting"
         return down[0].outage or doing if down else ""
 
     async def run(self) -> None:
-        """Until cancelled."""
+        """Supervises every worker, until cancelled."""
         async with asyncio.TaskGroup() as tasks:
             for supervisor in self._schedulers:
                 tasks.create_task(supervisor.run())

@@ -16,6 +16,8 @@ _NAMES_LISTED = 20
 
 
 class Catalogue:
+    """Resolves a model's name for a tenant, and lists the models that the tenant may see."""
+
     def __init__(
         self, repository: Repository, uploads: Uploads, computation: Callable[[Tenant, str], ModelEntry]
     ) -> None:
@@ -45,7 +47,7 @@ class Catalogue:
         return [state for state in states if state["state"] == "READY"] if ready_only else states
 
     def statistics(self, tenant: Tenant, name: str, version: str) -> list[ModelStatistics]:
-        """For one version, for one model if `version` is empty, or for all if `name` is too."""
+        """The statistics of one version, of one model if `version` is empty, or of all models if `name` is too."""
         if name:
             entry = self.entry(tenant, name)
             found = entry.find(version)

@@ -14,6 +14,8 @@ from tensorpier_server.spec.signature import TensorSpec
 
 
 class ConfigTensor(TypedDict):
+    """An input or output in a reported config."""
+
     name: str
     data_type: str
     dims: list[int]
@@ -24,7 +26,10 @@ class ConfigTensor(TypedDict):
 
 
 class ReportedConfig(TypedDict):
-    """With `max_batch_size` above 0, `dims` leaves out the batch dimension."""
+    """A model's config as Triton's clients read it.
+
+    With `max_batch_size` above 0, `dims` leaves out the batch dimension.
+    """
 
     name: str
     platform: str
@@ -92,7 +97,7 @@ def _tensor(spec: TensorSpec, max_batch_size: int) -> ConfigTensor:
 
 
 def _plain(message: Any) -> dict[str, Any]:
-    """protobuf's own printer quotes 64-bit numbers, which Triton's clients read as numbers."""
+    """A message as a dict. protobuf's own printer quotes 64-bit numbers, which Triton's clients read as numbers."""
     fields = [field for field in message.DESCRIPTOR.fields if not field.has_presence or message.HasField(field.name)]
     return {field.name: _plain_field(field, getattr(message, field.name)) for field in fields}
 

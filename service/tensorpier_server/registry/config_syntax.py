@@ -20,6 +20,8 @@ _LIST_WITHOUT_COLON = re.compile(r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|#.*
 
 
 class Parsed(NamedTuple):
+    """A config's protobuf message, not yet checked, with the fields that it had and we do not know."""
+
     message: inference_pb.ModelConfig
     unknown: Sequence[str]  # as in dynamic_batching.preferred_batch_size
     origin: str  # for messages
@@ -56,7 +58,10 @@ def parse_json(text: str) -> Parsed:
 
 
 def _reason(failure: Exception) -> str:
-    """protobuf repeats the whole line between the place and the reason, so it is the middle that is cut."""
+    """A parse error, shortened.
+
+    protobuf repeats the whole line between the position and the reason, so the middle is cut.
+    """
     text, half = str(failure), _LONGEST_REASON // 2
     if len(text) > _LONGEST_REASON:
         text = f"{text[:half]}...{text[-half:]}"
@@ -64,7 +69,10 @@ def _reason(failure: Exception) -> str:
 
 
 def _unknown_in_text(text: str) -> Iterator[str]:
-    """The text is known to parse, and has a colon before each list. So a name is what precedes a colon or a brace."""
+    """The paths of the unknown fields in a config.pbtxt.
+
+    The text is known to parse, and has a colon before each list, so a name is what precedes a colon or a brace.
+    """
     tokens: Any = text_format.Tokenizer(text.split("\n"))
     enclosing: list[Any] = [inference_pb.ModelConfig.DESCRIPTOR]  # None within an unknown field
     names, previous = [""], ""
@@ -85,7 +93,10 @@ def _unknown_in_text(text: str) -> Iterator[str]:
 
 
 def _known(value: Any, message: Any, prefix: str, unknown: list[str]) -> Any:
-    """Without the unknown fields. protobuf could skip those too, but would then also skip a misspelled data type."""
+    """The JSON value without its unknown fields, which are added to `unknown`.
+
+    protobuf could skip those too, but would then also skip a misspelled data type.
+    """
     if message is None:
         return value
     if isinstance(value, list):

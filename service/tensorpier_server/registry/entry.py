@@ -1,4 +1,4 @@
-"""A model's name, and the versions that answer to it."""
+"""A model's entry in the registry."""
 
 import asyncio
 from collections import defaultdict
@@ -14,6 +14,8 @@ ON_FIRST_USE = "loads on first use"
 
 @dataclass
 class ModelEntry:
+    """One model name, with its serving versions, its failed ones, and the loads that are under way."""
+
     name: str
     serving: dict[str, Version] = field(default_factory=dict)  # by version, in rising order
     failures: dict[str, OdlaError] = field(default_factory=dict)  # by version; "" where none was found
@@ -37,7 +39,7 @@ class ModelEntry:
         raise Cause.NOT_FOUND.error(f"model {self.name!r} is not loaded; load it to use it")
 
     async def find_once_loaded(self, version: str) -> Version:
-        """Waits for the loads that are under way, if the version depends on them."""
+        """Like `find`, but first waits for the loads under way, if the version depends on them."""
         if self.changes and not (version in self.serving or (self.serving and not version)):
             await asyncio.wait(self.changes)
         return self.find(version)
@@ -48,6 +50,7 @@ class ModelEntry:
         return found is not None and found.on_host
 
     def replace(self, serving: dict[str, Version]) -> None:
+        """Makes these the serving versions, and retires the others."""
         for number, version in self.serving.items():
             if serving.get(number) is not version:
                 version.retire()

@@ -35,7 +35,7 @@ def refuse_file(path: Path) -> None:
 
 
 def refuse_contents(folder: Path) -> None:
-    """For a folder that lacks the file that was looked for."""
+    """Raises if a folder that lacks a model file of ours holds another backend's instead."""
     for path in sorted(folder.glob("*")):
         if path.name in _BY_NAME:
             raise not_served(f"{path.name} is {_BY_NAME[path.name]}")

@@ -38,18 +38,12 @@ def fetch(source: str, refresh: bool) -> Path:
 def _fetch_at(uri: "HfUri", revision: str | None, refresh: bool) -> Path:
     path = uri.path_in_repo
     model = _download(uri, path, revision, refresh)
-    for name in _weights_of(model):
+    for name in backend_for(model).external_files(model):
         file = posixpath.normpath(posixpath.join(posixpath.dirname(path), name))
         commit = _commit_of(_download(uri, file, revision, refresh), file)
         if commit not in (_commit_of(model, path), revision):  # the branch has moved since the model was fetched
             return _fetch_at(uri, commit, refresh)
     return model
-
-
-def _weights_of(model: Path) -> list[str]:
-    from tensorpier_server.spec.onnx_outline import external_files, read_outline
-
-    return external_files(read_outline(model)) if backend_for(model).external_weights else []
 
 
 def _commit_of(cached: Path, file: str) -> str:
@@ -75,9 +69,10 @@ def _download(uri: "HfUri", file: str, revision: str | None, refresh: bool) -> P
 
 
 def _explain(failure: BaseException) -> tuple[Cause, str]:
-    """Clients read this, so it leaves out the hub's text wherever that may hold a signed address.
+    """The cause and text of a failed download.
 
-    No cause is one that clients retry: the hub's library has done so already.
+    Clients read it, so it leaves out the hub's text wherever that may hold a signed address. No cause is one that
+    clients retry, as the hub's library has done so already.
     """
     from huggingface_hub import errors
 
@@ -93,12 +88,12 @@ def _explain(failure: BaseException) -> tuple[Cause, str]:
             return Cause.NOT_FOUND, "there is no such repository, or it is private and HF_TOKEN does not open it"
         case errors.RevisionNotFoundError():
             return Cause.NOT_FOUND, "there is no such revision"
-        case errors.HfHubHTTPError(response=answer):
-            if answer.status_code == HTTPStatus.NOT_FOUND:
+        case errors.HfHubHTTPError(response=response):
+            if response.status_code == HTTPStatus.NOT_FOUND:
                 return Cause.NOT_FOUND, "there is no such file"
-            refused = answer.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+            refused = response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
             advice = "; check the server's HF_TOKEN" if refused else ""
-            return Cause.OUT_OF_SERVICE, f"the hub answered {answer.status_code} {answer.reason_phrase}{advice}"
+            return Cause.OUT_OF_SERVICE, f"the hub answered {response.status_code} {response.reason_phrase}{advice}"
         case ValueError():
             return Cause.BAD_REQUEST, str(failure)
     return Cause.OUT_OF_SERVICE, f"{type(failure).__name__}: {failure}"

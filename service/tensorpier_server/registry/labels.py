@@ -6,14 +6,14 @@ from pathlib import Path
 from tensorpier.protocol import inference_pb
 from tensorpier.protocol.errors import Cause, quoted
 
-# Of all of a model's label files together. They are kept in the server process.
+# Limits on all of a model's label files together, as they are kept in the server process.
 _MOST_BYTES = 4 * 1024 * 1024
 _MOST_LINES = 2**18  # a short one takes many times its bytes
 _LONGEST_NAME_BYTES = 255
 
 
 def read_labels(folder: Path | None, config: inference_pb.ModelConfig) -> dict[str, tuple[str, ...]]:
-    """By output. Line n of a file, counted from 0, names class n. This blocks."""
+    """The class names of each output. Line n of a file, counted from 0, names class n. This blocks."""
     by_file: dict[str, tuple[str, ...]] = {}
     size = lines = 0
     for name in dict.fromkeys(output.label_filename for output in config.output if output.label_filename):
@@ -33,7 +33,10 @@ def read_labels(folder: Path | None, config: inference_pb.ModelConfig) -> dict[s
 
 
 def inside(folder: Path | None, field: str, name: str, subfolder: str = "") -> Path:
-    """The file that a config names. Links are followed: only the operator can make one."""
+    """The path of a file that a config names, which must lie inside the model's folder.
+
+    Symbolic links are followed, as only the operator can make one.
+    """
     if folder is None:
         raise Cause.BAD_REQUEST.error(f"{field} names {quoted(name)}, but the model is a lone file, with no folder")
     if len(name.encode()) > _LONGEST_NAME_BYTES:

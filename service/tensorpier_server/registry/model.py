@@ -29,6 +29,8 @@ def label_for(name: str) -> str:
 
 
 class Model:
+    """A loaded model in the server process. It checks each request, and turns it into a job for the scheduler."""
+
     def __init__(
         self,
         name: str,
@@ -39,7 +41,7 @@ class Model:
         max_result_bytes: int,
         label: str = "",
     ) -> None:
-        """A client's computation has a `label` of its own, and comes and goes too often to be logged."""
+        """Only a client's computation has a `label`. Those come and go too often to be logged."""
         options = config.options
         self.name = name
         self.version = version
@@ -93,11 +95,12 @@ class Model:
         log.log(level, "%s version %s is loaded (%s); requests %s", self._label, version, runtime, how)
 
     def job(self, given: Sequence[tuple[str, Array]], wanted: Sequence[str]) -> Job:
+        """Checks a request against the signature and the limits, and decides whether it may be batched or chunked."""
         inputs = self.signature.check_inputs(self._label, given)
         job = Job(self.target, inputs, self.signature.check_outputs(self._label, wanted), size_of(inputs))
         if self.has_rows and (rows := self._rows_of(inputs)):
             job.rows = rows
-            # ONNX Runtime is unreliable on empty tensors, and one request's bad luck must stay its own.
+            # An empty tensor can crash a backend, so such a request never shares a batch.
             job.by_rows = self.target.max_batch_size > 0 and all(map(_element_count, inputs.values()))
         if self._shape_rules is not None or self._links is not None:
             self._check_own_shapes(job)
@@ -134,7 +137,7 @@ class Model:
         if self._shape_rules is not None:
             self._shape_rules.check(self._label, shapes)
             independent = self._rows_declared or self._shape_rules.were_traced(shapes)
-            job.by_rows = job.by_rows and independent and self._shape_rules.allow_slices(shapes, job.rows)
+            job.by_rows = job.by_rows and independent and self._shape_rules.allow_chunks(shapes, job.rows)
 
     def _check_result_size(self, job: Job) -> None:
         size = sum(fixed + job.rows * each_row for fixed, each_row in map(self._output_bytes.__getitem__, job.outputs))
@@ -164,7 +167,10 @@ class Model:
 
 
 def _known_bytes(spec: TensorSpec, by_rows: bool) -> tuple[int, int]:
-    """What an output's declared shape says of its size: in all, and for each row. Both are 0 if it says nothing."""
+    """An output's size by its declared shape: a fixed part, and a part for each row.
+
+    Both are 0 if the shape does not tell.
+    """
     if spec.shape is None or spec.optional or spec.sequence or FREE in spec.shape[1:]:
         return 0, 0
     size = abs(math.prod(spec.shape)) * spec.element.dtype.itemsize

@@ -49,8 +49,7 @@ class ModelConfig(NamedTuple):
         return self._replace(settings=self.settings.overridden_by(overriding))
 
     def for_an_upload(self) -> "ModelConfig":
-        """Backends compile, and prepare each batch size, outside the fair queue. So a tenant may ask for neither
-        `compile` nor batches above the default size."""
+        """Without `compile` or batches above the default size, as backends prepare those outside the fair queue."""
         config = self._without_settings({"compile"})
         if config.options.max_batch_size <= DEFAULT_BATCH_SIZE:
             return config
@@ -93,7 +92,10 @@ class ModelConfig(NamedTuple):
 
 
 def read_model_config(folder: Path | None, override: Parsed | None = None) -> ModelConfig:
-    """From a client's config, or else from the folder's. A model that is a lone file has no folder. This blocks."""
+    """Reads a client's config (`override`), or else the folder's.
+
+    A model that is a lone file has no folder. This blocks.
+    """
     parsed = override or (parse_file(folder / FILE_NAME) if folder else None)
     if parsed is None:
         return ModelConfig()

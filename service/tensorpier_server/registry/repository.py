@@ -29,6 +29,8 @@ MakeComputed = Callable[["Repository", str, str, Path, ModelConfig, Counters], V
 
 
 class Repository:
+    """The operator's models by name. It loads, reloads and unloads them, and follows changes to the model folder."""
+
     def __init__(self, sources: Sources, load_context: ModelLoadContext, computed: MakeComputed) -> None:
         self._computed_version = partial(computed, self)
         self.entries = {name: ModelEntry(name) for name in sources.names()}
@@ -47,7 +49,10 @@ class Repository:
         return asyncio.gather(*loads, return_exceptions=True)
 
     async def load(self, entry: ModelEntry, override: Parsed | None = None) -> None:
-        """Load or reload a model, under `override` or the one on disk. A version that fails keeps serving as it was."""
+        """Loads or reloads a model, under `override` or its config on disk.
+
+        If a version fails, its old one keeps serving.
+        """
         await asyncio.shield(self._start_load(entry, on_request=True, override=override))
 
     async def unload(self, entry: ModelEntry) -> None:

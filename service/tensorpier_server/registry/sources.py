@@ -18,6 +18,8 @@ _LONGEST_PATH = 300
 
 
 class Located(NamedTuple):
+    """A model's files, and the config that they are served under."""
+
     files: dict[str, Path]  # by version
     config: ModelConfig
 
@@ -60,7 +62,10 @@ class Sources:
 
     @classmethod
     def _within(cls, source: Path, name: str) -> list[Path]:
-        """KServe gives one folder, whatever it fetched: a model's folder, a file, or a folder of models."""
+        """The model that a named source means.
+
+        KServe gives one folder, whatever it fetched: a model's folder, a file, or a folder of models.
+        """
         with contextlib.suppress(OSError):
             found = cls(source, {})._scan()
             if not (source / "config.pbtxt").exists() and not any(key == "model" or key.isdecimal() for key in found):

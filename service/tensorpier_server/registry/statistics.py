@@ -11,11 +11,15 @@ _EXACT_ROWS = 256
 
 
 class Duration(TypedDict):
+    """A number of events and their total time."""
+
     count: int
     ns: int
 
 
 class InferenceStatistics(TypedDict):
+    """Where the time of a version's requests went."""
+
     success: Duration
     fail: Duration
     queue: Duration
@@ -27,6 +31,8 @@ class InferenceStatistics(TypedDict):
 
 
 class BatchStatistics(TypedDict):
+    """The time of a version's batches of one size."""
+
     batch_size: int
     compute_input: Duration
     compute_infer: Duration
@@ -34,7 +40,10 @@ class BatchStatistics(TypedDict):
 
 
 class ModelStatistics(TypedDict):
-    """`inference_count` counts rows and `execution_count` runs. `last_inference` is in epoch milliseconds."""
+    """One version's statistics.
+
+    `inference_count` counts rows and `execution_count` batches. `last_inference` is in epoch milliseconds.
+    """
 
     name: str
     version: str
@@ -66,6 +75,8 @@ class _TimingSum:
 
 
 class Counters:
+    """Accumulates one model version's statistics. It outlasts reloads and evictions."""
+
     def __init__(self) -> None:
         self._last_inference = 0.0
         self._rows = 0

@@ -1,4 +1,4 @@
-"""One tenant's model: its files, what they count for, and the versions that are loaded from them."""
+"""One uploaded model, from its trial load to the removal of its files."""
 
 import asyncio
 import shutil
@@ -23,9 +23,11 @@ from tensorpier_server.tenants.tenant import Tenant
 
 @dataclass(eq=False)
 class Upload:
+    """A tenant's uploaded model: its files, its share of the tenant's quota, and its loaded versions."""
+
     load_context: ModelLoadContext
     trials: UntrustedLoader
-    trial_turn: asyncio.Lock  # its owner's
+    trial_turn: asyncio.Lock  # shared by all of its owner's uploads
     owner: Tenant
     entry: ModelEntry
     files: Sequence[File]
@@ -37,22 +39,22 @@ class Upload:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     touched_at: float = field(default_factory=time.monotonic)
     _layouts: dict[int, Layout] = field(default_factory=dict)
-    _holds: int = 1  # its listing, each load under way and each version that has not gone
+    _references: int = 1  # references: one until it is discarded, and one for each load and each live version
     _discarded: bool = False
 
     async def load(self, override: Parsed | None = None, replaced_size: int = 0) -> None:
-        """All of its versions, or none. Only then do they replace those that were serving."""
+        """Loads all of its versions or none. Only then do they replace those that were serving."""
         if self._discarded:
             raise Cause.NOT_FOUND.error(f"model {self.entry.name!r} was unloaded or replaced meanwhile")
         loaded: dict[str, Version] = {}
-        self._holds += 1
+        self._references += 1
         try:
             config = await asyncio.to_thread(self._read_config, override or self.config)
             config.log_ignored(self.entry.name)
             for number, file in (await self._try_out(config, replaced_size)).items():
                 counters = self.entry.counters[number]
                 loaded[number] = Version(self.load_context, self.entry.name, number, file, config, counters)
-                self._holds += 1
+                self._references += 1
                 await loaded[number].load()
             if self._discarded:
                 raise Cause.NOT_FOUND.error("it was unloaded or replaced meanwhile")
@@ -66,7 +68,7 @@ class Upload:
             self._unpin()
 
     def discard(self) -> None:
-        """Its files and its quota go once the requests that were accepted have finished."""
+        """Stops serving it. Its files and quota are released once the accepted requests have finished."""
         self._discarded = True
         self._retire(self.entry.serving.values())
         self._unpin()
@@ -82,6 +84,7 @@ class Upload:
         return config
 
     async def _try_out(self, config: ModelConfig, replaced_size: int) -> dict[str, ModelFile]:
+        """Loads each version in a trial worker, and charges the quota for what it takes there beyond its files."""
         files, needed = {}, sum(file.size for file in self.files)
         for number in config.serves(list(self._layouts)):
             if number not in self._layouts:
@@ -104,7 +107,7 @@ class Upload:
             version.retire(self._unpin)
 
     def _unpin(self) -> None:
-        self._holds -= 1
-        if not self._holds:
+        self._references -= 1
+        if not self._references:
             self.owner.return_memory(self.size)
             asyncio.get_running_loop().run_in_executor(None, partial(shutil.rmtree, self.folder, ignore_errors=True))

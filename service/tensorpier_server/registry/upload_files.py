@@ -29,12 +29,14 @@ _STORE_PREFIX = "tensorpier-uploads-"
 
 
 class File(NamedTuple):
+    """One file that an upload announces."""
+
     path: str
     size: int
 
 
 class Layout(NamedTuple):
-    """The files of one version."""
+    """The files of one version of an upload."""
 
     model: str
     weights: frozenset[str]  # relative to the model
@@ -69,7 +71,7 @@ def check_files(files: Sequence[File], has_config: bool) -> set[Backend]:
 
 
 def lay_out(files: Sequence[File], named: Container[str]) -> dict[int, Layout]:
-    """By version. `named` are the files that the config names."""
+    """Sorts an upload's files into versions. `named` are the files that the config names."""
     sizes = dict(files)
     models = sorted(path for path in sizes if path.lower().endswith(_MODEL_SUFFIXES))
     firsts = [posixpath.dirname(model).partition("/")[0] for model in models]
@@ -116,7 +118,10 @@ def write_chunk(path: Path, offset: int, data: bytes) -> None:
 
 
 class Store:
-    """This server's folder of uploads, made at the first one. It is locked, so a dead server's can be told apart."""
+    """This server's folder of uploads, made at the first one.
+
+    It is locked, so that a dead server's folder can be told apart and removed.
+    """
 
     def __init__(self, parent: Path | None) -> None:
         self._named_parent = parent
@@ -124,7 +129,10 @@ class Store:
 
     @property
     def _parent(self) -> Path:
-        """Not looked for at the start: on a read-only root there may be no temporary folder."""
+        """Where the folder is made.
+
+        It is not looked up at the start, as a read-only root may have no temporary folder.
+        """
         return self._named_parent or Path(tempfile.gettempdir())
 
     def new_folder(self) -> Path:

@@ -18,7 +18,7 @@ from tensorpier_server.registry.version import ModelLoadContext
 from tensorpier_server.spec.load_specs import UntrustedLoader
 from tensorpier_server.tenants.tenant import Tenant
 
-# Of one tenant, finished or not. Each takes threads and memory, however small its files are.
+# For each tenant, finished or not. Each takes threads and memory, however small its files are.
 MAX_UPLOADS = 64
 _LONGEST_NAME = 128
 _NAMES_OF_ROUTES = (".", "..", "stats")
@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 
 class Uploads:
+    """Every tenant's uploads, both those being received and those that serve."""
+
     def __init__(
         self, load_context: ModelLoadContext, trials: UntrustedLoader, store: Store, lease_seconds: float
     ) -> None:
@@ -37,7 +39,7 @@ class Uploads:
         self._store = store
         self._unfinished: dict[str, Upload] = {}  # by id
         self._finished: dict[Tenant, dict[str, Upload]] = {}  # by name
-        # Trials go one at a time, so each tenant has at most one in their line.
+        # Trials go one at a time, so each tenant has at most one waiting.
         self._trial_turns: WeakValueDictionary[Tenant, asyncio.Lock] = WeakValueDictionary()
 
     def find(self, owner: Tenant, name: str) -> ModelEntry | None:
@@ -48,7 +50,7 @@ class Uploads:
         return {name: upload.entry for name, upload in self._finished.get(owner, {}).items()}
 
     def begin(self, owner: Tenant, name: str, files: Sequence[File], config: Parsed | None = None) -> str:
-        """Returns the upload's id. Its size counts against the quota from now on."""
+        """Starts an upload, and returns its id. Its size counts against the quota from now on."""
         require_right(owner)
         if not name or len(name) > _LONGEST_NAME or "/" in name or not name.isprintable() or name in _NAMES_OF_ROUTES:
             raise Cause.BAD_REQUEST.error(
@@ -103,7 +105,7 @@ class Uploads:
             upload.received[position], upload.touched_at = max(received, end), time.monotonic()
 
     async def finish(self, owner: Tenant, upload_id: str) -> None:
-        """Load it, and only then let it replace an earlier upload of its name."""
+        """Loads a complete upload. Only then does it replace an earlier one of its name."""
         async with self._pending(owner, upload_id).lock:
             upload = self._pending(owner, upload_id)
             for (path, size), received in zip(upload.files, upload.received, strict=True):
@@ -127,7 +129,7 @@ class Uploads:
         log.info("tenant %r uploaded model %r (%d bytes)", owner.name, name, upload.size)
 
     async def take_whole(self, owner: Tenant, name: str, files: Mapping[str, bytes], config: Parsed) -> None:
-        """An upload whose files all came in one request."""
+        """Takes an upload whose files all came in one request."""
         upload_id = self.begin(owner, name, [File(path, len(data)) for path, data in files.items()], config)
         try:
             for position, data in enumerate(files.values()):
@@ -138,7 +140,7 @@ class Uploads:
                 self._unfinished.pop(upload_id).discard()
 
     async def reload(self, owner: Tenant, name: str, config: Parsed | None) -> None:
-        """Under `config`, or else under the one that it came with."""
+        """Reloads an upload under `config`, or else under the one that it came with."""
         upload = self._finished[owner][name]
         if config is not None:
             require_right(owner)
@@ -184,7 +186,7 @@ def require_right(tenant: Tenant) -> None:
 
 
 async def _to_the_end(work: Coroutine[None, None, None]) -> None:
-    """Outlasts a cancellation, or a late write could change a file after it was checked."""
+    """Awaits the work even if cancelled. Otherwise a late write could change a file after it was checked."""
     task = asyncio.create_task(work)
     try:
         await asyncio.shield(task)

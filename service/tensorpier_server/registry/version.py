@@ -1,4 +1,4 @@
-"""One version of a model, which is loaded when it is needed and evicted when its room is."""
+"""One version of a model, which is loaded on demand and evicted when its memory is needed."""
 
 import asyncio
 import itertools
@@ -20,7 +20,7 @@ from tensorpier_server.spec.backends import DEFAULT_BACKEND, Backend, backend_fo
 from tensorpier_server.spec.description import fingerprint
 from tensorpier_server.spec.load_specs import ModelFile, ModelSpec, RunnerLoader, SizeQuery
 
-_PASSING_CAUSES = (Cause.OVER_QUOTA, Cause.UNAVAILABLE)
+_TRANSIENT_CAUSES = (Cause.OVER_QUOTA, Cause.UNAVAILABLE)
 _serials = itertools.count()
 
 log = logging.getLogger(__name__)
@@ -47,6 +47,8 @@ class ModelLoadContext(NamedTuple):
 
 
 class Version(Allocation):
+    """One version of a model. It counts against a memory budget while it is loaded, and requests pin it."""
+
     def __init__(
         self,
         load_context: ModelLoadContext,
@@ -56,13 +58,16 @@ class Version(Allocation):
         config: ModelConfig,
         counters: Counters,
     ) -> None:
-        """A `Path` is the operator's, and is read afresh whenever it has changed. Only it can be a PyTorch model."""
+        """A `Path` is the operator's file, which is measured again when it changes.
+
+        A `ModelFile` is an upload's, which is fixed.
+        """
         super().__init__(load_context.budget, 0, EvictionPriority.MODEL)
         self.name = name
         self.number = number
         self.counters = counters
         self.loaded: Model | None = None
-        self.known: Model | None = None  # outlasts an eviction
+        self.known: Model | None = None  # as it was last loaded; this outlasts an eviction
         self.on_failure: Callable[[Version, OdlaError], None] | None = None
         self.on_host = False  # it falls back to the host worker; known from its first `load`
         self._load_context = load_context
@@ -76,7 +81,7 @@ class Version(Allocation):
         self._when_gone: Callable[[], None] | None = None
 
     async def acquire(self) -> Model:
-        """Hold it, loading it if need be. The caller must `unpin`."""
+        """Pins it, and loads it if need be. The caller must `unpin`."""
         await self.budget.wait_while_closing(self)
         self.pin()
         try:
@@ -94,9 +99,10 @@ class Version(Allocation):
             raise
 
     async def load(self, only_if_free: bool = False, replacing: "Version | None" = None) -> None:
-        """With `only_if_free`, it is left for its first use if something would have to be evicted.
+        """Loads it into the workers. With `only_if_free`, that waits for its first use if something would have to be
+        evicted.
 
-        It borrows the room of the version that it is `replacing`, which must still be there if this fails.
+        The version that it is `replacing` is not counted meanwhile, and stays loaded if this fails.
         """
         self.pin()
         entered = False
@@ -148,7 +154,7 @@ class Version(Allocation):
             await self.load()
         except Exception as failure:
             error = failed_to_load(f"model {self.name!r} version {self.number}", failure)
-            if error.cause in _PASSING_CAUSES:
+            if error.cause in _TRANSIENT_CAUSES:
                 raise error from None
             log.error("%s", error, extra=fault("failed_load"))
             if self.on_failure is not None:
@@ -164,6 +170,7 @@ class Version(Allocation):
             task.exception()  # whoever waited for it may have left
 
     async def _measure(self) -> ModelFile:
+        """Finds its backend, the workers that are to run it, and its size, which must fit their budget."""
         try:
             on_disk = fingerprint(self._path)
         except OdlaError:
@@ -177,7 +184,7 @@ class Version(Allocation):
             self.on_host, self._workers, self.budget = True, fallback.host, fallback.budget
         if self._file is None or (self._file.fingerprint != on_disk and self._is_operators):
             query = SizeQuery(backend, self._path)
-            size = await self._workers.ask(query) if backend.external_weights else on_disk[1]
+            size = await self._workers.ask(query) if backend.weights_finder else on_disk[1]
             self._file = ModelFile(backend, self._path, on_disk, size)
             self.known = None
         self.size = self._file.size
@@ -209,7 +216,7 @@ class Version(Allocation):
         self.budget.leave(self)
 
     def _lost(self, error: OdlaError) -> None:
-        """A restarted worker could not restore it, so its next use loads whatever is on disk then."""
+        """Forgets a load that a restarted worker could not restore. The next use loads whatever is on disk then."""
         log.error(
             "model %r version %s was lost with the worker: %s",
             self.name,
@@ -238,6 +245,6 @@ def failed_to_load(label: str, failure: Exception) -> OdlaError:
 
 
 def as_refusal(load_failure: OdlaError) -> OdlaError:
-    """What a request for the model gets."""
+    """The error that a request gets for a model that failed to load."""
     cause = Cause.TOO_LARGE if load_failure.cause is Cause.TOO_LARGE else Cause.OUT_OF_SERVICE
     return cause.error(str(load_failure))

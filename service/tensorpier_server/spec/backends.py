@@ -4,6 +4,7 @@ A backend is a row here and a package under `backends/`. Its `loader.py`, which 
 `BackendLoader`. Other code reads a row's fields, and never asks which row it is.
 """
 
+import pkgutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,10 +21,14 @@ class Backend(NamedTuple):
     title: str = ""  # in messages, as in "ONNX models"
     aliases: tuple[str, ...] = ()  # further names that a config may use
     takes_uploads: bool = False  # loading its files runs no code of theirs, so clients may send them
-    external_weights: bool = False  # a file may name others, which count towards its size
+    weights_finder: str = ""  # MODULE:FUNCTION that lists the further files that a model names; it runs in any process
     names_by_position: bool = False  # a config may name tensors by their position, as in INPUT__0
     built_per_device: bool = False  # its library may lack the device, which its loader's `check_device` tells
     compiles: bool = False  # it honours `compile`
+
+    def external_files(self, model: Path) -> list[str]:
+        """The files that a model names, relative to its folder. They are downloaded with it, and count in its size."""
+        return list(pkgutil.resolve_name(self.weights_finder)(model)) if self.weights_finder else []
 
 
 ONNX_RUNTIME = Backend(
@@ -33,7 +38,7 @@ ONNX_RUNTIME = Backend(
     "onnx",
     "ONNX",
     takes_uploads=True,
-    external_weights=True,
+    weights_finder="tensorpier_server.spec.onnx_outline:external_files_of",
     built_per_device=True,
 )
 PYTORCH = Backend(

@@ -16,7 +16,7 @@ _POSITION = re.compile(r"__(\d{1,4})$")
 
 
 class Listed(NamedTuple):
-    """What a config leaves out is None."""
+    """An input or output as a config lists it. What the config leaves out is None."""
 
     name: str
     element: ElementType | None
@@ -26,7 +26,7 @@ class Listed(NamedTuple):
 
 
 class Reshape(NamedTuple):
-    """From one shape to another, neither of which holds the batch dimension."""
+    """A config's `reshape`, from one shape to another. Neither holds the batch dimension."""
 
     source: Shape
     target: Shape
@@ -34,7 +34,7 @@ class Reshape(NamedTuple):
 
     @property
     def is_in_order(self) -> bool:
-        """Each free size of the target is the next free size of the source, as in Triton."""
+        """Whether each free size of the target is the next free size of the source, as in Triton."""
         return self.source.count(FREE) == self.target.count(FREE) and _fixed(self.source) == _fixed(self.target)
 
     @property
@@ -50,7 +50,7 @@ class Reshape(NamedTuple):
     def of(self, label: str, shape: Sequence[int]) -> Shape:
         rows, sizes = shape[: self.batched], shape[self.batched :]
         if self.is_in_order and len(sizes) == len(self.source):
-            free = iter([size for size, declared in zip(sizes, self.source, strict=True) if declared == FREE])
+            free = iter([size for size, listed in zip(sizes, self.source, strict=True) if listed == FREE])
         else:
             free = iter([math.prod(sizes) // _fixed(self.target), *[1] * len(self.target)])
         result = [next(free) if size == FREE else size for size in self.target]
@@ -69,7 +69,7 @@ class Link(NamedTuple):
 
 
 class Links(NamedTuple):
-    """By the clients' names. Only the tensors that differ are here."""
+    """The tensors that a config renames or reshapes, by the names that clients use."""
 
     inputs: Mapping[str, Link]
     outputs: Mapping[str, Link]
@@ -118,12 +118,17 @@ def read_listed(role: str, tensors: Sequence[inference_pb.ModelInput | inference
 
 
 class Listing(NamedTuple):
+    """The inputs, outputs and max_batch_size of a config."""
+
     inputs: Sequence[Listed] = ()
     outputs: Sequence[Listed] = ()
     max_batch_size: int | None = None
 
     def fit(self, own: Signature, by_position: bool) -> tuple[Signature, Links]:
-        """What clients see of a model. As in Triton, a list of outputs hides those that it leaves out."""
+        """Applies the config to the model's own signature, and returns what clients see.
+
+        As in Triton, a list of outputs hides those that it leaves out.
+        """
         inputs, input_links = self._fit_all("input", self.inputs, own.inputs, by_position)
         outputs, output_links = self._fit_all("output", self.outputs, own.outputs, by_position)
         if self.outputs:
@@ -131,13 +136,16 @@ class Listing(NamedTuple):
         return Signature(inputs, outputs), Links(input_links, output_links)
 
     def leaves_out_rows(self, dims: Shape, own: Shape | None) -> bool:
-        """Without a max_batch_size, the model's own rank tells."""
+        """Whether `dims` omits the batch dimension. Without a max_batch_size, the model's own rank tells."""
         if self.max_batch_size is None:
             return own is not None and len(own) == len(dims) + 1 and own[0] == FREE
         return self.max_batch_size > 0
 
     def rules_out_rows(self, seen: Signature) -> bool:
-        """Triton looks for a batch dimension only if it has a list to complete."""
+        """Whether Triton would take the model to have no batch dimension.
+
+        It infers one only if it has a list to complete.
+        """
         if self.max_batch_size is not None:
             return self.max_batch_size == 0
         outputs = [(listed.dims, seen.outputs[listed.name].dims()) for listed in self.outputs]
@@ -194,7 +202,7 @@ def _fixed(shape: Shape) -> int:
 
 
 def _narrower(said: Shape, own: Shape | None) -> Shape | None:
-    """None if they contradict each other."""
+    """The shape that satisfies both. None if they contradict each other."""
     if own is None:
         return said
     pairs = list(zip(said, own, strict=False))

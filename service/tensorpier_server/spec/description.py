@@ -11,6 +11,8 @@ from tensorpier_server.spec.signature import Signature
 
 
 class Description(NamedTuple):
+    """A loaded model's signature, the result of its row proof, and its constraints on shapes."""
+
     signature: Signature
     rows_proved: bool
     rows_mixed: bool
@@ -22,6 +24,7 @@ class Description(NamedTuple):
 
 
 def fingerprint(path: Path) -> tuple[int, int, int]:
+    """A file's inode, size and time of change, by which a replaced file is noticed."""
     try:
         status = path.stat()
     except OSError as failure:
@@ -30,6 +33,6 @@ def fingerprint(path: Path) -> tuple[int, int, int]:
 
 
 def require_unchanged(path: Path, measured: tuple[int, int, int]) -> None:
-    """Another file at this path would not be the one whose signature and proof the server holds."""
+    """Raises if the file has changed. The server's signature and row proof would not hold for another."""
     if fingerprint(path) != measured:
         raise Cause.UNAVAILABLE.error(f"{path.name} changed on disk")

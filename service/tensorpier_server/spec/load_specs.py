@@ -60,7 +60,7 @@ class ModelOptions(NamedTuple):
 
 
 class ModelSpec(NamedTuple):
-    """Loads a model's file under its config. The worker answers with a `Description`."""
+    """Loads a model's file under its config. The worker returns a `Description`."""
 
     label: str
     file: ModelFile
@@ -71,14 +71,14 @@ class ModelSpec(NamedTuple):
 
 
 class SizeQuery(NamedTuple):
-    """Loads nothing. The worker answers with the bytes of a model's files, external weights included."""
+    """Loads nothing. The worker returns the bytes of a model's files, external weights included."""
 
     backend: Backend
     path: Path
 
 
 class DeviceSupportQuery(NamedTuple):
-    """Loads nothing. The worker answers with why the backend's library cannot use its device, or with no text."""
+    """Loads nothing. The worker returns why the backend's library cannot use its device, or an empty string."""
 
     backend: Backend
 
@@ -92,7 +92,7 @@ class BuiltinOpSpec(NamedTuple):
 
 
 class UserOpSpec(NamedTuple):
-    """Imports a plug-in. The worker answers with the op's schema."""
+    """Imports a plug-in. The worker returns the op's schema."""
 
     source: str
     max_result_bytes: int
@@ -115,7 +115,7 @@ class RunnerLoader(Protocol):
     def unload(self, key: str) -> None: ...
 
     async def ask(self, question: LoadSpec) -> Any:
-        """The description alone."""
+        """Sends a spec that loads nothing, and returns the worker's result."""
 
 
 class UntrustedLoader(Protocol):

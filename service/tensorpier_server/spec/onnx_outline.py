@@ -56,6 +56,10 @@ def read_outline(path: Path) -> onnx.ModelProto:
         raise Cause.BAD_REQUEST.error(f"cannot read {path.name}: {failure}") from None
 
 
+def external_files_of(path: Path) -> list[str]:
+    return external_files(read_outline(path))
+
+
 def external_files(model: onnx.ModelProto) -> list[str]:
     """The distinct locations of external data that any tensor in the model names."""
     locations = (entry.value for tensor in _tensors(model) for entry in tensor.external_data if entry.key == "location")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Protocol
 
 from tensorpier_server.spec.description import Description
@@ -72,6 +71,3 @@ class BackendLoader(Protocol):
 
     def check_device(self, device: Device) -> None:
         """Raises an OdlaError if its library cannot use the device. Only for a backend that is `built_per_device`."""
-
-    def external_files(self, path: Path) -> list[str]:
-        """The files that a model names, relative to its folder."""

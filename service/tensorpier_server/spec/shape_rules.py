@@ -29,11 +29,16 @@ def _compiled(code: str) -> CodeType:
 
 
 def evaluate(code: str, shapes: Shapes) -> Any:
-    """`code` comes from the operator's file, where torch too would run it. In it, `shape['x'][0]` is a size."""
+    """Evaluates an expression in which `shape['x'][0]` is a size.
+
+    It comes from the operator's file, so torch would run it too.
+    """
     return eval(_compiled(code), _NAMES, {"shape": shapes})
 
 
 class Rule(NamedTuple):
+    """One condition on the inputs' shapes, as Python code, with the inputs that it reads and its text for errors."""
+
     condition: str
     inputs: tuple[str, ...]
     wording: str
@@ -46,7 +51,11 @@ class Rule(NamedTuple):
 
 
 class ShapeRules(NamedTuple):
-    """An integer input counts as a shape of that one size. Its rules wait until its value is given so."""
+    """An exported program's conditions on its inputs' shapes, which the server checks before it queues a request.
+
+    An integer input counts as a shape of that one size, and its rules are skipped until its value is given in that
+    form.
+    """
 
     rules: tuple[Rule, ...]
     on_rows: tuple[Rule, ...]  # those that might hold for a request, and not for a part of its rows
@@ -64,7 +73,8 @@ class ShapeRules(NamedTuple):
         """torch runs a free size of 1, but its trace says nothing of it: a `squeeze` may then drop that axis."""
         return all(shapes[name][axis] >= TRACED_FROM for name, axis in self.free_axes)
 
-    def allow_slices(self, shapes: Shapes, rows: int) -> bool:
+    def allow_chunks(self, shapes: Shapes, rows: int) -> bool:
+        """Whether the rules also hold for every smaller number of rows."""
         if not self.on_rows:
             return True
         parts = ({name: (count, *shape[1:]) for name, shape in shapes.items()} for count in range(1, rows))

@@ -14,6 +14,8 @@ FREE = -1
 
 
 class TensorSpec(NamedTuple):
+    """The name, type and shape of one input or output. FREE marks a dimension of any size."""
+
     name: str
     element: ElementType
     shape: Shape | None  # None where even the rank is free
@@ -33,11 +35,13 @@ def _names(names: Iterable[str]) -> str:
 
 @dataclass(frozen=True)
 class Signature:
+    """A model's inputs and outputs by name."""
+
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
 
     def check_inputs(self, label: str, given: Sequence[tuple[str, Array]]) -> Tensors:
-        """The inputs by name, in the model's order."""
+        """Checks names, types and shapes. Returns the inputs by name, in the model's order."""
         by_name: Tensors = {}
         for name, array in given:
             if name in by_name or name not in self.inputs:

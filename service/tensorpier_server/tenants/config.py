@@ -33,6 +33,8 @@ def read_key_file(path: object) -> str:
 
 
 class TenantSettings(BaseModel):
+    """A tenant's key, weight, limits and rights, as the operator wrote them."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     key: Key | None = None

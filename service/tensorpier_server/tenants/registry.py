@@ -12,6 +12,8 @@ from tensorpier_server.tenants.tenant import ANONYMOUS, Tenant, TenantPolicy
 
 
 class TenantRegistry:
+    """Authenticates requests, and keeps each tenant's object across reloads of the config."""
+
     def __init__(self) -> None:
         self._tenants: dict[str, Tenant] = {}
         self._keys: dict[bytes, tuple[bytes, Tenant]] = {}
@@ -26,7 +28,7 @@ class TenantRegistry:
         return bool(self._keys)
 
     def configure(self, settings: Settings) -> None:
-        """Adopt these settings. The tenants that stay keep their accounts."""
+        """Applies these settings. Tenants that keep their name keep their usage counters and memory."""
         configured = settings.all_tenants()
         before, self._tenants, self._keys = self._tenants, {}, {}
         for name, given in configured.items():
@@ -53,7 +55,9 @@ class TenantRegistry:
         return known[1]
 
     def _slot(self, key: bytes) -> bytes:
-        """A salted hash, so that the time of the lookup says nothing about how close a guess came."""
+        """A key's index in the table: a salted hash, so that the lookup's time says nothing about how close a guess
+        came.
+        """
         return hashlib.blake2b(key, digest_size=16, key=self._salt).digest()
 
 

@@ -1,4 +1,4 @@
-"""A tenant: its rights, which a reload may change, and its accounts, which last."""
+"""Tenants, their policies, and the callers that send their requests."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -12,6 +12,8 @@ ANONYMOUS = "anonymous"
 
 
 class TenantPolicy(NamedTuple):
+    """A tenant's weight, limits and rights, with the server's defaults filled in. A reload replaces it."""
+
     max_queue: int
     max_queue_bytes: int
     weight: float = 1.0
@@ -23,6 +25,8 @@ class TenantPolicy(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Tenant:
+    """The holder of one key, with its policy and its usage. `with tenant:` counts a request."""
+
     name: str
     policy: TenantPolicy
     keyed: bool = True
@@ -75,7 +79,7 @@ class Caller(NamedTuple):
 
     @property
     def principal(self) -> Hashable:
-        """Whom a bound or a penalty falls on. Callers without a key do not answer for one another."""
+        """Whom limits and penalties apply to: the tenant or, for callers without a key, each client separately."""
         return self.tenant if self.tenant.keyed else self
 
     @property

@@ -35,7 +35,7 @@ def load(spec: LoadSpec, device: Device) -> tuple[Runner | None, object]:
             )
             return configure(spec, *loader_of(spec.file.backend).load(spec.file, options, device), device)
         case SizeQuery(backend, path):
-            files = [path, *(path.parent / name for name in loader_of(backend).external_files(path))]
+            files = [path, *(path.parent / name for name in backend.external_files(path))]
             return None, sum(fingerprint(file)[1] for file in files)
         case DeviceSupportQuery(backend):
             try:

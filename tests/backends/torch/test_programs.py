@@ -121,7 +121,7 @@ def test_a_size_that_is_only_derived(path):
     loaded = Loaded(save(path, Function(lambda x: x + 1), torch.ones(6), shapes=({0: 3 * Dim("n")},)))
     assert loaded({"x": floats(9)})["output0"].shape == (9,)
     assert "3 * n + 0" in refusal(INVALID, loaded, {"x": floats(10)})
-    assert not loaded.description.shape_rules.allow_slices({"x": (9,)}, 9)
+    assert not loaded.description.shape_rules.allow_chunks({"x": (9,)}, 9)
 
 
 def test_a_request_is_sliced_only_if_every_part_passes_the_guards(path):
@@ -129,7 +129,7 @@ def test_a_request_is_sliced_only_if_every_part_passes_the_guards(path):
     rules = Loaded(
         save(path, module, torch.ones(4, 5), shapes=({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},))
     ).description.shape_rules
-    assert (rules.allow_slices({"x": (4, 13)}, 4), rules.allow_slices({"x": (4, 5)}, 4)) == (True, False)
+    assert (rules.allow_chunks({"x": (4, 13)}, 4), rules.allow_chunks({"x": (4, 5)}, 4)) == (True, False)
 
 
 def _in_no_grad(x, state):

@@ -1,7 +1,6 @@
 """Loads an ONNX file, and describes it to the server."""
 
 import posixpath
-from pathlib import Path
 
 import onnxruntime
 
@@ -18,10 +17,6 @@ from tensorpier_server.spec.runners import Runner
 
 def check_device(device: Device) -> None:
     provider_for(device).require_installed(device, onnxruntime.get_available_providers())
-
-
-def external_files(path: Path) -> list[str]:
-    return onnx_outline.external_files(onnx_outline.read_outline(path))
 
 
 def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner, Description]:

@@ -15,10 +15,6 @@ from tensorpier_server.spec.runners import Runner
 _loading = threading.Lock()
 
 
-def external_files(path: Path) -> list[str]:
-    return []
-
-
 def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner, Description]:
     with _loading:
         _import_torch(file.path)

@@ -1,1 +1,1 @@
-"""The ops as targets: what the server process holds for each, and their runners in the worker."""
+"""The ops that the server offers, as the server process holds them."""

@@ -18,6 +18,8 @@ from tensorpier_server.spec.tensors import result_too_large
 
 
 class OpLoadContext(NamedTuple):
+    """What loading an op needs of the rest of the server: the workers, the kernel compiler and the limits."""
+
     host: RunnerLoader
     devices: RunnerLoader
     all_on_torch: bool  # so that the device ops need no kernels of ours
@@ -26,6 +28,8 @@ class OpLoadContext(NamedTuple):
 
 
 class BuiltinOp:
+    """A built-in op as a `ServedOp`. Its calls are checked here, before they are queued."""
+
     def __init__(self, op: Op, load_context: OpLoadContext) -> None:
         self.name, self.number, self.sub_op = op.name, op.number, op.sub_op
         self.schema = op.schema
@@ -77,5 +81,5 @@ class BuiltinOp:
         return None
 
     def _lost(self, reason: OdlaError) -> None:
-        """The next request tries again."""
+        """Marks it unloaded after a restart could not restore it, so that the next request loads it again."""
         self.loaded = False

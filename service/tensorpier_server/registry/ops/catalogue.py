@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 
 class OpCatalogue(OpRegistry[ServedOp]):
+    """The built-in and user ops by name and number. User ops are added once they pass a trial import."""
+
     def __init__(self, load_context: OpLoadContext, trials: UntrustedLoader, user_sources: Sequence[str]) -> None:
         self._builtin = [BuiltinOp(op, load_context) for op in builtin_ops()]
         super().__init__(self._builtin)

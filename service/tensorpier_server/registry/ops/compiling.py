@@ -26,14 +26,18 @@ class _Compile(NamedTuple):
 
 
 class Compiler:
+    """Compiles the kernels that the cache lacks, in child processes: on demand for requests, and the rest in the
+    background.
+    """
+
     def __init__(self, cache: KernelCache) -> None:
         self.cache = cache
         self._running: dict[Op, _Compile] = {}
 
     async def compile(self, op: Op, principal: Hashable) -> None:
-        """For a request, in a process of its own, so that it does not wait for the background to get to its op.
+        """Compiles one op for a request, without waiting for the background compile to reach it.
 
-        A compile that has started goes on if the request leaves. One that has not is forgotten.
+        A compile that has started goes on if the request is cancelled. One that has not is forgotten.
         """
         while op not in self._running:
             if not uncompiled([op], self.cache):

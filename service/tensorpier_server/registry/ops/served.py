@@ -16,6 +16,8 @@ RunJob: TypeAlias = Callable[[Job], Awaitable[JobResult]]
 
 
 class ServedOp(Findable, Protocol):
+    """An op in the server process: it describes itself, checks a call, and makes its job."""
+
     loaded: bool
     on_device: bool  # otherwise it runs on the host
     modified: Container[int]  # the positions of the inputs that it changes
@@ -25,7 +27,7 @@ class ServedOp(Findable, Protocol):
     def job(self, inputs: Sequence[Array], call: OpCall) -> Job: ...
 
     async def load(self, principal: Hashable) -> None:
-        """Until the worker can run its jobs. Cancelling the wait cancels nothing else."""
+        """Waits until the worker can run its jobs. Cancelling the wait does not cancel the load."""
 
     async def reshape(self, shapes: Sequence[Shape], call: OpCall, run: RunJob) -> list[Shape]: ...
 

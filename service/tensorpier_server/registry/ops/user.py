@@ -12,6 +12,8 @@ from tensorpier_server.spec.op_jobs import Step, UserJob
 
 
 class ServedUserOp:
+    """A plug-in op as a `ServedOp`. Even its shape and type inference runs in the host worker, through the queue."""
+
     number: int | None = None
     loaded = True
     on_device = False
@@ -21,7 +23,7 @@ class ServedUserOp:
         self.name, self.sub_op = schema["name"], schema.get("sub_op")
         self._schema = schema
         self._target = target_for(self.name)
-        # The costs of questions are learned apart from those of runs.
+        # A second target, so that the cost of shape and type inference is learned apart from that of runs.
         self._questions = target_for(self.name)
 
     def schema(self) -> OpSchema:
