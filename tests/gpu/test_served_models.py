@@ -201,8 +201,8 @@ def test_a_cuda_graph_is_captured_and_gives_each_request_its_answer(server, pier
         np.testing.assert_allclose(pier.infer("mlp", {"x": x})["output0"], mlp_of(x), rtol=1e-4, atol=1e-5)
     for _ in range(10):
         pier.infer("resnet", {"images": np.zeros((1, 3, 224, 224), np.float32)})
-    assert "a CUDA graph runs inputs of [[1, 3, 224, 224]]" in server.log()
-    assert "could not be captured" not in server.log()
+    wait_until(lambda: "a CUDA graph runs inputs of [[1, 3, 224, 224]]" in server.log())
+    assert "has no CUDA graph" not in server.log()
 
 
 @on_torch

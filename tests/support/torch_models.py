@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
+from tensorpier_server.backends import background
 from tensorpier_server.backends.torch.loader import load
 from tensorpier_server.spec.backends import PYTORCH
 from tensorpier_server.spec.description import fingerprint
@@ -47,6 +48,11 @@ class Loaded:
             ModelFile(PYTORCH, path, fingerprint(path), 0), ModelOptions(**options), device
         )
         self.signature = self.description.signature
+        background.wait()
+
+    @property
+    def forms(self):
+        return self.runner.fast_paths.forms
 
     def __call__(self, inputs, interrupt=None):
         scope = Scope(interrupt or Interrupt(), np.empty, PrepackCache())
@@ -58,6 +64,35 @@ class Loaded:
 def mlp():
     torch.manual_seed(0)
     return Function(lambda x, layers: layers(x), layers=nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 3)))
+
+
+class Encoder(nn.Module):
+    """A text encoder of one attention layer, which padding does not disturb."""
+
+    WORDS = 50
+
+    def __init__(self, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.words, self.norm = nn.Embedding(self.WORDS, 16), nn.LayerNorm(16)
+        self.query, self.out = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, ids, mask):
+        x = self.words(ids)
+        bias = (1.0 - mask[:, None, :].float()) * torch.finfo(torch.float32).min
+        states = self.norm(x + self.out(nn.functional.scaled_dot_product_attention(self.query(x), x, x, bias)))
+        return {"states": states, "mean": (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)}
+
+    def saved(self, path):
+        return save(path, self, *texts(2, 6).values(), shapes=({**ROWS, 1: Dim("length", max=40)},) * 2)
+
+
+def texts(rows, length, seed=0):
+    """Inputs of an `Encoder`. The first text is shorter than the others."""
+    ids = torch.randint(Encoder.WORDS, (rows, length), generator=torch.Generator().manual_seed(seed))
+    mask = torch.ones_like(ids)
+    mask[0, 1 + length // 2 :] = 0
+    return {"ids": ids, "mask": mask}
 
 
 def _checked(x):

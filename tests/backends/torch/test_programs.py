@@ -224,7 +224,7 @@ def test_weights_go_with_their_runner_and_need_no_collection(path):
     try:
         loaded = Loaded(path)
         loaded({"x": X.numpy()})
-        weights = [weakref.ref(tensor.untyped_storage()) for tensor in loaded.runner._interface.fixed.values()]
+        weights = [weakref.ref(tensor.untyped_storage()) for tensor in loaded.forms.eager.arguments[:3]]
         del loaded
         assert [weight() is None for weight in weights] == [True] * 3
     finally:

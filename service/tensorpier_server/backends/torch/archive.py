@@ -20,19 +20,21 @@ _LONGEST_REASON = 400
 
 
 class Step(NamedTuple):
-    """From a container to one of its members."""
+    """One step of a path: from a container to one of its members."""
 
     position: int
     key: object = None  # a dict's key or a field's name, if it has one
 
 
-Place: TypeAlias = tuple[Step, ...]
+TreePath: TypeAlias = tuple[Step, ...]
 
 
 class Program(NamedTuple):
+    """An exported program, and the path of each input and output within the containers that it was packed in."""
+
     exported: ExportedProgram
-    input_places: list[Place]  # the first step is to an argument
-    output_places: list[Place]
+    input_paths: list[TreePath]  # the first step is to an argument
+    output_paths: list[TreePath]
 
 
 class _Reader(PT2ArchiveReader):
@@ -41,7 +43,7 @@ class _Reader(PT2ArchiveReader):
     def __init__(self, path: Path, device: torch.device) -> None:
         super().__init__(str(path))
         self._device = {"type": device.type, "index": device.index}
-        self.places: tuple[list[Place], list[Place]] = ([], [])
+        self.paths: tuple[list[TreePath], list[TreePath]] = ([], [])
 
     def read_bytes(self, name: str) -> bytes:
         if name.startswith("data/sample_inputs/"):
@@ -51,7 +53,7 @@ class _Reader(PT2ArchiveReader):
             return content
         document = json.loads(content, object_hook=self._moved)
         if name == _PROGRAM:
-            self.places = _take_places(document["graph_module"])
+            self.paths = _take_paths(document["graph_module"])
         return json.dumps(document).encode()
 
     def _moved(self, found: dict[str, Any]) -> Mapping[str, Any]:
@@ -72,7 +74,7 @@ def read_program(path: Path, device: str) -> Program:
             raise Cause.NOT_OFFERED.error(
                 f"{path.name} holds no exported program; AOTInductor packages are not served, only torch.export.save's"
             )
-        return Program(_load_exported_programs(reader, [_PROGRAM], None)["model"], *reader.places)
+        return Program(_load_exported_programs(reader, [_PROGRAM], None)["model"], *reader.paths)
     except (OdlaError, MemoryError):
         raise
     except Exception as failure:  # torch has no one class for a file that it cannot read
@@ -92,7 +94,7 @@ def first_line(failure: BaseException) -> str:
     return str(failure).strip().partition("\n")[0][:_LONGEST_REASON] or type(failure).__name__
 
 
-def _take_places(module: dict[str, Any]) -> tuple[list[Place], list[Place]]:
+def _take_paths(module: dict[str, Any]) -> tuple[list[TreePath], list[TreePath]]:
     """Where each input and output lies in its containers, which are then taken out of the document."""
     call = module["module_call_graph"][0]["signature"]
     for entry in module["module_call_graph"]:
@@ -103,20 +105,20 @@ def _take_places(module: dict[str, Any]) -> tuple[list[Place], list[Place]]:
     names = [*(call.get("forward_arg_names") or [f"input{at}" for at in range(count)])[:count]]
     names += _keys(by_keyword, fields) or []
     inputs = [
-        place
+        tree_path
         for at, argument in enumerate(positional["children_spec"] + by_keyword["children_spec"])
-        for place in _places(argument, fields, (Step(at, names[at]),))
+        for tree_path in _paths(argument, fields, (Step(at, names[at]),))
     ]
-    return inputs, list(_places(json.loads(call["out_spec"])[1], fields, ()))
+    return inputs, list(_paths(json.loads(call["out_spec"])[1], fields, ()))
 
 
-def _places(tree: dict[str, Any], fields: Mapping[str, list[str]], place: Place) -> Iterator[Place]:
+def _paths(tree: dict[str, Any], fields: Mapping[str, list[str]], tree_path: TreePath) -> Iterator[TreePath]:
     if tree["type"] is None:
-        yield place
+        yield tree_path
         return
     keys = _keys(tree, fields)
     for position, child in enumerate(tree["children_spec"]):
-        yield from _places(child, fields, (*place, Step(position, keys[position] if keys else None)))
+        yield from _paths(child, fields, (*tree_path, Step(position, keys[position] if keys else None)))
 
 
 def _keys(tree: dict[str, Any], fields: Mapping[str, list[str]]) -> list[Any] | None:

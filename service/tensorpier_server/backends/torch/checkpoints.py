@@ -11,14 +11,16 @@ from tensorpier.protocol.errors import Cause
 from tensorpier_server.backends.torch import nodes
 from tensorpier_server.spec.runners import Interrupt
 
-# What has been launched cannot be stopped, so the host stays at most twice this far ahead of the device.
+# Launched kernels cannot be stopped, so in a long run the host stays at most twice this far ahead of the device.
 _NODES_AHEAD = 32
 
 
 @dataclass(slots=True)
 class Progress:
+    """How far one run has come, and whether it should stop."""
+
     interrupt: Interrupt
-    new_event: Callable[[], Any] | None = None  # on a device that runs behind the host
+    new_event: Callable[[], Any] | None = None  # given if the host is to wait for the device as it goes
     reached: int = -1
     _passed: int = 0
     _event: Any = None
@@ -44,12 +46,9 @@ def _checkpoint(position: int) -> None:
 
 
 def add_checkpoints(module: GraphModule) -> list[Node]:
-    """Returns the nodes by the positions that `Progress` reports."""
+    """Returns the nodes by the positions that `Progress` reports. The caller recompiles the module."""
     calls = list(nodes.calls(module))
     for position, node in enumerate(calls):
         with node.graph.inserting_before(node):
             node.graph.call_function(_checkpoint, (position,))
-    for part in module.modules():
-        if isinstance(part, GraphModule):
-            part.recompile()
     return calls

@@ -1,4 +1,4 @@
-"""What a program may write to, and whether it can be recorded once and replayed. Both err on the safe side."""
+"""What a program may write to, and which fast paths it can take. Every answer errs on the safe side."""
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
@@ -33,16 +33,44 @@ def makes_new_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor) and not _viewed_by(node)
 
 
+def why_not_checkable(module: GraphModule) -> str:
+    """Empty if probe inputs can stand for all others, and are safe to run. Every fast path needs that."""
+    for node in nodes.calls(module):
+        if isinstance(node.target, HigherOrderOperator) and nodes.wrapped(node) is None:
+            return f"node {node.name!r} is control flow"
+        if nodes.is_random(node):
+            return f"node {node.name!r} is random"
+        if nodes.aten_name(node) == "_assert_async":
+            return f"node {node.name!r} asserts on the device"
+    return ""
+
+
+def why_not_compilable(module: GraphModule) -> str:
+    """Empty if no input can make a check fail inside compiled code, where that ends the process."""
+    for node in nodes.calls(module):
+        if nodes.depends_on_data(node):
+            return f"node {node.name!r} reads values from the device"
+        if _divides_integers(node):
+            return f"node {node.name!r} divides by integers that may be zero"
+    return why_not_checkable(module)
+
+
 def why_not_replayable(module: GraphModule) -> str:
     """Empty if every run on inputs of one shape launches the same kernels, and never waits for them."""
     for node in nodes.calls(module):
         if nodes.depends_on_data(node) or _waits_unannounced(node):
             return f"node {node.name!r} reads values from the device"
-        if isinstance(node.target, HigherOrderOperator) and nodes.wrapped(node) is None:
-            return f"node {node.name!r} is control flow"
-        if isinstance(node.target, OpOverload) and (not nodes.aten_name(node) or nodes.is_random(node)):
-            return f"node {node.name!r} is random, or not one of torch's own ops"
-    return ""
+        if isinstance(node.target, OpOverload) and not nodes.aten_name(node):
+            return f"node {node.name!r} is not one of torch's own ops"
+    return why_not_checkable(module)
+
+
+def _divides_integers(node: Node) -> bool:
+    if nodes.aten_name(node).removesuffix("_") not in ("div", "divide", "floor_divide", "remainder", "fmod"):
+        return False
+    divisor = nodes.arguments(node)["other"]
+    by_tensor = isinstance(divisor, Node) and isinstance(divisor.meta["val"], torch.Tensor)
+    return by_tensor and not (node.meta["val"].is_floating_point() or node.meta["val"].is_complex())
 
 
 def _waits_unannounced(node: Node) -> bool:

@@ -27,7 +27,7 @@ def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner
         torch_device = device.torch_device or "cpu"
         interface = Interface(read_program(file.path, torch_device))
         proof = prove_rows(interface)
-        return ProgramRunner(interface, device, options.cuda_graphs), Description(
+        description = Description(
             interface.signature,
             proof.verdict is RowVerdict.INDEPENDENT,
             proof.verdict is RowVerdict.MIXED,
@@ -36,6 +36,8 @@ def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner
             {"torch_device": torch_device},
             interface.sizes.rules,
         )
+    # Outside the lock, since its self-check runs the model.
+    return ProgramRunner(interface, description, file, options, device), description
 
 
 def _import_torch(path: Path) -> None:

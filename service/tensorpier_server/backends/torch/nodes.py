@@ -1,7 +1,7 @@
 """Questions about the nodes of an exported graph."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
@@ -89,3 +89,43 @@ def depends_on_data(node: Node) -> bool:
     """Whether the host must read values from the device to go on."""
     unbacked = any(symbol.name.startswith(("u", "zuf")) for symbol in symbols_of(node))
     return unbacked or has_tag(node, torch.Tag.data_dependent_output) or aten_name(node) in ("item", "is_nonzero")
+
+
+def set_argument(node: Node, name: str, value: Any) -> None:
+    position = list(arguments(node)).index(name)
+    if position < len(node.args):
+        node.update_arg(position, value)
+    else:
+        node.update_kwarg(name, value)
+
+
+class Origin(NamedTuple):
+    """The program's inputs that a value depends on."""
+
+    values: frozenset[str] = frozenset()
+    sizes: frozenset[str] = frozenset()  # it may depend on nothing but their shapes
+
+    def names(self) -> list[str]:
+        """The likeliest culprits when it is invalid."""
+        return sorted(self.values or self.sizes)
+
+
+def origins(module: GraphModule, inputs: Mapping[str, Node]) -> dict[Node, Origin]:
+    """For every node, those of subgraphs too."""
+    found = {node: Origin(frozenset([name])) for name, node in inputs.items()}
+    _follow_origins(module, found)
+    return found
+
+
+def _follow_origins(module: GraphModule, found: dict[Node, Origin]) -> None:
+    for node in module.graph.nodes:
+        if node in found:
+            continue
+        values = frozenset[str]().union(*(found[source].values for source in node.all_input_nodes))
+        sizes = frozenset[str]().union(*(found[source].sizes for source in node.all_input_nodes))
+        reads_a_size = aten_name(node) in ("sym_size", "sym_numel")
+        found[node] = Origin(sizes=values | sizes) if reads_a_size else Origin(values, sizes)
+        operands = block[1] if (block := wrapped(node)) else {}
+        for body in subgraphs(node):
+            found |= {inner: found.get(operands.get(inner, node), Origin()) for inner in placeholders(body)}
+            _follow_origins(body, found)

@@ -12,19 +12,22 @@ from torch.fx import Node
 from torch.utils._sympy.printers import PythonPrinter
 
 from tensorpier_server.backends.torch import nodes
-from tensorpier_server.backends.torch.archive import Place
+from tensorpier_server.backends.torch.archive import TreePath
 from tensorpier_server.backends.torch.effects import makes_new_tensor
-from tensorpier_server.spec.shape_rules import TRACED_FROM, Rule, ShapeRules
+from tensorpier_server.spec.shape_rules import TRACED_FROM, Rule, ShapeRules, Shapes
 
 _AXIS_OR_VALUE = r"(?:\.size\(\)\[(\d+)\]|(?![.\[\w]))"
 _SIZE = re.compile(r"""shape\[('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\]\[(\d+)\]""")
 
 
 class Sizes:
+    """The shapes that a program takes: rules for the server to check, and examples for the self-check."""
+
     def __init__(
-        self, exported: ExportedProgram, inputs: Mapping[str, Node], places: Mapping[str, tuple[int, Place]]
+        self, exported: ExportedProgram, inputs: Mapping[str, Node], paths: Mapping[str, tuple[int, TreePath]]
     ) -> None:
         self._ranges = exported.range_constraints
+        self._dims = {name: _dims(node) for name, node in inputs.items()}
         self._inputs = inputs
         free = {
             (name, axis): size.node.expr
@@ -39,13 +42,39 @@ class Sizes:
         tensors = all(isinstance(node.meta["val"], torch.Tensor) for node in inputs.values())
         self.batch = first if tensors and isinstance(first, sympy.Symbol) else None
 
-        rules = (*self._relations(), *self._guards(exported._guards_code, places))
+        rules = (*self._relations(), *self._guards(exported._guards_code, paths))
         on_rows = tuple(filter(_may_fail_for_fewer_rows, rules))
         bounds = [self._bounds(free.get((name, 0))) for name in inputs]
         least = max((low for low, _ in bounds), default=0)
         most = min((high for _, high in bounds if high is not None), default=None)
         self.rules = ShapeRules(rules, on_rows, least, most, tuple((name, axis) for name, axis in free if axis))
         self.largest_tensor = self._largest_tensor(exported)
+
+    def probe_shapes(self) -> list[Shapes]:
+        """Small shapes for the self-check: two that differ in every free size, where the rules allow that."""
+        first = self.example(TRACED_FROM) or self._resized(0, 0)
+        others = (self.example(rows, growth) for rows in (TRACED_FROM + 1, 0) for growth in (1, -1, 0))
+        return [first, next(filter(None, others), first)]
+
+    def example(self, rows: int, growth: int = 0) -> Shapes | None:
+        """The shapes at export, with this many rows and the other free sizes grown. None if the rules forbid them."""
+        shapes = self._resized(rows, growth)
+        return shapes if all(rule.holds(shapes) for rule in self.rules.rules) else None
+
+    def _resized(self, rows: int, growth: int) -> Shapes:
+        """0 rows stands for as many as at export."""
+        free = [size.node for dims in self._dims.values() for size in dims if not isinstance(size, int)]
+        values = {size.expr: max(TRACED_FROM, size.hint + growth) for size in free if size.expr.is_Symbol}
+        if rows:
+            firsts = [dims[0].node.expr for dims in self._dims.values() if dims and not isinstance(dims[0], int)]
+            values |= {first: rows for first in firsts if first.is_Symbol}
+
+        def resized(size: Any) -> int:
+            if isinstance(size, int):
+                return size
+            return int(value if (value := size.node.expr.subs(values)).is_Integer else size.node.hint)
+
+        return {name: tuple(map(resized, dims)) for name, dims in self._dims.items()}
 
     def _relations(self) -> Iterator[Rule]:
         # Plain symbols first, so that the sizes derived from them are told in their terms.
@@ -72,9 +101,9 @@ class Sizes:
         least = int(found.lower) if found.lower.is_Integer and found.lower > TRACED_FROM else 0
         return least, int(found.upper) if found.upper.is_Integer else None
 
-    def _guards(self, guards: list[str], places: Mapping[str, tuple[int, Place]]) -> Iterator[Rule]:
+    def _guards(self, guards: list[str], paths: Mapping[str, tuple[int, TreePath]]) -> Iterator[Rule]:
         """What the trace assumed, such as the way that an `if` on a size went."""
-        sources = {name: re.compile(_source(*place) + _AXIS_OR_VALUE) for name, place in places.items()}
+        sources = {name: re.compile(_source(*tree_path) + _AXIS_OR_VALUE) for name, tree_path in paths.items()}
         for guard in dict.fromkeys(guards):
             for name, source in sources.items():
                 guard = source.sub(lambda found: f"shape[{name!r}][{found[1] or 0}]", guard)  # noqa: B023
@@ -123,12 +152,12 @@ def _dims(node: Node) -> tuple[Any, ...]:
     return tuple(value.shape) if isinstance(value, torch.Tensor) else (value,)
 
 
-def _source(position: int, place: Place) -> str:
+def _source(position: int, tree_path: TreePath) -> str:
     """A pattern for the ways in which a guard may spell this input."""
-    argument = place[0]
+    argument = tree_path[0]
     roots = [f"L[{argument.key!r}]", f"L['kwargs'][{argument.key!r}]"]
     if starred := re.fullmatch(r"(\w+)_(\d+)", str(argument.key)):
         roots.append(f"L[{starred[1]!r}][{starred[2]}]")
-    steps = [[f"[{key!r}]", f".{key}", f"[{key if isinstance(key, int) else at}]"] for at, key in place[1:]]
+    steps = [[f"[{key!r}]", f".{key}", f"[{key if isinstance(key, int) else at}]"] for at, key in tree_path[1:]]
     nested = "".join(f"(?:{'|'.join(map(re.escape, spellings))})" for spellings in [roots, *steps])
     return rf"(?:{nested}|L\['flat_args'\]\[{position}\])"
