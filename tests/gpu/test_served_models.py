@@ -1,57 +1,128 @@
-"""Models on a real server on each device. `make test-slow` runs this on the CPU, and `make test-gpu` on a GPU."""
+"""Models on a real server on each device. `make test-slow` runs this on the CPU, and `make test-gpu` on a GPU.
+
+On a GPU it downloads nothing, and skips by name what needs onnxruntime-gpu or tritonclient where those are absent.
+"""
 
 import contextlib
+import copy
 import itertools
 import sys
 import threading
+import warnings
 from collections import Counter
 from functools import cache
 
 import ml_dtypes
 import numpy as np
-import onnxruntime
 import pytest
 import torch
-from huggingface_hub import hf_hub_download
+from torch import nn
+from torch.export import Dim
 
 from examples import export_resnet
 from tensorpier import ElementType, OdlaStatus
+from tests.ops.nn.conv.reference import assert_convolves, operands
 from tests.support import onnx_models, torch_models
 from tests.support.arrays import floats
-from tests.support.devices import DEVICES, TORCH_DEVICES
+from tests.support.devices import DEVICES, TORCH_DEVICES, require_onnx, runs_onnx
 from tests.support.keyed_server import KeyedServer, refusal, usage
-from tests.support.server import wait_until
-from tests.support.stock_client import StockClient
+from tests.support.server import Server, wait_until
 
 pytestmark = pytest.mark.slow
 
-MINILM = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
 TENANTS = {"heavy": {"weight": 3}, "light": {}, "careless": {}, "root": {"admin": True}}
 ENDLESS = np.int64(2**62)
 
+GPUS = [device for device in DEVICES if device.startswith("nvidia")]
+VOCABULARY = 100
+# Relative errors against FP64, well above what each type's rounding gives in these models.
+EXACT, TF32, COARSE = 2e-5, 5e-3, {"fp16": 5e-3, "bf16": 4e-2}
+
 on_torch = pytest.mark.parametrize("device", TORCH_DEVICES)
-on_gpus = pytest.mark.parametrize("device", [device for device in DEVICES if device.startswith("nvidia")])
+on_gpus = pytest.mark.parametrize("device", GPUS)
 
 
-@pytest.fixture(scope="module")
+class Encoder(nn.Module):
+    """Embeds sentences of token ids. Padding changes nothing, since the mask leaves it out of the mean."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(nn.Embedding(VOCABULARY, 64), nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 64))
+
+    def forward(self, ids, mask):
+        mask = mask.unsqueeze(-1)
+        return {"y": (self.layers(ids) * mask).sum(1) / mask.sum(1)}
+
+
+def sentences(rows, length, seed=0):
+    ids = np.random.default_rng([rows, length, seed]).integers(0, VOCABULARY, (rows, length))
+    return {"ids": ids, "mask": np.ones_like(ids)}
+
+
+def images(rows):
+    return {"images": np.random.default_rng(rows).standard_normal((rows, 3, 224, 224), np.float32)}
+
+
+@cache
 def resnet():
-    return export_resnet.pretrained(18)
+    torch.manual_seed(0)
+    return export_resnet.ResNet(18).eval() if GPUS else export_resnet.pretrained(18)
+
+
+@cache
+def in_fp64(architecture):
+    return copy.deepcopy(resnet() if architecture == "resnet" else Encoder()).double()
+
+
+def error_of(pier, model, inputs):
+    """The relative error of the worst row of a served encoder's or ResNet's output."""
+    (got,) = pier.infer(model, inputs).values()
+    tensors = [torch.from_numpy(x.astype(np.float64) if x.dtype == np.float32 else x) for x in inputs.values()]
+    with torch.no_grad():
+        (due,) = in_fp64("resnet" if "resnet" in model else "encoder")(*tensors).values()
+    assert (got.dtype, got.shape) == (np.float32, due.shape)
+    return max(np.linalg.norm(got - due.numpy(), axis=1) / np.linalg.norm(due.numpy(), axis=1))
+
+
+def save_onnx(path, module, inputs, output):
+    """With torch's older exporter, which needs no other package."""
+    free = {name: {0: "batch", 1: "length"} if x.ndim == 2 else {0: "batch"} for name, x in inputs.items()}
+    names = {"input_names": list(inputs), "output_names": [output], "dynamic_axes": free | {output: {0: "batch"}}}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(module, tuple(map(torch.from_numpy, inputs.values())), path, dynamo=False, **names)
+
+
+def add_model(folder, name, file, **parameters):
+    (folder / name).mkdir()
+    (folder / name / f"model{file.suffix}").symlink_to(file)
+    lines = [f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}' for key, value in parameters.items()]
+    (folder / name / "config.pbtxt").write_text("\n".join(lines))
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, resnet):
-    path = tmp_path_factory.mktemp("programs")
+def folder(tmp_path_factory):
+    path, files = tmp_path_factory.mktemp("programs"), tmp_path_factory.mktemp("encoders")
     torch_models.write_collection(path)
-    export_resnet.export(resnet, path / "resnet.pt2")
+    export_resnet.export(resnet(), path / "resnet.pt2")
     # Its rows are independent, but cannot be proved so.
     sums = torch_models.Function(lambda x: x.t().cumsum(0).t())
     torch_models.save(path / "declared/model.pt2", sums, torch.ones(2, 4))
     (path / "declared/config.pbtxt").write_text("max_batch_size: 8 dynamic_batching { }")
-    (path / "minilm.onnx").symlink_to(hf_hub_download(*MINILM))
-    for name in ("spin", "fill", "detector"):
-        onnx_models.save(getattr(onnx_models, name)(), path / f"onnx_{name}.onnx")
-    onnx_models.save(onnx_models.scale(2), path / "onnx_double.onnx")
-    onnx_models.save(onnx_models.identity(ElementType.BYTES), path / "onnx_text.onnx")
+    example, free = map(torch.from_numpy, sentences(2, 5).values()), {0: Dim("batch"), 1: Dim("length")}
+    encoders = {"encoder": torch_models.save(files / "model.pt2", Encoder(), *example, shapes=(free, free))}
+    if all(map(runs_onnx, DEVICES)):
+        encoders["onnx_encoder"] = files / "model.onnx"
+        save_onnx(encoders["onnx_encoder"], Encoder(), sentences(2, 5), "y")
+        save_onnx(path / "onnx_resnet.onnx", resnet(), images(2), "logits")
+        for name in ("spin", "fill", "detector"):
+            onnx_models.save(getattr(onnx_models, name)(), path / f"onnx_{name}.onnx")
+        onnx_models.save(onnx_models.scale(2), path / "onnx_double.onnx")
+        onnx_models.save(onnx_models.identity(ElementType.BYTES), path / "onnx_text.onnx")
+    for name, file in encoders.items():
+        add_model(path, name, file, pad_inputs="ids=0, mask=0", trim_outputs="")
+        for precision in COARSE:
+            add_model(path, f"{name}_{precision}", file, precision=precision)
     return path
 
 
@@ -64,6 +135,14 @@ def servers(folder, tmp_path_factory):
 
     with contextlib.ExitStack() as running:
         yield cache(start)
+
+
+@pytest.fixture(params=["", "onnx_"], ids=["pt2", "onnx"])
+def kind(request, device):
+    """What the names of one backend's models start with."""
+    if request.param:
+        require_onnx(device)
+    return request.param
 
 
 @pytest.fixture
@@ -84,54 +163,92 @@ def mlp_of(x):
     return torch_models.mlp()(torch.from_numpy(x)).detach().numpy()
 
 
-def test_resnet_gives_the_in_process_answer(pier, resnet, server):
-    for rows in (1, 3):
-        images = torch.randn(rows, 3, 224, 224, generator=torch.Generator().manual_seed(rows))
-        served = pier.infer("resnet", {"images": images})["logits"]
-        np.testing.assert_allclose(served, resnet(images)["logits"].detach(), atol=1e-3)
-    assert "requests are batched" in next(line for line in server.log().splitlines() if "'resnet'" in line)
+def is_ampere_or_later(device):
+    return device in GPUS and torch.cuda.get_device_capability(int(device.partition(":")[2] or 0)) >= (8, 0)
+
+
+def lines_about(server, model):
+    return [line for line in server.log().splitlines() if f"'{model}'" in line]
+
+
+def largest_batch(server, model):
+    return max(int(batch["batch_size"]) for batch in server.statistics(model)["batch_stats"])
+
+
+def test_by_default_a_model_is_as_exact_as_its_framework(server, pier, device, kind):
+    errors = [error_of(pier, f"{kind}resnet", images(rows)) for rows in (1, 3)]
+    assert any("requests are batched" in line for line in lines_about(server, f"{kind}resnet"))
+    has_tf32 = is_ampere_or_later(device)
+    assert EXACT < max(errors) < TF32 if has_tf32 else max(errors) < EXACT
+    # torch keeps its products in FP32, and ONNX Runtime does not.
+    assert error_of(pier, f"{kind}encoder", sentences(3, 16)) < (TF32 if has_tf32 and kind else EXACT)
+
+
+@on_torch
+def test_exact_fp32_turns_tf32_off(folder, device, kind):
+    (file,) = folder.glob(f"{kind}resnet.*")
+    with Server("--device", device, "--exact-fp32", f"--model=resnet={file}") as exact, exact.client("http") as pier:
+        assert error_of(pier, "resnet", images(3)) < EXACT
+        if device in GPUS:
+            wait_until(lambda: error_of(pier, "resnet", images(1)) > EXACT or "a CUDA graph runs" in exact.log())
+            assert error_of(pier, "resnet", images(1)) < EXACT
+
+
+@on_torch
+def test_a_device_op_keeps_exact_fp32_beside_a_model(pier, threads):
+    inputs, served = operands((2, 64, 28, 28), (64, 64, 3, 3)), threads.submit(pier.infer, "resnet", images(16))
+    for _ in range(5):
+        assert_convolves(*pier.run_op("conv2d", inputs), inputs)
+    served.result()
 
 
 @pytest.mark.parametrize("device", DEVICES[-1:])
 def test_the_resnet_example_compares_them(server, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["export_resnet.py", "--compare", server.url("grpc")])
+    monkeypatch.setattr(export_resnet, "pretrained", lambda depth: resnet())
     export_resnet.main()
-    assert float(capsys.readouterr().out.split()[-1]) < 1e-3
+    assert float(capsys.readouterr().out.split()[-1]) < (2e-2 if GPUS else 1e-3)
 
 
-def test_metadata_and_config_say_what_runs_a_model(server, device, door, pier):
+def test_metadata_and_config_say_what_runs_a_model(server, device, door, pier, kind):
+    pytest.importorskip("tritonclient")
+    from tests.support.stock_client import StockClient
+
     stock = StockClient(server, door)
-    provider = "CUDAExecutionProvider" if device.startswith("nvidia") else "CPUExecutionProvider"
-    torch_device = device.replace("nvidia", "cuda").removeprefix("torch-")
-    for model, platform, key, value in [
-        ("lookup", "pytorch_export", "torch_device", torch_device),
-        ("onnx_double", "onnxruntime_onnx", "execution_provider", provider),
-    ]:
-        config = stock.document("get_model_config", model)
-        config = config.get("config", config)
-        assert (config["platform"], config["parameters"][key]["string_value"]) == (platform, value)
-        assert stock.document("get_model_metadata", model)["platform"] == platform
-        assert any(f"'{model}'" in line and f"({platform}, {value})" in line for line in server.log().splitlines())
+    if kind:
+        provider = "CUDAExecutionProvider" if device in GPUS else "CPUExecutionProvider"
+        model, platform, key, value = "onnx_double", "onnxruntime_onnx", "execution_provider", provider
+    else:
+        torch_device = device.replace("nvidia", "cuda").removeprefix("torch-")
+        model, platform, key, value = "lookup", "pytorch_export", "torch_device", torch_device
+    config = stock.document("get_model_config", model)
+    config = config.get("config", config)
+    assert (config["platform"], config["parameters"][key]["string_value"]) == (platform, value)
+    assert stock.document("get_model_metadata", model)["platform"] == platform
+    assert any(f"({platform}, {value})" in line for line in lines_about(server, model))
+
+
+def test_a_programs_metadata_has_its_version_and_its_tensors(pier):
     metadata = pier.model_metadata("lookup")
     assert metadata["versions"] == ["3"]
     assert metadata["inputs"] == [{"name": "x", "datatype": "INT64", "shape": [-1]}]
     assert metadata["outputs"] == [{"name": "output0", "datatype": "FP32", "shape": [-1, 4]}]
 
 
-def test_merged_runs_stay_within_the_exported_range(server, pier, threads):
+def test_batches_stay_within_the_exported_range(server, pier, threads):
     assert "axis 0 of input 'x' to be at most 6" in refusal(
         OdlaStatus.INVALID_PARAM, pier.infer, "mlp", {"x": floats(7, 4)}
     )
     requests = [floats(rows, 4) + index for index, rows in enumerate([1, 2, 3] * 10)]
 
-    def largest_run():
+    def largest_so_far():
         answers = threads.map(lambda x: pier.infer("mlp", {"x": x})["output0"], requests)
         for x, answer in zip(requests, list(answers), strict=True):
             np.testing.assert_allclose(answer, mlp_of(x), rtol=1e-4, atol=1e-5)
-        return max(int(batch["batch_size"]) for batch in server.statistics("mlp")["batch_stats"])
+        return largest_batch(server, "mlp")
 
-    wait_until(lambda: largest_run() > 3, seconds=20)
-    assert largest_run() <= 6
+    wait_until(lambda: largest_so_far() > 3, seconds=20)
+    assert largest_so_far() <= 6
 
 
 def test_rows_that_are_not_proved_merge_only_if_declared(server, pier):
@@ -140,7 +257,6 @@ def test_rows_that_are_not_proved_merge_only_if_declared(server, pier):
         assert verdict in next(line for line in server.log().splitlines() if f"'{name}'" in line)
 
 
-@pytest.mark.parametrize("device", [device for device in DEVICES if "cpu" in device])
 def test_an_index_out_of_range_is_the_senders_mistake(pier):
     message = refusal(OdlaStatus.INVALID_PARAM, pier.infer, "lookup", {"x": [10]})
     assert "input 'x'" in message
@@ -156,7 +272,8 @@ def test_a_program_changes_neither_a_resident_input_nor_its_own_buffers(pier):
         np.testing.assert_array_equal(resident.numpy(), x)
 
 
-def test_kept_results_pass_between_both_kinds_of_model(pier):
+def test_kept_results_pass_between_both_kinds_of_model(pier, device):
+    require_onnx(device)
     x = floats(2, 4)
     with pier.infer("onnx_double", {"x": x}, keep=True)["y"] as doubled:
         with pier.infer("mlp", {"x": doubled}, keep=True)["output0"] as scores:
@@ -165,8 +282,8 @@ def test_kept_results_pass_between_both_kinds_of_model(pier):
     np.testing.assert_allclose(answer, 2 * mlp_of(2 * x), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(("model", "name", "output"), [("spin", "x", "output0"), ("onnx_spin", "steps", "count")])
-def test_a_timeout_stops_a_run(pier, model, name, output):
+def test_a_timeout_stops_a_run(pier, kind):
+    model, (name, output) = f"{kind}spin", ("steps", "count") if kind else ("x", "output0")
     for _ in range(2):  # one for each lane, so that the next could not run if they went on
         refusal(OdlaStatus.TIMEOUT, pier.infer, model, {name: ENDLESS}, timeout=0.2)
     assert pier.infer(model, {name: np.int64(5)}, timeout=10)[output] == 5
@@ -175,19 +292,18 @@ def test_a_timeout_stops_a_run(pier, model, name, output):
 def test_running_out_of_memory_fails_only_the_request(pier):
     assert "out of memory" in refusal(OdlaStatus.MEM_ERROR, pier.infer, "fill", {"x": np.int64(2**45)})
     assert "run_memory" in refusal(OdlaStatus.MEM_ERROR, pier.infer, "products", {"x": floats(2**15)})
-    assert "run_memory" in refusal(OdlaStatus.MEM_ERROR, pier.infer, "onnx_fill", {"shape": [2**30]})
     assert pier.infer("fill", {"x": np.int64(7)})["output0"] == 7
+
+
+def test_an_onnx_run_beyond_run_memory_fails_alone(pier, device):
+    require_onnx(device)
+    assert "run_memory" in refusal(OdlaStatus.MEM_ERROR, pier.infer, "onnx_fill", {"shape": [2**30]})
     assert pier.infer("onnx_fill", {"shape": [7]})["y"].shape == (7,)
 
 
 @on_torch
-def test_onnx_models_give_the_in_process_answer(pier):
-    ids = np.random.default_rng(0).integers(0, 30_000, (3, 16))
-    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-    (due,) = onnxruntime.InferenceSession(hf_hub_download(*MINILM), providers=["CPUExecutionProvider"]).run(
-        None, inputs
-    )
-    np.testing.assert_allclose(pier.infer("minilm", inputs)["last_hidden_state"], due, atol=1e-3)
+def test_onnx_models_take_empty_results_and_strings_but_no_wrong_type(pier, device):
+    require_onnx(device)
     assert pier.infer("onnx_detector", {"candidates": -1 - floats(1, 3, 6)})["findings"].shape == (0, 6)
     assert pier.infer("onnx_text", {"x": np.array([b"pier"], object)})["y"][0] == b"pier"
     half = floats(2, 2).astype(ml_dtypes.bfloat16)
@@ -195,14 +311,37 @@ def test_onnx_models_give_the_in_process_answer(pier):
 
 
 @on_gpus
-def test_a_cuda_graph_is_captured_and_gives_each_request_its_answer(server, pier):
-    for step in range(20):
-        x = floats(5, 4) + step
-        np.testing.assert_allclose(pier.infer("mlp", {"x": x})["output0"], mlp_of(x), rtol=1e-4, atol=1e-5)
-    for _ in range(10):
-        pier.infer("resnet", {"images": np.zeros((1, 3, 224, 224), np.float32)})
-    wait_until(lambda: "a CUDA graph runs inputs of [[1, 3, 224, 224]]" in server.log())
-    assert "has no CUDA graph" not in server.log()
+def test_a_few_cuda_graphs_serve_every_batch_size_and_length(server, pier, kind):
+    def graphs(model):
+        return [line for line in lines_about(server, model) if "a CUDA graph runs" in line]
+
+    def send_all():
+        """Whether no graph was added meanwhile."""
+        before = len(graphs(model))
+        assert all(error_of(pier, model, sentences(*shape)) < TF32 for shape in shapes)
+        return len(graphs(model)) == before
+
+    model, shapes = f"{kind}encoder", list(itertools.product(range(5, 9), range(33, 65, 3)))
+    earlier = len(graphs(model))
+    wait_until(lambda: send_all() and any("[[8, 64], [8, 64]]" in line for line in graphs(model)))
+    assert len(graphs(model)) - earlier <= len(shapes) // 4
+    wait_until(lambda: error_of(pier, f"{kind}resnet", images(1)) > TF32 or graphs(f"{kind}resnet"))
+    assert error_of(pier, f"{kind}resnet", images(1)) < TF32
+    assert not any(
+        "has no CUDA graph" in line for name in (model, f"{kind}resnet") for line in lines_about(server, name)
+    )
+
+
+@on_gpus
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_cudas_kernels_for_device_ops_pass_their_probes(server, pier, device, dtype):
+    if not is_ampere_or_later(device):
+        pytest.skip("needs FlashAttention, which starts with Ampere")
+    ones = np.ones((2, 1024, 64), dtype)
+    assert (pier.run_op("attention", [ones] * 5)[0] == 1).all()
+    assert (pier.run_op("fully_connected", [ones, ones[0]])[0] == 64).all()
+    assert (pier.run_op("swiglu", [ones, ones * dtype(32)])[0] == 32).all()
+    assert "is not used for" not in server.log()
 
 
 @on_torch
