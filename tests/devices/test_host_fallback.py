@@ -131,3 +131,22 @@ def test_a_named_device_never_falls_back(machine):
         assert "host worker's CPU" not in server.log()
         with pytest.raises(OdlaError, match="needs ONNX Runtime's CANNExecutionProvider"):
             pier.infer("colours", {"rgb": [[0, 0, 0]]})
+
+
+def test_a_program_that_replaces_an_onnx_model_moves_to_the_card(server, pier, folder):
+    import torch
+
+    from tests.support import torch_models
+
+    def where():
+        parameters = server.http("GET", "/v2/models/moving/config").json()["parameters"]
+        return [each["string_value"] for each in parameters.values()], workers(server)["host"]["memory_used"] - before
+
+    before = workers(server)["host"]["memory_used"]
+    onnx_models.save(onnx_models.scale(2), file := folder / "moving.onnx")
+    pier.load("moving")
+    assert where() == (["CPUExecutionProvider"], file.stat().st_size)
+    file.unlink()
+    torch_models.save(folder / "moving.pt2", torch.nn.ReLU(), torch.ones(2, 2))
+    pier.load("moving")
+    assert where() == (["npu:0"], 0)

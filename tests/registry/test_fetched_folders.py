@@ -1,10 +1,15 @@
 """A named source as KServe gives it: one folder, which holds whatever it fetched."""
 
+import asyncio
+import threading
+
 import pytest
 
 from tensorpier import OdlaError
+from tensorpier_server.registry.repository import Repository
 from tensorpier_server.registry.sources import Sources
 from tensorpier_server.spec.model_settings import ModelTable
+from tests.support.server import wait_until
 
 
 def locate(folder, files):
@@ -32,3 +37,26 @@ def test_the_model_is_found(tmp_path, files):
 def test_among_models_of_other_names_none_is_guessed(tmp_path):
     with pytest.raises(OdlaError, match="holds no VERSION"):
         locate(tmp_path, ["one.onnx", "other.onnx"])
+
+
+def test_a_slow_folder_is_listed_off_the_loop_and_once_for_all_who_waited(tmp_path):
+    listings, may_list = [], threading.Event()
+
+    class SlowFolder(Sources):
+        def names(self):
+            listings.append(super().names())
+            assert len(listings) == 1 or may_list.wait(10)
+            return listings[-1]
+
+    async def discover():
+        repository = Repository(SlowFolder(tmp_path, {}), None, lambda *_: None)
+        first = asyncio.create_task(repository.discover())
+        await asyncio.to_thread(wait_until, lambda: len(listings) == 2)
+        (tmp_path / "late.onnx").touch()
+        rest = asyncio.gather(*(repository.discover() for _ in range(20)))
+        await asyncio.sleep(0)
+        may_list.set()
+        await asyncio.gather(first, rest)
+        return list(repository.entries)
+
+    assert (asyncio.run(discover()), len(listings)) == (["late"], 3)
