@@ -97,7 +97,7 @@ service:
 gateway:
   image: docker.io/library/haproxy:2.6
   replicaCount: 2
-  # A Secret of type kubernetes.io/tls, which puts both doors on TLS.
+  # A Secret of type kubernetes.io/tls, which puts both front ends on TLS.
   tlsSecret: ""
   resources:
     requests:
