@@ -12,6 +12,7 @@ from pathlib import Path
 from tensorpier_server.common.diagnostics import to_client_error
 from tensorpier_server.common.logs import configure_logging
 from tensorpier_server.common.process_tuning import end_with_parent, use_one_heap
+from tensorpier_server.devices.capture_mode import ignore_other_threads_captures
 from tensorpier_server.devices.driver import open_driver
 from tensorpier_server.ipc import messages
 from tensorpier_server.ipc.bindings import Drop
@@ -99,6 +100,7 @@ def _on_a_thread(job: Callable[..., None], *arguments: object) -> None:
 
 def _run_or_end_the_process(job: Callable[..., None], *arguments: object) -> None:
     """A worker without one of its threads would leave requests unanswered."""
+    ignore_other_threads_captures()
     try:
         job(*arguments)
     except ConnectionError:  # the server has died

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
 from tensorpier import InvalidRequestError
-from tensorpier_server.spec.onnx_outline import external_files, read_outline
+from tensorpier_server.spec.onnx_outline import EditableModel, external_files, read_outline
 
 LARGE = np.arange(4000, dtype=np.float32).reshape(40, 100)
 
@@ -71,6 +71,22 @@ ENCODINGS = {
 @pytest.mark.parametrize("tensor", ENCODINGS.values(), ids=ENCODINGS)
 def test_a_large_tensor_loses_its_data_and_nothing_else_changes(place, tensor, tmp_path):
     assert outline_of(place(tensor), tmp_path) == place(without_data(tensor))
+
+
+@pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
+@pytest.mark.parametrize("tensor", ENCODINGS.values(), ids=ENCODINGS)
+def test_an_edited_model_is_written_with_the_weights_that_it_never_parsed(place, tensor, tmp_path):
+    model = place(tensor)
+    model.graph.initializer.append(numpy_helper.from_array(-LARGE, "other"))
+    onnx.save(model, tmp_path / "model.onnx")
+    editable = EditableModel(tmp_path / "model.onnx")
+    assert editable.model.ByteSize() < 1000
+    for each in (model, editable.model):
+        each.graph.node.insert(0, helper.make_node("Neg", ["a"], ["b"]))
+        each.graph.initializer[-1].name = "renamed"
+    with (tmp_path / "edited.onnx").open("wb") as file:
+        editable.write(file)
+    assert onnx.load(tmp_path / "edited.onnx") == model
 
 
 def test_small_tensors_and_long_attributes_are_kept(tmp_path):

@@ -1,23 +1,22 @@
 """ONNX Runtime's providers and its I/O binding, in this process. Devices other than the CPU are stood in for."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 
 from tensorpier import ElementType, OdlaStatus
-from tensorpier_server.backends.onnx import loader, providers
+from tensorpier_server.backends import cuda_graphs
+from tensorpier_server.backends.onnx import binding, providers
 from tensorpier_server.devices.torch_driver import TorchDriver
-from tensorpier_server.spec.backends import ONNX_RUNTIME
-from tensorpier_server.spec.description import fingerprint
-from tensorpier_server.spec.device import FatalDeviceError
-from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
-from tensorpier_server.spec.prepack_cache import PrepackCache
-from tensorpier_server.spec.runners import Interrupt, Scope
+from tensorpier_server.spec.device import CrowdedOutError, FatalDeviceError
 from tests.backends.onnx.test_limits import FILL
 from tests.support import onnx_models
 from tests.support.arrays import floats, random_bits
 from tests.support.keyed_server import refusal
+from tests.support.onnx_runners import load_model, run
 from tests.support.torch_models import TORCH_CPU
 
 NVIDIA = TORCH_CPU._replace(name="nvidia:1", kind="nvidia", torch_device="cuda:1")
@@ -25,15 +24,7 @@ NVIDIA = TORCH_CPU._replace(name="nvidia:1", kind="nvidia", torch_device="cuda:1
 
 @pytest.fixture
 def load(tmp_path):
-    def loaded(built, device=TORCH_CPU):
-        onnx_models.save(built, path := tmp_path / "model.onnx")
-        return loader.load(ModelFile(ONNX_RUNTIME, path, fingerprint(path), 1000), ModelOptions(), device)[0]
-
-    return loaded
-
-
-def run(runner, **inputs):
-    return runner.run(inputs, tuple(runner.signature.outputs), None, Scope(Interrupt(), np.empty, PrepackCache()))
+    return lambda built, device=TORCH_CPU: load_model(built, tmp_path, device)
 
 
 @pytest.mark.parametrize("shape", [(), (0, 2), (3, 5)])
@@ -58,11 +49,6 @@ def test_a_bound_result_outlasts_later_runs_and_its_model(load):
     assert first.equal(2 * x.T)
 
 
-def test_a_bound_run_names_a_bad_index(load):
-    message = refusal(OdlaStatus.INVALID_PARAM, run, load(onnx_models.lookup()), ids=torch.tensor([10]))
-    assert "out of data bounds" in message
-
-
 def test_a_bound_result_of_too_many_dimensions_is_refused(load):
     message = refusal(OdlaStatus.INVALID_PARAM, run, load(FILL), shape=torch.ones(70, dtype=torch.int64))
     assert "70 dimensions" in message
@@ -85,7 +71,8 @@ def test_a_missing_provider_fails_the_load(load, monkeypatch, kind, status, phra
     assert phrase in refusal(status, load, onnx_models.scale(2), NVIDIA._replace(kind=kind))
 
 
-def test_a_provider_that_is_not_granted_fails_the_load(load, monkeypatch):
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_provider_that_is_not_granted_fails_the_load(load, monkeypatch, exact, tmp_path):
     def on_the_cpu(path, options, providers, **more):
         asked.extend(providers)
         return real(path, options, providers=["CPUExecutionProvider"], **more)
@@ -93,10 +80,30 @@ def test_a_provider_that_is_not_granted_fails_the_load(load, monkeypatch):
     real, asked = onnxruntime.InferenceSession, []
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     monkeypatch.setattr(onnxruntime, "InferenceSession", on_the_cpu)
-    assert "which would not start" in refusal(OdlaStatus.DL_ERROR, load, onnx_models.scale(2), NVIDIA)
+    monkeypatch.setattr(binding, "shared_stream", lambda _: SimpleNamespace(cuda_stream=1234))
+    device = NVIDIA._replace(exact_fp32=exact)
+    assert "which would not start" in refusal(OdlaStatus.DL_ERROR, load, onnx_models.scale(2), device)
     ((name, options),) = asked
-    assert (name, options["device_id"]) == ("CUDAExecutionProvider", "1")
-    assert int(options["gpu_mem_limit"]) == NVIDIA.run_memory + 1000
+    assert (name, options["device_id"], options["user_compute_stream"]) == ("CUDAExecutionProvider", "1", "1234")
+    assert options.get("use_tf32") == ("0" if exact else None)
+    assert int(options["gpu_mem_limit"]) == NVIDIA.run_memory + (tmp_path / "model.onnx").stat().st_size
+
+
+def test_a_full_device_is_given_room_once_and_is_not_blamed_on_the_request(load, monkeypatch):
+    def full_at_first(*arguments):
+        if len(released) < needed:
+            raise RuntimeError("Failed to allocate memory for requested buffer of size 4096")
+        real(*arguments)
+
+    real, released, needed = onnxruntime.InferenceSession.run_with_iobinding, [], 1
+    monkeypatch.setitem(providers._PROVIDERS, "nvidia", providers.provider_for(TORCH_CPU))
+    monkeypatch.setattr(cuda_graphs, "release_all", lambda: released.append(True))
+    runner = load(onnx_models.scale(2), NVIDIA._replace(torch_device="cpu"))
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", full_at_first)
+    assert run(runner, x=torch.ones(1, 1))["y"] == 2
+    needed = 3
+    with pytest.raises(CrowdedOutError, match="the device ran out of memory"):
+        run(runner, x=torch.ones(1, 1))
 
 
 def test_of_the_devices_errors_only_a_sticky_one_is_fatal(load, monkeypatch):

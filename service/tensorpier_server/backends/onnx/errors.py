@@ -26,7 +26,10 @@ _TOO_NEW = {
     "IR version": re.compile(r"Unsupported model IR version: (\d+), max supported IR version: (\d+)"),
     "opset": re.compile(r"Opset (\d+) is under development .* is till opset (\d+)"),
 }
-_DEVICE_FULL = re.compile(r"out of memory|ALLOC_FAILED|ACL_ERROR_RT_MEMORY_ALLOCATION")
+# The last is an arena's, when it is within its limit and the device refuses it more.
+_DEVICE_FULL = re.compile(
+    r"out of memory|ALLOC_FAILED|ACL_ERROR_RT_MEMORY_ALLOCATION|Failed to allocate memory for requested buffer"
+)
 # CUDA's errors from 700 to 719 that last until the process ends. With I/O binding, the text is all that there is.
 _POISONED = re.compile(
     r"CUDA (failure|error)\W+(70[02]|71[04-9])\b|cudaError(Assert|Illegal|LaunchFailure)|device-side assert"
@@ -40,6 +43,10 @@ _UNSUITED = re.compile(
 
 def is_over_the_arena(failure: Exception) -> bool:
     return _OVER_THE_ARENA.search(str(failure)) is not None
+
+
+def is_device_full(failure: Exception, device: Device) -> bool:
+    return device.is_accelerator and _DEVICE_FULL.search(str(failure)) is not None
 
 
 def of_a_load(failure: Exception, device: Device) -> OdlaError | FatalDeviceError:

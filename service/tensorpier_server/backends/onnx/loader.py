@@ -1,18 +1,23 @@
 """Loads an ONNX file, and describes it to the server."""
 
+import logging
 import posixpath
 
 import onnxruntime
 
 from tensorpier.protocol.errors import Cause, quoted
+from tensorpier_server.backends.onnx import tuning
 from tensorpier_server.backends.onnx.providers import provider_for
 from tensorpier_server.backends.onnx.rows import RowVerdict, prove_rows
 from tensorpier_server.backends.onnx.runner import OnnxRunner
+from tensorpier_server.backends.onnx.source import ModelSource
 from tensorpier_server.spec import onnx_outline
 from tensorpier_server.spec.description import Description, require_unchanged
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
 from tensorpier_server.spec.runners import Runner
+
+log = logging.getLogger(__name__)
 
 
 def check_device(device: Device) -> None:
@@ -22,17 +27,20 @@ def check_device(device: Device) -> None:
 def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner, Description]:
     require_unchanged(file.path, file.fingerprint)
     outline = onnx_outline.read_outline(file.path)
-    external = onnx_outline.external_files(outline)
+    is_upload = file.uploaded_weights is not None
     if file.uploaded_weights is not None:
-        _confine({posixpath.normpath(name) for name in external}, file.uploaded_weights)
-    scalars = {
-        value.name
-        for value in (*outline.graph.input, *outline.graph.output)
-        if value.type.tensor_type.HasField("shape") and not value.type.tensor_type.shape.dim
-    }
-    runner = OnnxRunner(file.path, external, file.size, device, scalars)
+        _confine({posixpath.normpath(name) for name in onnx_outline.external_files(outline)}, file.uploaded_weights)
+    runner = OnnxRunner(ModelSource.of(file.path, file.size, outline), device, {})
+    if device.is_accelerator:
+        log.info("%s runs on %s with %s", file.path, device.name, runner.provider.name)
+    if options.compile:
+        log.warning("compile does not apply to %s: ONNX Runtime optimises a model as it loads it", options.label)
+    if not is_upload:
+        runner = tuning.fastest(runner, options, device)
+    elif options.precision:  # converting and checking it would take time and disk outside the tenant's limits
+        log.warning("precision does not apply to %s, which is an upload; convert it beforehand", options.label)
     proof = prove_rows(outline)
-    return runner, Description(
+    description = Description(
         runner.signature,
         proof.verdict is RowVerdict.INDEPENDENT,
         proof.verdict is RowVerdict.MIXED,
@@ -40,6 +48,13 @@ def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner
         file.backend,
         {"execution_provider": runner.provider.name},
     )
+    if options.cuda_graphs and runner.provider.takes_stream:
+        from tensorpier_server.backends.onnx import graphs
+
+        if (obstacle := graphs.obstacle(runner, device)) is None:
+            return graphs.GraphRunner(runner, description, options, device), description
+        log.info("%s runs without CUDA graphs: %s", options.label, obstacle)
+    return runner, description
 
 
 def _confine(named: set[str], uploaded: frozenset[str]) -> None:

@@ -8,17 +8,24 @@ from tensorpier_server.spec.device import Device
 
 
 class Provider(NamedTuple):
+    """An execution provider: where it comes from, how it is set up, and how tensors reach it."""
+
     name: str
     package: str
     binds_to: str | None = None  # I/O binding's name for the device's memory; None leaves the copies to ONNX Runtime
     shares_outputs: bool = False  # torch can take a result where it lies, through DLPack
     limit_option: str | None = None  # which bounds its arena
     options: tuple[tuple[str, str], ...] = ()
+    exact_options: tuple[tuple[str, str], ...] = ()  # under `exact_fp32`
+    convolution_options: tuple[tuple[str, str], ...] = ()  # faster for convolutions, and used once self-checked
+    takes_stream: bool = False  # it can queue its work on a stream of torch's, and capture CUDA graphs there
 
     def options_for(self, device: Device, size: int) -> dict[str, str]:
         if not device.is_accelerator:
             return {}
         options = {"device_id": str(index_of(device)), **dict(self.options)}
+        if device.exact_fp32:
+            options.update(self.exact_options)
         if self.limit_option is not None:
             options |= {self.limit_option: str(device.run_memory + size), "arena_extend_strategy": "kSameAsRequested"}
         return options
@@ -39,16 +46,21 @@ class Provider(NamedTuple):
             )
 
 
-# An exhaustive search would stall the device at each new shape, and FP32 means FP32.
-_CUDA_OPTIONS = (("cudnn_conv_algo_search", "HEURISTIC"), ("use_tf32", "0"))
 # By default CANN computes in FP16 wherever it can, and writes each compiled model into the working folder.
 _CANN_OPTIONS = (("precision_mode", "allow_fp32_to_fp16"), ("dump_om_model", "0"))
 _VENDORS_BUILD = "the vendor's build of it"
 _LIKE_CUDA = Provider("CUDAExecutionProvider", _VENDORS_BUILD, "cuda", True, "gpu_mem_limit")
+_NVIDIA = _LIKE_CUDA._replace(
+    package="onnxruntime-gpu",
+    options=(("cudnn_conv_algo_search", "HEURISTIC"),),  # an exhaustive one stalls the device at each new shape
+    exact_options=(("use_tf32", "0"),),
+    convolution_options=(("prefer_nhwc", "1"),),
+    takes_stream=True,
+)
 
 _PROVIDERS = {
     "cpu": Provider("CPUExecutionProvider", "onnxruntime", "cpu", True),
-    "nvidia": _LIKE_CUDA._replace(package="onnxruntime-gpu", options=_CUDA_OPTIONS),
+    "nvidia": _NVIDIA,
     "ascend": Provider("CANNExecutionProvider", "onnxruntime-cann", "cann", False, "npu_mem_limit", _CANN_OPTIONS),
     "metax": Provider("MACAExecutionProvider", _VENDORS_BUILD),
     "moore": Provider("MUSAExecutionProvider", _VENDORS_BUILD),

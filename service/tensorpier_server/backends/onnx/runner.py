@@ -1,28 +1,34 @@
-"""Runs an ONNX model on ONNX Runtime. Only the worker imports this."""
+"""Runs an ONNX model in one session of ONNX Runtime."""
 
 import contextlib
 import ctypes
 import logging
 import re
-from collections.abc import Container, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Container, Mapping
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import onnx
 import onnxruntime
 
 from tensorpier.protocol.element_types import ElementType
-from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import Array
+from tensorpier_server.backends import background
 from tensorpier_server.backends.onnx import errors, strings
 from tensorpier_server.backends.onnx.arenas import Arenas
 from tensorpier_server.backends.onnx.errors import RUNTIME_ERRORS
+from tensorpier_server.backends.onnx.guards import Guards
 from tensorpier_server.backends.onnx.providers import index_of, provider_for
+from tensorpier_server.backends.onnx.source import ModelSource
 from tensorpier_server.spec.device import Device
-from tensorpier_server.spec.runners import Scope
+from tensorpier_server.spec.runners import Interrupt, Scope
 from tensorpier_server.spec.signature import FREE, Signature, TensorSpec
 from tensorpier_server.spec.tensors import DeviceTensors, Tensors
+
+if TYPE_CHECKING:
+    from tensorpier_server.backends.onnx.binding import BoundSession
 
 _ELEMENTS = {
     "bool": ElementType.BOOL,
@@ -51,18 +57,119 @@ _NOT_IN_NUMPY = {
 _TYPE = re.compile(r"(?P<optional>optional\()?(?P<sequence>seq\()?tensor\((?P<element>\w+)\)+")
 _LOG_ONLY_FATAL = 4  # failures reach the caller; they are not the operator's concern
 
+_Run: TypeAlias = Callable[[Any, tuple[str, ...], Any], DeviceTensors]
+
 _cpu_arenas = Arenas()
 
 log = logging.getLogger(__name__)
 
 
 class OnnxRunner:
-    def __init__(self, path: Path, weights: Sequence[str], size: int, device: Device, scalars: Container[str]) -> None:
-        """`scalars` names the tensors of rank 0, which ONNX Runtime reports just like those of unknown rank."""
+    """One session of a model, with index guards in its graph. Both lanes may run it at once."""
+
+    def __init__(self, source: ModelSource, device: Device, tuning: Mapping[str, str], stream: Any = None) -> None:
+        """`tuning` adds to the provider's options. A provider that takes a stream gets `stream`, or a shared one."""
+        self.source, self.tuning, self._device = source, tuning, device
         self.provider = provider = provider_for(device)
         provider.require_installed(device, onnxruntime.get_available_providers())
+        provider_options = {**provider.options_for(device, source.size), **tuning}
+        if provider.takes_stream:
+            from tensorpier_server.backends.onnx.binding import shared_stream
+
+            stream = shared_stream(device) if stream is None else stream
+            if hasattr(stream, "cuda_stream"):
+                provider_options["user_compute_stream"] = str(stream.cuda_stream)
+                _load_cuda_libraries()
+        try:
+            self._session, self.guards = self._open_guarded(provider_options)
+            self._outputs = {v.name: _spec(v, source.scalars, is_input=False) for v in self._session.get_outputs()}
+            self.signature = Signature(
+                {value.name: _spec(value, source.scalars, is_input=True) for value in self._session.get_inputs()},
+                {name: spec for name, spec in self._outputs.items() if name != self.guards.output},
+            )
+        except RUNTIME_ERRORS as failure:
+            raise errors.of_a_load(failure, device) from None
+        provider.require_granted(device, self._session.get_providers())
+        self._session.disable_fallback()  # older releases ignore `enable_fallback`
+        self.flags = () if self.guards.output is None else (self.guards.output,)
+        self._arenas = "cpu:0" + f";gpu:{index_of(device)}" * (provider.binds_to == "cuda")
+        specs = [*self.signature.inputs.values(), *self.signature.outputs.values()]
+        only_numbers = not any(spec.element is ElementType.BYTES or spec.sequence or spec.optional for spec in specs)
+        self._all_in_numpy = only_numbers and not any(spec.element in _NOT_IN_NUMPY for spec in specs)
+        self._gives_ort_values = any(spec.element in _NOT_IN_NUMPY for spec in self.signature.outputs.values())
+        if self._gives_ort_values and any(spec.element is ElementType.BYTES or spec.sequence for spec in specs):
+            raise Cause.BAD_DTYPE.error("a model with BF16 or FP8 outputs cannot also have strings or sequences")
+        self.on_device = only_numbers and device.on_torch and provider.binds_to is not None
+        self.bound: BoundSession | None = None
+        if self.on_device:
+            from tensorpier_server.backends.onnx import binding
+
+            with_flags = Signature(self.signature.inputs, self._outputs)
+            self.bound = binding.BoundSession(self._session, with_flags, provider, device, stream, _copy_out)
+
+    def run(self, inputs: DeviceTensors, outputs: tuple[str, ...], params: None, scope: Scope) -> DeviceTensors:
+        if self.bound is None:
+            return self.run_on_host(inputs, outputs, scope.interrupt)
+        results = self.fetch(self.bound.run, inputs, outputs, scope.interrupt)
+        for name in self.flags:
+            self.bound.check_later(results.pop(name), self.guards.check, scope)
+        return results
+
+    def run_on_host(self, inputs: Tensors, outputs: tuple[str, ...], interrupt: Interrupt) -> Tensors:
+        """From and to numpy arrays, on any provider. It waits for the device."""
+        results = self.fetch(self._run, inputs, outputs, interrupt)
+        for name in self.flags:
+            self.guards.check(results.pop(name))
+        return results
+
+    def fetch(self, run: _Run, inputs: DeviceTensors, outputs: tuple[str, ...], interrupt: Interrupt) -> DeviceTensors:
+        """Calls `run` for the outputs and the guards' flags, and once more if freeing memory may help."""
+        try:
+            try:
+                return run(inputs, outputs + self.flags, run_options(interrupt))
+            except RUNTIME_ERRORS as failure:
+                if not self._free_memory_for(failure):
+                    raise
+            return run(inputs, outputs + self.flags, run_options(interrupt))
+        except RUNTIME_ERRORS as failure:
+            error = errors.of_a_run(failure, self._device)
+            raise (self.guards.explain(error) if isinstance(error, OdlaError) else error) from None
+
+    def trim(self) -> None:
+        """An arena shrinks only at the end of a run, so this starts one that stops before its first node."""
+        options = run_options()
+        options.terminate = True
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", self._arenas)
+        with contextlib.suppress(MemoryError, *RUNTIME_ERRORS):
+            blanks = {name: _blank(spec) for name, spec in self.signature.inputs.items() if not spec.optional}
+            self._run(blanks, tuple(self.signature.outputs), options)
+
+    def _free_memory_for(self, failure: Exception) -> bool:
+        device_full = errors.is_device_full(failure, self._device)
+        if not device_full and not errors.is_over_the_arena(failure):
+            return False
+        self.trim()  # the arena may have been full of idle regions of other sizes
+        if device_full and self.bound is not None:
+            self.bound.free_device_memory()
+        return True
+
+    def _open_guarded(self, provider_options: dict[str, str]) -> tuple[Any, Guards]:
+        if not self.source.has_lookups:
+            return self._open(provider_options, guarded=False)
+        try:
+            return self._open(provider_options, guarded=True)
+        except Exception as failure:
+            reason = str(failure)
+        # If the model itself is at fault, this says so in the model's own terms.
+        opened = self._open(provider_options, guarded=False)
+        if self._device.is_accelerator:  # unlike the CPU's, its kernels do not check indices
+            raise Cause.NOT_OFFERED.error(f"its indices cannot be checked on {self._device.name}: {reason}")
+        log.warning("%s runs without index guards, so its errors do not name inputs: %r", self.source.path, reason)
+        return opened
+
+    def _open(self, provider_options: dict[str, str], guarded: bool) -> tuple[Any, Guards]:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = device.threads
+        options.intra_op_num_threads = self._device.threads
         options.log_severity_level = _LOG_ONLY_FATAL
         # Threads that spin on between runs would take the cores that the server and its clients need.
         options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -70,69 +177,17 @@ class OnnxRunner:
         options.enable_mem_pattern = False
         # Otherwise a name that ends in .ort would bring in another parser, for a format that nothing has checked.
         options.add_session_config_entry("session.load_model_format", "ONNX")
-        self._device = device
-        try:
-            with _cpu_arenas.for_a_load(options, size, device.run_memory), _linked_weights(options, path, weights):
-                self._session = onnxruntime.InferenceSession(
-                    path,
-                    options,
-                    providers=[(provider.name, provider.options_for(device, size))],
-                    enable_fallback=False,
-                )
-            self.signature = Signature(
-                {value.name: _spec(value, scalars, is_input=True) for value in self._session.get_inputs()},
-                {value.name: _spec(value, scalars, is_input=False) for value in self._session.get_outputs()},
-            )
-        except RUNTIME_ERRORS as failure:
-            raise errors.of_a_load(failure, device) from None
-        provider.require_granted(device, self._session.get_providers())
-        if device.is_accelerator:
-            log.info("%s runs on %s with %s", path, device.name, provider.name)
-        self._session.disable_fallback()  # older releases ignore `enable_fallback`
-        self._arenas = "cpu:0" + f";gpu:{index_of(device)}" * (provider.binds_to == "cuda")
-        specs = [*self.signature.inputs.values(), *self.signature.outputs.values()]
-        self._plain = not any(
-            spec.element in _NOT_IN_NUMPY or spec.element is ElementType.BYTES or spec.sequence or spec.optional
-            for spec in specs
-        )
-        self._gives_ort_values = any(spec.element in _NOT_IN_NUMPY for spec in self.signature.outputs.values())
-        if self._gives_ort_values and any(spec.element is ElementType.BYTES or spec.sequence for spec in specs):
-            raise Cause.BAD_DTYPE.error("a model with BF16 or FP8 outputs cannot also have strings or sequences")
-        only_numbers = not any(spec.element is ElementType.BYTES or spec.sequence or spec.optional for spec in specs)
-        self.on_device = only_numbers and device.on_torch and provider.binds_to is not None
-        self._bound = None
-        if self.on_device:
-            from tensorpier_server.backends.onnx.binding import BoundSession
-
-            self._bound = BoundSession(self._session, self.signature, provider, device, _copy_out)
-
-    def run(self, inputs: DeviceTensors, outputs: tuple[str, ...], params: None, scope: Scope) -> DeviceTensors:
-        run = self._run if self._bound is None else self._bound.run
-        options = onnxruntime.RunOptions()
-        options.log_severity_level = _LOG_ONLY_FATAL
-        scope.interrupt.on_request(lambda: setattr(options, "terminate", True))
-        try:
-            try:
-                return run(inputs, outputs, options)
-            except RUNTIME_ERRORS as failure:
-                if not errors.is_over_the_arena(failure):
-                    raise
-            self.trim()  # the arena may have been full of idle regions of other sizes
-            return run(inputs, outputs, options)
-        except RUNTIME_ERRORS as failure:
-            raise errors.of_a_run(failure, self._device) from None
-
-    def trim(self) -> None:
-        """An arena shrinks only at the end of a run, so this starts one that stops before its first node."""
-        options = onnxruntime.RunOptions()
-        options.log_severity_level, options.terminate = _LOG_ONLY_FATAL, True
-        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", self._arenas)
-        with contextlib.suppress(MemoryError, *RUNTIME_ERRORS):
-            blanks = {name: _blank(spec) for name, spec in self.signature.inputs.items() if not spec.optional}
-            self._run(blanks, tuple(self.signature.outputs), options)
+        with (
+            self.source.opened(options, guarded) as (model, guards),
+            background.capture_lock if self.provider.binds_to == "cuda" else contextlib.nullcontext(),
+            _cpu_arenas.for_a_load(options, self.source.size, self._device.run_memory),
+        ):
+            providers = [(self.provider.name, provider_options)]
+            session = onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False)
+        return session, guards
 
     def _run(self, inputs: Tensors, outputs: tuple[str, ...], options: Any) -> Tensors:
-        if self._plain:
+        if self._all_in_numpy:
             return dict(zip(outputs, self._session.run(outputs, inputs, options), strict=True))
         return self._run_converting(inputs, outputs, options)
 
@@ -141,7 +196,7 @@ class OnnxRunner:
         if self._gives_ort_values:
             values = self._session.run_with_ort_values(outputs, feed, options)
             return {
-                name: _copy_out(value, self.signature.outputs[name].element)
+                name: _copy_out(value, self._outputs[name].element)
                 for name, value in zip(outputs, values, strict=True)
                 if value.has_value()
             }
@@ -162,19 +217,18 @@ class OnnxRunner:
         return onnxruntime.OrtValue.ortvalue_from_numpy(array) if self._gives_ort_values else array
 
 
-@contextlib.contextmanager
-def _linked_weights(options: Any, model: Path, names: Sequence[str]) -> Iterator[None]:
-    """ONNX Runtime refuses weights behind a link that leaves the model's folder, as in the hub's cache and in DVC's.
+def run_options(interrupt: Interrupt | None = None) -> Any:
+    options = onnxruntime.RunOptions()
+    options.log_severity_level = _LOG_ONLY_FATAL
+    if interrupt is not None:
+        interrupt.on_request(lambda: setattr(options, "terminate", True))
+    return options
 
-    Those are handed over in memory. A name that itself leaves the folder is still refused, and an upload has no links.
-    """
-    folders = (model.parent.resolve(), model.resolve().parent)
-    files = [model.parent / name for name in names]
-    escapes = any(Path(name).is_absolute() or ".." in Path(name).parts for name in names)
-    if not escapes and not all(any(map(file.resolve().is_relative_to, folders)) for file in files):
-        contents = [np.memmap(file, mode="r") for file in files]  # which must outlast the load
-        options.add_external_initializers_from_files_in_memory(names, contents, list(map(len, contents)))
-    yield
+
+@cache
+def _load_cuda_libraries() -> None:
+    """pip puts them where the system's loader does not look. Those that torch has already loaded are kept."""
+    onnxruntime.preload_dlls()
 
 
 def _blank(spec: TensorSpec) -> Array:
