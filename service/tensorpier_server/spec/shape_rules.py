@@ -62,6 +62,7 @@ class ShapeRules(NamedTuple):
     least_rows: int
     most_rows: int | None
     free_axes: tuple[tuple[str, int], ...]  # beyond the first, each with its input
+    equal_axes: tuple[tuple[tuple[str, int], ...], ...] = ()  # groups to which the row proof gave one size
 
     def check(self, label: str, shapes: Shapes) -> None:
         for rule in self.rules:
@@ -70,8 +71,12 @@ class ShapeRules(NamedTuple):
                 raise Cause.BAD_SHAPE.error(f"{label} needs {rule.wording}, but {came}")
 
     def were_traced(self, shapes: Shapes) -> bool:
-        """torch runs a free size of 1, but its trace says nothing of it: a `squeeze` may then drop that axis."""
-        return all(shapes[name][axis] >= TRACED_FROM for name, axis in self.free_axes)
+        """Whether the row proof covers these shapes.
+
+        torch runs a free size of 1, but its trace says nothing of it: a `squeeze` may then drop that axis.
+        """
+        equal = all(len({shapes[name][axis] for name, axis in group}) == 1 for group in self.equal_axes)
+        return equal and all(shapes[name][axis] >= TRACED_FROM for name, axis in self.free_axes)
 
     def allow_chunks(self, shapes: Shapes, rows: int) -> bool:
         """Whether the rules also hold for every smaller number of rows."""

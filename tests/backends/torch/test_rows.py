@@ -43,6 +43,37 @@ def _in_no_grad(x, w):
         return x.cumsum(0)
 
 
+def _numbers(x):
+    return torch.arange(x.shape[0])
+
+
+def _own_rows(x, w):
+    columns = torch.arange(SIDE).flip(0)[None]
+    return x[_numbers(x)[:, None], columns], x[_numbers(x), x[:, 0].argmax(1)], w[x.argmax(-1)], x[:, :, columns[0]]
+
+
+def _folded(x, w):
+    heads = torch.bmm(x.reshape(-1, 2, SIDE), w.view(2, SIDE, 2).repeat(x.shape[0], 1, 1))
+    return heads.gather(2, heads.argsort(2)).reshape(x.shape[0], -1).max(w[0, 0])
+
+
+def _mixed_through_a_view(x, w):
+    y = x.erfinv().nan_to_num().scatter(1, x.argsort(1), x)
+    y[:, 0].add_(y[:, 1].softmax(0))
+    return y
+
+
+def _shifted_in_place(x, w):
+    numbers = _numbers(x)
+    numbers[:].sub_(1)
+    return x[numbers]
+
+
+def _checked(x, w):
+    torch._assert_async((x < 100).all())
+    return x + 1
+
+
 MIXED = {
     "softmax": lambda x, w: x.softmax(0),
     "negative axis": lambda x, w: x - x.mean(-3),
@@ -51,17 +82,39 @@ MIXED = {
     "flat roll": lambda x, w: x.roll(1),
     "training": lambda x, w: functional.batch_norm(x, None, None, training=True),
     "in a block": _in_no_grad,
+    "transposed": lambda x, w: x.transpose(0, 1).softmax(1).transpose(0, 1),
+    "folded": lambda x, w: x.flatten().cumsum(0).view(x.shape),
+    "rows with rows": lambda x, w: (x[:, 0] @ x[:, 1].T) @ x[:, 2],
+    "attention over rows": lambda x, w: functional.scaled_dot_product_attention(x[:, 0], x[:, 1], x[:, 2]),
+    "broadcast across": lambda x, w: (x[:, 0, :1] * x[:, 0, 0]).sum(1),
+    "behind an unknown op": lambda x, w: torch.fft.fft(x).real.softmax(0),
+    "behind control flow": lambda x, w: torch.cond(w.sum() > 0, torch.sin, torch.cos, (x,)).softmax(0),
+    "behind a use of the count": lambda x, w: (x / x.shape[0]).cumsum(0),
+    "through a view": _mixed_through_a_view,
 }
 UNKNOWN = {
     "count as a value": lambda x, w: x / x.shape[0],
     "count as a fill": lambda x, w: x + torch.full((x.shape[0], 1, 1), x.shape[0]),
     "position": lambda x, w: x + torch.arange(x.shape[0])[:, None, None],
     "first row": lambda x, w: x + x[0],
-    "transposed": lambda x, w: x.transpose(0, 1).softmax(1).transpose(0, 1),
-    "folded": lambda x, w: x.flatten().cumsum(0).view(x.shape),
-    "rows with rows": lambda x, w: (x[:, 0] @ x[:, 1].T) @ x[:, 2],
-    "attention over rows": lambda x, w: functional.scaled_dot_product_attention(x[:, 0], x[:, 1], x[:, 2]),
-    "broadcast across": lambda x, w: (x[:, 0, :1] * x[:, 0, 0]).sum(1),
+    "row numbers as output": lambda x, w: _numbers(x),
+    "row numbers into a table": lambda x, w: w[_numbers(x)],
+    "row numbers as columns": lambda x, w: x[_numbers(x), _numbers(x)],
+    "row numbers into folded rows": lambda x, w: x.flatten(0, 1)[_numbers(x)],
+    "row numbers in a type that wraps around": lambda x, w: x[_numbers(x).to(torch.int8).long()],
+    "row numbers from -1": lambda x, w: x[torch.arange(-1, x.shape[0] - 1)],
+    "shifted row numbers": lambda x, w: x[_numbers(x) - 1],
+    "row numbers shifted in place": _shifted_in_place,
+    "flipped row numbers": lambda x, w: x[_numbers(x).flip(0)],
+    "rows repeated": lambda x, w: x.repeat(2, 1, 1).view(x.shape[0], -1),
+    "copies that do not follow the rows": lambda x, w: w[0].repeat(2, x.shape[0]).flatten().view(x.shape[0], -1),
+    "gathered across rows": lambda x, w: x.gather(0, (x > 0).long() * 0),
+    "gathered from a table by position": lambda x, w: w.gather(1, x.argmax(-1)),
+    "gathered from folded rows": lambda x, w: x.flatten(0, 1).gather(1, x.argmax(-1)),
+    "reshaped in place of a transpose": lambda x, w: x.transpose(0, 1).flatten().view(x.shape),
+    "folded output": lambda x, w: x.flatten(0, 1),
+    "axis 0 behind an op that moves the rows away": lambda x, w: x.movedim(0, 1).softmax(0).movedim(1, 0),
+    "mixed rows that reach no output": _checked,
     "shifted": lambda x, w: functional.pad(x, (0, 0, 0, 0, 1, -1)),
     "gathered": lambda x, w: x[x[:, 0, 0].long().clamp(0, 0)],
     "random": lambda x, w: functional.dropout(x, training=True),
@@ -71,7 +124,8 @@ UNKNOWN = {
 
 
 def loaded_from(tmp_path, module, decompose=False):
-    return Loaded(save(tmp_path / "model.pt2", module.eval(), torch.randn(SHAPE), decompose=decompose))
+    shapes = ({0: Dim.DYNAMIC},)
+    return Loaded(save(tmp_path / "model.pt2", module.eval(), torch.randn(SHAPE), shapes=shapes, decompose=decompose))
 
 
 @pytest.mark.parametrize(
@@ -80,7 +134,11 @@ def loaded_from(tmp_path, module, decompose=False):
         (Function(lambda x, layers: layers(x), layers=_cnn()), False),
         (Function(lambda x, layers: layers(x), layers=_cnn()), True),
         (Function(_attention, w=W), False),
+        (Function(_attention, w=W), True),
         (Function(_moves, w=W), False),
+        (Function(_own_rows, w=W), False),
+        (Function(_folded, w=W), False),
+        (Function(lambda x, w: x @ w[:, : (w[0, 0] * 0 + 2).long().item()], w=W), False),
         (Function(lambda x, table: table(x.argmax(-1)).sigmoid(), table=nn.Embedding(SIDE, 3)), False),
     ],
 )
@@ -90,7 +148,7 @@ def test_proved_rows_are_independent(tmp_path, module, decompose):
     x = np.random.default_rng(0).standard_normal(SHAPE, np.float32)
     alone = [loaded({"x": row[None]}) for row in x]
     for name, whole in loaded({"x": x}).items():
-        np.testing.assert_allclose(np.concatenate([answer[name] for answer in alone]), whole, atol=1e-5)
+        np.testing.assert_allclose(np.concatenate([outputs[name] for outputs in alone]), whole, atol=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore:Use of masked_fill_ on expanded")
@@ -99,6 +157,18 @@ def test_the_rest_are_not_proved(tmp_path, name):
     description = loaded_from(tmp_path, Function((MIXED | UNKNOWN)[name], w=W)).description
     assert (description.rows_proved, description.rows_mixed) == (False, name in MIXED)
     assert description.rows_reason.startswith(("node '", "output '"))
+
+
+class _Masked(nn.Module):
+    def forward(self, x, mask):
+        return x * mask[_numbers(x)]
+
+
+def test_inputs_may_each_have_their_own_symbol_for_the_rows(tmp_path):
+    shapes = ({0: Dim("batch")}, {0: Dim("other")})
+    loaded = Loaded(save(tmp_path / "model.pt2", _Masked(), torch.ones(3, 2), torch.ones(4, 2), shapes=shapes))
+    model = Model("m", "1", loaded.description, ModelConfig(), Counters(), 2**20)
+    assert [model.job([("x", floats(2, 2)), ("mask", floats(rows, 2))], []).by_rows for rows in (2, 3)] == [True, False]
 
 
 @pytest.mark.parametrize("function", [lambda x: x.squeeze(1).softmax(-1), lambda x: x[:, :1] + x[:, :2].reshape(-1, 2)])

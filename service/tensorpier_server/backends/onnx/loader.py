@@ -16,6 +16,7 @@ from tensorpier_server.spec.description import Description, require_unchanged
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
 from tensorpier_server.spec.runners import Runner
+from tensorpier_server.spec.shape_rules import ShapeRules
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner
         proof.reason,
         file.backend,
         {"execution_provider": runner.provider.name},
+        ShapeRules((), (), 0, None, (), proof.equal_axes) if proof.equal_axes else None,
     )
     if options.cuda_graphs and runner.provider.takes_stream:
         from tensorpier_server.backends.onnx import graphs

@@ -19,9 +19,11 @@ def move(function):
 
 
 class Graph:
+    moves, opsets, ranks = MOVES, (11, 13, 18, 21), (0, 1, 1, 2, 2, 3, 3)
+
     def __init__(self, random):
         self.random = random
-        self.opset = random.choice([11, 13, 18, 21])
+        self.opset = random.choice(self.opsets)
         self.rows, self.free_size = random.randint(2, 4), random.randint(1, 4)
         self.nodes, self.constants = [], []
         self.inputs = [
@@ -32,12 +34,13 @@ class Graph:
         self.tensors = list(self.sample)
 
     def _input_dims(self):
-        return [self.choice("free", "free", 1, 2, 3, 4) for _ in range(self.choice(0, 1, 1, 2, 2, 3, 3))]
+        return [self.choice("free", "free", 1, 2, 3, 4) for _ in range(self.choice(*self.ranks))]
 
     def model(self, outputs, nodes=None, inputs=None):
         declared = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(nodes or self.nodes, "random", inputs or self.inputs, declared, self.constants)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=10)
+        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def grow(self):
         """Adds one move that runs on the sample, and gives a function that takes it back."""
@@ -48,7 +51,8 @@ class Graph:
 
         while True:
             source = self.tensors[-1] if self.chance(0.8) else self.any_tensor()
-            name = self.random.choice(MOVES)(self, source, self.sample[source].shape)
+            chosen = self.random.choice(self.moves)
+            name, self.last_move = chosen(self, source, self.sample[source].shape), chosen.__name__
             if name and (result := self._try(name, self.nodes[lengths[0] :])) is not None:
                 self.sample[name] = result
                 self.tensors.append(name)

@@ -4,6 +4,7 @@ from random import Random
 
 import numpy as np
 import onnx
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,6 +13,7 @@ from tensorpier_server.backends.onnx.rows.trace import Trace
 from tensorpier_server.scheduler import chunks
 from tensorpier_server.spec.jobs import Job
 from tests.backends.onnx.rows.random_graphs import Graph
+from tests.backends.onnx.rows.random_layers import LAYERS, LayerGraph
 from tests.backends.onnx.rows.running import (
     REJECTED,
     assert_close,
@@ -58,13 +60,31 @@ def check_verdict(graph, tally):
         session = load(model)
     except REJECTED:
         return
-    verdict = prove_rows(model).verdict
-    tally[verdict] += 1
-    if verdict is RowVerdict.INDEPENDENT:
+    proof = prove_rows(model)
+    tally[proof.verdict] += 1
+    tally[graph.last_move, proof.verdict is RowVerdict.INDEPENDENT] += 1
+    check_behind_unknown_node(graph, model, proof.verdict, tally)
+    if proof.verdict is RowVerdict.INDEPENDENT:
         for requests, outputs in merged_runs(graph, model, session):
+            if any(len({requests[0][name].shape[axis] for name, axis in axes}) > 1 for axes in proof.equal_axes):
+                continue
             assert_merged_equals_alone(session, requests, outputs)
             tally["compared"] += 1
             check_slices(session, merge(requests), outputs)
+
+
+def check_behind_unknown_node(graph, model, verdict, tally):
+    """An If that passes an input on hides it from the proof. That may lose a finding, and must never add one."""
+    hidden = onnx.ModelProto.FromString(model.SerializeToString())
+    for node in hidden.graph.node:
+        node.input[:] = ["hidden" if name == "x" else name for name in node.input]
+    passed_on = onnx.helper.make_empty_tensor_value_info("same")
+    branch = onnx.helper.make_graph([onnx.helper.make_node("Identity", ["x"], ["same"])], "branch", [], [passed_on])
+    hidden.graph.node.append(onnx.helper.make_node("If", ["yes"], ["hidden"], then_branch=branch, else_branch=branch))
+    hidden.graph.initializer.append(onnx.numpy_helper.from_array(np.array(True), "yes"))
+    found = prove_rows(hidden).verdict
+    assert found is RowVerdict.UNKNOWN or (found, verdict) == (RowVerdict.MIXED, RowVerdict.MIXED)
+    tally["mixed behind an unknown node"] += found is RowVerdict.MIXED
 
 
 class Bindings:
@@ -98,25 +118,32 @@ def check_every_tensor(graph, tally):
     values = Trace(model).values
     for requests, outputs in merged_runs(graph, model, session):
         bindings = Bindings(rows=len(outputs[0]))
-        first_request = session.run(None, requests[0])
-        for name, merged, alone in zip(names, outputs, first_request, strict=True):
+        last_row = session.run(None, {name: array[-1:] for name, array in requests[-1].items()})
+        for name, merged, alone in zip(names, outputs, last_row, strict=True):
             value = values[name]
             for size, actual in zip(value.shape, merged.shape, strict=True):
                 bindings.check(size, actual)
             if value.items is not None:
                 for item, actual in zip(value.items, merged.ravel().tolist(), strict=True):
                     bindings.check(item, actual)
+            if value.bound is not None and set(value.bound.symbols) <= set(bindings.numbers):
+                assert np.all((alone >= 0) & (alone < bindings.evaluate(value.bound)))
+            if value.numbering and value.numbering.stride is None:
+                continue
+            if value.numbering:
+                columns = slice(None) if value.numbering.column is None else value.numbering.column
+                alone = alone.copy()
+                alone[..., columns] += (bindings.rows - 1) * bindings.evaluate(value.numbering.stride)
             if value.batched and merged.size:
                 axis, laps = value.batch_axis, bindings.evaluate(value.laps)
                 by_row = np.moveaxis(merged, axis, 0).reshape(laps, bindings.rows, -1)
-                assert_close(by_row[:, : len(first_request[0])].ravel(), np.moveaxis(alone, axis, 0).ravel())
+                assert_close(by_row[:, -1].ravel(), np.moveaxis(alone, axis, 0).ravel())
             elif not value.batched and not value.batch_sized:
                 assert_close(merged, alone)
             tally["tensors"] += 1
 
 
-def explore(seed, tally):
-    graph = Graph(Random(seed))
+def explore(graph, tally):
     try:
         for _ in range(MOVES_PER_GRAPH):
             undo = graph.grow()
@@ -136,10 +163,19 @@ def test_whatever_is_proved_independent_gives_the_same_answers_merged_or_sliced_
     @settings(max_examples=150)
     @given(seed=st.integers(0, LAST_SEED))
     def check(seed):
-        explore(seed, tally)
+        explore(Graph(Random(seed)), tally)
 
     check()
     graphs = sum(tally[verdict] for verdict in RowVerdict)
     assert all(tally[verdict] > graphs / 8 for verdict in RowVerdict), tally
     assert tally["compared"] > tally[RowVerdict.INDEPENDENT], tally
     assert tally["tensors"] > graphs, tally
+    assert tally["mixed behind an unknown node"] > tally[RowVerdict.MIXED] / 3, tally
+
+
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 400), marks=pytest.mark.slow)], ids=str)
+def test_the_same_holds_for_indices_by_row_and_for_fused_layers(seeds):
+    tally = Counter()
+    for seed in seeds:
+        explore(LayerGraph(Random(seed)), tally)
+    assert all(tally[layer.__name__, True] and tally[layer.__name__, False] for layer in LAYERS), tally

@@ -27,6 +27,25 @@ def test_dynamically_quantized_minilm_is_mixed():
     assert "DynamicQuantizeLinear" in proof.reason
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("attention", ["Attention", "MultiHeadAttention"])
+def test_minilm_is_independent_after_onnx_runtimes_optimizer(attention):
+    from onnxruntime.transformers.fusion_options import FusionOptions
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    options = FusionOptions("bert")
+    options.use_multi_head_attention = attention == "MultiHeadAttention"
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    model = optimize_model(path, "bert", optimization_options=options, opt_level=0).model
+    fused = {node.op_type for node in model.graph.node if node.domain == "com.microsoft"}
+    assert fused == {attention, "BiasGelu", "EmbedLayerNormalization", "SkipLayerNormalization"}
+
+    assert prove_rows(model) == RowProof(RowVerdict.INDEPENDENT, "")
+    session, requests = load(model), make_requests(model, [2, 1, 3], [8])
+    assert_merged_equals_alone(session, requests, session.run(None, merge(requests)))
+
+
 class Encoder(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,10 +1,13 @@
 """Small graphs in ONNX's text syntax. Each is loaded by onnxruntime, and each that is proved is also run."""
 
+import math
+
+import numpy as np
 import onnx
 import pytest
 
 from tensorpier_server.backends.onnx.rows import RowProof, RowVerdict, prove_rows
-from tests.backends.onnx.rows.running import assert_merged_equals_alone, load, make_requests, merge
+from tests.backends.onnx.rows.running import REJECTED, assert_merged_equals_alone, load, make_requests, merge
 
 TABLE = "float[N,4] x"
 SEQUENCE = "float[N,S,4] x"
@@ -17,6 +20,12 @@ CONSTANTS = """
     float[2,2,1,2] kernel = {1, 2, 3, 4, 5, 6, 7, 8}
 """
 SIZES = "dims = Shape(x)  n = Gather(dims, zero)  s = Gather(dims, one)"
+TOKENS = "float[N,S] x"
+# `rows` is arange(N) as a column, and `columns` is arange(S) as a row.
+RANGES = f"""{SIZES}  count = Squeeze(n)  width = Squeeze(s)  numbers = Range(first, count, second)
+    places = Range(first, width, second)  rows = Unsqueeze(numbers, one)  columns = Unsqueeze(places, zero)"""
+HIDDEN = """on = Constant<value = bool {1}>()
+    hidden = If(on) <then_branch = t () => (a) { a = Relu(x) }, else_branch = e () => (b) { b = Neg(x) }>"""
 
 
 def graph(inputs, body, opset=18):
@@ -37,6 +46,20 @@ def floats(*values):
     return f"Constant<value = float[{len(values)}] {{{', '.join(map(str, values))}}}>()"
 
 
+def filled(kind, *shape):
+    elements = ", ".join(str(index % 7 + 1) for index in range(math.prod(shape)))
+    return f"Constant<value = {kind}[{', '.join(map(str, shape))}] {{{elements}}}>()"
+
+
+def tuples(left, right):
+    """`at`: the two broadcast and paired, as the dynamo exporter does it."""
+    return f"""both = Max({left}, {right})  common = Shape(both)  p = Expand({left}, common)
+        q = Expand({right}, common)  p1 = Unsqueeze(p, last)  q1 = Unsqueeze(q, last)  at = Concat<axis = -1>(p1, q1)"""
+
+
+FLAT = "flat = Reshape(x, last)  starts = Mul(rows, s)"
+QKV = f"qkv = {filled('float', 4, 6)}  bias = {filled('float', 6)}"
+SIGNED = "z = Constant<value = int8 {0}>()  q = QuantizeLinear(x, half, z)"
 TREE = """nodes_treeids = [0, 0, 0], nodes_nodeids = [0, 1, 2], nodes_featureids = [1, 0, 0],
     nodes_modes = ["BRANCH_LEQ", "LEAF", "LEAF"], nodes_values = [0.0, 0.0, 0.0], nodes_truenodeids = [1, 0, 0],
     nodes_falsenodeids = [2, 0, 0]"""
@@ -113,6 +136,61 @@ INDEPENDENT = {
         c = ai.onnx.ml.ArrayFeatureExtractor(z, two)
         y = ai.onnx.ml.FeatureVectorizer<inputdimensions = [2, 1]>(b, c)""",
     ),
+    "each row picks itself": graph(TOKENS, f"{RANGES}  a = Gather(x, numbers)  y = GatherND(a, rows)"),
+    "index tuples that start with the row": graph(
+        TOKENS, f"{RANGES}  {tuples('rows', 'columns')}  y = GatherND(x, at)"
+    ),
+    "index into the flattened rows": graph(
+        TOKENS, f"{RANGES}  {FLAT}  at = Add(columns, starts)  y = Gather(flat, at)"
+    ),
+    "table of positions cut to the length": graph(
+        TOKENS,
+        f"{SIZES}  a = Slice(w4, zero, s)  b = Add(x, a)  t = Concat<axis = 0>(last, s)  y = Reshape(b, t)",
+    ),
+    "weights reshaped to sizes that the proof cannot compute": graph(
+        TABLE, "a = Abs(two)  t = Concat<axis = 0>(four, a)  w = Reshape(w42, t)  y = MatMul(x, w)"
+    ),
+    "fused activations": graph(
+        TABLE,
+        """a = com.microsoft.Gelu(x)  b = com.microsoft.QuickGelu(a)  c = com.microsoft.FastGelu(b, w4)
+        d = com.microsoft.BiasGelu(c, w4)  e = SimplifiedLayerNormalization(d, w4)
+        y = com.microsoft.FusedGemm<activation = "Relu">(e, w42, w2)""",
+    ),
+    "sum from a fused normalization": graph(
+        SEQUENCE, 'a, "", "", y = com.microsoft.SkipLayerNormalization(x, x, w4, w4, w4)'
+    ),
+    "fused convolution with a residual": graph(
+        IMAGE, 'a = Conv(x, kernel)  y = com.microsoft.FusedConv<activation = "Relu">(x, kernel, w2, a)'
+    ),
+    "attention with a mask": graph(
+        "float[N,S,4] x, int32[N,S] mask", f"{QKV}  y = com.microsoft.Attention<num_heads = 2>(x, qkv, bias, mask)"
+    ),
+    "attention with fixed quantization": graph(
+        "float[N,S,4] x, int32[N,S] mask",
+        f"""{QKV}  q = QuantizeLinear(x, half)  w = {filled("int8", 4, 6)}
+        y = com.microsoft.QAttention<num_heads = 2>(q, w, bias, half, half, mask)""",
+    ),
+    "rotation by each token's position": graph(
+        "float[N,S,4] x, int64[N,S] at",
+        """a = com.microsoft.RotaryEmbedding(x, at, w42, w42)  y = RotaryEmbedding<num_heads = 1>(a, w42, w42, at)""",
+        opset=23,
+    ),
+    "quantized operators": graph(
+        IMAGE,
+        f"""{SIGNED}  a = com.microsoft.QLinearAdd(q, half, z, q, half, z, half, z)
+        b = com.microsoft.QLinearMul(a, half, z, q, half, z, half, z)
+        c = com.microsoft.QLinearLeakyRelu(b, half, z, half, z)  d = com.microsoft.QLinearSigmoid(q, half, z, half, z)
+        e = com.microsoft.QLinearConcat<axis = 1>(half, z, c, half, z, d, half, z)
+        f = com.microsoft.QLinearAveragePool<kernel_shape = [2, 2]>(e, half, z, half, z)
+        h = com.microsoft.QLinearGlobalAveragePool(f, half, z, half, z)  i = Flatten(h)  w = {filled("int8", 4, 2)}
+        j = com.microsoft.QGemm(i, half, z, w, half, z, "", half, z)  y = com.microsoft.DequantizeLinear(j, half, z)""",
+    ),
+    "weights of four bits": graph(
+        "int64[N,S] x",
+        f"""table = {filled("uint8", 2, 8)}  scales = {filled("float", 2, 1)}  w = {filled("uint8", 2, 1, 8)}
+        a = com.microsoft.GatherBlockQuantized<block_size = 16>(table, x, scales)
+        y = com.microsoft.MatMulNBits<K = 16, N = 2, bits = 4, block_size = 16, accuracy_level = 4>(a, w, w2)""",
+    ),
 }
 
 # In the refused graphs, the node at fault is the one that computes `bad`.
@@ -160,8 +238,46 @@ MIXED = {
         f"""t = {ints(1, 2, 4)}  w = Reshape(w42, t)  u = {ints(1, 2, 2)}  r = Reshape(w4, u)
         bad = RNN<hidden_size = 2>(x, w, r)  y = Relu(bad)""",
     ),
-    "mixing beside an unknown op": graph(
-        TABLE, "a = com.microsoft.Gelu(x)  bad = Softmax<axis = 0>(x)  y = Add(a, bad)"
+    "mixing beside an unknown op": graph(TABLE, "a = RandomNormalLike(x)  bad = Softmax<axis = 0>(x)  y = Add(a, bad)"),
+    "mixing behind control flow": graph(
+        TABLE, f"{HIDDEN}  c = MatMul(hidden, w42)  bad = Softmax<axis = 0>(c)  y = Relu(bad)"
+    ),
+    "mixing before control flow": graph(
+        "float[N,4] z", f"bad = Softmax<axis = 0>(z)  x = Relu(bad)  {HIDDEN}  y = Relu(hidden)"
+    ),
+    "mixing behind a loop": graph(
+        TABLE,
+        """a = Loop(second, "", x) <body = b (int64 i, bool go, float[M,4] p) => (bool on, float[M,4] q) {
+        on = Identity(go)  q = Relu(p) }>  bad = ReduceMean(a, zero)  y = Sub(x, bad)""",
+    ),
+    "mixing behind a scatter": graph(
+        "float[N,4] x, int64[N,4] at", "a = ScatterElements<axis = 1>(x, at, x)  bad = CumSum(a, first)  y = Relu(bad)"
+    ),
+    "mixing behind an op that ONNX does not know": graph(
+        "float[N,2,2] x", "a = com.microsoft.Inverse(x)  bad = Softmax<axis = 0>(a)  y = Relu(bad)"
+    ),
+    "mixing behind a use of the batch size": graph(
+        TABLE, f"{SIZES}  a = Cast<to = 1>(n)  b = Div(x, a)  bad = Softmax<axis = 0>(b)  y = Relu(bad)"
+    ),
+    "dynamic quantization where the rows are lost": graph(
+        TABLE,
+        f"t = {ints(2, -1)}  a = Reshape(x, t)  bad, b, c = DynamicQuantizeLinear(a)  y = DequantizeLinear(bad, b, c)",
+    ),
+    "dynamically quantized product": graph(
+        TABLE, f"w = {filled('int8', 4, 2)}  bad = com.microsoft.DynamicQuantizeMatMul(x, w, half)  y = Relu(bad)"
+    ),
+    "fused product over rows": graph(TABLE, "bad = com.microsoft.FusedMatMul<transA = 1>(x, x)  y = MatMul(x, bad)"),
+    "fused attention over rows": graph(
+        SEQUENCE,
+        """a = Transpose<perm = [1, 0, 2]>(x)  bad = com.microsoft.MultiHeadAttention<num_heads = 1>(a, a, a)
+        y = Relu(bad)""",
+    ),
+    "fused normalization over rows": graph(
+        TABLE, "a = Transpose(x)  bad = com.microsoft.SkipLayerNormalization(a, a, w4)  y = Transpose(bad)"
+    ),
+    "quantized softmax": graph(
+        TABLE,
+        f"{SIGNED}  bad = com.microsoft.QLinearSoftmax<axis = 0, opset = 13>(q, half, z, half, z)  y = Identity(bad)",
     ),
 }
 
@@ -169,7 +285,81 @@ UNKNOWN = {
     "division by the batch size": graph(TABLE, f"{SIZES}  bad = Cast<to = 1>(n)  y = Div(x, bad)"),
     "batch size added to integers": graph("int64[N,4] x", f"{SIZES}  bad = Add(x, n)  y = Identity(bad)"),
     "count of elements": graph("int64[N,4] x", "a = Size(x)  bad = Mul(x, a)  y = Identity(bad)"),
-    "row numbers": graph(TABLE, f"{SIZES}  a = Squeeze(n)  bad = Range(first, a, second)  y = Identity(bad)"),
+    "row numbers as values": graph(TOKENS, f"{RANGES}  bad = Cast<to = 1>(rows)  y = Add(x, bad)"),
+    "row numbers into a table": graph(TOKENS, f"{RANGES}  bad = Gather(w42, numbers)  y = Relu(bad)"),
+    "row numbers as columns": graph(TOKENS, f"{RANGES}  bad = Gather<axis = 1>(x, numbers)  y = Relu(bad)"),
+    "row numbers from 1": graph(TOKENS, f"{RANGES}  bad = Range(second, count, second)  y = Gather(x, bad)"),
+    "every other row number": graph(
+        TOKENS, f"{RANGES}  a = Squeeze(two)  bad = Range(first, count, a)  y = Gather(x, bad)"
+    ),
+    "shifted row numbers": graph(TOKENS, f"{RANGES}  a = Add(numbers, last)  bad = Gather(x, a)  y = Relu(bad)"),
+    "negated row numbers": graph(TOKENS, f"{RANGES}  a = Mul(numbers, last)  bad = Gather(x, a)  y = Relu(bad)"),
+    "flipped row numbers": graph(
+        TOKENS, f"{RANGES}  t = {ints(-99)}  bad = Slice(numbers, last, t, zero, last)  y = Gather(x, bad)"
+    ),
+    "clamped row numbers": graph(TOKENS, f"{RANGES}  a = Max(numbers, one)  bad = Gather(x, a)  y = Relu(bad)"),
+    "row numbers in a type that wraps around": graph(
+        TOKENS, f"{RANGES}  bad = Cast<to = 3>(numbers)  a = Cast<to = 7>(bad)  y = Gather(x, a)"
+    ),
+    "index tuples that end with the row": graph(
+        TOKENS, f"{RANGES}  {tuples('columns', 'rows')}  bad = GatherND(x, at)  y = Relu(bad)"
+    ),
+    "index tuples into folded rows": graph(
+        SEQUENCE, f"{RANGES}  a = Flatten<axis = 2>(x)  bad = GatherND(a, rows)  y = Relu(bad)"
+    ),
+    "flat index with the wrong stride": graph(
+        TOKENS, f"{RANGES}  {FLAT}  at = Add(columns, rows)  bad = Gather(flat, at)  y = Relu(bad)"
+    ),
+    "flat index into transposed rows": graph(
+        TOKENS,
+        f"""{RANGES}  {FLAT}  a = Transpose(x)  b = Reshape(a, last)  at = Add(columns, starts)  bad = Gather(b, at)
+        y = Relu(bad)""",
+    ),
+    "flat index with an offset from the request": graph(
+        "float[N,S] x, int64[N,1] z", f"{RANGES}  {FLAT}  at = Add(z, starts)  bad = Gather(flat, at)  y = Relu(bad)"
+    ),
+    "flat index with an offset that a short row lacks": graph(
+        TOKENS, f"{RANGES}  {FLAT}  at = Add(one, starts)  bad = Gather(flat, at)  y = Relu(bad)"
+    ),
+    "flat index with the length of another input": graph(
+        "float[N,S] x, float[N,T] z",
+        f"""{RANGES}  t = Shape<start = 1>(z)  flat = Reshape(z, last)  starts = Mul(rows, t)  at = Add(columns, starts)
+        bad = Gather(flat, at)  y = Relu(bad)""",
+    ),
+    "rows picked by indices from an unknown node": graph(
+        TOKENS, f"{RANGES}  bad = Abs(numbers)  a = Gather(x, bad)  y = Relu(a)"
+    ),
+    "axis 0 behind control flow that moves the batch away": graph(
+        TABLE,
+        """on = Constant<value = bool {1}>()
+        bad = If(on) <then_branch = t () => (a) { a = Transpose(x) }, else_branch = e () => (b) { b = Transpose(x) }>
+        c = Softmax<axis = 0>(bad)  y = Transpose(c)""",
+    ),
+    "attention with lengths from the request": graph(
+        "float[N,S,4] x, int32[N] z",
+        f"{QKV}  bad = com.microsoft.Attention<num_heads = 2>(x, qkv, bias, z)  y = Relu(bad)",
+    ),
+    "attention with a bias for each of two rows": graph(
+        "float[N,1,4] x",
+        f"""b = {filled("float", 2, 1, 1, 1)}  bad = com.microsoft.MultiHeadAttention<num_heads = 1>(x, x, x, "", "", b)
+        y = Relu(bad)""",
+    ),
+    "rotation with angles for one row": graph(
+        "float[N,1,4] x",
+        f"a = {filled('float', 1, 1, 2)}  bad = RotaryEmbedding<num_heads = 1>(x, a, a)  y = Relu(bad)",
+        23,
+    ),
+    "rotation from one offset for all rows": graph(
+        "float[N,S,4] x, int64[N] at", "bad = com.microsoft.RotaryEmbedding(x, at, w42, w42)  y = Relu(bad)"
+    ),
+    "statistics that a fused normalization leaves unwritten": graph(
+        SEQUENCE, "bad, y = com.microsoft.SkipLayerNormalization(x, x, w4)"
+    ),
+    "bias along the batch": graph("float[N] x", "bad = com.microsoft.BiasGelu(x, w4)  y = Relu(bad)"),
+    "quantized rows joined": graph(
+        TABLE,
+        f"{SIGNED}  bad = com.microsoft.QLinearConcat<axis = 0>(half, z, q, half, z, q, half, z)  y = Identity(bad)",
+    ),
     "comparison of the batch size": graph(TABLE, f"{SIZES}  bad = Equal(n, one)  a = Neg(x)  y = Where(bad, x, a)"),
     "table cut to the batch size": graph("float[N] x", "n = Shape(x)  bad = Slice(w4, zero, n)  y = Add(x, bad)"),
     "k from the batch size": graph(TABLE, f"{SIZES}  bad, y = TopK(x, n)"),
@@ -189,8 +379,8 @@ UNKNOWN = {
         """a = Transpose(x)  b = Reshape(a, last)  c = Reshape(x, last)  bad = Add(b, c)  dims = Shape(x)
         y = Reshape(bad, dims)""",
     ),
-    "dimensions that only share a name": graph(
-        "float[N,S] z, float[N,S] x", f"{SIZES}  t = Concat<axis = 0>(last, s)  bad = Reshape(z, t)  y = Relu(bad)"
+    "dimensions that need not be equal": graph(
+        "float[N,T] z, float[N,S] x", f"{SIZES}  t = Concat<axis = 0>(last, s)  bad = Reshape(z, t)  y = Relu(bad)"
     ),
     "reshape that the optimizer lets change the rows": graph(
         "float[N,S] x", f"{SIZES}  t = Concat<axis = 0>(n, one)  bad = Reshape(x, t)  y = Relu(bad)"
@@ -217,7 +407,7 @@ UNKNOWN = {
     "vector read as one sample": graph("float[N] x", 'bad = ai.onnx.ml.Normalizer<norm = "L1">(x)  y = Relu(bad)'),
     "noise": graph(TABLE, "bad = RandomNormalLike(x)  y = Add(x, bad)"),
     "dropout in training": graph(TABLE, "on = Constant<value = bool {1}>()  bad = Dropout(x, half, on)  y = Relu(bad)"),
-    "another domain": graph(TABLE, "bad = com.microsoft.Gelu(x)  y = Relu(bad)"),
+    "another domain": graph("float[N,2,2] x", "bad = com.microsoft.Inverse(x)  y = Relu(bad)"),
     "control flow": graph(
         TABLE,
         """on = Constant<value = bool {1}>()
@@ -262,6 +452,7 @@ def test_refused_with_the_node_at_fault(model, verdict):
         (graph(TABLE, "y = Relu(w42)"), RowVerdict.UNKNOWN, "output 'y' has no batch axis"),
         (graph(TABLE, "y = Shape(x)"), RowVerdict.UNKNOWN, "output 'y' has no batch axis"),
         (graph(TABLE, "y = Reshape(x, last)"), RowVerdict.UNKNOWN, "output 'y' has the batch folded"),
+        (graph(TOKENS, f"{RANGES}  y = Identity(rows)"), RowVerdict.UNKNOWN, "output 'y' depends on a row's position"),
         (graph(TABLE, "y = Transpose(x)"), RowVerdict.MIXED, "output 'y' has the batch on axis 1"),
     ],
 )
@@ -278,6 +469,19 @@ def test_identity_of_any_type(element_type):
 
 def test_an_initializer_listed_as_an_input_needs_no_batch_axis():
     assert prove_rows(graph(f"{TABLE}, float[4,2] w42", "y = MatMul(x, w42)")).verdict is RowVerdict.INDEPENDENT
+
+
+def test_dimensions_of_one_name_are_a_condition_of_the_proof():
+    model = graph("float[N,S] z, float[N,S] x", f"{SIZES}  t = Concat<axis = 0>(last, s)  y = Reshape(z, t)")
+    assert prove_rows(model) == RowProof(RowVerdict.INDEPENDENT, equal_axes=((("z", 1), ("x", 1)),))
+
+
+@pytest.mark.parametrize("skip", [(2, 1, 4), (1, 1, 4), (2, 4)])
+def test_a_fused_normalization_does_not_repeat_a_short_skip_across_rows(skip):
+    """Its kernel reads `skip` cyclically, so the rule relies on ONNX Runtime's check of the shape."""
+    session = load(graph("float[] x, float[] z", "y = com.microsoft.SkipLayerNormalization(x, z, w4)"))
+    with pytest.raises(REJECTED, match="skip"):
+        session.run(None, {"x": np.ones((2, 3, 4), np.float32), "z": np.ones(skip, np.float32)})
 
 
 def declaring(model, name, shape):
@@ -298,6 +502,12 @@ def test_a_wrong_declared_shape_that_onnxruntime_computes_with_is_refused():
     assert prove_rows(model) == RowProof(
         RowVerdict.UNKNOWN, "node 'bad' ('Shape') reads a shape that the model declares differently"
     )
+
+
+def test_a_declared_shape_shows_where_the_batch_is_behind_a_refused_node():
+    model = graph(TABLE, f"t = {ints(2, 1)}  a = Tile(x, t)  b = Softmax<axis = 0>(a)  y = Relu(b)")
+    assert prove_rows(model).verdict is RowVerdict.UNKNOWN
+    assert prove_rows(declaring(model, "a", ["N", 4])).reason == "node 'b' ('Softmax') normalizes over the batch axis"
 
 
 def test_a_function_does_not_borrow_the_rule_of_its_namesake():

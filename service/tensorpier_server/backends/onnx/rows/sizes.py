@@ -16,8 +16,8 @@ LEAK = "computes with the batch size"
 class Size:
     """`factor * batch ** rows * product(symbols)`.
 
-    A symbol stands for an integer that is the same for merged requests as for each of them alone. It may be zero; only
-    one with a negative id may be negative. The batch size is at least 1.
+    A symbol stands for an integer that is the same for a batch as for each of its requests alone. It may be zero unless
+    `Symbols` knows better; only one with a negative id may be negative. The batch size is at least 1.
     """
 
     factor: int
@@ -64,14 +64,28 @@ class Symbols:
         self._derived: dict[Hashable, Size] = {}
         self._broadcast_from: dict[Size, frozenset[Size]] = {}
         self._run_time: set[int] = set()
+        self._positive: set[int] = set()
+        self._cut_at: dict[Size, Size] = {}
 
     def fresh(self, *, signed: bool = False) -> Size:
         symbol = next(self._ids)
         return Size(1, symbols=(-symbol if signed else symbol,))
 
     def free_dimension(self) -> Size:
+        """A dimension of an input. It is not 0, since a request with an empty input is never batched."""
         size = self.fresh()
         self._run_time.update(size.symbols)
+        self._positive.update(size.symbols)
+        return size
+
+    def is_positive(self, size: Size) -> bool:
+        return size.factor > 0 and self._positive.issuperset(size.symbols)
+
+    def smaller(self, length: Size, end: Size) -> Size:
+        """The size of `x[:end]`, for a positive `end` and an axis of positive `length`."""
+        size = self.derived("smaller", length, end)
+        self._positive.update(size.symbols)
+        self._cut_at[size] = end
         return size
 
     def known_only_at_run_time(self, *sizes: Size) -> bool:
@@ -98,7 +112,11 @@ class Symbols:
             return right if left == ZERO else left
         if (left.rows, left.symbols) == (right.rows, right.symbols):
             return Size(left.factor + right.factor) * Size(1, left.rows, left.symbols)
-        return self.derived("add", left, right, signed=not (left.never_negative and right.never_negative))
+        natural = left.never_negative and right.never_negative
+        size = self.derived("add", left, right, signed=not natural)
+        if natural and (self.is_positive(left) or self.is_positive(right)):
+            self._positive.update(size.symbols)
+        return size
 
     def broadcast(self, sizes: Iterable[Size]) -> Size:
         """The dimension that results if these, none of which holds the batch, broadcast without error."""
@@ -109,8 +127,14 @@ class Symbols:
             if size.known is not None:
                 return size
         sources = frozenset().union(*(self._broadcast_from.get(size, {size}) for size in candidates))
+        # A size between 1 and another source is either 1 or equal to that source, as with `positions[:length]`.
+        sources = frozenset(size for size in sources if self._cut_at.get(size) not in sources)
+        if len(sources) == 1:
+            return next(iter(sources))
         if len(sources) > _MOST_FACTORS:
             return self.depending_on(*candidates)
         result = self.derived("broadcast", *sorted(sources, key=lambda size: (size.symbols, size.factor)))
         self._broadcast_from[result] = sources
+        if all(map(self.is_positive, sources)):
+            self._positive.update(result.symbols)
         return result

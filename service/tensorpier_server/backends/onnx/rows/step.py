@@ -1,5 +1,6 @@
 """One node as its rule sees it."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,11 +36,15 @@ class Step:
         outputs = [result] if isinstance(result, Value) else result
         for index in sorted(self._unread):
             self.shared(index)
-        if any(self.output_names[len(outputs) :]):
-            raise Unproved(f"has an output {len(outputs)} that may depend on other rows")
-        if self._took_rows and not all(output.batched for output in outputs):
-            raise Unproved("loses the batch axis")
-        return {name: output for name, output in zip(self.output_names, outputs, strict=False) if name}
+        described: dict[str, Value] = {}
+        for index, (name, output) in enumerate(itertools.zip_longest(self.output_names, outputs)):
+            if name and output is None:
+                raise Unproved(f"has an output {index} that may depend on other rows")
+            if output is not None and self._took_rows and not output.batched:
+                raise Unproved("loses the batch axis")
+            if name and output is not None:
+                described[name] = output
+        return described
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return onnx.helper.get_attribute_value(self.attributes[name]) if name in self.attributes else default
@@ -81,7 +86,7 @@ class Step:
         return value
 
     def sizes(self, index: int) -> tuple[Size, ...]:
-        """The elements of a small integer input. The rule answers for any use of the batch size among them."""
+        """The elements of a small integer input. The rule must check any use of the batch size among them."""
         items = self.carried(index).items
         if items is not None:
             return items
@@ -104,7 +109,7 @@ class Step:
         return [size.factor for size in sizes]
 
 
-Rule = Callable[[Step], Value | Sequence[Value]]
+Rule = Callable[[Step], Value | Sequence[Value | None]]
 
 
 def each(ops: str, rule: Rule) -> dict[str, Rule]:

@@ -1,12 +1,14 @@
 """Follows the batch axis through a graph, node by node."""
 
+import contextlib
 import graphlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx
 
-from tensorpier_server.backends.onnx.rows.rules import RULES
+from tensorpier_server.backends.onnx.rows import guesses, row_numbers
+from tensorpier_server.backends.onnx.rows.rules import RULES, elementwise, indexing
 from tensorpier_server.backends.onnx.rows.rules.constants import constant_value
 from tensorpier_server.backends.onnx.rows.sizes import BATCH, Size, Symbols
 from tensorpier_server.backends.onnx.rows.step import Step
@@ -16,10 +18,16 @@ from tensorpier_server.backends.verdicts import Mixes, Unproved
 _OLDEST_OPSET = 7  # Before it, broadcasting followed other rules.
 _LONGEST_NAME = 80
 SHAPE_READERS = ("Shape", "Size")
+# onnxruntime loads graphs with ranks and axes that it rejects only when they run.
+_MISFITS = (LookupError, ValueError, TypeError, ArithmeticError)
+
+Axes = tuple[tuple[str, int], ...]
 
 
 @dataclass(frozen=True)
 class Refusal:
+    """A node that the proof could not follow, or that certainly mixes rows."""
+
     position: int
     reason: str
     mixes: bool
@@ -32,14 +40,20 @@ def quoted(name: str) -> str:
 class Trace:
     """The value of every tensor that could be followed, and the nodes at which following stopped.
 
-    It goes on past a refusal along the other branches, since one of them may show that rows are certainly mixed.
+    It goes on past a refusal, with guesses at the node's outputs, since a later node may show that rows are certainly
+    mixed. Each group of `equal_axes` is taken to have one size.
     Raises Unproved, with a whole sentence, if there is nowhere to start.
     """
 
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: onnx.ModelProto, equal_axes: Iterable[Axes] = ()) -> None:
         self.values: dict[str, Value] = {}
         self.refusals: list[Refusal] = []
+        self._model = model
+        self._guessed: dict[str, Value] = {}
         self._symbols = Symbols()
+        self._free: dict[tuple[str, int], Size] = {}
+        for group in equal_axes:
+            self._free |= dict.fromkeys(group, self._symbols.free_dimension())
         self._opset = _standard_opset(model)
         self._functions = {(_domain(function.domain), function.name) for function in model.functions}
         self._declarations: dict[str, list[onnx.TensorShapeProto]] = {}
@@ -53,9 +67,12 @@ class Trace:
         self.inputs = [declared for declared in graph.input if declared.name not in self.values]
         for declared in self.inputs:
             self._define(declared.name, self._input_value(declared))
+        self._batch_names = {declared.type.tensor_type.shape.dim[0].dim_param for declared in self.inputs} - {""}
         for position, node in _in_running_order(graph):
             if all(name in self.values for name in node.input if name):
                 self._follow(position, node)
+            else:
+                self._look_for_mixing(position, node)
 
     def _read_initializers(self, graph: onnx.GraphProto) -> None:
         tensors: list[onnx.TensorProto | onnx.SparseTensorProto] = [*graph.initializer, *graph.sparse_initializer]
@@ -73,37 +90,80 @@ class Trace:
                 raise Unproved("is not declared as a tensor with an axis 0")
             if _is_fixed(dims[0]):
                 raise Unproved(f"has the fixed size {dims[0].dim_value} on axis 0")
-            # Each free dimension gets its own symbol: nothing enforces that equal names mean equal sizes.
-            return Value(
-                (
-                    BATCH,
-                    *(Size(dim.dim_value) if _is_fixed(dim) else self._symbols.free_dimension() for dim in dims[1:]),
-                )
-            )
+            # A free dimension gets its own symbol: nothing enforces that equal names mean equal sizes.
+            shape = [BATCH]
+            for axis, dim in enumerate(dims[1:], 1):
+                assumed = self._free.get((declared.name, axis))
+                shape.append(Size(dim.dim_value) if _is_fixed(dim) else assumed or self._symbols.free_dimension())
+            return Value(tuple(shape))
         except Unproved as error:
             raise Unproved(f"input {quoted(declared.name)} {error}") from None
 
     def _follow(self, position: int, node: onnx.NodeProto) -> None:
         try:
-            for name, value in self._outputs(node).items():
+            self._check_declarations(node)
+            for name, value in self._outputs(node, [self.values.get(name) for name in node.input]).items():
                 self._define(name, value)
         except Unproved as error:
             self._refuse(position, node, str(error), mixes=isinstance(error, Mixes))
-        except (LookupError, ValueError, TypeError, ArithmeticError):
-            # onnxruntime loads graphs with ranks and axes that it rejects only when they run.
+            self._look_for_mixing(position, node)
+        except _MISFITS:
             self._refuse(position, node, "has arguments that do not fit its inputs", mixes=False)
 
-    def _outputs(self, node: onnx.NodeProto) -> dict[str, Value]:
+    def _look_for_mixing(self, position: int, node: onnx.NodeProto) -> None:
+        """Follows a node at or behind a refusal. Nothing is proved any more, so only mixing is of interest."""
+        read = {name: self.values.get(name) or self._guessed.get(name) for name in names_read(node)}
+        inputs = [read.get(name) for name in node.input]
+        if inputs and inputs[0] is None and guesses.works_on_all_elements(node):
+            inputs[0] = read[node.input[0]] = Value((BATCH,))
+        try:
+            if None not in read.values():
+                self._guessed |= self._outputs(node, inputs)
+                return
+        except Mixes as error:
+            # Guessed indices may be those by which each row picks itself.
+            picks_by_guess = node.op_type in indexing.RULES and not self._guessed.keys().isdisjoint(node.input[1:])
+            if not picks_by_guess:
+                self._refuse(position, node, str(error), mixes=True)
+        except (Unproved, *_MISFITS):
+            pass
+        with contextlib.suppress(Unproved, *_MISFITS):
+            self._guess(node, read)
+
+    def _guess(self, node: onnx.NodeProto, read: dict[str, Value | None]) -> None:
+        known = {name: value for name, value in read.items() if value is not None}
+        if not self._has_rule(node) and len(known) == len(read):
+            self._guessed |= guesses.behind_unknown_op(self._model, node, known, self._symbols)
+        elif node.op_type in elementwise.RULES and (batched := [value for value in known.values() if value.batched]):
+            widest = max(batched, key=lambda value: value.rank)
+            self._guessed[node.output[0]] = widest.with_shape(widest.shape)
+        for name in node.output:
+            for shape in self._declarations.get(name, ()):
+                if value := guesses.from_shape(shape, self._batch_names, self._symbols):
+                    self._guessed[name] = value
+
+    def _has_rule(self, node: onnx.NodeProto) -> bool:
         key = (_domain(node.domain), node.op_type)
-        if key not in RULES or key in self._functions:
+        return key in RULES and key not in self._functions
+
+    def _outputs(self, node: onnx.NodeProto, inputs: list[Value | None]) -> dict[str, Value]:
+        if not self._has_rule(node):
             raise Unproved("is not known to keep rows apart")
+        rule = RULES[_domain(node.domain), node.op_type]
+        # The usual rules know nothing of row numbers, and must not pass them on unawares.
+        plain = [value and replace(value, numbering=None) for value in inputs]
+        step = Step(node, plain, self._opset, self._symbols)
+        outputs = step.apply(rule if plain == inputs else row_numbers.rule_for(step, inputs, rule))
+        if row_numbers.copies_elements(step) and inputs[0]:
+            return {name: replace(value, bound=inputs[0].bound) for name, value in outputs.items()}
+        return outputs
+
+    def _check_declarations(self, node: onnx.NodeProto) -> None:
         if not self._misdeclared.isdisjoint(node.input):
             # onnxruntime replaces such a node with the declared sizes, right or wrong.
             if node.op_type in SHAPE_READERS:
                 raise Unproved("reads a shape that the model declares differently")
             self._misdeclared.update(filter(None, node.output))
-        inputs = [self.values[name] if name else None for name in node.input]
-        return Step(node, inputs, self._opset, self._symbols).apply(RULES[key])
 
     def _define(self, name: str, value: Value) -> None:
         if name in self.values:
@@ -115,6 +175,16 @@ class Trace:
     def _refuse(self, position: int, node: onnx.NodeProto, problem: str, *, mixes: bool) -> None:
         name = quoted(node.name) if node.name else f"#{position}"
         self.refusals.append(Refusal(position, f"node {name} ({quoted(node.op_type)}) {problem}", mixes))
+
+
+def names_read(node: onnx.NodeProto) -> list[str]:
+    """The node's inputs, and the tensors that its subgraphs take from the enclosing graph."""
+    names = list(node.input)
+    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        own = {name for inner in graph.node for name in inner.output}
+        own |= {declared.name for declared in graph.input} | {tensor.name for tensor in graph.initializer}
+        names += [name for inner in graph.node for name in names_read(inner) if name not in own]
+    return list(filter(None, names))
 
 
 def _domain(name: str) -> str:
@@ -147,5 +217,6 @@ def _in_running_order(graph: onnx.GraphProto) -> Iterator[tuple[int, onnx.NodePr
     def producers_of(names: Iterable[str]) -> list[int]:
         return [producers[name] for name in names if name in producers]
 
-    sorter = graphlib.TopologicalSorter({position: producers_of(node.input) for position, node in enumerate(nodes)})
+    needs = {position: producers_of(names_read(node)) for position, node in enumerate(nodes)}
+    sorter = graphlib.TopologicalSorter(needs)
     return ((position, nodes[position]) for position in sorter.static_order())

@@ -15,13 +15,27 @@ _HIGHEST_RANK = 32
 
 
 @dataclass(frozen=True, slots=True)
+class Numbering:
+    """How a tensor made from `arange(batch)` depends on a row's position in the batch.
+
+    Each element of row `r` is `r * stride` more than that row would give alone.
+    """
+
+    stride: Size | None
+    """None if the elements depend on the position in another way, so that only the tensor's shape is of use."""
+    column: int | None = None
+    """In a tensor of index tuples, the one position on the last axis that is numbered. It holds `r` itself."""
+
+
+@dataclass(frozen=True, slots=True)
 class Value:
-    """A tensor of one of three kinds.
+    """A tensor of one of four kinds.
 
     - Batched: one dimension is a multiple of the batch size. Seen as `[laps, batch, rest]`, that axis holds at each
       batch index exactly what the row would give alone.
-    - Shared: the same for merged requests as for each alone, like a weight or the sequence length.
+    - Shared: the same for a batch as for each request alone, like a weight or the sequence length.
     - Batch-sized: a small integer tensor, such as a shape, with the batch size among its `items`.
+    - Numbered: batched, but for the difference that its `numbering` describes. Only `row_numbers.py` sees these.
     """
 
     shape: Shape
@@ -31,6 +45,9 @@ class Value:
     """The elements of a small integer or boolean tensor, flattened."""
     reals: tuple[float, ...] | None = None
     """The elements of a small float constant, flattened."""
+    bound: Size | None = None
+    """For an integer tensor, a number that all of a lone row's elements are below. None of them is negative."""
+    numbering: Numbering | None = None
 
     def __post_init__(self) -> None:
         if len(self.shape) > _HIGHEST_RANK:

@@ -5,9 +5,9 @@ import math
 import onnx
 from onnx import TensorProto
 
-from tensorpier_server.backends.onnx.rows.sizes import ONE, ZERO, Size, product
+from tensorpier_server.backends.onnx.rows.sizes import BATCH, ONE, ZERO, Size, product
 from tensorpier_server.backends.onnx.rows.step import Rule, Step
-from tensorpier_server.backends.onnx.rows.values import MOST_ITEMS, Value, small_dims
+from tensorpier_server.backends.onnx.rows.values import MOST_ITEMS, Numbering, Value, small_dims
 
 _FOLLOWED_TYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL, TensorProto.FLOAT)
 
@@ -27,7 +27,8 @@ def constant_value(tensor: TensorProto | onnx.SparseTensorProto) -> Value:
         return Value(shape)
     if tensor.data_type == TensorProto.FLOAT:
         return Value(shape, reals=tuple(elements))
-    return Value(shape, items=tuple(Size(int(element)) for element in elements))
+    bound = Size(max(elements) + 1) if elements and min(elements) >= 0 else None
+    return Value(shape, items=tuple(Size(int(element)) for element in elements), bound=bound)
 
 
 def _constant(step: Step) -> Value:
@@ -60,15 +61,20 @@ def _size(step: Step) -> Value:
 
 
 def _range(step: Step) -> Value:
-    bounds = [item for index in range(3) for item in step.shared(index).items or ()]
+    bounds = [item for index in range(3) for item in step.carried(index).items or ()]
+    if bounds == [ZERO, BATCH, ONE]:
+        return Value((BATCH,), bound=ONE, numbering=Numbering(ONE))
+    for index in range(3):
+        step.shared(index)
     if len(bounds) != 3:
         return Value((step.symbols.fresh(),))
     start, limit, delta = bounds
     if all(bound.known is not None for bound in bounds):
         numbers = range(start.factor, limit.factor, delta.factor)
-        return Value((Size(len(numbers)),), items=tuple(map(Size, numbers)) if len(numbers) <= MOST_ITEMS else None)
+        items = tuple(map(Size, numbers)) if len(numbers) <= MOST_ITEMS else None
+        return Value((Size(len(numbers)),), items=items, bound=limit if numbers.start >= 0 < numbers.step else None)
     if (start, delta) == (ZERO, ONE) and limit.never_negative:
-        return Value((limit,))
+        return Value((limit,), bound=limit)
     return Value((step.symbols.derived("range", *bounds),))
 
 

@@ -26,6 +26,17 @@ def unary(step: Step) -> Value:
     return source.with_shape(source.shape)
 
 
+def _biased(step: Step) -> Value:
+    if step.has(1) and step.tensor(0).batch_axis == step.tensor(0).rank - 1:
+        raise Unproved("has a bias that varies along the batch axis")
+    return unary(step)
+
+
+def _quantized_broadcasting(*operands: int) -> Rule:
+    """The inputs between the `operands` are their scales and zero points, which are scalars."""
+    return lambda step: broadcast(step.symbols, *map(step.tensor, operands))
+
+
 def _identity(step: Step) -> Value:
     return step.carried(0)
 
@@ -94,4 +105,11 @@ RULES: dict[str, Rule] = {
     "Dropout": _dropout,
     "Identity": _identity,
     "Trilu": _triangle,
+}
+MICROSOFT_RULES: dict[str, Rule] = {
+    **each("Gelu QuickGelu QLinearLeakyRelu QLinearSigmoid", unary),
+    **each("BiasGelu FastGelu", _biased),
+    **each("QLinearAdd QLinearMul", _quantized_broadcasting(0, 3)),
+    **each("QuantizeLinear DequantizeLinear", _quantization),
+    "QLinearWhere": _quantized_broadcasting(0, 1, 4),
 }

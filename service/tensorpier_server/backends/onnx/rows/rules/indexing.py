@@ -28,6 +28,14 @@ def _gather(step: Step) -> Value:
     return (indices if indices.batched else data).with_shape(shape)
 
 
+def _gather_quantized(step: Step) -> Value:
+    table, indices = step.shared(0), step.tensor(1)
+    if step.attribute("gather_axis", 0) or table.rank < 2:
+        raise Unproved("is not known to keep rows apart")
+    # A byte of the table may hold several elements.
+    return indices.with_shape((*indices.shape, *table.shape[1:-1], step.symbols.fresh()))
+
+
 def _gather_elements(step: Step) -> Value:
     data, indices = step.tensors()
     axis = data.axis(step.attribute("axis", 0))
@@ -93,6 +101,8 @@ def _length(symbols: Symbols, size: Size, start: Size, end: Size, stride: int) -
             raise Mixes("slices the batch axis")
         raise Unproved("slices the batch axis")
     if size.known is None or start.known is None or end.known is None:
+        if (start, stride) == (ZERO, 1) and symbols.is_positive(size) and symbols.is_positive(end):
+            return symbols.smaller(size, end)
         return symbols.derived(("slice", stride), size, start, end)
     if stride < 0 and (start.known < -size.known or end.known >= _OPEN_END):
         raise Unproved("steps backwards from outside the axis")  # onnxruntime and Python clamp these differently.
@@ -132,3 +142,4 @@ RULES: dict[str, Rule] = {
     "Slice": _slice,
     "Unique": _selection,
 }
+MICROSOFT_RULES: dict[str, Rule] = {"GatherBlockQuantized": _gather_quantized}

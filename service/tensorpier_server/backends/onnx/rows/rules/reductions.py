@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tensorpier_server.backends.onnx.rows.alignment import broadcast
+from tensorpier_server.backends.onnx.rows.alignment import broadcast, require_same_rows
 from tensorpier_server.backends.onnx.rows.rules.elementwise import unary
 from tensorpier_server.backends.onnx.rows.sizes import LEAK, ONE, Size, product
 from tensorpier_server.backends.onnx.rows.step import Rule, Step, each
@@ -62,11 +62,11 @@ def _normalized_over(step: Step, axes: Iterable[int]) -> Value:
 
 
 def _softmax(step: Step) -> Value:
-    if step.opset >= 13:
+    if step.attribute("opset", step.opset) >= 13:
         return _normalized_over(step, [step.attribute("axis", -1)])
     # Older versions flatten all axes from `axis` on into one.
-    source = step.tensor(0)
-    return _normalized_over(step, range(source.axis(step.attribute("axis", 1)), source.rank))
+    source, default = step.tensor(0), -1 if step.op == "QLinearSoftmax" else 1
+    return _normalized_over(step, range(source.axis(step.attribute("axis", default)), source.rank))
 
 
 def _lp_normalization(step: Step) -> Value:
@@ -89,6 +89,17 @@ def _layer_normalization(step: Step) -> list[Value]:
     return [result, statistics, statistics]
 
 
+def _skip_normalization(step: Step) -> list[Value | None]:
+    source, skip = step.tensor(0), step.tensor(1)
+    result = _normalized_over(step, [-1])
+    # The kernel broadcasts `skip` only along the first of three axes.
+    if skip.batched or source.batch_axis == source.rank - 2:
+        require_same_rows(source, skip)
+    broadcast(step.symbols, source, skip)
+    # The CPU kernel leaves the two outputs for statistics unwritten.
+    return [result, None, None, result]
+
+
 def _per_sample_normalization(step: Step) -> Value:
     step.tensor(0).require_batch_first()
     return unary(step)
@@ -104,6 +115,8 @@ def _batch_normalization(step: Step) -> Value:
 def _dynamic_quantization(step: Step) -> list[Value]:
     if step.tensor(0).batched:
         raise Mixes("takes its scale from the whole batch")
+    if step.op != "DynamicQuantizeLinear":
+        raise Unproved("is not known to keep rows apart")
     return [unary(step), Value(()), Value(())]
 
 
@@ -111,7 +124,7 @@ RULES: dict[str, Rule] = {
     **each(_REDUCTIONS, _reduce),
     **each("ArgMax ArgMin", _arg_extreme),
     **each("Softmax LogSoftmax Hardmax", _softmax),
-    **each("LayerNormalization RMSNormalization", _layer_normalization),
+    **each("LayerNormalization RMSNormalization SimplifiedLayerNormalization", _layer_normalization),
     **each("InstanceNormalization GroupNormalization LRN", _per_sample_normalization),
     "BatchNormalization": _batch_normalization,
     "CumSum": _cumulative,
@@ -120,4 +133,9 @@ RULES: dict[str, Rule] = {
     "MeanVarianceNormalization": _mean_variance_normalization,
     "ReduceProd": _reduce_product,
     "TopK": _top_k,
+}
+MICROSOFT_RULES: dict[str, Rule] = {
+    **each("DynamicQuantizeLSTM DynamicQuantizeMatMul", _dynamic_quantization),
+    **each("SkipLayerNormalization SkipSimplifiedLayerNormalization", _skip_normalization),
+    "QLinearSoftmax": _softmax,
 }

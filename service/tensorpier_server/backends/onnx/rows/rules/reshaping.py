@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tensorpier_server.backends.onnx.rows.sizes import BATCH, LEAK, ONE, ZERO, Size, product
+from tensorpier_server.backends.onnx.rows.sizes import BATCH, LEAK, ONE, ZERO, Size, Symbols, product
 from tensorpier_server.backends.onnx.rows.step import Rule, Step
 from tensorpier_server.backends.onnx.rows.values import Value, from_array, small_dims
 from tensorpier_server.backends.verdicts import Unproved
@@ -32,6 +32,8 @@ def _reshape(step: Step) -> Value:
     source = step.carried(0)
     zero_copies = not step.attribute("allowzero")
     target = [source.shape[axis] if size == ZERO and zero_copies else size for axis, size in enumerate(step.sizes(1))]
+    if exact := _exact_shape(step.symbols, source, target):
+        return regroup(source, exact)
     # A computed size is not what it says if it turns out to be 0, which copies a dimension, or -1.
     open_axes = [
         axis
@@ -42,6 +44,8 @@ def _reshape(step: Step) -> Value:
     # but changes the shape. That is harmless only where a size is open already.
     flexible = _INFERRED in target or any(step.symbols.known_only_at_run_time(target[axis]) for axis in open_axes)
     if not flexible and product(target) != product(source.shape):
+        if not (source.batched or source.batch_sized or any(size.rows for size in target)):
+            return Value(tuple(step.symbols.fresh() for _ in target))
         raise Unproved("has a shape that may not match its count of elements")
     if len(open_axes) == 1 and (size := _only_fitting_size(source, target, open_axes[0])):
         target[open_axes[0]] = size
@@ -53,6 +57,17 @@ def _reshape(step: Step) -> Value:
             raise Unproved("has a computed size that may depend on the batch size")
         target[axis] = step.symbols.depending_on(target[axis])
     return regroup(source, target)
+
+
+def _exact_shape(symbols: Symbols, source: Value, target: list[Size]) -> list[Size] | None:
+    """The new shape, if no size in `target` can be 0 and the count of elements fits whatever the symbols stand for."""
+    given = [size for size in target if size != _INFERRED]
+    if len(target) - len(given) > 1 or not all(map(symbols.is_positive, [*given, *source.shape])):
+        return None
+    rest = product(source.shape).over(product(given))
+    if rest is None or (len(given) == len(target) and rest != ONE):
+        return None
+    return [rest if size == _INFERRED else size for size in target]
 
 
 def _only_fitting_size(source: Value, target: list[Size], axis: int) -> Size | None:

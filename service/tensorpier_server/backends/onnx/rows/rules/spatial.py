@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tensorpier_server.backends.onnx.rows.alignment import require_same_rows
+from tensorpier_server.backends.onnx.rows.rules.arithmetic import ARITHMETIC
 from tensorpier_server.backends.onnx.rows.sizes import LEAK, ONE, Shape, Size, Symbols
 from tensorpier_server.backends.onnx.rows.step import Rule, Step, each
 from tensorpier_server.backends.onnx.rows.values import Value
@@ -24,6 +26,8 @@ def _samples(step: Step) -> Value:
     source.require_batch_first()
     if source.rank < 3:
         raise Unproved("has an input with no spatial axes")
+    if step.attribute("channels_last"):
+        raise Unproved("has its channels last")
     return source
 
 
@@ -51,6 +55,9 @@ def _slid(step: Step, size: Size, window: _Window) -> Size:
                 return Size(room // window.stride + 1)
         elif window.stride == 1 and window.padding == window.span - 1 and not rounds_up:
             return size
+        elif window.stride == window.span and not window.padding and "Conv" in step.op:
+            # The patches of a vision transformer, whose count the graph also computes by division.
+            return ARITHMETIC["Div"](step.symbols, size, Size(window.stride))
     elif mode.startswith(b"SAME") and size.known and window.dilation == 1 and not rounds_up:
         return Size(-(-size.known // window.stride))
     return step.symbols.depending_on(size)
@@ -65,6 +72,13 @@ def _slide(step: Step, channels: Size, weights: Shape = ()) -> Value:
 def _convolution(step: Step) -> Value:
     weights = step.shared(3 if step.op == "QLinearConv" else 1).shape
     return _slide(step, weights[0], weights)
+
+
+def _fused_convolution(step: Step) -> Value:
+    result = _convolution(step)
+    if step.has(3):
+        require_same_rows(result, step.tensor(3))
+    return result
 
 
 def _pool(step: Step) -> Value:
@@ -139,4 +153,9 @@ RULES: dict[str, Rule] = {
     **each("DepthToSpace SpaceToDepth", _move_blocks),
     **each("Resize Upsample", _resize),
     "ConvTranspose": _transposed_convolution,
+}
+MICROSOFT_RULES: dict[str, Rule] = {
+    "FusedConv": _fused_convolution,
+    "QLinearAveragePool": _pool,
+    "QLinearGlobalAveragePool": _global_pool,
 }

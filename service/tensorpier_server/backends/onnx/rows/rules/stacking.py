@@ -12,7 +12,8 @@ from tensorpier_server.backends.verdicts import Unproved
 
 
 def _concat(step: Step) -> Value:
-    inputs = range(step.input_count)
+    # QLinearConcat has a scale and a zero point for its output, and then for each tensor.
+    inputs = range(step.input_count) if step.op == "Concat" else range(2, step.input_count, 3)
     parts = [step.carried(index) for index in inputs]
     axis = parts[0].axis(step.attribute("axis"))
     if len(parts) > 1 and any(part.batch_axis == axis for part in parts):
@@ -24,7 +25,8 @@ def _concat(step: Step) -> Value:
     ]
     if any(map(step.has_items, inputs)) and all(map(step.is_small, inputs)) and small_dims(tuple(shape)) is not None:
         return from_array(np.concatenate([step.array(index) for index in inputs], axis))
-    return step.tensors()[0].with_shape(shape)
+    tensors = [step.tensor(index) for index in inputs]
+    return tensors[0].with_shape(shape)
 
 
 def _split(step: Step) -> list[Value]:
@@ -81,3 +83,4 @@ def _pad(step: Step) -> Value:
 
 
 RULES: dict[str, Rule] = {"Concat": _concat, "Expand": _expand, "Pad": _pad, "Split": _split, "Tile": _tile}
+MICROSOFT_RULES: dict[str, Rule] = {"QLinearConcat": _concat}
