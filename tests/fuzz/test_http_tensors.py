@@ -104,7 +104,7 @@ def binary_body(random):
 def check_body(given):
     kind, stated, body = given
     request = Request(b"POST", "", {} if stated is None else {tensor_codec.JSON_LENGTH: stated}, body, None)
-    _, inputs = tensor_codec.decode(body, tensor_codec.json_length(request), kind, open_protocol=False)
+    _, inputs = tensor_codec.decode(*tensor_codec.split(request), kind, open_protocol=False)
     position = len(body) if stated is None else int(stated)
     listed = read_json(body[:position]).get(tensors_key(kind), [])
     inline = [tensor for tensor in listed if parameter(tensor, "shared_memory_region") is None]

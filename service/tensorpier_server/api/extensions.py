@@ -1,6 +1,7 @@
 """What a request to a model may ask beyond plain tensors, on either front end: shared memory and classification."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from tensorpier_server.api import classification, rules
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.api.region import Region
 from tensorpier_server.api.regions import Regions
+from tensorpier_server.api.staging import Stage
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.engine.messages import Inputs, ModelInfo, Response
 from tensorpier_server.spec.tensors import Tensors, size_of
@@ -49,6 +51,7 @@ class Extensions:
 
     def __init__(self, engine: Engine, regions: Regions, context: RequestContext) -> None:
         self._settings = engine.settings
+        self._stage = partial(engine.allocate, to_keep=False)
         self._regions = regions
         self._context = context
         self._inputs: list[_Input] = []
@@ -84,7 +87,8 @@ class Extensions:
             raise rules.request_too_large(str(self._context.reservation.size + size), limit)
         self._context.reservation.grow(size)
         strings = any(given.element is ElementType.BYTES for given in self._inputs)
-        return [*inline, *await off_loop_if(_is_heavy(size, strings), self._context.caller, _read, self._inputs)]
+        heavy = _is_heavy(size, strings)
+        return [*inline, *await off_loop_if(heavy, self._context.caller, _read, self._inputs, self._stage)]
 
     async def finish(self, response: Response) -> Response:
         """The response with its outputs classified, or written to their regions, as the request asked."""
@@ -146,9 +150,9 @@ def _is_heavy(size: int, strings: bool) -> bool:
     return size > (LOOP_BYTES if strings else _LOOP_COPY_BYTES)
 
 
-def _read(inputs: Sequence[_Input]) -> list[tuple[str, Array]]:
+def _read(inputs: Sequence[_Input], stage: Stage) -> list[tuple[str, Array]]:
     return [
-        (name, tensors.from_raw(label, element, shape, window.region.read(window.offset, window.size)))
+        (name, tensors.from_raw(label, element, shape, window.region.read_into(stage(window.size).data, window.offset)))
         for name, label, element, shape, window in inputs
     ]
 

@@ -11,8 +11,6 @@ import stat
 import threading
 import weakref
 
-import numpy as np
-
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 
 _FOLDER = b"/dev/shm/"
@@ -21,7 +19,7 @@ _CHUNK_BYTES = 256 * 1024
 
 
 class _Relay(threading.local):
-    """A small file for each thread, through which its writes pass."""
+    """A small in-memory file for each thread, through which its writes to regions pass."""
 
     def __init__(self) -> None:
         self.descriptor = os.memfd_create("tensorpier-relay")
@@ -31,7 +29,7 @@ _relay = _Relay()
 
 
 class Region:
-    """It stays open for as long as anything refers to it, such as a request that outlasts its registration."""
+    """A range of a client's shared-memory object. It stays open for requests that outlast its registration."""
 
     def __init__(self, name: str, key: str, offset: int, size: int) -> None:
         self.name, self.key, self.offset, self.size = name, key, offset, size
@@ -50,18 +48,18 @@ class Region:
         except OSError as failure:
             raise Cause.OVER_QUOTA.error(f"the server cannot map {quoted(key)}: {failure.strerror}") from None
 
-    def read(self, offset: int, size: int) -> memoryview:
-        """A copy, which its owner cannot change."""
-        copy, done = np.empty(size, np.uint8).data, 0
-        while done < size:
-            count = os.preadv(self._descriptor, [copy[done:]], self.offset + offset + done)
+    def read_into(self, buffer: memoryview, offset: int) -> memoryview:
+        """Fill `buffer` and return it. Inputs are copied, or the client could change them after their checks."""
+        done = 0
+        while done < len(buffer):
+            count = os.preadv(self._descriptor, [buffer[done:]], self.offset + offset + done)
             if not count:
                 raise self._unusable()
             done += count
-        return copy
+        return buffer
 
     def write(self, offset: int, data: memoryview) -> None:
-        """A write to the descriptor would grow a shrunk object. A read into a mapping of it cannot."""
+        """Copy `data` in, by reading it from the relay into the mapping: a plain write would grow a shrunk object."""
         start, done = self.offset % mmap.PAGESIZE + offset, 0
         try:
             while done < data.nbytes:

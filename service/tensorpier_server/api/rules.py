@@ -10,7 +10,7 @@ from tensorpier.protocol.tensors import Array
 from tensorpier_server.engine.messages import Response
 from tensorpier_server.tenants.request_context import RequestContext
 
-_MAX_TENSORS = 1024
+MAX_TENSORS = 1024
 
 
 def residency(keep: str | bool | None) -> Residency | None:
@@ -55,8 +55,8 @@ def only_in_region(label: str, has_data: bool) -> None:
 
 
 def limit_tensors(*lists: Sized) -> None:
-    if (count := max(map(len, lists))) > _MAX_TENSORS:
-        raise Cause.BAD_REQUEST.error(f"the request lists {count} inputs or outputs; the limit is {_MAX_TENSORS}")
+    if (count := max(map(len, lists))) > MAX_TENSORS:
+        raise Cause.BAD_REQUEST.error(f"the request lists {count} inputs or outputs; the limit is {MAX_TENSORS}")
 
 
 def input_label(name: str, position: int) -> str:

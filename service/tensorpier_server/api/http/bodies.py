@@ -1,15 +1,15 @@
 """The JSON bodies of the routes that carry tensors. They decode requests, encode replies and fill the OpenAPI page."""
 
 import codecs
-import secrets
-from typing import Annotated, TypeVar
+import io
+import re
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
 from tensorpier.protocol.errors import Cause
-from tensorpier_server.api.http import json_text
-from tensorpier_server.api.http.json_text import JSON_STRING as JSON_STRING
+from tensorpier_server.api.rules import MAX_TENSORS
 
 _Body = TypeVar("_Body")
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -21,8 +21,14 @@ _Figures = Annotated[
     Meta(description="`queue_time_us` and `device_time_us` of a run, and `lease_seconds` of resident outputs."),
 ]
 
-_SMALL_BYTES = 1024 * 1024
+_MAX_VALUES = 1 << 19  # outside tensors' data, where each becomes a Python object
 _LARGEST_CONTROL_BYTES = 4 * 1024 * 1024  # these are parsed on the event loop
+
+JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+# Strings with no NaN or Infinity between them, then text without strings. Both are short, as a match holds the GIL.
+_STRINGS_THEN_REST = re.compile(
+    rb'((?:[^"NI]{0,256}+%b){0,4096}+)([^"]{0,65536}+[^",]*+)' % JSON_STRING.pattern, re.DOTALL
+)
 
 
 class InputParameters(Struct):
@@ -62,6 +68,8 @@ class OutputParameters(Struct):
 
 
 class RequestedOutput(Struct):
+    """An output that a request asks for."""
+
     name: str
     parameters: OutputParameters | None = None
 
@@ -98,11 +106,15 @@ class OpParams(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class RunOpRequest(OpParams):
+    """A call of one op, whose inputs go by position."""
+
     inputs: list[Input]
     parameters: Parameters | None = None
 
 
 class PutRequest(Struct):
+    """Tensors to keep on the server."""
+
     inputs: list[Input]
     parameters: Parameters | None = None
 
@@ -115,36 +127,52 @@ class CreateRequest(Struct, forbid_unknown_fields=True):
 
 
 class ReadRequest(Struct):
+    """How to return a resident tensor."""
+
     parameters: Parameters | None = None
 
 
 class RenewRequest(Struct):
+    """Resident tensors and computations whose leases are to start again."""
+
     ids: list[str]
 
 
 class LocalRequest(Struct):
+    """Asks for a ticket to the local socket. `host` identifies the caller's kernel and network namespace."""
+
     host: str
 
 
 class UploadFile(Struct):
+    """One file of an upload, by its path within the model's folder."""
+
     path: str
     size: _Count
 
 
 class UploadRequest(Struct):
+    """The name and files of a model that is about to be uploaded."""
+
     name: str
     files: list[UploadFile]
 
 
 class OpShapesRequest(OpParams):
+    """Asks for an op's output shapes, given those of its inputs."""
+
     shapes: list[list[int]]
 
 
 class OpDtypesRequest(OpParams):
+    """Asks for an op's output datatypes, given those of its inputs."""
+
     datatypes: list[str]
 
 
 class BinarySize(Struct):
+    """How many of the bytes after the JSON are this output's."""
+
     binary_data_size: int
 
 
@@ -160,6 +188,8 @@ class Output(Struct, omit_defaults=True):
 
 
 class InferResponse(Struct, kw_only=True, omit_defaults=True):
+    """The outputs of a model or a computation."""
+
     model_name: str
     model_version: str
     id: str | int | None = None
@@ -168,15 +198,21 @@ class InferResponse(Struct, kw_only=True, omit_defaults=True):
 
 
 class TensorsResponse(Struct):
+    """The outputs of an op, a put or a read."""
+
     outputs: list[Output]
     parameters: _Figures = {}
 
 
 class IndexRequest(Struct):
+    """With `ready`, the index lists only the models that are ready."""
+
     ready: bool = False
 
 
 class LoadRequest(Struct):
+    """`parameters` may hold a `config`, and files in base64 as `file:PATH`."""
+
     parameters: dict[str, Raw] | None = None
 
 
@@ -188,21 +224,42 @@ class RegisterRequest(Struct):
     offset: _Count = 0
 
 
-_WITH_TENSORS = (InferRequest, RunOpRequest, PutRequest, CreateRequest)
+class _OnlyData(Struct):
+    data: Raw = msgspec.field(default_factory=Raw)
+
+
+# An array-like struct skips the elements beyond its fields, where a list would allocate each of them.
+_FirstTensors: Any = msgspec.defstruct(
+    "_FirstTensors", [(f"at_{index}", _OnlyData | None, None) for index in range(MAX_TENSORS)], array_like=True
+)
+
+
+class _TensorData(Struct):
+    """Finds the `data` of a request's tensors, in memory that does not grow with the request."""
+
+    inputs: _FirstTensors | None = None
+    constants: _FirstTensors | None = None
+
+
+_TENSORS_FIELD: dict[type, str] = {
+    InferRequest: "inputs",
+    RunOpRequest: "inputs",
+    PutRequest: "inputs",
+    CreateRequest: "constants",
+}
 
 
 def parse(text: bytes, kind: type[_Body], has_floats: bool = True) -> _Body:
+    """Decode a request's JSON as `kind`. Tensors' `data` is only checked, and stays text."""
     text = text.removeprefix(codecs.BOM_UTF8)
+    if len(text) > _LARGEST_CONTROL_BYTES and kind not in _TENSORS_FIELD and kind is not LoadRequest:
+        raise Cause.TOO_LARGE.error(f"the JSON is {len(text)} bytes; here the limit is {_LARGEST_CONTROL_BYTES}")
     try:
-        if len(text) > _SMALL_BYTES:
-            if kind in _WITH_TENSORS:
-                return _parse_around(json_text.data_arrays(text), text, kind)
-            if len(text) > _LARGEST_CONTROL_BYTES and kind is not LoadRequest:
-                raise Cause.TOO_LARGE.error(
-                    f"the JSON is {len(text)} bytes; here the limit is {_LARGEST_CONTROL_BYTES}"
-                )
-            json_text.require_few_values(text)
-        return msgspec.json.decode(json_text.quote_non_finite(text) if has_floats else text, type=kind, strict=False)
+        if has_floats:
+            text = _quote_non_finite(text)
+        if len(text) > _MAX_VALUES:
+            _require_few_values(text, _TENSORS_FIELD.get(kind))
+        return msgspec.json.decode(text, type=kind, strict=False)
     except msgspec.ValidationError as failure:
         raise Cause.BAD_REQUEST.error(f"the request is malformed: {str(failure)[:300]}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as failure:
@@ -211,17 +268,24 @@ def parse(text: bytes, kind: type[_Body], has_floats: bool = True) -> _Body:
         raise Cause.BAD_REQUEST.error("the request's JSON is nested too deeply") from None
 
 
-def _parse_around(arrays: list[json_text.DataArray], text: bytes, kind: type[_Body]) -> _Body:
-    """The decoder sees a mark in place of each array, which its input then gets back."""
-    prefix = secrets.token_hex(8).encode()
-    marked = {b'"%b%d"' % (prefix, array.start): array for array in arrays}
-    outline = json_text.without(text, marked.items())
-    json_text.require_few_values(outline)
-    body = msgspec.json.decode(json_text.quote_non_finite(outline), type=kind, strict=False)
-    of_inputs = []
-    for tensor in getattr(body, "inputs", ()):
-        if (array := marked.get(bytes(tensor.data))) is not None:
-            tensor.data = Raw(array.text)
-            of_inputs.append(array)
-    # Params and computations may have a key `data` too.
-    return body if len(of_inputs) == len(arrays) else _parse_around(of_inputs, text, kind)
+def _require_few_values(text: bytes, tensors_field: str | None) -> None:
+    """Three bytes of JSON can decode to a hundred. Values are counted by their commas."""
+    count = text.count(b",")
+    if count >= _MAX_VALUES and tensors_field is not None:
+        tensors = getattr(msgspec.json.decode(text, type=_TensorData), tensors_field)
+        for tensor in filter(None, msgspec.structs.astuple(tensors) if tensors else ()):
+            count -= bytes(tensor.data).count(b",")
+    if count >= _MAX_VALUES:
+        raise Cause.TOO_LARGE.error(f"the request's JSON has over {_MAX_VALUES} values outside its tensors' data")
+
+
+def _quote_non_finite(text: bytes) -> bytes:
+    """Put quotes around the bare NaN and Infinity that tritonclient writes, which JSON lacks."""
+    # A search for one letter is many times faster than one for a word.
+    if not ((b"N" in text and b"NaN" in text) or (b"I" in text and b"Infinity" in text)):
+        return text
+    quoted = io.BytesIO()
+    for match in _STRINGS_THEN_REST.finditer(text):
+        quoted.write(match[1])
+        quoted.write(match[2].replace(b"NaN", b'"NaN"').replace(b"Infinity", b'"Infinity"').replace(b'-"Inf', b'"-Inf'))
+    return quoted.getvalue()

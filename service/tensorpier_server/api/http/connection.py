@@ -16,7 +16,7 @@ from tensorpier.protocol.tensors import Buffer
 from tensorpier_server.api.connection_limits import IDLE_SECONDS
 from tensorpier_server.api.http.exchange import Reply, error_reply
 from tensorpier_server.api.http.handler import HttpHandler
-from tensorpier_server.api.http.request_reader import Received, RequestReader
+from tensorpier_server.api.http.request_reader import HEAD_READ_BYTES, Received, RequestReader
 from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.tenants.tenant import Caller
@@ -25,10 +25,14 @@ _SLOWEST_BYTES_A_SECOND = 1024
 # The parser cannot be paused, and one read can hold 10,000 requests or 50,000 headers. So it is fed in slices.
 _SLICE_BYTES = 4096
 _TLS_SLICE_BYTES = 256 * 1024
+_STAGED_READ_BYTES = 1024 * 1024  # so that a fast sender cannot keep the loop in one system call
+# All connections read into this, but for staged bodies. Each read is parsed or copied before the next begins.
+_READ_BUFFER = memoryview(bytearray(256 * 1024))
+_HEAD_BUFFER = _READ_BUFFER[:HEAD_READ_BYTES]
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 
 
-class Connection(asyncio.Protocol):
+class Connection(asyncio.BufferedProtocol):
     """One client's connection, whose requests are served one at a time, in order.
 
     A hang-up cancels the one in progress.
@@ -121,13 +125,22 @@ class Connection(asyncio.Protocol):
         if self._serving_scope is not None and not self.busy:
             self._serving_scope.close()
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        if (unfilled := self._reader.unfilled) is not None and not self._paused:
+            return unfilled[:_STAGED_READ_BYTES]
+        # A head is read in a small piece, as whatever comes with it of a staged body is copied again.
+        return _HEAD_BUFFER if self._reader.body_bytes < HEAD_READ_BYTES else _READ_BUFFER
+
+    def buffer_updated(self, nbytes: int) -> None:
         if self._paused:
-            self._unread = memoryview(bytes(self._unread) + data)
-        elif len(data) <= _SLICE_BYTES:
-            self._reader.feed(data)
+            self._unread = memoryview(b"".join([self._unread, _READ_BUFFER[:nbytes]]))
+        elif self._reader.unfilled is not None:
+            self._reader.filled(nbytes)
+        elif nbytes <= _SLICE_BYTES:
+            self._reader.feed(_READ_BUFFER[:nbytes])
         else:
-            self._feed_slices(memoryview(data))
+            self._feed_slices(_READ_BUFFER[:nbytes])
+            self._unread = memoryview(bytes(self._unread))
         if len(self._unread) > _SLICE_BYTES:  # until then we read on, to see a hang-up
             self._transport.pause_reading()
 

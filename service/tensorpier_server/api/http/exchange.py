@@ -21,6 +21,7 @@ class Request(NamedTuple):
     headers: dict[bytes, bytes]  # by lower-case name
     body: bytes
     context: RequestContext
+    staged: memoryview | None = None  # the binary part, if it was read into shared memory; `body` is then the JSON
 
 
 class Reply(NamedTuple):

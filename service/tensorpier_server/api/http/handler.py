@@ -34,6 +34,7 @@ class Route(NamedTuple):
     model: str = ""
     op: str = ""
     is_probe: bool = False
+    has_inputs: bool = False  # its body carries tensors for a worker or for a put
 
 
 NOWHERE = Route(b"")
@@ -43,7 +44,8 @@ def route_of(url: bytes) -> Route:
     path = unquote(httptools.parse_url(url).path or b"").rstrip("/") or "/"
     if (route := tensor_routes.ROUTE.fullmatch(path)) is None:
         return Route(url, path, is_probe=path in control_routes.PROBE_PATHS)
-    return Route(url, path, route, route["model"] or "", route["op"] or "")
+    has_inputs = bool(route["model"] or route["op"] or route["computation"]) or path == tensor_routes.PUT
+    return Route(url, path, route, route["model"] or "", route["op"] or "", has_inputs=has_inputs)
 
 
 class HttpHandler:
@@ -72,6 +74,10 @@ class HttpHandler:
             return
         client = headers.get(_CLIENT, b"").decode("latin-1") or peer
         scope.admit(headers.get(b"authorization", b""), client, size, arrived=False)
+
+    def stage(self, route: Route, size: int) -> memoryview:
+        """Shared memory for the binary part of a request's body."""
+        return self._engine.allocate(size, route.path == tensor_routes.PUT).data
 
     async def respond(self, request: Request, route: Route) -> Reply:
         try:

@@ -15,6 +15,7 @@ from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import MAX_STRINGS, Array, require_strings, string_tensor
 from tensorpier_server.api.http.bodies import JSON_STRING
 from tensorpier_server.api.numbers import CHUNK_VALUES, narrow, require_values
+from tensorpier_server.api.staging import Stage, on_heap
 
 _CHUNK_BYTES = 8 * CHUNK_VALUES
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
@@ -27,15 +28,15 @@ _DECODERS: dict[str, msgspec.json.Decoder[Any]] = {"i": _INTEGERS, "u": _INTEGER
 _NOT_FINITE = {math.inf: "Infinity", -math.inf: "-Infinity"}
 
 
-def decode(label: str, element: ElementType, shape: Sequence[int], text: bytes) -> Array:
-    """`text` is valid JSON: a flat array, one nested like the shape, or a lone value."""
+def decode(label: str, element: ElementType, shape: Sequence[int], text: bytes, stage: Stage = on_heap) -> Array:
+    """The tensor in `text`, which is valid JSON: a flat array, one nested like the shape, or a lone value."""
     if element is ElementType.BYTES:
         return _decode_strings(label, shape, text)
     _require_json_form(label, element)
     count = _count_values(text)
     require_values(label, shape, count)
     _check_nesting(label, shape, text)
-    array = np.empty(count, element.dtype)
+    array = stage(count * element.dtype.itemsize).view(element.dtype)
     decoder = _DECODERS.get(element.dtype.kind, _FLOATS)
     start = filled = 0
     while filled < count:
@@ -91,10 +92,10 @@ def _check_nesting(label: str, shape: Sequence[int], text: bytes) -> None:
 
 
 def _decode_strings(label: str, shape: Sequence[int], text: bytes) -> Array:
-    # The structure is checked first, without the strings' own commas and brackets, before it can take memory.
-    outline = JSON_STRING.sub(b"0", text, MAX_STRINGS + 1)
-    require_strings(label, shape, _count_values(outline))
-    _check_nesting(label, shape, outline)
+    # Count and nesting are checked before any string is allocated, on a copy that has a 0 in place of each.
+    structure = JSON_STRING.sub(b"0", text, MAX_STRINGS + 1)
+    require_strings(label, shape, _count_values(structure))
+    _check_nesting(label, shape, structure)
     if 0 in shape:
         return string_tensor(label, shape, [])
     try:

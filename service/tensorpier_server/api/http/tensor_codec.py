@@ -14,6 +14,7 @@ from tensorpier_server.api import rules
 from tensorpier_server.api.http import bodies, json_tensors
 from tensorpier_server.api.http.exchange import JSON, SUCCESS, Reply, Request, header
 from tensorpier_server.api.offloading import LOOP_BYTES
+from tensorpier_server.api.staging import Stage, on_heap
 from tensorpier_server.engine.messages import Inputs, ModelInfo, Response
 from tensorpier_server.spec.signature import FREE
 from tensorpier_server.spec.tensors import Tensors
@@ -25,25 +26,35 @@ _BINARY_HEADERS = header("content-type", "application/octet-stream") + SUCCESS +
 _LONGEST_LENGTH = 19
 
 
-def json_length(request: Request) -> int:
-    """How much of the body is JSON."""
-    stated = request.headers.get(JSON_LENGTH)
-    if stated is None:
-        return len(request.body)
-    if not stated.isdigit() or len(stated) > _LONGEST_LENGTH or int(stated) > len(request.body):
+def json_length(stated: bytes, body_bytes: int) -> int | None:
+    """The value of the header `JSON_LENGTH`, or None if it is not a length within the body."""
+    return int(stated) if stated.isdigit() and len(stated) <= _LONGEST_LENGTH and int(stated) <= body_bytes else None
+
+
+def split(request: Request) -> tuple[Buffer, Buffer]:
+    """The JSON part of a request's body, and the binary part."""
+    body = request.body
+    if request.staged is not None:
+        return body, request.staged
+    if (stated := request.headers.get(JSON_LENGTH)) is None:
+        return body, b""
+    if (length := json_length(stated, len(body))) is None:
         raise Cause.BAD_REQUEST.error(
             f"Inference-Header-Content-Length is {quoted(stated.decode('latin-1'))}, "
-            f"but must be a number of bytes within the body's {len(request.body)}"
+            f"but must be a number of bytes within the body's {len(body)}"
         )
-    return int(stated)
+    view = memoryview(body)
+    return view[:length], view[length:]
 
 
-def decode(body: bytes, length: int, kind: type[_Body], open_protocol: bool) -> tuple[_Body, Inputs]:
-    """Inputs in a shared-memory region are left out."""
-    parsed = bodies.parse(body[:length], kind)
+def decode(
+    json: Buffer, binary: Buffer, kind: type[_Body], open_protocol: bool, stage: Stage = on_heap
+) -> tuple[_Body, Inputs]:
+    """The parsed JSON, and the inputs but for those in a shared-memory region. Binary ones are views of `binary`."""
+    parsed = bodies.parse(bytes(json), kind)
     rules.limit_tensors(parsed.inputs)
     inputs: list[tuple[str, Array | str]] = []
-    position = length
+    position = 0
     for index, tensor in enumerate(parsed.inputs):
         label = rules.input_label(tensor.name, index)
         text = bytes(tensor.data)
@@ -64,18 +75,19 @@ def decode(body: bytes, length: int, kind: type[_Body], open_protocol: bool) -> 
         if has_data == (size is not None):
             raise Cause.BAD_REQUEST.error(f"{label} needs either data or the parameter binary_data_size, and not both")
         if size is None:
-            array = json_tensors.decode(label, element, shape, text)
-        elif position + size > len(body):
+            array = json_tensors.decode(label, element, shape, text, stage)
+        elif position + size > len(binary):
             raise Cause.BAD_REQUEST.error(
-                f"{label} has a binary_data_size of {size}, but only {len(body) - position} bytes are left in the body"
+                f"{label} has a binary_data_size of {size}, "
+                f"but only {len(binary) - position} bytes are left in the body"
             )
         else:
-            array = tensors.from_raw(label, element, shape, memoryview(body)[position : position + size])
+            array = tensors.from_raw(label, element, shape, memoryview(binary)[position : position + size])
             position += size
         inputs.append((tensor.name, array))
-    if position != len(body):
+    if position != len(binary):
         raise Cause.BAD_REQUEST.error(
-            f"{len(body) - length} bytes follow the JSON, but binary_data_size adds up to {position - length}"
+            f"{len(binary)} bytes follow the JSON, but binary_data_size adds up to {position}"
         )
     return parsed, inputs
 
@@ -86,7 +98,7 @@ def type_and_shape(label: str, tensor: bodies.Input, open_protocol: bool) -> tup
     return rules.input_type(label, tensor.datatype, open_protocol), tensor.shape
 
 
-def decode_bare(body: bytes, model: ModelInfo) -> tuple[str, Array]:
+def decode_bare(body: Buffer, model: ModelInfo) -> tuple[str, Array]:
     """The one input of a model, from a body that has no JSON part."""
     specs = list(model.signature.inputs.values())
     shape = specs[0].dims() if len(specs) == 1 else []
@@ -97,7 +109,7 @@ def decode_bare(body: bytes, model: ModelInfo) -> tuple[str, Array]:
     name, element = specs[0].name, specs[0].element
     label = rules.input_label(name, 0)
     if element is ElementType.BYTES:
-        return name, tensors.string_tensor(label, [abs(size) for size in shape], [body])
+        return name, tensors.string_tensor(label, [abs(size) for size in shape], [bytes(body)])
     free_size = len(body) // max(1, abs(math.prod(shape)) * element.dtype.itemsize)
     return name, tensors.from_raw(label, element, [free_size if size == FREE else size for size in shape], body)
 
@@ -110,20 +122,21 @@ def is_heavy(outputs: Tensors, as_binary: Callable[[str], bool]) -> bool:
 
 
 def encode(
-    response: bodies.InferResponse | bodies.TensorsResponse,
-    answer: Response,
+    head: bodies.InferResponse | bodies.TensorsResponse,
+    response: Response,
     as_binary: Callable[[str], bool],
     open_protocol: bool,
     in_regions: Container[str] = (),
 ) -> Reply:
+    """Fill `head` with the response's outputs. Binary ones follow it as views of the results' own memory."""
     blobs: list[Buffer] = []
-    response.parameters.update(rules.timing(answer))
-    for name, array in answer.outputs.items():
+    head.parameters.update(rules.timing(response))
+    for name, array in response.outputs.items():
         element = rules.output_type(name, array, open_protocol)
         output = bodies.Output(name, element.name, array.shape)
-        if answer.kept_as is not None:
-            output.resident = answer.kept_as[name]
-            response.parameters["lease_seconds"] = answer.lease_seconds
+        if response.kept_as is not None:
+            output.resident = response.kept_as[name]
+            head.parameters["lease_seconds"] = response.lease_seconds
         elif name in in_regions:
             pass  # not even its parameters, on which perf_analyzer would fail
         elif as_binary(name):
@@ -131,8 +144,8 @@ def encode(
             output.parameters = bodies.BinarySize(len(blobs[-1]))
         else:
             output.data = msgspec.Raw(json_tensors.encode(f"output {name!r}", element, array))
-        response.outputs.append(output)
-    head = msgspec.json.encode(response)
+        head.outputs.append(output)
+    json = msgspec.json.encode(head)
     if not blobs:
-        return Reply(200, JSON + SUCCESS, [head])
-    return Reply(200, _BINARY_HEADERS % len(head), [head, *blobs])
+        return Reply(200, JSON + SUCCESS, [json])
+    return Reply(200, _BINARY_HEADERS % len(json), [json, *blobs])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable, Container
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -14,6 +15,7 @@ from tensorpier_server.api.http import bodies, compression, tensor_codec
 from tensorpier_server.api.http.exchange import JSON, SUCCESS, Reply, Request
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.api.regions import Regions
+from tensorpier_server.api.staging import on_heap
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.engine.messages import Inputs, ModelRequest, Response
 from tensorpier_server.registry.ops.calls import op_call
@@ -25,6 +27,7 @@ ROUTE = re.compile(
     r"/v(?P<api>[12])/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]*))?/infer|/v1/ops/(?P<op>[^/]+)/run"
     r"|/v1/tensors(?:/(?P<tensor>[^/]+)/read)?|(?P<create>/v1/computations)(?:/(?P<computation>[^/]+)/run)?"
 )
+PUT = "/v1/tensors"
 _STRINGS = re.compile(rb'"(BYTES|ODLA_STRING)"', re.IGNORECASE)
 _NO_PARAMETERS = bodies.Parameters()
 
@@ -35,6 +38,7 @@ class TensorRoutes:
     def __init__(self, engine: Engine, regions: Regions) -> None:
         self._engine = engine
         self._regions = regions
+        self._stage = {to_keep: partial(engine.allocate, to_keep=to_keep) for to_keep in (False, True)}
 
     def respond(self, route: re.Match[str], request: Request) -> Awaitable[Reply]:
         api, model, version, op, tensor, create, computation = route.groups("")
@@ -52,9 +56,9 @@ class TensorRoutes:
         if request.headers.get(tensor_codec.JSON_LENGTH) == b"0":
             body = bodies.InferRequest([], parameters=bodies.Parameters(binary_data_output=True))
             described = await self._engine.describe(context.caller.tenant, name, version)
-            inputs: Inputs = [tensor_codec.decode_bare(request.body, described)]
+            inputs: Inputs = [tensor_codec.decode_bare(tensor_codec.split(request)[1], described)]
         else:
-            body, inputs = await _decode(request, bodies.InferRequest, open_protocol)
+            body, inputs = await self._decode(request, bodies.InferRequest, open_protocol)
         if body.outputs:
             rules.limit_tensors(body.outputs)
         parameters = _set_parameters(context, body.parameters)
@@ -88,18 +92,18 @@ class TensorRoutes:
         return await _encode(request, head, response, as_binary, open_protocol, in_regions)
 
     async def _run_op(self, name: str, request: Request) -> Reply:
-        body, inputs = await _decode(request, bodies.RunOpRequest, open_protocol=False)
+        body, inputs = await self._decode(request, bodies.RunOpRequest, open_protocol=False)
         call = op_call(name, bytes(body.params), body.param_struct)
         parameters = _set_parameters(request.context, body.parameters)
         return await _encode_tensors(request, await self._engine.run_op(call, inputs, request.context), parameters)
 
     async def _create_computation(self, request: Request) -> Reply:
-        body, constants = await _decode(request, bodies.CreateRequest, open_protocol=False)
+        body, constants = await self._decode(request, bodies.CreateRequest, open_protocol=False)
         created = await self._engine.create_computation(bytes(body.computation), constants, request.context)
         return Reply(200, JSON + SUCCESS, [msgspec.json.encode(created)])
 
     async def _put(self, request: Request) -> Reply:
-        body, inputs = await _decode(request, bodies.PutRequest, open_protocol=False)
+        body, inputs = await self._decode(request, bodies.PutRequest, open_protocol=False)
         parameters = _set_parameters(request.context, body.parameters)
         return await _encode_tensors(request, await self._engine.put(inputs, request.context), parameters)
 
@@ -107,6 +111,12 @@ class TensorRoutes:
         parameters = bodies.parse(request.body.strip() or b"{}", bodies.ReadRequest).parameters or _NO_PARAMETERS
         rules.refuse_sequences(parameters.sequence_id, parameters.sequence_start, parameters.sequence_end)
         return await _encode_tensors(request, await self._engine.read(tensor_id, request.context), parameters)
+
+    def _decode(self, request: Request, kind: type[_Body], open_protocol: bool) -> Awaitable[tuple[_Body, Inputs]]:
+        text, binary = tensor_codec.split(request)
+        heavy = len(text) > LOOP_BYTES or (len(binary) > LOOP_BYTES and bool(_STRINGS.search(text)))
+        stage = on_heap if kind is bodies.CreateRequest else self._stage[kind is bodies.PutRequest]
+        return off_loop_if(heavy, request.context.caller, tensor_codec.decode, text, binary, kind, open_protocol, stage)
 
 
 def _add_extensions(extensions: Extensions, body: bodies.InferRequest, open_protocol: bool) -> None:
@@ -122,12 +132,6 @@ def _add_extensions(extensions: Extensions, body: bodies.InferRequest, open_prot
                     f"output {quoted(output.name)} cannot have both binary_data and shared memory"
                 )
             extensions.add_output(output.name, asdict(asked))
-
-
-def _decode(request: Request, kind: type[_Body], open_protocol: bool) -> Awaitable[tuple[_Body, Inputs]]:
-    body, length = request.body, tensor_codec.json_length(request)
-    heavy = len(body) > LOOP_BYTES and (length > LOOP_BYTES or bool(_STRINGS.search(body, 0, length)))
-    return off_loop_if(heavy, request.context.caller, tensor_codec.decode, body, length, kind, open_protocol)
 
 
 def _encode_tensors(request: Request, response: Response, parameters: bodies.Parameters) -> Awaitable[Reply]:
