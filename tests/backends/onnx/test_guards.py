@@ -326,3 +326,24 @@ def test_minilm_keeps_its_fusions_and_its_results(tmp_path, monkeypatch):
     np.testing.assert_array_equal(*run(runner, **inputs).values(), *session.run(None, inputs))
     assert refused(runner, **inputs | {"input_ids": ids + 1}).startswith("input 'input_ids' gives")
     assert refused(runner, **inputs | {"token_type_ids": ids}).startswith("input 'token_type_ids' gives")
+
+
+def test_a_function_that_calls_itself_is_refused(tmp_path):
+    built = with_functions(build(in_a_function(), {"ids": ints(3)}, table=TABLE))
+    built.functions[1].node.append(node("outer", ["t", "i"], ["again"], domain="local"))
+    refusal(OdlaStatus.INVALID_PARAM, load_model, built, tmp_path)
+
+
+def test_a_guarded_model_with_a_wrong_byte_loads_or_is_refused(tmp_path):
+    inputs = {"ids": ints(1), "wanted": np.array(True)}
+    nodes = [*in_a_branch(), node("outer", ["table", "ids"], ["unused"], domain="local")]
+    whole = with_functions(build(nodes, inputs, table=TABLE[:2, :1])).SerializeToString()
+    chance, path, refusals = random.Random(0), tmp_path / "model.onnx", 0
+    for position in chance.sample(range(len(whole)), 150):
+        path.write_bytes(whole[:position] + chance.randbytes(1) + whole[position + 1 :])
+        try:
+            load_file(path, uploaded=frozenset())
+        except OdlaError as failure:
+            refusals += 1
+            assert "tensorpier_" not in str(failure)  # the error is about the model's nodes, and not ours
+    assert 0 < refusals < 150
