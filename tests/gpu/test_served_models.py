@@ -115,7 +115,7 @@ def folder(tmp_path_factory):
         encoders["onnx_encoder"] = files / "model.onnx"
         save_onnx(encoders["onnx_encoder"], Encoder(), sentences(2, 5), "y")
         save_onnx(path / "onnx_resnet.onnx", resnet(), images(2), "logits")
-        for name in ("spin", "fill", "detector"):
+        for name in ("spin", "fill", "lookup", "detector"):
             onnx_models.save(getattr(onnx_models, name)(), path / f"onnx_{name}.onnx")
         onnx_models.save(onnx_models.scale(2), path / "onnx_double.onnx")
         onnx_models.save(onnx_models.identity(ElementType.BYTES), path / "onnx_text.onnx")
@@ -262,6 +262,20 @@ def test_an_index_out_of_range_is_the_senders_mistake(pier):
     assert "input 'x'" in message
     assert "out of bounds" in message
     np.testing.assert_array_equal(pier.infer("lookup", {"x": [9]})["output0"], torch_models.TABLE[9:])
+
+
+def test_an_onnx_index_out_of_range_is_refused_with_and_without_a_graph(server, pier, device):
+    require_onnx(device)
+
+    def check():
+        assert "input 'ids'" in refusal(OdlaStatus.INVALID_PARAM, pier.infer, "onnx_lookup", {"ids": [10]})
+        np.testing.assert_array_equal(pier.infer("onnx_lookup", {"ids": [9]})["vectors"], onnx_models.TABLE[9:])
+
+    def has_a_graph():
+        return any("a CUDA graph runs" in line for line in lines_about(server, "onnx_lookup"))
+
+    wait_until(lambda: check() or not device.startswith("nvidia") or has_a_graph())
+    check()
 
 
 def test_a_program_changes_neither_a_resident_input_nor_its_own_buffers(pier):

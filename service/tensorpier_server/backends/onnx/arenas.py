@@ -8,14 +8,15 @@ from typing import Any
 import onnxruntime
 
 _GROW_AS_REQUESTED = 1  # an arena that grows by powers of two never gives its first region back
-# Of run_memory, what the weights of latecomers may take from an arena rather than wait for the next.
+# Of run_memory, what the weights of loads that start during another may take from its arena. Larger ones wait.
 _PART_FOR_LATECOMERS = 1 / 8
 
 
 class Arenas:
-    """A loading session reads the registered arena without a lock, so replacing it then would corrupt the heap.
+    """Registers a bounded CPU arena for each session that loads.
 
-    Loads that overlap therefore share one arena. Their weights count against its limit.
+    A loading session reads the registered arena without a lock, so replacing it then would corrupt the heap. Loads that
+    overlap therefore share one arena, and their weights count against its limit.
     """
 
     def __init__(self) -> None:
