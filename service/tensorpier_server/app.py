@@ -28,8 +28,8 @@ from tensorpier_server.engine.submitter import JobSubmitter
 from tensorpier_server.executor.isolated_loader import IsolatedLoader
 from tensorpier_server.executor.resident_tensors import ResidentTensors
 from tensorpier_server.executor.workers import Workers
+from tensorpier_server.ipc.arena import Arena, create_file
 from tensorpier_server.ipc.messages import Setup
-from tensorpier_server.ipc.resident_memory import ResidentFile
 from tensorpier_server.ops.kernels.cache import KernelCache, default_folder
 from tensorpier_server.ops.kernels.levels import best_level
 from tensorpier_server.ops.precompile import usable_cache
@@ -149,12 +149,12 @@ def _wire(
     devices = select_devices(settings.device, settings.threads, settings.run_memory)
     host = host_device(settings.threads, settings.run_memory)
     host, *devices = (device._replace(exact_fp32=settings.exact_fp32, cache=cache) for device in (host, *devices))
-    resident_file = ResidentFile()
+    arena = Arena(create_file(), pinned=any(device.pins_memory for device in devices))
     own_host = any(device.on_torch for device in devices)
-    scheduler = Scheduler(limits_in(settings), time.perf_counter, len(devices), own_host)
-    scheduler.meter = monitor = Monitor(own_host)
+    monitor = Monitor(own_host)
+    scheduler = Scheduler(limits_in(settings), time.perf_counter, monitor, arena, len(devices), own_host)
     drain = DrainTracker()
-    workers = Workers(devices, host, settings, resident_file.descriptor, scheduler.device_schedulers, drain.fail_waits)
+    workers = Workers(devices, host, settings, arena, scheduler.device_schedulers, drain.fail_waits)
     tried_on = [host, *{device.kind: device for device in devices if device.is_accelerator}.values()]
     upload_loader = IsolatedLoader(
         [Setup(device, settings.max_response) for device in tried_on], settings.max_run_seconds
@@ -171,7 +171,7 @@ def _wire(
         workers.host, workers.devices, workers.all_on_torch, Compiler(kernels), settings.max_response
     )
     ops = OpCatalogue(op_context, plugin_loader, settings.user_op)
-    residents = ResidentTensors(resident_file, workers.device_contexts, settings.lease_seconds)
+    residents = ResidentTensors(arena, workers.device_contexts, settings.lease_seconds)
     submitter = JobSubmitter(residents, workers, scheduler, drain)
     builder = Builder(submitter, ops, load_context)
     computations = CreatedComputations(builder)

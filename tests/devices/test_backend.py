@@ -6,8 +6,7 @@ import torch
 
 from tensorpier import ElementType, OdlaStatus
 from tensorpier_server.devices.discovery import select_devices
-from tensorpier_server.devices.driver import open_driver
-from tensorpier_server.devices.torch_staging import PART_BYTES
+from tensorpier_server.devices.driver import NumpyStream, open_driver
 from tensorpier_server.spec.device import FatalDeviceError
 from tests.support.arrays import assert_same_bits, floats, random_bits
 from tests.support.devices import TORCH_DEVICES
@@ -21,30 +20,47 @@ def stream(request):
         yield stream
 
 
+def fetch(stream, tensor):
+    array = stream.download(tensor, np.empty)
+    stream.record().synchronize()
+    return array
+
+
 @pytest.mark.parametrize("element", ElementType, ids=lambda element: element.name)
 @pytest.mark.parametrize("shape", [(), (1,), (0, 3), (5, 7)], ids=str)
 def test_every_type_comes_back_with_its_bits(stream, element, shape):
     sent = random_bits(element, shape)
-    assert_same_bits(stream.download(stream.copy(stream.upload(sent)), np.empty), sent)
+    assert_same_bits(fetch(stream, stream.copy(stream.upload(sent))), sent)
 
 
-@pytest.mark.parametrize("size", [PART_BYTES - 1, PART_BYTES, PART_BYTES + 1, 9 * PART_BYTES + 3])
-def test_tensors_larger_than_the_staging_buffers_cross_whole(stream, size):
-    sent = np.random.default_rng(size).integers(0, 256, size, np.uint8)
-    first, second = stream.upload(sent), stream.upload(sent[::-1].copy())
-    np.testing.assert_array_equal(stream.download(first, np.empty), sent)
-    np.testing.assert_array_equal(stream.download(second, np.empty), sent[::-1])
+@pytest.mark.parametrize("element", [ElementType.FP32, ElementType.BF16, ElementType.INT64], ids=lambda each: each.name)
+@pytest.mark.parametrize("lengths", [[3, 3], [3, 1, 2], [9000], [9000, 9000, 9000], [9000, 8500], [9000, 2]], ids=str)
+def test_a_batch_is_joined_and_padded_on_its_way_to_the_device(stream, element, lengths):
+    parts = [random_bits(element, (rows, length)) for rows, length in enumerate(lengths, 1)]
+    # As a socket may leave them.
+    unaligned = [np.ndarray(part.shape, part.dtype, b"x" + part.tobytes(), 1) for part in parts]
+    padded = [np.pad(part, [(0, 0), (0, max(lengths) - part.shape[1])], constant_values=7) for part in parts]
+    for each in (stream, NumpyStream()):
+        joined = fetch(each, each.upload(*unaligned, pad_value=7))
+        assert joined.flags.aligned
+        assert_same_bits(joined, np.concatenate(padded))
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_convolutions_may_use_tf32_unless_exact_fp32_is_set(exact):
+    open_driver(TORCH_CPU._replace(threads=torch.get_num_threads(), exact_fp32=exact))
+    assert torch.backends.cudnn.allow_tf32 != exact
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_a_view_comes_back_as_it_reads(stream):
     tensor = stream.upload(floats(3, 4))
-    assert stream.download(tensor.T[1:], np.empty).tolist() == floats(3, 4).T[1:].tolist()
-    assert stream.download(tensor[1, 1].expand(1), np.empty).tolist() == [5]
+    assert fetch(stream, tensor.T[1:]).tolist() == floats(3, 4).T[1:].tolist()
+    assert fetch(stream, tensor[1, 1].expand(1)).tolist() == [5]
 
 
 @pytest.mark.parametrize("shape", [(2**50,), (2**62,), (2**40, 2**40)], ids=str)
 def test_running_out_of_memory_is_a_refusal(stream, shape):
-    stream.start_timing()
     with pytest.raises(RuntimeError) as raised:
         stream.upload(floats(1)).new_empty(shape)
     assert stream.to_client_error(raised.value).status is OdlaStatus.MEM_ERROR
@@ -57,7 +73,6 @@ def test_products_are_not_rounded_whatever_torch_started_with():
 
 
 def test_only_a_poisoned_device_is_fatal(stream):
-    stream.start_timing()
     assert (
         stream.to_client_error(torch.AcceleratorError("invalid configuration argument")).status
         is OdlaStatus.INVALID_PARAM

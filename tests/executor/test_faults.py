@@ -12,9 +12,9 @@ from onnx import TensorProto
 from tensorpier import OdlaError, OdlaStatus
 from tensorpier_server.devices.discovery import host_device
 from tensorpier_server.executor import worker_process
+from tensorpier_server.ipc.arena import Arena, create_file
 from tensorpier_server.ipc.exits import WorkerDiedError
 from tensorpier_server.ipc.messages import Setup
-from tensorpier_server.ipc.shared_memory import create_file
 from tests.support import onnx_models
 from tests.support.arrays import floats
 from tests.support.onnx_models import INT64, node, value
@@ -206,4 +206,4 @@ def test_a_worker_that_hangs_as_it_starts_is_a_failed_start(tmp_path, monkeypatc
     monkeypatch.setenv("PYTHONPATH", python_path_with(tmp_path))
     monkeypatch.setattr(worker_process, "START_SECONDS", 0.2)
     with pytest.raises(WorkerDiedError, match=r"not up after 0\.2 s"):
-        asyncio.run(worker_process.WorkerProcess.start(Setup(host_device(1, None), 1), create_file()))
+        asyncio.run(worker_process.WorkerProcess.start(Setup(host_device(1, None), 1), Arena(create_file())))

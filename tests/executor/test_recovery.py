@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import grpc
@@ -32,7 +33,9 @@ def ready(server):
 def wait_for_a_run(server):
     worker = server.worker()
     idle = worker.cpu_times().user
-    wait_until(lambda: worker.cpu_times().user > idle + 0.25)
+    wait_until(lambda: worker.cpu_times().user > idle + 0.1)
+    # By the clock, as several threads add up CPU time faster. A kill is never blamed on a run shorter than 0.2 s.
+    time.sleep(0.3)
 
 
 def test_readiness_tells_the_truth_through_a_restart(server, stock, threads):

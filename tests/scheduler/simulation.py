@@ -3,14 +3,17 @@
 import asyncio
 import selectors
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.devices.driver import join
 from tensorpier_server.executor.lane import BatchResult
 from tensorpier_server.executor.resident import DeviceContext
 from tensorpier_server.executor.tensor_bindings import TensorBindings
 from tensorpier_server.ipc.exits import WorkerExit
+from tensorpier_server.ipc.messages import State
 from tensorpier_server.scheduler.requests import Limits
 from tensorpier_server.scheduler.scheduler import Scheduler
 from tensorpier_server.spec.jobs import Job, Target, Timing
@@ -19,6 +22,7 @@ from tensorpier_server.tenants.tenant import Caller, Tenant, TenantPolicy
 from tensorpier_server.worker.lane import HAND_BACK_SECONDS
 
 RESTART_SECONDS = 1.0
+BAD_INPUT = -1  # a poison that only fails its batch
 
 
 class _SkippingSelector(selectors.SelectSelector):
@@ -62,21 +66,29 @@ def job(on, seconds_per_row, rows=1, poison=0, length=None):
 
 
 class _Lane:
+    """Runs its batches in order. A CPU hands back those that came with one that took long."""
+
     def __init__(self, worker):
         self.worker = worker
         self.runs = []
 
-    def run(self, runs, on_outcome):
-        assert not self.runs, "a lane takes one batch at a time"
+    def submit(self, calls):
+        assert not self.runs or self.worker.device.is_accelerator, "a CPU's lane takes one submission at a time"
         self.worker.advance()
-        self.runs, self.on_outcome = list(runs), on_outcome
-        self.begin()
+        was_idle = not self.runs
+        self.runs += calls
+        if was_idle:
+            self.begin()
         self.worker.plan()
 
     def begin(self):
-        self.x = self.runs[0].inputs["x"]
-        self.left, self.spent, self.began, self.stopped = self.x[:, 0].sum(), 0.0, self.worker.world.now(), False
-        self.worker.world.runs.append((self.worker.lanes.index(self), len(self.x)))
+        world, call = self.worker.world, self.runs[0]
+        self.x = join([inputs["x"] for inputs in call.members], 0)
+        self.left, self.spent, self.began, self.stopped = self.x[:, 0].sum() + world.fixed, 0.0, world.now(), False
+        if (call.key, self.x.shape) not in self.worker.shapes:
+            self.worker.shapes.add((call.key, self.x.shape))
+            self.left += world.warm_up
+        world.runs.append((self.worker.lanes.index(self), len(self.x)))
 
     def interrupt(self):
         if self.runs and self.worker.world.obeys_interrupts:
@@ -85,14 +97,23 @@ class _Lane:
             self.worker.plan()
 
     def end(self):
-        wall = self.worker.world.now() - self.began
-        answer = Cause.BAD_REQUEST.error("interrupted") if self.stopped else {"y": self.x}
-        last = len(self.runs) == 1 or wall > HAND_BACK_SECONDS
-        report = BatchResult(answer, Timing(0, wall, 0), self.spent, self.spent < wall - 1e-9, last)
-        self.runs = [] if last else self.runs[1:]
+        world = self.worker.world
+        wall = world.now() - self.began
+        outputs = {"y": self.x}
+        if self.stopped or (self.x[:, 1] == BAD_INPUT).any():
+            outputs = Cause.BAD_REQUEST.error("interrupted" if self.stopped else "bad input")
+        results = [BatchResult(State.FINISHED, outputs, Timing(0, wall, 0), self.spent, self.spent < wall - 1e-9)]
+        del self.runs[0]
+        if wall > HAND_BACK_SECONDS and not self.worker.device.is_accelerator:
+            results += [BatchResult(State.UNSTARTED, {}, Timing(0, 0, 0), 0.0, False)] * len(self.runs)
+            self.runs = []
         if self.runs:
             self.begin()
-        self.on_outcome(report)
+        for result in results:
+            if world.trip:
+                asyncio.get_running_loop().call_later(world.trip, self.on_result, result)
+            else:
+                self.on_result(result)
 
 
 class _Worker:
@@ -101,7 +122,8 @@ class _Worker:
     def __init__(self, world, device_index):
         self.world, self.device_index = world, device_index
         self.lanes = [_Lane(self), _Lane(self)]
-        self.restoring = set()
+        self.restoring, self.shapes = set(), set()
+        self.device = SimpleNamespace(is_accelerator=world.accelerator)
         self.advanced_at = world.now()
         self.timer = None
 
@@ -123,7 +145,7 @@ class _Worker:
 
     def finish(self, lane):
         self.advance()
-        if lane.x[:, 1].any() and not lane.stopped:
+        if (lane.x[:, 1] > 0).any() and not lane.stopped:
             self.kill(self.world.poisons[int(lane.x[:, 1].max())], "poison")
             return
         lane.end()
@@ -139,10 +161,18 @@ class _Worker:
 
 
 class World:
-    def __init__(self, max_run_seconds=60.0, short_lane=True, obeys_interrupts=True, poisons=(), devices=1):
+    def __init__(self, max_run_seconds=60.0, short_lane=True, obeys_interrupts=True, poisons=(), devices=1, **device):
+        """A batch takes `fixed` seconds more than its rows, a new shape `warm_up` more, and a result `trip`."""
         self.now = asyncio.get_running_loop().time
-        self.scheduler = Scheduler(Limits(max_run_seconds, 2**30, 300.0, short_lane), self.now, devices)
-        self.device_schedulers = self.scheduler.devices.device_schedulers
+        self.accelerator = device.pop("accelerator", False)
+        self.fixed, self.warm_up, self.trip = (device.pop(name, 0.0) for name in ("fixed", "warm_up", "trip"))
+        assert not device
+        limits = Limits(max_run_seconds, 2**30, 300.0, short_lane)
+        # The fake clock cannot wait for a thread, so nothing is moved to shared memory.
+        arena = SimpleNamespace(needs_copy=lambda _: False)
+        meter = SimpleNamespace(**dict.fromkeys(("waited", "charged", "ran"), lambda *_: None))
+        self.scheduler = Scheduler(limits, self.now, meter, arena, devices)
+        self.device_schedulers = self.scheduler.device_schedulers
         self.obeys_interrupts = obeys_interrupts
         self.poisons = dict(enumerate(poisons, 1))
         self.runs = []  # lane and rows

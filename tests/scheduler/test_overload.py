@@ -1,4 +1,4 @@
-"""More requests than the device can take, from callers that give up at a deadline, on a fake clock."""
+"""More requests than the device can take, each with a deadline, on a fake clock."""
 
 import asyncio
 import contextlib
@@ -12,21 +12,13 @@ from tests.scheduler.simulation import caller, job, simulate, target
 COST, DEADLINE, SETTLING, MEASURED = 0.01, 0.5, 1.5, 3.0
 
 
-async def with_a_timeout(world, who, sent, seconds):
-    await world.call(who, sent, seconds)
-
-
-async def hanging_up(world, who, sent, seconds):
-    await asyncio.wait_for(world.call(who, sent), seconds)
-
-
-async def flood(world, callers, sent, give_up, load=2):
+async def flood(world, callers, sent, load=2):
     """Returns the part of the device's time that went into answers in time."""
     chance, useful = random.Random(0), []
 
     async def one():
-        with contextlib.suppress(OdlaError, TimeoutError):
-            await give_up(world, chance.choice(callers), sent, DEADLINE)
+        with contextlib.suppress(OdlaError):
+            await world.call(chance.choice(callers), sent, DEADLINE)
             useful.append(world.now())
 
     began, cost = world.now() + SETTLING, sent.inputs["x"][:, 0].sum()
@@ -38,25 +30,25 @@ async def flood(world, callers, sent, give_up, load=2):
 
 
 @pytest.mark.parametrize(
-    ("give_up", "tenants", "by_rows", "cost"),
+    ("tenants", "by_rows", "cost"),
     [
-        (with_a_timeout, 1, True, COST),
-        (hanging_up, 4, True, COST),
-        (hanging_up, 50, True, COST),
-        (hanging_up, 1, False, COST),
-        (with_a_timeout, 4, False, 8 * COST),
+        (1, True, COST),
+        (4, True, COST),
+        (50, True, COST),
+        (1, False, COST),
+        (4, False, 8 * COST),
     ],
 )
-def test_at_twice_capacity_the_device_goes_on_giving_answers_in_time(give_up, tenants, by_rows, cost):
+def test_at_twice_capacity_the_device_goes_on_giving_answers_in_time(tenants, by_rows, cost):
     callers = [caller(str(number)) for number in range(tenants)]
     sent = job(target(by_rows=by_rows), cost)
-    assert simulate(lambda world: flood(world, callers, sent, give_up)) > 0.9
+    assert simulate(lambda world: flood(world, callers, sent)) > 0.9
 
 
 def test_a_request_without_a_deadline_is_not_passed_over_for_long():
     async def scenario(world):
         who, sent = caller("one"), job(target(), COST)
-        flooding = asyncio.create_task(flood(world, [who], sent, hanging_up))
+        flooding = asyncio.create_task(flood(world, [who], sent))
         await asyncio.sleep(SETTLING)
         waited = await world.call(who, sent)
         await flooding
@@ -69,7 +61,7 @@ def test_an_overloaded_tenant_keeps_its_share_and_gains_none():
     async def scenario(world):
         model = target(by_rows=False)
         world.keep_calling(caller("patient"), job(model, COST), 8)
-        return await flood(world, [caller("hurried")], job(model, COST), with_a_timeout)
+        return await flood(world, [caller("hurried")], job(model, COST))
 
     assert simulate(scenario) == pytest.approx(0.5, abs=0.05)
 

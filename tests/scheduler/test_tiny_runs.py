@@ -14,12 +14,17 @@ async def learn_that_it_is_tiny(world, who, model):
         await world.call(who, job(model, TINY))
 
 
-def test_those_that_arrive_a_few_turns_of_the_loop_apart_are_merged():
+async def come_back_together(world, who, model, callers):
+    for _ in range(2):
+        await asyncio.gather(*(world.call(who, job(model, TINY)) for _ in range(callers)))
+    world.runs.clear()
+
+
+def test_callers_that_come_back_a_few_turns_of_the_loop_apart_share_a_batch():
     async def scenario(world):
         who, model = caller("a"), target()
         await learn_that_it_is_tiny(world, who, model)
-        await asyncio.gather(*(world.call(who, job(model, TINY)) for _ in range(2)))
-        world.runs.clear()
+        await come_back_together(world, who, model, 10)
         for _ in range(10):
             world.start(who, job(model, TINY))
             for _ in range(3):
@@ -73,8 +78,7 @@ def test_one_with_a_close_deadline_waits_for_no_company():
     async def scenario(world):
         who, model = caller("a"), target()
         await learn_that_it_is_tiny(world, who, model)
-        await asyncio.gather(*(world.call(who, job(model, TINY)) for _ in range(2)))
-        world.runs.clear()
+        await come_back_together(world, who, model, 4)
         call = world.start(who, job(model, TINY), timeout=0.002)
         await asyncio.sleep(0)
         assert len(world.runs) == 1

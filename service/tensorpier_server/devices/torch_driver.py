@@ -1,64 +1,66 @@
-"""The one backend for every device that torch or one of its plug-ins drives."""
+"""The one driver for every device that torch or one of its plug-ins drives."""
 
 import contextlib
 import importlib
-import time
-from collections.abc import Iterator
+import logging
+import mmap
+import warnings
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from tensorpier.protocol.errors import Cause
-from tensorpier.protocol.tensors import Array
+from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.devices.driver import Event, HostEvent, NumpyStream, join, joined_shape
 from tensorpier_server.devices.torch_errors import device_fault
-from tensorpier_server.devices.torch_staging import Staging
-from tensorpier_server.devices.torch_types import FROM_TORCH, TO_TORCH
+from tensorpier_server.devices.torch_types import FROM_TORCH, TO_TORCH, bytes_of
 from tensorpier_server.spec.device import Device, FatalDeviceError
 from tensorpier_server.spec.tensors import Allocate
 
 _HIGH_PRIORITY = -1
+# Starting a copy to or from the device takes longer than copying this much on the host.
+SMALL_BYTES = 16 * 1024
 
-
-class _CpuEvent:
-    """torch's own cannot be timed. The CPU's work is done by the time that it is recorded."""
-
-    _milliseconds = 0.0
-
-    def record(self) -> None:
-        self._milliseconds = time.perf_counter() * 1000
-
-    def synchronize(self) -> None:
-        pass
-
-    def elapsed_time(self, later: "_CpuEvent") -> float:
-        return later._milliseconds - self._milliseconds
+# Such arrays are only ever the source of a copy.
+warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
+log = logging.getLogger(__name__)
 
 
 class TorchDriver:
+    """The `DeviceDriver` of a torch device. Opening it sets torch's process-wide options."""
+
     def __init__(self, device: Device) -> None:
         if device.plugin is not None:
             importlib.import_module(device.plugin)
         self.device = torch.device(str(device.torch_device))
         self.is_accelerator = self.device.type != "cpu"
+        # Copies on a stream of their own, from pinned memory, are known to be safe only on CUDA.
+        self.is_cuda = self.device.type == "cuda"
         # torch.cuda, torch.npu, torch.cpu and so on, which all have the same calls.
         self.api: Any = torch.get_device_module(self.device.type)
         self.api.set_device(self.device)
         torch.set_num_threads(device.threads)
-        # FP32 means FP32: by default cuDNN rounds the inputs of convolutions to TF32.
-        torch.backends.cudnn.allow_tf32 = False
-        # So do products under TORCH_ALLOW_TF32_CUBLAS_OVERRIDE, which NVIDIA's images set.
+        torch.backends.cudnn.allow_tf32 = not device.exact_fp32
+        # torch's default, which TORCH_ALLOW_TF32_CUBLAS_OVERRIDE changes in NVIDIA's images.
         torch.set_float32_matmul_precision("highest")
         # Device ops sum in FP32. By default cuBLAS may add the parts of a split sum in 16 bits.
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        # cuDNN's attention plans each new shape, for 55 ms or more.
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
     def stream(self, urgent: bool = False) -> "TorchStream":
-        return TorchStream(self, self.api.Stream(priority=_HIGH_PRIORITY if urgent else 0))
+        return TorchStream(self, _HIGH_PRIORITY if urgent else 0)
 
-    def event(self) -> Any:
-        return self.api.Event(enable_timing=True) if self.is_accelerator else _CpuEvent()
+    def pin(self, memory: mmap.mmap) -> None:
+        address = np.frombuffer(memory, np.uint8).ctypes.data
+        if error := int(self.api.cudart().cudaHostRegister(address, len(memory), 0)):
+            log.warning("shared memory cannot be pinned (CUDA error %d), so large tensors will cross slowly", error)
+            with contextlib.suppress(RuntimeError):  # the next launch reports the same error, and clears it
+                torch.zeros(1, device=self.device).add_(1)
 
     def trim(self) -> None:
         if self.is_accelerator:
@@ -67,14 +69,13 @@ class TorchDriver:
 
 
 class TorchStream:
-    def __init__(self, driver: TorchDriver, stream: Any) -> None:
-        self._driver = driver
-        self._stream = stream
-        self._began, self._ended = driver.event(), driver.event()
+    """A torch device's `Stream`. On CUDA, large inputs cross on a second stream while earlier batches compute."""
 
-    @cached_property
-    def _staging(self) -> Staging:
-        return Staging(self._driver.is_accelerator, self._driver.event)
+    def __init__(self, driver: TorchDriver, priority: int) -> None:
+        self.asynchronous = driver.is_accelerator
+        self._driver = driver
+        self._priority = priority
+        self._stream = driver.api.Stream(priority=priority)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -83,23 +84,32 @@ class TorchStream:
         with api.stream(self._stream):
             yield
 
-    def for_another_thread(self) -> "TorchStream":
-        return TorchStream(self._driver, self._stream)
-
-    def upload(self, array: Array) -> torch.Tensor | Array:
-        if array.dtype not in TO_TORCH:
-            return array
-        tensor = torch.empty(array.shape, dtype=TO_TORCH[array.dtype], device=self._driver.device)
-        if array.size:
-            self._staging.send(array, tensor)
+    def upload(self, *parts: Array, pad_value: float = 0) -> torch.Tensor | Array:
+        first, shape = parts[0], joined_shape(parts)
+        if first.dtype not in TO_TORCH:
+            return NumpyStream().upload(*parts, pad_value=pad_value)
+        if all(part.nbytes >= SMALL_BYTES and part.shape[1:] == shape[1:] for part in parts):
+            return self._gather_on_cuda(parts, shape) if self._driver.is_cuda else self._gather(parts, shape)
+        tensor = self._empty(shape, first.dtype)
+        if tensor.numel():
+            # torch's cache of pinned memory reuses a buffer only once the copies from it are over.
+            joined = self._host_bytes(tensor.nbytes)
+            join(parts, pad_value, joined.numpy().view(first.dtype).reshape(shape))
+            bytes_of(tensor).copy_(joined, non_blocking=self._driver.is_cuda)
         return tensor
 
     def download(self, tensor: torch.Tensor | Array, allocate: Allocate) -> Array:
         if isinstance(tensor, np.ndarray):
             return tensor
-        array = allocate(tuple(tensor.shape), self.dtype_of(tensor))
-        if array.size:
-            self._staging.fetch(tensor.detach().resolve_conj().resolve_neg().contiguous(), array)
+        shape, dtype = tuple(tensor.shape), self.dtype_of(tensor)
+        if not tensor.numel():
+            return np.empty(shape, dtype)
+        if tensor.nbytes < SMALL_BYTES:
+            array: Array = (landing := self._host_bytes(tensor.nbytes)).numpy().view(dtype).reshape(shape)
+        else:
+            landing = _as_bytes(array := allocate(shape, dtype))
+        source = bytes_of(tensor.detach().resolve_conj().resolve_neg().contiguous())
+        landing.copy_(source, non_blocking=self._driver.is_cuda)
         return array
 
     def copy(self, tensor: torch.Tensor | Array) -> torch.Tensor | Array:
@@ -114,20 +124,47 @@ class TorchStream:
             raise Cause.BAD_DTYPE.error(f"the result holds {tensor.dtype}, which cannot cross the wire")
         return FROM_TORCH[tensor.dtype]
 
-    def start_timing(self) -> None:
-        self._began.record()
-
-    def finish(self) -> float:
-        self._ended.record()
-        self._ended.synchronize()
-        milliseconds: float = self._began.elapsed_time(self._ended)
-        return milliseconds / 1000
+    def record(self) -> Event:
+        if not self.asynchronous:  # torch's events for the CPU cannot be timed
+            return HostEvent()
+        event = self._driver.api.Event(enable_timing=True)
+        event.record()
+        return cast(Event, event)
 
     def to_client_error(self, failure: Exception) -> Exception:
         explained = device_fault(failure) or failure
         try:
             # A poisoned device fails every later call too, however its first error was worded.
-            self.finish()
+            self.record().synchronize()
         except RuntimeError as again:
             return FatalDeviceError(str(again))
         return explained
+
+    @cached_property
+    def _copy_stream(self) -> Any:
+        return self._driver.api.Stream(priority=self._priority)
+
+    def _gather(self, parts: Sequence[Array], shape: Shape) -> torch.Tensor:
+        """Copies each part to the device from where it lies."""
+        tensor = self._empty(shape, parts[0].dtype)
+        for piece, part in zip(bytes_of(tensor).split_with_sizes([part.nbytes for part in parts]), parts, strict=True):
+            piece.copy_(_as_bytes(part), non_blocking=self._driver.is_cuda)
+        return tensor
+
+    def _gather_on_cuda(self, parts: Sequence[Array], shape: Shape) -> torch.Tensor:
+        computing = torch.cuda.current_stream()
+        with torch.cuda.stream(self._copy_stream):
+            tensor = self._gather(parts, shape)
+        computing.wait_stream(self._copy_stream)
+        tensor.record_stream(computing)
+        return tensor
+
+    def _empty(self, shape: Shape, dtype: np.dtype[Any]) -> torch.Tensor:
+        return torch.empty(shape, dtype=TO_TORCH[dtype], device=self._driver.device)
+
+    def _host_bytes(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=self._driver.is_cuda)
+
+
+def _as_bytes(array: Array) -> torch.Tensor:
+    return torch.from_numpy(array.reshape(-1).view(np.uint8))

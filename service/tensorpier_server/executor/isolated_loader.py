@@ -9,9 +9,9 @@ from tensorpier.protocol.errors import Cause
 from tensorpier_server.common.process_memory import private_bytes
 from tensorpier_server.executor.memory_watch import POLL_SECONDS
 from tensorpier_server.executor.worker_process import WorkerProcess
+from tensorpier_server.ipc.arena import Arena, create_file
 from tensorpier_server.ipc.exits import ExitReason, WorkerDiedError
 from tensorpier_server.ipc.messages import Setup
-from tensorpier_server.ipc.shared_memory import create_file
 from tensorpier_server.spec.load_specs import LoadSpec
 
 # A load holds the file's contents, the parsed weights and their packed form at once.
@@ -21,8 +21,10 @@ _SESSION_BYTES = 32 * 1024 * 1024
 
 
 class IsolatedLoader:
+    """Tries what is not trusted in throwaway workers, one load at a time, within limits on time and memory."""
+
     def __init__(self, setups: Sequence[Setup], seconds: float) -> None:
-        """The first is the CPU's, where memory can be measured. A load can also crash in an accelerator's libraries."""
+        """The first setup is the CPU's, where memory can be measured. An accelerator's libraries can crash too."""
         self.seconds = seconds
         self._setups = setups
         self._turn = asyncio.Lock()  # a trial's time is outside the fair queue
@@ -35,13 +37,13 @@ class IsolatedLoader:
         return taken if taken > 2 * size + _SESSION_BYTES else size
 
     async def _try_on(self, setup: Setup, spec: LoadSpec, size: int) -> int:
-        no_residents = create_file()
+        unused = Arena(create_file())
         try:
-            worker = await WorkerProcess.start(setup, no_residents)
+            worker = await WorkerProcess.start(setup, unused)
         except (WorkerDiedError, OSError) as failure:
             raise Cause.UNAVAILABLE.error(f"a worker to check it would not start ({failure})") from None
         finally:
-            os.close(no_residents)
+            os.close(unused.descriptor)
         try:
             return await self._load_within_limits(worker, spec, size, setup.device.run_memory)
         finally:

@@ -1,85 +1,110 @@
-"""The server's end of a lane: a socket and a thread of the worker that run one batch at a time."""
+"""The server's end of a lane: a socket to a thread of the worker, which runs batches in the order that they came."""
 
+import itertools
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorpier.protocol.errors import OdlaError
+from tensorpier.protocol.tensors import Array
 from tensorpier_server.ipc import messages
+from tensorpier_server.ipc.arena import Arena, ArenaReader
 from tensorpier_server.ipc.bindings import BindingReport, BindingSpec
-from tensorpier_server.ipc.shared_memory import Block, TensorReader, TensorWriter
+from tensorpier_server.ipc.messages import BatchReply, RunBatch, State, Submit, pickled, unpickled
+from tensorpier_server.ipc.tensors import pack, unpack
 from tensorpier_server.spec.jobs import Timing
 from tensorpier_server.spec.tensors import Tensors
 
 
-class Run(NamedTuple):
+@dataclass(slots=True)
+class BatchCall:
+    """What one batch asks of a runner. Its members' inputs are sent where they lie, and joined by the worker."""
+
     key: str
-    inputs: Tensors
+    members: list[Tensors]
     outputs: tuple[str, ...]
-    params: object
-    holding: BindingSpec | None = None
-    result_size: int = 0
+    params: object = None
+    tensor_bytes: int = 0  # of its inputs once joined, and of its results where their size is known
+    pad_values: dict[str, int | float] | None = None
+    bindings: BindingSpec | None = None
 
 
 class BatchResult(NamedTuple):
-    answer: Tensors | OdlaError
+    """A `BatchReply`, opened."""
+
+    state: State
+    outputs: Tensors | OdlaError
     timing: Timing
-    device_seconds: float  # its time, less half of what it shared with a run in the other lane
+    device_seconds: float
     overlapped: bool
-    last: bool  # the rest of the batch, if any, is handed back without being started
-    held: BindingReport | None = None
+    bindings: BindingReport | None = None
+
+
+class _InFlight(NamedTuple):
+    tensor_bytes: int
+    inputs: list[Array]  # the worker reads these in place, even if their requests are cancelled
 
 
 class Lane:
-    _on_outcome: Callable[[BatchResult], None]
+    """Sends batches to one lane of a worker, and passes each reply to `on_result`, in order, until the worker dies."""
 
-    def __init__(self, number: int, control: messages.Channel, inputs: int, outputs: int) -> None:
-        self.channel = messages.Channel(self._unpack)
-        self.running: int | None = None  # the serial number of the run in progress
-        self.tensor_bytes = 0  # the latest batch's inputs, and its results where their size is known
+    on_result: Callable[[BatchResult], None]
+
+    def __init__(self, number: int, control: messages.Channel, inputs: Arena, results: ArenaReader) -> None:
+        self.channel = messages.Channel(self._receive, messages.decode_reply)
+        self.serial = 0  # of the batch that is to answer next
         self._number = number
         self._control = control
-        self._inputs = TensorWriter(inputs)
-        self._outputs = TensorReader(outputs)
-        self.serial = 0  # of the run that is to answer next
-        self._input_blocks: list[Block] = []
-        self._finished_blocks: deque[Block] = deque()
+        self._inputs = inputs
+        self._results = results
+        self._in_flight: deque[_InFlight] = deque()
+        self._result_numbers = itertools.count()
+        self._released: deque[int] = deque()
 
-    def run(self, runs: Sequence[Run], on_outcome: Callable[[BatchResult], None]) -> None:
-        """Start a batch. `on_outcome` is called as each run ends, in order, unless the process dies."""
-        packed_runs: list[messages.PackedRun] = []
-        self.tensor_bytes = 0
-        for key, inputs, outputs, params, holding, result_size in runs:
-            packed = self._inputs.pack(inputs)
-            packed_runs.append((key, packed, outputs, params, holding))
-            self.tensor_bytes += result_size
-            for array in inputs.values():
-                self.tensor_bytes += array.nbytes
-            self._input_blocks += packed[1]
-        self._on_outcome = on_outcome
-        self.running = self.serial
-        self._send(packed_runs)
+    @property
+    def busy(self) -> bool:
+        return bool(self._in_flight)
+
+    @property
+    def tensor_bytes(self) -> int:
+        return sum(batch.tensor_bytes for batch in self._in_flight)
+
+    def submit(self, calls: Sequence[BatchCall]) -> None:
+        """All of them, or none if it raises."""
+        batches, in_flight = [], []
+        for serial, call in enumerate(calls, self.serial + len(self._in_flight)):
+            in_use: list[Array] = []
+            members = [pack(inputs, self._inputs, in_use) for inputs in call.members]
+            params, bindings = pickled(call.params), pickled(call.bindings)
+            batches.append(RunBatch(serial, call.key, members, call.outputs, call.pad_values, params, bindings))
+            in_flight.append(_InFlight(call.tensor_bytes, in_use))
+        released = []
+        while self._released:
+            released.append(self._released.popleft())
+        self.channel.send(Submit(batches, released))
+        self._in_flight += in_flight
 
     def interrupt(self) -> None:
-        """Stop the run that is to answer next."""
+        """Stop the batch that is to answer next."""
         self._control.send(messages.Stop(self._number, self.serial))
 
-    def return_blocks(self) -> None:
-        """Result blocks go back with the next batch, which on an idle lane may be long in coming."""
-        if self._finished_blocks and self.running is None:
-            self._send([])
+    def release_results(self) -> None:
+        """Results' memory goes back with the next batch, which on an idle lane may be long in coming."""
+        if self._released and not self._in_flight:
+            self.submit([])
 
-    def _send(self, runs: list[messages.PackedRun]) -> None:
-        finished = []
-        while self._finished_blocks:
-            finished.append(self._finished_blocks.popleft())
-        self.channel.send((self.serial, runs, finished))
-
-    def _unpack(self, packed: messages.PackedOutcome) -> None:
-        result, timing, device_seconds, overlapped, last, held = packed
-        self.serial += 1
-        self.running = None if last else self.serial
-        while last and self._input_blocks:
-            self._inputs.release(self._input_blocks.pop())
-        answer = result if isinstance(result, OdlaError) else self._outputs.unpack(result, self._finished_blocks.append)
-        self._on_outcome(BatchResult(answer, Timing(*timing), device_seconds, overlapped, last, held))
+    def _receive(self, reply: BatchReply) -> None:
+        if reply.state is not State.PARTIAL:
+            self.serial += 1
+            self._in_flight.popleft()
+        outputs: Tensors = {}
+        for tensor in reply.outputs:
+            outputs[tensor.name] = array = unpack(tensor, self._results)
+            if tensor.place is not None:
+                weakref.finalize(array, self._released.append, next(self._result_numbers)).atexit = False
+        answer, timing = unpickled(reply.error) or outputs, Timing(*reply.timing)
+        self.on_result(
+            BatchResult(reply.state, answer, timing, reply.device_seconds, reply.overlapped, unpickled(reply.bindings))
+        )

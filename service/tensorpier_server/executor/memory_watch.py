@@ -24,7 +24,7 @@ async def watch_memory(worker: WorkerProcess, device: Device) -> None:
     while not worker.exited.done():
         await asyncio.sleep(POLL_SECONDS)
         earlier, held = held, private_bytes(worker.pid)
-        runs = [(number, lane.running) for number, lane in enumerate(worker.lanes) if lane.running is not None]
+        runs = [(number, lane.serial) for number, lane in enumerate(worker.lanes) if lane.busy]
         finished = sum(lane.serial for lane in worker.lanes)
         # What a load takes cannot be told from what a run does.
         loading, was_loading = was_loading or worker.loading, worker.loading
@@ -39,4 +39,4 @@ async def watch_memory(worker: WorkerProcess, device: Device) -> None:
         elif held > ceiling:
             worker.kill(ExitReason.CRASHED, f"it held {held} bytes, nearly all of the host's memory")
         for lane in worker.lanes:
-            lane.return_blocks()
+            lane.release_results()

@@ -89,14 +89,14 @@ class Resident(Allocation):
         if self.freed:
             self.free()
 
-    def used_by_worker(self, modified: bool, derived_bytes: int) -> None:
+    def used_by_worker(self, modified: bool, prepacked_bytes: int) -> None:
         self.on_worker = True
         if not self.exists:  # freed while a run that its caller had left was still going
             self.evict()
             return
         if modified and self.array is not None:
             self.meta_tensor, self.array = meta_tensor(self.array.shape, self.array.dtype), None
-        self._count_forms(derived_bytes)
+        self._count_forms(prepacked_bytes)
 
     def move(self, home: DeviceContext, array: Array) -> None:
         """It has entered that home's budget already, and nothing else is using it."""
@@ -114,7 +114,7 @@ class Resident(Allocation):
 
     def drop_forms(self) -> None:
         self._count_forms(0)
-        self.home.supervisor.drop(Drop(self.key, only_derived=True))
+        self.home.supervisor.drop(Drop(self.key, only_prepacked=True))
 
     def _leave_worker(self) -> None:
         self._count_forms(0)

@@ -14,12 +14,11 @@ from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.executor.budget import EvictionPriority
 from tensorpier_server.executor.resident import DeviceContext, Resident
-from tensorpier_server.ipc.resident_memory import ResidentFile
+from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES, Arena
 from tensorpier_server.spec.tensors import Tensors, size_of
 from tensorpier_server.tenants.tenant import Caller, Tenant
 
 _MAX_RESIDENTS = 16_384  # of one tenant; each costs memory however small it is
-_COPIED_ON_LOOP_BYTES = 1024 * 1024
 _STRING_OVERHEAD_BYTES = sys.getsizeof(b"")
 _EPOCH_LENGTH, _SECRET_LENGTH = 8, 32
 
@@ -32,10 +31,10 @@ class Origin(NamedTuple):
 
 
 class ResidentTensors:
-    def __init__(self, file: ResidentFile, device_contexts: Sequence[DeviceContext], lease_seconds: float) -> None:
+    def __init__(self, arena: Arena, device_contexts: Sequence[DeviceContext], lease_seconds: float) -> None:
         self.lease_seconds = lease_seconds
         self.device_contexts = device_contexts
-        self._file = file
+        self._arena = arena
         self._epoch = secrets.token_hex(_EPOCH_LENGTH // 2)  # tells the ids of an earlier server from unknown ones
         self._owned: dict[Tenant, dict[str, Resident]] = {}
         self._unlisted: WeakSet[Resident] = WeakSet()
@@ -43,7 +42,7 @@ class ResidentTensors:
             home.supervisor.on_death = partial(self._worker_died, home)
 
     def stage(self, size: int, to_keep: bool) -> Array:
-        return self._file.stage(size, to_keep)
+        return self._arena.stage(size, to_keep)
 
     def count(self, owner: Tenant) -> int:
         return sum(resident.exists for resident in self._owned.get(owner, {}).values())
@@ -155,7 +154,7 @@ class ResidentTensors:
                     self.forget(resident)
             if not owned:
                 del self._owned[owner]
-        self._file.trim()
+        self._arena.trim()
 
     def _find(self, owner: Tenant, tensor_id: str) -> Resident:
         resident = self._owned.get(owner, {}).get(tensor_id)
@@ -190,9 +189,9 @@ class ResidentTensors:
         return f"{self._epoch}-{secrets.token_hex(_SECRET_LENGTH // 2)}"
 
     async def copy_in(self, array: Array) -> Array:
-        if array.nbytes < _COPIED_ON_LOOP_BYTES:
-            return self._file.copy_in(array)
-        return await asyncio.to_thread(self._file.copy_in, array)
+        if array.nbytes < COPIED_ON_LOOP_BYTES:
+            return self._arena.keep(array)
+        return await asyncio.to_thread(self._arena.keep, array)
 
 
 def resident_size(array: Array) -> int:

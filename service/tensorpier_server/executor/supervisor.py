@@ -13,15 +13,16 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.common.tracing import fault
 from tensorpier_server.executor.memory_watch import watch_memory
 from tensorpier_server.executor.worker_process import WorkerProcess
+from tensorpier_server.ipc.arena import Arena
 from tensorpier_server.ipc.bindings import Drop
 from tensorpier_server.ipc.exits import ExitReason, WorkerDiedError, WorkerExit
 from tensorpier_server.ipc.messages import Setup
 from tensorpier_server.spec.load_specs import LoadSpec
 
-# A worker can die for reasons of its own during a load, so one death convicts nobody.
-_DEATHS_TO_CONVICT = 3
-# A kill from outside says little against something that has loaded before.
-_WEIGHT_OF_A_KILL = 0.1
+# A worker can die for reasons of its own during a load, so one death proves nothing.
+_DEATHS_TO_GIVE_UP = 3
+# A kill from outside says little against something that has loaded before, so this many are not held against it.
+_KILLS_EXCUSED = 20
 # Service resumes after this long, even if some models are not back. Only their own requests wait for them.
 _RESTORE_SECONDS = 1.0
 # A load that saw a death starts late, so that a request that saw the same one is rerun without it.
@@ -66,14 +67,17 @@ class _Wanted:
     first_load: asyncio.Future[Any]
     proven: bool
     urgent: bool
-    deaths: float = 0
+    deaths: int = 0
+    kills: int = 0
 
 
 class Supervisor:
-    def __init__(self, setup: Setup, resident_file: int, listener: WorkerScheduler) -> None:
+    """Starts one device's worker, starts another when it dies, and loads into that all that the last one held."""
+
+    def __init__(self, setup: Setup, arena: Arena, listener: WorkerScheduler) -> None:
         self._setup = setup
         self.device = setup.device
-        self._resident_file = resident_file
+        self._arena = arena
         self._listener = listener
         self._wanted: dict[str, _Wanted] = {}
         self._worker: WorkerProcess | None = None
@@ -102,7 +106,7 @@ class Supervisor:
         failed_starts = 0
         while True:
             try:
-                worker = await WorkerProcess.start(self._setup, self._resident_file)
+                worker = await WorkerProcess.start(self._setup, self._arena)
             except (WorkerDiedError, OSError) as failure:
                 failed_starts += 1
                 await self._back_off(failed_starts, str(failure))
@@ -112,7 +116,7 @@ class Supervisor:
             self.restarts += 1
             crashed = death.reason is ExitReason.CRASHED
             self._crashed_during_load = crashed and death.during_load
-            idle = not death.during_load and all(lane.running is None for lane in worker.lanes)
+            idle = not death.during_load and not any(lane.busy for lane in worker.lanes)
             worker.release_lanes()
             if crashed and idle and time.monotonic() - started_at < _SETTLED_SECONDS:
                 failed_starts += 1
@@ -229,21 +233,22 @@ class Supervisor:
                 description = await worker.load(key, wanted.spec)
         except WorkerDiedError as died:
             if died.death.during_load and died.death.reason in (ExitReason.CRASHED, ExitReason.KILLED):
-                excused = died.death.reason is ExitReason.KILLED and wanted.proven
-                wanted.deaths += _WEIGHT_OF_A_KILL if excused else 1
-            if wanted.deaths >= _DEATHS_TO_CONVICT:
+                excusable = died.death.reason is ExitReason.KILLED and wanted.proven
+                wanted.kills += excusable
+                wanted.deaths += not excusable or wanted.kills > _KILLS_EXCUSED
+            if wanted.deaths >= _DEATHS_TO_GIVE_UP:
                 self._give_up(key, wanted, Cause.BAD_REQUEST.error(f"loading it kills the worker ({died})"))
         except OdlaError as error:
             self._give_up(key, wanted, error)
         else:
-            wanted.deaths, wanted.proven = 0, True
+            wanted.deaths, wanted.kills, wanted.proven = 0, 0, True
             if key not in self._wanted:  # unloaded while it was being restored
                 worker.unload(key)
             if not wanted.first_load.done():
                 wanted.first_load.set_result(description)
 
     async def _give_way_to_reruns(self, worker: WorkerProcess, key: str, crashes: int, seconds: float) -> None:
-        """A crash during both a run and a load convicts neither, so they are kept apart."""
+        """A crash during both a run and a load can be put down to neither, so they are kept apart."""
         until = time.monotonic() + seconds
         while self._listener.holds_back(key, crashes):
             if worker.exited.done() or time.monotonic() > until:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tensorpier_server.executor import resident
-from tensorpier_server.executor.lane import Run
+from tensorpier_server.executor.lane import BatchCall
 from tensorpier_server.executor.resident import DeviceContext, Resident
 from tensorpier_server.executor.resident_tensors import Origin
 from tensorpier_server.ipc.bindings import BindingReport, BindingSpec, BoundInput, Drop, Keep
@@ -15,6 +15,8 @@ _NO_DATA = np.empty(0, np.uint8)
 
 
 class TensorBindings:
+    """The resident tensors that one job reads or changes in a worker, and the results that it leaves there."""
+
     def __init__(
         self,
         device_contexts: Sequence[DeviceContext],
@@ -28,7 +30,7 @@ class TensorBindings:
         self.device_index = None if home is None else home.number
         self.writes = bool(modified)
         self.origin: Origin | None = None  # once it has run
-        self.kept: Tensors = {}  # the outlines of results that are in the worker, and are nobody's yet
+        self.kept: Tensors = {}  # the meta tensors of results that are in the worker, and are nobody's yet
         self._homes = device_contexts
         self._inputs = inputs
         self._modified = modified
@@ -42,16 +44,24 @@ class TensorBindings:
         """After its worker's death."""
         return not self.writes and all(each.exists for each in self._inputs.values())
 
-    def attach(self, run: Run) -> Run:
-        """Leaves out the data that the worker has, and the copy of any that has changed since the request came."""
-        inputs, held = dict(run.inputs), {}
-        for name, each in self._inputs.items():
-            sent = each.array is not None and not each.on_worker
-            held[name] = BoundInput(each.key, sent, each in self._modified)
-            if not sent:
-                inputs[name] = _NO_DATA
-        holding = BindingSpec(held, self._room_for_caches(), self._keep, self._keep_under, self._returned)
-        return run._replace(inputs=inputs, holding=holding)
+    def sent(self, inputs: Tensors) -> Tensors:
+        """The inputs whose data must go with the job. The worker has the others, which may have changed there."""
+        bound = self._inputs
+        return {
+            name: array
+            for name, array in inputs.items()
+            if name not in bound or (bound[name].array is not None and not bound[name].on_worker)
+        }
+
+    def attach(self, call: BatchCall) -> None:
+        """Adds the bindings to a batch of one."""
+        sent = self.sent(inputs := call.members[0])
+        bound = {
+            name: BoundInput(each.key, name in sent, each in self._modified, each.listed)
+            for name, each in self._inputs.items()
+        }
+        call.members = [{name: sent.get(name, _NO_DATA) for name in inputs}]
+        call.bindings = BindingSpec(bound, self._room_for_caches(), self._keep, self._keep_under, self._returned)
 
     def _room_for_caches(self) -> int:
         if not self._inputs or self.device_index is None:
@@ -59,15 +69,15 @@ class TensorBindings:
         home, owners = self._homes[self.device_index], {each.owner for each in self._inputs.values()}
         return max(0, int(min(home.budget.free, home.device.run_memory, *(owner.memory_left for owner in owners))))
 
-    def ran(self, device_index: int, held: BindingReport) -> None:
+    def ran(self, device_index: int, report: BindingReport) -> None:
         by_key = {each.key: each for each in self._inputs.values()}
-        for key, derived_bytes in held.derived_bytes.items():
+        for key, prepacked_bytes in report.prepacked_bytes.items():
             if each := by_key.get(key):
-                each.used_by_worker(each in self._modified, derived_bytes)
+                each.used_by_worker(each in self._modified, prepacked_bytes)
             else:  # it moved away after this run's caller had left
                 self._homes[device_index].supervisor.drop(Drop(key))
-        self.origin = Origin(self._homes[device_index], self._keep_under if held.kept else None)
-        self.kept = {name: meta_tensor(*description) for name, description in held.kept.items()}
+        self.origin = Origin(self._homes[device_index], self._keep_under if report.kept else None)
+        self.kept = {name: meta_tensor(*description) for name, description in report.kept.items()}
         if self._closed:
             self.close()
 

@@ -9,10 +9,12 @@ from typing import Any, Self
 
 from tensorpier.protocol.errors import OdlaError
 from tensorpier_server.executor.lane import Lane
-from tensorpier_server.ipc import exits, messages, shared_memory
+from tensorpier_server.ipc import exits, messages
+from tensorpier_server.ipc.arena import Arena, ArenaReader, create_file
 from tensorpier_server.ipc.bindings import Drop
 from tensorpier_server.ipc.exits import ExitReason, WorkerDiedError, WorkerExit
 from tensorpier_server.ipc.messages import LANES
+from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import LoadSpec
 
 # A stuck driver does not fail, it never returns.
@@ -22,22 +24,23 @@ _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 class WorkerProcess:
-    def __init__(self, process: subprocess.Popen[bytes], files: list[tuple[int, int]]) -> None:
+    """One worker, with its control socket and its lanes. `exited` ends when it does."""
+
+    def __init__(self, process: subprocess.Popen[bytes], device: Device, arena: Arena, results: ArenaReader) -> None:
+        self.device = device
         self._process = process
         self._control = messages.Channel(self._on_report)
         self._reports: dict[str | None, asyncio.Future[Any]] = {}
         self._killed_for: tuple[ExitReason, str] | None = None
-        self.lanes = [Lane(number, self._control, *files[number]) for number in LANES]
+        self.lanes = [Lane(number, self._control, arena, results) for number in LANES]
         self.restoring: set[str] = set()  # the runners that it is to hold, and does not yet
         self.exited = asyncio.create_task(self._wait_for_exit())
 
     @classmethod
-    async def start(cls, setup: messages.Setup, resident_file: int) -> Self:
+    async def start(cls, setup: messages.Setup, arena: Arena) -> Self:
         ours, theirs = zip(*(socket.socketpair() for _ in range(1 + len(LANES))), strict=True)
-        files = [(shared_memory.create_file(), shared_memory.create_file()) for _ in LANES]
-        descriptors = [resident_file, theirs[0].fileno()]
-        for end, pair in zip(theirs[1:], files, strict=True):
-            descriptors += [end.fileno(), *pair]
+        results = ArenaReader(results_file := create_file())
+        descriptors = [arena.descriptor, results_file, *(end.fileno() for end in theirs)]
         arguments = map(str, (os.getpid(), *descriptors))
         command = [sys.executable, "-P", "-u", "-m", "tensorpier_server.worker.main", *arguments]
         threads = dict.fromkeys(_THREAD_COUNTS, str(setup.device.threads))
@@ -47,15 +50,10 @@ class WorkerProcess:
             process = subprocess.Popen(  # noqa: ASYNC220
                 command, stdin=subprocess.DEVNULL, pass_fds=descriptors, process_group=0, env=os.environ | threads
             )
-        except OSError:
-            for pair in files:
-                os.close(pair[0])
-                os.close(pair[1])
-            raise
         finally:
             for end in theirs:
                 end.close()
-        worker = cls(process, files)
+        worker = cls(process, setup.device, arena, results)
         giving_up = asyncio.get_running_loop().call_later(
             START_SECONDS, worker.kill, ExitReason.HUNG, f"it was not up after {START_SECONDS:g} s"
         )

@@ -12,6 +12,7 @@ from tensorpier_server.executor.host_fallback import HostFallback
 from tensorpier_server.executor.resident import DeviceContext
 from tensorpier_server.executor.supervisor import Supervisor, WorkerScheduler
 from tensorpier_server.executor.worker_pool import WorkerPool
+from tensorpier_server.ipc.arena import Arena
 from tensorpier_server.ipc.messages import Setup
 from tensorpier_server.settings import Settings
 from tensorpier_server.spec.device import Device
@@ -31,7 +32,7 @@ class Workers:
         devices: Sequence[Device],
         host: Device,
         settings: Settings,
-        resident_file: int,
+        arena: Arena,
         schedulers: Sequence[WorkerScheduler],
         on_outage: Callable[[Cause, str], None],
     ) -> None:
@@ -42,15 +43,13 @@ class Workers:
         self._schedulers: dict[Supervisor, WorkerScheduler] = {}
 
         def pool(setups: Sequence[Setup], schedulers: Sequence[WorkerScheduler]) -> WorkerPool:
-            made = WorkerPool(
-                [Supervisor(setup, resident_file, at) for setup, at in zip(setups, schedulers, strict=True)]
-            )
+            made = WorkerPool([Supervisor(setup, arena, at) for setup, at in zip(setups, schedulers, strict=True)])
             for supervisor, scheduler in zip(made.supervisors, schedulers, strict=True):
                 self._schedulers[supervisor] = scheduler
                 supervisor.on_outage = partial(self._give_up_on, supervisor)
             return made
 
-        setups = [Setup(device, settings.max_response) for device in devices]
+        setups = [Setup(device, settings.max_response, pins_memory=device.pins_memory) for device in devices]
         self.devices = self.host = pool(setups, schedulers[: len(devices)])
         self.device_budgets = Budgets([_capacity(device, settings) for device in devices])
         self.device_contexts = list(

@@ -14,9 +14,12 @@ READ = "read"
 
 
 class BoundInput(NamedTuple):
+    """An input that is a resident tensor, which the worker keeps under `key`."""
+
     key: Hashable
-    sent: bool  # its data comes with the run, as the worker may not have it yet
+    sent: bool  # its data comes with the batch, as the worker may not have it yet
     modified: bool
+    lasting: bool  # the server leaves that data in place for as long as the tensor exists, so it needs no copy
 
 
 class Keep(IntEnum):
@@ -28,25 +31,27 @@ class Keep(IntEnum):
 
 
 class BindingSpec(NamedTuple):
-    """Goes with a run that reads resident tensors, or whose results may stay on the device."""
+    """Goes with a batch that reads resident tensors, or whose results may stay on the device."""
 
     inputs: Mapping[str, BoundInput]
-    room: int  # for what ops derive from them
+    room: int  # the bytes that ops may spend on prepacked forms of them
     keep: Keep
     keep_under: int  # each result's key is this and its name
     returned: frozenset[str]  # the results that go to the server, whatever `keep` says
 
 
 class BindingReport(NamedTuple):
-    """Comes back from such a run, whether or not it succeeded."""
+    """Comes back from such a batch, whether or not it succeeded."""
 
-    derived_bytes: Mapping[Hashable, int]  # for each of its resident inputs that the worker now holds
+    prepacked_bytes: Mapping[Hashable, int]  # for each of its resident inputs that the worker now holds
     kept: Mapping[str, tuple[Shape, np.dtype[Any]]]
 
 
 class Drop(NamedTuple):
+    """Tells a worker to free a resident tensor, or only its prepacked forms."""
+
     key: Hashable
-    only_derived: bool = False
+    only_prepacked: bool = False
 
 
 def lost_with_the_worker(tensor: str) -> OdlaError:

@@ -1,7 +1,7 @@
 """What the server and its worker say to each other, and how it is framed.
 
-Runs travel on the lanes' sockets, one batch at a time on each. Loads and interrupts travel on the control socket,
-so that they neither wait for a run nor hold one up. Only our own two processes see these pickles.
+Batches and their results travel on the lanes' sockets, as MessagePack. Loads and interrupts travel on the control
+socket, as pickles, so that they neither wait for a batch nor hold one up. Only our own processes see either.
 """
 
 import asyncio
@@ -9,26 +9,56 @@ import pickle
 import socket
 import struct
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias, cast
+from enum import IntEnum
+from typing import Any, NamedTuple, cast
 
-from tensorpier.protocol.errors import OdlaError
-from tensorpier_server.ipc.bindings import BindingReport, BindingSpec
-from tensorpier_server.ipc.shared_memory import Block, Packed
+from msgspec import Struct, msgpack
+
+from tensorpier_server.ipc.tensors import PackedTensor
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import LoadSpec
 
 MAIN, SHORT = LANES = (0, 1)
 _LENGTH = struct.Struct("<Q")
 
-# The lane is the hot path, and plain tuples pickle several times faster than classes.
-# A run: the fields of a `Run`.
-PackedRun: TypeAlias = tuple[str, Packed, tuple[str, ...], object, BindingSpec | None]
-# A batch: the serial number of its first run, its runs, and the result blocks that the server has finished with.
-Batch: TypeAlias = tuple[int, list[PackedRun], list[Block]]
-# What came of a run: the fields of an `BatchResult`.
-PackedOutcome: TypeAlias = tuple[
-    Packed | OdlaError, tuple[float, float, float], float, bool, bool, BindingReport | None
-]
+
+class RunBatch(Struct, array_like=True, gc=False):
+    """One call of a runner. The worker joins the members' inputs along their rows as it copies them to the device."""
+
+    serial: int
+    key: str
+    members: list[list[PackedTensor]]  # each has the same names, in the same order
+    outputs: tuple[str, ...]
+    pad_values: dict[str, int | float] | None  # for the inputs whose axis 1 may differ among the members
+    params: bytes  # pickled; empty for None
+    bindings: bytes  # a `BindingSpec`, likewise
+
+
+class Submit(Struct, array_like=True, gc=False):
+    """Batches to run in order, after any that the lane already has."""
+
+    batches: list[RunBatch]
+    released: list[int]  # results in shared memory that the server has finished with, numbered as they were sent
+
+
+class State(IntEnum):
+    """What a reply says of the oldest batch in its lane."""
+
+    FINISHED = 0
+    PARTIAL = 1  # these outputs come ahead of its last ones
+    UNSTARTED = 2  # it is handed back, as the batches before it took far longer than was predicted
+
+
+class BatchReply(Struct, array_like=True, gc=False):
+    """A worker's answer to a `RunBatch`. Any number of partial ones may come before the last."""
+
+    state: State
+    outputs: list[PackedTensor] = []
+    error: bytes = b""  # a pickled OdlaError
+    timing: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    device_seconds: float = 0.0  # less half of the time that it shared with a batch in the other lane
+    overlapped: bool = False
+    bindings: bytes = b""  # a pickled `BindingReport`
 
 
 class Setup(NamedTuple):
@@ -37,14 +67,19 @@ class Setup(NamedTuple):
     device: Device
     max_result_bytes: int
     runs_models: bool = True
+    pins_memory: bool = False  # the first segment of each arena, for copies to and from a GPU
 
 
 class Load(NamedTuple):
+    """Load a runner, and keep it under this key."""
+
     key: str
     spec: LoadSpec
 
 
 class Loaded(NamedTuple):
+    """The answer to a `Load`."""
+
     key: str
     description: object  # or the OdlaError that stopped the load
 
@@ -54,28 +89,42 @@ class Unload(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """Interrupt the run with this serial number."""
+    """Interrupt the batch with this serial number."""
 
     lane: int
-    run: int
+    serial: int
+
+
+_encode = msgpack.Encoder().encode
+decode_submit = msgpack.Decoder(Submit).decode
+decode_reply = msgpack.Decoder(BatchReply).decode
+
+
+def pickled(value: object) -> bytes:
+    return b"" if value is None else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+
+
+def unpickled(data: bytes) -> Any:
+    return pickle.loads(data) if data else None
 
 
 def frame(message: object) -> bytes:
-    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    payload = _encode(message) if isinstance(message, Struct) else pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(payload)) + payload
 
 
-def receive_all(connection: socket.socket) -> Iterator[Any]:
+def receive_all(connection: socket.socket, decode: Callable[[bytes], Any] = pickle.loads) -> Iterator[Any]:
     """The messages on a blocking socket, until the other side closes it."""
     with open(connection.fileno(), "rb", closefd=False) as stream:  # `makefile` would read through Python code
         while header := stream.read(_LENGTH.size):
-            yield pickle.loads(stream.read(_LENGTH.unpack(header)[0]))
+            yield decode(stream.read(_LENGTH.unpack(header)[0]))
 
 
 class Channel(asyncio.Protocol):
     """The event loop's end of a socket."""
 
-    def __init__(self, on_message: Callable[[Any], None]) -> None:
+    def __init__(self, on_message: Callable[[Any], None], decode: Callable[[Any], Any] = pickle.loads) -> None:
+        self._decode = decode
         self._on_message = on_message
         self._buffer = bytearray()
         self.closed = asyncio.Event()
@@ -97,7 +146,7 @@ class Channel(asyncio.Protocol):
             end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
             if len(buffer) < end:
                 return
-            message = pickle.loads(buffer[_LENGTH.size : end])
+            message = self._decode(buffer[_LENGTH.size : end])
             del buffer[:end]
             self._on_message(message)
 

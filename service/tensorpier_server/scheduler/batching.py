@@ -1,80 +1,177 @@
-"""Joins jobs along their rows into one run, and cuts the answer apart again."""
+"""Dynamic batching and chunking: which jobs may share a batch, how large it may grow, and how its outputs are divided.
 
+No tensor is copied here. The worker joins a batch's inputs, and each job gets views of its outputs.
+"""
+
+import dataclasses
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from tensorpier_server.executor.lane import Run
-from tensorpier_server.scheduler import costs, padding
+from tensorpier_server.executor.lane import BatchCall
+from tensorpier_server.scheduler.costs import CostModel
 from tensorpier_server.spec.jobs import Job
-from tensorpier_server.spec.tensors import Tensors
+from tensorpier_server.spec.tensors import Tensors, size_of
 
-# Merging copies on the event loop, and large tensors gain nothing from it.
-_MERGED_BYTES = 8 * 1024 * 1024
-# What a merged run may take, and so what it may cost a client who arrives just after it starts.
-MERGED_SECONDS = 0.1
+# What a batch may take, and so what it may cost a client who arrives just after it starts.
+BATCH_SECONDS = 0.1
 # With nobody else about, even slow requests may pair up.
 _UNCONTENDED_STRETCH = 2.5
+# Each chunk costs a round trip to the worker. What is much shorter than this takes the short lane, and need not wait.
+_CONTENDED_CHUNK_SECONDS = 0.05
+# Even a lone caller's job is cut, coarsely, because anyone may arrive while it runs.
+_UNCONTENDED_CHUNK_SECONDS = 0.5
+# A job that is only a little too long runs whole, rather than leave a sliver.
+_CHUNK_SLACK = 1.5
+SHORTEST_CHUNKED_SECONDS = _CHUNK_SLACK * _CONTENDED_CHUNK_SECONDS
 
 
-def group_of(job: Job) -> Hashable | None:
-    """Equal for jobs that can share a run, and None for a job that cannot."""
+def group_of(job: Job, any_length: bool) -> Hashable | None:
+    """Equal for jobs that can share a batch, and None for a job that cannot.
+
+    Padded jobs go by the next power of two of their length, unless `any_length` leaves that to `BatchBudget`.
+    """
     target = job.target
-    if not job.by_rows or job.rows >= target.max_batch_size or job.size > _MERGED_BYTES:
+    if not job.by_rows or job.rows >= target.max_batch_size:
         return None
-    if target.padding is not None and (length := padding.length_of(job)):
-        return target, *padding.group_shapes(job, target.padding, length)
-    return target, *[(name, array.shape[1:]) for name, array in job.inputs.items()]
+    if target.padding is None or not (length := _length_of(job)):
+        return target, *[(name, array.shape[1:]) for name, array in job.inputs.items()]
+    shapes = [(name, array.shape[2 if name in target.padding.inputs else 1 :]) for name, array in job.inputs.items()]
+    return target, None if any_length else _length_class(length), *shapes
 
 
-def longest_run(own_seconds: float, contended: bool) -> float:
-    return MERGED_SECONDS if contended else max(MERGED_SECONDS, _UNCONTENDED_STRETCH * own_seconds)
+def time_for_a_batch(costs: CostModel, own_seconds: float, contended: bool) -> float:
+    """A batch that is mostly its fixed part gains too much from growing to be held to the usual time."""
+    return max(BATCH_SECONDS, 2 * costs.fixed_seconds, 0.0 if contended else _UNCONTENDED_STRETCH * own_seconds)
 
 
-class Room:
-    """What a run has left for more jobs, in rows, bytes and predicted time."""
+class BatchBudget:
+    """What a batch has left for more jobs, in rows and in predicted device time."""
 
-    def __init__(self, first: Job, seconds: float) -> None:
+    def __init__(self, first: Job, costs: CostModel, seconds: float, may_explore: bool) -> None:
+        """With `may_explore`, a size that has not been measured lately is tried if half of it fits."""
+        self._costs = costs
         self._seconds = seconds
-        self._rows = first.target.max_batch_size - first.rows
-        self._size = first.size
+        self._half_seconds = max(seconds, min(costs.predict(first.size), _UNCONTENDED_CHUNK_SECONDS)) * may_explore
+        self._rows_left = first.target.max_batch_size - first.rows
+        self._length = self._first_length = _length_of(first)
+        self._size = self._unpadded_size = first.size
+
+    def is_worth_padding(self, job: Job) -> bool:
+        """Lengths far apart share a batch only while all its padding costs less than another batch's fixed part."""
+        if not self._length or _length_class(length := _length_of(job)) == _length_class(self._first_length):
+            return True
+        padded, predict = self._size_with(job, length), self._costs.predict
+        return predict(padded) - predict(self._unpadded_size + job.size) < self._costs.fixed_seconds
 
     def take(self, job: Job) -> float | None:
         """Make room for the job and return its part of the predicted time, or None if it does not fit."""
-        size = self._size + job.size
-        if job.rows > self._rows or size > _MERGED_BYTES:
+        if job.rows > self._rows_left:
             return None
-        seconds = costs.predict(job.target, size)
-        if seconds > self._seconds:
+        costs, length = self._costs, self._length and _length_of(job)
+        seconds = costs.predict(size := self._size_with(job, length))
+        if seconds > self._seconds and not (costs.is_untried(size) and costs.predict(size // 2) <= self._half_seconds):
             return None
-        self._rows -= job.rows
-        self._size = size
-        return seconds * job.size / size
+        self._rows_left -= job.rows
+        self._size, self._length = size, max(self._length, length)
+        self._unpadded_size += job.size
+        return seconds * job.size / self._unpadded_size
+
+    def _size_with(self, job: Job, length: int) -> int:
+        if length == self._length:
+            return self._size + job.size
+        longest = max(length, self._length)
+        return self._size * longest // self._length + job.size * longest // length
 
 
-def merge(jobs: Sequence[Job]) -> Run:
-    first = jobs[0]
-    if len(jobs) == 1:
-        return Run(first.target.key, first.inputs, first.outputs, first.params, result_size=first.result_size)
-    padded = first.target.padding.inputs if first.target.padding and padding.length_of(first) else {}
-    inputs = {}
-    for name in first.inputs:
-        arrays = [job.inputs[name] for job in jobs]
-        inputs[name] = padding.join(arrays, padded[name]) if name in padded else np.concatenate(arrays)
-    outputs = tuple(dict.fromkeys(name for job in jobs for name in job.outputs))
-    return Run(first.target.key, inputs, outputs, first.params)
+def call_for(jobs: Sequence[Job]) -> tuple[BatchCall, int, Hashable]:
+    """What to ask of the worker, the bytes of its inputs once they are padded, and a key for their shapes."""
+    first, target = jobs[0], jobs[0].target
+    call = BatchCall(target.key, [job.inputs for job in jobs], first.outputs, first.params)
+    size, rows, padding = first.size, first.rows, target.padding
+    if len(jobs) > 1:
+        call.outputs = tuple(dict.fromkeys(name for job in jobs for name in job.outputs))
+        size, rows = sum([job.size for job in jobs]), sum([job.rows for job in jobs])
+    if padding is not None and first.by_rows and _length_of(first):
+        longest, call.pad_values = max(lengths := [_length_of(job) for job in jobs]), padding.inputs
+        size = sum([job.size * longest // length for job, length in zip(jobs, lengths, strict=True)])
+        shape: Hashable = target.key, rows, _length_class(longest)
+    else:
+        shape = target.key, rows, *[array.shape[first.by_rows :] for array in first.inputs.values()]
+    call.tensor_bytes = size + first.result_size
+    return call, size, shape
 
 
 def split(jobs: Sequence[Job], outputs: Tensors) -> list[Tensors] | None:
-    """Each job's own rows of the outputs that it named, or None if the outputs are not one row for each row in."""
-    rows = (sum([job.rows for job in jobs]),)
+    """Each job's own rows and length of the outputs that it named, or None if the outputs lack the batch's."""
+    if len(jobs) == 1:
+        return [outputs]
+    rows, padding = (sum([job.rows for job in jobs]),), jobs[0].target.padding
     if any(array.shape[:1] != rows for array in outputs.values()):
         return None
-    answers = []
-    start = 0
+    parts, start = [], 0
     for job in jobs:
         end = start + job.rows
-        answers.append({name: outputs[name][start:end] for name in job.outputs})
+        parts.append({name: outputs[name][start:end] for name in job.outputs})
         start = end
-    padded = jobs[0].target.padding
-    return answers if padded is None else padding.trim(jobs, answers, padded)
+    if padding is None or not (longest := max(lengths := [_length_of(job) for job in jobs])):
+        return parts
+    for name in padding.outputs & outputs.keys():
+        if outputs[name].shape[1:2] != (longest,):
+            return None
+        for length, part in zip(lengths, parts, strict=True):
+            if name in part:
+                part[name] = part[name][:, :length]
+    return parts
+
+
+def _length_of(job: Job) -> int:
+    """The length that all of the job's padded inputs share, or 0 if it cannot be padded."""
+    padding = job.target.padding
+    if padding is None:
+        return 0
+    shapes = [array.shape for name, array in job.inputs.items() if name in padding.inputs]
+    lengths = {shape[1] if len(shape) > 1 else 0 for shape in shapes}
+    return lengths.pop() if len(lengths) == 1 else 0
+
+
+def _length_class(length: int) -> int:
+    return (length - 1).bit_length()
+
+
+def rows_of_a_chunk(job: Job, costs: CostModel, rows: int, seconds: float, contended: bool) -> int:
+    """How many of the job's last `rows`, which together take `seconds`, go into its next chunk."""
+    limit = _CONTENDED_CHUNK_SECONDS if contended else _UNCONTENDED_CHUNK_SECONDS
+    if seconds <= _CHUNK_SLACK * limit:
+        return rows
+    chosen, most = max(1, round(rows * limit / seconds)), rows * _UNCONTENDED_CHUNK_SECONDS / seconds
+    while 2 * chosen <= most and costs.gains_from_doubling(job.size * chosen // job.rows):
+        chosen *= 2
+    return min(chosen, rows)
+
+
+def cut(job: Job, start: int, rows: int) -> Job:
+    inputs = {name: array[start : start + rows] for name, array in job.inputs.items()}
+    return dataclasses.replace(job, inputs=inputs, size=job.size * rows // job.rows, rows=rows)
+
+
+class Chunks:
+    """The outputs so far of a large job that runs a few rows at a time, so that others get turns in between."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.size = 0
+        self._outputs: list[Tensors] = []
+
+    def add(self, rows: int, outputs: Tensors) -> bool:
+        """False if the outputs are not one row for each row in, shaped like the earlier ones."""
+        first = self._outputs[0] if self._outputs else outputs
+        if any(array.shape != (rows, *first[name].shape[1:]) for name, array in outputs.items()):
+            return False
+        self._outputs.append(outputs)
+        self.rows += rows
+        self.size += size_of(outputs)
+        return True
+
+    def join(self) -> Tensors:
+        return {name: np.concatenate([outputs[name] for outputs in self._outputs]) for name in self._outputs[0]}

@@ -1,53 +1,120 @@
-"""Predicts device time from a target's earlier runs of about the same size."""
+"""Predicts a target's device time from its earlier batches: a fixed part, and a part that grows with the input."""
 
+import math
 from collections.abc import Hashable
+from typing import NamedTuple
 
-from tensorpier_server.spec.jobs import Target
-
-# Long enough that a target's first job is never mistaken for a tiny one.
+# Long enough that a target's first job is never mistaken for a tiny one. Large inputs at least have to be copied.
 _UNKNOWN_SECONDS = 0.01
-# Every run costs something, even one with empty inputs.
+_UNKNOWN_BYTES_A_SECOND = 1e9
+# Every batch costs something, even one with empty inputs.
 _OVERHEAD_BYTES = 16
-_OWN_RATES_KEPT = 4096
+_OWN_LEVELS_KEPT = 4096
+# A measurement that is this many batches old no longer keeps its size from being tried.
+_STALE_BATCHES = 128
 _MUCH_CHEAPER = 1.25
+# Libraries plan each new shape. cuDNN takes 60 to 250 ms, and less than the floor here is noise.
+_LONGEST_WARM_UP_SECONDS = 0.3
+_SHORTEST_WARM_UP_SECONDS = 0.005
 
 
-def predict(target: Target, size: int, principal: Hashable = None) -> float:
-    """A principal's own runs come first, because the values that it sends can matter as much as their size.
+class _Sample(NamedTuple):
+    size: int
+    seconds: float
 
-    The faster of the last two runs sets the rate, so that one cold or disturbed run misleads nobody.
+
+class _Level(NamedTuple):
+    """The batches of sizes within one power of two. The faster of the last two counts, as one may be disturbed."""
+
+    best: _Sample
+    last: _Sample
+    measured_at: float  # in batches; -inf while its only sample is a shape's first run
+
+
+class CostModel:
+    """One target's cost, by bytes of input. Those stand for rows or tokens, and also serve ops, which have neither.
+
+    Each power of two has its own rate beside the fixed part, as an op's time need not be linear in its size.
     """
-    size += _OVERHEAD_BYTES
-    magnitude = size.bit_length()
-    rates = target.own_rates.get((principal, magnitude)) or target.rates.get(magnitude)
-    if rates is None:
-        if not target.rates:
-            return _UNKNOWN_SECONDS
-        rates = target.rates[min(target.rates, key=lambda known: abs(known - magnitude))]
-    return min(rates) * size
 
+    def __init__(self) -> None:
+        self.fixed_seconds = 0.0
+        self._levels: dict[int, _Level] = {}
+        self._own_levels: dict[tuple[Hashable, int], _Level] = {}
+        self._batches = 0
 
-def learn(target: Target, size: int, seconds: float, principal: Hashable = None) -> None:
-    """`principal` is given when the run was all its own."""
-    size += _OVERHEAD_BYTES
-    magnitude, rate = size.bit_length(), seconds / size
-    target.rates[magnitude] = (*target.rates.get(magnitude, ())[-1:], rate)
-    if principal is not None:
-        if len(target.own_rates) >= _OWN_RATES_KEPT:
-            target.own_rates.clear()
-        target.own_rates[principal, magnitude] = (*target.own_rates.get((principal, magnitude), ())[-1:], rate)
+    @property
+    def known(self) -> bool:
+        return bool(self._levels)
 
+    def predict(self, size: int, principal: Hashable = None) -> float:
+        """A principal's own runs come first, because the values that it sends can matter as much as their size."""
+        size += _OVERHEAD_BYTES
+        magnitude = size.bit_length()
+        level = self._own_levels.get((principal, magnitude)) or self._levels.get(magnitude)
+        if level is None:
+            if not self._levels:
+                return _UNKNOWN_SECONDS + size / _UNKNOWN_BYTES_A_SECOND
+            level = self._levels[min(self._levels, key=lambda known: abs(known - magnitude))]
+        return self._scale(level.best, size)
 
-def distrust(target: Target, size: int, seconds: float, principal: Hashable) -> None:
-    """Expect at least this long of the principal's runs of this size, until one of them shows otherwise."""
-    size += _OVERHEAD_BYTES
-    target.own_rates[principal, size.bit_length()] = (seconds / size,)
+    def warm_up_in(self, size: int, seconds: float, principal: Hashable = None) -> float:
+        """The part of a shape's first run that is put down to warm-up. None can be told before any batch has run."""
+        predicted = self.predict(size, principal)
+        if not self.known or seconds < 1.5 * predicted + _SHORTEST_WARM_UP_SECONDS:
+            return 0.0
+        return min(seconds - predicted, _LONGEST_WARM_UP_SECONDS)
 
+    def learn(self, size: int, seconds: float, principal: Hashable = None, first_run: bool = False) -> None:
+        """`principal` is given when the batch was all its own. A shape's `first_run` is only a guess at its cost."""
+        sample = _Sample(size + _OVERHEAD_BYTES, seconds)
+        magnitude = sample.size.bit_length()
+        self._batches += 1
+        self._levels[magnitude] = self._with(self._levels.get(magnitude), sample, first_run)
+        if principal is not None:
+            if len(self._own_levels) >= _OWN_LEVELS_KEPT:
+                self._own_levels.clear()
+            key = principal, magnitude
+            self._own_levels[key] = self._with(self._own_levels.get(key), sample, first_run)
+        if len(self._levels) > 1:
+            self._fit_fixed_part()
 
-def gains_from_doubling(target: Target, size: int) -> bool:
-    """Whether larger runs have been much cheaper by the byte, as with a fixed cost, or the next size is untried."""
-    magnitude = (size + _OVERHEAD_BYTES).bit_length()
-    if magnitude not in target.rates:
-        return False
-    larger = [min(rates) for known, rates in target.rates.items() if known > magnitude]
-    return magnitude + 1 not in target.rates or _MUCH_CHEAPER * min(larger) < min(target.rates[magnitude])
+    def distrust(self, size: int, seconds: float, principal: Hashable) -> None:
+        """Expect at least this long of the principal's runs of this size, until one of them shows otherwise."""
+        sample = _Sample(size + _OVERHEAD_BYTES, seconds)
+        self._own_levels[principal, sample.size.bit_length()] = _Level(sample, sample, self._batches)
+
+    def is_untried(self, size: int) -> bool:
+        """Whether batches of about this size lack a recent measurement, so that no prediction should rule them out."""
+        level = self._levels.get((size + _OVERHEAD_BYTES).bit_length())
+        return level is None or self._batches - level.measured_at > _STALE_BATCHES
+
+    def gains_from_doubling(self, size: int) -> bool:
+        """Whether larger batches have been much cheaper by the byte, or the next size is untried."""
+        magnitude = (size + _OVERHEAD_BYTES).bit_length()
+        if magnitude not in self._levels:
+            return False
+        rates = {known: level.best.seconds / level.best.size for known, level in self._levels.items()}
+        larger = min((rate for known, rate in rates.items() if known > magnitude), default=math.inf)
+        return _MUCH_CHEAPER * larger < rates[magnitude] or self.is_untried(2 * size + _OVERHEAD_BYTES)
+
+    def _scale(self, sample: _Sample, size: int) -> float:
+        """Beyond twice the sample's size all of its time grows, since a fixed part can hide any rate."""
+        ratio, growing = size / sample.size, max(0.0, sample.seconds - self.fixed_seconds)
+        return sample.seconds + growing * (ratio - 1) if ratio <= 2 else (sample.seconds + growing) * ratio / 2
+
+    def _with(self, level: _Level | None, sample: _Sample, first_run: bool) -> _Level:
+        if level is None:
+            return _Level(sample, sample, -math.inf if first_run else self._batches)
+        best = level.last if self._scale(level.last, sample.size) < sample.seconds else sample
+        return _Level(best, sample, self._batches)
+
+    def _fit_fixed_part(self) -> None:
+        """Where the line through the smallest and the largest batches meets a size of 0."""
+        measured = [known for known, level in self._levels.items() if level.measured_at >= 0]
+        if not measured:
+            return
+        small, large = self._levels[min(measured)].best, self._levels[max(measured)].best
+        if large.size >= 1.5 * small.size:
+            rate = (large.seconds - small.seconds) / (large.size - small.size)
+            self.fixed_seconds = max(0.0, min(small.seconds - rate * small.size, small.seconds, large.seconds))

@@ -1,79 +1,107 @@
-"""Feeds one worker's two lanes from the fair queue, and carries requests over its deaths."""
+"""Feeds one worker's two lanes from the fair queue, watches their batches, and carries requests over its deaths."""
 
 import asyncio
 import itertools
+import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Protocol
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.common.diagnostics import to_client_error
-from tensorpier_server.executor.lane import BatchResult, Run
+from tensorpier_server.common.tracing import fault
+from tensorpier_server.executor.lane import BatchCall, BatchResult
 from tensorpier_server.executor.worker_process import WorkerProcess
 from tensorpier_server.ipc.exits import ExitReason, WorkerExit
-from tensorpier_server.ipc.messages import LANES, MAIN, SHORT
-from tensorpier_server.scheduler import answering, batching, faults, pauses, policy, watchdog
-from tensorpier_server.scheduler.fair_queue import FairQueue, QueueEntry
-from tensorpier_server.scheduler.overload import Overload
-from tensorpier_server.scheduler.quarantine import HANG_WEIGHT, UNPROVEN_WEIGHT, Quarantine
-from tensorpier_server.scheduler.requests import Batch, Limits, Meter, Request, Submission
+from tensorpier_server.ipc.messages import LANES, MAIN, SHORT, State
+from tensorpier_server.scheduler import batching, faults, results, waits
+from tensorpier_server.scheduler.fair_queue import FairQueue
+from tensorpier_server.scheduler.policy import LONG_SECONDS, BatchPolicy
+from tensorpier_server.scheduler.requests import Batch, Entry, Limits, Meter, Request, overdue
 
+# An accelerator gets its next batch this long before the running one should end, and this part of that one's time
+# more. That covers a timer's millisecond, the trip to the worker and the copy to the device. Any sooner, and fewer
+# requests would have arrived to fill it.
+_LEAD_SECONDS = 0.0015
+_LEAD_PART = 0.1
+_SHAPES_KEPT = 8192
+# Warm-up goes unbilled only up to this much for a tenant, and this part of the time after that. Otherwise ever new
+# shapes would make its work free.
+_WARM_UP_ALLOWANCE_SECONDS = 5.0
+_WARM_UP_SHARE = 0.02
 _WATCH_SECONDS = 0.01
+_INTERRUPT_GRACE_SECONDS = 1.0
+# How long a suspect whose caller has left is given to crash again.
+_ABANDONED_RERUN_SECONDS = 2.0
+# A batch may share the device, so it has overrun only when it is far past its prediction.
+_OVERRUN_FACTOR = 8
+_OVERRUN_SLACK_SECONDS = 0.1
+_USUAL_OVERRUN_LIMIT_SECONDS = 1.0
+_LEAST_OVERRUN_FACTOR = 3
+
+log = logging.getLogger(__name__)
 
 
 class SchedulerContext(Protocol):
-    """What every station answers to."""
+    """Scheduler-wide state shared by the per-device schedulers."""
 
     limits: Limits
-    quarantine: Quarantine
+    quarantine: faults.Quarantine
     meter: Meter
     clock: Callable[[], float]
 
-    def count_offence(self, culprit: Request, weight: float = 1.0) -> None: ...
+    def count_offence(self, culprit: Request, proven: bool) -> None: ...
+
+    def spoiled_a_batch(self, culprit: Request) -> None: ...
 
 
 class DeviceScheduler:
+    """Decides when one device's worker gets its next batch, and accounts for each that ends.
+
+    A CPU gets one batch at a time in each lane, or a few tiny ones. An accelerator's main lane also gets a second one
+    shortly before the first ends, so that the device is not idle during the round trip.
+    """
+
     def __init__(
         self,
         device_index: int,
+        one_of_several: bool,
         queue: FairQueue[Request],
-        overload: Overload,
         context: SchedulerContext,
         dispatch: Callable[[], None],
     ) -> None:
-        """`dispatch` offers the queue to every station that shares it."""
+        """`dispatch` offers the queue to every device that shares it."""
         self.device_index = device_index
         self.device_seconds = 0.0
-        self.policy = policy.BatchPolicy(queue, overload, device_index)
+        self.is_accelerator = False
+        self.waits = waits.Waits(queue, dispatch)
+        self._policy = BatchPolicy(queue, device_index, one_of_several)
         self._queue = queue
         self._context = context
         self._clock = context.clock
         self._dispatch = dispatch
         self._loop = asyncio.get_running_loop()
         self._worker: WorkerProcess | None = None
-        self._submissions: dict[int, Submission] = {}  # by lane
-        self._on_outcome = [partial(self._finish, lane) for lane in LANES]
-        self._pause: pauses.Pause | None = None
-        self._pause_timer: asyncio.TimerHandle | None = None
+        self._in_flight: list[deque[Batch]] = [deque() for _ in LANES]
+        self._shapes_seen: set[Hashable] = set()  # by this worker
+        self._warm_up_paid_until: dict[str, float] = {}  # by tenant
         self._watching = False
-        self._culprits: Batch = []  # to be charged once it is known how long the restart took
+        self._culprits: list[Entry] = []  # to be charged once it is known how long the restart took
         self._lost_at = 0.0
 
-    def notice(self, arrival: QueueEntry[Request]) -> None:
-        if self._pause is not None:
-            self._pause.notice(arrival)
-
     def fail_waiting(self, cause: Cause, message: str, all_of_them: bool) -> None:
-        """Otherwise only those that no other station can run."""
+        """Fail queued requests: all if `all_of_them`, else those pinned to this device."""
         for entry in self._queue.in_order() if all_of_them else self._queue.placed(self.device_index):
             entry.item.fail(cause.error(message))
 
     # What the supervisor calls
 
     def worker_ready(self, worker: WorkerProcess) -> None:
-        self._worker = worker
-        self.policy.absent = worker.restoring
+        self._worker, self.is_accelerator, self._shapes_seen = worker, worker.device.is_accelerator, set()
+        self._policy.absent = worker.restoring
+        for lane in LANES:
+            worker.lanes[lane].on_result = partial(self._finish, lane)
         while self._culprits:
             entry = self._culprits.pop()
             self._settle(entry, entry.item.lost_seconds + self._clock() - self._lost_at)
@@ -83,172 +111,226 @@ class DeviceScheduler:
         self._dispatch()
 
     def holds_back(self, key: str, crashes: int) -> bool:
-        waiting = [entry for entry in self.policy.suspects if entry.waiting]
-        running = [entry for submission in self._submissions.values() for entry in submission.runs[0]]
+        waiting = [entry for entry in self._policy.suspects if entry.waiting]
+        running = [entry for batch in self._running() for entry in batch.entries]
         targets = [entry.item.job.target for entry in waiting + running if entry.item.crashes >= crashes]
         return bool(targets) and not any(key == target.key or key in target.needs for target in targets)
 
     def worker_lost(self, death: WorkerExit) -> bool:
         """Requeue what was in flight, all but a culprit. Returns whether there was one."""
         self._worker, self._lost_at = None, self._clock()
-        submissions, self._submissions = list(self._submissions.values()), {}
-        culprits = faults.judge(submissions, death, self._lost_at, self._context.limits.max_run_seconds)
-        lone_crash = len(submissions) == 1 and death.reason is ExitReason.CRASHED and not death.during_load
-        for entry in itertools.chain.from_iterable(
-            members for submission in submissions for members in submission.runs
-        ):
-            if entry.item in culprits:
+        running, batches = self._running(), list(itertools.chain(*self._in_flight))
+        self._in_flight = [deque() for _ in LANES]
+        culprits = faults.attribute(running, death, self._lost_at, self._context.limits.max_run_seconds)
+        lone_crash = len(running) == 1 and death.reason is ExitReason.CRASHED and not death.during_load
+        for was_running, entry in [(batch in running, entry) for batch in batches for entry in batch.entries]:
+            request = entry.item
+            if request in culprits:
                 self._culprits.append(entry)
                 continue
-            if faults.excuse_unless_it_may_rerun(entry.item, death) and lone_crash:
-                self._context.count_offence(entry.item, UNPROVEN_WEIGHT)
-            if entry.item.deaths:
+            if was_running and faults.fail_unless_it_may_rerun(request, death) and lone_crash:
+                self._context.count_offence(request, proven=False)
+            if request.deaths:
                 # If it is the cause, it should not bring a second device down too.
                 entry.group, entry.device_index = None, self.device_index
-                self.policy.suspect(entry)
-            # Its account is spared the lost time. Its turn is not, or those who ran beside it would have to sit out.
-            self._queue.settle(entry, min(entry.charged, entry.item.lost_seconds), entry.item.must_run)
+                self._policy.suspect(entry)
+            # Do not bill the lost run, but keep it in the virtual time, so that co-running tenants are not pushed back.
+            self._queue.settle(entry, min(entry.charged, request.lost_seconds), request.must_run)
         for culprit in culprits:
             culprit.clear_suspicion()
-            self._context.count_offence(culprit)
+            self._context.count_offence(culprit, proven=True)
         if culprits:
-            self._acquit()
+            self._clear_other_suspects()
         self._dispatch()
         return bool(culprits)
 
-    # Starting runs
+    # Starting batches
 
-    def send_if_idle(self, request: Request) -> bool:
-        """With no choice to make, the worker can start while the queue does its sums. Then call `was_sent`."""
+    def send_if_idle(self, request: Request) -> tuple[int, Hashable] | None:
+        """With no choice to make, the worker can start before the queue has entered the request. See `was_sent`."""
         job, worker = request.job, self._worker
-        if worker is None or self._submissions or self._queue or self._pause or self.policy.absent:
-            return False
-        if request.bindings is not None or (job.by_rows and job.rows > 1):
-            return False
-        worker.lanes[MAIN].run([batching.merge([job])], self._on_outcome[MAIN])
-        return True
+        if worker is None or any(self._in_flight) or self._queue or self._policy.absent:
+            return None
+        if request.bindings is not None or (job.by_rows and job.rows > 1) or not self.waits.none_for(request.caller):
+            return None
+        call, size, shape = batching.call_for([job])
+        worker.lanes[MAIN].submit([call])
+        return size, shape
 
-    def was_sent(self, entry: QueueEntry[Request]) -> None:
+    def was_sent(self, entry: Entry, size: int, shape: Hashable) -> None:
         self._queue.take(entry, entry.item.predict())
-        self._note_start(MAIN, [[entry]])
+        self._note_start(MAIN, [entry], size, shape)
 
     def fill_main_lane(self) -> None:
-        while self._worker is not None and self._queue and MAIN not in self._submissions:
-            # A short run is about to end, and should not be slowed now. Then the next choice is a free one.
-            if ((short := self._submissions.get(SHORT)) is not None and not short.overran) or self._pausing():
+        while self._worker is not None and self._queue and self._wants_a_batch(now := self._clock()):
+            if not (batches := self._policy.for_main_lane(now, behind_another=bool(self._in_flight[MAIN]))):
                 return
-            if not (runs := self.policy.for_main_lane(self._clock())):
-                return
-            self._start(self._worker, MAIN, runs)
+            self._start(self._worker, MAIN, batches)
 
-    def fill_short_lane(self) -> None:
-        while self._worker is not None and self._queue and SHORT not in self._submissions:
-            main = self._submissions.get(MAIN)
-            if main is None or not main.long or not self._context.limits.short_lane:
+    def fill_short_lane(self, arrival: Entry | None = None) -> None:
+        """With an `arrival`, nothing else has changed since the last call."""
+        main, short = self._in_flight
+        while self._worker is not None and self._queue and main and main[0].long and not short:
+            if not self._context.limits.short_lane:
                 return
-            if not (runs := self.policy.for_short_lane(main, self._clock())):
+            now = self._clock()
+            if arrival is not None and not self._policy.may_overtake(arrival, main[0], now):
                 return
-            self._start(self._worker, SHORT, runs)
+            if not (batches := self._policy.for_short_lane(main[0], now)):
+                return
+            self._start(self._worker, SHORT, batches)
 
-    def _pausing(self) -> bool:
-        if self._pause is None or (next_up := self.policy.next_in_turn()) is None:
+    def _wants_a_batch(self, now: float) -> bool:
+        main, short = self._in_flight
+        if main:
+            return self.is_accelerator and len(main) == 1 and self._may_follow(main[0], now)
+        # On a CPU, a short batch is about to end and should not be slowed now. Then the next choice is a free one.
+        if short and not short[0].overran and not self.is_accelerator:
             return False
-        if self._pause_timer is not None:
-            self._pause_timer.cancel()
-        wait = self._pause.ends(next_up) - self._clock()
-        if wait > pauses.SHORTEST_RUN_SECONDS / 2:
-            self._pause_timer = self._loop.call_later(wait, self._dispatch)
-            return True
-        self._pause = None
-        return False
+        return (next_up := self._policy.next_in_turn()) is not None and not self.waits.holds(next_up, now)
 
-    def _start(self, worker: WorkerProcess, lane: int, runs: list[Batch]) -> None:
+    def _may_follow(self, running: Batch, now: float) -> bool:
+        """Whether to send a second batch now. It would be stuck behind one whose end cannot be foreseen."""
+        due = running.started + (1 - _LEAD_PART) * running.predicted - _LEAD_SECONDS
+        if now < due - waits.SHORTEST_SECONDS:
+            self.waits.wake_at(due, now)
+            return False
+        first = running.entries[0].item
+        on_course = now - running.started < 2 * running.predicted + _LEAD_SECONDS <= 4 * batching.BATCH_SECONDS
+        if not on_course or running.shape not in self._shapes_seen or first.exclusive_seconds or first.runs_once:
+            return False
+        # Or batches would shrink to what arrives during a launch.
+        if 2 * len(self._queue) < len(running.entries) or (next_up := self._policy.next_in_turn()) is None:
+            return False
+        return not any(self._queue.is_owed_a_turn(entry, next_up) for entry in running.entries)
+
+    def _start(self, worker: WorkerProcess, lane: int, batches: list[list[Entry]]) -> None:
         try:
-            worker.lanes[lane].run(list(map(_run_of, runs)), self._on_outcome[lane])
+            calls = list(map(_call_for, batches))
+            worker.lanes[lane].submit([call for call, _, _ in calls])
         except Exception as failure:
-            for entry in itertools.chain.from_iterable(runs):
+            for entry in itertools.chain(*batches):
                 entry.item.fail(to_client_error(failure))
                 entry.item.clear_suspicion()
                 self._settle(entry, 0.0)
             return
-        self._note_start(lane, runs)
+        for entries, (_, size, shape) in zip(batches, calls, strict=True):
+            self._note_start(lane, entries, size, shape)
 
-    def _note_start(self, lane: int, runs: list[Batch]) -> None:
-        predicted, now = 0.0, self._clock()
-        for entry in itertools.chain.from_iterable(runs):
-            predicted += entry.charged
+    def _note_start(self, lane: int, entries: list[Entry], size: int, shape: Hashable) -> None:
+        now, first = self._clock(), entries[0]
+        predicted = first.charged if len(entries) == 1 else first.item.costs.predict(size)
+        for entry in entries:
             entry.item.started_at = now
-        self._submissions[lane] = Submission(deque(runs), predicted, now, predicted >= policy.LONG_SECONDS)
+        self._in_flight[lane].append(Batch(entries, size, predicted, now, shape, predicted >= LONG_SECONDS))
         if not self._watching:
             self._watching = True
             self._loop.call_later(_WATCH_SECONDS, self._watch)
 
     # Ending them
 
-    def _finish(self, lane: int, outcome: BatchResult) -> None:
-        submission = self._submissions.get(lane)
-        if submission is None:  # given up at shutdown
+    def _finish(self, lane: int, result: BatchResult) -> None:
+        if not (in_flight := self._in_flight[lane]):  # given up at shutdown
             return
-        members, seconds = submission.runs.popleft(), outcome.device_seconds
-        if (other := self._submissions.get(MAIN + SHORT - lane)) is not None:
-            other.shared_seconds += min(seconds, (self._clock() - other.started) / 2)
-        self.device_seconds += seconds
-        first = members[0].item
-        if outcome.held is not None and first.bindings is not None:
-            first.bindings.ran(self.device_index, outcome.held)
-        requests, charges, rows, size = [], [], 0, 0
-        for entry in members:
-            requests.append(request := entry.item)
-            rows += request.piece.rows
-            size += request.piece.size
-        for request in requests:
-            charges.append(seconds * request.piece.size / size if size else seconds)
-            request.device_seconds += charges[-1]
-        answering.answer(requests, rows, size, outcome, submission, self._context.limits)
-        # Not for callers without a key, where the innocent may share a name with the one that hangs.
-        hung = submission.overdue_at is not None and len(members) == 1 and isinstance(outcome.answer, OdlaError)
-        if hung and first.caller.tenant.keyed:
-            self._context.count_offence(first, HANG_WEIGHT)
-        if seconds < pauses.SHORTEST_RUN_SECONDS and len(members) == 1 and not (self._queue or first.must_run):
-            # No turn depends on this charge, so the reply need not wait for it.
-            self._loop.call_soon(self._charge, members, charges, rows, seconds)
-        else:
-            self._charge(members, charges, rows, seconds)
-        if not outcome.last:
-            submission.started = self._clock()
+        if result.state is State.PARTIAL:
+            assert not isinstance(result.outputs, OdlaError)
+            results.deliver_partial(in_flight[0], result.outputs)
             self.interrupt_if_unwanted()
             return
-        del self._submissions[lane]
-        for unstarted in submission.runs:
-            for entry in unstarted:
+        batch, now = in_flight.popleft(), self._clock()
+        if in_flight:
+            in_flight[0].started = now
+            self.interrupt_if_unwanted()
+        if result.state is State.UNSTARTED:
+            for entry in batch.entries:
                 self._settle(entry, 0.0)
-        if seconds >= pauses.SHORTEST_RUN_SECONDS:
-            self._pause = pauses.Pause(self._queue, members, seconds, self._clock(), self._pause)
+        else:
+            if other := self._in_flight[MAIN + SHORT - lane]:
+                other[0].shared_seconds += min(result.device_seconds, (now - other[0].started) / 2)
+            self._conclude(batch, result, now)
         if self._queue:
             self._dispatch()
 
-    def _charge(self, members: Batch, charges: list[float], rows: int, seconds: float) -> None:
-        first = members[0].item
-        self._context.meter.ran(first.caller, first.job.target, rows)
-        for entry, charge in zip(members, charges, strict=True):
-            if not entry.item.reply.done():
-                entry.group = None  # if a merged run failed, its members try alone
-            self._settle(entry, charge, seconds)
+    def _conclude(self, batch: Batch, result: BatchResult, now: float) -> None:
+        """Answer a batch's members, learn its cost, and charge them."""
+        entries, first, seconds, limits = (
+            batch.entries,
+            batch.entries[0].item,
+            result.device_seconds,
+            self._context.limits,
+        )
+        alone, outputs = len(entries) == 1, result.outputs
+        self.device_seconds += seconds
+        if result.bindings is not None and first.bindings is not None:
+            first.bindings.ran(self.device_index, result.bindings)
+        if first.deaths and not batch.overran:  # a suspect runs alone, and the worker has survived it
+            first.clear_suspicion()
+        first_run, principal = batch.shape not in self._shapes_seen, first.principal if alone else None
+        warm_up = self._warm_up_in(batch, seconds, principal, now) if first_run else 0.0
+        rows, size = sum([entry.item.part.rows for entry in entries]), sum([entry.item.part.size for entry in entries])
+        shares = [entry.item.part.size / size for entry in entries] if size else [1.0]
+        for entry, share in zip(entries, shares, strict=True):
+            entry.item.device_seconds += (seconds - warm_up) * share
+        if isinstance(outputs, OdlaError):
+            results.deliver_error(batch, outputs, result, limits.max_run_seconds)
+            if alone and first.device_seconds > seconds and first.reply.done():  # it had run before, with others
+                self._context.spoiled_a_batch(first)
+            # Not for callers without a key, where the innocent may share a name with the one that hangs.
+            if alone and batch.overdue_at is not None and first.caller.tenant.keyed:
+                self._context.count_offence(first, proven=False)
+        elif results.deliver(batch, rows, outputs, result.timing, limits):
+            if len(self._shapes_seen) >= _SHAPES_KEPT:
+                self._shapes_seen.clear()
+            self._shapes_seen.add(batch.shape)
+            if not warm_up or seconds - warm_up > 2 * batch.predicted:
+                first.costs.learn(batch.size, seconds - warm_up, principal, first_run)
+        if seconds < waits.SHORTEST_SECONDS and alone and not (self._queue or first.must_run):
+            # No turn depends on this charge, so the response need not wait for it.
+            self._loop.call_soon(self._charge, entries, shares, rows, seconds, warm_up)
+        else:
+            self._charge(entries, shares, rows, seconds, warm_up)
+        self.waits.answered(entries, seconds, now, on_host=not self.is_accelerator)
 
-    def _settle(self, entry: QueueEntry[Request], seconds: float, run_seconds: float = 0.0) -> None:
+    def _warm_up_in(self, batch: Batch, seconds: float, principal: Hashable, now: float) -> float:
+        """The seconds of a shape's first run that are neither billed nor learned from."""
+        first = batch.entries[0].item
+        if not (warm_up := first.costs.warm_up_in(batch.size, seconds, principal)):
+            return 0.0
+        tenant = first.caller.tenant.name
+        paid_until = max(self._warm_up_paid_until.get(tenant, now), now) + warm_up / _WARM_UP_SHARE
+        if (paid_until - now) * _WARM_UP_SHARE > _WARM_UP_ALLOWANCE_SECONDS:
+            return 0.0
+        self._warm_up_paid_until[tenant] = paid_until
+        return warm_up
+
+    def _charge(self, entries: list[Entry], shares: list[float], rows: int, seconds: float, warm_up: float) -> None:
+        first = entries[0].item
+        self._context.meter.ran(first.caller, first.job.target, rows)
+        for entry, share in zip(entries, shares, strict=True):
+            self._settle(entry, seconds * share, seconds, warm_up * share)
+
+    def _settle(self, entry: Entry, seconds: float, batch_seconds: float = 0.0, unbilled: float = 0.0) -> None:
+        """What is unbilled still counts in the virtual time, as the device was not free for anyone else."""
         request = entry.item
-        request.caller.tenant.device_seconds += seconds
-        self._context.meter.charged(request.caller, request.job.target, seconds)
-        self._queue.settle(entry, seconds, request.must_run, run_seconds)
+        request.caller.tenant.device_seconds += seconds - unbilled
+        self._context.meter.charged(request.caller, request.job.target, seconds - unbilled)
+        self._queue.settle(entry, seconds, request.must_run, batch_seconds)
+
+    # Stopping them
 
     def interrupt_if_unwanted(self) -> None:
-        for lane, submission in self._submissions.items():
-            if self._worker is not None and not any(entry.item.must_run for entry in submission.runs[0]):
+        for lane, in_flight in enumerate(self._in_flight):
+            if in_flight and self._worker and not any(entry.item.must_run for entry in in_flight[0].entries):
                 self._worker.lanes[lane].interrupt()
 
-    def _acquit(self) -> None:
+    def _running(self) -> list[Batch]:
+        """An accelerator starts on each batch as it comes, and a CPU on one in each lane."""
+        most = None if self.is_accelerator else 1
+        return [batch for in_flight in self._in_flight for batch in itertools.islice(in_flight, most)]
+
+    def _clear_other_suspects(self) -> None:
         """A culprit explains the earlier deaths too, so they do not add up against one that was there each time."""
-        for entry in self.policy.suspects:
+        for entry in self._policy.suspects:
             request = entry.item
             request.crashes = min(request.crashes, 1)
             if entry.waiting and self._context.quarantine.refusal(request.caller, request.job.target):
@@ -257,17 +339,46 @@ class DeviceScheduler:
                     self._queue.remove(entry)
 
     def _watch(self) -> None:
-        """Stop runs that take too long, and offer the short lane as a run turns out to be long."""
+        """The watchdog. It also offers the short lane again, as a batch may have turned out to be long."""
         worker, now = self._worker, self._clock()
-        if worker is None or not self._submissions:
+        if worker is None or not any(self._in_flight):
             self._watching = False
             return
         self._loop.call_later(_WATCH_SECONDS, self._watch)
-        for lane, submission in self._submissions.items():
-            watchdog.check(worker, lane, submission, now, self._context.limits.max_run_seconds)
+        for lane, in_flight in enumerate(self._in_flight):
+            if not in_flight:
+                continue
+            batch = in_flight[0]
+            batch.long = batch.long or now - batch.started >= LONG_SECONDS
+            if batch.overdue_at is None:
+                if self._must_stop(batch, now, is_in_the_way=lane == SHORT or len(in_flight) > 1):
+                    worker.lanes[lane].interrupt()
+            elif now - batch.overdue_at > _INTERRUPT_GRACE_SECONDS:
+                worker.kill(ExitReason.HUNG, "a run would not stop")
         self._dispatch()
 
+    def _must_stop(self, batch: Batch, now: float, is_in_the_way: bool) -> bool:
+        elapsed, first, limit = now - batch.started, batch.entries[0].item, self._context.limits.max_run_seconds
+        if elapsed > limit:
+            batch.overdue_at = now
+            for caller, request in {entry.item.caller: entry.item for entry in batch.entries}.items():
+                noted = fault("hang", caller.tenant, request.context.id)
+                log.warning("%s, for %s", overdue(request.job, limit), caller.label, extra=noted)
+            return True
+        allowed = min(_OVERRUN_FACTOR * batch.predicted + _OVERRUN_SLACK_SECONDS, _USUAL_OVERRUN_LIMIT_SECONDS)
+        if is_in_the_way and not batch.overran and elapsed > max(allowed, _LEAST_OVERRUN_FACTOR * batch.predicted):
+            batch.overran = True
+            for request in (entry.item for entry in batch.entries):
+                request.costs.distrust(request.part.size, elapsed, request.principal)
+            return not first.runs_once
+        if first.crashes and first.reply.done() and elapsed > _ABANDONED_RERUN_SECONDS:
+            first.clear_suspicion()
+            return True
+        return False
 
-def _run_of(members: Batch) -> Run:
-    run, bindings = batching.merge([entry.item.piece for entry in members]), members[0].item.bindings
-    return run if bindings is None else bindings.attach(run)
+
+def _call_for(entries: list[Entry]) -> tuple[BatchCall, int, Hashable]:
+    call, size, shape = batching.call_for([entry.item.part for entry in entries])
+    if (bindings := entries[0].item.bindings) is not None:
+        bindings.attach(call)
+    return call, size, shape

@@ -18,7 +18,7 @@ from tensorpier_server.tenants.tenant import Caller, Tenant
 
 Item = TypeVar("Item")
 
-# Names are the clients' own choice, so each tenant's are bounded in number. The rest share one place.
+# Names are the clients' own choice, so each tenant's are bounded in number. The rest share one flow.
 MAX_CLIENTS = 1024
 _OVERFLOW_CLIENT = "(other clients)"
 # 1 is the most urgent level. A request that names none yields to those and to nobody else.
@@ -26,7 +26,7 @@ _DEFAULT_PRIORITY = 2
 # Work that is under way holds memory, so it goes before any that its client has yet to start.
 _HEAD_START = 1 << 62
 
-# A client's waiting tickets, by priority and then arrival.
+# A client's waiting entries, by priority and then arrival.
 _Line: TypeAlias = list[tuple[int, int, "QueueEntry[Any]"]]
 
 
@@ -38,17 +38,19 @@ class _Clients:
 
 @dataclass(eq=False, slots=True)
 class Sender:
+    """The two flows that a request is charged to."""
+
     tenant: Flow[_Clients]
     client: Flow[_Line]
 
     def rivals_with(self, other: "Sender") -> tuple[Flow[Any], Flow[Any]]:
-        """The shares by which two senders compete. They are the same one for one client."""
+        """The flows by which two senders compete. They are the same one for one client."""
         return (self.client, other.client) if self.tenant is other.tenant else (self.tenant, other.tenant)
 
 
 @dataclass(eq=False, slots=True)
 class QueueEntry(Sender, Generic[Item]):
-    """An item's turn in the queue. Tickets with the same `group` may be taken together.
+    """An item's turn in the queue. Entries with the same `group` may be taken together.
 
     One with a `device_index` may run only on that device. Both are changed only while it is not waiting.
     """
@@ -63,6 +65,8 @@ class QueueEntry(Sender, Generic[Item]):
 
 
 class FairQueue(Generic[Item]):
+    """Waiting items in the order of hierarchical fair queuing: by tenant, then by client, then by priority and age."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._rivals: FlowGroup[_Clients] = FlowGroup()
@@ -90,7 +94,7 @@ class FairQueue(Generic[Item]):
         return {name: flow.waiting for name, flow in clients.items() if flow.waiting}
 
     def contended(self, entry: QueueEntry[Item]) -> bool:
-        """Whether anyone but this ticket's client wants the device, or lately did."""
+        """Whether anyone but this entry's client wants the device, or lately did."""
         now = self._clock()
         return self._rivals.contended(now) or entry.client.rivals.contended(now)
 
@@ -118,7 +122,7 @@ class FairQueue(Generic[Item]):
         return entry
 
     def first(self) -> QueueEntry[Item]:
-        """The ticket whose turn it is. The queue must not be empty."""
+        """The entry whose turn it is. The queue must not be empty."""
         return self._rivals.turns[0][2].holder.rivals.turns[0][2].holder[0][2]
 
     def in_order(self) -> Iterator[QueueEntry[Item]]:
@@ -128,13 +132,13 @@ class FairQueue(Generic[Item]):
                     yield entry
 
     def heads(self, clients_each: int, depth: int) -> Iterator[list[QueueEntry[Item]]]:
-        """The next few tickets of each waiting client, in fair order."""
+        """The next few entries of each waiting client, in fair order."""
         for _, _, tenant in self._rivals.turns:
             for _, _, client in tenant.holder.rivals.turns[:clients_each]:
                 yield [entry[2] for entry in client.holder[:depth]]
 
     def take(self, entry: QueueEntry[Item], estimate: float, in_turn: bool = True) -> None:
-        """Start a ticket, and charge its estimate until `settle` corrects that."""
+        """Start an entry, and charge its estimate until `settle` corrects that."""
         self._unfile(entry)
         entry.charged = estimate
         for flow in (entry.tenant, entry.client):
@@ -155,9 +159,9 @@ class FairQueue(Generic[Item]):
         estimate_if_fits: Callable[[Item], float | None],
         eligible: Callable[[list[QueueEntry[Item]]], Iterator[QueueEntry[Item]]] = iter,
     ) -> list[QueueEntry[Item]]:
-        """Take more of a ticket's group, in fair order. Rivals may go at most `lead` seconds ahead of their turn.
+        """Take more of an entry's group, in fair order. Rivals may go at most `lead` seconds ahead of their turn.
 
-        `eligible` picks from each client's tickets.
+        `eligible` picks from each client's entries.
         """
         members = self._groups.get(first.group)
         if not members:
@@ -167,8 +171,8 @@ class FairQueue(Generic[Item]):
 
         def line_up(line: Iterator[QueueEntry[Item]]) -> None:
             if (entry := next(line, None)) is not None:
-                device_index = entry.tenant.virtual_time, entry.client.virtual_time, entry.order
-                heapq.heappush(candidates, (*device_index, entry, line))
+                turn = entry.tenant.virtual_time, entry.client.virtual_time, entry.order
+                heapq.heappush(candidates, (*turn, entry, line))
 
         for entries in members.values():
             line_up(eligible(list(entries)))
@@ -187,14 +191,14 @@ class FairQueue(Generic[Item]):
         return taken
 
     def raise_charge(self, entry: QueueEntry[Item], seconds: float) -> None:
-        """Keep up with a running ticket that has outlasted its estimate."""
+        """Keep up with a running entry that has outlasted its estimate."""
         if seconds > entry.charged:
             for flow in (entry.tenant, entry.client):
                 flow.update(0, 0, 0, seconds - entry.charged)
             entry.charged = seconds
 
     def settle(self, entry: QueueEntry[Item], seconds: float, requeue: bool = False, run_seconds: float = 0.0) -> None:
-        """Replace a taken ticket's estimate with its real cost. `requeue` gives it its old place back."""
+        """Replace a taken entry's estimate with its real cost. `requeue` gives it its old place back."""
         if requeue:
             self._file(entry)
         now = self._clock()
@@ -203,7 +207,7 @@ class FairQueue(Generic[Item]):
             flow.leave_if_idle(run_seconds, now)
 
     def remove(self, entry: QueueEntry[Item]) -> None:
-        """Withdraw a waiting ticket."""
+        """Withdraw a waiting entry."""
         self._unfile(entry)
         for flow in (entry.tenant, entry.client):
             flow.update(-1, entry.size, 0, 0.0)
@@ -216,6 +220,11 @@ class FairQueue(Generic[Item]):
         """
         own, rival = answered.rivals_with(next_up)
         return own.expected_until(own.weight / rival.weight) if own.well_behind(rival) else -math.inf
+
+    def is_owed_a_turn(self, running: Sender, next_up: Sender) -> bool:
+        """Whether the next turn should be kept open until a heavier sender, now running, has had time to send again."""
+        own, rival = running.rivals_with(next_up)
+        return own.weight > rival.weight and own.well_behind(rival) and own.is_prompt(own.weight / rival.weight)
 
     def _admit_tenant(self, tenant: Tenant) -> Flow[_Clients]:
         self._tenants = {known: flow for known, flow in self._tenants.items() if not (known.removed and flow.idle)}

@@ -1,69 +1,82 @@
-"""Which request, if any, a worker's death is put down to."""
+"""Fault attribution: which request, if any, a worker's death is put down to, and the quarantine of repeat offenders."""
 
-from collections.abc import Sequence
+import logging
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 
 from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.common.tracing import fault
 from tensorpier_server.ipc.exits import ExitReason, WorkerExit
-from tensorpier_server.scheduler import costs
-from tensorpier_server.scheduler.requests import Request, Submission, overdue
+from tensorpier_server.scheduler.requests import Batch, Request, overdue
+from tensorpier_server.spec.jobs import Target
+from tensorpier_server.tenants.tenant import Caller, Tenant
 
-# One that crashes too late in its run to be caught alone is known by being there each time.
+# Blame a request that was running at this many crashes, even if it never ran alone.
 _CRASHES_IN_COMPANY = 3
-# A request can bring a kill from outside only by exhausting the host's memory. That takes time, and is not what a run
-# does that is going like its sender's earlier ones.
+# A request can bring a kill from outside only by exhausting the host's memory. That takes time, and a run that is going
+# like its sender's earlier ones is not doing it.
 _SHORTEST_FATAL_SECONDS = 0.2
 _UNUSUAL_FACTOR = 4
 # However unlucky it is, a request cannot be rerun for ever.
 _MOST_DEATHS = 25
+# Quarantine follows this many proven deaths of a worker, or this many offences of any kind. The lesser kinds are a hang
+# that obeys its interrupt, and a crash under a request that cannot be rerun to prove it.
+_PROVEN_OFFENCES = 3
+_OFFENCES = 5
+
+log = logging.getLogger(__name__)
 
 
-def judge(submissions: Sequence[Submission], death: WorkerExit, now: float, max_run_seconds: float) -> list[Request]:
+def attribute(batches: Sequence[Batch], death: WorkerExit, now: float, max_run_seconds: float) -> list[Request]:
     """Fail the culprits among the requests that were running, and return them. The rest become suspects."""
-    running = [(submission, entry.item) for submission in submissions for entry in submission.runs[0]]
+    running = [(batch, entry.item) for batch in batches for entry in batch.entries]
     if death.reason is ExitReason.HUNG:
-        running = [(submission, request) for submission, request in running if submission.overdue_at is not None]
-    for submission, request in running:
-        request.lost_seconds += (now - submission.started - submission.shared_seconds) / len(submission.runs[0])
+        running = [(batch, request) for batch, request in running if batch.overdue_at is not None]
+    for batch, request in running:
+        request.lost_seconds += (now - batch.started - batch.shared_seconds) / len(batch.entries)
         request.deaths += 1
         request.crashes += death.reason in (ExitReason.CRASHED, ExitReason.OUT_OF_MEMORY)
     culprits = []
-    for submission, request in running:
+    for batch, request in running:
         others = [other for _, other in running if other is not request]
-        if _is_guilty(request, submission, others, death, now - submission.started):
+        if _is_guilty(request, batch, others, death, now - batch.started):
             request.fail(_error(request, death, max_run_seconds))
             culprits.append(request)
     return culprits
 
 
-def excuse_unless_it_may_rerun(request: Request, death: WorkerExit) -> bool:
-    """One that was changing resident tensors, or needs some that are lost, fails untried. Returns whether it did."""
-    excused = request.deaths > 0 and request.bindings is not None and not request.bindings.may_rerun
-    if excused:
-        request.clear_suspicion()
-        request.fail(
-            Cause.WORKER_LOST.error(
-                f"the worker died ({death.description}) during this request on {request.job.target.label}, which "
-                "is not rerun: it changes resident tensors, or needs some that were lost with the worker"
-            )
+def fail_unless_it_may_rerun(request: Request, death: WorkerExit) -> bool:
+    """For a request that was running at a death. Returns whether it has failed."""
+    if request.has_responded:
+        why = "it has already sent some of its responses"
+    elif request.bindings is not None and not request.bindings.may_rerun:
+        why = "it changes resident tensors, or needs some that were lost with the worker"
+    else:
+        return False
+    request.clear_suspicion()
+    request.fail(
+        Cause.WORKER_LOST.error(
+            f"the worker died ({death.description}) during this request on {request.job.target.label}, which "
+            f"is not rerun: {why}"
         )
-    return excused
+    )
+    return True
 
 
-def _is_guilty(
-    request: Request, submission: Submission, others: list[Request], death: WorkerExit, elapsed: float
-) -> bool:
+def _is_guilty(request: Request, batch: Batch, others: list[Request], death: WorkerExit, elapsed: float) -> bool:
     if request.deaths >= _MOST_DEATHS:
         return True
     if death.reason is ExitReason.HUNG:
-        return len(submission.runs[0]) == 1
+        return len(batch.entries) == 1
     if death.during_load:
         return False
     if death.reason is ExitReason.KILLED:
-        usual = costs.predict(request.job.target, request.piece.size, request.principal)
+        usual = request.costs.predict(request.part.size, request.principal)
         return request.deaths > 1 and elapsed >= max(_SHORTEST_FATAL_SECONDS, _UNUSUAL_FACTOR * usual)
     if others:
         return request.crashes >= _CRASHES_IN_COMPANY and all(other.crashes < request.crashes for other in others)
-    return request.deaths > 1 or (death.reason is ExitReason.OUT_OF_MEMORY and not submission.shared_seconds)
+    return request.deaths > 1 or (death.reason is ExitReason.OUT_OF_MEMORY and not batch.shared_seconds)
 
 
 def _error(request: Request, death: WorkerExit, max_run_seconds: float) -> OdlaError:
@@ -75,3 +88,59 @@ def _error(request: Request, death: WorkerExit, max_run_seconds: float) -> OdlaE
     return Cause.WORKER_LOST.error(
         f"the worker died {request.deaths} times while running this request on {label} ({death.description})"
     )
+
+
+@dataclass
+class _Record:
+    caller: Caller
+    offences: int = 0
+    proven: int = 0
+    until: float = 0.0  # when it is forgotten
+
+    @property
+    def is_enough(self) -> bool:
+        return self.proven >= _PROVEN_OFFENCES or self.offences >= _OFFENCES
+
+
+class Quarantine:
+    """Bars a principal from a target with which it keeps crashing or hanging the worker.
+
+    Targets go by their label, so that a model's record outlasts its eviction, its versions and a new upload.
+    """
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._records: dict[tuple[Hashable, str], _Record] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._records)
+
+    def record(self, culprit: Request, seconds: float, proven: bool) -> None:
+        now, caller, label = self._clock(), culprit.caller, culprit.job.target.label
+        self._records = {key: record for key, record in self._records.items() if record.until > now}
+        record = self._records.setdefault((caller.principal, label), _Record(caller))
+        record.offences += 1
+        record.proven += proven
+        record.until = now + seconds
+        outcome = f"it is quarantined for {seconds:g} s" if record.is_enough else "it is noted"
+        noted = fault("quarantine" if record.is_enough else "offence", caller.tenant, culprit.context.id)
+        log.warning("%s crashed or hung the worker with %s; %s", caller.label, label, outcome, extra=noted)
+
+    def refusal(self, caller: Caller, target: Target) -> OdlaError | None:
+        record = self._records.get((caller.principal, target.label))
+        if record is None or not self._in_force(record):
+            return None
+        return Cause.OUT_OF_SERVICE.error(
+            f"{target.label} is quarantined for {caller.label}, whose requests keep crashing or hanging; "
+            f"that ends in {math.ceil(record.until - self._clock())} s (quarantine_seconds)"
+        )
+
+    def barred(self, tenant: Tenant) -> list[str]:
+        records = self._records.items()
+        return sorted({key[1] for key, record in records if record.caller.tenant is tenant and self._in_force(record)})
+
+    def lift(self, label: str) -> None:
+        self._records = {key: record for key, record in self._records.items() if key[1] != label}
+
+    def _in_force(self, record: _Record) -> bool:
+        return record.is_enough and self._clock() < record.until

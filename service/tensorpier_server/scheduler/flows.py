@@ -1,6 +1,6 @@
-"""Weighted start-time fair queuing among rivals: the tenants, or the clients of one tenant.
+"""Weighted start-time fair queuing among flows: the tenants, or the clients of one tenant.
 
-Each share has a virtual time: the device time that it has been charged, over its weight. The waiting share with the
+Each flow has a virtual time: the device time that it has been charged, over its weight. The waiting flow with the
 lowest goes next. One that returns from idling is brought up to the present, so idling earns no credit.
 """
 
@@ -20,6 +20,8 @@ _PROMPT_GAP = 0.25
 # The device may idle for longer for one that outweighs its rival, by the square of their ratio, up to this.
 _LONGEST_PROMPT_GAP = 1.0
 _LONGEST_COUNTED_RUN_SECONDS = 0.1
+# A round trip does not shrink with the run, so for such a flow a shorter run counts as this long.
+_SHORTEST_COUNTED_RUN_SECONDS = 0.002
 _LONGEST_GAP = 2.0
 # It is waited for this many times its usual gap, or this long if that is more, but never past the longest gap.
 _USUAL_GAPS_WAITED = 3
@@ -36,6 +38,8 @@ _virtual_time = operator.attrgetter("virtual_time")
 
 
 class FlowGroup(Generic[Holder]):
+    """Flows that compete with one another, and their common virtual time."""
+
     def __init__(self) -> None:
         self.turns: list[tuple[float, int, Flow[Holder]]] = []  # those that wait, in order
         self.now = 0.0  # virtual
@@ -70,14 +74,18 @@ class FlowGroup(Generic[Holder]):
 
 
 class Flow(Generic[Holder]):
+    """One tenant or client in the fair queue. Its `holder` is a tenant's clients, or a client's entries."""
+
     __slots__ = (
         "_gap",
         "_gaps_seen",
         "_left_at",
         "_run_seconds",
+        "_stretch",
         "_turn",
         "device_index",
         "holder",
+        "overloaded_until",
         "rivals",
         "running",
         "virtual_time",
@@ -92,10 +100,12 @@ class Flow(Generic[Holder]):
         self.weight = 1.0
         self.device_index: int | None = None  # of several devices, the one that it last used or asked for
         self.virtual_time = rivals.now
+        self.overloaded_until = -math.inf  # its requests have been missing their deadlines
         self.waiting = self.waiting_bytes = self.running = 0
         self._turn: tuple[float, int, Flow[Holder]] | None = None
         self._left_at = -math.inf
         self._run_seconds = 0.0
+        self._stretch = 1.0  # by how much that is longer than the run really was
         self._gap = _LONGEST_GAP
         self._gaps_seen = 0
 
@@ -103,9 +113,14 @@ class Flow(Generic[Holder]):
     def idle(self) -> bool:
         return not self.waiting and not self.running
 
+    def is_prompt(self, relative_weight: float) -> bool:
+        """Whether it usually sends again soon enough to be worth waiting for."""
+        gap = self._gap if relative_weight > 1 else self._gap * self._stretch
+        return gap <= min(_PROMPT_GAP * max(relative_weight, 1.0) ** 2, _LONGEST_PROMPT_GAP)
+
     def expected_until(self, relative_weight: float = math.inf) -> float:
         """The time by which it should send again, if it is between requests and prompt."""
-        if not self.idle or self._gap > min(_PROMPT_GAP * max(relative_weight, 1.0) ** 2, _LONGEST_PROMPT_GAP):
+        if not self.idle or not self.is_prompt(relative_weight):
             return -math.inf
         usual = max(_USUAL_GAPS_WAITED * self._gap * self._run_seconds, _LEAST_WAIT_SECONDS)
         return self._left_at + min(usual, _LONGEST_GAP * self._run_seconds)
@@ -155,7 +170,8 @@ class Flow(Generic[Holder]):
     def leave_if_idle(self, run_seconds: float, clock: float) -> None:
         if self.waiting or self.running:
             return
-        self._left_at, self._run_seconds = clock, min(run_seconds, _LONGEST_COUNTED_RUN_SECONDS)
+        self._stretch = max(1.0, _SHORTEST_COUNTED_RUN_SECONDS / run_seconds) if run_seconds else 1.0
+        self._left_at, self._run_seconds = clock, min(run_seconds * self._stretch, _LONGEST_COUNTED_RUN_SECONDS)
         rivals = self.rivals
         rivals.active.remove(self)
         rivals.highest = max(rivals.highest, self.virtual_time)

@@ -1,124 +1,57 @@
-"""What each lane runs next."""
+"""What each lane of a device runs next."""
 
 import itertools
-from collections.abc import Hashable, Set
+import math
+from collections.abc import Hashable, Iterator, Set
 
-from tensorpier_server.scheduler import batching, chunks
-from tensorpier_server.scheduler.fair_queue import FairQueue, QueueEntry
-from tensorpier_server.scheduler.mercy import StarvationGuard
-from tensorpier_server.scheduler.overload import Overload
-from tensorpier_server.scheduler.requests import Batch, Request, Submission
+from tensorpier_server.scheduler import batching
+from tensorpier_server.scheduler.batching import BATCH_SECONDS
+from tensorpier_server.scheduler.fair_queue import FairQueue
+from tensorpier_server.scheduler.requests import TINY_SECONDS, Batch, Entry, Request
 
-# Tiny runs travel together, up to this much predicted time, to save round trips to the worker.
-BATCH_SECONDS = 0.001
-# How far ahead of its turn a rival may go to share a run, at the least.
+# How far ahead of its turn a rival may go to share a batch, at the least.
 _LEAD_SECONDS = 0.005
 # A target's very first job, if it is this large, starts with one row, to learn what the rest will take.
 _PROBED_BYTES = 4096
-
-# A run is long, and worth overtaking, from this length on.
+# A batch is long, and worth overtaking, from this length on.
 LONG_SECONDS = 0.004
 _SHORT_SECONDS = 0.05
 _LONGEST_SHORT_SECONDS = 0.25
 _LIGHTER_BY_RUNS = 2.5
-# Beside a run that has lasted this long, and may be endless, the lane takes requests of up to this long.
+# Beside a batch that has lasted this long, and may be endless, the short lane takes requests of up to this long.
 _STUCK_SECONDS = 1.0
 # The search for a short job is bounded, and no one tenant can use it up.
 _HEADS_SEARCHED = 64
 _CLIENTS_SEARCHED = 16
 _DEPTH_SEARCHED = 8
+# A request is likely to meet its deadline if it has time for this many of its runs, and this part of its timeout to
+# spare. Its batch is kept to that part too.
+_RUNS_NEEDED = 1.5
+_PART_TO_SPARE = 0.2
+# A client counts as overloaded for this many times the timeout of a request that it has lost.
+_OVERLOADED_TIMEOUTS = 4
+# A client that has waited this long for one device runs out of turn, in at most this part of that device's time.
+_STARVED_SECONDS = 0.5
+_STARVED_SHARE = 0.1
 
 
 class BatchPolicy:
-    """Takes tickets for one device. It passes over those that are placed elsewhere, or whose runner is `absent`."""
+    """Takes one device's batches from the fair queue. It passes over requests for other devices or `absent` runners."""
 
-    def __init__(self, queue: FairQueue[Request], overload: Overload, device_index: int) -> None:
+    def __init__(self, queue: FairQueue[Request], device_index: int, one_of_several: bool) -> None:
         self.absent: Set[str] = frozenset()
-        self.starvation_guard: StarvationGuard | None = None  # where there are several devices
-        self._device_index = device_index
-        self.suspects: Batch = []
+        self.suspects: list[Entry] = []
         self._queue = queue
-        self._overload = overload
+        self._device_index = device_index
+        self._starvation_guard = _StarvationGuard() if one_of_several else None
 
-    def suspect(self, entry: QueueEntry[Request]) -> None:
-        """Suspects go before anyone's turn, the quickest first, so that none waits behind an endless one."""
+    def suspect(self, entry: Entry) -> None:
+        """Requests that saw a worker die go before anyone's turn, the quickest first."""
         if entry not in self.suspects:
             self.suspects.append(entry)
         self.suspects.sort(key=lambda suspect: suspect.item.lost_seconds)
 
-    def for_main_lane(self, now: float) -> list[Batch]:
-        queue = self._queue
-        runs: list[Batch] = []
-        predicted = 0.0
-        while queue and predicted < BATCH_SECONDS:
-            out_of_turn = None if runs else self._out_of_turn(now)
-            if (first := out_of_turn or self.next_in_turn()) is None:
-                break
-            if self._overload and out_of_turn is None:
-                first = self._overload.instead_of(first, self._may_run)
-            request = first.item
-            seconds = request.predict()
-            # A suspect travels alone, and a tiny run is not held back for a long one to be packed.
-            if runs and (request.private_seconds or seconds > LONG_SECONDS):
-                break
-            runs.append(self._take_run(first, seconds, in_turn=out_of_turn is None))
-            if self.starvation_guard is not None:
-                self.starvation_guard.served(first)
-                queue.taken_at(first, self._device_index)
-            if request.private_seconds or request.writes:  # nothing may be stuck behind one that cannot make way
-                break
-            predicted += sum([entry.charged for entry in runs[-1]])
-        return runs
-
-    def for_short_lane(self, beside: Submission, now: float) -> list[Batch]:
-        """A job that is far shorter than the run in progress, if it is no further ahead than that run's sender."""
-        running = beside.runs[0]
-        leader, elapsed = running[0], now - beside.started
-        length = max(beside.predicted, elapsed)
-        if elapsed < leader.item.private_seconds:
-            return []
-        for entry in running:
-            self._queue.raise_charge(entry, (elapsed - beside.shared_seconds) / len(running))
-        limit = max(min(length / 2, _SHORT_SECONDS), min(length / 8, _LONGEST_SHORT_SECONDS))
-        stuck = elapsed > _STUCK_SECONDS
-        if stuck:
-            limit = max(limit, min(elapsed / 2, _STUCK_SECONDS))
-        heads = self._queue.heads(_CLIENTS_SEARCHED, _DEPTH_SEARCHED if elapsed > batching.MERGED_SECONDS else 1)
-        for line in itertools.islice(heads, _HEADS_SEARCHED):
-            own, rival = line[0].rivals_with(leader)
-            if not own.within(max(rival.virtual_time, own.rivals.now)):
-                continue
-            # More of what is being merged waits for the next merged run, unless its sender is much the lighter one.
-            lighter = own.within(rival.virtual_time, -_LIGHTER_BY_RUNS * leader.charged)
-            passed_over = None if stuck or lighter else leader.group
-            runs = [_shortest_run(entry, stuck) for entry in line if self._may_overtake(entry, passed_over)]
-            if runs and min(runs)[0] <= limit:
-                seconds, _, rows, entry = min(runs)
-                self._queue.take(entry, seconds, in_turn=False)
-                _cut(entry, rows)
-                return [[entry, *self._companions(entry, min(limit, batching.MERGED_SECONDS))]]
-        return []
-
-    def _may_overtake(self, entry: QueueEntry[Request], passed_over: Hashable) -> bool:
-        if entry.item.main_lane_only or not self._may_run(entry):
-            return False
-        return entry.group is None or entry.group != passed_over
-
-    def _may_run(self, entry: QueueEntry[Request]) -> bool:
-        if entry.device_index not in (None, self._device_index):
-            return False
-        target, absent = entry.item.job.target, self.absent
-        return not absent or (target.key not in absent and absent.isdisjoint(target.needs))
-
-    def _out_of_turn(self, now: float) -> QueueEntry[Request] | None:
-        if self.suspects:
-            self.suspects = [entry for entry in self.suspects if entry.waiting and entry.item.deaths]
-            if suspect := next(filter(self._may_run, self.suspects), None):
-                return suspect
-        overdue = self.starvation_guard and self.starvation_guard.overdue(self._queue.placed(self._device_index), now)
-        return overdue if overdue and self._may_run(overdue) else None
-
-    def next_in_turn(self) -> QueueEntry[Request] | None:
+    def next_in_turn(self) -> Entry | None:
         queue = self._queue
         if self._may_run(first := queue.first()):
             return first
@@ -126,43 +59,191 @@ class BatchPolicy:
             return None
         return next(filter(self._may_run, queue.in_order()), None)
 
-    def _take_run(self, first: QueueEntry[Request], seconds: float, in_turn: bool) -> Batch:
-        request, job = first.item, first.item.job
+    def for_main_lane(self, now: float, behind_another: bool) -> list[list[Entry]]:
+        """One batch, or several tiny ones, which travel together to save round trips."""
+        queue, predicted = self._queue, 0.0
+        batches: list[list[Entry]] = []
+        while queue and predicted < TINY_SECONDS:
+            out_of_turn = None if batches else self._out_of_turn(now)
+            if (first := out_of_turn or self.next_in_turn()) is None:
+                break
+            if out_of_turn is None and now < first.client.overloaded_until:
+                first = self._likely_in_time(first, now)
+            if batches and queue.is_owed_a_turn(batches[-1][0], first):
+                break
+            request = first.item
+            seconds = request.predict()
+            # A suspect runs alone, and a tiny batch is not held back for a long one to be packed.
+            if ((batches or behind_another) and request.exclusive_seconds) or (batches and seconds > LONG_SECONDS):
+                break
+            batches.append(self._take_batch(first, seconds, now, in_turn=out_of_turn is None))
+            if self._starvation_guard is not None:
+                self._starvation_guard.served(first)
+                queue.taken_at(first, self._device_index)
+            if request.exclusive_seconds or request.runs_once:  # nothing may be stuck behind one that cannot make way
+                break
+            predicted += sum([entry.charged for entry in batches[-1]])
+        return batches
+
+    def for_short_lane(self, beside: Batch, now: float) -> list[list[Entry]]:
+        """A batch that is far shorter than the one in progress, if its sender is no further ahead than that one's."""
+        leader, elapsed = beside.entries[0], now - beside.started
+        length = max(beside.predicted, elapsed)
+        if elapsed < leader.item.exclusive_seconds:
+            return []
+        for entry in beside.entries:
+            self._queue.raise_charge(entry, (elapsed - beside.shared_seconds) / len(beside.entries))
+        limit = max(min(length / 2, _SHORT_SECONDS), min(length / 8, _LONGEST_SHORT_SECONDS))
+        stuck = elapsed > _STUCK_SECONDS
+        if stuck:
+            limit = max(limit, min(elapsed / 2, _STUCK_SECONDS))
+        heads = self._queue.heads(_CLIENTS_SEARCHED, _DEPTH_SEARCHED if elapsed > BATCH_SECONDS else 1)
+        for line in itertools.islice(heads, _HEADS_SEARCHED):
+            own, rival = line[0].rivals_with(leader)
+            if not own.within(max(rival.virtual_time, own.rivals.now)):
+                continue
+            runs = [_shortest_run(entry, stuck) for entry in line if self.may_overtake(entry, beside, now)]
+            if runs and min(runs)[0] <= limit:
+                seconds, _, rows, entry = min(runs)
+                self._queue.take(entry, seconds, in_turn=False)
+                _cut(entry, rows)
+                return [[entry, *self._companions(entry, min(limit, BATCH_SECONDS), now, may_explore=False)]]
+        return []
+
+    def may_overtake(self, entry: Entry, running: Batch, now: float) -> bool:
+        """One that could join the next such batch waits for that, unless its sender has used far less time."""
+        leader = running.entries[0]
+        if entry.group is not None and entry.group == leader.group and now - running.started <= _STUCK_SECONDS:
+            own, rival = entry.rivals_with(leader)
+            if not own.within(rival.virtual_time, -max(_LIGHTER_BY_RUNS * leader.charged, running.predicted / 2)):
+                return False
+        return not entry.item.main_lane_only and self._may_run(entry)
+
+    def _may_run(self, entry: Entry) -> bool:
+        if entry.device_index not in (None, self._device_index):
+            return False
+        target, absent = entry.item.job.target, self.absent
+        return not absent or (target.key not in absent and absent.isdisjoint(target.needs))
+
+    def _out_of_turn(self, now: float) -> Entry | None:
+        if self.suspects:
+            self.suspects = [entry for entry in self.suspects if entry.waiting and entry.item.deaths]
+            if suspect := next(filter(self._may_run, self.suspects), None):
+                return suspect
+        if self._starvation_guard is None:
+            return None
+        starved = self._starvation_guard.starved(self._queue, self._device_index, now)
+        return starved if starved and self._may_run(starved) else None
+
+    def _likely_in_time(self, first: Entry, now: float) -> Entry:
+        """The oldest request of that client and priority that is likely to meet its deadline, or else the newest.
+
+        In a queue that only grows, the oldest would each start just before its deadline, and none would finish.
+        """
+        run = _run_seconds(first)
+        line = (entry for _, _, entry in first.client.holder if self._may_run(entry))
+        for chosen in itertools.takewhile(lambda entry: entry.order[0] == first.order[0], line):
+            if not _is_late(chosen, now, run):
+                break
+        return chosen
+
+    def _take_batch(self, first: Entry, seconds: float, now: float, in_turn: bool) -> list[Entry]:
+        request, job, queue = first.item, first.item.job, self._queue
         rows = left = request.rows_left
         if left > 1 and job.by_rows and job.target.max_batch_size:
-            if seconds > chunks.SHORTEST_SLICED_SECONDS:
-                rows = chunks.rows_to_run(job, left, seconds, self._queue.contended(first))
-            elif not job.target.rates and job.size >= _PROBED_BYTES and self._queue.contended(first):
+            if seconds > batching.SHORTEST_CHUNKED_SECONDS:
+                rows = batching.rows_of_a_chunk(job, request.costs, left, seconds, queue.contended(first))
+            elif not request.costs.known and job.size >= _PROBED_BYTES and queue.contended(first):
                 rows = 1
-        self._queue.take(first, seconds * rows / left, in_turn)
+        queue.take(first, seconds * rows / left, in_turn)
         _cut(first, rows)
-        if first.group is None or not self._queue:
+        if first.group is None or not queue:
             return [first]
-        return [first, *self._companions(first, batching.longest_run(seconds, self._queue.contended(first)))]
+        limit = batching.time_for_a_batch(request.costs, seconds, queue.contended(first))
+        return [first, *self._companions(first, limit, now, may_explore=True)]
 
-    def _companions(self, first: QueueEntry[Request], seconds: float) -> Batch:
+    def _companions(self, first: Entry, seconds: float, now: float, may_explore: bool) -> list[Entry]:
         if first.group is None:
             return []
-        room = batching.Room(first.item.job, self._overload.longest_run(first, seconds))
+        if now < first.client.overloaded_until:
+            seconds, may_explore = min(seconds, _PART_TO_SPARE * (first.item.context.timeout or math.inf)), False
+        budget = batching.BatchBudget(first.item.job, first.item.costs, seconds, may_explore)
+        run = _run_seconds(first)
+
+        def eligible(entries: list[Entry]) -> Iterator[Entry]:
+            return (
+                entry for entry in entries if not _is_late(entry, now, run) and budget.is_worth_padding(entry.item.job)
+            )
+
         lead = max(first.charged, _LEAD_SECONDS)
-        return self._queue.take_companions(first, lead, lambda request: room.take(request.job), self._overload.in_time)
+        return self._queue.take_companions(first, lead, lambda request: budget.take(request.job), eligible)
 
 
-def _shortest_run(
-    entry: QueueEntry[Request], may_slice: bool
-) -> tuple[float, tuple[int, int], int, QueueEntry[Request]]:
+class _StarvationGuard:
+    """Keeps a request that only one of several devices can run from waiting for ever.
+
+    Virtual time counts every device. So a tenant that has the other devices to itself is always ahead of one that keeps
+    this device busy, and by its turn alone would never be served here.
+    """
+
+    def __init__(self) -> None:
+        self._unserved_clients: set[Hashable] = set()
+        self._due_at = -math.inf
+
+    def served(self, entry: Entry) -> None:
+        self._unserved_clients.discard(entry.client)
+
+    def starved(self, queue: FairQueue[Request], device_index: int, now: float) -> Entry | None:
+        """An entry whose client has waited for this device, and had nothing of it, since the last look."""
+        if now < self._due_at:
+            return None
+        placed = queue.placed(device_index)
+        entry = next((each for each in placed if each.client in self._unserved_clients), None)
+        self._unserved_clients = {each.client for each in placed}
+        self._due_at = now + max(_STARVED_SECONDS, entry.item.predict() / _STARVED_SHARE if entry else 0.0)
+        return entry
+
+
+def note_failure(entry: Entry, now: float) -> None:
+    """Load is shed only for a client that has missed a deadline, so a queue that is in time keeps its order."""
+    context = entry.item.context
+    # The client's own timer may end the call a little before ours.
+    if context.timeout is not None and context.deadline - now < _PART_TO_SPARE * context.timeout:
+        entry.client.overloaded_until = now + _OVERLOADED_TIMEOUTS * context.timeout
+
+
+def _run_seconds(entry: Entry) -> float:
+    """How long the batch that this request leads may take, were it full."""
+    request, job = entry.item, entry.item.job
+    if entry.group is None:
+        return request.predict()
+    full = request.costs.predict(job.size * job.target.max_batch_size // job.rows)
+    return max(request.predict(), min(full, BATCH_SECONDS, _PART_TO_SPARE * (request.context.timeout or math.inf)))
+
+
+def _is_late(entry: Entry, now: float, run_seconds: float) -> bool:
+    request, context = entry.item, entry.item.context
+    if now >= entry.client.overloaded_until:
+        return False
+    # Passing over a request that is half done would waste that half.
+    if context.timeout is None or request.chunks is not None or context.under_way:
+        return False
+    return context.deadline - now < _PART_TO_SPARE * context.timeout + _RUNS_NEEDED * run_seconds
+
+
+def _shortest_run(entry: Entry, may_chunk: bool) -> tuple[float, tuple[int, int], int, Entry]:
     """Its predicted time and its rows, in a form that sorts by the first."""
     request, job = entry.item, entry.item.job
     seconds = request.predict()
     rows = left = request.rows_left
-    if may_slice and job.by_rows and job.target.max_batch_size:
-        rows = chunks.rows_to_run(job, left, seconds, contended=True)
+    if may_chunk and job.by_rows and job.target.max_batch_size:
+        rows = batching.rows_of_a_chunk(job, request.costs, left, seconds, contended=True)
     return seconds * rows / left, entry.order, rows, entry
 
 
-def _cut(entry: QueueEntry[Request], rows: int) -> None:
+def _cut(entry: Entry, rows: int) -> None:
     request = entry.item
     if request.chunks is None and rows < request.job.rows:
-        request.chunks, entry.group = chunks.Chunks(), None
+        request.chunks, entry.group = batching.Chunks(), None
     if request.chunks is not None:
-        request.piece = chunks.cut(request.job, request.chunks.rows, rows)
+        request.part = batching.cut(request.job, request.chunks.rows, rows)

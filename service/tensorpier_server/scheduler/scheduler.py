@@ -1,88 +1,98 @@
-"""Queues jobs for the stations that can run them, and waits for their answers."""
+"""The scheduler's entry point: it queues jobs for the devices that can run them, and waits for their results."""
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from weakref import WeakKeyDictionary
 
-from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.errors import Cause
 from tensorpier_server.executor.tensor_bindings import TensorBindings
+from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES, Arena
 from tensorpier_server.scheduler import batching
-from tensorpier_server.scheduler.chunks import Chunks
+from tensorpier_server.scheduler.batching import Chunks
+from tensorpier_server.scheduler.costs import CostModel
 from tensorpier_server.scheduler.device_scheduler import DeviceScheduler, SchedulerContext
-from tensorpier_server.scheduler.fair_queue import FairQueue, QueueEntry
-from tensorpier_server.scheduler.gathering import Gathering
-from tensorpier_server.scheduler.mercy import StarvationGuard
-from tensorpier_server.scheduler.overload import Overload
-from tensorpier_server.scheduler.quarantine import Quarantine
-from tensorpier_server.scheduler.requests import Limits, Meter, Request
-from tensorpier_server.spec.jobs import Job, JobResult
+from tensorpier_server.scheduler.fair_queue import FairQueue
+from tensorpier_server.scheduler.faults import Quarantine
+from tensorpier_server.scheduler.policy import note_failure
+from tensorpier_server.scheduler.requests import Entry, Limits, Meter, Request
+from tensorpier_server.spec.jobs import Job, JobResult, Target
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Tenant
 
-_JOINED_ON_LOOP_BYTES = 4 * 1024 * 1024
+# After its bad input has failed a batch, a principal shares that target's batches with nobody else for this long.
+_SEPARATED_SECONDS = 10.0
 
 
-class Pool:
-    """Stations that share one fair queue. Each takes work when it is free, so the least loaded gets it."""
+class DevicePool:
+    """Devices that share one fair queue. Each takes work when it is free, so the least loaded gets it."""
 
     def __init__(self, size: int, context: SchedulerContext) -> None:
         self.queue: FairQueue[Request] = FairQueue(context.clock)
-        self.overload = Overload(context.clock)
-        self.device_schedulers = [
-            DeviceScheduler(device_index, self.queue, self.overload, context, self.dispatch)
-            for device_index in range(size)
-        ]
-        for device_scheduler in self.device_schedulers if size > 1 else ():
-            device_scheduler.policy.starvation_guard = StarvationGuard()
-        self._gathering = Gathering(self.dispatch, context.clock)
+        self.members = [DeviceScheduler(index, size > 1, self.queue, context, self.dispatch) for index in range(size)]
 
-    def enter(self, request: Request, carried: int, now: float, others_wait: bool) -> QueueEntry[Request]:
-        """`carried` is the bytes that it holds while it waits."""
-        device_index, first = request.bindings.device_index if request.bindings else None, self.device_schedulers[0]
-        group = batching.group_of(request.job)
-        gathered = group is not None and self._gathering.takes(request, now, others_wait)
-        at_once = not gathered and len(self.device_schedulers) == 1 and first.send_if_idle(request)
+    def enter(self, request: Request, carried: int, separate: bool) -> Entry:
+        """`carried` is the bytes that it holds while it waits. If `separate`, only its principal shares its batch."""
+        first, context, bindings = self.members[0], request.context, request.bindings
+        sent = first.send_if_idle(request) if len(self.members) == 1 else None
+        # An accelerator's fixed cost for a batch is large, and padding is cheap there.
+        group = batching.group_of(request.job, any_length=first.is_accelerator)
+        if separate and group is not None:
+            group = group, request.principal
+        device_index = None if bindings is None else bindings.device_index
         entry = self.queue.push(
-            request.caller, request, carried, request.context.priority, group, device_index, request.context.under_way
+            request.caller, request, carried, context.priority, group, device_index, context.under_way
         )
-        if at_once:
-            first.was_sent(entry)
+        if sent is not None:
+            first.was_sent(entry, *sent)
             return entry
-        for device_scheduler in self.device_schedulers:
-            device_scheduler.notice(entry)
-        if not gathered:
-            self.dispatch()
+        for member in self.members:
+            member.waits.arrived(entry)
+        self.dispatch(entry)
         return entry
 
-    def dispatch(self) -> None:
-        device_schedulers = self.device_schedulers
-        if len(device_schedulers) > 1:
-            device_schedulers = sorted(device_schedulers, key=lambda device_scheduler: device_scheduler.device_seconds)
-        for device_scheduler in device_schedulers:
-            device_scheduler.fill_main_lane()
-        for device_scheduler in device_schedulers:
-            device_scheduler.fill_short_lane()
+    def dispatch(self, arrival: Entry | None = None) -> None:
+        members = self.members
+        if len(members) > 1:
+            members = sorted(members, key=lambda member: member.device_seconds)
+        for member in members:
+            member.fill_main_lane()
+        for member in members:
+            member.fill_short_lane(arrival if arrival is not None and arrival.waiting else None)
 
-    def abandon(self, entry: QueueEntry[Request]) -> None:
+    def abandon(self, entry: Entry) -> None:
         if not entry.waiting:
-            for device_scheduler in self.device_schedulers:
-                device_scheduler.interrupt_if_unwanted()
+            for member in self.members:
+                member.interrupt_if_unwanted()
         elif not entry.item.must_run:
             self.queue.remove(entry)
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, clock: Callable[[], float], devices: int = 1, own_host: bool = False) -> None:
-        """With `own_host`, targets that run on the host have a station and a queue apart from the devices'."""
+    """Shares the devices among tenants by weight, batches their jobs, and enforces deadlines and quarantines."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        clock: Callable[[], float],
+        meter: Meter,
+        arena: Arena,
+        devices: int = 1,
+        own_host: bool = False,
+    ) -> None:
+        """With `own_host`, targets that run on the host have a worker and a queue apart from the devices'."""
         self.limits = limits
         self.quarantine = Quarantine(clock)
-        self.meter = Meter()
+        self.meter = meter
         self.clock = clock
-        self.devices = Pool(devices, self)
-        self.host = Pool(1, self) if own_host else self.devices
-        self.device_schedulers = self.devices.device_schedulers + self.host.device_schedulers * own_host
+        self.devices = DevicePool(devices, self)
+        self.host = DevicePool(1, self) if own_host else self.devices
+        self.device_schedulers = self.devices.members + self.host.members * own_host
+        self._arena = arena
         self._loop = asyncio.get_running_loop()
         self._unanswered: set[Request] = set()
+        self._costs: WeakKeyDictionary[Target, CostModel] = WeakKeyDictionary()
+        self._separated_until: dict[tuple[Hashable, str], float] = {}  # by principal and target
 
     def queued(self, tenant: Tenant | None = None) -> int:
         queues = [pool.queue for pool in {self.devices, self.host}]
@@ -92,21 +102,22 @@ class Scheduler:
         return sum((Counter(pool.queue.waiting_by_client(tenant)) for pool in {self.devices, self.host}), Counter())
 
     async def run(
-        self,
-        job: Job,
-        context: RequestContext,
-        resident_bytes: int = 0,
-        bindings: TensorBindings | None = None,
+        self, job: Job, context: RequestContext, resident_bytes: int = 0, bindings: TensorBindings | None = None
     ) -> JobResult:
-        """Queue the job and wait for its answer. Cancelling the wait drops the job."""
-        caller = context.caller
-        if self.quarantine and (refusal := self.quarantine.refusal(caller, job.target)):
+        """Queue the job and wait for its result. Cancelling the wait drops the job."""
+        if job.size >= COPIED_ON_LOOP_BYTES:
+            await self._stage(job, bindings)
+        caller, target = context.caller, job.target
+        if self.quarantine and (refusal := self.quarantine.refusal(caller, target)):
             raise refusal
-        now = self.clock()
+        now, principal = self.clock(), caller.principal
         arrived = now if context.under_way else context.arrived
-        request = Request(job, job, caller, caller.principal, self._loop.create_future(), context, bindings)
-        pool = self.host if job.target.on_host else self.devices
-        entry = pool.enter(request, max(0, job.size - resident_bytes), now, bool(self._unanswered))
+        if (costs := self._costs.get(target)) is None:
+            costs = self._costs[target] = CostModel()
+        request = Request(job, job, caller, principal, self._loop.create_future(), context, costs, bindings)
+        pool = self.host if target.on_host else self.devices
+        separate = bool(self._separated_until) and now < self._separated_until.get((principal, target.key), now)
+        entry = pool.enter(request, max(0, job.size - resident_bytes), separate)
         timer = queue_timer = None
         if context.timeout is not None:
             timer = self._loop.call_later(context.deadline - now, lambda: request.fail(context.timed_out()))
@@ -115,12 +126,11 @@ class Scheduler:
         self._unanswered.add(request)
         try:
             outputs = await request.reply
-        except BaseException as failure:
-            if not isinstance(failure, OdlaError) or failure.cause is Cause.TIMEOUT:
-                pool.overload.gave_up(entry)
+        except BaseException:
             # Those that give up in the queue count too, or the worst overload would show the least delay.
             until = self.clock() if entry.waiting else min(request.started_at, self.clock())
             self.meter.waited(caller, job.target, max(0.0, until - arrived - sum(request.timing)))
+            note_failure(entry, self.clock())
             pool.abandon(entry)
             raise
         finally:
@@ -133,23 +143,33 @@ class Scheduler:
         caller.tenant.queue_seconds += waited
         self.meter.waited(caller, job.target, waited)
         if isinstance(outputs, Chunks):
-            outputs = outputs.join() if outputs.size < _JOINED_ON_LOOP_BYTES else await asyncio.to_thread(outputs.join)
+            outputs = outputs.join() if outputs.size < COPIED_ON_LOOP_BYTES else await asyncio.to_thread(outputs.join)
         return JobResult(outputs, waited, request.device_seconds, request.timing)
 
     def fail_all(self, cause: Cause, message: str) -> None:
         for request in self._unanswered:
             request.fail(cause.error(message))
 
-    def count_offence(self, culprit: Request, weight: float = 1.0) -> None:
-        self.quarantine.record(
-            culprit.caller, culprit.job.target, self.limits.quarantine_seconds, weight, culprit.context.id
-        )
+    def spoiled_a_batch(self, culprit: Request) -> None:
+        now = self.clock()
+        self._separated_until = {key: until for key, until in self._separated_until.items() if now < until}
+        self._separated_until[culprit.principal, culprit.job.target.key] = now + _SEPARATED_SECONDS
+
+    def count_offence(self, culprit: Request, proven: bool) -> None:
+        self.quarantine.record(culprit, self.limits.quarantine_seconds, proven)
         for request in self._unanswered:
             if refusal := self.quarantine.refusal(request.caller, request.job.target):
                 request.fail(refusal)
 
+    async def _stage(self, job: Job, bindings: TensorBindings | None) -> None:
+        """Moves to shared memory, on a thread, the large inputs that a front end did not receive there."""
+        arena = self._arena
+        sent = job.inputs.items() if bindings is None else bindings.sent(job.inputs).items()
+        if outside := [(name, array) for name, array in sent if arena.needs_copy(array)]:
+            job.inputs = job.inputs | await asyncio.to_thread(lambda: {name: arena.copy(x) for name, x in outside})
 
-def _fail_if_still_queued(entry: QueueEntry[Request], seconds: float) -> None:
+
+def _fail_if_still_queued(entry: Entry, seconds: float) -> None:
     request = entry.item
     if entry.waiting and request.chunks is None:
         request.fail(

@@ -24,6 +24,11 @@ class Device(NamedTuple):
         return self.kind != "cpu"
 
     @property
+    def pins_memory(self) -> bool:
+        """Whether its worker pins shared memory, so that the device can copy from and to it by itself."""
+        return (self.torch_device or "").startswith("cuda")
+
+    @property
     def on_torch(self) -> bool:
         return self.torch_device is not None
 

@@ -4,8 +4,8 @@ A model and an op are both targets. The server process holds a `Target` for each
 the worker process holds the matching `Runner`.
 """
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from tensorpier_server.spec.tensors import Tensors
@@ -20,37 +20,36 @@ class Timing(NamedTuple):
 
 
 class RunObserver(Protocol):
+    """Is told of each batch that a target has run, for its statistics."""
+
     def ran(self, rows: int, timing: Timing) -> None: ...
 
 
 class Padding(NamedTuple):
-    """Lets requests of unequal length share a run. The length is axis 1 of the tensors that are named here."""
+    """Lets requests of unequal length share a batch. The length is axis 1 of the tensors that are named here."""
 
-    inputs: Mapping[str, float]  # with the value that each is padded with
+    inputs: dict[str, int | float]  # with the value that each is padded with
     outputs: frozenset[str]
 
 
 class QueueLimit(NamedTuple):
-    """How long a request may wait for its first run."""
+    """How long a request may wait for its first batch."""
 
     seconds: float
     overridable: bool  # by a request's own timeout
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Target:
     """Something that the worker runs. `key` finds its runner there, and `label` names it in messages."""
 
     key: str
     label: str
-    max_batch_size: int = 0  # the most rows of a merged run; 0 where requests must run alone and whole
+    max_batch_size: int = 0  # the most rows of a batch; 0 where requests must run alone and whole
     observer: RunObserver | None = None
     padding: Padding | None = None
     on_host: bool = False  # beside the torch backend, it runs in a CPU worker of its own
     needs: frozenset[str] = frozenset()  # the keys of other runners that its own calls
-    # Seconds per byte of input in its latest runs, by the magnitude of their size: everyone's, and each principal's.
-    rates: dict[int, tuple[float, ...]] = field(default_factory=dict)
-    own_rates: dict[tuple[Hashable, int], tuple[float, ...]] = field(default_factory=dict)
     name: str = ""  # of its model or op, in the metrics
     uploaded: bool = False  # by a tenant, who chose that name
     queue_limit: QueueLimit | None = None
@@ -66,13 +65,17 @@ class Job:
     size: int  # bytes of input
     params: object = None
     rows: int = 1
-    by_rows: bool = False  # every input has `rows` rows and the target keeps them apart, so it may be merged or sliced
+    by_rows: bool = (
+        False  # every input has `rows` rows and the target keeps them apart, so it may be batched or chunked
+    )
     result_size: int = 0  # where it is known before the run
     # Called on the event loop with each output that its runner sends ahead of the last one.
     on_partial: Callable[[Tensors], None] | None = None
 
 
 class JobResult(NamedTuple):
+    """A job's outputs, and what it cost."""
+
     outputs: Tensors
     queue_seconds: float
     device_seconds: float  # what its tenant was charged

@@ -42,6 +42,8 @@ class Scope:
     allocate: Allocate
     prepacked: PrepackCache
     checks: list[Callable[[], None]] = field(default_factory=list)
+    # Sends outputs ahead of those that the run returns. Where nobody listens, as in a warm-up, they are dropped.
+    emit: Callable[[DeviceTensors], None] = lambda _: None
 
     def verify(self) -> None:
         """For whoever made the scope, once the device has finished."""

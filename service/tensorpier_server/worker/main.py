@@ -15,21 +15,22 @@ from tensorpier_server.common.process_tuning import end_with_parent, use_one_hea
 from tensorpier_server.devices.capture_mode import ignore_other_threads_captures
 from tensorpier_server.devices.driver import open_driver
 from tensorpier_server.ipc import messages
+from tensorpier_server.ipc.arena import Arena, ArenaReader
 from tensorpier_server.ipc.bindings import Drop
 from tensorpier_server.ipc.exits import exit_for
 from tensorpier_server.ipc.messages import MAIN, SHORT
-from tensorpier_server.ipc.resident_memory import ResidentReader
-from tensorpier_server.ipc.shared_memory import TensorReader, TensorWriter
 from tensorpier_server.spec.backends import DEFAULT_BACKEND
 from tensorpier_server.spec.device import FatalDeviceError
 from tensorpier_server.worker import loading
-from tensorpier_server.worker.lane import DeviceClock, Shared, WorkerLane
+from tensorpier_server.worker.lane import OverlapClock, WorkerLane, WorkerState
 from tensorpier_server.worker.runners import Runners
 from tensorpier_server.worker.store import WorkerStore
 
 
 class Worker:
-    def __init__(self, resident_file: int, control: int, lanes: Sequence[Sequence[int]]) -> None:
+    """The threads of a worker process: its lanes, its loads, and the one that obeys the control socket."""
+
+    def __init__(self, inputs_file: int, results_file: int, control: int, lanes: Sequence[int]) -> None:
         self._control = socket.socket(fileno=control)
         self._control_lock = threading.Lock()
         self._orders = messages.receive_all(self._control)
@@ -38,23 +39,22 @@ class Worker:
             loading.loader_of(DEFAULT_BACKEND)  # imported now, while the server process is still busy starting
         self._driver = open_driver(self._setup.device)
         self._load_stream = self._driver.stream()
-        self._runners, self._store = Runners(self._driver), WorkerStore()
-        residents = ResidentReader(resident_file)
-        shared = Shared(self._runners, self._store, DeviceClock(), self._setup.max_result_bytes)
+        inputs, results = ArenaReader(inputs_file), Arena(results_file, self._setup.pins_memory)
+        if self._setup.pins_memory:
+            self._driver.pin(inputs.segment_to_pin())
+            self._driver.pin(results.segment_to_pin())
+        self._runners, self._store = Runners(self._driver, results), WorkerStore()
+        state = WorkerState(self._runners, self._store, OverlapClock(), inputs, results, self._setup.max_result_bytes)
         self._lanes = [
-            WorkerLane(
-                socket.socket(fileno=connection),
-                TensorReader(inputs, residents),
-                TensorWriter(outputs),
-                self._driver.stream(urgent=number == SHORT),
-                shared,
-            )
-            for number, (connection, inputs, outputs) in enumerate(lanes)
+            WorkerLane(number, socket.socket(fileno=connection), self._driver.stream(urgent=number == SHORT), state)
+            for number, connection in enumerate(lanes)
         ]
 
     def serve(self) -> None:
         for job in (self._obey_orders, self._lanes[SHORT].serve, self._runners.tidy_for_ever):
             _on_a_thread(job)
+        for lane in self._lanes if self._load_stream.asynchronous else ():
+            _on_a_thread(lane.complete)
         self._report(self._setup)
         _run_or_end_the_process(self._lanes[MAIN].serve)
 
@@ -68,17 +68,16 @@ class Worker:
                 case Drop():
                     self._store.drop(order)
                     self._runners.tidy_soon()
-                case messages.Stop(lane, run):
-                    self._lanes[lane].stop(run)
+                case messages.Stop(lane, serial):
+                    self._lanes[lane].stop(serial)
 
     def _load(self, order: messages.Load) -> None:
-        stream = self._load_stream.for_another_thread()
+        stream = self._load_stream
         try:
             self._driver.trim()  # ONNX Runtime cannot use the memory that torch has cached
             with stream.current():
-                stream.start_timing()
                 runner, description = loading.load(order.spec, self._setup.device)
-                stream.finish()
+                stream.record().synchronize()
             if runner is not None:
                 self._runners.add(order.key, runner)
         except Exception as failure:
@@ -111,7 +110,7 @@ def _run_or_end_the_process(job: Callable[..., None], *arguments: object) -> Non
 
 
 def main() -> None:
-    parent, resident_file, control, *lanes = map(int, sys.argv[1:])
+    parent, inputs_file, results_file, control, *lanes = map(int, sys.argv[1:])
     end_with_parent(parent)
     use_one_heap()
     # If the host runs out of memory, it should lose us and not the server.
@@ -122,7 +121,7 @@ def main() -> None:
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")  # another vendor's broken plug-in must not stop us
     # A load in progress must hand the GIL back to the lanes promptly.
     sys.setswitchinterval(0.0005)
-    Worker(resident_file, control, [lanes[:3], lanes[3:]]).serve()
+    Worker(inputs_file, results_file, control, lanes).serve()
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ class SegmentRunner:
             for name in link.spent:
                 made.pop(name, None)
             done += 1
-            self._stream.finish()  # or a device would be given every link at once
+            self._stream.record().synchronize()  # or a device would be given every link at once
             if time.perf_counter() > turn_ends:
                 break
         return made | {PROGRESS: np.array(done)}

@@ -7,6 +7,7 @@ from tensorpier.protocol.errors import Cause
 from tensorpier_server.common.process_memory import Growth, private_bytes, return_free_pages
 from tensorpier_server.common.spares import RecyclingAllocator
 from tensorpier_server.devices.driver import DeviceDriver
+from tensorpier_server.ipc.arena import Arena
 from tensorpier_server.ipc.bindings import READ
 from tensorpier_server.spec.runners import Runner, Scope
 from tensorpier_server.spec.tensors import DeviceTensors
@@ -27,7 +28,10 @@ class _Reader:
 
 
 class Runners:
-    def __init__(self, driver: DeviceDriver) -> None:
+    """A worker's loaded runners, by key. One thread gives back the working memory of those that are idle."""
+
+    def __init__(self, driver: DeviceDriver, results: Arena) -> None:
+        self._results = results
         self.kept_memory = RecyclingAllocator()
         self._driver = driver
         self._by_key: dict[str, Runner] = {READ: _Reader()}
@@ -59,6 +63,7 @@ class Runners:
         growth = Growth(private_bytes(os.getpid()))
         while True:
             time.sleep(_TIDY_SECONDS)
+            self._results.trim()
             grown = growth.is_excessive(private_bytes(os.getpid()))
             ran_before = time.monotonic() - (0.0 if grown else _IDLE_SECONDS)
             if keys := [key for key, ran_at in self._ran_at.copy().items() if ran_at < ran_before]:

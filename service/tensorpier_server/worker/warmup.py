@@ -64,9 +64,8 @@ class Warmup(NamedTuple):
         timer = threading.Timer(self.max_run_seconds, interrupt.request)
         timer.start()
         try:
-            stream.start_timing()
             runner.run(inputs, outputs, None, scope := Scope(interrupt, np.empty, PrepackCache()))
-            stream.finish()
+            stream.record().synchronize()
             scope.verify()
         except OdlaError:
             if not interrupt.requested:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tensorpier_server.backends.onnx.rows import RowVerdict, prove_rows
 from tensorpier_server.backends.onnx.rows.trace import Trace
-from tensorpier_server.scheduler import chunks
+from tensorpier_server.scheduler import batching
 from tensorpier_server.spec.jobs import Job
 from tests.backends.onnx.rows.random_graphs import Graph
 from tests.backends.onnx.rows.random_layers import LAYERS, LayerGraph
@@ -46,9 +46,9 @@ def check_slices(session, inputs, whole):
     names = [output.name for output in session.get_outputs()]
     job = Job(None, inputs, names, size=0, rows=len(whole[0]))
     for step in (1, 2):
-        slices = chunks.Chunks()
+        slices = batching.Chunks()
         while rows := min(step, job.rows - slices.rows):
-            answer = session.run(None, chunks.cut(job, slices.rows, rows).inputs)
+            answer = session.run(None, batching.cut(job, slices.rows, rows).inputs)
             assert slices.add(rows, dict(zip(names, answer, strict=True)))
         for joined, expected in zip(slices.join().values(), whole, strict=True):
             assert_close(joined, expected)

@@ -1,0 +1,50 @@
+"""Tensors in the messages between the server and a worker: small ones inline, the rest by their place in an arena."""
+
+import numpy as np
+from msgspec import Struct
+
+from tensorpier.protocol.element_types import ElementType
+from tensorpier.protocol.tensors import Array
+from tensorpier_server.ipc.arena import SHARED_BYTES, Arena, ArenaReader, Place
+from tensorpier_server.spec.tensors import Tensors
+
+_DTYPES = [element.dtype for element in ElementType]
+_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
+
+
+class PackedTensor(Struct, array_like=True, gc=False):
+    """Its values are in `data`, at `place`, or in `strings`."""
+
+    name: str
+    dtype: int
+    shape: tuple[int, ...]
+    data: bytes = b""
+    place: Place | None = None
+    strings: list[bytes] | None = None
+
+
+def pack(tensors: Tensors, arena: Arena, in_use: list[Array]) -> list[PackedTensor]:
+    """Adds to `in_use` each array that lies in the arena. Those must be kept until the other side is done with them."""
+    packed = []
+    for name, array in tensors.items():
+        tensor = PackedTensor(name, _CODES[array.dtype], array.shape)
+        if array.dtype.hasobject:
+            tensor.strings = array.ravel().tolist()
+        elif array.nbytes < SHARED_BYTES:
+            tensor.data = array.tobytes()
+        else:
+            if (place := arena.place_of(array)) is None:
+                place = arena.place_of(array := arena.copy(array))
+            tensor.place = place
+            in_use.append(array)
+        packed.append(tensor)
+    return packed
+
+
+def unpack(tensor: PackedTensor, reader: ArenaReader) -> Array:
+    """Without a copy. It may be unaligned, if it lies where a socket put it."""
+    if tensor.place is not None:
+        return reader.array_at(tensor.place, tensor.shape, _DTYPES[tensor.dtype])
+    if tensor.strings is not None:
+        return np.fromiter(tensor.strings, np.object_, len(tensor.strings)).reshape(tensor.shape)
+    return np.ndarray(tensor.shape, _DTYPES[tensor.dtype], tensor.data)

@@ -1,0 +1,83 @@
+"""Hands a batch's outputs or its error to its members. One that is left without either runs again."""
+
+import logging
+import operator
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.executor.lane import BatchResult
+from tensorpier_server.scheduler import batching
+from tensorpier_server.scheduler.requests import Batch, Limits, Request, overdue
+from tensorpier_server.spec.device import CrowdedOutError
+from tensorpier_server.spec.jobs import Timing
+from tensorpier_server.spec.tensors import Tensors, result_too_large
+
+log = logging.getLogger(__name__)
+
+
+def deliver(batch: Batch, rows: int, outputs: Tensors, timing: Timing, limits: Limits) -> bool:
+    """False if the outputs show that the model's rows are not independent after all."""
+    members = [entry.item for entry in batch.entries]
+    first, target, chunks = members[0], members[0].job.target, members[0].chunks
+    parts = batching.split([request.part for request in members], outputs)
+    if parts is None or (chunks is not None and not chunks.add(rows, outputs)):
+        log.warning("%s does not return one row for each row in, so its requests now run alone", target.label)
+        target.max_batch_size = 0
+        first.chunks, first.part = None, first.job
+        for entry in batch.entries:
+            entry.group = None
+        return False
+    if target.observer is not None:
+        target.observer.ran(rows, timing)
+    if chunks is None:
+        for request, part in zip(members, parts, strict=True):
+            request.timing = timing
+            request.succeed(part)
+        return True
+    # Chunking is no way round the limits on a whole run.
+    first.timing = Timing(*map(operator.add, first.timing, timing))
+    if (size := chunks.size * first.job.rows // chunks.rows) > limits.max_result_bytes:
+        first.fail(result_too_large(str(size), limits.max_result_bytes))
+    elif not first.rows_left:
+        first.succeed(chunks)
+    elif first.device_seconds > limits.max_run_seconds:
+        first.fail(overdue(first.job, limits.max_run_seconds))
+    return True
+
+
+def deliver_partial(batch: Batch, outputs: Tensors) -> None:
+    """Outputs that a runner has sent ahead of its last ones."""
+    members = [entry.item for entry in batch.entries]
+    parts = batching.split([request.part for request in members], outputs)
+    for position, request in enumerate(members):
+        if parts is None or request.chunks is not None or request.job.on_partial is None:
+            request.fail(
+                Cause.NOT_OFFERED.error(f"{request.job.target.label} sent responses that this call cannot take")
+            )
+        elif not request.reply.done():
+            request.has_responded = True
+            request.job.on_partial(parts[position])
+
+
+def deliver_error(batch: Batch, error: OdlaError, result: BatchResult, max_run_seconds: float) -> None:
+    """A batch of several is run again in halves, so that a bad input fails only its sender and costs few reruns."""
+    entries, request = batch.entries, batch.entries[0].item
+    if len(entries) > 1:
+        was_stopped, halves = batch.overran or batch.overdue_at is not None, (object(), object())
+        for position, entry in enumerate(entries):
+            entry.group = None if was_stopped else halves[2 * position // len(entries)]
+            if entry.item.has_responded:
+                entry.item.fail(_for_a_batch_mate(entry.item))
+    elif batch.overdue_at is not None:
+        request.costs.distrust(request.part.size, result.device_seconds, request.principal)
+        request.fail(overdue(request.job, max_run_seconds))
+    elif request.runs_once:
+        request.fail(error)
+    elif isinstance(error, CrowdedOutError) and result.overlapped and not request.main_lane_only:
+        request.main_lane_only = True
+    elif not batch.overran:
+        request.fail(error)
+
+
+def _for_a_batch_mate(request: Request) -> OdlaError:
+    """Not the batch's own error, which may tell of another tenant's input."""
+    return Cause.WORKER_LOST.error(f"{request.job.target.label} failed after it had sent some of its responses")

@@ -1,0 +1,122 @@
+"""When a free device waits a moment, though requests are queued, for clients that it has just answered.
+
+Such clients usually send again at once. The coalescing window lets them share the next batch, where they would
+otherwise split for good into two that take turns. The anticipatory wait keeps the turn of one that is behind its share.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable, Hashable
+
+from tensorpier_server.scheduler.batching import BATCH_SECONDS
+from tensorpier_server.scheduler.fair_queue import FairQueue, Sender
+from tensorpier_server.scheduler.requests import TINY_SECONDS, Entry, Request
+from tensorpier_server.tenants.tenant import Caller
+
+# The event loop's timers are no finer than a millisecond, so nobody waits for the sender of a batch shorter than this.
+SHORTEST_SECONDS = 0.0005
+_PART_OF_A_BATCH = 0.2
+# After a tiny batch the window is counted in turns of the event loop. gRPC takes several to bring in each call, and an
+# idle one lasts microseconds.
+_QUIET_TURNS = 8
+_LONGEST_TINY_SECONDS = 0.005
+# A lone caller has nobody to wait for.
+_CROWDED_SECONDS = 0.1
+# A request with less time than this has none to spare.
+_URGENT_SECONDS = 4 * _LONGEST_TINY_SECONDS
+
+
+class Waits:
+    """One device's reasons to wait. It calls `dispatch` when the latest has passed."""
+
+    def __init__(self, queue: FairQueue[Request], dispatch: Callable[[], None]) -> None:
+        self._queue = queue
+        self._dispatch = dispatch
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._wake_at = math.inf
+        # By client. Not their entries, which would keep their tensors alive.
+        self._expected: dict[Hashable, Sender] = {}
+        self._only_caller: Caller | None = None  # if nobody else is expected
+        # The coalescing window:
+        self._group: Hashable = None
+        self._wanted = 0  # requests of that group
+        self._members: dict[Hashable, Sender] = {}
+        self._tiny = False
+        self._closes_at = self._crowded_until = -math.inf
+        self._turns_left = 0
+
+    def answered(self, entries: list[Entry], seconds: float, now: float, on_host: bool) -> None:
+        """A batch has ended. Only the host's time is spent on a timed window: an accelerator would just be idle."""
+        first = entries[0]
+        self._group, self._tiny, self._wanted = first.group, seconds < TINY_SECONDS, 0
+        if (company := len(entries) + len(self._queue)) > 1:
+            self._crowded_until = now + _CROWDED_SECONDS
+        if first.group is not None and now < self._crowded_until:
+            most = first.item.job.target.max_batch_size // first.item.job.rows
+            if self._tiny:
+                self._wanted, self._closes_at = most, math.inf
+            elif on_host:
+                self._wanted = min(company, most, int(BATCH_SECONDS * len(entries) / seconds))
+                self._closes_at = now + _PART_OF_A_BATCH * min(seconds, BATCH_SECONDS)
+        if seconds >= SHORTEST_SECONDS:
+            self._members = {entry.client: Sender(entry.tenant, entry.client) for entry in entries}
+            earlier = {flow: each for flow, each in self._expected.items() if each.client.expected_until() > now}
+            self._expected = earlier | self._members
+            self._only_caller = first.item.caller if len(self._expected) == 1 else None
+
+    def arrived(self, entry: Entry) -> None:
+        """An unrelated client ends the window, unless the last batch already mixed several clients of its tenant."""
+        if self._tiny:
+            self._turns_left = self._turns_left and _QUIET_TURNS
+        elif self._wanted and entry.client not in self._members:
+            members = self._members
+            if len(members) == 1 or entry.tenant is not next(iter(members.values())).tenant:
+                self._wanted = 0
+
+    def none_for(self, caller: Caller) -> bool:
+        """Whether a request that finds the queue empty may start without asking `holds`."""
+        return self._wanted < 2 and (not self._expected or self._only_caller == caller)
+
+    def holds(self, next_up: Entry, now: float) -> bool:
+        """Whether to wait rather than start a batch with this entry now."""
+        until = max([self._queue.held_until(each, next_up) for each in self._expected.values()], default=-math.inf)
+        waiting = len(self._queue)
+        if self._wanted > waiting == self._queue.count(self._group) and not _is_urgent(next_up.item):
+            if not self._tiny:
+                until = max(until, self._closes_at)
+            elif now < self._closes_at:
+                if not self._turns_left:
+                    self._turns_left, self._closes_at = _QUIET_TURNS, now + _LONGEST_TINY_SECONDS
+                    self._loop.call_soon(self._turn)
+                return True
+        if until - now > SHORTEST_SECONDS:
+            self.wake_at(until, now)
+            return True
+        self._wanted, self._expected = 0, {}
+        return False
+
+    def wake_at(self, when: float, now: float) -> None:
+        if when < self._wake_at:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._wake_at, self._timer = when, self._loop.call_later(when - now, self._wake)
+
+    def _wake(self) -> None:
+        self._wake_at, self._timer = math.inf, None
+        self._dispatch()
+
+    def _turn(self) -> None:
+        self._turns_left -= 1
+        if self._turns_left and self._wanted:
+            self._loop.call_soon(self._turn)
+            return
+        self._turns_left = 0
+        if self._tiny and self._closes_at < math.inf:  # or the window is a later batch's, and has yet to open
+            self._wanted = 0
+        self._dispatch()
+
+
+def _is_urgent(request: Request) -> bool:
+    limit = request.job.target.queue_limit
+    return min(request.context.timeout or math.inf, math.inf if limit is None else limit.seconds) < _URGENT_SECONDS
