@@ -12,6 +12,7 @@ from tritonclient.grpc import model_config_pb2
 
 from tensorpier import ElementType
 from tensorpier.protocol import inference_pb
+from tensorpier_server.devices.driver import NumpyStream
 from tensorpier_server.engine.computations import ensembles
 from tensorpier_server.engine.computations.checking import Lookups, check
 from tensorpier_server.registry.config_syntax import parse_json
@@ -128,7 +129,7 @@ def load(folder, config=None):
     else:
         few_runs = [sample._replace(runs=min(sample.runs, 2)) for sample in declared.samples]
         spec = ModelSpec("net", None, None, declared.listing, few_runs, 60)
-        _, description = configure(spec, Doubler(), Doubler.description, DEVICE)
+        _, description = configure(spec, Doubler(), Doubler.description, DEVICE, NumpyStream())
     model = model_of(description, declared)
     assert model.classifies_by_rows(2) or not declared.max_batch_size
     reported = model.config()

@@ -15,11 +15,11 @@ def test_it_reports_a_rate_only_for_right_responses(tmp_path):
     right = [Sample({"x": x}, 2 * x) for x in inputs]
     with Server("--models", tmp_path) as server, Load(processes=2) as load:
         address = server.address("http")
-        with pytest.raises(RuntimeError, match="sample 2 is off by 0.048"):
+        with pytest.raises(RuntimeError, match=r"sample 2 is off by 0.048"):
             load.run(address, "double", [*right[:2], Sample({"x": inputs[2]}, 2.1 * inputs[2])], 3, 0, 0.01)
-        with pytest.raises(RuntimeError, match="nearest 1's"):
+        with pytest.raises(RuntimeError, match=r"nearest 1's"):
             load.run(address, "double", [Sample({"x": inputs[1]}, 2 * inputs[0]), right[1]], 1, 0, 10)
-        with pytest.raises(RuntimeError, match="404"):
+        with pytest.raises(RuntimeError, match=r"404"):
             load.run(address, "absent", right, 1, 0, 0.01)
         before = server.statistics("double")["inference_count"]
         assert min(load.run(address, "double", right, 5, 0, 0.01)) > 0

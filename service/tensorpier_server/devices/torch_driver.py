@@ -6,7 +6,6 @@ import logging
 import mmap
 import warnings
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -74,8 +73,9 @@ class TorchStream:
     def __init__(self, driver: TorchDriver, priority: int) -> None:
         self.asynchronous = driver.is_accelerator
         self._driver = driver
-        self._priority = priority
         self._stream = driver.api.Stream(priority=priority)
+        # Taken now: torch hands out 32 streams in rotation, and a later one could be the one that captures graphs.
+        self._copy_stream: Any = driver.api.Stream(priority=priority) if driver.is_cuda else None
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -139,10 +139,6 @@ class TorchStream:
         except RuntimeError as again:
             return FatalDeviceError(str(again))
         return explained
-
-    @cached_property
-    def _copy_stream(self) -> Any:
-        return self._driver.api.Stream(priority=self._priority)
 
     def _gather(self, parts: Sequence[Array], shape: Shape) -> torch.Tensor:
         """Copies each part to the device from where it lies."""

@@ -17,6 +17,7 @@ from tensorpier_server.ipc.messages import LANES
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import LoadSpec
 
+WORKER_MODULE = "tensorpier_server.worker.main"
 # A stuck driver does not fail, it never returns.
 START_SECONDS = 60.0
 # These libraries would count the machine's cores, whatever a container may use of them.
@@ -42,7 +43,7 @@ class WorkerProcess:
         results = ArenaReader(results_file := create_file())
         descriptors = [arena.descriptor, results_file, *(end.fileno() for end in theirs)]
         arguments = map(str, (os.getpid(), *descriptors))
-        command = [sys.executable, "-P", "-u", "-m", "tensorpier_server.worker.main", *arguments]
+        command = [sys.executable, "-P", "-u", "-m", WORKER_MODULE, *arguments]
         threads = dict.fromkeys(_THREAD_COUNTS, str(setup.device.threads))
         try:
             # The loop's own spawn forks, which disturbs gRPC's threads. In a process group of its own, the worker

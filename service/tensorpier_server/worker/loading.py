@@ -6,6 +6,7 @@ import time
 from typing import Any, cast
 
 from tensorpier.protocol.errors import OdlaError
+from tensorpier_server.devices.driver import Stream
 from tensorpier_server.spec.backends import Backend
 from tensorpier_server.spec.config_tensors import Links
 from tensorpier_server.spec.description import Description, fingerprint
@@ -26,14 +27,14 @@ from tensorpier_server.worker.warmup import Warmup
 log = logging.getLogger(__name__)
 
 
-def load(spec: LoadSpec, device: Device) -> tuple[Runner | None, object]:
+def load(spec: LoadSpec, device: Device, stream: Stream) -> tuple[Runner | None, object]:
     """The runner, unless the spec only asks a question, and the answer for the server process."""
     match spec:
         case ModelSpec():
             options = spec.options._replace(
                 label=spec.label, listing=spec.listing, max_run_seconds=spec.max_run_seconds
             )
-            return configure(spec, *loader_of(spec.file.backend).load(spec.file, options, device), device)
+            return configure(spec, *loader_of(spec.file.backend).load(spec.file, options, device), device, stream)
         case SizeQuery(backend, path):
             files = [path, *(path.parent / name for name in backend.external_files(path))]
             return None, sum(fingerprint(file)[1] for file in files)
@@ -53,7 +54,9 @@ def loader_of(backend: Backend) -> BackendLoader:
     return cast(BackendLoader, importlib.import_module(f"tensorpier_server.backends.{backend.package}.loader"))
 
 
-def configure(spec: ModelSpec, runner: Runner, description: Description, device: Device) -> tuple[Runner, Description]:
+def configure(
+    spec: ModelSpec, runner: Runner, description: Description, device: Device, stream: Stream
+) -> tuple[Runner, Description]:
     """Applies a model's config to its runner: the names and shapes that clients see, and the warm-up."""
     signature, links = spec.listing.fit(description.signature, description.backend.names_by_position)
     description = description._replace(signature=signature)
@@ -61,7 +64,7 @@ def configure(spec: ModelSpec, runner: Runner, description: Description, device:
         runner, description = _Linked(runner, links), description._replace(links=links)
     if spec.samples:
         began = time.monotonic()
-        Warmup(spec.samples, spec.listing, spec.max_run_seconds).run(runner, signature, device)
+        Warmup(spec.samples, spec.listing, spec.max_run_seconds).run(runner, signature, device, stream)
         names = ", ".join(f"{sample.label} x {sample.runs}" for sample in spec.samples)
         log.info("%s is warmed up on %s in %.3f s: %s", spec.label, device.name, time.monotonic() - began, names)
     return runner, description

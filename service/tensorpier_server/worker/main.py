@@ -76,7 +76,7 @@ class Worker:
         try:
             self._driver.trim()  # ONNX Runtime cannot use the memory that torch has cached
             with stream.current():
-                runner, description = loading.load(order.spec, self._setup.device)
+                runner, description = loading.load(order.spec, self._setup.device, stream)
                 stream.record().synchronize()
             if runner is not None:
                 self._runners.add(order.key, runner)

@@ -11,7 +11,7 @@ import numpy as np
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.tensors import Array, Shape, element_count, from_raw, string_count
-from tensorpier_server.devices.driver import Stream, open_driver
+from tensorpier_server.devices.driver import Stream
 from tensorpier_server.spec.config_tensors import Listing
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import Sample, SampleInput
@@ -28,9 +28,7 @@ class Warmup(NamedTuple):
     listing: Listing
     max_run_seconds: float
 
-    def run(self, runner: Runner, signature: Signature, device: Device) -> None:
-        # Never made current: the runs must follow the weights on the load's own queue of work.
-        stream = open_driver(device).stream()
+    def run(self, runner: Runner, signature: Signature, device: Device, stream: Stream) -> None:
         for sample in self.samples:
             try:
                 inputs: DeviceTensors = signature.check_inputs("the model", self._inputs(sample, signature, device))
