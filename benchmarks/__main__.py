@@ -21,10 +21,12 @@ from benchmarks import (
     weights,
 )
 from benchmarks.bmcpu import in_process, served, tenfold
+from benchmarks.simulated import measure as simulated
 
 SECTIONS = {
     "peers": peers.run,
     "floor": peers.run_floor,
+    "simulated": simulated.run,
     "startup": startup.run,
     "minilm": minilm.run,
     "resnet": resnet.run,

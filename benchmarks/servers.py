@@ -56,18 +56,18 @@ def _running(command, env, ports, ready_path):
             process.terminate()
 
 
-def _serving(command, env=None):
+def serving(command, env=None):
     ports = _free_ports("http", "grpc")
     flags = [f"--{door}-port={port}" for door, port in ports.items()]
     return _running([*command, *flags], env, ports, "/v2/health/ready")
 
 
 def tensorpier(*arguments):
-    return _serving([sys.executable, "-P", "-m", "tensorpier_server", *arguments])
+    return serving([sys.executable, "-P", "-m", "tensorpier_server", *arguments])
 
 
 def floor(*arguments):
-    return _serving([sys.executable, "-m", "benchmarks.floor_server", *arguments])
+    return serving([sys.executable, "-m", "benchmarks.floor_server", *arguments])
 
 
 def triton(models, *arguments):
@@ -80,7 +80,7 @@ def triton(models, *arguments):
     env = {**os.environ, "PYTHONHOME": sys.base_prefix, "LD_LIBRARY_PATH": ":".join(filter(None, libraries))}
     options = ["--http-address=127.0.0.1", "--grpc-address=127.0.0.1", "--allow-metrics=false"]
     folders = [f"--model-repository={models}", f"--backend-directory={home / 'backends'}"]
-    return _serving([home / "bin/tritonserver", *folders, *options, *arguments], env)
+    return serving([home / "bin/tritonserver", *folders, *options, *arguments], env)
 
 
 def mlserver(models, model_name):

@@ -1,0 +1,1 @@
+"""A simulated accelerator behind the real front end, engine and worker loop."""
