@@ -15,7 +15,7 @@ _MODELS = {
     "resnet": Export("resnet", weights="pretrained"),
 }
 _LABELS = {"minilm": "MiniLM, 32 tokens", "resnet": "ResNet-50"}
-_CONFIG = repositories.parameters(compile="true", precision="bf16")
+_CONFIG = repositories.BATCHING + repositories.parameters(compile="true", precision="bf16")
 _TURN_BY_CLIENTS = {1: 2, 16: 4}  # in units of --seconds; a turn must hold several batches
 _TARGET = 2
 _TOLERANCE = 0.05  # BF16 reaches about 0.015 on ResNet-50
@@ -31,11 +31,10 @@ def _rate(load, server, model, clients, seconds):
 
 def _wait_until_compiled(server):
     give_up = time.monotonic() + _COMPILE_SECONDS
-    for model in _MODELS:
-        while not any("runs compiled" in line and model in line for line in server.log.read_text().splitlines()):
-            if time.monotonic() > give_up:
-                raise RuntimeError(f"{model} was not compiled:\n{server.log.read_text()}")
-            time.sleep(1)
+    while (log := server.log.read_text()).count("runs compiled") < len(_MODELS):
+        if "is not compiled" in log or time.monotonic() > give_up:
+            raise RuntimeError(f"a model was not compiled:\n{log}")
+        time.sleep(1)
 
 
 def run(rounds, seconds):

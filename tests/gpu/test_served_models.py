@@ -6,6 +6,7 @@ On a GPU it downloads nothing, and skips by name what needs onnxruntime-gpu or t
 import contextlib
 import copy
 import itertools
+import re
 import sys
 import threading
 import warnings
@@ -202,6 +203,16 @@ def test_a_device_op_keeps_exact_fp32_beside_a_model(pier, threads):
     served.result()
 
 
+@on_torch
+@pytest.mark.parametrize("precision", COARSE)
+def test_precision_rounds_the_work_and_keeps_the_types(server, pier, device, kind, precision):
+    model = f"{kind}encoder_{precision}"
+    if device in GPUS or not kind:  # ONNX Runtime has no 16-bit kernels for x86, and runs the plain model there
+        assert error_of(pier, model, sentences(3, 16)) > EXACT
+        assert any(re.search(f"runs (with|in) {precision}", line, re.I) for line in lines_about(server, model))
+    assert all(error_of(pier, model, sentences(rows, 9)) < COARSE[precision] for rows in (1, 5))
+
+
 @pytest.mark.parametrize("device", DEVICES[-1:])
 def test_the_resnet_example_compares_them(server, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["export_resnet.py", "--compare", server.url("grpc")])
@@ -276,6 +287,33 @@ def test_an_onnx_index_out_of_range_is_refused_with_and_without_a_graph(server, 
 
     wait_until(lambda: check() or not device.startswith("nvidia") or has_a_graph())
     check()
+
+
+@on_torch
+@pytest.mark.parametrize("bad_id", [VOCABULARY, -VOCABULARY - 1, 2**40])
+def test_a_bad_token_id_is_refused_and_its_batch_mates_are_answered(server, pier, threads, kind, bad_id):
+    def send(number):
+        inputs = sentences(1, 9 + number % 5, number)
+        if number % 8 != 3:
+            assert error_of(pier, model, inputs) < TF32
+            return
+        inputs["ids"][0, 2] = bad_id
+        assert "'ids'" in refusal(OdlaStatus.INVALID_PARAM, pier.infer, model, inputs)
+
+    def shares_batches():
+        before = server.statistics(model)
+        list(threads.map(send, range(64)))
+        rows, batches = (server.statistics(model)[key] - before[key] for key in ("inference_count", "execution_count"))
+        return rows > batches
+
+    model = f"{kind}encoder"
+    for _ in range(4):  # on a GPU, the later rounds meet CUDA graphs
+        wait_until(shares_batches)
+    tensors = [
+        {"name": name, "datatype": "INT64", "shape": [1, 1], "data": [value]}
+        for name, value in (("ids", bad_id), ("mask", 1))
+    ]
+    assert server.http("POST", f"/v2/models/{model}/infer", {"inputs": tensors}).code == 400
 
 
 def test_a_program_changes_neither_a_resident_input_nor_its_own_buffers(pier):
