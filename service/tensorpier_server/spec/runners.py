@@ -44,6 +44,8 @@ class Scope:
     checks: list[Callable[[], None]] = field(default_factory=list)
     # Sends outputs ahead of those that the run returns. Where nobody listens, as in a warm-up, they are dropped.
     emit: Callable[[DeviceTensors], None] = lambda _: None
+    # Set by a runner whose outputs are contiguous and share memory with nothing, so that they are kept without a copy.
+    outputs_are_fresh: bool = False
 
     def verify(self) -> None:
         """For whoever made the scope, once the device has finished."""

@@ -38,6 +38,7 @@ class OpRunner:
         context = RunContext(device.threads, self._max_result_bytes, scope.allocate, device.run_memory, scope.prepacked)
         scope.interrupt.on_request(context.stop)
         results = self._process(list(inputs.values()), params, context)
+        scope.outputs_are_fresh = self.on_device and all(result.is_contiguous() for result in results)
         return dict(zip(outputs, results, strict=True)) if outputs else _numbered(results)
 
     def trim(self) -> None:

@@ -89,7 +89,7 @@ class RunBindings:
         # torch's may be views of an input, of a model's weights or of a graph's buffers. A read-only array is a view of
         # an input, whose memory the server will reuse.
         for name, tensor in outputs.items():
-            if not isinstance(tensor, np.ndarray) or not tensor.flags.writeable:
+            if not (tensor.flags.writeable if isinstance(tensor, np.ndarray) else scope.outputs_are_fresh):
                 outputs[name] = self._stream.copy(tensor)
         self._stream.record().synchronize()
         scope.verify()

@@ -81,6 +81,17 @@ def test_resident_caches_carry_a_sequence_from_call_to_call(on_device, device, d
             assert_same_bits(cache.numpy(), np.concatenate([written, before[:, 9:]], axis=1))
 
 
+@pytest.mark.parametrize(
+    ("name", "params"), [("rearrange", {}), ("cast", {"to": "FP32"}), ("max_pool2d", {"kernel_size": 1})]
+)
+def test_a_kept_result_that_equals_a_cache_does_not_change_with_it(on_device, name, params):
+    token, empty = normal(1, 1, 8), zeros(1, 2, 8)
+    with on_device.put(empty) as k_cache, on_device.run_op(name, [k_cache], params, keep=True)[0] as kept:
+        on_device.run_op("attention", [token, token, token, k_cache, empty])
+        assert k_cache.numpy().any()
+        assert not kept.numpy().any()
+
+
 @pytest.mark.parametrize("dtype", FLOAT_TYPES[:2])
 @pytest.mark.parametrize(
     "sizes", [(6, 2, 901, 8, 30), (4, 2, 1, 128, 8300), (4, 2, 7, 128, 2100), (40, 20, 1, 32, 900)]
