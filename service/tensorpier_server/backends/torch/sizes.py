@@ -37,10 +37,6 @@ class Sizes:
         }
         self._free = {f"shape[{name!r}][{axis}]": expression for (name, axis), expression in free.items()}
         self._solved: dict[str, str] = {}  # code for each symbol, by its name
-        firsts = {free.get((name, 0)) for name in inputs}
-        first = firsts.pop() if len(firsts) == 1 else None
-        tensors = all(isinstance(node.meta["val"], torch.Tensor) for node in inputs.values())
-        self.batch = first if tensors and isinstance(first, sympy.Symbol) else None
 
         rules = (*self._relations(), *self._guards(exported._guards_code, paths))
         on_rows = tuple(filter(_may_fail_for_fewer_rows, rules))

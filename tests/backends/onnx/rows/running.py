@@ -44,7 +44,7 @@ def make_requests(model, row_counts, free_sizes):
     return [request(rows) for rows in row_counts]
 
 
-def merge(requests):
+def batch_of(requests):
     return {name: np.concatenate([request[name] for request in requests]) for name in requests[0]}
 
 
@@ -56,10 +56,10 @@ def assert_close(actual, expected):
         np.testing.assert_array_equal(actual, expected)
 
 
-def assert_merged_equals_alone(session, requests, merged_outputs):
+def assert_batched_equals_alone(session, requests, batched_outputs):
     ends = np.cumsum([len(next(iter(request.values()))) for request in requests])
-    assert [len(output) for output in merged_outputs] == [ends[-1]] * len(merged_outputs)
-    shares = zip(*(np.split(output, ends[:-1]) for output in merged_outputs), strict=True)
+    assert [len(output) for output in batched_outputs] == [ends[-1]] * len(batched_outputs)
+    shares = zip(*(np.split(output, ends[:-1]) for output in batched_outputs), strict=True)
     for request, share in zip(requests, shares, strict=True):
         for actual, expected in zip(share, session.run(None, request), strict=True):
             assert_close(actual, expected)

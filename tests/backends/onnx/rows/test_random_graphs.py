@@ -16,11 +16,11 @@ from tests.backends.onnx.rows.random_graphs import Graph
 from tests.backends.onnx.rows.random_layers import LAYERS, LayerGraph
 from tests.backends.onnx.rows.running import (
     REJECTED,
+    assert_batched_equals_alone,
     assert_close,
-    assert_merged_equals_alone,
+    batch_of,
     load,
     make_requests,
-    merge,
 )
 
 MOVES_PER_GRAPH = 8
@@ -28,29 +28,29 @@ MOVES_PER_GRAPH = 8
 LAST_SEED = 999
 
 
-def merged_runs(graph, model, session):
-    """Sets of requests with their merged outputs: at the size the graph was grown for, and at others that run."""
+def batched_runs(graph, model, session):
+    """Sets of requests with their batched outputs: at the size the graph was grown for, and at others that run."""
     size = graph.free_size
     trials = [([1, graph.rows - 1], [size]), ([2, 1, 3], [size]), ([1, 2], [2 * size]), ([2, 2], [size, 1, 2 * size])]
     for row_counts, free_sizes in trials:
         requests = make_requests(model, row_counts, free_sizes)
         try:
-            outputs = session.run(None, merge(requests))
+            outputs = session.run(None, batch_of(requests))
         except REJECTED:
             continue
         yield requests, outputs
 
 
-def check_slices(session, inputs, whole):
+def check_chunks(session, inputs, whole):
     """Cut and joined as the scheduler does it."""
     names = [output.name for output in session.get_outputs()]
     job = Job(None, inputs, names, size=0, rows=len(whole[0]))
     for step in (1, 2):
-        slices = batching.Chunks()
-        while rows := min(step, job.rows - slices.rows):
-            answer = session.run(None, batching.cut(job, slices.rows, rows).inputs)
-            assert slices.add(rows, dict(zip(names, answer, strict=True)))
-        for joined, expected in zip(slices.join().values(), whole, strict=True):
+        chunks = batching.Chunks()
+        while rows := min(step, job.rows - chunks.rows):
+            outputs = session.run(None, batching.cut(job, chunks.rows, rows).inputs)
+            assert chunks.add(rows, dict(zip(names, outputs, strict=True)))
+        for joined, expected in zip(chunks.join().values(), whole, strict=True):
             assert_close(joined, expected)
 
 
@@ -65,12 +65,12 @@ def check_verdict(graph, tally):
     tally[graph.last_move, proof.verdict is RowVerdict.INDEPENDENT] += 1
     check_behind_unknown_node(graph, model, proof.verdict, tally)
     if proof.verdict is RowVerdict.INDEPENDENT:
-        for requests, outputs in merged_runs(graph, model, session):
+        for requests, outputs in batched_runs(graph, model, session):
             if any(len({requests[0][name].shape[axis] for name, axis in axes}) > 1 for axes in proof.equal_axes):
                 continue
-            assert_merged_equals_alone(session, requests, outputs)
+            assert_batched_equals_alone(session, requests, outputs)
             tally["compared"] += 1
-            check_slices(session, merge(requests), outputs)
+            check_chunks(session, batch_of(requests), outputs)
 
 
 def check_behind_unknown_node(graph, model, verdict, tally):
@@ -116,15 +116,15 @@ def check_every_tensor(graph, tally):
     except REJECTED:
         return
     values = Trace(model).values
-    for requests, outputs in merged_runs(graph, model, session):
+    for requests, outputs in batched_runs(graph, model, session):
         bindings = Bindings(rows=len(outputs[0]))
         last_row = session.run(None, {name: array[-1:] for name, array in requests[-1].items()})
-        for name, merged, alone in zip(names, outputs, last_row, strict=True):
+        for name, batched, alone in zip(names, outputs, last_row, strict=True):
             value = values[name]
-            for size, actual in zip(value.shape, merged.shape, strict=True):
+            for size, actual in zip(value.shape, batched.shape, strict=True):
                 bindings.check(size, actual)
             if value.items is not None:
-                for item, actual in zip(value.items, merged.ravel().tolist(), strict=True):
+                for item, actual in zip(value.items, batched.ravel().tolist(), strict=True):
                     bindings.check(item, actual)
             if value.bound is not None and set(value.bound.symbols) <= set(bindings.numbers):
                 assert np.all((alone >= 0) & (alone < bindings.evaluate(value.bound)))
@@ -134,12 +134,12 @@ def check_every_tensor(graph, tally):
                 columns = slice(None) if value.numbering.column is None else value.numbering.column
                 alone = alone.copy()
                 alone[..., columns] += (bindings.rows - 1) * bindings.evaluate(value.numbering.stride)
-            if value.batched and merged.size:
+            if value.batched and batched.size:
                 axis, laps = value.batch_axis, bindings.evaluate(value.laps)
-                by_row = np.moveaxis(merged, axis, 0).reshape(laps, bindings.rows, -1)
+                by_row = np.moveaxis(batched, axis, 0).reshape(laps, bindings.rows, -1)
                 assert_close(by_row[:, -1].ravel(), np.moveaxis(alone, axis, 0).ravel())
             elif not value.batched and not value.batch_sized:
-                assert_close(merged, alone)
+                assert_close(batched, alone)
             tally["tensors"] += 1
 
 
@@ -157,7 +157,7 @@ def explore(graph, tally):
         raise
 
 
-def test_whatever_is_proved_independent_gives_the_same_answers_merged_or_sliced_as_alone():
+def test_whatever_is_proved_independent_gives_the_same_outputs_in_a_batch_or_in_chunks_as_alone():
     tally = Counter()
 
     @settings(max_examples=150)

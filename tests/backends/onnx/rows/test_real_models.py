@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from tensorpier_server.backends.onnx.rows import RowProof, RowVerdict, prove_rows
 from tensorpier_server.spec.onnx_outline import read_outline
-from tests.backends.onnx.rows.running import assert_merged_equals_alone, load, make_requests, merge
+from tests.backends.onnx.rows.running import assert_batched_equals_alone, batch_of, load, make_requests
 
 
 def minilm(file):
@@ -43,7 +43,7 @@ def test_minilm_is_independent_after_onnx_runtimes_optimizer(attention):
 
     assert prove_rows(model) == RowProof(RowVerdict.INDEPENDENT, "")
     session, requests = load(model), make_requests(model, [2, 1, 3], [8])
-    assert_merged_equals_alone(session, requests, session.run(None, merge(requests)))
+    assert_batched_equals_alone(session, requests, session.run(None, batch_of(requests)))
 
 
 class Encoder(nn.Module):
@@ -131,4 +131,4 @@ def test_torch_exports_are_independent(module, opset):
 
     assert prove_rows(model) == RowProof(RowVerdict.INDEPENDENT, "")
     session, requests = load(model), make_requests(model, [2, 1, 3], [8])
-    assert_merged_equals_alone(session, requests, session.run(None, merge(requests)))
+    assert_batched_equals_alone(session, requests, session.run(None, batch_of(requests)))

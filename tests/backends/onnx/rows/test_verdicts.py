@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from tensorpier_server.backends.onnx.rows import RowProof, RowVerdict, prove_rows
-from tests.backends.onnx.rows.running import REJECTED, assert_merged_equals_alone, load, make_requests, merge
+from tests.backends.onnx.rows.running import REJECTED, assert_batched_equals_alone, batch_of, load, make_requests
 
 TABLE = "float[N,4] x"
 SEQUENCE = "float[N,S,4] x"
@@ -355,6 +355,19 @@ UNKNOWN = {
     "statistics that a fused normalization leaves unwritten": graph(
         SEQUENCE, "bad, y = com.microsoft.SkipLayerNormalization(x, x, w4)"
     ),
+    "fused normalization with a skip for one row": graph(
+        TABLE, "a = Unsqueeze(w4, zero)  bad = com.microsoft.SkipLayerNormalization(x, a, w4)  y = Relu(bad)"
+    ),
+    "computed size that copies another when it is 0": graph(
+        "float[N,S] x, float[N,2,1] z",
+        f"""{SIZES}  d = Div(s, two)  a = Expand(z, d)  t = Concat<axis = 0>(last, d, two)  bad = Reshape(a, t)
+        y = Relu(bad)""",
+    ),
+    "table of positions cut to another length": graph(
+        "float[N,S] x, float[N,T] z",
+        f"""{SIZES}  other = Shape<start = 1>(z)  a = Slice(w4, zero, other)  b = Add(x, a)
+        t = Concat<axis = 0>(last, s)  bad = Reshape(b, t)  y = Relu(bad)""",
+    ),
     "bias along the batch": graph("float[N] x", "bad = com.microsoft.BiasGelu(x, w4)  y = Relu(bad)"),
     "quantized rows joined": graph(
         TABLE,
@@ -428,7 +441,7 @@ UNKNOWN = {
 def test_independent(model):
     assert prove_rows(model) == RowProof(RowVerdict.INDEPENDENT, "")
     session, requests = load(model), make_requests(model, [2, 1, 3], [3])
-    assert_merged_equals_alone(session, requests, session.run(None, merge(requests)))
+    assert_batched_equals_alone(session, requests, session.run(None, batch_of(requests)))
 
 
 @pytest.mark.parametrize(
@@ -497,7 +510,7 @@ def test_a_wrong_declared_shape_is_harmless_if_nothing_reads_it():
 def test_a_wrong_declared_shape_that_onnxruntime_computes_with_is_refused():
     body = "a = Relu(x)  b = Neg(a)  bad = Shape<end = 1>(b)  t = Concat<axis = 0>(bad, last)  y = Reshape(x, t)"
     model = declaring(graph(TABLE, body), "a", [1, 4])
-    (output,) = load(model).run(None, merge(make_requests(model, [1, 1], [])))
+    (output,) = load(model).run(None, batch_of(make_requests(model, [1, 1], [])))
     assert output.shape == (1, 8)
     assert prove_rows(model) == RowProof(
         RowVerdict.UNKNOWN, "node 'bad' ('Shape') reads a shape that the model declares differently"

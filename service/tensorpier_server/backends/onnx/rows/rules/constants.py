@@ -23,7 +23,7 @@ def constant_value(tensor: TensorProto | onnx.SparseTensorProto) -> Value:
         return Value(shape)
     try:
         elements = onnx.numpy_helper.to_array(tensor).ravel().tolist()
-    except ValueError:  # The outline left the data out.
+    except ValueError:  # The model was read without its large tensors' data.
         return Value(shape)
     if tensor.data_type == TensorProto.FLOAT:
         return Value(shape, reals=tuple(elements))
