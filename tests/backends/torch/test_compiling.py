@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from torch import nn
 
 from tensorpier import OdlaError, OdlaStatus
 from tensorpier_server.backends import background
@@ -18,7 +19,7 @@ from tensorpier_server.backends.torch.compiled import CompiledProgram
 from tests.support.fake_graphs import FakeRecorder
 from tests.support.keyed_server import refusal
 from tests.support.server import Server, is_gone, wait_until
-from tests.support.torch_models import TORCH_CPU, Encoder, Loaded, texts
+from tests.support.torch_models import TORCH_CPU, Encoder, Function, Loaded, save, texts
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")]  # within torch
 
@@ -133,6 +134,17 @@ def test_code_that_computes_something_else_never_serves(device, compiler, caplog
     torch.testing.assert_close(loaded(texts(2, 5)), module(**texts(2, 5)), **ROUNDING)
 
 
+def test_a_convolutional_model_compiles_with_a_free_batch_size(tmp_path):
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3, 2, 1, groups=2))
+    module = Function(lambda x, layers: layers(x).mean((2, 3)).squeeze(), layers=layers).eval()
+    loaded = Loaded(save(tmp_path / "model.pt2", module, torch.ones(2, 3, 9, 9)), TORCH_CPU, compile=True)
+    wait_until(lambda: loaded.forms.compiled, 280)
+    assert not loaded.forms.compiled.takes_one_row  # there the squeeze drops an axis, which the trace cannot know
+    for x in (torch.randn(rows, 3, 9, 9) for rows in (1, 2, 21)):
+        torch.testing.assert_close(loaded({"x": x})["output0"], module(x))
+
+
 def test_without_a_cpp_compiler_the_model_runs_uncompiled(file, monkeypatch, caplog):
     monkeypatch.setenv("CXX", "/nowhere/g++")
     loaded = Loaded(file, TORCH_CPU, compile=True)
@@ -151,7 +163,7 @@ def test_unloading_stops_the_compiler_and_leaves_no_files(file, tmp_path, monkey
     wait_until(lambda: is_gone(process) and not any(tmp_path.iterdir()) and threading.active_count() <= threads + 1)
 
 
-def test_a_server_compiles_once_and_a_bad_id_costs_its_batch_mates_nothing(file, tmp_path, threads):
+def test_a_restarted_worker_finds_its_model_compiled(file, tmp_path, threads):
     config = tmp_path / "server.toml"
     config.write_text(f'kernel_cache = "{tmp_path}"\n[model.text]\nsource = "{file}"\ncompile = true\n')
     inputs = [{name: each.numpy() for name, each in texts(1, 9, seed).items()} for seed in range(4)]

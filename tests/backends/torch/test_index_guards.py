@@ -9,7 +9,10 @@ from torch.nn import functional
 
 from tensorpier import OdlaError, OdlaStatus
 from tensorpier_server.spec.config_tensors import Listed, Listing
+from tests.support import onnx_models
+from tests.support.devices import DEVICES
 from tests.support.keyed_server import refusal
+from tests.support.server import Server, wait_until
 from tests.support.torch_models import ROWS, TABLE, TORCH_CPU, Function, Loaded, save
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning", "ignore:index_reduce")  # within torch
@@ -130,3 +133,32 @@ def test_an_empty_table_takes_no_index(tmp_path):
     path = save(tmp_path / "model.pt2", Function(lambda x: x[torch.zeros(1, dtype=torch.int64)]), torch.ones(2, 4))
     with pytest.raises(OdlaError, match="failed on input 'x': index out of range"):
         Loaded(path, TORCH_CPU)({"x": torch.ones(0, 4)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_bad_id_in_a_batch_fails_only_its_own_request(tmp_path, device, threads):
+    save(tmp_path / "lookup.pt2", Function(LOOKUPS["embedding"], table=TABLE), torch.tensor([0, 1]))
+    onnx_models.save(onnx_models.spin(), tmp_path / "spin.onnx")
+    with Server("--models", tmp_path, "--device", device) as server:
+
+        def send_together(ids):
+            def send(at):
+                with server.client("http") as pier:
+                    return pier.infer("lookup", {"x": [ids[at]]})["output0"]
+
+            with server.device_held():
+                calls = [threads.submit(send, at) for at in range(len(ids))]
+                server.wait_for_queue(len(ids))
+            return [call.exception() or call.result() for call in calls]
+
+        def largest_batch():
+            send_together([1, 2, 3, 4])
+            return max(int(each["batch_size"]) for each in server.statistics("lookup")["batch_stats"])
+
+        wait_until(lambda: largest_batch() == 4)
+        first, too_large, second, negative = send_together([9, 10, 0, -1])
+        np.testing.assert_array_equal([first[0], second[0]], TABLE[[9, 0]])
+        for failure in (too_large, negative):
+            assert (failure.status, f"input 'x' {GUARDED}" in str(failure)) == (INVALID, True)
+        assert server.status()["worker_restarts"] == 0

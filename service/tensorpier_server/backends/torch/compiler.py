@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.export import Dim, ExportedProgram
 
 from tensorpier_server.backends import device_runs, self_check
@@ -69,7 +70,9 @@ def compile_package(job: CompileJob, package: Path) -> None:
     traced = torch.export.export(
         _Traceable(program, list(example)), tuple(example.values()), dynamic_shapes=(tuple(free),)
     )
-    settings = {"freezing": True, "aot_inductor.precompile_headers": False, "compile_threads": 1}
+    settings: dict[str, Any] = {"freezing": True, "aot_inductor.precompile_headers": False, "compile_threads": 1}
+    if device.type == "cpu":
+        settings["post_grad_custom_pre_pass"] = _pack_convolutions
     torch._inductor.aoti_compile_and_package(traced, package_path=str(package), inductor_configs=settings)
 
     with zipfile.ZipFile(package, "a") as archive:
@@ -84,6 +87,19 @@ def compile_package(job: CompileJob, package: Path) -> None:
     for shapes in filter(compiled.takes, [*small, *filter(None, [interface.sizes.example(1)])]):
         for output in compiled(probe(shapes)).values():
             output.cpu()
+
+
+def _pack_convolutions(graph: torch.fx.Graph) -> None:
+    """Puts weights in oneDNN's layout. With a free batch size Inductor leaves that to every run."""
+    module, mkldnn = graph.owning_module, torch.ops.mkldnn
+    for node in graph.find_nodes(op="call_function", target=mkldnn._convolution_pointwise.default):
+        x, weight, _, *geometry = node.args[:7]
+        if weight.op == "get_attr" and len(weight.users) == 1 and not getattr(module, weight.target).is_mkldnn:
+            sizes = [size if isinstance(size, int) else size.node.hint for size in x.meta["val"].shape]
+            with unset_fake_temporarily():
+                packed = mkldnn._reorder_convolution_weight(getattr(module, weight.target), *geometry, sizes)
+            delattr(module, weight.target)
+            module.register_buffer(weight.target, packed)
 
 
 def _condition(traced: ExportedProgram, example: Mapping[str, torch.Tensor]) -> str:

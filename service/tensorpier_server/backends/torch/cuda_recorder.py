@@ -22,7 +22,7 @@ class CudaRecorder:
     def record(self, inputs: Mapping[str, torch.Tensor]) -> Recording:
         self._run(inputs)  # libraries plan and load their kernels, which a capture forbids
         torch.cuda.current_stream().synchronize()
-        graph, reserved = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved()
+        graph, size_before = torch.cuda.CUDAGraph(), self._size()
         self._graphs.append(graph)
         # Destroying a graph frees its stream's cuBLAS workspace, which other graphs would go on writing to (pytorch
         # issue 193402). With none left before or after, each capture takes a workspace from its own pool.
@@ -36,4 +36,9 @@ class CudaRecorder:
                 graph.capture_end()
             finally:
                 torch._C._cuda_clearCublasWorkspaces()
-        return Recording(graph.replay, outputs, max(0, torch.cuda.memory_reserved() - reserved))
+        return Recording(graph.replay, outputs, max(0, self._size() - size_before))
+
+    def _size(self) -> int:
+        """Of the pool alone, since the lanes allocate meanwhile."""
+        segments = torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
+        return sum(each["total_size"] for each in segments if tuple(each["segment_pool_id"]) == tuple(self._pool))

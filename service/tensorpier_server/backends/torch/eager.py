@@ -76,6 +76,7 @@ class EagerProgram:
         if flags:
             unreached = None if len(flags) == len(self.guards) else self._as_tensor(False, torch.bool)
             outputs[INDEX_FLAGS] = torch.stack([flags.get(number, unreached) for number in range(len(self.guards))])  # type: ignore[misc]
+            flags.clear()  # the thread would keep them, and with them a graph's memory
         return outputs
 
     def _autocast(self) -> contextlib.AbstractContextManager[object]:
