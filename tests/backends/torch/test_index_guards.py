@@ -10,7 +10,7 @@ from torch.nn import functional
 from tensorpier import OdlaError, OdlaStatus
 from tensorpier_server.spec.config_tensors import Listed, Listing
 from tests.support import onnx_models
-from tests.support.devices import DEVICES
+from tests.support.devices import DEVICES, require_onnx
 from tests.support.keyed_server import refusal
 from tests.support.server import Server, wait_until
 from tests.support.torch_models import ROWS, TABLE, TORCH_CPU, Function, Loaded, save
@@ -138,6 +138,7 @@ def test_an_empty_table_takes_no_index(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_bad_id_in_a_batch_fails_only_its_own_request(tmp_path, device, threads):
+    require_onnx(device)  # for the model that holds the device
     save(tmp_path / "lookup.pt2", Function(LOOKUPS["embedding"], table=TABLE), torch.tensor([0, 1]))
     onnx_models.save(onnx_models.spin(), tmp_path / "spin.onnx")
     with Server("--models", tmp_path, "--device", device) as server:

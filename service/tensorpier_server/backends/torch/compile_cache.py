@@ -20,6 +20,7 @@ from typing import NamedTuple
 import torch
 
 from tensorpier_server.backends import background
+from tensorpier_server.backends.torch import compiler_main
 from tensorpier_server.backends.torch.compiled import CompiledProgram
 from tensorpier_server.backends.torch.rewrites import Rewrites
 from tensorpier_server.spec.description import require_unchanged
@@ -55,7 +56,7 @@ def obtain(job: CompileJob, is_wanted: Callable[[], bool]) -> tuple[CompiledProg
         if found := _cached(job, entry):  # the same file under another name, compiled while this one waited
             return found, "from the cache"
         log.info("%s is being compiled, and runs uncompiled meanwhile", job.label)
-        began, package = time.monotonic(), Path(scratch, "model.pt2")
+        began, package = time.monotonic(), Path(scratch, compiler_main.PACKAGE)
         _compile(job, package, is_wanted)
         if entry is not None:
             _store(package, entry)
@@ -119,16 +120,14 @@ def _store(package: Path, entry: Path) -> None:
 def _compile(job: CompileJob, package: Path, is_wanted: Callable[[], bool]) -> None:
     scratch, give_up_at = package.parent, time.monotonic() + _LONGEST_SECONDS
     environment = os.environ | dict.fromkeys(("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), str(scratch))
+    (scratch / compiler_main.JOB).write_bytes(pickle.dumps(job))
     with (scratch / "log").open("w+", errors="replace") as output:
-        command = [sys.executable, "-P", "-m", f"{__package__}.compiler"]
+        command = [sys.executable, "-P", "-m", compiler_main.__name__, str(scratch)]
         # Leaving this block closes its stdin, which ends it.
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment, process_group=0
         ) as process:
-            assert process.stdin is not None
             os.setpriority(os.PRIO_PROCESS, process.pid, os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS)
-            process.stdin.write(pickle.dumps((job, package)))
-            process.stdin.flush()
             while process.poll() is None:
                 if not is_wanted() or time.monotonic() > give_up_at:
                     raise TimeoutError("the compiler was stopped")

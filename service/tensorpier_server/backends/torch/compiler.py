@@ -1,13 +1,7 @@
-"""The process that compiles one program with AOTInductor. A worker starts it, and sends a `CompileJob` on its stdin."""
+"""Compiles one program with AOTInductor. Only the compiler's own process imports this."""
 
 import json
-import os
-import pickle
 import re
-import shutil
-import signal
-import sys
-import threading
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,7 +13,7 @@ from torch.export import Dim, ExportedProgram
 
 from tensorpier_server.backends import device_runs, self_check
 from tensorpier_server.backends.torch import nodes
-from tensorpier_server.backends.torch.archive import first_line, read_program
+from tensorpier_server.backends.torch.archive import read_program
 from tensorpier_server.backends.torch.compile_cache import CompileJob
 from tensorpier_server.backends.torch.compiled import MANIFEST, CompiledProgram
 from tensorpier_server.backends.torch.eager import EagerProgram
@@ -46,6 +40,7 @@ class _Traceable(torch.nn.Module):
         return tuple(self._program.compute(weights, dict(zip(self._inputs, inputs, strict=True))).values())
 
 
+@torch.no_grad()
 def compile_package(job: CompileJob, package: Path) -> None:
     device = torch.device(job.device.torch_device or "cpu")
     torch.get_device_module(device.type).set_device(device)
@@ -92,6 +87,7 @@ def compile_package(job: CompileJob, package: Path) -> None:
 def _pack_convolutions(graph: torch.fx.Graph) -> None:
     """Puts weights in oneDNN's layout. With a free batch size Inductor leaves that to every run."""
     module, mkldnn = graph.owning_module, torch.ops.mkldnn
+    assert module is not None
     for node in graph.find_nodes(op="call_function", target=mkldnn._convolution_pointwise.default):
         x, weight, _, *geometry = node.args[:7]
         if weight.op == "get_attr" and len(weight.users) == 1 and not getattr(module, weight.target).is_mkldnn:
@@ -119,25 +115,3 @@ def _condition(traced: ExportedProgram, example: Mapping[str, torch.Tensor]) -> 
     # torch traces no size under 2. A batch of 1 is too common to leave out, so the self-check tries it.
     relaxed = {f"{TRACED_FROM} <= {code}": f"1 <= {code}" for code in free if code.endswith("[0]")}
     return " and ".join(relaxed.get(each, each) for each in conditions) or "True"
-
-
-def _end_with_worker(scratch: Path) -> None:
-    """stdin closes when the worker dies, or no longer wants the result. The group includes the C++ compiler."""
-    while os.read(sys.stdin.fileno(), 1):
-        pass
-    shutil.rmtree(scratch, ignore_errors=True)
-    os.killpg(os.getpid(), signal.SIGKILL)
-
-
-def main() -> None:
-    job, package = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_end_with_worker, args=(package.parent,), daemon=True).start()
-    try:
-        with torch.no_grad():
-            compile_package(job, package)
-    except Exception as failure:
-        sys.exit(f"{type(failure).__name__}: {first_line(failure)}")
-
-
-if __name__ == "__main__":
-    main()
