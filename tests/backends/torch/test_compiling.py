@@ -134,12 +134,13 @@ def test_code_that_computes_something_else_never_serves(device, compiler, caplog
     torch.testing.assert_close(loaded(texts(2, 5)), module(**texts(2, 5)), **ROUNDING)
 
 
-def test_a_convolutional_model_compiles_with_a_free_batch_size(tmp_path):
+def test_a_convolutional_model_compiles_with_a_free_batch_size(tmp_path, caplog):
     torch.manual_seed(0)
     layers = nn.Sequential(nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3, 2, 1, groups=2))
     module = Function(lambda x, layers: layers(x).mean((2, 3)).squeeze(), layers=layers).eval()
     loaded = Loaded(save(tmp_path / "model.pt2", module, torch.ones(2, 3, 9, 9)), TORCH_CPU, compile=True)
-    wait_until(lambda: loaded.forms.compiled, 280)
+    wait_until(lambda: loaded.forms.compiled or "is not compiled" in caplog.text, 280)
+    assert [loaded.forms.compiled.takes({"x": (rows, 3, 9, 9)}) for rows in (2, 21)] == [True, True]
     assert not loaded.forms.compiled.takes_one_row  # there the squeeze drops an axis, which the trace cannot know
     for x in (torch.randn(rows, 3, 9, 9) for rows in (1, 2, 21)):
         torch.testing.assert_close(loaded({"x": x})["output0"], module(x))

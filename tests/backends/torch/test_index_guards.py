@@ -141,7 +141,7 @@ def test_a_bad_id_in_a_batch_fails_only_its_own_request(tmp_path, device, thread
     require_onnx(device)  # for the model that holds the device
     save(tmp_path / "lookup.pt2", Function(LOOKUPS["embedding"], table=TABLE), torch.tensor([0, 1]))
     onnx_models.save(onnx_models.spin(), tmp_path / "spin.onnx")
-    with Server("--models", tmp_path, "--device", device) as server:
+    with Server("--models", tmp_path, "--device", device, "--no-short-lane") as server:
 
         def send_together(ids):
             def send(at):

@@ -53,7 +53,7 @@ class CompiledProgram:
         weakref.finalize(self, _unload, library, self._container, folder).atexit = False
         self._inputs: list[str] = manifest["inputs"]
         self._outputs: list[str] = manifest["outputs"]
-        self._assumed = Rule(manifest["condition"], (), "")
+        self.assumed = Rule(manifest["condition"], (), "")
         # The thread-safe entry point records CUDA events, which a capture forbids. Launching is brief, so lanes queue.
         self._run = library["AOTInductorModelContainerRun" + "SingleThreaded" * self._on_cuda]
         self._run.argtypes = [c_void_p, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p, c_void_p]
@@ -61,7 +61,7 @@ class CompiledProgram:
 
     def takes(self, shapes: Shapes) -> bool:
         """The code itself does not check its inputs' shapes."""
-        return self._assumed.holds(shapes)
+        return self.assumed.holds(shapes)
 
     def __call__(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         capsules = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(

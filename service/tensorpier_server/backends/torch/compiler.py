@@ -1,11 +1,14 @@
 """Compiles one program with AOTInductor. Only the compiler's own process imports this."""
 
+import contextlib
 import json
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -68,7 +71,8 @@ def compile_package(job: CompileJob, package: Path) -> None:
     settings: dict[str, Any] = {"freezing": True, "aot_inductor.precompile_headers": False, "compile_threads": 1}
     if device.type == "cpu":
         settings["post_grad_custom_pre_pass"] = _pack_convolutions
-    torch._inductor.aoti_compile_and_package(traced, package_path=str(package), inductor_configs=settings)
+    with mock.patch.object(torch._C, "_select_conv_backend", partial(_at_example_sizes, torch._C._select_conv_backend)):
+        torch._inductor.aoti_compile_and_package(traced, package_path=str(package), inductor_configs=settings)
 
     with zipfile.ZipFile(package, "a") as archive:
         if any(
@@ -82,6 +86,14 @@ def compile_package(job: CompileJob, package: Path) -> None:
     for shapes in filter(compiled.takes, [*small, *filter(None, [interface.sizes.example(1)])]):
         for output in compiled(probe(shapes)).values():
             output.cpu()
+
+
+def _at_example_sizes(select_backend: Callable[..., Any], x: torch.Tensor, *others: Any, **options: Any) -> Any:
+    """Tracing asks which kernel a convolution would use, only to predict its layout. The answer turns on whether there
+    are 16 rows, and must not become a condition on the compiled code."""
+    shape_env = getattr(getattr(x, "fake_mode", None), "shape_env", None)
+    with shape_env.suppress_guards() if shape_env else contextlib.nullcontext():
+        return select_backend(x, *others, **options)
 
 
 def _pack_convolutions(graph: torch.fx.Graph) -> None:

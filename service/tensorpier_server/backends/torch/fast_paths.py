@@ -142,7 +142,7 @@ class FastPaths:
             try:
                 shapes = list(filter(program.takes, self._sizes.probe_shapes()))
                 if not shapes:
-                    raise self_check.Mismatch("the compiler fixed its free sizes")
+                    raise self_check.Mismatch(f"its code needs {program.assumed.condition}")
                 error = self._check(self._timed(program), shapes, eager.rewrites)
             except Exception as failure:
                 log.warning(

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import sympy
@@ -16,6 +17,7 @@ from tensorpier_server.backends.torch.archive import TreePath
 from tensorpier_server.backends.torch.effects import makes_new_tensor
 from tensorpier_server.spec.shape_rules import TRACED_FROM, Rule, ShapeRules, Shapes
 
+_ALIGNED = 8
 _AXIS_OR_VALUE = r"(?:\.size\(\)\[(\d+)\]|(?![.\[\w]))"
 _SIZE = re.compile(r"""shape\[('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\]\[(\d+)\]""")
 
@@ -48,13 +50,24 @@ class Sizes:
 
     def probe_shapes(self) -> list[Shapes]:
         """Small shapes for the self-check: two that differ in every free size, where the rules allow that."""
-        first = self.example(TRACED_FROM) or self._resized(0, 0)
+        first = self.example(TRACED_FROM) or self._resized(0, self._alignment)
         others = (self.example(rows, growth) for rows in (TRACED_FROM + 1, 0) for growth in (1, -1, 0))
         return [first, next(filter(None, others), first)]
 
     def example(self, rows: int, growth: int = 0) -> Shapes | None:
-        """The shapes at export, with this many rows and the other free sizes grown. None if the rules forbid them."""
-        shapes = self._resized(rows, growth)
+        """Shapes like those at export, with this many rows and the other free sizes grown. None if not allowed."""
+        return self._if_allowed(self._resized(rows, self._alignment + growth))
+
+    @cached_property
+    def _alignment(self) -> int:
+        """The growth that makes lengths multiples of 8, as in buckets. Compiled attention may depend on that."""
+        for growth in range(_ALIGNED):
+            shapes = self._if_allowed(self._resized(0, growth))
+            if shapes and all(shapes[name][axis] % _ALIGNED == 0 for name, axis in self.rules.free_axes):
+                return growth
+        return 0
+
+    def _if_allowed(self, shapes: Shapes) -> Shapes | None:
         return shapes if all(rule.holds(shapes) for rule in self.rules.rules) else None
 
     def _resized(self, rows: int, growth: int) -> Shapes:
