@@ -3,7 +3,9 @@
 import contextlib
 import http.client
 import json
+import queue
 import resource
+import select
 import socket
 import struct
 import time
@@ -15,10 +17,10 @@ from tensorpier import OdlaError
 from tensorpier.protocol import inference_pb
 from tensorpier_server.tenants.in_flight import ByteReservation, BytesInFlight
 from tensorpier_server.tenants.tenant import Caller, Tenant, TenantPolicy
-from tests.abuse.capped import HEALTH, INFER, MAX_REQUEST, ROOM, RUDE, CappedServer, head, refusal_of
+from tests.abuse.capped import HEALTH, INFER, MAX_REQUEST, ROOM, RUDE, CappedServer, head, infer_message, refusal_of
 from tests.support import onnx_models
 from tests.support.certificates import Authority
-from tests.support.keyed_server import MIB
+from tests.support.keyed_server import MIB, key_of
 from tests.support.server import wait_until
 
 CROWD = 1000
@@ -169,42 +171,64 @@ def test_grpc_replies_that_are_never_read(capped, keep):
 
 
 @slow
-@pytest.mark.parametrize("kind", ["unary", "stream", "keyless"])
-def test_large_messages_that_together_are_larger_than_the_cap(capped, keep, kind):
-    """Each stops a byte short, so the library holds it and never hands it over."""
-    method = {"unary": INFER, "stream": INFER.replace("ModelInfer", "ModelStreamInfer"), "keyless": HEALTH}[kind]
-    opening = half_a_call(method, () if kind == "keyless" else RUDE, MAX_REQUEST)
+@pytest.mark.parametrize(("method", "metadata"), [(INFER, RUDE), (HEALTH, ())], ids=["keyed", "keyless"])
+def test_large_messages_that_together_are_larger_than_the_cap(capped, keep, method, metadata):
+    """Each stops a byte short, so the library holds it and never hands it over. Flow control holds most back."""
+    opening = half_a_call(method, metadata, MAX_REQUEST)
     senders = [Sender(keep(capped.connect("grpc", opening))) for _ in range(ROOM // MAX_REQUEST + 10)]
-    for sender in senders:
-        sender.send(MAX_REQUEST - 1)
-    assert any(sender.has_been_told(b"too many large gRPC messages") for sender in senders)
+    unsent = [sender.send(MAX_REQUEST - 1) for sender in senders]
+    assert 0 < unsent.count(0) < len(senders) / 2
+
+
+@slow
+def test_an_idle_stream_outlasts_another_tenants_large_messages(capped, keep):
+    requests = queue.Queue()
+    with capped.channel() as channel:
+        method = channel.stream_stream(INFER.replace("ModelInfer", "ModelStreamInfer"))
+        replies = method(iter(requests.get, None), metadata=[("authorization", f"Bearer {key_of('polite')}")])
+        for _ in range(8):
+            Sender(keep(capped.connect("grpc", half_a_call(INFER, RUDE, MAX_REQUEST)))).send(MAX_REQUEST - 1)
+        requests.put(infer_message(4))
+        requests.put(None)
+        (reply,) = map(inference_pb.ModelStreamInferResponse.FromString, replies)
+    assert reply.infer_response.raw_output_contents == [bytes(4)]
 
 
 class Sender:
     """Sends on stream 1 as flow control allows, until the server ends the call."""
 
     def __init__(self, connection):
-        self._connection, self._file = connection, connection.makefile("rb")
+        self._connection = connection
         self._windows, self._initial = [65535 - 5, 65535 - 5], 65535
         self.said = b""
 
     def send(self, size):
+        """Returns how much is unsent once the server has sent nothing for a while."""
         while size and b"grpc-status" not in self.said:
-            if (room := min(size, 16384, *self._windows)) <= 0:
+            if (room := min(size, 16384, *self._windows)) > 0:
+                self._connection.sendall(frame(DATA, bytes(room), 0, 1))
+                size, self._windows = size - room, [window - room for window in self._windows]
+            elif select.select([self._connection], [], [], 0.2)[0]:
                 self._read_frame()
-                continue
-            self._connection.sendall(frame(DATA, bytes(room), 0, 1))
-            size, self._windows = size - room, [window - room for window in self._windows]
+            else:
+                break
+        return size
 
     def wait_for_reply(self):
         """For its status, or the start of a large message. It makes no room for more."""
         while b"grpc-status" not in self.said and len(self._read_frame()) < 10_000:
             pass
 
+    def _read(self, size):
+        data = b""
+        while len(data) < size and (more := self._connection.recv(size - len(data))):
+            data += more
+        return data
+
     def _read_frame(self):
-        size = int.from_bytes(self._file.read(3))
-        kind, flags, stream = struct.unpack(">BBI", self._file.read(6))
-        payload = self._file.read(size)
+        size = int.from_bytes(self._read(3))
+        kind, flags, stream = struct.unpack(">BBI", self._read(6))
+        payload = self._read(size)
         if kind == HEADERS:
             self.said += payload
         elif kind == WINDOW_UPDATE:
@@ -214,12 +238,6 @@ class Sender:
             if kind == SETTINGS and (initial := dict(struct.iter_unpack(">HI", payload)).get(4)) is not None:
                 self._windows[1], self._initial = self._windows[1] + initial - self._initial, initial
         return payload
-
-    def has_been_told(self, phrase):
-        self._connection.sendall(frame(PING, b"the last"))
-        while self._read_frame() != b"the last":
-            pass
-        return phrase in self.said
 
 
 @slow

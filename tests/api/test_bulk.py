@@ -132,13 +132,12 @@ def test_a_transfer_that_breaks_off_frees_its_room(keyed):
     wait_until(lambda: not crowded())
 
 
-def test_a_held_result_is_its_tenants_to_collect_once(keyed):
-    shape = {"name": "shape", "datatype": "INT64", "shape": [1], "data": np.int64(MIB // 4 + 1).tobytes()}
-    (reply,) = pipeline(keyed, pb.TensorCall(infer={"model_name": "fill", "inputs": [shape], "reply_limit": MIB}))
-    collect = pb.TensorCall(collect={"held_as": reply.tensors.held_as})
-    assert transfer(keyed, collect, tenant="bob")[0] == "ODLA_FILE_NOT_EXIST"
-    assert transfer(keyed, collect) == bytes(MIB + 4)
-    assert transfer(keyed, collect)[0] == "ODLA_FILE_NOT_EXIST"
+def test_a_client_that_sends_the_retired_reply_limit_gets_its_result_inline(keyed):
+    shape = {"name": "shape", "datatype": "INT64", "shape": [1], "data": np.int64(MIB // 2 + 1).tobytes()}
+    call = pb.TensorCall(infer={"model_name": "fill", "inputs": [shape]})
+    call.infer.MergeFromString(b"\x38\x01")  # field 7
+    (reply,) = pipeline(keyed, call)
+    assert reply.tensors.outputs[0].data == bytes(2 * MIB + 4)
 
 
 def test_a_pipelines_bad_calls_fail_alone(keyed):

@@ -59,6 +59,9 @@ def test_the_health_stream_follows_a_restart(server):
     with grpc.insecure_channel(server.address("grpc")) as channel:
         updates = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=60)
         first = next(updates)
+        leaving = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        next(leaving)
+        leaving.cancel()  # after which the stock health service tells the others nothing more
         server.kill_worker()
         assert [first.status, next(updates).status, next(updates).status] == [
             first.SERVING,

@@ -10,6 +10,10 @@ from google.protobuf.message import DecodeError
 from tensorpier import ElementType, OdlaError
 from tensorpier.protocol import accelerator_pb, inference_pb
 from tensorpier_server.api.grpc import tensor_codec
+from tensorpier_server.api.grpc.calls import parse
+from tensorpier_server.api.grpc.message_fields import cut_payloads, payload
+from tensorpier_server.api.staging import on_heap
+from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import NOBODY
 from tests.fuzz import readings
 from tests.fuzz.mutations import fuzz, mutate_bytes, mutate_value
@@ -81,7 +85,7 @@ def own_request(random):
 def test_the_open_protocols_tensors(finish, valid):
     def check(message):
         request = inference_pb.ModelInferRequest.FromString(message)
-        inputs = finish(tensor_codec.decode_open(request, NOBODY))
+        inputs = finish(tensor_codec.decode_open(request, RequestContext(NOBODY, 0), on_heap))
         assert len(request.raw_input_contents) in (0, len(inputs))
         for position, ((name, array), tensor) in enumerate(zip(inputs, request.inputs, strict=True)):
             assert name == tensor.name
@@ -100,7 +104,9 @@ def test_the_open_protocols_tensors(finish, valid):
 def test_our_own_services_tensors(finish):
     def check(message):
         given = accelerator_pb.InferRequest.FromString(message).inputs
-        for (name, held), tensor in zip(finish(tensor_codec.decode(given, NOBODY)), given, strict=True):
+        for (name, held), tensor in zip(
+            finish(tensor_codec.decode(given, RequestContext(NOBODY, 0))), given, strict=True
+        ):
             assert name == tensor.name
             if tensor.resident:
                 assert (held, tensor.data) == (tensor.resident, b"")
@@ -111,6 +117,35 @@ def test_our_own_services_tensors(finish):
     fuzz(partial(spoiled, own_request), check, inputs=2500)
 
 
+@pytest.mark.parametrize(
+    ("valid", "kind"), [(raw_request, inference_pb.ModelInferRequest), (own_request, accelerator_pb.InferRequest)]
+)
+def test_a_message_reads_the_same_with_its_payloads_cut_out(valid, kind):
+    def check(message):
+        rest, payloads = cut_payloads(kind, message)
+        try:
+            request = parse(kind, rest)
+        except OdlaError:
+            pytest.raises(DecodeError, kind.FromString, message)
+            raise
+        if kind is accelerator_pb.InferRequest:
+            for tensor in request.inputs:
+                tensor.data = bytes(payload(tensor.data, payloads))
+        else:
+            request.raw_input_contents[:] = [bytes(payload(each, payloads)) for each in request.raw_input_contents]
+        assert request == kind.FromString(message)
+
+    def damaged(random):
+        message = spoiled(valid, random)
+        return random.choice([message, message * 2, message[: random.randint(0, len(message))] + random.randbytes(2)])
+
+    fuzz(damaged, check, inputs=1000)
+
+
 def test_raw_contents_that_belong_to_no_input_are_refused(finish):
     with pytest.raises(OdlaError, match=r"0 inputs .* came with 1 raw_input_contents"):
-        finish(tensor_codec.decode_open(inference_pb.ModelInferRequest(raw_input_contents=[b""]), NOBODY))
+        finish(
+            tensor_codec.decode_open(
+                inference_pb.ModelInferRequest(raw_input_contents=[b""]), RequestContext(NOBODY, 0), on_heap
+            )
+        )

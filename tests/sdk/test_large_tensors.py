@@ -55,7 +55,8 @@ def test_every_call_passes_a_gateways_limit(server, kind, shared_memory):
         assert_same_bits(echo(pier, kept), array)  # a small call with a large reply
         assert server.statistics("identity_fp32")["execution_count"] == runs + 1
     assert gateway.methods.count("OfferLocal") == shared_memory
-    assert gateway.bytes < 10_000 if shared_memory else gateway.bytes > 40 * MIB
+    # With shared memory, only the reply that nobody expected to be large takes the network.
+    assert gateway.bytes < array.nbytes + 10_000 if shared_memory else gateway.bytes > 40 * MIB
 
 
 def test_a_client_of_http_finds_shared_memory_at_its_first_large_result(server, kind):
@@ -157,7 +158,7 @@ def test_another_host_is_asked_about_once(server, kind, monkeypatch):
     with Gateway(server) as gateway, client_of(kind, gateway.url) as pier:
         for _ in range(2):
             assert_same_bits(echo(pier, array := noise(MIB // 2)), array)
-    assert gateway.methods == ["OfferLocal", "Infer", "Infer"]
+    assert gateway.methods == ["OfferLocal", "Call", "Call"]
 
 
 def test_a_strangers_socket_gets_nothing_but_a_ticket(server, kind, threads):
@@ -186,21 +187,16 @@ def test_a_strangers_socket_gets_nothing_but_a_ticket(server, kind, threads):
         assert [each.result(30) for each in heard] == [True]
 
 
-def test_a_large_result_arrives_through_replicas_in_turn(server, strict_server):
-    # The second replica is asked for what the first holds.
-    with Gateway(server, strict_server) as gateway, tensorpier.Client(gateway.url, shared_memory=False) as pier:
-        assert pier.infer("fill", {"shape": np.array([MIB])})["y"].shape == (MIB,)
-        assert gateway.methods == ["Infer", "Transfer", "Transfer"]
-
-
-def test_an_older_server_is_sent_whole_messages(server, kind):
-    array = noise(3 * MIB)
-    with Gateway(server, older=True) as gateway, client_of(kind, gateway.url, retries=0) as pier:
-        assert_same_bits(echo(pier, array), array)
+def test_a_large_result_of_a_small_call_passes_a_gateway_in_that_call(server, kind):
+    counts = [1, 2 * MIB, 3, MIB // 2, MIB // 2 + 1]
+    with Gateway(server) as gateway, client_of(kind, gateway.url, shared_memory=False) as pier:
+        assert [len(pier.infer("fill", {"shape": np.array([count])})["y"]) for count in counts] == counts
+        assert gateway.methods == ["Call"] * len(counts)
         gateway.methods.clear()
-        assert_same_bits(pier.read(tensor := pier.put(array)), array)
-        assert_same_bits(echo(pier, tensor), array)
-        assert gateway.methods == ["PutTensors", "ReadTensor", "Infer"]
+        resident = pier.put(array := noise(5 * MIB))
+        (outputs,) = pier.map("identity_fp32", [{"x": resident}])
+        assert_same_bits(outputs["y"], array)
+        assert gateway.methods == ["Transfer", "Pipeline"]
 
 
 def test_the_sdk_imports_without_what_only_linux_has():

@@ -211,10 +211,10 @@ def test_a_short_queue_only_slows_it(strict_server, kind, door):
         assert numbers(pier.map("rows", map(row, range(40)))) == list(range(40))
 
 
-def test_an_older_server_is_called_item_by_item(server, kind):
-    with Gateway(server, older=True) as gateway, client_of(kind, gateway.url, retries=0) as pier:
+def test_a_gateway_that_denies_the_stream_is_called_item_by_item(server, kind):
+    with Gateway(server, denied=["Pipeline"]) as gateway, client_of(kind, gateway.url, retries=0) as pier:
         assert numbers(pier.map("rows", map(row, range(40)))) == list(range(40))
-    assert gateway.methods.count("Infer") == 40
+    assert gateway.methods.count("Call") == 40
 
 
 def test_an_asynchronous_source_feeds_it(server, door):

@@ -86,11 +86,11 @@ class Dialect(Protocol):
 
     def unload(self, model: str) -> Call[None]: ...
 
-    def carry(self, work: Work, whole_reply: bool) -> Call[Outputs[Any]]:
-        """With its tensors inside it. Unless `whole_reply`, large outputs may come back as `Held`."""
+    def carry(self, work: Work) -> Call[Outputs[Any]]:
+        """A call with its inputs inside it. Its outputs may be of any size."""
 
     def transfer(self, work: Work) -> Call[Outputs[Any]] | None:
-        """With its tensors in chunks, where that is needed."""
+        """A call with its inputs in chunks, or None where `carry` takes any size."""
 
     def offer_local(self, host: str) -> Call[LocalOffer]: ...
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from tensorpier._calls import Call, Dialect, UnreachableError
+from tensorpier._calls import Dialect, UnreachableError
 from tensorpier._local.pool import LocalPool
 from tensorpier._plans import Pause, Plan, Send
 from tensorpier._results import Outputs
 from tensorpier._retries import Attempts
-from tensorpier._work import Held, Work
+from tensorpier._work import Work
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import MAX_INLINE_BYTES, byte_size
 
@@ -21,7 +21,6 @@ class Routes:
     def __init__(self, dialect: Dialect, shared_memory: bool) -> None:
         self.local = LocalPool(dialect, shared_memory)
         self._dialect = dialect
-        self._takes_chunks = True
         self._large_replies: dict[tuple[str, str], int] = {}  # the latest, of targets that answered a small call so
 
     def expected_size(self, work: Work) -> int:
@@ -32,24 +31,10 @@ class Routes:
     def carry(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any]]:
         try:
             outputs = yield from self._send(work, attempts)
-            if isinstance(outputs, Held):
-                return (yield from self.collect(work, outputs, attempts))
         except OdlaError as error:
             if error.cause is Cause.STALE_HANDLE or isinstance(error, UnreachableError):
                 self.local.disconnect()
             raise
-        self.note(work, outputs)
-        return outputs
-
-    def collect(self, work: Work, held: Held, attempts: Attempts) -> Plan[Outputs[Any]]:
-        large = MAX_INLINE_BYTES + 1
-        try:
-            outputs = yield from self._send(Work("collect", held.held_as, reply_size=large), attempts)
-        except OdlaError as error:
-            if error.cause is not Cause.NOT_FOUND and not _is_unknown_method(error):
-                raise
-            # A gateway chose another replica, or the first try broke off. One stream has neither problem.
-            outputs = yield from self._send(work._replace(reply_size=large), attempts)
         self.note(work, outputs)
         return outputs
 
@@ -67,26 +52,11 @@ class Routes:
         return size
 
     def _send(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any]]:
-        size = self.expected_size(work)
-        shared = (yield from self._send_locally(work, attempts)) if size >= LARGE_BYTES else None
+        shared = (yield from self._send_locally(work, attempts)) if self.expected_size(work) >= LARGE_BYTES else None
         if shared is not None:
             return shared
-        if size > MAX_INLINE_BYTES and self._takes_chunks and (call := self._dialect.transfer(work)) is not None:
-            return (yield from self._send_in_chunks(work, call, attempts))
-        if work.kind == "collect":
-            raise Cause.NOT_FOUND.error("the result cannot be collected")
-        outputs: Outputs[Any] = yield Send(self._dialect.carry(work, whole_reply=not self._takes_chunks), attempts)
-        return outputs
-
-    def _send_in_chunks(self, work: Work, call: Call[Outputs[Any]], attempts: Attempts) -> Plan[Outputs[Any]]:
-        try:
-            outputs: Outputs[Any] = yield Send(call, attempts)
-        except OdlaError as error:
-            if work.kind == "collect" or not _is_unknown_method(error):
-                raise
-            whole: Outputs[Any] = yield Send(self._dialect.carry(work, whole_reply=True), attempts)
-            self._takes_chunks = False  # only now is it clear that the server lacked the method, and not the call
-            return whole
+        call = self._dialect.transfer(work) if work.size > MAX_INLINE_BYTES else None
+        outputs: Outputs[Any] = yield Send(call or self._dialect.carry(work), attempts)
         return outputs
 
     def _send_locally(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any] | None]:
@@ -99,7 +69,3 @@ class Routes:
             if error.cause not in _FOR_THE_NETWORK_TO_SAY:
                 yield Pause(attempts.pause_after(error))
             return None
-
-
-def _is_unknown_method(error: OdlaError) -> bool:
-    return error.cause.grpc_code == "UNIMPLEMENTED"

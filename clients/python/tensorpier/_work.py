@@ -1,9 +1,8 @@
 """A call that carries tensors, before it is known which way it will travel."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
-from tensorpier._results import Outputs
 from tensorpier.protocol.op_call import OpCall
 from tensorpier.protocol.tensors import Array
 
@@ -12,8 +11,8 @@ Input: TypeAlias = Array | str
 
 
 class Work(NamedTuple):
-    kind: Literal["infer", "run_op", "put", "read", "collect"]
-    target: str = ""  # a model, an op, a resident tensor or a held result
+    kind: Literal["infer", "run_op", "put", "read"]
+    target: str = ""  # a model, an op, or a resident tensor
     inputs: Sequence[tuple[str, Input]] = ()
     size: int = 0  # the inputs' bytes
     keep: str = ""  # a residency's name or empty. With one, the outputs are `Kept` instead of arrays
@@ -26,9 +25,3 @@ class Work(NamedTuple):
     def with_own_inputs(self) -> "Work":
         inputs = [(name, each if isinstance(each, str) else each.copy()) for name, each in self.inputs]
         return Work(self.kind, self.target, inputs, *self[3:])  # cheaper than `_replace`
-
-
-class Held(Outputs[Any]):
-    """In place of outputs that were too large for one message, and wait on the server."""
-
-    held_as = ""

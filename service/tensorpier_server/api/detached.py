@@ -51,8 +51,7 @@ class DetachedCall:
         given = [await self._read(*each) for each in zip(self._labels, self._inputs, self._rooms, strict=True)]
         self._rooms = []
         response = await self._calls.run(self._request, given, context)
-        heavy = any(array.dtype.hasobject or not array.flags.c_contiguous for array in response.outputs.values())
-        return await off_loop_if(heavy and context.reservation.size > LOOP_BYTES, context.caller, _detach, response)
+        return await detach(response, context)
 
     async def _read(self, label: str, tensor: pb.Tensor, room: Array) -> tuple[str, Array | str]:
         if tensor.resident:
@@ -77,6 +76,11 @@ def _declared_size(label: str, tensor: pb.Tensor) -> int:
     else:
         tensors.require_size(label, element, tensor.shape[:], tensor.size)
     return tensor.size
+
+
+async def detach(response: Response, context: RequestContext) -> DetachedReply:
+    heavy = any(array.dtype.hasobject or not array.flags.c_contiguous for array in response.outputs.values())
+    return await off_loop_if(heavy and context.reservation.size > LOOP_BYTES, context.caller, _detach, response)
 
 
 def _detach(response: Response) -> DetachedReply:

@@ -17,15 +17,13 @@ from tensorpier_server.api.regions import Regions
 from tensorpier_server.api.staging import Stage
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.engine.messages import Inputs, ModelInfo, Response
+from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES
 from tensorpier_server.spec.tensors import Tensors, size_of
 from tensorpier_server.tenants.request_context import RequestContext
 
 REGION, _SIZE, _OFFSET = "shared_memory_region", "shared_memory_byte_size", "shared_memory_offset"
 _CLASSES = "classification"
 PARAMETERS = (REGION, _SIZE, _OFFSET, _CLASSES)
-
-# Copying less than this costs less than a thread's turn.
-_LOOP_COPY_BYTES = 1024 * 1024
 
 
 class _Window(NamedTuple):
@@ -147,7 +145,7 @@ def _whole_number(label: str, name: str, parameters: Mapping[str, object]) -> in
 
 
 def _is_heavy(size: int, strings: bool) -> bool:
-    return size > (LOOP_BYTES if strings else _LOOP_COPY_BYTES)
+    return size > (LOOP_BYTES if strings else COPIED_ON_LOOP_BYTES)
 
 
 def _read(inputs: Sequence[_Input], stage: Stage) -> list[tuple[str, Array]]:

@@ -64,6 +64,7 @@ class RequestScope:
     def close(self) -> None:
         self.end(CANCELLED)
         self.context.reservation.release()
+        self.context.payloads = None
 
     def __enter__(self) -> Self:
         self.activate()

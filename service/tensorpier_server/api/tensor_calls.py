@@ -1,30 +1,31 @@
 """The calls of `tensorpier.v1` that carry tensors, whether they come alone, in a pipeline, in chunks or locally."""
 
+import time
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeAlias
 
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.op_call import OpCall
 from tensorpier_server.api import rules
-from tensorpier_server.api.deferred_responses import DeferredResponses
 from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import text_of
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.engine.messages import Inputs, ModelRequest, Response
 from tensorpier_server.registry.ops.calls import op_call
-from tensorpier_server.spec.tensors import size_of
 from tensorpier_server.tenants.request_context import RequestContext
 
-Request: TypeAlias = pb.InferRequest | pb.OpRequest | pb.PutTensorsRequest | pb.ById | pb.CollectRequest
+Request: TypeAlias = pb.InferRequest | pb.OpRequest | pb.PutTensorsRequest | pb.ById
 
-# A smaller result would not count as in flight, and so nothing would bound how many are held.
-_SMALLEST_HELD_BYTES = 256 * 1024
+LONGEST_TIMEOUT_SECONDS = 1e9
 
 
 def request_in(call: pb.TensorCall, context: RequestContext) -> Request:
     if (kind := call.WhichOneof("call")) is None:
-        raise Cause.BAD_REQUEST.error("the call is none of infer, run_op, put, read and collect")
+        raise Cause.BAD_REQUEST.error("the call is none of infer, run_op, put and read")
+    if 0 < call.timeout_seconds < LONGEST_TIMEOUT_SECONDS:
+        context.set_timeout(call.timeout_seconds, time.perf_counter())
     context.model, context.op = call.infer.model_name, call.run_op.op
     request: Request = getattr(call, kind)
     return request
@@ -35,11 +36,10 @@ def inputs_of(request: Request) -> Sequence[pb.Tensor]:
 
 
 class TensorCalls:
-    """Runs these calls on the engine. All transports share one, as a response may be collected over another."""
+    """Runs these calls on the engine."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._deferred = DeferredResponses(engine)
 
     async def run(self, request: Request, inputs: Inputs, context: RequestContext) -> Response:
         if isinstance(request, pb.InferRequest):
@@ -54,23 +54,12 @@ class TensorCalls:
         if isinstance(request, pb.PutTensorsRequest):
             context.keep = rules.residency(request.keep)
             return await self.engine.put(inputs, context)
-        if isinstance(request, pb.CollectRequest):
-            return self._deferred.collect(request.held_as, context.reservation)
         return await self.engine.read(request.id, context)
 
-    async def run_inline(self, request: Request, context: RequestContext) -> pb.TensorsResponse:
-        """For a call whose tensors are inside its message, as are those of its response."""
-        response = await self.run(request, await tensor_codec.decode(inputs_of(request), context.caller), context)
-        limit = getattr(request, "reply_limit", 0)
-        if (
-            limit
-            and response.kept_as is None
-            and (size := size_of(response.outputs)) > max(limit, _SMALLEST_HELD_BYTES)
-        ):
-            return pb.TensorsResponse(held_as=self._deferred.hold(response, size, context.reservation))
-        message = await tensor_codec.encode(response, context.caller)
-        message.stackable = response.stackable
-        return message
+    async def run_inline(self, request: Request, context: RequestContext) -> Response:
+        """Run a call whose tensors are inside its message."""
+        stage = partial(self.engine.allocate, to_keep=isinstance(request, pb.PutTensorsRequest))
+        return await self.run(request, await tensor_codec.decode(inputs_of(request), context, stage), context)
 
 
 def failure_of(error: OdlaError, context: RequestContext) -> pb.Failure:

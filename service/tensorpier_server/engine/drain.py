@@ -23,11 +23,6 @@ class DrainTracker:
             raise Cause.UNAVAILABLE.error("the server is shutting down")
         self._accepted += 1
 
-    def linger(self, seconds: float) -> None:
-        """Hold a drain up for this long, as some accepted work needs another call to end."""
-        self._accepted += 1
-        asyncio.get_running_loop().call_later(seconds, self.__exit__)
-
     def __exit__(self, *_: object) -> None:
         self._accepted -= 1
 

@@ -59,10 +59,6 @@ class Engine:
     def has_keys(self) -> bool:
         return self._state.tenants.has_keys
 
-    def delay_drain(self, seconds: float) -> None:
-        """Keep a shutdown waiting this long, for a client that needs a second call to finish its request."""
-        self._drain.linger(seconds)
-
     # Models
 
     async def describe(self, tenant: Tenant, name: str, version: str) -> ModelInfo:

@@ -143,7 +143,8 @@ class Arena:
     def keep(self, array: Array) -> Array:
         """The data of a resident tensor, which shares no memory with the request that brought it."""
         staged = self._unclaimed.pop(array.ctypes.data, None)
-        return array if staged is not None and array.flags.c_contiguous else self.copy(array, lasting=True)
+        is_whole = staged is not None and staged.nbytes == array.nbytes  # a part would keep the rest allocated
+        return array if is_whole and array.flags.c_contiguous else self.copy(array, lasting=True)
 
     def segment_to_pin(self) -> mmap.mmap:
         return self._segments[0].mapping

@@ -27,6 +27,7 @@ class RequestContext:
     stacked = 1  # how many requests its client has joined along their rows
     under_way = False  # an earlier job of it has run, so the next is not refused and goes before its client's new work
     reservation = UNCOUNTED
+    payloads: list[memoryview] | None = None  # the tensors' bytes of a large gRPC message, until they are staged
 
     # The trace, for the metrics and the log.
     frontend = route = ""

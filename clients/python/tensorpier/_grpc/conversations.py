@@ -1,4 +1,4 @@
-"""What is said on a stream, apart from the transport that moves it, and the stream for one large call."""
+"""The messages of streaming calls, apart from the transport that moves them."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,13 +12,13 @@ from tensorpier.protocol.errors import Cause
 
 
 class Conversation:
-    """The transport may call `next_message` on one thread and `receive` on another."""
+    """The client's side of one stream. The transport may call `next_message` and `receive` on different threads."""
 
     method: str
-    ended = False  # there is nothing more to say
+    ended = False  # there is nothing more to send
 
     def __init__(self) -> None:
-        self.wake: Callable[[], None] = lambda: None  # the transport's, for when there is more to say
+        self.wake: Callable[[], None] = lambda: None  # set by the transport; call it when there is more to send
 
     def next_message(self) -> bytes | None:
         raise NotImplementedError
@@ -27,7 +27,42 @@ class Conversation:
         raise NotImplementedError
 
 
-class Transfer(Conversation):
+class _OneReply(Conversation):
+    """Receives a `TensorsResponse`, and then the chunks of its outputs unless they were inside it."""
+
+    _inline: Outputs[Any] | None = None
+    _detached: tensor_messages.DetachedOutputs | None = None
+
+    def receive(self, message: bytes) -> None:
+        part = pb.TransferResponse.FromString(message)
+        if self._detached is not None:
+            self._detached.filler.add(part.chunk)
+        elif any(output.size for output in part.tensors.outputs):
+            self._detached = tensor_messages.DetachedOutputs(part.tensors)
+        else:
+            self._inline = tensor_messages.read_tensors(part.tensors)
+
+    def outputs(self) -> Outputs[Any]:
+        if self._detached is not None:
+            return self._detached.outputs()
+        if self._inline is None:
+            raise Cause.INTERNAL.error("the call ended without a reply")
+        return self._inline
+
+
+class SingleCall(_OneReply):
+    """A call whose inputs are inside its one message, `request`."""
+
+    method = tensor_messages.ACCELERATOR + "Call"
+
+    def __init__(self, request: bytes) -> None:
+        super().__init__()
+        self.request = request
+
+
+class Transfer(_OneReply):
+    """A call whose inputs follow it in chunks, once the server has accepted their sizes."""
+
     method = tensor_messages.ACCELERATOR + "Transfer"
 
     def __init__(self, work: Work) -> None:
@@ -36,7 +71,6 @@ class Transfer(Conversation):
         self._opening: bytes | None = pb.TransferRequest(call=call).SerializeToString()
         self._chunks: Iterator[bytes] = chunks(parts)
         self._accepted = False
-        self._reply: tensor_messages.DetachedOutputs | None = None
 
     def next_message(self) -> bytes | None:
         if not self._accepted:
@@ -47,16 +81,8 @@ class Transfer(Conversation):
         return None if chunk is None else pb.TransferRequest(chunk=chunk).SerializeToString()
 
     def receive(self, message: bytes) -> None:
-        part = pb.TransferResponse.FromString(message)
-        if not self._accepted:
+        if self._accepted:
+            super().receive(message)
+        else:
             self._accepted = True
             self.wake()
-        elif self._reply is None:
-            self._reply = tensor_messages.DetachedOutputs(part.tensors)
-        else:
-            self._reply.filler.add(part.chunk)
-
-    def outputs(self) -> Outputs[Any]:
-        if self._reply is None:
-            raise Cause.INTERNAL.error("the transfer ended without a reply")
-        return self._reply.outputs()

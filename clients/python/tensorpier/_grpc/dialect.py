@@ -8,8 +8,8 @@ from typing import Any, TypeVar, cast
 from google.protobuf.message import Message
 
 from tensorpier._calls import Call
-from tensorpier._grpc.conversations import Transfer
-from tensorpier._grpc.tensor_messages import ACCELERATOR, add_tensors, inline_call, op_fields, read_tensors
+from tensorpier._grpc.conversations import SingleCall, Transfer
+from tensorpier._grpc.tensor_messages import ACCELERATOR, add_tensors, inline_call, op_fields
 from tensorpier._results import Outputs
 from tensorpier._work import Input, Work
 from tensorpier.protocol import accelerator_pb as pb
@@ -33,7 +33,6 @@ from tensorpier.protocol.tensors import Shape
 
 _Reply = TypeVar("_Reply", bound=Message)
 
-_METHODS = {"infer": "Infer", "run_op": "RunOp", "put": "PutTensors", "read": "ReadTensor"}
 _INFERENCE = "/inference.GRPCInferenceService/"
 
 
@@ -65,9 +64,8 @@ class GrpcDialect:
         request = inference_pb.RepositoryModelUnloadRequest(model_name=model)
         return _command(_INFERENCE + "RepositoryModelUnload", request)
 
-    def carry(self, work: Work, whole_reply: bool) -> Call[Outputs[Any]]:
-        _, request = inline_call(work, whole_reply)
-        return _call(ACCELERATOR + _METHODS[work.kind], request, pb.TensorsResponse).then(read_tensors)
+    def carry(self, work: Work) -> Call[Outputs[Any]]:
+        return Call(partial(SingleCall, inline_call(work)[0].SerializeToString()), SingleCall.outputs)
 
     def transfer(self, work: Work) -> Call[Outputs[Any]]:
         return Call(partial(Transfer, work), Transfer.outputs)

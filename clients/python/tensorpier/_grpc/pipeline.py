@@ -61,6 +61,7 @@ class Pipeline(Conversation, Generic[_Item]):
         self._answered = answered
         self._unstacked = unstacked
         self._stackable: dict[Hashable, int] = {}  # by form
+        self._parts: list[bytes] = []  # of the next reply
         self._lock = threading.Lock()
 
     def next_message(self) -> bytes | None:
@@ -76,11 +77,18 @@ class Pipeline(Conversation, Generic[_Item]):
                     continue
                 self._sent.append(sent)
                 size += len(calls[-1])
-        return pb.PipelineRequest(calls=calls, timeout_seconds=self._timeout).SerializeToString() if calls else None
+        if not calls:
+            return None
+        return pb.PipelineRequest(calls=calls, timeout_seconds=self._timeout, split_replies=True).SerializeToString()
 
     def receive(self, message: bytes) -> None:
         self.was_answered = True
-        for wire in pb.PipelineResponse.FromString(message).replies:
+        response = pb.PipelineResponse.FromString(message)
+        if part := response.part:
+            self._parts.append(part)
+        for last_part in response.replies:
+            wire = b"".join([*self._parts, last_part])
+            self._parts.clear()
             reply, (items, form) = pb.TensorReply.FromString(wire), self._sent[0]
             answer: Outputs[Any] | OdlaError
             if reply.HasField("failure"):

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorpier._calls import kept_output, read_output, reported_error
 from tensorpier._results import Outputs
-from tensorpier._work import Held, Input, Work
+from tensorpier._work import Input, Work
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol import tensors
 from tensorpier.protocol.detached import Filler
@@ -19,9 +19,9 @@ from tensorpier.protocol.op_call import OpCall
 ACCELERATOR = "/tensorpier.v1.Accelerator/"
 
 
-def inline_call(work: Work, whole_reply: bool = False) -> tuple[pb.TensorCall, Any]:
+def inline_call(work: Work) -> tuple[pb.TensorCall, Any]:
     """The call with its tensors inside it, and the request that it wraps."""
-    call, request = _without_inputs(work, 0 if whole_reply else tensors.MAX_INLINE_BYTES)
+    call, request = _without_inputs(work)
     if work.inputs:
         add_tensors(request.inputs, work.inputs)
     return call, request
@@ -29,7 +29,7 @@ def inline_call(work: Work, whole_reply: bool = False) -> tuple[pb.TensorCall, A
 
 def detached_call(work: Work) -> tuple[pb.TensorCall, list[memoryview]]:
     """The call with only its tensors' sizes, and their bytes."""
-    (call, request), parts = _without_inputs(work, 0), []
+    (call, request), parts = _without_inputs(work), []
     for name, given in work.inputs:
         if isinstance(given, str):
             request.inputs.add(name=name, resident=given)
@@ -59,10 +59,6 @@ def op_fields(call: OpCall) -> dict[str, Any]:
 
 
 def read_tensors(reply: pb.TensorsResponse) -> Outputs[Any]:
-    if reply.held_as:
-        held = Held()
-        held.held_as = reply.held_as
-        return held
     outputs = _timed(reply)
     for out in reply.outputs:
         if out.resident:
@@ -106,7 +102,7 @@ class DetachedOutputs:
         return self._outputs
 
 
-def _without_inputs(work: Work, reply_limit: int) -> tuple[pb.TensorCall, Any]:
+def _without_inputs(work: Work) -> tuple[pb.TensorCall, Any]:
     call = pb.TensorCall()
     request = getattr(call, work.kind)
     request.SetInParent()
@@ -117,10 +113,8 @@ def _without_inputs(work: Work, reply_limit: int) -> tuple[pb.TensorCall, Any]:
         request.MergeFrom(pb.OpRequest(**op_fields(work.op)))
     elif work.kind == "read":
         request.id = work.target
-    elif work.kind == "collect":
-        request.held_as = work.target
     if work.kind in ("infer", "run_op"):
-        request.priority, request.reply_limit = work.priority, reply_limit
+        request.priority = work.priority
     if work.keep:
         request.keep = work.keep
     return call, request

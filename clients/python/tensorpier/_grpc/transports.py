@@ -8,13 +8,13 @@ import re
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
 import grpc
 
 from tensorpier._calls import Endpoint, hung_up, reported_error, timed_out, tls_failed, unreachable
-from tensorpier._grpc.conversations import Conversation
+from tensorpier._grpc.conversations import Conversation, SingleCall
 from tensorpier._stops import Stop, stopped_by
 from tensorpier.protocol import headers
 from tensorpier.protocol.errors import Cause, OdlaError
@@ -48,9 +48,9 @@ _STATUS_LOST = "Internal error from Core"
 _EARLY_SECONDS = 0.005
 
 
-def _open(library: Any, endpoint: Endpoint) -> Any:
+def _open(library: Any, endpoint: Endpoint, *more: tuple[str, int]) -> Any:
     # gRPC would follow `http_proxy` even to this host, and so reach the proxy's own ports.
-    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not _is_loopback(endpoint.host)))]
+    options = [*_OPTIONS, *more, ("grpc.enable_http_proxy", int(not _is_loopback(endpoint.host)))]
     if endpoint.tls is None:
         return library.insecure_channel(endpoint.address, options)
     authorities, chain, key = (None if file is None else file.read_bytes() for file in endpoint.tls)
@@ -93,7 +93,19 @@ def _translate(failure: Any, endpoint: Endpoint) -> OdlaError:
     return hung_up(endpoint, details) if _HANG_UP.search(details) else unreachable(endpoint.address, details)
 
 
+def _receive(call: Any, conversation: Conversation, stop: Stop | None) -> Conversation:
+    try:
+        with stopped_by(stop, call.cancel):
+            for message in call:
+                conversation.receive(message)
+    finally:
+        call.cancel()
+    return conversation
+
+
 class GrpcTransport:
+    """One blocking channel, which threads share."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._metadata = tuple(endpoint.headers.items())
@@ -102,7 +114,9 @@ class GrpcTransport:
         self._connect()
 
     def _connect(self) -> None:
-        self._channel = _open(grpc, self._endpoint)
+        # Without this option, a streamed reply passes through a thread that is started for it.
+        self._channel = _open(grpc, self._endpoint, ("SingleThreadedUnaryStream", 1))
+        self._streamed_method = cache(self._channel.unary_stream)
         self._method = cache(self._channel.unary_unary)
         self._owner = os.getpid()
 
@@ -127,6 +141,9 @@ class GrpcTransport:
             raise timed_out() if stop is not None and stop.requested else _translate(failure, self._endpoint) from None
 
     def _converse(self, conversation: Conversation, timeout: float | None, stop: Stop | None) -> Conversation:
+        if isinstance(conversation, SingleCall):
+            begin = self._streamed_method(conversation.method)
+            return _receive(begin(conversation.request, timeout=timeout, metadata=self._metadata), conversation, stop)
         more, over = threading.Event(), threading.Event()
         conversation.wake = lambda: None if more.is_set() else more.set()
 
@@ -140,14 +157,10 @@ class GrpcTransport:
 
         call = self._channel.stream_stream(conversation.method)(messages(), timeout=timeout, metadata=self._metadata)
         try:
-            with stopped_by(stop, call.cancel):
-                for message in call:
-                    conversation.receive(message)
+            return _receive(call, conversation, stop)
         finally:
-            call.cancel()
             over.set()
             more.set()
-        return conversation
 
     def close(self) -> None:
         self._closed = True
@@ -156,11 +169,14 @@ class GrpcTransport:
 
 
 class AsyncGrpcTransport:
+    """One asyncio channel."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._metadata = tuple(endpoint.headers.items())
         self._closed = False
         self._method = cache(lambda method: self._channel.unary_unary(method))
+        self._streamed_method = cache(lambda method: self._channel.unary_stream(method))
 
     @cached_property
     def _channel(self) -> Any:
@@ -209,13 +225,20 @@ class AsyncGrpcTransport:
                     await more.wait()
                     more.clear()
 
-        begin = partial(self._channel.stream_stream(conversation.method), timeout=timeout, metadata=self._metadata)
-        call = begin(messages())
+        def begin(requests: Any) -> Any:
+            return self._channel.stream_stream(conversation.method)(requests, timeout=timeout, metadata=self._metadata)
+
+        if isinstance(conversation, SingleCall):
+            method = self._streamed_method(conversation.method)
+            call = method(conversation.request, timeout=timeout, metadata=self._metadata)
+        else:
+            call = begin(messages())
         try:
             async for message in call:
                 conversation.receive(message)
         except grpc.aio.AioRpcError as failure:
-            if failure.details() == _STATUS_LOST:  # a refusal of the method or the key shows on an empty stream too
+            # A refusal of the method or the key shows on an empty stream too.
+            if failure.details() == _STATUS_LOST and not isinstance(conversation, SingleCall):
                 await (call := begin(iter(()))).read()
             raise
         finally:

@@ -50,7 +50,7 @@ class HttpDialect:
     def unload(self, model: str) -> Call[None]:
         return _command("POST", f"/v2/repository{_model_path(model)}/unload")
 
-    def carry(self, work: Work, whole_reply: bool) -> Call[Outputs[Any]]:
+    def carry(self, work: Work) -> Call[Outputs[Any]]:
         parameters = _run_parameters(work.priority, work.keep)
         if work.kind == "infer":
             fields = {"outputs": [{"name": name} for name in work.outputs], "parameters": parameters}

@@ -1,6 +1,7 @@
 """An HTTP request and its reply, as bytes, apart from any socket."""
 
 import json
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -44,12 +45,16 @@ class RequestWriter:
         sent = {"host": endpoint.address, **endpoint.headers}
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in sent.items())
 
-    def write(self, request: Request) -> Sequence[Buffer]:
+    def write(self, request: Request, timeout: float | None) -> Sequence[Buffer]:
+        """The pieces to send. A call with tensors tells the server its `timeout`, the seconds that it has left."""
         method, path, parts, json_length, _ = request
         size = sum(map(len, parts))
         head = f"{method} {self._prefix}{path} HTTP/1.1\r\n{self._headers}content-length: {size}\r\n"
         if json_length is not None:
             head += f"{headers.JSON_LENGTH}: {json_length}\r\n"
+            # Not the parameter `timeout`, which would also override a model's queue timeout.
+            if timeout is not None:
+                head += f"{headers.TIMEOUT}: {math.ceil(timeout * 1e6)}\r\n"
         pieces = [f"{head}\r\n".encode(), *parts]
         return pieces if size > _JOINED_BYTES else [b"".join(pieces)]
 

@@ -65,7 +65,7 @@ class HttpTransport:
         try:
             connection = self._connection(timeout)
             with stopped_by(stop, partial(hang_up, connection)):
-                for piece in self._writer.write(request):
+                for piece in self._writer.write(request, _time_left(deadline)):
                     connection.settimeout(_time_left(deadline))
                     connection.sendall(piece)
                 while not reader.done:
@@ -105,9 +105,10 @@ class AsyncHttpTransport:
         self._slots = asyncio.Semaphore(_ASYNC_CONNECTIONS)
 
     async def send(self, request: Request, timeout: float | None) -> Reply:
+        deadline = None if timeout is None else time.monotonic() + timeout
         try:
             async with asyncio.timeout(timeout), contextlib.nullcontext() if request.urgent else self._slots:
-                return await self._exchange(request)
+                return await self._exchange(request, deadline)
         except OSError as failure:
             raise _translate(failure, self._endpoint) from None
 
@@ -115,11 +116,11 @@ class AsyncHttpTransport:
         while self._idle:
             self._idle.pop()[1].transport.abort()
 
-    async def _exchange(self, request: Request) -> Reply:
+    async def _exchange(self, request: Request, deadline: float | None) -> Reply:
         incoming, outgoing = await self._connection()
         reader = ReplyReader()
         try:
-            for piece in self._writer.write(request):
+            for piece in self._writer.write(request, _time_left(deadline)):
                 outgoing.write(piece)
             while not reader.done:
                 reader.feed(await incoming.read(_READ_BYTES))

@@ -81,6 +81,7 @@ class Connection:
     def call(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any] | None]:
         """None if the server has not been given the call."""
         call, parts = tensor_messages.detached_call(work)
+        call.timeout_seconds = attempts.time_left() or 0
         message = call.SerializeToString()
         if len(message) > MAX_MESSAGE_BYTES:
             return None

@@ -19,9 +19,8 @@ from tensorpier._results import Outputs
 from tensorpier._retries import Attempts
 from tensorpier._routes import LARGE_BYTES, Routes
 from tensorpier._stops import Stop
-from tensorpier._work import Held, Work
+from tensorpier._work import Work
 from tensorpier.protocol.errors import Cause, OdlaError
-from tensorpier.protocol.tensors import MAX_INLINE_BYTES
 
 _WINDOW_BYTES = 64 * 1024 * 1024
 # The window opens from here, as nothing is known yet of the results' size.
@@ -183,10 +182,7 @@ class Flow:
 
     def _answered(self, item: Item, reply: Outputs[Any] | OdlaError | None) -> None:
         self._was_answered = True
-        if isinstance(reply, Held):
-            self._result_bytes = max(self._result_bytes, MAX_INLINE_BYTES)
-            self._calls.add(item, self._routes.collect(item.work, reply, self._attempts_for(item)))
-        elif reply is None or (isinstance(reply, OdlaError) and reply.retryable):
+        if reply is None or (isinstance(reply, OdlaError) and reply.retryable):
             self._unanswered(item, reply)
         else:
             self._finish(item, reply)

@@ -39,7 +39,7 @@ class Item:
 
 
 class CallLane:
-    """For HTTP, for an older server, for large tensors and for retries."""
+    """Sends each item in a call of its own, several at a time: over HTTP, for large tensors and for retries."""
 
     def __init__(self, runtime: Runtime, finish: Callable[[Item, Outcome], None]) -> None:
         self._runtime = runtime

@@ -162,14 +162,13 @@ class ListDevicesResponse(_message.Message):
     def __init__(self, devices: _Optional[_Iterable[_Union[ListDevicesResponse.Present, _Mapping]]] = ..., absent: _Optional[_Iterable[_Union[ListDevicesResponse.Absent, _Mapping]]] = ..., torch_version: _Optional[str] = ..., cpu: _Optional[_Union[ListDevicesResponse.Cpu, _Mapping]] = ..., in_use: _Optional[_Iterable[_Union[ListDevicesResponse.InUse, _Mapping]]] = ...) -> None: ...
 
 class InferRequest(_message.Message):
-    __slots__ = ("model_name", "model_version", "inputs", "outputs", "priority", "keep", "reply_limit", "stacked")
+    __slots__ = ("model_name", "model_version", "inputs", "outputs", "priority", "keep", "stacked")
     MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
-    REPLY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     STACKED_FIELD_NUMBER: _ClassVar[int]
     model_name: str
     model_version: str
@@ -177,63 +176,52 @@ class InferRequest(_message.Message):
     outputs: _containers.RepeatedScalarFieldContainer[str]
     priority: int
     keep: str
-    reply_limit: int
     stacked: int
-    def __init__(self, model_name: _Optional[str] = ..., model_version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., priority: _Optional[int] = ..., keep: _Optional[str] = ..., reply_limit: _Optional[int] = ..., stacked: _Optional[int] = ...) -> None: ...
+    def __init__(self, model_name: _Optional[str] = ..., model_version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., priority: _Optional[int] = ..., keep: _Optional[str] = ..., stacked: _Optional[int] = ...) -> None: ...
 
 class OpRequest(_message.Message):
-    __slots__ = ("op", "inputs", "params_json", "param_struct", "priority", "keep", "reply_limit")
+    __slots__ = ("op", "inputs", "params_json", "param_struct", "priority", "keep")
     OP_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     PARAMS_JSON_FIELD_NUMBER: _ClassVar[int]
     PARAM_STRUCT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
-    REPLY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     op: str
     inputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     params_json: str
     param_struct: bytes
     priority: int
     keep: str
-    reply_limit: int
-    def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., params_json: _Optional[str] = ..., param_struct: _Optional[bytes] = ..., priority: _Optional[int] = ..., keep: _Optional[str] = ..., reply_limit: _Optional[int] = ...) -> None: ...
+    def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., params_json: _Optional[str] = ..., param_struct: _Optional[bytes] = ..., priority: _Optional[int] = ..., keep: _Optional[str] = ...) -> None: ...
 
 class TensorsResponse(_message.Message):
-    __slots__ = ("outputs", "queue_time_us", "device_time_us", "lease_seconds", "held_as", "stackable")
+    __slots__ = ("outputs", "queue_time_us", "device_time_us", "lease_seconds", "stackable")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_TIME_US_FIELD_NUMBER: _ClassVar[int]
     DEVICE_TIME_US_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    HELD_AS_FIELD_NUMBER: _ClassVar[int]
     STACKABLE_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     queue_time_us: int
     device_time_us: int
     lease_seconds: float
-    held_as: str
     stackable: int
-    def __init__(self, outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., queue_time_us: _Optional[int] = ..., device_time_us: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., held_as: _Optional[str] = ..., stackable: _Optional[int] = ...) -> None: ...
-
-class CollectRequest(_message.Message):
-    __slots__ = ("held_as",)
-    HELD_AS_FIELD_NUMBER: _ClassVar[int]
-    held_as: str
-    def __init__(self, held_as: _Optional[str] = ...) -> None: ...
+    def __init__(self, outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., queue_time_us: _Optional[int] = ..., device_time_us: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., stackable: _Optional[int] = ...) -> None: ...
 
 class TensorCall(_message.Message):
-    __slots__ = ("infer", "run_op", "put", "read", "collect")
+    __slots__ = ("infer", "run_op", "put", "read", "timeout_seconds")
     INFER_FIELD_NUMBER: _ClassVar[int]
     RUN_OP_FIELD_NUMBER: _ClassVar[int]
     PUT_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
-    COLLECT_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     infer: InferRequest
     run_op: OpRequest
     put: PutTensorsRequest
     read: ById
-    collect: CollectRequest
-    def __init__(self, infer: _Optional[_Union[InferRequest, _Mapping]] = ..., run_op: _Optional[_Union[OpRequest, _Mapping]] = ..., put: _Optional[_Union[PutTensorsRequest, _Mapping]] = ..., read: _Optional[_Union[ById, _Mapping]] = ..., collect: _Optional[_Union[CollectRequest, _Mapping]] = ...) -> None: ...
+    timeout_seconds: float
+    def __init__(self, infer: _Optional[_Union[InferRequest, _Mapping]] = ..., run_op: _Optional[_Union[OpRequest, _Mapping]] = ..., put: _Optional[_Union[PutTensorsRequest, _Mapping]] = ..., read: _Optional[_Union[ById, _Mapping]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("error", "odla_status", "infini_status", "http_code", "request_id")
@@ -258,18 +246,22 @@ class TensorReply(_message.Message):
     def __init__(self, tensors: _Optional[_Union[TensorsResponse, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class PipelineRequest(_message.Message):
-    __slots__ = ("calls", "timeout_seconds")
+    __slots__ = ("calls", "timeout_seconds", "split_replies")
     CALLS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_REPLIES_FIELD_NUMBER: _ClassVar[int]
     calls: _containers.RepeatedScalarFieldContainer[bytes]
     timeout_seconds: float
-    def __init__(self, calls: _Optional[_Iterable[bytes]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    split_replies: bool
+    def __init__(self, calls: _Optional[_Iterable[bytes]] = ..., timeout_seconds: _Optional[float] = ..., split_replies: _Optional[bool] = ...) -> None: ...
 
 class PipelineResponse(_message.Message):
-    __slots__ = ("replies",)
+    __slots__ = ("replies", "part")
     REPLIES_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
     replies: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, replies: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    part: bytes
+    def __init__(self, replies: _Optional[_Iterable[bytes]] = ..., part: _Optional[bytes] = ...) -> None: ...
 
 class TransferRequest(_message.Message):
     __slots__ = ("call", "chunk")

@@ -3,5 +3,6 @@
 ODLA_STATUS = "odla-status"
 INFINI_STATUS = "infini-status"
 CLIENT = "tensorpier-client"
+TIMEOUT = "tensorpier-timeout"  # HTTP's counterpart of a gRPC deadline, in microseconds
 REQUEST_ID = "x-request-id"
 JSON_LENGTH = "inference-header-content-length"

@@ -1,16 +1,23 @@
 """`tensorpier.v1.Accelerator`: every element type, ops, resident tensors, uploads, usage and devices."""
 
+import asyncio
 import json
 
+import grpc
+
 from tensorpier.protocol import accelerator_pb as pb
+from tensorpier.protocol.tensors import MAX_INLINE_BYTES
 from tensorpier_server.api import rules, tensor_calls
+from tensorpier_server.api.detached import detach
 from tensorpier_server.api.devices import list_devices
 from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import Method, Rpc, sender_of
+from tensorpier_server.api.grpc.replies import SerializedReply, chunk_messages, tensors_reply
 from tensorpier_server.api.local.passes import LocalPasses
 from tensorpier_server.api.tensor_calls import TensorCalls, op_call_in
 from tensorpier_server.engine.admin import Admin
 from tensorpier_server.registry.upload_files import MAX_FILES, File
+from tensorpier_server.spec.tensors import size_of
 from tensorpier_server.tenants.request_context import RequestContext
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Accelerator"]
@@ -28,6 +35,7 @@ class AcceleratorService:
             "Status": self._status,
             "ListDevices": self._list_devices,
             "Infer": self._run,
+            "Call": self._call,
             "ListOps": self._list_ops,
             "RunOp": self._run,
             "OpShapes": self._op_shapes,
@@ -53,8 +61,23 @@ class AcceleratorService:
     async def _list_devices(self, request: object, rpc: Rpc, context: RequestContext) -> pb.ListDevicesResponse:
         return pb.ListDevicesResponse(**await list_devices(self._admin, context.caller.tenant))
 
-    async def _run(self, request: tensor_calls.Request, rpc: Rpc, context: RequestContext) -> pb.TensorsResponse:
-        return await self._calls.run_inline(request, context)
+    async def _run(self, request: tensor_calls.Request, rpc: Rpc, context: RequestContext) -> SerializedReply:
+        return await tensors_reply(await self._calls.run_inline(request, context), context.caller)
+
+    async def _call(self, call: pb.TensorCall, rpc: Rpc, context: RequestContext) -> SerializedReply:
+        """It is served as unary, which sends the last message and the status together. Any others are written first."""
+        response = await self._calls.run_inline(tensor_calls.request_in(call, context), context)
+        if response.kept_as is not None or size_of(response.outputs) <= MAX_INLINE_BYTES:
+            return await tensors_reply(response, context.caller, pb.TransferResponse.TENSORS_FIELD_NUMBER)
+        head, parts = await detach(response, context)
+        message = pb.TransferResponse(tensors=head).SerializeToString()
+        try:
+            for following in chunk_messages(pb.TransferResponse.CHUNK_FIELD_NUMBER, parts):
+                await rpc.write(message)
+                message = following
+        except grpc.aio.InternalError:  # the client left during a write
+            raise asyncio.CancelledError from None
+        return SerializedReply(message)
 
     async def _offer_local(
         self, request: pb.OfferLocalRequest, rpc: Rpc, context: RequestContext
@@ -88,7 +111,7 @@ class AcceleratorService:
     async def _create_computation(
         self, request: pb.CreateComputationRequest, rpc: Rpc, context: RequestContext
     ) -> pb.CreateComputationResponse:
-        constants = await tensor_codec.decode(request.constants, context.caller)
+        constants = await tensor_codec.decode(request.constants, context)
         created = await self._engine.create_computation(request.computation_json.encode(), constants, context)
         return pb.CreateComputationResponse(**created)
 

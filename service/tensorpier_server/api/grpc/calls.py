@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError, Message
 from tensorpier.protocol import headers
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.statuses import OdlaStatus
+from tensorpier_server.api.grpc.message_fields import cut_payloads
 from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.engine.engine import Engine
@@ -62,11 +63,11 @@ def credentials_in(metadata: Metadata) -> tuple[bytes, str]:
 def sender_of(rpc: Rpc, metadata: Metadata = None) -> tuple[bytes, str]:
     """The authorization, and the client's name or else its host. The library builds the metadata anew when asked."""
     authorization, client = credentials_in(metadata or rpc.invocation_metadata())
-    return authorization, client or _host_of(rpc.peer())
+    return authorization, client or host_of(rpc.peer())
 
 
 @lru_cache(1024)
-def _host_of(peer: str) -> str:
+def host_of(peer: str) -> str:
     """A peer reads ipv4:127.0.0.1:5000 or ipv6:%5B::1%5D:5000."""
     return unquote(peer.partition(":")[2].rpartition(":")[0]).strip("[]")
 
@@ -88,7 +89,10 @@ def apply_deadline(rpc: Rpc, context: RequestContext) -> None:
         context.set_timeout(seconds, time.perf_counter())
 
 
-def parse(request_class: type[Message], wire: bytes) -> Message:
+def parse(request_class: type[Message], wire: bytes, context: RequestContext | None = None) -> Message:
+    """With a `context`, the tensors' bytes of a large message are not copied, but left in its `payloads`."""
+    if context is not None and len(wire) > LOOP_BYTES:
+        wire, context.payloads = cut_payloads(request_class, wire)
     try:
         return request_class.FromString(wire)
     except DecodeError as failure:
@@ -133,7 +137,7 @@ def _wrap(
         try:
             if not open_to_all or len(wire) >= LOOP_BYTES:
                 scope.admit(*sender_of(rpc, metadata), len(wire))
-            request: Any = parse(request_class, wire)
+            request: Any = parse(request_class, wire, context)
             if names_model:
                 context.model = request.model_name
             elif names_op:

@@ -10,7 +10,7 @@ from tensorpier_server.api import load_parameters, rules
 from tensorpier_server.api.extensions import PARAMETERS, REGION, Extensions
 from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import Method, Rpc, status_of, text_of
-from tensorpier_server.api.grpc.infer_replies import InferReply
+from tensorpier_server.api.grpc.replies import SerializedReply, infer_reply
 from tensorpier_server.api.grpc.streams import StreamMethod, Write
 from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.api.regions import Regions
@@ -91,13 +91,13 @@ class InferenceService:
         config = await self._admin.model_config(context.caller.tenant, request.name, request.version)
         return pb.ModelConfigResponse(config=config)
 
-    async def _infer(self, request: pb.ModelInferRequest, rpc: Rpc, context: RequestContext) -> InferReply:
+    async def _infer(self, request: pb.ModelInferRequest, rpc: Rpc, context: RequestContext) -> SerializedReply:
         decoded, extensions = await self._decode(request, context)
         return await _encode(request, await self._engine.infer(decoded, context), context, extensions, on_stream=False)
 
     async def _infer_on_stream(
         self, request: pb.ModelInferRequest, context: RequestContext, write: Write
-    ) -> InferReply:
+    ) -> SerializedReply:
         decoded, extensions = await self._decode(request, context)
         async with aclosing(self._engine.stream(decoded, context)) as responses:
             while True:
@@ -113,7 +113,7 @@ class InferenceService:
         if request.parameters:
             _set_parameters(context, _values(request.parameters, _OF_A_REQUEST))
         rules.limit_tensors(request.inputs, request.outputs)
-        inputs = await tensor_codec.decode_open(request, context.caller)
+        inputs = await tensor_codec.decode_open(request, context, lambda size: self._engine.allocate(size, False))
         extended = len(inputs) < len(request.inputs)
         wanted = []
         for output in request.outputs:
@@ -188,7 +188,7 @@ async def _encode(
     context: RequestContext,
     extensions: Extensions | None,
     on_stream: bool,
-) -> InferReply:
+) -> SerializedReply:
     model = response.model
     assert model is not None
     head = pb.ModelInferResponse(model_name=model.name, model_version=model.version, id=request.id)
@@ -196,9 +196,7 @@ async def _encode(
         head.parameters[_FINAL].bool_param = response.final
     if extensions is not None:
         response = await extensions.finish(response)
-    reply = InferReply(head, on_stream)
-    await reply.add_outputs(response, context.caller, extensions.in_regions if extensions else ())
-    return reply
+    return await infer_reply(head, response, context.caller, extensions.in_regions if extensions else (), on_stream)
 
 
 def _refusal_on_stream(

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,18 +13,20 @@ from tensorpier.protocol.detached import CHUNK_BYTES
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api import tensor_calls
 from tensorpier_server.api.grpc.calls import parse
+from tensorpier_server.api.grpc.replies import SerializedReply, chunk_messages, tensors_reply
 from tensorpier_server.api.grpc.streams import Stream, StreamMethod
-from tensorpier_server.api.tensor_calls import TensorCalls
+from tensorpier_server.api.scope import RequestScope
+from tensorpier_server.api.tensor_calls import LONGEST_TIMEOUT_SECONDS, TensorCalls
 from tensorpier_server.tenants.request_context import RequestContext, timed_out
 
 # A message's calls are admitted one by one, so the rest of it waits uncounted.
 _LARGEST_MESSAGE = 4 * 1024 * 1024
-_LONGEST_SECONDS = 1e9
 
 
 def pipeline_method(calls: TensorCalls) -> StreamMethod:
-    async def respond(call: pb.TensorCall, context: RequestContext, _: object) -> pb.TensorReply:
-        return pb.TensorReply(tensors=await calls.run_inline(tensor_calls.request_in(call, context), context))
+    async def respond(call: pb.TensorCall, context: RequestContext, _: object) -> SerializedReply:
+        response = await calls.run_inline(tensor_calls.request_in(call, context), context)
+        return await tensors_reply(response, context.caller, pb.TensorReply.TENSORS_FIELD_NUMBER)
 
     return StreamMethod(respond, _refusal, _Pipeline, pb.TensorCall)
 
@@ -35,6 +38,13 @@ def _refusal(call: object, error: OdlaError, context: RequestContext) -> pb.Tens
 class _Pipeline(Stream):
     _unread: Iterator[bytes] = iter(())
     _timeout: float | None = None
+    _splits_replies = False
+
+    def _open_scope(self) -> RequestScope:
+        scope = super()._open_scope()
+        if self._timeout is not None and not self._pending:  # otherwise its time has not begun
+            scope.context.set_timeout(self._timeout, time.perf_counter())
+        return scope
 
     async def _receive(self) -> Any:
         while (call := next(self._unread, None)) is None:
@@ -47,7 +57,8 @@ class _Pipeline(Stream):
                 )
             message: Any = parse(pb.PipelineRequest, wire)
             self._unread = iter(message.calls)
-            self._timeout = message.timeout_seconds if 0 < message.timeout_seconds < _LONGEST_SECONDS else None
+            self._splits_replies = message.split_replies
+            self._timeout = message.timeout_seconds if 0 < message.timeout_seconds < LONGEST_TIMEOUT_SECONDS else None
         return call
 
     async def _write_oldest(self) -> OdlaError | None:
@@ -55,6 +66,10 @@ class _Pipeline(Stream):
         oldest = await self._oldest_reply()
         if isinstance(oldest, OdlaError):
             return oldest
+        if self._splits_replies and len(oldest) > CHUNK_BYTES:
+            for message in chunk_messages(pb.PipelineResponse.PART_FIELD_NUMBER, [memoryview(oldest)]):
+                await self._rpc.write(message)
+            oldest = b""
         replies, size = [oldest], len(oldest)
         for pending in itertools.islice(self._pending, 1, None):
             reply = pending.reply.result() if pending.reply.done() else None
@@ -70,6 +85,7 @@ class _Pipeline(Stream):
         """Wait for the oldest response. Its timeout starts now, so that the wait for earlier calls does not count."""
         oldest, timeout = self._pending[0], self._timeout
         if timeout is not None and not oldest.reply.done():
+            oldest.scope.context.set_timeout(timeout, time.perf_counter())
             await asyncio.wait([oldest.reply], timeout=timeout)
             if oldest.reply.cancel():
                 return _refusal(None, oldest.scope.fail(timed_out(timeout)), oldest.scope.context).SerializeToString()

@@ -1,6 +1,5 @@
 """Opens and closes the gRPC port."""
 
-import asyncio
 import logging
 from typing import Any
 
@@ -102,18 +101,18 @@ class GrpcServer:
             **transfer_handlers(calls),
             **standard_handlers(engine, admin, [inference, accelerator]),
         }
-        self._limiter = ReceiveLimiter(engine)
+        limiter = ReceiveLimiter(engine)
         requests = {
             f"/{service.full_name}/{method.name}": method.input_type
             for service in (inference, accelerator)
             for method in service.methods
         }
-        watched = {path: self._limiter.watched(path, handlers[path], requests.get(path)) for path in handlers}
+        limited = {path: limiter.wrap(path, handlers[path], requests.get(path)) for path in handlers}
         options = _OPTIONS | {
             "grpc.max_receive_message_length": min(limit + _HEADROOM, _LARGEST_MESSAGE),
             "grpc.max_allowed_incoming_connections": most_connections(),
         }
-        self._server = grpc.aio.server(handlers=[_Router(watched, engine)], options=list(options.items()))
+        self._server = grpc.aio.server(handlers=[_Router(limited, engine)], options=list(options.items()))
         try:
             if tls is None:
                 port = self._server.add_insecure_port(join_address(host, port))
@@ -125,11 +124,9 @@ class GrpcServer:
 
     async def open(self) -> None:
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
-        self._watching = asyncio.create_task(self._limiter.watch())
         await self._server.start()
 
     async def close(self, seconds: float) -> None:
         """Stop listening, and give replies that are still being written this long."""
         self._streams.end_all()
         await self._server.stop(seconds)
-        self._watching.cancel()

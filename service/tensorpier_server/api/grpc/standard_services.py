@@ -1,4 +1,7 @@
-"""gRPC's own health and reflection services, with an ODLA status on their replies like any other."""
+"""gRPC's standard health and reflection services, with an ODLA status on their replies like any other.
+
+Health does not use grpcio-health-checking's asyncio servicer: once one watcher leaves, it updates none of the others.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -26,7 +29,7 @@ _MOST_STREAMS = 1024
 
 
 class _OpenStreams:
-    """Anyone may open these, and keep them open. Of too many, the oldest makes way."""
+    """Health watches and reflection streams, which need no key. Past a limit, each new one ends the oldest."""
 
     def __init__(self) -> None:
         self._timeouts: dict[asyncio.Timeout, None] = {}
@@ -58,7 +61,7 @@ class _OpenStreams:
 
 
 class _Readiness:
-    """One poll serves any number of watchers."""
+    """Lets health watchers wait for the server's readiness to change. One poll serves them all."""
 
     def __init__(self, admin: Admin) -> None:
         self._admin = admin

@@ -193,7 +193,7 @@ class Stream:
         request: Any = None
         context = scope.activate()
         try:
-            request = parse(self._request_class, wire)  # even if it is refused, as the response names it
+            request = parse(self._request_class, wire, context)  # even if it is refused, as the response names it
             del wire
             context.model = getattr(request, "model_name", "")
             if refusal is None:

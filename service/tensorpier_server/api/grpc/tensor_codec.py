@@ -1,20 +1,22 @@
-"""Tensors in gRPC messages."""
+"""Decodes the tensors of gRPC requests. A large one is copied once, from the message into shared memory."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tensorpier.protocol import accelerator_pb, inference_pb, tensors
+from tensorpier.protocol.detached import Filler
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError
-from tensorpier.protocol.tensors import MAX_GRPC_TENSOR_BYTES, Array
+from tensorpier.protocol.tensors import Array, Buffer
 from tensorpier_server.api import rules
 from tensorpier_server.api.extensions import REGION
+from tensorpier_server.api.grpc.message_fields import payload
 from tensorpier_server.api.numbers import CHUNK_VALUES, narrow, require_values
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
-from tensorpier_server.engine.messages import Inputs, Response
-from tensorpier_server.spec.tensors import Tensors, size_of
+from tensorpier_server.api.staging import Stage, on_heap
+from tensorpier_server.engine.messages import Inputs
+from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES, SHARED_BYTES
+from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Caller
 
 _CONTENTS_FIELDS = {
@@ -33,12 +35,15 @@ _CONTENTS_FIELDS = {
 }
 
 
-async def decode_open(request: inference_pb.ModelInferRequest, caller: Caller) -> list[tuple[str, Array]]:
-    """Inputs in a shared-memory region are left out."""
-    raw = request.raw_input_contents
+async def decode_open(
+    request: inference_pb.ModelInferRequest, context: RequestContext, stage: Stage
+) -> list[tuple[str, Array]]:
+    """The inputs of a request in the Open Inference Protocol, but for those in a shared-memory region."""
+    raw, caller = request.raw_input_contents, context.caller
     inline = [tensor for tensor in request.inputs if REGION not in tensor.parameters]
     if raw and len(raw) != len(inline):
         raise _mixed_contents(len(inline), len(raw))
+    contents = await _stage_all(raw[:], context, stage)
     inputs = []
     for position, tensor in enumerate(inline):
         name, shape = tensor.name, tensor.shape[:]
@@ -46,43 +51,49 @@ async def decode_open(request: inference_pb.ModelInferRequest, caller: Caller) -
         element = rules.input_type(label, tensor.datatype, open_protocol=True)
         if not raw:
             heavy = tensors.element_count(label, shape) > CHUNK_VALUES
-            array = await off_loop_if(heavy, caller, _from_contents, label, element, shape, tensor.contents)
+            array = await off_loop_if(heavy, caller, _from_contents, label, element, shape, tensor.contents, stage)
         elif tensor.HasField("contents") and tensor.contents.ListFields():
             raise _mixed_contents(len(inline), len(raw))
         else:
-            array = await _from_raw(label, element, shape, raw[position], caller)
+            array = await _from_raw(label, element, shape, contents[position], caller)
         inputs.append((name, array))
     return inputs
 
 
-async def decode(given: Sequence[accelerator_pb.Tensor], caller: Caller) -> Inputs:
+async def decode(given: Sequence[accelerator_pb.Tensor], context: RequestContext, stage: Stage = on_heap) -> Inputs:
+    """The inputs of a request to `tensorpier.v1`."""
     rules.limit_tensors(given)
+    contents = await _stage_all([tensor.data for tensor in given], context, stage)
     inputs: list[tuple[str, Array | str]] = []
     for position, tensor in enumerate(given):
         label = rules.input_label(tensor.name, position)
         if tensor.resident:
-            rules.only_resident(label, bool(tensor.data))
+            rules.only_resident(label, bool(contents[position]))
             inputs.append((tensor.name, tensor.resident))
             continue
         element = rules.input_type(label, tensor.datatype, open_protocol=False)
-        inputs.append((tensor.name, await _from_raw(label, element, tensor.shape[:], tensor.data, caller)))
+        inputs.append(
+            (tensor.name, await _from_raw(label, element, tensor.shape[:], contents[position], context.caller))
+        )
     return inputs
 
 
-async def encode(answer: Response, caller: Caller) -> accelerator_pb.TensorsResponse:
-    figures: dict[str, Any] = rules.timing(answer)
-    response = accelerator_pb.TensorsResponse(**figures)
-    if answer.kept_as is None:
-        check_size(answer.outputs)
-    else:
-        response.lease_seconds = answer.lease_seconds
-    for name, array in answer.outputs.items():
-        output = response.outputs.add(name=name, datatype=ElementType.of(array.dtype).name, shape=array.shape)
-        if answer.kept_as is None:
-            output.data = await _to_raw(array, caller)
+async def _stage_all(values: list[bytes], context: RequestContext, stage: Stage) -> list[Buffer]:
+    """The bytes for which these fields stand, with the large ones copied to staged memory."""
+    payloads, context.payloads = context.payloads, None
+    contents: list[Buffer] = []
+    sources, rooms = [], []
+    for value in values:
+        if len(data := payload(value, payloads)) < SHARED_BYTES:
+            contents.append(bytes(data))
         else:
-            output.resident = answer.kept_as[name]
-    return response
+            sources.append(data)
+            rooms.append(stage(len(data)).data)
+            contents.append(rooms[-1])
+    if rooms:
+        filler = Filler(rooms)
+        await off_loop_if(filler.missing >= COPIED_ON_LOOP_BYTES, context.caller, filler.add, *sources)
+    return contents
 
 
 def _mixed_contents(inputs: int, raw_entries: int) -> OdlaError:
@@ -92,26 +103,13 @@ def _mixed_contents(inputs: int, raw_entries: int) -> OdlaError:
     )
 
 
-def check_size(outputs: Tensors) -> None:
-    if (size := size_of(outputs)) > MAX_GRPC_TENSOR_BYTES:
-        raise Cause.TOO_LARGE.error(
-            f"the result is {size} bytes, over gRPC's limit of {MAX_GRPC_TENSOR_BYTES}; use HTTP"
-        )
-
-
-async def _from_raw(label: str, element: ElementType, shape: Sequence[int], raw: bytes, caller: Caller) -> Array:
+async def _from_raw(label: str, element: ElementType, shape: Sequence[int], raw: Buffer, caller: Caller) -> Array:
     heavy = element is ElementType.BYTES and len(raw) > LOOP_BYTES
     return await off_loop_if(heavy, caller, tensors.from_raw, label, element, shape, raw)
 
 
-async def _to_raw(array: Array, caller: Caller) -> bytes:
-    if not array.dtype.hasobject:
-        return array.tobytes()
-    return bytes(await off_loop_if(array.nbytes > LOOP_BYTES, caller, tensors.to_raw, array))
-
-
 def _from_contents(
-    label: str, element: ElementType, shape: Sequence[int], contents: inference_pb.InferTensorContents
+    label: str, element: ElementType, shape: Sequence[int], contents: inference_pb.InferTensorContents, stage: Stage
 ) -> Array:
     count = tensors.element_count(label, shape)
     field = _CONTENTS_FIELDS.get(element)
@@ -126,7 +124,7 @@ def _from_contents(
     if element is ElementType.BYTES:
         return tensors.string_tensor(label, shape, values)
     require_values(label, shape, len(values))
-    array = np.empty(count, element.dtype)
+    array = stage(count * element.dtype.itemsize).view(element.dtype)
     for start in range(0, count, CHUNK_VALUES):
         array[start : start + CHUNK_VALUES] = narrow(label, element, values[start : start + CHUNK_VALUES])
     return array.reshape(shape)

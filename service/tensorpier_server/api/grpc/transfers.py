@@ -8,12 +8,17 @@ from typing import Any, TypeVar
 import grpc
 
 from tensorpier.protocol import accelerator_pb as pb
-from tensorpier.protocol.detached import STALL_SECONDS, Filler, chunks
+from tensorpier.protocol.detached import STALL_SECONDS, Filler
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.api.detached import DetachedCall
 from tensorpier_server.api.grpc.calls import SUCCESS, Rpc, apply_deadline, open_scope, parse, report, sender_of
+from tensorpier_server.api.grpc.message_fields import cut_payloads, payload
+from tensorpier_server.api.grpc.replies import chunk_messages
+from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.api.tensor_calls import TensorCalls
+from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES
+from tensorpier_server.tenants.tenant import Caller
 
 _Result = TypeVar("_Result")
 
@@ -43,40 +48,43 @@ class _Transfer:
         self._seconds_left = STALL_SECONDS
 
     async def run(self, calls: TensorCalls, scope: RequestScope) -> None:
-        if (opening := await self._read()) is None:
+        if (wire := await self._read()) is None:
             return
+        opening: Any = parse(pb.TransferRequest, wire)
         if not opening.HasField("call"):
             raise Cause.BAD_REQUEST.error("a transfer must begin with its call")
         call = DetachedCall(calls, opening.call, scope.context)
         scope.admit(*sender_of(self._rpc), opening.ByteSize() + call.size)
-        await self._receive(call.make_room(), call.size)
+        await self._receive(call.make_room(), call.size, scope.context.caller)
         apply_deadline(self._rpc, scope.context)
         message, parts = await call.run()
         self._seconds_left = STALL_SECONDS
-        await self._write(pb.TransferResponse(tensors=message))
-        for chunk in chunks(parts):
-            await self._write(pb.TransferResponse(chunk=chunk))
+        await self._write(pb.TransferResponse(tensors=message).SerializeToString())
+        for chunk in chunk_messages(pb.TransferResponse.CHUNK_FIELD_NUMBER, parts):
+            await self._write(chunk)
             self._moved(len(chunk))
 
-    async def _receive(self, filler: Filler, size: int) -> None:
-        await self._write(pb.TransferResponse())
-        while (message := await self._read()) is not None:
-            chunk = message.chunk
+    async def _receive(self, filler: Filler, size: int, caller: Caller) -> None:
+        await self._write(b"")  # an empty message
+        while (wire := await self._read()) is not None:
+            wire, payloads = cut_payloads(pb.TransferRequest, wire)
+            message: Any = parse(pb.TransferRequest, wire)
+            chunk = payload(message.chunk, payloads)
             if not chunk:
                 raise Cause.BAD_REQUEST.error("after its call, each message of a transfer must hold a chunk")
             if len(chunk) > filler.missing:
                 raise Cause.BAD_REQUEST.error(f"the inputs were declared as {size} bytes, but more came")
-            filler.add(chunk)
+            await off_loop_if(len(chunk) >= COPIED_ON_LOOP_BYTES, caller, filler.add, chunk)
             self._moved(len(chunk))
         if filler.missing:
             raise Cause.BAD_REQUEST.error(f"the inputs were declared as {size} bytes, but {size - filler.missing} came")
 
     async def _read(self) -> Any:
         wire: Any = await self._unless_stalled(self._rpc.read())
-        return None if wire is grpc.aio.EOF else parse(pb.TransferRequest, wire)
+        return None if wire is grpc.aio.EOF else wire
 
-    async def _write(self, message: pb.TransferResponse) -> None:
-        await self._unless_stalled(self._rpc.write(message.SerializeToString()))
+    async def _write(self, message: bytes) -> None:
+        await self._unless_stalled(self._rpc.write(message))
 
     async def _unless_stalled(self, step: Awaitable[_Result]) -> _Result:
         loop = asyncio.get_running_loop()

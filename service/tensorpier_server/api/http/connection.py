@@ -16,7 +16,7 @@ from tensorpier.protocol.tensors import Buffer
 from tensorpier_server.api.connection_limits import IDLE_SECONDS
 from tensorpier_server.api.http.exchange import Reply, error_reply
 from tensorpier_server.api.http.handler import HttpHandler
-from tensorpier_server.api.http.request_reader import HEAD_READ_BYTES, Received, RequestReader
+from tensorpier_server.api.http.request_reader import Received, RequestReader
 from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.tenants.tenant import Caller
@@ -28,7 +28,7 @@ _TLS_SLICE_BYTES = 256 * 1024
 _STAGED_READ_BYTES = 1024 * 1024  # so that a fast sender cannot keep the loop in one system call
 # All connections read into this, but for staged bodies. Each read is parsed or copied before the next begins.
 _READ_BUFFER = memoryview(bytearray(256 * 1024))
-_HEAD_BUFFER = _READ_BUFFER[:HEAD_READ_BYTES]
+_HEAD_BUFFER = _READ_BUFFER[: 16 * 1024]
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 
 
@@ -129,7 +129,7 @@ class Connection(asyncio.BufferedProtocol):
         if (unfilled := self._reader.unfilled) is not None and not self._paused:
             return unfilled[:_STAGED_READ_BYTES]
         # A head is read in a small piece, as whatever comes with it of a staged body is copied again.
-        return _HEAD_BUFFER if self._reader.body_bytes < HEAD_READ_BYTES else _READ_BUFFER
+        return _HEAD_BUFFER if self._reader.body_bytes < len(_HEAD_BUFFER) else _READ_BUFFER
 
     def buffer_updated(self, nbytes: int) -> None:
         if self._paused:

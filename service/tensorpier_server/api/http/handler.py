@@ -9,7 +9,7 @@ import httptools
 from starlette.types import Message
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
-from tensorpier.protocol.headers import CLIENT, REQUEST_ID
+from tensorpier.protocol.headers import CLIENT, REQUEST_ID, TIMEOUT
 from tensorpier_server.api.http import compression, control_routes, monitoring_routes, openapi, tensor_routes
 from tensorpier_server.api.http.exchange import SUCCESS, Reply, Request, WrongMethodError, error_reply, header
 from tensorpier_server.api.local.passes import LocalPasses
@@ -22,6 +22,8 @@ from tensorpier_server.settings import is_loopback
 from tensorpier_server.tenants.request_context import RequestContext
 
 _CLIENT = CLIENT.encode()
+_TIMEOUT = TIMEOUT.encode()
+_LONGEST_TIMEOUT_DIGITS = 15
 _REQUEST_ID = REQUEST_ID.encode()
 
 
@@ -74,6 +76,14 @@ class HttpHandler:
             return
         client = headers.get(_CLIENT, b"").decode("latin-1") or peer
         scope.admit(headers.get(b"authorization", b""), client, size, arrived=False)
+        if (timeout := headers.get(_TIMEOUT)) is not None:
+            if not timeout.isdigit() or len(timeout) > _LONGEST_TIMEOUT_DIGITS:
+                raise Cause.BAD_REQUEST.error(
+                    f"the header {TIMEOUT} is {quoted(timeout.decode('latin-1'))}, but must be a whole number of "
+                    f"microseconds, of up to {_LONGEST_TIMEOUT_DIGITS} digits"
+                )
+            if microseconds := int(timeout):
+                scope.context.set_timeout(microseconds / 1e6, scope.context.opened_at)
 
     def stage(self, route: Route, size: int) -> memoryview:
         """Shared memory for the binary part of a request's body."""

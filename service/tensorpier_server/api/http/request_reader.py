@@ -13,12 +13,11 @@ from tensorpier_server.api.http.exchange import Request
 from tensorpier_server.api.http.handler import NOWHERE, HttpHandler, Route, route_of
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.common.diagnostics import to_client_error
+from tensorpier_server.ipc.arena import SHARED_BYTES
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Caller
 
 _MAX_HEADERS = 256
-# The size of a read that may hold a request's head. A smaller binary part is not worth staging.
-HEAD_READ_BYTES = 16 * 1024
 # A body without a key is reserved only as it arrives. It is staged once this share of it has, so that headers alone
 # cannot fill the shared memory's address range.
 _RESERVED_BEFORE_STAGING = 1 / 64
@@ -144,9 +143,9 @@ class RequestReader:
             self._refuse(refusal, keep_alive=b"expect" not in headers and self._parser.get_method() != b"HEAD")
             return
         self._admitted, self.caller = scope.context, scope.context.caller
-        if self._stated >= HEAD_READ_BYTES and self._route.has_inputs and b"content-encoding" not in headers:
+        if self._stated >= SHARED_BYTES and self._route.has_inputs and b"content-encoding" not in headers:
             length = tensor_codec.json_length(headers.get(tensor_codec.JSON_LENGTH, b""), self._stated)
-            if length is not None and self._stated - length >= HEAD_READ_BYTES:
+            if length is not None and self._stated - length >= SHARED_BYTES:
                 self._json_bytes = length
         if b"expect" in headers:
             self._listener.body_expected()
@@ -168,6 +167,8 @@ class RequestReader:
         parser = self._parser
         if parser.should_upgrade():
             return
+        if self._json_bytes is not None:  # the whole binary part came with the end of the JSON
+            self._stage_if_due(self._json_bytes)
         keep_alive, headers, context = parser.should_keep_alive(), self._headers, self._admitted
         body = self._body if self._pieces is None else self._pieces.getvalue()
         staged, self._bypasses_parser = self._staged, False

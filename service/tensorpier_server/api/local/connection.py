@@ -17,9 +17,9 @@ from tensorpier_server.api.local.passes import Pass
 from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.api.tensor_calls import TensorCalls, failure_of
+from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES
 from tensorpier_server.tenants.request_context import RequestContext
 
-_COPIED_ON_LOOP_BYTES = 2 * 1024 * 1024
 _SLOWEST_COPY_BYTES_A_SECOND = 64 * 1024 * 1024
 
 
@@ -100,7 +100,7 @@ class LocalConnection:
     async def _copy(self, filler: Filler, pieces: list[Buffer]) -> None:
         size = sum(map(len, pieces))
         self._filled = max(self._filled, size)
-        await off_loop_if(size > _COPIED_ON_LOOP_BYTES, self._pass.caller, filler.add, *pieces)
+        await off_loop_if(size > COPIED_ON_LOOP_BYTES, self._pass.caller, filler.add, *pieces)
 
     async def _run(self, call: DetachedCall) -> DetachedReply:
         """Only this step is cancelled by a hang-up. A copy must end before its buffer can be emptied."""
@@ -145,7 +145,7 @@ class LocalConnection:
     async def _drop_buffer(self) -> None:
         buffer, filled, self._buffer, self._filled = self._buffer, self._filled, None, 0
         if buffer is not None:
-            await off_loop_if(filled > _COPIED_ON_LOOP_BYTES, self._pass.caller, buffer.empty)
+            await off_loop_if(filled > COPIED_ON_LOOP_BYTES, self._pass.caller, buffer.empty)
 
     def _forget_descriptor(self) -> None:
         if self._descriptor is not None:
