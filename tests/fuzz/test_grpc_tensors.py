@@ -126,7 +126,8 @@ def test_a_message_reads_the_same_with_its_payloads_cut_out(valid, kind):
         try:
             request = parse(kind, rest)
         except OdlaError:
-            pytest.raises(DecodeError, kind.FromString, message)
+            with pytest.raises(DecodeError):
+                kind.FromString(message)
             raise
         if kind is accelerator_pb.InferRequest:
             for tensor in request.inputs:

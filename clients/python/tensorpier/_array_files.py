@@ -71,7 +71,7 @@ def show_arrays(arrays: Mapping[str, Array], with_values: bool) -> str:
 
 
 def _storable(array: Array) -> Array:
-    """The format has no type for objects, BF16 or FP8. FP32 holds the last two exactly."""
+    """The array in a type that .npy has. It lacks objects, BF16 and FP8; FP32 holds the last two exactly."""
     element = ElementType.of(array.dtype)
     if element is ElementType.BYTES:
         return array.astype(np.bytes_)

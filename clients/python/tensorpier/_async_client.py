@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from tensorpier import _computations, _requests, _uploads
 from tensorpier._base_client import BaseClient
-from tensorpier._calls import Answer, Call
+from tensorpier._calls import Call, Result
 from tensorpier._computations import AsyncComputation, Source
 from tensorpier._connect import Wire
 from tensorpier._following import follow_async, send_async
@@ -141,7 +141,7 @@ class AsyncClient(BaseClient):
         """The function is a plain one, as for `Client`. It runs on a thread."""
         loop = asyncio.get_running_loop()
 
-        def ask(call: Call[Answer]) -> Answer:
+        def ask(call: Call[Result]) -> Result:
             return asyncio.run_coroutine_threadsafe(self._call(call, timeout), loop).result()
 
         return await self._follow(_computations.create(AsyncComputation, self, source, ask, timeout))
@@ -220,10 +220,10 @@ class AsyncClient(BaseClient):
     def _open(self, wire: Wire) -> None:
         self._transport = wire.async_transport()
 
-    async def _call(self, call: Call[Answer], timeout: Timeout) -> Answer:
+    async def _call(self, call: Call[Result], timeout: Timeout) -> Result:
         return await send_async(self._transport, call, self._attempts(timeout))
 
-    async def _follow(self, plan: Plan[Answer]) -> Answer:
+    async def _follow(self, plan: Plan[Result]) -> Result:
         return await follow_async(self._transport, plan)
 
     def _start_keeper(self, leases: Leases) -> None:

@@ -27,6 +27,8 @@ _YEAR_SECONDS = 365 * 24 * 3600  # timers overflow not far beyond
 
 
 class BaseClient(ABC):
+    """A client's settings, and its calls as plans, which a subclass runs by blocking or by awaiting."""
+
     _handle_type: type[Handle[Any]]
 
     def __init__(
@@ -86,7 +88,7 @@ class BaseClient(ABC):
         return self._adopt((yield from self._routes.carry(work, attempts)))
 
     def _before_keeping(self, attempts: Attempts) -> Plan[None]:
-        """A loop that drops tensors as it makes them would otherwise outrun the keeper, and fill its quota."""
+        """Free dropped tensors first, or a loop that makes and drops them could fill its quota between upkeeps."""
         yield from self._own_leases().free_dropped(attempts.time_left())
 
     def _adopt(self, outputs: Outputs[Any]) -> Outputs[Any]:

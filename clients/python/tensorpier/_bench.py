@@ -1,4 +1,4 @@
-"""`tensorpier bench`: a model's rate and latency under callers that each wait for an answer before they ask again."""
+"""`tensorpier bench`: a model's rate and latency under callers that each wait for a reply before they ask again."""
 
 import asyncio
 import json
@@ -44,6 +44,8 @@ Seconds = Annotated[float, typer.Option("--seconds", "--duration", "-d", help="H
 
 
 class Load(NamedTuple):
+    """How hard, and for how long, a benchmark calls."""
+
     concurrency: list[int]
     seconds: float
 

@@ -30,17 +30,17 @@ from tensorpier.protocol.op_call import OpCall
 from tensorpier.protocol.overview import Overview
 from tensorpier.protocol.tensors import Array, Buffer, Shape
 
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 Converted = TypeVar("Converted")
 
 
-class Call(NamedTuple, Generic[Answer]):
+class Call(NamedTuple, Generic[Result]):
     """A request in one transport's form, and how to read that transport's reply to it."""
 
     request: Any
-    read: Callable[[Any], Answer]
+    read: Callable[[Any], Result]
 
-    def then(self, convert: Callable[[Answer], Converted]) -> "Call[Converted]":
+    def then(self, convert: Callable[[Result], Converted]) -> "Call[Converted]":
         return Call(self.request, lambda reply: convert(self.read(reply)))
 
 
@@ -55,6 +55,8 @@ class Kept(NamedTuple):
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A server's address, and what every call to it carries."""
+
     host: str
     port: int
     path: str  # what an HTTP gateway puts before every route
@@ -72,6 +74,8 @@ class Endpoint:
 
 
 class Dialect(Protocol):
+    """Builds each call's request for one protocol, with the function that reads its reply. It does no I/O."""
+
     has_streams: bool
 
     def status(self) -> Call[ServerStatus]: ...
@@ -122,7 +126,7 @@ class Dialect(Protocol):
 
 
 class Transport(Protocol):
-    """Raises only `OdlaError`."""
+    """Sends a request and blocks for its reply. It raises only `OdlaError`."""
 
     def send(self, request: Any, timeout: float | None, stop: Stop | None) -> Any: ...
 
@@ -130,13 +134,15 @@ class Transport(Protocol):
 
 
 class AsyncTransport(Protocol):
+    """`Transport` for asyncio."""
+
     async def send(self, request: Any, timeout: float | None) -> Any: ...
 
     async def close(self) -> None: ...
 
 
 class UnreachableError(UnavailableError):
-    """No server answered at all."""
+    """No server could be reached, as opposed to one that refused the call."""
 
 
 def unreachable(address: str, reason: object) -> OdlaError:

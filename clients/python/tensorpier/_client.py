@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from tensorpier import _computations, _requests, _uploads
 from tensorpier._base_client import CLOSING_SECONDS, BaseClient
-from tensorpier._calls import Answer, Call
+from tensorpier._calls import Call, Result
 from tensorpier._computations import Computation, Source
 from tensorpier._connect import Wire
 from tensorpier._following import follow, send
@@ -239,10 +239,10 @@ class Client(BaseClient):
     def _open(self, wire: Wire) -> None:
         self._transport = wire.transport()
 
-    def _call(self, call: Call[Answer], timeout: Timeout) -> Answer:
+    def _call(self, call: Call[Result], timeout: Timeout) -> Result:
         return send(self._transport, call, self._attempts(timeout))
 
-    def _follow(self, plan: Plan[Answer]) -> Answer:
+    def _follow(self, plan: Plan[Result]) -> Result:
         return follow(self._transport, plan)
 
     def _start_keeper(self, leases: Leases) -> None:

@@ -30,6 +30,8 @@ Source: TypeAlias = Build | str | os.PathLike[str]
 
 
 class ComputationHandle(Generic[_Client]):
+    """What the blocking and the asyncio computation share: an id on the server, and its lease."""
+
     def __init__(self, created: CreatedComputation, blueprint: Blueprint, client: _Client, leases: Leases) -> None:
         self.id = created["id"]
         self.inputs = created["inputs"]
@@ -51,7 +53,7 @@ class ComputationHandle(Generic[_Client]):
         raise TypeError("a computation cannot be copied or pickled, as it is freed when its one handle goes")
 
     def _typed(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Saves asking the server for the types that Python lists take."""
+        """Convert Python lists to the types of the arguments, which saves asking the server for them."""
         if not isinstance(inputs, Mapping) or not any(map(is_untyped, inputs.values())):
             return inputs
         types = {spec["name"]: ElementType.named(spec["datatype"]) for spec in self.inputs}

@@ -18,6 +18,8 @@ _DEFAULT_PORTS = {"grpc": 8001, "grpcs": 443, "http": 80, "https": 443}
 
 
 class Wire(NamedTuple):
+    """The dialect for a URL, and the makers of its blocking and asyncio transports."""
+
     dialect: Dialect
     transport: Callable[[], Transport]
     async_transport: Callable[[], AsyncTransport]

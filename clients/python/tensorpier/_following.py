@@ -5,13 +5,13 @@ import time
 from collections.abc import Awaitable
 from typing import Any
 
-from tensorpier._calls import Answer, AsyncTransport, Call, Transport
+from tensorpier._calls import AsyncTransport, Call, Result, Transport
 from tensorpier._plans import Pause, Plan, Readable, Send, Step
 from tensorpier._retries import Attempts
 from tensorpier.protocol.errors import OdlaError
 
 
-def send(transport: Transport, call: Call[Answer], attempts: Attempts) -> Answer:
+def send(transport: Transport, call: Call[Result], attempts: Attempts) -> Result:
     while True:
         try:
             return call.read(transport.send(call.request, attempts.time_left(), attempts.stop))
@@ -19,7 +19,7 @@ def send(transport: Transport, call: Call[Answer], attempts: Attempts) -> Answer
             time.sleep(attempts.pause_after(error))
 
 
-async def send_async(transport: AsyncTransport, call: Call[Answer], attempts: Attempts) -> Answer:
+async def send_async(transport: AsyncTransport, call: Call[Result], attempts: Attempts) -> Result:
     while True:
         try:
             return call.read(await transport.send(call.request, attempts.time_left()))
@@ -27,8 +27,8 @@ async def send_async(transport: AsyncTransport, call: Call[Answer], attempts: At
             await asyncio.sleep(attempts.pause_after(error))
 
 
-def follow(transport: Transport, plan: Plan[Answer]) -> Answer:
-    answer: Answer
+def follow(transport: Transport, plan: Plan[Result]) -> Result:
+    returned: Result
     try:
         step = next(plan)
         while True:
@@ -39,12 +39,12 @@ def follow(transport: Transport, plan: Plan[Answer]) -> Answer:
             else:
                 step = plan.send(result)
     except StopIteration as finished:
-        answer = finished.value
-    return answer
+        returned = finished.value
+    return returned
 
 
-async def follow_async(transport: AsyncTransport, plan: Plan[Answer]) -> Answer:
-    answer: Answer
+async def follow_async(transport: AsyncTransport, plan: Plan[Result]) -> Result:
+    returned: Result
     try:
         step = next(plan)
         while True:
@@ -55,8 +55,8 @@ async def follow_async(transport: AsyncTransport, plan: Plan[Answer]) -> Answer:
             else:
                 step = plan.send(result)
     except StopIteration as finished:
-        answer = finished.value
-    return answer
+        returned = finished.value
+    return returned
 
 
 def _take(transport: Transport, step: Step) -> Any:

@@ -34,6 +34,8 @@ class _OfOneCall(TypedDict, total=False):
 
 
 class Blueprint(NamedTuple):
+    """A recorded computation, ready to send: its JSON description and its constants."""
+
     description: bytes
     constants: Mapping[str, Array | Handle[Any]]
 

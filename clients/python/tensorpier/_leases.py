@@ -24,7 +24,7 @@ _GONE = (Cause.NOT_FOUND, Cause.EVICTED, Cause.STALE_HANDLE)
 
 
 class Leases:
-    """Its keeper is a thread or a task of the client's, which repeats `upkeep` while `keeper_is_needed`."""
+    """One client's leases. Their keeper, a thread or a task, repeats `upkeep` while `keeper_is_needed`."""
 
     def __init__(self, dialect: Dialect) -> None:
         self.process = os.getpid()
@@ -51,7 +51,7 @@ class Leases:
             self._dropped.append(handle)
 
     def keeper_is_needed(self) -> bool:
-        """A keeper that is told no must end. That lets go of a client which nobody closed."""
+        """Whether any lease is left. If not, the keeper must end, so that an unclosed client can be collected."""
         with self._lock:
             self._has_keeper = bool(self._held) and not self.closed.is_set()
             return self._has_keeper

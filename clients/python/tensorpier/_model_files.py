@@ -12,6 +12,8 @@ _WEIGHT_ENDINGS = ("_data", ".data")
 
 
 class ModelFile(NamedTuple):
+    """A file to upload: where it is on disk, and its path within the model's folder."""
+
     source: Path
     path: str  # within the model's folder on the server
     size: int

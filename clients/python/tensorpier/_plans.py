@@ -1,6 +1,6 @@
 """Work of several steps, written once for both clients.
 
-A plan is a generator. It yields each step and gets back its answer, or has its failure raised at the yield.
+A plan is a generator. It yields each step and gets back its result, or has its failure raised at the yield.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorpier._calls import Answer, Call, timed_out
+from tensorpier._calls import Call, Result, timed_out
 from tensorpier._retries import Attempts
 from tensorpier._stops import hang_up, stopped_by
 
@@ -19,11 +19,15 @@ _LONGEST_POLL_SECONDS = 3600.0
 
 
 class Send(NamedTuple):
+    """A step: make this call, with retries."""
+
     call: Call[Any]
     attempts: Attempts
 
 
 class Pause(NamedTuple):
+    """A step: sleep."""
+
     seconds: float
 
     def block(self) -> None:
@@ -34,7 +38,7 @@ class Pause(NamedTuple):
 
 
 class Readable(NamedTuple):
-    """Until the socket has something to read, or has been closed."""
+    """A step: wait until the socket has something to read, or has been closed."""
 
     peer: socket.socket
     attempts: Attempts
@@ -62,4 +66,4 @@ class Readable(NamedTuple):
 
 # A function stands for disk work or a long copy, which must not hold up an event loop.
 Step: TypeAlias = Send | Pause | Readable | Callable[[], Any]
-Plan: TypeAlias = Generator[Step, Any, Answer]
+Plan: TypeAlias = Generator[Step, Any, Result]

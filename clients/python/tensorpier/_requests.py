@@ -51,7 +51,7 @@ def require_name(model: object) -> None:
 
 
 def needs_metadata(inputs: Mapping[str, Any]) -> bool:
-    """Python lists have no element type, so the model is asked for it."""
+    """Whether an input is made of Python values, whose element type only the model's metadata can tell."""
     if type(inputs) is not dict and not isinstance(inputs, Mapping):
         raise Cause.BAD_REQUEST.error("a model's inputs must be a dict of arrays by name")
     needed = False

@@ -23,6 +23,8 @@ _Client = TypeVar("_Client", bound="BaseClient")
 
 
 class Handle(Generic[_Client]):
+    """What the blocking and the asyncio resident tensor share: an id on the server, and its lease."""
+
     def __init__(self, kept: Kept, client: _Client, leases: Leases) -> None:
         self.id = kept.id
         self.shape = kept.shape

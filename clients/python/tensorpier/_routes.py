@@ -13,18 +13,21 @@ from tensorpier.protocol.tensors import MAX_INLINE_BYTES, byte_size
 
 LARGE_BYTES = 256 * 1024
 _TARGETS_REMEMBERED = 1024
-# Nothing has run. Behind a gateway, the network may by now lead to another server or add another key.
+# After these errors on the local socket, nothing has run and the call takes the network.
+# Behind a gateway, the network may by now lead to another server or add another key.
 _FOR_THE_NETWORK_TO_SAY = (Cause.UNAUTHENTICATED, Cause.STALE_HANDLE)
 
 
 class Routes:
+    """Chooses each call's way by its size, and remembers the targets whose results are large."""
+
     def __init__(self, dialect: Dialect, shared_memory: bool) -> None:
         self.local = LocalPool(dialect, shared_memory)
         self._dialect = dialect
-        self._large_replies: dict[tuple[str, str], int] = {}  # the latest, of targets that answered a small call so
+        self._large_replies: dict[tuple[str, str], int] = {}  # by target, if its last small call had one
 
     def expected_size(self, work: Work) -> int:
-        """Of the call or its reply, whichever is larger."""
+        """The bytes of the call or of its likely reply, whichever is more."""
         remembered = self._large_replies.get(work[:2], 0) if self._large_replies and not work.keep else 0
         return max(work.size, work.reply_size, remembered)
 
@@ -39,7 +42,7 @@ class Routes:
         return outputs
 
     def note(self, work: Work, outputs: Outputs[Any]) -> int:
-        """Returns the size of the outputs."""
+        """Remember whether a small call had a large reply. Returns the size of the outputs."""
         size = 0 if work.keep else sum(map(byte_size, outputs.values()))
         if work.size >= LARGE_BYTES or work.keep or work.kind == "read":
             return size
@@ -60,7 +63,7 @@ class Routes:
         return outputs
 
     def _send_locally(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any] | None]:
-        """None leaves the call, or its retries, to the network."""
+        """Try the local socket. None leaves the call, or its retries, to the network."""
         try:
             return (yield from self.local.call(work, attempts))
         except OdlaError as error:

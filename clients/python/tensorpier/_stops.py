@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 
 
 class Stop:
+    """A request to end a call, which interrupts whatever the call is waiting for."""
+
     def __init__(self) -> None:
         self.requested = False
         self._way: Callable[[], object] | None = None
@@ -41,6 +43,6 @@ def stopped_by(stop: Stop | None, way: Callable[[], object]) -> contextlib.Abstr
 
 
 def hang_up(peer: socket.socket) -> None:
-    """Unlike a close, this wakes a thread that waits on the socket, and needs no forked child to agree."""
+    """Shut a socket down. Unlike a close, this wakes a thread that waits on it, and acts despite forked copies."""
     with contextlib.suppress(OSError):
         socket.socket.shutdown(peer, socket.SHUT_RDWR)  # a TLS socket's own would pull its state from under a read

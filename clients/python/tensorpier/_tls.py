@@ -9,6 +9,8 @@ File: TypeAlias = str | os.PathLike[str] | None
 
 
 class TlsFiles(NamedTuple):
+    """The authorities that a client trusts, and its own certificate and key."""
+
     ca_file: Path | None
     cert_file: Path | None
     key_file: Path | None
@@ -29,7 +31,7 @@ class TlsFiles(NamedTuple):
         return context
 
     def _refuse_password(self) -> NoReturn:
-        """OpenSSL would otherwise ask for it on the terminal, and gRPC takes none."""
+        """Refuse an encrypted key. OpenSSL would ask for its password on the terminal, and gRPC takes none."""
         raise ValueError(f"the private key in {self.key_file or self.cert_file} is encrypted; give it unencrypted")
 
 

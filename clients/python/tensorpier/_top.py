@@ -151,7 +151,7 @@ def _table(columns: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Tabl
 
 
 def _text(text: str, style: str = "") -> Text:
-    """Neither rich nor the terminal may take any of it as an order."""
+    """A server's text, made safe: neither rich's markup nor a terminal's escape codes act in it."""
     plain = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
     return Text(plain, style, no_wrap=True, overflow="crop")
 

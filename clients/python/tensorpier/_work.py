@@ -11,6 +11,8 @@ Input: TypeAlias = Array | str
 
 
 class Work(NamedTuple):
+    """An infer, op, put or read, with its inputs and options."""
+
     kind: Literal["infer", "run_op", "put", "read"]
     target: str = ""  # a model, an op, or a resident tensor
     inputs: Sequence[tuple[str, Input]] = ()

@@ -37,6 +37,8 @@ _INFERENCE = "/inference.GRPCInferenceService/"
 
 
 class GrpcDialect:
+    """The `Dialect` for gRPC."""
+
     has_streams = True
 
     def status(self) -> Call[ServerStatus]:
@@ -137,7 +139,7 @@ def _command(method: str, request: Message) -> Call[None]:
 
 
 def _fields(message: Message) -> dict[str, Any]:
-    """As the HTTP door gives them. An optional field that is not set is None."""
+    """A message as the dict that the HTTP route gives. An optional field that is not set is None."""
     unset = {
         field.name for field in message.DESCRIPTOR.fields if field.has_presence and not message.HasField(field.name)
     }

@@ -1,7 +1,7 @@
 """The stream for many small calls. The more that are waiting, the less each costs.
 
-One message holds all that wait. Where the server would merge them anyway, and running them is the least of their cost,
-like calls are also stacked into one.
+One message holds all that wait. Calls of one shape are also stacked into a single request, where the server would batch
+them anyway and running them is the least of their cost.
 """
 
 import threading
@@ -42,7 +42,7 @@ class _Sent(NamedTuple, Generic[_Item]):
 
 
 class Pipeline(Conversation, Generic[_Item]):
-    """Its calls differ only in their inputs."""
+    """The stream of one map. Its calls differ only in their inputs, so neighbours may be stacked."""
 
     method = tensor_messages.ACCELERATOR + "Pipeline"
 
@@ -90,21 +90,21 @@ class Pipeline(Conversation, Generic[_Item]):
             wire = b"".join([*self._parts, last_part])
             self._parts.clear()
             reply, (items, form) = pb.TensorReply.FromString(wire), self._sent[0]
-            answer: Outputs[Any] | OdlaError
+            outcome: Outputs[Any] | OdlaError
             if reply.HasField("failure"):
-                answer = tensor_messages.error_in(reply.failure)
+                outcome = tensor_messages.error_in(reply.failure)
                 self._stackable.pop(form, None)
             else:
-                answer = tensor_messages.read_tensors(reply.tensors)
-                self._learn(form, items, answer, reply.tensors.stackable)
+                outcome = tensor_messages.read_tensors(reply.tensors)
+                self._learn(form, items, outcome, reply.tensors.stackable)
             self._sent.popleft()
             if len(items) == 1:
-                self._answered(items[0], answer)
-            elif not isinstance(answer, OdlaError) and (results := _unstack(answer, items)):
+                self._answered(items[0], outcome)
+            elif not isinstance(outcome, OdlaError) and (results := _unstack(outcome, items)):
                 self._unstacked(items, results)
             else:  # they try alone, so that only the one at fault fails
                 for item in items:
-                    self._answered(item, answer if isinstance(answer, OdlaError) and answer.retryable else None)
+                    self._answered(item, outcome if isinstance(outcome, OdlaError) and outcome.retryable else None)
 
     def end(self) -> list[_Item]:
         """Returns the calls that were sent and not answered."""
@@ -132,7 +132,7 @@ class Pipeline(Conversation, Generic[_Item]):
 
 
 def _form_of(work: Work) -> Hashable:
-    """Equal for calls that could be stacked, and None for one that cannot."""
+    """The names, types and shapes of a call's inputs, or None if it cannot be stacked."""
     if work.kind != "infer" or work.keep:
         return None
     form = []
@@ -153,16 +153,16 @@ def _encode(works: list[Work]) -> bytes:
     return call.SerializeToString()
 
 
-def _unstack(answer: Outputs[Any], items: list[_Item]) -> list[Outputs[Any]]:
-    """Empty if the outputs are not the items' rows."""
+def _unstack(outcome: Outputs[Any], items: list[_Item]) -> list[Outputs[Any]]:
+    """Split a stack's outputs into each item's rows. Empty if they do not divide so."""
     count, rows = len(items), len(items[0].work.inputs[0][1])
-    if not answer or any(array.shape[:1] != (rows * count,) for array in answer.values()):
+    if not outcome or any(array.shape[:1] != (rows * count,) for array in outcome.values()):
         return []
     results: list[Outputs[Any]] = [Outputs() for _ in items]
-    for name, array in answer.items():
+    for name, array in outcome.items():
         for own, part in zip(results, array.reshape(count, rows, *array.shape[1:]), strict=True):
             own[name] = part.copy()
-    queue_seconds, device_seconds = answer.queue_seconds, answer.device_seconds / count
+    queue_seconds, device_seconds = outcome.queue_seconds, outcome.device_seconds / count
     for own in results:
         own.queue_seconds, own.device_seconds = queue_seconds, device_seconds
     return results

@@ -30,6 +30,8 @@ from tensorpier.protocol.tensors import Shape
 
 
 class HttpDialect:
+    """The `Dialect` for HTTP."""
+
     has_streams = False
 
     def status(self) -> Call[ServerStatus]:

@@ -27,6 +27,8 @@ _GATEWAY_CAUSES = {
 
 
 class Request(NamedTuple):
+    """An HTTP request, whose body is its `parts` in order."""
+
     method: str
     path: str
     parts: Sequence[Buffer] = ()
@@ -35,11 +37,15 @@ class Request(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """A successful reply's body, and how much of it is JSON."""
+
     body: bytes
     json_length: int
 
 
 class RequestWriter:
+    """Serializes requests for one endpoint."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._prefix = endpoint.path
         sent = {"host": endpoint.address, **endpoint.headers}
@@ -60,7 +66,7 @@ class RequestWriter:
 
 
 class ReplyReader:
-    """Takes the bytes of one reply as they come."""
+    """Parses one reply as its bytes come."""
 
     def __init__(self) -> None:
         self.done = False

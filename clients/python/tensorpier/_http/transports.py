@@ -51,6 +51,8 @@ def _was_closed(idle: socket.socket) -> bool:
 
 
 class HttpTransport:
+    """A pool of blocking connections, which threads share."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._writer = RequestWriter(endpoint)
@@ -85,7 +87,7 @@ class HttpTransport:
             self._idle.pop().close()
 
     def _connection(self, timeout: float | None) -> socket.socket:
-        if self._owner != os.getpid():  # after a fork, a shared socket would cross the answers of two processes
+        if self._owner != os.getpid():  # after a fork, a shared socket would mix up the replies of two processes
             self._idle, self._owner = deque(), os.getpid()
         with contextlib.suppress(IndexError):  # other threads take from the pool too
             while _was_closed(idle := self._idle.pop()):
@@ -97,6 +99,8 @@ class HttpTransport:
 
 
 class AsyncHttpTransport:
+    """A pool of asyncio connections. Past its size, calls wait for one."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._writer = RequestWriter(endpoint)

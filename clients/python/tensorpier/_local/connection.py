@@ -43,6 +43,8 @@ def connect(offer: LocalOffer, attempts: Attempts) -> Plan["Connection"]:
 
 
 class Connection:
+    """Carries one call at a time, with its tensors in the shared buffer."""
+
     def __init__(self) -> None:
         self.reusable = True
         self._peer = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -74,12 +76,12 @@ class Connection:
         self.forget()
 
     def forget(self) -> None:
-        """The mapping goes with its last view, which a copy on another thread may still hold."""
+        """Close our descriptor. The buffer is unmapped with its last view, which another thread may still hold."""
         self._peer.close()
         self._buffer = _NO_BUFFER
 
     def call(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any] | None]:
-        """None if the server has not been given the call."""
+        """The call's outputs, or None if the server has not been given it, so that it may take the network."""
         call, parts = tensor_messages.detached_call(work)
         call.timeout_seconds = attempts.time_left() or 0
         message = call.SerializeToString()
@@ -153,7 +155,7 @@ def _copy(filler: Filler, pieces: list[Buffer]) -> Plan[None]:
 
 
 def _leave_to_the_parent() -> None:
-    """Two processes on one connection would cross their answers, and a child would hide its parent's death."""
+    """Close a forked child's copies, which would mix up replies and hide its parent's death from the server."""
     for connection in _connections:
         connection.forget()
 

@@ -25,7 +25,7 @@ _PASSING = (Cause.UNAVAILABLE, Cause.QUEUE_FULL, Cause.TIMEOUT, Cause.UNAUTHENTI
 
 
 class LocalPool:
-    """Threads share it without a lock: whoever takes a connection out of the deque owns it."""
+    """Idle connections to the local socket. It needs no lock: whoever takes one out of the deque owns it."""
 
     def __init__(self, dialect: Dialect, wanted: bool) -> None:
         self._dialect = dialect
@@ -34,7 +34,7 @@ class LocalPool:
         self._wait = _FIRST_WAIT_SECONDS
 
     def call(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any] | None]:
-        """None if the server has not been given the call."""
+        """The call's outputs, or None if the server has not been given it, so that it may take the network."""
         idle = self._idle
         connection = self._take() or (yield from self._connect(attempts))
         if connection is None:
@@ -48,7 +48,7 @@ class LocalPool:
                 connection.close()
 
     def disconnect(self) -> None:
-        """Those in use are closed as their calls end."""
+        """Close the idle connections. Those in use are closed as their calls end."""
         idle, self._idle = self._idle, deque()
         with contextlib.suppress(IndexError):
             while True:
@@ -65,7 +65,7 @@ class LocalPool:
         return None
 
     def _connect(self, attempts: Attempts) -> Plan["Connection | None"]:
-        """The offer comes by the usual way, so whatever guards that way has agreed, and vouches for the server."""
+        """Connect with a ticket that comes over the network, so that TLS and any gateway vouch for both sides."""
         if time.monotonic() < self._ask_at:
             return None
         if not (host := host_id()):

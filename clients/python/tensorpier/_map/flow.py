@@ -32,12 +32,16 @@ _RESTART_SECONDS = 60.0
 
 
 class Source(NamedTuple):
+    """A map's iterable, and how each of its items becomes a call."""
+
     reader: Reader
     prepare: Callable[[Any], Work | Plan[Work]]
     may_reuse: bool  # it could write to an array again, once it is asked for the next item
 
 
 class Terms(NamedTuple):
+    """A map's options."""
+
     adopt: Callable[[Outputs[Any]], Outputs[Any]] | None  # gives kept outputs their handles
     window: int
     timeout: float | None
@@ -46,6 +50,8 @@ class Terms(NamedTuple):
 
 
 class Flow:
+    """The state of one map: its window of items, from when each is read until its result is taken."""
+
     def __init__(self, runtime: Runtime, routes: Routes, source: Source, terms: Terms, streams: bool) -> None:
         self._routes = routes
         self._reader, self._prepare, self._may_reuse = source

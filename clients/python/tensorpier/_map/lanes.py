@@ -27,6 +27,8 @@ Outcome: TypeAlias = Outputs[Any] | Exception
 
 @dataclass(slots=True, eq=False)
 class Item:
+    """One input of a map, and its outcome once it has one."""
+
     index: int
     work: Work = _NO_WORK
     handles: object = None  # its resident inputs, which would be freed if nothing else referred to them
@@ -73,7 +75,7 @@ class CallLane:
 
 
 class StreamLane:
-    """It gives each item one try. When a stream breaks, the next item opens another."""
+    """Sends items on a gRPC pipeline, with one try each. When the stream breaks, the next item opens another."""
 
     def __init__(
         self,

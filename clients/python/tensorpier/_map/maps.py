@@ -28,7 +28,7 @@ Items: TypeAlias = Iterable[_Item] | AsyncIterable[_Item]
 
 
 class Map:
-    """Nothing is read or sent until the first result is asked for."""
+    """A map that has not begun. Nothing is read or sent until the first result is asked for."""
 
     _prepare: Callable[[Any], Work | Plan[Work]]
     _label: str

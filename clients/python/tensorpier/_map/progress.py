@@ -54,5 +54,5 @@ def _new_display() -> "Progress":
 def _length(source: object) -> int | None:
     try:
         return len(source) if isinstance(source, Sized) else None
-    except TypeError:  # a data loader over a stream has the method, but no answer
+    except TypeError:  # a data loader over a stream has the method, but no length
         return None

@@ -1,4 +1,4 @@
-"""Threads and tasks behind one face, so that a map is written once, as coroutines.
+"""Threads and tasks behind one interface, so that a map is written once, as coroutines.
 
 On threads every wait blocks, so those coroutines never suspend and need no event loop.
 """
@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Iterable
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from tensorpier._calls import Answer, timed_out
+from tensorpier._calls import Result, timed_out
 from tensorpier._plans import Plan
 from tensorpier._stops import Stop
 from tensorpier.protocol.errors import Cause
@@ -25,7 +25,7 @@ _JOIN_SECONDS = 0.25
 
 
 class Signal(Protocol):
-    """For one waiter, which looks again at what it is waiting for each time that it wakes."""
+    """Wakes one waiter, which must then check again what it was waiting for."""
 
     def set(self) -> None: ...
 
@@ -33,11 +33,13 @@ class Signal(Protocol):
 
 
 class Runtime(Protocol):
+    """What a map needs of threads or of asyncio: to start a coroutine, to run a plan, and to wait."""
+
     def signal(self) -> Signal: ...
 
     def spawn(self, activity: Activity) -> None: ...
 
-    async def follow(self, plan: Plan[Answer], stop: Stop | None = None) -> Answer: ...
+    async def follow(self, plan: Plan[Result], stop: Stop | None = None) -> Result: ...
 
 
 class Reader(NamedTuple):
@@ -48,13 +50,13 @@ class Reader(NamedTuple):
     hand_over: Callable[[Callable[[], None]], object] = operator.call  # to the map's runtime
 
 
-def run_blocking(coroutine: Coroutine[Any, Any, Answer]) -> Answer:
-    answer: Answer
+def run_blocking(coroutine: Coroutine[Any, Any, Result]) -> Result:
+    returned: Result
     try:
         coroutine.send(None)
     except StopIteration as finished:
-        answer = finished.value
-    return answer
+        returned = finished.value
+    return returned
 
 
 class _ThreadSignal:
@@ -71,7 +73,7 @@ class _ThreadSignal:
 
 
 class Threads:
-    """They are daemons, as a source may block for ever."""
+    """The `Runtime` of a blocking client. Its threads are daemons, as a source may block for ever."""
 
     def __init__(self, follow: Callable[[Plan[Any]], Any]) -> None:
         self._follow = follow
@@ -86,10 +88,10 @@ class Threads:
         self._first = self._first or thread
         thread.start()
 
-    async def follow(self, plan: Plan[Answer], stop: Stop | None = None) -> Answer:
+    async def follow(self, plan: Plan[Result], stop: Stop | None = None) -> Result:
         """The plan's own steps heed the stop, which they find in their `Attempts`."""
-        answer: Answer = self._follow(plan)
-        return answer
+        returned: Result = self._follow(plan)
+        return returned
 
     def reader_of(self, source: Any) -> Reader:
         if isinstance(source, AsyncIterable) and not isinstance(source, Iterable):
@@ -133,6 +135,8 @@ class _HandOver:
 
 
 class Tasks:
+    """The `Runtime` of an asyncio client."""
+
     def __init__(self, follow: Callable[[Plan[Any]], Awaitable[Any]]) -> None:
         self._follow = follow
         self._tasks: set[asyncio.Task[None]] = set()
@@ -146,18 +150,18 @@ class Tasks:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.remove)
 
-    async def follow(self, plan: Plan[Answer], stop: Stop | None = None) -> Answer:
-        answer: Answer
+    async def follow(self, plan: Plan[Result], stop: Stop | None = None) -> Result:
+        returned: Result
         if stop is None:
-            answer = await self._follow(plan)
-            return answer
+            returned = await self._follow(plan)
+            return returned
         try:
             async with asyncio.timeout(None) as limit:
                 with stop.by(lambda: limit.reschedule(0)):
-                    answer = await self._follow(plan)
+                    returned = await self._follow(plan)
         except TimeoutError:
             raise timed_out() from None
-        return answer
+        return returned
 
     def reader_of(self, source: Iterable[Any] | AsyncIterable[Any]) -> Reader:
         if isinstance(source, AsyncIterable):

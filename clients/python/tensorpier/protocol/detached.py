@@ -14,7 +14,7 @@ STALL_SECONDS = 20.0
 
 
 class Filler:
-    """Pours bytes into some buffers, each in turn."""
+    """Copies a run of bytes, which may come in any pieces, into several buffers in turn."""
 
     def __init__(self, buffers: Iterable[Buffer]) -> None:
         self._empty = deque(np.frombuffer(buffer, np.uint8) for buffer in buffers if len(buffer))

@@ -7,6 +7,8 @@ from typing_extensions import TypedDict
 
 
 class ErrorBody(TypedDict):
+    """The JSON of a failed HTTP call."""
+
     error: str
     odla_status: str
     odla_code: int
@@ -30,7 +32,10 @@ class DeviceInUse(TypedDict):
 
 
 class DevicePresent(TypedDict):
-    """`name` is what `--device` takes. `type` and `number` are InfiniCore's. `torch_device` is empty without torch."""
+    """A device of the machine. `name` is what `--device` takes, and `type` and `number` are InfiniCore's.
+
+    `torch_device` is empty without torch.
+    """
 
     name: str
     type: str
@@ -41,13 +46,15 @@ class DevicePresent(TypedDict):
 
 
 class DeviceAbsent(TypedDict):
+    """A type of device that the machine lacks, and why."""
+
     type: str
     number: int
     reason: str
 
 
 class CpuCache(TypedDict):
-    """`threads` is how many share it."""
+    """One cache of the CPU. `threads` is how many share it."""
 
     level: int
     size: int
@@ -66,7 +73,7 @@ class CpuBlocking(TypedDict):
 
 
 class CpuDetails(TypedDict):
-    """`simd_width` counts float32 lanes. `kernels` says what computes each device op."""
+    """The host's CPU. `simd_width` counts float32 lanes, and `kernels` says what computes each device op."""
 
     threads: int
     instruction_sets: list[str]
@@ -87,10 +94,14 @@ class Inventory(TypedDict):
 
 
 class ServerDevices(Inventory):
+    """A server's inventory, and the devices that it uses."""
+
     in_use: list[DeviceInUse]
 
 
 class ServerStatus(TypedDict):
+    """Whether a server is ready, and if not the `reason`."""
+
     version: str
     ready: bool
     reason: str
@@ -100,7 +111,7 @@ class ServerStatus(TypedDict):
 
 
 class TenantUsage(TypedDict):
-    """The counts and seconds run from the server's start. `memory_quota` is None where there is none."""
+    """What a tenant has used since the server's start. `memory_quota` is None where there is none."""
 
     tenant: str
     weight: float
@@ -117,7 +128,7 @@ class TenantUsage(TypedDict):
 
 
 class LocalOffer(TypedDict):
-    """For one connection to the server's Unix socket. All are empty if the caller is not on its host."""
+    """A ticket for one connection to the server's Unix socket. All is empty if the caller is not on its host."""
 
     socket: str
     ticket: str
@@ -125,13 +136,15 @@ class LocalOffer(TypedDict):
 
 
 class Renewal(TypedDict):
-    """`gone` lists the tensors that the caller no longer has."""
+    """The reply to a renewal of leases. `gone` lists the ids that the caller no longer has."""
 
     lease_seconds: float
     gone: list[str]
 
 
 class UploadTicket(TypedDict):
+    """An upload's id, and a chunk size that the server takes."""
+
     id: str
     chunk_bytes: int
 
@@ -145,6 +158,8 @@ class TensorMetadata(TypedDict):
 
 
 class ModelMetadata(TypedDict):
+    """A model's versions, inputs and outputs."""
+
     name: str
     versions: list[str]
     platform: str
@@ -153,7 +168,10 @@ class ModelMetadata(TypedDict):
 
 
 class CreatedComputation(TypedDict):
-    """It lasts for `lease_seconds` unless it is used or renewed. `changed` lists the values that its ops write to."""
+    """A new computation, which lasts for `lease_seconds` unless it is used or renewed.
+
+    `changed` lists the values that its ops write to.
+    """
 
     id: str
     lease_seconds: float
@@ -172,6 +190,8 @@ class ModelState(TypedDict):
 
 
 class OpTensor(TypedDict):
+    """An input or output of an op."""
+
     name: str
     summary: str
     optional: bool
@@ -180,7 +200,7 @@ class OpTensor(TypedDict):
 
 
 class OpParam(TypedDict):
-    """`offset` is the param's place in the op's C struct; an extra param has none."""
+    """A param of an op. `offset` is its place in the op's C struct; an extra param has none."""
 
     name: str
     summary: str
@@ -194,6 +214,8 @@ class OpParam(TypedDict):
 
 
 class OpSchema(TypedDict):
+    """An op's inputs, outputs and params."""
+
     name: str
     number: NotRequired[int]
     sub_op: NotRequired[int]  # of a user op, under op 3

@@ -11,6 +11,8 @@ from tensorpier.protocol.errors import Cause, quoted
 
 
 class OdlaElementType(IntEnum):
+    """ODLA's element types, with its numbers."""
+
     INT8 = 0
     INT16 = 1
     INT32 = 2
@@ -36,6 +38,8 @@ class OdlaElementType(IntEnum):
 
 
 class InfiniDtype(IntEnum):
+    """InfiniCore's element types, with its numbers."""
+
     INVALID = 0
     BYTE = 1
     BOOL = 2

@@ -23,6 +23,8 @@ _HEAD = struct.Struct("<B?QQ")
 
 
 class Kind(IntEnum):
+    """What a packet asks for or reports."""
+
     RESERVE = 1
     ROOM = 2
     CALL = 3
@@ -31,6 +33,8 @@ class Kind(IntEnum):
 
 
 class Packet(NamedTuple):
+    """One message on the socket. It gives the sizes of what lies in the shared buffer."""
+
     kind: int
     last: bool = False  # the client is to hang up once it has read this reply
     message_bytes: int = 0

@@ -17,6 +17,8 @@ _ALWAYS_PLAIN = (int, bool, str)
 
 
 class OpCall(NamedTuple):
+    """An op's name or number, with its params by name, as a C struct, or both."""
+
     op: str
     params: dict[str, Any]  # only what JSON can hold
     struct: bytes | None

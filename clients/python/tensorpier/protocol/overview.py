@@ -6,7 +6,7 @@ from tensorpier.protocol.documents import DeviceInUse, ModelState, TenantUsage
 
 
 class Percentiles(TypedDict):
-    """In seconds, over the last minute or the latest 512 requests, whichever is less."""
+    """Latencies in seconds, over the last minute or the latest 512 requests, whichever is less."""
 
     p50: float
     p90: float
@@ -42,13 +42,13 @@ class TargetActivity(TypedDict):
 
 
 class ModelInMemory(ModelState):
-    """`memory_bytes` is 0 while it is not loaded."""
+    """A model, and the memory that it takes: 0 while it is not loaded."""
 
     memory_bytes: int
 
 
 class Fault(TypedDict):
-    """`time` is in epoch seconds. `request_id` is empty unless one request was the cause."""
+    """A recent fault. `time` is in epoch seconds, and `request_id` is empty unless one request was the cause."""
 
     time: float
     kind: str

@@ -9,6 +9,8 @@ MAX_RENEWALS = 4096  # ids in one call
 
 
 class Residency(StrEnum):
+    """A resident tensor's eviction priority."""
+
     PERSISTENT = "persistent"
     """Never evicted."""
     LAST_VICTIM = "last_victim"

@@ -50,6 +50,8 @@ class InfiniStatus(IntEnum):
 
 
 class InfiniDevice(IntEnum):
+    """InfiniCore's device types, with its numbers."""
+
     CPU = 0
     NVIDIA = 1
     CAMBRICON = 2
