@@ -12,6 +12,7 @@ def test_each_tenants_uploads_get_a_bounded_number_of_names():
             target = Target("", "", name=name, uploaded=name != "shared")
             monitor.charged(Caller(tenant, ""), target, 1.0)
             monitor.ran(Caller(tenant, ""), target, 1)
+        monitor.flush()
         charges = {target: series.device_seconds for (_, target), series in monitor.all_series(tenant).items()}
         assert len(charges) == MAX_UPLOAD_NAMES + 2
         assert (charges["(other uploads)"], charges["shared"]) == (100 - MAX_UPLOAD_NAMES, 1)

@@ -1,14 +1,13 @@
 """The data plane, as the front ends see it: admission, and the calls that carry tensors."""
 
-import asyncio
 import math
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from weakref import WeakKeyDictionary
 
 from tensorpier.protocol.documents import CreatedComputation, Renewal
 from tensorpier.protocol.element_types import ElementType
-from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.op_call import OpCall, checked_shapes
 from tensorpier.protocol.residency import MAX_RENEWALS, Residency
 from tensorpier.protocol.tensors import Array, Shape
@@ -16,6 +15,7 @@ from tensorpier_server.engine.computations.computation import Computation
 from tensorpier_server.engine.computations.created import CreatedComputations
 from tensorpier_server.engine.computations.evaluation import evaluate
 from tensorpier_server.engine.messages import Inputs, ModelInfo, ModelRequest, Response
+from tensorpier_server.engine.responses import OnEarlier, ResponseStream
 from tensorpier_server.engine.submitter import JobSubmitter, PinnedModel, closing_on_failure
 from tensorpier_server.executor.pinned_inputs import PinnedInputs, all_inline
 from tensorpier_server.executor.resident_tensors import Origin
@@ -29,11 +29,6 @@ from tensorpier_server.telemetry.requests import RequestRecorder
 from tensorpier_server.telemetry.state import ServerState
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Tenant
-
-_OnPartial = Callable[[Model, Tensors], None]
-
-# What an unread response counts for beside its tensors, so that empty ones are bounded too.
-_RESPONSE_OVERHEAD_BYTES = 1024
 
 
 class Engine:
@@ -65,9 +60,9 @@ class Engine:
         return self._info(await self._submitter.describe(self._models.entry(tenant, name), version))
 
     async def infer(
-        self, request: ModelRequest, context: RequestContext, on_partial: _OnPartial | None = None
+        self, request: ModelRequest, context: RequestContext, on_earlier: OnEarlier | None = None
     ) -> Response:
-        """The one response to a request. If the model sends more than one, the request fails; see `stream`."""
+        """The last response to a request. If the model sends earlier ones, the request fails without `on_earlier`."""
         tenant = context.caller.tenant
         with self._drain, tenant:
             self._accept(context)
@@ -75,55 +70,26 @@ class Engine:
             self._workers.pool_for(entry.runs_on_host(request.version)).check_available()
             pinned = await self._submitter.pin_model(entry, request.version, context)
             model = pinned.model
-            deliver = partial(on_partial, model) if on_partial else None
+            info = self._infos.get(model) or self._info(model)
+            on_partial = partial(_send_earlier, on_earlier, info) if on_earlier else None
             if isinstance(model, Computation):
                 response = await self._run_computation(pinned, model, request, context)
             elif context.keep is None and all_inline(request.inputs):
                 # The usual request pins no tensors, and is run here to spare it a coroutine.
                 with pinned:
-                    job = pinned.job(request.inputs, request.outputs, context.stacked, deliver)
+                    job = pinned.job(request.inputs, request.outputs, context.stacked, on_partial)
                     result = await self._scheduler.run(job, context)
                     pinned.succeeded(job, result, context.stacked)
                 response = _inline_response(result, context, _stackable(job, context))
             else:
-                response = await self._run_with_residents(pinned, request, context, deliver)
+                response = await self._run_with_residents(pinned, request, context, on_partial)
             tenant.requests += context.stacked - 1
-            response.model = self._info(model)
+            response.model = info
             return response
 
-    async def stream(self, request: ModelRequest, context: RequestContext) -> AsyncGenerator[Response, None]:
-        """Every response to a request, as the model sends them. Closing the generator cancels the request."""
-        unread: asyncio.Queue[tuple[Response, int] | None] = asyncio.Queue()
-        reservation, failure = context.reservation, None
-
-        def on_partial(model: Model, outputs: Tensors) -> None:
-            nonlocal failure
-            if failure is not None or run.done():
-                return
-            try:
-                reservation.grow(size := size_of(outputs) + _RESPONSE_OVERHEAD_BYTES, has_run=True)
-                if reservation.size > (limit := self.settings.max_request + self.settings.max_response):
-                    raise Cause.TOO_LARGE.error(
-                        f"the request and its unread responses are over the limit of {limit} bytes "
-                        "(max_request and max_response)"
-                    )
-                unread.put_nowait((Response(outputs, self._info(model), final=False), size))
-            except OdlaError as error:
-                failure = error
-                run.cancel()
-
-        run = asyncio.create_task(self.infer(request, context, on_partial))
-        run.add_done_callback(lambda _: unread.put_nowait(None))
-        try:
-            while earlier := await unread.get():
-                yield earlier[0]
-                reservation.shrink(earlier[1])
-            if failure is not None:
-                raise failure
-            yield run.result()
-        finally:
-            if not run.cancel() and not run.cancelled():
-                run.exception()  # the reader may have left before it
+    def stream(self, request: ModelRequest, context: RequestContext) -> ResponseStream:
+        """Start a request, for a front end that can send any number of responses."""
+        return ResponseStream(partial(self.infer, request, context), context.reservation, self.settings.max_response)
 
     # Ops
 
@@ -199,7 +165,8 @@ class Engine:
 
     def _accept(self, context: RequestContext) -> None:
         context.arrived = self._scheduler.clock()
-        self.in_flight.require_not_overdrawn(context.caller)
+        if self.in_flight.overdraft.total:
+            self.in_flight.require_not_overdrawn(context.caller)
 
     async def _run_computation(
         self, pinned: PinnedModel, computation: Computation, request: ModelRequest, context: RequestContext
@@ -256,11 +223,13 @@ class Engine:
             return await self._residents.put(context.caller, tensors, residency, origin)
 
     def _info(self, model: Model) -> ModelInfo:
-        if (info := self._infos.get(model)) is None:
-            rank = next(filter(model.classifies_by_rows, range(3)), math.inf)
-            info = ModelInfo(model.name, model.version, model.signature, model.labels, model.has_rows, rank)
-            self._infos[model] = info
-        return info
+        rank = next(filter(model.classifies_by_rows, range(3)), math.inf)
+        info = ModelInfo(model.name, model.version, model.signature, model.labels, model.has_rows, rank)
+        return self._infos.setdefault(model, info)
+
+
+def _send_earlier(on_earlier: OnEarlier, model: ModelInfo, outputs: Tensors) -> None:
+    on_earlier(Response(outputs, model, final=False))
 
 
 def _inline_response(result: JobResult, context: RequestContext, stackable: int = 0) -> Response:

@@ -33,6 +33,7 @@ class _Snapshot:
 
 
 async def exposition(state: ServerState, viewer: Tenant, ready: bool) -> bytes:
+    state.monitor.flush()
     only = None if state.settings.open_metrics or state.may_see_all(viewer) else viewer
     snapshot = _Snapshot([*_of_requests(state, only), *_of_tenants(state, only), *_of_server(state, only, ready)])
     return await asyncio.to_thread(generate_latest, snapshot)

@@ -17,6 +17,7 @@ NO_TARGET = "(none)"
 COMPUTATIONS = "(computations)"
 OTHER_UPLOADS = "(other uploads)"
 MAX_UPLOAD_NAMES = 16  # for each tenant
+_FLUSH_SECONDS = 0.1
 
 
 class Monitor(Meter):
@@ -32,6 +33,11 @@ class Monitor(Meter):
         self._own_host = own_host
         self._by_tenant: defaultdict[str, dict[str, Series]] = defaultdict(dict)
         self._upload_names: Counter[str] = Counter()  # by tenant
+        # The scheduler's reports since the last flush.
+        self._waits: defaultdict[tuple[Caller, Target], list[tuple[float, float]]] = defaultdict(list)
+        self._charges: defaultdict[tuple[Caller, Target], float] = defaultdict(float)
+        self._batch_sizes: defaultdict[tuple[Tenant, Target], list[int]] = defaultdict(list)
+        self._flush_at = self.started_at
 
     def all_series(self, only: Tenant | None) -> dict[tuple[str, str], Series]:
         """By tenant and target: everyone's, or one tenant's."""
@@ -54,22 +60,37 @@ class Monitor(Meter):
             self._upload_names[tenant] += 1
         return self.series(tenant, name)
 
-    # What the scheduler calls
+    def flush(self) -> None:
+        """Add what the scheduler has reported to the counters. Call it before reading them."""
+        now = time.perf_counter()
+        then, self._flush_at = min(now, self._flush_at), now + _FLUSH_SECONDS
+        for (caller, target), waits in self._waits.items():
+            self._series_of(caller.tenant.name, target).queue.add_each(seconds for _, seconds in waits)
+            self.activities.of(caller, then).waits.extend(waits)
+        for (caller, target), seconds in self._charges.items():
+            self._series_of(caller.tenant.name, target).device_seconds += seconds
+            if not (self._own_host and target.on_host):
+                self.activities.of(caller, then).charge(seconds, then)
+        for (tenant, target), sizes in self._batch_sizes.items():
+            name = self._series_of(tenant.name, target).name
+            self.batches[name, tenant.name if target.uploaded else ""].add_each(sizes)
+        for reports in (self._waits, self._charges, self._batch_sizes):
+            reports.clear()
+
+    # What the scheduler calls. A response waits for these, so they only take notes.
 
     def waited(self, caller: Caller, target: Target, seconds: float) -> None:
-        self._series_of(caller.tenant.name, target).queue.add(seconds)
-        now = time.perf_counter()
-        self.activities.of(caller, now).waits.append((now, seconds))
+        if (now := time.perf_counter()) > self._flush_at:
+            self.flush()
+        self._waits[caller, target].append((now, seconds))
 
     def charged(self, caller: Caller, target: Target, seconds: float) -> None:
-        self._series_of(caller.tenant.name, target).device_seconds += seconds
-        if not (self._own_host and target.on_host):
-            now = time.perf_counter()
-            self.activities.of(caller, now).charge(seconds, now)
+        if time.perf_counter() > self._flush_at:
+            self.flush()
+        self._charges[caller, target] += seconds
 
     def ran(self, caller: Caller, target: Target, rows: int) -> None:
-        tenant = caller.tenant.name
-        self.batches[self._series_of(tenant, target).name, tenant if target.uploaded else ""].add(rows)
+        self._batch_sizes[caller.tenant, target].append(rows)
 
     def _series_of(self, tenant: str, target: Target) -> Series:
         if (found := self._by_tenant[tenant].get(target.name)) is not None:

@@ -19,6 +19,7 @@ _CURRENT_STEPS = 5
 
 def overview(state: ServerState, viewer: Tenant, reason: str) -> Overview:
     """`reason` says why the server is not ready, or is empty."""
+    state.monitor.flush()
     only = None if state.may_see_all(viewer) else viewer
     now = time.perf_counter()
     return {

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier_server.telemetry.activity import Latencies
@@ -12,6 +12,8 @@ ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)
 
 
 class Histogram:
+    """Counts of values by bucket. Each of `bounds` is a bucket's upper limit, and one more takes the rest."""
+
     __slots__ = ("bounds", "counts", "total")
 
     def __init__(self, bounds: Sequence[float]) -> None:
@@ -22,6 +24,11 @@ class Histogram:
     def add(self, value: float, times: int = 1) -> None:
         self.counts[bisect_left(self.bounds, value)] += times
         self.total += value * times
+
+    def add_each(self, values: Iterable[float]) -> None:
+        for value in values:
+            self.counts[bisect_left(self.bounds, value)] += 1
+            self.total += value
 
 
 class Series:

@@ -50,7 +50,7 @@ class BytesInFlight:
         return self.admitted.total + self.overdraft.total
 
     def require_not_overdrawn(self, caller: Caller) -> None:
-        if self.overdraft.total and (over := self.overdraft.held.get(caller.principal)):
+        if over := self.overdraft.held.get(caller.principal):
             raise Cause.QUEUE_FULL.error(
                 f"{caller.label} has {over} bytes of unread results over its part of the limit of {self.limit} "
                 "(max_bytes_in_flight)"

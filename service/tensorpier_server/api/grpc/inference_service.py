@@ -1,7 +1,6 @@
 """`inference.GRPCInferenceService`: the Open Inference Protocol."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import aclosing
 from typing import Any
 
 from tensorpier.protocol import inference_pb as pb
@@ -99,7 +98,7 @@ class InferenceService:
         self, request: pb.ModelInferRequest, context: RequestContext, write: Write
     ) -> SerializedReply:
         decoded, extensions = await self._decode(request, context)
-        async with aclosing(self._engine.stream(decoded, context)) as responses:
+        with self._engine.stream(decoded, context) as responses:
             while True:
                 response = await anext(responses)
                 reply = await _encode(request, response, context, extensions, on_stream=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 from tensorpier_server.tenants.in_flight import BytesInFlight
-from tensorpier_server.tenants.tenant import Caller, Tenant
+from tensorpier_server.tenants.tenant import NOBODY, Caller, Tenant
 
 _MOST_MESSAGES = 256
 _MOST_BYTES = 64 * 1024 * 1024
@@ -33,10 +33,9 @@ class Window:
     Each always has room for one request, so it waits only for its own replies.
     """
 
-    _principal: _Principal  # from the first request on
-
     def __init__(self, in_flight: BytesInFlight) -> None:
         self._in_flight = in_flight
+        self._principal = _Principal(NOBODY.tenant)  # until the first request
         self._count = self._size = 0
         self._freed = asyncio.Event()
 
@@ -47,7 +46,8 @@ class Window:
 
     def take(self, caller: Caller, size: int) -> None:
         if not self._count:
-            self._principal = _principals.setdefault(caller.principal, _Principal(caller.tenant))
+            if self._principal.tenant is not caller.tenant:
+                self._principal = _principals.setdefault(caller.principal, _Principal(caller.tenant))
             self._principal.busy_streams += 1
         self._change(1, size)
 

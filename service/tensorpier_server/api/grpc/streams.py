@@ -96,6 +96,7 @@ class Stream:
         rpc: Rpc,
     ) -> None:
         self._engine = engine
+        self._loop = asyncio.get_running_loop()
         self._path = path
         self._method = method
         self._request_class = request_class
@@ -108,15 +109,16 @@ class Stream:
         self._window = Window(engine.in_flight)
         self._usual_size = 0  # of a recent request and its reply together; a large one is forgotten slowly
         self._ending: OdlaError | None = None
-        self._arrived, self._writing = asyncio.Event(), asyncio.Lock()
-        self._reader = asyncio.create_task(self._read_requests())
-        self._reader.add_done_callback(lambda _: self._arrived.set())
+        self._writing = asyncio.Lock()
+        self._arrival: asyncio.Future[None] | None = None  # what the writer waits for while nothing is pending
+        self._reader = self._loop.create_task(self._read_requests())
+        self._reader.add_done_callback(self._wake_writer)
 
     async def write_replies(self) -> None:
         while self._pending or not self._reader.done():
             if not self._pending:
-                self._arrived.clear()
-                await self._arrived.wait()
+                self._arrival = self._loop.create_future()
+                await self._arrival
             elif failure := await self._write_oldest():
                 self._ending = failure
                 break
@@ -145,6 +147,10 @@ class Stream:
         self._retire_oldest()
         return None
 
+    def _wake_writer(self, _: object = None) -> None:
+        if self._arrival is not None and not self._arrival.done():
+            self._arrival.set_result(None)
+
     def _retire_oldest(self) -> None:
         oldest = self._pending.popleft()
         self._window.give_back(oldest.expected_size)
@@ -163,7 +169,8 @@ class Stream:
     async def _read_one(self) -> bool:
         # A message that has been read takes memory, and must be admitted at once. So wait first, on a guess.
         # Until a request has had its response there is none, and any reply may be huge, so they go one at a time.
-        await self._window.wait_for_room(self._expected_size(0) if self._usual_size else sys.maxsize)
+        if self._pending:
+            await self._window.wait_for_room(self._expected_size(0) if self._usual_size else sys.maxsize)
         wire = await self._receive()
         if wire is grpc.aio.EOF:
             return False
@@ -181,8 +188,8 @@ class Stream:
             scope.close()
             raise
         self._window.take(scope.context.caller, size)
-        self._pending.append(_Pending(asyncio.create_task(self._respond(wire, scope, refusal)), scope, size))
-        self._arrived.set()
+        self._pending.append(_Pending(self._loop.create_task(self._respond(wire, scope, refusal)), scope, size))
+        self._wake_writer()
         return True
 
     def _expected_size(self, known: int) -> int:
