@@ -175,8 +175,8 @@ def follow(plan, alive):
     """The values that are left at its end. No step may read one that is not there."""
     for stage in plan.stages:
         if isinstance(stage, OpSegment):
-            assert alive >= set(stage.leg(0).reads)
-            steps = [(link.inputs, link.outputs, link.spent) for link in stage.links]
+            assert alive >= set(stage.chunk(0).reads)
+            steps = [(op.inputs, op.outputs, op.spent) for op in stage.ops]
         else:
             steps = [(stage.step.reads, stage.makes, stage.spent)]
         for reads, makes, spent in steps:

@@ -21,6 +21,7 @@ from tests.support.arrays import assert_same_bits
 from tests.support.either_client import KINDS, client_of
 from tests.support.grpc_gateway import Gateway
 from tests.support.keyed_server import refusal
+from tests.support.metrics import Growth
 from tests.support.server import Server, wait_until
 
 MIB = 2**20
@@ -109,8 +110,13 @@ def test_limits_and_failures_are_the_usual_ones(strict_server, kind, shared_memo
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_a_timeout_drops_the_call_from_the_queue(server, kind, shared_memory):
     with client_of(kind, server.url("grpc"), shared_memory=shared_memory) as pier, server.device_held():
-        refusal(OdlaStatus.TIMEOUT, pier.infer, "identity_fp32", {"x": noise(3 * MIB)}, timeout=0.3)
-        server.wait_for_queue(0)
+        grown, timeout = Growth(server), 0.15
+        # On a slow machine the time may run out while the tensor is still on its way, which would show nothing.
+        while not grown("queue_seconds_count", target="identity_fp32"):
+            timeout *= 2
+            assert timeout < 30, "no call was dropped from the queue"
+            refusal(OdlaStatus.TIMEOUT, pier.infer, "identity_fp32", {"x": noise(3 * MIB)}, timeout=timeout)
+            server.wait_for_queue(0)
 
 
 def test_cancelling_drops_the_call_from_the_queue(server):

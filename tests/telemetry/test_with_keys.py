@@ -181,3 +181,23 @@ def test_a_failed_start_is_logged_as_json():
     line = json.loads(done.stdout + done.stderr)
     assert (done.returncode, line["level"]) == (1, "CRITICAL")
     assert "max_queue" in line["message"]
+
+
+@pytest.mark.slow
+def test_an_upload_does_not_feed_the_batch_sizes_of_the_model_that_it_shadows(watched, tmp_path):
+    def rows(viewer):
+        samples = Metrics(watched, key_of(viewer)).matching("batch_size_sum", target=MARKUP_MODEL)
+        return {sample.labels.get("tenant"): sample.value for sample in samples}
+
+    onnx_models.save(onnx_models.scale(5), tmp_path / "own.onnx")
+    with watched.tenant("search") as pier:
+        pier.infer(MARKUP_MODEL, {"x": X})
+        before = rows(MARKUP)
+        pier.upload(tmp_path / "own.onnx", name=MARKUP_MODEL)
+        try:
+            assert pier.infer(MARKUP_MODEL, {"x": np.ones((7, 2), np.float32)})["y"][0, 0] == 5
+        finally:
+            pier.unload(MARKUP_MODEL)
+    assert list(before) == [None]
+    assert rows(MARKUP) == before
+    assert rows("search") == rows("operator") == before | {"search": 7}

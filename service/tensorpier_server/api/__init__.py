@@ -1,1 +1,1 @@
-"""The HTTP and gRPC front ends: they decode, call the core and encode."""
+"""The front ends. They authenticate and decode a request, call `Engine` or `Admin`, and encode the response."""

@@ -18,7 +18,7 @@ _LENGTH_BYTES = 4
 
 
 def result_shape(label: str, scores: Array, count: int, by_rows: bool) -> Shape:
-    """Refuses what cannot be classified. Whatever a row's shape, its values are indexed flat."""
+    """The shape of the classification, if the output can have one. A row's values are indexed flat."""
     element = ElementType.of(scores.dtype)
     if not element.in_open_protocol or element in (ElementType.BYTES, ElementType.BOOL):
         raise Cause.BAD_DTYPE.error(f"{label} is {element.name}, but classification needs real numbers")
@@ -36,7 +36,7 @@ def is_heavy(scores: Array, shape: Shape) -> bool:
 
 
 def classify(scores: Array, shape: Shape, labels: Sequence[str], spent: int, limit: int) -> Array:
-    """`spent` bytes of the `limit` on a result are taken already."""
+    """The strings. The result's other outputs have `spent` that many bytes of its `limit`."""
     if 0 in shape:
         return np.empty(shape, np.object_)
     table = scores.reshape(math.prod(shape[:-1]), -1)

@@ -10,5 +10,5 @@ _MOST_CONNECTIONS = 16384
 
 
 def most_connections() -> int:
-    """Of one front end. With both front ends full there are still descriptors to restart a worker or load a model."""
+    """The limit for one front end. With both full, descriptors are left to restart a worker or load a model."""
     return min(_MOST_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 8)

@@ -17,6 +17,8 @@ _MOST_BYTES_OF_A_TENANT = 64 * 1024**3
 
 
 class RegionStatus(TypedDict):
+    """A registered region, as Triton's status call lists it."""
+
     name: str
     key: str
     offset: int
@@ -24,7 +26,10 @@ class RegionStatus(TypedDict):
 
 
 class Regions:
-    """Names are a principal's own, so that one load generator without a key does not clear another's."""
+    """The registered regions, by principal and name.
+
+    Names are a principal's own, so that one load generator without a key does not clear another's.
+    """
 
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
@@ -68,7 +73,7 @@ class Regions:
         ]
 
     def expire(self) -> None:
-        """Drop what a reload has ended."""
+        """Drop the regions of tenants that a reload has removed, or all if it has turned the feature off."""
         for tenant in [tenant for tenant in self._registered if tenant.removed or not self.enabled]:
             del self._registered[tenant]
 

@@ -9,6 +9,8 @@ from tensorpier_server.settings import Settings, SettingsError
 
 
 class Certificates(NamedTuple):
+    """One reading of the certificate files, in the form that each front end needs."""
+
     for_http: ssl.SSLContext
     for_grpc: Any
     verify_clients: bool
@@ -39,6 +41,8 @@ def read_certificates(settings: Settings) -> Certificates | None:
 
 
 class Tls:
+    """Gives each new connection the `current` certificates, which a reload replaces."""
+
     def __init__(self, certificates: Certificates) -> None:
         self.current = self._known_to_grpc = certificates
 

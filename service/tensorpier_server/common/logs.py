@@ -54,6 +54,8 @@ class _Json(logging.Formatter):
 
 
 class _Relay(threading.Thread):
+    """Reads the pipe that replaces standard output and error, and logs each line."""
+
     def __init__(self) -> None:
         super().__init__(name="log-relay", daemon=True)
         self.mark = secrets.token_hex(8)
@@ -77,7 +79,7 @@ _relay: _Relay | None = None
 
 
 def _parsed(record: str) -> dict[str, Any]:
-    """Empty if another process wrote into the middle of it."""
+    """A child's record, or an empty one if another process wrote into the middle of it."""
     try:
         return dict(json.loads(record))
     except ValueError:
@@ -98,7 +100,7 @@ def configure_logging() -> None:
 
 
 def switch_to_json() -> None:
-    """For the server process, before it starts any other."""
+    """Log in JSON from here on. Call it in the server process, before that starts any other."""
     global _relay
     if _relay is None:
         _relay = _Relay()
@@ -113,7 +115,7 @@ def is_json() -> bool:
 
 
 def flush() -> None:
-    """Before the process ends."""
+    """Write out what is still in the pipe, before the process ends."""
     if _relay is not None:
         sys.stdout.flush()
         for stream in _STREAMS:

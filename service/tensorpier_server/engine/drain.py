@@ -11,7 +11,7 @@ _DRAIN_POLL_SECONDS = 0.01
 
 
 class DrainTracker:
-    """`with` it around each piece of work."""
+    """Counts accepted work, with a `with` block around each piece, and refuses new work once the server drains."""
 
     def __init__(self) -> None:
         self.draining = False
@@ -28,7 +28,7 @@ class DrainTracker:
 
     @contextlib.asynccontextmanager
     async def waiting(self) -> AsyncIterator[None]:
-        """For a wait outside the scheduler, which `fail_waits` must be able to end."""
+        """Wrap a wait outside the scheduler, such as for a load, so that `fail_waits` can end it."""
         limit = asyncio.timeout(None)
         self._waits[limit] = None
         try:
@@ -41,7 +41,7 @@ class DrainTracker:
 
     @contextlib.asynccontextmanager
     async def accepted_wait(self) -> AsyncIterator[None]:
-        """For a piece of work that is nothing but such a wait."""
+        """Count a piece of work that consists of such a wait."""
         with self:
             async with self.waiting():
                 yield

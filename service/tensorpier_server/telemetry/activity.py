@@ -29,12 +29,16 @@ class Latencies(deque[tuple[float, float]]):
 
 @dataclass(slots=True)
 class Step:
+    """One caller's totals over `STEP_SECONDS`."""
+
     device_seconds: float = 0.0
     requests: int = 0
     failures: int = 0
 
 
 class Activity:
+    """The recent device time, requests and latencies of one tenant, or of one client without a key."""
+
     __slots__ = ("client", "latencies", "steps", "tenant", "waits")
 
     def __init__(self, tenant: str, client: str) -> None:
@@ -65,6 +69,8 @@ class Activity:
 
 
 class Activities:
+    """Every caller's `Activity`. Clients without a key choose their names, so only `MAX_CALLERS` are kept apart."""
+
     def __init__(self) -> None:
         self._by_key: dict[str | tuple[str, str], Activity] = {}
         self._callers = 0
@@ -87,7 +93,7 @@ class Activities:
         return found
 
     def _make_room(self, now: float) -> bool:
-        """Callers that have been away for a while give up their names, and their past goes to the rest's line."""
+        """Whether another client can be listed by name. Idle ones are folded into `OTHER_CALLERS` to make room."""
         if self._callers >= MAX_CALLERS and now >= self._full_until:
             self._full_until = now + STEP_SECONDS
             for key, activity in list(self._by_key.items()):

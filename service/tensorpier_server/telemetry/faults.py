@@ -20,6 +20,8 @@ class _Kept(NamedTuple):
 
 
 class Faults(logging.Handler):
+    """A log handler that counts faults by kind, and keeps the latest of each for the live view."""
+
     def __init__(self) -> None:
         super().__init__()
         self.counts: Counter[str] = Counter()

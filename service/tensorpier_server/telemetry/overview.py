@@ -54,7 +54,7 @@ def _callers(state: ServerState, only: Tenant | None, now: float) -> Iterator[Ca
             activity.step_at(now)  # it is not away, though none of its requests may have ended yet
             waiting[activity.client] += count
         own = [activity for activity in activities if activity.tenant == tenant.name]
-        if only:  # beside keys, a stranger does not get the other strangers' names
+        if only:  # on a server with keys, a caller without one does not learn the others' names
             yield _caller(state, combined(tenant.name, "", own, now), waiting.total(), now)
         else:
             yield from (_caller(state, each, waiting[each.client], now) for each in own if each.idle_steps(now) < STEPS)

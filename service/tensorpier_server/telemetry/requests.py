@@ -87,7 +87,13 @@ def _log_request(context: RequestContext, target: str, error: OdlaError | None, 
     log.log(
         logging.ERROR if error is not None and error.cause in _ALWAYS_LOGGED else logging.INFO,
         "%s %s from %s: %s in %.1f ms%s",
-        *(context.frontend, quoted(context.route), caller.label if caller else "a stranger", status, seconds * 1e3),
+        *(
+            context.frontend,
+            quoted(context.route),
+            caller.label if caller else "an unknown caller",
+            status,
+            seconds * 1e3,
+        ),
         "" if error is None else f": {quoted(str(error), 500)}",
         extra={"fields": fields},
     )

@@ -95,7 +95,7 @@ def require_few_fields(kind: Descriptor, wire: bytes) -> None:
 
 
 def _count(kind: Descriptor, wire: memoryview, most: int, depth: int) -> int:
-    """It stops at what is malformed, as the parser will."""
+    """Count the fields, up to `most`. It stops at anything malformed, as the parser will."""
     count = position = 0
     while position < len(wire) and count < most:
         count += 1

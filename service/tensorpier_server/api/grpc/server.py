@@ -57,7 +57,7 @@ class _Router(grpc.GenericRpcHandler):
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         method = handler_call_details.method
         try:
-            # Here, and not only in the handler, so that a stranger's message is never read.
+            # Here, and not only in the handler, so that an unauthenticated message is never read.
             if self._engine.has_keys and not is_open(method):
                 self._engine.identify(credentials_in(handler_call_details.invocation_metadata)[0])
             if method not in self._handlers:

@@ -67,7 +67,7 @@ class Streams:
         return handlers
 
     def end_all(self) -> None:
-        """Each writes the replies that it owes, and reads no more."""
+        """Stop reading requests. Each stream closes once it has written the responses that it owes."""
         for stream in self._open:
             stream.end(Cause.UNAVAILABLE.error("the server is shutting down"))
 
@@ -103,8 +103,8 @@ class Stream:
         self._rpc = rpc
         self._sender = sender_of(rpc)
         self._given_id = request_id_in(rpc.invocation_metadata())
-        asked = dict(tuple(rpc.invocation_metadata() or ())).get("triton_grpc_error", "")
-        self._failure_ends_it = asked.lower() == "true"
+        option = dict(tuple(rpc.invocation_metadata() or ())).get("triton_grpc_error", "")
+        self._failure_ends_it = option.lower() == "true"
         self._pending: deque[_Pending] = deque()
         self._window = Window(engine.in_flight)
         self._usual_size = 0  # of a recent request and its reply together; a large one is forgotten slowly
@@ -193,7 +193,7 @@ class Stream:
         return True
 
     def _expected_size(self, known: int) -> int:
-        """A small message can have a large reply, or name large inputs. Its neighbours are the best guide to that."""
+        """Guess the bytes of a request and its response from its neighbours, as its own size says little."""
         return max(known, self._usual_size, self._pending[-1].scope.context.reservation.size if self._pending else 0)
 
     async def _respond(self, wire: bytes, scope: RequestScope, refusal: OdlaError | None) -> bytes | OdlaError:

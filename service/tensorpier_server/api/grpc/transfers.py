@@ -100,5 +100,5 @@ class _Transfer:
             self._seconds_left -= loop.time() - began
 
     def _moved(self, size: int) -> None:
-        """Bytes earn time, so that a trickle cannot hold the room for ever."""
+        """Extend the stall timer by what these bytes may take, so that a trickle cannot keep its reservation."""
         self._seconds_left = min(STALL_SECONDS, self._seconds_left + size / _SLOWEST_BYTES_A_SECOND)

@@ -17,8 +17,10 @@ _TENANTS_PART, _WHOLE_PART = 16, 4
 
 
 class SharedBuffer:
+    """The memory that one local connection shares with its client, for both requests and responses."""
+
     def __init__(self, descriptor: int, needed: int) -> None:
-        """The file is sparse, so the room to grow into costs nothing."""
+        """Size the file to a power of two over `needed`. It is sparse, so the spare room costs nothing."""
         os.ftruncate(descriptor, size := max(_SMALLEST_BYTES, 1 << needed.bit_length()) + len(MARK))
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
         self._mapping = mmap.mmap(descriptor, size)
@@ -26,7 +28,7 @@ class SharedBuffer:
         self.room = memoryview(self._mapping)[len(MARK) :]
 
     def empty(self) -> None:
-        """Its pages go even if the client keeps its descriptor."""
+        """Free its pages, even if the client keeps its descriptor."""
         self._mapping[: len(MARK)] = bytes(len(MARK))
         self._mapping.madvise(mmap.MADV_REMOVE)
 
@@ -36,7 +38,7 @@ def create_file() -> int:
 
 
 class KeptBytes:
-    """Bounds the buffers that wait for their connection's next call. During a call, its claim does."""
+    """Bounds the memory of buffers between calls. During a call, the request's byte reservation does."""
 
     def __init__(self, in_flight: BytesInFlight) -> None:
         self._in_flight = in_flight

@@ -87,7 +87,7 @@ class LocalConnection:
         return header
 
     async def _copy_in(self, shared: memoryview, packet: Packet, context: RequestContext) -> DetachedCall:
-        """The client can still write there, so nothing is looked at but our own copy."""
+        """Copy the call out of the shared buffer before checking it, since the client can still write there."""
         message: Any = parse(pb.TensorCall, bytes(shared[: packet.message_bytes]))
         call = DetachedCall(self._calls, message, context)
         if call.size != packet.tensor_bytes:
@@ -103,7 +103,7 @@ class LocalConnection:
         await off_loop_if(size > COPIED_ON_LOOP_BYTES, self._pass.caller, filler.add, *pieces)
 
     async def _run(self, call: DetachedCall) -> DetachedReply:
-        """Only this step is cancelled by a hang-up. A copy must end before its buffer can be emptied."""
+        """Run the call, and cancel it at a hang-up. Copies are not cancelled, since their buffer is emptied next."""
 
         def hung_up() -> None:
             self._loop.remove_reader(self._peer)
@@ -121,7 +121,7 @@ class LocalConnection:
             return Packet.decode(await self._loop.sock_recv(self._peer, MAX_PACKET_BYTES))
 
     def _send(self, packet: Packet) -> None:
-        """It never has to wait for a client that reads its replies."""
+        """Send without waiting. The socket is full only if the client does not read its replies."""
         try:
             socket.send_fds(self._peer, [packet.encode()], [] if self._descriptor is None else [self._descriptor])
         except BlockingIOError:

@@ -1,4 +1,4 @@
-"""Who may use the local socket. A pass is won over the network, so keys and certificates never cross that socket."""
+"""One-time tickets for the Unix socket, issued over the authenticated network API, so that no key crosses it."""
 
 import secrets
 import time
@@ -15,6 +15,8 @@ MAX_CONNECTIONS = 64  # of one tenant, counting tickets that are not used yet
 
 
 class Pass(NamedTuple):
+    """What a ticket grants: the caller that it was issued to, and the `proof` by which the client knows this server."""
+
     caller: Caller
     authorization: bytes  # checked again for each call, as a reload may take the key away
     proof: str
@@ -22,6 +24,8 @@ class Pass(NamedTuple):
 
 
 class LocalPasses:
+    """Issues and redeems tickets, and bounds the local connections of each tenant."""
+
     def __init__(self) -> None:
         self.socket_name = ""  # while the front end is open
         self._host = host_id()
@@ -29,7 +33,7 @@ class LocalPasses:
         self._issued: Counter[Tenant] = Counter()
 
     def offer(self, caller: Caller, authorization: bytes, host: str) -> LocalOffer:
-        """Only to this host. On any other, the socket's name is free for a stranger to take."""
+        """Issue a ticket, if the client is on this host. On another, anyone could listen under the socket's name."""
         if not (self.socket_name and host and host == self._host):
             return {"socket": "", "ticket": "", "proof": ""}
         if self._issued[caller.tenant] >= MAX_CONNECTIONS:
@@ -42,7 +46,7 @@ class LocalPasses:
         return {"socket": self.socket_name, "ticket": ticket, "proof": proof}
 
     def redeem(self, ticket: str) -> Pass | None:
-        """A ticket works once. Its pass must be given back."""
+        """The pass for a ticket, which works once. Call `give_back` when its connection closes."""
         return self._unused.pop(ticket, None)
 
     def give_back(self, used: Pass) -> None:

@@ -14,7 +14,7 @@ from tensorpier_server.api.local.passes import LocalPasses
 from tensorpier_server.api.tensor_calls import TensorCalls
 
 # Any process on the host can connect. Of those that have shown no ticket yet, the oldest makes way.
-_MOST_STRANGERS = 128
+_MOST_UNAUTHENTICATED = 128
 _ACCEPT_PAUSE_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class LocalServer:
         self._loop = asyncio.get_running_loop()
         self._kept = KeptBytes(calls.engine.in_flight)
         self._tasks: dict[asyncio.Task[None], LocalConnection | None] = {}
-        self._strangers: dict[socket.socket, None] = {}  # in order of arrival
+        self._unauthenticated: dict[socket.socket, None] = {}  # in order of arrival
 
     async def open(self) -> None:
         if not self._calls.engine.settings.local_shared_memory:
@@ -66,9 +66,9 @@ class LocalServer:
                 except OSError:  # out of descriptors
                     await asyncio.sleep(_ACCEPT_PAUSE_SECONDS)
                     continue
-                self._strangers[peer] = None
-                if len(self._strangers) > _MOST_STRANGERS:
-                    del self._strangers[oldest := next(iter(self._strangers))]
+                self._unauthenticated[peer] = None
+                if len(self._unauthenticated) > _MOST_UNAUTHENTICATED:
+                    del self._unauthenticated[oldest := next(iter(self._unauthenticated))]
                     oldest.shutdown(socket.SHUT_RDWR)
                 task = asyncio.create_task(self._serve(peer))
                 self._tasks[task] = None
@@ -80,7 +80,7 @@ class LocalServer:
                 async with asyncio.timeout(STALL_SECONDS):
                     ticket = await self._loop.sock_recv(peer, MAX_PACKET_BYTES)
             finally:
-                self._strangers.pop(peer, None)
+                self._unauthenticated.pop(peer, None)
             if (granted := self._passes.redeem(ticket.decode("latin-1"))) is None:
                 return
             try:

@@ -27,52 +27,58 @@ from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Caller
 
 
-class Recipe(NamedTuple):
+class BuildSpec(NamedTuple):
+    """What a computation is built from: its description, its constants, and where its steps' models are found."""
+
     described: document.Computation
     constants: Inputs
     owner: Caller
     find_model: Callable[[str], ModelEntry]
-    declared: ModelConfig = ModelConfig()
+    config: ModelConfig = ModelConfig()
     label: str = ""  # unless it is called what a model would be
     prepare_model: Callable[[str], Awaitable[None]] | None = None
 
 
 @dataclass(eq=False)
 class Builder:
+    """Checks a description against the server's ops and models, and makes a `Computation` of it."""
+
     submitter: JobSubmitter
     ops: OpCatalogue
     load_context: ModelLoadContext
     _turns: WeakValueDictionary[Hashable, asyncio.Lock] = field(default_factory=WeakValueDictionary)  # by principal
 
-    async def build(self, recipe: Recipe, name: str, number: str, counters: Counters) -> Computation:
-        store, owner, declared = self.submitter.residents, recipe.owner, recipe.declared
-        resident_ids = {value: data for value, data in recipe.constants if isinstance(data, str)}
-        with PinnedInputs(store, owner.tenant, recipe.constants) as held:
+    async def build(self, spec: BuildSpec, name: str, number: str, counters: Counters) -> Computation:
+        store, owner, config = self.submitter.residents, spec.owner, spec.config
+        resident_ids = {value: data for value, data in spec.constants if isinstance(data, str)}
+        with PinnedInputs(store, owner.tenant, spec.constants) as pinned:
             kinds = {
                 value: Kind(array.dtype, array.shape, None if value in resident_ids else array)
-                for value, array in held.inputs
+                for value, array in pinned.inputs
             }
-        if len(kinds) < len(recipe.constants):
+        if len(kinds) < len(spec.constants):
             raise Cause.BAD_REQUEST.error("two constants have the same name")
-        limit, is_ensemble = self.load_context.max_result_bytes, declared.backend == ENSEMBLE
+        limit, is_ensemble = self.load_context.max_result_bytes, config.backend == ENSEMBLE
         turns = self._turns.setdefault(owner.principal, asyncio.Lock())
         context = RequestContext(owner, self.submitter.scheduler.clock())
         context.known_id, query = current_id(), partial(self.submitter.query, context)
-        lookups = Lookups(self.ops, partial(self._describe, recipe, context), query, limit, turns)
-        graph, signature = await check(recipe.described, kinds, lookups, is_ensemble)
+        lookups = Lookups(self.ops, partial(self._describe, spec, context), query, limit, turns)
+        graph, signature = await check(spec.described, kinds, lookups, is_ensemble)
         if is_ensemble:
-            graph, signature = ensembles.as_declared(graph, declared)
-        arrays = {value: await store.copy_in(data) for value, data in recipe.constants if not isinstance(data, str)}
+            graph, signature = ensembles.as_declared(graph, config)
+        arrays = {value: await store.copy_in(data) for value, data in spec.constants if not isinstance(data, str)}
         backend = ENSEMBLE if is_ensemble else COMPUTATION
-        description = Description(signature, False, True, "the models among its steps merge on their own", backend, {})
-        parts = Parts(graph, Constants(store, owner, arrays), resident_ids, recipe.find_model)
-        declared = declared._replace(labels={**graph.labels, **declared.labels})
-        return Computation(name, number, description, declared, counters, limit, recipe.label, parts)
+        description = Description(
+            signature, False, True, "the models among its steps are batched on their own", backend, {}
+        )
+        parts = Parts(graph, Constants(store, owner, arrays), resident_ids, spec.find_model)
+        config = config._replace(labels={**graph.labels, **config.labels})
+        return Computation(name, number, description, config, counters, limit, spec.label, parts)
 
-    async def _describe(self, recipe: Recipe, context: RequestContext, name: str, version: str) -> Model:
-        if recipe.prepare_model is not None:
-            await recipe.prepare_model(name)
-        entry = recipe.find_model(name)
+    async def _describe(self, spec: BuildSpec, context: RequestContext, name: str, version: str) -> Model:
+        if spec.prepare_model is not None:
+            await spec.prepare_model(name)
+        entry = spec.find_model(name)
         if known := (await entry.find_once_loaded(version)).known:
             return known
         with await self.submitter.pin_model(entry, version, context) as model:

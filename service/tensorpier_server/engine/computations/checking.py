@@ -24,6 +24,8 @@ _MAX_NESTED_STEPS = 4 * document.MAX_STEPS
 
 
 class Lookups(NamedTuple):
+    """What the check needs from the server: its ops and models, and a way to query a user op."""
+
     ops: OpCatalogue
     describe: Callable[[str, str], Awaitable[Model]]  # by name and version
     ask: RunJob

@@ -21,7 +21,7 @@ _PLANS_KEPT = 4
 
 
 class Constants:
-    """Each goes to a device with the first step that reads it there, and stays."""
+    """A computation's constant arrays. Each is copied to a device by the first step that reads it there, and stays."""
 
     def __init__(self, store: ResidentTensors, owner: Caller, arrays: Tensors) -> None:
         self.arrays = arrays
@@ -30,10 +30,10 @@ class Constants:
         self._owner = owner
         self._on_devices: dict[tuple[int, str], Resident] = {}
 
-    def at(self, home: DeviceContext, name: str) -> Resident:
-        if (resident := self._on_devices.get((home.number, name))) is None:
-            resident = self._store.unlisted(self._owner, name, self.arrays[name], Origin(home))
-            self._on_devices[home.number, name] = resident
+    def at(self, device: DeviceContext, name: str) -> Resident:
+        if (resident := self._on_devices.get((device.number, name))) is None:
+            resident = self._store.unlisted(self._owner, name, self.arrays[name], Origin(device))
+            self._on_devices[device.number, name] = resident
         return resident
 
     def leave_devices(self) -> None:
@@ -42,6 +42,8 @@ class Constants:
 
 
 class Parts(NamedTuple):
+    """What a computation has beyond a model."""
+
     graph: Graph
     constants: Constants
     resident_ids: Mapping[str, str]  # of the constants that are their owner's resident tensors
@@ -49,18 +51,20 @@ class Parts(NamedTuple):
 
 
 class Computation(Model):
+    """A checked graph of ops and models, which clients call as they would a model."""
+
     def __init__(
         self,
         name: str,
         version: str,
         description: Description,
-        declared: ModelConfig,
+        config: ModelConfig,
         counters: Counters,
         max_result_bytes: int,
         label: str,
         parts: Parts,
     ) -> None:
-        super().__init__(name, version, description, declared, counters, max_result_bytes, label)
+        super().__init__(name, version, description, config, counters, max_result_bytes, label)
         self.graph, self.constants, self.resident_ids, self.find_model = parts
         self.max_result_bytes = max_result_bytes
         graph, whole = self.graph, self.target

@@ -9,7 +9,7 @@ from tensorpier.protocol.computations import ID_PREFIX
 from tensorpier.protocol.documents import CreatedComputation
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.engine.computations import document
-from tensorpier_server.engine.computations.building import Builder, Recipe
+from tensorpier_server.engine.computations.building import Builder, BuildSpec
 from tensorpier_server.engine.computations.computation import Computation
 from tensorpier_server.engine.computations.version import ComputedVersion
 from tensorpier_server.executor.pinned_inputs import Inputs
@@ -37,6 +37,8 @@ class _Created:
 
 
 class CreatedComputations:
+    """Each tenant's computations, by id. They count against its quota, and go when their lease runs out."""
+
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._store = builder.submitter.residents
@@ -55,8 +57,8 @@ class CreatedComputations:
         self._builder.load_context.budget.check_fits("its constants are", size)
         owner.take_memory("the computation's constants", size)
         owned[computation_id] = created
-        recipe = Recipe(described, constants, caller, find_model, label=_LABEL)
-        build = partial(self._builder.build, recipe, computation_id, _NUMBER, counters)
+        spec = BuildSpec(described, constants, caller, find_model, label=_LABEL)
+        build = partial(self._builder.build, spec, computation_id, _NUMBER, counters)
         version = ComputedVersion(self._builder.load_context, computation_id, _NUMBER, counters, build)
         version.spares_models = owner.policy.memory is None and not owner.policy.admin
         try:
@@ -78,13 +80,13 @@ class CreatedComputations:
         }
 
     def entry(self, owner: Tenant, computation_id: str) -> ModelEntry:
-        """A use renews its lease."""
+        """Find a computation, and renew its lease."""
         created = self._find(owner, computation_id)
         self._renew(created)
         return created.entry
 
     def free(self, owner: Tenant, computation_id: str) -> None:
-        """It counts until the requests that hold it are over."""
+        """Remove a computation. Its memory counts until the requests that are using it end."""
         created = self._find(owner, computation_id)
         del self._owned[owner][computation_id]
         created.entry.serving[_NUMBER].retire(partial(owner.return_memory, created.size))

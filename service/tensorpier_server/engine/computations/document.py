@@ -18,7 +18,7 @@ _STEPS_LISTED = 10
 
 
 class Argument(Struct, forbid_unknown_fields=True):
-    """In `shape`, -1 or null is any size. Without a shape, the rank is free too."""
+    """An input of a computation. In `shape`, -1 or null is any size. Without a shape, the rank is free too."""
 
     name: str
     datatype: str
@@ -48,7 +48,7 @@ class Step(Struct, forbid_unknown_fields=True):
 
 
 class Computation(Struct, forbid_unknown_fields=True):
-    """A value is an argument, a constant or a step's result. `outputs` gives the value of each output."""
+    """The JSON document. A value is an argument, a constant or a step's result, and `outputs` names each output's."""
 
     steps: list[Step]
     outputs: dict[str, str]

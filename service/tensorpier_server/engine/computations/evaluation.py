@@ -1,4 +1,4 @@
-"""One request's way through a computation. Each stage is a job in the fair queue, so others get turns in between."""
+"""Runs one request for a computation. Each stage is a job in the fair queue, so others get turns in between."""
 
 import asyncio
 import itertools
@@ -10,8 +10,8 @@ from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.engine.computations.computation import MAX_DEPTH, Computation
 from tensorpier_server.engine.computations.document import in_step
-from tensorpier_server.engine.computations.jobs import Jobs, Made, combined
-from tensorpier_server.engine.computations.planning import OpSegment, Plan, Single
+from tensorpier_server.engine.computations.jobs import JobSequence, Made, combined
+from tensorpier_server.engine.computations.planning import OpSegment, Plan, SingleStep
 from tensorpier_server.engine.computations.steps import ModelStep, OpStep, with_rank
 from tensorpier_server.engine.computations.values import MemoryTally, Values
 from tensorpier_server.engine.submitter import JobSubmitter, PinnedModel
@@ -34,30 +34,35 @@ async def evaluate(
     context: RequestContext,
 ) -> tuple[JobResult, dict[str, str] | None]:
     """The result of a checked request and, if its outputs are to be kept, their ids."""
-    jobs = Jobs(submitter, context, whole)
-    tab = MemoryTally(context.reservation, min(home.device.run_memory for home in submitter.residents.device_contexts))
+    jobs = JobSequence(submitter, context, whole)
+    tally = MemoryTally(
+        context.reservation, min(each.device.run_memory for each in submitter.residents.device_contexts)
+    )
     while True:
         try:
-            outputs, ids = await _Evaluation(submitter, jobs, tab, computation, 1).run(arguments, whole, context.keep)
+            outputs, ids = await _Evaluation(submitter, jobs, tally, computation, 1).run(arguments, whole, context.keep)
             return jobs.spent._replace(outputs=outputs), ids
         except OdlaError as error:
             if jobs.cautious or jobs.wrote or not jobs.lost_its_values(error):
                 raise
-            # Someone else may have brought the worker down. From now on each job can be rerun, and blamed, as usual.
+            # The worker died with values of earlier steps. Start again with values in the server, so that each job
+            # can be rerun, and its faults attributed, as usual.
             jobs.cautious = True
 
 
 class _Evaluation:
+    """One pass over a computation's plan. A step that is itself a computation gets another."""
+
     _plan: Plan
     _values: Values
 
     def __init__(
-        self, submitter: JobSubmitter, jobs: Jobs, tab: MemoryTally, computation: Computation, depth: int
+        self, submitter: JobSubmitter, jobs: JobSequence, tally: MemoryTally, computation: Computation, depth: int
     ) -> None:
         self._submitter = submitter
         self._store, self._workers = submitter.residents, submitter.workers
         self._jobs, self._context = jobs, jobs.context
-        self._tab = tab
+        self._tally = tally
         self._computation = computation
         self._depth = depth
 
@@ -68,98 +73,98 @@ class _Evaluation:
         self._plan = computation.plan_for(frozenset(request.outputs), keep is not None, self._workers.any_on_torch)
         with (
             PinnedInputs(self._store, self._context.caller.tenant, computation.resident_ids.items()) as constants,
-            Values(self._tab, arguments | constants.lend()) as self._values,
+            Values(self._tally, arguments | constants.lend()) as self._values,
         ):
             if computation.graph.reshape_argument:
                 await self._reshape_arguments()
             for stage in self._plan.stages:
-                await (self._run_stretch(stage) if isinstance(stage, OpSegment) else self._run_single(stage))
-            answer = await self._hand_over(request.outputs, keep)
+                await (self._run_segment(stage) if isinstance(stage, OpSegment) else self._run_single(stage))
+            outputs = await self._hand_over(request.outputs, keep)
         constants.were_read()
         computation.counters.ran(request.rows, combined(self._jobs.spent, before, operator.sub).timing)
-        return answer
+        return outputs
 
     async def _reshape_arguments(self) -> None:
         reshapes = self._computation.graph.reshape_argument
-        with self._hold(zip(reshapes, reshapes, strict=True), False) as held:
-            await self._submitter.gather(held, self._context, lambda _: False)
-        self._values.update({name: reshapes[name](array) for name, array in held.inputs})
+        with self._pin(zip(reshapes, reshapes, strict=True), False) as pinned:
+            await self._submitter.gather(pinned, self._context, lambda _: False)
+        self._values.update({name: reshapes[name](array) for name, array in pinned.inputs})
 
-    async def _run_stretch(self, stretch: OpSegment) -> None:
-        (self._workers.devices if stretch.on_device else self._workers.host).check_available()
-        for op in stretch.ops:
+    async def _run_segment(self, segment: OpSegment) -> None:
+        (self._workers.devices if segment.on_device else self._workers.host).check_available()
+        for op in segment.builtins:
             if not op.loaded:
                 await self._submitter.load_op(op, self._context)
         start = 0
-        while start < len(stretch.links):
-            start += await self._run_leg(stretch, start)
+        while start < len(segment.ops):
+            start += await self._run_chunk(segment, start)
 
-    async def _run_leg(self, stretch: OpSegment, start: int) -> int:
-        """Returns how many links ran."""
-        leg, on_device = stretch.leg(start), stretch.on_device
-        in_place = leg.changed & self._values.in_place
-        with self._hold(zip(leg.reads, leg.reads, strict=True), on_device) as held:
-            changed = [position for position, name in enumerate(leg.reads) if name in in_place]
-            await self._submitter.gather(held, self._context, lambda _: on_device, changed)
+    async def _run_chunk(self, segment: OpSegment, start: int) -> int:
+        """Returns how many ops ran."""
+        chunk, on_device = segment.chunk(start), segment.on_device
+        in_place = chunk.changed & self._values.in_place
+        with self._pin(zip(chunk.reads, chunk.reads, strict=True), on_device) as pinned:
+            changed = [position for position, name in enumerate(chunk.reads) if name in in_place]
+            await self._submitter.gather(pinned, self._context, lambda _: on_device, changed)
             self._jobs.wrote |= bool(in_place)
-            inputs = dict(held.inputs)
-            job = Job(leg.target, inputs, (), size_of(inputs), SegmentParams(leg.pickled, in_place))
+            inputs = dict(pinned.inputs)
+            job = Job(chunk.target, inputs, (), size_of(inputs), SegmentParams(chunk.pickled, in_place))
             keep = Keep.ALL if on_device else Keep.NONE
-            made, seconds = await self._jobs.run(job, held, keep, self._plan.returned | {PROGRESS})
+            made, seconds = await self._jobs.run(job, pinned, keep, self._plan.returned | {PROGRESS})
         progress = made.pop(PROGRESS)
         assert not isinstance(progress, Resident)
         count = int(progress)
-        stretch.ran(start, count, seconds)
-        self._advance(made, (name for link in stretch.links[start : start + count] for name in link.spent))
+        segment.ran(start, count, seconds)
+        self._advance(made, (name for op in segment.ops[start : start + count] for name in op.spent))
         return count
 
-    async def _run_single(self, stage: Single) -> None:
+    async def _run_single(self, stage: SingleStep) -> None:
         step = stage.step
         try:
             if isinstance(step, OpStep):
                 made = await self._run_user_op(step)
             else:
                 entry = self._computation.find_model(step.model)
-                with (pinned := await self._submitter.pin_model(entry, step.version, self._context)):
-                    made = await self._run_model(pinned, step, stage)
+                with (use := await self._submitter.pin_model(entry, step.version, self._context)):
+                    made = await self._run_model(use, step, stage)
         except OdlaError as error:
             raise in_step(step.name, error) from None
         self._advance(made, stage.spent)
 
     async def _run_user_op(self, step: OpStep) -> Made:
         self._workers.host.check_available()
-        with self._hold([(str(position), value) for position, value in enumerate(step.reads)], False) as held:
-            await self._submitter.gather(held, self._context, lambda _: False)
-            job = step.op.job([array for _, array in held.inputs], step.call)
-            made, _ = await self._jobs.run(job, held, Keep.NONE, frozenset())
+        with self._pin([(str(position), value) for position, value in enumerate(step.reads)], False) as pinned:
+            await self._submitter.gather(pinned, self._context, lambda _: False)
+            job = step.op.job([array for _, array in pinned.inputs], step.call)
+            made, _ = await self._jobs.run(job, pinned, Keep.NONE, frozenset())
         if len(made) != len(step.makes):
             raise Cause.LIBRARY_FAILED.error(f"{step.op.name} gave {len(made)} results, and not {len(step.makes)}")
         return dict(zip(step.makes, made.values(), strict=True))
 
-    async def _run_model(self, pinned: PinnedModel, step: ModelStep, stage: Single) -> Made:
-        on_host = pinned.model.target.on_host
+    async def _run_model(self, use: PinnedModel, step: ModelStep, stage: SingleStep) -> Made:
+        on_host = use.model.target.on_host
         self._workers.pool_for(on_host).check_available()
         wanted = [name for name, value in step.outputs.items() if value in stage.makes]
-        model, before = pinned.model, self._jobs.spent
-        with self._hold(step.inputs.items(), stage.on_device and not on_host) as held:
+        model, before = use.model, self._jobs.spent
+        with self._pin(step.inputs.items(), stage.on_device and not on_host) as pinned:
             if step.ranks:
-                await self._submitter.gather(held, self._context, lambda _: False)
-                held.inputs = [(name, with_rank(array, step.ranks.get(name))) for name, array in held.inputs]
+                await self._submitter.gather(pinned, self._context, lambda _: False)
+                pinned.inputs = [(name, with_rank(array, step.ranks.get(name))) for name, array in pinned.inputs]
             elif not isinstance(model, Computation):
-                await self._submitter.gather(held, self._context, model.reads_in_place)
-            job = pinned.job(held.inputs, wanted)
+                await self._submitter.gather(pinned, self._context, model.reads_in_place)
+            job = use.job(pinned.inputs, wanted)
             if isinstance(model, Computation):
                 job.outputs = tuple(wanted)  # none, if it runs only for what it writes
-                made = await self._call(model, job, dict(held.inputs) if step.ranks else held.lend())
+                made = await self._call(model, job, dict(pinned.inputs) if step.ranks else pinned.lend())
             else:
                 returned = frozenset(name for name in wanted if step.outputs[name] in self._plan.returned)
                 stays = self._workers.any_on_torch and not on_host and len(returned) < len(wanted)
                 keep = Keep.TENSORS if stays else Keep.NONE
-                made, _ = await self._jobs.run(job, held, keep, returned)
+                made, _ = await self._jobs.run(job, pinned, keep, returned)
         try:
             if made.keys() != set(wanted):  # the model was reloaded after the computation was checked
                 raise Cause.NOT_OFFERED.error(f"the outputs of {model.target.label} are not plain tensors")
-            pinned.succeeded(job, combined(self._jobs.spent, before, operator.sub))
+            use.succeeded(job, combined(self._jobs.spent, before, operator.sub))
         except OdlaError:
             for value in made.values():
                 if isinstance(value, Resident):
@@ -171,28 +176,28 @@ class _Evaluation:
         if self._depth == MAX_DEPTH:
             raise Cause.TOO_LARGE.error(f"computations may call one another {MAX_DEPTH} deep")
         await asyncio.sleep(0)  # it may have no step that waits
-        evaluation = _Evaluation(self._submitter, self._jobs, self._tab, inner, self._depth + 1)
+        evaluation = _Evaluation(self._submitter, self._jobs, self._tally, inner, self._depth + 1)
         return dict((await evaluation.run(arguments, job, None))[0])
 
-    def _hold(self, named: Iterable[tuple[str, str]], on_device: bool) -> PinnedInputs:
-        """Takes pairs of an input's name and a value's. An optional argument that did not come is left out."""
+    def _pin(self, named: Iterable[tuple[str, str]], on_device: bool) -> PinnedInputs:
+        """Pin a job's inputs, given as pairs of input name and value name. Absent optional arguments are left out."""
         constants, values = self._computation.constants, self._values
         present = [(name, value) for name, value in named if value in values or value in constants.arrays]
-        home = self._home_for(value for _, value in present) if on_device and constants.arrays else None
+        device = self._device_for(value for _, value in present) if on_device and constants.arrays else None
         given: dict[str, Value] = {}
         for name, value in present:
             if value in values:
                 given[name] = values[value]
             else:
-                given[name] = constants.arrays[value] if home is None else constants.at(home, value)
+                given[name] = constants.arrays[value] if device is None else constants.at(device, value)
         return self._jobs.pin(given)
 
-    def _home_for(self, names: Iterable[str]) -> DeviceContext:
-        """Where its largest resident input is or, without one, on each working device in turn."""
+    def _device_for(self, names: Iterable[str]) -> DeviceContext:
+        """The device of a job's largest resident input or, without one, each working device in turn."""
         if residents := [value for name in names if isinstance(value := self._values.get(name), Resident)]:
             return max(residents, key=lambda resident: resident.size).home
         device_contexts = [
-            home for home in self._store.device_contexts if home.supervisor.ready
+            device for device in self._store.device_contexts if device.supervisor.ready
         ] or self._store.device_contexts
         return device_contexts[next(_turns) % len(device_contexts)]
 
@@ -200,7 +205,7 @@ class _Evaluation:
         for name, value in made.items():
             self._values.add(name, value)
         self._values.free(spent)
-        self._tab.settle()
+        self._tally.settle()
 
     async def _hand_over(self, wanted: Iterable[str], keep: Residency | None) -> tuple[Tensors, dict[str, str] | None]:
         graph, reshapes = self._computation.graph, self._computation.graph.reshape_output
@@ -209,22 +214,22 @@ class _Evaluation:
             resident = self._values.made_on_device(value)
             if resident is not None and resident.exists and resident not in staying.values() and name not in reshapes:
                 staying[name] = resident
-        with self._hold([pair for pair in named.items() if pair[0] not in staying], False) as held:
-            self._count_outputs([(named[name], array) for name, array in held.inputs])
-            await self._submitter.gather(held, self._context, lambda _: False)
-        arrays = {name: reshapes[name](array) if name in reshapes else array for name, array in held.inputs}
+        with self._pin([pair for pair in named.items() if pair[0] not in staying], False) as pinned:
+            self._count_outputs([(named[name], array) for name, array in pinned.inputs])
+            await self._submitter.gather(pinned, self._context, lambda _: False)
+        arrays = {name: reshapes[name](array) if name in reshapes else array for name, array in pinned.inputs}
         if keep is None:
             return arrays, None
         outputs = {name: staying[name].data() if name in staying else arrays[name] for name in named}
         return outputs, await self._keep(arrays, staying, keep)
 
     def _count_outputs(self, by_value: list[tuple[str, Array]]) -> None:
-        """A value may go out under many names. It is measured once, as that takes a pass over strings."""
+        """Check and reserve the size of the outputs. A value under many names is measured once, for long strings."""
         sizes = {value: size_of({value: array}) for value, array in dict(by_value).items()}
         size, limit = sum(sizes[value] for value, _ in by_value), self._computation.max_result_bytes
         if size > limit:
             raise result_too_large(str(size), limit)
-        self._tab.reach(size)
+        self._tally.reach(size)
 
     async def _keep(self, arrays: Tensors, staying: dict[str, Resident], residency: Residency) -> dict[str, str]:
         caller, ids = self._context.caller, dict[str, str]()

@@ -9,7 +9,10 @@ _LIMIT = 2**31 - 1
 
 
 class FreeSize(int):
-    """So is whatever is computed from it. A comparison that another size could have turned goes into `decisions`."""
+    """An integer that stands for any size, as does whatever is computed from it.
+
+    A comparison that another size could have turned the other way is noted in `decisions`.
+    """
 
     decisions: list[str]
 

@@ -19,7 +19,7 @@ Made: TypeAlias = dict[str, Array | Resident]
 _LOSSES = (Cause.WORKER_LOST, Cause.EVICTED)
 
 
-class Jobs:
+class JobSequence:
     """Runs the jobs of one request for a computation, and adds up their times."""
 
     def __init__(self, submitter: JobSubmitter, context: RequestContext, whole: Job) -> None:
@@ -42,14 +42,14 @@ class Jobs:
         )
         return PinnedInputs(self._submitter.residents, self.context.caller.tenant, given.items())
 
-    async def run(self, job: Job, held: PinnedInputs, keep: Keep, returned: frozenset[str]) -> tuple[Made, float]:
+    async def run(self, job: Job, pinned: PinnedInputs, keep: Keep, returned: frozenset[str]) -> tuple[Made, float]:
         """Its results, and its device time."""
         limit = self._submitter.scheduler.limits.max_run_seconds
         if self.spent.device_seconds > limit:
             raise overdue(self.whole, limit)
-        bindings = held.bindings_for(job, Keep.NONE if self.cautious else keep, returned)
+        bindings = pinned.bindings_for(job, Keep.NONE if self.cautious else keep, returned)
         with closing_on_failure(bindings):
-            result = await self._submitter.scheduler.run(job, self.context, held.resident_bytes, bindings)
+            result = await self._submitter.scheduler.run(job, self.context, pinned.resident_bytes, bindings)
         self.context.under_way, self.spent = True, combined(self.spent, result, operator.add)
         made: Made = dict(result.outputs)
         if bindings is not None and bindings.origin is not None:

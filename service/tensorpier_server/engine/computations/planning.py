@@ -10,11 +10,11 @@ from tensorpier_server.registry.ops.builtin import BuiltinOp
 from tensorpier_server.spec.jobs import Target
 from tensorpier_server.spec.op_jobs import SEGMENT, TURN_SECONDS, SegmentOp
 
-_LINKS_OF_A_LEG = 64
+_OPS_OF_A_CHUNK = 64
 
 
-class Single(NamedTuple):
-    """A model or a user op, which is a job of its own: it merges, is counted and is blamed as when called alone."""
+class SingleStep(NamedTuple):
+    """A stage of one model or user op. It is a job of its own, batched and counted as if it were called alone."""
 
     step: Step
     makes: frozenset[str]  # those of its results that something needs
@@ -24,7 +24,7 @@ class Single(NamedTuple):
 
 @dataclass(slots=True)
 class SegmentChunk:
-    """The links of a stretch that go to the worker together."""
+    """The ops of a segment that go to the worker together."""
 
     target: Target
     pickled: tuple[bytes, ...]
@@ -33,51 +33,53 @@ class SegmentChunk:
 
 
 class OpSegment:
-    """Consecutive built-in ops for one worker."""
+    """A stage of consecutive built-in ops for one worker. It runs in chunks, each of which is one job."""
 
-    def __init__(self, whole: Target, ops: Iterable[BuiltinOp], links: Sequence[SegmentOp], on_device: bool) -> None:
-        self.ops = set(ops)
-        self.links = links
+    def __init__(self, whole: Target, builtins: Iterable[BuiltinOp], ops: Sequence[SegmentOp], on_device: bool) -> None:
+        self.builtins = set(builtins)
+        self.ops = ops
         self.on_device = on_device
         self._whole = whole
-        self._pickled = tuple(map(pickle.dumps, links))
-        self._legs: dict[int, SegmentChunk] = {}  # by their first link
+        self._pickled = tuple(map(pickle.dumps, ops))
+        self._chunks: dict[int, SegmentChunk] = {}  # by their first op
 
-    def leg(self, start: int) -> SegmentChunk:
-        return self._legs.get(start) or self._cut(start, _LINKS_OF_A_LEG)
+    def chunk(self, start: int) -> SegmentChunk:
+        return self._chunks.get(start) or self._cut(start, _OPS_OF_A_CHUNK)
 
     def ran(self, start: int, count: int, seconds: float) -> None:
-        """Fits the leg to a turn, so that its next job carries only the inputs that it will get to."""
-        offered = len(self._legs[start].pickled)
+        """Resize the chunk to what runs in one turn, so that its next job carries only the inputs that it uses."""
+        offered = len(self._chunks[start].pickled)
         if count < offered:
             self._cut(start, count)
-        elif seconds < TURN_SECONDS / 2 and offered < min(_LINKS_OF_A_LEG, len(self.links) - start):
-            self._cut(start, min(2 * offered, _LINKS_OF_A_LEG))
+        elif seconds < TURN_SECONDS / 2 and offered < min(_OPS_OF_A_CHUNK, len(self.ops) - start):
+            self._cut(start, min(2 * offered, _OPS_OF_A_CHUNK))
 
     def _cut(self, start: int, count: int) -> SegmentChunk:
-        links = self.links[start : start + count]
-        made = {value for link in links for value in link.outputs}
-        reads = dict.fromkeys(value for link in links for value in link.inputs if value not in made)
-        changed = frozenset(link.inputs[position] for link in links for position in link.changed)
-        if (earlier := self._legs.get(start)) is not None:
+        ops = self.ops[start : start + count]
+        made = {value for op in ops for value in op.outputs}
+        reads = dict.fromkeys(value for op in ops for value in op.inputs if value not in made)
+        changed = frozenset(op.inputs[position] for op in ops for position in op.changed)
+        if (earlier := self._chunks.get(start)) is not None:
             target = earlier.target
         else:
-            needs = frozenset(op.target.key for op in self.ops)
+            needs = frozenset(op.target.key for op in self.builtins)
             target = Target(SEGMENT, self._whole.label, on_host=not self.on_device, needs=needs, name=self._whole.name)
-        leg = self._legs[start] = SegmentChunk(target, self._pickled[start : start + count], tuple(reads), changed)
-        return leg
+        chunk = self._chunks[start] = SegmentChunk(target, self._pickled[start : start + count], tuple(reads), changed)
+        return chunk
 
 
-Stage: TypeAlias = Single | OpSegment
+Stage: TypeAlias = SingleStep | OpSegment
 
 
 class Plan(NamedTuple):
+    """The stages that a request runs, in order, for one choice of outputs."""
+
     stages: Sequence[Stage]
     returned: frozenset[str]  # the values that the server needs; the others stay on the device
 
 
 def plan(graph: Graph, whole: Target, wanted: Collection[str], keep: bool, on_torch: bool) -> Plan:
-    """`wanted` holds values. Unless it is to `keep` them, they come to the server."""
+    """The stages that make the `wanted` values, which come to the server unless the request is to `keep` them."""
 
     def on_device(step: Step) -> bool:
         if isinstance(step, ModelStep):
@@ -94,29 +96,29 @@ def plan(graph: Graph, whole: Target, wanted: Collection[str], keep: bool, on_to
         [*(() if keep else wanted), *(value for step, _, _ in steps if not on_device(step) for value in step.reads)]
     )
     stages: list[Stage] = []
-    ops: list[BuiltinOp] = []
-    links: list[SegmentOp] = []
+    builtins: list[BuiltinOp] = []
+    ops: list[SegmentOp] = []
     in_worker, read = False, set[str]()
 
-    def end_stretch() -> None:
-        if links:
-            stages.append(OpSegment(whole, ops, links[:], in_worker))
-        del ops[:], links[:]
+    def end_segment() -> None:
+        if ops:
+            stages.append(OpSegment(whole, builtins, ops[:], in_worker))
+        del builtins[:], ops[:]
         read.clear()
 
     for step, makes, spent in reversed(steps):
         if not (isinstance(step, OpStep) and isinstance(op := step.op, BuiltinOp)):
-            end_stretch()
-            stages.append(Single(step, makes, spent, on_device(step)))
+            end_segment()
+            stages.append(SingleStep(step, makes, spent, on_device(step)))
             continue
-        # A leg can be run again from its start, so nothing in it may read a tensor before changing it.
+        # A chunk can be run again from its start, so nothing in it may read a tensor before changing it.
         if in_worker != on_device(step) or any(step.reads[at] in read for at in step.changed):
-            end_stretch()
+            end_segment()
         in_worker, is_due = on_device(step), bool(makes) and makes <= returned
         read.update(step.reads)
-        ops.append(op)
-        links.append(
+        builtins.append(op)
+        ops.append(
             SegmentOp(step.name, op.target.key, step.params, step.reads, step.makes, step.changed, spent, is_due)
         )
-    end_stretch()
+    end_segment()
     return Plan(stages, returned)

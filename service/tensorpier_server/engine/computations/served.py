@@ -8,7 +8,7 @@ from pathlib import Path
 from tensorpier.protocol.computations import read_computation
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.engine.computations import document, ensembles
-from tensorpier_server.engine.computations.building import Builder, Recipe
+from tensorpier_server.engine.computations.building import Builder, BuildSpec
 from tensorpier_server.engine.computations.computation import Computation
 from tensorpier_server.engine.computations.steps import ModelStep
 from tensorpier_server.engine.computations.version import ComputedVersion
@@ -25,7 +25,10 @@ _NO_LIMIT = 1 << 62
 
 
 class ServedComputations:
-    """Their steps are the operator's models, whatever the caller has uploaded or may call by itself."""
+    """Loads the ensembles and saved computations of the model folder.
+
+    Their steps are the operator's models, whatever the caller has uploaded or may call by itself.
+    """
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
@@ -33,39 +36,39 @@ class ServedComputations:
         self._being_checked: dict[str, set[str]] = {}  # with the models that each calls
 
     def version(
-        self, repository: Repository, name: str, number: str, path: Path, declared: ModelConfig, counters: Counters
+        self, repository: Repository, name: str, number: str, path: Path, config: ModelConfig, counters: Counters
     ) -> Version:
-        build = partial(self._build, repository, name, number, path, declared, counters)
+        build = partial(self._build, repository, name, number, path, config, counters)
         return ComputedVersion(self._builder.load_context, name, number, counters, build)
 
     async def _build(
-        self, repository: Repository, name: str, number: str, path: Path, declared: ModelConfig, counters: Counters
+        self, repository: Repository, name: str, number: str, path: Path, config: ModelConfig, counters: Counters
     ) -> Computation:
         constants: Inputs = []
-        if declared.backend == ENSEMBLE:
-            described = ensembles.describe(declared)
+        if config.backend == ENSEMBLE:
+            described = ensembles.describe(config)
         else:
             text, arrays = await asyncio.to_thread(read_computation, path)
             described, constants = document.parse(text), list(arrays.items())
         self._being_checked[name] = {step.model for step in described.steps if step.model is not None}
         try:
-            self._refuse_circles(repository, [name], set())
+            self._refuse_cycles(repository, [name], set())
             await self._builder.ops.complete.wait()
             find, load = partial(_find, repository), partial(_load_if_unloaded, repository)
-            recipe = Recipe(described, constants, self._operator, find, declared, "", load)
-            return await self._builder.build(recipe, name, number, counters)
+            spec = BuildSpec(described, constants, self._operator, find, config, "", load)
+            return await self._builder.build(spec, name, number, counters)
         finally:
             del self._being_checked[name]
 
-    def _refuse_circles(self, repository: Repository, path: list[str], seen: set[str]) -> None:
-        """Or each would wait for the next to load."""
+    def _refuse_cycles(self, repository: Repository, path: list[str], seen: set[str]) -> None:
+        """Refuse models that call one another, since each would wait for the next to load."""
         for called in self._models_called_by(repository, path[-1]):
             if called == path[0]:
-                circle = " -> ".join(map(quoted, [*path, called]))
-                raise Cause.BAD_REQUEST.error(f"these models call one another in a cycle: {circle}")
+                cycle = " -> ".join(map(quoted, [*path, called]))
+                raise Cause.BAD_REQUEST.error(f"these models call one another in a cycle: {cycle}")
             if called not in seen:
                 seen.add(called)
-                self._refuse_circles(repository, [*path, called], seen)
+                self._refuse_cycles(repository, [*path, called], seen)
 
     def _models_called_by(self, repository: Repository, name: str) -> Iterable[str]:
         if name in self._being_checked:

@@ -24,7 +24,7 @@ _TRIALS_OF_A_COMPUTATION = 16_384
 
 
 class Kind(NamedTuple):
-    """What is known of a value."""
+    """What is known of a value before the run: its type, its shape, and its data if it is a constant."""
 
     dtype: DType
     shape: Shape | None  # None where even the rank is free
@@ -55,7 +55,7 @@ class _Unread:
 
 
 class ShapeFinder:
-    """For one computation. Once its trials are spent, free shapes are left to the run."""
+    """Infers the shapes of one computation's op results. Once its trials are spent, free shapes are left to the run."""
 
     def __init__(self) -> None:
         self._trials_left = _TRIALS_OF_A_COMPUTATION

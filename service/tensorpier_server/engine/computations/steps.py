@@ -11,6 +11,8 @@ from tensorpier_server.registry.ops.served import ServedOp
 
 
 class OpStep(NamedTuple):
+    """A step that runs an op. `reads` and `makes` name values."""
+
     name: str
     op: ServedOp
     call: OpCall
@@ -25,7 +27,7 @@ class OpStep(NamedTuple):
 
 
 class ModelStep(NamedTuple):
-    """`inputs` and `outputs` give values by the model's own names."""
+    """A step that runs a model. `inputs` and `outputs` give values by the model's own names."""
 
     name: str
     model: str
@@ -49,6 +51,8 @@ Step: TypeAlias = OpStep | ModelStep
 
 
 class Graph(NamedTuple):
+    """The checked steps of a computation, and what is known of its outputs."""
+
     steps: Sequence[Step]  # in the order in which they run
     kinds: Mapping[str, Kind]  # by output
     outputs: Mapping[str, str]

@@ -12,7 +12,7 @@ from tensorpier_server.tenants.in_flight import ByteReservation
 
 
 class MemoryTally:
-    """What one request's steps have made and not yet freed. The most that it has been counts as in flight."""
+    """The bytes of one request's live values. It enforces `run_memory`, and reserves their peak as in flight."""
 
     def __init__(self, reservation: ByteReservation, limit: int) -> None:
         self._reservation = reservation
@@ -23,7 +23,7 @@ class MemoryTally:
         self._held += size
 
     def settle(self) -> None:
-        """Called between stages."""
+        """Check the limit and reserve the bytes, between stages."""
         if self._held > self._limit:
             raise Cause.TOO_LARGE.error(
                 f"the computation holds {self._held} bytes of values at once; the limit is {self._limit} (run_memory)"
@@ -37,9 +37,9 @@ class MemoryTally:
 
 
 class Values(dict[str, Value]):
-    """By name. Those that the steps made are freed when they are spent, or at the end of a `with`."""
+    """A running computation's values, by name. Those that steps made are freed after their last use, or on exit."""
 
-    def __init__(self, tab: MemoryTally, given: dict[str, Value]) -> None:
+    def __init__(self, tally: MemoryTally, given: dict[str, Value]) -> None:
         super().__init__(given)
         # A step may change the caller's resident tensors, and nothing else.
         self.in_place = frozenset(
@@ -47,13 +47,13 @@ class Values(dict[str, Value]):
             for name, value in given.items()
             if isinstance(value, str) or (isinstance(value, Resident) and value.listed)
         )
-        self._tab = tab
+        self._tally = tally
         self._made: dict[str, int] = {}  # with their sizes
 
     def add(self, name: str, value: Array | Resident) -> None:
         self[name] = value
         self._made[name] = value.size if isinstance(value, Resident) else size_of({name: value})
-        self._tab.add(self._made[name])
+        self._tally.add(self._made[name])
 
     def made_on_device(self, name: str) -> Resident | None:
         value = self.get(name)
@@ -63,7 +63,7 @@ class Values(dict[str, Value]):
         for name in names:
             if (resident := self.made_on_device(name)) is not None:
                 resident.evict()
-            self._tab.add(-self._made.pop(name, 0))
+            self._tally.add(-self._made.pop(name, 0))
             self.pop(name, None)
 
     def __enter__(self) -> Self:

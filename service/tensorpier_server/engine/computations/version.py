@@ -11,7 +11,10 @@ from tensorpier_server.registry.version import ModelLoadContext, Version
 
 
 class ComputedVersion(Version):
-    """It is never evicted: a request holds it while a step's model waits for room, which could then be for ever."""
+    """A model version that is a computation.
+
+    It is never evicted: a request pins it while a step's model waits for room, which could then be for ever.
+    """
 
     def __init__(
         self,

@@ -16,11 +16,15 @@ _VERSION = "/v2/models/{name}/versions/{version}"
 
 
 class ModelReady(TypedDict):
+    """Says that a model can serve now."""
+
     name: str
     ready: bool
 
 
 class Statistics(TypedDict):
+    """Triton's statistics, for each version of each model."""
+
     model_stats: list[ModelStatistics]
 
 

@@ -15,10 +15,14 @@ from tensorpier_server.registry.ops.calls import op_call
 
 
 class OpShapes(TypedDict):
+    """The shapes of an op's outputs."""
+
     shapes: list[tuple[int, ...]]
 
 
 class OpDtypes(TypedDict):
+    """The datatypes of an op's outputs."""
+
     datatypes: list[str]
 
 

@@ -19,7 +19,7 @@ def add_repository_routes(app: FastAPI, admin: Admin) -> None:
 
     @app.post("/v2/repository/models/{name}/load", tags=["repository"])
     async def load(name: str, request: Request) -> Done:
-        """Answers once the model is usable. A loaded model is reloaded, and keeps serving if that fails.
+        """Returns once the model is usable. A loaded model is reloaded, and keeps serving if that fails.
 
         The body's `parameters` may hold `config`, a string of JSON, and with it `file:PATH` entries in base64.
         """

@@ -1,4 +1,4 @@
-"""What every control route reads from its request, and the reply of those with nothing to say."""
+"""What every control route reads from its request, and the empty response."""
 
 from typing import TypeVar
 
@@ -13,7 +13,7 @@ _Body = TypeVar("_Body")
 
 
 class Done(TypedDict):
-    pass
+    """An empty object: the call has succeeded."""
 
 
 async def body_of(request: Request, kind: type[_Body]) -> _Body:

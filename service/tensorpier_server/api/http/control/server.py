@@ -17,17 +17,21 @@ from tensorpier_server.engine.admin import Admin, ServerMetadata
 
 
 class Live(TypedDict):
+    """Says that the server process responds."""
+
     live: bool
 
 
 class Ready(TypedDict):
+    """Says that the server takes requests."""
+
     ready: bool
 
 
 def add_server_routes(app: FastAPI, admin: Admin, passes: LocalPasses) -> None:
     @app.get("/v2/health/live", tags=["server"])
     async def live() -> Live:
-        """Succeeds whenever the server process answers."""
+        """Succeeds whenever the server process responds."""
         return {"live": True}
 
     @app.get("/v2/health/ready", tags=["server"])

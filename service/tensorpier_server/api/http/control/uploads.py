@@ -30,7 +30,7 @@ def add_upload_routes(app: FastAPI, admin: Admin) -> None:
 
     @app.post("/v1/uploads/{upload}/finish", tags=["uploads"])
     async def finish_upload(upload: str, request: Request) -> Done:
-        """Answers once the model is usable."""
+        """Returns once the model is usable."""
         await admin.finish_upload(tenant_of(request), upload)
         return {}
 
