@@ -22,9 +22,9 @@ from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.tenants.tenant import Caller
 
 _SLOWEST_BYTES_A_SECOND = 1024
-# The parser cannot be paused, and one read can hold 10,000 requests or 50,000 headers. So it is fed in slices.
-_SLICE_BYTES = 4096
-_TLS_SLICE_BYTES = 256 * 1024
+# The parser cannot be paused, and one read can hold 10,000 requests or 50,000 headers. So it is fed in chunks.
+_CHUNK_BYTES = 4096
+_TLS_CHUNK_BYTES = 256 * 1024
 _STAGED_READ_BYTES = 1024 * 1024  # so that a fast sender cannot keep the loop in one system call
 # All connections read into this, but for staged bodies. Each read is parsed or copied before the next begins.
 _READ_BUFFER = memoryview(bytearray(256 * 1024))
@@ -54,7 +54,7 @@ class Connection(asyncio.BufferedProtocol):
         self._owes_continue = False
         self._unread = memoryview(b"")  # what came behind requests that still wait
         self._serving_scope: RequestScope | None = None  # from its turn until its reply has left
-        self._replies_sent = self._sliced_bytes = 0
+        self._replies_sent = self._tls_bytes = 0
         self._checked = (0, False), 0, 0  # at the last check: the stage, the body's size, and how much had left
 
     @property
@@ -71,7 +71,7 @@ class Connection(asyncio.BufferedProtocol):
         unsent = self._transport.get_write_buffer_size()
         receiving, size = self._reader.is_mid_request, self._reader.body_bytes
         stage, (stage_before, size_before, sent_before) = (self._replies_sent, receiving), self._checked
-        self._checked = stage, size, (sent := self._sliced_bytes - unsent)
+        self._checked = stage, size, (sent := self._tls_bytes - unsent)
         if stage != stage_before or (self.busy and not unsent):
             self._seconds_behind, self.active_at = 0.0, time.monotonic()
             return
@@ -136,12 +136,12 @@ class Connection(asyncio.BufferedProtocol):
             self._unread = memoryview(b"".join([self._unread, _READ_BUFFER[:nbytes]]))
         elif self._reader.unfilled is not None:
             self._reader.filled(nbytes)
-        elif nbytes <= _SLICE_BYTES:
+        elif nbytes <= _CHUNK_BYTES:
             self._reader.feed(_READ_BUFFER[:nbytes])
         else:
-            self._feed_slices(_READ_BUFFER[:nbytes])
+            self._feed_chunks(_READ_BUFFER[:nbytes])
             self._unread = memoryview(bytes(self._unread))
-        if len(self._unread) > _SLICE_BYTES:  # until then we read on, to see a hang-up
+        if len(self._unread) > _CHUNK_BYTES:  # until then we read on, to see a hang-up
             self._transport.pause_reading()
 
     # What the reader calls
@@ -175,17 +175,17 @@ class Connection(asyncio.BufferedProtocol):
 
     # Reading
 
-    def _feed_slices(self, data: memoryview) -> None:
+    def _feed_chunks(self, data: memoryview) -> None:
         while data and not self._paused:
-            size = _SLICE_BYTES + self._reader.body_bytes_due
+            size = _CHUNK_BYTES + self._reader.body_bytes_due
             self._reader.feed(data[:size])
             data = data[size:]
         self._unread = data or memoryview(b"")
 
     def _resume(self) -> None:
         self._paused = False
-        self._feed_slices(self._unread)
-        if len(self._unread) <= _SLICE_BYTES and not self._broken:
+        self._feed_chunks(self._unread)
+        if len(self._unread) <= _CHUNK_BYTES and not self._broken:
             self._transport.resume_reading()
 
     # Serving
@@ -231,7 +231,7 @@ class Connection(asyncio.BufferedProtocol):
         if not is_open:
             return False
         if is_large and self._is_tls:
-            await self._write_slices([head, *reply.parts])
+            await self._write_chunks([head, *reply.parts])
         elif is_large:
             self._transport.writelines([head, *reply.parts])
         self._replies_sent += 1
@@ -240,16 +240,16 @@ class Connection(asyncio.BufferedProtocol):
             self._serving_scope = None
         return keep_alive
 
-    async def _write_slices(self, parts: list[Buffer]) -> None:
-        """TLS encrypts all that it is given at once, and passes it to a buffer whose size it does not report."""
+    async def _write_chunks(self, parts: list[Buffer]) -> None:
+        """Write in chunks, since TLS encrypts all that it is given at once, into a buffer whose size it hides."""
         for part in parts:
-            for start in range(0, len(part), _TLS_SLICE_BYTES):
+            for start in range(0, len(part), _TLS_CHUNK_BYTES):
                 await asyncio.sleep(0)
                 await self._writable.wait()
                 if self._transport.is_closing():
                     return
-                self._transport.write(piece := memoryview(part)[start : start + _TLS_SLICE_BYTES])
-                self._sliced_bytes += len(piece)
+                self._transport.write(piece := memoryview(part)[start : start + _TLS_CHUNK_BYTES])
+                self._tls_bytes += len(piece)
 
 
 def _head(reply: Reply, id_line: bytes, size: int, keep_alive: bool) -> bytes:

@@ -13,6 +13,7 @@ from tensorpier_server.api import rules
 from tensorpier_server.api.extensions import Extensions
 from tensorpier_server.api.http import bodies, compression, tensor_codec
 from tensorpier_server.api.http.exchange import JSON, SUCCESS, Reply, Request
+from tensorpier_server.api.http.layouts import LayoutCache
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.api.regions import Regions
 from tensorpier_server.api.staging import on_heap
@@ -38,6 +39,7 @@ class TensorRoutes:
     def __init__(self, engine: Engine, regions: Regions) -> None:
         self._engine = engine
         self._regions = regions
+        self._layouts = LayoutCache()
         self._stage = {to_keep: partial(engine.allocate, to_keep=to_keep) for to_keep in (False, True)}
 
     def respond(self, route: re.Match[str], request: Request) -> Awaitable[Reply]:
@@ -52,13 +54,18 @@ class TensorRoutes:
         return self._run_op(op, request) if op else self._read(tensor, request) if tensor else self._put(request)
 
     async def _infer(self, name: str, version: str, request: Request, open_protocol: bool) -> Reply:
-        context = request.context
-        if request.headers.get(tensor_codec.JSON_LENGTH) == b"0":
+        context, (text, data) = request.context, tensor_codec.split(request)
+        tenant = context.caller.tenant
+        if known := self._layouts.decode(tenant, open_protocol, text, data):
+            body, inputs = known
+        elif request.headers.get(tensor_codec.JSON_LENGTH) == b"0":
             body = bodies.InferRequest([], parameters=bodies.Parameters(binary_data_output=True))
-            described = await self._engine.describe(context.caller.tenant, name, version)
-            inputs: Inputs = [tensor_codec.decode_bare(tensor_codec.split(request)[1], described)]
+            described = await self._engine.describe(tenant, name, version)
+            inputs = [tensor_codec.decode_bare(data, described)]
         else:
             body, inputs = await self._decode(request, bodies.InferRequest, open_protocol)
+            if data:
+                self._layouts.learn(tenant, open_protocol, text, body, inputs)
         if body.outputs:
             rules.limit_tensors(body.outputs)
         parameters = _set_parameters(context, body.parameters)
@@ -66,11 +73,15 @@ class TensorRoutes:
         binary: dict[str, bool] = {}
         for output in body.outputs or ():
             binary[output.name] = parameters.binary_data_output
-            if (asked := output.parameters) is not None:
-                if asked.classification or asked.shared_memory_region is not None or asked.shared_memory_byte_size:
+            if (options := output.parameters) is not None:
+                if (
+                    options.classification
+                    or options.shared_memory_region is not None
+                    or options.shared_memory_byte_size
+                ):
                     extended = True
-                if asked.binary_data is not None:
-                    binary[output.name] = asked.binary_data
+                if options.binary_data is not None:
+                    binary[output.name] = options.binary_data
 
         def as_binary(name: str) -> bool:
             # The members of a sequence are NAME.0, NAME.1 and so on.
@@ -126,12 +137,12 @@ def _add_extensions(extensions: Extensions, body: bodies.InferRequest, open_prot
             element, shape = tensor_codec.type_and_shape(label, tensor, open_protocol)
             extensions.add_input(tensor.name, label, element, shape, asdict(tensor.parameters))
     for output in body.outputs or ():
-        if (asked := output.parameters) is not None:
-            if asked.binary_data and asked.shared_memory_region is not None:
+        if (options := output.parameters) is not None:
+            if options.binary_data and options.shared_memory_region is not None:
                 raise Cause.BAD_REQUEST.error(
                     f"output {quoted(output.name)} cannot have both binary_data and shared memory"
                 )
-            extensions.add_output(output.name, asdict(asked))
+            extensions.add_output(output.name, asdict(options))
 
 
 def _encode_tensors(request: Request, response: Response, parameters: bodies.Parameters) -> Awaitable[Reply]:
