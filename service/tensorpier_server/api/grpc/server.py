@@ -27,6 +27,7 @@ from tensorpier_server.tenants.request_context import RequestContext
 # gRPC refuses a message over its own limit without our status, so that limit sits a little above ours.
 _HEADROOM = 64 * 1024 * 1024
 _LARGEST_MESSAGE = 2**31 - 1
+_WINDOW_BYTES = 2 * 1024 * 1024
 _OPTIONS = {
     "grpc.max_send_message_length": _LARGEST_MESSAGE,
     "grpc.enable_channelz": 0,  # nothing reads its counts of every call
@@ -35,6 +36,10 @@ _OPTIONS = {
     "grpc.server.max_pending_requests": 1 << 20,
     "grpc.server.max_pending_requests_hard_limit": 1 << 20,
     "grpc.max_concurrent_streams": 4096,  # of one connection; clients hold back the rest
+    # A fixed window is the most that a call can send before it is read. By default it grows with the link's speed.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": _WINDOW_BYTES,
+    "grpc.http2.max_frame_size": _WINDOW_BYTES,
     "grpc.per_message_decompression": 0,  # see receiving.py
     # By default, metadata between 8 and 16 KiB is refused at random.
     "grpc.max_metadata_size": MAX_HEAD_BYTES,
