@@ -88,7 +88,7 @@ def _uses(node: Node) -> Iterator[tuple[str, int | None, _Use]]:
         case "take" | "put":
             yield "index", None, _Use(given["index"], _axis, (given["self"], None), wraps=True)
         case "take_along_dim":
-            wraps = given["dim"] is not None and torch.__version__ >= "2.10"
+            wraps = given["dim"] is not None
             yield "indices", None, _Use(given["indices"], _axis, (given["self"], given["dim"]), wraps)
         case "one_hot":
             classes = given["num_classes"]
