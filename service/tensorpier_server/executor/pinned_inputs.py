@@ -1,4 +1,4 @@
-"""A request's inputs, with the resident ones looked up and held for the length of a `with`."""
+"""A request's inputs, with the resident ones looked up and pinned for the length of a `with`."""
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Container, Iterable, Sequence
@@ -18,9 +18,9 @@ from tensorpier_server.tenants.tenant import Tenant
 
 # Each input's name, and its data or the id of a resident tensor.
 Inputs: TypeAlias = Sequence[tuple[str, Array | str]]
-# Or the tensor itself, which someone else is holding.
+# Or the tensor itself, which someone else has pinned.
 Value: TypeAlias = Array | str | Resident
-# Copies a tensor, of which it is given the outline, from the worker that alone has it.
+# Copies a tensor, of which it is given the meta tensor, from the worker that alone has it.
 Fetch: TypeAlias = Callable[[Resident, Array], Awaitable[Array]]
 
 # While a device has less than this part of its memory left, results that are to be kept are made on the emptiest.
@@ -35,7 +35,9 @@ def all_inline(given: Inputs) -> TypeGuard[Sequence[tuple[str, Array]]]:
 
 
 class PinnedInputs:
-    __slots__ = ("_home", "_modified", "_residents", "_store", "_taken", "inputs", "resident_bytes")
+    """A request's inputs as arrays. The resident ones cannot be evicted until the `with` block ends."""
+
+    __slots__ = ("_device_context", "_modified", "_residents", "_store", "_taken", "inputs", "resident_bytes")
 
     def __init__(self, store: ResidentTensors, owner: Tenant, given: Iterable[tuple[str, Value]]) -> None:
         self.inputs: list[tuple[str, Array]] = []
@@ -44,7 +46,7 @@ class PinnedInputs:
         self._residents: dict[int, Resident] = {}  # by position
         self._taken: list[Resident] = []
         self._modified: Sequence[Resident] = ()
-        self._home: DeviceContext | None = None
+        self._device_context: DeviceContext | None = None
         try:
             for position, (name, data) in enumerate(given):
                 if isinstance(data, str):
@@ -63,7 +65,7 @@ class PinnedInputs:
         return bool(self._residents)
 
     def lend(self) -> dict[str, Value]:
-        """For the steps of a computation. It lets go of what can be evicted, as a step's model may need that room."""
+        """The inputs for a computation's steps. Evictable ones are unpinned, as a step's model may need their room."""
         self._store.unpin(each for each in self._taken if each.rank is not EvictionPriority.PINNED)
         self._taken = [each for each in self._taken if each.rank is EvictionPriority.PINNED]
         lent = {at: each if each.rank is EvictionPriority.PINNED else each.id for at, each in self._residents.items()}
@@ -82,41 +84,41 @@ class PinnedInputs:
         self._modified = [resident for position, resident in self._residents.items() if position in modified]
         if any(residents.count(resident) > 1 for resident in self._modified):
             raise Cause.BAD_REQUEST.error("a tensor that the op changes cannot also be another of its inputs")
-        self._home = home = self._choose_home(uses_in_place)
+        self._device_context = context = self._choose_device(uses_in_place)
         for position, resident in self._residents.items():
-            if resident.home is home:
+            if resident.device_context is context:
                 continue
             (name, array), last_use = self.inputs[position], resident.last_use
             array = await fetch(resident, array) if resident.array is None else resident.array
-            if home is not None and resident in self._modified:
-                array = await self._store.move(resident, array, home, last_use)
+            if context is not None and resident in self._modified:
+                array = await self._store.move(resident, array, context, last_use)
             self.inputs[position] = name, array
 
     def bindings_for(self, job: Job, keep: Keep, returned: frozenset[str] = frozenset()) -> TensorBindings | None:
-        home, device_contexts = self._home, self._store.device_contexts
-        if home is None and not keep:
+        context, device_contexts = self._device_context, self._store.device_contexts
+        if context is None and not keep:
             return None
-        at_home = {id(self.inputs[at][1]): each for at, each in self._residents.items() if each.home is home}
-        by_name = {name: at_home[id(array)] for name, array in job.inputs.items() if id(array) in at_home}
-        if home is None and any(
+        local = {id(self.inputs[at][1]): each for at, each in self._residents.items() if each.device_context is context}
+        by_name = {name: local[id(array)] for name, array in job.inputs.items() if id(array) in local}
+        if context is None and any(
             each.budget.room < max(job.size, each.budget.capacity * _NEARLY_FULL) for each in device_contexts
         ):
-            home = max(device_contexts, key=lambda each: (not each.supervisor.outage, each.budget.room))
+            context = max(device_contexts, key=lambda each: (not each.supervisor.outage, each.budget.room))
         job.by_rows = False
-        return TensorBindings(device_contexts, home, by_name, self._modified, keep, returned)
+        return TensorBindings(device_contexts, context, by_name, self._modified, keep, returned)
 
     def were_read(self) -> None:
         for resident in self._taken:
             if resident.residency is Residency.NOT_KEPT:
                 self._store.forget(resident)
 
-    def _choose_home(self, uses_in_place: Callable[[Device], bool]) -> DeviceContext | None:
-        """The one with most room for the tensors that the job changes, or else with most of its inputs."""
+    def _choose_device(self, uses_in_place: Callable[[Device], bool]) -> DeviceContext | None:
+        """The device with most room for the tensors that the job changes, or else with most of its inputs."""
         weights: Counter[DeviceContext] = Counter()
         for resident in self._modified or self._residents.values():
-            if uses_in_place(resident.home.device) and not resident.home.supervisor.outage:
-                weights[resident.home] += resident.size
+            if uses_in_place(resident.device_context.device) and not resident.device_context.supervisor.outage:
+                weights[resident.device_context] += resident.size
         if not self._modified:
             return max(weights, key=weights.__getitem__, default=None)
-        candidates = weights or [home for home in self._store.device_contexts if not home.supervisor.outage]
-        return max(candidates, key=lambda home: weights[home] + home.budget.room)
+        candidates = weights or [context for context in self._store.device_contexts if not context.supervisor.outage]
+        return max(candidates, key=lambda context: weights[context] + context.budget.room)

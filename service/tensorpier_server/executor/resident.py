@@ -1,6 +1,6 @@
-"""One resident tensor: where its data is, and the room that it and its cached forms take.
+"""One resident tensor: where its data is, and the room that it and its prepacked forms take.
 
-It has a home among the devices. Its data is in the server (`array`), in its home's worker (`on_worker`), or in both.
+It belongs to one device. Its data is in the server (`array`), in that device's worker (`on_worker`), or in both.
 """
 
 import itertools
@@ -24,6 +24,8 @@ keys = itertools.count()
 
 
 class DeviceContext(NamedTuple):
+    """A device, with its memory budget and the supervisor of its worker."""
+
     number: int
     device: Device
     budget: Budget
@@ -31,14 +33,20 @@ class DeviceContext(NamedTuple):
 
 
 class Resident(Allocation):
-    """The record outlasts an eviction or a loss until its lease ends, to say so."""
+    """A tensor that stays on the server. Its record outlasts an eviction or a loss, so that its owner learns which."""
 
     def __init__(
-        self, home: DeviceContext, maker: Caller, tensor_id: str, size: int, residency: Residency, listed: bool = True
+        self,
+        context: DeviceContext,
+        maker: Caller,
+        tensor_id: str,
+        size: int,
+        residency: Residency,
+        listed: bool = True,
     ) -> None:
         """A `listed` one has an id, and its size has been taken from its owner's quota."""
-        super().__init__(home.budget, size, _RANKS.get(residency, EvictionPriority.PINNED))
-        self.home = home
+        super().__init__(context.budget, size, _RANKS.get(residency, EvictionPriority.PINNED))
+        self.device_context = context
         self.owner, self.client = maker
         self.id = tensor_id
         self.key: Hashable = next(keys)
@@ -59,7 +67,7 @@ class Resident(Allocation):
         return self.array is not None or self.meta_tensor is not None
 
     def data(self) -> Array:
-        """Its values, or its outline if only a worker has them."""
+        """Its values, or its meta tensor if only a worker has them."""
         array = self.meta_tensor if self.array is None else self.array
         if array is None:
             raise self.why_gone()
@@ -79,7 +87,7 @@ class Resident(Allocation):
             self.owner.return_memory(self.size)
 
     def free(self) -> None:
-        """It counts until the requests that hold it are over."""
+        """Its memory stays counted until the requests that have pinned it are over."""
         self.freed = True
         if not self.users:
             self.evict()
@@ -98,11 +106,11 @@ class Resident(Allocation):
             self.meta_tensor, self.array = meta_tensor(self.array.shape, self.array.dtype), None
         self._count_forms(prepacked_bytes)
 
-    def move(self, home: DeviceContext, array: Array) -> None:
-        """It has entered that home's budget already, and nothing else is using it."""
+    def move(self, context: DeviceContext, array: Array) -> None:
+        """It has entered that device's budget already, and nothing else is using it."""
         self._leave_worker()
         self.budget.leave(self)
-        self.home, self.budget, self.key = home, home.budget, next(keys)
+        self.device_context, self.budget, self.key = context, context.budget, next(keys)
         self.array, self.meta_tensor = array, None
 
     def worker_died(self) -> None:
@@ -114,24 +122,24 @@ class Resident(Allocation):
 
     def drop_forms(self) -> None:
         self._count_forms(0)
-        self.home.supervisor.drop(Drop(self.key, only_prepacked=True))
+        self.device_context.supervisor.drop(Drop(self.key, only_prepacked=True))
 
     def _leave_worker(self) -> None:
         self._count_forms(0)
         if self.on_worker:
             self.on_worker = False
-            self.home.supervisor.drop(Drop(self.key))
+            self.device_context.supervisor.drop(Drop(self.key))
 
     def _count_forms(self, size: int) -> None:
         if self._forms is not None:
-            self.home.budget.leave(self._forms)
+            self.device_context.budget.leave(self._forms)
             self.owner.return_memory(self._forms.size)
             self.owner.caches.pop(self, None)
             self._forms = None
         if not size:
             return
         forms = _Forms(self, size)
-        if size > self.owner.memory_left or not self.home.budget.enter_if_free(forms):
+        if size > self.owner.memory_left or not self.device_context.budget.enter_if_free(forms):
             self.drop_forms()
             return
         self.owner.take_memory("a cache", size)
@@ -139,10 +147,10 @@ class Resident(Allocation):
 
 
 class _Forms(Allocation):
-    """What ops have derived from a resident tensor. It gives way to anything else."""
+    """The memory of a resident tensor's prepacked forms, which is evicted before anything else."""
 
     def __init__(self, source: Resident, size: int) -> None:
-        super().__init__(source.home.budget, size, EvictionPriority.FIRST_VICTIM)
+        super().__init__(source.device_context.budget, size, EvictionPriority.FIRST_VICTIM)
         self._source = source
 
     def evict(self) -> None:

@@ -1,4 +1,4 @@
-"""Tensors that stay on the server between calls: their owners, leases and homes."""
+"""Tensors that stay on the server between calls: their owners, leases and devices."""
 
 import asyncio
 import secrets
@@ -26,11 +26,13 @@ _EPOCH_LENGTH, _SECRET_LENGTH = 8, 32
 class Origin(NamedTuple):
     """Where a run left results. If they are still in its worker, each is there under `kept_under` and its name."""
 
-    home: DeviceContext
+    device_context: DeviceContext
     kept_under: int | None = None
 
 
 class ResidentTensors:
+    """Every tenant's resident tensors, by id. It places them on devices, and frees those whose lease has run out."""
+
     def __init__(self, arena: Arena, device_contexts: Sequence[DeviceContext], lease_seconds: float) -> None:
         self.lease_seconds = lease_seconds
         self.device_contexts = device_contexts
@@ -38,8 +40,8 @@ class ResidentTensors:
         self._epoch = secrets.token_hex(_EPOCH_LENGTH // 2)  # tells the ids of an earlier server from unknown ones
         self._owned: dict[Tenant, dict[str, Resident]] = {}
         self._unlisted: WeakSet[Resident] = WeakSet()
-        for home in device_contexts:
-            home.supervisor.on_death = partial(self._worker_died, home)
+        for context in device_contexts:
+            context.supervisor.on_death = partial(self._worker_died, context)
 
     def stage(self, size: int, to_keep: bool) -> Array:
         return self._arena.stage(size, to_keep)
@@ -52,15 +54,15 @@ class ResidentTensors:
     ) -> dict[str, str]:
         """Keep all of them, on one device, or none. Returns their ids."""
         owner, sizes = caller.tenant, [resident_size(array) for array in tensors.values()]
-        if origin is None or (origin.kept_under is None and origin.home.budget.room < sum(sizes)):
-            origin = Origin(self._home_for(caller, sum(sizes)))
-        home, kept_under = origin
-        home.budget.check_fits("keeping this needs", sum(sizes))
+        if origin is None or (origin.kept_under is None and origin.device_context.budget.room < sum(sizes)):
+            origin = Origin(self._device_for(caller, sum(sizes)))
+        context, kept_under = origin
+        context.budget.check_fits("keeping this needs", sum(sizes))
         owned = self._owned.setdefault(owner, {})
         if len(owned) + len(sizes) > _MAX_RESIDENTS:
             raise Cause.OVER_QUOTA.error(f"tenant {owner.name!r} is at the limit of {_MAX_RESIDENTS} resident tensors")
         owner.take_memory("keeping this", sum(sizes))
-        residents = [Resident(home, caller, self.new_id(), size, residency) for size in sizes]
+        residents = [Resident(context, caller, self.new_id(), size, residency) for size in sizes]
         for resident, (name, array) in zip(residents, tensors.items(), strict=True):
             resident.pin()
             owned[resident.id] = resident
@@ -70,7 +72,7 @@ class ResidentTensors:
             for resident, array in zip(residents, tensors.values(), strict=True):
                 # One of several victims could end up waiting for the room of another.
                 wait = len(residents) == 1 or resident.rank is EvictionPriority.PINNED
-                await home.budget.enter(resident, min(resident.rank, EvictionPriority.LAST_VICTIM), wait)
+                await context.budget.enter(resident, min(resident.rank, EvictionPriority.LAST_VICTIM), wait)
                 if kept_under is None:
                     resident.array = await self.copy_in(array)
                 elif not resident.exists:
@@ -85,7 +87,7 @@ class ResidentTensors:
 
     def unlisted(self, caller: Caller, name: str, array: Array, origin: Origin) -> Resident:
         """A computation's value. It has no id and no lease, and whoever asks for it counts its size and evicts it."""
-        resident = Resident(origin.home, caller, repr(name), array.nbytes, Residency.PERSISTENT, listed=False)
+        resident = Resident(origin.device_context, caller, repr(name), array.nbytes, Residency.PERSISTENT, listed=False)
         if origin.kept_under is None:
             resident.array = array
         else:
@@ -96,12 +98,12 @@ class ResidentTensors:
     async def adopt(self, caller: Caller, unlisted: Resident, residency: Residency) -> str:
         """Gives an id to a value that a run has left in a worker."""
         kept_under, name = cast(tuple[int, str], unlisted.key)
-        ids = await self.put(caller, {name: unlisted.data()}, residency, Origin(unlisted.home, kept_under))
+        ids = await self.put(caller, {name: unlisted.data()}, residency, Origin(unlisted.device_context, kept_under))
         unlisted.on_worker = False  # so that its eviction leaves the data there
         return ids[name]
 
     def pin(self, owner: Tenant, tensor_id: str) -> Resident:
-        """The caller must `unpin` of it."""
+        """The caller must `unpin` it."""
         resident = self._find(owner, tensor_id)
         if resident.closing:
             resident.free()
@@ -110,24 +112,24 @@ class ResidentTensors:
         resident.pin()
         return resident
 
-    async def move(self, resident: Resident, array: Array, home: DeviceContext, last_use: int) -> Array:
-        """`array` is its data as of `last_use`, since when the caller has held it. Returns the copy that it keeps."""
+    async def move(self, resident: Resident, array: Array, context: DeviceContext, last_use: int) -> Array:
+        """Moves a pinned tensor to another device. `array` is its data as of `last_use`. Returns the copy kept."""
         if array is not resident.array:
             array = await self.copy_in(array)
         if resident.users > 1 or resident.last_use != last_use or not resident.exists:
             raise Cause.UNAVAILABLE.error(f"tensor {resident.id} must move to another device, but it is in use")
-        await home.budget.enter(resident, min(resident.rank, EvictionPriority.LAST_VICTIM), wait=False)
-        resident.move(home, array)
+        await context.budget.enter(resident, min(resident.rank, EvictionPriority.LAST_VICTIM), wait=False)
+        resident.move(context, array)
         return array
 
-    def _worker_died(self, home: DeviceContext) -> None:
+    def _worker_died(self, context: DeviceContext) -> None:
         for residents in (list(self._unlisted), *(owned.values() for owned in self._owned.values())):
             for resident in residents:
-                if resident.home is home:
+                if resident.device_context is context:
                     resident.worker_died()
 
     def unpin(self, residents: Iterable[Resident]) -> None:
-        """A use renews a lease."""
+        """Each use of a tensor renews its lease."""
         for resident in residents:
             resident.expires_at = time.monotonic() + self.lease_seconds
             resident.unpin()
@@ -172,16 +174,16 @@ class ResidentTensors:
         self._owned.get(resident.owner, {}).pop(resident.id, None)
         resident.free()
 
-    def _home_for(self, caller: Caller, size: int) -> DeviceContext:
+    def _device_for(self, caller: Caller, size: int) -> DeviceContext:
         """A client's tensors stay together while there is room, as a run needs them on one device."""
         if len(self.device_contexts) == 1:
             return self.device_contexts[0]
         newest_first = reversed(self._owned.get(caller.tenant, {}).values())
-        usual = next((each.home for each in newest_first if each.client == caller.client), None)
+        usual = next((each.device_context for each in newest_first if each.client == caller.client), None)
 
-        def merit(home: DeviceContext) -> tuple[bool, bool, int, int]:
-            budget = home.budget
-            return not home.supervisor.outage, size <= budget.room and home is usual, budget.room, budget.free
+        def merit(context: DeviceContext) -> tuple[bool, bool, int, int]:
+            budget = context.budget
+            return not context.supervisor.outage, size <= budget.room and context is usual, budget.room, budget.free
 
         return max(self.device_contexts, key=merit)
 

@@ -20,18 +20,18 @@ class TensorBindings:
     def __init__(
         self,
         device_contexts: Sequence[DeviceContext],
-        home: DeviceContext | None,
+        context: DeviceContext | None,
         inputs: Mapping[str, Resident],
         modified: Sequence[Resident] = (),
         keep: Keep = Keep.NONE,
         returned: frozenset[str] = frozenset(),
     ) -> None:
-        """Without a `home`, it may run anywhere."""
-        self.device_index = None if home is None else home.number
+        """Without a `context`, the job may run anywhere."""
+        self.device_index = None if context is None else context.number
         self.writes = bool(modified)
         self.origin: Origin | None = None  # once it has run
         self.kept: Tensors = {}  # the meta tensors of results that are in the worker, and are nobody's yet
-        self._homes = device_contexts
+        self._device_contexts = device_contexts
         self._inputs = inputs
         self._modified = modified
         self._keep = keep
@@ -41,7 +41,7 @@ class TensorBindings:
 
     @property
     def may_rerun(self) -> bool:
-        """After its worker's death."""
+        """Whether the job can run again after its worker's death."""
         return not self.writes and all(each.exists for each in self._inputs.values())
 
     def sent(self, inputs: Tensors) -> Tensors:
@@ -66,8 +66,10 @@ class TensorBindings:
     def _room_for_caches(self) -> int:
         if not self._inputs or self.device_index is None:
             return 0
-        home, owners = self._homes[self.device_index], {each.owner for each in self._inputs.values()}
-        return max(0, int(min(home.budget.free, home.device.run_memory, *(owner.memory_left for owner in owners))))
+        context, owners = self._device_contexts[self.device_index], {each.owner for each in self._inputs.values()}
+        return max(
+            0, int(min(context.budget.free, context.device.run_memory, *(owner.memory_left for owner in owners)))
+        )
 
     def ran(self, device_index: int, report: BindingReport) -> None:
         by_key = {each.key: each for each in self._inputs.values()}
@@ -75,8 +77,8 @@ class TensorBindings:
             if each := by_key.get(key):
                 each.used_by_worker(each in self._modified, prepacked_bytes)
             else:  # it moved away after this run's caller had left
-                self._homes[device_index].supervisor.drop(Drop(key))
-        self.origin = Origin(self._homes[device_index], self._keep_under if report.kept else None)
+                self._device_contexts[device_index].supervisor.drop(Drop(key))
+        self.origin = Origin(self._device_contexts[device_index], self._keep_under if report.kept else None)
         self.kept = {name: meta_tensor(*description) for name, description in report.kept.items()}
         if self._closed:
             self.close()
@@ -87,4 +89,4 @@ class TensorBindings:
         kept, self.kept = self.kept, {}
         for name in kept:
             assert self.origin is not None
-            self.origin.home.supervisor.drop(Drop((self._keep_under, name)))
+            self.origin.device_context.supervisor.drop(Drop((self._keep_under, name)))

@@ -14,6 +14,8 @@ _STRAGGLER_SECONDS = 1.0
 
 
 class WorkerPool:
+    """A `RunnerLoader` that loads each runner into every one of its workers."""
+
     def __init__(self, supervisors: Sequence[Supervisor]) -> None:
         self.supervisors = supervisors
 

@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 
 class ExitReason(Enum):
+    """Why a worker's process ended."""
+
     CRASHED = auto()  # by its own fault, a fatal device error included
     KILLED = auto()  # by someone else, or by the kernel for want of memory
     HUNG = auto()  # we killed it, because a run would not stop
@@ -21,6 +23,8 @@ class ExitReason(Enum):
 
 
 class WorkerExit(NamedTuple):
+    """The end of a worker's process, as fault attribution needs to know it."""
+
     reason: ExitReason
     description: str
     during_load: bool

@@ -85,6 +85,8 @@ class Loaded(NamedTuple):
 
 
 class Unload(NamedTuple):
+    """Free the runner of this key."""
+
     key: str
 
 

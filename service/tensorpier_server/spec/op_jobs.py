@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 from tensorpier.protocol.op_call import OpCall
 
-SEGMENT = "chain"
-# The name of the result that says how many links ran. No value has this name.
+SEGMENT = "segment"
+# The name of the result that says how many ops ran. No value has this name.
 PROGRESS = ""
-# No link starts later than this into a run, so that the queue can choose again.
+# No op starts later than this into a run, so that the queue can choose again.
 TURN_SECONDS = 0.005
 
 
 class SegmentOp(NamedTuple):
-    """One op. Its inputs and outputs are the names of values."""
+    """One op of a segment. Its inputs and outputs are the names of values."""
 
     step: str
     key: str
@@ -27,20 +27,22 @@ class SegmentOp(NamedTuple):
 
 
 class SegmentParams(NamedTuple):
-    """A job's params."""
+    """The params of a job that runs a segment."""
 
-    links: tuple[bytes, ...]  # pickled once, as that takes about as long as a small op
+    ops: tuple[bytes, ...]  # pickled once, as that takes about as long as a small op
     in_place: frozenset[str]  # the caller's resident tensors; a change to any other value is lost
 
 
 class Step(Enum):
+    """Which of a user op's three functions a job calls."""
+
     PROCESS = auto()
     RESHAPE = auto()
     DTYPE = auto()
 
 
 class UserJob(NamedTuple):
-    """Only the worker imports a plug-in, so all three of its functions come as jobs, with their params unparsed."""
+    """The params of a user op's job. They go unparsed, as only the worker imports the plug-in."""
 
     step: Step
     call: OpCall

@@ -8,13 +8,15 @@ T = TypeVar("T")
 
 
 class Prepacked(NamedTuple):
+    """One such form of a tensor, and its bytes."""
+
     value: Any
     size: int
 
 
 @dataclass(slots=True)
 class PrepackCache:
-    """One run's view. Inputs are known by name, and only the resident ones are in `known`.
+    """The prepacked forms that one run may read and add to, by the name of the resident input.
 
     What the run adds is shared only once the run is over, as the device may be working on it until then.
     """

@@ -71,7 +71,7 @@ def configure(
 
 
 class _Linked:
-    """Merging, slicing and resident tensors all stay outside it, where tensors have the shapes that clients see."""
+    """Renames and reshapes a runner's tensors as its config says. Batching sees only the clients' shapes."""
 
     def __init__(self, runner: Runner, links: Links) -> None:
         self.on_device = runner.on_device

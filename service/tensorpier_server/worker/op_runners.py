@@ -22,6 +22,8 @@ from tensorpier_server.spec.tensors import DeviceTensors, Tensors
 
 
 class OpRunner:
+    """The runner of a built-in op, on our kernels or on torch's."""
+
     def __init__(self, op: Op, device: Device, max_result_bytes: int, on_torch: bool = False) -> None:
         self.on_device = on_torch
         self.op = op
@@ -46,6 +48,8 @@ class OpRunner:
 
 
 class UserOpRunner(OpRunner):
+    """The runner of a plug-in's op, which also answers questions about its outputs' shapes and types."""
+
     def run(self, inputs: Tensors, outputs: tuple[str, ...], params: UserJob, scope: Scope) -> Tensors:
         step, call, about = params
         parsed = self.op.parse_params(call.params, call.struct)

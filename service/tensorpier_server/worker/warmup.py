@@ -24,6 +24,8 @@ _DATA_FOLDER = "warmup"
 
 
 class Warmup(NamedTuple):
+    """A model's warm-up samples, and the limits that they run under."""
+
     samples: Sequence[Sample]
     listing: Listing
     max_run_seconds: float

@@ -195,7 +195,7 @@ class _Evaluation:
     def _device_for(self, names: Iterable[str]) -> DeviceContext:
         """The device of a job's largest resident input or, without one, each working device in turn."""
         if residents := [value for name in names if isinstance(value := self._values.get(name), Resident)]:
-            return max(residents, key=lambda resident: resident.size).home
+            return max(residents, key=lambda resident: resident.size).device_context
         device_contexts = [
             device for device in self._store.device_contexts if device.supervisor.ready
         ] or self._store.device_contexts
