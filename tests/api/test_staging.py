@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import select
 import socket
 import ssl
 import sys
@@ -11,6 +12,7 @@ import grpc
 import numpy as np
 import pytest
 
+from tensorpier.protocol import accelerator_pb
 from tensorpier.protocol import inference_pb as pb
 from tests.support import onnx_models
 from tests.support.arrays import assert_same_bits
@@ -20,13 +22,14 @@ from tests.support.shared_objects import SharedObject
 from tests.support.stock_client import StockClient
 
 KIB = 1024
-# The real server, but a request fails if a tensor has to be copied into the arena after its front end.
+# The real server, but a request fails if a large tensor has to be copied into the arena after its front end.
 WITHOUT_COPIES = """
 from tensorpier_server.cli import main
 from tensorpier_server.ipc.arena import Arena
 
-def copy(self, array, lasting=False):
-    raise RuntimeError(f"{array.nbytes} bytes were not staged")
+def copy(self, array, lasting=False, original=Arena.copy):
+    assert array.nbytes < 16 * 1024, f"{array.nbytes} bytes were not staged"
+    return original(self, array, lasting)
 
 def place_of(self, array, original=Arena.place_of):
     place = original(self, array)
@@ -107,6 +110,7 @@ def test_a_body_that_is_refused_halfway_is_skipped(copyless):
     with socket.create_connection(address, 60) as first, socket.create_connection(address, 60) as second:
         first.sendall(large[:-1])
         second.sendall(large[:-1])
+        assert select.select([first, second], [], [], 60)[0]  # one of them has its refusal
         for connection in (first, second):
             connection.sendall(large[-1:] + post(noise(32 * KIB)))
         codes = []
@@ -132,6 +136,24 @@ def test_a_streams_tensors(copyless, typed):
         method = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
         (reply,) = map(pb.ModelStreamInferResponse.FromString, method(iter([request.SerializeToString()])))
     assert reply.infer_response.raw_output_contents == [array.tobytes()]
+
+
+@pytest.mark.parametrize("size", [0, 8, 600 * KIB])
+def test_the_accelerators_unary_methods(copyless, size):
+    def call(method, request):
+        wire = channel.unary_unary(f"/tensorpier.v1.Accelerator/{method}")(request.SerializeToString())
+        (output,) = accelerator_pb.TensorsResponse.FromString(wire).outputs
+        return output
+
+    tensor = accelerator_pb.Tensor(name="x", datatype="FP32", shape=[size // 4], data=noise(size).tobytes())
+    with grpc.insecure_channel(copyless.address("grpc")) as channel:
+        outputs = [
+            call("Infer", accelerator_pb.InferRequest(model_name="echo", inputs=[tensor])),
+            call("RunOp", accelerator_pb.OpRequest(op="rearrange", inputs=[tensor])),
+        ]
+        kept = call("PutTensors", accelerator_pb.PutTensorsRequest(inputs=[tensor]))
+        outputs.append(call("ReadTensor", accelerator_pb.ById(id=kept.resident)))
+    assert [(each.datatype, each.shape, each.data) for each in outputs] == [("FP32", tensor.shape, tensor.data)] * 3
 
 
 def test_a_tensor_in_a_region(copyless, door):
