@@ -1,14 +1,22 @@
 """A remembered layout decodes a request exactly as the codec does."""
 
+import asyncio
 import json
+from functools import partial
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorpier import ElementType, OdlaError
+from tensorpier.protocol import inference_pb
+from tensorpier_server.api.grpc.layouts import CachingDecoder
+from tensorpier_server.api.grpc.tensor_codec import decode_open
 from tensorpier_server.api.http import bodies, tensor_codec
 from tensorpier_server.api.http.layouts import LayoutCache
+from tensorpier_server.api.staging import on_heap
+from tensorpier_server.tenants.request_context import RequestContext
+from tensorpier_server.tenants.tenant import Caller
 from tests.scheduler.simulation import caller
 
 TENANT = caller("a").tenant
@@ -62,3 +70,22 @@ def test_strings_are_split_anew_each_time():
     cache, text, binary = LayoutCache(), json.dumps({"inputs": [tensor]}).encode(), b"\4\0\0\0text"
     cache.learn(TENANT, True, text, *tensor_codec.decode(text, binary, bodies.InferRequest, True))
     assert cache.decode(TENANT, True, text, binary) is None
+
+
+@given(st.lists(TENSORS, min_size=1, max_size=4), st.randoms(use_true_random=False))
+def test_grpc_requests_decode_as_without_the_cache(tensors, random):
+    async def outcome(decode, request):
+        try:
+            return plain((None, await decode(request, RequestContext(Caller(TENANT, ""), 0.0))))
+        except OdlaError as refusal:
+            return str(refusal)
+
+    async def compare():
+        cached, direct = CachingDecoder(on_heap).decode, partial(decode_open, stage=on_heap)
+        inputs = [{"name": how, "datatype": element.name, "shape": shape} for element, shape, how in tensors]
+        sizes = [np.zeros(shape, element.dtype).nbytes for element, shape, _ in tensors]
+        for raw in (map(bytes, sizes), *(map(random.randbytes, each) for each in (sizes, sizes[::-1], sizes[1:]))):
+            request = inference_pb.ModelInferRequest(inputs=inputs, raw_input_contents=list(raw))
+            assert await outcome(cached, request) == await outcome(direct, request)
+
+    asyncio.run(compare())

@@ -7,8 +7,8 @@ from tensorpier.protocol import inference_pb as pb
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api import load_parameters, rules
 from tensorpier_server.api.extensions import PARAMETERS, REGION, Extensions
-from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import Method, Rpc, status_of, text_of
+from tensorpier_server.api.grpc.layouts import CachingDecoder
 from tensorpier_server.api.grpc.replies import SerializedReply, infer_reply
 from tensorpier_server.api.grpc.streams import StreamMethod, Write
 from tensorpier_server.api.offloading import LOOP_BYTES
@@ -29,6 +29,7 @@ class InferenceService:
 
     def __init__(self, engine: Engine, admin: Admin, regions: Regions) -> None:
         self._engine, self._admin, self._regions = engine, admin, regions
+        self._decoder = CachingDecoder(lambda size: engine.allocate(size, False))
 
     def methods(self) -> dict[str, Method]:
         return {
@@ -112,7 +113,7 @@ class InferenceService:
         if request.parameters:
             _set_parameters(context, _values(request.parameters, _OF_A_REQUEST))
         rules.limit_tensors(request.inputs, request.outputs)
-        inputs = await tensor_codec.decode_open(request, context, lambda size: self._engine.allocate(size, False))
+        inputs = await self._decoder.decode(request, context)
         extended = len(inputs) < len(request.inputs)
         wanted = []
         for output in request.outputs:

@@ -1,0 +1,46 @@
+"""Remembers how small inference requests are laid out, since most clients describe the same inputs again and again."""
+
+from typing import TypeAlias
+
+import numpy as np
+
+from tensorpier.protocol import inference_pb as pb
+from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.api.grpc import tensor_codec
+from tensorpier_server.api.staging import Stage
+from tensorpier_server.ipc.arena import SHARED_BYTES
+from tensorpier_server.ops.operands import DType
+from tensorpier_server.tenants.request_context import RequestContext
+
+_LONGEST_DESCRIPTIONS = 2048
+_MOST_LAYOUTS = 1024
+
+_Layout: TypeAlias = list[tuple[str, Shape, DType]]
+
+
+class CachingDecoder:
+    """`tensor_codec.decode_open`, less its checks for inputs whose descriptions and sizes have passed them before.
+
+    It remembers only raw data that needs no check but of its length. Hits show in timing, so each tenant has its own.
+    """
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._layouts: dict[tuple[object, ...], _Layout] = {}
+
+    async def decode(self, request: pb.ModelInferRequest, context: RequestContext) -> list[tuple[str, Array]]:
+        is_small = context.payloads is None and context.reservation.size < SHARED_BYTES
+        if not (is_small and (raw := request.raw_input_contents[:])):
+            return await tensor_codec.decode_open(request, context, self._stage)
+        described = [tensor.SerializeToString() for tensor in request.inputs]
+        key = (context.caller.tenant, *described, *map(len, raw))
+        if (layout := self._layouts.get(key)) is not None:
+            return [(name, np.ndarray(shape, dtype, raw[at])) for at, (name, shape, dtype) in enumerate(layout)]
+        inputs = await tensor_codec.decode_open(request, context, self._stage)
+        # Strings and booleans have their values checked as they are read.
+        is_plain = all(array.dtype.kind not in "Ob" for _, array in inputs)
+        if is_plain and sum(map(len, described)) <= _LONGEST_DESCRIPTIONS:
+            if len(self._layouts) >= _MOST_LAYOUTS:
+                self._layouts.clear()
+            self._layouts[key] = [(name, array.shape, array.dtype) for name, array in inputs]
+        return inputs
