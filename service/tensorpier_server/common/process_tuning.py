@@ -22,7 +22,8 @@ def end_with_parent(parent: int) -> None:
 def use_one_heap() -> None:
     """Limits glibc to one arena.
 
-    Otherwise each thread that loads a model gets its own, which `malloc_trim` cannot shrink.
+    Otherwise each thread that loads a model or reads gRPC messages gets its own. What one has freed is then no use
+    to the others, and `malloc_trim` cannot shrink it.
     """
     ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
@@ -39,3 +40,4 @@ def tune_process() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)
     libc.mallopt(_M_TRIM_THRESHOLD, 128 * _MIB)
+    use_one_heap()
