@@ -50,17 +50,17 @@ def batching_notes(models: Iterable[Model]) -> Iterator[str]:
         yield f"  note    without pad_inputs, only requests of equal length share a batch: {_listed(list(unpadded))}"
 
 
-def banner(core: ServerState, http_address: str, grpc_address: str) -> str:
-    secure = "s" if core.settings.tls_cert else ""
-    entries = [entry for _, entry in sorted(core.models.repository.entries.items())]
+def banner(server: ServerState, http_address: str, grpc_address: str) -> str:
+    secure = "s" if server.settings.tls_cert else ""
+    entries = [entry for _, entry in sorted(server.models.repository.entries.items())]
     states = [state for entry in entries for state in entry.states()]
     models = [version.known for entry in entries for version in entry.serving.values() if version.known]
-    on_host = core.workers.host_fallback.reasons if core.workers.host_fallback else {}
-    tenants = [tenant.name for tenant in core.tenants]
+    on_host = server.workers.host_fallback.reasons if server.workers.host_fallback else {}
+    tenants = [tenant.name for tenant in server.tenants]
     key = "" if ANONYMOUS in tenants else ' -H "Authorization: Bearer $TENSORPIER_KEY"'
     ready = list(dict.fromkeys(state["name"] for state in states if state["state"] == "READY"))
-    user_ops = [op.name for op in core.ops if isinstance(op, ServedUserOp)]
-    if core.settings.example and not core.settings.model.get(example.NAME, ModelTable()).source:
+    user_ops = [op.name for op in server.ops if isinstance(op, ServedUserOp)]
+    if server.settings.example and not server.settings.model.get(example.NAME, ModelTable()).source:
         route, request = f"/v2/models/{example.NAME}/infer", json.dumps(example.REQUEST)
     else:
         route, request = "/v1/ops/topk/run", json.dumps(_TOPK_REQUEST)
@@ -69,13 +69,16 @@ def banner(core: ServerState, http_address: str, grpc_address: str) -> str:
             f"tensorpier {__version__} is ready",
             f"  HTTP    http{secure}://{http_address}  (a live view at /, OpenAPI at /docs)",
             f"  gRPC    grpc{secure}://{grpc_address}",
-            *(f"  device  {each.device.name}, {each.device.threads} threads" for each in core.workers.device_contexts),
+            *(
+                f"  device  {each.device.name}, {each.device.threads} threads"
+                for each in server.workers.device_contexts
+            ),
             *(f"  note    {kind.title} models run on the host worker's CPU: {why}" for kind, why in on_host.items()),
             f"  models  {_listed(ready)}",
             *_failures([state["reason"] for state in states if state["state"] != "READY"]),
             *batching_notes(models),
-            f"  ops     {len(core.ops) - len(user_ops)} built in" + "".join(f", {name}" for name in user_ops),
-            *(f"  failed  {reason}" for reason in core.ops.unavailable.values()),
+            f"  ops     {len(server.ops) - len(user_ops)} built in" + "".join(f", {name}" for name in user_ops),
+            *(f"  failed  {reason}" for reason in server.ops.unavailable.values()),
             f"  callers {_listed(tenants)}",
             "Try it:",
             f"  curl http{secure}://{http_address}{route}{key} -d '{request}'",

@@ -37,13 +37,12 @@ class PinnedModel:
     It records the request in the model's statistics: as a failure if the block raises, or else at `succeeded`.
     """
 
-    __slots__ = ("_began", "_sent_more", "model", "version")
+    __slots__ = ("_began", "model", "version")
 
     def __init__(self, version: Version, model: Model) -> None:
         self.model = model
         self.version = version
         self._began = time.perf_counter()
-        self._sent_more = False
 
     def __enter__(self) -> Model:
         return self.model
@@ -64,19 +63,11 @@ class PinnedModel:
         job = self.model.job(inputs, outputs)
         if stacked > 1 and (not job.by_rows or job.rows % stacked):
             raise Cause.BAD_REQUEST.error(f"these inputs cannot be {stacked} stacked requests")
-        job.on_partial = on_partial or self._drop_partial
+        job.on_partial = on_partial
         return job
 
     def succeeded(self, job: Job, result: JobResult, stacked: int = 1) -> None:
-        if self._sent_more:
-            raise Cause.NOT_OFFERED.error(
-                f"{job.target.label} sent more than one response, and this call takes only one; "
-                "use gRPC's ModelStreamInfer"
-            )
         self.model.counters.succeeded(job.rows, time.perf_counter() - self._began, result, stacked)
-
-    def _drop_partial(self, _: Tensors) -> None:
-        self._sent_more = True
 
 
 class JobSubmitter:

@@ -51,7 +51,10 @@ def deliver_partial(batch: Batch, outputs: Tensors) -> None:
     for position, request in enumerate(members):
         if parts is None or request.chunks is not None or request.job.on_partial is None:
             request.fail(
-                Cause.NOT_OFFERED.error(f"{request.job.target.label} sent responses that this call cannot take")
+                Cause.NOT_OFFERED.error(
+                    f"{request.job.target.label} sent more than one response, and this call takes only one; "
+                    "use gRPC's ModelStreamInfer"
+                )
             )
         elif not request.reply.done():
             request.has_responded = True
