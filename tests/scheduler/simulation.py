@@ -16,13 +16,15 @@ from tensorpier_server.ipc.exits import WorkerExit
 from tensorpier_server.ipc.messages import State
 from tensorpier_server.scheduler.requests import Limits
 from tensorpier_server.scheduler.scheduler import Scheduler
+from tensorpier_server.spec.device import CrowdedOutError
 from tensorpier_server.spec.jobs import Job, Target, Timing
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Caller, Tenant, TenantPolicy
 from tensorpier_server.worker.lane import HAND_BACK_SECONDS
 
 RESTART_SECONDS = 1.0
-BAD_INPUT = -1  # a poison that only fails its batch
+# Poisons that only fail their batch: always, or if the other lane was busy meanwhile.
+BAD_INPUT, NEEDS_ALL_MEMORY = -1, -2
 
 
 class _SkippingSelector(selectors.SelectSelector):
@@ -44,8 +46,17 @@ class FakeTimeLoop(asyncio.SelectorEventLoop):
 
 def simulate(scenario, **limits):
     async def main():
-        return await scenario(World(**limits))
+        asyncio.get_running_loop().set_exception_handler(note)
+        result = await scenario(World(**limits))
+        if raised_in_callbacks:
+            raise raised_in_callbacks[0]
+        return result
 
+    def note(_, context):
+        if "handle" in context:
+            raised_in_callbacks.append(context["exception"])
+
+    raised_in_callbacks = []
     with asyncio.Runner(loop_factory=FakeTimeLoop) as runner:
         return runner.run(main())
 
@@ -70,9 +81,11 @@ class _Lane:
 
     def __init__(self, worker):
         self.worker = worker
-        self.runs = []
+        self.runs, self.on_their_way = [], []
 
     def submit(self, calls):
+        if self.worker.dead:
+            return
         assert not self.runs or self.worker.device.is_accelerator, "a CPU's lane takes one submission at a time"
         self.worker.advance()
         was_idle = not self.runs
@@ -91,7 +104,8 @@ class _Lane:
         world.runs.append((self.worker.lanes.index(self), len(self.x)))
 
     def interrupt(self):
-        if self.runs and self.worker.world.obeys_interrupts:
+        # With a result on its way, the order is for a batch that has ended.
+        if self.runs and not self.on_their_way and self.worker.world.obeys_interrupts:
             self.worker.advance()
             self.left, self.stopped = 0.0, True
             self.worker.plan()
@@ -99,10 +113,12 @@ class _Lane:
     def end(self):
         world = self.worker.world
         wall = world.now() - self.began
-        outputs = {"y": self.x}
+        outputs, overlapped = {"y": self.x}, self.spent < wall - 1e-9
         if self.stopped or (self.x[:, 1] == BAD_INPUT).any():
             outputs = Cause.BAD_REQUEST.error("interrupted" if self.stopped else "bad input")
-        results = [BatchResult(State.FINISHED, outputs, Timing(0, wall, 0), self.spent, self.spent < wall - 1e-9)]
+        elif overlapped and (self.x[:, 1] == NEEDS_ALL_MEMORY).any():
+            outputs = CrowdedOutError(Cause.TOO_LARGE, "out of memory")
+        results = [BatchResult(State.FINISHED, outputs, Timing(0, wall, 0), self.spent, overlapped)]
         del self.runs[0]
         if wall > HAND_BACK_SECONDS and not self.worker.device.is_accelerator:
             results += [BatchResult(State.UNSTARTED, {}, Timing(0, 0, 0), 0.0, False)] * len(self.runs)
@@ -111,7 +127,8 @@ class _Lane:
             self.begin()
         for result in results:
             if world.trip:
-                asyncio.get_running_loop().call_later(world.trip, self.on_result, result)
+                self.on_their_way.append(result)  # timers that are due together fire in any order
+                asyncio.get_running_loop().call_later(world.trip, lambda: self.on_result(self.on_their_way.pop(0)))
             else:
                 self.on_result(result)
 
@@ -126,6 +143,7 @@ class _Worker:
         self.device = SimpleNamespace(is_accelerator=world.accelerator)
         self.advanced_at = world.now()
         self.timer = None
+        self.dead = False
 
     def busy(self):
         return [lane for lane in self.lanes if lane.runs]
@@ -155,8 +173,10 @@ class _Worker:
         for lane in self.lanes:
             lane.runs = []
         self.plan()
-        asyncio.get_running_loop().call_soon(
-            self.world.lose_worker, self.device_index, WorkerExit(reason, description, False)
+        self.dead = True
+        # After any result that is already on its way.
+        asyncio.get_running_loop().call_later(
+            2 * self.world.trip, self.world.lose_worker, self.device_index, WorkerExit(reason, description, False)
         )
 
 

@@ -85,3 +85,10 @@ def test_chunks_grow_until_a_fixed_cost_no_longer_dominates_them(fixed, settled)
         rows = batching.rows_of_a_chunk(whole, costs, 64, costs.predict(whole.size), contended=True)
         costs.learn(whole.size * rows // 64, fixed + 0.01 * rows)
     assert rows in settled
+
+
+def test_slow_values_at_sizes_that_others_do_not_send_are_not_taken_for_a_fixed_part():
+    costs = CostModel()
+    for size, seconds in [(1, 1.0), (4000, 0.01), (10**7, 1.0)]:
+        costs.learn(size, seconds)
+    assert batching.time_for_a_batch(costs, 0.01, contended=True) == batching.BATCH_SECONDS

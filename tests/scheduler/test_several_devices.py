@@ -119,3 +119,14 @@ def test_a_device_that_lacks_the_model_leaves_it_to_the_others():
         )
 
     simulate(scenario, devices=2)
+
+
+def test_a_free_accelerator_goes_before_a_second_batch_for_a_busy_one():
+    async def scenario(world):
+        model, who = target(by_rows=False), caller("a")
+        for _ in range(2):
+            await world.call(who, job(model, 0.001))
+        await world.call(who, job(target("other", False), 1), device_index=1)
+        return await asyncio.gather(*(world.call(who, job(model, 0.001)) for _ in range(2)))
+
+    assert simulate(scenario, devices=2, accelerator=True) == pytest.approx([0.001, 0.001])

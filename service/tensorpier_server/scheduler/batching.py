@@ -112,7 +112,7 @@ def split(jobs: Sequence[Job], outputs: Tensors) -> list[Tensors] | None:
     parts, start = [], 0
     for job in jobs:
         end = start + job.rows
-        parts.append({name: outputs[name][start:end] for name in job.outputs})
+        parts.append({name: outputs[name][start:end] for name in job.outputs if name in outputs})
         start = end
     if padding is None or not (longest := max(lengths := [_length_of(job) for job in jobs])):
         return parts

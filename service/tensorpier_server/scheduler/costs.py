@@ -1,6 +1,7 @@
 """Predicts a target's device time from its earlier batches: a fixed part, and a part that grows with the input."""
 
 import math
+import operator
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ _MUCH_CHEAPER = 1.25
 # Libraries plan each new shape. cuDNN takes 60 to 250 ms, and less than the floor here is noise.
 _LONGEST_WARM_UP_SECONDS = 0.3
 _SHORTEST_WARM_UP_SECONDS = 0.005
+
+_seconds = operator.attrgetter("seconds")
 
 
 class _Sample(NamedTuple):
@@ -84,6 +87,10 @@ class CostModel:
         sample = _Sample(size + _OVERHEAD_BYTES, seconds)
         self._own_levels[principal, sample.size.bit_length()] = _Level(sample, sample, self._batches)
 
+    def forget_own(self, size: int, principal: Hashable) -> None:
+        """Predict the principal's runs of this size from everyone's again."""
+        self._own_levels.pop((principal, (size + _OVERHEAD_BYTES).bit_length()), None)
+
     def is_untried(self, size: int) -> bool:
         """Whether batches of about this size lack a recent measurement, so that no prediction should rule them out."""
         level = self._levels.get((size + _OVERHEAD_BYTES).bit_length())
@@ -110,11 +117,11 @@ class CostModel:
         return _Level(best, sample, self._batches)
 
     def _fit_fixed_part(self) -> None:
-        """Where the line through the smallest and the largest batches meets a size of 0."""
-        measured = [known for known, level in self._levels.items() if level.measured_at >= 0]
-        if not measured:
+        """Where the line through the smallest and the largest batches meets a size of 0, but within every batch."""
+        samples = [level.best for level in self._levels.values() if level.measured_at >= 0]
+        if not samples:
             return
-        small, large = self._levels[min(measured)].best, self._levels[max(measured)].best
+        small, large = min(samples), max(samples)
         if large.size >= 1.5 * small.size:
             rate = (large.seconds - small.seconds) / (large.size - small.size)
-            self.fixed_seconds = max(0.0, min(small.seconds - rate * small.size, small.seconds, large.seconds))
+            self.fixed_seconds = max(0.0, min(small.seconds - rate * small.size, min(samples, key=_seconds).seconds))

@@ -85,7 +85,7 @@ class DeviceScheduler:
         self._worker: WorkerProcess | None = None
         self._in_flight: list[deque[Batch]] = [deque() for _ in LANES]
         self._shapes_seen: set[Hashable] = set()  # by this worker
-        self._warm_up_paid_until: dict[str, float] = {}  # by tenant
+        self._warm_up_paid_until: dict[str, float] = {}  # by tenant: when its allowance will be whole again
         self._watching = False
         self._culprits: list[Entry] = []  # to be charged once it is known how long the restart took
         self._lost_at = 0.0
@@ -161,9 +161,13 @@ class DeviceScheduler:
         self._queue.take(entry, entry.item.predict())
         self._note_start(MAIN, [entry], size, shape)
 
-    def fill_main_lane(self) -> None:
-        while self._worker is not None and self._queue and self._wants_a_batch(now := self._clock()):
-            if not (batches := self._policy.for_main_lane(now, behind_another=bool(self._in_flight[MAIN]))):
+    def fill_main_lane(self, only_if_free: bool = False) -> None:
+        main, short = self._in_flight
+        while self._worker is not None and self._queue and not (only_if_free and main):
+            if not self._wants_a_batch(now := self._clock()):
+                return
+            busy = bool(main or (short and not short[0].overran))
+            if not (batches := self._policy.for_main_lane(now, busy)):
                 return
             self._start(self._worker, MAIN, batches)
 
@@ -190,7 +194,7 @@ class DeviceScheduler:
         return (next_up := self._policy.next_in_turn()) is not None and not self.waits.holds(next_up, now)
 
     def _may_follow(self, running: Batch, now: float) -> bool:
-        """Whether to send a second batch now. It would be stuck behind one whose end cannot be foreseen."""
+        """Whether to send a second batch now. Never behind one whose end cannot be foreseen and might hold it up."""
         due = running.started + (1 - _LEAD_PART) * running.predicted - _LEAD_SECONDS
         if now < due - waits.SHORTEST_SECONDS:
             self.waits.wake_at(due, now)
@@ -199,7 +203,7 @@ class DeviceScheduler:
         on_course = now - running.started < 2 * running.predicted + _LEAD_SECONDS <= 4 * batching.BATCH_SECONDS
         if not on_course or running.shape not in self._shapes_seen or first.exclusive_seconds or first.runs_once:
             return False
-        # Or batches would shrink to what arrives during a launch.
+        # It must be at least half as large as the running one, or batches would shrink to a request or two.
         if 2 * len(self._queue) < len(running.entries) or (next_up := self._policy.next_in_turn()) is None:
             return False
         return not any(self._queue.is_owed_a_turn(entry, next_up) for entry in running.entries)
@@ -272,8 +276,9 @@ class DeviceScheduler:
         for entry, share in zip(entries, shares, strict=True):
             entry.item.device_seconds += (seconds - warm_up) * share
         if isinstance(outputs, OdlaError):
+            was_awaited = not first.reply.done()
             results.deliver_error(batch, outputs, result, limits.max_run_seconds)
-            if alone and first.device_seconds > seconds and first.reply.done():  # it had run before, with others
+            if alone and first.was_in_failed_batch and was_awaited and first.reply.done():
                 self._context.spoiled_a_batch(first)
             # Not for callers without a key, where the innocent may share a name with the one that hangs.
             if alone and batch.overdue_at is not None and first.caller.tenant.keyed:
@@ -284,6 +289,9 @@ class DeviceScheduler:
             self._shapes_seen.add(batch.shape)
             if not warm_up or seconds - warm_up > 2 * batch.predicted:
                 first.costs.learn(batch.size, seconds - warm_up, principal, first_run)
+            # The whole batch beat what its leader was to take alone. If it is always batched, nothing else shows that.
+            if not alone and entries[0].charged > 2 * seconds:
+                first.costs.forget_own(first.part.size, first.principal)
         if seconds < waits.SHORTEST_SECONDS and alone and not (self._queue or first.must_run):
             # No turn depends on this charge, so the response need not wait for it.
             self._loop.call_soon(self._charge, entries, shares, rows, seconds, warm_up)
@@ -324,12 +332,12 @@ class DeviceScheduler:
                 self._worker.lanes[lane].interrupt()
 
     def _running(self) -> list[Batch]:
-        """An accelerator starts on each batch as it comes, and a CPU on one in each lane."""
+        """The batches that may have begun: all those in flight on an accelerator, and each lane's oldest on a CPU."""
         most = None if self.is_accelerator else 1
         return [batch for in_flight in self._in_flight for batch in itertools.islice(in_flight, most)]
 
     def _clear_other_suspects(self) -> None:
-        """A culprit explains the earlier deaths too, so they do not add up against one that was there each time."""
+        """A culprit explains the earlier deaths too, so those no longer count against requests that ran with it."""
         for entry in self._policy.suspects:
             request = entry.item
             request.crashes = min(request.crashes, 1)

@@ -15,8 +15,10 @@ _LEAD_SECONDS = 0.005
 _PROBED_BYTES = 4096
 # A batch is long, and worth overtaking, from this length on.
 LONG_SECONDS = 0.004
+# A short batch takes at most half of the long one and this long, or else an eighth of it and the longest.
 _SHORT_SECONDS = 0.05
 _LONGEST_SHORT_SECONDS = 0.25
+# A sender has used far less time than a running one if it is behind by this many of that one's requests.
 _LIGHTER_BY_RUNS = 2.5
 # Beside a batch that has lasted this long, and may be endless, the short lane takes requests of up to this long.
 _STUCK_SECONDS = 1.0
@@ -59,8 +61,11 @@ class BatchPolicy:
             return None
         return next(filter(self._may_run, queue.in_order()), None)
 
-    def for_main_lane(self, now: float, behind_another: bool) -> list[list[Entry]]:
-        """One batch, or several tiny ones, which travel together to save round trips."""
+    def for_main_lane(self, now: float, busy: bool) -> list[list[Entry]]:
+        """One batch, or several tiny ones, which travel together to save round trips.
+
+        While the device is `busy` with another batch, a request that needs it to itself waits, and so do the rest.
+        """
         queue, predicted = self._queue, 0.0
         batches: list[list[Entry]] = []
         while queue and predicted < TINY_SECONDS:
@@ -74,7 +79,7 @@ class BatchPolicy:
             request = first.item
             seconds = request.predict()
             # A suspect runs alone, and a tiny batch is not held back for a long one to be packed.
-            if ((batches or behind_another) and request.exclusive_seconds) or (batches and seconds > LONG_SECONDS):
+            if ((batches or busy) and request.exclusive_seconds) or (batches and seconds > LONG_SECONDS):
                 break
             batches.append(self._take_batch(first, seconds, now, in_turn=out_of_turn is None))
             if self._starvation_guard is not None:
@@ -111,7 +116,10 @@ class BatchPolicy:
         return []
 
     def may_overtake(self, entry: Entry, running: Batch, now: float) -> bool:
-        """One that could join the next such batch waits for that, unless its sender has used far less time."""
+        """Whether it may take the short lane beside the running batch.
+
+        A request of that batch's group waits to join the next one instead, unless its sender has used far less time.
+        """
         leader = running.entries[0]
         if entry.group is not None and entry.group == leader.group and now - running.started <= _STUCK_SECONDS:
             own, rival = entry.rivals_with(leader)

@@ -41,7 +41,8 @@ class Request:
     deaths: int = 0  # how many workers died while running it
     crashes: int = 0  # how many of them by their own fault
     lost_seconds: float = 0.0  # in those batches
-    main_lane_only: bool = False
+    main_lane_only: bool = False  # it was refused memory beside another run, and is rerun with the device to itself
+    was_in_failed_batch: bool = False  # with others, so if it now fails alone, it was the cause
     has_responded: bool = False  # with partial outputs, which a rerun would repeat
     started_at: float = math.inf  # its latest batch
 

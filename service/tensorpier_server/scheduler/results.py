@@ -2,11 +2,12 @@
 
 import logging
 import operator
+from collections.abc import Hashable
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.executor.lane import BatchResult
 from tensorpier_server.scheduler import batching
-from tensorpier_server.scheduler.requests import Batch, Limits, Request, overdue
+from tensorpier_server.scheduler.requests import Batch, Entry, Limits, overdue
 from tensorpier_server.spec.device import CrowdedOutError
 from tensorpier_server.spec.jobs import Timing
 from tensorpier_server.spec.tensors import Tensors, result_too_large
@@ -24,7 +25,7 @@ def deliver(batch: Batch, rows: int, outputs: Tensors, timing: Timing, limits: L
         target.max_batch_size = 0
         first.chunks, first.part = None, first.job
         for entry in batch.entries:
-            entry.group = None
+            _rerun_in(None, entry)
         return False
     if target.observer is not None:
         target.observer.ran(rows, timing)
@@ -67,10 +68,11 @@ def deliver_error(batch: Batch, error: OdlaError, result: BatchResult, max_run_s
     if len(entries) > 1:
         was_stopped, halves = batch.overran or batch.overdue_at is not None, (object(), object())
         for position, entry in enumerate(entries):
-            entry.group = None if was_stopped else halves[2 * position // len(entries)]
-            if entry.item.has_responded:
-                entry.item.fail(_for_a_batch_mate(entry.item))
-    elif batch.overdue_at is not None:
+            entry.item.was_in_failed_batch = True
+            _rerun_in(None if was_stopped else halves[2 * position // len(entries)], entry)
+        return
+    entries[0].group = None  # if it runs again, it does so alone
+    if batch.overdue_at is not None:
         request.costs.distrust(request.part.size, result.device_seconds, request.principal)
         request.fail(overdue(request.job, max_run_seconds))
     elif request.runs_once:
@@ -81,6 +83,9 @@ def deliver_error(batch: Batch, error: OdlaError, result: BatchResult, max_run_s
         request.fail(error)
 
 
-def _for_a_batch_mate(request: Request) -> OdlaError:
-    """Not the batch's own error, which may tell of another tenant's input."""
-    return Cause.WORKER_LOST.error(f"{request.job.target.label} failed after it had sent some of its responses")
+def _rerun_in(group: Hashable | None, entry: Entry) -> None:
+    """One that cannot be rerun fails, though not with the batch's error, which may tell of another tenant's input."""
+    entry.group, request = group, entry.item
+    if request.has_responded:
+        label = request.job.target.label
+        request.fail(Cause.WORKER_LOST.error(f"{label} failed after it had sent some of its responses"))

@@ -55,6 +55,8 @@ class DevicePool:
         members = self.members
         if len(members) > 1:
             members = sorted(members, key=lambda member: member.device_seconds)
+            for member in members:  # before any accelerator takes a second batch
+                member.fill_main_lane(only_if_free=True)
         for member in members:
             member.fill_main_lane()
         for member in members:

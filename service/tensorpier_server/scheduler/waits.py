@@ -112,7 +112,7 @@ class Waits:
             self._loop.call_soon(self._turn)
             return
         self._turns_left = 0
-        if self._tiny and self._closes_at < math.inf:  # or the window is a later batch's, and has yet to open
+        if self._tiny and self._closes_at < math.inf:  # if it is inf, a later batch's window has yet to open
             self._wanted = 0
         self._dispatch()
 

@@ -129,7 +129,7 @@ class WorkerLane:
     def _launch(self, batch: RunBatch) -> _Run:
         stream, spec = self._stream, unpickled(batch.bindings)
         interrupt = self._interrupts[batch.serial] = Interrupt()
-        if self._stopped_serial == batch.serial:  # the order overtook the batch
+        if self._stopped_serial == batch.serial:  # its `Stop` came first, on the control socket
             interrupt.request()
         bindings = None if spec is None else RunBindings(self._store, spec, stream)
         allocate = self._runners.kept_memory.allocate if spec and spec.keep is Keep.ALL else self._results.empty

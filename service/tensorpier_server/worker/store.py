@@ -18,7 +18,7 @@ from tensorpier_server.spec.tensors import DeviceTensors
 @dataclass(eq=False, slots=True)
 class _Entry:
     tensor: Any
-    # Replaced, never changed: runs still use the old ones.
+    # Its prepacked forms. The dict is replaced and never changed, since a run may still be using the old one.
     forms: dict[Hashable, Prepacked] = field(default_factory=dict)
 
 
@@ -86,8 +86,8 @@ class RunBindings:
         arrays = any(isinstance(tensor, np.ndarray) for tensor in outputs.values())
         if self._spec.keep < (Keep.ALL if arrays else Keep.TENSORS):
             return results
-        # torch's may be views of an input, of a model's weights or of a graph's buffers. A read-only array is a view of
-        # an input, whose memory the server will reuse.
+        # A kept result needs memory of its own. A torch tensor may be a view of an input, of a model's weights or of a
+        # graph's buffers. A read-only array is a view of an input, whose memory the server will reuse.
         for name, tensor in outputs.items():
             if not (tensor.flags.writeable if isinstance(tensor, np.ndarray) else scope.outputs_are_fresh):
                 outputs[name] = self._stream.copy(tensor)
@@ -100,6 +100,9 @@ class RunBindings:
 
     def end(self, succeeded: bool) -> BindingReport:
         """Once the device is done with the run."""
+        if not succeeded:  # it failed after `keep`, and the server will not hear of these
+            for name in self._kept:
+                self._store.drop(Drop((self._spec.keep_under, name)))
         sizes = {}
         with self._store.lock:
             for name, entry in self._entries.items():
