@@ -313,7 +313,7 @@ def test_a_bad_token_id_is_refused_and_its_batch_mates_are_answered(server, pier
         {"name": name, "datatype": "INT64", "shape": [1, 1], "data": [value]}
         for name, value in (("ids", bad_id), ("mask", 1))
     ]
-    assert server.http("POST", f"/v2/models/{model}/infer", {"inputs": tensors}).code == 400
+    assert server.http("POST", f"/v2/models/{model}/infer", {"inputs": tensors}, key=None).code == 400
 
 
 def test_a_program_changes_neither_a_resident_input_nor_its_own_buffers(pier):
