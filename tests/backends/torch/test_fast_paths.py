@@ -2,6 +2,7 @@
 
 import logging
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -63,11 +64,12 @@ def test_convolutions_run_channels_last_with_the_exported_layout_outside(path, p
         assert least <= error_of(got, due) < most
 
 
-def test_a_layout_that_changes_the_result_is_not_used(path, caplog):
+def test_a_layout_that_changes_the_result_is_not_used(path, caplog, monkeypatch):
     def through_a_view(y):
         y.view(-1).add_(5)
         return y
 
+    monkeypatch.setattr(effects, "writes_depend_on_strides", lambda module: False)
     module, x = convolving(through_a_view), torch.randn(3, 3, 6, 6)
     loaded = Loaded(save(path, module, x), TORCH_CPU)
     assert "runs without channels last, which failed the self-check" in caplog.text
@@ -210,3 +212,32 @@ def test_probes_keep_to_the_exported_ranges(path):
     module = Function(lambda x, layer: layer(x), layer=nn.Linear(4, 4))
     loaded = Loaded(save(path, module, torch.ones(6, 6, 4), shapes=shapes), precision="bf16")
     assert loaded.forms.eager.rewrites.precision == "bf16"
+
+
+def _clamps_through_a_view(x, conv):
+    y = conv(x)
+    y.view(len(y), -1).clamp_(-2, 2)
+    return y
+
+
+def _clamps_under_a_view(x, conv):
+    flat = (y := conv(x)).flatten(1)
+    y.clamp_(-2, 2)
+    return flat
+
+
+@pytest.mark.parametrize("function", [_clamps_through_a_view, _clamps_under_a_view])
+def test_a_write_that_no_probe_shows_still_reaches_a_view(function, tmp_path):
+    module, x = Function(function, conv=torch.nn.Conv2d(3, 4, 1).requires_grad_(False)), torch.ones(2, 3, 4, 4)
+    loaded = Loaded(save(tmp_path / "model.pt2", module, x, shapes=None))
+    np.testing.assert_allclose(loaded({"x": 1000 * x.numpy()})["output0"], module(1000 * x), atol=1e-3)
+
+
+def test_precision_does_not_round_positions(tmp_path):
+    def rotary(x, frequencies, linear):
+        return linear(x) + (torch.arange(x.shape[0]).float()[:, None] @ frequencies).cos()
+
+    module = Function(rotary, frequencies=torch.linspace(0.1, 1, 8)[None], linear=torch.nn.Linear(8, 8))
+    loaded, x = Loaded(save(tmp_path / "model.pt2", module, torch.ones(4, 8)), precision="bf16"), torch.ones(2000, 8)
+    assert loaded.forms.eager.rewrites.precision == "bf16"
+    np.testing.assert_allclose(loaded({"x": x.numpy()})["output0"], module(x).detach(), atol=0.05)

@@ -13,6 +13,8 @@ _ALWAYS_NEW = nodes.names(
     "scaled_dot_product_attention"
 )
 _CHECKED_ON_THE_HOST = nodes.names("inverse linalg_inv linalg_solve linalg_cholesky linalg_svd linalg_eigh")
+# These return a view or a copy, as their argument's strides decide.
+_VIEW_OR_COPY = nodes.names("view _unsafe_view view_as reshape reshape_as flatten ravel contiguous")
 # Normalisations in training mode update these, and do not say so either.
 _STATISTICS = ("running_mean", "running_var")
 
@@ -27,6 +29,24 @@ def written_placeholders(module: GraphModule) -> set[Node]:
             written.update(*(shares.get(target, ()) for target in _written_by(node)))
             shares[node] = set().union(*(shares.get(source, ()) for source in _viewed_by(node)))
     return written
+
+
+def writes_depend_on_strides(module: GraphModule) -> bool:
+    """Whether it writes to memory that a reshaped tensor shares with its source, and would not in another layout."""
+    shares: dict[Node, set[Node]] = {}  # the values whose memory each value may lie in
+    reshaped: set[Node] = set()
+    for node in module.graph.nodes:
+        shares[node] = {node}
+        if node.op != "call_function":
+            continue
+        if any(shares[target] & reshaped for target in _written_by(node)):
+            return True
+        if any(map(writes_depend_on_strides, nodes.subgraphs(node))):
+            return True
+        shares[node].update(*(shares[source] for source in _viewed_by(node)))
+        if nodes.aten_name(node) in _VIEW_OR_COPY or "memory_format" in node.kwargs or nodes.subgraphs(node):
+            reshaped |= shares[node]
+    return False
 
 
 def makes_new_tensor(node: Node) -> bool:

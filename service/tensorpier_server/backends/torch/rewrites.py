@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_map_only
 
-from tensorpier_server.backends.torch import nodes
+from tensorpier_server.backends.torch import effects, nodes
 
 aten = torch.ops.aten
 
@@ -31,7 +32,8 @@ class Rewrites(NamedTuple):
 def suits_channels_last(module: GraphModule) -> bool:
     """It has 2-D convolutions, and no op whose result depends on strides."""
     calls = list(nodes.calls(module))
-    return any(map(_is_conv2d, calls)) and not any(nodes.aten_name(node).startswith("as_strided") for node in calls)
+    reads_strides = any(nodes.aten_name(node).startswith("as_strided") for node in calls)
+    return any(map(_is_conv2d, calls)) and not reads_strides and not effects.writes_depend_on_strides(module)
 
 
 def to_channels_last(module: GraphModule, weights: dict[Node, Any]) -> None:
@@ -46,6 +48,7 @@ def to_channels_last(module: GraphModule, weights: dict[Node, Any]) -> None:
 
 def to_precision(module: GraphModule, weights: dict[Node, Any], dtype: torch.dtype, device: torch.device) -> None:
     """Readies a program to run under autocast. Weights are cast now, so that autocast need not do so in each run."""
+    _keep_positions_exact(module, weights, device)
     for node, weight in weights.items():
         if isinstance(weight, torch.Tensor) and weight.dtype is torch.float32 and _feeds_only(node, _PRODUCTS):
             weights[node] = weight.to(dtype)
@@ -88,6 +91,23 @@ def _feeds_only(node: Node, ops: frozenset[str]) -> bool:
         return name in ops or (name in _VIEWS and _feeds_only(user, ops))
 
     return bool(node.users) and all(map(is_one, node.users))
+
+
+def _keep_positions_exact(module: GraphModule, weights: dict[Node, Any], device: torch.device) -> None:
+    """A product that reads the inputs' sizes and not their values stays in FP32, as a rotary embedding's angles must.
+
+    In 16 bits it would pass the self-check, whose inputs are short, and be wrong for a long text.
+    """
+    inputs = {node.name: node for node in nodes.placeholders(module) if node not in weights}
+    for node, origin in nodes.origins(module, inputs).items():
+        if nodes.aten_name(node) in (*_PRODUCTS, "einsum") and origin.sizes and not origin.values and _is_fp32(node):
+            op: Any = node.target
+            node.target, node.args = _in_fp32, (device.type, op, *node.args)
+
+
+def _in_fp32(device_type: str, op: Any, *arguments: Any, **options: Any) -> Any:
+    with torch.autocast(device_type, enabled=False):
+        return op(*tree_map_only(torch.Tensor, torch.Tensor.float, arguments), **options)
 
 
 def _keep_large_constants(node: Node, dtype: torch.dtype) -> None:
