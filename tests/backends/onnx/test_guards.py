@@ -347,3 +347,49 @@ def test_a_guarded_model_with_a_wrong_byte_loads_or_is_refused(tmp_path):
             refusals += 1
             assert "tensorpier_" not in str(failure)  # the error is about the model's nodes, and not ours
     assert 0 < refusals < 150
+
+
+def test_a_constant_index_beyond_a_short_input_is_refused(tmp_path):
+    built = build([node("Gather", ["x", "third"], ["y"], axis=1)], {"x": floats(2, 3)}, third=np.int64(2))
+    runner = load_model(built, tmp_path)
+    np.testing.assert_array_equal(run(runner, x=floats(2, 3))["y"], floats(2, 3)[:, 2])
+    assert refused(runner, x=floats(2, 2)).startswith("the shape of input 'x' gives a Gather node the index 2,")
+    built.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 3
+    assert not load_model(built, tmp_path).guards.flagged
+
+
+def test_a_text_longer_than_an_embeddings_own_positions_is_refused(tmp_path):
+    embed = node(EMBED.op_type, ["ids", "", "table", "table", "", "ones", "ones"], ["y", "mask"], domain=MICROSOFT)
+    ids = np.ones((1, 11), np.int32)
+    built = build([embed], {"ids": ids}, table=TABLE, ones=ONES)
+    runner = load_model(built, tmp_path)
+    np.testing.assert_array_equal(run(runner, ids=ids[:, 1:])["y"], unguarded(built, ids=ids[:, 1:]))
+    assert "'ids' gives a EmbedLayerNormalization node more tokens than" in refused(runner, ids=ids)
+
+
+QUANTIZED = {"w": np.ones((4, 12), np.uint8), "b": floats(12), "scale": np.float32(1)}
+CRASH_IF_EMPTY = {
+    "LSTM": (node("LSTM", ["x", "w", "w"], ["y"], hidden_size=4), {"w": floats(1, 16, 4)}),
+    "GRU": (node("GRU", ["x", "w", "w"], ["y"], hidden_size=4), {"w": floats(1, 12, 4)}),
+    "Einsum": (node("Einsum", ["x", "x"], ["y"], equation="bsd,btd->bst"), {}),
+    "MultiHeadAttention": (node("MultiHeadAttention", ["x"] * 3, ["y"], domain=MICROSOFT, num_heads=1), {}),
+    "QAttention": (
+        node("QAttention", ["x", "w", "b", "scale", "scale"], ["y"], domain=MICROSOFT, num_heads=1),
+        QUANTIZED,
+    ),
+}
+
+
+@pytest.mark.parametrize("op", CRASH_IF_EMPTY)
+def test_an_empty_tensor_never_reaches_a_kernel_that_it_would_crash(op, tmp_path):
+    x = np.ones((2, 3, 4), np.uint8 if op == "QAttention" else np.float32)
+    built = build([CRASH_IF_EMPTY[op][0]], {"x": x}, **CRASH_IF_EMPTY[op][1])
+    runner = load_model(built, tmp_path)
+    np.testing.assert_array_equal(run(runner, x=x)["y"], unguarded(built, x=x))
+    for empty in (x[:0], x[:, :0], x[:, :, :0]):
+        assert refused(runner, x=empty) == f"input 'x' gives a {op} node an empty tensor, which it cannot take"
+
+
+def test_an_einsum_still_takes_one_empty_operand(tmp_path):
+    built = build([node("Einsum", ["x", "table"], ["y"], equation="nd,kd->nk")], {"x": floats(0, 4)}, table=TABLE)
+    assert run(load_model(built, tmp_path), x=floats(0, 4))["y"].shape == (0, 10)

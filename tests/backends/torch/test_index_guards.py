@@ -163,3 +163,13 @@ def test_a_bad_id_in_a_batch_fails_only_its_own_request(tmp_path, device, thread
         for failure in (too_large, negative):
             assert (failure.status, f"input 'x' {GUARDED}" in str(failure)) == (INVALID, True)
         assert server.status()["worker_restarts"] == 0
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 3)])
+def test_a_mask_may_select_no_more_places_than_its_source_has_elements(tmp_path, shape):
+    module = Function(lambda x, table: table[:2, :3].masked_scatter(x, table[9]), table=TABLE)
+    loaded = Loaded(save(tmp_path / "model.pt2", module, torch.zeros(shape, dtype=torch.bool), shapes=None))
+    x = np.ones(shape, bool)
+    assert f"input 'x' {GUARDED}" in refusal(INVALID, loaded, {"x": x})
+    x[..., 1] = False
+    np.testing.assert_array_equal(loaded({"x": x})["output0"], module(torch.from_numpy(x)))

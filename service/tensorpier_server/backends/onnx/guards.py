@@ -3,11 +3,13 @@
 A GPU's kernels do not check indices: they return a wrong value, or fault and take the device down. A guard replaces
 each bad index with 0 and counts it in one extra output, which is read once the run is over. That needs no wait for the
 device, and so it works in a CUDA graph. A subgraph cannot add an output, so there the guard makes a node fail instead.
+So do the guards of shapes on which a kernel would crash, or read beyond a table.
 """
 
 import re
 from collections import ChainMap
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 import onnx
@@ -53,6 +55,14 @@ _CHECKED_ON_THE_HOST = {
     **dict.fromkeys(("SequenceAt", "SequenceErase", "MaxUnpool", "ai.onnx.ml.ArrayFeatureExtractor"), 1),
     "SequenceInsert": 2,
 }
+# Their kernels end the process if the first input is empty. Einsum's does so if an empty axis is in two operands.
+_NEVER_EMPTY = (
+    *("GRU", "LSTM", "com.microsoft.DynamicQuantizeLSTM"),
+    *("com.microsoft.GroupQueryAttention", "com.microsoft.MultiHeadAttention", "com.microsoft.QAttention"),
+)
+# Unless they are given positions, they read as many rows of their input 3 as the text has tokens.
+_POSITIONAL = {"com.microsoft.EmbedLayerNormalization": 8, "com.microsoft.QEmbedLayerNormalization": -1}
+_GUARDED = frozenset([*_LOOKUPS, *_CHECKED_ON_THE_HOST, *_NEVER_EMPTY, "Einsum"])
 _SHAPE_READERS = ("Shape", "Size")
 # Their results hold only elements of their first input.
 _REARRANGING = ("Expand", "Reshape", "Slice", "Squeeze", "Tile", "Unsqueeze")
@@ -106,6 +116,7 @@ class Guards:
         self.flagged: list[_Guard] = []
         self.traps: dict[int, _Guard] = {}  # the guards in subgraphs, by the size in their error
         self.lookups: dict[str, _Origin] = {}  # the model's own nodes that may fail on an index, by name
+        self.shape_checks: dict[str, str] = {}  # our nodes that fail on a shape, by name, each with its message
 
     def check(self, flags: Array) -> None:
         """Raises for the first guard that met a bad index. Later ones may only have followed from it."""
@@ -122,13 +133,15 @@ class Guards:
             if f"{{{size}}}" in text:
                 return guard.error()
         nodes = _NODE_NAME.findall(text)
+        if nodes and nodes[-1] in self.shape_checks:
+            return Cause.BAD_REQUEST.error(self.shape_checks[nodes[-1]])
         if nodes and nodes[-1] in self.lookups and failure.cause is Cause.BAD_REQUEST:
             return Cause.BAD_REQUEST.error(f"{text} (its indices come from {self.lookups[nodes[-1]]})")
         return failure
 
 
 def has_lookups(nodes: Sequence[onnx.NodeProto], opset: int) -> bool:
-    return opset >= _OLDEST_OPSET and any(op in _LOOKUPS or op in _CHECKED_ON_THE_HOST for op in map(_op_of, nodes))
+    return opset >= _OLDEST_OPSET and not _GUARDED.isdisjoint(map(_op_of, nodes))
 
 
 def add_guards(model: onnx.ModelProto) -> Guards:
@@ -152,13 +165,13 @@ class _GuardWriter(NodeWriter):
         self._tensors = tensors
         self._in_subgraph = in_subgraph
         self._flags: list[str] = []
-        self._last_dims: dict[str, int] = {}
+        self._declared: dict[str, list[int]] = {}  # the shapes that the graph states, with 0 for a free size
 
     def rewrite(self, graph: onnx.GraphProto) -> None:
         self._tensors.update({weight.name: _Tensor(dims=tuple(weight.dims)) for weight in graph.initializer})
         for value in (*graph.input, *graph.value_info):
             if dims := value.type.tensor_type.shape.dim:
-                self._last_dims[value.name] = dims[-1].dim_value
+                self._declared[value.name] = [dim.dim_value for dim in dims]
         for node in editing.in_order(graph):
             made = self._follow(node)
             for body in editing.subgraphs(node):
@@ -196,22 +209,49 @@ class _GuardWriter(NodeWriter):
             indices, data = self._tensor(inputs[lookup.indices]), self._tensor(inputs[lookup.data])
             # Arithmetic on shapes runs on the host, where ONNX Runtime checks it, and where fusions look for it.
             on_shapes = data.origin.shapes and not data.origin.values
-            if indices.origin.values or (indices.origin.shapes and not on_shapes):
-                origins.append(indices.origin)
+            origin = indices.origin if indices.origin.values or not on_shapes else _Origin()
+            if not any(origin) and data.origin.values and not self._has_fixed_axis(node, lookup):
+                origin = _Origin(shapes=data.origin.values)  # a constant index, which a short request may not reach
+            if any(origin):
+                origins.append(origin)
                 # A repeated index is checked once.
                 source, *shape = (not lookup.tuples and indices.expansion) or [inputs[lookup.indices]]
-                safe = self._checked(node, lookup, source, _Guard(indices.origin, label))
+                safe = self._checked(node, lookup, source, _Guard(origin, label))
                 node.input[lookup.indices] = self.add("Expand", safe, *shape) if shape else safe
+        if inputs.get(0) and any(first := self._tensor(inputs[0]).origin):
+            self._guard_shapes(node, label, first)
         # A guarded node can still fail: in an empty axis, even 0 is out of range.
         if len(origins) == 1 and any(origins[0]):
             node.name = node.name or self.new_name()
             self._guards.lookups[node.name] = origins[0]
 
+    def _has_fixed_axis(self, node: onnx.NodeProto, lookup: _Lookup) -> bool:
+        dims, axis = self._declared.get(node.input[lookup.data], []), _axis_of(node, lookup)
+        return not lookup.tuples and -len(dims) <= axis < len(dims) and dims[axis] > 0
+
+    def _guard_shapes(self, node: onnx.NodeProto, label: str, first: _Origin) -> None:
+        """`first` is the origin of its first input. Shapes are on the host, so the run can fail before the kernel."""
+        op, add, given = _op_of(node), self.add, dict(enumerate(node.input))
+        if op in _NEVER_EMPTY or (op == "Einsum" and len(given) > 1):
+            operands = node.input if op == "Einsum" else node.input[:1]
+            flags = [add("Equal", add("Size", name), self.constant(0)) for name in operands]
+            count = reduce(partial(add, "Add"), [add("Cast", flag, to=TensorProto.INT64) for flag in flags])
+            bad, what = self._less(self.constant(int(op == "Einsum")), count), "an empty tensor, which it cannot take"
+        elif op in _POSITIONAL and not given.get(_POSITIONAL[op]):
+            sizes = (add("Gather", add("Shape", given[at]), self.constant(axis)) for at, axis in ((3, 0), (0, 1)))
+            bad, what = self._less(*sizes), "more tokens than it has positions for"
+        else:
+            return
+        # With every axis one longer, the Reshape fails.
+        shape = add("Add", add("Shape", given[0]), add("Cast", bad, to=TensorProto.INT64))
+        node.input[0] = add("Reshape", given[0], shape)
+        self._guards.shape_checks[node.input[0]] = f"{first} gives {label} {what}"
+
     def _checked(self, node: onnx.NodeProto, lookup: _Lookup, source: str, guard: _Guard) -> str:
         """Adds one guard, and returns the indices that are safe to use."""
         add = self.add
         attributes = {attribute.name: attribute.i for attribute in node.attribute}
-        data, axis = node.input[lookup.data], attributes.get(lookup.axis, lookup.fixed_axis)
+        data, axis = node.input[lookup.data], _axis_of(node, lookup)
         dims = self._tensor(data).dims
         if lookup.tuples:
             size = self._sizes(data, axis, source)
@@ -252,7 +292,7 @@ class _GuardWriter(NodeWriter):
 
     def _sizes(self, data: str, first: int, indices: str) -> str:
         """Those of the axes that the coordinates in `indices` address."""
-        if 0 < (count := self._last_dims.get(indices, 0)) <= _MOST_AXES:
+        if 0 < (count := self._declared.get(indices, [0])[-1]) <= _MOST_AXES:
             return self.add("Concat", *(self._size(data, first + axis) for axis in range(count)), axis=0)
         start = self.constant([first])
         end = self.add("Add", start, self.add("Gather", self.add("Shape", indices), self.constant([-1])))
@@ -274,6 +314,10 @@ class _GuardWriter(NodeWriter):
         more = self.add("Mul", self.add("Reshape", any_bad, self.constant([1])), self.constant(size - 1))
         zero = self.add("Reshape", self.constant([0]), self.add("Add", more, self.constant(1)))
         return self.add("ReduceSum", zero, keepdims=0)  # a second Reshape would be fused with it, and never fail
+
+
+def _axis_of(node: onnx.NodeProto, lookup: _Lookup) -> int:
+    return next((each.i for each in node.attribute if each.name == lookup.axis), lookup.fixed_axis)
 
 
 def _op_of(node: onnx.NodeProto) -> str:

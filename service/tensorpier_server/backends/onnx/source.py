@@ -77,7 +77,7 @@ class ModelSource(NamedTuple):
         if self.edit is not None:
             self.edit(editable.model)
         added = guards.add_guards(editable.model) if guarded else Guards()
-        if self.edit is None and not (added.flagged or added.traps or added.lookups):
+        if self.edit is None and not (added.flagged or added.traps or added.lookups or added.shape_checks):
             yield self.path, added
             return
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self.path.parent))

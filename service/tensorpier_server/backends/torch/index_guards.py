@@ -49,6 +49,9 @@ def add_guards(module: GraphModule, inputs: Mapping[str, Node]) -> list[Guard]:
                 size = use.size and node.graph.call_function(use.size, use.operands)
                 if argument == "offsets":
                     safe = node.graph.call_function(_ordered, (len(guards), use.indices, size))
+                elif argument == "mask":
+                    target = nodes.arguments(node)["self"]
+                    safe = node.graph.call_function(_thinned, (len(guards), use.indices, size, target))
                 else:
                     safe = node.graph.call_function(_clamped, (len(guards), use.indices, size, use.wraps, use.ignored))
             given = nodes.arguments(node)[argument]
@@ -90,6 +93,8 @@ def _uses(node: Node) -> Iterator[tuple[str, int | None, _Use]]:
         case "take_along_dim":
             wraps = given["dim"] is not None
             yield "indices", None, _Use(given["indices"], _axis, (given["self"], given["dim"]), wraps)
+        case "masked_scatter":
+            yield "mask", None, _Use(given["mask"], _axis, (given["source"], None))
         case "one_hot":
             classes = given["num_classes"]
             yield "self", None, _Use(given["self"], None if classes == -1 else _product, ([classes],))
@@ -139,6 +144,12 @@ def _ordered(number: int, offsets: torch.Tensor, size: Any) -> torch.Tensor:
     safe = offsets.clamp(0, size)
     safe[:1].zero_()
     return _noted(number, offsets, safe.cummax(0).values)
+
+
+def _thinned(number: int, mask: torch.Tensor, size: Any, target: torch.Tensor) -> torch.Tensor:
+    """Each place that a mask selects takes the next element of the source, of which there are `size`."""
+    mask = mask & torch.ones_like(target, dtype=torch.bool)
+    return _noted(number, mask, mask & (mask.flatten().cumsum(0).reshape(mask.shape) <= size))
 
 
 def _noted(number: int, index: torch.Tensor, safe: torch.Tensor) -> torch.Tensor:
