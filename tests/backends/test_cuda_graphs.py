@@ -13,6 +13,7 @@ from tensorpier_server.backends import background, cuda_graphs
 from tensorpier_server.backends.buckets import Buckets
 from tensorpier_server.backends.cuda_graphs import MOST_FAILURES, RECURRENCES, BucketGraphs, Recording
 from tensorpier_server.backends.device_runs import INDEX_FLAGS
+from tensorpier_server.devices.capture_mode import capture_lock
 from tensorpier_server.spec.backends import PYTORCH
 from tensorpier_server.spec.config_tensors import Listed, Listing
 from tensorpier_server.spec.description import Description
@@ -158,7 +159,9 @@ def test_a_faulty_graph_never_serves_and_is_soon_given_up(recorder, phrase, capl
 
 def test_graphs_are_bounded_in_memory_and_number_and_stale_ones_make_way(monkeypatch):
     large = Model(recorder=lambda run: FakeRecorder(run, TORCH_CPU.run_memory // 14))
-    assert sum(large.replays(1, length) for length in range(2, 9)) == 3
+    assert [large.replays(1, length) for length in range(20, 26)] == [True] * 4 + [False] * 2
+    # Larger buckets have left room for smaller ones.
+    assert [large.replays(1, length) for length in range(2, 6)] == [True, True, False, False]
     monkeypatch.setattr(cuda_graphs, "MOST_GRAPHS", 2)
     model = Model()
     assert [model.replays(1, length) for length in range(2, 6)] == [True, True, False, False]
@@ -171,7 +174,7 @@ def test_graphs_outlive_a_trim_unless_memory_is_needed(monkeypatch):
     assert model.replays(2, 5)
     model.graphs.trim()
     assert model.replays(2, 5, after=0)
-    assert cuda_graphs.release_all()
+    assert cuda_graphs.make_room(TORCH_CPU)
     assert (model.replays(2, 5, after=0), model.replays(2, 5)) == (False, True)
     monkeypatch.setattr(cuda_graphs, "_memory_is_scarce", lambda device: True)
     model.graphs.trim()
@@ -196,7 +199,7 @@ def test_a_lane_never_waits_for_a_capture(alone):
     try:
         assert [model.graphs.run(batch(4, 6), ()) for _ in range(RECURRENCES)] == [None] * RECURRENCES
         assert began.wait(60)
-        assert not background.capture_lock.acquire(blocking=False)
+        assert not capture_lock.acquire(blocking=False)
         # A smaller batch borrows the graph that is ready.
         assert (model.graphs.run(batch(3, 5), ()) is None) == alone
     finally:
@@ -231,3 +234,21 @@ def test_graphs_go_with_their_model_and_need_no_collection():
         assert [static() for static in statics] == [None]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("crowded", [True, False])
+def test_work_gets_the_graphs_memory_unless_it_asked_for_more_than_a_run_may(crowded, monkeypatch):
+    def work():
+        if model.replays(2, 5, after=0):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return "done"
+
+    model = Model()
+    assert model.replays(2, 5)
+    monkeypatch.setattr(cuda_graphs, "free_bytes", lambda device: TORCH_CPU.run_memory - crowded)
+    if crowded:
+        assert cuda_graphs.with_room(TORCH_CPU, work) == "done"
+    else:
+        with pytest.raises(torch.OutOfMemoryError):
+            cuda_graphs.with_room(TORCH_CPU, work)
+        assert model.replays(2, 5, after=0)

@@ -6,9 +6,7 @@ from collections.abc import Callable
 from functools import cache
 from queue import SimpleQueue
 
-# Held around each CUDA graph capture, of which a process can have one at a time, and around whatever waits for the
-# whole device, such as creating an ONNX Runtime CUDA session. That would break a capture on another thread.
-capture_lock = threading.RLock()
+from tensorpier_server.devices.capture_mode import ignore_other_threads_captures
 
 _jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
 _starting = threading.Lock()
@@ -36,6 +34,7 @@ def _start() -> None:
 
 
 def _run_jobs() -> None:
+    ignore_other_threads_captures()
     while True:
         try:
             _jobs.get()()

@@ -13,13 +13,14 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
 from tensorpier_server.backends import background, device_runs, self_check
 from tensorpier_server.backends.buckets import Bucket, Buckets, InputShapes
 from tensorpier_server.backends.device_runs import INDEX_FLAGS, DeviceRun
+from tensorpier_server.devices.capture_mode import between_captures, capture_lock
 from tensorpier_server.devices.torch_errors import device_fault
 from tensorpier_server.spec.description import Description
 from tensorpier_server.spec.device import CrowdedOutError, Device
@@ -30,11 +31,16 @@ MOST_GRAPHS = 160
 MOST_FAILURES = 3
 # A model that can hold no more graphs starts afresh once most of them have been unused for this long.
 STALE_SECONDS = 60.0
-_MEMORY_SHARE = 1 / 4  # of run_memory, for one model's graphs
+_MEMORY_SHARE = 1 / 2  # of run_memory, for one model's graphs
+# Only this part of it is for buckets larger than all before them. Smaller ones mostly reuse their memory, and gain the
+# most from a graph, so a burst of large batches must not shut them out.
+_GROWING_PART = 1 / 2
 _SCARCE_MEMORY = 1 / 10  # of the device's, free
 _MOST_SHAPES = 4096
 # Until its own bucket is ready, a batch may use one with up to this many times its elements.
 _LOOSEST_FIT = 2
+
+_Result = TypeVar("_Result")
 
 _models: "weakref.WeakSet[BucketGraphs]" = weakref.WeakSet()
 _models_lock = threading.Lock()
@@ -75,13 +81,13 @@ class _Pool:
         self.graphs: dict[Bucket, _Graph] = {}  # replaced and never changed, since lanes read it
         self.asked: Counter[Bucket] = Counter()
         self.refused: set[Bucket] = set()
-        self.size = self.captures = self.failures = 0
+        self.size = self.captures = self.failures = self.most_elements = 0
         self.paused = False
         self.lock = threading.Lock()
         self.replayed: Any = torch.get_device_module(device.type).Event()
 
     def record(self, recorder: Recorder, inputs: Mapping[str, torch.Tensor]) -> Recording:
-        with background.capture_lock:
+        with capture_lock:
             with self.lock:
                 self.paused = recorder.records_alone
             try:
@@ -158,7 +164,7 @@ class BucketGraphs:
     def _ask_for(self, pool: _Pool, bucket: Bucket) -> None:
         if pool.failures >= MOST_FAILURES:
             return
-        if self._is_full(pool):
+        if self._is_full(pool, bucket):
             stale_before = time.monotonic() - STALE_SECONDS
             if 2 * sum(graph.used_at < stale_before for graph in pool.graphs.values()) > len(pool.graphs):
                 background.submit(partial(_release_if_loaded, weakref.ref(self), weakref.ref(pool)))
@@ -169,8 +175,9 @@ class BucketGraphs:
         if pool.asked[bucket] == RECURRENCES:
             background.submit(partial(_prepare_if_loaded, weakref.ref(self), bucket))
 
-    def _is_full(self, pool: _Pool) -> bool:
-        return pool.captures >= MOST_GRAPHS or pool.size >= self._room or len(pool.refused) >= _MOST_SHAPES
+    def _is_full(self, pool: _Pool, bucket: Bucket) -> bool:
+        room = self._room * (_GROWING_PART if _elements(bucket.shapes) > pool.most_elements else 1)
+        return pool.captures >= MOST_GRAPHS or pool.size >= room or len(pool.refused) >= _MOST_SHAPES
 
     def _nearest(self, pool: _Pool, shapes: InputShapes) -> _Graph | None:
         most = _LOOSEST_FIT * _elements(shapes)
@@ -207,7 +214,9 @@ class BucketGraphs:
 
     def _prepare(self, bucket: Bucket) -> None:
         pool, shapes = self._pool, [list(shape) for shape in bucket.shapes]
-        if bucket in pool.graphs or bucket in pool.refused or self._is_full(pool) or pool.failures >= MOST_FAILURES:
+        if bucket in pool.graphs or bucket in pool.refused or pool.failures >= MOST_FAILURES:
+            return
+        if self._is_full(pool, bucket):
             return
         captures = pool.captures
         try:
@@ -218,10 +227,11 @@ class BucketGraphs:
             pool.refused.add(bucket)
             # A bucket that is too large, or that padding spoils, says nothing about the model's other buckets.
             padding_failed = bucket.pads_rows and isinstance(failure, self_check.Mismatch | IndexError)
-            too_large = isinstance(failure, MemoryError) or isinstance(device_fault(failure), CrowdedOutError)
+            too_large = isinstance(failure, MemoryError) or _is_out_of_memory(failure)
             pool.failures += pool.captures > captures and not padding_failed and not too_large
             log.warning("%s has no CUDA graph for inputs of %s: %r", self._label, shapes, str(failure))
         else:
+            pool.most_elements = max(pool.most_elements, _elements(bucket.shapes))
             pool.graphs = {**pool.graphs, bucket: graph}
             log.info("%s: a CUDA graph runs inputs of %s", self._label, shapes)
 
@@ -266,11 +276,45 @@ class BucketGraphs:
         return self_check.probe(self._signature, dict(zip(self._buckets.names, shapes, strict=True)), seed)
 
 
-def release_all() -> bool:
-    """Drops every model's graphs, for when the device is out of memory. Says whether there were any."""
+def make_room(device: Device) -> bool:
+    """For a device that is out of memory: frees what torch has cached, and every model's graphs if that is too little.
+
+    Says whether graphs went. A run that failed with `run_memory` to spare asked for too much, and costs nobody theirs.
+    """
+    place = torch.device(device.torch_device or "cpu")
+    _empty_cache(place)
+    if free_bytes(place) >= device.run_memory:
+        return False
     with _models_lock:
         models = list(_models)
-    return sum(model.release() for model in models) > 0
+    released = sum(model.release() for model in models) > 0
+    _empty_cache(place)
+    return released
+
+
+def with_room(device: Device, work: Callable[..., _Result], *arguments: object) -> _Result:
+    """Does the work, and once more if it ran out of device memory that graphs held. It must be safe to repeat."""
+    try:
+        return work(*arguments)
+    except Exception as failure:
+        if not _is_out_of_memory(failure) or not make_room(device):
+            raise
+    return work(*arguments)
+
+
+def free_bytes(device: torch.device) -> int:
+    """0 where that is not known."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+
+
+def _is_out_of_memory(failure: Exception) -> bool:
+    return isinstance(device_fault(failure) or failure, CrowdedOutError)
+
+
+def _empty_cache(device: torch.device) -> None:
+    if device.type != "cpu":
+        with between_captures():
+            torch.get_device_module(device.type).empty_cache()
 
 
 def _prepare_if_loaded(model: "weakref.ref[BucketGraphs]", bucket: Bucket) -> None:

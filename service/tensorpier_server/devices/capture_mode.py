@@ -1,10 +1,28 @@
-"""Keeps a thread's CUDA calls working while another thread captures a graph."""
+"""Keeps a thread's CUDA calls from failing, and from breaking a capture, while another thread captures a graph."""
 
 import contextlib
 import ctypes
 import os
+import threading
+from collections.abc import Iterator
 
 _THREAD_LOCAL = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+_LONGEST_CAPTURE_SECONDS = 2.0
+
+# Held around each CUDA graph capture, of which a process can have one at a time, and around whatever waits for the
+# whole device, such as creating an ONNX Runtime CUDA session. That would break a capture on another thread.
+capture_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def between_captures() -> Iterator[None]:
+    """For freeing device memory, which waits for the whole device. It does not wait out a load that holds the lock."""
+    held = capture_lock.acquire(timeout=_LONGEST_CAPTURE_SECONDS)
+    try:
+        yield
+    finally:
+        if held:
+            capture_lock.release()
 
 
 def ignore_other_threads_captures() -> None:

@@ -13,6 +13,7 @@ import torch
 
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.devices.capture_mode import between_captures
 from tensorpier_server.devices.driver import Event, HostEvent, NumpyStream, join, joined_shape
 from tensorpier_server.devices.torch_errors import device_fault
 from tensorpier_server.devices.torch_types import FROM_TORCH, TO_TORCH, bytes_of
@@ -64,7 +65,8 @@ class TorchDriver:
     def trim(self) -> None:
         if self.is_accelerator:
             self.api.set_device(self.device)
-            self.api.empty_cache()
+            with between_captures():
+                self.api.empty_cache()
 
 
 class TorchStream:

@@ -34,7 +34,12 @@ def load(spec: LoadSpec, device: Device, stream: Stream) -> tuple[Runner | None,
             options = spec.options._replace(
                 label=spec.label, listing=spec.listing, max_run_seconds=spec.max_run_seconds
             )
-            return configure(spec, *loader_of(spec.file.backend).load(spec.file, options, device), device, stream)
+            load_model = loader_of(spec.file.backend).load
+            if device.on_torch:
+                from tensorpier_server.backends.cuda_graphs import with_room
+
+                return configure(spec, *with_room(device, load_model, spec.file, options, device), device, stream)
+            return configure(spec, *load_model(spec.file, options, device), device, stream)
         case SizeQuery(backend, path):
             files = [path, *(path.parent / name for name in backend.external_files(path))]
             return None, sum(fingerprint(file)[1] for file in files)

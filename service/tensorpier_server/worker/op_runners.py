@@ -31,9 +31,12 @@ class OpRunner:
         self._max_result_bytes = max_result_bytes
         self._process: Callable[[list[Any], object, RunContext], list[Any]] = op.process
         if on_torch:
+            from tensorpier_server.backends.cuda_graphs import with_room
             from tensorpier_server.ops.nn.on_torch import process
 
-            self._process = partial(process, op)
+            # One that writes into an input cannot be run again.
+            writes = any(declared.modified for declared in op.definition.inputs)
+            self._process = partial(process, op) if writes else partial(with_room, device, process, op)
 
     def run(self, inputs: DeviceTensors, outputs: tuple[str, ...], params: Any, scope: Scope) -> DeviceTensors:
         device = self._device

@@ -97,7 +97,7 @@ def test_a_full_device_is_given_room_once_and_is_not_blamed_on_the_request(load,
 
     real, released, needed = onnxruntime.InferenceSession.run_with_iobinding, [], 1
     monkeypatch.setitem(providers._PROVIDERS, "nvidia", providers.provider_for(TORCH_CPU))
-    monkeypatch.setattr(cuda_graphs, "release_all", lambda: released.append(True))
+    monkeypatch.setattr(cuda_graphs, "make_room", lambda device: released.append(True))
     runner = load(onnx_models.scale(2), NVIDIA._replace(torch_device="cpu"))
     monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", full_at_first)
     assert run(runner, x=torch.ones(1, 1))["y"] == 2

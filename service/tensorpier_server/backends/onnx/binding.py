@@ -11,8 +11,8 @@ import torch
 
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.tensors import Array, element_count
-from tensorpier_server.backends import background, cuda_graphs
 from tensorpier_server.backends.onnx.providers import Provider, index_of
+from tensorpier_server.devices.capture_mode import capture_lock
 from tensorpier_server.devices.torch_types import TO_TORCH
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.runners import Scope
@@ -27,7 +27,7 @@ _sessions = itertools.count()
 
 
 def shared_stream(device: Device) -> Any:
-    with background.capture_lock:  # models load side by side
+    with capture_lock:  # models load side by side
         return session_streams(device)[next(_sessions) % SHARED_STREAMS]
 
 
@@ -122,12 +122,6 @@ class BoundSession:
         """Starts copying the tensor to the host, and has the scope check it once the device has finished."""
         on_host = torch.as_tensor(tensor).to("cpu", non_blocking=True)
         scope.checks.append(lambda: check(on_host.numpy()))
-
-    def free_device_memory(self) -> None:
-        """ONNX Runtime cannot use what CUDA graphs hold, or what torch has cached."""
-        cuda_graphs.release_all()
-        if self._device.type != "cpu":
-            self._api.empty_cache()
 
     def _take(self, name: str, value: Any) -> torch.Tensor | Array:
         element = self._outputs[name].element

@@ -5,16 +5,16 @@ import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 import onnxruntime
 import torch
 
 from tensorpier_server.backends import self_check
-from tensorpier_server.backends.cuda_graphs import BucketGraphs, Recording
+from tensorpier_server.backends.cuda_graphs import BucketGraphs, Recording, free_bytes
 from tensorpier_server.backends.device_runs import INDEX_FLAGS
 from tensorpier_server.backends.onnx import binding, errors
 from tensorpier_server.backends.onnx.runner import OnnxRunner, run_options
+from tensorpier_server.devices.capture_mode import ignore_other_threads_captures
 from tensorpier_server.spec.description import Description
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import ModelOptions
@@ -88,7 +88,7 @@ class SessionRecorder:
             raise MemoryError(f"{binding.GRAPH_STREAMS} ONNX models already have CUDA graphs") from None
         weakref.finalize(self, _free_streams.put, number)
         self._plain, self._device = plain, device
-        self._thread = ThreadPoolExecutor(1, "onnx graphs")
+        self._thread = ThreadPoolExecutor(1, "onnx graphs", ignore_other_threads_captures)
         self._graph_ids = 0
         self._runner = OnnxRunner(
             plain.source, device, {**plain.tuning, "enable_cuda_graph": "1"}, binding.session_streams(device)[number]
@@ -105,9 +105,10 @@ class SessionRecorder:
         options = run_options()
         options.add_run_config_entry("gpu_graph_id", str(self._graph_ids))
         replay = partial(self._launch, bound.launcher(io, options))
-        free = _free_bytes(self._device)
+        place = torch.device(str(self._device.torch_device))
+        free = free_bytes(place)  # ONNX Runtime does not say what its arena holds
         replay()  # the first call warms up and captures
-        size = max(0, free - _free_bytes(self._device)) + sum(tensor.nbytes for tensor in outputs.values())
+        size = max(0, free - free_bytes(place)) + sum(tensor.nbytes for tensor in outputs.values())
         size, self._uncounted = size + self._uncounted, 0
         return Recording(replay, outputs, size)
 
@@ -129,9 +130,3 @@ def _run_all(runner: OnnxRunner, inputs: Mapping[str, torch.Tensor]) -> dict[str
 def _bound(runner: OnnxRunner) -> binding.BoundSession:
     assert runner.bound is not None
     return runner.bound
-
-
-def _free_bytes(device: Device) -> int:
-    """ONNX Runtime does not say what its arena holds."""
-    api: Any = torch.cuda
-    return api.mem_get_info(device.torch_device)[0] if str(device.torch_device).startswith("cuda") else 0

@@ -15,13 +15,13 @@ import onnxruntime
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.backends import background
 from tensorpier_server.backends.onnx import errors, strings
 from tensorpier_server.backends.onnx.arenas import Arenas
 from tensorpier_server.backends.onnx.errors import RUNTIME_ERRORS
 from tensorpier_server.backends.onnx.guards import Guards
 from tensorpier_server.backends.onnx.providers import index_of, provider_for
 from tensorpier_server.backends.onnx.source import ModelSource
+from tensorpier_server.devices.capture_mode import between_captures, capture_lock
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.runners import Interrupt, Scope
 from tensorpier_server.spec.signature import FREE, Signature, TensorSpec
@@ -140,7 +140,8 @@ class OnnxRunner:
         options = run_options()
         options.terminate = True
         options.add_run_config_entry("memory.enable_memory_arena_shrinkage", self._arenas)
-        with contextlib.suppress(MemoryError, *RUNTIME_ERRORS):
+        freeing = between_captures() if self.provider.binds_to == "cuda" else contextlib.nullcontext()
+        with freeing, contextlib.suppress(MemoryError, *RUNTIME_ERRORS):
             blanks = {name: _blank(spec) for name, spec in self.signature.inputs.items() if not spec.optional}
             self._run(blanks, tuple(self.signature.outputs), options)
 
@@ -150,7 +151,9 @@ class OnnxRunner:
             return False
         self.trim()  # the arena may have been full of idle regions of other sizes
         if device_full and self.bound is not None:
-            self.bound.free_device_memory()
+            from tensorpier_server.backends.cuda_graphs import make_room
+
+            make_room(self._device)
         return True
 
     def _open_guarded(self, provider_options: dict[str, str]) -> tuple[Any, Guards]:
@@ -179,7 +182,7 @@ class OnnxRunner:
         options.add_session_config_entry("session.load_model_format", "ONNX")
         with (
             self.source.opened(options, guarded) as (model, guards),
-            background.capture_lock if self.provider.binds_to == "cuda" else contextlib.nullcontext(),
+            capture_lock if self.provider.binds_to == "cuda" else contextlib.nullcontext(),
             _cpu_arenas.for_a_load(options, self.source.size, self._device.run_memory),
         ):
             providers = [(self.provider.name, provider_options)]

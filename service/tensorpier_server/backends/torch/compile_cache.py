@@ -19,10 +19,10 @@ from typing import NamedTuple
 
 import torch
 
-from tensorpier_server.backends import background
 from tensorpier_server.backends.torch import compiler_main
 from tensorpier_server.backends.torch.compiled import CompiledProgram
 from tensorpier_server.backends.torch.rewrites import Rewrites
+from tensorpier_server.devices.capture_mode import capture_lock
 from tensorpier_server.spec.description import require_unchanged
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import ModelFile
@@ -80,7 +80,7 @@ def _key(job: CompileJob) -> str:
 
 
 def _load(job: CompileJob, package: Path) -> CompiledProgram:
-    with background.capture_lock:  # copying the weights to a GPU may wait for all of it
+    with capture_lock:  # copying the weights to a GPU may wait for all of it
         return CompiledProgram(package, torch.device(job.device.torch_device or "cpu"))
 
 

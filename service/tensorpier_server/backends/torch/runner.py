@@ -16,6 +16,7 @@ from tensorpier_server.backends.torch.archive import first_line
 from tensorpier_server.backends.torch.checkpoints import Progress
 from tensorpier_server.backends.torch.fast_paths import FastPaths, Forms
 from tensorpier_server.backends.torch.interface import Interface
+from tensorpier_server.devices.capture_mode import capture_lock
 from tensorpier_server.devices.torch_errors import device_fault
 from tensorpier_server.spec.description import Description
 from tensorpier_server.spec.device import Device
@@ -29,6 +30,8 @@ from tensorpier_server.spec.tensors import DeviceTensors
 LONG_RUN_BYTES = 512 * 2**20
 # On the CPU, a run is long if it is expected to take this share of `max_run_seconds`.
 _LONG_RUN_SHARE = 1 / 4
+# A capture on any thread takes over the device's random generator. A random op meanwhile fails with these words.
+_GENERATOR_IN_A_CAPTURE = "outside graph capture"
 _REFUSALS = (RuntimeError, IndexError, ValueError, AssertionError, ArithmeticError)
 
 log = logging.getLogger(__name__)
@@ -45,7 +48,7 @@ class ProgramRunner:
             torch.set_num_threads(device.threads)
         kind = torch.device(device.torch_device or "cpu").type
         self._new_event = torch.get_device_module(kind).Event if device.is_accelerator else None
-        self._run_memory = device.run_memory
+        self._device, self._run_memory = device, device.run_memory
         self._long_seconds = _LONG_RUN_SHARE * options.max_run_seconds
         self._label = options.label
         self._inputs = tuple(interface.inputs)
@@ -70,7 +73,7 @@ class ProgramRunner:
                     None if is_long or scope.interrupt.requested else self._run_whole(forms, given, shapes, outputs)
                 )
                 if results is None:
-                    results = self._run_eagerly(forms, given, progress)
+                    results = cuda_graphs.with_room(self._device, self._run_eagerly, forms, given, progress)
                 flags = results[INDEX_FLAGS].to("cpu", non_blocking=True) if INDEX_FLAGS in results else None
         except _REFUSALS as failure:
             raise self._translate(failure, forms, progress) from None
@@ -120,10 +123,11 @@ class ProgramRunner:
     def _run_eagerly(self, forms: Forms, inputs: Mapping[str, Any], progress: Progress) -> dict[str, torch.Tensor]:
         try:
             return forms.eager(inputs, progress)
-        except torch.OutOfMemoryError:
-            if not cuda_graphs.release_all():
+        except RuntimeError as failure:
+            if _GENERATOR_IN_A_CAPTURE not in str(failure):
                 raise
-        return forms.eager(inputs, progress)
+        with capture_lock:
+            return forms.eager(inputs, progress)
 
     def _check_indices(self, forms: Forms, flags: torch.Tensor | None) -> None:
         if flags is not None and True in (raised := flags.tolist()):
