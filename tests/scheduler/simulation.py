@@ -1,6 +1,7 @@
 """The real scheduler on a fake clock, with a pretend device whose runs take as long as their inputs say."""
 
 import asyncio
+import math
 import selectors
 from collections import Counter
 from types import SimpleNamespace
@@ -116,6 +117,8 @@ class _Lane:
         outputs, overlapped = {"y": self.x}, self.spent < wall - 1e-9
         if self.stopped or (self.x[:, 1] == BAD_INPUT).any():
             outputs = Cause.BAD_REQUEST.error("interrupted" if self.stopped else "bad input")
+        elif len(self.x) > world.most_rows:
+            outputs = Cause.TOO_LARGE.error("too many rows for its memory")
         elif overlapped and (self.x[:, 1] == NEEDS_ALL_MEMORY).any():
             outputs = CrowdedOutError(Cause.TOO_LARGE, "out of memory")
         results = [BatchResult(State.FINISHED, outputs, Timing(0, wall, 0), self.spent, overlapped)]
@@ -186,6 +189,7 @@ class World:
         self.now = asyncio.get_running_loop().time
         self.accelerator = device.pop("accelerator", False)
         self.fixed, self.warm_up, self.trip = (device.pop(name, 0.0) for name in ("fixed", "warm_up", "trip"))
+        self.most_rows = device.pop("most_rows", math.inf)
         assert not device
         limits = Limits(max_run_seconds, 2**30, 300.0, short_lane)
         # The fake clock cannot wait for a thread, so nothing is moved to shared memory.

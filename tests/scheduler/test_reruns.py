@@ -108,3 +108,29 @@ def test_a_batch_may_send_some_outputs_early_and_is_then_never_rerun():
     partials, ends = simulate(scenario, short_lane=False)
     assert partials == [["z"], ["z"]]
     assert all("had sent some of its responses" in str(end) for end in ends)
+
+
+@pytest.mark.parametrize("accelerator", [False, True])
+def test_batches_stay_within_the_memory_that_they_have_been_refused(accelerator):
+    async def scenario(world):
+        world.keep_calling(caller("a"), job(target(), 0.0001), 128)
+        await asyncio.sleep(1)
+        assert not world.failures()
+        return [rows for _, rows in world.runs]
+
+    rows = simulate(scenario, accelerator=accelerator, fixed=0.001, most_rows=12)
+    served = [each for each in rows if each <= 12]
+    assert sum(served) > 0.85 * sum(rows)
+    assert sum(served) / len(served) > 6
+
+
+def test_a_request_that_is_too_large_by_itself_does_not_shrink_the_batches_of_others():
+    async def scenario(world):
+        model = target()
+        await world.call(caller("a"), job(model, 0.0001))
+        calls = await queue_together(world, (caller("a"), job(model, 0.0001)), (caller("b"), job(model, 0.0001, 13)))
+        await asyncio.gather(*calls, return_exceptions=True)
+        await asyncio.gather(*await queue_together(world, *[(caller("c"), job(model, 0.0001))] * 12))
+        return [rows for _, rows in world.runs if rows > 1]
+
+    assert simulate(scenario, most_rows=12) == [14, 13, 12]

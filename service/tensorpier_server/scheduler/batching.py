@@ -46,12 +46,13 @@ def time_for_a_batch(costs: CostModel, own_seconds: float, contended: bool) -> f
 
 
 class BatchBudget:
-    """What a batch has left for more jobs, in rows and in predicted device time."""
+    """What a batch has left for more jobs, in rows, in bytes and in predicted device time."""
 
     def __init__(self, first: Job, costs: CostModel, seconds: float, may_explore: bool) -> None:
         """With `may_explore`, a size that has not been measured lately is tried if half of it fits."""
         self._costs = costs
         self._seconds = seconds
+        self._size_limit = costs.size_limit
         self._half_seconds = max(seconds, min(costs.predict(first.size), _UNCONTENDED_CHUNK_SECONDS)) * may_explore
         self._rows_left = first.target.max_batch_size - first.rows
         self._length = self._first_length = _length_of(first)
@@ -69,7 +70,9 @@ class BatchBudget:
         if job.rows > self._rows_left:
             return None
         costs, length = self._costs, self._length and _length_of(job)
-        seconds = costs.predict(size := self._size_with(job, length))
+        if (size := self._size_with(job, length)) > self._size_limit:
+            return None
+        seconds = costs.predict(size)
         if seconds > self._seconds and not (costs.is_untried(size) and costs.predict(size // 2) <= self._half_seconds):
             return None
         self._rows_left -= job.rows

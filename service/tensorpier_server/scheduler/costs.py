@@ -45,10 +45,20 @@ class CostModel:
         self._levels: dict[int, _Level] = {}
         self._own_levels: dict[tuple[Hashable, int], _Level] = {}
         self._batches = 0
+        self._size_limit = math.inf
+        self._size_limit_ends = 0  # in batches
 
     @property
     def known(self) -> bool:
         return bool(self._levels)
+
+    @property
+    def size_limit(self) -> float:
+        """The most bytes for a batch of several, while larger ones have lately been refused memory."""
+        return self._size_limit if self._batches < self._size_limit_ends else math.inf
+
+    def limit_size(self, size: float) -> None:
+        self._size_limit, self._size_limit_ends = size, self._batches + _STALE_BATCHES
 
     def predict(self, size: int, principal: Hashable = None) -> float:
         """A principal's own runs come first, because the values that it sends can matter as much as their size."""

@@ -1,6 +1,7 @@
 """Hands a batch's outputs or its error to its members. One that is left without either runs again."""
 
 import logging
+import math
 import operator
 from collections.abc import Hashable
 
@@ -65,6 +66,8 @@ def deliver_partial(batch: Batch, outputs: Tensors) -> None:
 def deliver_error(batch: Batch, error: OdlaError, result: BatchResult, max_run_seconds: float) -> None:
     """A batch of several is run again in halves, so that a bad input fails only its sender and costs few reruns."""
     entries, request = batch.entries, batch.entries[0].item
+    if error.cause is Cause.TOO_LARGE:
+        _note_too_large(batch, error, result.overlapped)
     if len(entries) > 1:
         was_stopped, halves = batch.overran or batch.overdue_at is not None, (object(), object())
         for position, entry in enumerate(entries):
@@ -81,6 +84,17 @@ def deliver_error(batch: Batch, error: OdlaError, result: BatchResult, max_run_s
         request.main_lane_only = True
     elif not batch.overran:
         request.fail(error)
+
+
+def _note_too_large(batch: Batch, error: OdlaError, overlapped: bool) -> None:
+    """Keeps later batches to half of one that was refused memory, unless one member proves to be the cause."""
+    first = batch.entries[0].item
+    if isinstance(error, CrowdedOutError) and overlapped:
+        return
+    if len(batch.entries) > 1:
+        first.costs.limit_size(min(first.costs.size_limit, batch.size / 2))
+    elif first.was_in_failed_batch:
+        first.costs.limit_size(math.inf)
 
 
 def _rerun_in(group: Hashable | None, entry: Entry) -> None:

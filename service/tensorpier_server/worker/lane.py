@@ -209,8 +209,15 @@ class WorkerLane:
             raise result_too_large(str(size), self._max_result_bytes)
 
     def _download(self, outputs: DeviceTensors) -> Tensors:
-        download, allocate = self._stream.download, self._results.empty
-        return {name: download(tensor, allocate) for name, tensor in outputs.items()}
+        arrays: Tensors = {}
+        try:
+            for name, tensor in outputs.items():
+                arrays[name] = self._stream.download(tensor, self._results.empty)
+        except Exception:
+            # The copies that are already queued must land before their memory can go to another batch.
+            self._stream.record().synchronize()
+            raise
+        return arrays
 
     def _pack(self, outputs: Tensors) -> list[PackedTensor]:
         in_use: list[Array] = []
