@@ -22,6 +22,7 @@ _PADDED = repositories.BATCHING + repositories.parameters(pad_inputs="x=0, mask=
 _BEYOND_THE_VOCABULARY = 50_000
 # Warm-up lasts until this many spells in a row bring no gain, as the server plans shapes and captures graphs meanwhile.
 _STEADY_SPELLS, _MOST_SPELLS, _GAIN = 3, 15, 1.05
+_LATENCIES_MEASURED = 9
 
 
 class _Case(NamedTuple):
@@ -103,7 +104,8 @@ def _triton_results(report, load, cases, device, seconds):
     with report.attempt("Triton"), repositories.triton({name: each for each, name in programs.items()}, device) as peer:
         for export, name in programs.items():
             for clients in _client_counts(cases[name]):
-                results[export, clients], _ = _measure(load, peer, name, export, clients, seconds)
+                with report.attempt(f"{cases[name].label} on Triton, {clients} clients"):
+                    results[export, clients], _ = _measure(load, peer, name, export, clients, seconds)
     return results
 
 
@@ -119,9 +121,12 @@ def _measure(load, server, model, export, clients, seconds):
 
     samples, rates = export.samples(), [0.0] * _STEADY_SPELLS
     for _ in range(_MOST_SPELLS):
-        rates.append(send(seconds / 3).per_second)
+        warm = send(seconds / 3)
+        rates.append(warm.per_second)
         if max(rates[-_STEADY_SPELLS:]) <= _GAIN * max(rates[:-_STEADY_SPELLS]):
             break
+    # perf_analyzer gives up if one of its three windows holds no response.
+    seconds = max(seconds, _LATENCIES_MEASURED * warm.median_milliseconds / 1e3)
     before = counts()
     result = _analyze(server, model, export, clients, seconds) if servers.PERF_ANALYZER.exists() else send(seconds)
     rows, batches = counts() - before
