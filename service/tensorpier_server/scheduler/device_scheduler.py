@@ -256,25 +256,25 @@ class DeviceScheduler:
             self._dispatch()
 
     def _conclude(self, batch: Batch, result: BatchResult, now: float) -> None:
-        """Answer a batch's members, learn its cost, and charge them."""
-        entries, first, seconds, limits = (
-            batch.entries,
-            batch.entries[0].item,
-            result.device_seconds,
-            self._context.limits,
-        )
-        alone, outputs = len(entries) == 1, result.outputs
+        """Answer a batch's members, and then account for it."""
+        entries, outputs, seconds, limits = batch.entries, result.outputs, result.device_seconds, self._context.limits
+        first, alone = entries[0].item, len(entries) == 1
         self.device_seconds += seconds
         if result.bindings is not None and first.bindings is not None:
             first.bindings.ran(self.device_index, result.bindings)
         if first.deaths and not batch.overran:  # a suspect runs alone, and the worker has survived it
             first.clear_suspicion()
-        first_run, principal = batch.shape not in self._shapes_seen, first.principal if alone else None
-        warm_up = self._warm_up_in(batch, seconds, principal, now) if first_run else 0.0
-        rows, size = sum([entry.item.part.rows for entry in entries]), sum([entry.item.part.size for entry in entries])
-        shares = [entry.item.part.size / size for entry in entries] if size else [1.0]
-        for entry, share in zip(entries, shares, strict=True):
-            entry.item.device_seconds += (seconds - warm_up) * share
+        warm_up = 0.0 if batch.shape in self._shapes_seen else self._warm_up_in(batch, seconds, now)
+        if alone:
+            rows, shares = first.part.rows, [1.0]
+            first.device_seconds += seconds - warm_up
+        else:
+            parts = [entry.item.part for entry in entries]
+            rows, size = sum([part.rows for part in parts]), sum([part.size for part in parts])
+            shares = [part.size / size for part in parts]
+            for entry, share in zip(entries, shares, strict=True):
+                entry.item.device_seconds += (seconds - warm_up) * share
+        succeeded = False
         if isinstance(outputs, OdlaError):
             was_awaited = not first.reply.done()
             results.deliver_error(batch, outputs, result, limits.max_run_seconds)
@@ -283,25 +283,38 @@ class DeviceScheduler:
             # Not for callers without a key, where the innocent may share a name with the one that hangs.
             if alone and batch.overdue_at is not None and first.caller.tenant.keyed:
                 self._context.count_offence(first, proven=False)
-        elif results.deliver(batch, rows, outputs, result.timing, limits):
+        else:
+            succeeded = results.deliver(batch, rows, outputs, result.timing, limits)
+
+        def account() -> None:
+            if succeeded:
+                self._learn(batch, seconds, warm_up)
+            self._context.meter.ran(first.caller, first.job.target, rows)
+            for entry, share in zip(entries, shares, strict=True):
+                self._settle(entry, seconds * share, seconds, warm_up * share)
+            self.waits.answered(entries, seconds, now, on_host=not self.is_accelerator)
+
+        if alone and not (self._queue or first.must_run or first.context.under_way):
+            self._loop.call_soon(account)  # no turn depends on it, so the response need not wait for it
+        else:
+            account()
+
+    def _learn(self, batch: Batch, seconds: float, warm_up: float) -> None:
+        first, alone = batch.entries[0].item, len(batch.entries) == 1
+        if first_run := batch.shape not in self._shapes_seen:
             if len(self._shapes_seen) >= _SHAPES_KEPT:
                 self._shapes_seen.clear()
             self._shapes_seen.add(batch.shape)
-            if not warm_up or seconds - warm_up > 2 * batch.predicted:
-                first.costs.learn(batch.size, seconds - warm_up, principal, first_run)
-            # The whole batch beat what its leader was to take alone. If it is always batched, nothing else shows that.
-            if not alone and entries[0].charged > 2 * seconds:
-                first.costs.forget_own(first.part.size, first.principal)
-        if seconds < waits.SHORTEST_SECONDS and alone and not (self._queue or first.must_run):
-            # No turn depends on this charge, so the response need not wait for it.
-            self._loop.call_soon(self._charge, entries, shares, rows, seconds, warm_up)
-        else:
-            self._charge(entries, shares, rows, seconds, warm_up)
-        self.waits.answered(entries, seconds, now, on_host=not self.is_accelerator)
+        if not warm_up or seconds - warm_up > 2 * batch.predicted:
+            first.costs.learn(batch.size, seconds - warm_up, first.principal if alone else None, first_run)
+        # The whole batch beat what its leader was to take alone. If it is always batched, nothing else shows that.
+        if not alone and batch.entries[0].charged > 2 * seconds:
+            first.costs.forget_own(first.part.size, first.principal)
 
-    def _warm_up_in(self, batch: Batch, seconds: float, principal: Hashable, now: float) -> float:
+    def _warm_up_in(self, batch: Batch, seconds: float, now: float) -> float:
         """The seconds of a shape's first run that are neither billed nor learned from."""
         first = batch.entries[0].item
+        principal = first.principal if len(batch.entries) == 1 else None
         if not (warm_up := first.costs.warm_up_in(batch.size, seconds, principal)):
             return 0.0
         tenant = first.caller.tenant.name
@@ -310,12 +323,6 @@ class DeviceScheduler:
             return 0.0
         self._warm_up_paid_until[tenant] = paid_until
         return warm_up
-
-    def _charge(self, entries: list[Entry], shares: list[float], rows: int, seconds: float, warm_up: float) -> None:
-        first = entries[0].item
-        self._context.meter.ran(first.caller, first.job.target, rows)
-        for entry, share in zip(entries, shares, strict=True):
-            self._settle(entry, seconds * share, seconds, warm_up * share)
 
     def _settle(self, entry: Entry, seconds: float, batch_seconds: float = 0.0, unbilled: float = 0.0) -> None:
         """What is unbilled still counts in the virtual time, as the device was not free for anyone else."""

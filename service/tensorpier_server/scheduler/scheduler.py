@@ -31,7 +31,7 @@ class DevicePool:
         self.queue: FairQueue[Request] = FairQueue(context.clock)
         self.members = [DeviceScheduler(index, size > 1, self.queue, context, self.dispatch) for index in range(size)]
 
-    def enter(self, request: Request, carried: int, separate: bool) -> Entry:
+    def enter(self, request: Request, carried: int, separate: bool, now: float) -> Entry:
         """`carried` is the bytes that it holds while it waits. If `separate`, only its principal shares its batch."""
         first, context, bindings = self.members[0], request.context, request.bindings
         sent = first.send_if_idle(request) if len(self.members) == 1 else None
@@ -47,7 +47,7 @@ class DevicePool:
             first.was_sent(entry, *sent)
             return entry
         for member in self.members:
-            member.waits.arrived(entry)
+            member.waits.arrived(entry, now)
         self.dispatch(entry)
         return entry
 
@@ -119,7 +119,7 @@ class Scheduler:
         request = Request(job, job, caller, principal, self._loop.create_future(), context, costs, bindings)
         pool = self.host if target.on_host else self.devices
         separate = bool(self._separated_until) and now < self._separated_until.get((principal, target.key), now)
-        entry = pool.enter(request, max(0, job.size - resident_bytes), separate)
+        entry = pool.enter(request, max(0, job.size - resident_bytes), separate, now)
         timer = queue_timer = None
         if context.timeout is not None:
             timer = self._loop.call_later(context.deadline - now, lambda: request.fail(context.timed_out()))

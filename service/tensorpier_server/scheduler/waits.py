@@ -15,7 +15,9 @@ from tensorpier_server.tenants.tenant import Caller
 
 # The event loop's timers are no finer than a millisecond, so nobody waits for the sender of a batch shorter than this.
 SHORTEST_SECONDS = 0.0005
-_PART_OF_A_BATCH = 0.2
+# The window lasts this part of the last batch's time from its end, and again from each arrival, up to the second part.
+# Clients that are still coming back are using the same cores, so a batch would run slowly beside them.
+_PART_OF_A_BATCH, _MOST_OF_A_BATCH = 0.2, 0.6
 # After a tiny batch the window is counted in turns of the event loop. gRPC takes several to bring in each call, and an
 # idle one lasts microseconds.
 _QUIET_TURNS = 8
@@ -43,7 +45,8 @@ class Waits:
         self._wanted = 0  # requests of that group
         self._members: dict[Hashable, Sender] = {}
         self._tiny = False
-        self._closes_at = self._crowded_until = -math.inf
+        self._closes_at = self._closes_by = self._crowded_until = -math.inf
+        self._extension = 0.0
         self._turns_left = 0
 
     def answered(self, entries: list[Entry], seconds: float, now: float, on_host: bool) -> None:
@@ -58,20 +61,24 @@ class Waits:
                 self._wanted, self._closes_at = most, math.inf
             elif on_host:
                 self._wanted = min(company, most, int(BATCH_SECONDS * len(entries) / seconds))
-                self._closes_at = now + _PART_OF_A_BATCH * min(seconds, BATCH_SECONDS)
+                seconds_counted = min(seconds, BATCH_SECONDS)
+                self._extension = _PART_OF_A_BATCH * seconds_counted
+                self._closes_at, self._closes_by = now + self._extension, now + _MOST_OF_A_BATCH * seconds_counted
         if seconds >= SHORTEST_SECONDS:
             self._members = {entry.client: Sender(entry.tenant, entry.client) for entry in entries}
             earlier = {flow: each for flow, each in self._expected.items() if each.client.expected_until() > now}
             self._expected = earlier | self._members
             self._only_caller = first.item.caller if len(self._expected) == 1 else None
 
-    def arrived(self, entry: Entry) -> None:
+    def arrived(self, entry: Entry, now: float) -> None:
         """An unrelated client ends the window, unless the last batch already mixed several clients of its tenant."""
         if self._tiny:
             self._turns_left = self._turns_left and _QUIET_TURNS
-        elif self._wanted and entry.client not in self._members:
+        elif self._wanted and now < self._closes_at:
             members = self._members
-            if len(members) == 1 or entry.tenant is not next(iter(members.values())).tenant:
+            if entry.client in members or (len(members) > 1 and entry.tenant is next(iter(members.values())).tenant):
+                self._closes_at = min(now + self._extension, self._closes_by)
+            else:
                 self._wanted = 0
 
     def none_for(self, caller: Caller) -> bool:
