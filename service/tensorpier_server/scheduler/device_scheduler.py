@@ -294,7 +294,8 @@ class DeviceScheduler:
                 self._settle(entry, seconds * share, seconds, warm_up * share)
             self.waits.answered(entries, seconds, now, on_host=not self.is_accelerator)
 
-        if alone and not (self._queue or first.must_run or first.context.under_way):
+        is_routine = alone and batch.shape in self._shapes_seen and not (self._queue or first.must_run)
+        if is_routine and not self._queue.contended(entries[0]):
             self._loop.call_soon(account)  # no turn depends on it, so the response need not wait for it
         else:
             account()
