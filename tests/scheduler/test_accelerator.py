@@ -58,6 +58,7 @@ def test_warm_up_is_not_billed_until_a_tenant_has_had_seconds_of_it():
             await world.call(who, job(model, ROW, length=1000))
         bills = []
         for length in range(1001, 1041):
+            await asyncio.sleep(0)  # a lone caller is charged just after its response
             before = who.tenant.device_seconds
             await world.call(who, job(model, ROW, length=length))
             bills.append(who.tenant.device_seconds - before)

@@ -10,8 +10,9 @@ from tests.support.onnx_models import FLOAT, INT64, node, value
 from tests.support.server import Server, wait_until
 from tests.support.stock_client import StockClient
 
+PRODUCTS = 64  # so that even a fast machine takes several chunks' time
 LARGE = {"m0": np.random.default_rng(0).standard_normal((24, 512, 256), np.float32)}
-EXPECTED = np.roll(LARGE["m0"].max(1), -32, 1)
+EXPECTED = np.roll(LARGE["m0"].max(1), -PRODUCTS, 1)
 
 
 def pooling():
@@ -46,8 +47,8 @@ def folder(tmp_path_factory):
         times=np.array([1, 2**20]),
     )
     models = {
-        "slow": (onnx_models.slow_rows(32), ""),
-        "whole": (onnx_models.slow_rows(32), "max_batch_size: 0"),
+        "slow": (onnx_models.slow_rows(PRODUCTS), ""),
+        "whole": (onnx_models.slow_rows(PRODUCTS), "max_batch_size: 0"),
         "spin": (onnx_models.spin(), ""),
         "widening": (widening, ""),
         "unpadded": (pooling(), ""),

@@ -150,6 +150,9 @@ def rows_of_a_chunk(job: Job, costs: CostModel, rows: int, seconds: float, conte
     chosen, most = max(1, round(rows * limit / seconds)), rows * _UNCONTENDED_CHUNK_SECONDS / seconds
     while 2 * chosen <= most and costs.gains_from_doubling(job.size * chosen // job.rows):
         chosen *= 2
+    size = job.size * chosen // job.rows
+    if 2 * chosen <= min(most, rows - 1) and costs.has_run(size) and not costs.has_run(2 * size):
+        chosen *= 2  # one step beyond what is known, and never the whole job
     return min(chosen, rows)
 
 

@@ -106,14 +106,17 @@ class CostModel:
         level = self._levels.get((size + _OVERHEAD_BYTES).bit_length())
         return level is None or self._batches - level.measured_at > _STALE_BATCHES
 
+    def has_run(self, size: int) -> bool:
+        return (size + _OVERHEAD_BYTES).bit_length() in self._levels
+
     def gains_from_doubling(self, size: int) -> bool:
-        """Whether larger batches have been much cheaper by the byte, or the next size is untried."""
+        """Whether larger batches have been much cheaper by the byte."""
         magnitude = (size + _OVERHEAD_BYTES).bit_length()
         if magnitude not in self._levels:
             return False
         rates = {known: level.best.seconds / level.best.size for known, level in self._levels.items()}
         larger = min((rate for known, rate in rates.items() if known > magnitude), default=math.inf)
-        return _MUCH_CHEAPER * larger < rates[magnitude] or self.is_untried(2 * size + _OVERHEAD_BYTES)
+        return _MUCH_CHEAPER * larger < rates[magnitude]
 
     def _scale(self, sample: _Sample, size: int) -> float:
         """Beyond twice the sample's size all of its time grows, since a fixed part can hide any rate."""
