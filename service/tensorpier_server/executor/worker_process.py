@@ -22,6 +22,9 @@ WORKER_MODULE = "tensorpier_server.worker.main"
 START_SECONDS = 60.0
 # These libraries would count the machine's cores, whatever a container may use of them.
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+# Once two of a worker's threads have run torch, GNU OpenMP sees more threads than cores, and by default sleeps at every
+# barrier. That makes a small model 2.5 times as slow. These let it spin briefly, in any OpenMP, and no longer.
+_OPENMP_WAITS = {"OMP_WAIT_POLICY": "ACTIVE", "GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
 
 
 class WorkerProcess:
@@ -44,12 +47,13 @@ class WorkerProcess:
         descriptors = [arena.descriptor, results_file, *(end.fileno() for end in theirs)]
         arguments = map(str, (os.getpid(), *descriptors))
         command = [sys.executable, "-P", "-u", "-m", WORKER_MODULE, *arguments]
-        threads = dict.fromkeys(_THREAD_COUNTS, str(setup.device.threads))
+        waits = {} if "OMP_WAIT_POLICY" in os.environ else _OPENMP_WAITS
+        environment = waits | dict(os.environ) | dict.fromkeys(_THREAD_COUNTS, str(setup.device.threads))
         try:
             # The loop's own spawn forks, which disturbs gRPC's threads. In a process group of its own, the worker
             # does not get the Ctrl-C that starts a drain.
             process = subprocess.Popen(  # noqa: ASYNC220
-                command, stdin=subprocess.DEVNULL, pass_fds=descriptors, process_group=0, env=os.environ | threads
+                command, stdin=subprocess.DEVNULL, pass_fds=descriptors, process_group=0, env=environment
             )
         finally:
             for end in theirs:
