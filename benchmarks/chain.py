@@ -32,7 +32,7 @@ def _steps(chain, pier, x):
 
 
 def run(rounds, seconds):
-    print_header("Twenty ops on 256 bytes", "Ops", "Door", "20 calls, ms", "One computation, ms", "Times as fast")
+    print_header("Twenty ops on 256 bytes", "Ops", "Protocol", "20 calls, ms", "One computation, ms", "Times as fast")
     with servers.tensorpier() as server:
         for name, chain in CHAINS.items():
             for door in ("grpc", "http"):

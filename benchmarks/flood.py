@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import flood_chart, minilm, minilm_peers, page, servers, shared_server
 from benchmarks.callers import Callers, Question, Traffic, answers_during
 from benchmarks.measuring import Span, in_turns, print_header, print_row, ratio, wait
-from benchmarks.shared_server import MINILM, SECOND_MINILM, UNSLICEABLE_MINILM, key_of
+from benchmarks.shared_server import MINILM, SECOND_MINILM, UNCHUNKED_MINILM, key_of
 
 _CONNECTIONS, _FLOOD_SHAPE, _LIGHT_SHAPE, _PACE = 16, (8, 128), (1, 16), 20
 _SETTING = "{} connections flood MiniLM with {} x {} tokens; a light tenant sends {} x {}".format(
@@ -55,7 +55,7 @@ def _cases(ours, triton, mlserver):
     return [
         _Case("tensorpier", _SAME_MODEL, ours),
         _Case("tensorpier", "another model", ours, light_model=SECOND_MINILM),
-        _Case("tensorpier", "unsliceable model", ours, flood_model=UNSLICEABLE_MINILM, light_model=UNSLICEABLE_MINILM),
+        _Case("tensorpier", "unchunked model", ours, flood_model=UNCHUNKED_MINILM, light_model=UNCHUNKED_MINILM),
         _Case("tensorpier", "same model, unpaced", ours, pace=None),
         _Case("Triton 2.51, Python backend", _SAME_MODEL, triton),
         # Its HTTP door has no binary tensors, and JSON would slow it.
@@ -94,7 +94,7 @@ def _latency(rounds):
 
 
 def _print_latencies(results):
-    columns = ["Server", "Case", "Door", "p50 alone", "p50 flooded", "p99 flooded", "p99 / p50 alone", "Samples"]
+    columns = ["Server", "Case", "Protocol", "p50 alone", "p50 flooded", "p99 flooded", "p99 / p50 alone", "Samples"]
     print_header(f"{_SETTING}, up to {_PACE} times a second. Its latency in ms (target: a ratio within 5)", *columns)
     for case, rounds in results:
         *milliseconds, samples = latency = _latency(rounds)

@@ -44,7 +44,7 @@ def _served(url, clients, seconds):
 
 def run(rounds, seconds):
     session = onnxruntime.InferenceSession(download())
-    print_header("MiniLM, 32 tokens, rows a second", "Clients", "Door", "Served", "In-process", "Ratio")
+    print_header("MiniLM, 32 tokens, rows a second", "Clients", "Protocol", "Served", "In-process", "Ratio")
     with servers.tensorpier(FLAG) as server:
         for clients in (1, 16):
             contenders = [partial(_in_process, session, clients)]

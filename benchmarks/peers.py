@@ -29,7 +29,7 @@ _KEY = shared_server.key_of("caller")
 _MANY = perf_analyzer.CLIENTS
 _SMALL, _MEDIUM, _LARGE = 16, 150_000, 4 * 2**20
 _OURS, _TRITON, _BATCHING, _MLSERVER = _NAMES = "tensorpier", "Triton", "Triton, batching", "MLServer"
-_COLUMNS = "Case", "Door", _OURS, _TRITON, "Ratio", "Target", _BATCHING, "Ratio", _MLSERVER
+_COLUMNS = "Case", "Protocol", _OURS, _TRITON, "Ratio", "Target", _BATCHING, "Ratio", _MLSERVER
 
 
 class _Question(NamedTuple):
@@ -176,7 +176,7 @@ def run(rounds, seconds):
 
 def run_floor(rounds, seconds):
     names = _TRITON, "Empty", "Bare relay", _OURS
-    print_header("Each one's speed over Triton's.", "Case", "Door", *names)
+    print_header("Each one's speed over Triton's.", "Case", "Protocol", *names)
     zeros = np.zeros((1, _SMALL), np.float32)
     question = _Question("identity", {"x": zeros}, "y", zeros)
     with tempfile.TemporaryDirectory() as name:

@@ -94,11 +94,11 @@ def run(rounds, seconds):
         near["grpc"].infer("alone", _SMALL)  # which loads it
 
         small = {
-            "Triton, batching: 16 of perf_analyzer, on its faster door": partial(_best_rate, triton, seconds),
+            "Triton, batching: 16 of perf_analyzer, on its faster protocol": partial(_best_rate, triton, seconds),
             "a loop of infer, grpc": partial(_loop_rate, near["grpc"], seconds),
             "map, grpc": partial(_map_rate, near["grpc"], "identity", seconds),
             "map, grpc, asyncio": partial(_async_map_rate, urls["grpc"], seconds),
-            "map, grpc, a model that cannot merge": partial(_map_rate, near["grpc"], "alone", seconds),
+            "map, grpc, a model that cannot be batched": partial(_map_rate, near["grpc"], "alone", seconds),
             "map, http": partial(_map_rate, near["http"], "identity", seconds),
         }
         rates = in_turns(list(small.values()), rounds)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import minilm, servers
 
-MINILM, SECOND_MINILM, UNSLICEABLE_MINILM = "minilm", "second_minilm", "unsliceable_minilm"
+MINILM, SECOND_MINILM, UNCHUNKED_MINILM = "minilm", "second_minilm", "unchunked_minilm"
 # The server goes on slicing for 2 s after it last saw a rival, so a tenant is alone only after sending for longer.
 SECONDS_UNTIL_ALONE = 2.5
 _ADMIN = "admin"
@@ -38,10 +38,10 @@ def minilm_folder():
     """A model folder with the one file under three names."""
     file = minilm.download()
     with tempfile.TemporaryDirectory() as folder:
-        for name in (MINILM, SECOND_MINILM, UNSLICEABLE_MINILM):
+        for name in (MINILM, SECOND_MINILM, UNCHUNKED_MINILM):
             Path(folder, name, "1").mkdir(parents=True)
             Path(folder, name, "1/model.onnx").symlink_to(file)
-        Path(folder, UNSLICEABLE_MINILM, "config.pbtxt").write_text("max_batch_size: 0\n")
+        Path(folder, UNCHUNKED_MINILM, "config.pbtxt").write_text("max_batch_size: 0\n")
         yield folder
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from benchmarks import minilm, servers, shared_server
 from benchmarks.callers import Callers, Question, Traffic, answers_during
 from benchmarks.measuring import in_turns, print_header, print_row, ratio, wait
-from benchmarks.shared_server import MINILM, UNSLICEABLE_MINILM, key_of
+from benchmarks.shared_server import MINILM, UNCHUNKED_MINILM, key_of
 
 _WEIGHTS = {"heavy": 3, "light": 1}
 _TURN_FACTOR = 3  # a large request takes a good part of a second
@@ -33,7 +33,7 @@ _MIXES = [  # the model, the heavy tenant's load and the light one's
     (MINILM, _Load(4, 1, 32), _Load(4, 1, 32)),
     (MINILM, _Load(4, 8, 128), _Load(4, 8, 128)),
     (MINILM, _Load(2, 1, 128), _Load(16, 1, 128)),
-    (UNSLICEABLE_MINILM, _Load(4, 1, 128), _Load(16, 8, 128)),
+    (UNCHUNKED_MINILM, _Load(4, 1, 128), _Load(16, 8, 128)),
 ]
 _LONE_LOADS = [_Load(16, 1, 32), _Load(4, 8, 128)]
 

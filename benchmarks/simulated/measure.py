@@ -17,6 +17,7 @@ import tritonclient.grpc
 import uvloop
 from onnx import TensorProto, helper, numpy_helper
 
+import tensorpier
 from benchmarks import raw_http, servers
 from benchmarks.load import Load, Sample
 from benchmarks.measuring import print_header, print_row
@@ -25,8 +26,7 @@ from benchmarks.simulated.worker import BATCH_SECONDS, ROW_SECONDS, WIDTH
 MODEL, CLIENTS = "simulated", 64
 SIZES = {"64 B": 16, "600 KB": 3 * 224 * 224}
 BEST_RATE = CLIENTS / (BATCH_SECONDS + CLIENTS * ROW_SECONDS)
-# Each of the 64 batch sizes has a slow first run.
-_WARM_UP_SECONDS = 6
+_COLD_SECONDS = 10
 _COUNTED_REQUESTS = 200
 
 
@@ -48,18 +48,22 @@ def run(rounds, seconds):
         write_model(folder := Path(name))
         print_header(
             f"A simulated accelerator, whose best rate is {BEST_RATE:,.0f} a second, with {CLIENTS} clients over HTTP",
-            *("Input", "Requests a second", "Of its best", "Busy", "Rows in a batch"),
+            *("Input", "Requests a second", "Of its best", "Busy", "Rows in a batch", "Of its best, first 10 s"),
         )
         with _start(folder) as server:
             for label, length in SIZES.items():
                 samples = _samples(length)
+                cold_rate, spells = uvloop.run(_spells(server, samples, rounds, seconds))
                 checked.run(server.addresses["http"], MODEL, samples, CLIENTS, 1, tolerance=0)
-                spells = uvloop.run(_spells(server, samples, rounds, seconds))
                 rate, busy, rows = (statistics.median(column) for column in zip(*spells, strict=True))
                 rates, busies = [spell[0] / BEST_RATE for spell in spells], [spell[1] for spell in spells]
                 print_row(
                     *(label, f"{rate:,.0f}", f"{rate / BEST_RATE:.2f} ({min(rates):.2f} to {max(rates):.2f})"),
-                    *(f"{busy:.2f} ({min(busies):.2f} to {max(busies):.2f})", f"{rows:.0f}"),
+                    *(
+                        f"{busy:.2f} ({min(busies):.2f} to {max(busies):.2f})",
+                        f"{rows:.0f}",
+                        f"{cold_rate / BEST_RATE:.2f}",
+                    ),
                 )
         _count_copies(folder)
 
@@ -76,13 +80,15 @@ def _samples(length):
 
 
 async def _spells(server, samples, rounds, seconds):
-    """The rate, the busy part and the mean batch of each spell. The time of a new shape does not count as busy."""
+    """The rate from a cold start, and then the rate, the busy part and the mean batch of each spell."""
     address = server.addresses["http"]
     requests = [raw_http.infer_request(address, None, MODEL, sample.inputs) for sample in samples]
     spells = []
     async with raw_http.connect(address, requests * (CLIENTS // len(requests))) as repeat:
-        load = asyncio.create_task(repeat(_WARM_UP_SECONDS + rounds * seconds + 0.5))
-        await asyncio.sleep(_WARM_UP_SECONDS)
+        cold_rate = await repeat(_COLD_SECONDS) / _COLD_SECONDS
+        await asyncio.to_thread(_run_every_batch_size, address, samples[0].inputs["x"])
+        load = asyncio.create_task(repeat((rounds + 1) * seconds))
+        await asyncio.sleep(seconds / 2)
         before = await asyncio.to_thread(_counts, address)
         for _ in range(rounds):
             await asyncio.sleep(seconds)
@@ -90,7 +96,14 @@ async def _spells(server, samples, rounds, seconds):
             spells.append((rows / elapsed, (batches * BATCH_SECONDS + rows * ROW_SECONDS) / elapsed, rows / batches))
             before = after
         await load
-    return spells
+    return cold_rate, spells
+
+
+def _run_every_batch_size(address, row):
+    """Otherwise the first runs of rare sizes would fall into the spells at random."""
+    with tensorpier.Client(f"http://{address}") as pier:
+        for rows in range(1, CLIENTS + 1):
+            pier.infer(MODEL, {"x": row.repeat(rows, 0)})
 
 
 def _counts(address):

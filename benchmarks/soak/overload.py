@@ -42,9 +42,9 @@ class Case(NamedTuple):
 
 
 _CASES = [
-    Case("heavy and merged, gRPC, 1 tenant", partial(SdkSender, "merged", "grpc"), 1, 16),
-    Case("heavy and merged, HTTP, 20 tenants", partial(SdkSender, "merged", "http"), 20, 20),
-    Case("heavy and unmerged, HTTP, 4 tenants", partial(SdkSender, "unmerged", "http"), 4, 8),
+    Case("heavy and batched, gRPC, 1 tenant", partial(SdkSender, "merged", "grpc"), 1, 16),
+    Case("heavy and batched, HTTP, 20 tenants", partial(SdkSender, "merged", "http"), 20, 20),
+    Case("heavy and unbatched, HTTP, 4 tenants", partial(SdkSender, "unmerged", "http"), 4, 8),
     # In these the generator takes cores from the server, so they say little of the server alone.
     Case("the same on every core (not judged)", partial(SdkSender, "unmerged", "http"), 4, 8, False, _CORES),
     Case("tiny, HTTP, 4 tenants (not judged)", partial(BareSender), 4, 64, judged=False),
@@ -127,7 +127,7 @@ def run(rounds, seconds, seed):
     with tempfile.TemporaryDirectory() as folder:
         models.write_for_overload(Path(folder))
         title = f"Right answers within {_DEADLINE_SECONDS} s, a second (and requests sent), by load over capacity"
-        print_header(title, "Model and door", "Capacity", *(f"{load}x" for load in LOADS), "Last, of the peak")
+        print_header(title, "Model and protocol", "Capacity", *(f"{load}x" for load in LOADS), "Last, of the peak")
         for case in _CASES:
             flags = "--models", folder, f"--threads={case.threads}"
             with shared_server.start(dict.fromkeys(_NAMES, 1), *flags) as server:
