@@ -120,7 +120,7 @@ def test_a_dead_workers_shared_memory_is_given_back(tmp_path):
         with pytest.raises(tensorpier.OdlaError, match="NoSuchOp"):
             pier.upload(tmp_path / "unloadable.onnx")
         wait_until(lambda: server.status()["ready"])
-        assert wait_until(lambda: len(shared_files()) == 6)  # two for each lane, one for residents, one for regions
+        assert wait_until(lambda: len(shared_files()) == 3)  # for inputs, the worker's results, and regions
 
 
 def test_an_endless_run_is_stopped_without_a_restart(server):

@@ -108,8 +108,20 @@ def unloadable():
 
 
 def fragile():
-    """ONNX Runtime's GRU aborts the process when its sequence is empty."""
-    nodes = [node("GRU", ["x", "weights", "weights"], ["y"], hidden_size=1)]
+    """Aborts the process when `x` is empty: a GRU then gets an empty sequence, from a node that no guard follows."""
+    fatal = [
+        node("RandomUniform", [], ["nothing"], shape=[0, 1, 1]),
+        node("GRU", ["nothing", "weights", "weights"], ["never"], hidden_size=1),
+    ]
+    branches = {
+        "then_branch": helper.make_graph([node("Neg", ["x"], ["fine"])], "fine", [], [value("fine", FLOAT, None)]),
+        "else_branch": helper.make_graph(fatal, "fatal", [], [value("never", FLOAT, None)]),
+    }
+    nodes = [
+        node("Size", ["x"], ["size"]),
+        node("Cast", ["size"], ["any"], to=TensorProto.BOOL),
+        node("If", ["any"], ["y"], **branches),
+    ]
     return model(nodes, [value("x", FLOAT, None)], [value("y", FLOAT, None)], weights=np.ones((1, 3, 1), np.float32))
 
 
