@@ -16,7 +16,7 @@ from tensorpier_server.backends.device_runs import INDEX_FLAGS
 from tensorpier_server.devices.capture_mode import capture_lock
 from tensorpier_server.spec.backends import PYTORCH
 from tensorpier_server.spec.config_tensors import Listed, Listing
-from tensorpier_server.spec.description import Description
+from tensorpier_server.spec.description import Description, RowVerdict
 from tensorpier_server.spec.load_specs import ModelOptions
 from tensorpier_server.spec.shape_rules import Rule, ShapeRules
 from tensorpier_server.spec.signature import Signature, TensorSpec
@@ -38,7 +38,7 @@ def encoder(inputs):
 
 def described(proved=True, *conditions):
     rules = ShapeRules(tuple(Rule(condition, (), "") for condition in conditions), (), 0, None, ())
-    return Description(SIGNATURE, proved, False, "", PYTORCH, {}, rules)
+    return Description(SIGNATURE, RowVerdict.INDEPENDENT if proved else RowVerdict.UNKNOWN, "", PYTORCH, {}, rules)
 
 
 def batch(rows, length):

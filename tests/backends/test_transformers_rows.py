@@ -12,7 +12,7 @@ from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.spec.backends import ONNX_RUNTIME
-from tensorpier_server.spec.description import fingerprint
+from tensorpier_server.spec.description import RowVerdict, fingerprint
 from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
 from tests.support.torch_models import PLAIN_CPU, Loaded
 
@@ -144,7 +144,7 @@ def is_batched(loaded, inputs):
 )
 def test_a_batch_gives_each_row_what_it_gives_alone(tmp_path, case, exporter):
     loaded = export(case, exporter, tmp_path)
-    assert loaded.description.rows_proved, loaded.description.rows_reason
+    assert loaded.description.rows is RowVerdict.INDEPENDENT, loaded.description.rows_reason
     tensors = make_inputs(case, 3, case.size if case.free_axes == (0,) else 12).values()
     inputs = {name: tensor.numpy() for name, tensor in zip(loaded.signature.inputs, tensors, strict=True)}
     assert is_batched(loaded, inputs)

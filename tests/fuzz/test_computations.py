@@ -27,7 +27,7 @@ from tensorpier_server.registry.ops.builtin import OpLoadContext
 from tensorpier_server.registry.ops.catalogue import OpCatalogue
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.spec.backends import COMPUTATION, ONNX_RUNTIME
-from tensorpier_server.spec.description import Description
+from tensorpier_server.spec.description import Description, RowVerdict
 from tensorpier_server.spec.signature import Signature, TensorSpec
 from tests.fuzz.mutations import EDGE_FLOATS, EDGE_INTEGERS, fuzz, mutate_bytes, mutate_text, mutate_value
 from tests.ops.vector_cases import load_cases
@@ -159,7 +159,7 @@ async def find_model(name, _version):
 @cache
 def pair():
     a, b, total = (TensorSpec(name, ElementType.FP32, (-1, 3), name == "b") for name in ("a", "b", "sum"))
-    description = Description(Signature({"a": a, "b": b}, {"sum": total}), True, False, "", ONNX_RUNTIME, {})
+    description = Description(Signature({"a": a, "b": b}, {"sum": total}), RowVerdict.INDEPENDENT, "", ONNX_RUNTIME, {})
     return Model("pair", "1", description, ModelConfig(), Counters(), MAX_RESPONSE)
 
 
@@ -167,7 +167,7 @@ async def build(text, constants, turns=None):
     kinds = {name: Kind(array.dtype, array.shape, array) for name, array in constants.items()}
     lookups = Lookups(OPS, find_model, None, MAX_RESPONSE, turns or asyncio.Lock())
     graph, signature = await check(document.parse(text), kinds, lookups, False)
-    description, parts = Description(signature, False, True, "", COMPUTATION, {}), Parts(graph, None, {}, None)
+    description, parts = Description(signature, RowVerdict.MIXED, "", COMPUTATION, {}), Parts(graph, None, {}, None)
     return Computation("it", "1", description, ModelConfig(), Counters(), MAX_RESPONSE, "a computation", parts)
 
 

@@ -21,7 +21,7 @@ from tensorpier_server.registry.model_config import ModelConfig, read_model_conf
 from tensorpier_server.registry.sources import Sources
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.spec.backends import ENSEMBLE, ONNX_RUNTIME
-from tensorpier_server.spec.description import Description
+from tensorpier_server.spec.description import Description, RowVerdict
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import ModelSpec
 from tensorpier_server.spec.signature import Signature, TensorSpec
@@ -93,7 +93,7 @@ class Doubler:
     """Stands in for a model's runner."""
 
     on_device = False
-    description = Description(SIGNATURE, True, False, "", ONNX_RUNTIME, {})
+    description = Description(SIGNATURE, RowVerdict.INDEPENDENT, "", ONNX_RUNTIME, {})
 
     def run(self, inputs, outputs, params, scope):
         SIGNATURE.check_inputs("the model", list(inputs.items()))
@@ -115,7 +115,7 @@ async def any_member(name, version):
 async def ensemble_of(declared):
     lookups = Lookups(None, any_member, None, 2**20, asyncio.Lock())
     graph, _ = await check(ensembles.describe(declared), {}, lookups, is_ensemble=True)
-    return Description(ensembles.as_declared(graph, declared)[1], False, True, "", ENSEMBLE, {})
+    return Description(ensembles.as_declared(graph, declared)[1], RowVerdict.MIXED, "", ENSEMBLE, {})
 
 
 def load(folder, config=None):

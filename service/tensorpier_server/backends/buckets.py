@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.tensors import Shape
 from tensorpier_server.spec.backends import PYTORCH
-from tensorpier_server.spec.description import Description
+from tensorpier_server.spec.description import Description, RowVerdict
 from tensorpier_server.spec.jobs import Padding
 from tensorpier_server.spec.load_specs import ModelOptions
 from tensorpier_server.spec.padding import padding_for
@@ -32,7 +32,7 @@ class Buckets:
     def __init__(self, description: Description, options: ModelOptions) -> None:
         """`description` is the backend's own, before a config renames anything."""
         self.names = tuple(description.signature.inputs)
-        independent = description.rows_proved or options.rows_declared
+        independent = description.rows is RowVerdict.INDEPENDENT or options.rows_declared
         self.padding = _own_padding(description, options) if independent else _NO_PADDING
         self._max_rows = options.max_batch_size if independent else 0
         self._rules: ShapeRules | None = description.shape_rules

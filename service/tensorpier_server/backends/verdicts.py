@@ -1,21 +1,8 @@
 """What the proof concludes, and how a rule gives up."""
 
-import enum
 from dataclasses import dataclass
 
-
-class RowVerdict(enum.Enum):
-    """Whether a model treats each row of its inputs on its own, so that it can be batched."""
-
-    INDEPENDENT = "independent"
-    """Requests that agree beyond axis 0 may be concatenated along it, and the outputs split the same way.
-
-    This covers requests whose inputs all have the same number of rows, and none of which is empty.
-    """
-    UNKNOWN = "unknown"
-    """The proof could not follow the rows."""
-    MIXED = "mixed"
-    """The rows were followed to a place that combines, reorders or drops them."""
+from tensorpier_server.spec.description import RowVerdict
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tensorpier_server.spec.description import Description
+from tensorpier_server.spec.description import Description, RowVerdict
 from tensorpier_server.spec.load_specs import DEFAULT_BATCH_SIZE, ModelOptions
 from tensorpier_server.spec.signature import FREE
 
@@ -30,12 +30,12 @@ def batchability(description: Description, options: ModelOptions) -> Batchabilit
         return Batchability(False, f"it was exported for at least {rules.least_rows} rows", _EXPORT)
     if links is not None and not links.keep_rows:
         return Batchability(False, "its config reshapes the first axis", "to batch it, reshape only the axes after it")
-    if description.rows_proved:
+    if description.rows is RowVerdict.INDEPENDENT:
         return Batchability(True, "its rows are proved independent")
     for spec in signature.inputs.values():
         if spec.shape is not None and spec.shape[:1] != (FREE,):
             return Batchability(False, f"input {spec.name!r} has shape {spec.dims()}, with no free first axis", _EXPORT)
-    if description.rows_mixed:
+    if description.rows is RowVerdict.MIXED:
         return Batchability(False, description.rows_reason, _MIXES)
     if any(spec.sequence or spec.optional for spec in signature.outputs.values()):
         return Batchability(

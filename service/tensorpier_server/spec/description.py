@@ -1,5 +1,6 @@
 """What the worker reports of a model that it has loaded, whatever the kind of its file."""
 
+import enum
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,12 +11,25 @@ from tensorpier_server.spec.shape_rules import ShapeRules
 from tensorpier_server.spec.signature import Signature
 
 
+class RowVerdict(enum.Enum):
+    """Whether a model treats each row of its inputs on its own, so that it can be batched."""
+
+    INDEPENDENT = "independent"
+    """Requests that agree beyond axis 0 may be concatenated along it, and the outputs split the same way.
+
+    This covers requests whose inputs all have the same number of rows, and none of which is empty.
+    """
+    UNKNOWN = "unknown"
+    """The proof could not follow the rows."""
+    MIXED = "mixed"
+    """The rows were followed to a place that combines, reorders or drops them."""
+
+
 class Description(NamedTuple):
     """A loaded model's signature, the result of its row proof, and its constraints on shapes."""
 
     signature: Signature
-    rows_proved: bool
-    rows_mixed: bool
+    rows: RowVerdict
     rows_reason: str  # the node that stopped the proof
     backend: Backend
     parameters: dict[str, str]  # what its config reports of where it runs

@@ -8,6 +8,7 @@ import torch
 from torch.export import Dim
 from torch.nn import functional
 
+from tensorpier_server.spec.description import RowVerdict
 from tests.support.torch_models import Function, Loaded, save
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")  # within torch
@@ -90,7 +91,11 @@ def explore(seed, path, tally):
     loaded = Loaded(save(path, Function(function), x[:SIDE], shapes=({0: Dim.AUTO},)))
     description = loaded.description
     # Guards on the number of rows are the server's to check.
-    if description.rows_proved and not description.shape_rules.on_rows and description.shape_rules.least_rows < 2:
+    if (
+        description.rows is RowVerdict.INDEPENDENT
+        and not description.shape_rules.on_rows
+        and description.shape_rules.least_rows < 2
+    ):
         (whole,) = loaded({"x": x.numpy()}).values()
         alone = torch.cat([function(row[None]) for row in x])
         torch.testing.assert_close(torch.from_numpy(whole), alone, atol=1e-4, rtol=1e-4, msg=f"seed {seed}")

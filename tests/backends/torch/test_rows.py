@@ -10,6 +10,7 @@ from torch.nn import functional
 from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.statistics import Counters
+from tensorpier_server.spec.description import RowVerdict
 from tests.support.arrays import floats
 from tests.support.torch_models import Function, Loaded, save
 
@@ -144,7 +145,7 @@ def loaded_from(tmp_path, module, decompose=False):
 )
 def test_proved_rows_are_independent(tmp_path, module, decompose):
     loaded = loaded_from(tmp_path, module, decompose)
-    assert loaded.description.rows_proved, loaded.description.rows_reason
+    assert loaded.description.rows is RowVerdict.INDEPENDENT, loaded.description.rows_reason
     x = np.random.default_rng(0).standard_normal(SHAPE, np.float32)
     alone = [loaded({"x": row[None]}) for row in x]
     for name, whole in loaded({"x": x}).items():
@@ -155,7 +156,7 @@ def test_proved_rows_are_independent(tmp_path, module, decompose):
 @pytest.mark.parametrize("name", [*MIXED, *UNKNOWN])
 def test_the_rest_are_not_proved(tmp_path, name):
     description = loaded_from(tmp_path, Function((MIXED | UNKNOWN)[name], w=W)).description
-    assert (description.rows_proved, description.rows_mixed) == (False, name in MIXED)
+    assert description.rows is (RowVerdict.MIXED if name in MIXED else RowVerdict.UNKNOWN)
     assert description.rows_reason.startswith(("node '", "output '"))
 
 

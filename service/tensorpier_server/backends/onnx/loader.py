@@ -8,7 +8,7 @@ import onnxruntime
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.backends.onnx import tuning
 from tensorpier_server.backends.onnx.providers import provider_for
-from tensorpier_server.backends.onnx.rows import RowVerdict, prove_rows
+from tensorpier_server.backends.onnx.rows import prove_rows
 from tensorpier_server.backends.onnx.runner import OnnxRunner
 from tensorpier_server.backends.onnx.source import ModelSource
 from tensorpier_server.spec import onnx_outline
@@ -43,8 +43,7 @@ def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner
     proof = prove_rows(outline)
     description = Description(
         runner.signature,
-        proof.verdict is RowVerdict.INDEPENDENT,
-        proof.verdict is RowVerdict.MIXED,
+        proof.verdict,
         proof.reason,
         file.backend,
         {"execution_provider": runner.provider.name},

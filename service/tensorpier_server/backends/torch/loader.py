@@ -5,7 +5,6 @@ import threading
 from pathlib import Path
 
 from tensorpier.protocol.errors import Cause
-from tensorpier_server.backends.verdicts import RowVerdict
 from tensorpier_server.spec.description import Description, require_unchanged
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
@@ -29,8 +28,7 @@ def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner
         proof = prove_rows(interface)
         description = Description(
             interface.signature,
-            proof.verdict is RowVerdict.INDEPENDENT,
-            proof.verdict is RowVerdict.MIXED,
+            proof.verdict,
             proof.reason,
             file.backend,
             {"torch_device": torch_device},

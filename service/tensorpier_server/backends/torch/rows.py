@@ -11,7 +11,8 @@ from torch.fx import GraphModule, Node
 from tensorpier_server.backends.torch import nodes
 from tensorpier_server.backends.torch.interface import Interface
 from tensorpier_server.backends.torch.row_rules import Batch, Call
-from tensorpier_server.backends.verdicts import Mixes, RowProof, RowVerdict, Unproved
+from tensorpier_server.backends.verdicts import Mixes, RowProof, Unproved
+from tensorpier_server.spec.description import RowVerdict
 
 _READ_ONLY_A_SIZE = ("sym_size", "sym_numel")
 _KEEP_EVERY_AXIS = ("permute", "transpose", "clone", "contiguous")

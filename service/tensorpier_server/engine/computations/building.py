@@ -22,7 +22,7 @@ from tensorpier_server.registry.ops.catalogue import OpCatalogue
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.registry.version import ModelLoadContext
 from tensorpier_server.spec.backends import COMPUTATION, ENSEMBLE
-from tensorpier_server.spec.description import Description
+from tensorpier_server.spec.description import Description, RowVerdict
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Caller
 
@@ -69,7 +69,7 @@ class Builder:
         arrays = {value: await store.copy_in(data) for value, data in spec.constants if not isinstance(data, str)}
         backend = ENSEMBLE if is_ensemble else COMPUTATION
         description = Description(
-            signature, False, True, "the models among its steps are batched on their own", backend, {}
+            signature, RowVerdict.MIXED, "the models among its steps are batched on their own", backend, {}
         )
         parts = Parts(graph, Constants(store, owner, arrays), resident_ids, spec.find_model)
         config = config._replace(labels={**graph.labels, **config.labels})

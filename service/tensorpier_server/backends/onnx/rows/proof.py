@@ -7,7 +7,8 @@ import onnx
 from tensorpier_server.backends.onnx.rows.sizes import BATCH
 from tensorpier_server.backends.onnx.rows.trace import SHAPE_READERS, Axes, Refusal, Trace, names_read, quoted
 from tensorpier_server.backends.onnx.rows.values import Value
-from tensorpier_server.backends.verdicts import RowProof, RowVerdict, Unproved
+from tensorpier_server.backends.verdicts import RowProof, Unproved
+from tensorpier_server.spec.description import RowVerdict
 
 
 def prove_rows(model: onnx.ModelProto) -> RowProof:
