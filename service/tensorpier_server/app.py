@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tensorpier_server import example
 from tensorpier_server.api.banner import banner
-from tensorpier_server.api.local.passes import LocalPasses
+from tensorpier_server.api.ports import Ports
 from tensorpier_server.api.regions import Regions
 from tensorpier_server.api.tls import Tls, read_certificates
 from tensorpier_server.common import logs
@@ -63,7 +63,6 @@ class _Server(NamedTuple):
     engine: Engine
     admin: Admin
     regions: Regions
-    passes: LocalPasses
     reloader: Reloader
 
 
@@ -90,24 +89,18 @@ async def serve(flags: Mapping[str, Any]) -> None:
 
 
 async def _serve_until(stop: asyncio.Event, server: _Server) -> None:
-    state, engine, admin, regions, passes, reloader = server
+    state, engine, admin, regions, reloader = server
     async with asyncio.TaskGroup() as tasks:
         background = [tasks.create_task(state.workers.run())]
         # The front ends are slow to import, so let the worker begin its own imports first.
         await asyncio.sleep(0)
-        from tensorpier_server.api.grpc.server import GrpcServer
-        from tensorpier_server.api.http.handler import HttpHandler
-        from tensorpier_server.api.http.server import HttpServer
-        from tensorpier_server.api.local.server import LocalServer
-        from tensorpier_server.api.tensor_calls import TensorCalls
+        from tensorpier_server.api.frontend import FrontEnd
 
-        calls = TensorCalls(engine)
-        http = HttpServer(HttpHandler(engine, admin, regions, passes), state.settings, reloader.tls)
-        # It takes the address that HTTP got, as a name could resolve differently in gRPC.
-        grpc = GrpcServer(calls, admin, regions, passes, http.host, reloader.tls)
-        local = LocalServer(calls, passes)
+        ports = Ports.bind(state.settings)
+        http, grpc = ports.addresses()
+        frontends = FrontEnd(engine, admin, regions, ports, reloader.tls)
         loads = asyncio.gather(state.ops.load_user_ops(), state.models.repository.load_all())
-        await asyncio.gather(local.open(), http.open(), grpc.open())
+        await frontends.open()
 
         async def announce() -> None:
             await loads
@@ -115,9 +108,9 @@ async def _serve_until(stop: asyncio.Event, server: _Server) -> None:
                 _require_named_models(state)
             await state.workers.wait_until_ready()
             admin.started = True
-            text = banner(state, http.address, grpc.address)
+            text = banner(state, http, grpc)
             if logs.is_json():
-                log.info("%s", text, extra={"fields": {"http": http.address, "grpc": grpc.address}})
+                log.info("%s", text, extra={"fields": {"http": http, "grpc": grpc}})
             else:
                 print(text, flush=True)
             await state.ops.compile_missing()
@@ -133,7 +126,7 @@ async def _serve_until(stop: asyncio.Event, server: _Server) -> None:
         for task in background:
             task.cancel()
         left = max(deadline - time.monotonic(), 0.0)
-        await asyncio.gather(http.close(left), grpc.close(left), local.close(left))
+        await frontends.close(left)
 
 
 def _require_named_models(state: ServerState) -> None:
@@ -182,15 +175,15 @@ def _wire(
     tenants, in_flight = TenantRegistry(), BytesInFlight(bytes_in_flight_of(settings))
     tenants.configure(settings)
     state = ServerState(settings, tenants, in_flight, models, ops, residents, workers, scheduler, monitor)
-    regions, passes = Regions(settings.system_shared_memory), LocalPasses()
+    regions = Regions(settings.system_shared_memory)
     logging.getLogger("tensorpier_server").addHandler(monitor.faults)
 
     def expire() -> None:
-        for holder in (residents, regions, passes, computations, uploads):
+        for holder in (residents, regions, computations, uploads):
             holder.expire()
 
     reloader = Reloader(flags, state, regions, upload_loader, Tls(certificates) if certificates else None, expire)
-    return _Server(state, Engine(state, submitter, computations), Admin(state, submitter), regions, passes, reloader)
+    return _Server(state, Engine(state, submitter, computations), Admin(state, submitter), regions, reloader)
 
 
 async def _expire_leases(reloader: Reloader) -> None:

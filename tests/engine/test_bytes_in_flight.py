@@ -40,7 +40,8 @@ def test_the_ledgers_stay_bounded_and_end_empty(steps):
         assert 0 <= in_flight.total <= 2 * max(in_flight.limit, *(each.size for each in reservations))
     for reservation in reservations:
         reservation.release()
-    assert (in_flight.admitted.held, in_flight.overdraft.held, in_flight.total) == ({}, {}, 0)
+    ledgers = in_flight.admitted, in_flight.overdraft
+    assert {in_flight.total, *(ledger.of(each.principal) for ledger in ledgers for each in callers)} == {0}
 
 
 def test_an_overdraft_holds_up_only_its_own_principal():

@@ -17,4 +17,4 @@ def _inventory() -> asyncio.Task[Inventory]:
 async def list_devices(admin: Admin, tenant: Tenant) -> ServerDevices:
     # Shielded, as a caller who gives up must not cancel it for the rest.
     inventory = await asyncio.shield(_inventory())
-    return {**inventory, "in_use": admin.devices_in_use(tenant)}
+    return {**inventory, "in_use": await admin.devices_in_use(tenant)}

@@ -27,7 +27,8 @@ PARAMETERS = (REGION, _SIZE, _OFFSET, _CLASSES)
 
 
 class _Window(NamedTuple):
-    region: Region
+    label: str  # of its tensor
+    region: str
     offset: int
     size: int
 
@@ -52,6 +53,7 @@ class Extensions:
         self._stage = partial(engine.allocate, to_keep=False)
         self._regions = regions
         self._context = context
+        self._held: dict[str, Region] = {}
         self._inputs: list[_Input] = []
         self._classes: dict[str, int] = {}
         self._classes_bytes = 0  # of the latest response
@@ -60,7 +62,7 @@ class Extensions:
     def add_input(
         self, name: str, label: str, element: ElementType, shape: Sequence[int], parameters: Mapping[str, object]
     ) -> None:
-        self._inputs.append(_Input(name, label, element, shape, self._window(label, parameters)))
+        self._inputs.append(_Input(name, label, element, shape, _window(label, parameters)))
 
     def add_output(self, name: str, parameters: Mapping[str, object]) -> None:
         label = f"output {quoted(name)}"
@@ -70,7 +72,7 @@ class Extensions:
         if any(parameters.get(key) is not None for key in (REGION, _SIZE, _OFFSET)):
             if count:
                 raise Cause.BAD_REQUEST.error(f"{label} cannot have both classification and shared memory")
-            self.in_regions[name] = self._window(label, parameters)
+            self.in_regions[name] = _window(label, parameters)
         elif count:
             self._classes[name] = count
 
@@ -78,6 +80,8 @@ class Extensions:
         """All of the request's inputs. Call it once every input and output has been added."""
         if self._context.keep is not None and (self._classes or self.in_regions):
             raise Cause.BAD_REQUEST.error("outputs that are kept take neither classification nor shared memory")
+        for window in (*(given.window for given in self._inputs), *self.in_regions.values()):
+            await self._hold_region(window)
         if not self._inputs:
             return inline
         size, limit = sum(given.window.size for given in self._inputs), self._settings.max_request
@@ -86,7 +90,7 @@ class Extensions:
         self._context.reservation.grow(size)
         strings = any(given.element is ElementType.BYTES for given in self._inputs)
         heavy = _is_heavy(size, strings)
-        return [*inline, *await off_loop_if(heavy, self._context.caller, _read, self._inputs, self._stage)]
+        return [*inline, *await off_loop_if(heavy, self._context.caller, _read, self._inputs, self._held, self._stage)]
 
     async def finish(self, response: Response) -> Response:
         """The response with its outputs classified, or written to their regions, as the request asked."""
@@ -105,7 +109,7 @@ class Extensions:
         if placed := {name: outputs[name] for name in self.in_regions if name in outputs}:
             size = sum(array.nbytes for array in placed.values())
             heavy = _is_heavy(size, any(array.dtype.hasobject for array in placed.values()))
-            await off_loop_if(heavy, self._context.caller, _write, placed, self.in_regions)
+            await off_loop_if(heavy, self._context.caller, _write, placed, self.in_regions, self._held)
         return replace(response, outputs=outputs)
 
     async def _classify(self, model: ModelInfo, name: str, count: int, outputs: Tensors) -> Array:
@@ -119,18 +123,22 @@ class Extensions:
         self._classes_bytes += size
         return classes
 
-    def _window(self, label: str, parameters: Mapping[str, object]) -> _Window:
-        name = parameters.get(REGION)
-        if not isinstance(name, str) or parameters.get(_SIZE) is None:
-            raise Cause.BAD_REQUEST.error(f"{label} needs both parameters {REGION}, a string, and {_SIZE}")
-        region = self._regions.find(self._context.caller, name)
-        offset, size = _whole_number(label, _OFFSET, parameters), _whole_number(label, _SIZE, parameters)
+    async def _hold_region(self, window: _Window) -> None:
+        label, name, offset, size = window
+        if (region := self._held.get(name)) is None:
+            region = self._held[name] = await self._regions.find(self._context.caller, name)
         if offset + size > region.size:
             raise Cause.BAD_REQUEST.error(
                 f"{label} takes {size} bytes from offset {offset}, "
                 f"but the shared-memory region {quoted(name)} has only {region.size} bytes"
             )
-        return _Window(region, offset, size)
+
+
+def _window(label: str, parameters: Mapping[str, object]) -> _Window:
+    name = parameters.get(REGION)
+    if not isinstance(name, str) or parameters.get(_SIZE) is None:
+        raise Cause.BAD_REQUEST.error(f"{label} needs both parameters {REGION}, a string, and {_SIZE}")
+    return _Window(label, name, _whole_number(label, _OFFSET, parameters), _whole_number(label, _SIZE, parameters))
 
 
 def _whole_number(label: str, name: str, parameters: Mapping[str, object]) -> int:
@@ -148,21 +156,22 @@ def _is_heavy(size: int, strings: bool) -> bool:
     return size > (LOOP_BYTES if strings else COPIED_ON_LOOP_BYTES)
 
 
-def _read(inputs: Sequence[_Input], stage: Stage) -> list[tuple[str, Array]]:
-    return [
-        (name, tensors.from_raw(label, element, shape, window.region.read_into(stage(window.size).data, window.offset)))
-        for name, label, element, shape, window in inputs
-    ]
+def _read(inputs: Sequence[_Input], regions: Mapping[str, Region], stage: Stage) -> list[tuple[str, Array]]:
+    arrays = []
+    for name, label, element, shape, window in inputs:
+        data = regions[window.region].read_into(stage(window.size).data, window.offset)
+        arrays.append((name, tensors.from_raw(label, element, shape, data)))
+    return arrays
 
 
-def _write(outputs: Tensors, windows: Mapping[str, _Window]) -> None:
+def _write(outputs: Tensors, windows: Mapping[str, _Window], regions: Mapping[str, Region]) -> None:
     """Nothing is written unless all of them fit."""
     raw = {name: tensors.to_raw(array) for name, array in outputs.items()}
     for name, data in raw.items():
         if data.nbytes > windows[name].size:
             raise Cause.BAD_REQUEST.error(
                 f"output {name!r} needs {data.nbytes} bytes, but its window in the shared-memory region "
-                f"{quoted(windows[name].region.name)} has {windows[name].size} ({_SIZE})"
+                f"{quoted(windows[name].region)} has {windows[name].size} ({_SIZE})"
             )
     for name, data in raw.items():
-        windows[name].region.write(windows[name].offset, data)
+        regions[windows[name].region].write(windows[name].offset, data)

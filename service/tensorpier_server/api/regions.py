@@ -35,7 +35,7 @@ class Regions:
         self.enabled = enabled
         self._registered: dict[Tenant, dict[Hashable, dict[str, Region]]] = {}
 
-    def register(self, caller: Caller, name: str, key: str, offset: int, size: int) -> None:
+    async def register(self, caller: Caller, name: str, key: str, offset: int, size: int) -> None:
         self._require_enabled()
         if not 0 < len(name) <= _LONGEST_NAME:
             raise Cause.BAD_REQUEST.error(f"a region's name has 1 to {_LONGEST_NAME} characters, not {len(name)}")
@@ -52,24 +52,24 @@ class Regions:
                 raise Cause.NOT_PERMITTED.error(f"another tenant has registered the key {quoted(key)}; use another key")
         self._registered.setdefault(caller.tenant, {}).setdefault(caller.principal, {})[name] = region
 
-    def unregister(self, caller: Caller, name: str) -> None:
+    async def unregister(self, caller: Caller, name: str) -> None:
         """No name means all of the caller's."""
         own = self._own(caller)
         own.pop(name, None)
         if not name or not own:
             self._registered.get(caller.tenant, {}).pop(caller.principal, None)
 
-    def find(self, caller: Caller, name: str) -> Region:
+    async def find(self, caller: Caller, name: str) -> Region:
         self._require_enabled()
         if (region := self._own(caller).get(name)) is None:
             raise Cause.NOT_FOUND.error(f"{caller.label} has registered no shared-memory region {quoted(name)}")
         return region
 
-    def status(self, caller: Caller, name: str) -> list[RegionStatus]:
+    async def status(self, caller: Caller, name: str) -> list[RegionStatus]:
         """No name means all of the caller's."""
         return [
             {"name": region.name, "key": region.key, "offset": region.offset, "byte_size": region.size}
-            for region in ([self.find(caller, name)] if name else self._own(caller).values())
+            for region in ([await self.find(caller, name)] if name else self._own(caller).values())
         ]
 
     def expire(self) -> None:

@@ -1,6 +1,7 @@
 """The control plane, as the front ends see it: health, metadata, the model repository, uploads and monitoring."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from typing_extensions import TypedDict
 
@@ -49,8 +50,18 @@ class ServerMetadata(TypedDict):
     extensions: list[str]
 
 
+class Readiness(NamedTuple):
+    """What a health check reports, and whether the server has begun to drain."""
+
+    ready: bool
+    draining: bool
+
+
 class Admin:
-    """Serves the calls that carry no tensors. It takes and returns plain data, and checks each tenant's rights."""
+    """Serves the calls that carry no tensors. It takes and returns plain data, and checks each tenant's rights.
+
+    Every method is a coroutine, so that a proxy can forward it from a front end in another process.
+    """
 
     def __init__(self, state: ServerState, submitter: JobSubmitter) -> None:
         self.started = False  # the models that load at start-up have done so, or failed
@@ -61,28 +72,21 @@ class Admin:
 
     # The server
 
-    @property
-    def draining(self) -> bool:
-        return self._drain.draining
-
     async def drain(self, seconds: float) -> None:
         """Refuse new work, wait this long for accepted work, and fail what is left."""
         await self._drain.drain(seconds)
         for fail in (self._drain.fail_waits, self._state.scheduler.fail_all):
             fail(Cause.UNAVAILABLE, "the server shut down before this request finished")
 
-    def why_not_ready(self) -> str:
-        """Empty when the server is ready."""
-        if self.leaving:
-            return _SHUTTING_DOWN
-        return self._why_not_serving() or ("" if self.started else "models are still loading")
+    async def readiness(self) -> Readiness:
+        return Readiness(not self._why_not_ready(), self._drain.draining)
 
-    def require_ready(self) -> None:
-        if reason := self.why_not_ready():
+    async def require_ready(self) -> None:
+        if reason := self._why_not_ready():
             raise Cause.UNAVAILABLE.error(reason)
 
-    def status(self) -> ServerStatus:
-        reason = self.why_not_ready()
+    async def status(self) -> ServerStatus:
+        reason = self._why_not_ready()
         return {
             "version": __version__,
             "ready": not reason,
@@ -92,31 +96,31 @@ class Admin:
             "queued": self._state.scheduler.queued(),
         }
 
-    def server_metadata(self) -> ServerMetadata:
+    async def server_metadata(self) -> ServerMetadata:
         optional = ["system_shared_memory"] if self._state.settings.system_shared_memory else []
         return {"name": "tensorpier", "version": __version__, "extensions": _EXTENSIONS + optional}
 
-    def devices_in_use(self, tenant: Tenant) -> list[DeviceInUse]:
+    async def devices_in_use(self, tenant: Tenant) -> list[DeviceInUse]:
         return self._state.devices_in_use(with_load=tenant.policy.admin)
 
-    def usage(self, tenant: Tenant) -> list[TenantUsage]:
+    async def usage(self, tenant: Tenant) -> list[TenantUsage]:
         return self._state.usage(tenant)
 
-    def overview(self, tenant: Tenant) -> Overview:
-        return overview(self._state, tenant, self.why_not_ready())
+    async def overview(self, tenant: Tenant) -> Overview:
+        return overview(self._state, tenant, self._why_not_ready())
 
     async def metrics(self, tenant: Tenant) -> bytes:
-        return await exposition(self._state, tenant, ready=not self.why_not_ready())
+        return await exposition(self._state, tenant, ready=not self._why_not_ready())
 
-    def op_schemas(self) -> list[OpSchema]:
+    async def op_schemas(self) -> list[OpSchema]:
         return [op.schema() for op in self._state.ops]
 
-    def op_schema(self, name: str) -> OpSchema:
+    async def op_schema(self, name: str) -> OpSchema:
         return self._state.ops.find(name).schema()
 
     # Models
 
-    def require_model_ready(self, tenant: Tenant, name: str, version: str) -> None:
+    async def require_model_ready(self, tenant: Tenant, name: str, version: str) -> None:
         found = self._models.entry(tenant, name).find(version)
         if reason := self._why_not_serving():
             raise Cause.UNAVAILABLE.error(reason)
@@ -137,7 +141,7 @@ class Admin:
     async def model_config(self, tenant: Tenant, name: str, version: str) -> ReportedConfig:
         return (await self._submitter.describe(self._models.entry(tenant, name), version)).config()
 
-    def statistics(self, tenant: Tenant, name: str, version: str) -> list[ModelStatistics]:
+    async def statistics(self, tenant: Tenant, name: str, version: str) -> list[ModelStatistics]:
         return self._models.statistics(tenant, name, version)
 
     async def index(self, tenant: Tenant, ready_only: bool) -> list[ModelState]:
@@ -176,7 +180,7 @@ class Admin:
 
     # Uploads in chunks
 
-    def begin_upload(self, tenant: Tenant, name: str, files: list[File]) -> UploadTicket:
+    async def begin_upload(self, tenant: Tenant, name: str, files: list[File]) -> UploadTicket:
         with self._drain:
             upload_id = self._uploads.begin(tenant, name, files)
         return {"id": upload_id, "chunk_bytes": min(_UPLOAD_CHUNK_BYTES, self._state.settings.max_request // 2)}
@@ -190,6 +194,12 @@ class Admin:
 
     async def cancel_upload(self, tenant: Tenant, upload_id: str) -> None:
         await self._uploads.cancel(tenant, upload_id)
+
+    def _why_not_ready(self) -> str:
+        """Empty when the server is ready."""
+        if self.leaving:
+            return _SHUTTING_DOWN
+        return self._why_not_serving() or ("" if self.started else "models are still loading")
 
     def _why_not_serving(self) -> str:
         return _SHUTTING_DOWN if self._drain.draining else self._workers.why_not_serving()

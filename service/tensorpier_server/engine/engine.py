@@ -32,11 +32,15 @@ from tensorpier_server.tenants.tenant import Tenant
 
 
 class Engine:
-    """Runs requests for any front end. It takes and returns plain data, so a proxy can stand in for it."""
+    """Runs requests for any front end. It takes and returns plain data, so a proxy can stand in for it.
+
+    The proxy forwards each coroutine method to the engine's process, and has the other members itself.
+    """
 
     def __init__(self, state: ServerState, submitter: JobSubmitter, computations: CreatedComputations) -> None:
         self.max_request = state.settings.max_request
         self.in_flight = state.in_flight
+        self.tally = state.in_flight.tallies.named
         self.identify = state.tenants.identify
         self.record = RequestRecorder(state).record
         self._state = state
@@ -143,20 +147,20 @@ class Engine:
         pinned.were_read()
         return Response(dict(pinned.inputs))
 
-    def free_tensor(self, tenant: Tenant, tensor_id: str) -> None:
+    async def free_tensor(self, tenant: Tenant, tensor_id: str) -> None:
         self._residents.free(tenant, tensor_id)
 
     async def create_computation(self, text: bytes, constants: Inputs, context: RequestContext) -> CreatedComputation:
         find_model = partial(self._models.entry, context.caller.tenant)
         return await self._computations.create(context.caller, text, constants, find_model)
 
-    def require_computation(self, tenant: Tenant, computation_id: str) -> None:
+    async def require_computation(self, tenant: Tenant, computation_id: str) -> None:
         self._computations.entry(tenant, computation_id)
 
-    def free_computation(self, tenant: Tenant, computation_id: str) -> None:
+    async def free_computation(self, tenant: Tenant, computation_id: str) -> None:
         self._computations.free(tenant, computation_id)
 
-    def renew(self, tenant: Tenant, ids: Sequence[str]) -> Renewal:
+    async def renew(self, tenant: Tenant, ids: Sequence[str]) -> Renewal:
         """Renew the leases of resident tensors and computations."""
         if len(ids) > MAX_RENEWALS:
             raise Cause.BAD_REQUEST.error(f"the request renews {len(ids)} tensors; the limit is {MAX_RENEWALS}")

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.tenants.tally import Tallies, Tally
 from tensorpier_server.tenants.tenant import NOBODY, Caller
 
 # Smaller requests are bounded by max_queue alone, so that nothing crowds out a light caller or a lease's renewal.
@@ -11,27 +12,24 @@ _COUNTED_BYTES = 64 * 1024
 _KEYLESS_PART = 0.75
 
 
-class _Ledger:
-    """Bytes by principal. None may hold more than is still free, so there is always room for a newcomer."""
+def _has_room(ledger: Tally, principal: Hashable, size: int, already: int, limit: int) -> bool:
+    """No principal may hold more than is still free, so there is always room for a newcomer.
 
-    def __init__(self) -> None:
-        self.total = self._keyless = 0
-        self.held: dict[Hashable, int] = {}
+    `size` has just been added. `already` is what the same request held, which does not count against it twice.
+    """
+    total = ledger.total - size
+    free = limit - total
+    if isinstance(principal, Caller):
+        free = min(free, int(limit * _KEYLESS_PART) - ledger.keyless + size)
+    # One request alone is bounded by max_request and max_response.
+    return total == already or ledger.of(principal) - already <= free
 
-    def has_room(self, principal: Hashable, size: int, already: int, limit: int) -> bool:
-        """`already` is what the same request holds, which does not count against it twice."""
-        free = limit - self.total
-        if isinstance(principal, Caller):
-            free = min(free, int(limit * _KEYLESS_PART) - self._keyless)
-        # One request alone is bounded by max_request and max_response.
-        return self.total == already or self.held.get(principal, 0) - already + size <= free
 
-    def add(self, principal: Hashable, size: int) -> None:
-        self.total += size
-        if isinstance(principal, Caller):
-            self._keyless += size
-        if held := self.held.pop(principal, 0) + size:
-            self.held[principal] = held
+def _take(ledger: Tally, principal: Hashable, size: int, already: int, limit: int) -> bool:
+    ledger.add(principal, size)
+    if not (fits := _has_room(ledger, principal, size, already, limit)):
+        ledger.add(principal, -size)
+    return fits
 
 
 class BytesInFlight:
@@ -41,16 +39,17 @@ class BytesInFlight:
     result that does not fit goes to the overdraft, and its principal can start no more runs until that is read.
     """
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, tallies: Tallies | None = None) -> None:
         self.limit = limit
-        self.admitted, self.overdraft = _Ledger(), _Ledger()
+        self.tallies = tallies = tallies or Tallies()
+        self.admitted, self.overdraft = tallies.named("bytes admitted"), tallies.named("bytes overdrawn")
 
     @property
     def total(self) -> int:
         return self.admitted.total + self.overdraft.total
 
     def require_not_overdrawn(self, caller: Caller) -> None:
-        if over := self.overdraft.held.get(caller.principal):
+        if over := self.overdraft.of(caller.principal):
             raise Cause.QUEUE_FULL.error(
                 f"{caller.label} has {over} bytes of unread results over its part of the limit of {self.limit} "
                 "(max_bytes_in_flight)"
@@ -78,17 +77,15 @@ class ByteReservation:
         if self.size <= _COUNTED_BYTES:
             return
         principal, limit, more = self.caller.principal, in_flight.limit, self.size - self._admitted - self._overdrawn
-        if in_flight.admitted.has_room(principal, more, self._admitted, limit):
-            in_flight.admitted.add(principal, more)
+        if _take(in_flight.admitted, principal, more, self._admitted, limit):
             self._admitted += more
         elif not has_run:
-            held = in_flight.admitted.held.get(principal, 0)
+            held = in_flight.admitted.of(principal)
             raise Cause.QUEUE_FULL.error(
                 f"{self.caller.label} has {held} bytes of requests and replies in flight, and {more} more is over its "
                 f"part of the limit of {limit} (max_bytes_in_flight)"
             )
-        elif in_flight.overdraft.has_room(principal, more, self._overdrawn, limit):
-            in_flight.overdraft.add(principal, more)
+        elif _take(in_flight.overdraft, principal, more, self._overdrawn, limit):
             self._overdrawn += more
         else:
             raise Cause.TOO_LARGE.error(

@@ -1,5 +1,6 @@
 """Tenants, their policies, and the callers that send their requests."""
 
+import itertools
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -9,6 +10,8 @@ from typing import NamedTuple
 from tensorpier.protocol.errors import Cause, quoted
 
 ANONYMOUS = "anonymous"
+
+_numbers = itertools.count()
 
 
 class TenantPolicy(NamedTuple):
@@ -30,6 +33,7 @@ class Tenant:
     name: str
     policy: TenantPolicy
     keyed: bool = True
+    number: int = field(default_factory=_numbers.__next__)  # the same in every process, and never used again
     removed: bool = False
     requests: int = 0
     failures: int = 0

@@ -56,7 +56,7 @@ class AcceleratorService:
         }
 
     async def _status(self, request: object, rpc: Rpc, context: RequestContext) -> pb.StatusResponse:
-        return pb.StatusResponse(**self._admin.status())
+        return pb.StatusResponse(**await self._admin.status())
 
     async def _list_devices(self, request: object, rpc: Rpc, context: RequestContext) -> pb.ListDevicesResponse:
         return pb.ListDevicesResponse(**await list_devices(self._admin, context.caller.tenant))
@@ -85,7 +85,7 @@ class AcceleratorService:
         return pb.OfferLocalResponse(**self._passes.offer(context.caller, sender_of(rpc)[0], request.host))
 
     async def _list_ops(self, request: object, rpc: Rpc, context: RequestContext) -> pb.ListOpsResponse:
-        ops = [{"name": schema["name"], "schema_json": json.dumps(schema)} for schema in self._admin.op_schemas()]
+        ops = [{"name": schema["name"], "schema_json": json.dumps(schema)} for schema in await self._admin.op_schemas()]
         return pb.ListOpsResponse(ops=ops)
 
     async def _op_shapes(self, request: pb.OpRequest, rpc: Rpc, context: RequestContext) -> pb.OpShapesResponse:
@@ -100,13 +100,13 @@ class AcceleratorService:
         return pb.OpDtypesResponse(datatypes=await self._engine.op_datatypes(op_call_in(request), given, context))
 
     async def _free(self, request: pb.ById, rpc: Rpc, context: RequestContext) -> pb.Done:
-        self._engine.free_tensor(context.caller.tenant, request.id)
+        await self._engine.free_tensor(context.caller.tenant, request.id)
         return pb.Done()
 
     async def _renew(
         self, request: pb.RenewTensorsRequest, rpc: Rpc, context: RequestContext
     ) -> pb.RenewTensorsResponse:
-        return pb.RenewTensorsResponse(**self._engine.renew(context.caller.tenant, request.ids))
+        return pb.RenewTensorsResponse(**await self._engine.renew(context.caller.tenant, request.ids))
 
     async def _create_computation(
         self, request: pb.CreateComputationRequest, rpc: Rpc, context: RequestContext
@@ -116,14 +116,14 @@ class AcceleratorService:
         return pb.CreateComputationResponse(**created)
 
     async def _free_computation(self, request: pb.ById, rpc: Rpc, context: RequestContext) -> pb.Done:
-        self._engine.free_computation(context.caller.tenant, request.id)
+        await self._engine.free_computation(context.caller.tenant, request.id)
         return pb.Done()
 
     async def _begin_upload(
         self, request: pb.BeginUploadRequest, rpc: Rpc, context: RequestContext
     ) -> pb.BeginUploadResponse:
         files = [File(file.path, file.size) for file in request.files[: MAX_FILES + 1]]
-        return pb.BeginUploadResponse(**self._admin.begin_upload(context.caller.tenant, request.name, files))
+        return pb.BeginUploadResponse(**await self._admin.begin_upload(context.caller.tenant, request.name, files))
 
     async def _write_upload(self, request: pb.WriteUploadRequest, rpc: Rpc, context: RequestContext) -> pb.Done:
         await self._admin.write_upload(context.caller.tenant, request.id, request.file, request.offset, request.data)
@@ -138,7 +138,7 @@ class AcceleratorService:
         return pb.Done()
 
     async def _usage(self, request: object, rpc: Rpc, context: RequestContext) -> pb.UsageResponse:
-        return pb.UsageResponse(tenants=self._admin.usage(context.caller.tenant))
+        return pb.UsageResponse(tenants=await self._admin.usage(context.caller.tenant))
 
     async def _overview(self, request: object, rpc: Rpc, context: RequestContext) -> pb.OverviewResponse:
-        return pb.OverviewResponse(overview_json=json.dumps(self._admin.overview(context.caller.tenant)))
+        return pb.OverviewResponse(overview_json=json.dumps(await self._admin.overview(context.caller.tenant)))

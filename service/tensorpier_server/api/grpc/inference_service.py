@@ -59,20 +59,20 @@ class InferenceService:
 
     async def _ready(self, request: object, rpc: Rpc, context: RequestContext) -> pb.ServerReadyResponse:
         try:
-            self._admin.require_ready()
+            await self._admin.require_ready()
         except OdlaError as reason:
             rpc.set_trailing_metadata(status_of(reason))
             return pb.ServerReadyResponse(ready=False)
         return pb.ServerReadyResponse(ready=True)
 
     async def _server_metadata(self, request: object, rpc: Rpc, context: RequestContext) -> pb.ServerMetadataResponse:
-        return pb.ServerMetadataResponse(**self._admin.server_metadata())
+        return pb.ServerMetadataResponse(**await self._admin.server_metadata())
 
     async def _model_ready(
         self, request: pb.ModelReadyRequest, rpc: Rpc, context: RequestContext
     ) -> pb.ModelReadyResponse:
         try:
-            self._admin.require_model_ready(context.caller.tenant, request.name, request.version)
+            await self._admin.require_model_ready(context.caller.tenant, request.name, request.version)
         except OdlaError as reason:
             rpc.set_trailing_metadata(status_of(reason))
             return pb.ModelReadyResponse(ready=False)
@@ -131,7 +131,7 @@ class InferenceService:
         self, request: pb.ModelStatisticsRequest, rpc: Rpc, context: RequestContext
     ) -> pb.ModelStatisticsResponse:
         return pb.ModelStatisticsResponse(
-            model_stats=self._admin.statistics(context.caller.tenant, request.name, request.version)
+            model_stats=await self._admin.statistics(context.caller.tenant, request.name, request.version)
         )
 
     async def _index(
@@ -156,19 +156,21 @@ class InferenceService:
     async def _region_status(
         self, request: pb.SystemSharedMemoryStatusRequest, rpc: Rpc, context: RequestContext
     ) -> pb.SystemSharedMemoryStatusResponse:
-        regions: dict[str, Any] = {each["name"]: each for each in self._regions.status(context.caller, request.name)}
+        regions: dict[str, Any] = {
+            each["name"]: each for each in await self._regions.status(context.caller, request.name)
+        }
         return pb.SystemSharedMemoryStatusResponse(regions=regions)
 
     async def _register_region(
         self, request: pb.SystemSharedMemoryRegisterRequest, rpc: Rpc, context: RequestContext
     ) -> pb.SystemSharedMemoryRegisterResponse:
-        self._regions.register(context.caller, request.name, request.key, request.offset, request.byte_size)
+        await self._regions.register(context.caller, request.name, request.key, request.offset, request.byte_size)
         return pb.SystemSharedMemoryRegisterResponse()
 
     async def _unregister_regions(
         self, request: pb.SystemSharedMemoryUnregisterRequest, rpc: Rpc, context: RequestContext
     ) -> pb.SystemSharedMemoryUnregisterResponse:
-        self._regions.unregister(context.caller, request.name)
+        await self._regions.unregister(context.caller, request.name)
         return pb.SystemSharedMemoryUnregisterResponse()
 
     async def _cuda_regions(

@@ -5,7 +5,6 @@ from typing import Any
 
 import grpc
 
-from tensorpier.protocol.addresses import join_address
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.api.connection_limits import HANDSHAKE_SECONDS, IDLE_SECONDS, MAX_HEAD_BYTES, most_connections
 from tensorpier_server.api.grpc import accelerator_service, inference_service
@@ -31,7 +30,6 @@ _WINDOW_BYTES = 2 * 1024 * 1024
 _OPTIONS = {
     "grpc.max_send_message_length": _LARGEST_MESSAGE,
     "grpc.enable_channelz": 0,  # nothing reads its counts of every call
-    "grpc.so_reuseport": 0,  # or a second server would silently take half of the calls
     # A burst must reach the fair queue, which refuses with a reason; gRPC would just cancel it.
     "grpc.server.max_pending_requests": 1 << 20,
     "grpc.server.max_pending_requests_hard_limit": 1 << 20,
@@ -89,10 +87,18 @@ class GrpcServer:
     """The gRPC front end."""
 
     def __init__(
-        self, calls: TensorCalls, admin: Admin, regions: Regions, passes: LocalPasses, host: str, tls: Tls | None
+        self,
+        calls: TensorCalls,
+        admin: Admin,
+        regions: Regions,
+        passes: LocalPasses,
+        address: str,
+        shared: bool,
+        tls: Tls | None,
     ) -> None:
+        """A `shared` port is also served by other front ends, among which the kernel divides its connections."""
         engine = calls.engine
-        port, limit = engine.settings.grpc_port, engine.settings.max_request
+        limit = engine.settings.max_request
         inference, accelerator = inference_service.SERVICE, accelerator_service.SERVICE
         open_protocol = inference_service.InferenceService(engine, admin, regions)
         self._streams = Streams(engine)
@@ -114,18 +120,18 @@ class GrpcServer:
         }
         limited = {path: limiter.wrap(path, handlers[path], requests.get(path)) for path in handlers}
         options = _OPTIONS | {
+            "grpc.so_reuseport": int(shared),
             "grpc.max_receive_message_length": min(limit + _HEADROOM, _LARGEST_MESSAGE),
             "grpc.max_allowed_incoming_connections": most_connections(),
         }
         self._server = grpc.aio.server(handlers=[_Router(limited, engine)], options=list(options.items()))
         try:
             if tls is None:
-                port = self._server.add_insecure_port(join_address(host, port))
+                self._server.add_insecure_port(address)
             else:
-                port = self._server.add_secure_port(join_address(host, port), tls.grpc_credentials())
+                self._server.add_secure_port(address, tls.grpc_credentials())
         except RuntimeError:
-            raise SettingsError(f"cannot listen for gRPC on {host} port {port} (grpc_port); is it in use?") from None
-        self.address = join_address(host, port)
+            raise SettingsError(f"cannot listen for gRPC on {address} (grpc_port); is it in use?") from None
 
     async def open(self) -> None:
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)

@@ -16,7 +16,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.api.grpc.calls import SUCCESS, Rpc, parse, report, unary_handlers
 from tensorpier_server.common.diagnostics import to_client_error
-from tensorpier_server.engine.admin import Admin
+from tensorpier_server.engine.admin import Admin, Readiness
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import NOBODY
@@ -60,28 +60,26 @@ class _OpenStreams:
             self._timeouts.pop(timeout, None)
 
 
-class _Readiness:
+class _ReadinessPoll:
     """Lets health watchers wait for the server's readiness to change. One poll serves them all."""
 
     def __init__(self, admin: Admin) -> None:
         self._admin = admin
-        self._waiting: dict[tuple[bool, bool], asyncio.Event] = {}
+        self._polls: dict[Readiness, asyncio.Task[Readiness]] = {}
 
-    async def changed(self) -> None:
-        """Returns at the first poll that finds another state than the present one."""
-        if (changed := self._waiting.get(state := self._state())) is None:
-            changed = self._waiting[state] = asyncio.Event()
-            self._poll(state)
-        await changed.wait()
+    async def after(self, before: Readiness) -> Readiness:
+        """Returns at the first poll that finds another state."""
+        if (poll := self._polls.get(before)) is None:
+            poll = self._polls[before] = asyncio.create_task(self._poll(before))
+        return await asyncio.shield(poll)
 
-    def _state(self) -> tuple[bool, bool]:
-        return bool(self._admin.why_not_ready()), self._admin.draining
-
-    def _poll(self, before: tuple[bool, bool]) -> None:
-        if self._state() == before:
-            asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._poll, before)
-        else:
-            self._waiting.pop(before).set()
+    async def _poll(self, before: Readiness) -> Readiness:
+        try:
+            while (now := await self._admin.readiness()) == before:  # noqa: ASYNC110
+                await asyncio.sleep(_WATCH_SECONDS)
+            return now
+        finally:
+            del self._polls[before]
 
 
 def standard_handlers(engine: Engine, admin: Admin, ours: Sequence[ServiceDescriptor]) -> dict[str, Any]:
@@ -91,28 +89,28 @@ def standard_handlers(engine: Engine, admin: Admin, ours: Sequence[ServiceDescri
 
 
 def _health_handlers(engine: Engine, admin: Admin, known: set[str], streams: _OpenStreams) -> dict[str, Any]:
-    readiness = _Readiness(admin)
+    poll = _ReadinessPoll(admin)
 
-    def health(service: str) -> Any:
+    def health(service: str, state: Readiness) -> Any:
         if service not in known:
             return _Health(status=_Health.SERVICE_UNKNOWN)
-        return _Health(status=_Health.NOT_SERVING if admin.why_not_ready() else _Health.SERVING)
+        return _Health(status=_Health.SERVING if state.ready else _Health.NOT_SERVING)
 
     async def check(request: Any, rpc: Rpc, context: object) -> Any:
         if request.service not in known:
             raise Cause.NOT_FOUND.error(f"unknown service {quoted(request.service)}")
-        return health(request.service)
+        return health(request.service, await admin.readiness())
 
     async def watch(rpc: Rpc) -> None:
         request: Any = await anext(_requests(rpc, health_pb2.HealthCheckRequest), None)
-        last = None
+        last, state = None, await admin.readiness()
         while request is not None:
-            if (now := health(request.service)) != last:
+            if (now := health(request.service, state)) != last:
                 await rpc.write((last := now).SerializeToString())
-            elif admin.draining:
+            elif state.draining:
                 return
             else:
-                await readiness.changed()
+                state = await poll.after(state)
 
     return {**unary_handlers(engine, _HEALTH, {"Check": check}), f"/{_HEALTH.full_name}/Watch": streams.handler(watch)}
 

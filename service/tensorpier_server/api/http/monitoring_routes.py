@@ -44,7 +44,7 @@ def add_monitoring_routes(app: FastAPI, admin: Admin) -> None:
     @app.get("/v1/overview", tags=["server"], response_model=Overview)
     async def live_view(request: Request) -> Response:
         """Shares over time, queues, latency, memory, models and recent faults, as far as the key may see them."""
-        return Response(json.dumps(admin.overview(tenant_of(request))), media_type="application/json")
+        return Response(json.dumps(await admin.overview(tenant_of(request))), media_type="application/json")
 
     @app.get(METRICS, tags=["server"], response_class=PlainTextResponse)
     async def prometheus_metrics(request: Request) -> Response:

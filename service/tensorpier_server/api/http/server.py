@@ -7,16 +7,14 @@ import time
 from collections import defaultdict
 from typing import Any
 
-from tensorpier.protocol.addresses import join_address
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.api.connection_limits import HANDSHAKE_SECONDS, most_connections
 from tensorpier_server.api.http.connection import Connection
 from tensorpier_server.api.http.handler import HttpHandler
 from tensorpier_server.api.tls import Tls
-from tensorpier_server.settings import Settings, SettingsError
+from tensorpier_server.settings import Settings
 
 _SWEEP_SECONDS = 2
-_BACKLOG = 4096
 _ACCEPTS_AT_ONCE = 16
 _ACCEPT_PAUSE_SECONDS = 0.1
 _CLOSE_POLL_SECONDS = 0.01
@@ -29,19 +27,8 @@ class HttpServer:
     It does its own accepting, because the loop's server shows no connection until its TLS handshake is over.
     """
 
-    def __init__(self, handler: HttpHandler, settings: Settings, tls: Tls | None) -> None:
-        host, port = settings.host, settings.http_port
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        try:
-            self._socket = socket.create_server((host, port), family=family, backlog=_BACKLOG)
-        except OSError as failure:
-            raise SettingsError(
-                f"cannot listen for HTTP on {host} port {port} (http_port): {failure.strerror}"
-            ) from None
-        self._socket.setblocking(False)
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # its connections inherit it
-        self.host, port, *_ = self._socket.getsockname()
-        self.address = join_address(self.host, port)
+    def __init__(self, handler: HttpHandler, settings: Settings, listener: socket.socket, tls: Tls | None) -> None:
+        self._socket = listener
         self._loop = asyncio.get_running_loop()
         self._tls: dict[str, Any] = {}
         if tls is not None:

@@ -47,8 +47,7 @@ class TensorRoutes:
         if model:
             return self._infer(model, version, request, open_protocol=api == "2")
         if computation:
-            self._engine.require_computation(request.context.caller.tenant, computation)  # or it could name a model
-            return self._infer(computation, "", request, open_protocol=False)
+            return self._run_computation(computation, request)
         if create:
             return self._create_computation(request)
         return self._run_op(op, request) if op else self._read(tensor, request) if tensor else self._put(request)
@@ -101,6 +100,10 @@ class TensorRoutes:
         assert model is not None
         head = bodies.InferResponse(model_name=model.name, model_version=model.version, id=body.id, outputs=[])
         return await _encode(request, head, response, as_binary, open_protocol, in_regions)
+
+    async def _run_computation(self, name: str, request: Request) -> Reply:
+        await self._engine.require_computation(request.context.caller.tenant, name)  # or it could name a model
+        return await self._infer(name, "", request, open_protocol=False)
 
     async def _run_op(self, name: str, request: Request) -> Reply:
         body, inputs = await self._decode(request, bodies.RunOpRequest, open_protocol=False)

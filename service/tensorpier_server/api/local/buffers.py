@@ -3,7 +3,6 @@
 import fcntl
 import mmap
 import os
-from collections import Counter
 
 from tensorpier.protocol.local import MARK
 from tensorpier_server.tenants.in_flight import BytesInFlight
@@ -42,14 +41,14 @@ class KeptBytes:
 
     def __init__(self, in_flight: BytesInFlight) -> None:
         self._in_flight = in_flight
-        self._kept: Counter[Tenant] = Counter()
+        self._kept = in_flight.tallies.named("local buffer bytes")
 
     def take(self, tenant: Tenant, size: int) -> bool:
         limit = self._in_flight.limit
-        if self._kept[tenant] + size > limit // _TENANTS_PART or self._kept.total() + size > limit // _WHOLE_PART:
-            return False
-        self._kept[tenant] += size
-        return True
+        self._kept.add(tenant, size)
+        if not (fits := self._kept.of(tenant) <= limit // _TENANTS_PART and self._kept.total <= limit // _WHOLE_PART):
+            self.give_back(tenant, size)
+        return fits
 
     def give_back(self, tenant: Tenant, size: int) -> None:
-        self._kept -= Counter({tenant: size})
+        self._kept.add(tenant, -size)

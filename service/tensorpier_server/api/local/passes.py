@@ -1,15 +1,15 @@
 """One-time tickets for the Unix socket, issued over the authenticated network API, so that no key crosses it."""
 
+import asyncio
 import secrets
-import time
-from collections import Counter
 from typing import NamedTuple
 
 from tensorpier.protocol.detached import STALL_SECONDS
 from tensorpier.protocol.documents import LocalOffer
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.local import host_id
-from tensorpier_server.tenants.tenant import Caller, Tenant
+from tensorpier_server.tenants.tally import Tally
+from tensorpier_server.tenants.tenant import Caller
 
 MAX_CONNECTIONS = 64  # of one tenant, counting tickets that are not used yet
 
@@ -20,29 +20,30 @@ class Pass(NamedTuple):
     caller: Caller
     authorization: bytes  # checked again for each call, as a reload may take the key away
     proof: str
-    expires_at: float
 
 
 class LocalPasses:
     """Issues and redeems tickets, and bounds the local connections of each tenant."""
 
-    def __init__(self) -> None:
+    def __init__(self, issued: Tally) -> None:
         self.socket_name = ""  # while the front end is open
         self._host = host_id()
         self._unused: dict[str, Pass] = {}  # by ticket
-        self._issued: Counter[Tenant] = Counter()
+        self._issued = issued
 
     def offer(self, caller: Caller, authorization: bytes, host: str) -> LocalOffer:
         """Issue a ticket, if the client is on this host. On another, anyone could listen under the socket's name."""
         if not (self.socket_name and host and host == self._host):
             return {"socket": "", "ticket": "", "proof": ""}
-        if self._issued[caller.tenant] >= MAX_CONNECTIONS:
+        self._issued.add(caller.tenant, 1)
+        if self._issued.of(caller.tenant) > MAX_CONNECTIONS:
+            self._issued.add(caller.tenant, -1)
             raise Cause.QUEUE_FULL.error(
                 f"tenant {caller.tenant.name!r} is at the limit of {MAX_CONNECTIONS} local connections"
             )
         ticket, proof = secrets.token_hex(16), secrets.token_hex(16)
-        self._unused[ticket] = Pass(caller, authorization, proof, time.monotonic() + STALL_SECONDS)
-        self._issued[caller.tenant] += 1
+        self._unused[ticket] = Pass(caller, authorization, proof)
+        asyncio.get_running_loop().call_later(STALL_SECONDS, self._expire, ticket)
         return {"socket": self.socket_name, "ticket": ticket, "proof": proof}
 
     def redeem(self, ticket: str) -> Pass | None:
@@ -50,9 +51,8 @@ class LocalPasses:
         return self._unused.pop(ticket, None)
 
     def give_back(self, used: Pass) -> None:
-        self._issued -= Counter([used.caller.tenant])
+        self._issued.add(used.caller.tenant, -1)
 
-    def expire(self) -> None:
-        now = time.monotonic()
-        for ticket in [ticket for ticket, unused in self._unused.items() if unused.expires_at < now]:
-            self.give_back(self._unused.pop(ticket))
+    def _expire(self, ticket: str) -> None:
+        if (unused := self.redeem(ticket)) is not None:
+            self.give_back(unused)

@@ -13,14 +13,14 @@ from tensorpier_server.engine.engine import Engine
 def add_lease_routes(app: FastAPI, engine: Engine) -> None:
     @app.post("/v1/tensors/renew", tags=["resident tensors"])
     async def renew_tensors(request: Request) -> Renewal:
-        return engine.renew(tenant_of(request), (await body_of(request, bodies.RenewRequest)).ids)
+        return await engine.renew(tenant_of(request), (await body_of(request, bodies.RenewRequest)).ids)
 
     @app.delete("/v1/tensors/{tensor}", tags=["resident tensors"])
     async def free_tensor(tensor: str, request: Request) -> Done:
-        engine.free_tensor(tenant_of(request), tensor)
+        await engine.free_tensor(tenant_of(request), tensor)
         return {}
 
     @app.delete("/v1/computations/{computation}", tags=["computations"])
     async def free_computation(computation: str, request: Request) -> Done:
-        engine.free_computation(tenant_of(request), computation)
+        await engine.free_computation(tenant_of(request), computation)
         return {}

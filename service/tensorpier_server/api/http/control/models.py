@@ -31,7 +31,7 @@ class Statistics(TypedDict):
 def add_model_routes(app: FastAPI, admin: Admin) -> None:
     @app.get("/v2/models/stats", tags=["models"])
     async def all_statistics(request: Request) -> Statistics:
-        return {"model_stats": admin.statistics(tenant_of(request), "", "")}
+        return {"model_stats": await admin.statistics(tenant_of(request), "", "")}
 
     @app.get(_VERSION, tags=["models"])
     @app.get(_MODEL, tags=["models"])
@@ -42,7 +42,7 @@ def add_model_routes(app: FastAPI, admin: Admin) -> None:
     @app.get(f"{_MODEL}/ready", tags=["models"])
     async def model_ready(name: str, request: Request) -> ModelReady:
         """Fails, with the reason, unless the model can serve now."""
-        admin.require_model_ready(tenant_of(request), name, _version(request))
+        await admin.require_model_ready(tenant_of(request), name, _version(request))
         return {"name": name, "ready": True}
 
     @app.get(f"{_VERSION}/config", tags=["models"])
@@ -53,7 +53,7 @@ def add_model_routes(app: FastAPI, admin: Admin) -> None:
     @app.get(f"{_VERSION}/stats", tags=["models"])
     @app.get(f"{_MODEL}/stats", tags=["models"])
     async def model_statistics(name: str, request: Request) -> Statistics:
-        return {"model_stats": admin.statistics(tenant_of(request), name, _version(request))}
+        return {"model_stats": await admin.statistics(tenant_of(request), name, _version(request))}
 
 
 def _version(request: Request) -> str:

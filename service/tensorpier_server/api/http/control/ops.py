@@ -29,11 +29,11 @@ class OpDtypes(TypedDict):
 def add_op_routes(app: FastAPI, engine: Engine, admin: Admin) -> None:
     @app.get("/v1/ops", tags=["ops"])
     async def list_ops() -> list[OpSchema]:
-        return admin.op_schemas()
+        return await admin.op_schemas()
 
     @app.get("/v1/ops/{op}", tags=["ops"])
     async def op_schema(op: str) -> OpSchema:
-        return admin.op_schema(op)
+        return await admin.op_schema(op)
 
     @app.post("/v1/ops/{op}/shapes", tags=["ops"])
     async def op_shapes(op: str, request: Request) -> OpShapes:

@@ -15,18 +15,18 @@ def add_region_routes(app: FastAPI, regions: Regions) -> None:
     @app.get(f"{_ALL}/status", tags=["shared memory"])
     async def region_status(request: Request) -> list[RegionStatus]:
         """Only the caller's own regions."""
-        return regions.status(caller_of(request), request.path_params.get("region", ""))
+        return await regions.status(caller_of(request), request.path_params.get("region", ""))
 
     @app.post(f"{_ONE}/register", tags=["shared memory"])
     async def register_region(region: str, request: Request) -> Done:
         """Fails with 501 unless the server has the setting `system_shared_memory`."""
         body = bodies.parse(await request.body(), bodies.RegisterRequest)
-        regions.register(caller_of(request), region, body.key, body.offset, body.byte_size)
+        await regions.register(caller_of(request), region, body.key, body.offset, body.byte_size)
         return {}
 
     @app.post(f"{_ONE}/unregister", tags=["shared memory"])
     @app.post(f"{_ALL}/unregister", tags=["shared memory"])
     async def unregister_regions(request: Request) -> Done:
         """One or all of the caller's own. Requests that use them still finish, and an unknown name is no error."""
-        regions.unregister(caller_of(request), request.path_params.get("region", ""))
+        await regions.unregister(caller_of(request), request.path_params.get("region", ""))
         return {}

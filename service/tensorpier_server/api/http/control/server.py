@@ -37,16 +37,16 @@ def add_server_routes(app: FastAPI, admin: Admin, passes: LocalPasses) -> None:
     @app.get("/v2/health/ready", tags=["server"])
     async def ready() -> Ready:
         """Fails with 503 while the server starts, restarts its worker or drains."""
-        admin.require_ready()
+        await admin.require_ready()
         return {"ready": True}
 
     @app.get("/v2", tags=["server"])
     async def server_metadata() -> ServerMetadata:
-        return admin.server_metadata()
+        return await admin.server_metadata()
 
     @app.get("/v1/status", tags=["server"])
     async def status() -> ServerStatus:
-        return admin.status()
+        return await admin.status()
 
     @app.get("/v1/devices", tags=["server"])
     async def devices(request: Request) -> ServerDevices:
@@ -62,4 +62,4 @@ def add_server_routes(app: FastAPI, admin: Admin, passes: LocalPasses) -> None:
     @app.get("/v1/usage", tags=["server"])
     async def usage(request: Request) -> list[TenantUsage]:
         """The caller's own tenant or, for an admin, every tenant."""
-        return admin.usage(tenant_of(request))
+        return await admin.usage(tenant_of(request))

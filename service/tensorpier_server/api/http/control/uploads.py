@@ -19,7 +19,7 @@ def add_upload_routes(app: FastAPI, admin: Admin) -> None:
     async def begin_upload(request: Request) -> UploadTicket:
         """The files' sizes count against the tenant's quota from here on."""
         body = await body_of(request, bodies.UploadRequest)
-        return admin.begin_upload(tenant_of(request), body.name, [File(f.path, f.size) for f in body.files])
+        return await admin.begin_upload(tenant_of(request), body.name, [File(f.path, f.size) for f in body.files])
 
     @app.put("/v1/uploads/{upload}/files/{position}/{offset}", tags=["uploads"])
     async def write_upload(upload: str, position: str, offset: str, request: Request) -> Done:
