@@ -39,7 +39,14 @@ def set_schedule(context: RequestContext, timeout_microseconds: int, priority: i
     context.priority = priority
     if timeout_microseconds:
         context.has_own_timeout = True
-        context.set_timeout(timeout_microseconds / 1e6, time.perf_counter())
+        set_timeout(context, timeout_microseconds / 1e6)
+
+
+def set_timeout(context: RequestContext, seconds: float) -> None:
+    """Apply a timeout from a request's body. It has been running while the request waited to be parsed."""
+    context.set_timeout(seconds, time.perf_counter() - context.waited)
+    if seconds <= context.waited:
+        raise context.timed_out()
 
 
 def refuse_sequences(sequence_id: object, start: object, end: object) -> None:

@@ -2,9 +2,10 @@
 
 import re
 import time
-from typing import Self
+from collections.abc import Awaitable, Coroutine
+from typing import Any, Self, TypeVar
 
-from tensorpier.protocol.errors import OdlaError
+from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api.rules import request_too_large
 from tensorpier_server.common import tracing
 from tensorpier_server.common.diagnostics import to_client_error
@@ -12,6 +13,9 @@ from tensorpier_server.engine.engine import Engine
 from tensorpier_server.tenants.in_flight import ByteReservation
 from tensorpier_server.tenants.request_context import CANCELLED, RequestContext
 from tensorpier_server.tenants.tenant import NOBODY, Caller
+from tensorpier_server.tenants.turns import TURNS
+
+_Result = TypeVar("_Result")
 
 _CLIENT_NAME_LENGTH = 128
 # A client's request id is repeated in headers and log lines as it is.
@@ -21,9 +25,9 @@ _SAFE_ID = re.compile(r"[A-Za-z0-9_.:;=+/@|{}-]{1,128}")
 class RequestScope:
     """Opens and closes a request's context.
 
-    A transport calls `admit`, then `end` or `fail` when it has the outcome, then `close` when the response has left.
-    Only the first outcome counts, and a scope that is closed without one counts as cancelled, so every path needs only
-    to reach `close`. A `with` block does that.
+    A transport calls `admit`, then `run` with the request's handler, then `end` or `fail` when it has the outcome, then
+    `close` when the response has left. Only the first outcome counts, and a scope that is closed without one counts as
+    cancelled, so every path needs only to reach `close`. A `with` block does that.
     """
 
     __slots__ = ("_engine", "context")
@@ -49,10 +53,25 @@ class RequestScope:
         tracing.current.set(self.context)
         return self.context
 
+    def run(self, handler: Coroutine[Any, Any, _Result], in_order: bool = False) -> Awaitable[_Result]:
+        """Await the request's handler in its sender's turns of the event loop.
+
+        If the deadline passes or the task is cancelled before the first turn, this raises and the handler never starts.
+        A request of a stream is `in_order`: it starts before those behind it even under overload.
+        """
+        context = self.context
+        caller = context.caller
+        if caller is NOBODY and context.is_probe:  # so that health checks do not wait behind wrong keys or scrapes
+            caller = Caller(NOBODY.tenant, context.route)
+        return TURNS.run(caller, handler, context, in_order)
+
     def end(self, error: OdlaError | None = None) -> None:
         """Count and log the request's outcome."""
         if not (context := self.context).ended:
             context.ended = True
+            if error is not None and error.cause is Cause.TIMEOUT:
+                lasted = time.perf_counter() - context.opened_at
+                TURNS.missed(context.caller, min(lasted, context.timeout or lasted))
             self._engine.record(context, error)
 
     def fail(self, failure: Exception) -> OdlaError:

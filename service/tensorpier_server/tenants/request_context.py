@@ -22,6 +22,7 @@ class RequestContext:
     deadline = math.inf
     timeout: float | None = None  # the seconds that `deadline` allowed when it was set, for messages
     has_own_timeout = False  # it has the `timeout` parameter, which may override a model's queue timeout
+    waited = 0.0  # the seconds for which it waited, unparsed, for its first turn of the event loop
     priority = 0  # 1 is the most urgent, and 0 the default
     keep: Residency | None = None  # whether its outputs stay on the server
     stacked = 1  # how many requests its client has joined along their rows
