@@ -22,10 +22,12 @@ def key_of(tenant):
 
 
 @contextlib.contextmanager
-def start(weights, *arguments):
-    """Serves the tenants that `weights` names, and an admin."""
+def start(weights, *arguments, keyless=False):
+    """Serves the tenants that `weights` names, an admin, and if `keyless` also callers without a key."""
     tables = [f'[tenants.{name}]\nkey = "{key_of(name)}"\nweight = {weight}\n' for name, weight in weights.items()]
     tables.append(f'[tenants.{_ADMIN}]\nkey = "{key_of(_ADMIN)}"\nadmin = true\n')
+    if keyless:
+        tables = ["allow_anonymous = true\n", "[tenants.anonymous]\n", *tables]
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "tensorpier.toml")
         config.write_text("\n".join(tables))

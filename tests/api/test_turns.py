@@ -134,6 +134,23 @@ def test_time_spent_elsewhere_costs_the_turn(run):
     assert order.index(first) == 11
 
 
+def test_callbacks_take_turns_too(run):
+    loop, first, second, order = Loop(), Caller(tenant("a"), ""), Caller(tenant("b"), ""), []
+
+    def callback(caller):
+        loop.now += 0.0011
+        order.append(caller)
+
+    async def main():
+        for caller in [first] * 50 + [second]:
+            loop.turns.call(caller, lambda caller=caller: callback(caller))
+        assert len(order) == 2
+        await loop.request(first, 0)
+
+    run(main())
+    assert (len(order), order.index(second)) == (51, 2)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_results_failures_and_cancellations_reach_their_own_tasks(run, seed):
     chance, loop, own = random.Random(seed), Loop(), contextvars.ContextVar("own")

@@ -14,7 +14,7 @@ import time
 import types
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Hashable
-from contextvars import Context
+from contextvars import Context, copy_context
 from typing import Any, Generic, TypeVar
 
 from tensorpier_server.tenants.request_context import RequestContext
@@ -27,6 +27,8 @@ QUANTUM_SECONDS = 0.002
 # A step that overruns is followed by an iteration without steps for each quantum of excess, up to this many. They take
 # microseconds, and let through other requests that need several iterations to reach their handlers.
 _MOST_SKIPPED_ITERATIONS = 8
+# Steps give way to `accepted` requests while those come at most this far apart, but only for so long at a time.
+_ACCEPT_GAP_SECONDS, _LONGEST_ACCEPTING_SECONDS = 0.0002, 4 * QUANTUM_SECONDS
 _IDLE_FLOWS_KEPT = 1024
 # Of every 8 turns of one client, new requests get 2 and late ones 1 if they want them. Requests under way get the rest.
 _ROUND, _NEW_TURNS = 8, 2
@@ -185,8 +187,9 @@ class Turns:
         self._clock = clock
         self._loop: asyncio.AbstractEventLoop | None = None
         self._budget = QUANTUM_SECONDS
-        self._is_contended = False  # steps must wait, and `_run_quantum` is scheduled
+        self.is_contended = False  # steps must wait, and `_run_quantum` is scheduled
         self._tenants = _no_tenants()
+        self._accepting_until = self._quantum_ended = 0.0
 
     @types.coroutine
     def run(
@@ -203,7 +206,7 @@ class Turns:
         """
         clock = self._clock
         thrown: BaseException | None = None
-        if self._is_contended:
+        if self.is_contended:
             try:
                 timeout = math.inf if context is None or in_order else context.timeout
                 yield (turn := self._enqueue(caller, False, timeout))
@@ -223,7 +226,7 @@ class Turns:
             finally:
                 thrown = None
                 self._budget -= (seconds := clock() - started)
-                if self._is_contended or self._budget <= 0:
+                if self.is_contended or self._budget <= 0:
                     self._bill(caller, seconds)
             try:
                 if awaited is None:  # `next_turn`
@@ -234,7 +237,7 @@ class Turns:
                 except Exception as failure:
                     thrown = failure
                 awaited = None
-                if self._is_contended:
+                if self.is_contended:
                     yield self._enqueue(caller, True, math.inf)
             except GeneratorExit:
                 coroutine.close()
@@ -242,19 +245,41 @@ class Turns:
             except BaseException as interruption:
                 thrown = interruption
 
+    def call(self, caller: Caller, callback: Callable[[], None]) -> None:
+        """Call `callback` at the caller's cost: now, or in its turn if steps wait. For a protocol's callbacks."""
+        if self.is_contended:
+            turn = self._enqueue(caller, False, math.inf)
+            turn.add_done_callback(lambda _: self._call_now(caller, callback), context=copy_context())
+        else:
+            self._call_now(caller, callback)
+
     def charge(self, caller: Caller, seconds: float) -> None:
         """Charge time that was spent for a caller outside `run`: in a protocol's callback, or on a thread."""
         self._budget -= seconds
-        if self._is_contended or self._budget <= 0:
+        if self.is_contended or self._budget <= 0:
             self._bill(caller, seconds)
 
     def missed(self, caller: Caller, timeout: float) -> None:
         """Note that a request's deadline passed, or that its caller hung up, after `timeout` seconds."""
-        if self._is_contended:
+        if self.is_contended:
             self._tenants.flow(caller.tenant).queue.flow(caller.client).queue.missed(timeout)
 
+    def accepted(self) -> None:
+        """Note a request from a source that hands over only one in each iteration of the loop, as gRPC's library does.
+
+        The queue inside such a source is not fair. So while it has more, it is emptied before waiting steps run.
+        """
+        self._accepting_until = self._clock() + _ACCEPT_GAP_SECONDS
+
+    def _call_now(self, caller: Caller, callback: Callable[[], None]) -> None:
+        started = self._clock()
+        try:
+            callback()
+        finally:
+            self.charge(caller, self._clock() - started)
+
     def _bill(self, caller: Caller, seconds: float) -> None:
-        if not self._is_contended:
+        if not self.is_contended:
             self._contend(asyncio.get_running_loop())
         tenant = self._tenants.flow(caller.tenant)
         tenant.virtual_time += seconds / caller.tenant.policy.weight
@@ -262,7 +287,7 @@ class Turns:
 
     def _enqueue(self, caller: Caller, under_way: bool, timeout: float | None) -> _Turn:
         loop = asyncio.get_running_loop()
-        if not self._is_contended or loop is not self._loop:
+        if not self.is_contended or loop is not self._loop:
             self._contend(loop)
         tenant = self._tenants.flow(caller.tenant)
         client = tenant.queue.flow(caller.client)
@@ -272,10 +297,14 @@ class Turns:
         return turn
 
     def _contend(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop, self._is_contended, self._tenants = loop, True, _no_tenants()
+        self._loop, self.is_contended, self._tenants = loop, True, _no_tenants()
+        self._quantum_ended = self._clock()
         loop.call_soon(self._run_quantum, loop, context=Context())
 
     def _run_quantum(self, loop: asyncio.AbstractEventLoop) -> None:
+        if (now := self._clock()) < self._accepting_until and now < self._quantum_ended + _LONGEST_ACCEPTING_SECONDS:
+            loop.call_soon(self._run_quantum, loop)
+            return
         overrun = min(max(0.0, -self._budget), _MOST_SKIPPED_ITERATIONS * QUANTUM_SECONDS)
         self._budget = QUANTUM_SECONDS - overrun
         tenants = self._tenants
@@ -290,8 +319,12 @@ class Turns:
                         tenants.drop_first()
                 turn.grant()
         finally:
-            self._is_contended = self._budget <= 0 or bool(tenants)
-            if self._is_contended:
+            ended = self._clock()
+            if self._accepting_until > self._quantum_ended + _ACCEPT_GAP_SECONDS:  # it may have more by now
+                self._accepting_until = ended + _ACCEPT_GAP_SECONDS
+            self._quantum_ended = ended
+            self.is_contended = self._budget <= 0 or bool(tenants)
+            if self.is_contended:
                 loop.call_soon(self._run_quantum, loop)
 
 
