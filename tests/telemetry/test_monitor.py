@@ -13,7 +13,7 @@ def test_each_tenants_uploads_get_a_bounded_number_of_names():
             monitor.charged(Caller(tenant, ""), target, 1.0)
             monitor.ran(Caller(tenant, ""), target, 1)
         monitor.flush()
-        charges = {target: series.device_seconds for (_, target), series in monitor.all_series(tenant).items()}
+        charges = {series.name: series.device_seconds for series in monitor.all_series(tenant)}
         assert len(charges) == MAX_UPLOAD_NAMES + 2
         assert (charges["(other uploads)"], charges["shared"]) == (100 - MAX_UPLOAD_NAMES, 1)
     assert len(monitor.batches) == 2 * (MAX_UPLOAD_NAMES + 1) + 1

@@ -1,32 +1,24 @@
 """The control plane, as the front ends see it: health, metadata, the model repository, uploads and monitoring."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from typing_extensions import TypedDict
 
 from tensorpier.protocol import __version__
-from tensorpier.protocol.documents import (
-    DeviceInUse,
-    ModelMetadata,
-    ModelState,
-    OpSchema,
-    ServerStatus,
-    TenantUsage,
-    UploadTicket,
-)
+from tensorpier.protocol.documents import DeviceInUse, ModelMetadata, ServerStatus, UploadTicket
 from tensorpier.protocol.errors import Cause
-from tensorpier.protocol.overview import Overview
+from tensorpier_server.common.json_text import encode
 from tensorpier_server.engine.submitter import JobSubmitter
-from tensorpier_server.registry.config_report import ReportedConfig
 from tensorpier_server.registry.config_syntax import parse_json
-from tensorpier_server.registry.model import label_for
-from tensorpier_server.registry.statistics import ModelStatistics
+from tensorpier_server.registry.model import Model, label_for
 from tensorpier_server.registry.upload_files import File
 from tensorpier_server.registry.uploads import require_right
 from tensorpier_server.telemetry.metrics import exposition
 from tensorpier_server.telemetry.overview import overview
 from tensorpier_server.telemetry.state import ServerState
+from tensorpier_server.tenants.pacing import collect
 from tensorpier_server.tenants.tenant import Tenant
 
 _SHUTTING_DOWN = "the server is shutting down"
@@ -57,10 +49,31 @@ class Readiness(NamedTuple):
     draining: bool
 
 
+class OpSchemas(NamedTuple):
+    """Every op's schema as JSON, and a number that changes whenever the list does."""
+
+    revision: int
+    schemas: list[bytes]
+
+
+class _ModelDocuments:
+    """One kind of JSON document for each loaded model. A reload makes a new `Model`, and so drops the old document."""
+
+    def __init__(self) -> None:
+        self._kept: WeakKeyDictionary[Model, tuple[Hashable, bytes]] = WeakKeyDictionary()
+
+    def get(self, model: Model, variable: Hashable, make: Callable[[], object]) -> bytes:
+        """`variable` is the part of the document's source that can change while the model stays."""
+        if (kept := self._kept.get(model)) is None or kept[0] != variable:
+            kept = self._kept[model] = variable, encode(make())
+        return kept[1]
+
+
 class Admin:
     """Serves the calls that carry no tensors. It takes and returns plain data, and checks each tenant's rights.
 
-    Every method is a coroutine, so that a proxy can forward it from a front end in another process.
+    Every method is a coroutine, so that a proxy can forward it from a front end in another process. What can be
+    long is returned as JSON, whole or as a list of items, and is built in short pieces.
     """
 
     def __init__(self, state: ServerState, submitter: JobSubmitter) -> None:
@@ -69,6 +82,7 @@ class Admin:
         self._state = state
         self._models, self._uploads, self._workers = state.models, state.models.uploads, state.workers
         self._submitter, self._drain = submitter, submitter.drain
+        self._metadata, self._configs = _ModelDocuments(), _ModelDocuments()
 
     # The server
 
@@ -103,20 +117,22 @@ class Admin:
     async def devices_in_use(self, tenant: Tenant) -> list[DeviceInUse]:
         return self._state.devices_in_use(with_load=tenant.policy.admin)
 
-    async def usage(self, tenant: Tenant) -> list[TenantUsage]:
-        return self._state.usage(tenant)
+    async def usage(self, tenant: Tenant) -> list[bytes]:
+        return await _encode_each(self._state.usage(tenant))
 
-    async def overview(self, tenant: Tenant) -> Overview:
-        return overview(self._state, tenant, self._why_not_ready())
+    async def overview(self, tenant: Tenant) -> bytes:
+        return await overview(self._state, tenant, self._why_not_ready())
 
     async def metrics(self, tenant: Tenant) -> bytes:
         return await exposition(self._state, tenant, ready=not self._why_not_ready())
 
-    async def op_schemas(self) -> list[OpSchema]:
-        return [op.schema() for op in self._state.ops]
+    async def op_schemas(self, unless_revision: int | None) -> OpSchemas | None:
+        """None if the list is still at the revision that the caller has."""
+        ops = self._state.ops
+        return None if ops.revision == unless_revision else OpSchemas(ops.revision, list(map(ops.schema_json, ops)))
 
-    async def op_schema(self, name: str) -> OpSchema:
-        return self._state.ops.find(name).schema()
+    async def op_schema(self, name: str) -> bytes:
+        return self._state.ops.schema_json(self._state.ops.find(name))
 
     # Models
 
@@ -127,25 +143,21 @@ class Admin:
         if found.loaded is not None and self._workers.pool_for(found.on_host).is_restoring(found.loaded.target.key):
             raise Cause.UNAVAILABLE.error(f"model {name!r} is coming back after a restart of the worker")
 
-    async def model_metadata(self, tenant: Tenant, name: str, version: str) -> ModelMetadata:
+    async def model_metadata(self, tenant: Tenant, name: str, version: str) -> bytes:
         entry = self._models.entry(tenant, name)
-        model = await self._submitter.describe(entry, version)
-        return {
-            "name": name,
-            "versions": list(entry.serving),
-            "platform": model.platform,
-            "inputs": [spec.metadata() for spec in model.signature.inputs.values()],
-            "outputs": [spec.metadata() for spec in model.signature.outputs.values()],
-        }
+        model, versions = await self._submitter.describe(entry, version), tuple(entry.serving)
+        return self._metadata.get(model, (name, versions), lambda: _metadata(model, name, versions))
 
-    async def model_config(self, tenant: Tenant, name: str, version: str) -> ReportedConfig:
-        return (await self._submitter.describe(self._models.entry(tenant, name), version)).config()
+    async def model_config(self, tenant: Tenant, name: str, version: str) -> bytes:
+        model = await self._submitter.describe(self._models.entry(tenant, name), version)
+        return self._configs.get(model, model.target.max_batch_size, model.config)
 
-    async def statistics(self, tenant: Tenant, name: str, version: str) -> list[ModelStatistics]:
-        return self._models.statistics(tenant, name, version)
+    async def statistics(self, tenant: Tenant, name: str, version: str) -> list[bytes]:
+        return await _encode_each(self._models.statistics(tenant, name, version))
 
-    async def index(self, tenant: Tenant, ready_only: bool) -> list[ModelState]:
-        return await self._models.index(tenant, ready_only)
+    async def index(self, tenant: Tenant, ready_only: bool) -> list[bytes]:
+        await self._models.repository.discover()
+        return await _encode_each(self._models.index(tenant, ready_only))
 
     async def load(self, tenant: Tenant, name: str, config_json: str | None, files: Mapping[str, bytes]) -> None:
         """With `files` it is an upload. Without, it loads the tenant's upload of this name, or the operator's."""
@@ -203,6 +215,20 @@ class Admin:
 
     def _why_not_serving(self) -> str:
         return _SHUTTING_DOWN if self._drain.draining else self._workers.why_not_serving()
+
+
+async def _encode_each(items: Iterable[object]) -> list[bytes]:
+    return await collect(map(encode, items))
+
+
+def _metadata(model: Model, name: str, versions: Iterable[str]) -> ModelMetadata:
+    return {
+        "name": name,
+        "versions": list(versions),
+        "platform": model.platform,
+        "inputs": [spec.metadata() for spec in model.signature.inputs.values()],
+        "outputs": [spec.metadata() for spec in model.signature.outputs.values()],
+    }
 
 
 def _require_admin(tenant: Tenant) -> None:

@@ -1,7 +1,7 @@
 """The models as one tenant sees them: its own uploads first, then those of the operator's that it may call."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tensorpier.protocol.computations import is_computation_id
 from tensorpier.protocol.documents import ModelState
@@ -35,27 +35,29 @@ class Catalogue:
             raise Cause.NOT_PERMITTED.error(f"tenant {tenant.name!r} may not use model {quoted(name)} (models)")
         entry = self.repository.entries.get(name)
         if entry is None:
-            visible = self.visible(tenant)
-            names = [repr(known) for known in itertools.islice(visible, _NAMES_LISTED)]
-            listed = ", ".join(names) + (" and more" if len(visible) > len(names) else "")
+            names = [repr(known.name) for known in itertools.islice(self.visible(tenant), _NAMES_LISTED + 1)]
+            listed = ", ".join(names[:_NAMES_LISTED]) + (" and more" if len(names) > _NAMES_LISTED else "")
             raise Cause.NOT_FOUND.error(f"unknown model {quoted(name)}; the models are: {listed or 'none'}")
         return entry
 
-    async def index(self, tenant: Tenant, ready_only: bool = False) -> list[ModelState]:
-        await self.repository.discover()
-        states = [state for _, entry in sorted(self.visible(tenant).items()) for state in entry.states()]
-        return [state for state in states if state["state"] == "READY"] if ready_only else states
+    def index(self, tenant: Tenant, ready_only: bool) -> Iterator[ModelState]:
+        states = (state for entry in self.visible(tenant) for state in entry.states())
+        return (state for state in states if not ready_only or state["state"] == "READY")
 
-    def statistics(self, tenant: Tenant, name: str, version: str) -> list[ModelStatistics]:
+    def statistics(self, tenant: Tenant, name: str, version: str) -> Iterator[ModelStatistics]:
         """The statistics of one version, of one model if `version` is empty, or of all models if `name` is too."""
-        if name:
-            entry = self.entry(tenant, name)
-            found = entry.find(version)
-            versions = [found] if version else list(entry.serving.values())
-        else:
-            versions = [found for entry in self.visible(tenant).values() for found in entry.serving.values()]
-        return [found.counters.report(found.name, found.number) for found in versions]
+        for entry in [self.entry(tenant, name)] if name else self.visible(tenant):
+            versions = list(entry.serving.values())
+            if name:
+                named = entry.find(version)  # or why the model cannot serve
+                versions = [named] if version else versions
+            yield from (found.counters.report(found.name, found.number) for found in versions)
 
-    def visible(self, tenant: Tenant) -> dict[str, ModelEntry]:
-        permitted = {name: entry for name, entry in self.repository.entries.items() if tenant.may_call(name)}
-        return permitted | self.uploads.entries(tenant)
+    def visible(self, tenant: Tenant) -> Iterator[ModelEntry]:
+        """In order of name. It is lazy, and the registry may change while it is in use."""
+        own, operators = self.uploads.entries(tenant), self.repository.entries
+        for name in sorted(operators | own):
+            if name in own:
+                yield own[name]
+            elif tenant.may_call(name) and (entry := operators.get(name)) is not None:
+                yield entry

@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.common.shared_calls import SharedCalls
 from tensorpier_server.common.tracing import fault
 from tensorpier_server.registry.config_syntax import Parsed
 from tensorpier_server.registry.entry import ModelEntry
@@ -36,7 +36,7 @@ class Repository:
         self.entries = {name: ModelEntry(name) for name in sources.names()}
         self._sources = sources
         self._load_context = load_context
-        self._listing, self._listed_at = asyncio.Lock(), 0.0
+        self._listings = SharedCalls[None]()
         self._load_slots = asyncio.Semaphore(_PARALLEL_LOADS)
         # Downloads are long, and must not take the threads that decode requests.
         self._finders = ThreadPoolExecutor(_PARALLEL_LOADS, "find-model")
@@ -68,13 +68,10 @@ class Repository:
 
     async def discover(self) -> None:
         """Brings the entries in line with the folder. Callers that wait for one listing share the next."""
-        asked_at = time.monotonic()
-        async with self._listing:
-            if self._listed_at > asked_at:
-                return
-            began = time.monotonic()
-            names = set(await asyncio.to_thread(self._sources.names))
-            self._listed_at = began
+        await self._listings.call(None, self._discover)
+
+    async def _discover(self) -> None:
+        names = set(await asyncio.to_thread(self._sources.names))
         for name in names - self.entries.keys():
             self.entries[name] = ModelEntry(name)
         for name in self.entries.keys() - names:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ class Sources:
             raise Cause.NOT_FOUND.error(f"model.{min(orphans)} has no source, and {where}")
 
     def names(self) -> list[str]:
-        return sorted({*self._named, *self._scan()})
+        return sorted({*self._named, *(name for name, _ in self._listed())})
 
     def locate(self, name: str, refresh: bool, override: Parsed | None = None) -> Located:
         """Finds a model's files, downloading them if need be. `override` replaces the config on disk. This blocks."""
@@ -74,18 +74,25 @@ class Sources:
 
     def _scan(self, prefix: str = "") -> dict[str, list[Path]]:
         found: dict[str, list[Path]] = {}
-        if self._folder is None or not self._folder.is_dir():
-            return found
-        # Names, not paths: this runs once for each model, in folders of thousands.
-        for name in sorted(name for name in os.listdir(self._folder) if name.startswith(prefix)):  # noqa: PTH208
-            path = self._folder / name
-            if name.startswith((".", "__")) or not name.isprintable():
-                continue
-            if path.is_dir():
-                found.setdefault(path.name, []).append(path)
-            elif path.suffix.lower() in BY_SUFFIX:
-                found.setdefault(path.stem, []).append(path)
+        for name, path in sorted(self._listed(prefix)):
+            found.setdefault(name, []).append(Path(path))
         return found
+
+    def _listed(self, prefix: str = "") -> Iterator[tuple[str, str]]:
+        """The name and path of each model in the folder. It makes no `Path`s, as each index lists thousands."""
+        if self._folder is None or not self._folder.is_dir():
+            return
+        with os.scandir(self._folder) as entries:
+            for entry in entries:
+                name = entry.name
+                if not name.startswith(prefix) or name.startswith((".", "__")) or not name.isprintable():
+                    continue
+                stem, _, suffix = name.rpartition(".")
+                # A link's target can be missing or a loop, for which only `isdir` does not raise.
+                if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
+                    yield name, entry.path
+                elif stem and f".{suffix.lower()}" in BY_SUFFIX:
+                    yield stem, entry.path
 
 
 def _locate_versions(folder: Path, config: ModelConfig) -> Located:

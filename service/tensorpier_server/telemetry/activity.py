@@ -1,6 +1,7 @@
 """The last few minutes of each tenant, or of each caller that has no key."""
 
 import math
+import operator
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ _LATENCIES_KEPT = 512
 # Callers choose their own names. Beyond this many, the rest are shown as one.
 MAX_CALLERS = 32
 OTHER_CALLERS = "(other callers)"
+_ended = operator.itemgetter(0)
 
 
 class Latencies(deque[tuple[float, float]]):
@@ -25,6 +27,13 @@ class Latencies(deque[tuple[float, float]]):
     def recent(self, now: float) -> list[float]:
         since = now - _RECENT_SECONDS
         return [seconds for ended, seconds in self if ended >= since]
+
+    def merge(self, other: "Latencies") -> None:
+        """Keep the latest of both, in order of their ends."""
+        if other and (len(self) < _LATENCIES_KEPT or other[-1] > self[0]):
+            merged = sorted([*self, *other], key=_ended)
+            self.clear()
+            self.extend(merged)
 
 
 @dataclass(slots=True)
@@ -108,16 +117,14 @@ class Activities:
 
 
 def combined(tenant: str, client: str, parts: Iterable[Activity], now: float) -> Activity:
-    whole, latencies, waits = Activity(tenant, client), list[tuple[float, float]](), list[tuple[float, float]]()
+    whole = Activity(tenant, client)
     for part in parts:
-        latencies += part.latencies
-        waits += part.waits
+        whole.latencies.merge(part.latencies)
+        whole.waits.merge(part.waits)
         for number, step in part.steps.items():
             if number >= now // STEP_SECONDS - STEPS:
                 total = whole.steps.setdefault(number, Step())
                 total.device_seconds += step.device_seconds
                 total.requests += step.requests
                 total.failures += step.failures
-    whole.latencies.extend(sorted(latencies))
-    whole.waits.extend(sorted(waits))
     return whole

@@ -18,6 +18,7 @@ COMPUTATIONS = "(computations)"
 OTHER_UPLOADS = "(other uploads)"
 MAX_UPLOAD_NAMES = 16  # for each tenant
 _FLUSH_SECONDS = 0.1
+_FLUSH_PAIRS = 64  # of caller and target; this bounds the time that one flush takes
 
 
 class Monitor(Meter):
@@ -32,6 +33,7 @@ class Monitor(Meter):
         self.faults = Faults()
         self._own_host = own_host
         self._by_tenant: defaultdict[str, dict[str, Series]] = defaultdict(dict)
+        self._in_order: list[Series] = []
         self._upload_names: Counter[str] = Counter()  # by tenant
         # The scheduler's reports since the last flush.
         self._waits: defaultdict[tuple[Caller, Target], list[tuple[float, float]]] = defaultdict(list)
@@ -39,18 +41,16 @@ class Monitor(Meter):
         self._batch_sizes: defaultdict[tuple[Tenant, Target], list[int]] = defaultdict(list)
         self._flush_at = self.started_at
 
-    def all_series(self, only: Tenant | None) -> dict[tuple[str, str], Series]:
-        """By tenant and target: everyone's, or one tenant's."""
-        return {
-            (tenant, target): series
-            for tenant, own in self._by_tenant.items()
-            if only is None or tenant == only.name
-            for target, series in own.items()
-        }
+    def all_series(self, only: Tenant | None) -> list[Series]:
+        """Everyone's, or one tenant's, in order of first use. None is ever removed."""
+        return list(self._in_order if only is None else self._by_tenant[only.name].values())
 
     def series(self, tenant: str, target: str) -> Series:
         own = self._by_tenant[tenant]
-        return own.get(target) or own.setdefault(target, Series(target))
+        if (series := own.get(target)) is None:
+            series = own[target] = Series(tenant, target)
+            self._in_order.append(series)
+        return series
 
     def upload_series(self, tenant: str, name: str) -> Series:
         """A tenant names its uploads, so those after its first few share one series."""
@@ -77,15 +77,15 @@ class Monitor(Meter):
         for reports in (self._waits, self._charges, self._batch_sizes):
             reports.clear()
 
-    # What the scheduler calls. A response waits for these, so they only take notes.
+    # The scheduler's `Meter`. These run before a response leaves, so they only buffer what `flush` then counts.
 
     def waited(self, caller: Caller, target: Target, seconds: float) -> None:
-        if (now := time.perf_counter()) > self._flush_at:
+        if (now := time.perf_counter()) > self._flush_at or len(self._waits) > _FLUSH_PAIRS:
             self.flush()
         self._waits[caller, target].append((now, seconds))
 
     def charged(self, caller: Caller, target: Target, seconds: float) -> None:
-        if time.perf_counter() > self._flush_at:
+        if time.perf_counter() > self._flush_at or len(self._charges) > _FLUSH_PAIRS:
             self.flush()
         self._charges[caller, target] += seconds
 

@@ -5,24 +5,28 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
+import msgspec
+
 from tensorpier.protocol import __version__
 from tensorpier.protocol.overview import CallerActivity, ModelInMemory, Overview, Percentiles, TargetActivity
 from tensorpier.protocol.statuses import OdlaStatus
+from tensorpier_server.common.json_text import encode, encode_list
 from tensorpier_server.telemetry.activity import STEP_SECONDS, STEPS, Activity, Latencies, combined
 from tensorpier_server.telemetry.monitor import NO_TARGET
 from tensorpier_server.telemetry.series import Series
 from tensorpier_server.telemetry.state import ServerState
+from tensorpier_server.tenants.pacing import collect
 from tensorpier_server.tenants.tenant import Caller, Tenant
 
 _CURRENT_STEPS = 5
 
 
-def overview(state: ServerState, viewer: Tenant, reason: str) -> Overview:
-    """`reason` says why the server is not ready, or is empty."""
+async def overview(state: ServerState, viewer: Tenant, reason: str) -> bytes:
+    """An `Overview` as JSON. `reason` says why the server is not ready, or is empty."""
     state.monitor.flush()
     only = None if state.may_see_all(viewer) else viewer
     now = time.perf_counter()
-    return {
+    summary: Overview = {
         "version": __version__,
         "ready": not reason,
         "reason": reason,
@@ -34,17 +38,28 @@ def overview(state: ServerState, viewer: Tenant, reason: str) -> Overview:
         "queued": state.scheduler.queued(only),
         "step_seconds": STEP_SECONDS,
         "devices": state.devices_in_use(with_load=only is None),
+        "tenants": [],
+        "callers": [],
+        "targets": [],
+        "models": [],
+        "faults": [],
+    }
+    long_lists: dict[str, Iterable[object]] = {
         "tenants": state.usage(viewer),
-        "callers": list(_callers(state, only, now)),
-        "targets": _targets(state, only, now),
-        "models": list(_models(state, viewer)),
+        "callers": _callers(state, only, now),
+        "targets": sorted(await collect(_targets(state, only, now)), key=lambda target: -target["device_seconds"]),
+        "models": _models(state, viewer),
         "faults": state.monitor.faults.latest(only),
     }
+    encoded = {name: msgspec.Raw(encode(value)) for name, value in summary.items()}
+    for name, items in long_lists.items():
+        encoded[name] = msgspec.Raw(encode_list(await collect(map(encode, items))))
+    return encode(encoded)
 
 
 def _callers(state: ServerState, only: Tenant | None, now: float) -> Iterator[CallerActivity]:
     activities = state.monitor.activities
-    for tenant in [only] if only else state.tenants:
+    for tenant in [only] if only else list(state.tenants):
         if tenant.keyed:
             yield _caller(state, activities.of(Caller(tenant, ""), now), state.scheduler.queued(tenant), now)
             continue
@@ -77,40 +92,43 @@ def _caller(state: ServerState, activity: Activity, queued: int, now: float) -> 
         "queued": queued,
         "requests_per_second": sum(step.requests for step in current) / seconds,
         "failures_per_second": sum(step.failures for step in current) / seconds,
-        "latency": _percentiles([activity.latencies], now),
-        "queue_wait": _percentiles([activity.waits], now),
+        "latency": _percentiles(activity.latencies, now),
+        "queue_wait": _percentiles(activity.waits, now),
     }
 
 
-def _targets(state: ServerState, only: Tenant | None, now: float) -> list[TargetActivity]:
+def _targets(state: ServerState, only: Tenant | None, now: float) -> Iterator[TargetActivity | None]:
     by_name: defaultdict[str, list[Series]] = defaultdict(list)
-    for (_, name), series in state.monitor.all_series(only).items():
-        by_name[name].append(series)
+    for series in state.monitor.all_series(only):
+        by_name[series.name].append(series)
+        yield None
     by_name.pop(NO_TARGET, None)
-    targets: list[TargetActivity] = []
     for name, uses in by_name.items():
-        requests = sum(sum(series.requests.values()) for series in uses)
-        targets.append(
-            {
-                "name": name,
-                "requests": requests,
-                "failures": requests - sum(series.requests.get(OdlaStatus.SUCCESS, 0) for series in uses),
-                "device_seconds": sum(series.device_seconds for series in uses),
-                "latency": _percentiles([series.recent for series in uses], now),
-            }
-        )
-    return sorted(targets, key=lambda target: -target["device_seconds"])
+        requests, successes, device_seconds, latest = 0, 0, 0.0, Latencies()
+        for series in uses:
+            requests += sum(series.requests.values())
+            successes += series.requests.get(OdlaStatus.SUCCESS, 0)
+            device_seconds += series.device_seconds
+            latest.merge(series.recent)
+            yield None
+        yield {
+            "name": name,
+            "requests": requests,
+            "failures": requests - successes,
+            "device_seconds": device_seconds,
+            "latency": _percentiles(latest, now),
+        }
 
 
 def _models(state: ServerState, viewer: Tenant) -> Iterator[ModelInMemory]:
-    for _, entry in sorted(state.models.visible(viewer).items()):
+    for entry in state.models.visible(viewer):
         for listed in entry.states():
             version = entry.serving.get(listed["version"])
             yield {**listed, "memory_bytes": version.size if version is not None and version.loaded else 0}
 
 
-def _percentiles(sources: Iterable[Latencies], now: float) -> Percentiles | None:
-    ordered = sorted(seconds for source in sources for seconds in source.recent(now))
+def _percentiles(latencies: Latencies, now: float) -> Percentiles | None:
+    ordered = sorted(latencies.recent(now))
     if not ordered:
         return None
     p50, p90, p99 = (round(ordered[math.ceil(len(ordered) * rank / 100) - 1], 6) for rank in (50, 90, 99))

@@ -1,5 +1,6 @@
 """Plain counters, which cost a request little. They are put into Prometheus's format only when someone asks."""
 
+import operator
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -21,6 +22,9 @@ class Histogram:
         self.counts = [0] * (len(bounds) + 1)
         self.total = 0.0
 
+    def __bool__(self) -> bool:
+        return any(self.counts)
+
     def add(self, value: float, times: int = 1) -> None:
         self.counts[bisect_left(self.bounds, value)] += times
         self.total += value * times
@@ -30,13 +34,18 @@ class Histogram:
             self.counts[bisect_left(self.bounds, value)] += 1
             self.total += value
 
+    def merge(self, other: "Histogram") -> None:
+        self.counts = list(map(operator.add, self.counts, other.counts))
+        self.total += other.total
+
 
 class Series:
-    """One tenant's use of one target."""
+    """The counters of one tenant's use of one target, which is called `name`."""
 
-    __slots__ = ("cancelled", "device_seconds", "latency", "name", "queue", "recent", "requests")
+    __slots__ = ("cancelled", "device_seconds", "latency", "name", "queue", "recent", "requests", "tenant")
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, tenant: str, name: str) -> None:
+        self.tenant = tenant
         self.name = name
         self.requests: defaultdict[OdlaStatus, int] = defaultdict(int)
         self.cancelled = 0

@@ -1,5 +1,6 @@
 """The server's long-lived parts, and the figures that more than one report takes from them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorpier.protocol.documents import DeviceInUse, TenantUsage
@@ -38,8 +39,9 @@ class ServerState:
         devices = self.workers.in_use()
         return devices if with_load else [{**each, "memory_used": None, "device_seconds": None} for each in devices]
 
-    def usage(self, viewer: Tenant) -> list[TenantUsage]:
-        return [
+    def usage(self, viewer: Tenant) -> Iterator[TenantUsage]:
+        """Every tenant's for an admin, and otherwise the viewer's own. Each is read as it is reached."""
+        return (
             {
                 "tenant": tenant.name,
                 "weight": tenant.policy.weight,
@@ -54,5 +56,5 @@ class ServerState:
                 "uploads": sorted(self.models.uploads.entries(tenant)),
                 "quarantined": self.scheduler.quarantine.barred(tenant),
             }
-            for tenant in (self.tenants if viewer.policy.admin else [viewer])
-        ]
+            for tenant in (list(self.tenants) if viewer.policy.admin else [viewer])
+        )

@@ -1,7 +1,6 @@
 """`tensorpier.v1.Accelerator`: every element type, ops, resident tensors, uploads, usage and devices."""
 
 import asyncio
-import json
 
 import grpc
 
@@ -9,9 +8,9 @@ from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol.tensors import MAX_INLINE_BYTES
 from tensorpier_server.api import rules, tensor_calls
 from tensorpier_server.api.detached import detach
-from tensorpier_server.api.devices import list_devices
 from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import Method, Rpc, sender_of
+from tensorpier_server.api.grpc.listings import Listings
 from tensorpier_server.api.grpc.replies import SerializedReply, chunk_messages, tensors_reply
 from tensorpier_server.api.local.passes import LocalPasses
 from tensorpier_server.api.tensor_calls import TensorCalls, op_call_in
@@ -33,10 +32,8 @@ class AcceleratorService:
     def methods(self) -> dict[str, Method]:
         return {
             "Status": self._status,
-            "ListDevices": self._list_devices,
             "Infer": self._run,
             "Call": self._call,
-            "ListOps": self._list_ops,
             "RunOp": self._run,
             "OpShapes": self._op_shapes,
             "OpDtypes": self._op_dtypes,
@@ -51,15 +48,11 @@ class AcceleratorService:
             "WriteUpload": self._write_upload,
             "FinishUpload": self._finish_upload,
             "CancelUpload": self._cancel_upload,
-            "Usage": self._usage,
-            "Overview": self._overview,
+            **Listings(self._admin).accelerator_methods(),
         }
 
     async def _status(self, request: object, rpc: Rpc, context: RequestContext) -> pb.StatusResponse:
         return pb.StatusResponse(**await self._admin.status())
-
-    async def _list_devices(self, request: object, rpc: Rpc, context: RequestContext) -> pb.ListDevicesResponse:
-        return pb.ListDevicesResponse(**await list_devices(self._admin, context.caller.tenant))
 
     async def _run(self, request: tensor_calls.Request, rpc: Rpc, context: RequestContext) -> SerializedReply:
         return await tensors_reply(await self._calls.run_inline(request, context), context.caller)
@@ -83,10 +76,6 @@ class AcceleratorService:
         self, request: pb.OfferLocalRequest, rpc: Rpc, context: RequestContext
     ) -> pb.OfferLocalResponse:
         return pb.OfferLocalResponse(**self._passes.offer(context.caller, sender_of(rpc)[0], request.host))
-
-    async def _list_ops(self, request: object, rpc: Rpc, context: RequestContext) -> pb.ListOpsResponse:
-        ops = [{"name": schema["name"], "schema_json": json.dumps(schema)} for schema in await self._admin.op_schemas()]
-        return pb.ListOpsResponse(ops=ops)
 
     async def _op_shapes(self, request: pb.OpRequest, rpc: Rpc, context: RequestContext) -> pb.OpShapesResponse:
         rules.limit_tensors(request.inputs)
@@ -136,9 +125,3 @@ class AcceleratorService:
     async def _cancel_upload(self, request: pb.ById, rpc: Rpc, context: RequestContext) -> pb.Done:
         await self._admin.cancel_upload(context.caller.tenant, request.id)
         return pb.Done()
-
-    async def _usage(self, request: object, rpc: Rpc, context: RequestContext) -> pb.UsageResponse:
-        return pb.UsageResponse(tenants=await self._admin.usage(context.caller.tenant))
-
-    async def _overview(self, request: object, rpc: Rpc, context: RequestContext) -> pb.OverviewResponse:
-        return pb.OverviewResponse(overview_json=json.dumps(await self._admin.overview(context.caller.tenant)))

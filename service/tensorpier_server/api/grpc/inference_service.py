@@ -9,6 +9,7 @@ from tensorpier_server.api import load_parameters, rules
 from tensorpier_server.api.extensions import PARAMETERS, REGION, Extensions
 from tensorpier_server.api.grpc.calls import Method, Rpc, status_of, text_of
 from tensorpier_server.api.grpc.layouts import CachingDecoder
+from tensorpier_server.api.grpc.listings import Listings
 from tensorpier_server.api.grpc.replies import SerializedReply, infer_reply
 from tensorpier_server.api.grpc.streams import StreamMethod, Write
 from tensorpier_server.api.offloading import LOOP_BYTES
@@ -37,11 +38,8 @@ class InferenceService:
             "ServerReady": self._ready,
             "ServerMetadata": self._server_metadata,
             "ModelReady": self._model_ready,
-            "ModelMetadata": self._model_metadata,
-            "ModelConfig": self._model_config,
             "ModelInfer": self._infer,
-            "ModelStatistics": self._statistics,
-            "RepositoryIndex": self._index,
+            **Listings(self._admin).inference_methods(),
             "RepositoryModelLoad": self._load,
             "RepositoryModelUnload": self._unload,
             "SystemSharedMemoryStatus": self._region_status,
@@ -78,19 +76,6 @@ class InferenceService:
             return pb.ModelReadyResponse(ready=False)
         return pb.ModelReadyResponse(ready=True)
 
-    async def _model_metadata(
-        self, request: pb.ModelMetadataRequest, rpc: Rpc, context: RequestContext
-    ) -> pb.ModelMetadataResponse:
-        return pb.ModelMetadataResponse(
-            **await self._admin.model_metadata(context.caller.tenant, request.name, request.version)
-        )
-
-    async def _model_config(
-        self, request: pb.ModelConfigRequest, rpc: Rpc, context: RequestContext
-    ) -> pb.ModelConfigResponse:
-        config = await self._admin.model_config(context.caller.tenant, request.name, request.version)
-        return pb.ModelConfigResponse(config=config)
-
     async def _infer(self, request: pb.ModelInferRequest, rpc: Rpc, context: RequestContext) -> SerializedReply:
         decoded, extensions = await self._decode(request, context)
         return await _encode(request, await self._engine.infer(decoded, context), context, extensions, on_stream=False)
@@ -126,19 +111,6 @@ class InferenceService:
         _add_extensions(extensions := Extensions(self._engine, self._regions, context), request)
         decoded.inputs = await extensions.with_region_inputs(inputs)
         return decoded, extensions
-
-    async def _statistics(
-        self, request: pb.ModelStatisticsRequest, rpc: Rpc, context: RequestContext
-    ) -> pb.ModelStatisticsResponse:
-        return pb.ModelStatisticsResponse(
-            model_stats=await self._admin.statistics(context.caller.tenant, request.name, request.version)
-        )
-
-    async def _index(
-        self, request: pb.RepositoryIndexRequest, rpc: Rpc, context: RequestContext
-    ) -> pb.RepositoryIndexResponse:
-        states = await self._admin.index(context.caller.tenant, request.ready)
-        return pb.RepositoryIndexResponse(models=states)
 
     async def _load(
         self, request: pb.RepositoryModelLoadRequest, rpc: Rpc, context: RequestContext

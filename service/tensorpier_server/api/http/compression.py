@@ -27,9 +27,18 @@ async def inflate(request: Request, limit: int) -> Request:
     return request._replace(body=await inflating.inflate(request.body, encoding, limit, request.context.reservation))
 
 
-async def deflate_if_accepted(reply: Reply, accepted: bytes, caller: Caller) -> Reply:
+def accepts_gzip(accepted: bytes) -> bool:
+    return b"gzip" in _encodings_in(accepted)
+
+
+def _encodings_in(accepted: bytes) -> list[bytes]:
+    """Those of ours that an Accept-Encoding header allows."""
     offers = (offer.partition(b";") for offer in accepted.lower().replace(b" ", b"").split(b","))
-    encoding = next((name for name, _, q in offers if name in _WINDOW_BITS and not _REFUSED.fullmatch(q)), None)
+    return [name for name, _, q in offers if name in _WINDOW_BITS and not _REFUSED.fullmatch(q)]
+
+
+async def deflate_if_accepted(reply: Reply, accepted: bytes, caller: Caller) -> Reply:
+    encoding = next(iter(_encodings_in(accepted)), None)
     size = sum(map(len, reply.parts))
     if encoding is None or size > _LARGEST_COMPRESSED_REPLY:
         return reply

@@ -24,9 +24,8 @@ def create_app(engine: Engine, admin: Admin, shared_memory: Regions, passes: Loc
         title="tensorpier",
         version=__version__,
         summary="/v2 is the Open Inference Protocol. /v1 adds ops, resident tensors, uploads and more element types.",
-        redoc_url=None,
+        openapi_url=None,  # openapi.py serves it
         redirect_slashes=False,
-        swagger_ui_oauth2_redirect_url=None,
         exception_handlers={HTTPException: _refuse_route},
     )
     server.add_server_routes(app, admin, passes)

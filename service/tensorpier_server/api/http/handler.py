@@ -1,6 +1,5 @@
 """What every HTTP request passes through: the checks of key and origin, inflating, routing, and reporting failures."""
 
-import functools
 import re
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -57,7 +56,7 @@ class HttpHandler:
         self._engine = engine
         self._tensor_routes = tensor_routes.TensorRoutes(engine, regions)
         self._control = control = control_routes.create_app(engine, admin, regions, passes)
-        control.openapi = functools.cache(lambda: openapi.describe(control))  # type: ignore[method-assign]
+        openapi.add_documentation_routes(control)
 
     def open_scope(self, route: Route, headers: dict[bytes, bytes]) -> RequestScope:
         given_id = headers.get(_REQUEST_ID, b"").decode("latin-1")

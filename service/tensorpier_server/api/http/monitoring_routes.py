@@ -1,13 +1,12 @@
 """The metrics, the overview, and the page that draws it. The page's files hold no data, so they need no key."""
 
-import json
-from functools import partial
 from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from tensorpier.protocol.overview import Overview
+from tensorpier_server.api.http.control.documents import Document, SharedDocuments
 from tensorpier_server.api.http.control.requests import tenant_of
 from tensorpier_server.engine.admin import Admin
 
@@ -41,19 +40,18 @@ FILES = {
 
 
 def add_monitoring_routes(app: FastAPI, admin: Admin) -> None:
+    overviews, scrapes = SharedDocuments(), SharedDocuments(_METRICS_TYPE)
+
     @app.get("/v1/overview", tags=["server"], response_model=Overview)
     async def live_view(request: Request) -> Response:
         """Shares over time, queues, latency, memory, models and recent faults, as far as the key may see them."""
-        return Response(json.dumps(await admin.overview(tenant_of(request))), media_type="application/json")
+        return await overviews.respond(request, lambda: admin.overview(tenant_of(request)))
 
     @app.get(METRICS, tags=["server"], response_class=PlainTextResponse)
     async def prometheus_metrics(request: Request) -> Response:
         """In Prometheus's text format. A key that is not an admin's gets only its own tenant's."""
-        return Response(await admin.metrics(tenant_of(request)), media_type=_METRICS_TYPE)
+        return await scrapes.respond(request, lambda: admin.metrics(tenant_of(request)))
 
     for path, file in FILES.items():
-        app.add_route(path, partial(_serve, file.read_bytes(), _MEDIA_TYPES[file.suffix]), include_in_schema=False)
-
-
-async def _serve(content: bytes, media_type: str, _: Request) -> Response:
-    return Response(content, headers=_HEADERS, media_type=media_type)
+        document = Document(file.read_bytes(), _MEDIA_TYPES[file.suffix], _HEADERS)
+        app.add_route(path, document.respond, include_in_schema=False)

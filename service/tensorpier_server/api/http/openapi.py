@@ -5,12 +5,14 @@ from typing import Any
 
 import msgspec
 from fastapi import FastAPI
+from fastapi.openapi.docs import get_swagger_ui_html
 
 from tensorpier.protocol import headers
 from tensorpier.protocol.documents import CreatedComputation, ErrorBody
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier_server import example
 from tensorpier_server.api.http import bodies
+from tensorpier_server.api.http.control.documents import Document
 from tensorpier_server.api.http.control_routes import OPEN_PATHS
 from tensorpier_server.engine.computations.document import Computation
 
@@ -69,8 +71,15 @@ _CLIENT = {"description": "Callers that share a key share its time equally by th
 _STATUS = {"required": True, "schema": {"enum": [status.wire_name for status in OdlaStatus]}}
 
 
-def describe(app: FastAPI) -> dict[str, Any]:
-    document = FastAPI.openapi(app)
+def add_documentation_routes(app: FastAPI) -> None:
+    """Serve the description of the app's routes. It is built now, as that would hold the event loop for 50 ms."""
+    page = get_swagger_ui_html(openapi_url="/openapi.json", title=f"{app.title} - Swagger UI")
+    app.add_route("/openapi.json", Document(msgspec.json.encode(_describe(app))).respond, include_in_schema=False)
+    app.add_route("/docs", Document(bytes(page.body), "text/html").respond, include_in_schema=False)
+
+
+def _describe(app: FastAPI) -> dict[str, Any]:
+    document = app.openapi()
     components = document["components"]["schemas"]
     for never_sent in ("HTTPValidationError", "ValidationError"):
         components.pop(never_sent, None)
@@ -100,9 +109,10 @@ def describe(app: FastAPI) -> dict[str, Any]:
         paths[path]["post"]["requestBody"] = {"required": required, "content": as_json(request)}
     paths["/v1/uploads/{upload}/files/{position}/{offset}"]["put"]["requestBody"] = {"content": _BINARY}
     document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    error_content = as_json(ErrorBody)
     for path, operations in paths.items():
         for operation in operations.values():
-            _complete(path, operation, as_json(ErrorBody))
+            _complete(path, operation, error_content)
     # These are read in a second step, so their bodies' types do not describe them.
     components["CreateRequest"]["properties"]["computation"] = computation
     for name in ("RunOpRequest", "OpShapesRequest", "OpDtypesRequest", "Step"):

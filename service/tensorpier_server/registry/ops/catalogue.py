@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 
 from tensorpier.protocol.errors import OdlaError
+from tensorpier_server.common.json_text import encode
 from tensorpier_server.common.plugin_sources import name_of
 from tensorpier_server.common.tracing import fault
 from tensorpier_server.ops.registry import OpRegistry, builtin_ops
@@ -20,6 +21,8 @@ class OpCatalogue(OpRegistry[ServedOp]):
     """The built-in and user ops by name and number. User ops are added once they pass a trial import."""
 
     def __init__(self, load_context: OpLoadContext, trials: UntrustedLoader, user_sources: Sequence[str]) -> None:
+        self.revision = 0  # it rises whenever an op is added or given up
+        self._schemas: dict[str, bytes] = {}
         self._builtin = [BuiltinOp(op, load_context) for op in builtin_ops()]
         super().__init__(self._builtin)
         self.expect(user_sources)
@@ -27,6 +30,18 @@ class OpCatalogue(OpRegistry[ServedOp]):
         self._trials = trials
         self._user_sources = user_sources
         self.complete = asyncio.Event()  # each user op has been added or given up
+
+    def add(self, op: ServedOp) -> None:
+        super().add(op)
+        self._schemas[op.name] = encode(op.schema())
+        self.revision += 1
+
+    def give_up(self, source: str, reason: OdlaError) -> None:
+        super().give_up(source, reason)
+        self.revision += 1
+
+    def schema_json(self, op: ServedOp) -> bytes:
+        return self._schemas[op.name]
 
     async def compile_missing(self) -> None:
         await self._load_context.compiler.compile_in_background(each.op for each in self._builtin if each.needs_kernels)

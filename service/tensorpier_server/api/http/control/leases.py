@@ -1,19 +1,20 @@
 """Renewing and freeing resident tensors and computations."""
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 
-from tensorpier.protocol.documents import (
-    Renewal,
-)
+from tensorpier.protocol.documents import Renewal
 from tensorpier_server.api.http import bodies
+from tensorpier_server.api.http.control.documents import json_response
 from tensorpier_server.api.http.control.requests import Done, body_of, tenant_of
+from tensorpier_server.common.json_text import encode
 from tensorpier_server.engine.engine import Engine
 
 
 def add_lease_routes(app: FastAPI, engine: Engine) -> None:
-    @app.post("/v1/tensors/renew", tags=["resident tensors"])
-    async def renew_tensors(request: Request) -> Renewal:
-        return await engine.renew(tenant_of(request), (await body_of(request, bodies.RenewRequest)).ids)
+    @app.post("/v1/tensors/renew", tags=["resident tensors"], response_model=Renewal)
+    async def renew_tensors(request: Request) -> Response:
+        body = await body_of(request, bodies.RenewRequest)
+        return json_response(encode(await engine.renew(tenant_of(request), body.ids)))
 
     @app.delete("/v1/tensors/{tensor}", tags=["resident tensors"])
     async def free_tensor(tensor: str, request: Request) -> Done:

@@ -1,12 +1,12 @@
 """What is known of a model: metadata, readiness, config and statistics."""
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from typing_extensions import TypedDict
 
-from tensorpier.protocol.documents import (
-    ModelMetadata,
-)
+from tensorpier.protocol.documents import ModelMetadata
+from tensorpier_server.api.http.control.documents import SharedDocuments, json_response
 from tensorpier_server.api.http.control.requests import tenant_of
+from tensorpier_server.common.json_text import encode_list
 from tensorpier_server.engine.admin import Admin
 from tensorpier_server.registry.config_report import ReportedConfig
 from tensorpier_server.registry.statistics import ModelStatistics
@@ -29,14 +29,19 @@ class Statistics(TypedDict):
 
 
 def add_model_routes(app: FastAPI, admin: Admin) -> None:
-    @app.get("/v2/models/stats", tags=["models"])
-    async def all_statistics(request: Request) -> Statistics:
-        return {"model_stats": await admin.statistics(tenant_of(request), "", "")}
+    all_models = SharedDocuments()
 
-    @app.get(_VERSION, tags=["models"])
-    @app.get(_MODEL, tags=["models"])
-    async def model_metadata(name: str, request: Request) -> ModelMetadata:
-        return await admin.model_metadata(tenant_of(request), name, _version(request))
+    async def statistics(request: Request, name: str) -> bytes:
+        return b'{"model_stats":%b}' % encode_list(await admin.statistics(tenant_of(request), name, _version(request)))
+
+    @app.get("/v2/models/stats", tags=["models"], response_model=Statistics)
+    async def all_statistics(request: Request) -> Response:
+        return await all_models.respond(request, lambda: statistics(request, ""))
+
+    @app.get(_VERSION, tags=["models"], response_model=ModelMetadata)
+    @app.get(_MODEL, tags=["models"], response_model=ModelMetadata)
+    async def model_metadata(name: str, request: Request) -> Response:
+        return json_response(await admin.model_metadata(tenant_of(request), name, _version(request)))
 
     @app.get(f"{_VERSION}/ready", tags=["models"])
     @app.get(f"{_MODEL}/ready", tags=["models"])
@@ -45,15 +50,15 @@ def add_model_routes(app: FastAPI, admin: Admin) -> None:
         await admin.require_model_ready(tenant_of(request), name, _version(request))
         return {"name": name, "ready": True}
 
-    @app.get(f"{_VERSION}/config", tags=["models"])
-    @app.get(f"{_MODEL}/config", tags=["models"])
-    async def model_config(name: str, request: Request) -> ReportedConfig:
-        return await admin.model_config(tenant_of(request), name, _version(request))
+    @app.get(f"{_VERSION}/config", tags=["models"], response_model=ReportedConfig)
+    @app.get(f"{_MODEL}/config", tags=["models"], response_model=ReportedConfig)
+    async def model_config(name: str, request: Request) -> Response:
+        return json_response(await admin.model_config(tenant_of(request), name, _version(request)))
 
-    @app.get(f"{_VERSION}/stats", tags=["models"])
-    @app.get(f"{_MODEL}/stats", tags=["models"])
-    async def model_statistics(name: str, request: Request) -> Statistics:
-        return {"model_stats": await admin.statistics(tenant_of(request), name, _version(request))}
+    @app.get(f"{_VERSION}/stats", tags=["models"], response_model=Statistics)
+    @app.get(f"{_MODEL}/stats", tags=["models"], response_model=Statistics)
+    async def model_statistics(name: str, request: Request) -> Response:
+        return json_response(await statistics(request, name))
 
 
 def _version(request: Request) -> str:

@@ -1,21 +1,23 @@
 """The routes of Triton's extension for system shared memory."""
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 
 from tensorpier_server.api.http import bodies
+from tensorpier_server.api.http.control.documents import json_response
 from tensorpier_server.api.http.control.requests import Done, caller_of
 from tensorpier_server.api.regions import Regions, RegionStatus
+from tensorpier_server.common.json_text import encode
 
 _ALL = "/v2/systemsharedmemory"
 _ONE = "/v2/systemsharedmemory/region/{region:path}"  # clients do not escape a slash in a name
 
 
 def add_region_routes(app: FastAPI, regions: Regions) -> None:
-    @app.get(f"{_ONE}/status", tags=["shared memory"])
-    @app.get(f"{_ALL}/status", tags=["shared memory"])
-    async def region_status(request: Request) -> list[RegionStatus]:
+    @app.get(f"{_ONE}/status", tags=["shared memory"], response_model=list[RegionStatus])
+    @app.get(f"{_ALL}/status", tags=["shared memory"], response_model=list[RegionStatus])
+    async def region_status(request: Request) -> Response:
         """Only the caller's own regions."""
-        return await regions.status(caller_of(request), request.path_params.get("region", ""))
+        return json_response(encode(await regions.status(caller_of(request), request.path_params.get("region", ""))))
 
     @app.post(f"{_ONE}/register", tags=["shared memory"])
     async def register_region(region: str, request: Request) -> Done:

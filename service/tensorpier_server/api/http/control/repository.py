@@ -1,21 +1,28 @@
 """Listing, loading and unloading models."""
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 
-from tensorpier.protocol.documents import (
-    ModelState,
-)
+from tensorpier.protocol.documents import ModelState
 from tensorpier_server.api import load_parameters
 from tensorpier_server.api.http import bodies
+from tensorpier_server.api.http.control.documents import SharedDocuments
 from tensorpier_server.api.http.control.requests import Done, body_of, caller_of, tenant_of
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
+from tensorpier_server.common.json_text import encode_list
 from tensorpier_server.engine.admin import Admin
 
 
 def add_repository_routes(app: FastAPI, admin: Admin) -> None:
-    @app.post("/v2/repository/index", tags=["repository"])
-    async def index(request: Request) -> list[ModelState]:
-        return await admin.index(tenant_of(request), (await body_of(request, bodies.IndexRequest)).ready)
+    indexes = SharedDocuments()
+
+    @app.post("/v2/repository/index", tags=["repository"], response_model=list[ModelState])
+    async def index(request: Request) -> Response:
+        ready_only = (await body_of(request, bodies.IndexRequest)).ready
+
+        async def build() -> bytes:
+            return encode_list(await admin.index(tenant_of(request), ready_only))
+
+        return await indexes.respond(request, build, ready_only)
 
     @app.post("/v2/repository/models/{name}/load", tags=["repository"])
     async def load(name: str, request: Request) -> Done:

@@ -1,6 +1,6 @@
 """The server itself: health, metadata, devices and usage."""
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from typing_extensions import TypedDict
 
 from tensorpier.protocol.documents import (
@@ -11,8 +11,10 @@ from tensorpier.protocol.documents import (
 )
 from tensorpier_server.api.devices import list_devices
 from tensorpier_server.api.http import bodies
+from tensorpier_server.api.http.control.documents import SharedDocuments, json_response
 from tensorpier_server.api.http.control.requests import body_of, caller_of, tenant_of
 from tensorpier_server.api.local.passes import LocalPasses
+from tensorpier_server.common.json_text import encode, encode_list
 from tensorpier_server.engine.admin import Admin, ServerMetadata
 
 
@@ -29,6 +31,8 @@ class Ready(TypedDict):
 
 
 def add_server_routes(app: FastAPI, admin: Admin, passes: LocalPasses) -> None:
+    usages = SharedDocuments()
+
     @app.get("/v2/health/live", tags=["server"])
     async def live() -> Live:
         """Succeeds whenever the server process responds."""
@@ -40,18 +44,18 @@ def add_server_routes(app: FastAPI, admin: Admin, passes: LocalPasses) -> None:
         await admin.require_ready()
         return {"ready": True}
 
-    @app.get("/v2", tags=["server"])
-    async def server_metadata() -> ServerMetadata:
-        return await admin.server_metadata()
+    @app.get("/v2", tags=["server"], response_model=ServerMetadata)
+    async def server_metadata() -> Response:
+        return json_response(encode(await admin.server_metadata()))
 
     @app.get("/v1/status", tags=["server"])
     async def status() -> ServerStatus:
         return await admin.status()
 
-    @app.get("/v1/devices", tags=["server"])
-    async def devices(request: Request) -> ServerDevices:
+    @app.get("/v1/devices", tags=["server"], response_model=ServerDevices)
+    async def devices(request: Request) -> Response:
         """What the machine has, why each other type is absent, and what is in use. The first call can take seconds."""
-        return await list_devices(admin, tenant_of(request))
+        return json_response(encode(await list_devices(admin, tenant_of(request))))
 
     @app.post("/v1/local", tags=["server"])
     async def offer_local(request: Request) -> LocalOffer:
@@ -59,7 +63,11 @@ def add_server_routes(app: FastAPI, admin: Admin, passes: LocalPasses) -> None:
         authorization, body = dict(request.scope["headers"]).get(b"authorization", b""), bodies.LocalRequest
         return passes.offer(caller_of(request), authorization, (await body_of(request, body)).host)
 
-    @app.get("/v1/usage", tags=["server"])
-    async def usage(request: Request) -> list[TenantUsage]:
+    @app.get("/v1/usage", tags=["server"], response_model=list[TenantUsage])
+    async def usage(request: Request) -> Response:
         """The caller's own tenant or, for an admin, every tenant."""
-        return await admin.usage(tenant_of(request))
+
+        async def build() -> bytes:
+            return encode_list(await admin.usage(tenant_of(request)))
+
+        return await usages.respond(request, build)

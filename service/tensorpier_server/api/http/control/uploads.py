@@ -2,9 +2,7 @@
 
 from fastapi import FastAPI, Request
 
-from tensorpier.protocol.documents import (
-    UploadTicket,
-)
+from tensorpier.protocol.documents import UploadTicket
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.api.http import bodies
 from tensorpier_server.api.http.control.requests import Done, body_of, tenant_of
