@@ -1,5 +1,6 @@
 """The top k of an output as text, through stock tritonclient."""
 
+import asyncio
 import math
 
 import ml_dtypes
@@ -11,10 +12,15 @@ from hypothesis.extra import numpy as arrays
 
 from tensorpier import OdlaError
 from tensorpier_server.api import classification
+from tensorpier_server.tenants.in_flight import UNCOUNTED
 from tests.support.stock_stream import StockStream
 
 SCORES = np.array([[0.1, 0.7, 0.2, 0.0], [4, 3, 2, 5]], np.float32)
 BEST_TWO = [[b"0.700000:1:sea: lion", b"0.200000:2"], [b"5.000000:3", "4.000000:0:émeu".encode()]]
+
+
+def classify(*arguments):
+    return asyncio.run(classification.classify(*arguments, UNCOUNTED))
 
 
 def classes(stock, model, scores, count, binary=True):
@@ -82,7 +88,7 @@ def test_an_output_too_wide_for_one_sort(stock):
 
 def test_long_labels_stop_at_the_limit():
     with pytest.raises(OdlaError, match=r"at least 2030 bytes, over the limit of 2000 \(max_response\)"):
-        classification.classify(np.ones((1000, 1), np.float32), (1000, 1), ["x" * 1000], 0, 2000)
+        classify(np.ones((1000, 1), np.float32), (1000, 1), ["x" * 1000], 0, 2000)
 
 
 @given(
@@ -96,7 +102,7 @@ def test_it_ranks_as_a_plain_sort_does(scores, count, sorted_values):
     shape = classification.result_shape("y", scores, count, by_rows=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(classification, "_SORTED_VALUES", sorted_values)
-        got = classification.classify(scores, shape, (), 0, 2**30)
+        got = classify(scores, shape, (), 0, 2**30)
     for row, strings in zip(scores.reshape(len(scores), -1).tolist(), got, strict=True):
         order = sorted(range(len(row)), key=lambda at, row=row: (True, 0) if math.isnan(row[at]) else (False, -row[at]))
         assert [int(string.split(b":")[1]) for string in strings] == order[:count]

@@ -113,6 +113,25 @@ def test_a_light_caller_waits_for_a_few_steps_of_a_flood_however_many_wait(run, 
     assert max(waits) <= 3 * (QUANTUM_SECONDS + step)
 
 
+def test_a_clients_long_requests_finish_one_by_one_and_let_its_short_ones_by(run):
+    loop, caller, ended = Loop(), Caller(tenant("a"), ""), []
+
+    async def long():
+        await loop.request(caller, 0.001, pieces=200)
+        ended.append(loop.now)
+
+    async def main():
+        together = asyncio.gather(*(long() for _ in range(5)))
+        while len(ended) < 4:
+            sent = loop.now
+            await loop.request(caller, 0.00001, pieces=2)
+            assert loop.now - sent < 0.03
+        await together
+
+    run(main())
+    assert [each / loop.now for each in ended] == pytest.approx([0.2, 0.4, 0.6, 0.8, 1], abs=0.03)
+
+
 def test_an_uncontended_request_never_suspends():
     loop = Loop()
     with pytest.raises(StopIteration):

@@ -8,12 +8,15 @@ import numpy as np
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import MAX_STRINGS, Array, Shape
+from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.spec.tensors import result_too_large
+from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.tenants.turns import next_turn
 
 # A sort takes many times the memory of what it sorts, so it is given this many values at a time.
 _SORTED_VALUES = 1 << 18
-_LOOP_VALUES = 4096
-_LOOP_STRINGS = 256
+_LOOP_VALUES = 4096  # more are sorted on a thread
+_PIECE_STRINGS = 1024  # about a millisecond of formatting
 _LENGTH_BYTES = 4
 
 
@@ -31,27 +34,34 @@ def result_shape(label: str, scores: Array, count: int, by_rows: bool) -> Shape:
     return shape
 
 
-def is_heavy(scores: Array, shape: Shape) -> bool:
-    return scores.size > _LOOP_VALUES or math.prod(shape) > _LOOP_STRINGS
-
-
-def classify(scores: Array, shape: Shape, labels: Sequence[str], spent: int, limit: int) -> Array:
-    """The strings. The result's other outputs have `spent` that many bytes of its `limit`."""
-    if 0 in shape:
-        return np.empty(shape, np.object_)
+async def classify(
+    scores: Array, shape: Shape, labels: Sequence[str], spent: int, limit: int, reservation: ByteReservation
+) -> Array:
+    """The strings, whose bytes are added to the `reservation`. Other outputs have `spent` bytes of the `limit`."""
+    classes = np.empty(math.prod(shape), np.object_)
+    if not classes.size:
+        return classes.reshape(shape)
     table = scores.reshape(math.prod(shape[:-1]), -1)
     form = "%d:%d" if table.dtype.kind in "iu" else "%f:%d"
-    step = max(1, _SORTED_VALUES // table.shape[1])
-    strings: list[bytes] = []
+    step, done = max(1, _SORTED_VALUES // table.shape[1]), 0
     for start in range(0, len(table), step):
-        values, indices = _largest(table[start : start + step], shape[-1])
-        for value, index in zip(values.ravel().tolist(), indices.ravel().tolist(), strict=True):
-            text = form % (value, index)
-            strings.append((f"{text}:{labels[index]}" if index < len(labels) and labels[index] else text).encode())
-            spent += _LENGTH_BYTES + len(strings[-1])
-            if spent > limit:
-                raise result_too_large(f"at least {spent}", limit)
-    return np.fromiter(strings, np.object_, len(strings)).reshape(shape)
+        rows = table[start : start + step]
+        values, indices = await off_loop_if(rows.size > _LOOP_VALUES, reservation.caller, _largest, rows, shape[-1])
+        for first in range(0, values.size, _PIECE_STRINGS):
+            if done:
+                await next_turn()
+            piece, size = slice(first, first + _PIECE_STRINGS), 0
+            for value, index in zip(values.flat[piece].tolist(), indices.flat[piece].tolist(), strict=True):
+                text = form % (value, index)
+                string = (f"{text}:{labels[index]}" if index < len(labels) and labels[index] else text).encode()
+                classes[done] = string
+                done += 1
+                size += classes.itemsize + len(string)
+                spent += _LENGTH_BYTES + len(string)
+                if spent > limit:
+                    raise result_too_large(f"at least {spent}", limit)
+            reservation.grow(size, has_run=True)
+    return classes.reshape(shape)
 
 
 def _largest(rows: Array, count: int) -> tuple[Array, Array]:

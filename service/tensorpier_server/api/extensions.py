@@ -18,7 +18,7 @@ from tensorpier_server.api.staging import Stage
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.engine.messages import Inputs, ModelInfo, Response
 from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES
-from tensorpier_server.spec.tensors import Tensors, size_of
+from tensorpier_server.spec.tensors import Tensors
 from tensorpier_server.tenants.request_context import RequestContext
 
 REGION, _SIZE, _OFFSET = "shared_memory_region", "shared_memory_byte_size", "shared_memory_offset"
@@ -113,14 +113,12 @@ class Extensions:
         return replace(response, outputs=outputs)
 
     async def _classify(self, model: ModelInfo, name: str, count: int, outputs: Tensors) -> Array:
-        scores, caller = outputs[name], self._context.caller
+        scores, reservation = outputs[name], self._context.reservation
         shape = classification.result_shape(f"output {name!r}", scores, count, scores.ndim >= model.batched_from_rank)
         room = sum(array.nbytes for array in outputs.values()) - scores.nbytes, self._settings.max_response
-        labels, heavy = model.labels.get(name, ()), classification.is_heavy(scores, shape)
-        classes = await off_loop_if(heavy, caller, classification.classify, scores, shape, labels, *room)
-        size = await off_loop_if(heavy, caller, size_of, {name: classes})
-        self._context.reservation.grow(size, has_run=True)
-        self._classes_bytes += size
+        before = reservation.size
+        classes = await classification.classify(scores, shape, model.labels.get(name, ()), *room, reservation)
+        self._classes_bytes += reservation.size - before
         return classes
 
     async def _hold_region(self, window: _Window) -> None:

@@ -30,8 +30,11 @@ _MOST_SKIPPED_ITERATIONS = 8
 # Steps give way to `accepted` requests while those come at most this far apart, but only for so long at a time.
 _ACCEPT_GAP_SECONDS, _LONGEST_ACCEPTING_SECONDS = 0.0002, 4 * QUANTUM_SECONDS
 _IDLE_FLOWS_KEPT = 1024
-# Of every 8 turns of one client, new requests get 2 and late ones 1 if they want them. Requests under way get the rest.
-_ROUND, _NEW_TURNS = 8, 2
+# The lines of a client's waiting steps. It is `_LONG` work once it has gone on for more than `_SHORT_PIECES` pieces.
+_UNDER_WAY, _NEW, _LONG, _LATE = range(4)
+_SHORT_PIECES = 4
+# Which line has the first call on each of a client's turns, so that none starves. Otherwise they go in the order above.
+_ROUND = (_UNDER_WAY, _UNDER_WAY, _NEW, _UNDER_WAY, _LONG, _UNDER_WAY, _NEW, _LATE)
 # A missed deadline lets this many requests be put behind newer ones. Shedding thus grows quickly in a real overload,
 # where those miss theirs too, and a stray hang-up affects few.
 _DEFERRALS_PER_MISS, _MOST_DEFERRALS = 16, 1024
@@ -91,38 +94,31 @@ class _ClientQueue:
     timeout are then deferred, and get only a small part of the client's turns, most often to be refused.
     """
 
-    __slots__ = ("_deferrals", "_late", "_missed_timeout", "_taken", "new", "under_way")
+    __slots__ = ("_deferrals", "_missed_timeout", "_taken", "lines")
 
     def __init__(self) -> None:
-        self.new: deque[_Turn] = deque()
-        self.under_way: deque[_Turn] = deque()
-        self._late: deque[_Turn] = deque()
+        self.lines: tuple[deque[_Turn], ...] = deque(), deque(), deque(), deque()
         self._taken = self._deferrals = 0
         self._missed_timeout = math.inf  # stands in for a timeout that is in a body, or that only a hang-up shows
 
     def __bool__(self) -> bool:
-        return bool(self.under_way or self.new or self._late)
+        return any(self.lines)
 
     def missed(self, timeout: float) -> None:
         self._deferrals = min(self._deferrals + _DEFERRALS_PER_MISS, _MOST_DEFERRALS)
         self._missed_timeout = timeout
 
     def take(self, now: float) -> _Turn:
-        new, late = self.new, self._late
+        under_way, new, long, late = self.lines
         while self._deferrals and new:
             oldest = new[0]
             if now - oldest.since <= _LATE_FRACTION * (oldest.timeout or self._missed_timeout):
                 break
             late.append(new.popleft())
             self._deferrals -= 1
-        if late and not self._taken:
-            line = late
-        elif new and self._taken <= _NEW_TURNS:
-            line = new
-        else:
-            line = self.under_way or new or late
+        line = self.lines[_ROUND[self._taken]] or under_way or new or long or late
         if (turn := line.popleft()).is_wanted:
-            self._taken = (self._taken + 1) % _ROUND
+            self._taken = (self._taken + 1) % len(_ROUND)
         return turn
 
 
@@ -204,12 +200,12 @@ class Turns:
         With its `context`, a request may be deferred unless it is `in_order`, and is refused without being started if
         its deadline passes while it waits. A cancellation is delivered at once.
         """
-        clock = self._clock
+        clock, pieces = self._clock, 0
         thrown: BaseException | None = None
         if self.is_contended:
             try:
                 timeout = math.inf if context is None or in_order else context.timeout
-                yield (turn := self._enqueue(caller, False, timeout))
+                yield (turn := self._enqueue(caller, _NEW, timeout))
                 if context is not None:
                     context.waited = (now := clock()) - turn.since
                     if now >= context.deadline:
@@ -230,15 +226,18 @@ class Turns:
                     self._bill(caller, seconds)
             try:
                 if awaited is None:  # `next_turn`
-                    yield self._enqueue(caller, False, math.inf)
+                    # A client's long work is finished one request at a time, so that few are half done in memory.
+                    pieces += 1
+                    line = _UNDER_WAY if pieces <= _SHORT_PIECES else _LONG
+                    yield self._enqueue(caller, line, at_front=pieces > _SHORT_PIECES + 1)
                     continue
                 try:
                     yield awaited
                 except Exception as failure:
                     thrown = failure
-                awaited = None
+                awaited, pieces = None, 0
                 if self.is_contended:
-                    yield self._enqueue(caller, True, math.inf)
+                    yield self._enqueue(caller, _UNDER_WAY)
             except GeneratorExit:
                 coroutine.close()
                 raise
@@ -248,7 +247,7 @@ class Turns:
     def call(self, caller: Caller, callback: Callable[[], None]) -> None:
         """Call `callback` at the caller's cost: now, or in its turn if steps wait. For a protocol's callbacks."""
         if self.is_contended:
-            turn = self._enqueue(caller, False, math.inf)
+            turn = self._enqueue(caller, _NEW)
             turn.add_done_callback(lambda _: self._call_now(caller, callback), context=copy_context())
         else:
             self._call_now(caller, callback)
@@ -285,13 +284,14 @@ class Turns:
         tenant.virtual_time += seconds / caller.tenant.policy.weight
         tenant.queue.flow(caller.client).virtual_time += seconds
 
-    def _enqueue(self, caller: Caller, under_way: bool, timeout: float | None) -> _Turn:
+    def _enqueue(self, caller: Caller, line: int, timeout: float | None = math.inf, at_front: bool = False) -> _Turn:
         loop = asyncio.get_running_loop()
         if not self.is_contended or loop is not self._loop:
             self._contend(loop)
         tenant = self._tenants.flow(caller.tenant)
         client = tenant.queue.flow(caller.client)
-        (client.queue.under_way if under_way else client.queue.new).append(turn := _Turn(loop, self._clock(), timeout))
+        waiting, turn = client.queue.lines[line], _Turn(loop, self._clock(), timeout)
+        (waiting.appendleft if at_front else waiting.append)(turn)
         tenant.queue.enlist(client)
         self._tenants.enlist(tenant)
         return turn
@@ -333,7 +333,10 @@ def _no_tenants() -> _FlowGroup[_FlowGroup[_ClientQueue]]:
 
 
 def next_turn() -> Awaitable[None]:
-    """Await this between the pieces of long work on the loop, so that others go first if it is their turn."""
+    """Await this between the pieces of long work on the loop, so that others go first if it is their turn.
+
+    It is not a way to wait for another request, which may be queued behind this one.
+    """
     return asyncio.sleep(0)
 
 
