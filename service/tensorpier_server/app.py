@@ -15,7 +15,7 @@ from tensorpier_server.api.ports import Ports
 from tensorpier_server.api.regions import Regions
 from tensorpier_server.api.tls import Tls, read_certificates
 from tensorpier_server.common import logs
-from tensorpier_server.common.process_tuning import tune_process
+from tensorpier_server.common.process_tuning import freeze_heap, tune_process
 from tensorpier_server.devices.discovery import host_device, select_devices
 from tensorpier_server.devices.model_cache import model_cache
 from tensorpier_server.engine.admin import Admin
@@ -101,6 +101,7 @@ async def _serve_until(stop: asyncio.Event, server: _Server) -> None:
         frontends = FrontEnd(engine, admin, regions, ports, reloader.tls)
         loads = asyncio.gather(state.ops.load_user_ops(), state.models.repository.load_all())
         await frontends.open()
+        freeze_heap()
 
         async def announce() -> None:
             await loads

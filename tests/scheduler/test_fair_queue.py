@@ -104,7 +104,7 @@ def test_companions_come_in_fair_order_and_rivals_only_so_far_ahead():
     for sender in ["first"] + ["flood"] * 50 + ["b"]:
         queue.send(sender, group="model")
     queue.send("d", group="other")
-    companions = [entry.item[0] for entry in queue.take_companions(queue.pop(), 1.0, lambda item: 1.0)]
+    companions = [entry.item[0] for entry in queue.take_companions(queue.pop(), 1.0, lambda item: 1.0, 64)]
     assert companions == ["flood", "b", "flood", "flood"]
     assert queue.pop().item[0] == "d"
 
@@ -143,7 +143,7 @@ def test_no_ticket_is_lost_or_taken_twice(steps):
         elif action == "pop" and waiting:
             take([queue.pop(0.5)])
         elif action == "join" and running:
-            take(queue.take_companions(running[-1], number, lambda item: 0.5))
+            take(queue.take_companions(running[-1], number, lambda item: 0.5, 64))
         elif action == "remove" and waiting:
             queue.remove(waiting.pop(number % len(waiting)))
         elif action == "recharge" and running:

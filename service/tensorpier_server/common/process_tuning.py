@@ -1,6 +1,7 @@
 """What our processes ask of the operating system and of the C library."""
 
 import ctypes
+import gc
 import os
 import resource
 import signal
@@ -26,6 +27,11 @@ def use_one_heap() -> None:
     to the others, and `malloc_trim` cannot shrink it.
     """
     ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def freeze_heap() -> None:
+    """Call once the imports are done, or each full garbage collection holds the loop while it walks the libraries."""
+    gc.freeze()
 
 
 def tune_process() -> None:

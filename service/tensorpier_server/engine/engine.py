@@ -71,8 +71,9 @@ class Engine:
         with self._drain, tenant:
             self._accept(context)
             entry = self._models.entry(tenant, request.model)
-            self._workers.pool_for(entry.runs_on_host(request.version)).check_available()
-            pinned = await self._submitter.pin_model(entry, request.version, context)
+            pinned = self._submitter.pin_if_loaded(entry, request.version)
+            if pinned is None:
+                pinned = await self._submitter.pin_model(entry, request.version, context)
             model = pinned.model
             info = self._infos.get(model) or self._info(model)
             on_partial = partial(_send_earlier, on_earlier, info) if on_earlier else None

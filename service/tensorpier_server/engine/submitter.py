@@ -81,11 +81,18 @@ class JobSubmitter:
         self._awaiting_loads: Counter[Hashable] = Counter()  # requests, by principal
         self._reader = Target(READ, "the read of a resident tensor")
 
-    async def pin_model(self, entry: ModelEntry, version: str, context: RequestContext) -> PinnedModel:
+    def pin_if_loaded(self, entry: ModelEntry, version: str) -> PinnedModel | None:
         found = None if entry.changes else entry.find(version)
-        if found is not None and (model := found.loaded) is not None and not found.closing:
-            found.pin()
-            return PinnedModel(found, model)
+        if found is None or (model := found.loaded) is None or found.closing:
+            return None
+        self.workers.pool_for(found.on_host).check_available()
+        found.pin()
+        return PinnedModel(found, model)
+
+    async def pin_model(self, entry: ModelEntry, version: str, context: RequestContext) -> PinnedModel:
+        if (pinned := self.pin_if_loaded(entry, version)) is not None:
+            return pinned
+        self.workers.pool_for(entry.runs_on_host(version)).check_available()
         return await self._wait_for_load(partial(_load_and_pin, entry, version), context)
 
     async def describe(self, entry: ModelEntry, version: str) -> Model:
@@ -142,7 +149,9 @@ class JobSubmitter:
         except TimeoutError:
             raise context.timed_out() from None
         finally:
-            self._awaiting_loads -= Counter([principal])
+            self._awaiting_loads[principal] -= 1
+            if not self._awaiting_loads[principal]:
+                del self._awaiting_loads[principal]
 
 
 @contextmanager

@@ -4,13 +4,14 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
 
 from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.ipc import messages
-from tensorpier_server.ipc.arena import Arena, ArenaReader
+from tensorpier_server.ipc.arena import SHARED_BYTES, Arena, ArenaReader
 from tensorpier_server.ipc.bindings import BindingReport, BindingSpec
 from tensorpier_server.ipc.messages import BatchReply, RunBatch, State, Submit, pickled, unpickled
 from tensorpier_server.ipc.tensors import pack, unpack
@@ -18,9 +19,8 @@ from tensorpier_server.spec.jobs import Timing
 from tensorpier_server.spec.tensors import Tensors
 
 
-@dataclass(slots=True)
-class BatchCall:
-    """What one batch asks of a runner. Its members' inputs are sent where they lie, and joined by the worker."""
+class BatchCall(Struct):
+    """What one batch asks of a runner. The worker joins its members' inputs, unless they are tiny."""
 
     key: str
     members: list[Tensors]
@@ -31,7 +31,7 @@ class BatchCall:
     bindings: BindingSpec | None = None
 
 
-class BatchResult(NamedTuple):
+class BatchResult(Struct):
     """A `BatchReply`, opened."""
 
     state: State
@@ -42,7 +42,7 @@ class BatchResult(NamedTuple):
     bindings: BindingReport | None = None
 
 
-class _InFlight(NamedTuple):
+class _InFlight(Struct):
     tensor_bytes: int
     inputs: list[Array]  # the worker reads these in place, even if their requests are cancelled
 
@@ -76,7 +76,7 @@ class Lane:
         batches, in_flight = [], []
         for serial, call in enumerate(calls, self.serial + len(self._in_flight)):
             in_use: list[Array] = []
-            members = [pack(inputs, self._inputs, in_use) for inputs in call.members]
+            members = [pack(inputs, self._inputs, in_use) for inputs in _members_to_send(call)]
             params, bindings = pickled(call.params), pickled(call.bindings)
             batches.append(RunBatch(serial, call.key, members, call.outputs, call.pad_values, params, bindings))
             in_flight.append(_InFlight(call.tensor_bytes, in_use))
@@ -108,3 +108,11 @@ class Lane:
         self.on_result(
             BatchResult(reply.state, answer, timing, reply.device_seconds, reply.overlapped, unpickled(reply.bindings))
         )
+
+
+def _members_to_send(call: BatchCall) -> list[Tensors]:
+    """Joining tiny inputs here costs less than describing each of them."""
+    members = call.members
+    if len(members) == 1 or call.tensor_bytes >= SHARED_BYTES or call.pad_values is not None:
+        return members
+    return [{name: np.concatenate([inputs[name] for inputs in members]) for name in members[0]}]

@@ -3,7 +3,8 @@
 import logging
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier.protocol.tensors import Array
@@ -17,15 +18,27 @@ from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.jobs import Job, Target
 from tensorpier_server.spec.padding import padding_for
 from tensorpier_server.spec.signature import FREE, TensorSpec
-from tensorpier_server.spec.tensors import Tensors, result_too_large, size_of
+from tensorpier_server.spec.tensors import Tensors, result_too_large, row_shapes_of, size_of
 
 _element_count = operator.attrgetter("size")
+# A model remembers the verdicts on this many inputs' shapes, so that those of usual requests are checked only once.
+_SHAPES_KEPT = 1024
 
 log = logging.getLogger(__name__)
 
 
 def label_for(name: str) -> str:
     return f"model {name!r}"
+
+
+class _Layout(NamedTuple):
+    """What the checks found for inputs of certain names, types and shapes."""
+
+    in_order: bool  # they come in the model's order
+    size: int  # 0 with strings, whose bytes the shapes do not tell
+    rows: int
+    by_rows: bool
+    row_shapes: Hashable
 
 
 class Model:
@@ -76,6 +89,9 @@ class Model:
         self.target.queue_limit = config.queue_limit
         self._output_bytes = {name: _known_bytes(spec, batched) for name, spec in self.signature.outputs.items()}
         self._all_output_bytes = sum(map(sum, self._output_bytes.values()))
+        self._all_outputs = tuple(self.signature.outputs)
+        self._layouts: dict[Hashable, _Layout] = {}
+        self._most_layouts = _SHAPES_KEPT // max(1, len(self.signature.inputs))
         optional = {spec.name for spec in self.signature.inputs.values() if spec.optional}
         for listed in config.listing.inputs:
             if listed.optional and listed.name not in optional:
@@ -96,14 +112,14 @@ class Model:
 
     def job(self, given: Sequence[tuple[str, Array]], wanted: Sequence[str]) -> Job:
         """Checks a request against the signature and the limits, and decides whether it may be batched or chunked."""
-        inputs = self.signature.check_inputs(self._label, given)
-        job = Job(self.target, inputs, self.signature.check_outputs(self._label, wanted), size_of(inputs))
-        if self.has_rows and (rows := self._rows_of(inputs)):
-            job.rows = rows
-            # An empty tensor can crash a backend, so such a request never shares a batch.
-            job.by_rows = self.target.max_batch_size > 0 and all(map(_element_count, inputs.values()))
-        if self._shape_rules is not None or self._links is not None:
-            self._check_own_shapes(job)
+        key = tuple([(name, array.dtype, array.shape) for name, array in given])
+        in_order, size, rows, by_rows, row_shapes = self._layouts.get(key) or self._check_inputs(given, key)
+        inputs = dict(given)
+        if not in_order:
+            inputs = {name: inputs[name] for name in self.signature.inputs if name in inputs}
+        outputs = self.signature.check_outputs(self._label, wanted) if wanted else self._all_outputs
+        by_rows = by_rows and self.target.max_batch_size > 0
+        job = Job(self.target, inputs, outputs, size or size_of(inputs), None, rows, by_rows, row_shapes)
         if job.rows * self._all_output_bytes > self._max_result_bytes:
             self._check_result_size(job)
         return job
@@ -130,14 +146,24 @@ class Model:
         specs = (*self.signature.inputs.values(), *self.signature.outputs.values())
         return self.has_rows or all(spec.shape and spec.shape[0] == FREE for spec in specs)
 
-    def _check_own_shapes(self, job: Job) -> None:
-        shapes = {name: array.shape for name, array in job.inputs.items()}
+    def _check_inputs(self, given: Sequence[tuple[str, Array]], key: Hashable) -> _Layout:
+        inputs = self.signature.check_inputs(self._label, given)
+        rows = self._rows_of(inputs) if self.has_rows else 0
+        # An empty tensor can crash a backend, so such a request never shares a batch.
+        by_rows = rows > 0 and self.target.max_batch_size > 0 and all(map(_element_count, inputs.values()))
+        shapes = {name: array.shape for name, array in inputs.items()}
         if self._links is not None:
             shapes = dict(map(self._links.own_input, shapes, shapes.values()))
-        if self._shape_rules is not None:
-            self._shape_rules.check(self._label, shapes)
-            independent = self._rows_declared or self._shape_rules.were_traced(shapes)
-            job.by_rows = job.by_rows and independent and self._shape_rules.allow_chunks(shapes, job.rows)
+        if (rules := self._shape_rules) is not None:
+            rules.check(self._label, shapes)
+            independent = self._rows_declared or rules.were_traced(shapes)
+            by_rows = by_rows and independent and rules.allow_chunks(shapes, rows)
+        size = 0 if any(array.dtype.hasobject for array in inputs.values()) else size_of(inputs)
+        in_order = list(inputs) == [name for name, _ in given]
+        if len(self._layouts) > self._most_layouts:
+            self._layouts.clear()
+        layout = self._layouts[key] = _Layout(in_order, size, rows or 1, by_rows, row_shapes_of(inputs, by_rows))
+        return layout
 
     def _check_result_size(self, job: Job) -> None:
         size = sum(fixed + job.rows * each_row for fixed, each_row in map(self._output_bytes.__getitem__, job.outputs))

@@ -1,17 +1,18 @@
 """Dynamic batching and chunking: which jobs may share a batch, how large it may grow, and how its outputs are divided.
 
-No tensor is copied here. The worker joins a batch's inputs, and each job gets views of its outputs.
+No tensor is copied here. A lane joins a batch's inputs, and each job gets views of its outputs.
 """
 
-import dataclasses
+import itertools
 from collections.abc import Hashable, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from tensorpier_server.executor.lane import BatchCall
 from tensorpier_server.scheduler.costs import CostModel
 from tensorpier_server.spec.jobs import Job
-from tensorpier_server.spec.tensors import Tensors, size_of
+from tensorpier_server.spec.tensors import Tensors, row_shapes_of, size_of
 
 # What a batch may take, and so what it may cost a client who arrives just after it starts.
 BATCH_SECONDS = 0.1
@@ -35,7 +36,7 @@ def group_of(job: Job, any_length: bool) -> Hashable | None:
     if not job.by_rows or job.rows >= target.max_batch_size:
         return None
     if target.padding is None or not (length := _length_of(job)):
-        return target, *[(name, array.shape[1:]) for name, array in job.inputs.items()]
+        return target, job.row_shapes or row_shapes_of(job.inputs)
     shapes = [(name, array.shape[2 if name in target.padding.inputs else 1 :]) for name, array in job.inputs.items()]
     return target, None if any_length else _length_class(length), *shapes
 
@@ -57,32 +58,46 @@ class BatchBudget:
         self._rows_left = first.target.max_batch_size - first.rows
         self._length = self._first_length = _length_of(first)
         self._size = self._unpadded_size = first.size
+        self._fitting_size = 0  # any batch up to this is known to fit, at about this time for each byte
+        self._rate = 0.0
 
     def is_worth_padding(self, job: Job) -> bool:
         """Lengths far apart share a batch only while all its padding costs less than another batch's fixed part."""
         if not self._length or _length_class(length := _length_of(job)) == _length_class(self._first_length):
             return True
-        padded, predict = self._size_with(job, length), self._costs.predict
+        padded, predict = self._padded_size_with(job, length), self._costs.predict
         return predict(padded) - predict(self._unpadded_size + job.size) < self._costs.fixed_seconds
 
     def take(self, job: Job) -> float | None:
         """Make room for the job and return its part of the predicted time, or None if it does not fit."""
         if job.rows > self._rows_left:
             return None
-        costs, length = self._costs, self._length and _length_of(job)
-        if (size := self._size_with(job, length)) > self._size_limit:
-            return None
-        seconds = costs.predict(size)
-        if seconds > self._seconds and not (costs.is_untried(size) and costs.predict(size // 2) <= self._half_seconds):
+        length = self._length and _length_of(job)
+        size = self._size + job.size if length == self._length else self._padded_size_with(job, length)
+        if size > self._fitting_size and not self._fits(size):
             return None
         self._rows_left -= job.rows
-        self._size, self._length = size, max(self._length, length)
+        self._size = size
         self._unpadded_size += job.size
-        return seconds * job.size / self._unpadded_size
+        if length > self._length:
+            self._length = length
+        return self._rate * size * job.size / self._unpadded_size
 
-    def _size_with(self, job: Job, length: int) -> int:
-        if length == self._length:
-            return self._size + job.size
+    def _fits(self, size: int) -> bool:
+        """If twice the size would fit as well, the next jobs need no prediction each."""
+        costs = self._costs
+        if 2 * size <= self._size_limit and (seconds := costs.predict(2 * size)) <= self._seconds:
+            self._fitting_size, self._rate = 2 * size, seconds / (2 * size)
+            return True
+        seconds = costs.predict(size)
+        if size > self._size_limit or (
+            seconds > self._seconds and not (costs.is_untried(size) and costs.predict(size // 2) <= self._half_seconds)
+        ):
+            return False
+        self._rate = seconds / size
+        return True
+
+    def _padded_size_with(self, job: Job, length: int) -> int:
         longest = max(length, self._length)
         return self._size * longest // self._length + job.size * longest // length
 
@@ -93,14 +108,14 @@ def call_for(jobs: Sequence[Job]) -> tuple[BatchCall, int, Hashable]:
     call = BatchCall(target.key, [job.inputs for job in jobs], first.outputs, first.params)
     size, rows, padding = first.size, first.rows, target.padding
     if len(jobs) > 1:
-        call.outputs = tuple(dict.fromkeys(name for job in jobs for name in job.outputs))
+        call.outputs = tuple(dict.fromkeys(itertools.chain(*dict.fromkeys([job.outputs for job in jobs]))))
         size, rows = sum([job.size for job in jobs]), sum([job.rows for job in jobs])
     if padding is not None and first.by_rows and _length_of(first):
         longest, call.pad_values = max(lengths := [_length_of(job) for job in jobs]), padding.inputs
         size = sum([job.size * longest // length for job, length in zip(jobs, lengths, strict=True)])
         shape: Hashable = target.key, rows, _length_class(longest)
     else:
-        shape = target.key, rows, *[array.shape[first.by_rows :] for array in first.inputs.values()]
+        shape = target.key, rows, first.row_shapes or row_shapes_of(first.inputs, first.by_rows)
     call.tensor_bytes = size + first.result_size
     return call, size, shape
 
@@ -112,10 +127,13 @@ def split(jobs: Sequence[Job], outputs: Tensors) -> list[Tensors] | None:
     rows, padding = (sum([job.rows for job in jobs]),), jobs[0].target.padding
     if any(array.shape[:1] != rows for array in outputs.values()):
         return None
-    parts, start = [], 0
-    for job in jobs:
+    parts: list[Tensors] = [{} for _ in jobs]
+    start = 0
+    for job, part in zip(jobs, parts, strict=True):
         end = start + job.rows
-        parts.append({name: outputs[name][start:end] for name in job.outputs if name in outputs})
+        for name in job.outputs:
+            if name in outputs:
+                part[name] = outputs[name][start:end]
         start = end
     if padding is None or not (longest := max(lengths := [_length_of(job) for job in jobs])):
         return parts
@@ -158,7 +176,7 @@ def rows_of_a_chunk(job: Job, costs: CostModel, rows: int, seconds: float, conte
 
 def cut(job: Job, start: int, rows: int) -> Job:
     inputs = {name: array[start : start + rows] for name, array in job.inputs.items()}
-    return dataclasses.replace(job, inputs=inputs, size=job.size * rows // job.rows, rows=rows)
+    return replace(job, inputs=inputs, size=job.size * rows // job.rows, rows=rows)
 
 
 class Chunks:

@@ -149,7 +149,8 @@ class DeviceScheduler:
     def send_if_idle(self, request: Request) -> tuple[int, Hashable] | None:
         """With no choice to make, the worker can start before the queue has entered the request. See `was_sent`."""
         job, worker = request.job, self._worker
-        if worker is None or any(self._in_flight) or self._queue or self._policy.absent:
+        main, short = self._in_flight
+        if main or short or self._queue or worker is None or self._policy.absent:
             return None
         if request.bindings is not None or (job.by_rows and job.rows > 1) or not self.waits.none_for(request.caller):
             return None
@@ -160,6 +161,13 @@ class DeviceScheduler:
     def was_sent(self, entry: Entry, size: int, shape: Hashable) -> None:
         self._queue.take(entry, entry.item.predict())
         self._note_start(MAIN, [entry], size, shape)
+
+    def arrived(self, entry: Entry, now: float) -> bool:
+        """Note a newly queued request. False if it is certain that nothing can start here because of it."""
+        if self.waits.arrived(entry, now):
+            return False
+        main = self._in_flight[MAIN]
+        return not main or main[0].long or (self.is_accelerator and len(main) == 1)
 
     def fill_main_lane(self, only_if_free: bool = False) -> None:
         main, short = self._in_flight

@@ -12,6 +12,8 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeAlias, TypeVar
 
+from msgspec import Struct
+
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.scheduler.flows import Flow, FlowGroup
 from tensorpier_server.tenants.tenant import Caller, Tenant
@@ -36,8 +38,7 @@ class _Clients:
     by_name: dict[str, Flow[_Line]] = field(default_factory=dict)
 
 
-@dataclass(eq=False, slots=True)
-class Sender:
+class Sender(Struct, eq=False):
     """The two flows that a request is charged to."""
 
     tenant: Flow[_Clients]
@@ -48,7 +49,6 @@ class Sender:
         return (self.client, other.client) if self.tenant is other.tenant else (self.tenant, other.tenant)
 
 
-@dataclass(eq=False, slots=True)
 class QueueEntry(Sender, Generic[Item]):
     """An item's turn in the queue. Entries with the same `group` may be taken together.
 
@@ -62,6 +62,15 @@ class QueueEntry(Sender, Generic[Item]):
     device_index: int | None = None
     waiting: bool = False
     charged: float = 0.0
+    filed_in: "_Group | None" = None  # while it waits; a `group` is slow to hash
+
+
+class _Group(Struct, eq=False):
+    """The waiting entries of one `group`, by client and then in the order in which they were queued."""
+
+    key: Hashable
+    by_client: dict[Flow[_Line], dict[QueueEntry[Any], None]] = {}
+    waiting: int = 0
 
 
 class FairQueue(Generic[Item]):
@@ -71,16 +80,13 @@ class FairQueue(Generic[Item]):
         self._clock = clock
         self._rivals: FlowGroup[_Clients] = FlowGroup()
         self._tenants: dict[Tenant, Flow[_Clients]] = {}
-        self._groups: dict[Hashable, dict[Flow[_Line], dict[QueueEntry[Item], None]]] = {}
+        self._groups: dict[Hashable, _Group] = {}
         self._placed: defaultdict[int | None, dict[QueueEntry[Item], None]] = defaultdict(dict)
         self._counter = itertools.count()
         self._waiting = 0
 
     def __len__(self) -> int:
         return self._waiting
-
-    def count(self, group: Hashable) -> int:
-        return sum(map(len, self._groups.get(group, {}).values()))
 
     def placed(self, device_index: int | None) -> Collection[QueueEntry[Item]]:
         """The longest waiting first."""
@@ -109,10 +115,16 @@ class FairQueue(Generic[Item]):
         under_way: bool = False,
     ) -> QueueEntry[Item]:
         tenant = self._tenants.get(caller.tenant) or self._admit_tenant(caller.tenant)
-        client = tenant.holder.by_name.get(caller.client) or _admit_client(tenant.holder, caller.client)
-        if not under_way:
-            _check_bounds(caller, tenant if caller.tenant.keyed else client, size)
-        tenant.weight = caller.tenant.policy.weight
+        clients, policy = tenant.holder, caller.tenant.policy
+        client = clients.by_name.get(caller.client)
+        if client is None or len(clients.rivals.active) >= MAX_CLIENTS:
+            client = _admit_client(clients, caller.client)
+        bounded = tenant if caller.tenant.keyed else client
+        if not under_way and (
+            bounded.waiting >= policy.max_queue or bounded.waiting_bytes + size > policy.max_queue_bytes
+        ):
+            _check_bounds(caller, bounded, size)
+        tenant.weight = policy.weight
         now = self._clock()
         tenant.arrive(size, now, device_index)
         client.arrive(size, now, device_index)
@@ -123,28 +135,30 @@ class FairQueue(Generic[Item]):
 
     def first(self) -> QueueEntry[Item]:
         """The entry whose turn it is. The queue must not be empty."""
-        return self._rivals.turns[0][2].holder.rivals.turns[0][2].holder[0][2]
+        return self._rivals.turns()[0][2].holder.rivals.turns()[0][2].holder[0][2]
 
     def in_order(self) -> Iterator[QueueEntry[Item]]:
-        for _, _, tenant in self._rivals.turns:
-            for _, _, client in tenant.holder.rivals.turns:
+        for _, _, tenant in self._rivals.turns():
+            for _, _, client in tenant.holder.rivals.turns():
                 for _, _, entry in client.holder:
                     yield entry
 
     def heads(self, clients_each: int, depth: int) -> Iterator[list[QueueEntry[Item]]]:
         """The next few entries of each waiting client, in fair order."""
-        for _, _, tenant in self._rivals.turns:
-            for _, _, client in tenant.holder.rivals.turns[:clients_each]:
+        for _, _, tenant in self._rivals.turns():
+            for _, _, client in tenant.holder.rivals.turns()[:clients_each]:
                 yield [entry[2] for entry in client.holder[:depth]]
 
     def take(self, entry: QueueEntry[Item], estimate: float, in_turn: bool = True) -> None:
         """Start an entry, and charge its estimate until `settle` corrects that."""
         self._unfile(entry)
         entry.charged = estimate
-        for flow in (entry.tenant, entry.client):
-            if in_turn and flow.virtual_time > flow.rivals.now:
-                flow.rivals.now = flow.virtual_time
-            flow.update(-1, entry.size, 1, estimate)
+        if in_turn:
+            for flow in (entry.tenant, entry.client):
+                if flow.virtual_time > flow.rivals.now:
+                    flow.rivals.now = flow.virtual_time
+        entry.tenant.update(-1, entry.size, 1, estimate)
+        entry.client.update(-1, entry.size, 1, estimate)
 
     def taken_at(self, entry: QueueEntry[Item], device_index: int) -> None:
         """Needed only where there are several devices."""
@@ -157,37 +171,42 @@ class FairQueue(Generic[Item]):
         first: QueueEntry[Item],
         lead: float,
         estimate_if_fits: Callable[[Item], float | None],
-        eligible: Callable[[list[QueueEntry[Item]]], Iterator[QueueEntry[Item]]] = iter,
+        most: int,
+        eligible: Callable[[Collection[QueueEntry[Item]]], Iterator[QueueEntry[Item]]] | None = None,
     ) -> list[QueueEntry[Item]]:
-        """Take more of an entry's group, in fair order. Rivals may go at most `lead` seconds ahead of their turn.
+        """Take at `most` so many more of an entry's group, in fair order.
 
-        `eligible` picks from each client's entries.
+        Rivals may go at most `lead` seconds ahead of their turn. `eligible` picks from each client's entries.
         """
-        members = self._groups.get(first.group)
-        if not members:
+        if (group := self._groups.get(first.group)) is None:
             return []
-
-        candidates: list[tuple[float, float, tuple[int, int], QueueEntry[Item], Iterator[QueueEntry[Item]]]] = []
-
-        def line_up(line: Iterator[QueueEntry[Item]]) -> None:
-            if (entry := next(line, None)) is not None:
-                turn = entry.tenant.virtual_time, entry.client.virtual_time, entry.order
-                heapq.heappush(candidates, (*turn, entry, line))
-
-        for entries in members.values():
-            line_up(eligible(list(entries)))
-        taken = []
-        while candidates:
-            _, _, _, entry, line = heapq.heappop(candidates)
-            theirs, ours = entry.rivals_with(first)
-            if theirs is not ours and not theirs.within(ours.virtual_time, lead):
-                continue
-            estimate = estimate_if_fits(entry.item)
-            if estimate is None:
-                continue
-            self.take(entry, estimate, in_turn=False)
-            taken.append(entry)
-            line_up(line)
+        # One for each client. Its entries are looked at only when its turn comes, as there may be a thousand clients.
+        candidates: list[tuple[float, float, tuple[int, int], QueueEntry[Item], Iterator[QueueEntry[Item]] | None]]
+        candidates = [
+            (head.tenant.virtual_time, client.virtual_time, head.order, head, None)
+            for client, entries in group.by_client.items()
+            for head in [next(iter(entries))]
+        ]
+        heapq.heapify(candidates)
+        taken: list[QueueEntry[Item]] = []
+        while candidates and len(taken) < most:
+            _, _, _, head, rest = heapq.heappop(candidates)
+            tenant, client = head.tenant, head.client
+            if rest is None:
+                entries = group.by_client[client]
+                rest = iter(list(entries)) if eligible is None else eligible(entries)
+            theirs, ours = head.rivals_with(first)
+            for entry in rest:
+                if theirs is not ours and not theirs.within(ours.virtual_time, lead):
+                    break
+                if (estimate := estimate_if_fits(entry.item)) is None:
+                    break
+                self.take(entry, estimate, False)
+                taken.append(entry)
+                if candidates:
+                    if client in group.by_client:
+                        heapq.heappush(candidates, (tenant.virtual_time, client.virtual_time, entry.order, entry, rest))
+                    break
         return taken
 
     def raise_charge(self, entry: QueueEntry[Item], seconds: float) -> None:
@@ -201,17 +220,19 @@ class FairQueue(Generic[Item]):
         """Replace a taken entry's estimate with its real cost. `requeue` gives it its old place back."""
         if requeue:
             self._file(entry)
-        now = self._clock()
-        for flow in (entry.tenant, entry.client):
-            flow.update(requeue, entry.size, -1, seconds - entry.charged)
-            flow.leave_if_idle(run_seconds, now)
+        tenant, client, correction = entry.tenant, entry.client, seconds - entry.charged
+        tenant.update(requeue, entry.size, -1, correction)
+        client.update(requeue, entry.size, -1, correction)
+        if not client.running and not client.waiting:
+            self._leave(entry, run_seconds)
 
     def remove(self, entry: QueueEntry[Item]) -> None:
         """Withdraw a waiting entry."""
         self._unfile(entry)
         for flow in (entry.tenant, entry.client):
             flow.update(-1, entry.size, 0, 0.0)
-            flow.leave_if_idle(0.0, self._clock())
+        if entry.client.idle:
+            self._leave(entry, 0.0)
 
     def held_until(self, answered: Sender, next_up: Sender) -> float:
         """How long to keep the next turn for a sender that was just answered.
@@ -226,7 +247,14 @@ class FairQueue(Generic[Item]):
         own, rival = running.rivals_with(next_up)
         return own.weight > rival.weight and own.well_behind(rival) and own.is_prompt(own.weight / rival.weight)
 
+    def _leave(self, sender: Sender, run_seconds: float) -> None:
+        tenant, now = sender.tenant, self._clock()
+        sender.client.leave(run_seconds, now)
+        if not tenant.running and not tenant.waiting:
+            tenant.leave(run_seconds, now)
+
     def _admit_tenant(self, tenant: Tenant) -> Flow[_Clients]:
+        self._rivals.turns()  # which lets go of the idle ones
         self._tenants = {known: flow for known, flow in self._tenants.items() if not (known.removed and flow.idle)}
         return self._tenants.setdefault(tenant, Flow(self._rivals, _Clients()))
 
@@ -234,31 +262,46 @@ class FairQueue(Generic[Item]):
         entry.waiting = True
         self._waiting += 1
         self._placed[entry.device_index][entry] = None
-        insort(entry.client.holder, (*entry.order, entry))
+        line, place = entry.client.holder, (*entry.order, entry)
+        if line and place < line[-1]:
+            insort(line, place)
+        else:
+            line.append(place)
         if entry.group is not None:
-            self._groups.setdefault(entry.group, {}).setdefault(entry.client, {})[entry] = None
+            if (group := self._groups.get(entry.group)) is None:
+                group = self._groups[entry.group] = _Group(entry.group)
+            if (entries := group.by_client.get(entry.client)) is None:
+                entries = group.by_client[entry.client] = {}
+            entries[entry] = None
+            group.waiting += 1
+            entry.filed_in = group
 
     def _unfile(self, entry: QueueEntry[Item]) -> None:
         entry.waiting = False
         self._waiting -= 1
         del self._placed[entry.device_index][entry]
         line = entry.client.holder
-        del line[bisect_left(line, entry.order)]
-        if entry.group is not None:
-            members = self._groups[entry.group]
-            del members[entry.client][entry]
-            if not members[entry.client]:
-                del members[entry.client]
-            if not members:
-                del self._groups[entry.group]
+        del line[0 if line[0][2] is entry else bisect_left(line, entry.order)]
+        if (group := entry.filed_in) is not None:
+            entry.filed_in = None
+            entries = group.by_client[entry.client]
+            del entries[entry]
+            if not entries:
+                del group.by_client[entry.client]
+            group.waiting -= 1
+            if not group.waiting:
+                del self._groups[group.key]
 
 
 def _admit_client(clients: _Clients, name: str) -> Flow[_Line]:
-    if len(clients.by_name) >= MAX_CLIENTS:
-        clients.by_name = {known: flow for known, flow in clients.by_name.items() if not flow.idle}
-    if len(clients.by_name) >= MAX_CLIENTS:
+    """Idle names are forgotten many at a time, so that ever new ones cost little each."""
+    active = clients.rivals.active
+    if len(active) >= MAX_CLIENTS and clients.by_name.get(name) not in active:
         name = _OVERFLOW_CLIENT
-    return clients.by_name.setdefault(name, Flow(clients.rivals, []))
+    elif len(clients.by_name) >= 2 * MAX_CLIENTS:
+        clients.by_name = {known: flow for known, flow in clients.by_name.items() if flow in active}
+        clients.rivals.turns()  # which lets go of them too
+    return clients.by_name.get(name) or clients.by_name.setdefault(name, Flow(clients.rivals, []))
 
 
 def _check_bounds(caller: Caller, flow: Flow[Any], size: int) -> None:

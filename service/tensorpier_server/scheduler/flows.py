@@ -8,9 +8,11 @@ import itertools
 import math
 import operator
 from bisect import bisect_left, insort
-from typing import Generic, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 Holder = TypeVar("Holder")
+# A flow's virtual time, and a serial number that breaks ties.
+Turn: TypeAlias = tuple[float, int, "Flow[Holder]"]
 
 # Rivalry outlasts the gaps between a light caller's requests.
 _RIVALRY_SECONDS = 2.0
@@ -41,12 +43,27 @@ class FlowGroup(Generic[Holder]):
     """Flows that compete with one another, and their common virtual time."""
 
     def __init__(self) -> None:
-        self.turns: list[tuple[float, int, Flow[Holder]]] = []  # those that wait, in order
         self.now = 0.0  # virtual
         self.highest = 0.0
         self.active: set[Flow[Holder]] = set()
         self.last_sender: Flow[Holder] | None = None
         self.last_sent_at = self.rivalry_ends = -math.inf
+        self.moved: dict[Flow[Holder], None] = {}  # those whose place in the order is out of date
+        self._turns: list[Turn[Holder]] = []
+
+    def turns(self) -> "list[Turn[Holder]]":
+        """The waiting flows, next first. They are put in order only now, as a batch charges a flow many times."""
+        turns = self._turns
+        if self.moved:
+            for flow in self.moved:
+                if flow.turn is not None:
+                    del turns[bisect_left(turns, flow.turn)]
+                    flow.turn = None
+                if flow.waiting:
+                    flow.turn = (flow.virtual_time, next(_serials), flow)
+                    insort(turns, flow.turn)
+            self.moved.clear()
+        return turns
 
     def contended(self, clock: float) -> bool:
         return len(self.active) > 1 or clock < self.rivalry_ends
@@ -55,16 +72,15 @@ class FlowGroup(Generic[Holder]):
         """A device that is much in demand runs behind the others."""
         if device_index is None:
             return self.now
-        return min(
-            next((time for time, _, flow in self.turns if flow.device_index == device_index), self.now), self.now
-        )
+        times = (time for time, _, flow in self.turns() if flow.device_index == device_index)
+        return min(next(times, self.now), self.now)
 
     def limit_credit(self, served_at: int) -> None:
         """Those that wait for a busy device earn no lasting credit while others use a device that they cannot.
 
         They all move up alike, so that their weights still hold among them.
         """
-        if not self.turns or (last := self.turns[0][2]).device_index in (None, served_at):
+        if not (turns := self.turns()) or (last := turns[0][2]).device_index in (None, served_at):
             return
         if (excess := self.now - last.virtual_time - _OWED_SECONDS / last.weight) > 0:
             for flow in sorted(
@@ -80,14 +96,14 @@ class Flow(Generic[Holder]):
         "_gap",
         "_gaps_seen",
         "_left_at",
+        "_real_run_seconds",
         "_run_seconds",
-        "_stretch",
-        "_turn",
         "device_index",
         "holder",
         "overloaded_until",
         "rivals",
         "running",
+        "turn",
         "virtual_time",
         "waiting",
         "waiting_bytes",
@@ -102,10 +118,10 @@ class Flow(Generic[Holder]):
         self.virtual_time = rivals.now
         self.overloaded_until = -math.inf  # its requests have been missing their deadlines
         self.waiting = self.waiting_bytes = self.running = 0
-        self._turn: tuple[float, int, Flow[Holder]] | None = None
+        self.turn: Turn[Holder] | None = None
         self._left_at = -math.inf
-        self._run_seconds = 0.0
-        self._stretch = 1.0  # by how much that is longer than the run really was
+        self._real_run_seconds = 0.0  # of the batch after which it last went idle
+        self._run_seconds = 0.0  # the same, within the bounds by which its gaps are judged
         self._gap = _LONGEST_GAP
         self._gaps_seen = 0
 
@@ -115,7 +131,9 @@ class Flow(Generic[Holder]):
 
     def is_prompt(self, relative_weight: float) -> bool:
         """Whether it usually sends again soon enough to be worth waiting for."""
-        gap = self._gap if relative_weight > 1 else self._gap * self._stretch
+        gap = self._gap
+        if relative_weight <= 1 and 0 < self._real_run_seconds < self._run_seconds:
+            gap *= self._run_seconds / self._real_run_seconds
         return gap <= min(_PROMPT_GAP * max(relative_weight, 1.0) ** 2, _LONGEST_PROMPT_GAP)
 
     def expected_until(self, relative_weight: float = math.inf) -> float:
@@ -137,47 +155,51 @@ class Flow(Generic[Holder]):
         if rivals.last_sender is not self and (rivals.active or clock < rivals.last_sent_at + _RIVALRY_SECONDS):
             rivals.rivalry_ends = clock + _RIVALRY_SECONDS
         rivals.last_sender, rivals.last_sent_at = self, clock
-        if not self.waiting and not self.running:
-            away = clock - self._left_at
-            if self._run_seconds:
-                self._gaps_seen += 1
-                self._gap += max(_GAP_SMOOTHING, 1 / self._gaps_seen) * (
-                    min(away / self._run_seconds, _LONGEST_GAP) - self._gap
-                )
-            owed = _OWED_SECONDS if self._gap <= _LONGEST_PROMPT_GAP and away < _OWED_GAP_SECONDS else 0.0
-            self.virtual_time = max(self.virtual_time, rivals.now_at(device_index) - owed / self.weight)
-            rivals.active.add(self)
+        if not self.waiting:
+            if not self.running:
+                self._return(clock - self._left_at, device_index)
+            rivals.moved.pop(self, None)  # ties go to the flow that came first
+            rivals.moved[self] = None
         if device_index is not None:
             self.device_index = device_index
         self.waiting += 1
         self.waiting_bytes += size
-        if self._turn is None:
-            self._line_up()
 
     def update(self, waiting: int, size: int, running: int, seconds: float) -> None:
         """Change its counts and charge it. Unless it is idle now, it keeps or takes its place in the order."""
-        self.waiting += waiting
-        self.waiting_bytes += waiting * size
         self.running += running
         self.virtual_time += seconds / self.weight
-        if self._turn is not None and (seconds or not self.waiting):
-            turns = self.rivals.turns
-            del turns[bisect_left(turns, self._turn)]
-            self._turn = None
-        if self.waiting and self._turn is None:
-            self._line_up()
+        had_waiting = self.waiting
+        if waiting:
+            self.waiting += waiting
+            self.waiting_bytes += waiting * size
+        if (self.waiting and (seconds or not had_waiting)) or (had_waiting and not self.waiting):
+            self.rivals.moved[self] = None
 
-    def leave_if_idle(self, run_seconds: float, clock: float) -> None:
-        if self.waiting or self.running:
-            return
-        self._stretch = max(1.0, _SHORTEST_COUNTED_RUN_SECONDS / run_seconds) if run_seconds else 1.0
-        self._left_at, self._run_seconds = clock, min(run_seconds * self._stretch, _LONGEST_COUNTED_RUN_SECONDS)
+    def leave(self, run_seconds: float, clock: float) -> None:
+        """It has just become idle, after a batch of this length or, with 0, by withdrawing a request."""
+        self._left_at = clock
+        self._real_run_seconds = self._run_seconds = run_seconds
+        if 0 < run_seconds < _SHORTEST_COUNTED_RUN_SECONDS:
+            self._run_seconds = _SHORTEST_COUNTED_RUN_SECONDS
+        elif run_seconds > _LONGEST_COUNTED_RUN_SECONDS:
+            self._run_seconds = _LONGEST_COUNTED_RUN_SECONDS
         rivals = self.rivals
         rivals.active.remove(self)
-        rivals.highest = max(rivals.highest, self.virtual_time)
-        if not rivals.active:  # debts end when nobody wants the device
-            rivals.now = max(rivals.now, rivals.highest)
+        if self.virtual_time > rivals.highest:
+            rivals.highest = self.virtual_time
+        if not rivals.active and rivals.highest > rivals.now:  # debts end when nobody wants the device
+            rivals.now = rivals.highest
 
-    def _line_up(self) -> None:
-        self._turn = (self.virtual_time, next(_serials), self)
-        insort(self.rivals.turns, self._turn)
+    def _return(self, away: float, device_index: int | None) -> None:
+        """It has been idle for `away` seconds. Comparisons stand for `min` and `max`, which cost thrice as much."""
+        if self._run_seconds:
+            self._gaps_seen += 1
+            gap, part = away / self._run_seconds, 1 / self._gaps_seen
+            self._gap += (part if part > _GAP_SMOOTHING else _GAP_SMOOTHING) * (
+                (gap if gap < _LONGEST_GAP else _LONGEST_GAP) - self._gap
+            )
+        owed = _OWED_SECONDS if self._gap <= _LONGEST_PROMPT_GAP and away < _OWED_GAP_SECONDS else 0.0
+        if (earliest := self.rivals.now_at(device_index) - owed / self.weight) > self.virtual_time:
+            self.virtual_time = earliest
+        self.rivals.active.add(self)

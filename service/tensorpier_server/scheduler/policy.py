@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Set
+from bisect import bisect_left
+from collections.abc import Collection, Hashable, Iterator, Set
 
 from tensorpier_server.scheduler import batching
 from tensorpier_server.scheduler.batching import BATCH_SECONDS
@@ -26,6 +27,8 @@ _STUCK_SECONDS = 1.0
 _HEADS_SEARCHED = 64
 _CLIENTS_SEARCHED = 16
 _DEPTH_SEARCHED = 8
+# So is the search through one client's requests for those of a length that is worth padding.
+_LENGTHS_SEARCHED = 256
 # A request is likely to meet its deadline if it has time for this many of its runs, and this part of its timeout to
 # spare. Its batch is kept to that part too.
 _RUNS_NEEDED = 1.5
@@ -149,11 +152,14 @@ class BatchPolicy:
         In a queue that only grows, the oldest would each start just before its deadline, and none would finish.
         """
         run = _run_seconds(first)
-        line = (entry for _, _, entry in first.client.holder if self._may_run(entry))
-        for chosen in itertools.takewhile(lambda entry: entry.order[0] == first.order[0], line):
-            if not _is_late(chosen, now, run):
-                break
-        return chosen
+        if not _is_late(first, now, run):
+            return first
+        # Older requests are later, so a search by halves finds where those in time begin.
+        line = first.client.holder
+        oldest, end = bisect_left(line, first.order), bisect_left(line, (first.order[0] + 1,))
+        start = bisect_left(line, True, oldest, end, key=lambda place: not _is_late(place[2], now, run))
+        positions = itertools.chain(range(start, end), reversed(range(oldest, start)))
+        return next(filter(self._may_run, (line[position][2] for position in positions)))
 
     def _take_batch(self, first: Entry, seconds: float, now: float, in_turn: bool) -> list[Entry]:
         request, job, queue = first.item, first.item.job, self._queue
@@ -175,16 +181,22 @@ class BatchPolicy:
             return []
         if now < first.client.overloaded_until:
             seconds, may_explore = min(seconds, _PART_TO_SPARE * (first.item.context.timeout or math.inf)), False
-        budget = batching.BatchBudget(first.item.job, first.item.costs, seconds, may_explore)
-        run = _run_seconds(first)
+        job = first.item.job
+        budget, most = batching.BatchBudget(job, first.item.costs, seconds, may_explore), job.target.max_batch_size
 
-        def eligible(entries: list[Entry]) -> Iterator[Entry]:
-            return (
-                entry for entry in entries if not _is_late(entry, now, run) and budget.is_worth_padding(entry.item.job)
-            )
+        def eligible(waiting: Collection[Entry]) -> Iterator[Entry]:
+            line = list(waiting)
+            entries = iter(line)
+            if now < line[0].client.overloaded_until:
+                entries = _in_time(line, now, _run_seconds(first))
+            if job.target.padding is not None:
+                searched = itertools.islice(entries, most + _LENGTHS_SEARCHED)
+                entries = (entry for entry in searched if budget.is_worth_padding(entry.item.job))
+            return entries
 
-        lead = max(first.charged, _LEAD_SECONDS)
-        return self._queue.take_companions(first, lead, lambda request: budget.take(request.job), eligible)
+        # The half of a failed batch has had its turns already.
+        lead = math.inf if first.item.was_in_failed_batch else max(first.charged, _LEAD_SECONDS)
+        return self._queue.take_companions(first, lead, lambda each: budget.take(each.job), most - job.rows, eligible)
 
 
 class _StarvationGuard:
@@ -237,6 +249,16 @@ def _is_late(entry: Entry, now: float, run_seconds: float) -> bool:
     if context.timeout is None or request.chunks is not None or context.under_way:
         return False
     return context.deadline - now < _PART_TO_SPARE * context.timeout + _RUNS_NEEDED * run_seconds
+
+
+def _in_time(line: list[Entry], now: float, run_seconds: float) -> Iterator[Entry]:
+    """Those of a client's requests that are likely to meet their deadlines. A run of late ones in front is skipped."""
+
+    def is_in_time(entry: Entry) -> bool:
+        return not _is_late(entry, now, run_seconds)
+
+    start = 0 if is_in_time(line[0]) else bisect_left(line, True, key=is_in_time)
+    return filter(is_in_time, line[start:])
 
 
 def _shortest_run(entry: Entry, may_chunk: bool) -> tuple[float, tuple[int, int], int, Entry]:

@@ -3,8 +3,9 @@
 import asyncio
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
+
+from msgspec import Struct
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.executor.tensor_bindings import TensorBindings
@@ -23,8 +24,7 @@ _NO_TIME = Timing(0.0, 0.0, 0.0)
 _EXCLUSIVE_SECONDS = 0.5
 
 
-@dataclass(eq=False, slots=True)
-class Request:
+class Request(Struct, eq=False):
     """A job in the scheduler."""
 
     job: Job
@@ -38,6 +38,7 @@ class Request:
     chunks: Chunks | None = None
     device_seconds: float = 0.0  # what it is billed
     timing: Timing = _NO_TIME  # of all the batches that answered it
+    run_seconds: float = 0.0  # the sum of that
     deaths: int = 0  # how many workers died while running it
     crashes: int = 0  # how many of them by their own fault
     lost_seconds: float = 0.0  # in those batches
@@ -71,7 +72,8 @@ class Request:
     def predict(self) -> float:
         """The device time of what is left of it."""
         job = self.job
-        return self.costs.predict(job.size * self.rows_left // job.rows, self.principal)
+        size = job.size if self.chunks is None else job.size * self.rows_left // job.rows
+        return self.costs.predict(size, self.principal)
 
     def succeed(self, outputs: Tensors | Chunks) -> None:
         if not self.reply.done():
@@ -85,8 +87,7 @@ class Request:
 Entry: TypeAlias = QueueEntry[Request]
 
 
-@dataclass(eq=False, slots=True)
-class Batch:
+class Batch(Struct, eq=False):
     """Requests that were sent to a worker as one call of a runner."""
 
     entries: list[Entry]

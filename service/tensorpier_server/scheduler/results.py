@@ -31,12 +31,14 @@ def deliver(batch: Batch, rows: int, outputs: Tensors, timing: Timing, limits: L
     if target.observer is not None:
         target.observer.ran(rows, timing)
     if chunks is None:
+        seconds = sum(timing)
         for request, part in zip(members, parts, strict=True):
-            request.timing = timing
+            request.timing, request.run_seconds = timing, seconds
             request.succeed(part)
         return True
     # Chunking is no way round the limits on a whole run.
     first.timing = Timing(*map(operator.add, first.timing, timing))
+    first.run_seconds = sum(first.timing)
     if (size := chunks.size * first.job.rows // chunks.rows) > limits.max_result_bytes:
         first.fail(result_too_large(str(size), limits.max_result_bytes))
     elif not first.rows_left:

@@ -11,6 +11,7 @@ from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES, Arena
 from tensorpier_server.scheduler import batching
 from tensorpier_server.scheduler.batching import Chunks
 from tensorpier_server.scheduler.costs import CostModel
+from tensorpier_server.scheduler.deadlines import Deadlines
 from tensorpier_server.scheduler.device_scheduler import DeviceScheduler, SchedulerContext
 from tensorpier_server.scheduler.fair_queue import FairQueue
 from tensorpier_server.scheduler.faults import Quarantine
@@ -36,7 +37,7 @@ class DevicePool:
         first, context, bindings = self.members[0], request.context, request.bindings
         sent = first.send_if_idle(request) if len(self.members) == 1 else None
         # An accelerator's fixed cost for a batch is large, and padding is cheap there.
-        group = batching.group_of(request.job, any_length=first.is_accelerator)
+        group = batching.group_of(request.job, first.is_accelerator)
         if separate and group is not None:
             group = group, request.principal
         device_index = None if bindings is None else bindings.device_index
@@ -46,9 +47,11 @@ class DevicePool:
         if sent is not None:
             first.was_sent(entry, *sent)
             return entry
+        may_start = False
         for member in self.members:
-            member.waits.arrived(entry, now)
-        self.dispatch(entry)
+            may_start |= member.arrived(entry, now)
+        if may_start:
+            self.dispatch(entry)
         return entry
 
     def dispatch(self, arrival: Entry | None = None) -> None:
@@ -95,6 +98,8 @@ class Scheduler:
         self._unanswered: set[Request] = set()
         self._costs: WeakKeyDictionary[Target, CostModel] = WeakKeyDictionary()
         self._separated_until: dict[tuple[Hashable, str], float] = {}  # by principal and target
+        self._deadlines: Deadlines[Request] = Deadlines(clock, lambda late: late.fail(late.context.timed_out()))
+        self._queue_limits: Deadlines[Entry] = Deadlines(clock, _fail_if_still_queued)
 
     def queued(self, tenant: Tenant | None = None) -> int:
         queues = [pool.queue for pool in {self.devices, self.host}]
@@ -119,29 +124,31 @@ class Scheduler:
         request = Request(job, job, caller, principal, self._loop.create_future(), context, costs, bindings)
         pool = self.host if target.on_host else self.devices
         separate = bool(self._separated_until) and now < self._separated_until.get((principal, target.key), now)
-        entry = pool.enter(request, max(0, job.size - resident_bytes), separate, now)
-        timer = queue_timer = None
-        if context.timeout is not None:
-            timer = self._loop.call_later(context.deadline - now, lambda: request.fail(context.timed_out()))
-        if (limit := job.target.queue_limit) is not None and not (limit.overridable and context.has_own_timeout):
-            queue_timer = self._loop.call_later(limit.seconds, _fail_if_still_queued, entry, limit.seconds)
+        entry = pool.enter(request, job.size - resident_bytes if job.size > resident_bytes else 0, separate, now)
+        if has_deadline := context.timeout is not None:
+            self._deadlines.add(request, context.deadline)
+        if (limit := target.queue_limit) is not None and limit.overridable and context.has_own_timeout:
+            limit = None
+        if limit is not None:
+            self._queue_limits.add(entry, now + limit.seconds)
         self._unanswered.add(request)
         try:
             outputs = await request.reply
         except BaseException:
             # Those that give up in the queue count too, or the worst overload would show the least delay.
             until = self.clock() if entry.waiting else min(request.started_at, self.clock())
-            self.meter.waited(caller, job.target, max(0.0, until - arrived - sum(request.timing)))
+            self.meter.waited(caller, job.target, max(0.0, until - arrived - request.run_seconds))
             note_failure(entry, self.clock())
             pool.abandon(entry)
             raise
         finally:
             self._unanswered.remove(request)
-            if timer is not None:
-                timer.cancel()
-            if queue_timer is not None:
-                queue_timer.cancel()
-        waited = max(0.0, self.clock() - arrived - sum(request.timing))
+            if has_deadline:
+                self._deadlines.remove(request)
+            if limit is not None:
+                self._queue_limits.remove(entry)
+        if (waited := self.clock() - arrived - request.run_seconds) < 0:
+            waited = 0.0
         caller.tenant.queue_seconds += waited
         self.meter.waited(caller, job.target, waited)
         if isinstance(outputs, Chunks):
@@ -171,12 +178,12 @@ class Scheduler:
             job.inputs = job.inputs | await asyncio.to_thread(lambda: {name: arena.copy(x) for name, x in outside})
 
 
-def _fail_if_still_queued(entry: Entry, seconds: float) -> None:
+def _fail_if_still_queued(entry: Entry) -> None:
     request = entry.item
-    if entry.waiting and request.chunks is None:
+    if entry.waiting and request.chunks is None and (limit := request.job.target.queue_limit):
         request.fail(
             Cause.TIMEOUT.error(
-                f"the queue timeout of {request.job.target.label}, {round(seconds * 1e6)} microseconds, ran out "
+                f"the queue timeout of {request.job.target.label}, {round(limit.seconds * 1e6)} microseconds, ran out "
                 "(default_timeout_microseconds)"
             )
         )

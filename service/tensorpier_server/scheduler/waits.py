@@ -70,16 +70,22 @@ class Waits:
             self._expected = earlier | self._members
             self._only_caller = first.item.caller if len(self._expected) == 1 else None
 
-    def arrived(self, entry: Entry, now: float) -> None:
-        """An unrelated client ends the window, unless the last batch already mixed several clients of its tenant."""
+    def arrived(self, entry: Entry, now: float) -> bool:
+        """Returns True if the request only joins those that a window is holding, which then goes on.
+
+        An unrelated client ends a timed window, unless the last batch already mixed several clients of its tenant.
+        """
         if self._tiny:
-            self._turns_left = self._turns_left and _QUIET_TURNS
+            if self._turns_left:
+                self._turns_left = _QUIET_TURNS
+                return now < self._closes_at and self._wants_company(entry)
         elif self._wanted and now < self._closes_at:
             members = self._members
             if entry.client in members or (len(members) > 1 and entry.tenant is next(iter(members.values())).tenant):
                 self._closes_at = min(now + self._extension, self._closes_by)
             else:
                 self._wanted = 0
+        return False
 
     def none_for(self, caller: Caller) -> bool:
         """Whether a request that finds the queue empty may start without asking `holds`."""
@@ -87,9 +93,10 @@ class Waits:
 
     def holds(self, next_up: Entry, now: float) -> bool:
         """Whether to wait rather than start a batch with this entry now."""
-        until = max([self._queue.held_until(each, next_up) for each in self._expected.values()], default=-math.inf)
-        waiting = len(self._queue)
-        if self._wanted > waiting == self._queue.count(self._group) and not _is_urgent(next_up.item):
+        until = -math.inf
+        if self._expected:
+            until = max([self._queue.held_until(each, next_up) for each in self._expected.values()])
+        if self._wants_company(next_up):
             if not self._tiny:
                 until = max(until, self._closes_at)
             elif now < self._closes_at:
@@ -109,6 +116,14 @@ class Waits:
                 self._timer.cancel()
             self._wake_at, self._timer = when, self._loop.call_later(when - now, self._wake)
 
+    def _wants_company(self, entry: Entry) -> bool:
+        """Whether all who wait could share the window's batch, which has room for more, and this one has the time."""
+        request, group = entry.item, entry.filed_in
+        if group is None or not self._wanted > group.waiting == len(self._queue) or group.key != self._group:
+            return False
+        timeout, limit = request.context.timeout, request.job.target.queue_limit
+        return (timeout is None or timeout >= _URGENT_SECONDS) and (limit is None or limit.seconds >= _URGENT_SECONDS)
+
     def _wake(self) -> None:
         self._wake_at, self._timer = math.inf, None
         self._dispatch()
@@ -122,8 +137,3 @@ class Waits:
         if self._tiny and self._closes_at < math.inf:  # if it is inf, a later batch's window has yet to open
             self._wanted = 0
         self._dispatch()
-
-
-def _is_urgent(request: Request) -> bool:
-    limit = request.job.target.queue_limit
-    return min(request.context.timeout or math.inf, math.inf if limit is None else limit.seconds) < _URGENT_SECONDS

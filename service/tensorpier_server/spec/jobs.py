@@ -4,9 +4,11 @@ A model and an op are both targets. The server process holds a `Target` for each
 the worker process holds the matching `Runner`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
+
+from msgspec import Struct
 
 from tensorpier_server.spec.tensors import Tensors
 
@@ -55,8 +57,7 @@ class Target:
     queue_limit: QueueLimit | None = None
 
 
-@dataclass(eq=False, slots=True)
-class Job:
+class Job(Struct, eq=False):
     """A checked request. `outputs` names what it wants back, and `params` goes to the runner as it is."""
 
     target: Target
@@ -65,15 +66,15 @@ class Job:
     size: int  # bytes of input
     params: object = None
     rows: int = 1
-    by_rows: bool = (
-        False  # every input has `rows` rows and the target keeps them apart, so it may be batched or chunked
-    )
+    # Every input has `rows` rows and the target keeps them apart, so it may be batched or chunked.
+    by_rows: bool = False
+    row_shapes: Hashable = None  # `row_shapes_of` its inputs, where that is known already
     result_size: int = 0  # where it is known before the run
     # Called on the event loop with each output that its runner sends ahead of the last one.
     on_partial: Callable[[Tensors], None] | None = None
 
 
-class JobResult(NamedTuple):
+class JobResult(Struct):
     """A job's outputs, and what it cost."""
 
     outputs: Tensors

@@ -1,6 +1,6 @@
 """Named tensors, their sizes, and the meta tensors that stand for them in checks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,9 +18,15 @@ Allocate: TypeAlias = Callable[[Shape, np.dtype[Any]], Array]
 def size_of(tensors: DeviceTensors) -> int:
     size = 0
     for tensor in tensors.values():
-        holds_strings = isinstance(tensor, np.ndarray) and tensor.dtype.hasobject
-        size += tensor.nbytes + sum(map(len, tensor.flat)) if holds_strings else tensor.nbytes
+        size += tensor.nbytes
+        if isinstance(tensor, np.ndarray) and tensor.dtype.hasobject:
+            size += sum(map(len, tensor.flat))
     return size
+
+
+def row_shapes_of(tensors: Tensors, by_rows: bool = True) -> Hashable:
+    """The names and shapes, without the number of rows if they go `by_rows`."""
+    return tuple([(name, array.shape[by_rows:]) for name, array in tensors.items()])
 
 
 def result_too_large(size: str, limit: int) -> OdlaError:

@@ -5,6 +5,8 @@ import itertools
 import operator
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array
@@ -41,7 +43,7 @@ async def evaluate(
     while True:
         try:
             outputs, ids = await _Evaluation(submitter, jobs, tally, computation, 1).run(arguments, whole, context.keep)
-            return jobs.spent._replace(outputs=outputs), ids
+            return replace(jobs.spent, outputs=outputs), ids
         except OdlaError as error:
             if jobs.cautious or jobs.wrote or not jobs.lost_its_values(error):
                 raise
