@@ -111,7 +111,8 @@ def test_the_key_shows_in_no_repr_and_no_error(url, files):
     with tensorpier.Client(url, "a wrong secret", **files) as pier, pytest.raises(tensorpier.OdlaError) as refused:
         pier.usage()
     assert refused.value.cause is Cause.UNAUTHENTICATED
-    assert "secret" not in repr([refused.value, pier, vars(pier), pier._transport._endpoint])
+    endpoint = pier._transport._link.endpoint if url.startswith("http") else pier._transport._endpoint
+    assert "secret" not in repr([refused.value, pier, vars(pier), endpoint])
 
 
 def test_the_command_takes_the_files(secured, files):

@@ -1,8 +1,9 @@
 """The seam between the clients and the wire. A dialect writes and reads calls; a transport only moves them."""
 
+import ipaddress
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -66,6 +67,16 @@ class Endpoint:
     @property
     def address(self) -> str:
         return join_address(self.host, self.port)
+
+    @property
+    def is_this_host(self) -> bool:
+        """Whether the address is a loopback one, or 0.0.0.0, which leads there too."""
+        try:
+            address = ipaddress.ip_address(self.host)
+        except ValueError:
+            return self.host.removesuffix(".").rpartition(".")[2] == "localhost"
+        address = getattr(address, "ipv4_mapped", None) or address
+        return address.is_loopback or address.is_unspecified
 
     def without_key(self, text: str) -> str:
         """A gateway may repeat the key that it refuses."""
@@ -144,18 +155,26 @@ class AsyncTransport(Protocol):
 class UnreachableError(UnavailableError):
     """No server could be reached, as opposed to one that refused the call."""
 
+    @classmethod
+    def at(cls, address: str, reason: object) -> Self:
+        return cls(Cause.UNAVAILABLE, f"cannot reach a server at {address}: {reason}")
 
-def unreachable(address: str, reason: object) -> OdlaError:
-    return UnreachableError(Cause.UNAVAILABLE, f"cannot reach a server at {address}: {reason}")
+
+class NoReplyError(UnavailableError):
+    """A request went out and its reply did not come, so it may have run."""
 
 
-def hung_up(endpoint: Endpoint, reason: object) -> OdlaError:
-    """Under TLS 1.3, a server that refuses a client's certificate may only close the connection, as in a restart."""
+class ConnectionLostError(UnreachableError, NoReplyError):
+    """The connection broke during a call."""
+
+
+def with_tls_hint(endpoint: Endpoint, reason: object) -> str:
+    """Why a peer may have hung up. Under TLS 1.3, that may be all that a refused client certificate brings."""
     if endpoint.tls is None:
-        return unreachable(endpoint.address, f"{reason}; if the server uses TLS, the URL needs grpcs:// or https://")
+        return f"{reason}; if the server uses TLS, the URL needs grpcs:// or https://"
     if endpoint.tls.cert_file is None:
-        return unreachable(endpoint.address, f"{reason}; the server may require a client certificate (cert_file)")
-    return unreachable(endpoint.address, f"{reason}; the server may not accept the client certificate (cert_file)")
+        return f"{reason}; the server may require a client certificate (cert_file)"
+    return f"{reason}; the server may not accept the client certificate (cert_file)"
 
 
 def tls_failed(address: str, reason: object) -> OdlaError:

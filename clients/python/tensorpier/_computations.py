@@ -63,11 +63,10 @@ class ComputationHandle(Generic[_Client]):
         }
 
     def _save(self, path: str | os.PathLike[str], timeout: Timeout) -> Plan[None]:
-        for step in json.loads(self._blueprint.description)["steps"]:
-            if is_computation_id(called := step.get("model") or ""):
-                raise Cause.BAD_REQUEST.error(
-                    f"a step calls {called}, which a file cannot hold; serve that one as a model, and call it by name"
-                )
+        if called := _called_computations(self._blueprint):
+            raise Cause.BAD_REQUEST.error(
+                f"a step calls {called[0]}, which a file cannot hold; serve that one as a model, and call it by name"
+            )
         arrays = {}
         for name, constant in self._blueprint.constants.items():
             if isinstance(constant, Handle) and name in self._changed:
@@ -147,6 +146,11 @@ class AsyncComputation(ComputationHandle["AsyncClient"]):
         await self.free()
 
 
+def _called_computations(blueprint: Blueprint) -> list[str]:
+    models = (step.get("model") or "" for step in json.loads(blueprint.description)["steps"])
+    return list(filter(is_computation_id, models))
+
+
 def create(
     kind: type[_Handle], client: "BaseClient", source: Source, ask: Callable[[Call[Any]], Any], timeout: Timeout
 ) -> Plan[_Handle]:
@@ -162,6 +166,9 @@ def create(
     constants = {name: each.id if isinstance(each, Handle) else each for name, each in blueprint.constants.items()}
     created: CreatedComputation = yield Send(dialect.create_computation(blueprint.description, constants), attempts)
     handle = kind(created, blueprint, client, leases)
+    # What a step that is another computation does to that one's own constants is not in `changed`.
+    if not created["changed"] and not _called_computations(blueprint):
+        client._routes.resending.read_only[handle.id] = handle
     if leases.hold(handle.id, created["lease_seconds"]):
         client._start_keeper(leases)
     return handle

@@ -45,9 +45,11 @@ def wire_for(url: str, key: str | None, name: str | None, ca_file: File, cert_fi
         return Wire(GrpcDialect(), lambda: GrpcTransport(endpoint), lambda: AsyncGrpcTransport(endpoint))
 
     from tensorpier._http.dialect import HttpDialect
+    from tensorpier._http.messages import Link
     from tensorpier._http.transports import AsyncHttpTransport, HttpTransport
 
-    return Wire(HttpDialect(), lambda: HttpTransport(endpoint), lambda: AsyncHttpTransport(endpoint))
+    link = Link(endpoint)
+    return Wire(HttpDialect(), lambda: HttpTransport(link), lambda: AsyncHttpTransport(link))
 
 
 def _user_at_host() -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import EllipsisType
 from typing import TypeAlias
 
-from tensorpier._calls import UnreachableError, timed_out
+from tensorpier._calls import NoReplyError, UnreachableError, timed_out
 from tensorpier._stops import Stop
 from tensorpier.protocol.errors import OdlaError
 
@@ -27,6 +27,8 @@ class Attempts:
         self.stop = stop
         self.patience: Callable[[], float] = lambda: 0.0  # for a server that is out of reach, beyond the usual
         self.paused_by: OdlaError | None = None  # between tries
+        self.resends = True  # whether a request that got no reply is simply sent again
+        self.lost_a_reply = False
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._retries = math.inf if retries is None else retries
         self._pause = _FIRST_PAUSE_SECONDS
@@ -45,6 +47,10 @@ class Attempts:
 
     def pause_after(self, error: OdlaError) -> float:
         """How long to wait before the next try. Raises `error` if there is to be none."""
+        if isinstance(error, NoReplyError):
+            self.lost_a_reply = True
+            if not self.resends:
+                raise error
         now = time.monotonic()
         unreachable = isinstance(error, UnreachableError)
         self._unreachable_since = min(self._unreachable_since, now) if unreachable else math.inf

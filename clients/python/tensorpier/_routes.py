@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from tensorpier._calls import Dialect, UnreachableError
+from tensorpier._calls import Dialect, NoReplyError, UnreachableError
 from tensorpier._local.pool import LocalPool
 from tensorpier._plans import Pause, Plan, Send
+from tensorpier._resending import ResendPolicy
 from tensorpier._results import Outputs
 from tensorpier._retries import Attempts
 from tensorpier._work import Work
@@ -23,6 +24,7 @@ class Routes:
 
     def __init__(self, dialect: Dialect, shared_memory: bool) -> None:
         self.local = LocalPool(dialect, shared_memory)
+        self.resending = ResendPolicy(dialect)
         self._dialect = dialect
         self._large_replies: dict[tuple[str, str], int] = {}  # by target, if its last small call had one
 
@@ -33,13 +35,20 @@ class Routes:
 
     def carry(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any]]:
         try:
-            outputs = yield from self._send(work, attempts)
+            send = self._send if self.resending.is_safe(work) else self._send_what_may_write
+            outputs = yield from send(work, attempts)
         except OdlaError as error:
             if error.cause is Cause.STALE_HANDLE or isinstance(error, UnreachableError):
                 self.local.disconnect()
             raise
         self.note(work, outputs)
         return outputs
+
+    def carry_again(self, work: Work, lost: OdlaError, attempts: Attempts) -> Plan[Outputs[Any]]:
+        """`carry` for a call that has already gone out once, and got no reply."""
+        if not self.resending.is_safe(work):
+            yield from self.resending.require_safe(work, lost, attempts)
+        return (yield from self.carry(work, attempts))
 
     def note(self, work: Work, outputs: Outputs[Any]) -> int:
         """Remember whether a small call had a large reply. Returns the size of the outputs."""
@@ -53,6 +62,16 @@ class Routes:
         elif self._large_replies:
             self._large_replies.pop(work[:2], None)
         return size
+
+    def _send_what_may_write(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any]]:
+        attempts.resends = False
+        try:
+            return (yield from self._send(work, attempts))
+        except NoReplyError as lost:
+            attempts.resends = True
+            yield Pause(attempts.pause_after(lost))
+            yield from self.resending.require_safe(work, lost, attempts)
+        return (yield from self._send(work, attempts))
 
     def _send(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any]]:
         shared = (yield from self._send_locally(work, attempts)) if self.expected_size(work) >= LARGE_BYTES else None

@@ -86,6 +86,8 @@ class Input:
         described = OpTensor(name=self.name, summary=self.summary, optional=self.optional, accepts=self.accepts.label)
         if self.repeats is not None:
             described["repeated"] = True
+        if self.modified:
+            described["modified"] = True
         return described
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tensorpier._arriving import ArrivingOutputs
 from tensorpier._grpc import tensor_messages
 from tensorpier._results import Outputs
 from tensorpier._work import Work
@@ -31,14 +32,14 @@ class _OneReply(Conversation):
     """Receives a `TensorsResponse`, and then the chunks of its outputs unless they were inside it."""
 
     _inline: Outputs[Any] | None = None
-    _detached: tensor_messages.DetachedOutputs | None = None
+    _detached: ArrivingOutputs | None = None
 
     def receive(self, message: bytes) -> None:
         part = pb.TransferResponse.FromString(message)
         if self._detached is not None:
-            self._detached.filler.add(part.chunk)
+            self._detached.add(part.chunk)
         elif any(output.size for output in part.tensors.outputs):
-            self._detached = tensor_messages.DetachedOutputs(part.tensors)
+            self._detached = tensor_messages.detached_outputs(part.tensors)
         else:
             self._inline = tensor_messages.read_tensors(part.tensors)
 

@@ -4,14 +4,12 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
+from tensorpier._arriving import ArrivingOutputs
 from tensorpier._calls import kept_output, read_output, reported_error
 from tensorpier._results import Outputs
 from tensorpier._work import Input, Work
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol import tensors
-from tensorpier.protocol.detached import Filler
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.op_call import OpCall
@@ -74,32 +72,14 @@ def error_in(failure: pb.Failure) -> OdlaError:
     )
 
 
-class DetachedOutputs:
-    """The arrays that a reply announces. `filler` takes their bytes."""
-
-    def __init__(self, reply: pb.TensorsResponse) -> None:
-        self._outputs = _timed(reply)
-        self._strings: list[tuple[pb.Tensor, memoryview]] = []
-        rooms = []
-        for out in reply.outputs:
-            if out.resident:
-                self._outputs[out.name] = kept_output(out.resident, out.datatype, out.shape, reply.lease_seconds)
-            elif (element := ElementType.named(out.datatype)) is ElementType.BYTES:
-                self._outputs[out.name] = None
-                rooms.append(memoryview(bytearray(out.size)))
-                self._strings.append((out, rooms[-1]))
-            else:
-                tensors.require_size(f"output {out.name!r}", element, out.shape[:], out.size)
-                array = self._outputs[out.name] = np.empty(out.shape[:], element.dtype)
-                rooms.append(tensors.to_raw(array))
-        self.filler = Filler(rooms)
-
-    def outputs(self) -> Outputs[Any]:
-        if self.filler.missing:
-            raise Cause.INTERNAL.error(f"the reply ended {self.filler.missing} bytes short of its outputs")
-        for out, raw in self._strings:
-            self._outputs[out.name] = read_output(out.name, out.datatype, out.shape[:], raw)
-        return self._outputs
+def detached_outputs(reply: pb.TensorsResponse) -> ArrivingOutputs:
+    """The outputs of a reply whose tensors' bytes follow it."""
+    outputs = _timed(reply)
+    for out in reply.outputs:
+        if out.resident:
+            outputs[out.name] = kept_output(out.resident, out.datatype, out.shape, reply.lease_seconds)
+    announced = [(out.name, out.datatype, out.shape[:], out.size) for out in reply.outputs if not out.resident]
+    return ArrivingOutputs(outputs, announced)
 
 
 def _without_inputs(work: Work) -> tuple[pb.TensorCall, Any]:

@@ -1,7 +1,6 @@
 """gRPC channels, blocking and for asyncio. A call's timeout is its gRPC deadline."""
 
 import asyncio
-import ipaddress
 import math
 import os
 import re
@@ -13,7 +12,15 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from tensorpier._calls import Endpoint, hung_up, reported_error, timed_out, tls_failed, unreachable
+from tensorpier._calls import (
+    ConnectionLostError,
+    Endpoint,
+    UnreachableError,
+    reported_error,
+    timed_out,
+    tls_failed,
+    with_tls_hint,
+)
 from tensorpier._grpc.conversations import Conversation, SingleCall
 from tensorpier._stops import Stop, stopped_by
 from tensorpier.protocol import headers
@@ -41,6 +48,7 @@ _OPTIONS = [
 _LAST_EVENTS_SECONDS = 0.02
 # gRPC reports every failure to connect as UNAVAILABLE, so only its text tells them apart.
 _TLS_FAILURE = re.compile(r"SSL routines|verification check failed|not in peer certificate", re.IGNORECASE)
+_NOT_CONNECTED = re.compile(r"failed to connect to all addresses|DNS resolution|errors resolving", re.IGNORECASE)
 _HANG_UP = re.compile(r"socket closed|connection reset|broken pipe|end of TCP stream", re.IGNORECASE)
 # asyncio's gRPC puts this in place of a stream's status, if a write comes just after the stream's end.
 _STATUS_LOST = "Internal error from Core"
@@ -50,19 +58,12 @@ _EARLY_SECONDS = 0.005
 
 def _open(library: Any, endpoint: Endpoint, *more: tuple[str, int]) -> Any:
     # gRPC would follow `http_proxy` even to this host, and so reach the proxy's own ports.
-    options = [*_OPTIONS, *more, ("grpc.enable_http_proxy", int(not _is_loopback(endpoint.host)))]
+    options = [*_OPTIONS, *more, ("grpc.enable_http_proxy", int(not endpoint.is_this_host))]
     if endpoint.tls is None:
         return library.insecure_channel(endpoint.address, options)
     authorities, chain, key = (None if file is None else file.read_bytes() for file in endpoint.tls)
     credentials = grpc.ssl_channel_credentials(authorities, key or chain, chain)
     return library.secure_channel(endpoint.address, credentials, options)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _closed() -> OdlaError:
@@ -85,12 +86,13 @@ def _translate(failure: Any, endpoint: Endpoint) -> OdlaError:
     details = endpoint.without_key(failure.details() or "")
     # The second is a reply that a gateway ended without trailers, as its replica died.
     if (code is grpc.StatusCode.INTERNAL and details == _STATUS_LOST) or details.startswith("Stream removed (Data"):
-        return unreachable(endpoint.address, "the stream broke off")
+        return ConnectionLostError.at(endpoint.address, "the stream broke off")
     if code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         return reported_error("", "", code.name, details)
     if _TLS_FAILURE.search(details):
         return tls_failed(endpoint.address, details)
-    return hung_up(endpoint, details) if _HANG_UP.search(details) else unreachable(endpoint.address, details)
+    kind = UnreachableError if _NOT_CONNECTED.search(details) else ConnectionLostError
+    return kind.at(endpoint.address, with_tls_hint(endpoint, details) if _HANG_UP.search(details) else details)
 
 
 def _receive(call: Any, conversation: Conversation, stop: Stop | None) -> Conversation:
@@ -210,7 +212,9 @@ class AsyncGrpcTransport:
             if self._closed or ((task := asyncio.current_task()) is not None and task.cancelling()):
                 raise
             raise (
-                timed_out() if time.monotonic() >= deadline else unreachable(self._endpoint.address, "the stream ended")
+                timed_out()
+                if time.monotonic() >= deadline
+                else ConnectionLostError.at(self._endpoint.address, "the stream ended")
             ) from None
 
     async def _converse(self, conversation: Conversation, timeout: float | None) -> Conversation:

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
-from tensorpier._calls import Call, kept_output, read_output
-from tensorpier._http.messages import Reply, Request
+from tensorpier._calls import Call
+from tensorpier._http.bodies import JsonBody, TensorBody
+from tensorpier._http.messages import Request
 from tensorpier._results import Outputs
 from tensorpier._work import Input, Work
 from tensorpier.protocol import tensors
@@ -64,7 +65,9 @@ class HttpDialect:
         if work.kind == "put":
             return _tensor_call("/v1/tensors", {"parameters": {"keep": work.keep}}, work.inputs)
         body = json.dumps({"parameters": parameters}).encode()
-        return Call(Request("POST", f"{_tensor_path(work.target)}/read", [body]), _read_tensors)
+        return Call(
+            Request("POST", f"{_tensor_path(work.target)}/read", [body], receiver=TensorBody), TensorBody.outputs
+        )
 
     def transfer(self, work: Work) -> None:
         """A body is a stream already."""
@@ -95,7 +98,7 @@ class HttpDialect:
         call = _tensor_call(
             "/v1/computations", {"computation": json.loads(description)}, constants.items(), "constants"
         )
-        return Call(call.request, lambda reply: json.loads(reply.body))
+        return Call(call.request._replace(receiver=JsonBody), JsonBody.document)
 
     def free_computation(self, computation_id: str) -> Call[None]:
         return _command("DELETE", f"/v1/computations/{quote(computation_id, safe='')}")
@@ -151,7 +154,7 @@ def _command(method: str, path: str, *parts: bytes) -> Call[None]:
 
 def _json_call(method: str, path: str, body: object = None) -> Call[Any]:
     parts = [] if body is None else [json.dumps(body).encode()]
-    return Call(Request(method, path, parts), lambda reply: json.loads(reply.body))
+    return Call(Request(method, path, parts), JsonBody.document)
 
 
 def _tensor_call(
@@ -167,21 +170,4 @@ def _tensor_call(
         datatype, size = ElementType.of(given.dtype).name, {"binary_data_size": len(blobs[-1])}
         described.append({"name": name, "datatype": datatype, "shape": given.shape, "parameters": size})
     head = json.dumps({**fields, key: described}).encode()
-    return Call(Request("POST", path, [head, *blobs], len(head)), _read_tensors)
-
-
-def _read_tensors(reply: Reply) -> Outputs[Any]:
-    outputs: Outputs[Any] = Outputs()
-    body, end = memoryview(reply.body), reply.json_length
-    head = json.loads(reply.body[:end])
-    parameters = head.get("parameters", {})  # a put or a read is not timed
-    for output in head["outputs"]:
-        name, datatype, shape = output["name"], output["datatype"], output["shape"]
-        if "resident" in output:
-            outputs[name] = kept_output(output["resident"], datatype, shape, parameters["lease_seconds"])
-        else:
-            start, end = end, end + output["parameters"]["binary_data_size"]
-            outputs[name] = read_output(name, datatype, shape, body[start:end])
-    outputs.queue_seconds = parameters.get("queue_time_us", 0) / 1e6
-    outputs.device_seconds = parameters.get("device_time_us", 0) / 1e6
-    return outputs
+    return Call(Request("POST", path, [head, *blobs], len(head), TensorBody), TensorBody.outputs)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet
 
-from tensorpier._calls import unreachable
+from tensorpier._calls import ConnectionLostError
 from tensorpier._grpc import tensor_messages
 from tensorpier._plans import Plan, Readable
 from tensorpier._results import Outputs
@@ -101,14 +101,14 @@ class Connection:
         try:
             return (yield from self._read_reply(attempts))
         except OSError as failure:
-            raise unreachable("its local socket", failure) from None
+            raise ConnectionLostError.at("its local socket", failure) from None
 
     def _read_reply(self, attempts: Attempts) -> Plan[Outputs[Any]]:
         packet = yield from self._receive(0, attempts)
         shared = self._buffer[len(MARK) :][: packet.size]
         message = bytes(shared[: packet.message_bytes])
         self._require(packet.size)
-        reply = tensor_messages.DetachedOutputs(pb.TensorsResponse.FromString(message))
+        reply = tensor_messages.detached_outputs(pb.TensorsResponse.FromString(message))
         yield from _copy(reply.filler, [shared[packet.message_bytes :]])
         self._require(packet.size)
         self._end_call(packet)

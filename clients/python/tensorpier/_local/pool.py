@@ -82,7 +82,8 @@ class LocalPool:
 
             connection = yield from connect(offer, brief)
         except (OdlaError, OSError) as failure:
-            if isinstance(failure, OdlaError) and failure.cause in _PASSING:
+            # The socket fails when the process behind it has just died, and another soon takes its place.
+            if isinstance(failure, OSError) or failure.cause in _PASSING:
                 self._put_off()
             else:
                 self._ask_at = time.monotonic() + _LONGEST_WAIT_SECONDS

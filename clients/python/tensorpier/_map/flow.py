@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensorpier._calls import timed_out
+from tensorpier._calls import NoReplyError, timed_out
 from tensorpier._map.lanes import CallLane, Item, Outcome, StreamLane
 from tensorpier._map.runtimes import END, Reader, Runtime
 from tensorpier._plans import Plan
@@ -209,6 +209,9 @@ class Flow:
                 attempts.pause_after(failure)
         except OdlaError as last:
             self._finish(item, last)
+            return
+        if isinstance(failure, NoReplyError):
+            self._calls.add(item, self._routes.carry_again(item.work, failure, attempts))
         else:
             self._calls.add(item, self._routes.carry(item.work, attempts))
 

@@ -190,13 +190,14 @@ class ModelState(TypedDict):
 
 
 class OpTensor(TypedDict):
-    """An input or output of an op."""
+    """An input or output of an op. The op writes to an input that is `modified`."""
 
     name: str
     summary: str
     optional: bool
     accepts: NotRequired[str]
     repeated: NotRequired[bool]
+    modified: NotRequired[bool]
 
 
 class OpParam(TypedDict):

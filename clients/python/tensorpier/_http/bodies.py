@@ -1,0 +1,91 @@
+"""What takes a successful reply's body, piece by piece."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from tensorpier._arriving import Announced, ArrivingOutputs
+from tensorpier._calls import ConnectionLostError, kept_output, read_output
+from tensorpier._results import Outputs
+from tensorpier.protocol import headers
+from tensorpier.protocol.errors import Cause
+
+
+class Piece(NamedTuple):
+    """The next bytes of a reply's body, with the reply's headers by their names in lower case."""
+
+    headers: Mapping[str, str]
+    data: bytes
+
+
+class Body(Protocol):
+    """The receiver of one reply's body."""
+
+    def add(self, piece: Piece) -> None: ...
+
+
+class JsonBody:
+    """A body that is one JSON document, or nothing."""
+
+    def __init__(self) -> None:
+        self._parts: list[bytes] = []
+
+    def add(self, piece: Piece) -> None:
+        self._parts.append(piece.data)
+
+    def document(self) -> Any:
+        return _parse(b"".join(self._parts))
+
+
+class TensorBody:
+    """JSON and then binary tensors. These go into their arrays as they come, so a large reply is never held twice."""
+
+    def __init__(self) -> None:
+        self._start = bytearray()
+        self._outputs: Outputs[Any] | None = None
+        self._arriving: ArrivingOutputs | None = None
+
+    def add(self, piece: Piece) -> None:
+        if self._arriving is not None:
+            self._arriving.add(piece.data)
+            return
+        self._start += piece.data
+        length = piece.headers.get(headers.JSON_LENGTH)
+        if length is None or (end := int(length)) > len(self._start):
+            return
+        self._outputs, announced = _described_by(_parse(self._start[:end]))
+        rest, self._start = memoryview(self._start)[end:], bytearray()
+        if len(rest) == sum([each[-1] for each in announced]):  # a small reply comes whole, and is cheaper to copy
+            for name, datatype, shape, size in announced:
+                self._outputs[name], rest = read_output(name, datatype, shape, rest[:size]), rest[size:]
+        else:
+            self._arriving = ArrivingOutputs(self._outputs, announced)
+            self._arriving.add(rest)
+
+    def outputs(self) -> Outputs[Any]:
+        if self._outputs is None:  # the body is only JSON, or it broke off there
+            return ArrivingOutputs(*_described_by(_parse(self._start))).outputs()
+        return self._outputs if self._arriving is None else self._arriving.outputs()
+
+
+def _parse(text: bytes | bytearray) -> Any:
+    try:
+        return json.loads(text.decode())
+    except ValueError:  # a proxy may pass a reply on without its length, and then only this shows that it broke off
+        raise ConnectionLostError(Cause.UNAVAILABLE, "the reply's JSON is incomplete") from None
+
+
+def _described_by(document: Any) -> tuple[Outputs[Any], list[Announced]]:
+    """A reply's times and resident outputs, and the outputs whose bytes follow."""
+    outputs: Outputs[Any] = Outputs()
+    parameters = document.get("parameters", {})  # a put or a read is not timed
+    outputs.queue_seconds = parameters.get("queue_time_us", 0) / 1e6
+    outputs.device_seconds = parameters.get("device_time_us", 0) / 1e6
+    announced: list[Announced] = []
+    for output in document["outputs"]:
+        name, datatype, shape = output["name"], output["datatype"], output["shape"]
+        if "resident" in output:
+            outputs[name] = kept_output(output["resident"], datatype, shape, parameters["lease_seconds"])
+        else:
+            announced.append((name, datatype, shape, output["parameters"]["binary_data_size"]))
+    return outputs, announced

@@ -1,0 +1,51 @@
+"""Whether a call that got no reply can be sent again. One that writes to a resident tensor cannot: it may have run."""
+
+from weakref import WeakValueDictionary
+
+from tensorpier._calls import Dialect
+from tensorpier._plans import Plan, Send
+from tensorpier._retries import Attempts
+from tensorpier._work import Work
+from tensorpier.protocol.computations import is_computation_id
+from tensorpier.protocol.documents import ModelMetadata, OpSchema
+from tensorpier.protocol.errors import Cause, OdlaError
+
+# Models that are made of steps, which may be ops that write.
+_GRAPH_PLATFORMS = ("tensorpier_computation", "ensemble")
+
+
+class ResendPolicy:
+    """Tells the calls that may write from those that only read. It asks the server only once a reply is lost."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        # The handles of this client's computations that write to nothing, by id.
+        self.read_only: WeakValueDictionary[str, object] = WeakValueDictionary()
+        self._dialect = dialect
+        self._reading_ops: set[str] = set()
+
+    def is_safe(self, work: Work) -> bool:
+        """Whether the call is known to write nothing, without asking."""
+        if work.kind == "infer" and is_computation_id(work.target):
+            return work.target in self.read_only
+        return str not in [type(given) for _, given in work.inputs]
+
+    def require_safe(self, work: Work, lost: OdlaError, attempts: Attempts) -> Plan[None]:
+        """Raises unless the call, whose reply was `lost`, writes nothing."""
+        if work.kind == "run_op":
+            if work.target not in self._reading_ops:
+                self._reading_ops = _reading((yield Send(self._dialect.ops(), attempts)))
+            if work.target in self._reading_ops:
+                return
+        elif not is_computation_id(work.target):
+            metadata: ModelMetadata = yield Send(self._dialect.model_metadata(work.target, work.version), attempts)
+            if metadata["platform"] not in _GRAPH_PLATFORMS:
+                return
+        raise Cause.WORKER_LOST.error(
+            f"the call got no reply, and was not sent again because it may have changed a resident tensor: {lost}"
+        )
+
+
+def _reading(ops: list[OpSchema]) -> set[str]:
+    """The names and numbers of the ops that write to no input."""
+    reading = [op for op in ops if not any(each.get("modified") for each in op["inputs"])]
+    return {op["name"] for op in reading} | {str(op["number"]) for op in reading if "number" in op}
