@@ -7,17 +7,21 @@ import time
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorpier_server import example
 from tensorpier_server.api.banner import banner
 from tensorpier_server.api.ports import Ports
+from tensorpier_server.api.processes.frontend_link import Services
+from tensorpier_server.api.processes.messages import Config
+from tensorpier_server.api.processes.pool import FrontEndPool, count_frontends, tally_file_for
 from tensorpier_server.api.regions import Regions
 from tensorpier_server.api.tls import Tls, read_certificates
 from tensorpier_server.common import logs
 from tensorpier_server.common.process_tuning import freeze_heap, tune_process
-from tensorpier_server.devices.discovery import host_device, select_devices
+from tensorpier_server.devices.discovery import host_device, host_memory, select_devices
 from tensorpier_server.devices.model_cache import model_cache
+from tensorpier_server.devices.quota import usable_cores
 from tensorpier_server.engine.admin import Admin
 from tensorpier_server.engine.computations.building import Builder
 from tensorpier_server.engine.computations.created import CreatedComputations
@@ -46,9 +50,14 @@ from tensorpier_server.reloading import Reloader, bytes_in_flight_of, limits_in
 from tensorpier_server.scheduler.scheduler import Scheduler
 from tensorpier_server.settings import Settings, SettingsError, load_settings
 from tensorpier_server.telemetry.monitor import Monitor
+from tensorpier_server.telemetry.requests import RequestRecorder
 from tensorpier_server.telemetry.state import ServerState
 from tensorpier_server.tenants.in_flight import BytesInFlight
 from tensorpier_server.tenants.registry import TenantRegistry
+from tensorpier_server.tenants.tally import Tallies, TallyFile
+
+if TYPE_CHECKING:
+    from tensorpier_server.api.frontend import FrontEnd
 
 # The end of the drain is kept for replies that are still being written.
 _FLUSH_SECONDS = 0.5
@@ -64,6 +73,8 @@ class _Server(NamedTuple):
     admin: Admin
     regions: Regions
     reloader: Reloader
+    arena: Arena
+    tallies: TallyFile | None  # if the front ends have processes of their own
 
 
 async def serve(flags: Mapping[str, Any]) -> None:
@@ -84,21 +95,18 @@ async def serve(flags: Mapping[str, Any]) -> None:
         model_cache(settings.kernel_cache or default_folder()) as compiled_models,
     ):
         server = _wire(flags, settings, store, kernels, compiled_models)
-        loop.add_signal_handler(signal.SIGHUP, server.reloader.reload)
+        loop.add_signal_handler(signal.SIGHUP, server.reloader.reload_soon)
         await _serve_until(stop, server)
 
 
 async def _serve_until(stop: asyncio.Event, server: _Server) -> None:
-    state, engine, admin, regions, reloader = server
+    state, admin, reloader = server.state, server.admin, server.reloader
     async with asyncio.TaskGroup() as tasks:
         background = [tasks.create_task(state.workers.run())]
-        # The front ends are slow to import, so let the worker begin its own imports first.
-        await asyncio.sleep(0)
-        from tensorpier_server.api.frontend import FrontEnd
-
+        await asyncio.sleep(0)  # the front ends are slow to import, so let the worker begin its own imports first
         ports = Ports.bind(state.settings)
         http, grpc = ports.addresses()
-        frontends = FrontEnd(engine, admin, regions, ports, reloader.tls)
+        frontends = _frontends_of(server, ports)
         loads = asyncio.gather(state.ops.load_user_ops(), state.models.repository.load_all())
         await frontends.open()
         freeze_heap()
@@ -128,6 +136,24 @@ async def _serve_until(stop: asyncio.Event, server: _Server) -> None:
             task.cancel()
         left = max(deadline - time.monotonic(), 0.0)
         await frontends.close(left)
+
+
+def _frontends_of(server: _Server, ports: Ports) -> "FrontEnd | FrontEndPool":
+    state, engine, admin, regions, reloader, arena, tallies = server
+    if tallies is None:
+        from tensorpier_server.api.frontend import FrontEnd
+
+        return FrontEnd(engine, admin, regions, ports, reloader.tls)
+
+    def config() -> Config:
+        numbers = {tenant.name: tenant.number for tenant in state.tenants}
+        return Config(
+            state.settings, numbers, state.in_flight.limit, reloader.tls.current.pem if reloader.tls else None
+        )
+
+    services = Services(engine, admin, regions, state.tenants, RequestRecorder(state), arena)
+    reloader.frontends = FrontEndPool(services, ports, tallies, config, state.frontend_pids)
+    return reloader.frontends
 
 
 def _require_named_models(state: ServerState) -> None:
@@ -173,7 +199,9 @@ def _wire(
     repository = Repository(Sources(settings.models, named), load_context, ServedComputations(builder).version)
     uploads = Uploads(load_context, upload_loader, store, settings.lease_seconds)
     models = Catalogue(repository, uploads, computations.entry)
-    tenants, in_flight = TenantRegistry(), BytesInFlight(bytes_in_flight_of(settings))
+    frontends = count_frontends(settings.frontends, usable_cores(), host_memory())
+    tallies = tally_file_for(frontends) if frontends > 1 else None
+    tenants, in_flight = TenantRegistry(), BytesInFlight(bytes_in_flight_of(settings), Tallies(tallies))
     tenants.configure(settings)
     state = ServerState(settings, tenants, in_flight, models, ops, residents, workers, scheduler, monitor)
     regions = Regions(settings.system_shared_memory)
@@ -184,7 +212,9 @@ def _wire(
             holder.expire()
 
     reloader = Reloader(flags, state, regions, upload_loader, Tls(certificates) if certificates else None, expire)
-    return _Server(state, Engine(state, submitter, computations), Admin(state, submitter), regions, reloader)
+    return _Server(
+        state, Engine(state, submitter, computations), Admin(state, submitter), regions, reloader, arena, tallies
+    )
 
 
 async def _expire_leases(reloader: Reloader) -> None:

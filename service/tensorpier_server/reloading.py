@@ -1,10 +1,12 @@
 """Applies the settings that can change while the server runs, and reads them again on SIGHUP."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from tensorpier_server.api.processes.pool import FrontEndPool
 from tensorpier_server.api.regions import Regions
 from tensorpier_server.api.tls import Tls, read_certificates
 from tensorpier_server.devices.discovery import host_memory
@@ -17,7 +19,7 @@ from tensorpier_server.tenants.tenant import ANONYMOUS
 NEED_RESTART = (
     *("models", "model", "example", "device", "threads", "host", "http_port", "grpc_port"),
     *("max_request", "max_response", "run_memory", "upload_dir", "user_op", "kernel_cache", "portable_kernels"),
-    *("local_shared_memory", "log_format", "exact_fp32"),
+    *("local_shared_memory", "log_format", "exact_fp32", "frontends"),
 )
 
 log = logging.getLogger(__name__)
@@ -33,6 +35,8 @@ class Reloader:
     upload_loader: IsolatedLoader
     tls: Tls | None
     expire: Callable[[], None]  # frees what the tenants that a reload removed have left
+    frontends: FrontEndPool | None = None
+    _reloads: set[asyncio.Task[None]] = field(default_factory=set)
 
     def _apply(self, settings: Settings) -> None:
         state = self.state
@@ -47,7 +51,11 @@ class Reloader:
         state.models.repository.retry_the_too_large()
         self.expire()
 
-    def reload(self) -> None:
+    def reload_soon(self) -> None:
+        self._reloads.add(task := asyncio.create_task(self._reload()))
+        task.add_done_callback(self._reloads.remove)
+
+    async def _reload(self) -> None:
         """Apply all of the new settings or, if any is wrong, none."""
         running = self.state.settings
         try:
@@ -65,6 +73,8 @@ class Reloader:
         if self.tls is not None and certificates is not None:
             self.tls.current = certificates
         self._apply(settings)
+        if self.frontends is not None:
+            await self.frontends.reconfigure()
         for name in NEED_RESTART:
             if getattr(written, name) != getattr(running, name):
                 log.warning("the change to %s needs a restart", name)

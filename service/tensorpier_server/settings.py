@@ -8,7 +8,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, DirectoryPath, Field, FilePath, ValidationError, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    DirectoryPath,
+    Field,
+    FilePath,
+    PlainValidator,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from tensorpier_server.common.plugin_sources import is_file
@@ -17,9 +26,20 @@ from tensorpier_server.spec.model_settings import ModelTable
 from tensorpier_server.tenants.config import Key, TenantSettings, read_key_file
 from tensorpier_server.tenants.tenant import ANONYMOUS
 
+_MOST_FRONTENDS = 64
+
+
+def _parse_frontends(given: object) -> int | str:
+    text = str(given).strip().lower()
+    if text != "auto" and not (text.isdecimal() and 0 < int(text) <= _MOST_FRONTENDS):
+        raise ValueError(f"it must be auto or a number from 1 to {_MOST_FRONTENDS}, but it is {text[:20]!r}")
+    return text if text == "auto" else int(text)
+
+
 Port = Annotated[int, Field(ge=0, le=65535)]
 Size = Annotated[Bytes, Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Frontends = Annotated[int | Literal["auto"], PlainValidator(_parse_frontends)]
 LogFormat = Annotated[Literal["text", "json"], BeforeValidator(lambda given: str(given).lower())]
 
 _ADMIN = "admin"
@@ -57,6 +77,7 @@ class Settings(BaseSettings):
     host: str = Field("127.0.0.1", description="the address to listen on")
     http_port: Port = Field(8000, description="the HTTP port; 0 picks a free one")
     grpc_port: Port = Field(8001, description="the gRPC port; 0 picks a free one")
+    frontends: Frontends = Field("auto", description="how many processes serve the ports; auto goes by the cores")
     key: Key | None = Field(None, description="the key of a tenant named admin; prefer the variable to the flag")
     key_file: Path | None = Field(None, description="a file that holds that key")
     tenants: Annotated[dict[str, TenantSettings], NoDecode] = Field(

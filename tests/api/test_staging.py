@@ -24,11 +24,13 @@ from tests.support.stock_client import StockClient
 KIB = 1024
 # The real server, but a request fails if a large tensor has to be copied into the arena after its front end.
 WITHOUT_COPIES = """
+import os
 from tensorpier_server.cli import main
 from tensorpier_server.ipc.arena import Arena
 
 def copy(self, array, lasting=False, original=Arena.copy):
-    assert array.nbytes < 16 * 1024, f"{array.nbytes} bytes were not staged"
+    kept_from_a_front_end = lasting and os.environ["TENSORPIER_FRONTENDS"] != "1"  # it must outlast that process
+    assert array.nbytes < 16 * 1024 or kept_from_a_front_end, f"{array.nbytes} bytes were not staged"
     return original(self, array, lasting)
 
 def place_of(self, array, original=Arena.place_of):

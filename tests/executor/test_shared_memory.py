@@ -35,7 +35,7 @@ class Ends:
 @given(st.lists(st.lists(TENSORS, max_size=3), max_size=3))
 def test_tensors_held_at_once_keep_their_bits(messages):
     ends, in_use = Ends(), []
-    packed = [pack({str(at): array.T for at, array in enumerate(arrays)}, ends.arena, in_use) for arrays in messages]
+    packed = [pack([("", array.T) for array in arrays], ends.arena, in_use) for arrays in messages]
     for arrays, message in zip(messages, packed, strict=True):
         for sent, tensor in zip(arrays, message, strict=True):
             assert_same_bits(unpack(tensor, ends.reader), sent.T)
@@ -60,7 +60,7 @@ def test_a_view_crosses_without_a_copy_and_keeps_its_block():
     ends = Ends()
     view = np.frombuffer(ends.filled(MIB).data[4099:], np.float32, 100_000)
     assert not np.shares_memory(ends.filled(MIB, 2), view)
-    (tensor,) = pack({"x": view}, ends.arena, [])
+    (tensor,) = pack([("x", view)], ends.arena, [])
     got = unpack(tensor, ends.reader)
     view[:] = 7
     assert (got == 7).all()
@@ -83,7 +83,7 @@ def test_a_huge_block_gets_a_segment_of_its_own_and_its_pages_go_at_once():
     ends = Ends()
     room = ends.arena.stage(SEGMENT_BYTES + 1)
     room[-1] = 5
-    (tensor,) = pack({"x": room}, ends.arena, [])
+    (tensor,) = pack([("x", room)], ends.arena, [])
     assert unpack(tensor, ends.reader)[-1] == 5
     del room
     assert ends.megabytes() == 0

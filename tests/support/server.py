@@ -23,6 +23,8 @@ BIN = Path(sys.executable).parent
 # `make test-gpu` can borrow an interpreter in which the project is not installed.
 COMMAND = (sys.executable, "-P", "-m", "tensorpier_server")
 FREE_PORTS = {"TENSORPIER_HTTP_PORT": "0", "TENSORPIER_GRPC_PORT": "0"}
+# The same on every machine, where `auto` would go by its cores.
+FRONTENDS = int(os.environ.setdefault("TENSORPIER_FRONTENDS", "1"))
 USERS_ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "NUMBA_BOUNDSCHECK"}
 
 
@@ -109,6 +111,10 @@ class Server:
                 if f"tensorpier_server.{module}" in child.cmdline():
                     found.append(child)
         return found
+
+    def frontends(self):
+        """Those in processes of their own."""
+        return self.children("api.processes.main")
 
     def worker(self, device=None):
         """The only one, or the latest that came up on this device."""

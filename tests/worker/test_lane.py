@@ -49,7 +49,7 @@ def test_memory_that_the_device_has_yet_to_write_is_not_reused_when_a_later_outp
     state = WorkerState(
         Runners(NumpyDriver(), results), WorkerStore(), OverlapClock(), ArenaReader(create_file()), results, 2**20
     )
-    inputs = pack({"a": np.zeros(1, np.float32), "b": np.zeros(1, np.int32)}, results, [])
+    inputs = pack({"a": np.zeros(1, np.float32), "b": np.zeros(1, np.int32)}.items(), results, [])
     ours, theirs = socket.socketpair()
     with ours, theirs:
         ours.sendall(messages.frame(messages.Submit([messages.RunBatch(0, READ, [inputs], (), None, b"", b"")], [])))

@@ -10,6 +10,8 @@ import os
 import stat
 import threading
 import weakref
+from collections.abc import Callable
+from functools import cached_property, partial
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 
@@ -31,28 +33,41 @@ _relay = _Relay()
 class Region:
     """A range of a client's shared-memory object. It stays open for requests that outlast its registration."""
 
-    def __init__(self, name: str, key: str, offset: int, size: int) -> None:
+    def __init__(self, name: str, key: str, offset: int, size: int, opened: int | None = None) -> None:
+        """`opened` is a descriptor of the object, if another process has found it by its key."""
         self.name, self.key, self.offset, self.size = name, key, offset, size
-        self._descriptor = _open(key)
-        weakref.finalize(self, os.close, self._descriptor)
-        found = os.fstat(self._descriptor)
-        _require_plain(key, found)
+        self.descriptor = _open(key) if opened is None else os.dup(opened)
+        weakref.finalize(self, os.close, self.descriptor)
+        found = os.fstat(self.descriptor)
         self.identity = found.st_dev, found.st_ino
-        lead = offset % mmap.PAGESIZE
-        try:
-            self._mapping = memoryview(mmap.mmap(self._descriptor, lead + size, offset=offset - lead))
-        except (ValueError, OverflowError):
+        if opened is not None:
+            return
+        _require_plain(key, found)
+        if offset + size > found.st_size:
             raise Cause.BAD_REQUEST.error(
                 f"the region ends at byte {offset + size}, but the object {quoted(key)} has only {found.st_size} bytes"
-            ) from None
+            )
+
+    def opener(self) -> Callable[[int], "Region"]:
+        """What makes the same region in another process, from a copy of the descriptor."""
+        return partial(Region, self.name, self.key, self.offset, self.size)
+
+    @cached_property
+    def _mapping(self) -> memoryview:
+        """Made at the first write, as only that needs it."""
+        lead = self.offset % mmap.PAGESIZE
+        try:
+            return memoryview(mmap.mmap(self.descriptor, lead + self.size, offset=self.offset - lead))
+        except ValueError:
+            raise self._unusable() from None
         except OSError as failure:
-            raise Cause.OVER_QUOTA.error(f"the server cannot map {quoted(key)}: {failure.strerror}") from None
+            raise Cause.OVER_QUOTA.error(f"the server cannot map {quoted(self.key)}: {failure.strerror}") from None
 
     def read_into(self, buffer: memoryview, offset: int) -> memoryview:
         """Fill `buffer` and return it. Inputs are copied, or the client could change them after their checks."""
         done = 0
         while done < len(buffer):
-            count = os.preadv(self._descriptor, [buffer[done:]], self.offset + offset + done)
+            count = os.preadv(self.descriptor, [buffer[done:]], self.offset + offset + done)
             if not count:
                 raise self._unusable()
             done += count
@@ -70,11 +85,11 @@ class Region:
                 raise self._unusable() from None
             raise
         # The rest of an object's last page takes a write, and loses it.
-        if done and os.fstat(self._descriptor).st_size < self.offset + offset + done:
+        if done and os.fstat(self.descriptor).st_size < self.offset + offset + done:
             raise self._unusable()
 
     def _unusable(self) -> OdlaError:
-        size, needed = os.fstat(self._descriptor).st_size, self.offset + self.size
+        size, needed = os.fstat(self.descriptor).st_size, self.offset + self.size
         why = f"has shrunk to {size} bytes of {needed}" if size < needed else "shrank meanwhile, or /dev/shm is full"
         return Cause.BAD_REQUEST.error(f"the object behind the shared-memory region {quoted(self.name)} {why}")
 

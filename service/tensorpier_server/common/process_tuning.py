@@ -5,11 +5,26 @@ import gc
 import os
 import resource
 import signal
+import subprocess
 import sys
+from collections.abc import Mapping, Sequence
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _PR_SET_PDEATHSIG = 1
 _MIB = 1024 * 1024
+
+
+def spawn(
+    module: str, named: Sequence[int], inherited: Sequence[int] = (), environment: Mapping[str, str] | None = None
+) -> subprocess.Popen[bytes]:
+    """Runs a module of ours with these descriptors. Its arguments are our process id and the `named` ones.
+
+    The loop's own spawn forks, which disturbs gRPC's threads. In a process group of its own, the child does not get
+    the Ctrl-C that starts a drain.
+    """
+    command = [sys.executable, "-P", "-u", "-m", module, *map(str, (os.getpid(), *named))]
+    descriptors = [*named, *inherited]
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=descriptors, process_group=0, env=environment)
 
 
 def end_with_parent(parent: int) -> None:
@@ -35,7 +50,7 @@ def freeze_heap() -> None:
 
 
 def tune_process() -> None:
-    """Tunes the server's process for many connections and large tensors."""
+    """Tunes the engine's or a front end's process for many connections and large tensors."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 

@@ -22,7 +22,7 @@ class ModelRequest(Struct):
     outputs: Sequence[str]  # empty for all of them
 
 
-class ModelInfo(Struct, frozen=True):
+class ModelInfo(Struct, frozen=True, weakref=True):
     """What a front end needs of one version of a model, to decode its requests and encode its responses."""
 
     name: str

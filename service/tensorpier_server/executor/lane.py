@@ -76,7 +76,7 @@ class Lane:
         batches, in_flight = [], []
         for serial, call in enumerate(calls, self.serial + len(self._in_flight)):
             in_use: list[Array] = []
-            members = [pack(inputs, self._inputs, in_use) for inputs in _members_to_send(call)]
+            members = [pack(inputs.items(), self._inputs, in_use) for inputs in _members_to_send(call)]
             params, bindings = pickled(call.params), pickled(call.bindings)
             batches.append(RunBatch(serial, call.key, members, call.outputs, call.pad_values, params, bindings))
             in_flight.append(_InFlight(call.tensor_bytes, in_use))

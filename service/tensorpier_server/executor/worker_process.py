@@ -4,10 +4,10 @@ import asyncio
 import os
 import socket
 import subprocess
-import sys
 from typing import Any, Self
 
 from tensorpier.protocol.errors import OdlaError
+from tensorpier_server.common.process_tuning import spawn
 from tensorpier_server.executor.lane import Lane
 from tensorpier_server.ipc import exits, messages
 from tensorpier_server.ipc.arena import Arena, ArenaReader, create_file
@@ -45,16 +45,10 @@ class WorkerProcess:
         ours, theirs = zip(*(socket.socketpair() for _ in range(1 + len(LANES))), strict=True)
         results = ArenaReader(results_file := create_file())
         descriptors = [arena.descriptor, results_file, *(end.fileno() for end in theirs)]
-        arguments = map(str, (os.getpid(), *descriptors))
-        command = [sys.executable, "-P", "-u", "-m", WORKER_MODULE, *arguments]
         waits = {} if "OMP_WAIT_POLICY" in os.environ else _OPENMP_WAITS
         environment = waits | dict(os.environ) | dict.fromkeys(_THREAD_COUNTS, str(setup.device.threads))
         try:
-            # The loop's own spawn forks, which disturbs gRPC's threads. In a process group of its own, the worker
-            # does not get the Ctrl-C that starts a drain.
-            process = subprocess.Popen(  # noqa: ASYNC220
-                command, stdin=subprocess.DEVNULL, pass_fds=descriptors, process_group=0, env=environment
-            )
+            process = spawn(WORKER_MODULE, descriptors, environment=environment)
         finally:
             for end in theirs:
                 end.close()

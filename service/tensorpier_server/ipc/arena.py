@@ -1,9 +1,11 @@
 """Shared memory for tensors: one process allocates in an anonymous file (memfd), and another maps it.
 
-The server has one arena for requests and resident tensors, which outlasts every worker. Each worker has one for its
-results. A file has no name to guess, and goes when its last user does.
+The engine has one arena for requests and resident tensors, which outlasts every worker. A front end in another process
+allocates in a share of that one's file. Each worker has an arena for its results. A file has no name to guess, and goes
+when its last user does.
 """
 
+import ctypes
 import itertools
 import math
 import mmap
@@ -12,7 +14,9 @@ import threading
 import weakref
 from bisect import bisect_left
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from msgspec import Struct
@@ -27,6 +31,9 @@ COPIED_ON_LOOP_BYTES = 256 * 1024
 SEGMENT_BYTES = 256 * 1024 * 1024
 # Fresh pages cost several times more than filling them does, so a smaller block keeps its own until the next `trim`.
 _FREED_AT_ONCE_BYTES = 128 * 1024 * 1024
+# The file is sparse, so each share has a range of it that is larger than any memory.
+_SHARE_BYTES = 1 << 40
+_PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
 
 class Place(Struct, array_like=True, frozen=True, gc=False):
@@ -41,18 +48,60 @@ def create_file() -> int:
     return os.memfd_create("tensorpier")
 
 
+class Mapping(mmap.mmap):
+    """A segment as one process has mapped it, with what another needs to map it too."""
+
+    descriptor: int
+    inode: int
+    offset: int
+    address: int
+
+    @classmethod
+    def of(cls, descriptor: int, offset: int, size: int, writable: bool) -> Self:
+        mapping = cls(descriptor, size, offset=offset, prot=mmap.PROT_READ | mmap.PROT_WRITE * writable)
+        mapping.descriptor, mapping.inode, mapping.offset = os.dup(descriptor), os.fstat(descriptor).st_ino, offset
+        mapping.address = np.frombuffer(mapping, np.uint8).ctypes.data
+        weakref.finalize(mapping, os.close, mapping.descriptor)
+        return mapping
+
+    def opener(self) -> Callable[[int], Self]:
+        """What makes a read-only one in another process, from a copy of the descriptor."""
+        return partial(self.of, offset=self.offset, size=len(self), writable=False)
+
+    def array_at(self, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        array: Array = np.ndarray(shape, dtype, self, offset)
+        array.setflags(write=False)
+        return array
+
+
+def mapping_of(array: Array) -> Mapping | None:
+    """The mapping of which the array is a contiguous view, if any."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return owner if isinstance(owner, Mapping) and array.flags.c_contiguous else None
+
+
+class Share(NamedTuple):
+    """The parts of an arena's file in which another process may allocate: a block first, and then a range."""
+
+    block: Place
+    block_bytes: int
+    block_is_pinned: bool
+    range_start: int
+
+
 class _Segment:
     """One mapping, and a first-fit allocator on it. The lowest addresses go first, as they are the warmest."""
 
-    def __init__(self, descriptor: int, offset: int, size: int, pinned: bool) -> None:
-        self.mapping = mmap.mmap(descriptor, size, offset=offset)
-        self.offset, self.size = offset, size
-        self.address = np.frombuffer(self.mapping, np.uint8).ctypes.data
+    def __init__(self, mapping: Mapping, pinned: bool, free: tuple[int, int]) -> None:
+        self.mapping = mapping
+        self.offset, self.size, self.address = mapping.offset, len(mapping), mapping.address
         # The device would go on reading the old pages of a pinned range, so those are never given back.
         self._pinned = pinned
-        self._free = [(0, size)]  # starts and ends, in order
+        self._free = [free]  # starts and ends, in order
         self._released: deque[tuple[int, int]] = deque()
-        self._used = (size, 0)  # the range that was allocated from since the last trim
+        self._used = (self.size, 0)  # the range that was allocated from since the last trim
         self._dirty = False
 
     def take(self, size: int) -> int | None:
@@ -98,14 +147,22 @@ class _Segment:
 class Arena:
     """The allocating side. A block is free again once no array or view refers to it. Any thread may use it."""
 
-    def __init__(self, descriptor: int, pinned: bool = False) -> None:
-        """With `pinned`, a worker may pin the first segment."""
+    def __init__(self, descriptor: int, pinned: bool = False, share: Share | None = None) -> None:
+        """With `pinned`, a worker may pin the first segment. With a `share`, the file is another arena's."""
         self.descriptor = descriptor
+        self._inode = os.fstat(descriptor).st_ino
+        self._end = 0 if share is None else share.range_start  # of its segments, in the file
+        self._ranges_lent: set[int] = set()
         self._pinned = pinned
         self._segments: list[_Segment] = []
         self._lock = threading.Lock()
         self._unclaimed: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()  # by address
-        if pinned:
+        if share is not None:
+            block = share.block
+            mapping = Mapping.of(descriptor, block.segment, block.segment_size, writable=True)
+            free = block.offset, block.offset + share.block_bytes
+            self._segments.append(_Segment(mapping, share.block_is_pinned, free))
+        elif pinned:
             self._grow(SEGMENT_BYTES)
 
     def empty(self, shape: Shape, dtype: np.dtype[Any], lasting: bool = False) -> Array:
@@ -146,16 +203,28 @@ class Arena:
         is_whole = staged is not None and staged.nbytes == array.nbytes  # a part would keep the rest allocated
         return array if is_whole and array.flags.c_contiguous else self.copy(array, lasting=True)
 
+    def lend(self, block_bytes: int) -> tuple[Share, "ArenaReader"]:
+        """A share for another process, and a reader of what that puts there. The share lasts as long as the reader."""
+        block, reader = self.stage(block_bytes), ArenaReader(os.dup(self.descriptor))
+        place = self.place_of(block)
+        assert place is not None
+        start = next(start for start in itertools.count(_SHARE_BYTES, _SHARE_BYTES) if start not in self._ranges_lent)
+        self._ranges_lent.add(start)
+        weakref.finalize(reader, self._take_back, start, block).atexit = False
+        return Share(place, block_bytes, self._pinned and not place.segment, start), reader
+
     def segment_to_pin(self) -> mmap.mmap:
         return self._segments[0].mapping
 
     def place_of(self, array: Array) -> Place | None:
-        """None unless the array is one contiguous run of this arena's bytes."""
+        """None unless the array is one contiguous run of this arena's bytes, or of a share's."""
         if array.flags.c_contiguous:
             address = array.ctypes.data
             for segment in self._segments:
                 if 0 <= (offset := address - segment.address) < segment.size:
                     return Place(segment.offset, segment.size, offset)
+            if (mapping := mapping_of(array)) is not None and mapping.inode == self._inode:
+                return Place(mapping.offset, len(mapping), address - mapping.address)
         return None
 
     def needs_copy(self, array: Array) -> bool:
@@ -169,10 +238,21 @@ class Arena:
                 segment.trim()
 
     def _grow(self, needed: int) -> None:
-        offset = sum(segment.size for segment in self._segments)
+        offset = self._end
         size = max(SEGMENT_BYTES, 1 << (needed - 1).bit_length()) if offset else SEGMENT_BYTES
-        os.ftruncate(self.descriptor, offset + size)
-        self._segments.append(_Segment(self.descriptor, offset, size, self._pinned and not offset))
+        # Unlike a truncation, a write cannot shorten a file that another process has just made longer.
+        os.pwrite(self.descriptor, b"\0", offset + size - 1)
+        self._punch_hole(offset, size)
+        mapping = Mapping.of(self.descriptor, offset, size, writable=True)
+        self._segments.append(_Segment(mapping, self._pinned and not offset, (0, size)))
+        self._end += size
+
+    def _take_back(self, range_start: int, _block: Array) -> None:
+        self._punch_hole(range_start, _SHARE_BYTES)
+        self._ranges_lent.remove(range_start)
+
+    def _punch_hole(self, offset: int, size: int) -> None:
+        ctypes.CDLL(None).fallocate(self.descriptor, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(size))
 
 
 class ArenaReader:
@@ -180,18 +260,16 @@ class ArenaReader:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._segments: dict[int, mmap.mmap] = {}
+        # By offset and size, as a range that is lent again may be divided differently.
+        self._segments: dict[tuple[int, int], Mapping] = {}
         weakref.finalize(self, os.close, descriptor)
 
     def segment_to_pin(self) -> mmap.mmap:
         """Maps the first segment as writable, without which CUDA will not pin it."""
-        self._segments[0] = mmap.mmap(self._descriptor, SEGMENT_BYTES)
-        return self._segments[0]
+        mapping = self._segments[0, SEGMENT_BYTES] = Mapping.of(self._descriptor, 0, SEGMENT_BYTES, writable=True)
+        return mapping
 
     def array_at(self, place: Place, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        if (mapping := self._segments.get(place.segment)) is None:
-            mapping = mmap.mmap(self._descriptor, place.segment_size, prot=mmap.PROT_READ, offset=place.segment)
-            mapping = self._segments.setdefault(place.segment, mapping)
-        array: Array = np.ndarray(shape, dtype, mapping, place.offset)
-        array.setflags(write=False)
-        return array
+        if (mapping := self._segments.get(segment := (place.segment, place.segment_size))) is None:
+            mapping = self._segments.setdefault(segment, Mapping.of(self._descriptor, *segment, writable=False))
+        return mapping.array_at(place.offset, shape, dtype)

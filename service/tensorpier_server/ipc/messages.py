@@ -152,7 +152,13 @@ class Channel(asyncio.Protocol):
             del buffer[:end]
             self._on_message(message)
 
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def close(self) -> None:
+        self._transport.close()
+
     def send(self, message: object) -> None:
-        # A closed socket means a dead worker, which the supervisor is about to hear of.
+        # A closed socket means a dead process, which its supervisor is about to hear of.
         if not self._transport.is_closing():
             self._transport.write(frame(message))

@@ -1,12 +1,14 @@
-"""Tensors in the messages between the server and a worker: small ones inline, the rest by their place in an arena."""
+"""Tensors in the messages between our processes: small ones inline, the rest by their place in an arena."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
 
 import numpy as np
 from msgspec import Struct
 
 from tensorpier.protocol.element_types import ElementType
-from tensorpier.protocol.tensors import Array
-from tensorpier_server.ipc.arena import SHARED_BYTES, Arena, ArenaReader, Place
-from tensorpier_server.spec.tensors import Tensors
+from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.ipc.arena import SHARED_BYTES, Place
 
 _DTYPES = [element.dtype for element in ElementType]
 _CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
@@ -23,10 +25,26 @@ class PackedTensor(Struct, array_like=True, gc=False):
     strings: list[bytes] | None = None
 
 
-def pack(tensors: Tensors, arena: Arena, in_use: list[Array]) -> list[PackedTensor]:
+class SharedMemory(Protocol):
+    """Where a sender's large tensors lie: an `Arena`, or what stands for several."""
+
+    def place_of(self, array: Array) -> Place | None: ...
+
+    def needs_copy(self, array: Array) -> bool: ...
+
+    def copy(self, array: Array) -> Array: ...
+
+
+class SharedMemoryReader(Protocol):
+    """The receiver's side of a `SharedMemory`."""
+
+    def array_at(self, place: Place, shape: Shape, dtype: np.dtype[Any]) -> Array: ...
+
+
+def pack(tensors: Iterable[tuple[str, Array]], arena: SharedMemory, in_use: list[Array]) -> list[PackedTensor]:
     """Adds to `in_use` each array that lies in the arena. Those must be kept until the other side is done with them."""
     packed = []
-    for name, array in tensors.items():
+    for name, array in tensors:
         tensor = PackedTensor(name, _CODES[array.dtype], array.shape)
         if array.dtype.hasobject:
             tensor.strings = array.ravel().tolist()
@@ -41,7 +59,7 @@ def pack(tensors: Tensors, arena: Arena, in_use: list[Array]) -> list[PackedTens
     return packed
 
 
-def unpack(tensor: PackedTensor, reader: ArenaReader) -> Array:
+def unpack(tensor: PackedTensor, reader: SharedMemoryReader) -> Array:
     """Without a copy. It may be unaligned, if it lies where a socket put it."""
     if tensor.place is not None:
         return reader.array_at(tensor.place, tensor.shape, _DTYPES[tensor.dtype])

@@ -2,10 +2,12 @@
 
 import logging
 import time
+from collections.abc import Sequence
 
 from tensorpier.protocol.computations import is_computation_id
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.statuses import OdlaStatus
+from tensorpier_server.settings import Settings
 from tensorpier_server.telemetry.monitor import COMPUTATIONS, NO_TARGET, UNKNOWN
 from tensorpier_server.telemetry.series import Series
 from tensorpier_server.telemetry.state import ServerState
@@ -19,6 +21,14 @@ _SUCCESS = OdlaStatus.SUCCESS
 log = logging.getLogger(__name__)
 
 
+def is_counted(context: RequestContext, error: OdlaError | None) -> bool:
+    return not context.is_probe or (error is not None and error.cause is Cause.UNAUTHENTICATED)
+
+
+def is_logged(settings: Settings, error: OdlaError | None) -> bool:
+    return settings.access_log or (error is not None and error.cause in _ALWAYS_LOGGED)
+
+
 class RequestRecorder:
     """Adds ended requests to the metrics, the live view and the access log."""
 
@@ -27,28 +37,32 @@ class RequestRecorder:
         self._monitor = state.monitor
 
     def record(self, context: RequestContext, error: OdlaError | None) -> None:
-        if context.is_probe and (error is None or error.cause is not Cause.UNAUTHENTICATED):
-            return
-        now, caller, series = time.perf_counter(), context.caller, self._series_of(context)
-        seconds = now - context.opened_at
+        if is_counted(context, error):
+            self.record_all(context, error, (time.perf_counter() - context.opened_at,))
+
+    def record_all(self, context: RequestContext, error: OdlaError | None, latencies: Sequence[float]) -> None:
+        """For requests that have ended as this one has, one for each of `latencies`."""
+        now, caller, series, count = time.perf_counter(), context.caller, self._series_of(context), len(latencies)
         has_target = (context.model or context.op) and caller is not NOBODY
         if error is None:
-            series.requests[_SUCCESS] += context.stacked
+            series.requests[_SUCCESS] += count * context.stacked
             if has_target:  # only successes have a latency: refusals are quick, and would flatter an overloaded server
                 activity = self._monitor.activities.of(caller, now)
-                activity.step_at(now).requests += context.stacked
-                series.latency.add(seconds, context.stacked)
-                series.recent.append(sample := (now, seconds))
-                activity.latencies.append(sample)
+                activity.step_at(now).requests += count * context.stacked
+                for seconds in latencies:
+                    series.latency.add(seconds, context.stacked)
+                    series.recent.append(sample := (now, seconds))
+                    activity.latencies.append(sample)
         else:
-            series.requests[error.status] += 1
-            series.cancelled += error is CANCELLED
+            series.requests[error.status] += count
+            series.cancelled += count * (error is CANCELLED)
             if has_target:
                 step = self._monitor.activities.of(caller, now).step_at(now)
-                step.requests += 1
-                step.failures += 1
-        if self._state.settings.access_log or (error is not None and error.cause in _ALWAYS_LOGGED):
-            _log_request(context, series.name, error, seconds)
+                step.requests += count
+                step.failures += count
+        if is_logged(self._state.settings, error):
+            for seconds in latencies:
+                _log_request(context, series.name, error, seconds)
 
     def _series_of(self, context: RequestContext) -> Series:
         """A client may name any target, so only those that exist get a series of their own."""

@@ -1,7 +1,7 @@
 """The server's long-lived parts, and the figures that more than one report takes from them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensorpier.protocol.documents import DeviceInUse, TenantUsage
 from tensorpier_server.executor.resident_tensors import ResidentTensors
@@ -29,6 +29,7 @@ class ServerState:
     workers: Workers
     scheduler: Scheduler
     monitor: Monitor
+    frontend_pids: set[int] = field(default_factory=set)  # of those in processes of their own, while they serve
 
     def may_see_all(self, viewer: Tenant) -> bool:
         """An admin may see every tenant's figures, and so may anyone on a server without keys."""

@@ -1,10 +1,14 @@
 """`max_bytes_in_flight`: the requests and responses that the server holds, from first byte in to last byte out."""
 
 from collections.abc import Hashable
+from typing import Self, TypeAlias
 
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.tenants.tally import Tallies, Tally
 from tensorpier_server.tenants.tenant import NOBODY, Caller
+
+# A reservation's size, and how much of it is in each of the two ledgers.
+Reserved: TypeAlias = tuple[int, int, int]
 
 # Smaller requests are bounded by max_queue alone, so that nothing crowds out a light caller or a lease's renewal.
 _COUNTED_BYTES = 64 * 1024
@@ -59,19 +63,50 @@ class BytesInFlight:
 class ByteReservation:
     """One request's part of the bytes in flight."""
 
-    __slots__ = ("_admitted", "_in_flight", "_overdrawn", "caller", "size")
+    __slots__ = ("_admitted", "_continued", "_in_flight", "_is_open", "_overdrawn", "caller", "size")
+
+    _continued: Reserved
 
     def __init__(self, in_flight: BytesInFlight | None, caller: Caller, size: int) -> None:
         self.caller = caller
         self.size = size
         self._in_flight = in_flight
+        self._is_open = True
         self._admitted = self._overdrawn = 0
         if size > _COUNTED_BYTES:
             self.grow(0)
 
+    @classmethod
+    def continuing(cls, in_flight: BytesInFlight, caller: Caller, reserved: Reserved) -> Self:
+        """The engine's side of a reservation that a front end in another process holds. It ends with `hand_back`."""
+        reservation = cls(in_flight, caller, 0)
+        reservation.size, reservation._admitted, reservation._overdrawn = reservation._continued = reserved
+        return reservation
+
+    @property
+    def reserved(self) -> Reserved:
+        return self.size, self._admitted, self._overdrawn
+
+    @property
+    def is_counted(self) -> bool:
+        return self.size > _COUNTED_BYTES
+
+    def hand_back(self) -> Reserved:
+        """End a `continuing` reservation. Returns its growth, which stays counted for the front end to `take_over`."""
+        self._is_open, (size, admitted, overdrawn) = False, self._continued
+        return self.size - size, self._admitted - admitted, self._overdrawn - overdrawn
+
+    def take_over(self, growth: Reserved) -> None:
+        size, admitted, overdrawn = growth
+        self.size += size
+        self._admitted += admitted
+        self._overdrawn += overdrawn
+        if not self._is_open:
+            self.release()
+
     def grow(self, size: int, has_run: bool = False) -> None:
         """Once the request `has_run`, even in part, it is never refused in a way that invites a retry."""
-        if (in_flight := self._in_flight) is None:
+        if (in_flight := self._in_flight) is None or not self._is_open:
             return
         self.size += size
         if self.size <= _COUNTED_BYTES:
@@ -95,7 +130,7 @@ class ByteReservation:
 
     def shrink(self, size: int) -> None:
         """Give back the bytes of a response that has been sent, while the request goes on."""
-        if self._in_flight is not None:
+        if self._in_flight is not None and self._is_open:
             self.size -= size
             self._give_back(self._in_flight, max(0, self._admitted + self._overdrawn - self.size))
 
@@ -103,7 +138,7 @@ class ByteReservation:
         """Give everything back. Later `grow` calls are not counted, so a cancelled request cannot leak bytes."""
         if (self._admitted or self._overdrawn) and self._in_flight is not None:
             self._give_back(self._in_flight, self._admitted + self._overdrawn)
-        self._in_flight = None
+        self._is_open = False
 
     def _give_back(self, in_flight: BytesInFlight, size: int) -> None:
         overdrawn = min(size, self._overdrawn)

@@ -3,12 +3,12 @@
 import hashlib
 import hmac
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.settings import Settings
 from tensorpier_server.tenants.config import TenantSettings
-from tensorpier_server.tenants.tenant import ANONYMOUS, Tenant, TenantPolicy
+from tensorpier_server.tenants.tenant import ANONYMOUS, NOBODY, Tenant, TenantPolicy
 
 
 class TenantRegistry:
@@ -16,6 +16,7 @@ class TenantRegistry:
 
     def __init__(self) -> None:
         self._tenants: dict[str, Tenant] = {}
+        self.numbered = {NOBODY.tenant.number: NOBODY.tenant}
         self._keys: dict[bytes, tuple[bytes, Tenant]] = {}
         self._anonymous: Tenant | None = None
         self._salt = secrets.token_bytes(16)
@@ -27,18 +28,24 @@ class TenantRegistry:
     def has_keys(self) -> bool:
         return bool(self._keys)
 
-    def configure(self, settings: Settings) -> None:
-        """Applies these settings. Tenants that keep their name keep their usage counters and memory."""
+    def configure(self, settings: Settings, numbers: Mapping[str, int] | None = None) -> None:
+        """Applies these settings. Tenants that keep their name keep their usage counters and memory.
+
+        A front end in another process passes the `numbers` that the engine has given them.
+        """
         configured = settings.all_tenants()
         before, self._tenants, self._keys = self._tenants, {}, {}
         for name, given in configured.items():
             policy = _policy(given, settings)
             tenant = self._tenants[name] = before.pop(name) if name in before else Tenant(name, policy)
             tenant.policy, tenant.keyed = policy, given.key is not None
+            if numbers is not None:
+                tenant.number = numbers[name]
             if given.key is not None:
                 key = given.key.get_secret_value().encode()
                 self._keys[self._slot(key)] = key, tenant
         self._anonymous = self._tenants.get(ANONYMOUS)
+        self.numbered = {tenant.number: tenant for tenant in (NOBODY.tenant, *self)}
         for tenant in before.values():
             tenant.removed = True
 

@@ -10,6 +10,7 @@ from tensorpier_server.tenants.tenant import Caller
 
 # ODLA has no status for a client that stopped waiting. This is the nearest, and what a gRPC deadline gives.
 CANCELLED = Cause.TIMEOUT.error("the caller stopped waiting")
+_TRACE = ("frontend", "route", "model", "op", "known_id", "stacked")
 
 
 class RequestContext:
@@ -48,6 +49,14 @@ class RequestContext:
         if not self.known_id:
             self.known_id = secrets.token_hex(8)
         return self.known_id
+
+    def trace(self) -> dict[str, object]:
+        """What the metrics and the log need beside the caller, for `restore` in another process."""
+        return {name: getattr(self, name) for name in _TRACE}
+
+    def restore(self, trace: dict[str, object]) -> None:
+        for name, value in trace.items():
+            setattr(self, name, value)
 
     def set_timeout(self, seconds: float, now: float) -> None:
         """Bring the deadline forward to `seconds` from `now`, unless it is earlier already."""

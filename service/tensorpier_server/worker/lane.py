@@ -221,7 +221,7 @@ class WorkerLane:
 
     def _pack(self, outputs: Tensors) -> list[PackedTensor]:
         in_use: list[Array] = []
-        packed = pack(outputs, self._results, in_use)
+        packed = pack(outputs.items(), self._results, in_use)
         for array in in_use:
             self._lent[next(self._result_numbers)] = array
         return packed

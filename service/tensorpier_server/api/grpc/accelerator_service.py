@@ -95,7 +95,7 @@ class AcceleratorService:
     async def _renew(
         self, request: pb.RenewTensorsRequest, rpc: Rpc, context: RequestContext
     ) -> pb.RenewTensorsResponse:
-        return pb.RenewTensorsResponse(**await self._engine.renew(context.caller.tenant, request.ids))
+        return pb.RenewTensorsResponse(**await self._engine.renew(context.caller.tenant, request.ids[:]))
 
     async def _create_computation(
         self, request: pb.CreateComputationRequest, rpc: Rpc, context: RequestContext

@@ -1,0 +1,194 @@
+"""A front end's end of its link to the engine's process."""
+
+import asyncio
+import itertools
+import os
+import pickle
+import socket
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorpier.protocol.errors import OdlaError
+from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.api.processes import messages
+from tensorpier_server.api.processes.link import Link, References, dumps, in_shared_memory, loads
+from tensorpier_server.api.region import Region
+from tensorpier_server.common import tracing
+from tensorpier_server.engine.messages import ModelInfo, ModelRequest, Response
+from tensorpier_server.engine.responses import OnEarlier
+from tensorpier_server.ipc.arena import Arena, Place
+from tensorpier_server.ipc.tensors import PackedTensor
+from tensorpier_server.tenants.request_context import CANCELLED, RequestContext
+from tensorpier_server.tenants.tenant import NOBODY, Tenant
+
+# Ended requests are reported this much later, so that they cost the engine little and never wake it on their own.
+_REPORT_SECONDS = 0.02
+_LOWEST_PRIORITY = 2**64 - 1
+
+
+class _Pending(NamedTuple):
+    result: asyncio.Future[Any]
+    context: RequestContext | None
+    on_earlier: OnEarlier | None
+
+
+class SharedObjects(dict[int, Any]):
+    """What the engine has defined, by number. In a result's `Place`, the segment is the number of a mapping."""
+
+    def array_at(self, place: Place, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        array: Array = self[place.segment].array_at(place.offset, shape, dtype)
+        return array
+
+
+class EngineLink(Link):
+    """Sends calls to the engine, waits for their results, and reports the requests that have ended."""
+
+    arena: Arena  # from the first order
+
+    def __init__(self, descriptors: socket.socket, obey: Callable[[messages.Order], None]) -> None:
+        self._shared = shared = SharedObjects()
+        super().__init__(
+            {
+                messages.Inferred: self._inferred,
+                messages.Returned: self._returned,
+                messages.Define: self._define,
+                messages.Forget: lambda forget: shared.pop(forget.number),
+                messages.Order: obey,
+            }
+        )
+        self._descriptors = descriptors
+        self._ids = itertools.count()
+        self._pending: dict[int, _Pending] = {}
+        self._ended: dict[Hashable, messages.Ended] = {}
+        self._by_number: References = {ModelInfo: shared.__getitem__, Region: shared.__getitem__}
+
+    async def infer(
+        self,
+        request: ModelRequest,
+        inputs: Sequence[tuple[str, Array]],
+        context: RequestContext,
+        on_earlier: OnEarlier | None,
+    ) -> Response:
+        if context.reservation.is_counted:
+            inputs = await in_shared_memory(inputs, self.arena)
+        tensors, loan = self.lend(inputs, self.arena)
+        outputs: Any = request.outputs
+        call_id, streams = next(self._ids), on_earlier is not None
+        call = messages.Infer(call_id, _wire(context), tensors, loan, request.model, request.version, outputs, streams)
+        response: Response = await self._result_of(call, context, on_earlier)
+        return response
+
+    async def call(
+        self,
+        service: messages.ServiceName,
+        method: str,
+        /,
+        *arguments: object,
+        on_earlier: OnEarlier | None = None,
+        **named: object,
+    ) -> Any:
+        """Call a coroutine method in the engine's process."""
+        context = next((each for each in (*arguments, *named.values()) if isinstance(each, RequestContext)), None)
+        pickled, arrays = dumps((arguments, named, on_earlier is not None), _TO_ENGINE)
+        tensors, loan = self.lend(await in_shared_memory(arrays, self.arena), self.arena)
+        sender = context or tracing.current.get()
+        caller = sender.caller if isinstance(sender, RequestContext) else NOBODY
+        wire, turns = None if context is None else _wire(context), (caller.tenant.number, caller.client)
+        call = messages.Call(next(self._ids), wire, tensors, loan, service, method, pickled, turns)
+        return await self._result_of(call, context, on_earlier)
+
+    def note_ended(self, context: RequestContext, error: OdlaError | None, is_logged: bool) -> None:
+        seconds, caller = time.perf_counter() - context.opened_at, context.caller
+        outcome = error and (error.cause, error is CANCELLED)
+        alike = object() if is_logged else (caller, context.model, context.op, context.stacked, outcome)
+        if (ended := self._ended.get(alike)) is None:
+            if not self._ended:
+                self._loop.call_later(_REPORT_SECONDS, self.report_ended)
+            trace = caller, context.trace(), outcome, str(error)
+            ended = self._ended[alike] = messages.Ended(dumps(trace, _TO_ENGINE)[0], [])
+        ended.seconds.append(seconds)
+        if is_logged:
+            self.report_ended()
+
+    def report_ended(self) -> None:
+        for ended in self._ended.values():
+            self.send(ended)
+        self._ended.clear()
+
+    def close(self) -> None:
+        """Hang up, once the engine has all that is due to it."""
+        self.report_ended()
+        self._loop.call_soon(self.channel.close)
+
+    async def _result_of(
+        self, call: messages.Infer | messages.Call, context: RequestContext | None, on_earlier: OnEarlier | None
+    ) -> Any:
+        self.send(call)
+        self._pending[call.id] = _Pending(result := self._loop.create_future(), context, on_earlier)
+        try:
+            return await result
+        except asyncio.CancelledError:
+            if call.id in self._pending:
+                self.send(messages.Cancel(call.id))
+            raise
+        finally:
+            del result  # an error's traceback would hold this frame, and so itself
+
+    def _inferred(self, reply: messages.Inferred) -> None:
+        outputs, model = dict(self._borrow(reply.tensors, reply.loan)), self._shared.get(reply.model)
+        response = Response(outputs, model, reply.queue_seconds, reply.device_seconds, reply.stackable)
+        if reply.outcome is not None:
+            self._finish(reply.id, reply.outcome, response)
+        elif (pending := self._pending[reply.id]).on_earlier is not None and not pending.result.done():
+            response.final = False
+            pending.on_earlier(response)
+
+    def _returned(self, reply: messages.Returned) -> None:
+        arrays = self._borrow(reply.tensors, reply.loan)
+        self._finish(reply.id, reply.outcome, loads(reply.value, arrays, self._by_number))
+
+    def _borrow(self, tensors: list[PackedTensor], loan: int) -> list[tuple[str, Array]]:
+        return self.borrow(tensors, loan, self._shared)
+
+    def _finish(self, call_id: int, outcome: messages.Outcome | None, value: object) -> None:
+        result, context, _ = self._pending.pop(call_id)
+        if outcome is not None and context is not None:
+            context.reservation.take_over(outcome.reserved_more)
+            context.known_id, context.op = context.known_id or outcome.known_id, outcome.op or context.op
+        if result.done():
+            return
+        if isinstance(value, OdlaError):
+            result.set_exception(value)
+        else:
+            result.set_result(value)
+
+    def _define(self, define: messages.Define) -> None:
+        value = pickle.loads(define.value)
+        if define.has_descriptor:
+            _, (descriptor,), _, _ = socket.recv_fds(self._descriptors, 1, 1, socket.MSG_CMSG_CLOEXEC)
+            with os.fdopen(descriptor, "rb", buffering=0):
+                value = value(descriptor)
+        self._shared[define.number] = value
+
+
+_TO_ENGINE: References = {Tenant: lambda tenant: tenant.number, RequestContext: lambda _: None}
+
+
+def _wire(context: RequestContext) -> messages.Context:
+    tenant, client = context.caller
+    return messages.Context(
+        tenant.number,
+        client,
+        context.opened_at,
+        context.deadline,
+        context.timeout,
+        context.has_own_timeout,
+        min(context.priority, _LOWEST_PRIORITY),
+        context.keep and context.keep.name,
+        context.stacked,
+        context.known_id,
+        context.reservation.reserved,
+    )

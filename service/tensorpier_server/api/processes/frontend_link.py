@@ -1,0 +1,279 @@
+"""The engine's end of its link to one front end's process."""
+
+import asyncio
+import itertools
+import pickle
+import socket
+import time
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from msgspec.structs import replace
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.residency import Residency
+from tensorpier.protocol.tensors import Array
+from tensorpier_server.api.processes import messages
+from tensorpier_server.api.processes.link import Link, References, dumps, in_shared_memory, loads
+from tensorpier_server.api.region import Region
+from tensorpier_server.api.regions import Regions
+from tensorpier_server.common import tracing
+from tensorpier_server.common.diagnostics import to_client_error
+from tensorpier_server.engine.admin import Admin
+from tensorpier_server.engine.engine import Engine
+from tensorpier_server.engine.messages import ModelInfo, ModelRequest, Response
+from tensorpier_server.ipc import arena
+from tensorpier_server.ipc.arena import SHARED_BYTES, Arena, ArenaReader, Place, mapping_of
+from tensorpier_server.settings import SettingsError
+from tensorpier_server.spec.tensors import meta_tensor
+from tensorpier_server.telemetry.requests import RequestRecorder
+from tensorpier_server.tenants.in_flight import ByteReservation, BytesInFlight
+from tensorpier_server.tenants.registry import TenantRegistry
+from tensorpier_server.tenants.request_context import CANCELLED, RequestContext
+from tensorpier_server.tenants.tenant import NOBODY, Caller, Tenant
+from tensorpier_server.tenants.turns import TURNS
+
+_Arrays: TypeAlias = list[tuple[str, Array]]
+
+# Every front end obeys an order before or after these calls, so that their callers see what one front end would show.
+_ORDERED_BEFORE = {("admin", "metrics"): "report", ("admin", "overview"): "report"}
+_ORDERED_AFTER = {("regions", "unregister"): "forget_regions"}
+
+
+class Services(NamedTuple):
+    """The parts of the engine's process that serve front ends."""
+
+    engine: Engine
+    admin: Admin
+    regions: Regions
+    tenants: TenantRegistry
+    recorder: RequestRecorder
+    arena: Arena
+
+
+class _MetaTensor(NamedTuple):
+    """Pickles as a meta tensor of the array's shape and type."""
+
+    array: Array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return meta_tensor, (self.array.shape, self.array.dtype)
+
+
+class _Sharing:
+    """Gives a front end the lasting objects that results refer to. As a `SharedMemory`, it is every arena."""
+
+    def __init__(self, link: Link, descriptors: socket.socket, inputs: Arena) -> None:
+        self.copy = inputs.copy
+        self._link = link
+        self._descriptors = descriptors
+        self._numbers: dict[int, int] = {}  # by each object's id
+        self._counter = itertools.count(1)
+
+    def number_of(self, shared: ModelInfo | arena.Mapping | Region) -> int:
+        return self._numbers.get(id(shared)) or self._define(shared)
+
+    def place_of(self, array: Array) -> Place | None:
+        if (mapping := mapping_of(array)) is None:
+            return None
+        return Place(self.number_of(mapping), len(mapping), array.ctypes.data - mapping.address)
+
+    def needs_copy(self, array: Array) -> bool:
+        return array.nbytes >= SHARED_BYTES and not array.dtype.hasobject and mapping_of(array) is None
+
+    def _define(self, shared: ModelInfo | arena.Mapping | Region) -> int:
+        value: object = shared
+        if not isinstance(shared, ModelInfo):
+            value = shared.opener()
+            try:
+                socket.send_fds(self._descriptors, [b"\0"], [shared.descriptor])
+            except OSError as failure:
+                raise Cause.UNAVAILABLE.error(f"the front end cannot be given its memory: {failure.strerror}") from None
+        number = self._numbers[id(shared)] = next(self._counter)
+        self._link.send(messages.Define(number, pickle.dumps(value), value is not shared))
+        self._link.send_once_freed(shared, messages.Forget(number))
+        weakref.finalize(shared, self._numbers.pop, id(shared)).atexit = False
+        return number
+
+
+class FrontEndLink(Link):
+    """Runs one front end's calls, each in a task, and sends it their results and the pool's orders."""
+
+    def __init__(
+        self,
+        services: Services,
+        descriptors: socket.socket,
+        inputs: ArenaReader,
+        in_flight: BytesInFlight,
+        order_all: Callable[[str], Awaitable[None]],
+    ) -> None:
+        """`inputs` reads the front end's share of the arena. `in_flight` has a column for this link alone."""
+        super().__init__(
+            {
+                messages.Infer: self._start_infer,
+                messages.Call: self._start_call,
+                messages.Cancel: self._cancel,
+                messages.Ended: self._record,
+                messages.Obeyed: self._obeyed,
+            }
+        )
+        self.in_flight = in_flight
+        self._services = services
+        self._inputs = inputs
+        self._order_all = order_all
+        self._sharing = sharing = _Sharing(self, descriptors, services.arena)
+        self._by_number: References = {ModelInfo: sharing.number_of, Region: sharing.number_of}
+        self._running: dict[int, tuple[asyncio.Task[None], RequestContext | None]] = {}
+        self._orders: dict[int, asyncio.Future[None]] = {}
+        self._order_ids = itertools.count()
+
+    def order(self, method: str, *arguments: object) -> asyncio.Future[None]:
+        """Call a method of the front end's `Orders`. The future also ends, without an error, if the process does."""
+        obeyed = self._loop.create_future()
+        if self.channel.closed.is_set():
+            obeyed.set_result(None)
+        else:
+            self._orders[order_id := next(self._order_ids)] = obeyed
+            self.send(messages.Order(order_id, method, pickle.dumps(arguments)))
+        return obeyed
+
+    def abandon(self) -> None:
+        """The process has ended. Cancel its requests, and let go of all that it held."""
+        while self._running:
+            task, context = self._running.popitem()[1]
+            task.cancel()
+            if context is not None:
+                context.reservation.hand_back()
+                self._services.recorder.record(context, CANCELLED)
+        for order_id in list(self._orders):
+            self._obeyed(messages.Obeyed(order_id))
+        self._lent.clear()
+        del self._inputs
+
+    def _obeyed(self, report: messages.Obeyed) -> None:
+        if (obeyed := self._orders.pop(report.id)).done():
+            return
+        if report.error:
+            obeyed.set_exception(SettingsError(report.error))
+        else:
+            obeyed.set_result(None)
+
+    def _start_infer(self, call: messages.Infer) -> None:
+        inputs, context = self.borrow(call.tensors, call.loan, self._inputs), self._open(call.context)
+        context.model = call.model
+        self._start(call.id, context.caller, context, self._infer, call, inputs)
+
+    def _start_call(self, call: messages.Call) -> None:
+        arrays = self.borrow(call.tensors, call.loan, self._inputs)
+        context = None if call.context is None else self._open(call.context)
+        caller = Caller(self._services.tenants.numbered.get(call.caller[0], NOBODY.tenant), call.caller[1])
+        self._start(call.id, caller, context, self._call, call, arrays)
+
+    def _start(self, call_id: int, caller: Caller, context: RequestContext | None, *work: Any) -> None:
+        task = self._loop.create_task(self._serve(call_id, caller, context, *work))
+        self._running[call_id] = task, context
+
+    def _open(self, given: messages.Context) -> RequestContext:
+        caller = Caller(self._services.tenants.numbered.get(given.tenant, NOBODY.tenant), given.client)
+        context = RequestContext(caller, given.opened_at)
+        context.reservation = ByteReservation.continuing(self.in_flight, caller, given.reserved)
+        context.deadline, context.timeout = given.deadline, given.timeout
+        context.has_own_timeout, context.priority = given.has_own_timeout, given.priority
+        context.stacked, context.known_id = given.stacked, given.known_id
+        if given.keep is not None:
+            context.keep = Residency[given.keep]
+        return context
+
+    async def _serve(
+        self,
+        call_id: int,
+        caller: Caller,
+        context: RequestContext | None,
+        run: Callable[..., Coroutine[Any, Any, None]],
+        call: object,
+        arrays: _Arrays,
+    ) -> None:
+        """The engine's loop is shared between tenants as a front end's is."""
+        tracing.current.set(context)
+        try:
+            await TURNS.run(caller, run(call, arrays, context), context, in_order=True)
+        except Exception as failure:
+            self._fail(call_id, to_client_error(failure))
+
+    async def _infer(self, call: messages.Infer, inputs: _Arrays, context: RequestContext) -> None:
+        self._tenant(call.context.tenant)
+        request = ModelRequest(call.model, call.version, inputs, call.outputs)
+        on_earlier = partial(self._respond, call.id) if call.streams else None
+        response = await self._services.engine.infer(request, context, on_earlier)
+        if response.kept_as is None and not context.reservation.is_counted:
+            self._respond(call.id, response)
+        else:
+            await self._return(call.id, response)
+
+    async def _call(self, call: messages.Call, arrays: _Arrays, context: RequestContext | None) -> None:
+        arguments, named, streams = loads(
+            call.arguments, arrays, {Tenant: self._tenant, RequestContext: lambda _: context}
+        )
+        if streams:
+            named["on_earlier"] = partial(self._respond, call.id)
+        if order := _ORDERED_BEFORE.get((call.service, call.method)):
+            await self._order_all(order)
+        try:
+            result = await getattr(getattr(self._services, call.service), call.method)(*arguments, **named)
+        finally:
+            if order := _ORDERED_AFTER.get((call.service, call.method)):
+                await self._order_all(order)
+        await self._return(call.id, result)
+
+    def _tenant(self, number: int) -> Tenant:
+        if (tenant := self._services.tenants.numbered.get(number)) is None:
+            raise Cause.UNAUTHENTICATED.error("the key is no longer one of this server's")
+        return tenant
+
+    def _respond(self, call_id: int, response: Response) -> None:
+        if call_id in self._running:
+            model = 0 if response.model is None else self._sharing.number_of(response.model)
+            tensors, loan = self.lend(response.outputs.items(), self._sharing)
+            outcome = self._finish(call_id) if response.final else None
+            waited, ran = response.queue_seconds, response.device_seconds
+            self.send(messages.Inferred(call_id, outcome, tensors, loan, model, waited, ran, response.stackable))
+
+    async def _return(self, call_id: int, result: object) -> None:
+        if isinstance(result, Response) and result.kept_as is None:
+            result.outputs = dict(await in_shared_memory(list(result.outputs.items()), self._sharing))
+            self._respond(call_id, result)
+            return
+        if isinstance(result, Response):  # its outputs stay here
+            kept: Any = {name: _MetaTensor(array) for name, array in result.outputs.items()}
+            result = replace(result, outputs=kept)
+        value, arrays = dumps(result, self._by_number)
+        shared = await in_shared_memory(arrays, self._sharing)
+        if call_id in self._running:
+            tensors, loan = self.lend(shared, self._sharing)
+            self.send(messages.Returned(call_id, self._finish(call_id), tensors, loan, value))
+
+    def _fail(self, call_id: int, error: OdlaError) -> None:
+        if call_id in self._running:
+            self.send(messages.Returned(call_id, self._finish(call_id), [], 0, pickle.dumps(error)))
+
+    def _cancel(self, cancel: messages.Cancel) -> None:
+        if (running := self._running.get(cancel.id)) is not None:
+            running[0].cancel()
+            self._fail(cancel.id, CANCELLED)
+
+    def _finish(self, call_id: int) -> messages.Outcome | None:
+        if (context := self._running.pop(call_id)[1]) is None:
+            return None
+        context.ended = True
+        return messages.Outcome(context.reservation.hand_back(), context.known_id, context.op)
+
+    def _record(self, ended: messages.Ended) -> None:
+        numbered = self._services.tenants.numbered
+        caller, trace, failure, text = loads(ended.context, (), {Tenant: lambda at: numbered.get(at, NOBODY.tenant)})
+        context = RequestContext(NOBODY if caller.tenant is NOBODY.tenant else caller, time.perf_counter())
+        context.restore(trace)
+        cause, was_cancelled = failure or (None, False)
+        error = CANCELLED if was_cancelled else None if cause is None else cause.error(text)
+        self._services.recorder.record_all(context, error, ended.seconds)

@@ -1,0 +1,124 @@
+"""What both ends of the link between the engine and a front end's process do: send messages, and lend tensors."""
+
+import asyncio
+import io
+import pickle
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from msgspec import Raw, Struct
+
+from tensorpier.protocol.tensors import Array
+from tensorpier_server.api.processes import messages
+from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES
+from tensorpier_server.ipc.messages import Channel
+from tensorpier_server.ipc.tensors import PackedTensor, SharedMemory, SharedMemoryReader, pack, unpack
+
+# For each type that is not pickled itself, what gives the key that stands for one of its objects.
+References: TypeAlias = Mapping[type, Callable[[Any], object]]
+
+
+class Link:
+    """One end of the socket. The messages of a turn of the event loop leave together, and arrive in order.
+
+    A tensor in shared memory is lent: its sender keeps it until the receiver has no view of it left.
+    """
+
+    def __init__(self, handlers: Mapping[type, Callable[[Any], None]]) -> None:
+        self.channel = Channel(self._receive, messages.open_envelope)
+        self._loop = asyncio.get_running_loop()
+        self._handlers = {**handlers, messages.Release: self._take_back}
+        self._outbox: list[Raw] = []
+        self._lent: dict[int, Array] = {}
+        self._loans = 0
+
+    def send(self, message: Struct) -> None:
+        self._outbox.append(Raw(messages.encode(message)))
+        if len(self._outbox) == 1:
+            self._loop.call_soon(self._flush)
+
+    def send_once_freed(self, watched: object, message: Struct, *kept_until_then: object) -> None:
+        weakref.finalize(watched, self._send_from_any_thread, message, *kept_until_then).atexit = False
+
+    def lend(self, tensors: Iterable[tuple[str, Array]], memory: SharedMemory) -> tuple[list[PackedTensor], int]:
+        """The tensors for a message, and the number of the first loan among them."""
+        in_use: list[Array] = []
+        packed, first = pack(tensors, memory, in_use), self._loans
+        if in_use:
+            self._lent.update(enumerate(in_use, first))
+            self._loans += len(in_use)
+        return packed, first
+
+    def borrow(self, tensors: Sequence[PackedTensor], loan: int, reader: SharedMemoryReader) -> list[tuple[str, Array]]:
+        arrays = []
+        for tensor in tensors:
+            arrays.append((tensor.name, array := unpack(tensor, reader)))
+            if tensor.place is not None:
+                self.send_once_freed(array, messages.Release(loan), reader)
+                loan += 1
+        return arrays
+
+    def _send_from_any_thread(self, message: Struct, *_: object) -> None:
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self.send, message)
+
+    def _flush(self) -> None:
+        outbox, self._outbox = self._outbox, []
+        self.channel.send(messages.Envelope(outbox))
+
+    def _receive(self, envelope: Any) -> None:
+        handlers = self._handlers
+        for message in envelope.messages:
+            handlers[type(message)](message)
+
+    def _take_back(self, release: messages.Release) -> None:
+        del self._lent[release.loan]
+
+
+async def in_shared_memory(tensors: Sequence[tuple[str, Array]], memory: SharedMemory) -> Sequence[tuple[str, Array]]:
+    """The same tensors. If much of them lies outside shared memory, a thread has copied that there."""
+    outside = {at for at, (_, array) in enumerate(tensors) if memory.needs_copy(array)}
+    if sum(tensors[at][1].nbytes for at in outside) < COPIED_ON_LOOP_BYTES:
+        return tensors
+    return await asyncio.to_thread(
+        lambda: [(name, memory.copy(array) if at in outside else array) for at, (name, array) in enumerate(tensors)]
+    )
+
+
+def dumps(value: object, references: References) -> tuple[bytes, list[tuple[str, Array]]]:
+    """A pickle of `value`, and the arrays in it, which travel beside the pickle."""
+    arrays: list[tuple[str, Array]] = []
+
+    def set_aside(array: Array) -> int:
+        arrays.append(("", array))
+        return len(arrays) - 1
+
+    def reducer(kind: type, key_of: Callable[[Any], object]) -> Callable[[Any], Any]:
+        return lambda each: (_resolve, (kind, key_of(each)))
+
+    pickler = pickle.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    # Unlike `persistent_id`, a dispatch table costs the other objects no call.
+    pickler.dispatch_table = {kind: reducer(kind, of) for kind, of in {**references, np.ndarray: set_aside}.items()}
+    pickler.dump(value)
+    return file.getvalue(), arrays
+
+
+def loads(pickled: bytes, arrays: Sequence[tuple[str, Array]], references: References) -> Any:
+    """`references` gives, for each type, what finds the object for a key."""
+    unpickler = _Unpickler(io.BytesIO(pickled))
+    unpickler.references = {**references, np.ndarray: lambda at: arrays[at][1]}
+    return unpickler.load()
+
+
+def _resolve(kind: type, key: object) -> object:
+    raise pickle.UnpicklingError(f"only `loads` can find the {kind.__name__} {key!r}")
+
+
+class _Unpickler(pickle.Unpickler):
+    references: References
+
+    def find_class(self, module: str, name: str) -> Any:
+        found, references = super().find_class(module, name), self.references
+        return (lambda kind, key: references[kind](key)) if found is _resolve else found
