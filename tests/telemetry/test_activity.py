@@ -1,10 +1,12 @@
 """The history of device time, on a given clock."""
 
+import random
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorpier_server.telemetry.activity import MAX_CALLERS, STEP_SECONDS, STEPS, Activities, Activity
+from tensorpier_server.telemetry.activity import MAX_CALLERS, STEP_SECONDS, STEPS, Activities, Activity, Latencies
 from tensorpier_server.tenants.tenant import Caller, Tenant, TenantPolicy
 
 ANONYMOUS = Tenant("anonymous", TenantPolicy(1, 1), keyed=False)
@@ -42,3 +44,14 @@ def test_callers_are_bounded_and_no_time_is_lost(bursts):
             sent += 1
     assert len(list(activities)) <= MAX_CALLERS + 1
     assert sum(step.device_seconds for each in activities for step in each.steps.values()) == pytest.approx(sent / 100)
+
+
+@given(st.lists(st.integers(0, 700), max_size=4), st.integers())
+def test_merged_latencies_are_the_latest_of_all(counts, seed):
+    ends, merged, everything = random.Random(seed).sample(range(sum(counts)), sum(counts)), Latencies(), []
+    for count in counts:
+        part = Latencies()
+        part.extend((end, end / 7) for end in sorted(ends.pop() for _ in range(count)))
+        merged.merge(part)
+        everything += part
+    assert list(merged) == sorted(everything)[-512:]

@@ -1,7 +1,13 @@
 """In process, as a real upload starts a worker of its own."""
 
+from hypothesis import given
+from hypothesis import strategies as st
+from prometheus_client.parser import text_string_to_metric_families
+
 from tensorpier_server.spec.jobs import Target
+from tensorpier_server.telemetry import text_format
 from tensorpier_server.telemetry.monitor import MAX_UPLOAD_NAMES, Monitor
+from tensorpier_server.telemetry.series import SECONDS, Histogram
 from tensorpier_server.tenants.tenant import Caller, Tenant, TenantPolicy
 
 
@@ -17,3 +23,20 @@ def test_each_tenants_uploads_get_a_bounded_number_of_names():
         assert len(charges) == MAX_UPLOAD_NAMES + 2
         assert (charges["(other uploads)"], charges["shared"]) == (100 - MAX_UPLOAD_NAMES, 1)
     assert len(monitor.batches) == 2 * (MAX_UPLOAD_NAMES + 1) + 1
+
+
+@given(st.text(st.characters() | st.sampled_from('\\n"\n{},=')), st.lists(st.floats(0, 100), min_size=1, max_size=5))
+def test_prometheus_reads_back_any_label_and_value(name, values):
+    seconds = Histogram(SECONDS)
+    seconds.add_each(values)
+    families = [
+        *text_format.counter("c", "A counter.", {(name,): values[0]}, ("target",)),
+        *text_format.histogram("h", "A histogram.", {(name,): seconds}, ("target",)),
+    ]
+    counter, histogram = text_string_to_metric_families(b"".join(families).decode())
+    *buckets, count, total = histogram.samples
+    written = name.encode(errors="backslashreplace").decode()
+    assert {sample.labels["target"] for sample in counter.samples + histogram.samples} == {written}
+    assert (counter.samples[0].value, count.value, total.value) == (values[0], len(values), seconds.total)
+    for bucket in buckets:
+        assert bucket.value == sum(value <= float(bucket.labels["le"]) for value in values)

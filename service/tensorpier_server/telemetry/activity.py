@@ -3,7 +3,7 @@
 import math
 import operator
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorpier_server.tenants.tenant import Caller
@@ -53,11 +53,12 @@ class Activity:
     def __init__(self, tenant: str, client: str) -> None:
         self.tenant = tenant
         self.client = client
-        self.steps: dict[int, Step] = {}  # by number; those in which it did nothing are left out
+        self.steps: dict[int, Step] = {}  # by time // STEP_SECONDS, without the idle ones
         self.latencies = Latencies()
         self.waits = Latencies()
 
     def step_at(self, moment: float) -> Step:
+        """The step that this time falls in. It is made if need be."""
         number = int(moment / STEP_SECONDS)
         if (step := self.steps.get(number)) is None:
             if len(self.steps) >= 2 * STEPS:
@@ -72,6 +73,16 @@ class Activity:
             self.step_at(now).device_seconds += within
             seconds, within, now = min(seconds - within, STEPS * STEP_SECONDS), STEP_SECONDS, now - STEP_SECONDS
         self.step_at(now).device_seconds += seconds
+
+    def merge(self, other: "Activity", now: float) -> None:
+        self.latencies.merge(other.latencies)
+        self.waits.merge(other.waits)
+        for number, step in other.steps.items():
+            if number >= now // STEP_SECONDS - STEPS:
+                total = self.step_at(number * STEP_SECONDS)
+                total.device_seconds += step.device_seconds
+                total.requests += step.requests
+                total.failures += step.failures
 
     def idle_steps(self, now: float) -> int:
         return int(now / STEP_SECONDS) - max(self.steps, default=-STEPS)
@@ -109,22 +120,7 @@ class Activities:
                 named = isinstance(key, tuple) and activity.client != OTHER_CALLERS
                 if named and activity.idle_steps(now) * STEP_SECONDS > _RECENT_SECONDS:
                     del self._by_key[key]
-                    rest = self._by_key.get((activity.tenant, OTHER_CALLERS))
-                    self._callers -= rest is not None
-                    parts = [activity] if rest is None else [activity, rest]
-                    self._by_key[activity.tenant, OTHER_CALLERS] = combined(activity.tenant, OTHER_CALLERS, parts, now)
+                    others = activity.tenant, OTHER_CALLERS
+                    self._callers -= others in self._by_key
+                    self._by_key.setdefault(others, Activity(*others)).merge(activity, now)
         return self._callers < MAX_CALLERS
-
-
-def combined(tenant: str, client: str, parts: Iterable[Activity], now: float) -> Activity:
-    whole = Activity(tenant, client)
-    for part in parts:
-        whole.latencies.merge(part.latencies)
-        whole.waits.merge(part.waits)
-        for number, step in part.steps.items():
-            if number >= now // STEP_SECONDS - STEPS:
-                total = whole.steps.setdefault(number, Step())
-                total.device_seconds += step.device_seconds
-                total.requests += step.requests
-                total.failures += step.failures
-    return whole

@@ -10,7 +10,7 @@ from tensorpier_server.tenants.tenant import Tenant
 # Of each kind, so that one tenant's bad uploads cannot push a worker's death out of sight.
 _KEPT = 20
 _LONGEST_MESSAGE = 500
-# Every caller feels these, and /v1/status counts them.
+# Kinds that every tenant may see: they affect all callers, and /v1/status counts them anyway.
 _PUBLIC = ("worker_death",)
 
 

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from tensorpier.protocol import __version__
-from tensorpier.protocol.overview import CallerActivity, ModelInMemory, Overview, Percentiles, TargetActivity
+from tensorpier.protocol.overview import CallerActivity, ModelInMemory, Percentiles, TargetActivity
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier_server.common.json_text import encode, encode_list
-from tensorpier_server.telemetry.activity import STEP_SECONDS, STEPS, Activity, Latencies, combined
+from tensorpier_server.telemetry.activity import STEP_SECONDS, STEPS, Activity, Latencies
 from tensorpier_server.telemetry.monitor import NO_TARGET
 from tensorpier_server.telemetry.series import Series
 from tensorpier_server.telemetry.state import ServerState
@@ -26,7 +26,7 @@ async def overview(state: ServerState, viewer: Tenant, reason: str) -> bytes:
     state.monitor.flush()
     only = None if state.may_see_all(viewer) else viewer
     now = time.perf_counter()
-    summary: Overview = {
+    document: dict[str, object] = {
         "version": __version__,
         "ready": not reason,
         "reason": reason,
@@ -38,11 +38,6 @@ async def overview(state: ServerState, viewer: Tenant, reason: str) -> bytes:
         "queued": state.scheduler.queued(only),
         "step_seconds": STEP_SECONDS,
         "devices": state.devices_in_use(with_load=only is None),
-        "tenants": [],
-        "callers": [],
-        "targets": [],
-        "models": [],
-        "faults": [],
     }
     long_lists: dict[str, Iterable[object]] = {
         "tenants": state.usage(viewer),
@@ -51,13 +46,12 @@ async def overview(state: ServerState, viewer: Tenant, reason: str) -> bytes:
         "models": _models(state, viewer),
         "faults": state.monitor.faults.latest(only),
     }
-    encoded = {name: msgspec.Raw(encode(value)) for name, value in summary.items()}
     for name, items in long_lists.items():
-        encoded[name] = msgspec.Raw(encode_list(await collect(map(encode, items))))
-    return encode(encoded)
+        document[name] = msgspec.Raw(encode_list(await collect(map(encode, items))))
+    return encode(document)
 
 
-def _callers(state: ServerState, only: Tenant | None, now: float) -> Iterator[CallerActivity]:
+def _callers(state: ServerState, only: Tenant | None, now: float) -> Iterator[CallerActivity | None]:
     activities = state.monitor.activities
     for tenant in [only] if only else list(state.tenants):
         if tenant.keyed:
@@ -66,11 +60,16 @@ def _callers(state: ServerState, only: Tenant | None, now: float) -> Iterator[Ca
         waiting: Counter[str] = Counter()
         for client, count in state.scheduler.queued_by_client(tenant).items():
             activity = activities.of(Caller(tenant, client), now)
-            activity.step_at(now)  # it is not away, though none of its requests may have ended yet
+            activity.step_at(now)  # a waiting client is listed, even if none of its requests has ended
             waiting[activity.client] += count
+            yield None
         own = [activity for activity in activities if activity.tenant == tenant.name]
         if only:  # on a server with keys, a caller without one does not learn the others' names
-            yield _caller(state, combined(tenant.name, "", own, now), waiting.total(), now)
+            together = Activity(tenant.name, "")
+            for activity in own:
+                together.merge(activity, now)
+                yield None
+            yield _caller(state, together, waiting.total(), now)
         else:
             yield from (_caller(state, each, waiting[each.client], now) for each in own if each.idle_steps(now) < STEPS)
 

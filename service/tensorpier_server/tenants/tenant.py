@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause, quoted
@@ -53,7 +54,7 @@ class Tenant:
 
     def may_call(self, model: str) -> bool:
         permitted = self.policy.models
-        return permitted is None or model in permitted or any(fnmatchcase(model, pattern) for pattern in permitted)
+        return permitted is None or model in permitted or any(fnmatchcase(model, glob) for glob in _globs(permitted))
 
     @property
     def memory_left(self) -> float:
@@ -73,6 +74,12 @@ class Tenant:
 
     def return_memory(self, size: int) -> None:
         self.memory_bytes -= size
+
+
+@lru_cache(1024)
+def _globs(permitted: tuple[str, ...]) -> list[str]:
+    """The patterns among these names. A listing checks every model, so plain names must not be matched one by one."""
+    return [name for name in permitted if not set(name).isdisjoint("*?[")]
 
 
 class Caller(NamedTuple):

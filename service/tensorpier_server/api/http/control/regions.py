@@ -4,7 +4,7 @@ from fastapi import FastAPI, Request, Response
 
 from tensorpier_server.api.http import bodies
 from tensorpier_server.api.http.control.documents import json_response
-from tensorpier_server.api.http.control.requests import Done, caller_of
+from tensorpier_server.api.http.control.requests import Done, body_of, caller_of
 from tensorpier_server.api.regions import Regions, RegionStatus
 from tensorpier_server.common.json_text import encode
 
@@ -22,7 +22,7 @@ def add_region_routes(app: FastAPI, regions: Regions) -> None:
     @app.post(f"{_ONE}/register", tags=["shared memory"])
     async def register_region(region: str, request: Request) -> Done:
         """Fails with 501 unless the server has the setting `system_shared_memory`."""
-        body = bodies.parse(await request.body(), bodies.RegisterRequest)
+        body = await body_of(request, bodies.RegisterRequest)
         await regions.register(caller_of(request), region, body.key, body.offset, body.byte_size)
         return {}
 
