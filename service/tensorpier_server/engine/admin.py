@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from tensorpier.protocol import __version__
 from tensorpier.protocol.documents import DeviceInUse, ModelMetadata, ServerStatus, UploadTicket
 from tensorpier.protocol.errors import Cause
-from tensorpier_server.common.json_text import encode
+from tensorpier_server.common.json_text import encode, encode_each
 from tensorpier_server.engine.submitter import JobSubmitter
 from tensorpier_server.registry.config_syntax import parse_json
 from tensorpier_server.registry.model import Model, label_for
@@ -118,7 +118,7 @@ class Admin:
         return self._state.devices_in_use(with_load=tenant.policy.admin)
 
     async def usage(self, tenant: Tenant) -> list[bytes]:
-        return await _encode_each(self._state.usage(tenant))
+        return await collect(encode_each(self._state.usage(tenant)))
 
     async def overview(self, tenant: Tenant) -> bytes:
         return await overview(self._state, tenant, self._why_not_ready())
@@ -153,11 +153,11 @@ class Admin:
         return self._configs.get(model, model.target.max_batch_size, model.config)
 
     async def statistics(self, tenant: Tenant, name: str, version: str) -> list[bytes]:
-        return await _encode_each(self._models.statistics(tenant, name, version))
+        return await collect(encode_each(self._models.statistics(tenant, name, version)))
 
     async def index(self, tenant: Tenant, ready_only: bool) -> list[bytes]:
         await self._models.repository.discover()
-        return await _encode_each(self._models.index(tenant, ready_only))
+        return await collect(encode_each(self._models.index(tenant, ready_only)))
 
     async def load(self, tenant: Tenant, name: str, config_json: str | None, files: Mapping[str, bytes]) -> None:
         """With `files` it is an upload. Without, it loads the tenant's upload of this name, or the operator's."""
@@ -215,10 +215,6 @@ class Admin:
 
     def _why_not_serving(self) -> str:
         return _SHUTTING_DOWN if self._drain.draining else self._workers.why_not_serving()
-
-
-async def _encode_each(items: Iterable[object]) -> list[bytes]:
-    return await collect(map(encode, items))
 
 
 def _metadata(model: Model, name: str, versions: Iterable[str]) -> ModelMetadata:

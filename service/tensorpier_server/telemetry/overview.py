@@ -10,7 +10,7 @@ import msgspec
 from tensorpier.protocol import __version__
 from tensorpier.protocol.overview import CallerActivity, ModelInMemory, Percentiles, TargetActivity
 from tensorpier.protocol.statuses import OdlaStatus
-from tensorpier_server.common.json_text import encode, encode_list
+from tensorpier_server.common.json_text import encode, encode_each, encode_list
 from tensorpier_server.telemetry.activity import STEP_SECONDS, STEPS, Activity, Latencies
 from tensorpier_server.telemetry.monitor import NO_TARGET
 from tensorpier_server.telemetry.series import Series
@@ -47,7 +47,7 @@ async def overview(state: ServerState, viewer: Tenant, reason: str) -> bytes:
         "faults": state.monitor.faults.latest(only),
     }
     for name, items in long_lists.items():
-        document[name] = msgspec.Raw(encode_list(await collect(map(encode, items))))
+        document[name] = msgspec.Raw(encode_list(await collect(encode_each(items))))
     return encode(document)
 
 
