@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import socket
 import time
 from types import SimpleNamespace
 
@@ -10,11 +11,11 @@ import grpc
 import pytest
 
 from tensorpier.protocol import inference_pb as pb
-from tensorpier_server.api.grpc import inference_service
-from tensorpier_server.api.grpc.calls import unary_handlers
-from tensorpier_server.api.grpc.streams import Streams
+from tensorpier_server.api.grpc.server import GrpcServer
+from tensorpier_server.api.tensor_calls import TensorCalls
 from tensorpier_server.engine.responses import ResponseStream
 from tensorpier_server.tenants.in_flight import BytesInFlight
+from tensorpier_server.tenants.tally import Tallies
 from tests.scheduler.simulation import caller
 
 
@@ -32,21 +33,17 @@ async def context_of_a_call(method, grpc_seconds, own_seconds):
         record=lambda *_: None,
         max_request=1000,
         in_flight=BytesInFlight(1000),
+        tally=Tallies().named,
     )
-    service, described = inference_service.InferenceService(engine, None, None), inference_service.SERVICE
-    handlers = unary_handlers(engine, described, service.methods())
-    handlers |= Streams(engine).handlers(described, service.stream_methods())
-    path = f"/{described.full_name}/{method}"
-    server = grpc.aio.server(
-        handlers=[grpc.method_handlers_generic_handler(described.full_name, {method: handlers[path]})]
-    )
-    port = server.add_insecure_port("127.0.0.1:0")
-    await server.start()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address, path = f"127.0.0.1:{free.getsockname()[1]}", f"/inference.GRPCInferenceService/{method}"
+    server = GrpcServer(TensorCalls(engine), None, None, None, address, False, None)
+    await server.open()
     request = pb.ModelInferRequest(parameters={"timeout": {"int64_param": own_seconds * 10**6}})
-    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+    async with grpc.aio.insecure_channel(address) as channel:
         with contextlib.suppress(grpc.aio.AioRpcError):
             [_ async for _ in channel.stream_stream(path)(iter([request.SerializeToString()]), timeout=grpc_seconds)]
-    await server.stop(None)
+    await server.close(0)
     (context,) = seen
     return context
 

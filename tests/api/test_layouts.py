@@ -81,7 +81,7 @@ def test_grpc_requests_decode_as_without_the_cache(tensors, random):
             return str(refusal)
 
     async def compare():
-        cached, direct = CachingDecoder(on_heap).decode, partial(decode_open, stage=on_heap)
+        cached, direct = CachingDecoder(on_heap, 2**20).decode, partial(decode_open, stage=on_heap, max_request=2**20)
         inputs = [{"name": how, "datatype": element.name, "shape": shape} for element, shape, how in tensors]
         sizes = [np.zeros(shape, element.dtype).nbytes for element, shape, _ in tensors]
         for raw in (map(bytes, sizes), *(map(random.randbytes, each) for each in (sizes, sizes[::-1], sizes[1:]))):

@@ -1,14 +1,50 @@
 """What a connection to either front end may take."""
 
+import heapq
 import resource
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Protocol, TypeVar
 
 MAX_HEAD_BYTES = 64 * 1024
 HANDSHAKE_SECONDS = 10
 # Longer than client pools keep an idle connection, so that they close it and we do not.
 IDLE_SECONDS = 120
 _MOST_CONNECTIONS = 16384
+# Choosing looks at every connection, so several go each time: this part of the limit, but few enough for one turn.
+_DROPPED_PART, _MOST_DROPPED = 16, 64
+
+
+class _Connection(Protocol):
+    @property
+    def tenant(self) -> str:
+        """Its name, or "" for all connections that have shown no key."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    @property
+    def active_at(self) -> float: ...
+
+
+_Kind = TypeVar("_Kind", bound=_Connection)
 
 
 def most_connections() -> int:
     """The limit for one front end. With both full, descriptors are left to restart a worker or load a model."""
     return min(_MOST_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 8)
+
+
+def largest_crowd(connections: Iterable[_Kind]) -> list[_Kind]:
+    """The connections of the tenant that has most."""
+    by_tenant = defaultdict(list)
+    for connection in connections:
+        by_tenant[connection.tenant].append(connection)
+    return max(by_tenant.values(), key=len, default=[])
+
+
+def connections_to_drop(connections: Iterable[_Kind], limit: int) -> list[_Kind]:
+    """Those that make way at the limit: the quietest of the tenant that has most, and idle ones first."""
+    crowd = largest_crowd(connections)
+    count = 1 + min(_MOST_DROPPED, min(limit, len(crowd)) // _DROPPED_PART)
+    return heapq.nsmallest(count, crowd, key=lambda one: (one.busy, one.active_at))

@@ -9,13 +9,11 @@ from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.api import rules, tensor_calls
+from tensorpier_server.api.grpc.tensor_codec import read_raw
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.api.tensor_calls import TensorCalls
 from tensorpier_server.engine.messages import Response
 from tensorpier_server.tenants.request_context import RequestContext
-
-# These have their values checked as they are read.
-_CHECKED = (ElementType.BYTES, ElementType.BOOL)
 
 
 class DetachedReply(NamedTuple):
@@ -57,12 +55,9 @@ class DetachedCall:
         if tensor.resident:
             return tensor.name, tensor.resident
         element = ElementType.named(tensor.datatype)
-        heavy = element in _CHECKED and tensor.size > LOOP_BYTES
         # A view of the array itself can be traced to its region, and so is not copied for the worker.
         source: Any = room.data if element is ElementType.BYTES else room
-        array = await off_loop_if(
-            heavy, self._context.caller, tensors.from_raw, label, element, tensor.shape[:], source
-        )
+        array = await read_raw(label, element, tensor.shape[:], source, self._context, self._calls.engine.max_request)
         return tensor.name, array
 
 

@@ -1,6 +1,5 @@
 """The calls of `tensorpier.v1` that carry tensors, whether they come alone, in a pipeline, in chunks or locally."""
 
-import time
 from collections.abc import Sequence
 from functools import partial
 from typing import TypeAlias
@@ -25,7 +24,7 @@ def request_in(call: pb.TensorCall, context: RequestContext) -> Request:
     if (kind := call.WhichOneof("call")) is None:
         raise Cause.BAD_REQUEST.error("the call is none of infer, run_op, put and read")
     if 0 < call.timeout_seconds < LONGEST_TIMEOUT_SECONDS:
-        context.set_timeout(call.timeout_seconds, time.perf_counter())
+        rules.set_timeout(context, call.timeout_seconds)
     context.model, context.op = call.infer.model_name, call.run_op.op
     request: Request = getattr(call, kind)
     return request
@@ -59,7 +58,8 @@ class TensorCalls:
     async def run_inline(self, request: Request, context: RequestContext) -> Response:
         """Run a call whose tensors are inside its message."""
         stage = partial(self.engine.allocate, to_keep=isinstance(request, pb.PutTensorsRequest))
-        return await self.run(request, await tensor_codec.decode(inputs_of(request), context, stage), context)
+        inputs = await tensor_codec.decode(inputs_of(request), context, stage, self.engine.max_request)
+        return await self.run(request, inputs, context)
 
 
 def failure_of(error: OdlaError, context: RequestContext) -> pb.Failure:

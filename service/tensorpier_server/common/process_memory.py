@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 
 BUSY_SLACK_BYTES = 512 * 1024 * 1024
 # Runs of ever different sizes leave idle regions in an arena, so a busy worker creeps up.
@@ -35,6 +36,24 @@ def private_bytes(pid: int) -> int:
     except (FileNotFoundError, ProcessLookupError):
         return 0
     return (resident - shared) * mmap.PAGESIZE
+
+
+class _Mallinfo2(ctypes.Structure):
+    _fields_ = (("_", ctypes.c_size_t * 4), ("mapped", ctypes.c_size_t), ("__", ctypes.c_size_t * 2),
+                ("allocated", ctypes.c_size_t), ("___", ctypes.c_size_t * 2))  # fmt: skip
+
+
+_mallinfo2 = getattr(ctypes.PyDLL(None), "mallinfo2", None)
+if _mallinfo2 is not None:
+    _mallinfo2.restype = _Mallinfo2
+
+
+def heap_bytes() -> int:
+    """What this process has taken with malloc and not freed. Before glibc 2.33, its private resident memory."""
+    if _mallinfo2 is None:
+        return private_bytes(os.getpid())
+    figures = _mallinfo2()
+    return int(figures.mapped + figures.allocated)
 
 
 def return_free_pages() -> None:

@@ -30,6 +30,7 @@ class RequestContext:
     under_way = False  # an earlier job of it has run, so the next is not refused and goes before its client's new work
     reservation = UNCOUNTED
     payloads: list[memoryview] | None = None  # the tensors' bytes of a large gRPC message, until they are staged
+    decoded_bytes = 0  # what its gRPC inputs take beyond their wire form: typed contents, and strings as objects
 
     # The trace, for the metrics and the log.
     frontend = route = ""

@@ -14,6 +14,7 @@ from tensorpier_server.tenants.tenant import Caller, Tenant
 TallyName: TypeAlias = Literal[
     "bytes admitted",
     "bytes overdrawn",
+    "grpc bytes buffered",
     "local connections",
     "local buffer bytes",
 ]
@@ -56,6 +57,10 @@ class Tally:
     @property
     def total(self) -> int:
         return sum(self._totals)
+
+    @property
+    def writers(self) -> int:
+        return self._columns
 
     @property
     def keyless(self) -> int:

@@ -3,7 +3,7 @@
 import math
 import reprlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -79,7 +79,7 @@ def require_size(label: str, element: ElementType, shape: Sequence[int], size: i
 def from_raw(label: str, element: ElementType, shape: Sequence[int], raw: Buffer) -> Array:
     """The tensor in `raw`, without a copy for fixed-size types. `label` names it in errors."""
     if element is ElementType.BYTES:
-        return string_tensor(label, shape, _split_strings(label, raw, string_count(label, shape)))
+        return string_tensor(label, shape, list(split_strings(label, raw, string_count(label, shape))))
     require_size(label, element, shape, len(raw))
     array: Array = np.ndarray(shape, element.dtype, raw)
     if element is ElementType.BOOL and array.size and array.view(np.uint8).max() > 1:
@@ -99,18 +99,18 @@ def to_raw(array: Array) -> memoryview:
     return array.ravel().view(np.uint8).data
 
 
-def _split_strings(label: str, raw: Buffer, count: int) -> list[bytes]:
-    strings: list[bytes] = []
-    position = 0
+def split_strings(label: str, raw: Buffer, count: int) -> Iterator[bytes]:
+    """The strings in a raw BYTES tensor, which may hold no more than `count`."""
+    position = found = 0
     while position < len(raw):
-        if len(strings) == count:
+        if found == count:
             raise Cause.BAD_SHAPE.error(f"{label} has {len(raw) - position} bytes left after its {count} strings")
         start = position + _LENGTH.size
         position = start + int.from_bytes(raw[position:start], "little")
         if position > len(raw):
             raise Cause.BAD_REQUEST.error(
-                f"{label}: the length prefix of string {len(strings)} runs past the {len(raw)} bytes of data; "
+                f"{label}: the length prefix of string {found} runs past the {len(raw)} bytes of data; "
                 "each string is a 4-byte little-endian length, then its bytes"
             )
-        strings.append(bytes(raw[start:position]))
-    return strings
+        found += 1
+        yield bytes(raw[start:position])

@@ -1,18 +1,15 @@
 """`tensorpier.v1.Accelerator`: every element type, ops, resident tensors, uploads, usage and devices."""
 
-import asyncio
-
-import grpc
-
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol.tensors import MAX_INLINE_BYTES
 from tensorpier_server.api import rules, tensor_calls
 from tensorpier_server.api.detached import detach
 from tensorpier_server.api.grpc import tensor_codec
-from tensorpier_server.api.grpc.calls import Method, Rpc, sender_of
+from tensorpier_server.api.grpc.calls import Call, Method
 from tensorpier_server.api.grpc.listings import Listings
 from tensorpier_server.api.grpc.replies import SerializedReply, chunk_messages, tensors_reply
 from tensorpier_server.api.local.passes import LocalPasses
+from tensorpier_server.api.staging import on_heap
 from tensorpier_server.api.tensor_calls import TensorCalls, op_call_in
 from tensorpier_server.engine.admin import Admin
 from tensorpier_server.registry.upload_files import MAX_FILES, File
@@ -51,77 +48,74 @@ class AcceleratorService:
             **Listings(self._admin).accelerator_methods(),
         }
 
-    async def _status(self, request: object, rpc: Rpc, context: RequestContext) -> pb.StatusResponse:
+    async def _status(self, request: object, call: Call, context: RequestContext) -> pb.StatusResponse:
         return pb.StatusResponse(**await self._admin.status())
 
-    async def _run(self, request: tensor_calls.Request, rpc: Rpc, context: RequestContext) -> SerializedReply:
+    async def _run(self, request: tensor_calls.Request, call: Call, context: RequestContext) -> SerializedReply:
         return await tensors_reply(await self._calls.run_inline(request, context), context.caller)
 
-    async def _call(self, call: pb.TensorCall, rpc: Rpc, context: RequestContext) -> SerializedReply:
+    async def _call(self, request: pb.TensorCall, call: Call, context: RequestContext) -> SerializedReply:
         """It is served as unary, which sends the last message and the status together. Any others are written first."""
-        response = await self._calls.run_inline(tensor_calls.request_in(call, context), context)
+        response = await self._calls.run_inline(tensor_calls.request_in(request, context), context)
         if response.kept_as is not None or size_of(response.outputs) <= MAX_INLINE_BYTES:
             return await tensors_reply(response, context.caller, pb.TransferResponse.TENSORS_FIELD_NUMBER)
         head, parts = await detach(response, context)
         message = pb.TransferResponse(tensors=head).SerializeToString()
-        try:
-            for following in chunk_messages(pb.TransferResponse.CHUNK_FIELD_NUMBER, parts):
-                await rpc.write(message)
-                message = following
-        except grpc.aio.InternalError:  # the client left during a write
-            raise asyncio.CancelledError from None
+        for following in chunk_messages(pb.TransferResponse.CHUNK_FIELD_NUMBER, parts):
+            await call.write(message)
+            message = following
         return SerializedReply(message)
 
     async def _offer_local(
-        self, request: pb.OfferLocalRequest, rpc: Rpc, context: RequestContext
+        self, request: pb.OfferLocalRequest, call: Call, context: RequestContext
     ) -> pb.OfferLocalResponse:
-        return pb.OfferLocalResponse(**self._passes.offer(context.caller, sender_of(rpc)[0], request.host))
+        return pb.OfferLocalResponse(**self._passes.offer(context.caller, call.authorization, request.host))
 
-    async def _op_shapes(self, request: pb.OpRequest, rpc: Rpc, context: RequestContext) -> pb.OpShapesResponse:
+    async def _op_shapes(self, request: pb.OpRequest, call: Call, context: RequestContext) -> pb.OpShapesResponse:
         rules.limit_tensors(request.inputs)
         given = [tensor.shape[:] for tensor in request.inputs]
         shapes = await self._engine.op_shapes(op_call_in(request), given, context)
         return pb.OpShapesResponse(shapes=[{"dims": shape} for shape in shapes])
 
-    async def _op_dtypes(self, request: pb.OpRequest, rpc: Rpc, context: RequestContext) -> pb.OpDtypesResponse:
+    async def _op_dtypes(self, request: pb.OpRequest, call: Call, context: RequestContext) -> pb.OpDtypesResponse:
         rules.limit_tensors(request.inputs)
         given = [tensor.datatype for tensor in request.inputs]
         return pb.OpDtypesResponse(datatypes=await self._engine.op_datatypes(op_call_in(request), given, context))
 
-    async def _free(self, request: pb.ById, rpc: Rpc, context: RequestContext) -> pb.Done:
+    async def _free(self, request: pb.ById, call: Call, context: RequestContext) -> pb.Done:
         await self._engine.free_tensor(context.caller.tenant, request.id)
         return pb.Done()
 
     async def _renew(
-        self, request: pb.RenewTensorsRequest, rpc: Rpc, context: RequestContext
+        self, request: pb.RenewTensorsRequest, call: Call, context: RequestContext
     ) -> pb.RenewTensorsResponse:
         return pb.RenewTensorsResponse(**await self._engine.renew(context.caller.tenant, request.ids[:]))
 
     async def _create_computation(
-        self, request: pb.CreateComputationRequest, rpc: Rpc, context: RequestContext
+        self, request: pb.CreateComputationRequest, call: Call, context: RequestContext
     ) -> pb.CreateComputationResponse:
-        constants = await tensor_codec.decode(request.constants, context)
+        constants = await tensor_codec.decode(request.constants, context, on_heap, self._engine.max_request)
         created = await self._engine.create_computation(request.computation_json.encode(), constants, context)
         return pb.CreateComputationResponse(**created)
 
-    async def _free_computation(self, request: pb.ById, rpc: Rpc, context: RequestContext) -> pb.Done:
+    async def _free_computation(self, request: pb.ById, call: Call, context: RequestContext) -> pb.Done:
         await self._engine.free_computation(context.caller.tenant, request.id)
         return pb.Done()
 
     async def _begin_upload(
-        self, request: pb.BeginUploadRequest, rpc: Rpc, context: RequestContext
+        self, request: pb.BeginUploadRequest, call: Call, context: RequestContext
     ) -> pb.BeginUploadResponse:
         files = [File(file.path, file.size) for file in request.files[: MAX_FILES + 1]]
         return pb.BeginUploadResponse(**await self._admin.begin_upload(context.caller.tenant, request.name, files))
 
-    async def _write_upload(self, request: pb.WriteUploadRequest, rpc: Rpc, context: RequestContext) -> pb.Done:
+    async def _write_upload(self, request: pb.WriteUploadRequest, call: Call, context: RequestContext) -> pb.Done:
         await self._admin.write_upload(context.caller.tenant, request.id, request.file, request.offset, request.data)
         return pb.Done()
 
-    async def _finish_upload(self, request: pb.ById, rpc: Rpc, context: RequestContext) -> pb.Done:
+    async def _finish_upload(self, request: pb.ById, call: Call, context: RequestContext) -> pb.Done:
         await self._admin.finish_upload(context.caller.tenant, request.id)
         return pb.Done()
 
-    async def _cancel_upload(self, request: pb.ById, rpc: Rpc, context: RequestContext) -> pb.Done:
+    async def _cancel_upload(self, request: pb.ById, call: Call, context: RequestContext) -> pb.Done:
         await self._admin.cancel_upload(context.caller.tenant, request.id)
         return pb.Done()

@@ -1,27 +1,28 @@
-"""What every gRPC call goes through: its key, the size limits, parsing, and the status in the trailing metadata."""
+"""A gRPC call: its sender, its messages as bytes, and its status in the trailing metadata."""
 
+import asyncio
+import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from functools import lru_cache
-from typing import Any, Protocol, TypeAlias
-from urllib.parse import unquote
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import grpc
-from google.protobuf import message_factory
-from google.protobuf.descriptor import ServiceDescriptor
-from google.protobuf.message import DecodeError, Message
 
 from tensorpier.protocol import headers
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.statuses import OdlaStatus
-from tensorpier_server.api.grpc.message_fields import cut_payloads
+from tensorpier_server.api import inflating
+from tensorpier_server.api.grpc.connections import Connection
 from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.engine.engine import Engine
+from tensorpier_server.tenants.in_flight import UNCOUNTED
 from tensorpier_server.tenants.request_context import RequestContext
+from tensorpier_server.tenants.tenant import NOBODY
+from tensorpier_server.tenants.turns import TURNS
 
 Rpc: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
-Metadata: TypeAlias = Iterable[tuple[str, Any]] | None
+Metadata: TypeAlias = Iterable[tuple[str, Any]]
 
 
 class Reply(Protocol):
@@ -30,7 +31,7 @@ class Reply(Protocol):
     def SerializeToString(self) -> bytes: ...
 
 
-Method: TypeAlias = Callable[[Any, Rpc, RequestContext], Awaitable[Reply]]
+Method: TypeAlias = Callable[[Any, "Call", RequestContext], Awaitable[Reply]]
 
 SUCCESS = ((headers.ODLA_STATUS, OdlaStatus.SUCCESS.wire_name),)
 # Clients drop metadata over 8 KiB, and escaping can triple the text.
@@ -42,61 +43,172 @@ _OPEN_METHODS = (
     "/grpc.reflection.",
 )
 _PROBE_METHODS = (*_OPEN_METHODS, "/tensorpier.v1.Accelerator/Status", "/tensorpier.v1.Accelerator/Overview")
+# The library would inflate on the event loop, with nothing counted. Told not to, it does not say which messages are
+# compressed, but no request of ours begins with these bytes.
+_ENCODINGS = {b"\x1f": "gzip", b"\x78": "deflate"}
 
 
-def is_open(method: str) -> bool:
-    """Health checks and the description of the API need no key."""
-    return method.startswith(_OPEN_METHODS)
+class Handler(NamedTuple):
+    """What serves one method. A unary one returns its reply, which is then sent together with the status."""
+
+    serve: Callable[["Call"], Awaitable[bytes | None]]
+    is_unary: bool
 
 
-def credentials_in(metadata: Metadata) -> tuple[bytes, str]:
-    """The authorization and the client's name, each empty if it is not there."""
-    authorization, client = "", ""
-    for key, value in metadata or ():
-        if key == "authorization":
-            authorization = value
-        elif key == headers.CLIENT:
-            client = value
-    return authorization.encode(), client
+class Route(NamedTuple):
+    """What a method's path says about its calls."""
+
+    path: str
+    is_open: bool  # it needs no key, as health checks and the description of the API do not
+    is_probe: bool
+    is_unary: bool
+
+    @classmethod
+    def of(cls, path: str, is_unary: bool) -> "Route":
+        return cls(path, path.startswith(_OPEN_METHODS), path.startswith(_PROBE_METHODS), is_unary)
 
 
-def sender_of(rpc: Rpc, metadata: Metadata = None) -> tuple[bytes, str]:
-    """The authorization, and the client's name or else its host. The library builds the metadata anew when asked."""
-    authorization, client = credentials_in(metadata or rpc.invocation_metadata())
-    return authorization, client or host_of(rpc.peer())
+class Call:
+    """One call, unary or streaming, from its headers until its status has left."""
 
+    # Most calls keep these defaults, so they are the class's.
+    caller = NOBODY  # until its key is checked
+    authorization = b""
+    given_id = ""
+    is_reading = False  # the library may be buffering a whole message for it, and not just a flow-control window
+    is_served = True  # its handler has not returned
+    awaits_message = True  # false once a unary call has its one message
+    retained_bytes = 0  # of a message that it has read, and that no request has reserved
+    read_deadline = float("inf")
+    refusal: OdlaError | None = None  # why it was aborted
+    slot: asyncio.Future[None] | None = None  # what it waits for before it may read
+    _aborting: asyncio.Task[None] | None = None
 
-@lru_cache(1024)
-def host_of(peer: str) -> str:
-    """A peer reads ipv4:127.0.0.1:5000 or ipv6:%5B::1%5D:5000."""
-    return unquote(peer.partition(":")[2].rpartition(":")[0]).strip("[]")
+    def __init__(self, engine: Engine, rpc: Rpc, route: Route, metadata: Metadata, connection: Connection) -> None:
+        self.engine, self.rpc, self.route, self.metadata, self.connection = engine, rpc, route, metadata, connection
+        self.client = connection.peer[0]
+        for key, value in metadata:
+            if key == "authorization":
+                self.authorization = value.encode()
+            elif key == headers.CLIENT:
+                self.client = value or connection.peer[0]
+            elif key == headers.REQUEST_ID:
+                self.given_id = self.given_id or value
 
+    def open_scope(self) -> RequestScope:
+        return RequestScope(self.engine, "grpc", self.route.path, self.given_id, self.route.is_probe)
 
-def request_id_in(metadata: Metadata) -> str:
-    for key, value in metadata or ():
-        if key == headers.REQUEST_ID:
-            return str(value)
-    return ""
+    def admit(self, scope: RequestScope, size: int) -> None:
+        scope.admit(self.authorization, self.client, size)
 
+    def apply_deadline(self, context: RequestContext) -> None:
+        """Give the request the deadline that the client set on its call, if any."""
+        if (seconds := self.rpc.time_remaining()) is not None:
+            context.set_timeout(seconds, time.perf_counter())
 
-def open_scope(engine: Engine, method: str, metadata: Metadata) -> RequestScope:
-    return RequestScope(engine, "grpc", method, request_id_in(metadata), method.startswith(_PROBE_METHODS))
+    async def read(self) -> bytes | None:
+        """The next message as it came, or None after the last.
 
+        The library never frees a message whose read is cancelled as it completes. So this must not be awaited inside
+        `RequestScope.run`, which can delay a cancellation, nor under a timeout; see `receive` and `abort`.
+        """
+        if not self.is_served:
+            return None
+        self.is_reading = True
+        try:
+            wire: Any = await self.rpc.read()
+        except grpc.aio.BaseError:  # it has been aborted, or has ended
+            wire = None
+        finally:
+            self.is_reading = False
+        if self.refusal is not None:
+            raise self.refusal
+        if not isinstance(wire, bytes):
+            return None
+        self.connection.accounted_bytes += len(wire)
+        if len(wire) > LOOP_BYTES and self.route.is_open:
+            raise Cause.TOO_LARGE.error(f"the message is {len(wire)} bytes; this method's limit is {LOOP_BYTES}")
+        return wire
 
-def apply_deadline(rpc: Rpc, context: RequestContext) -> None:
-    """Give the request the deadline that the client set on its call, if any."""
-    if (seconds := rpc.time_remaining()) is not None:
-        context.set_timeout(seconds, time.perf_counter())
+    async def receive(self) -> bytes | None:
+        """The next message, inflated. This costs a task, but may be cancelled at any time."""
+        try:
+            wire = await asyncio.shield(asyncio.create_task(self._read_and_retain()))
+        finally:
+            self.retained_bytes = 0
+        return await self.inflate(wire) if wire and self.is_compressed(wire) else wire
 
+    async def _read_and_retain(self) -> bytes | None:
+        """The reader may have to wait for its turn before it takes the message."""
+        wire = await self.read()
+        self.retained_bytes = len(wire or b"")
+        return wire
 
-def parse(request_class: type[Message], wire: bytes, context: RequestContext | None = None) -> Message:
-    """With a `context`, the tensors' bytes of a large message are not copied, but left in its `payloads`."""
-    if context is not None and len(wire) > LOOP_BYTES:
-        wire, context.payloads = cut_payloads(request_class, wire)
-    try:
-        return request_class.FromString(wire)
-    except DecodeError as failure:
-        raise Cause.BAD_REQUEST.error(f"the request is not a valid message: {failure}") from None
+    @staticmethod
+    def is_compressed(wire: bytes) -> bool:
+        return wire[:1] in _ENCODINGS
+
+    async def inflate(self, wire: bytes) -> bytes:
+        """A compressed message's bytes are reserved as they inflate. The caller must admit the result at once."""
+        encoding = _ENCODINGS[wire[:1]]
+        if self.route.is_open:
+            return await inflating.inflate(wire, encoding, LOOP_BYTES, UNCOUNTED)
+        self.admit(scope := self.open_scope(), len(wire))
+        try:
+            return await inflating.inflate(wire, encoding, self.engine.max_request, scope.context.reservation)
+        finally:
+            scope.context.reservation.release()
+
+    async def inflate_in_turns(self, wire: bytes) -> bytes:
+        """`inflate`, for a caller that is not running in turns already."""
+        self.retained_bytes += len(wire)
+        try:
+            return await TURNS.run(self.caller, self.inflate(wire))
+        finally:
+            self.retained_bytes -= len(wire)
+
+    async def write(self, message: bytes) -> None:
+        try:
+            if not self.is_served:
+                raise asyncio.CancelledError
+            await self.rpc.write(message)
+        except grpc.aio.BaseError:
+            # The client has left, or the call was aborted. After any other exception the library would log an error.
+            raise asyncio.CancelledError from None
+
+    def report(self, error: OdlaError, context: RequestContext) -> None:
+        """Set the status that is sent when the handler returns."""
+        self.rpc.set_code(grpc.StatusCode[error.cause.grpc_code])
+        self.rpc.set_details(text_of(error))
+        self.rpc.set_trailing_metadata((*status_of(error), (headers.REQUEST_ID, context.id)))
+
+    async def refuse(self, scope: RequestScope, failure: Exception) -> None:
+        """Fail a request in its sender's turn, since refusals can be a flood too."""
+
+        async def fail() -> None:
+            self.report(scope.fail(failure), scope.context)
+
+        await TURNS.run(self.caller, fail())
+
+    def abort(self, error: OdlaError) -> None:
+        """End the call from outside its handler, whose read then raises `error`. The library drops what it buffered."""
+        if self.refusal is None and self.is_served:
+            self.refusal, self._aborting = error, asyncio.create_task(self._abort(error))
+            if self.slot is not None and not self.slot.done():
+                self.slot.set_exception(error)
+
+    async def aborted(self) -> None:
+        """Wait until the status of an aborted call has left."""
+        if self._aborting is not None:
+            await asyncio.shield(self._aborting)
+
+    async def _abort(self, error: OdlaError) -> None:
+        # Once the handler has returned, the library sends a status itself and then frees the call.
+        if self.is_served:
+            self.given_id = self.open_scope().context.id
+            metadata = (*status_of(error), (headers.REQUEST_ID, self.given_id))
+            with contextlib.suppress(grpc.aio.BaseError):
+                await self.rpc.abort(grpc.StatusCode[error.cause.grpc_code], text_of(error), metadata)
 
 
 def text_of(error: OdlaError) -> str:
@@ -105,55 +217,3 @@ def text_of(error: OdlaError) -> str:
 
 def status_of(error: OdlaError) -> tuple[tuple[str, str], ...]:
     return (headers.ODLA_STATUS, error.status.wire_name), (headers.INFINI_STATUS, error.infini_status.wire_name)
-
-
-def report(rpc: Rpc, error: OdlaError, context: RequestContext) -> None:
-    """Fail the call. `rpc.abort` would do it with an exception, which keeps the request in memory."""
-    rpc.set_code(grpc.StatusCode[error.cause.grpc_code])
-    rpc.set_details(text_of(error))
-    rpc.set_trailing_metadata((*status_of(error), (headers.REQUEST_ID, context.id)))
-
-
-def unary_handlers(engine: Engine, service: ServiceDescriptor, methods: Mapping[str, Method]) -> dict[str, Any]:
-    """gRPC handlers by full method name."""
-    handlers: dict[str, Any] = {}
-    for name, method in methods.items():
-        path = f"/{service.full_name}/{name}"
-        request_class = message_factory.GetMessageClass(service.methods_by_name[name].input_type)
-        handlers[path] = grpc.unary_unary_rpc_method_handler(_wrap(engine, method, request_class, path))
-    return handlers
-
-
-def _wrap(
-    engine: Engine, method: Method, request_class: type[Message], path: str
-) -> Callable[[bytes, Any], Awaitable[bytes]]:
-    open_to_all, name = is_open(path), path.rpartition("/")[2]
-    names_model, names_op = name in ("ModelInfer", "Infer"), name == "RunOp"
-
-    async def handle(wire: bytes, rpc: Rpc) -> bytes:
-        metadata = rpc.invocation_metadata()
-        scope, is_being_sent = open_scope(engine, path, metadata), False
-        context = scope.activate()
-        try:
-            if not open_to_all or len(wire) >= LOOP_BYTES:
-                scope.admit(*sender_of(rpc, metadata), len(wire))
-            request: Any = parse(request_class, wire, context)
-            if names_model:
-                context.model = request.model_name
-            elif names_op:
-                context.op = request.op
-            apply_deadline(rpc, context)
-            rpc.set_trailing_metadata(SUCCESS)
-            reply = (await method(request, rpc, context)).SerializeToString()
-            scope.end()
-            if is_being_sent := len(reply) > LOOP_BYTES:  # it is in flight until the client has taken it
-                rpc.add_done_callback(lambda _: scope.close())  # type: ignore[arg-type]
-            return reply
-        except Exception as failure:
-            report(rpc, scope.fail(failure), context)
-            return b""
-        finally:
-            if not is_being_sent:
-                scope.close()
-
-    return handle

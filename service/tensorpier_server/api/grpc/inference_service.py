@@ -7,7 +7,7 @@ from tensorpier.protocol import inference_pb as pb
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api import load_parameters, rules
 from tensorpier_server.api.extensions import PARAMETERS, REGION, Extensions
-from tensorpier_server.api.grpc.calls import Method, Rpc, status_of, text_of
+from tensorpier_server.api.grpc.calls import Call, Method, status_of, text_of
 from tensorpier_server.api.grpc.layouts import CachingDecoder
 from tensorpier_server.api.grpc.listings import Listings
 from tensorpier_server.api.grpc.replies import SerializedReply, infer_reply
@@ -30,7 +30,7 @@ class InferenceService:
 
     def __init__(self, engine: Engine, admin: Admin, regions: Regions) -> None:
         self._engine, self._admin, self._regions = engine, admin, regions
-        self._decoder = CachingDecoder(lambda size: engine.allocate(size, False))
+        self._decoder = CachingDecoder(lambda size: engine.allocate(size, False), engine.max_request)
 
     def methods(self) -> dict[str, Method]:
         return {
@@ -52,31 +52,31 @@ class InferenceService:
     def stream_methods(self) -> dict[str, StreamMethod]:
         return {"ModelStreamInfer": StreamMethod(self._infer_on_stream, _refusal_on_stream)}
 
-    async def _live(self, request: object, rpc: Rpc, context: RequestContext) -> pb.ServerLiveResponse:
+    async def _live(self, request: object, call: Call, context: RequestContext) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)
 
-    async def _ready(self, request: object, rpc: Rpc, context: RequestContext) -> pb.ServerReadyResponse:
+    async def _ready(self, request: object, call: Call, context: RequestContext) -> pb.ServerReadyResponse:
         try:
             await self._admin.require_ready()
         except OdlaError as reason:
-            rpc.set_trailing_metadata(status_of(reason))
+            call.rpc.set_trailing_metadata(status_of(reason))
             return pb.ServerReadyResponse(ready=False)
         return pb.ServerReadyResponse(ready=True)
 
-    async def _server_metadata(self, request: object, rpc: Rpc, context: RequestContext) -> pb.ServerMetadataResponse:
+    async def _server_metadata(self, request: object, call: Call, context: RequestContext) -> pb.ServerMetadataResponse:
         return pb.ServerMetadataResponse(**await self._admin.server_metadata())
 
     async def _model_ready(
-        self, request: pb.ModelReadyRequest, rpc: Rpc, context: RequestContext
+        self, request: pb.ModelReadyRequest, call: Call, context: RequestContext
     ) -> pb.ModelReadyResponse:
         try:
             await self._admin.require_model_ready(context.caller.tenant, request.name, request.version)
         except OdlaError as reason:
-            rpc.set_trailing_metadata(status_of(reason))
+            call.rpc.set_trailing_metadata(status_of(reason))
             return pb.ModelReadyResponse(ready=False)
         return pb.ModelReadyResponse(ready=True)
 
-    async def _infer(self, request: pb.ModelInferRequest, rpc: Rpc, context: RequestContext) -> SerializedReply:
+    async def _infer(self, request: pb.ModelInferRequest, call: Call, context: RequestContext) -> SerializedReply:
         decoded, extensions = await self._decode(request, context)
         return await _encode(request, await self._engine.infer(decoded, context), context, extensions, on_stream=False)
 
@@ -113,20 +113,20 @@ class InferenceService:
         return decoded, extensions
 
     async def _load(
-        self, request: pb.RepositoryModelLoadRequest, rpc: Rpc, context: RequestContext
+        self, request: pb.RepositoryModelLoadRequest, call: Call, context: RequestContext
     ) -> pb.RepositoryModelLoadResponse:
         config, files = load_parameters.from_grpc(request.parameters)
         await self._admin.load(context.caller.tenant, request.model_name or request.repository_name, config, files)
         return pb.RepositoryModelLoadResponse()
 
     async def _unload(
-        self, request: pb.RepositoryModelUnloadRequest, rpc: Rpc, context: RequestContext
+        self, request: pb.RepositoryModelUnloadRequest, call: Call, context: RequestContext
     ) -> pb.RepositoryModelUnloadResponse:
         await self._admin.unload(context.caller.tenant, request.model_name or request.repository_name)
         return pb.RepositoryModelUnloadResponse()
 
     async def _region_status(
-        self, request: pb.SystemSharedMemoryStatusRequest, rpc: Rpc, context: RequestContext
+        self, request: pb.SystemSharedMemoryStatusRequest, call: Call, context: RequestContext
     ) -> pb.SystemSharedMemoryStatusResponse:
         regions: dict[str, Any] = {
             each["name"]: each for each in await self._regions.status(context.caller, request.name)
@@ -134,24 +134,24 @@ class InferenceService:
         return pb.SystemSharedMemoryStatusResponse(regions=regions)
 
     async def _register_region(
-        self, request: pb.SystemSharedMemoryRegisterRequest, rpc: Rpc, context: RequestContext
+        self, request: pb.SystemSharedMemoryRegisterRequest, call: Call, context: RequestContext
     ) -> pb.SystemSharedMemoryRegisterResponse:
         await self._regions.register(context.caller, request.name, request.key, request.offset, request.byte_size)
         return pb.SystemSharedMemoryRegisterResponse()
 
     async def _unregister_regions(
-        self, request: pb.SystemSharedMemoryUnregisterRequest, rpc: Rpc, context: RequestContext
+        self, request: pb.SystemSharedMemoryUnregisterRequest, call: Call, context: RequestContext
     ) -> pb.SystemSharedMemoryUnregisterResponse:
         await self._regions.unregister(context.caller, request.name)
         return pb.SystemSharedMemoryUnregisterResponse()
 
     async def _cuda_regions(
-        self, request: object, rpc: Rpc, context: RequestContext
+        self, request: object, call: Call, context: RequestContext
     ) -> pb.CudaSharedMemoryStatusResponse:
         return pb.CudaSharedMemoryStatusResponse()
 
     async def _unregister_cuda_regions(
-        self, request: object, rpc: Rpc, context: RequestContext
+        self, request: object, call: Call, context: RequestContext
     ) -> pb.CudaSharedMemoryUnregisterResponse:
         return pb.CudaSharedMemoryUnregisterResponse()
 

@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 
 from tensorpier.protocol import accelerator_pb, inference_pb
 from tensorpier_server.api.devices import list_devices
-from tensorpier_server.api.grpc.calls import Method, Rpc
+from tensorpier_server.api.grpc.calls import Call, Method
 from tensorpier_server.api.grpc.replies import SerializedReply
 from tensorpier_server.api.listings import OpListing
 from tensorpier_server.common.json_text import encode
@@ -45,18 +45,18 @@ class Listings:
             "RepositoryIndex": self._index,
         }
 
-    async def _list_devices(self, request: object, rpc: Rpc, context: RequestContext) -> SerializedReply:
+    async def _list_devices(self, request: object, call: Call, context: RequestContext) -> SerializedReply:
         devices = await list_devices(self._admin, context.caller.tenant)
         return _converted(accelerator_pb.ListDevicesResponse, encode(devices))
 
-    async def _list_ops(self, request: object, rpc: Rpc, context: RequestContext) -> SerializedReply:
+    async def _list_ops(self, request: object, call: Call, context: RequestContext) -> SerializedReply:
         return await self._ops.get()
 
-    async def _usage(self, request: object, rpc: Rpc, context: RequestContext) -> SerializedReply:
+    async def _usage(self, request: object, call: Call, context: RequestContext) -> SerializedReply:
         read = partial(self._admin.usage, tenant := context.caller.tenant)
         return await self._list(accelerator_pb.UsageResponse, "tenants", read, tenant)
 
-    async def _overview(self, request: object, rpc: Rpc, context: RequestContext) -> SerializedReply:
+    async def _overview(self, request: object, call: Call, context: RequestContext) -> SerializedReply:
         kind, tenant = accelerator_pb.OverviewResponse, context.caller.tenant
 
         async def build() -> SerializedReply:
@@ -67,19 +67,19 @@ class Listings:
         return await self._builds.call((kind, tenant), build)
 
     async def _model_metadata(
-        self, request: inference_pb.ModelMetadataRequest, rpc: Rpc, context: RequestContext
+        self, request: inference_pb.ModelMetadataRequest, call: Call, context: RequestContext
     ) -> SerializedReply:
         metadata = await self._admin.model_metadata(context.caller.tenant, request.name, request.version)
         return _converted(inference_pb.ModelMetadataResponse, metadata)
 
     async def _model_config(
-        self, request: inference_pb.ModelConfigRequest, rpc: Rpc, context: RequestContext
+        self, request: inference_pb.ModelConfigRequest, call: Call, context: RequestContext
     ) -> SerializedReply:
         config = await self._admin.model_config(context.caller.tenant, request.name, request.version)
         return _converted(inference_pb.ModelConfigResponse, b'{"config":%b}' % config)
 
     async def _statistics(
-        self, request: inference_pb.ModelStatisticsRequest, rpc: Rpc, context: RequestContext
+        self, request: inference_pb.ModelStatisticsRequest, call: Call, context: RequestContext
     ) -> SerializedReply:
         kind, tenant = inference_pb.ModelStatisticsResponse, context.caller.tenant
         read = partial(self._admin.statistics, tenant, request.name, request.version)
@@ -88,7 +88,7 @@ class Listings:
         return await self._list(kind, "model_stats", read, tenant)
 
     async def _index(
-        self, request: inference_pb.RepositoryIndexRequest, rpc: Rpc, context: RequestContext
+        self, request: inference_pb.RepositoryIndexRequest, call: Call, context: RequestContext
     ) -> SerializedReply:
         read = partial(self._admin.index, tenant := context.caller.tenant, request.ready)
         return await self._list(inference_pb.RepositoryIndexResponse, "models", read, tenant, request.ready)

@@ -4,22 +4,20 @@ import asyncio
 import itertools
 import time
 from collections.abc import Iterator
-from typing import Any
-
-import grpc
 
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol.detached import CHUNK_BYTES
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api import tensor_calls
-from tensorpier_server.api.grpc.calls import parse
+from tensorpier_server.api.grpc.message_fields import parse_request
 from tensorpier_server.api.grpc.replies import SerializedReply, chunk_messages, tensors_reply
 from tensorpier_server.api.grpc.streams import Stream, StreamMethod
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.api.tensor_calls import LONGEST_TIMEOUT_SECONDS, TensorCalls
 from tensorpier_server.tenants.request_context import RequestContext, timed_out
+from tensorpier_server.tenants.turns import TURNS
 
-# A message's calls are admitted one by one, so the rest of it waits uncounted.
+# A message's calls are admitted one by one, so the rest of it waits, and counts as unfinished.
 _LARGEST_MESSAGE = 4 * 1024 * 1024
 
 
@@ -39,6 +37,7 @@ class _Pipeline(Stream):
     _unread: Iterator[bytes] = iter(())
     _timeout: float | None = None
     _splits_replies = False
+    _message_bytes = 0  # of the message that `_unread` is from
 
     def _open_scope(self) -> RequestScope:
         scope = super()._open_scope()
@@ -46,16 +45,20 @@ class _Pipeline(Stream):
             scope.context.set_timeout(self._timeout, time.perf_counter())
         return scope
 
-    async def _receive(self) -> Any:
+    async def _receive(self) -> bytes | None:
         while (call := next(self._unread, None)) is None:
-            wire: Any = await super()._receive()
-            if wire is grpc.aio.EOF:
-                return wire
+            self._call.retained_bytes -= self._message_bytes
+            self._message_bytes = 0
+            if (wire := await super()._receive()) is None:
+                return None
             if len(wire) > _LARGEST_MESSAGE:
                 raise Cause.TOO_LARGE.error(
                     f"a pipeline's message is {len(wire)} bytes; the limit is {_LARGEST_MESSAGE}"
                 )
-            message: Any = parse(pb.PipelineRequest, wire)
+            self._message_bytes = len(wire)
+            self._call.retained_bytes += len(wire)
+            parsing = parse_request(pb.PipelineRequest, wire, RequestContext(self._call.caller, 0.0))
+            message = await TURNS.run(self._call.caller, parsing)
             self._unread = iter(message.calls)
             self._splits_replies = message.split_replies
             self._timeout = message.timeout_seconds if 0 < message.timeout_seconds < LONGEST_TIMEOUT_SECONDS else None
@@ -68,7 +71,7 @@ class _Pipeline(Stream):
             return oldest
         if self._splits_replies and len(oldest) > CHUNK_BYTES:
             for message in chunk_messages(pb.PipelineResponse.PART_FIELD_NUMBER, [memoryview(oldest)]):
-                await self._rpc.write(message)
+                await self._call.write(message)
             oldest = b""
         replies, size = [oldest], len(oldest)
         for pending in itertools.islice(self._pending, 1, None):
@@ -76,7 +79,7 @@ class _Pipeline(Stream):
             if not isinstance(reply, bytes) or (size := size + len(reply)) > CHUNK_BYTES:
                 break
             replies.append(reply)
-        await self._rpc.write(pb.PipelineResponse(replies=replies).SerializeToString())
+        await self._call.write(pb.PipelineResponse(replies=replies).SerializeToString())
         for _ in replies:
             self._retire_oldest()
         return None

@@ -1,19 +1,26 @@
 """Opens and closes the gRPC port."""
 
+import asyncio
 import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import grpc
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
-from tensorpier_server.api.connection_limits import HANDSHAKE_SECONDS, IDLE_SECONDS, MAX_HEAD_BYTES, most_connections
+from tensorpier_server.api.connection_limits import HANDSHAKE_SECONDS, IDLE_SECONDS, MAX_HEAD_BYTES
 from tensorpier_server.api.grpc import accelerator_service, inference_service
-from tensorpier_server.api.grpc.calls import Rpc, credentials_in, is_open, open_scope, report, unary_handlers
+from tensorpier_server.api.grpc.buffered import WINDOW_BYTES, BufferedBytes
+from tensorpier_server.api.grpc.calls import Call, Handler, Metadata, Route, Rpc
+from tensorpier_server.api.grpc.connections import Connections
 from tensorpier_server.api.grpc.pipelines import pipeline_method
-from tensorpier_server.api.grpc.receiving import ReceiveLimiter
 from tensorpier_server.api.grpc.standard_services import standard_handlers
 from tensorpier_server.api.grpc.streams import Streams
 from tensorpier_server.api.grpc.transfers import transfer_handlers
+from tensorpier_server.api.grpc.unary import UnaryCalls
 from tensorpier_server.api.local.passes import LocalPasses
 from tensorpier_server.api.regions import Regions
 from tensorpier_server.api.tensor_calls import TensorCalls
@@ -21,12 +28,17 @@ from tensorpier_server.api.tls import Tls
 from tensorpier_server.engine.admin import Admin
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.settings import SettingsError
-from tensorpier_server.tenants.request_context import RequestContext
+from tensorpier_server.tenants.tenant import Caller
+from tensorpier_server.tenants.turns import TURNS
 
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.02
+_LONGEST_PAUSE = 0.2
+_PAUSE_PER_POLL = 8  # times its own length, so that polling a crowd takes little of the loop
 # gRPC refuses a message over its own limit without our status, so that limit sits a little above ours.
 _HEADROOM = 64 * 1024 * 1024
 _LARGEST_MESSAGE = 2**31 - 1
-_WINDOW_BYTES = 2 * 1024 * 1024
 _OPTIONS = {
     "grpc.max_send_message_length": _LARGEST_MESSAGE,
     "grpc.enable_channelz": 0,  # nothing reads its counts of every call
@@ -36,9 +48,9 @@ _OPTIONS = {
     "grpc.max_concurrent_streams": 4096,  # of one connection; clients hold back the rest
     # A fixed window is the most that a call can send before it is read. By default it grows with the link's speed.
     "grpc.http2.bdp_probe": 0,
-    "grpc.http2.lookahead_bytes": _WINDOW_BYTES,
-    "grpc.http2.max_frame_size": _WINDOW_BYTES,
-    "grpc.per_message_decompression": 0,  # see receiving.py
+    "grpc.http2.lookahead_bytes": WINDOW_BYTES,
+    "grpc.http2.max_frame_size": WINDOW_BYTES,
+    "grpc.per_message_decompression": 0,  # see calls.py
     # By default, metadata between 8 and 16 KiB is refused at random.
     "grpc.max_metadata_size": MAX_HEAD_BYTES,
     "grpc.absolute_max_metadata_size": MAX_HEAD_BYTES,
@@ -52,30 +64,67 @@ _OPTIONS = {
 }
 
 
+# The library builds a call's metadata anew each time that it is asked, so the router passes on the copy that it got.
+_metadata: ContextVar[Metadata] = ContextVar("metadata")
+
+
 class _Router(grpc.GenericRpcHandler):
-    def __init__(self, handlers: dict[str, Any], engine: Engine) -> None:
-        self._handlers = handlers
-        self._engine = engine
+    """Finds each call's handler, checks its key, and counts it on its connection.
+
+    To the library every request is a stream, so that no message is read before we ask for it.
+    """
+
+    def __init__(self, handlers: dict[str, Handler], engine: Engine, connections: Connections) -> None:
+        self._engine, self._connections = engine, connections
+        self._methods = {path: self._method(path, handler) for path, handler in handlers.items()}
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
-        method = handler_call_details.method
+        TURNS.accepted()
+        _metadata.set(handler_call_details.invocation_metadata or ())
+        path = handler_call_details.method
+        return self._methods.get(path) or self._method(path, Handler(_not_offered, False))
+
+    def _method(self, path: str, handler: Handler) -> Any:
+        route, engine, connections = Route.of(path, handler.is_unary), self._engine, self._connections
+
+        async def serve(_: object, rpc: Rpc) -> bytes | None:
+            call = Call(engine, rpc, route, _metadata.get(), connections.named(rpc.peer()))
+            try:
+                try:
+                    if not route.is_open:
+                        call.caller = Caller(engine.identify(call.authorization), call.client)
+                finally:
+                    rpc.add_done_callback(partial(connections.leave, call))  # type: ignore[arg-type]
+                    connections.enter(call)
+                return await handler.serve(call)
+            except OdlaError as refusal:
+                with call.open_scope() as scope:
+                    await call.refuse(scope, refusal)
+                return b""
+            finally:
+                try:
+                    if call.refusal is not None:
+                        await call.aborted()
+                finally:
+                    call.is_served = call.awaits_message = False
+
+        if handler.is_unary:
+            return grpc.stream_unary_rpc_method_handler(serve)
+        return grpc.stream_stream_rpc_method_handler(serve)
+
+
+async def _not_offered(call: Call) -> None:
+    raise Cause.NOT_OFFERED.error(f"the method {quoted(call.route.path)} is not offered")
+
+
+async def _poll(check: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        began = time.thread_time()
         try:
-            # Here, and not only in the handler, so that an unauthenticated message is never read.
-            if self._engine.has_keys and not is_open(method):
-                self._engine.identify(credentials_in(handler_call_details.invocation_metadata)[0])
-            if method not in self._handlers:
-                raise Cause.NOT_OFFERED.error(f"the method {quoted(method)} is not offered")
-        except OdlaError as refusal:
-            scope = open_scope(self._engine, method, handler_call_details.invocation_metadata)
-            return _refusing(scope.fail(refusal), scope.context)
-        return self._handlers[method]
-
-
-def _refusing(error: OdlaError, context: RequestContext) -> Any:
-    async def refuse(requests: object, rpc: Rpc) -> None:
-        report(rpc, error, context)
-
-    return grpc.stream_stream_rpc_method_handler(refuse)
+            await check()
+        except OSError as failure:  # out of descriptors
+            log.debug("cannot examine the gRPC connections: %s", failure)
+        await asyncio.sleep(max(_POLL_SECONDS, min(_PAUSE_PER_POLL * (time.thread_time() - began), _LONGEST_PAUSE)))
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -98,33 +147,29 @@ class GrpcServer:
     ) -> None:
         """A `shared` port is also served by other front ends, among which the kernel divides its connections."""
         engine = calls.engine
-        limit = engine.settings.max_request
+        largest = min(engine.max_request + _HEADROOM, _LARGEST_MESSAGE)
         inference, accelerator = inference_service.SERVICE, accelerator_service.SERVICE
         open_protocol = inference_service.InferenceService(engine, admin, regions)
-        self._streams = Streams(engine)
+        self._streams = Streams()
+        unary = UnaryCalls(engine)
         handlers = {
-            **unary_handlers(engine, inference, open_protocol.methods()),
+            **unary.handlers(inference, open_protocol.methods()),
             **self._streams.handlers(inference, open_protocol.stream_methods()),
-            **unary_handlers(
-                engine, accelerator, accelerator_service.AcceleratorService(calls, admin, passes).methods()
-            ),
+            **unary.handlers(accelerator, accelerator_service.AcceleratorService(calls, admin, passes).methods()),
             **self._streams.handlers(accelerator, {"Pipeline": pipeline_method(calls)}),
             **transfer_handlers(calls),
-            **standard_handlers(engine, admin, [inference, accelerator]),
+            **standard_handlers(unary, admin, [inference, accelerator]),
         }
-        limiter = ReceiveLimiter(engine)
-        requests = {
-            f"/{service.full_name}/{method.name}": method.input_type
-            for service in (inference, accelerator)
-            for method in service.methods
-        }
-        limited = {path: limiter.wrap(path, handlers[path], requests.get(path)) for path in handlers}
+        connections = Connections(int(address.rpartition(":")[2]))
+        self._checks = connections.keep_to_limit, BufferedBytes(engine, connections, largest).check
+        self._polls: list[asyncio.Task[None]] = []
         options = _OPTIONS | {
             "grpc.so_reuseport": int(shared),
-            "grpc.max_receive_message_length": min(limit + _HEADROOM, _LARGEST_MESSAGE),
-            "grpc.max_allowed_incoming_connections": most_connections(),
+            "grpc.max_receive_message_length": largest,
+            # The library closes new connections past this. It is reached only by a crowd that comes between two polls.
+            "grpc.max_allowed_incoming_connections": connections.limit * 4 // 3,
         }
-        self._server = grpc.aio.server(handlers=[_Router(limited, engine)], options=list(options.items()))
+        self._server = grpc.aio.server(handlers=[_Router(handlers, engine, connections)], options=list(options.items()))
         try:
             if tls is None:
                 self._server.add_insecure_port(address)
@@ -136,8 +181,11 @@ class GrpcServer:
     async def open(self) -> None:
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
         await self._server.start()
+        self._polls = [asyncio.create_task(_poll(check)) for check in self._checks]
 
     async def close(self, seconds: float) -> None:
         """Stop listening, and give replies that are still being written this long."""
         self._streams.end_all()
         await self._server.stop(seconds)
+        for poll in self._polls:
+            poll.cancel()

@@ -2,32 +2,24 @@
 
 import asyncio
 import sys
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-import grpc
 from google.protobuf import message_factory
 from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import Message
 
 from tensorpier.protocol.errors import Cause, OdlaError
-from tensorpier_server.api.grpc.calls import (
-    SUCCESS,
-    Reply,
-    Rpc,
-    apply_deadline,
-    parse,
-    report,
-    request_id_in,
-    sender_of,
-)
+from tensorpier_server.api.grpc.calls import SUCCESS, Call, Handler, Reply
+from tensorpier_server.api.grpc.message_fields import parse_request
 from tensorpier_server.api.grpc.stream_window import Window
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.common.diagnostics import to_client_error
-from tensorpier_server.engine.engine import Engine
 from tensorpier_server.tenants.request_context import CANCELLED, RequestContext
+from tensorpier_server.tenants.turns import TURNS
 
 # Writes a response at once, ahead of the request's last.
 Write: TypeAlias = Callable[[Reply], Awaitable[None]]
@@ -47,23 +39,23 @@ class _Pending(NamedTuple):
     reply: asyncio.Task[bytes | OdlaError]  # an error ends the stream
     scope: RequestScope
     expected_size: int
+    unreserved_size: int
 
 
 class Streams:
     """Makes the handlers of streams, and ends those that are open at a shutdown."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self) -> None:
         self._open: set[Stream] = set()
 
-    def handlers(self, service: ServiceDescriptor, methods: Mapping[str, StreamMethod]) -> dict[str, Any]:
-        """gRPC handlers by full method name."""
-        handlers: dict[str, Any] = {}
+    def handlers(self, service: ServiceDescriptor, methods: Mapping[str, StreamMethod]) -> dict[str, Handler]:
+        """By full method name."""
+        handlers = {}
         for name, method in methods.items():
             path = f"/{service.full_name}/{name}"
             message_type = service.methods_by_name[name].input_type
             request_class = method.request_class or message_factory.GetMessageClass(message_type)
-            handlers[path] = grpc.stream_stream_rpc_method_handler(partial(self._serve, path, method, request_class))
+            handlers[path] = Handler(partial(self._serve, method, request_class), False)
         return handlers
 
     def end_all(self) -> None:
@@ -71,14 +63,11 @@ class Streams:
         for stream in self._open:
             stream.end(Cause.UNAVAILABLE.error("the server is shutting down"))
 
-    async def _serve(self, path: str, method: StreamMethod, request_class: type[Message], _: object, rpc: Rpc) -> None:
-        stream = (method.kind or Stream)(self._engine, path, method, request_class, rpc)
+    async def _serve(self, method: StreamMethod, request_class: type[Message], call: Call) -> None:
+        stream = (method.kind or Stream)(method, request_class, call)
         self._open.add(stream)
         try:
             await stream.write_replies()
-        except grpc.aio.InternalError:
-            # The client left during a write. After any other ending, gRPC would try to send a status, and log that.
-            raise asyncio.CancelledError from None
         finally:
             self._open.remove(stream)
             stream.drop_pending()
@@ -87,35 +76,24 @@ class Streams:
 class Stream:
     """One open stream. A task reads requests and starts a task for each, and the handler writes their responses."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        path: str,
-        method: StreamMethod,
-        request_class: type[Message],
-        rpc: Rpc,
-    ) -> None:
-        self._engine = engine
+    def __init__(self, method: StreamMethod, request_class: type[Message], call: Call) -> None:
         self._loop = asyncio.get_running_loop()
-        self._path = path
         self._method = method
         self._request_class = request_class
-        self._rpc = rpc
-        self._sender = sender_of(rpc)
-        self._given_id = request_id_in(rpc.invocation_metadata())
-        option = dict(tuple(rpc.invocation_metadata() or ())).get("triton_grpc_error", "")
+        self._call = call
+        option = dict(call.metadata).get("triton_grpc_error", "")
         self._failure_ends_it = option.lower() == "true"
         self._pending: deque[_Pending] = deque()
-        self._window = Window(engine.in_flight)
+        self._window = Window(call.engine.in_flight)
         self._usual_size = 0  # of a recent request and its reply together; a large one is forgotten slowly
         self._ending: OdlaError | None = None
         self._writing = asyncio.Lock()
         self._arrival: asyncio.Future[None] | None = None  # what the writer waits for while nothing is pending
+        self._takes_requests = True
         self._reader = self._loop.create_task(self._read_requests())
-        self._reader.add_done_callback(self._wake_writer)
 
     async def write_replies(self) -> None:
-        while self._pending or not self._reader.done():
+        while self._pending or self._takes_requests:
             if not self._pending:
                 self._arrival = self._loop.create_future()
                 await self._arrival
@@ -123,20 +101,27 @@ class Stream:
                 self._ending = failure
                 break
         if self._ending is None:
-            self._rpc.set_trailing_metadata(SUCCESS)
+            self._call.rpc.set_trailing_metadata(SUCCESS)
         else:
             last = self._pending[0].scope if self._pending else self._open_scope()
-            report(self._rpc, self._ending, last.context)
+            self._call.report(self._ending, last.context)
 
     def end(self, reason: OdlaError) -> None:
-        if self._reader.cancel():
+        if self._takes_requests:
             self._ending = reason
+            self._stop_reading()
 
     def drop_pending(self) -> None:
-        self._reader.cancel()
+        self._stop_reading()
         while self._pending:
             self._pending[0].reply.cancel()
             self._retire_oldest()
+
+    def _stop_reading(self) -> None:
+        self._takes_requests = False
+        self._wake_writer()
+        if not self._call.is_reading:  # a read must not be cancelled, and ends with the call
+            self._reader.cancel()
 
     async def _write_oldest(self) -> OdlaError | None:
         oldest = self._pending[0]
@@ -147,48 +132,60 @@ class Stream:
         self._retire_oldest()
         return None
 
-    def _wake_writer(self, _: object = None) -> None:
+    def _wake_writer(self) -> None:
         if self._arrival is not None and not self._arrival.done():
             self._arrival.set_result(None)
 
     def _retire_oldest(self) -> None:
         oldest = self._pending.popleft()
         self._window.give_back(oldest.expected_size)
+        self._call.retained_bytes -= oldest.unreserved_size
         oldest.scope.close()
 
-    async def _receive(self) -> Any:
-        return await self._rpc.read()
+    async def _receive(self) -> bytes | None:
+        """The next request, or None if there are no more."""
+        call = self._call
+        if (wire := await call.read()) is None or not self._takes_requests:
+            return None
+        return await call.inflate_in_turns(wire) if call.is_compressed(wire) else wire
 
     async def _read_requests(self) -> None:
         try:
             while await self._read_one():
                 pass
         except Exception as failure:
-            self._ending = to_client_error(failure)
+            self._ending = self._ending or to_client_error(failure)
+        finally:
+            self._takes_requests = False
+            self._wake_writer()
 
     async def _read_one(self) -> bool:
         # A message that has been read takes memory, and must be admitted at once. So wait first, on a guess.
         # Until a request has had its response there is none, and any reply may be huge, so they go one at a time.
         if self._pending:
-            await self._window.wait_for_room(self._expected_size(0) if self._usual_size else sys.maxsize)
-        wire = await self._receive()
-        if wire is grpc.aio.EOF:
+            size = self._expected_size(0) if self._usual_size else sys.maxsize
+            await TURNS.run(self._call.caller, self._window.wait_for_room(size))
+        if (wire := await self._receive()) is None:
             return False
-        scope, refusal = self._open_scope(), None
+        scope, refusal, unreserved = self._open_scope(), None, 0
         try:
             try:
-                scope.admit(*self._sender, len(wire))
+                self._call.admit(scope, len(wire))
             except OdlaError as failure:
                 if failure.cause is Cause.UNAUTHENTICATED:  # a reload took its key away
                     raise scope.fail(failure) from None
                 refusal = to_client_error(failure)
+                # Its bytes are not reserved, but it is still parsed in its turn, since the response names it.
+                self._call.retained_bytes += (unreserved := len(wire))
+            TURNS.charge(self._call.caller, time.perf_counter() - scope.context.opened_at)
             await self._window.wait_for_room(size := self._expected_size(len(wire)))
         except BaseException:
             scope.end(self._ending or CANCELLED)
             scope.close()
             raise
         self._window.take(scope.context.caller, size)
-        self._pending.append(_Pending(self._loop.create_task(self._respond(wire, scope, refusal)), scope, size))
+        reply = self._loop.create_task(self._respond([wire], scope, refusal))
+        self._pending.append(_Pending(reply, scope, size, unreserved))
         self._wake_writer()
         return True
 
@@ -196,35 +193,43 @@ class Stream:
         """Guess the bytes of a request and its response from its neighbours, as its own size says little."""
         return max(known, self._usual_size, self._pending[-1].scope.context.reservation.size if self._pending else 0)
 
-    async def _respond(self, wire: bytes, scope: RequestScope, refusal: OdlaError | None) -> bytes | OdlaError:
-        request: Any = None
-        context = scope.activate()
+    async def _respond(self, message: list[bytes], scope: RequestScope, refusal: OdlaError | None) -> bytes | OdlaError:
+        """The message comes in a list, from which it is taken so that it can be freed once it is decoded."""
+        self._call.apply_deadline(scope.activate())
         try:
-            request = parse(self._request_class, wire, context)  # even if it is refused, as the response names it
-            del wire
+            return await scope.run(self._respond_in_turn(message, scope, refusal), in_order=True)
+        except OdlaError as timeout:
+            return self._refuse(None, scope, timeout)
+
+    async def _respond_in_turn(
+        self, message: list[bytes], scope: RequestScope, refusal: OdlaError | None
+    ) -> bytes | OdlaError:
+        request, context = None, scope.context
+        try:
+            request = await parse_request(self._request_class, message.pop(), context)
             context.model = getattr(request, "model_name", "")
             if refusal is None:
-                apply_deadline(self._rpc, context)
                 reply = (await self._method.respond(request, context, self._write_early)).SerializeToString()
                 self._usual_size = max(context.reservation.size, self._usual_size * 7 // 8)
                 scope.end()
                 return reply
         except Exception as failure:
             refusal = refusal or to_client_error(failure)
+        return self._refuse(request, scope, refusal)
+
+    def _refuse(self, request: Any, scope: RequestScope, refusal: OdlaError) -> bytes | OdlaError:
         scope.end(refusal)
+        scope.context.payloads = None
         if self._failure_ends_it:
             return refusal
-        return self._method.refusal(request or self._request_class(), refusal, context).SerializeToString()
+        return self._method.refusal(request or self._request_class(), refusal, scope.context).SerializeToString()
 
     async def _write_early(self, reply: Reply) -> None:
-        try:
-            await self._write(reply.SerializeToString())
-        except grpc.aio.InternalError:  # the client has left
-            raise asyncio.CancelledError from None
+        await self._write(reply.SerializeToString())
 
     async def _write(self, message: bytes) -> None:
         async with self._writing:  # gRPC takes one write at a time
-            await self._rpc.write(message)
+            await self._call.write(message)
 
     def _open_scope(self) -> RequestScope:
-        return RequestScope(self._engine, "grpc", self._path, self._given_id)
+        return self._call.open_scope()

@@ -1,7 +1,7 @@
 """Decodes the tensors of gRPC requests. A large one is copied once, from the message into shared memory."""
 
+import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from tensorpier.protocol import accelerator_pb, inference_pb, tensors
 from tensorpier.protocol.detached import Filler
@@ -11,56 +11,52 @@ from tensorpier.protocol.tensors import Array, Buffer
 from tensorpier_server.api import rules
 from tensorpier_server.api.extensions import REGION
 from tensorpier_server.api.grpc.message_fields import payload
-from tensorpier_server.api.numbers import CHUNK_VALUES, narrow, require_values
-from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
-from tensorpier_server.api.staging import Stage, on_heap
+from tensorpier_server.api.grpc.typed_contents import STRING_BYTES, TypedContents
+from tensorpier_server.api.offloading import off_loop_if
+from tensorpier_server.api.staging import Stage
 from tensorpier_server.engine.messages import Inputs
 from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES, SHARED_BYTES
 from tensorpier_server.tenants.request_context import RequestContext
-from tensorpier_server.tenants.tenant import Caller
+from tensorpier_server.tenants.turns import next_turn
 
-_CONTENTS_FIELDS = {
-    ElementType.BOOL: "bool_contents",
-    ElementType.INT8: "int_contents",
-    ElementType.INT16: "int_contents",
-    ElementType.INT32: "int_contents",
-    ElementType.INT64: "int64_contents",
-    ElementType.UINT8: "uint_contents",
-    ElementType.UINT16: "uint_contents",
-    ElementType.UINT32: "uint_contents",
-    ElementType.UINT64: "uint64_contents",
-    ElementType.FP32: "fp32_contents",
-    ElementType.FP64: "fp64_contents",
-    ElementType.BYTES: "bytes_contents",
-}
+_TENSORS_IN_A_TURN = 32
+_STRINGS_IN_A_TURN = 2048
+_LENGTH_BYTES = 4  # before each raw string
 
 
 async def decode_open(
-    request: inference_pb.ModelInferRequest, context: RequestContext, stage: Stage
+    request: inference_pb.ModelInferRequest, context: RequestContext, stage: Stage, max_request: int
 ) -> list[tuple[str, Array]]:
     """The inputs of a request in the Open Inference Protocol, but for those in a shared-memory region."""
-    raw, caller = request.raw_input_contents, context.caller
+    raw, payloads = request.raw_input_contents, context.payloads
     inline = [tensor for tensor in request.inputs if REGION not in tensor.parameters]
-    if raw and len(raw) != len(inline):
+    if raw and (len(raw) != len(inline) or any(tensor.contents.ListFields() for tensor in inline)):
         raise _mixed_contents(len(inline), len(raw))
     contents = await _stage_all(raw[:], context, stage)
-    inputs = []
+    inputs, typed = [], []
     for position, tensor in enumerate(inline):
         name, shape = tensor.name, tensor.shape[:]
         label = rules.input_label(name, position)
         element = rules.input_type(label, tensor.datatype, open_protocol=True)
-        if not raw:
-            heavy = tensors.element_count(label, shape) > CHUNK_VALUES
-            array = await off_loop_if(heavy, caller, _from_contents, label, element, shape, tensor.contents, stage)
-        elif tensor.HasField("contents") and tensor.contents.ListFields():
-            raise _mixed_contents(len(inline), len(raw))
+        if raw:
+            inputs.append((name, await read_raw(label, element, shape, contents[position], context, max_request)))
         else:
-            array = await _from_raw(label, element, shape, contents[position], caller)
-        inputs.append((name, array))
+            typed.append((name, values := TypedContents(label, element, shape, tensor.contents, payloads)))
+            _reserve_decoded(context, await values.check(), max_request)
+        if position and not position % _TENSORS_IN_A_TURN:
+            await next_turn()
+    for name, values in typed:
+        inputs.append((name, await values.decode(stage)))
+        if not len(inputs) % _TENSORS_IN_A_TURN:
+            await next_turn()
+    if typed and payloads:  # the message is freed with its last view
+        context.reservation.shrink(sum(map(len, payloads)))
     return inputs
 
 
-async def decode(given: Sequence[accelerator_pb.Tensor], context: RequestContext, stage: Stage = on_heap) -> Inputs:
+async def decode(
+    given: Sequence[accelerator_pb.Tensor], context: RequestContext, stage: Stage, max_request: int
+) -> Inputs:
     """The inputs of a request to `tensorpier.v1`."""
     rules.limit_tensors(given)
     contents = await _stage_all([tensor.data for tensor in given], context, stage)
@@ -72,10 +68,37 @@ async def decode(given: Sequence[accelerator_pb.Tensor], context: RequestContext
             inputs.append((tensor.name, tensor.resident))
             continue
         element = rules.input_type(label, tensor.datatype, open_protocol=False)
-        inputs.append(
-            (tensor.name, await _from_raw(label, element, tensor.shape[:], contents[position], context.caller))
-        )
+        array = await read_raw(label, element, tensor.shape[:], contents[position], context, max_request)
+        inputs.append((tensor.name, array))
+        if position and not position % _TENSORS_IN_A_TURN:
+            await next_turn()
     return inputs
+
+
+async def read_raw(
+    label: str, element: ElementType, shape: Sequence[int], raw: Buffer, context: RequestContext, max_request: int
+) -> Array:
+    """`tensors.from_raw`, with room reserved for strings, and long work cut into pieces or moved to a thread."""
+    if element is not ElementType.BYTES:
+        if element is ElementType.BOOL and len(raw) >= COPIED_ON_LOOP_BYTES:  # its values are checked
+            return await off_loop_if(True, context.caller, tensors.from_raw, label, element, shape, raw)
+        return tensors.from_raw(label, element, shape, raw)
+    count = tensors.string_count(label, shape)
+    _reserve_decoded(context, min(count, len(raw) // _LENGTH_BYTES) * STRING_BYTES, max_request)
+    strings, pieces = list[bytes](), tensors.split_strings(label, raw, count)
+    while piece := list(itertools.islice(pieces, _STRINGS_IN_A_TURN)):
+        if strings:
+            await next_turn()
+        strings += piece
+    return tensors.string_tensor(label, shape, strings)
+
+
+def _reserve_decoded(context: RequestContext, size: int, max_request: int) -> None:
+    """Reserve what an input takes when decoded. A request that is alone always gets room, so this is limited too."""
+    context.decoded_bytes += size
+    if context.decoded_bytes > max_request:
+        raise rules.request_too_large(f"decoded to at least {context.decoded_bytes}", max_request)
+    context.reservation.grow(size)
 
 
 async def _stage_all(values: list[bytes], context: RequestContext, stage: Stage) -> list[Buffer]:
@@ -101,30 +124,3 @@ def _mixed_contents(inputs: int, raw_entries: int) -> OdlaError:
         f"{inputs} inputs outside shared memory came with {raw_entries} raw_input_contents; "
         "give one raw entry for each, or contents in each, but not both"
     )
-
-
-async def _from_raw(label: str, element: ElementType, shape: Sequence[int], raw: Buffer, caller: Caller) -> Array:
-    heavy = element is ElementType.BYTES and len(raw) > LOOP_BYTES
-    return await off_loop_if(heavy, caller, tensors.from_raw, label, element, shape, raw)
-
-
-def _from_contents(
-    label: str, element: ElementType, shape: Sequence[int], contents: inference_pb.InferTensorContents, stage: Stage
-) -> Array:
-    count = tensors.element_count(label, shape)
-    field = _CONTENTS_FIELDS.get(element)
-    filled = [descriptor.name for descriptor, _ in contents.ListFields()]
-    if field is None and (count or filled):
-        raise Cause.BAD_REQUEST.error(
-            f"{label} is {element.name}, which has no contents field; send it as raw data in raw_input_contents"
-        )
-    if filled not in ([], [field]):
-        raise Cause.BAD_REQUEST.error(f"{label} is {element.name}, which goes in {field}, but {', '.join(filled)} came")
-    values: Any = getattr(contents, field) if field else []
-    if element is ElementType.BYTES:
-        return tensors.string_tensor(label, shape, values)
-    require_values(label, shape, len(values))
-    array = stage(count * element.dtype.itemsize).view(element.dtype)
-    for start in range(0, count, CHUNK_VALUES):
-        array[start : start + CHUNK_VALUES] = narrow(label, element, values[start : start + CHUNK_VALUES])
-    return array.reshape(shape)

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import socket
-from typing import Any
 
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol.detached import STALL_SECONDS, Filler
@@ -11,7 +10,7 @@ from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.local import MAX_MESSAGE_BYTES, MAX_PACKET_BYTES, Kind, Packet
 from tensorpier.protocol.tensors import Buffer
 from tensorpier_server.api.detached import DetachedCall, DetachedReply
-from tensorpier_server.api.grpc.calls import parse
+from tensorpier_server.api.grpc.message_fields import parse_request
 from tensorpier_server.api.local.buffers import KeptBytes, SharedBuffer, create_file
 from tensorpier_server.api.local.passes import Pass
 from tensorpier_server.api.offloading import off_loop_if
@@ -88,7 +87,7 @@ class LocalConnection:
 
     async def _copy_in(self, shared: memoryview, packet: Packet, context: RequestContext) -> DetachedCall:
         """Copy the call out of the shared buffer before checking it, since the client can still write there."""
-        message: Any = parse(pb.TensorCall, bytes(shared[: packet.message_bytes]))
+        message = await parse_request(pb.TensorCall, bytes(shared[: packet.message_bytes]), context)
         call = DetachedCall(self._calls, message, context)
         if call.size != packet.tensor_bytes:
             raise Cause.BAD_REQUEST.error(

@@ -1,0 +1,175 @@
+"""Bounds the bytes that the gRPC library holds for us: unfinished messages, and the windows of unread calls.
+
+The library does not tell how many they are. But the kernel counts the bytes that each connection has received, and we
+count those that we have read. The difference also includes framing and messages that were dropped, so it is capped by
+what the connection's calls can hold, and by how far the heap has really grown.
+"""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+from tensorpier.protocol.errors import Cause
+from tensorpier_server.api.grpc.calls import Call
+from tensorpier_server.api.grpc.connections import Connection, Connections
+from tensorpier_server.common.process_memory import heap_bytes
+from tensorpier_server.engine.engine import Engine
+from tensorpier_server.tenants.tenant import NOBODY, Tenant
+
+# The most that a call can send before it is read.
+WINDOW_BYTES = 2 * 1024 * 1024
+_ROUTINE_SECONDS = 1.0  # between measurements while the heap is small
+_GRACE_SECONDS = 1.0  # for aborted calls to end
+_PATIENT_CHECKS = 3  # for which another front end, whose tenants hold more, is left to act first
+_CONNECTIONS_IN_A_TURN = 64
+
+
+class _Holder(NamedTuple):
+    size: int
+    connection: Connection
+    tenant: Tenant
+
+
+class BufferedBytes:
+    """Keeps those bytes, over all front ends, under `max_bytes_in_flight` plus one request of the largest size.
+
+    Over that, the tenant with most has calls aborted, on its connection with most. An idle connection holds nothing.
+    """
+
+    def __init__(self, engine: Engine, connections: Connections, largest_message: int) -> None:
+        self._limit = engine.in_flight.limit + engine.max_request
+        self._connections, self._largest_message = connections, largest_message
+        self._tally = engine.tally("grpc bytes buffered")
+        self._published = Counter[Tenant]()
+        self._least_heap = heap_bytes()
+        self._routine_at = 0.0
+        self._checks_over = 0
+        self._idle: set[Connection] = set()  # those without calls at the last routine check
+        self._aborts: dict[Connection, tuple[float, int]] = {}  # when its calls were last aborted, and what it held
+
+    async def check(self) -> None:
+        if not (self._connections.active or self._published):
+            return
+        is_routine = time.monotonic() >= self._routine_at
+        if not is_routine and self._heap_growth() + self._published.total() < self._limit / (2 * self._tally.writers):
+            return
+        if any(connection.calls and not connection.sockets for connection in self._connections.active):
+            await self._connections.take_census()
+        if is_routine:
+            self._routine_at = time.monotonic() + _ROUTINE_SECONDS
+            await self._forget_idle_and_end_stalled()
+        holders = await self._measure()
+        self._publish(holders)
+        self._checks_over = self._checks_over + 1 if self._tally.total > self._limit else 0
+        if self._checks_over and self._is_ours_to_act():
+            self._make_room(holders)
+
+    def _heap_growth(self) -> int:
+        """An upper bound of what the library holds."""
+        self._least_heap = min(self._least_heap, heap := heap_bytes())
+        return heap - self._least_heap
+
+    async def _forget_idle_and_end_stalled(self) -> None:
+        active, now = self._connections.active, time.monotonic()
+        were_idle, self._idle, self._aborts = self._idle, set(), {k: v for k, v in self._aborts.items() if k.calls}
+        for index, connection in enumerate(list(active), 1):
+            for call in connection.calls:
+                if call.awaits_message and now > call.read_deadline:
+                    call.abort(Cause.TIMEOUT.error("the request stalled: its message did not arrive in time"))
+            # Twice idle, so that these are not the bytes of calls that the library has yet to hand over.
+            if not connection.calls and connection in were_idle:
+                connection.accounted_bytes = connection.received_bytes()
+                active.discard(connection)
+            elif not connection.calls:
+                self._idle.add(connection)
+            if not index % _CONNECTIONS_IN_A_TURN:
+                await asyncio.sleep(0)
+
+    async def _measure(self) -> list[_Holder]:
+        sizes = {}
+        for index, connection in enumerate(list(self._connections.active), 1):
+            if connection.calls and connection.sockets:
+                sizes[connection] = connection.received_bytes(), connection.accounted_bytes
+            if not index % _CONNECTIONS_IN_A_TURN:
+                await asyncio.sleep(0)
+        holders, growth = [], self._heap_growth()
+        for connection, (received, accounted) in sizes.items():
+            connection.accounted_bytes = max(connection.accounted_bytes, received - growth)
+            size = min(received - accounted, growth)
+            if size > WINDOW_BYTES // 32 or any(call.retained_bytes for call in connection.calls):
+                calls = connection.calls
+                most = sum(WINDOW_BYTES + call.is_reading * self._largest_message for call in calls)
+                if size := max(0, min(size, most)) + sum(call.retained_bytes for call in calls):
+                    holders.append(_Holder(size, connection, _suspects(calls)[0].caller.tenant))
+        scale = min(1.0, growth / max(1, sum(holder.size for holder in holders)))
+        return [holder._replace(size=int(holder.size * scale)) for holder in holders]
+
+    def _publish(self, holders: list[_Holder]) -> None:
+        sizes = Counter[Tenant]()
+        for holder in holders:
+            sizes[holder.tenant] += holder.size
+        for tenant in sizes.keys() | self._published.keys():
+            self._tally.add(tenant, sizes[tenant] - self._published[tenant])
+        self._published = sizes
+
+    def _is_ours_to_act(self) -> bool:
+        """A front end sees only the tenants that are connected to it. One of them always sees its part of the total."""
+        seen, total = sum(map(self._tally.of, self._published)), self._tally.total
+        return 2 * seen >= total or (self._checks_over > _PATIENT_CHECKS and seen * self._tally.writers >= total)
+
+    def _make_room(self, holders: list[_Holder]) -> None:
+        excess, by_tenant = self._tally.total - self._limit, defaultdict[Tenant, list[_Holder]](list)
+        for holder in sorted(holders, key=lambda holder: holder.size):
+            by_tenant[holder.tenant].append(holder)
+        sizes = {tenant: self._tally.of(tenant) for tenant in by_tenant}
+        while excess > 0 and sizes:
+            # Calls that need no key take only small messages, so whatever they hold beyond that goes first.
+            tenant = NOBODY.tenant if sizes.get(NOBODY.tenant, 0) > WINDOW_BYTES else max(sizes, key=sizes.__getitem__)
+            if not by_tenant[tenant]:  # the rest is on other front ends
+                return
+            holder = by_tenant[tenant].pop()
+            self._abort_some(holder)
+            excess -= holder.size
+            sizes[tenant] -= holder.size
+
+    def _abort_some(self, holder: _Holder) -> None:
+        connection, now = holder.connection, time.monotonic()
+        if any(call.refusal for call in connection.calls):
+            aborted_at, size = self._aborts.get(connection, (0.0, 0))
+            if now < aborted_at + _GRACE_SECONDS and holder.size < size + self._limit // 8:
+                return
+        self._aborts[connection] = now, holder.size
+        calls = [call for call in _suspects(connection.calls) if call.refusal is None and call.awaits_message]
+        if not calls:  # its client reads no status, or sends more after a call's only message
+            connection.shut_down()
+        for call in _first_to_go(calls):
+            call.abort(
+                Cause.QUEUE_FULL.error(
+                    f"unfinished gRPC messages are over the limit of {self._limit} bytes (max_bytes_in_flight plus "
+                    f"max_request), and this connection has {holder.size} of them"
+                )
+            )
+
+
+def _suspects(calls: Iterable[Call]) -> list[Call]:
+    """The calls of the principal that most likely sent a connection's bytes. A gateway's carries several tenants'."""
+    by_principal = defaultdict[Hashable, list[Call]](list)
+    for call in calls:
+        by_principal[call.caller.principal].append(call)
+
+    def likelihood(own: list[Call]) -> tuple[int, int, int]:
+        """Several unary calls come first, then several streams, then a lone unary call."""
+        waiting = [call for call in own if call.awaits_message and call.refusal is None]
+        unary = sum(call.route.is_unary for call in waiting)
+        return max(1, unary), len(waiting), unary
+
+    return max(by_principal.values(), key=likelihood)
+
+
+def _first_to_go(calls: list[Call]) -> list[Call]:
+    """A unary call has a message on its way, while a stream may be idle. The oldest read is left to finish."""
+    unary, streams = ([call for call in calls if call.route.is_unary is wanted] for wanted in (True, False))
+    reading, unread = ([call for call in unary if call.is_reading is wanted] for wanted in (True, False))
+    return reading[1:] or unread or streams[1:] or reading or streams

@@ -1,0 +1,139 @@
+"""Serves unary calls: reads the one message, and runs the method in its sender's turns."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Hashable, Mapping
+
+from google.protobuf import message_factory
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import Message
+
+from tensorpier.protocol.errors import Cause
+from tensorpier_server.api.connection_limits import HANDSHAKE_SECONDS
+from tensorpier_server.api.grpc.calls import SUCCESS, Call, Handler, Method
+from tensorpier_server.api.grpc.message_fields import SMALL_MESSAGE_BYTES, parse, parse_request
+from tensorpier_server.api.offloading import LOOP_BYTES
+from tensorpier_server.api.scope import RequestScope
+from tensorpier_server.engine.engine import Engine
+
+_READ_SECONDS = 300
+_FEWEST_READS, _READS_AFTER_A_REFUSAL = 8, 2
+
+
+class _Slots:
+    """The reads of one principal: those in progress, and the calls that wait to begin one."""
+
+    __slots__ = ("free", "size", "waiting")
+
+    def __init__(self, size: int) -> None:
+        self.size = self.free = size
+        self.waiting: deque[asyncio.Future[None]] | None = None
+
+    def release(self, was_refused: bool) -> None:
+        if was_refused and self.size > _READS_AFTER_A_REFUSAL:  # fewer at once, until this burst is over
+            self.size -= 1
+            return
+        while self.waiting:
+            if not (slot := self.waiting.popleft()).done():
+                slot.set_result(None)
+                return
+        self.free += 1
+
+
+class UnaryCalls:
+    """Makes the handlers of unary methods, and reads their messages a few at a time for each principal.
+
+    The library buffers a whole message before it tells its size, but only a flow-control window of one that nobody is
+    reading. So a burst of large calls waits in its client, and is served rather than refused.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._most_reads = max(_FEWEST_READS, engine.in_flight.limit // engine.max_request)
+        self._slots: dict[Hashable, _Slots] = {}
+
+    def handlers(self, service: ServiceDescriptor, methods: Mapping[str, Method]) -> dict[str, Handler]:
+        """By full method name."""
+        handlers = {}
+        for name, method in methods.items():
+            request_class = message_factory.GetMessageClass(service.methods_by_name[name].input_type)
+            serve = _UnaryMethod(self, name, method, request_class).serve
+            handlers[f"/{service.full_name}/{name}"] = Handler(serve, is_unary=True)
+        return handlers
+
+    async def read(self, call: Call) -> bytes:
+        is_open = call.route.is_open
+        owner = call.connection if is_open else call.caller.principal
+        call.read_deadline = time.monotonic() + (HANDSHAKE_SECONDS if is_open else _READ_SECONDS)
+        if (slots := self._slots.get(owner)) is None:
+            slots = self._slots[owner] = _Slots(self._most_reads)
+        slot = None
+        try:
+            if slots.free:
+                slots.free -= 1
+            else:
+                slot = call.slot = asyncio.get_running_loop().create_future()
+                slots.waiting = slots.waiting or deque()
+                slots.waiting.append(slot)
+                await slot
+            wire = await call.read()
+        finally:
+            call.awaits_message = False
+            if slot is None or not (slot.cancelled() or slot.exception()):
+                slots.release(call.refusal is not None and call.refusal.cause is Cause.QUEUE_FULL)
+                if slots.free == slots.size:
+                    del self._slots[owner]
+        if wire is None:
+            raise Cause.BAD_REQUEST.error("the call ended without a whole message")
+        return wire
+
+
+class _UnaryMethod:
+    def __init__(self, reader: UnaryCalls, name: str, method: Method, request_class: type[Message]) -> None:
+        self._read, self._method, self._request_class = reader.read, method, request_class
+        self._names_model, self._names_op = name in ("ModelInfer", "Infer"), name == "RunOp"
+
+    async def serve(self, call: Call) -> bytes:
+        scope, is_being_sent = None, False
+        try:
+            wire = await self._read(call)
+            if call.is_compressed(wire):
+                wire = await call.inflate_in_turns(wire)
+            scope = call.open_scope()
+            context = scope.activate()
+            if not call.route.is_open:
+                call.admit(scope, len(wire))
+            call.apply_deadline(context)
+            responding = self._respond(call, scope, wire)
+            del wire
+            reply = await scope.run(responding)
+            if is_being_sent := len(reply) > LOOP_BYTES:  # it is in flight until the client has taken it
+                call.rpc.add_done_callback(lambda _: scope.close())  # type: ignore[arg-type]
+            return reply
+        except Exception as failure:
+            scope, wire = scope or call.open_scope(), b""  # noqa: F841, as nothing has reserved the message
+            await call.refuse(scope, failure)
+            return b""
+        finally:
+            if scope is not None and not is_being_sent:
+                scope.close()
+
+    async def _respond(self, call: Call, scope: RequestScope, wire: bytes) -> bytes:
+        context = scope.context
+        try:
+            if len(wire) <= SMALL_MESSAGE_BYTES:
+                request = parse(self._request_class, wire)
+            else:
+                request = await parse_request(self._request_class, wire, context)
+            del wire
+            if self._names_model:
+                context.model = request.model_name
+            elif self._names_op:
+                context.op = request.op
+            call.rpc.set_trailing_metadata(SUCCESS)
+            reply = (await self._method(request, call, context)).SerializeToString()
+        except Exception as failure:
+            call.report(scope.fail(failure), context)
+            return b""
+        scope.end()
+        return reply
