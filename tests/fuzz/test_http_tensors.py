@@ -1,12 +1,13 @@
 """Whatever an HTTP body holds, it is refused with a reason or read as the standard library's JSON parser reads it."""
 
 import json
+from types import SimpleNamespace
 
 import msgspec
 
 from tensorpier import ElementType
 from tensorpier_server.api.http import bodies, json_tensors, tensor_codec
-from tensorpier_server.api.http.exchange import Request
+from tensorpier_server.api.http.exchange import Head
 from tests.fuzz import readings
 from tests.fuzz.mutations import EDGE_TEXTS, fuzz, mutate_bytes, mutate_text, mutate_value
 from tests.fuzz.readings import DATATYPES, OPEN_TYPES, as_json, as_raw, pooled, read_json, some_tensor
@@ -103,7 +104,8 @@ def binary_body(random):
 
 def check_body(given):
     kind, stated, body = given
-    request = Request(b"POST", "", {} if stated is None else {tensor_codec.JSON_LENGTH: stated}, body, None)
+    head = Head(headers={} if stated is None else {tensor_codec.JSON_LENGTH: stated})
+    request = SimpleNamespace(head=head, body=body, staged=None)
     _, inputs = tensor_codec.decode(*tensor_codec.split(request), kind, open_protocol=False)
     position = len(body) if stated is None else int(stated)
     listed = read_json(body[:position]).get(tensors_key(kind), [])

@@ -24,7 +24,7 @@ class FrontEnd:
         calls, passes = TensorCalls(engine), LocalPasses(engine.tally("local connections"))
         self._servers = (
             LocalServer(calls, passes),
-            HttpServer(HttpHandler(engine, admin, regions, passes), engine.settings, ports.http, tls),
+            HttpServer(HttpHandler(engine, admin, regions, passes), ports.http, tls),
             GrpcServer(calls, admin, regions, passes, ports.addresses()[1], shared, tls),
         )
 

@@ -15,6 +15,8 @@ TallyName: TypeAlias = Literal[
     "bytes admitted",
     "bytes overdrawn",
     "grpc bytes buffered",
+    "http connections",
+    "http listeners",
     "local connections",
     "local buffer bytes",
 ]

@@ -207,7 +207,7 @@ class Turns:
                 timeout = math.inf if context is None or in_order else context.timeout
                 yield (turn := self._enqueue(caller, _NEW, timeout))
                 if context is not None:
-                    context.waited = (now := clock()) - turn.since
+                    context.waited += (now := clock()) - turn.since
                     if now >= context.deadline:
                         raise context.timed_out()
             except BaseException:
@@ -251,6 +251,11 @@ class Turns:
             turn.add_done_callback(lambda _: self._call_now(caller, callback), context=copy_context())
         else:
             self._call_now(caller, callback)
+
+    @property
+    def is_overrun(self) -> bool:
+        """Whether work outside `run` has had its part of this iteration of the loop, so that more must wait."""
+        return self._budget < -QUANTUM_SECONDS / 2
 
     def charge(self, caller: Caller, seconds: float) -> None:
         """Charge time that was spent for a caller outside `run`: in a protocol's callback, or on a thread."""

@@ -1,36 +1,173 @@
 """One HTTP request and its reply, as the routes see them."""
 
-from collections.abc import Sequence
+import io
+import re
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple
 
 import msgspec
+from starlette.types import Send
 
 from tensorpier.protocol import headers
 from tensorpier.protocol.documents import ErrorBody
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier.protocol.tensors import Buffer
-from tensorpier_server.tenants.request_context import RequestContext
+from tensorpier_server.api import rules
+from tensorpier_server.api.scope import RequestScope
+from tensorpier_server.common.diagnostics import to_client_error
+from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.tenants.turns import next_turn
+
+# A body without a key is reserved only as it arrives. It gets its memory once this share of it has, so that headers
+# alone cannot fill the address space.
+_RESERVED_BEFORE_ALLOCATING = 1 / 64
+# TLS encrypts all that it is given at once, into a buffer of its own.
+WRITE_BYTES = 256 * 1024
+# A body up to this size is made before it is sent, so that it has a Content-Length.
+_GATHERED_BYTES = 4 * 1024 * 1024
 
 
-class Request(NamedTuple):
-    """An admitted request with its whole body."""
+class Head(msgspec.Struct, gc=False):
+    """What a request's line and headers say. A connection that repeats them uses the same `Head` again."""
 
-    method: bytes
-    path: str
-    headers: dict[bytes, bytes]  # by lower-case name
-    body: bytes
-    context: RequestContext
-    staged: memoryview | None = None  # the binary part, if it was read into shared memory; `body` is then the JSON
+    method: str = ""
+    path: str = ""
+    headers: dict[bytes, bytes] = {}  # by lower-case name
+    size: int = 0  # of the body; 0 if it is chunked
+    client: str = ""
+    request_id: str = ""
+    tensor_route: re.Match[str] | None = None
+    model: str = ""
+    op: str = ""
+    is_probe: bool = False
+    json_bytes: int | None = None  # where the binary part of the body begins, if that is to be staged
+    stage: Callable[[int], memoryview] | None = None
+
+
+class Request:
+    """A request, whose body is reserved and stored as it arrives. Once it has a `refusal`, its body is dropped.
+
+    The binary part of a large body is `staged` in shared memory, and `body` is then only the JSON. A connection may
+    read straight into `unfilled`. Nothing else sees that memory until all of it has been overwritten.
+    """
+
+    body = b""
+    staged: memoryview | None = None
+    unfilled: memoryview | None = None  # the rest of `staged`
+    refusal: OdlaError | None = None
+    _arrived = 0
+    _pieces: io.BytesIO | None = None
+
+    def __init__(self, head: Head, scope: RequestScope, limit: int) -> None:
+        self.head, self.scope, self.context, self._limit = head, scope, scope.context, limit
+
+    def feed(self, data: Buffer) -> None:
+        """Store the next bytes of the body."""
+        if self.unfilled is not None:
+            self.unfilled[: len(data)] = data
+        self.filled(len(data))
+        if self.refusal is not None or self.staged is not None:
+            return
+        if self._arrived == len(data) == self.head.size and self.head.json_bytes is None:
+            self.body = bytes(data)
+            return
+        try:
+            self._store(data)
+        except Exception as failure:  # no memory, or no address space
+            self.refuse(failure)
+
+    def filled(self, size: int) -> None:
+        """Count the next bytes of the body, which have been written to `unfilled` if there is one."""
+        self._arrived += size
+        if self.unfilled is not None:
+            self.unfilled = self.unfilled[size:] or None
+        # The reservation falls short if the body is chunked, or its sender has no key.
+        if self._arrived > (reservation := self.context.reservation).size and self.refusal is None:
+            try:
+                if self._arrived > self._limit:
+                    raise rules.request_too_large(f"at least {self._arrived}", self._limit)
+                reservation.grow(self._arrived - reservation.size)
+            except OdlaError as refusal:
+                self.refuse(refusal)
+
+    def finish(self) -> None:
+        """The whole body has arrived."""
+        if self._pieces is not None:
+            self.body, self._pieces = self._pieces.getvalue(), None  # which makes no copy
+
+    def refuse(self, failure: Exception) -> None:
+        self.refusal = self.refusal or to_client_error(failure)
+        self.context.reservation.release()
+        self.drop_body()
+
+    def drop_body(self) -> None:
+        self.body = b""
+        self._pieces = self.staged = self.unfilled = None
+
+    def _store(self, data: Buffer) -> None:
+        head, reserved = self.head, self.context.reservation.size
+        if self._pieces is None:
+            self._pieces = io.BytesIO(bytes(reserved if head.json_bytes is None else 0))
+        self._pieces.write(data)
+        if head.json_bytes is None or head.stage is None or self._arrived < head.json_bytes:
+            return
+        if reserved >= head.size * _RESERVED_BEFORE_ALLOCATING:
+            staged = head.stage(head.size - head.json_bytes)
+            with self._pieces.getbuffer()[head.json_bytes :] as early:
+                staged[: len(early)] = early
+                self.staged, self.unfilled = staged, staged[len(early) :] or None
+            self._pieces.truncate(head.json_bytes)
 
 
 class Reply(NamedTuple):
-    """An HTTP response, less the headers that its connection adds."""
+    """An HTTP response, less the headers that its connection adds. Its body is `parts`, and then any `rest`."""
 
     code: int
     headers: bytes  # whole lines, which hold no text of a caller's but its checked request id
     parts: Sequence[Buffer]
-    error: OdlaError | None = None
+    size: int | None  # of the body, unless that is streamed without being measured
+    rest: AsyncIterator[Buffer] | None = None  # made only as the client reads
+
+    async def pieces(self) -> AsyncIterator[Buffer]:
+        """The body in pieces of a bounded size, with a turn of the event loop after each."""
+        async for part in self._all_parts():
+            for start in range(0, len(part), WRITE_BYTES):
+                yield memoryview(part)[start : start + WRITE_BYTES]
+                await next_turn()
+
+    async def stream(self, send: Send) -> None:
+        """Send it by ASGI. `send` waits while the client is behind, so the last call returns when the body has left."""
+        lines = self.headers if self.size is None else b"%bcontent-length: %d\r\n" % (self.headers, self.size)
+        await send({"type": "http.response.start", "status": self.code, "headers": header_pairs(lines)})
+        async for piece in self.pieces():
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body"})
+
+    async def _all_parts(self) -> AsyncIterator[Buffer]:
+        for part in self.parts:
+            yield part
+        if self.rest is not None:
+            async for part in self.rest:
+                yield part
+
+
+async def gather(
+    pieces: AsyncIterator[Buffer], reservation: ByteReservation
+) -> tuple[list[Buffer], AsyncIterator[Buffer] | None]:
+    """The first pieces of a body that is being made, as far as there is room to reserve them, and any rest."""
+    gathered, size = [], 0
+    async for piece in pieces:
+        gathered.append(piece)
+        size, reserved = size + len(piece), reservation.size
+        try:
+            reservation.grow(len(piece))
+        except OdlaError:
+            reservation.shrink(reservation.size - reserved)
+            return gathered, pieces
+        if size > _GATHERED_BYTES:
+            return gathered, pieces
+    return gathered, None
 
 
 class WrongMethodError(OdlaError):
@@ -45,9 +182,18 @@ def header(name: str, value: str) -> bytes:
     return f"{name}: {value}\r\n".encode()
 
 
+def header_pairs(lines: bytes) -> list[list[bytes]]:
+    return [line.split(b": ", 1) for line in lines.splitlines()]
+
+
 SUCCESS = header(headers.ODLA_STATUS, OdlaStatus.SUCCESS.wire_name)
 # With a charset added, kserve drops the text of an error.
 JSON = header("content-type", "application/json")
+
+
+def json_reply(document: object, code: int = 200, status: bytes = SUCCESS) -> Reply:
+    text = msgspec.json.encode(document)
+    return Reply(code, JSON + status, [text], len(text))
 
 
 def error_reply(error: OdlaError) -> Reply:
@@ -57,9 +203,9 @@ def error_reply(error: OdlaError) -> Reply:
         "odla_code": error.status.value,
         "infini_status": error.infini_status.wire_name,
     }
-    status = header(headers.ODLA_STATUS, error.status.wire_name)
+    status = header(headers.ODLA_STATUS, body["odla_status"])
     if error.cause is Cause.UNAUTHENTICATED:
         status += header("www-authenticate", "Bearer")
     if isinstance(error, WrongMethodError):
         status += header("allow", error.allowed)
-    return Reply(error.cause.http_code, JSON + status, [msgspec.json.encode(body)], error)
+    return json_reply(body, error.cause.http_code, status)

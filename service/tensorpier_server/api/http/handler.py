@@ -1,24 +1,20 @@
-"""What every HTTP request passes through: the checks of key and origin, inflating, routing, and reporting failures."""
+"""What every HTTP request passes through: admission, inflating, routing, and the status on its reply."""
 
-import re
-from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+import functools
 
-import httptools
-from starlette.types import Message
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.headers import CLIENT, REQUEST_ID, TIMEOUT
-from tensorpier_server.api.http import compression, control_routes, monitoring_routes, openapi, tensor_routes
-from tensorpier_server.api.http.exchange import SUCCESS, Reply, Request, WrongMethodError, error_reply, header
+from tensorpier_server.api.http import compression, control_routes, monitoring_routes, openapi, origins, tensor_codec
+from tensorpier_server.api.http.exchange import SUCCESS, Head, Reply, Request, WrongMethodError, header, header_pairs
+from tensorpier_server.api.http.tensor_routes import PUT, ROUTE, TensorRoutes
 from tensorpier_server.api.local.passes import LocalPasses
 from tensorpier_server.api.regions import Regions
 from tensorpier_server.api.scope import RequestScope
-from tensorpier_server.common.diagnostics import to_client_error
 from tensorpier_server.engine.admin import Admin
 from tensorpier_server.engine.engine import Engine
-from tensorpier_server.settings import is_loopback
-from tensorpier_server.tenants.request_context import RequestContext
+from tensorpier_server.ipc.arena import SHARED_BYTES
 
 _CLIENT = CLIENT.encode()
 _TIMEOUT = TIMEOUT.encode()
@@ -26,121 +22,113 @@ _LONGEST_TIMEOUT_DIGITS = 15
 _REQUEST_ID = REQUEST_ID.encode()
 
 
-class Route(NamedTuple):
-    """Where a URL leads. A connection keeps its last one, as most ask for the same again."""
-
-    url: bytes
-    path: str = ""
-    tensor_route: re.Match[str] | None = None
-    model: str = ""
-    op: str = ""
-    is_probe: bool = False
-    has_inputs: bool = False  # its body carries tensors for a worker or for a put
-
-
-NOWHERE = Route(b"")
-
-
-def route_of(url: bytes) -> Route:
-    path = unquote(httptools.parse_url(url).path or b"").rstrip("/") or "/"
-    if (route := tensor_routes.ROUTE.fullmatch(path)) is None:
-        return Route(url, path, is_probe=path in control_routes.PROBE_PATHS)
-    has_inputs = bool(route["model"] or route["op"] or route["computation"]) or path == tensor_routes.PUT
-    return Route(url, path, route, route["model"] or "", route["op"] or "", has_inputs=has_inputs)
-
-
 class HttpHandler:
-    """Admits requests and routes them: those with tensors to `TensorRoutes`, and the rest to FastAPI."""
+    """Admits requests, and answers those with tensors by `TensorRoutes`. `app`, which is FastAPI, answers the rest."""
 
     def __init__(self, engine: Engine, admin: Admin, regions: Regions, passes: LocalPasses) -> None:
-        self._engine = engine
-        self._tensor_routes = tensor_routes.TensorRoutes(engine, regions)
-        self._control = control = control_routes.create_app(engine, admin, regions, passes)
-        openapi.add_documentation_routes(control)
+        self.engine = engine
+        self._tensor_routes = TensorRoutes(engine, regions)
+        self._on_loopback = engine.settings.on_loopback
+        # With TLS, a browser checks the name against the certificate.
+        self._can_be_rebound = self._on_loopback and engine.settings.tls_cert is None
+        self.app = app = control_routes.create_app(engine, admin, regions, passes)
+        openapi.add_documentation_routes(app)
+        app.add_middleware(lambda routes: functools.partial(self._around_control_routes, routes))
 
-    def open_scope(self, route: Route, headers: dict[bytes, bytes]) -> RequestScope:
-        given_id = headers.get(_REQUEST_ID, b"").decode("latin-1")
-        scope = RequestScope(self._engine, "http", route.path, given_id, route.is_probe)
-        scope.context.model, scope.context.op = route.model, route.op
-        return scope
+    def read_head(self, scope: Scope) -> Head:
+        headers, path = dict(scope["headers"]), scope["path"].rstrip("/") or "/"
+        client = headers.get(_CLIENT, b"").decode("latin-1") or (scope["client"] or ("",))[0]
+        size, request_id = int(headers.get(b"content-length", 0)), headers.get(_REQUEST_ID, b"").decode("latin-1")
+        head = Head(scope["method"], path, headers, size, client, request_id, route := ROUTE.fullmatch(path))
+        if route is None:
+            head.is_probe = path in control_routes.PROBE_PATHS
+            return head
+        head.model, head.op = route["model"] or "", route["op"] or ""
+        if (
+            size >= SHARED_BYTES
+            and b"content-encoding" not in headers
+            and not (route["tensor"] or path == route["create"])
+        ):
+            length = tensor_codec.json_length(headers.get(tensor_codec.JSON_LENGTH, b""), size)
+            if length is not None and size - length >= SHARED_BYTES:
+                head.json_bytes, head.stage = length, lambda size: self.engine.allocate(size, path == PUT).data
+        return head
 
-    def id_line(self, context: RequestContext, error: OdlaError | None) -> bytes:
-        """The header with the request's id, if it has or needs one."""
-        is_logged = self._engine.settings.access_log and not context.is_probe
-        return header(REQUEST_ID, context.id) if error is not None or context.known_id or is_logged else b""
+    def open(self, head: Head) -> Request:
+        scope = RequestScope(self.engine, "http", head.path, head.request_id, head.is_probe)
+        scope.context.model, scope.context.op = head.model, head.op
+        return Request(head, scope, self.engine.max_request)
 
-    def admit(self, scope: RequestScope, route: Route, headers: dict[bytes, bytes], peer: str, size: int) -> None:
+    def admit(self, request: Request) -> None:
         """Called once the headers are in, so that a refused request's body is never held."""
-        if route.is_probe and not size and b"transfer-encoding" not in headers and self._is_open(route.path):
-            return
-        client = headers.get(_CLIENT, b"").decode("latin-1") or peer
-        scope.admit(headers.get(b"authorization", b""), client, size, arrived=False)
-        if (timeout := headers.get(_TIMEOUT)) is not None:
-            if not timeout.isdigit() or len(timeout) > _LONGEST_TIMEOUT_DIGITS:
-                raise Cause.BAD_REQUEST.error(
-                    f"the header {TIMEOUT} is {quoted(timeout.decode('latin-1'))}, but must be a whole number of "
-                    f"microseconds, of up to {_LONGEST_TIMEOUT_DIGITS} digits"
-                )
-            if microseconds := int(timeout):
-                scope.context.set_timeout(microseconds / 1e6, scope.context.opened_at)
-
-    def stage(self, route: Route, size: int) -> memoryview:
-        """Shared memory for the binary part of a request's body."""
-        return self._engine.allocate(size, route.path == tensor_routes.PUT).data
-
-    async def respond(self, request: Request, route: Route) -> Reply:
+        head, headers, context = request.head, request.head.headers, request.context
         try:
-            if b"origin" in request.headers and request.path not in monitoring_routes.FILES:
-                self._refuse_other_origins(request.headers)
-            if b"content-encoding" in request.headers and request.body:
-                request = await compression.inflate(request, self._engine.settings.max_request)
-            if route.tensor_route is None:
-                return await self._ask_control_routes(request)
-            if request.method != b"POST":
-                raise WrongMethodError(request.path, request.method.decode(), "POST")
-            return await self._tensor_routes.respond(route.tensor_route, request)
-        except Exception as failure:
-            return error_reply(to_client_error(failure))
+            if self._can_be_rebound and not self.engine.has_keys:
+                origins.require_local_host(headers)
+            if not (head.is_probe and self._is_open(head)):
+                request.scope.admit(headers.get(b"authorization", b""), head.client, head.size, arrived=False)
+            if b"origin" in headers and head.path not in monitoring_routes.FILES:
+                origins.require_own_origin(headers, self._on_loopback)
+            if _TIMEOUT in headers and (seconds := _seconds_in(headers[_TIMEOUT])):
+                context.set_timeout(seconds, context.opened_at)
+        except OdlaError as refusal:
+            request.refuse(refusal)
 
-    def _is_open(self, path: str) -> bool:
-        return (
-            self._engine.settings.open_metrics
-            if path == monitoring_routes.METRICS
-            else path in control_routes.OPEN_PATHS
-        )
+    async def respond(self, request: Request) -> Reply:
+        """The reply to a request on a tensor route."""
+        head = request.head
+        if head.method != "POST":
+            raise WrongMethodError(head.path, head.method, "POST")
+        if b"content-encoding" in head.headers:
+            await compression.inflate(request, self.engine.max_request)
+        return await self._tensor_routes.respond(request)
 
-    def _refuse_other_origins(self, headers: dict[bytes, bytes]) -> None:
-        """A web page may call only the server that served it, and a loopback server only by a loopback name."""
-        origin = headers[b"origin"].decode("latin-1")
-        try:
-            page = urlsplit(origin)
-        except ValueError:
-            page = urlsplit("")
-        rebound = self._engine.settings.on_loopback and not is_loopback(page.hostname or "")
-        if rebound or page.netloc.lower() != headers.get(b"host", b"-").decode("latin-1").lower():
-            raise Cause.NOT_PERMITTED.error(f"a web page from {quoted(origin)} may not call this server")
+    def id_line(self, request: Request) -> bytes:
+        """The header with the request's id, if it has or needs one."""
+        context = request.context
+        if request.refusal or context.known_id or (self.engine.settings.access_log and not context.is_probe):
+            return header(REQUEST_ID, context.id)
+        return b""
 
-    async def _ask_control_routes(self, request: Request) -> Reply:
-        """Run the request through FastAPI, as an ASGI server would."""
-        sent: list[Message] = []
+    def _is_open(self, head: Head) -> bool:
+        if head.size or b"transfer-encoding" in head.headers:
+            return False
+        if head.path == monitoring_routes.METRICS:
+            return self.engine.settings.open_metrics
+        return head.path in control_routes.OPEN_PATHS
 
-        async def receive() -> Message:
+    async def _around_control_routes(self, routes: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        """ASGI middleware. A failure becomes the request's refusal, which its connection sends."""
+        request: Request = scope["request"]
+        has_read = False
+
+        async def receive_body() -> Message:
+            nonlocal has_read
+            if has_read:
+                return await receive()
+            has_read = True
             return {"type": "http.request", "body": request.body}
 
-        async def send(message: Message) -> None:
-            sent.append(message)
+        async def send_with_status(message: Message) -> None:
+            if "headers" in message:
+                message["headers"] = [*message["headers"], *header_pairs(SUCCESS + self.id_line(request))]
+                if any(name == b"content-length" for name, _ in message["headers"]):
+                    request.scope.end()  # whoever has the id must find it in the log; a stream may yet fail
+            await send(message)
 
-        scope = {
-            "type": "http",
-            "asgi": {"version": "3.0"},
-            "http_version": "1.1",
-            "method": "GET" if request.method == b"HEAD" else request.method.decode(),
-            "path": request.path,
-            "query_string": b"",
-            "headers": list(request.headers.items()),
-            "context": request.context,
-        }
-        await self._control(scope, receive, send)
-        start, *body = sent
-        headers = b"".join(b"%b: %b\r\n" % pair for pair in start["headers"] if pair[0] != b"content-length")
-        return Reply(start["status"], headers + SUCCESS, [message["body"] for message in body])
+        try:
+            await compression.inflate(request, self.engine.max_request)
+            method = "GET" if request.head.method == "HEAD" else request.head.method
+            scope.update(method=method, path=request.head.path, context=request.context)
+            await routes(scope, receive_body, send_with_status)
+        except Exception as failure:
+            request.refuse(failure)
+
+
+def _seconds_in(timeout: bytes) -> float:
+    if not timeout.isdigit() or len(timeout) > _LONGEST_TIMEOUT_DIGITS:
+        raise Cause.BAD_REQUEST.error(
+            f"the header {TIMEOUT} is {quoted(timeout.decode('latin-1'))}, but must be a whole number of "
+            f"microseconds, of up to {_LONGEST_TIMEOUT_DIGITS} digits"
+        )
+    return int(timeout) / 1e6

@@ -2,101 +2,157 @@
 
 import asyncio
 import contextlib
+import itertools
 import socket
 import time
-from collections import defaultdict
-from typing import Any
+from typing import Any, cast
+
+import uvicorn
+from uvicorn.server import ServerState
 
 from tensorpier.protocol.errors import Cause
-from tensorpier_server.api.connection_limits import HANDSHAKE_SECONDS, most_connections
-from tensorpier_server.api.http.connection import Connection
+from tensorpier_server.api.connection_limits import (
+    HANDSHAKE_SECONDS,
+    connections_to_drop,
+    largest_crowd,
+    most_connections,
+)
+from tensorpier_server.api.http.connection import NEWCOMER, Connection
 from tensorpier_server.api.http.handler import HttpHandler
 from tensorpier_server.api.tls import Tls
-from tensorpier_server.settings import Settings
+from tensorpier_server.tenants.tenant import NOBODY
+from tensorpier_server.tenants.turns import TURNS, next_turn
 
 _SWEEP_SECONDS = 2
+_SWEPT_AT_ONCE = 64
 _ACCEPTS_AT_ONCE = 16
 _ACCEPT_PAUSE_SECONDS = 0.1
+_HEAD_START_SECONDS = 0.002  # that front ends with fewer connections have on a new one
+_TLS_HANDSHAKE_SECONDS = 0.001  # of CPU time, roughly
 _CLOSE_POLL_SECONDS = 0.01
-_PARTS = 16  # a full front end drops one such part of its connections
 
 
 class HttpServer:
-    """The HTTP front end.
+    """The HTTP front end: uvicorn's protocol on a listening socket, which other front ends may share.
 
     It does its own accepting, because the loop's server shows no connection until its TLS handshake is over.
     """
 
-    def __init__(self, handler: HttpHandler, settings: Settings, listener: socket.socket, tls: Tls | None) -> None:
-        self._socket = listener
+    def __init__(self, handler: HttpHandler, listener: socket.socket, tls: Tls | None) -> None:
+        self._handler, self._socket = handler, listener
         self._loop = asyncio.get_running_loop()
         self._tls: dict[str, Any] = {}
         if tls is not None:
             self._tls = {"ssl": tls.http_context(), "ssl_handshake_timeout": HANDSHAKE_SECONDS}
-        self._handler = handler
-        self._limit = settings.max_request
-        self._most = most_connections()
-        self._connections: set[Connection] = set()
+        self._config = uvicorn.Config(
+            handler.app,
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            proxy_headers=False,
+            log_config=None,
+            access_log=False,
+        )
+        self._state = ServerState()
+        self._connections = cast(set[Connection], self._state.connections)
         self._handshakes: dict[socket.socket, asyncio.Task[None]] = {}  # in order of arrival
+        self._most = most_connections()
+        self._listeners, self._tally = handler.engine.tally("http listeners"), handler.engine.tally("http connections")
+        self._tallied = 0
 
     async def open(self) -> None:
+        self._listeners.add(NOBODY.tenant, 1)
         self._listen()
-        self._sweep()
+        self._sweeping = asyncio.create_task(self._sweep())
 
     async def close(self, seconds: float) -> None:
         """Stop listening, and give replies that are still being written this long."""
         self._loop.remove_reader(self._socket.fileno())
         self._socket.close()
+        self._sweeping.cancel()
         for connection in list(self._connections):
-            connection.close_when_done()
+            connection.shutdown()
         give_up_at = time.monotonic() + seconds
         while self._connections and time.monotonic() < give_up_at:  # noqa: ASYNC110
             await asyncio.sleep(_CLOSE_POLL_SECONDS)
 
-    def _listen(self) -> None:
+    def _listen(self, has_waited: bool = False) -> None:
         if self._socket.fileno() >= 0:
             self._loop.add_reader(self._socket.fileno(), self._accept)
+            self._accept(has_waited)
 
-    def _accept(self) -> None:
+    def _pause(self, seconds: float) -> None:
+        self._loop.remove_reader(self._socket.fileno())
+        self._loop.call_later(seconds, self._listen, True)
+
+    def _accept(self, has_waited: bool = False) -> None:
         for _ in range(_ACCEPTS_AT_ONCE):
+            excess = self._excess()
+            if excess > 0 and not has_waited:
+                return self._pause(_HEAD_START_SECONDS)
             try:
                 peer, _ = self._socket.accept()
             except (BlockingIOError, ConnectionError):
-                return
+                return None
             except OSError:  # out of descriptors
-                self._loop.remove_reader(self._socket.fileno())
-                self._loop.call_later(_ACCEPT_PAUSE_SECONDS, self._listen)
-                return
-            if len(self._connections) + len(self._handshakes) >= self._most:
+                return self._pause(_ACCEPT_PAUSE_SECONDS)
+            if excess >= 0 and self._tally.total >= self._most:
                 self._make_room()
             self._handshakes[peer] = asyncio.create_task(self._shake_hands(peer))
+        return None
+
+    def _excess(self) -> float:
+        """How many more connections this front end has than the mean of all."""
+        count = len(self._connections) + len(self._handshakes)
+        self._tally.add(NOBODY.tenant, count - self._tallied)
+        self._tallied = count
+        return count - self._tally.total / self._listeners.total
 
     async def _shake_hands(self, peer: socket.socket) -> None:
         try:
-            await self._loop.connect_accepted_socket(
-                lambda: Connection(self._handler, self._limit, self._connections), peer, **self._tls
-            )
+            if self._tls:
+                await self._wait_for_hello(peer)
+            await self._loop.connect_accepted_socket(self._protocol, peer, **self._tls)
         except OSError:
             peer.close()
         finally:
             self._handshakes.pop(peer, None)
 
+    def _protocol(self) -> Any:
+        return Connection(self._config, self._state, self._handler).buffered()
+
+    async def _wait_for_hello(self, peer: socket.socket) -> None:
+        """The loop signs a handshake as soon as it can read it, so it gets the socket only in a newcomer's turn."""
+
+        async def pay() -> None:
+            TURNS.charge(NEWCOMER, _TLS_HANDSHAKE_SECONDS)
+
+        self._loop.add_reader(peer.fileno(), (readable := asyncio.Event()).set)
+        try:
+            await asyncio.wait_for(readable.wait(), HANDSHAKE_SECONDS)
+        finally:
+            self._loop.remove_reader(peer.fileno())
+        await TURNS.run(NEWCOMER, pay())
+
     def _make_room(self) -> None:
         """Drop some connections of the tenant that has most. Those that have shown no key count as one tenant."""
-        by_tenant = defaultdict(list)
-        for connection in self._connections:
-            by_tenant[connection.caller.tenant.name if connection.caller else ""].append(connection)
-        crowd, count = max(by_tenant.values(), key=len, default=[]), 1 + self._most // _PARTS
+        crowd = largest_crowd(self._connections)
         if len(self._handshakes) > len(crowd):
-            for peer in list(self._handshakes)[:count]:
+            for peer in list(itertools.islice(self._handshakes, _ACCEPTS_AT_ONCE)):
+                del self._handshakes[peer]
                 with contextlib.suppress(OSError):
                     peer.shutdown(socket.SHUT_RDWR)
             return
         reason = Cause.UNAVAILABLE.error(f"the server is at its limit of {self._most} HTTP connections")
-        for connection in sorted(crowd, key=lambda one: (one.busy, one.active_at))[:count]:
+        for connection in connections_to_drop(crowd, self._tallied):
             connection.drop(reason)
 
-    def _sweep(self) -> None:
-        for connection in list(self._connections):
-            connection.check_pace(_SWEEP_SECONDS)
-        self._loop.call_later(_SWEEP_SECONDS, self._sweep)
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            self._excess()
+            for count, connection in enumerate(list(self._connections), 1):
+                if connection in self._connections:
+                    connection.check_pace(_SWEEP_SECONDS)
+                if count % _SWEPT_AT_ONCE == 0:
+                    await next_turn()

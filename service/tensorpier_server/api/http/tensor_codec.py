@@ -36,7 +36,7 @@ def split(request: Request) -> tuple[Buffer, Buffer]:
     body = request.body
     if request.staged is not None:
         return body, request.staged
-    if (stated := request.headers.get(JSON_LENGTH)) is None:
+    if (stated := request.head.headers.get(JSON_LENGTH)) is None:
         return body, b""
     if (length := json_length(stated, len(body))) is None:
         raise Cause.BAD_REQUEST.error(
@@ -147,5 +147,5 @@ def encode(
         head.outputs.append(output)
     json = msgspec.json.encode(head)
     if not blobs:
-        return Reply(200, JSON + SUCCESS, [json])
-    return Reply(200, _BINARY_HEADERS % len(json), [json, *blobs])
+        return Reply(200, JSON + SUCCESS, [json], len(json))
+    return Reply(200, _BINARY_HEADERS % len(json), [json, *blobs], len(json) + sum(map(len, blobs)))

@@ -5,14 +5,13 @@ from collections.abc import Awaitable, Callable, Container
 from functools import partial
 from typing import TypeVar
 
-import msgspec
 from msgspec.structs import asdict
 
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.api import rules
 from tensorpier_server.api.extensions import Extensions
 from tensorpier_server.api.http import bodies, compression, tensor_codec
-from tensorpier_server.api.http.exchange import JSON, SUCCESS, Reply, Request
+from tensorpier_server.api.http.exchange import Reply, Request, json_reply
 from tensorpier_server.api.http.layouts import LayoutCache
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.api.regions import Regions
@@ -42,7 +41,9 @@ class TensorRoutes:
         self._layouts = LayoutCache()
         self._stage = {to_keep: partial(engine.allocate, to_keep=to_keep) for to_keep in (False, True)}
 
-    def respond(self, route: re.Match[str], request: Request) -> Awaitable[Reply]:
+    def respond(self, request: Request) -> Awaitable[Reply]:
+        route = request.head.tensor_route
+        assert route is not None
         api, model, version, op, tensor, create, computation = route.groups("")
         if model:
             return self._infer(model, version, request, open_protocol=api == "2")
@@ -57,7 +58,7 @@ class TensorRoutes:
         tenant = context.caller.tenant
         if known := self._layouts.decode(tenant, open_protocol, text, data):
             body, inputs = known
-        elif request.headers.get(tensor_codec.JSON_LENGTH) == b"0":
+        elif request.head.headers.get(tensor_codec.JSON_LENGTH) == b"0":
             body = bodies.InferRequest([], parameters=bodies.Parameters(binary_data_output=True))
             described = await self._engine.describe(tenant, name, version)
             inputs = [tensor_codec.decode_bare(data, described)]
@@ -114,7 +115,7 @@ class TensorRoutes:
     async def _create_computation(self, request: Request) -> Reply:
         body, constants = await self._decode(request, bodies.CreateRequest, open_protocol=False)
         created = await self._engine.create_computation(bytes(body.computation), constants, request.context)
-        return Reply(200, JSON + SUCCESS, [msgspec.json.encode(created)])
+        return json_reply(created)
 
     async def _put(self, request: Request) -> Reply:
         body, inputs = await self._decode(request, bodies.PutRequest, open_protocol=False)
@@ -172,8 +173,8 @@ async def _encode(
         reply = await off_loop_if(True, caller, tensor_codec.encode, *arguments)
     else:
         reply = tensor_codec.encode(*arguments)
-    accepted = request.headers.get(b"accept-encoding")
-    return await compression.deflate_if_accepted(reply, accepted, caller) if accepted else reply
+    encoding = compression.accepted_encoding(request)
+    return await compression.deflate(reply, encoding, request.context) if encoding else reply
 
 
 def _set_parameters(context: RequestContext, parameters: bodies.Parameters | None) -> bodies.Parameters:
