@@ -36,8 +36,8 @@ def rate(server, model, shape, seconds, door, *options):
     return float(measure(server, model, CLIENTS, seconds, door, "--shape", f"x:{shape}", *options)["Inferences/Second"])
 
 
-def measure(server, model, clients, seconds, door, *options):
-    """The row of perf_analyzer's report, by its column names."""
+def measure(server, model, clients, seconds, door, *options, own_connections=False):
+    """The row of perf_analyzer's report, by its column names. Six gRPC clients share a connection by default."""
     with tempfile.TemporaryDirectory() as folder:
         # It asks for two libraries that the Triton wheel holds under other names.
         for name, pattern in (("libcudart.so.12", "libcudart-*"), ("libb64.so.0d", "libb64-*")):
@@ -51,6 +51,8 @@ def measure(server, model, clients, seconds, door, *options):
             *("--measurement-interval", str(round(1000 * seconds / 3)), "--stability-percentage", "999"),
         ]
         env = {**os.environ, "LD_LIBRARY_PATH": f"{folder}:{servers.TRITON_LIBRARIES}"}
+        if own_connections:
+            env["TRITON_CLIENT_GRPC_CHANNEL_MAX_SHARE_COUNT"] = "1"
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
         rows = list(csv.DictReader(report.read_text().splitlines())) if report.exists() else []
         if done.returncode or not rows or not float(rows[0]["Inferences/Second"]):

@@ -1,4 +1,4 @@
-"""Real architectures with random weights under 64 HTTP clients, beside Triton where it is installed."""
+"""Real architectures with random weights under 64 clients, beside Triton where it is installed."""
 
 import json
 import tempfile
@@ -31,10 +31,19 @@ class _Case(NamedTuple):
     config: str = ""
     per_second: int | None = None  # the target for 64 clients
     milliseconds: float | None = None  # the target for one
+    grpc_per_second: int | None = None  # the target for 64 clients of gRPC, on 16 cores
+
+
+class _Callers(NamedTuple):
+    count: int
+    protocol: str = "http"
+
+    def __str__(self):
+        return f"{self.count}, {self.protocol}"
 
 
 _CASES = {
-    "resnet": _Case("ResNet-50, FP32 .pt2", Export("resnet"), "", 4000, 2.5),
+    "resnet": _Case("ResNet-50, FP32 .pt2", Export("resnet"), "", 4000, 2.5, 3200),
     "resnet_onnx": _Case("ResNet-50, FP32 ONNX", Export("resnet", ".onnx"), "", 4000, 2.5),
     "resnet_fp16": _Case("ResNet-50, FP32 .pt2, precision fp16", Export("resnet"), _FP16, 7000),
     "resnet_onnx_fp16": _Case("ResNet-50, FP32 ONNX, precision fp16", Export("resnet", ".onnx"), _FP16, 7000),
@@ -58,17 +67,17 @@ def run(report, device, seconds):
         return
     exports.prepare(case.export for case in cases.values())
     if not servers.PERF_ANALYZER.exists():
-        report.skip("perf_analyzer, in favour of benchmarks/load.py", servers.TRITON_VENV)
+        report.skip("gRPC, and perf_analyzer in favour of benchmarks/load.py", servers.TRITON_VENV)
     with Load() as load:
         triton = _triton_results(report, load, cases, device, seconds)
         with repositories.tensorpier(
             {name: (case.export, case.config) for name, case in cases.items()}, device
         ) as ours:
-            title = f"On {device}, over HTTP. Sentences have 8 to 256 tokens, and may be padded."
+            title = f"On {device}. Sentences have 8 to 256 tokens, and may be padded."
             print_header(title, "Model", "Clients", "tensorpier", "Target", "Rows a batch", "Triton, the file as it is")
             for name, case in cases.items():
-                for clients in _client_counts(case):
-                    with report.attempt(f"{case.label}, {clients} clients"):
+                for clients in _callers_of(case):
+                    with report.attempt(f"{case.label}, clients: {clients}"):
                         result, rows = _measure(load, ours, name, case.export, clients, seconds)
                         shown = [_shown(each, clients) for each in (result, triton.get((case.export, clients)))]
                         verdict = _verdict(report, case, clients, result)
@@ -88,8 +97,12 @@ def _missing_for(export, on_gpu):
     return " and ".join(missing)
 
 
-def _client_counts(case):
-    return (_CLIENTS, 1) if case.milliseconds else (_CLIENTS,)
+def _callers_of(case):
+    yield _Callers(_CLIENTS)
+    if case.grpc_per_second and servers.PERF_ANALYZER.exists():
+        yield _Callers(_CLIENTS, "grpc")
+    if case.milliseconds:
+        yield _Callers(1)
 
 
 def _triton_results(report, load, cases, device, seconds):
@@ -103,8 +116,8 @@ def _triton_results(report, load, cases, device, seconds):
             programs.setdefault(case.export, name)
     with report.attempt("Triton"), repositories.triton({name: each for each, name in programs.items()}, device) as peer:
         for export, name in programs.items():
-            for clients in _client_counts(cases[name]):
-                with report.attempt(f"{cases[name].label} on Triton, {clients} clients"):
+            for clients in _callers_of(cases[name]):
+                with report.attempt(f"{cases[name].label} on Triton, clients: {clients}"):
                     results[export, clients], _ = _measure(load, peer, name, export, clients, seconds)
     return results
 
@@ -113,7 +126,7 @@ def _measure(load, server, model, export, clients, seconds):
     """Returns the result and the mean rows of a batch. The warm-up checks responses, which perf_analyzer does not."""
 
     def send(seconds):
-        return load.run(server.addresses["http"], model, samples, clients, seconds, _TOLERANCE)
+        return load.run(server.addresses["http"], model, samples, clients.count, seconds, _TOLERANCE)
 
     def counts():
         (statistics,) = _get(server, f"/v2/models/{model}/stats")["model_stats"]
@@ -148,20 +161,23 @@ def _analyze(server, model, export, clients, seconds):
             options = "--input-data", file.name
         else:
             options = "--shape", f"x:{','.join(map(str, samples[0].inputs['x'].shape[first_axis:]))}"
-        row = perf_analyzer.measure(server, model, clients, seconds, "http", *options)
+        row = perf_analyzer.measure(
+            server, model, clients.count, seconds, clients.protocol, *options, own_connections=True
+        )
     return Result(float(row["Inferences/Second"]), int(row["p50 latency"]) / 1e3)
 
 
 def _shown(result, clients):
     if result is None:
         return ""
-    return f"{result.median_milliseconds:.2f} ms" if clients == 1 else f"{result.per_second:.0f}/s"
+    return f"{result.median_milliseconds:.2f} ms" if clients.count == 1 else f"{result.per_second:.0f}/s"
 
 
 def _verdict(report, case, clients, result):
-    if clients == 1:
+    if clients.count == 1:
         return report.verdict(f"{case.milliseconds} ms", result.median_milliseconds <= case.milliseconds)
-    return report.verdict(f"{case.per_second}/s", result.per_second >= case.per_second) if case.per_second else ""
+    target = case.grpc_per_second if clients.protocol == "grpc" else case.per_second
+    return report.verdict(f"{target}/s", result.per_second >= target) if target else ""
 
 
 def _send_bad_token_id(report, server, model, case):
