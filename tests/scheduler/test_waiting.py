@@ -1,4 +1,4 @@
-"""Turns, deadlines, cancellation and bounds on a real server, through both doors."""
+"""Turns, deadlines, cancellation and bounds on a real server, over HTTP and gRPC."""
 
 import asyncio
 
@@ -58,6 +58,20 @@ def test_a_timeout_ends_the_wait_and_states_its_unit(server, stock):
         with stock.refused(504, "100000 microseconds"):
             stock.infer("rows", {"x": floats(1, 4)}, timeout=100_000)
         assert server.status()["queued"] == 0
+
+
+def test_a_request_that_its_own_queue_would_make_late_is_refused_at_once(server, stock, threads):
+    with server.client("http", name="backlog") as pier:
+        seconds = min(pier.infer("spin", SOME_WORK).device_seconds for _ in range(3))
+    with server.device_held():
+        waiting = [threads.submit(stock.infer, "spin", SOME_WORK, client="backlog") for _ in range(16)]
+        server.wait_for_queue(16)
+        timeout = round(8e6 * seconds)
+        with stock.refused(429, "client 'backlog' is too long"):
+            stock.infer("spin", SOME_WORK, client="backlog", timeout=timeout)
+        with stock.refused(504, "microseconds"):
+            stock.infer("spin", SOME_WORK, client="another", timeout=timeout)
+    assert [call.result(60)["count"] for call in waiting] == [5000] * 16
 
 
 def test_a_timeout_stops_the_run_itself(server, stock):

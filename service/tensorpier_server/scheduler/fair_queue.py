@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from msgspec import Struct
 
 from tensorpier.protocol.errors import Cause
-from tensorpier_server.scheduler.flows import Flow, FlowGroup
+from tensorpier_server.scheduler.flows import Flow, FlowGroup, Usage
 from tensorpier_server.tenants.tenant import Caller, Tenant
 
 Item = TypeVar("Item")
@@ -27,6 +27,10 @@ _OVERFLOW_CLIENT = "(other clients)"
 _DEFAULT_PRIORITY = 2
 # Work that is under way holds memory, so it goes before any that its client has yet to start.
 _HEAD_START = 1 << 62
+# No wait is expected of a client with fewer requests waiting, so that no wrong estimate can harm a light caller.
+LIGHT_QUEUE = 8
+# Shorter batches leave the device mostly idle, and are not worth counting in anyone's usage.
+_COUNTED_SECONDS = 0.001
 
 # A client's waiting entries, by priority and then arrival.
 _Line: TypeAlias = list[tuple[int, int, "QueueEntry[Any]"]]
@@ -60,6 +64,7 @@ class QueueEntry(Sender, Generic[Item]):
     group: Hashable | None
     order: tuple[int, int]
     device_index: int | None = None
+    least_seconds: float = 0.0  # a low estimate of its device time
     waiting: bool = False
     charged: float = 0.0
     filed_in: "_Group | None" = None  # while it waits; a `group` is slow to hash
@@ -76,7 +81,9 @@ class _Group(Struct, eq=False):
 class FairQueue(Generic[Item]):
     """Waiting items in the order of hierarchical fair queuing: by tenant, then by client, then by priority and age."""
 
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(self, clock: Callable[[], float], devices: int = 1) -> None:
+        self._devices = devices
+        self._usage = Usage()
         self._clock = clock
         self._rivals: FlowGroup[_Clients] = FlowGroup()
         self._tenants: dict[Tenant, Flow[_Clients]] = {}
@@ -104,6 +111,25 @@ class FairQueue(Generic[Item]):
         now = self._clock()
         return self._rivals.contended(now) or entry.client.rivals.contended(now)
 
+    def wait_over(self, limit: float, caller: Caller, priority: int, group: Hashable | None) -> float | None:
+        """How long a new request would wait behind its client's own, if that is over the limit.
+
+        The estimate errs low. It is in device time, at the client's share of it, so a stall does not raise it.
+        """
+        tenant = self._tenants.get(caller.tenant)
+        if tenant is None or (client := tenant.holder.by_name.get(caller.client)) is None:
+            return None
+        if client.waiting < LIGHT_QUEUE:
+            return None
+        devices = self._devices * tenant.entitlement * client.entitlement
+        if client.waiting_seconds <= limit * devices:
+            return None
+        # It also gets whatever the others have lately been leaving unused.
+        now = self._clock()
+        devices = max(devices, self._devices - max(0.0, self._usage.rate(now) - client.usage.rate(now)))
+        wait = self._seconds_ahead(client, priority or _DEFAULT_PRIORITY, self._groups.get(group)) / devices
+        return wait if wait > limit else None
+
     def push(
         self,
         caller: Caller,
@@ -113,6 +139,7 @@ class FairQueue(Generic[Item]):
         group: Hashable | None = None,
         device_index: int | None = None,
         under_way: bool = False,
+        least_seconds: float = 0.0,
     ) -> QueueEntry[Item]:
         tenant = self._tenants.get(caller.tenant) or self._admit_tenant(caller.tenant)
         clients, policy = tenant.holder, caller.tenant.policy
@@ -129,7 +156,7 @@ class FairQueue(Generic[Item]):
         tenant.arrive(size, now, device_index)
         client.arrive(size, now, device_index)
         order = priority or _DEFAULT_PRIORITY, next(self._counter) - under_way * _HEAD_START
-        entry = QueueEntry(tenant, client, item, size, group, order, device_index)
+        entry = QueueEntry(tenant, client, item, size, group, order, device_index, least_seconds)
         self._file(entry)
         return entry
 
@@ -223,6 +250,9 @@ class FairQueue(Generic[Item]):
         tenant, client, correction = entry.tenant, entry.client, seconds - entry.charged
         tenant.update(requeue, entry.size, -1, correction)
         client.update(requeue, entry.size, -1, correction)
+        if run_seconds >= _COUNTED_SECONDS:
+            self._usage.add(seconds, now := self._clock())
+            client.usage.add(seconds, now)
         if not client.running and not client.waiting:
             self._leave(entry, run_seconds)
 
@@ -247,6 +277,17 @@ class FairQueue(Generic[Item]):
         own, rival = running.rivals_with(next_up)
         return own.weight > rival.weight and own.well_behind(rival) and own.is_prompt(own.weight / rival.weight)
 
+    @staticmethod
+    def _seconds_ahead(client: Flow[_Line], priority: int, group: _Group | None) -> float:
+        line = client.holder
+        same_group = line if group is None else group.by_client.get(client, ())
+        if line[-1][0] <= priority and len(same_group) == len(line):
+            return client.waiting_seconds
+        if len(ahead := line[: bisect_left(line, (priority + 1,))]) < LIGHT_QUEUE:
+            return 0.0
+        # It may join a batch of its group that goes before the client's other requests.
+        return sum([entry.least_seconds for _, _, entry in ahead if group is None or entry.filed_in is group])
+
     def _leave(self, sender: Sender, run_seconds: float) -> None:
         tenant, now = sender.tenant, self._clock()
         sender.client.leave(run_seconds, now)
@@ -262,6 +303,7 @@ class FairQueue(Generic[Item]):
         entry.waiting = True
         self._waiting += 1
         self._placed[entry.device_index][entry] = None
+        entry.client.waiting_seconds += entry.least_seconds
         line, place = entry.client.holder, (*entry.order, entry)
         if line and place < line[-1]:
             insort(line, place)
@@ -282,6 +324,7 @@ class FairQueue(Generic[Item]):
         del self._placed[entry.device_index][entry]
         line = entry.client.holder
         del line[0 if line[0][2] is entry else bisect_left(line, entry.order)]
+        entry.client.waiting_seconds = entry.client.waiting_seconds - entry.least_seconds if line else 0.0
         if (group := entry.filed_in) is not None:
             entry.filed_in = None
             entries = group.by_client[entry.client]

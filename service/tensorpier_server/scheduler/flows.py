@@ -34,9 +34,26 @@ _OWED_SECONDS = 0.3
 _OWED_GAP_SECONDS = 0.1
 # Less than this is made up in the ordinary way, without the device waiting.
 _WELL_BEHIND_SECONDS = 0.03
+# The time constant of `Usage`.
+_USAGE_SECONDS = 1.0
 
 _serials = itertools.count()
 _virtual_time = operator.attrgetter("virtual_time")
+
+
+class Usage:
+    """Device time for each second of the clock, as a moving average."""
+
+    __slots__ = ("_at", "_rate")
+
+    def __init__(self) -> None:
+        self._at, self._rate = -math.inf, 0.0
+
+    def add(self, seconds: float, clock: float) -> None:
+        self._at, self._rate = clock, self.rate(clock) + seconds / _USAGE_SECONDS
+
+    def rate(self, clock: float) -> float:
+        return self._rate * math.exp((self._at - clock) / _USAGE_SECONDS)
 
 
 class FlowGroup(Generic[Holder]):
@@ -45,7 +62,8 @@ class FlowGroup(Generic[Holder]):
     def __init__(self) -> None:
         self.now = 0.0  # virtual
         self.highest = 0.0
-        self.active: set[Flow[Holder]] = set()
+        self.active: dict[Flow[Holder], float] = {}  # those that wait or run, with their weights when they began
+        self.active_weight = 0.0
         self.last_sender: Flow[Holder] | None = None
         self.last_sent_at = self.rivalry_ends = -math.inf
         self.moved: dict[Flow[Holder], None] = {}  # those whose place in the order is out of date
@@ -104,9 +122,11 @@ class Flow(Generic[Holder]):
         "rivals",
         "running",
         "turn",
+        "usage",
         "virtual_time",
         "waiting",
         "waiting_bytes",
+        "waiting_seconds",
         "weight",
     )
 
@@ -118,6 +138,8 @@ class Flow(Generic[Holder]):
         self.virtual_time = rivals.now
         self.overloaded_until = -math.inf  # its requests have been missing their deadlines
         self.waiting = self.waiting_bytes = self.running = 0
+        self.waiting_seconds = 0.0  # a client's: a low estimate of the device time of its waiting entries
+        self.usage = Usage()  # a client's
         self.turn: Turn[Holder] | None = None
         self._left_at = -math.inf
         self._real_run_seconds = 0.0  # of the batch after which it last went idle
@@ -128,6 +150,11 @@ class Flow(Generic[Holder]):
     @property
     def idle(self) -> bool:
         return not self.waiting and not self.running
+
+    @property
+    def entitlement(self) -> float:
+        """The part of its group's device time that it gets if every active flow takes all that it may."""
+        return self.rivals.active[self] / self.rivals.active_weight
 
     def is_prompt(self, relative_weight: float) -> bool:
         """Whether it usually sends again soon enough to be worth waiting for."""
@@ -185,7 +212,8 @@ class Flow(Generic[Holder]):
         elif run_seconds > _LONGEST_COUNTED_RUN_SECONDS:
             self._run_seconds = _LONGEST_COUNTED_RUN_SECONDS
         rivals = self.rivals
-        rivals.active.remove(self)
+        weight = rivals.active.pop(self)
+        rivals.active_weight = rivals.active_weight - weight if rivals.active else 0.0
         if self.virtual_time > rivals.highest:
             rivals.highest = self.virtual_time
         if not rivals.active and rivals.highest > rivals.now:  # debts end when nobody wants the device
@@ -202,4 +230,5 @@ class Flow(Generic[Holder]):
         owed = _OWED_SECONDS if self._gap <= _LONGEST_PROMPT_GAP and away < _OWED_GAP_SECONDS else 0.0
         if (earliest := self.rivals.now_at(device_index) - owed / self.weight) > self.virtual_time:
             self.virtual_time = earliest
-        self.rivals.active.add(self)
+        self.rivals.active[self] = self.weight
+        self.rivals.active_weight += self.weight

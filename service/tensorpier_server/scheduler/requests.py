@@ -75,6 +75,13 @@ class Request(Struct, eq=False):
         size = job.size if self.chunks is None else job.size * self.rows_left // job.rows
         return self.costs.predict(size, self.principal)
 
+    def least_seconds(self) -> float:
+        """A low estimate of its device time in a long queue, where batches are as full as they can be."""
+        job = self.job
+        if not job.by_rows or not job.target.max_batch_size:
+            return self.costs.least_alone(job.size, self.principal)
+        return self.costs.least_in_batches(job.size, job.size * job.target.max_batch_size // job.rows)
+
     def succeed(self, outputs: Tensors | Chunks) -> None:
         if not self.reply.done():
             self.reply.set_result(outputs)

@@ -13,7 +13,7 @@ from tensorpier_server.scheduler.batching import Chunks
 from tensorpier_server.scheduler.costs import CostModel
 from tensorpier_server.scheduler.deadlines import Deadlines
 from tensorpier_server.scheduler.device_scheduler import DeviceScheduler, SchedulerContext
-from tensorpier_server.scheduler.fair_queue import FairQueue
+from tensorpier_server.scheduler.fair_queue import LIGHT_QUEUE, FairQueue
 from tensorpier_server.scheduler.faults import Quarantine
 from tensorpier_server.scheduler.policy import note_failure
 from tensorpier_server.scheduler.requests import Entry, Limits, Meter, Request
@@ -23,13 +23,15 @@ from tensorpier_server.tenants.tenant import Tenant
 
 # After its bad input has failed a batch, a principal shares that target's batches with nobody else for this long.
 _SEPARATED_SECONDS = 10.0
+# The longest expected wait of a request without a deadline.
+LONGEST_WAIT_SECONDS = 600
 
 
 class DevicePool:
     """Devices that share one fair queue. Each takes work when it is free, so the least loaded gets it."""
 
     def __init__(self, size: int, context: SchedulerContext) -> None:
-        self.queue: FairQueue[Request] = FairQueue(context.clock)
+        self.queue: FairQueue[Request] = FairQueue(context.clock, size)
         self.members = [DeviceScheduler(index, size > 1, self.queue, context, self.dispatch) for index in range(size)]
 
     def enter(self, request: Request, carried: int, separate: bool, now: float) -> Entry:
@@ -41,8 +43,13 @@ class DevicePool:
         if separate and group is not None:
             group = group, request.principal
         device_index = None if bindings is None else bindings.device_index
+        seconds = 0.0
+        if sent is None:
+            seconds = request.least_seconds()
+            if not context.under_way and len(self.queue) >= LIGHT_QUEUE:
+                self._check_wait(context, group, seconds, now)
         entry = self.queue.push(
-            request.caller, request, carried, context.priority, group, device_index, context.under_way
+            request.caller, request, carried, context.priority, group, device_index, context.under_way, seconds
         )
         if sent is not None:
             first.was_sent(entry, *sent)
@@ -71,6 +78,19 @@ class DevicePool:
                 member.interrupt_if_unwanted()
         elif not entry.item.must_run:
             self.queue.remove(entry)
+
+    def _check_wait(self, context: RequestContext, group: Hashable | None, own_seconds: float, now: float) -> None:
+        """Refuse a request now, rather than let it hold memory until it times out."""
+        limit = LONGEST_WAIT_SECONDS if context.timeout is None else max(0.0, context.deadline - now - own_seconds)
+        if (wait := self.queue.wait_over(limit, context.caller, context.priority, group)) is None:
+            return
+        if context.timeout is None:
+            bound = f"the limit is {LONGEST_WAIT_SECONDS} s for one without a timeout"
+        else:
+            bound = f"it could not then meet its timeout of {context.timeout:.3g} s"
+        raise Cause.QUEUE_FULL.error(
+            f"the queue of {context.caller.label} is too long: this request would wait about {wait:.3g} s, and {bound}"
+        )
 
 
 class Scheduler:
