@@ -203,13 +203,15 @@ def _wire(
     tallies = tally_file_for(frontends) if frontends > 1 else None
     tenants, in_flight = TenantRegistry(), BytesInFlight(bytes_in_flight_of(settings), Tallies(tallies))
     tenants.configure(settings)
-    state = ServerState(settings, tenants, in_flight, models, ops, residents, workers, scheduler, monitor)
+    state = ServerState(settings, tenants, in_flight, models, ops, residents, workers, scheduler, monitor, frontends)
     regions = Regions(settings.system_shared_memory)
     logging.getLogger("tensorpier_server").addHandler(monitor.faults)
 
-    def expire() -> None:
-        for holder in (residents, regions, computations, uploads):
-            holder.expire()
+    async def expire() -> None:
+        regions.expire()
+        uploads.expire()
+        await residents.expire()
+        await computations.expire()
 
     reloader = Reloader(flags, state, regions, upload_loader, Tls(certificates) if certificates else None, expire)
     return _Server(
@@ -220,4 +222,4 @@ def _wire(
 async def _expire_leases(reloader: Reloader) -> None:
     while True:
         await asyncio.sleep(min(reloader.state.settings.lease_seconds / _EXPIRIES_PER_LEASE, _LONGEST_EXPIRY_SECONDS))
-        reloader.expire()
+        await reloader.expire()

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,8 +34,9 @@ class Reloader:
     regions: Regions
     upload_loader: IsolatedLoader
     tls: Tls | None
-    expire: Callable[[], None]  # frees what the tenants that a reload removed have left
+    expire: Callable[[], Awaitable[None]]  # frees what the tenants that a reload removed have left
     frontends: FrontEndPool | None = None
+    _one_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
     _reloads: set[asyncio.Task[None]] = field(default_factory=set)
 
     def _apply(self, settings: Settings) -> None:
@@ -49,19 +50,23 @@ class Reloader:
         self.upload_loader.seconds = settings.max_run_seconds
         state.workers.resize_budgets(settings)
         state.models.repository.retry_the_too_large()
-        self.expire()
 
     def reload_soon(self) -> None:
-        self._reloads.add(task := asyncio.create_task(self._reload()))
+        self._reloads.add(task := asyncio.create_task(self._reload_in_turn()))
         task.add_done_callback(self._reloads.remove)
+
+    async def _reload_in_turn(self) -> None:
+        async with self._one_at_a_time:
+            await self._reload()
 
     async def _reload(self) -> None:
         """Apply all of the new settings or, if any is wrong, none."""
         running = self.state.settings
         try:
-            written = load_settings(self.flags)
+            written = await asyncio.to_thread(load_settings, self.flags)  # a large config takes long to parse
             # Checked again with what stays, such as a host that must not be left without keys.
-            settings = load_settings(self.flags, {name: getattr(running, name) for name in NEED_RESTART})
+            pinned = {name: getattr(running, name) for name in NEED_RESTART}
+            settings = await asyncio.to_thread(load_settings, self.flags, pinned)
             if _tls_mode(settings) != _tls_mode(running):
                 raise SettingsError("tls_cert and tls_client_ca can be changed, but not added or removed, by a reload")
             if self.state.tenants.has_keys and ANONYMOUS in settings.all_tenants() and not settings.allow_anonymous:
@@ -75,6 +80,7 @@ class Reloader:
         self._apply(settings)
         if self.frontends is not None:
             await self.frontends.reconfigure()
+        await self.expire()
         for name in NEED_RESTART:
             if getattr(written, name) != getattr(running, name):
                 log.warning("the change to %s needs a restart", name)

@@ -1,5 +1,6 @@
 """Every request counts once, under labels that no client can multiply."""
 
+import contextlib
 import queue
 import re
 import socket
@@ -13,7 +14,7 @@ import tritonclient.grpc
 import tensorpier
 from tests.support import onnx_models
 from tests.support.metrics import Growth, Metrics
-from tests.support.server import ROOT, wait_until
+from tests.support.server import FRONTENDS, ROOT, Server, is_gone, wait_until
 from tests.support.stock_client import StockClient
 
 ROWS = {"x": np.ones((3, 4), np.float32)}
@@ -157,3 +158,26 @@ def test_clients_cannot_multiply_the_series(strict_server):
     callers = strict_server.http("GET", "/v1/overview").json()["callers"]
     assert len(callers) <= 33
     assert "(other callers)" in [caller["client"] for caller in callers]
+
+
+@pytest.mark.slow
+def test_front_ends_and_their_restarts_are_counted():
+    def scrape_once_it_lists(pids):
+        with contextlib.suppress(ConnectionError):  # the killed one may have accepted it
+            scrape = Metrics(server)
+            return scrape if scrape.values_of("pid") == {str(each.pid) for each in pids} and len(pids) == 2 else None
+
+    with Server("--frontends=2") as server:
+        for restarts in range(2):
+            scrape = wait_until(lambda: scrape_once_it_lists(server.frontends()))
+            assert (scrape.total("frontends"), scrape.total("frontends_up")) == (2, 2)
+            assert scrape.total("frontend_restarts_total") == scrape.total("faults_total") == restarts
+            for name in ("cpu_seconds_total", "resident_memory_bytes", "open_fds"):
+                assert [sample.value > 0 for sample in scrape.matching(f"frontend_{name}")] == [True, True]
+            (killed := server.frontends()[0]).kill()
+            wait_until(lambda killed=killed: is_gone(killed))
+
+
+def test_all_front_ends_are_up(server):
+    scrape = Metrics(server)
+    assert scrape.total("frontends") == scrape.total("frontends_up") == FRONTENDS

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, cast
 from weakref import WeakSet
@@ -16,6 +16,7 @@ from tensorpier_server.executor.budget import EvictionPriority
 from tensorpier_server.executor.resident import DeviceContext, Resident
 from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES, Arena
 from tensorpier_server.spec.tensors import Tensors, size_of
+from tensorpier_server.tenants.pacing import collect
 from tensorpier_server.tenants.tenant import Caller, Tenant
 
 _MAX_RESIDENTS = 16_384  # of one tenant; each costs memory however small it is
@@ -147,16 +148,18 @@ class ResidentTensors:
                 gone.append(tensor_id)
         return gone
 
-    def expire(self) -> None:
+    async def expire(self) -> None:
         """Free what has outlived its lease or its tenant."""
-        now = time.monotonic()
+        await collect(self._sweep(time.monotonic()))
+        self._owned = {owner: owned for owner, owned in self._owned.items() if owned}
+        self._arena.trim()
+
+    def _sweep(self, now: float) -> Iterator[None]:
         for owner, owned in list(self._owned.items()):
-            for resident in list(owned.values()):
+            for resident in filter(None, map(owned.get, list(owned))):
                 if owner.removed or (resident.expires_at < now and not resident.users):
                     self.forget(resident)
-            if not owned:
-                del self._owned[owner]
-        self._arena.trim()
+                yield None
 
     def _find(self, owner: Tenant, tensor_id: str) -> Resident:
         resident = self._owned.get(owner, {}).get(tensor_id)

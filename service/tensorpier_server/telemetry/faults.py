@@ -10,8 +10,8 @@ from tensorpier_server.tenants.tenant import Tenant
 # Of each kind, so that one tenant's bad uploads cannot push a worker's death out of sight.
 _KEPT = 20
 _LONGEST_MESSAGE = 500
-# Kinds that every tenant may see: they affect all callers, and /v1/status counts them anyway.
-_PUBLIC = ("worker_death",)
+# Kinds that every tenant may see: they affect all callers.
+_PUBLIC = ("worker_death", "frontend_death")
 
 
 class _Kept(NamedTuple):

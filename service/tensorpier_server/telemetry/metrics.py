@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
 from prometheus_client import ProcessCollector, generate_latest
 
@@ -26,7 +27,10 @@ OTHER_TENANTS = "(other tenants)"
 _BY_USE = ("target", "tenant")
 _BY_DEVICE = ("device",)
 # Each is listed from the start, as Prometheus sees no increase in a series that begins at 1.
-_FAULTS = ("worker_death", "failed_start", "hang", "offence", "quarantine", "failed_load", "internal_error")
+_FAULTS = (
+    *("worker_death", "failed_start", "frontend_death", "hang"),
+    *("offence", "quarantine", "failed_load", "internal_error"),
+)
 _process = ProcessCollector(namespace="tensorpier", registry=None)
 
 
@@ -35,8 +39,8 @@ async def exposition(state: ServerState, viewer: Tenant, ready: bool) -> bytes:
     only = None if state.settings.open_metrics or state.may_see_all(viewer) else viewer
     families = (_of_server(state, only, ready), _of_tenants(state, only), _of_requests(state, only))
     pieces = await collect(itertools.chain(*families, _of_batches(state, only)))
-    if only is None:  # in a thread, as it lists the open files
-        pieces.append(await asyncio.to_thread(generate_latest, _process))
+    if only is None:
+        pieces += await asyncio.to_thread(_of_processes, sorted(state.frontend_pids))
     return b"".join(pieces)
 
 
@@ -121,6 +125,11 @@ def _of_server(state: ServerState, only: Tenant | None, is_ready: bool) -> Itera
     yield from gauge("worker_ready", "1 while the device's worker serves.", ready, _BY_DEVICE)
     restarts = {key: worker["worker_restarts"] for key, worker in workers.items()}
     yield from counter("worker_restarts", "Deaths of the device's worker.", restarts, _BY_DEVICE)
+    count = state.frontend_count
+    yield from gauge("frontends", "Front ends that the server should have.", {(): count})
+    yield from gauge("frontends_up", "Front ends that serve.", {(): len(state.frontend_pids) if count > 1 else 1})
+    deaths = state.monitor.faults.counts["frontend_death"]
+    yield from counter("frontend_restarts", "Front-end processes that ended and were replaced.", {(): deaths})
     budgets = {(name,): budget for name, budget in state.workers.budgets().items()}
     capacities = {key: budget.capacity for key, budget in budgets.items()}
     yield from gauge("memory_budget_bytes", "What models and resident tensors may hold.", capacities, _BY_DEVICE)
@@ -135,3 +144,19 @@ def _of_server(state: ServerState, only: Tenant | None, is_ready: bool) -> Itera
     yield from counter("worker_busy_seconds", "Time that the worker spent on runs.", busy, _BY_DEVICE)
     faults = {(kind,): count for kind, count in (dict.fromkeys(_FAULTS, 0) | state.monitor.faults.counts).items()}
     yield from counter("faults", "Worker deaths, hangs, quarantines, failed loads and the like.", faults, ("kind",))
+
+
+def _of_processes(frontend_pids: list[int]) -> list[bytes]:
+    """The engine's process and the front ends'. It reads /proc and lists every open file, so it belongs in a thread."""
+    figures = defaultdict[str, dict[Labels, float]](dict)
+    for pid in frontend_pids:
+        for family in ProcessCollector(pid=partial(str, pid), registry=None).collect():  # nothing if it has just ended
+            figures[family.name][(str(pid),)] = family.samples[0].value
+    pieces = [generate_latest(_process)]
+    for write, name, meaning in (
+        (counter, "cpu_seconds", "CPU time of a front end's process."),
+        (gauge, "resident_memory_bytes", "Memory of a front end's process."),
+        (gauge, "open_fds", "Open files and connections of a front end's process."),
+    ):
+        pieces += write(f"frontend_{name}", meaning, figures[f"process_{name}"], ("pid",))
+    return pieces

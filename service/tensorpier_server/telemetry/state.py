@@ -29,6 +29,7 @@ class ServerState:
     workers: Workers
     scheduler: Scheduler
     monitor: Monitor
+    frontend_count: int  # 1 stands for a front end in the engine's own process
     frontend_pids: set[int] = field(default_factory=set)  # of those in processes of their own, while they serve
 
     def may_see_all(self, viewer: Tenant) -> bool:

@@ -1,7 +1,7 @@
 """The computations that tenants have created: their ids, quotas and leases."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,6 +16,7 @@ from tensorpier_server.executor.pinned_inputs import Inputs
 from tensorpier_server.executor.resident_tensors import resident_size
 from tensorpier_server.registry.entry import ModelEntry
 from tensorpier_server.registry.statistics import Counters
+from tensorpier_server.tenants.pacing import collect
 from tensorpier_server.tenants.tenant import Caller, Tenant
 
 _MAX_COMPUTATIONS = 1024  # of one tenant
@@ -101,16 +102,18 @@ class CreatedComputations:
                 gone.append(handle)
         return gone
 
-    def expire(self) -> None:
+    async def expire(self) -> None:
         """Free what has outlived its lease or its tenant."""
-        now = time.monotonic()
+        await collect(self._sweep(time.monotonic()))
+        self._owned = {owner: owned for owner, owned in self._owned.items() if owned}
+
+    def _sweep(self, now: float) -> Iterator[None]:
         for owner, owned in list(self._owned.items()):
-            for computation_id, created in list(owned.items()):
+            for created in filter(None, map(owned.get, list(owned))):
                 version = created.entry.serving.get(_NUMBER)
                 if version is not None and (owner.removed or (created.expires_at < now and not version.users)):
-                    self.free(owner, computation_id)
-            if not owned:
-                del self._owned[owner]
+                    self.free(owner, created.entry.name)
+                yield None
 
     def _find(self, owner: Tenant, computation_id: str) -> _Created:
         created = self._owned.get(owner, {}).get(computation_id)
