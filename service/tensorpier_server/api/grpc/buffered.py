@@ -101,6 +101,7 @@ class BufferedBytes:
             if size > WINDOW_BYTES // 32 or any(call.retained_bytes for call in connection.calls):
                 calls = connection.calls
                 most = sum(WINDOW_BYTES + call.is_reading * self._largest_message for call in calls)
+                most += connection.unstarted * WINDOW_BYTES
                 if size := max(0, min(size, most)) + sum(call.retained_bytes for call in calls):
                     holders.append(_Holder(size, connection, _suspects(calls)[0].caller.tenant))
         scale = min(1.0, growth / max(1, sum(holder.size for holder in holders)))

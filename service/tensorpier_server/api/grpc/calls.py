@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterable
+import types
+from collections.abc import Awaitable, Callable, Generator, Iterable
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import grpc
@@ -109,14 +110,14 @@ class Call:
     async def read(self) -> bytes | None:
         """The next message as it came, or None after the last.
 
-        The library never frees a message whose read is cancelled as it completes. So this must not be awaited inside
-        `RequestScope.run`, which can delay a cancellation, nor under a timeout; see `receive` and `abort`.
+        The library never frees a message that arrives after its read was cancelled. So a read is cancelled only when
+        the client leaves; see `receive` and `abort`.
         """
         if not self.is_served:
             return None
         self.is_reading = True
         try:
-            wire: Any = await self.rpc.read()
+            wire: Any = await _freeing_if_cancelled(self.rpc.read())
         except grpc.aio.BaseError:  # it has been aborted, or has ended
             wire = None
         finally:
@@ -125,7 +126,9 @@ class Call:
             raise self.refusal
         if not isinstance(wire, bytes):
             return None
-        self.connection.accounted_bytes += len(wire)
+        connection = self.connection
+        connection.accounted_bytes += len(wire)
+        connection.usual_bytes = max(len(wire), connection.usual_bytes * 7 // 8)
         if len(wire) > LOOP_BYTES and self.route.is_open:
             raise Cause.TOO_LARGE.error(f"the message is {len(wire)} bytes; this method's limit is {LOOP_BYTES}")
         return wire
@@ -158,14 +161,6 @@ class Call:
             return await inflating.inflate(wire, encoding, self.engine.max_request, scope.context.reservation)
         finally:
             scope.context.reservation.release()
-
-    async def inflate_in_turns(self, wire: bytes) -> bytes:
-        """`inflate`, for a caller that is not running in turns already."""
-        self.retained_bytes += len(wire)
-        try:
-            return await TURNS.run(self.caller, self.inflate(wire))
-        finally:
-            self.retained_bytes -= len(wire)
 
     async def write(self, message: bytes) -> None:
         try:
@@ -209,6 +204,25 @@ class Call:
             metadata = (*status_of(error), (headers.REQUEST_ID, self.given_id))
             with contextlib.suppress(grpc.aio.BaseError):
                 await self.rpc.abort(grpc.StatusCode[error.cause.grpc_code], text_of(error), metadata)
+
+
+@types.coroutine
+def _freeing_if_cancelled(read: Any) -> Generator[Any, None, Any]:
+    """Await the library's read. If it is cancelled when its message has already come, finish it, which frees that."""
+    try:
+        while True:
+            arrival = read.send(None)
+            try:  # noqa: SIM105, for speed
+                yield arrival
+            except grpc.aio.BaseError:
+                pass  # the read finds it in the future
+    except StopIteration as end:
+        return end.value
+    except asyncio.CancelledError:
+        if arrival.done() and not arrival.cancelled():
+            with contextlib.suppress(StopIteration, grpc.aio.BaseError):
+                read.send(None)
+        raise
 
 
 def text_of(error: OdlaError) -> str:

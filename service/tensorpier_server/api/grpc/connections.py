@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.api.connection_limits import connections_to_drop, most_connections
 from tensorpier_server.api.grpc.sockets import LibrarySocket, Peer, SocketFinder, count_descriptors, peer_named
+from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.tenants.tenant import NOBODY, Tenant
 
 if TYPE_CHECKING:
@@ -20,7 +21,17 @@ _CALLS_ALWAYS_ALLOWED = 4  # on a connection, so that a crowd without keys canno
 class Connection:
     """One client's connection, known from the peer of a call or from its socket."""
 
-    __slots__ = ("accounted_bytes", "active_at", "calls", "names", "peer", "sockets", "tenant")
+    __slots__ = (
+        "accounted_bytes",
+        "active_at",
+        "calls",
+        "names",
+        "peer",
+        "sockets",
+        "tenant",
+        "unstarted",
+        "usual_bytes",
+    )
 
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
@@ -29,6 +40,8 @@ class Connection:
         self.tenant = ""  # of its latest call that had a key
         self.calls: dict[Call, None] = {}  # the open ones, oldest first
         self.accounted_bytes = 0  # of those received, the ones that the library is known not to hold
+        self.unstarted = 0  # calls that have come and are not in `calls` yet
+        self.usual_bytes = 2 * LOOP_BYTES  # the size of its recent messages; a large one is forgotten slowly
         self.active_at = time.monotonic()
 
     @property

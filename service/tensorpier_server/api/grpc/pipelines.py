@@ -15,7 +15,6 @@ from tensorpier_server.api.grpc.streams import Stream, StreamMethod
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.api.tensor_calls import LONGEST_TIMEOUT_SECONDS, TensorCalls
 from tensorpier_server.tenants.request_context import RequestContext, timed_out
-from tensorpier_server.tenants.turns import TURNS
 
 # A message's calls are admitted one by one, so the rest of it waits, and counts as unfinished.
 _LARGEST_MESSAGE = 4 * 1024 * 1024
@@ -57,8 +56,7 @@ class _Pipeline(Stream):
                 )
             self._message_bytes = len(wire)
             self._call.retained_bytes += len(wire)
-            parsing = parse_request(pb.PipelineRequest, wire, RequestContext(self._call.caller, 0.0))
-            message = await TURNS.run(self._call.caller, parsing)
+            message = await parse_request(pb.PipelineRequest, wire, RequestContext(self._call.caller, 0.0))
             self._unread = iter(message.calls)
             self._splits_replies = message.split_replies
             self._timeout = message.timeout_seconds if 0 < message.timeout_seconds < LONGEST_TIMEOUT_SECONDS else None

@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
@@ -67,7 +66,7 @@ class Streams:
         stream = (method.kind or Stream)(method, request_class, call)
         self._open.add(stream)
         try:
-            await stream.write_replies()
+            await TURNS.run(call.caller, stream.write_replies())
         finally:
             self._open.remove(stream)
             stream.drop_pending()
@@ -147,24 +146,26 @@ class Stream:
         call = self._call
         if (wire := await call.read()) is None or not self._takes_requests:
             return None
-        return await call.inflate_in_turns(wire) if call.is_compressed(wire) else wire
+        return await call.inflate(wire) if call.is_compressed(wire) else wire
 
     async def _read_requests(self) -> None:
         try:
-            while await self._read_one():
-                pass
+            await TURNS.run(self._call.caller, self._read_all())
         except Exception as failure:
             self._ending = self._ending or to_client_error(failure)
         finally:
             self._takes_requests = False
             self._wake_writer()
 
+    async def _read_all(self) -> None:
+        while await self._read_one():
+            pass
+
     async def _read_one(self) -> bool:
         # A message that has been read takes memory, and must be admitted at once. So wait first, on a guess.
         # Until a request has had its response there is none, and any reply may be huge, so they go one at a time.
         if self._pending:
-            size = self._expected_size(0) if self._usual_size else sys.maxsize
-            await TURNS.run(self._call.caller, self._window.wait_for_room(size))
+            await self._window.wait_for_room(self._expected_size(0) if self._usual_size else sys.maxsize)
         if (wire := await self._receive()) is None:
             return False
         scope, refusal, unreserved = self._open_scope(), None, 0
@@ -177,7 +178,6 @@ class Stream:
                 refusal = to_client_error(failure)
                 # Its bytes are not reserved, but it is still parsed in its turn, since the response names it.
                 self._call.retained_bytes += (unreserved := len(wire))
-            TURNS.charge(self._call.caller, time.perf_counter() - scope.context.opened_at)
             await self._window.wait_for_room(size := self._expected_size(len(wire)))
         except BaseException:
             scope.end(self._ending or CANCELLED)

@@ -16,6 +16,7 @@ from tensorpier_server.api.grpc.message_fields import SMALL_MESSAGE_BYTES, parse
 from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.engine.engine import Engine
+from tensorpier_server.tenants.turns import TURNS
 
 _READ_SECONDS = 300
 _FEWEST_READS, _READS_AFTER_A_REFUSAL = 8, 2
@@ -76,7 +77,9 @@ class UnaryCalls:
                 slots.waiting = slots.waiting or deque()
                 slots.waiting.append(slot)
                 await slot
-            wire = await call.read()
+            # The library copies a message twice as it hands it over, so a large one waits for its sender's turn.
+            reading = call.read()
+            wire = await (TURNS.run(call.caller, reading) if call.connection.usual_bytes > LOOP_BYTES else reading)
         finally:
             call.awaits_message = False
             if slot is None or not (slot.cancelled() or slot.exception()):
@@ -98,7 +101,9 @@ class _UnaryMethod:
         try:
             wire = await self._read(call)
             if call.is_compressed(wire):
-                wire = await call.inflate_in_turns(wire)
+                call.retained_bytes = len(wire)
+                wire = await TURNS.run(call.caller, call.inflate(wire))
+                call.retained_bytes = 0
             scope = call.open_scope()
             context = scope.activate()
             if not call.route.is_open:
