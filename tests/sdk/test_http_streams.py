@@ -95,7 +95,8 @@ def test_so_does_one_that_passes_its_deadline(listener, stream, threads):
 
 def test_a_stream_without_its_last_chunk_fails(listener, stream, threads):
     threads.submit(lambda: accept(listener, SUCCESS + CHUNKED + chunk(b"one")).close())
-    assert next(pieces := stream(30)).data == b"one"
+    pieces = stream(30)
+    assert next(pieces).data == b"one"
     with pytest.raises(tensorpier.UnavailableError, match="before the reply was complete"):
         next(pieces)
 
@@ -165,7 +166,8 @@ def test_tensors_are_read_however_their_reply_is_divided(chunk_sizes, read_sizes
         if piece := reader.feed(data):
             body.add(piece)
     assert reader.done
-    assert list(outputs := body.outputs()) == list(ARRAYS)
+    outputs = body.outputs()
+    assert list(outputs) == list(ARRAYS)
     for name, x in ARRAYS.items():
         assert_same_bits(outputs[name], x)
 
