@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from weakref import WeakKeyDictionary
 
+from msgspec.structs import replace
+
 from tensorpier.protocol.documents import CreatedComputation, Renewal
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
@@ -19,6 +21,7 @@ from tensorpier_server.engine.responses import OnEarlier, ResponseStream
 from tensorpier_server.engine.submitter import JobSubmitter, PinnedModel, closing_on_failure
 from tensorpier_server.executor.pinned_inputs import PinnedInputs, all_inline
 from tensorpier_server.executor.resident_tensors import Origin
+from tensorpier_server.executor.staging import has_many_strings, measured
 from tensorpier_server.executor.tensor_bindings import TensorBindings
 from tensorpier_server.ipc.bindings import Keep
 from tensorpier_server.registry.model import Model
@@ -70,6 +73,8 @@ class Engine:
         tenant = context.caller.tenant
         with self._drain, tenant:
             self._accept(context)
+            if has_many_strings(request.inputs):
+                request = replace(request, inputs=await measured(request.inputs))
             entry = self._models.entry(tenant, request.model)
             pinned = self._submitter.pin_if_loaded(entry, request.version)
             if pinned is None:
@@ -105,7 +110,7 @@ class Engine:
             op = self._ops.resolve(call)
             context.op = op.name
             (self._workers.devices if op.on_device else self._workers.host).check_available()
-            with PinnedInputs(self._residents, tenant, inputs) as pinned:
+            with PinnedInputs(self._residents, tenant, await measured(inputs)) as pinned:
                 await submitter.gather(pinned, context, lambda _: op.on_device, op.modified)
                 job = op.job([array for _, array in pinned.inputs], call)
                 if not op.loaded:
@@ -133,6 +138,7 @@ class Engine:
         return self._residents.stage(size, to_keep)
 
     async def put(self, inputs: Inputs, context: RequestContext) -> Response:
+        inputs = await measured(inputs)
         tensors = {name or str(index): data for index, (name, data) in enumerate(inputs) if not isinstance(data, str)}
         if not tensors or len(tensors) < len(inputs):
             raise Cause.BAD_REQUEST.error("a put needs one or more inputs, each with its data, and no name given twice")
@@ -153,7 +159,7 @@ class Engine:
 
     async def create_computation(self, text: bytes, constants: Inputs, context: RequestContext) -> CreatedComputation:
         find_model = partial(self._models.entry, context.caller.tenant)
-        return await self._computations.create(context.caller, text, constants, find_model)
+        return await self._computations.create(context.caller, text, await measured(constants), find_model)
 
     async def require_computation(self, tenant: Tenant, computation_id: str) -> None:
         self._computations.entry(tenant, computation_id)

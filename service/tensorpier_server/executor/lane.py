@@ -10,11 +10,11 @@ from msgspec import Struct
 
 from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.ipc import messages
+from tensorpier_server.ipc import messages, strings
 from tensorpier_server.ipc.arena import SHARED_BYTES, Arena, ArenaReader
 from tensorpier_server.ipc.bindings import BindingReport, BindingSpec
 from tensorpier_server.ipc.messages import BatchReply, RunBatch, State, Submit, pickled, unpickled
-from tensorpier_server.ipc.tensors import pack, unpack
+from tensorpier_server.ipc.tensors import borrow, pack
 from tensorpier_server.spec.jobs import Timing
 from tensorpier_server.spec.tensors import Tensors
 
@@ -40,6 +40,7 @@ class BatchResult(Struct):
     device_seconds: float
     overlapped: bool
     bindings: BindingReport | None = None
+    unread: Sequence[strings.Steps[None]] = ()  # its large tensors of strings have no values until these have run
 
 
 class _InFlight(Struct):
@@ -99,15 +100,13 @@ class Lane:
         if reply.state is not State.PARTIAL:
             self.serial += 1
             self._in_flight.popleft()
-        outputs: Tensors = {}
-        for tensor in reply.outputs:
-            outputs[tensor.name] = array = unpack(tensor, self._results)
-            if tensor.place is not None:
-                weakref.finalize(array, self._released.append, next(self._result_numbers)).atexit = False
-        answer, timing = unpickled(reply.error) or outputs, Timing(*reply.timing)
-        self.on_result(
-            BatchResult(reply.state, answer, timing, reply.device_seconds, reply.overlapped, unpickled(reply.bindings))
-        )
+        outputs, unread = borrow(reply.outputs, self._results, self._release_once_freed)
+        answer = unpickled(reply.error) or dict(outputs)
+        timing, report = Timing(*reply.timing), unpickled(reply.bindings)
+        self.on_result(BatchResult(reply.state, answer, timing, reply.device_seconds, reply.overlapped, report, unread))
+
+    def _release_once_freed(self, array: Array) -> None:
+        weakref.finalize(array, self._released.append, next(self._result_numbers)).atexit = False
 
 
 def _members_to_send(call: BatchCall) -> list[Tensors]:

@@ -14,6 +14,8 @@ from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.executor.budget import EvictionPriority
 from tensorpier_server.executor.resident import DeviceContext, Resident
+from tensorpier_server.executor.staging import in_turns
+from tensorpier_server.ipc import strings
 from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES, Arena
 from tensorpier_server.spec.tensors import Tensors, size_of
 from tensorpier_server.tenants.pacing import collect
@@ -194,6 +196,8 @@ class ResidentTensors:
         return f"{self._epoch}-{secrets.token_hex(_SECRET_LENGTH // 2)}"
 
     async def copy_in(self, array: Array) -> Array:
+        if array.dtype.hasobject:
+            return await in_turns(strings.join([array]))
         if array.nbytes < COPIED_ON_LOOP_BYTES:
             return self._arena.keep(array)
         return await asyncio.to_thread(self._arena.keep, array)

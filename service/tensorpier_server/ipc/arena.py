@@ -16,7 +16,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from msgspec import Struct
@@ -142,6 +142,18 @@ class _Segment:
                 end, last = free[last][1], last + 1
             free[first:last] = [(start, end)]
             self._dirty = True
+
+
+class SharedMemory(Protocol):
+    """Where a sender's large tensors lie: an `Arena`, or what stands for several."""
+
+    def place_of(self, array: Array) -> Place | None: ...
+
+    def needs_copy(self, array: Array) -> bool: ...
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array: ...
+
+    def copy(self, array: Array) -> Array: ...
 
 
 class Arena:

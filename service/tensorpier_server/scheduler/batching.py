@@ -3,6 +3,7 @@
 No tensor is copied here. A lane joins a batch's inputs, and each job gets views of its outputs.
 """
 
+import asyncio
 import itertools
 from collections.abc import Hashable, Sequence
 
@@ -10,6 +11,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from tensorpier_server.executor.lane import BatchCall
+from tensorpier_server.executor.staging import in_turns
+from tensorpier_server.ipc import strings
+from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES
 from tensorpier_server.scheduler.costs import CostModel
 from tensorpier_server.spec.jobs import Job
 from tensorpier_server.spec.tensors import Tensors, row_shapes_of, size_of
@@ -197,5 +201,14 @@ class Chunks:
         self.size += size_of(outputs)
         return True
 
-    def join(self) -> Tensors:
-        return {name: np.concatenate([outputs[name] for outputs in self._outputs]) for name in self._outputs[0]}
+    async def join(self) -> Tensors:
+        joined: Tensors = {}
+        for name in self._outputs[0]:
+            parts = [outputs[name] for outputs in self._outputs]
+            if parts[0].dtype.hasobject:
+                joined[name] = await in_turns(strings.join(parts))
+            elif self.size < COPIED_ON_LOOP_BYTES:
+                joined[name] = np.concatenate(parts)
+            else:
+                joined[name] = await asyncio.to_thread(np.concatenate, parts)
+        return joined

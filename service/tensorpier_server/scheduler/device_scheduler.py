@@ -15,6 +15,7 @@ from tensorpier_server.executor.lane import BatchCall, BatchResult
 from tensorpier_server.executor.worker_process import WorkerProcess
 from tensorpier_server.ipc.exits import ExitReason, WorkerExit
 from tensorpier_server.ipc.messages import LANES, MAIN, SHORT, State
+from tensorpier_server.ipc.strings import finish
 from tensorpier_server.scheduler import batching, faults, results, waits
 from tensorpier_server.scheduler.fair_queue import FairQueue
 from tensorpier_server.scheduler.policy import LONG_SECONDS, BatchPolicy
@@ -246,6 +247,8 @@ class DeviceScheduler:
             return
         if result.state is State.PARTIAL:
             assert not isinstance(result.outputs, OdlaError)
+            for steps in result.unread:
+                finish(steps)
             results.deliver_partial(in_flight[0], result.outputs)
             self.interrupt_if_unwanted()
             return
@@ -293,6 +296,9 @@ class DeviceScheduler:
                 self._context.count_offence(first, proven=False)
         else:
             succeeded = results.deliver(batch, rows, outputs, result.timing, limits)
+            if succeeded and result.unread:
+                for entry in entries:
+                    entry.item.unread += tuple(result.unread)
 
         def account() -> None:
             if succeeded:

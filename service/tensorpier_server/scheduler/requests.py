@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.executor.tensor_bindings import TensorBindings
+from tensorpier_server.ipc.strings import Steps
 from tensorpier_server.scheduler.batching import Chunks
 from tensorpier_server.scheduler.costs import CostModel
 from tensorpier_server.scheduler.fair_queue import QueueEntry
@@ -39,6 +40,7 @@ class Request(Struct, eq=False):
     device_seconds: float = 0.0  # what it is billed
     timing: Timing = _NO_TIME  # of all the batches that answered it
     run_seconds: float = 0.0  # the sum of that
+    unread: tuple[Steps[None], ...] = ()  # what is left to do before its outputs' strings have their values
     deaths: int = 0  # how many workers died while running it
     crashes: int = 0  # how many of them by their own fault
     lost_seconds: float = 0.0  # in those batches

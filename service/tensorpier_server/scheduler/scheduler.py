@@ -6,8 +6,9 @@ from collections.abc import Callable, Hashable
 from weakref import WeakKeyDictionary
 
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.executor.staging import in_shared_memory, read_strings
 from tensorpier_server.executor.tensor_bindings import TensorBindings
-from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES, Arena
+from tensorpier_server.ipc.arena import SHARED_BYTES, Arena
 from tensorpier_server.scheduler import batching
 from tensorpier_server.scheduler.batching import Chunks
 from tensorpier_server.scheduler.costs import CostModel
@@ -132,8 +133,9 @@ class Scheduler:
         self, job: Job, context: RequestContext, resident_bytes: int = 0, bindings: TensorBindings | None = None
     ) -> JobResult:
         """Queue the job and wait for its result. Cancelling the wait drops the job."""
-        if job.size >= COPIED_ON_LOOP_BYTES:
-            await self._stage(job, bindings)
+        if job.size >= SHARED_BYTES:
+            sent = job.inputs if bindings is None else bindings.sent(job.inputs)
+            job.inputs = job.inputs | dict(await in_shared_memory(list(sent.items()), self._arena))
         caller, target = context.caller, job.target
         if self.quarantine and (refusal := self.quarantine.refusal(caller, target)):
             raise refusal
@@ -171,8 +173,10 @@ class Scheduler:
             waited = 0.0
         caller.tenant.queue_seconds += waited
         self.meter.waited(caller, job.target, waited)
+        if request.unread:
+            await read_strings(request.unread)
         if isinstance(outputs, Chunks):
-            outputs = outputs.join() if outputs.size < COPIED_ON_LOOP_BYTES else await asyncio.to_thread(outputs.join)
+            outputs = await outputs.join()
         return JobResult(outputs, waited, request.device_seconds, request.timing)
 
     def fail_all(self, cause: Cause, message: str) -> None:
@@ -189,13 +193,6 @@ class Scheduler:
         for request in self._unanswered:
             if refusal := self.quarantine.refusal(request.caller, request.job.target):
                 request.fail(refusal)
-
-    async def _stage(self, job: Job, bindings: TensorBindings | None) -> None:
-        """Moves to shared memory, on a thread, the large inputs that a front end did not receive there."""
-        arena = self._arena
-        sent = job.inputs.items() if bindings is None else bindings.sent(job.inputs).items()
-        if outside := [(name, array) for name, array in sent if arena.needs_copy(array)]:
-            job.inputs = job.inputs | await asyncio.to_thread(lambda: {name: arena.copy(x) for name, x in outside})
 
 
 def _fail_if_still_queued(entry: Entry) -> None:

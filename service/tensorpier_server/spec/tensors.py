@@ -1,5 +1,6 @@
 """Named tensors, their sizes, and the meta tensors that stand for them in checks."""
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
@@ -15,12 +16,38 @@ DeviceTensors: TypeAlias = dict[str, Any]
 Allocate: TypeAlias = Callable[[Shape, np.dtype[Any]], Array]
 
 
+class Strings(np.ndarray[Any, Any]):
+    """A tensor of strings that knows where each would begin if they were laid end to end, and so its size.
+
+    Its values must not change. A range of its rows knows the same; any other array that is made from it does not.
+    """
+
+    offsets: Array | None = None  # one for each string in row-major order, and one for the end
+    encoded: Array | None = None  # the bytes from the first offset to the last, if they have been laid out
+
+    @staticmethod
+    def of(array: Array, offsets: Array, encoded: Array | None = None) -> "Strings":
+        strings = np.asarray(array).view(Strings)
+        strings.offsets, strings.encoded = offsets, encoded
+        return strings
+
+    def __getitem__(self, key: Any) -> Any:
+        part = np.asarray(self)[key]
+        if self.offsets is None or not isinstance(key, slice) or key.step is not None:
+            return part
+        start = key.indices(len(self))[0] * math.prod(self.shape[1:])
+        offsets, base = self.offsets[start : start + part.size + 1], self.offsets[0]
+        encoded = None if self.encoded is None else self.encoded[offsets[0] - base : offsets[-1] - base]
+        return Strings.of(part, offsets, encoded)
+
+
 def size_of(tensors: DeviceTensors) -> int:
     size = 0
     for tensor in tensors.values():
         size += tensor.nbytes
         if isinstance(tensor, np.ndarray) and tensor.dtype.hasobject:
-            size += sum(map(len, tensor.flat))
+            offsets = tensor.offsets if isinstance(tensor, Strings) else None
+            size += sum(map(len, tensor.flat)) if offsets is None else int(offsets[-1] - offsets[0])
     return size
 
 

@@ -14,13 +14,14 @@ import numpy as np
 from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.api.processes import messages
-from tensorpier_server.api.processes.link import Link, References, dumps, in_shared_memory, loads
+from tensorpier_server.api.processes.link import Link, References, dumps, loads
 from tensorpier_server.api.region import Region
 from tensorpier_server.common import tracing
 from tensorpier_server.engine.messages import ModelInfo, ModelRequest, Response
 from tensorpier_server.engine.responses import OnEarlier
+from tensorpier_server.executor.staging import in_shared_memory, read_strings
 from tensorpier_server.ipc.arena import Arena, Place
-from tensorpier_server.ipc.tensors import PackedTensor
+from tensorpier_server.ipc.strings import Steps, finish
 from tensorpier_server.tenants.request_context import CANCELLED, RequestContext
 from tensorpier_server.tenants.tenant import NOBODY, Tenant
 
@@ -129,31 +130,34 @@ class EngineLink(Link):
         self.send(call)
         self._pending[call.id] = _Pending(result := self._loop.create_future(), context, on_earlier)
         try:
-            return await result
+            value, unread = await result
         except asyncio.CancelledError:
             if call.id in self._pending:
                 self.send(messages.Cancel(call.id))
             raise
         finally:
             del result  # an error's traceback would hold this frame, and so itself
+        if unread:
+            await read_strings(unread)
+        return value
 
     def _inferred(self, reply: messages.Inferred) -> None:
-        outputs, model = dict(self._borrow(reply.tensors, reply.loan)), self._shared.get(reply.model)
-        response = Response(outputs, model, reply.queue_seconds, reply.device_seconds, reply.stackable)
+        outputs, unread = self.borrow(reply.tensors, reply.loan, self._shared)
+        model = self._shared.get(reply.model)
+        response = Response(dict(outputs), model, reply.queue_seconds, reply.device_seconds, reply.stackable)
         if reply.outcome is not None:
-            self._finish(reply.id, reply.outcome, response)
+            self._finish(reply.id, reply.outcome, response, unread)
         elif (pending := self._pending[reply.id]).on_earlier is not None and not pending.result.done():
+            for steps in unread:
+                finish(steps)
             response.final = False
             pending.on_earlier(response)
 
     def _returned(self, reply: messages.Returned) -> None:
-        arrays = self._borrow(reply.tensors, reply.loan)
-        self._finish(reply.id, reply.outcome, loads(reply.value, arrays, self._by_number))
+        arrays, unread = self.borrow(reply.tensors, reply.loan, self._shared)
+        self._finish(reply.id, reply.outcome, loads(reply.value, arrays, self._by_number), unread)
 
-    def _borrow(self, tensors: list[PackedTensor], loan: int) -> list[tuple[str, Array]]:
-        return self.borrow(tensors, loan, self._shared)
-
-    def _finish(self, call_id: int, outcome: messages.Outcome | None, value: object) -> None:
+    def _finish(self, call_id: int, outcome: messages.Outcome | None, value: object, unread: list[Steps[None]]) -> None:
         result, context, _ = self._pending.pop(call_id)
         if outcome is not None and context is not None:
             context.reservation.take_over(outcome.reserved_more)
@@ -163,7 +167,7 @@ class EngineLink(Link):
         if isinstance(value, OdlaError):
             result.set_exception(value)
         else:
-            result.set_result(value)
+            result.set_result((value, unread))
 
     def _define(self, define: messages.Define) -> None:
         value = pickle.loads(define.value)

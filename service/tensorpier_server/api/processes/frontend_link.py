@@ -16,7 +16,7 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.api.processes import messages
-from tensorpier_server.api.processes.link import Link, References, dumps, in_shared_memory, loads
+from tensorpier_server.api.processes.link import Link, References, dumps, loads
 from tensorpier_server.api.region import Region
 from tensorpier_server.api.regions import Regions
 from tensorpier_server.common import tracing
@@ -24,8 +24,10 @@ from tensorpier_server.common.diagnostics import to_client_error
 from tensorpier_server.engine.admin import Admin
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.engine.messages import ModelInfo, ModelRequest, Response
+from tensorpier_server.executor.staging import in_shared_memory, read_strings
 from tensorpier_server.ipc import arena
 from tensorpier_server.ipc.arena import SHARED_BYTES, Arena, ArenaReader, Place, mapping_of
+from tensorpier_server.ipc.tensors import Borrowed
 from tensorpier_server.settings import SettingsError
 from tensorpier_server.spec.tensors import meta_tensor
 from tensorpier_server.telemetry.requests import RequestRecorder
@@ -36,6 +38,8 @@ from tensorpier_server.tenants.tenant import NOBODY, Caller, Tenant
 from tensorpier_server.tenants.turns import TURNS
 
 _Arrays: TypeAlias = list[tuple[str, Array]]
+_Call: TypeAlias = messages.Infer | messages.Call
+_Run: TypeAlias = Callable[..., Coroutine[Any, Any, None]]
 
 # Every front end obeys an order before or after these calls, so that their callers see what one front end would show.
 _ORDERED_BEFORE = {("admin", "metrics"): "report", ("admin", "overview"): "report"}
@@ -66,7 +70,7 @@ class _Sharing:
     """Gives a front end the lasting objects that results refer to. As a `SharedMemory`, it is every arena."""
 
     def __init__(self, link: Link, descriptors: socket.socket, inputs: Arena) -> None:
-        self.copy = inputs.copy
+        self.empty, self.copy = inputs.empty, inputs.copy
         self._link = link
         self._descriptors = descriptors
         self._numbers: dict[int, int] = {}  # by each object's id
@@ -161,19 +165,19 @@ class FrontEndLink(Link):
             obeyed.set_result(None)
 
     def _start_infer(self, call: messages.Infer) -> None:
-        inputs, context = self.borrow(call.tensors, call.loan, self._inputs), self._open(call.context)
+        context = self._open(call.context)
         context.model = call.model
-        self._start(call.id, context.caller, context, self._infer, call, inputs)
+        self._start(call, context.caller, context, self._infer)
 
     def _start_call(self, call: messages.Call) -> None:
-        arrays = self.borrow(call.tensors, call.loan, self._inputs)
         context = None if call.context is None else self._open(call.context)
         caller = Caller(self._services.tenants.numbered.get(call.caller[0], NOBODY.tenant), call.caller[1])
-        self._start(call.id, caller, context, self._call, call, arrays)
+        self._start(call, caller, context, self._call)
 
-    def _start(self, call_id: int, caller: Caller, context: RequestContext | None, *work: Any) -> None:
-        task = self._loop.create_task(self._serve(call_id, caller, context, *work))
-        self._running[call_id] = task, context
+    def _start(self, call: _Call, caller: Caller, context: RequestContext | None, run: _Run) -> None:
+        borrowed = self.borrow(call.tensors, call.loan, self._inputs)
+        task = self._loop.create_task(self._serve(call, caller, context, run, borrowed))
+        self._running[call.id] = task, context
 
     def _open(self, given: messages.Context) -> RequestContext:
         caller = Caller(self._services.tenants.numbered.get(given.tenant, NOBODY.tenant), given.client)
@@ -187,20 +191,17 @@ class FrontEndLink(Link):
         return context
 
     async def _serve(
-        self,
-        call_id: int,
-        caller: Caller,
-        context: RequestContext | None,
-        run: Callable[..., Coroutine[Any, Any, None]],
-        call: object,
-        arrays: _Arrays,
+        self, call: _Call, caller: Caller, context: RequestContext | None, run: _Run, borrowed: Borrowed
     ) -> None:
         """The engine's loop is shared between tenants as a front end's is."""
         tracing.current.set(context)
         try:
+            arrays, unread = borrowed
+            if unread:
+                await TURNS.run(caller, read_strings(unread), context, in_order=True)
             await TURNS.run(caller, run(call, arrays, context), context, in_order=True)
         except Exception as failure:
-            self._fail(call_id, to_client_error(failure))
+            self._fail(call.id, to_client_error(failure))
 
     async def _infer(self, call: messages.Infer, inputs: _Arrays, context: RequestContext) -> None:
         self._tenant(call.context.tenant)

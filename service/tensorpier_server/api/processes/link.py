@@ -12,9 +12,10 @@ from msgspec import Raw, Struct
 
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.api.processes import messages
-from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES
+from tensorpier_server.ipc.arena import SharedMemory
 from tensorpier_server.ipc.messages import Channel
-from tensorpier_server.ipc.tensors import PackedTensor, SharedMemory, SharedMemoryReader, pack, unpack
+from tensorpier_server.ipc.tensors import Borrowed, PackedTensor, SharedMemoryReader, borrow, pack
+from tensorpier_server.spec.tensors import Strings
 
 # For each type that is not pickled itself, what gives the key that stands for one of its objects.
 References: TypeAlias = Mapping[type, Callable[[Any], object]]
@@ -51,14 +52,13 @@ class Link:
             self._loans += len(in_use)
         return packed, first
 
-    def borrow(self, tensors: Sequence[PackedTensor], loan: int, reader: SharedMemoryReader) -> list[tuple[str, Array]]:
-        arrays = []
-        for tensor in tensors:
-            arrays.append((tensor.name, array := unpack(tensor, reader)))
-            if tensor.place is not None:
-                self.send_once_freed(array, messages.Release(loan), reader)
-                loan += 1
-        return arrays
+    def borrow(self, tensors: Sequence[PackedTensor], loan: int, reader: SharedMemoryReader) -> Borrowed:
+        lent: list[Array] = []
+        borrowed = borrow(tensors, reader, lent.append)
+        if lent:
+            for number, array in enumerate(lent, loan):
+                self.send_once_freed(array, messages.Release(number), reader)
+        return borrowed
 
     def _send_from_any_thread(self, message: Struct, *_: object) -> None:
         if not self._loop.is_closed():
@@ -77,16 +77,6 @@ class Link:
         del self._lent[release.loan]
 
 
-async def in_shared_memory(tensors: Sequence[tuple[str, Array]], memory: SharedMemory) -> Sequence[tuple[str, Array]]:
-    """The same tensors. If much of them lies outside shared memory, a thread has copied that there."""
-    outside = {at for at, (_, array) in enumerate(tensors) if memory.needs_copy(array)}
-    if sum(tensors[at][1].nbytes for at in outside) < COPIED_ON_LOOP_BYTES:
-        return tensors
-    return await asyncio.to_thread(
-        lambda: [(name, memory.copy(array) if at in outside else array) for at, (name, array) in enumerate(tensors)]
-    )
-
-
 def dumps(value: object, references: References) -> tuple[bytes, list[tuple[str, Array]]]:
     """A pickle of `value`, and the arrays in it, which travel beside the pickle."""
     arrays: list[tuple[str, Array]] = []
@@ -100,7 +90,8 @@ def dumps(value: object, references: References) -> tuple[bytes, list[tuple[str,
 
     pickler = pickle.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
     # Unlike `persistent_id`, a dispatch table costs the other objects no call.
-    pickler.dispatch_table = {kind: reducer(kind, of) for kind, of in {**references, np.ndarray: set_aside}.items()}
+    table = {kind: reducer(kind, of) for kind, of in references.items()}
+    pickler.dispatch_table = table | dict.fromkeys((np.ndarray, Strings), reducer(np.ndarray, set_aside))
     pickler.dump(value)
     return file.getvalue(), arrays
 
