@@ -12,12 +12,13 @@ from tensorpier import ElementType, OdlaError
 from tensorpier.protocol import inference_pb
 from tensorpier_server.api.grpc.layouts import CachingDecoder
 from tensorpier_server.api.grpc.tensor_codec import decode_open
-from tensorpier_server.api.http import bodies, tensor_codec
+from tensorpier_server.api.http import bodies
 from tensorpier_server.api.http.layouts import LayoutCache
 from tensorpier_server.api.staging import on_heap
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Caller
 from tests.scheduler.simulation import caller
+from tests.support.http_codec import decode_body
 
 TENANT = caller("a").tenant
 TENSORS = st.tuples(
@@ -50,7 +51,7 @@ def plain(decoded):
 @given(st.lists(TENSORS, min_size=1, max_size=4), st.randoms(use_true_random=False))
 def test_a_hit_is_what_the_codec_gives(tensors, random):
     cache, (text, size) = LayoutCache(), request_of(tensors)
-    cache.learn(TENANT, False, text, *tensor_codec.decode(text, bytes(size), bodies.InferRequest, False))
+    cache.learn(TENANT, False, text, *decode_body(text, bytes(size), bodies.InferRequest, False))
     is_plain = size > 0 and all(how == "binary" and element is not ElementType.BOOL for element, _, how in tensors)
     assert (cache.decode(TENANT, False, text, bytes(size)) is not None) == is_plain
     assert cache.decode(caller("b").tenant, False, text, bytes(size)) is None
@@ -58,7 +59,7 @@ def test_a_hit_is_what_the_codec_gives(tensors, random):
         for binary in (random.randbytes(size), bytes(size + 1), bytes(max(0, size - 1))):
             hit = cache.decode(TENANT, open_protocol, text, binary)
             try:
-                due = tensor_codec.decode(text, binary, bodies.InferRequest, open_protocol)
+                due = decode_body(text, binary, bodies.InferRequest, open_protocol)
             except OdlaError:
                 assert hit is None
             else:
@@ -68,7 +69,7 @@ def test_a_hit_is_what_the_codec_gives(tensors, random):
 def test_strings_are_split_anew_each_time():
     tensor = {"name": "x", "datatype": "BYTES", "shape": [1], "parameters": {"binary_data_size": 8}}
     cache, text, binary = LayoutCache(), json.dumps({"inputs": [tensor]}).encode(), b"\4\0\0\0text"
-    cache.learn(TENANT, True, text, *tensor_codec.decode(text, binary, bodies.InferRequest, True))
+    cache.learn(TENANT, True, text, *decode_body(text, binary, bodies.InferRequest, True))
     assert cache.decode(TENANT, True, text, binary) is None
 
 

@@ -87,9 +87,9 @@ def test_a_long_document_is_gzipped_for_those_who_accept_it(server, path, accept
 @pytest.mark.parametrize(
     ("path", "body", "code"),
     [
-        ("/v1/ops/topk/shapes", {"shapes": [[]] * 8192}, 413),
+        ("/v1/ops/topk/shapes", {"shapes": [[]] * 2**16}, 413),
         ("/v1/ops/topk/shapes", {"shapes": [[1] * 32] * 1024}, 400),
-        ("/v1/tensors/renew", {"ids": [""] * 65_538}, 413),
+        ("/v1/tensors/renew", {"ids": [""] * 2**17}, 413),
         ("/v1/tensors/renew", {"ids": [""] * 4096}, 200),
     ],
 )

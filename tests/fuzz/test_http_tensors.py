@@ -3,14 +3,15 @@
 import json
 from types import SimpleNamespace
 
-import msgspec
+import pytest
 
 from tensorpier import ElementType
-from tensorpier_server.api.http import bodies, json_tensors, tensor_codec
+from tensorpier_server.api.http import bodies, tensor_codec
 from tensorpier_server.api.http.exchange import Head
 from tests.fuzz import readings
 from tests.fuzz.mutations import EDGE_TEXTS, fuzz, mutate_bytes, mutate_text, mutate_value
 from tests.fuzz.readings import DATATYPES, OPEN_TYPES, as_json, as_raw, pooled, read_json, some_tensor
+from tests.support.http_codec import decode_body, decode_tensor, encode_tensor, in_pieces_of
 
 NUMBERS_IN_QUOTES = ["1", "-0", "1.0", "1e999", "1e-999", "inf", "-Infinity", "nan", "null", "[1", "1]", "1,", "[]"]
 SEPARATORS = [(",", ":"), (", ", ": "), ("\r\n,\t", " : ")]
@@ -50,16 +51,20 @@ def json_tensor(random):
 
 def check_json_tensor(given):
     element, shape, text = given
-    text = bytes(bodies.parse(text, msgspec.Raw))
-    array = json_tensors.decode("x", element, shape, text)
+    array = decode_tensor("x", element, shape, text)
     readings.assert_declared(array, element.name, shape)
     readings.assert_holds_json(array, read_json(text))
-    readings.assert_holds_json(array, read_json(json_tensors.encode("x", element, array)))
+    readings.assert_holds_json(array, read_json(encode_tensor(array)))
 
 
-def test_json_tensors(monkeypatch):
-    monkeypatch.setattr(json_tensors, "_CHUNK_BYTES", 40)
-    fuzz(json_tensor, check_json_tensor, inputs=4000)
+@pytest.fixture(params=[40, 4096])
+def pieces(request):
+    with in_pieces_of(request.param):
+        yield
+
+
+def test_json_tensors(pieces):
+    fuzz(json_tensor, check_json_tensor, inputs=2000)
 
 
 @pooled
@@ -106,7 +111,7 @@ def check_body(given):
     kind, stated, body = given
     head = Head(headers={} if stated is None else {tensor_codec.JSON_LENGTH: stated})
     request = SimpleNamespace(head=head, body=body, staged=None)
-    _, inputs = tensor_codec.decode(*tensor_codec.split(request), kind, open_protocol=False)
+    _, inputs = decode_body(*tensor_codec.split(request), kind, False)
     position = len(body) if stated is None else int(stated)
     listed = read_json(body[:position]).get(tensors_key(kind), [])
     inline = [tensor for tensor in listed if parameter(tensor, "shared_memory_region") is None]
@@ -129,7 +134,7 @@ def parameter(tensor, name):
     return parameters.get(name) if isinstance(parameters, dict) else None
 
 
-def test_json_bodies():
+def test_json_bodies(pieces):
     fuzz(json_body, check_body, inputs=2000)
 
 

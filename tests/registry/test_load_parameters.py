@@ -9,8 +9,10 @@ import onnx
 import pytest
 
 from tensorpier_server.api import load_parameters
+from tensorpier_server.tenants.in_flight import UNCOUNTED
 from tests.support import onnx_models
 from tests.support.arrays import floats
+from tests.support.http_codec import finish
 from tests.support.keyed_server import KeyedServer, key_of
 from tests.support.onnx_models import TABLE, save, scale
 from tests.support.server import wait_until
@@ -125,7 +127,7 @@ def test_a_long_file_is_decoded_however_its_json_is_escaped(encode):
     content = np.random.default_rng(0).bytes(1_000_001)
     body = json.dumps({"parameters": {"file:w": encode(content).decode()}})
     for written in (body, body.replace("/", r"\/").replace("+", r"\u002b").replace("=", r"\u003d")):
-        assert load_parameters.from_http(written.encode()) == (None, {"w": content})
+        assert finish(load_parameters.from_http(written.encode(), UNCOUNTED)) == (None, {"w": content})
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.api import rules, tensor_calls
-from tensorpier_server.api.grpc.tensor_codec import read_raw
+from tensorpier_server.api.decoding import read_raw
 from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.api.tensor_calls import TensorCalls
 from tensorpier_server.engine.messages import Response

@@ -1,32 +1,34 @@
 """The parameters `config` and `file:PATH` of a load request, from either front end."""
 
 import base64
-import re
-from collections.abc import Iterator, Mapping
-
-import msgspec
+import io
+from collections.abc import Mapping
 
 from tensorpier.protocol import inference_pb
-from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.api.http import bodies
+from tensorpier.protocol.element_types import ElementType
+from tensorpier.protocol.errors import Cause, OdlaError, quoted
+from tensorpier_server.api.http import bodies, json_tensors
+from tensorpier_server.api.http.bodies import FILE
+from tensorpier_server.api.staging import on_heap
 from tensorpier_server.registry.upload_files import require_few
+from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.tenants.turns import next_turn
 
 _CONFIG = "config"
-_FILE = "file:"
-# Decoding holds the GIL, so a JSON string is taken at most a MiB at a time, and never cut within an escape.
-_PIECE = re.compile(rb"(?:[^\\]{1,1024}+|\\u....|\\.){1,1024}+")
+_DECODED_IN_A_TURN = 256 * 1024
 
 
-def from_http(body: bytes) -> tuple[str | None, dict[str, bytes]]:
+async def from_http(body: bytes, reservation: ByteReservation) -> tuple[str | None, dict[str, bytes]]:
     """The config, and the files by path."""
-    parameters = bodies.parse(body.strip() or b"{}", bodies.LoadRequest, has_floats=False).parameters or {}
+    parameters = (await bodies.parse_optional(body, bodies.LoadRequest)).parameters or {}
     require_few(parameters)
-    files = {
-        key.removeprefix(_FILE): _from_base64(key, raw) for key, raw in parameters.items() if key.startswith(_FILE)
-    }
+    files = {}
+    for key, raw in parameters.items():
+        if key.startswith(FILE):
+            files[key.removeprefix(FILE)] = await _from_base64(key, memoryview(raw), reservation)
     written = bytes(parameters.get(_CONFIG, b"null"))
     if written.startswith(b'"'):
-        return bodies.parse(written, str) or None, files
+        return await bodies.parse(written, str) or None, files
     # The object itself, as people write it by hand.
     return None if written == b"null" else written.decode(errors="replace"), files
 
@@ -38,29 +40,28 @@ def from_grpc(parameters: Mapping[str, inference_pb.ModelRepositoryParameter]) -
         if key == _CONFIG:
             _require_kind(key, parameter, "string_param")
             config = parameter.string_param or None
-        elif key.startswith(_FILE):
+        elif key.startswith(FILE):
             _require_kind(key, parameter, "bytes_param")
-            files[key.removeprefix(_FILE)] = parameter.bytes_param
+            files[key.removeprefix(FILE)] = parameter.bytes_param
     return config, files
 
 
-def _from_base64(key: str, raw: msgspec.Raw) -> bytes:
+async def _from_base64(key: str, string: memoryview, reservation: ByteReservation) -> bytes:
+    reservation.grow(len(string) + len(string) * 3 // 4)  # the text without JSON's escapes, and the file
+    content, rest = io.BytesIO(), b""
     try:
-        return b"".join(base64.b64decode(piece, validate=True) for piece in _whole_quartets(memoryview(raw)))
-    except (ValueError, msgspec.DecodeError):
+        text = (await json_tensors.decode(key, ElementType.BYTES, (), string, on_heap, lambda _: None)).item()
+        for start in range(0, len(text), _DECODED_IN_A_TURN):
+            rest += text[start : start + _DECODED_IN_A_TURN].translate(None, b"\r\n")  # tools wrap its lines
+            whole = len(rest) // 4 * 4
+            content.write(base64.b64decode(rest[:whole], validate=True))
+            rest = rest[whole:]
+            await next_turn()
+        content.write(base64.b64decode(rest, validate=True))
+    except (ValueError, OdlaError):
         raise Cause.BAD_REQUEST.error(f"the parameter {quoted(key)} must be a string in base64") from None
-
-
-def _whole_quartets(string: memoryview) -> Iterator[str]:
-    if bytes(string[:1]) != b'"':
-        raise ValueError
-    text = ""
-    for piece in _PIECE.finditer(string[1:-1]):
-        text += msgspec.json.decode(b'"%b"' % piece[0]).replace("\n", "").replace("\r", "")  # tools wrap its lines
-        whole = len(text) // 4 * 4
-        yield text[:whole]
-        text = text[whole:]
-    yield text
+    reservation.shrink(len(string))
+    return content.getvalue()
 
 
 def _require_kind(key: str, parameter: inference_pb.ModelRepositoryParameter, kind: str) -> None:

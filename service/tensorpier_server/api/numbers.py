@@ -9,9 +9,6 @@ from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, element_count
 
-# Python objects are made this many at a time, so that other threads get a turn and memory stays small.
-CHUNK_VALUES = 16 * 1024
-
 
 def require_values(label: str, shape: Sequence[int], given: int) -> None:
     count = element_count(label, shape)

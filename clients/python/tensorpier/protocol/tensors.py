@@ -79,7 +79,7 @@ def require_size(label: str, element: ElementType, shape: Sequence[int], size: i
 def from_raw(label: str, element: ElementType, shape: Sequence[int], raw: Buffer) -> Array:
     """The tensor in `raw`, without a copy for fixed-size types. `label` names it in errors."""
     if element is ElementType.BYTES:
-        return string_tensor(label, shape, list(split_strings(label, raw, string_count(label, shape))))
+        return string_tensor(label, shape, list(map(bytes, split_strings(label, raw, string_count(label, shape)))))
     require_size(label, element, shape, len(raw))
     array: Array = np.ndarray(shape, element.dtype, raw)
     if element is ElementType.BOOL and array.size and array.view(np.uint8).max() > 1:
@@ -99,8 +99,8 @@ def to_raw(array: Array) -> memoryview:
     return array.ravel().view(np.uint8).data
 
 
-def split_strings(label: str, raw: Buffer, count: int) -> Iterator[bytes]:
-    """The strings in a raw BYTES tensor, which may hold no more than `count`."""
+def split_strings(label: str, raw: Buffer, count: int) -> Iterator[Buffer]:
+    """The strings in a raw BYTES tensor, as slices of `raw`, which may hold no more than `count`."""
     position = found = 0
     while position < len(raw):
         if found == count:
@@ -113,4 +113,4 @@ def split_strings(label: str, raw: Buffer, count: int) -> Iterator[bytes]:
                 "each string is a 4-byte little-endian length, then its bytes"
             )
         found += 1
-        yield bytes(raw[start:position])
+        yield raw[start:position]

@@ -1,27 +1,22 @@
 """Decodes the tensors of gRPC requests. A large one is copied once, from the message into shared memory."""
 
-import itertools
 from collections.abc import Sequence
 
-from tensorpier.protocol import accelerator_pb, inference_pb, tensors
+from tensorpier.protocol import accelerator_pb, inference_pb
 from tensorpier.protocol.detached import Filler
-from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import Array, Buffer
 from tensorpier_server.api import rules
+from tensorpier_server.api.decoding import TENSORS_IN_A_TURN, read_raw, reserve_decoded
 from tensorpier_server.api.extensions import REGION
 from tensorpier_server.api.grpc.message_fields import payload
-from tensorpier_server.api.grpc.typed_contents import STRING_BYTES, TypedContents
+from tensorpier_server.api.grpc.typed_contents import TypedContents
 from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.api.staging import Stage
 from tensorpier_server.engine.messages import Inputs
 from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES, SHARED_BYTES
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.turns import next_turn
-
-_TENSORS_IN_A_TURN = 32
-_STRINGS_IN_A_TURN = 2048
-_LENGTH_BYTES = 4  # before each raw string
 
 
 async def decode_open(
@@ -42,12 +37,12 @@ async def decode_open(
             inputs.append((name, await read_raw(label, element, shape, contents[position], context, max_request)))
         else:
             typed.append((name, values := TypedContents(label, element, shape, tensor.contents, payloads)))
-            _reserve_decoded(context, await values.check(), max_request)
-        if position and not position % _TENSORS_IN_A_TURN:
+            reserve_decoded(context, await values.check(), max_request)
+        if position and not position % TENSORS_IN_A_TURN:
             await next_turn()
     for name, values in typed:
         inputs.append((name, await values.decode(stage)))
-        if not len(inputs) % _TENSORS_IN_A_TURN:
+        if not len(inputs) % TENSORS_IN_A_TURN:
             await next_turn()
     if typed and payloads:  # the message is freed with its last view
         context.reservation.shrink(sum(map(len, payloads)))
@@ -70,35 +65,9 @@ async def decode(
         element = rules.input_type(label, tensor.datatype, open_protocol=False)
         array = await read_raw(label, element, tensor.shape[:], contents[position], context, max_request)
         inputs.append((tensor.name, array))
-        if position and not position % _TENSORS_IN_A_TURN:
+        if position and not position % TENSORS_IN_A_TURN:
             await next_turn()
     return inputs
-
-
-async def read_raw(
-    label: str, element: ElementType, shape: Sequence[int], raw: Buffer, context: RequestContext, max_request: int
-) -> Array:
-    """`tensors.from_raw`, with room reserved for strings, and long work cut into pieces or moved to a thread."""
-    if element is not ElementType.BYTES:
-        if element is ElementType.BOOL and len(raw) >= COPIED_ON_LOOP_BYTES:  # its values are checked
-            return await off_loop_if(True, context.caller, tensors.from_raw, label, element, shape, raw)
-        return tensors.from_raw(label, element, shape, raw)
-    count = tensors.string_count(label, shape)
-    _reserve_decoded(context, min(count, len(raw) // _LENGTH_BYTES) * STRING_BYTES, max_request)
-    strings, pieces = list[bytes](), tensors.split_strings(label, raw, count)
-    while piece := list(itertools.islice(pieces, _STRINGS_IN_A_TURN)):
-        if strings:
-            await next_turn()
-        strings += piece
-    return tensors.string_tensor(label, shape, strings)
-
-
-def _reserve_decoded(context: RequestContext, size: int, max_request: int) -> None:
-    """Reserve what an input takes when decoded. A request that is alone always gets room, so this is limited too."""
-    context.decoded_bytes += size
-    if context.decoded_bytes > max_request:
-        raise rules.request_too_large(f"decoded to at least {context.decoded_bytes}", max_request)
-    context.reservation.grow(size)
 
 
 async def _stage_all(values: list[bytes], context: RequestContext, stage: Stage) -> list[Buffer]:

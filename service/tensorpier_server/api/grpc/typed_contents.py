@@ -11,12 +11,11 @@ from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.inference_pb import InferTensorContents
 from tensorpier.protocol.tensors import Array
+from tensorpier_server.api.decoding import STRING_BYTES
 from tensorpier_server.api.grpc.message_fields import LENGTH_DELIMITED, as_field, field_at, parse, payload
 from tensorpier_server.api.numbers import narrow, require_values
 from tensorpier_server.api.staging import Stage
 from tensorpier_server.tenants.turns import next_turn
-
-STRING_BYTES = 56  # a Python object and the pointer to it, without the string's own bytes
 
 _FIELDS = {
     ElementType.BOOL: "bool_contents",

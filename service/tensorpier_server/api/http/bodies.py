@@ -1,15 +1,17 @@
 """The JSON bodies of the routes that carry tensors. They decode requests, encode replies and fill the OpenAPI page."""
 
 import codecs
-import io
-import re
-from typing import Annotated, Any, TypeVar
+from functools import partial
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
 from tensorpier.protocol.errors import Cause
-from tensorpier_server.api.rules import MAX_TENSORS
+from tensorpier.protocol.tensors import Buffer
+from tensorpier_server.api import rules
+from tensorpier_server.api.http import json_text
+from tensorpier_server.registry.upload_files import require_few
 
 _Body = TypeVar("_Body")
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -21,14 +23,9 @@ _Figures = Annotated[
     Meta(description="`queue_time_us` and `device_time_us` of a run, and `lease_seconds` of resident outputs."),
 ]
 
-_MAX_VALUES = 1 << 19  # outside tensors' data, where each becomes a Python object
-_LARGEST_CONTROL_BYTES = 4 * 1024 * 1024  # these are parsed on the event loop
-
-JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-# Strings with no NaN or Infinity between them, then text without strings. Both are short, as a match holds the GIL.
-_STRINGS_THEN_REST = re.compile(
-    rb'((?:[^"NI]{0,256}+%b){0,4096}+)([^"]{0,65536}+[^",]*+)' % JSON_STRING.pattern, re.DOTALL
-)
+_PARSED_AT_ONCE_BYTES = 64 * 1024
+_SHORT_BULK_BYTES = 64
+FILE = "file:"  # the start of a load's parameter that holds a file
 
 
 class InputParameters(Struct):
@@ -224,24 +221,7 @@ class RegisterRequest(Struct):
     offset: _Count = 0
 
 
-class _OnlyData(Struct):
-    data: Raw = msgspec.field(default_factory=Raw)
-
-
-# An array-like struct skips the elements beyond its fields, where a list would allocate each of them.
-_FirstTensors: Any = msgspec.defstruct(
-    "_FirstTensors", [(f"at_{index}", _OnlyData | None, None) for index in range(MAX_TENSORS)], array_like=True
-)
-
-
-class _TensorData(Struct):
-    """Finds the `data` of a request's tensors, in memory that does not grow with the request."""
-
-    inputs: _FirstTensors | None = None
-    constants: _FirstTensors | None = None
-
-
-_TENSORS_FIELD: dict[type, str] = {
+_TENSORS_KEY: dict[type, str] = {
     InferRequest: "inputs",
     RunOpRequest: "inputs",
     PutRequest: "inputs",
@@ -249,43 +229,58 @@ _TENSORS_FIELD: dict[type, str] = {
 }
 
 
-def parse(text: bytes, kind: type[_Body], has_floats: bool = True) -> _Body:
-    """Decode a request's JSON as `kind`. Tensors' `data` is only checked, and stays text."""
-    text = text.removeprefix(codecs.BOM_UTF8)
-    if len(text) > _LARGEST_CONTROL_BYTES and kind not in _TENSORS_FIELD and kind is not LoadRequest:
-        raise Cause.TOO_LARGE.error(f"the JSON is {len(text)} bytes; here the limit is {_LARGEST_CONTROL_BYTES}")
+async def parse(text: Buffer, kind: type[_Body]) -> _Body:
+    """Decode a request's JSON as `kind`. Tensors' `data` and a load's files stay text, which may be unchecked."""
+    if len(text) <= _PARSED_AT_ONCE_BYTES:
+        return _decode(json_text.as_strict_json(bytes(text)), kind)
+    outline = json_text.Outline(partial(_is_bulk, kind), partial(_is_ignored, kind))
+    await outline.read(memoryview(text))
+    body: Any = _decode(outline.text, kind)
+    unused = dict(enumerate(outline.bulk))
+
+    def restored(index: Raw) -> Raw:
+        text = unused.pop(int(bytes(index)))
+        if len(text) <= _SHORT_BULK_BYTES:  # it may be null
+            return _decode(json_text.as_strict_json(bytes(text)), Raw)
+        return Raw(text)
+
+    if kind in _TENSORS_KEY:
+        rules.limit_tensors(body.inputs)
+        for tensor in body.inputs:
+            tensor.data = restored(tensor.data) if len(tensor.data) else tensor.data
+    elif kind is LoadRequest and body.parameters:
+        require_few(body.parameters)
+        body.parameters |= {key: restored(index) for key, index in body.parameters.items() if key.startswith(FILE)}
+    if unused:  # nothing would check them
+        raise Cause.BAD_REQUEST.error("the request is malformed: it gives a tensor's data, or a file, twice")
+    return cast(_Body, body)
+
+
+async def parse_optional(text: bytes, kind: type[_Body]) -> _Body:
+    """As `parse`, for a body that may be left out."""
+    return await parse(text if len(text) > _PARSED_AT_ONCE_BYTES else text.strip() or b"{}", kind)
+
+
+def _decode(text: bytes | bytearray, kind: type[_Body]) -> _Body:
     try:
-        if has_floats:
-            text = _quote_non_finite(text)
-        if len(text) > _MAX_VALUES:
-            _require_few_values(text, _TENSORS_FIELD.get(kind))
-        return msgspec.json.decode(text, type=kind, strict=False)
+        return msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=kind, strict=False)
     except msgspec.ValidationError as failure:
         raise Cause.BAD_REQUEST.error(f"the request is malformed: {str(failure)[:300]}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as failure:
         raise Cause.BAD_REQUEST.error(f"the request is not valid JSON: {failure}") from None
     except RecursionError:
-        raise Cause.BAD_REQUEST.error("the request's JSON is nested too deeply") from None
+        raise json_text.too_deep() from None
 
 
-def _require_few_values(text: bytes, tensors_field: str | None) -> None:
-    """Three bytes of JSON can decode to a hundred. Values are counted by their commas."""
-    count = text.count(b",")
-    if count >= _MAX_VALUES and tensors_field is not None:
-        tensors = getattr(msgspec.json.decode(text, type=_TensorData), tensors_field)
-        for tensor in filter(None, msgspec.structs.astuple(tensors) if tensors else ()):
-            count -= bytes(tensor.data).count(b",")
-    if count >= _MAX_VALUES:
-        raise Cause.TOO_LARGE.error(f"the request's JSON has over {_MAX_VALUES} values outside its tensors' data")
+def _is_bulk(kind: type, path: json_text.Path) -> bool:
+    if kind is LoadRequest:
+        return len(path) == 2 and path[0] == "parameters" and (path[1] or "").startswith(FILE)
+    return path == [_TENSORS_KEY.get(kind, 0), None, "data"]
 
 
-def _quote_non_finite(text: bytes) -> bytes:
-    """Put quotes around the bare NaN and Infinity that tritonclient writes, which JSON lacks."""
-    # A search for one letter is many times faster than one for a word.
-    if not ((b"N" in text and b"NaN" in text) or (b"I" in text and b"Infinity" in text)):
-        return text
-    quoted = io.BytesIO()
-    for match in _STRINGS_THEN_REST.finditer(text):
-        quoted.write(match[1])
-        quoted.write(match[2].replace(b"NaN", b'"NaN"').replace(b"Infinity", b'"Infinity"').replace(b'-"Inf', b'"-Inf'))
-    return quoted.getvalue()
+def _is_ignored(kind: Any, path: json_text.Path) -> bool:
+    """Whether this is an unknown field or parameter."""
+    first, second, *_ = *path, None, None
+    if first == "parameters" and kind is not LoadRequest:
+        return second not in (None, *Parameters.__struct_fields__)
+    return first not in (None, *getattr(kind, "__struct_encode_fields__", [first]))

@@ -19,7 +19,6 @@ _LONGEST_OFFER = 256
 _FASTEST = 1
 _SAMPLE_BYTES = 16 * 1024
 _WORTHWHILE_RATIO = 0.75
-_COMPRESSOR_BYTES = 256 * 1024  # zlib's state
 
 
 async def inflate(request: Request, limit: int) -> None:
@@ -60,10 +59,9 @@ async def deflate(reply: Reply, encoding: str, context: RequestContext) -> Reply
             yield await off_loop_if(len(piece) > _SAMPLE_BYTES, context.caller, compressor.compress, piece)
         yield compressor.flush()
 
-    parts, rest = await gather(compressed(), context.reservation)
-    if rest is None:
+    parts, is_whole = await gather(rest := compressed(), context.reservation)
+    if is_whole:
         return Reply(reply.code, headers, parts, sum(map(len, parts)))
-    context.reservation.grow(_COMPRESSOR_BYTES, has_run=True)
     return Reply(reply.code, headers, parts, None, rest)
 
 

@@ -26,6 +26,7 @@ _RESERVED_BEFORE_ALLOCATING = 1 / 64
 WRITE_BYTES = 256 * 1024
 # A body up to this size is made before it is sent, so that it has a Content-Length.
 _GATHERED_BYTES = 4 * 1024 * 1024
+_STREAMING_BYTES = 512 * 1024  # what streaming the rest holds: a piece or two, or a compressor's state
 
 
 class Head(msgspec.Struct, gc=False):
@@ -152,10 +153,8 @@ class Reply(NamedTuple):
                 yield part
 
 
-async def gather(
-    pieces: AsyncIterator[Buffer], reservation: ByteReservation
-) -> tuple[list[Buffer], AsyncIterator[Buffer] | None]:
-    """The first pieces of a body that is being made, as far as there is room to reserve them, and any rest."""
+async def gather(pieces: AsyncIterator[Buffer], reservation: ByteReservation) -> tuple[list[Buffer], bool]:
+    """The first pieces of a body that is being made, as far as there is room for them, and whether that is all."""
     gathered, size = [], 0
     async for piece in pieces:
         gathered.append(piece)
@@ -164,10 +163,13 @@ async def gather(
             reservation.grow(len(piece))
         except OdlaError:
             reservation.shrink(reservation.size - reserved)
-            return gathered, pieces
+            break
         if size > _GATHERED_BYTES:
-            return gathered, pieces
-    return gathered, None
+            break
+    else:
+        return gathered, True
+    reservation.grow(_STREAMING_BYTES, has_run=True)
+    return gathered, False
 
 
 class WrongMethodError(OdlaError):

@@ -1,10 +1,13 @@
 """Tensors as JSON arrays.
 
-Numbers are converted a chunk at a time, so a large tensor is never a whole list of Python objects.
+They are converted a piece at a time, so a large one neither holds the event loop nor becomes a list of Python objects.
 """
 
+import codecs
+import contextlib
+import io
 import math
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -12,108 +15,209 @@ import numpy as np
 
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
-from tensorpier.protocol.tensors import MAX_STRINGS, Array, require_strings, string_tensor
-from tensorpier_server.api.http.bodies import JSON_STRING
-from tensorpier_server.api.numbers import CHUNK_VALUES, narrow, require_values
-from tensorpier_server.api.staging import Stage, on_heap
+from tensorpier.protocol.tensors import MAX_RANK, Array, require_strings
+from tensorpier_server.api.decoding import STRING_BYTES
+from tensorpier_server.api.http import json_text
+from tensorpier_server.api.numbers import narrow, require_values
+from tensorpier_server.api.staging import Stage
+from tensorpier_server.tenants.turns import next_turn
 
-_CHUNK_BYTES = 8 * CHUNK_VALUES
+VALUES_IN_A_PIECE = 4096
+_STRING_PIECE_BYTES = 32 * 1024
+_LONGEST_NUMBER_BYTES = 128 * 1024  # with the brackets and white space around it
+_SPACE = b" \t\r\n"
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
-# Blanked and not dropped, so that the string "[1" does not become a number.
+_VALUES_AS_ZEROS = bytes.maketrans(_NOT_STRUCTURE, b"0" * len(_NOT_STRUCTURE))
 _BLANK_BRACKETS = bytes.maketrans(b"[]", b"  ")
 _FLOATS = msgspec.json.Decoder(list[float], strict=False)
 _INTEGERS = msgspec.json.Decoder(list[int], strict=False)
-_BOOLS = msgspec.json.Decoder(list[bool], strict=False)
-_DECODERS: dict[str, msgspec.json.Decoder[Any]] = {"i": _INTEGERS, "u": _INTEGERS, "b": _BOOLS}
+_DECODERS: dict[str, msgspec.json.Decoder[Any]] = {
+    "i": _INTEGERS,
+    "u": _INTEGERS,
+    "b": msgspec.json.Decoder(list[bool], strict=False),
+    "O": msgspec.json.Decoder(list[str]),
+}
+_INVALID = msgspec.DecodeError, UnicodeDecodeError, RecursionError
 _NOT_FINITE = {math.inf: "Infinity", -math.inf: "-Infinity"}
 
 
-def decode(label: str, element: ElementType, shape: Sequence[int], text: bytes, stage: Stage = on_heap) -> Array:
-    """The tensor in `text`, which is valid JSON: a flat array, one nested like the shape, or a lone value."""
-    if element is ElementType.BYTES:
-        return _decode_strings(label, shape, text)
-    _require_json_form(label, element)
-    count = _count_values(text)
-    require_values(label, shape, count)
-    _check_nesting(label, shape, text)
-    array = stage(count * element.dtype.itemsize).view(element.dtype)
-    decoder = _DECODERS.get(element.dtype.kind, _FLOATS)
-    start = filled = 0
-    while filled < count:
-        end = text.find(b",", start + _CHUNK_BYTES)
-        chunk = text[start:end] if end > 0 else text[start:]
-        try:
-            values = decoder.decode(b"[%b]" % chunk.translate(_BLANK_BRACKETS))
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as failure:
-            problem = str(failure).partition(" - at ")[0]
-            raise Cause.BAD_REQUEST.error(f"{label} holds a value that is not {element.name}: {problem}") from None
-        if len(values) != chunk.count(b",") + 1:
-            raise Cause.BAD_SHAPE.error(f"{label} has an empty list where a value is due")
-        array[filled : filled + len(values)] = narrow(label, element, values)
-        start, filled = end + 1, filled + len(values)
+async def decode(
+    label: str,
+    element: ElementType,
+    shape: Sequence[int],
+    text: memoryview,
+    stage: Stage,
+    reserve: Callable[[int], None],
+) -> Array:
+    """The tensor in `text`: a flat array, one nested like the shape, or a lone value. Its size is reserved first."""
+    require_json_form(label, element)
+    dtype, is_strings = element.dtype, element is ElementType.BYTES
+    decoder, values = _DECODERS.get(dtype.kind, _FLOATS), None
+    if len(text) <= json_text.PIECE_BYTES and not is_strings:
+        with contextlib.suppress(*_INVALID):  # most are short and flat
+            values = decoder.decode(text)
+    count = await _count_values(text) if values is None else len(values)
+    (require_strings if is_strings else require_values)(label, shape, count)
+    reserve(count * (STRING_BYTES if is_strings else dtype.itemsize))
+    array = np.empty(count, dtype) if is_strings else stage(count * dtype.itemsize).view(dtype)
+    if values is not None:
+        array[:] = narrow(label, element, values)
+        return array.reshape(shape)
+    nesting, filled = _Nesting(label, shape), 0
+    try:
+        if not count:
+            msgspec.json.decode(text if len(text) <= _LONGEST_NUMBER_BYTES else b"[]", type=msgspec.Raw)
+            return array.reshape(shape)
+        async for run, mask, begun in _runs(text):
+            due = nesting.check(mask, filled)
+            values = decoder.decode(b"[%b]" % json_text.edited(run, mask, _as_flat_json))
+            if len(values) != due:
+                raise Cause.BAD_SHAPE.error(f"{label} has an empty list where a value is due")
+            array[filled : filled + due] = (
+                list(map(str.encode, values)) if is_strings else narrow(label, element, values)
+            )
+            if begun is not None:
+                if not is_strings:
+                    raise msgspec.DecodeError("a long string")
+                begun.write(array[filled])
+                array[filled] = begun.getvalue()
+            filled += due
+    except _INVALID as failure:
+        if is_strings:
+            raise Cause.BAD_REQUEST.error(f"{label} is BYTES, so its data must be strings") from None
+        problem = str(failure).partition(" - at ")[0]
+        raise Cause.BAD_REQUEST.error(f"{label} holds a value that is not {element.name}: {problem}") from None
     return array.reshape(shape)
 
 
-def encode(label: str, element: ElementType, array: Array) -> bytes:
-    _require_json_form(label, element)
-    flat = array.ravel()
-    chunks = [
-        msgspec.json.encode(_values(label, element, flat[start : start + CHUNK_VALUES]))[1:-1]
-        for start in range(0, flat.size, CHUNK_VALUES)
-    ]
-    return b"[%b]" % b",".join(chunks)
-
-
-def _require_json_form(label: str, element: ElementType) -> None:
-    if not element.in_open_protocol:
-        raise Cause.BAD_DTYPE.error(f"{label} is {element.name}, which travels only as binary data")
-
-
-def _count_values(text: bytes) -> int:
-    return text.count(b",") + 1 if text.strip(b"[], \t\r\n") else 0
-
-
-def _check_nesting(label: str, shape: Sequence[int], text: bytes) -> None:
-    """Lists of [3][2] under the shape [2, 3] could mean either, so the nesting must follow the shape."""
-    if 0 in shape or text.count(b"[") <= 1:
-        return
-    structure = text.translate(None, _NOT_STRUCTURE)
-    depth = len(structure) - len(structure.lstrip(b"["))
-    dims = list(shape)
-    while 0 < depth <= len(dims):
-        expected = b""
-        for size in reversed([*dims[: depth - 1], math.prod(dims[depth - 1 :])]):
-            expected = b"[%b]" % ((expected + b",") * size)[:-1]
-        if expected == structure:
-            return
-        if dims.pop(0) != 1:  # a leading 1 may be left out
-            break
-    raise Cause.BAD_SHAPE.error(f"{label} has shape {list(shape)}, but its data is nested in another way")
-
-
-def _decode_strings(label: str, shape: Sequence[int], text: bytes) -> Array:
-    # Count and nesting are checked before any string is allocated, on a copy that has a 0 in place of each.
-    structure = JSON_STRING.sub(b"0", text, MAX_STRINGS + 1)
-    require_strings(label, shape, _count_values(structure))
-    _check_nesting(label, shape, structure)
-    if 0 in shape:
-        return string_tensor(label, shape, [])
-    try:
-        strings = [str.encode(string) for string in np.array(msgspec.json.decode(text), np.object_).ravel()]
-    except (TypeError, ValueError, RecursionError, msgspec.DecodeError):
-        raise Cause.BAD_REQUEST.error(f"{label} is BYTES, so its data must be strings") from None
-    return string_tensor(label, shape, strings)
-
-
-def _values(label: str, element: ElementType, flat: Array) -> object:
-    if element is ElementType.BYTES:
+def encode(label: str, array: Array) -> Iterator[bytes]:
+    """The flat JSON array, in pieces that are quick to make."""
+    yield b"["
+    for index, values in enumerate(batches(array)):
+        if index:
+            yield b","
+        if not array.dtype.hasobject:
+            yield _encode_numbers(values)
+            continue
         try:
-            return [string.decode() for string in flat]
+            if len(values) > 1:
+                yield msgspec.json.encode(list(map(bytes.decode, values)))[1:-1]
+                continue
+            string, decoder = memoryview(values[0]), codecs.getincrementaldecoder("utf-8")()
+            yield b'"'
+            for start in range(0, len(string), _STRING_PIECE_BYTES):
+                end = start + _STRING_PIECE_BYTES
+                yield msgspec.json.encode(decoder.decode(bytes(string[start:end]), final=end >= len(string)))[1:-1]
+            yield b'"'
         except UnicodeDecodeError:
             raise Cause.BAD_REQUEST.error(
                 f"{label} holds bytes that are not UTF-8, which JSON cannot carry; ask for it as binary data"
             ) from None
+    yield b"]"
+
+
+def batches(array: Array) -> Iterator[Array]:
+    """The values in flat runs that are quick to encode. A long string is a run of its own."""
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    for start in range(0, array.size, VALUES_IN_A_PIECE):
+        values = flat[start : start + VALUES_IN_A_PIECE]
+        if not array.dtype.hasobject or sum(map(len, values)) <= _STRING_PIECE_BYTES:
+            yield values
+            continue
+        first = size = 0
+        for index, string in enumerate(values):
+            if (size := size + len(string)) > _STRING_PIECE_BYTES and index > first:
+                yield values[first:index]
+                first, size = index, len(string)
+        yield values[first:]
+
+
+def require_json_form(label: str, element: ElementType) -> None:
+    if not element.in_open_protocol:
+        raise Cause.BAD_DTYPE.error(f"{label} is {element.name}, which travels only as binary data")
+
+
+class _Nesting:
+    """Checks a tensor's brackets. Lists of [3][2] under the shape [2, 3] could mean either, so they must follow it."""
+
+    def __init__(self, label: str, shape: Sequence[int]) -> None:
+        self._label, self._shape = label, shape
+        self._readings: set[tuple[int, ...]] = set()  # for each that still fits, the values in a list at each depth
+
+    def check(self, mask: bytes, start: int) -> int:
+        """Check a run of values, of which the first has the index `start`. Returns how many it has room for."""
+        structure, tokens = mask.translate(None, _NOT_STRUCTURE), mask.translate(_VALUES_AS_ZEROS, _SPACE)
+        count = structure.count(b",") + 1
+        if not start:
+            self._readings = set(self._readings_at(len(structure) - len(structure.lstrip(b"["))))
+        self._readings = {sizes for sizes in self._readings if _structure(sizes, start, count) == structure}
+        if not self._readings or b"0[" in tokens or b"]0" in tokens:
+            raise Cause.BAD_SHAPE.error(
+                f"{self._label} has shape {list(self._shape)}, but its data is nested in another way"
+            )
+        return count
+
+    def _readings_at(self, depth: int) -> Iterator[tuple[int, ...]]:
+        dims = list(self._shape) or [1]
+        while depth <= len(dims) and (depth or math.prod(dims) == 1):
+            yield tuple(math.prod(dims[level:]) for level in range(depth))
+            if not dims or dims.pop(0) != 1:  # a leading 1 may be left out
+                break
+
+
+def _structure(sizes: Sequence[int], start: int, count: int) -> bytes:
+    """The brackets and commas around `count` values from the index `start`, in nested lists of these sizes."""
+    opened = np.zeros(count + 1, np.intp)
+    for size in sizes:
+        opened[-start % size :: size] += 1
+    repeats = np.ones((count, 3), np.intp)
+    repeats[:, 0], repeats[:, 1] = opened[:-1], opened[1:]
+    return np.frombuffer(b"[]," * count, np.uint8).repeat(repeats.ravel()).tobytes()[:-1]
+
+
+async def _count_values(text: memoryview) -> int:
+    commas, has_values = 0, False
+    for position, _, mask in json_text.pieces(text):
+        commas += mask.count(b",")
+        has_values = has_values or bool(mask.strip(b"[]," + _SPACE))
+        if position >= json_text.PIECE_BYTES:
+            await next_turn()
+    return commas + 1 if has_values else 0
+
+
+async def _runs(text: memoryview) -> AsyncIterator[tuple[bytes, bytes, io.BytesIO | None]]:
+    """The text in runs of whole values, each with its mask, and without the comma that follows it.
+
+    If a run's first value is a long string, the run has only the end of it, and the third item has the rest, decoded.
+    """
+    run = mask = b""
+    begun = None
+    for position, piece, piece_mask in json_text.pieces(text):
+        run, mask = (run + b" ", mask + b" ") if not piece_mask.strip(_SPACE) else (run + piece, mask + piece_mask)
+        if position + len(piece) == len(text):
+            break
+        if (end := mask.rfind(b",")) >= 0:
+            yield run[:end], mask[:end], begun
+            run, mask, begun = run[end + 1 :], mask[end + 1 :], None
+        elif len(run) > json_text.PIECE_BYTES and mask.count(b'"') == 1:
+            inside, begun = mask.index(b'"') + 1, begun or io.BytesIO()
+            begun.write(msgspec.json.decode(b'"%b"' % run[inside:]).encode())
+            run, mask = run[:inside], mask[:inside]
+        elif mask.count(b"[") > MAX_RANK:
+            raise json_text.too_deep()
+        elif len(run) > _LONGEST_NUMBER_BYTES:
+            raise msgspec.DecodeError("it is too long")
+        if position >= json_text.PIECE_BYTES // 8:
+            await next_turn()
+    yield run, mask, begun
+
+
+def _as_flat_json(text: bytes) -> bytes:
+    return json_text.quote_non_finite(text.translate(_BLANK_BRACKETS))
+
+
+def _encode_numbers(flat: Array) -> bytes:
     values = flat.tolist()
-    if flat.dtype.kind in "iub" or math.isfinite(sum(values)):
-        return values
-    return [value if math.isfinite(value) else _NOT_FINITE.get(value, "NaN") for value in values]
+    if flat.dtype.kind not in "iub" and not math.isfinite(sum(values)):
+        values = [value if math.isfinite(value) else _NOT_FINITE.get(value, "NaN") for value in values]
+    return msgspec.json.encode(values)[1:-1]

@@ -1,7 +1,7 @@
 """The routes that carry tensors. They bypass FastAPI, whose cost would dominate a small request."""
 
 import re
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Awaitable, Container
 from functools import partial
 from typing import TypeVar
 
@@ -10,10 +10,10 @@ from msgspec.structs import asdict
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.api import rules
 from tensorpier_server.api.extensions import Extensions
-from tensorpier_server.api.http import bodies, compression, tensor_codec
+from tensorpier_server.api.http import bodies, tensor_codec
 from tensorpier_server.api.http.exchange import Reply, Request, json_reply
 from tensorpier_server.api.http.layouts import LayoutCache
-from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
+from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.api.regions import Regions
 from tensorpier_server.api.staging import on_heap
 from tensorpier_server.engine.engine import Engine
@@ -61,11 +61,12 @@ class TensorRoutes:
         elif request.head.headers.get(tensor_codec.JSON_LENGTH) == b"0":
             body = bodies.InferRequest([], parameters=bodies.Parameters(binary_data_output=True))
             described = await self._engine.describe(tenant, name, version)
-            inputs = [tensor_codec.decode_bare(data, described)]
+            inputs = [await tensor_codec.decode_bare(data, described, context, self._engine.max_request)]
         else:
             body, inputs = await self._decode(request, bodies.InferRequest, open_protocol)
             if data:
                 self._layouts.learn(tenant, open_protocol, text, body, inputs)
+        del text, data
         if body.outputs:
             rules.limit_tensors(body.outputs)
         parameters = _set_parameters(context, body.parameters)
@@ -100,7 +101,7 @@ class TensorRoutes:
         model = response.model
         assert model is not None
         head = bodies.InferResponse(model_name=model.name, model_version=model.version, id=body.id, outputs=[])
-        return await _encode(request, head, response, as_binary, open_protocol, in_regions)
+        return await tensor_codec.encode(request, head, response, as_binary, open_protocol, in_regions)
 
     async def _run_computation(self, name: str, request: Request) -> Reply:
         await self._engine.require_computation(request.context.caller.tenant, name)  # or it could name a model
@@ -123,15 +124,18 @@ class TensorRoutes:
         return await _encode_tensors(request, await self._engine.put(inputs, request.context), parameters)
 
     async def _read(self, tensor_id: str, request: Request) -> Reply:
-        parameters = bodies.parse(request.body.strip() or b"{}", bodies.ReadRequest).parameters or _NO_PARAMETERS
+        parameters = (await bodies.parse_optional(request.body, bodies.ReadRequest)).parameters or _NO_PARAMETERS
         rules.refuse_sequences(parameters.sequence_id, parameters.sequence_start, parameters.sequence_end)
         return await _encode_tensors(request, await self._engine.read(tensor_id, request.context), parameters)
 
-    def _decode(self, request: Request, kind: type[_Body], open_protocol: bool) -> Awaitable[tuple[_Body, Inputs]]:
-        text, binary = tensor_codec.split(request)
-        heavy = len(text) > LOOP_BYTES or (len(binary) > LOOP_BYTES and bool(_STRINGS.search(text)))
+    async def _decode(self, request: Request, kind: type[_Body], open_protocol: bool) -> tuple[_Body, Inputs]:
+        (text, binary), context = tensor_codec.split(request), request.context
         stage = on_heap if kind is bodies.CreateRequest else self._stage[kind is bodies.PutRequest]
-        return off_loop_if(heavy, request.context.caller, tensor_codec.decode, text, binary, kind, open_protocol, stage)
+        decoded = await tensor_codec.decode(text, binary, kind, open_protocol, stage, context, self._engine.max_request)
+        if len(text) > LOOP_BYTES and not binary:  # the text need not wait in the queue too
+            request.drop_body()
+            context.reservation.shrink(len(text))
+        return decoded
 
 
 def _add_extensions(extensions: Extensions, body: bodies.InferRequest, open_protocol: bool) -> None:
@@ -150,31 +154,9 @@ def _add_extensions(extensions: Extensions, body: bodies.InferRequest, open_prot
 
 
 def _encode_tensors(request: Request, response: Response, parameters: bodies.Parameters) -> Awaitable[Reply]:
-    return _encode(
+    return tensor_codec.encode(
         request, bodies.TensorsResponse([]), response, lambda _: parameters.binary_data_output, open_protocol=False
     )
-
-
-async def _encode(
-    request: Request,
-    head: bodies.InferResponse | bodies.TensorsResponse,
-    response: Response,
-    as_binary: Callable[[str], bool],
-    open_protocol: bool,
-    in_regions: Container[str] = (),
-) -> Reply:
-    caller, arguments = request.context.caller, (head, response, as_binary, open_protocol, in_regions)
-    # The reservation counts the outputs too.
-    if (
-        request.context.reservation.size > LOOP_BYTES
-        and response.kept_as is None
-        and tensor_codec.is_heavy(response.outputs, as_binary)
-    ):
-        reply = await off_loop_if(True, caller, tensor_codec.encode, *arguments)
-    else:
-        reply = tensor_codec.encode(*arguments)
-    encoding = compression.accepted_encoding(request)
-    return await compression.deflate(reply, encoding, request.context) if encoding else reply
 
 
 def _set_parameters(context: RequestContext, parameters: bodies.Parameters | None) -> bodies.Parameters:

@@ -6,8 +6,7 @@ from tensorpier.protocol.documents import ModelState
 from tensorpier_server.api import load_parameters
 from tensorpier_server.api.http import bodies
 from tensorpier_server.api.http.control.documents import SharedDocuments
-from tensorpier_server.api.http.control.requests import Done, body_of, caller_of, tenant_of
-from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
+from tensorpier_server.api.http.control.requests import Done, body_of, bytes_of, context_of, tenant_of
 from tensorpier_server.common.json_text import encode_list
 from tensorpier_server.engine.admin import Admin
 
@@ -30,8 +29,7 @@ def add_repository_routes(app: FastAPI, admin: Admin) -> None:
 
         The body's `parameters` may hold `config`, a string of JSON, and with it `file:PATH` entries in base64.
         """
-        body = await request.body()
-        config, files = await off_loop_if(len(body) > LOOP_BYTES, caller_of(request), load_parameters.from_http, body)
+        config, files = await load_parameters.from_http(bytes_of(request), context_of(request).reservation)
         await admin.load(tenant_of(request), name, config, files)
         return {}
 

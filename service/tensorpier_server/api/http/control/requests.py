@@ -5,16 +5,11 @@ from typing import TypeVar
 from fastapi import Request
 from typing_extensions import TypedDict
 
-from tensorpier.protocol.errors import Cause
 from tensorpier_server.api.http import bodies
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Caller, Tenant
 
 _Body = TypeVar("_Body")
-
-# A body is parsed in one step on the event loop. These bound that step, and leave room for any valid request.
-_MOST_VALUES = 65_536
-_MOST_CONTAINERS = 8192
 
 
 class Done(TypedDict):
@@ -22,14 +17,13 @@ class Done(TypedDict):
 
 
 async def body_of(request: Request, kind: type[_Body]) -> _Body:
-    text = (await request.body()).strip() or b"{}"
-    if len(text) > _MOST_CONTAINERS and (
-        text.count(b",") > _MOST_VALUES or text.count(b"[") + text.count(b"{") > _MOST_CONTAINERS
-    ):
-        raise Cause.TOO_LARGE.error(
-            f"the JSON has over {_MOST_VALUES} values, or over {_MOST_CONTAINERS} lists and objects"
-        )
-    return bodies.parse(text, kind, has_floats=issubclass(kind, bodies.OpParams))
+    return await bodies.parse_optional(bytes_of(request), kind)
+
+
+def bytes_of(request: Request) -> bytes:
+    """The request's body. Starlette's `body()` would copy it."""
+    body: bytes = request.scope["request"].body
+    return body
 
 
 def context_of(request: Request) -> RequestContext:

@@ -5,7 +5,7 @@ from fastapi import FastAPI, Request
 from tensorpier.protocol.documents import UploadTicket
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.api.http import bodies
-from tensorpier_server.api.http.control.requests import Done, body_of, tenant_of
+from tensorpier_server.api.http.control.requests import Done, body_of, bytes_of, tenant_of
 from tensorpier_server.engine.admin import Admin
 from tensorpier_server.registry.upload_files import File
 
@@ -23,7 +23,7 @@ def add_upload_routes(app: FastAPI, admin: Admin) -> None:
     async def write_upload(upload: str, position: str, offset: str, request: Request) -> Done:
         """A chunk of the file at this position in the list. Chunks go in order; sending one again is harmless."""
         route = _number("position", position), _number("offset", offset)
-        await admin.write_upload(tenant_of(request), upload, *route, await request.body())
+        await admin.write_upload(tenant_of(request), upload, *route, bytes_of(request))
         return {}
 
     @app.post("/v1/uploads/{upload}/finish", tags=["uploads"])
