@@ -6,6 +6,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 from benchmarks import (
     chain,
     compiled,
+    control_flood,
     conv,
     detector,
     flood,
@@ -38,6 +39,7 @@ SECTIONS = {
     "sdk-http": sdk_http.run,
     "flood": flood.run,
     "frontend-flood": frontend_flood.run,
+    "control-flood": control_flood.run,
     "weights": weights.run,
     "tenants": tenants.run,
     "recovery": recovery.run,

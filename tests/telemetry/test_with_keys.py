@@ -117,7 +117,7 @@ def test_uploads_and_their_failures_are_private(watched, tmp_path):
 def test_a_request_keeps_a_sane_id_and_gets_ours_otherwise(watched):
     def id_of(given):
         reply = watched.http("POST", "/v2/models/absent%0A/infer", {"inputs": []}, {"x-request-id": given})
-        (line,) = entries(watched, request_id=reply.headers["x-request-id"])
+        (line,) = wait_until(lambda: entries(watched, request_id=reply.headers["x-request-id"]))
         assert (line["tenant"], line["status"], line["door"]) == ("operator", "ODLA_FILE_NOT_EXIST", "http")
         return line["request_id"]
 

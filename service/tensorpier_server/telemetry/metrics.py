@@ -73,10 +73,11 @@ def _of_requests(state: ServerState, only: Tenant | None) -> Iterator[bytes | No
             cancelled[counted] += series.cancelled
         if series.device_seconds:
             charges[counted] += series.device_seconds
-        if series.latency:
-            latencies[timed].merge(series.latency)
-        if series.queue:
-            waits[timed].merge(series.queue)
+        for histograms, own in ((latencies, series.latency), (waits, series.queue)):
+            if own and timed == (series.name, series.tenant):
+                histograms[timed] = own
+            elif own:
+                histograms[timed].merge(own)
         yield None
     yield from counter("requests", "Requests that have ended, by ODLA status.", requests, ("status", *_BY_USE))
     yield from counter("cancelled_requests", "Requests whose caller stopped waiting.", cancelled, _BY_USE)
