@@ -18,6 +18,7 @@ from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.tenants.turns import TURNS
 
+_SENT_BYTES_PER_SECOND = 1e9
 _READ_SECONDS = 300
 _FEWEST_READS, _READS_AFTER_A_REFUSAL = 8, 2
 
@@ -140,5 +141,7 @@ class _UnaryMethod:
         except Exception as failure:
             call.report(scope.fail(failure), context)
             return b""
+        if len(reply) > LOOP_BYTES:  # the library copies and sends it once this has returned, outside anyone's turn
+            TURNS.charge(context.caller, len(reply) / _SENT_BYTES_PER_SECOND)
         scope.end()
         return reply
