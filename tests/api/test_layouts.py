@@ -1,8 +1,8 @@
 """A remembered layout decodes a request exactly as the codec does."""
 
 import asyncio
+import copy
 import json
-from functools import partial
 
 import numpy as np
 from hypothesis import given
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tensorpier import ElementType, OdlaError
 from tensorpier.protocol import inference_pb
-from tensorpier_server.api.grpc.layouts import CachingDecoder
+from tensorpier_server.api.grpc import layouts
 from tensorpier_server.api.grpc.tensor_codec import decode_open
 from tensorpier_server.api.http import bodies
 from tensorpier_server.api.http.layouts import LayoutCache
@@ -75,18 +75,32 @@ def test_strings_are_split_anew_each_time():
 
 @given(st.lists(TENSORS, min_size=1, max_size=4), st.randoms(use_true_random=False))
 def test_grpc_requests_decode_as_without_the_cache(tensors, random):
+    cache = layouts.LayoutCache()
+
+    async def direct(request, context):
+        inputs = await decode_open(request, context, on_heap, 2**20)
+        cache.learn(request, inputs, (0, 7), context)
+        return inputs
+
+    async def cached(request, context):
+        if (recalled := cache.recall(request, context)) is None:
+            return await direct(request, context)
+        assert (recalled.model, recalled.outputs, context.priority, request.id) == ("m", ("y",), 7, "an id")
+        return recalled.inputs
+
     async def outcome(decode, request):
         try:
-            return plain((None, await decode(request, RequestContext(Caller(TENANT, ""), 0.0))))
+            return plain((None, await decode(copy.copy(request), RequestContext(Caller(TENANT, ""), 0.0))))
         except OdlaError as refusal:
             return str(refusal)
 
     async def compare():
-        cached, direct = CachingDecoder(on_heap, 2**20).decode, partial(decode_open, stage=on_heap, max_request=2**20)
         inputs = [{"name": how, "datatype": element.name, "shape": shape} for element, shape, how in tensors]
         sizes = [np.zeros(shape, element.dtype).nbytes for element, shape, _ in tensors]
         for raw in (map(bytes, sizes), *(map(random.randbytes, each) for each in (sizes, sizes[::-1], sizes[1:]))):
-            request = inference_pb.ModelInferRequest(inputs=inputs, raw_input_contents=list(raw))
+            request = inference_pb.ModelInferRequest(
+                model_name="m", id="an id", inputs=inputs, outputs=[{"name": "y"}], raw_input_contents=list(raw)
+            )
             assert await outcome(cached, request) == await outcome(direct, request)
 
     asyncio.run(compare())

@@ -5,24 +5,25 @@ from typing import Any
 
 from tensorpier.protocol import inference_pb as pb
 from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.tensors import Array
 from tensorpier_server.api import load_parameters, rules
 from tensorpier_server.api.extensions import PARAMETERS, REGION, Extensions
+from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import Call, Method, status_of, text_of
-from tensorpier_server.api.grpc.layouts import CachingDecoder
+from tensorpier_server.api.grpc.layouts import LayoutCache
 from tensorpier_server.api.grpc.listings import Listings
-from tensorpier_server.api.grpc.replies import SerializedReply, infer_reply
+from tensorpier_server.api.grpc.replies import FINAL, SerializedReply, infer_reply
 from tensorpier_server.api.grpc.streams import StreamMethod, Write
 from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.api.regions import Regions
 from tensorpier_server.engine.admin import Admin
 from tensorpier_server.engine.engine import Engine
-from tensorpier_server.engine.messages import ModelRequest, Response
+from tensorpier_server.engine.messages import ModelRequest
 from tensorpier_server.tenants.request_context import RequestContext
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
 _OF_A_REQUEST = ("timeout", "priority", *_SEQUENCE)
-_FINAL = "triton_final_response"
 
 
 class InferenceService:
@@ -30,7 +31,7 @@ class InferenceService:
 
     def __init__(self, engine: Engine, admin: Admin, regions: Regions) -> None:
         self._engine, self._admin, self._regions = engine, admin, regions
-        self._decoder = CachingDecoder(lambda size: engine.allocate(size, False), engine.max_request)
+        self._layouts = LayoutCache()
 
     def methods(self) -> dict[str, Method]:
         return {
@@ -77,17 +78,22 @@ class InferenceService:
         return pb.ModelReadyResponse(ready=True)
 
     async def _infer(self, request: pb.ModelInferRequest, call: Call, context: RequestContext) -> SerializedReply:
-        decoded, extensions = await self._decode(request, context)
-        return await _encode(request, await self._engine.infer(decoded, context), context, extensions, on_stream=False)
+        decoded, extensions = self._layouts.recall(request, context), None
+        if decoded is None:
+            decoded, extensions = await self._decode(request, context)
+        response = await self._engine.infer(decoded, context)
+        return await infer_reply(request.id, response, context.caller, extensions, on_stream=False)
 
     async def _infer_on_stream(
         self, request: pb.ModelInferRequest, context: RequestContext, write: Write
     ) -> SerializedReply:
-        decoded, extensions = await self._decode(request, context)
+        decoded, extensions = self._layouts.recall(request, context), None
+        if decoded is None:
+            decoded, extensions = await self._decode(request, context)
         with self._engine.stream(decoded, context) as responses:
             while True:
                 response = await anext(responses)
-                reply = await _encode(request, response, context, extensions, on_stream=True)
+                reply = await infer_reply(request.id, response, context.caller, extensions, on_stream=True)
                 if response.final:
                     return reply
                 await write(reply)
@@ -95,10 +101,10 @@ class InferenceService:
     async def _decode(
         self, request: pb.ModelInferRequest, context: RequestContext
     ) -> tuple[ModelRequest, Extensions | None]:
-        if request.parameters:
-            _set_parameters(context, _values(request.parameters, _OF_A_REQUEST))
+        schedule = _schedule_in(_values(request.parameters, _OF_A_REQUEST)) if request.parameters else (0, 0)
+        rules.set_schedule(context, *schedule)
         rules.limit_tensors(request.inputs, request.outputs)
-        inputs = await self._decoder.decode(request, context)
+        inputs = await tensor_codec.decode_open(request, context, self._stage, self._engine.max_request)
         extended = len(inputs) < len(request.inputs)
         wanted = []
         for output in request.outputs:
@@ -107,10 +113,14 @@ class InferenceService:
                 extended = True
         decoded = ModelRequest(request.model_name, request.model_version, inputs, wanted)
         if not extended:
+            self._layouts.learn(request, inputs, schedule, context)
             return decoded, None
         _add_extensions(extensions := Extensions(self._engine, self._regions, context), request)
         decoded.inputs = await extensions.with_region_inputs(inputs)
         return decoded, extensions
+
+    def _stage(self, size: int) -> Array:
+        return self._engine.allocate(size, False)
 
     async def _load(
         self, request: pb.RepositoryModelLoadRequest, call: Call, context: RequestContext
@@ -156,28 +166,11 @@ class InferenceService:
         return pb.CudaSharedMemoryUnregisterResponse()
 
 
-async def _encode(
-    request: pb.ModelInferRequest,
-    response: Response,
-    context: RequestContext,
-    extensions: Extensions | None,
-    on_stream: bool,
-) -> SerializedReply:
-    model = response.model
-    assert model is not None
-    head = pb.ModelInferResponse(model_name=model.name, model_version=model.version, id=request.id)
-    if on_stream:
-        head.parameters[_FINAL].bool_param = response.final
-    if extensions is not None:
-        response = await extensions.finish(response)
-    return await infer_reply(head, response, context.caller, extensions.in_regions if extensions else (), on_stream)
-
-
 def _refusal_on_stream(
     request: pb.ModelInferRequest, error: OdlaError, context: RequestContext
 ) -> pb.ModelStreamInferResponse:
     reply = pb.ModelStreamInferResponse()
-    reply.infer_response.parameters[_FINAL].bool_param = True
+    reply.infer_response.parameters[FINAL].bool_param = True
     # The id is cut, as a request that was refused for its size has no bytes reserved.
     reply.error_message, reply.infer_response.id = text_of(error), request.id[:LOOP_BYTES]
     reply.infer_response.parameters["odla_status"].string_param = error.status.wire_name
@@ -201,9 +194,10 @@ def _values(parameters: Mapping[str, pb.InferParameter], known: Sequence[str]) -
     return {name: value for name in known if name in parameters for _, value in parameters[name].ListFields()}
 
 
-def _set_parameters(context: RequestContext, parameters: dict[str, object]) -> None:
+def _schedule_in(parameters: dict[str, object]) -> tuple[int, int]:
+    """The timeout and the priority."""
     rules.refuse_sequences(*map(parameters.get, _SEQUENCE))
     timeout, priority = parameters.get("timeout", 0), parameters.get("priority", 0)
     if type(timeout) is not int or type(priority) is not int:
         raise Cause.BAD_REQUEST.error("the parameters timeout (in microseconds) and priority must be integers")
-    rules.set_schedule(context, timeout, priority)
+    return timeout, priority
