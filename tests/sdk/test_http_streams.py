@@ -13,8 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorpier
+from tensorpier._calls import Endpoint
 from tensorpier._http.bodies import TensorBody
-from tensorpier._http.messages import ReplyReader, Request
+from tensorpier._http.messages import Link, ReplyReader, Request
 from tensorpier._stops import Stop
 from tests.support.arrays import assert_same_bits
 from tests.support.either_client import KINDS, client_of
@@ -142,6 +143,7 @@ def test_a_reply_without_a_length_must_be_whole(listener, threads, kind):
 
 
 ARRAYS = {"a": np.arange(5, dtype=np.int16), "none": np.zeros((0, 2), np.float32), "b": np.array(2.5)}
+LINK = Link(Endpoint("localhost", 8000, "", None, {}))
 DATATYPES = {"a": "INT16", "none": "FP32", "b": "FP64"}
 
 
@@ -161,7 +163,7 @@ def test_tensors_are_read_however_their_reply_is_divided(chunk_sizes, read_sizes
     document = json.dumps({"outputs": described}).encode()
     content = document + b"".join(x.tobytes() for x in ARRAYS.values())
     head = SUCCESS + b"Inference-Header-Content-Length: %d\r\n" % len(document) + CHUNKED
-    reader, body = ReplyReader(None), TensorBody()
+    reader, body = ReplyReader(LINK), TensorBody()
     for data in divided(head + b"".join(map(chunk, [*divided(content, chunk_sizes), b""])), read_sizes):
         if piece := reader.feed(data):
             body.add(piece)

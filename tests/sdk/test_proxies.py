@@ -60,13 +60,12 @@ def connect(kind, scheme, authority):
 
 @pytest.mark.parametrize("variable", ["{}_proxy", "all_proxy"])
 @pytest.mark.parametrize("case", [str.lower, str.upper])
-def test_calls_pass_a_proxy_on_one_connection(ports, scheme, connect, monkeypatch, variable, case):
+def test_calls_pass_a_proxy(ports, scheme, connect, monkeypatch, variable, case):
     with ForwardProxy(ports[scheme], CREDENTIALS) as proxy:
         monkeypatch.setenv(case(variable.format(scheme)), f"http://{IN_A_URL}@{proxy.address}/")
         with connect() as pier:
             assert pier.status()["ready"]
             assert_same_bits(pier.read(pier.put(array := floats(2**18))), array)
-            assert proxy.connections == 1
     assert (
         proxy.requests[0] == {"http": "GET http://pier.test:8000/v1/status", "https": "CONNECT pier.test:8000"}[scheme]
     )
@@ -95,6 +94,24 @@ def test_a_refusal_names_the_proxy_and_no_secret(ports, scheme, connect, monkeyp
     assert f"HTTP {code}" in str(refused.value)
     assert password not in repr(refused.value)
     assert len(proxy.requests) == 1 + cause.retryable
+
+
+@pytest.mark.parametrize("scheme", ["http"])
+@pytest.mark.parametrize(("promise", "kept"), [(b"", False), (b"Proxy-Connection: Keep-Alive\r\n", True)])
+def test_a_proxys_connection_is_kept_only_if_it_says_so(connect, monkeypatch, threads, promise, kept):
+    """tinyproxy, for one, closes it a moment after a reply that would let it live."""
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        monkeypatch.setenv("HTTP_PROXY", f"127.0.0.1:{proxy.getsockname()[1]}")
+        with connect(retries=0) as pier:
+            call = threads.submit(pier.status)
+            with proxy.accept()[0] as peer:
+                peer.recv(2**16)
+                peer.sendall(b"HTTP/1.1 200 OK\r\nodla-status: ODLA_SUCCESS\r\n%bcontent-length: 2\r\n\r\n{}" % promise)
+                assert call.result() == {}
+                again = threads.submit(pier.status)
+                assert peer.recv(2**16).startswith(b"GET ") == kept
+            proxy.close()
+            assert isinstance(again.exception(), tensorpier.UnavailableError)
 
 
 def test_a_proxy_that_is_absent_or_silent(connect, monkeypatch):

@@ -59,6 +59,7 @@ class Link:
         self.proxy = proxy = proxy_for(endpoint)
         self.first_hop = (proxy or endpoint).host, (proxy or endpoint).port
         self.tls = None if endpoint.tls is None else endpoint.tls.context()
+        self.forwarder = None if self.tls else proxy  # the proxy, if it is handed each request
         self.tunnel_request: bytes | None = None
         self._prefix, host = endpoint.path, {"host": endpoint.address}
         self._headers = _lines(host | endpoint.headers)
@@ -140,7 +141,7 @@ class ReplyReader:
             return reported_error(error["odla_status"], error["infini_status"], self._code, error["error"], request_id)
         link = self._link
         said = f"HTTP {self._code}: {quoted(link.endpoint.without_key(body.decode(errors='replace')))}"
-        proxy = None if link.tunnel_request else link.proxy
+        proxy = link.forwarder
         if proxy and self._code in (500, 502, 503):  # proxies differ in which of these says that the server is down
             return link.unreachable(said, connected=True)
         message = f"something other than tensorpier answered{f', through {proxy},' if proxy else ','} with {said}"
@@ -161,6 +162,9 @@ class ReplyReader:
     def on_message_complete(self) -> None:
         self.done = self._code >= 200
         self.keep_alive = self.done and self._parser.should_keep_alive()
+        if self._link.forwarder:  # some close after each reply without saying so, which would fail the next call
+            said = self._headers.get("proxy-connection") or self._headers.get("connection", "")
+            self.keep_alive &= said.lower() == "keep-alive"
 
 
 class TunnelReader(ReplyReader):
