@@ -1,5 +1,6 @@
 import argparse
 import contextlib
+import os
 import resource
 import signal
 import sys
@@ -13,6 +14,7 @@ _FAILURES_SHOWN = 20
 parser = argparse.ArgumentParser("python -m benchmarks.soak")
 parser.add_argument("--only", choices=["mix", "overload"], help="one of the two parts")
 parser.add_argument("--minutes", type=float, default=15, help="the length of the mix")
+parser.add_argument("--frontends", type=int, help="the server's setting; with more than one, the mix kills them too")
 parser.add_argument("--seed", type=int, default=0, help="of the tenants' choices; timing still varies")
 parser.add_argument("--rounds", type=int, default=3, help="how often each overload is offered")
 parser.add_argument("--seconds", type=float, default=4, help="for how long")
@@ -21,10 +23,13 @@ arguments = parser.parse_args()
 
 
 def _recording(part, flags):
+    flags += f" --frontends {arguments.frontends}" if arguments.frontends else ""
     method = f"`make soak ARGS='--only {part} {flags} --seed {arguments.seed} --record'`"
     return page.recording(part, method) if arguments.record else contextlib.nullcontext()
 
 
+if arguments.frontends is not None:
+    os.environ["TENSORPIER_FRONTENDS"] = str(arguments.frontends)
 signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
 _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
 resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

@@ -4,7 +4,6 @@ import contextlib
 import http.client
 import itertools
 import json
-from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -18,6 +17,8 @@ def _get(server, path):
 
 
 class Metrics:
+    """One reading of `/metrics`."""
+
     def __init__(self, server):
         families = text_string_to_metric_families(_get(server, "/metrics"))
         self._samples = [sample for family in families for sample in family.samples]
@@ -44,6 +45,5 @@ def outstanding(server):
 
 
 def tracebacks(server):
-    """The server's log is a file without a name, but it still has a descriptor."""
-    parts = Path(f"/proc/{server.pid}/fd/2").read_text().split("Traceback (most recent call last)")
+    parts = server.log.read_text().split("Traceback (most recent call last)")
     return [f"{before[-300:]}Traceback{after[:1500]}" for before, after in itertools.pairwise(parts)]

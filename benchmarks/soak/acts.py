@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.soak import models, wire
 from benchmarks.soak.judging import DROPPED, NoAnswerError, caused_by
 from benchmarks.soak.models import WIDTH, rotate, triple
-from benchmarks.soak.tenant import MAX_QUEUE, QUOTA_BYTES
+from benchmarks.soak.tenant import MAX_QUEUE, QUOTA_BYTES, UPLOAD
 from tensorpier import OdlaError
 from tensorpier.protocol.errors import Cause
 from tests.support import onnx_models
@@ -123,10 +123,10 @@ async def _upload(tenant, kind):
     judge, pier, path = tenant.judge, tenant.any_client(), tenant.folder / f"{tenant.name}.onnx"
     factor, x = np.float32(tenant.between(4, 2**20)), tenant.numbers(2, 8)
     onnx_models.save(onnx_models.scale(factor), path)
-    await judge.step(kind, pier.upload(path, name="own", progress=False))
-    await judge.answers(kind, tenant.any_client().infer("own", {"x": x}), {"y": factor * x})
-    await judge.step(kind, pier.unload("own"))
-    await judge.refuses(kind, pier.infer("own", {"x": x}), caused_by(Cause.NOT_FOUND))
+    await judge.step(kind, pier.upload(path, name=UPLOAD, progress=False))
+    await judge.answers(kind, tenant.any_client().infer(UPLOAD, {"x": x}), {"y": factor * x})
+    await judge.step(kind, pier.unload(UPLOAD))
+    await judge.refuses(kind, pier.infer(UPLOAD, {"x": x}), caused_by(Cause.NOT_FOUND))
 
 
 # Resident tensors

@@ -1,4 +1,4 @@
-"""Ends the worker again and again, and remembers when, because only a death excuses a lost tensor."""
+"""Ends the worker and the front ends again and again."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 
-from benchmarks.soak import resources
+from benchmarks.soak import frontend_kills, resources
 from benchmarks.soak.judging import RIGHT, NoAnswerError, caused_by
 from tensorpier.protocol.errors import Cause
 
@@ -19,8 +19,11 @@ _FATAL = {"x": np.zeros((0, 1, 1), np.float32)}
 
 
 class Faults:
+    """Causes the faults, and remembers when the worker died, because only that excuses a lost tensor."""
+
     def __init__(self, server, judge):
-        self.most_deaths = 0
+        self.most_deaths = self.frontend_kills = 0
+        self.frontends = len(resources.frontends(server.pid))  # with processes of their own
         self._server = server
         self._judge = judge
         self._ended_at = -math.inf
@@ -32,9 +35,15 @@ class Faults:
         """Each crash is another tenant's, or its sender would soon be in quarantine."""
         end = time.perf_counter() + seconds
         for number, tenant in enumerate(itertools.cycle(tenants)):
-            await asyncio.sleep(random.uniform(0.5, 1.5) * interval)
-            if number > 1 and time.perf_counter() > end:
+            pause = random.uniform(0.5, 1.5) * interval
+            if number > 1 and time.perf_counter() + pause > end:
                 return
+            await asyncio.sleep(pause / 2)
+            if self.frontends:
+                self.frontend_kills += 1
+                with contextlib.suppress(NoAnswerError):
+                    await frontend_kills.kill_one(self._server, tenant)
+            await asyncio.sleep(pause / 2)
             self._ended_at = math.inf
             with contextlib.suppress(NoAnswerError):
                 await (self._crash if number % 3 == 1 else self._kill)(tenant.any_client())

@@ -1,21 +1,44 @@
-"""Holds each request to its answer, or to an error that the manual allows it."""
+"""Holds each request to its right response, or to an error that the manual allows it."""
 
 import asyncio
+import contextlib
+import math
+import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
 
 import numpy as np
 
 from tensorpier import OdlaError
+from tensorpier._calls import UnreachableError
 
 _PATIENCE_SECONDS = 120
-RIGHT, ALLOWED, DROPPED = "Right", "Allowed errors", "Dropped by the caller"
+RIGHT, ALLOWED, DROPPED, CUT_OFF = "Right", "Allowed errors", "Dropped by the caller", "Lost with a front end"
 WRONG, FORBIDDEN, UNANSWERED = "Wrong", "Other errors", "Unanswered"
-VERDICTS = (RIGHT, ALLOWED, DROPPED, WRONG, FORBIDDEN, UNANSWERED)
+VERDICTS = (RIGHT, ALLOWED, DROPPED, CUT_OFF, WRONG, FORBIDDEN, UNANSWERED)
 
 
 class NoAnswerError(Exception):
     """The request has been judged, and left nothing to go on with."""
+
+
+@dataclass
+class Act:
+    """One tenant's run of related calls. Their failures may be read long after they happened, as in a map."""
+
+    began: float
+    cut_off: bool = False
+
+
+_ACT = ContextVar("act")
+
+
+def begin_act():
+    """For the calls that this task, and those that it starts, make from now on."""
+    _ACT.set(act := Act(time.perf_counter()))
+    return act
 
 
 def same(answer, expected):
@@ -32,10 +55,30 @@ def caused_by(*causes):
 
 
 class Judge:
+    """Gives each request a verdict, and counts them."""
+
     def __init__(self, patience=_PATIENCE_SECONDS):
         self.counts = defaultdict(Counter)  # by kind of request, and verdict
         self.failures = []
         self._patience = patience
+        self._dropping_until = -math.inf
+
+    @contextlib.contextmanager
+    def dropping_connections(self):
+        """An act that overlaps this block may find the server unreachable. No other may."""
+        self._dropping_until = math.inf
+        try:
+            yield
+        finally:
+            self._dropping_until = time.perf_counter()
+
+    def failed(self, kind, error, allowed=None):
+        act = _ACT.get(None)
+        if isinstance(error, UnreachableError) and act is not None and act.began <= self._dropping_until:
+            act.cut_off = True
+            self.note(kind, CUT_OFF)
+        else:
+            self.note(kind, ALLOWED if allowed and allowed(error) else FORBIDDEN, f"{error.cause.name}: {error}")
 
     def note(self, kind, verdict, detail=""):
         self.counts[kind][verdict] += 1
@@ -50,7 +93,7 @@ class Judge:
         except TimeoutError:
             self.note(kind, UNANSWERED, f"after {self._patience} s")
         except OdlaError as error:
-            self.note(kind, ALLOWED if allowed and allowed(error) else FORBIDDEN, f"{error.cause.name}: {error}")
+            self.failed(kind, error, allowed)
         except asyncio.CancelledError:
             self.note(kind, DROPPED)
             raise

@@ -1,4 +1,4 @@
-"""Fifty tenants do all that they can, while the worker is killed under them."""
+"""Fifty tenants do all that they can, while the worker and the front ends are killed under them."""
 
 import asyncio
 import contextlib
@@ -14,11 +14,12 @@ import psutil
 from benchmarks import servers
 from benchmarks.measuring import print_header, print_row
 from benchmarks.shared_server import key_of
-from benchmarks.soak import accounts, models, resources
+from benchmarks.soak import accounts, frontend_kills, models, resources
 from benchmarks.soak.acts import ACTS
 from benchmarks.soak.faults import CRASHES, KILLS, Faults
-from benchmarks.soak.judging import FORBIDDEN, VERDICTS, Judge, NoAnswerError
+from benchmarks.soak.judging import FORBIDDEN, VERDICTS, Judge, NoAnswerError, begin_act
 from benchmarks.soak.tenant import MAX_QUEUE, QUOTA_BYTES, Tenant
+from tensorpier import OdlaError
 
 _NAMES = [f"tenant{number}" for number in range(50)]
 # A brief run should not wait long for what only a lease frees.
@@ -57,19 +58,29 @@ async def _act_until(end, tenant, first_kinds):
     while first_kinds or time.perf_counter() < end:
         await asyncio.sleep(tenant.random.uniform(0, _LONGEST_THOUGHT_SECONDS))
         kind = first_kinds.pop() if first_kinds else kinds[tenant.random.choice(len(kinds), p=weights / weights.sum())]
+        act = begin_act()
         try:
             await ACTS[kind][0](tenant, kind)
         except NoAnswerError:
-            continue
+            pass
+        except OdlaError as error:
+            tenant.judge.failed(kind, error)
         except Exception:
             tenant.judge.note(kind, FORBIDDEN, traceback.format_exc())
+        if act.cut_off:
+            with contextlib.suppress(NoAnswerError):
+                await tenant.judge.step(kind, tenant.clear_account())
     await tenant.close()
 
 
-async def _keep_sampling(server, samples):
+async def _keep_sampling(server, samples, frontend_count):
     process = psutil.Process(server.pid)
     while True:
-        samples["server"].append(resources.sample(process, resources.count_sockets(os.getpid())))
+        connections = resources.count_sockets(os.getpid())
+        samples["server"].append(resources.sample(process, connections=0 if frontend_count else connections))
+        with contextlib.suppress(psutil.NoSuchProcess, OSError):
+            if frontends := resources.frontends(server.pid):
+                samples["front ends"].append(resources.sample(*frontends, connections=connections))
         with contextlib.suppress(psutil.NoSuchProcess, OSError):
             if worker := resources.device_worker(server.pid):
                 samples["worker"].append(resources.sample(worker))
@@ -78,21 +89,21 @@ async def _keep_sampling(server, samples):
 
 async def _load(server, folder, judge, faults, seconds, seed):
     """Returns the samples that are to be judged."""
-    random, samples = np.random.default_rng(seed), {"server": [], "worker": []}
+    random, samples = np.random.default_rng(seed), {"server": [], "worker": [], "front ends": []}
     tenants = [Tenant(name, server, random.spawn(1)[0], judge, faults, folder) for name in _NAMES]
     culprits = [Tenant(name, server, random.spawn(1)[0], judge, faults, folder) for name in _NAMES]
     end, kinds = time.perf_counter() + seconds, 2 * list(ACTS)
-    sampling = asyncio.create_task(_keep_sampling(server, samples))
+    sampling = asyncio.create_task(_keep_sampling(server, samples, faults.frontends))
     await asyncio.gather(
         faults.cause(culprits, random, _WITH_FAULTS * seconds, min(_FAULT_INTERVAL_SECONDS, seconds / 5)),
         *(_act_until(end, tenant, kinds[number :: len(tenants)]) for number, tenant in enumerate(tenants)),
     )
     sampling.cancel()
     await asyncio.gather(*(tenant.close() for tenant in culprits))
-    return _by_phase(samples["server"], samples["worker"], end)
+    return _by_phase(samples["server"], samples["worker"], samples["front ends"], end)
 
 
-def _by_phase(server, workers, end):
+def _by_phase(server, workers, frontends, end):
     """A death frees the worker's shared memory, so the times with and without faults are not compared."""
     last = [each for each in workers if each.pid == workers[-1].pid]
     phases = {
@@ -100,12 +111,14 @@ def _by_phase(server, workers, end):
         "server, afterwards": [each for each in server if last[0].at <= each.at < end],
         "last worker": [each for each in last if each.at < end],
     }
+    if frontends:  # the last of them was killed before the last worker
+        phases["last front ends"] = [each for each in frontends if last[0].at <= each.at < end]
     return {whose: own[int(_WARM_UP * len(own)) :] for whose, own in phases.items()}
 
 
-def _report_requests(judge):
+def _report_requests(judge, faults):
     print_header("Requests", "Kind", *VERDICTS)
-    kinds = [*ACTS, KILLS, CRASHES]
+    kinds = [*ACTS, KILLS, CRASHES, *(frontend_kills.KINDS if faults.frontends else ())]
     for kind in kinds:
         print_row(kind, *(str(judge.counts[kind][verdict]) for verdict in VERDICTS))
     print_row("all", *(str(sum(judge.counts[kind][verdict] for kind in kinds)) for verdict in VERDICTS))
@@ -131,19 +144,22 @@ def _report_resources(samples, seconds):
     return failures
 
 
-def _at_rest(server, files):
-    """Waits for every account to empty, and for the open files to be no more than at the start."""
+def _at_rest(server, files, processes):
+    """Waits for every account to empty, and for the open files and the processes to be no more than at the start."""
     give_up_at = time.perf_counter() + _REST_SECONDS
     while True:
-        extra = max(0, resources.count_files(server.pid) - files)
-        left = {"open files more than at the start": extra, **accounts.outstanding(server)}
+        left = {
+            "open files more than at the start": max(0, resources.count_files(server.pid) - files),
+            "processes more than at the start": max(0, resources.count_processes(server.pid) - processes),
+            **accounts.outstanding(server),
+        }
         if not any(left.values()) or time.perf_counter() > give_up_at:
             return left
         time.sleep(1)
 
 
-def _report_server(server, faults, files):
-    left, metrics = _at_rest(server, files), accounts.Metrics(server)
+def _report_server(server, faults, *at_the_start):
+    left, metrics = _at_rest(server, *at_the_start), accounts.Metrics(server)
 
     def runs(model, most_rows):
         return metrics.total("batch_size_bucket", target=model, le=most_rows)
@@ -153,6 +169,11 @@ def _report_server(server, faults, files):
     findings = {
         **{f"at rest: {name}": (figure, 0, 0) for name, figure in left.items()},
         "deaths of the worker": (metrics.total("worker_restarts_total"), 1, faults.most_deaths),
+        "deaths of front ends": (
+            metrics.total("frontend_restarts_total"),
+            faults.frontend_kills,
+            faults.frontend_kills,
+        ),
         "internal errors": (metrics.total("requests_total", status="ODLA_INTERNAL_LOGIC_ERR"), 0, 0),
         "tracebacks in the log": (len(tracebacks), 0, 0),
         "evictions": (metrics.total("evictions_total"), 1, np.inf),
@@ -171,7 +192,11 @@ def _report_server(server, faults, files):
 def run(seconds, seed):
     """Returns what went wrong."""
     with tempfile.TemporaryDirectory() as folder, _serving(Path(folder), seconds) as server:
-        judge, files = Judge(), resources.count_files(server.pid)
+        judge, at_the_start = Judge(), (resources.count_files(server.pid), resources.count_processes(server.pid))
         faults = Faults(server, judge)
         samples = asyncio.run(_load(server, Path(folder), judge, faults, seconds, seed))
-        return [*_report_requests(judge), *_report_resources(samples, seconds), *_report_server(server, faults, files)]
+        return [
+            *_report_requests(judge, faults),
+            *_report_resources(samples, seconds),
+            *_report_server(server, faults, *at_the_start),
+        ]

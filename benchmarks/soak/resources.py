@@ -1,4 +1,4 @@
-"""What the server and its workers hold of the host, and whether that levels off."""
+"""What the server's processes hold of the host, and whether that levels off."""
 
 import contextlib
 import re
@@ -14,15 +14,21 @@ _MIB = 2**20
 # Each mapping has a copy of its file's descriptor, and a worker keeps its latest 256 resident regions mapped.
 SLACK = {"memory, MiB": 32, "shared memory, MiB": 64, "descriptors": 40, "mappings' descriptors": 256, "threads": 4}
 FEWEST_SAMPLES = 30
+_FRONTEND = "tensorpier_server.api.processes.main"
+_WORKER = "tensorpier_server.worker.main"
 
 
 class Sample(NamedTuple):
+    """What a process, or a group of like ones, held at one moment."""
+
     at: float
     pid: int
     held: dict[str, float]
 
 
 class Trend(NamedTuple):
+    """How much of one resource was held early and late in a phase of the run, and at most."""
+
     resource: str
     early: float
     late: float
@@ -33,12 +39,30 @@ class Trend(NamedTuple):
         return self.late - self.early <= SLACK[self.resource]
 
 
+def _children(server_pid, module):
+    for child in psutil.Process(server_pid).children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if module in child.cmdline():
+                yield child
+
+
 def device_worker(server_pid):
     """A younger one is an upload's trial."""
-    return min(psutil.Process(server_pid).children(), key=psutil.Process.create_time, default=None)
+    return min(_children(server_pid, _WORKER), key=psutil.Process.create_time, default=None)
+
+
+def frontends(server_pid):
+    """Empty where the one front end shares the engine's process."""
+    return list(_children(server_pid, _FRONTEND))
+
+
+def count_processes(server_pid):
+    return len(psutil.Process(server_pid).children(recursive=True))
 
 
 class Descriptor(NamedTuple):
+    """An open file of a process."""
+
     name: str
     inode: int
     stored_bytes: int  # in the file's pages, whether or not this process has touched them
@@ -51,17 +75,17 @@ def _descriptors(pid):
             yield Descriptor(name, status.st_ino, 512 * status.st_blocks)
 
 
-def _split(pid):
-    """Its ordinary descriptors, one for each memory file, and how many more those files have."""
-    descriptors = list(_descriptors(pid))
+def _split(processes):
+    """Their ordinary descriptors, one for each memory file, and how many more those files have."""
+    descriptors = [each for process in processes for each in _descriptors(process.pid)]
     others = [each for each in descriptors if not each.name.startswith("/memfd:")]
     memory_files = list({each.inode: each for each in descriptors if each.name.startswith("/memfd:")}.values())
     return others, memory_files, len(descriptors) - len(others) - len(memory_files)
 
 
-def count_files(pid):
-    """Without the folder for uploads, which a server holds from its first upload on."""
-    others, memory_files, _ = _split(pid)
+def count_files(server_pid):
+    """Of the engine and the front ends, without the folder for uploads, which is held from the first upload on."""
+    others, memory_files, _ = _split([psutil.Process(server_pid), *frontends(server_pid)])
     return sum(not re.search(r"/tensorpier-uploads-\w+$", each.name) for each in others) + len(memory_files)
 
 
@@ -69,17 +93,20 @@ def count_sockets(pid):
     return sum(each.name.startswith("socket:") for each in _descriptors(pid))
 
 
-def sample(process, connections=0):
-    """`connections` is how many its clients hold open, which is their choice and no leak."""
-    memory, (others, memory_files, mappings) = process.memory_info(), _split(process.pid)
+def sample(*processes, connections=0):
+    """Memory and threads are those of the largest, and the rest is the group's.
+
+    `connections` is how many their clients hold open, which is the clients' choice and no leak.
+    """
+    others, memory_files, mappings = _split(processes)
     held = (
-        (memory.rss - memory.shared) / _MIB,
+        max(memory.rss - memory.shared for memory in map(psutil.Process.memory_info, processes)) / _MIB,
         sum(each.stored_bytes for each in memory_files) / _MIB,
         len(others) + len(memory_files) - connections,
         mappings,
-        process.num_threads(),
+        max(process.num_threads() for process in processes),
     )
-    return Sample(time.perf_counter(), process.pid, dict(zip(SLACK, held, strict=True)))
+    return Sample(time.perf_counter(), processes[0].pid, dict(zip(SLACK, held, strict=True)))
 
 
 def trends(samples):

@@ -16,11 +16,16 @@ from benchmarks.soak.judging import Judge
 from tensorpier.protocol.errors import Cause
 
 MAX_QUEUE = 48
+UPLOAD = "own"  # the name of every tenant's
 QUOTA_BYTES = 4 * 2**20
+# What other acts leave to their leases.
+_LEFT_OVER_BYTES = 128 * 1024
 
 
 @dataclass
 class Tenant:
+    """A tenant's key, clients and random choices."""
+
     name: str
     server: Running
     random: np.random.Generator
@@ -55,6 +60,14 @@ class Tenant:
         """Allows the errors of a tensor that only the worker has, once the worker has died."""
         now = time.perf_counter()
         return lambda error: error.cause in (Cause.WORKER_LOST, Cause.EVICTED) and self.faults.any_since(now)
+
+    async def clear_account(self):
+        """After a lost call, which may have left an upload, or a tensor that only its lease will free."""
+        async with tensorpier.AsyncClient(f"http://{self.server.addresses['http']}", self.key) as pier:
+            if (await pier.usage())[0]["uploads"]:
+                await pier.unload(UPLOAD)
+            while (await pier.usage())[0]["memory_bytes"] > _LEFT_OVER_BYTES:  # noqa: ASYNC110
+                await asyncio.sleep(0.5)
 
     async def close(self):
         await asyncio.gather(*(client.close() for client in self.clients.values()))

@@ -12,6 +12,7 @@ import numpy as np
 from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
 from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
 
+from tensorpier._calls import ConnectionLostError
 from tensorpier.protocol.errors import Cause
 
 _CONTENT_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
@@ -51,6 +52,8 @@ async def http_connection(server):
     writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
     try:
         yield reader, writer
+    except (ConnectionError, asyncio.IncompleteReadError) as failure:
+        raise ConnectionLostError.at(server.addresses["http"], failure) from None
     finally:
         writer.transport.abort()
 
@@ -61,7 +64,15 @@ async def grpc_stream(server, key):
     options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
     async with grpc.aio.insecure_channel(server.addresses["grpc"], options) as channel:
         stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-        yield stub.ModelStreamInfer(metadata=[("authorization", f"Bearer {key}")])
+        stream = stub.ModelStreamInfer(metadata=[("authorization", f"Bearer {key}")])
+        try:
+            yield stream
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            # gRPC reports a write that meets the stream's end as INTERNAL.
+            code, details = await stream.code(), await stream.details()
+            if code is grpc.StatusCode.UNAVAILABLE or details == "Internal error from Core":
+                raise ConnectionLostError.at(server.addresses["grpc"], details) from None
+            raise
 
 
 def stream_request(model, inputs):

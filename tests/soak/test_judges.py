@@ -12,8 +12,20 @@ import psutil
 import pytest
 
 from benchmarks.soak import overload, resources
-from benchmarks.soak.judging import ALLOWED, FORBIDDEN, RIGHT, UNANSWERED, WRONG, Judge, NoAnswerError, caused_by
-from tensorpier.protocol.errors import Cause
+from benchmarks.soak.judging import (
+    ALLOWED,
+    CUT_OFF,
+    FORBIDDEN,
+    RIGHT,
+    UNANSWERED,
+    WRONG,
+    Judge,
+    NoAnswerError,
+    begin_act,
+    caused_by,
+)
+from tensorpier._calls import ConnectionLostError
+from tensorpier.protocol.errors import Cause, UnavailableError
 
 ROWS = np.arange(6, dtype=np.float32).reshape(2, 3)
 LATE = caused_by(Cause.TIMEOUT)
@@ -32,7 +44,7 @@ def verdict_of(ask):
     with contextlib.suppress(NoAnswerError):
         asyncio.run(ask(judge))
     [verdict] = judge.counts["kind"].elements()
-    assert bool(judge.failures) == (verdict not in (RIGHT, ALLOWED))
+    assert bool(judge.failures) == (verdict not in (RIGHT, ALLOWED, CUT_OFF))
     assert bool(judge.unproven(["kind"])) == (verdict != RIGHT)
     return verdict
 
@@ -57,6 +69,29 @@ def test_an_answer_must_be_its_requests_own(outcome, verdict):
 @pytest.mark.parametrize(("outcome", "verdict"), [(Cause.TIMEOUT, RIGHT), (Cause.INTERNAL, FORBIDDEN), ([ROWS], WRONG)])
 def test_a_refusal_must_be_the_expected_one(outcome, verdict):
     assert verdict_of(lambda judge: judge.refuses("kind", reply(outcome), LATE)) == verdict
+
+
+@pytest.mark.parametrize(
+    ("order", "kind", "verdict"),
+    [
+        ("act kill", ConnectionLostError, CUT_OFF),
+        ("act kill", UnavailableError, FORBIDDEN),
+        ("kill act", ConnectionLostError, FORBIDDEN),
+        ("act", ConnectionLostError, FORBIDDEN),
+        ("kill", ConnectionLostError, FORBIDDEN),
+    ],
+)
+def test_a_front_ends_death_excuses_only_a_lost_connection_of_an_act_that_it_overlaps(order, kind, verdict):
+    async def ask(judge):
+        for event in order.split():
+            if event == "act":
+                begin_act()
+            else:
+                with judge.dropping_connections():
+                    pass
+        judge.failed("kind", kind(Cause.UNAVAILABLE, "no"))
+
+    assert verdict_of(ask) == verdict
 
 
 @pytest.mark.parametrize("leaks", [False, True])
@@ -90,7 +125,9 @@ def test_a_collapse_or_too_little_load_shows(last, complaint):
 
 
 @pytest.mark.slow
-def test_a_brief_mix_passes():
-    command = [sys.executable, "-m", "benchmarks.soak", "--only=mix", "--minutes=0.2"]
+@pytest.mark.parametrize("frontends", [1, 3])
+def test_a_brief_mix_passes(frontends):
+    command = [sys.executable, "-m", "benchmarks.soak", "--only=mix", "--minutes=0.2", f"--frontends={frontends}"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+    assert ("kills of a front end" in done.stdout) == (frontends > 1)

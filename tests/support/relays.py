@@ -20,6 +20,7 @@ class Relay(socketserver.ThreadingTCPServer):
         self.address = f"127.0.0.1:{self.server_address[1]}"
         self.heard = bytearray()
         self.connections = 0
+        self.source_ports = []  # of its own connections to the server
         self._port, self._sockets = port, []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -37,6 +38,7 @@ class Relay(socketserver.ThreadingTCPServer):
         self.connections += 1
         with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self._port)) as server:
             self._sockets += [client, server]
+            self.source_ports.append(server.getsockname()[1])
             for each in (client, server):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             (back := threading.Thread(target=_copy, args=(server, client, bytearray()))).start()
