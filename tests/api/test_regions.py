@@ -51,7 +51,8 @@ def names(stock, **options):
 
 
 def holds_open(server, memory):
-    return str(path_of(memory.key)) in [file.path for file in psutil.Process(server.process.pid).open_files()]
+    processes = psutil.Process(server.process.pid), *server.frontends()
+    return str(path_of(memory.key)) in [file.path for process in processes for file in process.open_files()]
 
 
 def test_it_is_off_by_default(strict_server, door, memory):

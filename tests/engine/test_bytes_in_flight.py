@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import socket
 from contextlib import ExitStack
 
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from tensorpier import OdlaError, OdlaStatus
 from tensorpier_server.tenants.in_flight import ByteReservation, BytesInFlight
+from tensorpier_server.tenants.tally import Tallies, TallyFile
 from tests.scheduler.simulation import caller
 from tests.support import onnx_models
 from tests.support.keyed_server import MIB, KeyedServer
@@ -42,6 +44,27 @@ def test_the_ledgers_stay_bounded_and_end_empty(steps):
         reservation.release()
     ledgers = in_flight.admitted, in_flight.overdraft
     assert {in_flight.total, *(ledger.of(each.principal) for ledger in ledgers for each in callers)} == {0}
+
+
+@given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, MIB), st.integers(0, MIB), st.booleans()), max_size=20))
+def test_a_reservation_that_two_processes_grow_is_counted_once_and_goes_with_its_front_end(requests):
+    file, sender = TallyFile.create(4), caller("a")
+    columns = [BytesInFlight(64 * MIB, Tallies(file, column)) for column in range(4)]
+    os.close(file.descriptor)
+    held = [0, 0]
+    for frontend, request, result, hangs_up in requests:
+        own = ByteReservation(columns[2 * frontend], sender, request + MIB)
+        engines = ByteReservation.continuing(columns[2 * frontend + 1], sender, own.reserved)
+        if hangs_up:
+            own.release()
+        engines.grow(result, has_run=True)
+        own.take_over(engines.hand_back())
+        engines.grow(MIB)
+        held[frontend] += 0 if hangs_up else request + MIB + result
+        assert {column.total for column in columns} == {sum(held)}
+    for column in columns[:2]:
+        column.tallies.clear()
+    assert columns[0].total == held[1]
 
 
 def test_an_overdraft_holds_up_only_its_own_principal():

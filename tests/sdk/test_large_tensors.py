@@ -40,8 +40,9 @@ def echo(pier, array):
     return pier.infer("identity_fp32", {"x": array})["y"]
 
 
-def shared_buffers(pid="self"):
-    return Path(f"/proc/{pid}/maps").read_text().count("memfd:tensorpier-local")
+def shared_buffers(server=None):
+    pids = [process.pid for process in server.serving()] if server else ["self"]
+    return sum(Path(f"/proc/{pid}/maps").read_text().count("memfd:tensorpier-local") for pid in pids)
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])
@@ -145,18 +146,21 @@ def test_threads_and_forked_children_get_their_own_answers(server, threads):
         for child in children:
             child.join(60)
         assert [child.exitcode for child in children] == [0, 0]
-    wait_until(lambda: not shared_buffers(server.process.pid))
+    wait_until(lambda: not shared_buffers(server))
 
 
 def test_a_server_without_a_descriptor_for_a_buffer_is_called_over_the_network(server):
     limits = resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE)
     with server.client("grpc", retries=0) as pier:
         echo(pier, noise(MIB // 2))
-        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+        serving = server.serving()
+        for process in serving:
+            process.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
         try:
             refusal(OdlaStatus.FILE_NOT_EXIST, pier.infer, "absent", {"x": noise(3 * MIB // 2)})
         finally:
-            resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, limits)
+            for process in serving:
+                process.rlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_another_host_is_asked_about_once(server, kind, monkeypatch):
@@ -227,8 +231,8 @@ def test_shared_memory_returns_after_a_restart_unless_it_is_turned_off(tmp_path)
         flags = "--models", tmp_path, f"--grpc-port={first.ports['grpc']}"
         with Server(*flags) as second:
             refusal(OdlaStatus.FULL_RESET, tensor.numpy)
-            wait_until(lambda: (echo(pier, array) == array).all() and shared_buffers(second.process.pid))
+            wait_until(lambda: (echo(pier, array) == array).all() and shared_buffers(second))
         with Server(*flags, "--no-local-shared-memory") as third:
             assert_same_bits(echo(pier, array), array)
-            assert not shared_buffers(third.process.pid)
+            assert not shared_buffers(third)
             assert not third.http("POST", "/v1/local", {"host": host_id()}).json()["socket"]

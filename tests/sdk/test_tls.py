@@ -55,7 +55,7 @@ def test_shared_memory_is_offered_only_through_tls(secured, url, files):
     array = floats(2**18)
     with tensorpier.Client(url, key_of("alice"), **files) as pier, pier.put(array) as tensor:
         assert_same_bits(tensor.numpy(), array)
-        assert "memfd:tensorpier-local" in Path(f"/proc/{secured.process.pid}/maps").read_text()
+        assert any("memfd:tensorpier-local" in Path(f"/proc/{p.pid}/maps").read_text() for p in secured.serving())
     without_certificate = tensorpier.Client(url, key_of("alice"), ca_file=files["ca_file"], retries=0)
     with without_certificate, pytest.raises(tensorpier.OdlaError):
         without_certificate.put(array)

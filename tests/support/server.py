@@ -116,6 +116,10 @@ class Server:
         """Those in processes of their own."""
         return self.children("api.processes.main")
 
+    def serving(self):
+        """The processes that hold its connections."""
+        return self.frontends() or [psutil.Process(self.process.pid)]
+
     def worker(self, device=None):
         """The only one, or the latest that came up on this device."""
         if device is not None:

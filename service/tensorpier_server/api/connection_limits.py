@@ -30,9 +30,27 @@ class _Connection(Protocol):
 _Kind = TypeVar("_Kind", bound=_Connection)
 
 
+# What clients can keep open has a part of the limit on open files each. With all of them full, descriptors are left to
+# restart a worker or load a model.
+
+
 def most_connections() -> int:
-    """The limit for one front end. With both full, descriptors are left to restart a worker or load a model."""
-    return min(_MOST_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 8)
+    """The limit for HTTP, and for gRPC."""
+    return min(_MOST_CONNECTIONS, _open_files() * 3 // 8)
+
+
+def most_regions() -> int:
+    """Each takes up to two descriptors, and a mapping, of which Linux allows a process some 65,000."""
+    return min(_MOST_CONNECTIONS, _open_files() // 16)
+
+
+def most_local_connections() -> int:
+    """The limit for those with a ticket, which take two descriptors each, and for those that have yet to show one."""
+    return _open_files() // 64
+
+
+def _open_files() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def largest_crowd(connections: Iterable[_Kind]) -> list[_Kind]:

@@ -1,18 +1,18 @@
 """The system shared-memory regions that clients have registered."""
 
-import resource
 from collections.abc import Hashable
 
 from typing_extensions import TypedDict
 
 from tensorpier.protocol.errors import Cause, quoted
+from tensorpier_server.api.connection_limits import most_regions
 from tensorpier_server.api.region import Region
 from tensorpier_server.tenants.tenant import Caller, Tenant
 
 _LONGEST_NAME = 256
 _MOST_OF_A_PRINCIPAL = 1024
 _MOST_OF_A_TENANT = 2048  # which binds only callers without a key, who choose their own names
-_MOST_OF_THE_SERVER = 16384  # each is a mapping, of which Linux allows a process some 65,000
+_HELD_FOR_EACH_FREE = 7  # so that a tenant always leaves some of the server's to the others
 _MOST_BYTES_OF_A_TENANT = 64 * 1024**3
 
 
@@ -95,8 +95,8 @@ class Regions:
         for holder, count, limit in (
             (caller.label, len(self._own(caller)), _MOST_OF_A_PRINCIPAL),
             (tenant, len(held), _MOST_OF_A_TENANT),
-            # A region takes two open files, and connections need them too.
-            ("the server", everyones, min(_MOST_OF_THE_SERVER, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)),
+            ("the server", everyones, most_regions()),
+            (tenant, len(held), max(len(held), _HELD_FOR_EACH_FREE * (most_regions() - everyones))),
         ):
             if count >= limit:
                 raise Cause.OVER_QUOTA.error(f"{holder} has {count} shared-memory regions; the limit is {limit}")

@@ -10,7 +10,8 @@ from tensorpier_server.tenants.tenant import Caller
 
 # ODLA has no status for a client that stopped waiting. This is the nearest, and what a gRPC deadline gives.
 CANCELLED = Cause.TIMEOUT.error("the caller stopped waiting")
-_TRACE = ("frontend", "route", "model", "op", "known_id", "stacked")
+_TRACE = ("frontend", "route", "model", "op", "known_id")
+_LONGEST_TRACED = 1024
 
 
 class RequestContext:
@@ -53,7 +54,7 @@ class RequestContext:
 
     def trace(self) -> dict[str, object]:
         """What the metrics and the log need beside the caller, for `restore` in another process."""
-        return {name: getattr(self, name) for name in _TRACE}
+        return {name: getattr(self, name)[:_LONGEST_TRACED] for name in _TRACE} | {"stacked": self.stacked}
 
     def restore(self, trace: dict[str, object]) -> None:
         for name, value in trace.items():

@@ -54,7 +54,7 @@ class LocalConnection:
         with RequestScope(self._calls.engine, "local", "TensorCall") as scope:
             try:
                 scope.admit(self._pass.authorization, self._pass.caller.client, packet.size)
-                reply = await self._respond(packet, scope.context)
+                reply = await scope.run(self._respond(packet, scope.context))
                 scope.end()
             except OSError:  # also for want of a descriptor or of memory, where the network may still serve
                 raise

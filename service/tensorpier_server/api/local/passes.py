@@ -8,6 +8,7 @@ from tensorpier.protocol.detached import STALL_SECONDS
 from tensorpier.protocol.documents import LocalOffer
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.local import host_id
+from tensorpier_server.api.connection_limits import most_local_connections
 from tensorpier_server.tenants.tally import Tally
 from tensorpier_server.tenants.tenant import Caller
 
@@ -36,11 +37,13 @@ class LocalPasses:
         if not (self.socket_name and host and host == self._host):
             return {"socket": "", "ticket": "", "proof": ""}
         self._issued.add(caller.tenant, 1)
-        if self._issued.of(caller.tenant) > MAX_CONNECTIONS:
-            self._issued.add(caller.tenant, -1)
-            raise Cause.QUEUE_FULL.error(
-                f"tenant {caller.tenant.name!r} is at the limit of {MAX_CONNECTIONS} local connections"
-            )
+        for holder, count, limit in (
+            (f"tenant {caller.tenant.name!r}", self._issued.of(caller.tenant), MAX_CONNECTIONS),
+            ("the server", self._issued.total, most_local_connections()),
+        ):
+            if count > limit:
+                self._issued.add(caller.tenant, -1)
+                raise Cause.QUEUE_FULL.error(f"{holder} is at the limit of {limit} local connections")
         ticket, proof = secrets.token_hex(16), secrets.token_hex(16)
         self._unused[ticket] = Pass(caller, authorization, proof)
         asyncio.get_running_loop().call_later(STALL_SECONDS, self._expire, ticket)

@@ -8,6 +8,7 @@ import socket
 
 from tensorpier.protocol.detached import STALL_SECONDS
 from tensorpier.protocol.local import MAX_PACKET_BYTES, socket_address
+from tensorpier_server.api.connection_limits import most_local_connections
 from tensorpier_server.api.local.buffers import KeptBytes
 from tensorpier_server.api.local.connection import LocalConnection
 from tensorpier_server.api.local.passes import LocalPasses
@@ -67,7 +68,7 @@ class LocalServer:
                     await asyncio.sleep(_ACCEPT_PAUSE_SECONDS)
                     continue
                 self._unauthenticated[peer] = None
-                if len(self._unauthenticated) > _MOST_UNAUTHENTICATED:
+                if len(self._unauthenticated) > min(_MOST_UNAUTHENTICATED, most_local_connections()):
                     del self._unauthenticated[oldest := next(iter(self._unauthenticated))]
                     oldest.shutdown(socket.SHUT_RDWR)
                 task = asyncio.create_task(self._serve(peer))

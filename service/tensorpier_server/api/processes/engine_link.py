@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorpier.protocol.errors import OdlaError
+from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.api.processes import messages
 from tensorpier_server.api.processes.link import Link, References, dumps, loads
@@ -28,6 +28,8 @@ from tensorpier_server.tenants.tenant import NOBODY, Tenant
 # Ended requests are reported this much later, so that they cost the engine little and never wake it on their own.
 _REPORT_SECONDS = 0.02
 _LOWEST_PRIORITY = 2**64 - 1
+# The engine's loop would have to read it. No request that it accepts comes near this.
+_LARGEST_CALL_BYTES = 8 * 1024 * 1024
 
 
 class _Pending(NamedTuple):
@@ -74,6 +76,7 @@ class EngineLink(Link):
         on_earlier: OnEarlier | None,
     ) -> Response:
         if context.reservation.is_counted:
+            _require_short(sum(map(len, (request.model, request.version, *request.outputs, *dict(inputs)))))
             inputs = await in_shared_memory(inputs, self.arena)
         tensors, loan = self.lend(inputs, self.arena)
         outputs: Any = request.outputs
@@ -94,6 +97,7 @@ class EngineLink(Link):
         """Call a coroutine method in the engine's process."""
         context = next((each for each in (*arguments, *named.values()) if isinstance(each, RequestContext)), None)
         pickled, arrays = dumps((arguments, named, on_earlier is not None), _TO_ENGINE)
+        _require_short(len(pickled))
         tensors, loan = self.lend(await in_shared_memory(arrays, self.arena), self.arena)
         sender = context or tracing.current.get()
         caller = sender.caller if isinstance(sender, RequestContext) else NOBODY
@@ -181,11 +185,19 @@ class EngineLink(Link):
 _TO_ENGINE: References = {Tenant: lambda tenant: tenant.number, RequestContext: lambda _: None}
 
 
+def _require_short(size: int) -> None:
+    if size > _LARGEST_CALL_BYTES:
+        raise Cause.TOO_LARGE.error(
+            f"the request's names and parameters are {size} bytes; the limit is {_LARGEST_CALL_BYTES}"
+        )
+
+
 def _wire(context: RequestContext) -> messages.Context:
     tenant, client = context.caller
     return messages.Context(
         tenant.number,
         client,
+        context.frontend,
         context.opened_at,
         context.deadline,
         context.timeout,

@@ -185,7 +185,7 @@ class FrontEndLink(Link):
         context.reservation = ByteReservation.continuing(self.in_flight, caller, given.reserved)
         context.deadline, context.timeout = given.deadline, given.timeout
         context.has_own_timeout, context.priority = given.has_own_timeout, given.priority
-        context.stacked, context.known_id = given.stacked, given.known_id
+        context.stacked, context.known_id, context.frontend = given.stacked, given.known_id, given.frontend
         if given.keep is not None:
             context.keep = Residency[given.keep]
         return context

@@ -27,6 +27,7 @@ class Context(Struct, array_like=True, gc=False):
 
     tenant: int
     client: str
+    frontend: str
     opened_at: float
     deadline: float
     timeout: float | None
