@@ -10,7 +10,7 @@ GPU_PIP := .venv-gpu/bin/python -m pip --quiet --disable-pip-version-check
 IMAGE_STORAGE ?= $(CURDIR)/build/containers
 pinned = $(shell sed -n 's/^$(1)==//p' constraints.txt)
 
-.PHONY: serve test test-slow test-deploy test-image test-gpu fuzz soak install lint bench bench-gpu gpu proto reference constraints
+.PHONY: serve test test-slow test-frontends test-deploy test-image test-gpu fuzz soak install lint bench bench-gpu gpu proto reference constraints
 
 # Pass server flags with ARGS, as in: make serve ARGS="--models my-models"
 # An NVIDIA card gets the CUDA builds, unless CUDA=no. They have an environment of their own, as any later install into
@@ -32,6 +32,12 @@ test: install
 test-slow: install
 	NUMBA_BOUNDSCHECK=1 $(BIN)/tensorpier-server compile
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
+
+# The tests of what callers see, again, with three front-end processes.
+BEHAVIOUR := $(addprefix tests/,abuse api computations engine sdk telemetry test_tenants.py executor/test_resident_tensors.py \
+	executor/test_shutdown.py registry/test_load_parameters.py registry/test_uploads.py)
+test-frontends: install
+	TENSORPIER_FRONTENDS=3 $(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/api/test_frontends.py $(BEHAVIOUR) $(ARGS)
 
 # FUZZ_SEED picks other inputs.
 fuzz: install

@@ -95,6 +95,11 @@ def wait_until_replaced(server, *dead):
     wait_until(lambda: sum(f"front end {each.pid} is up" in server.log() for each in server.frontends()) == 3)
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
+
+
 def arena_bytes(server):
     files = [file for file in Path(f"/proc/{server.process.pid}/fd").iterdir() if file.exists()]
     return max(file.stat().st_blocks * 512 for file in files if "memfd:tensorpier " in str(file.readlink()))
@@ -311,5 +316,4 @@ def test_they_end_with_the_engine(ending):
         assert server.process.wait(30) == (0 if ending == signal.SIGTERM else -ending)
         wait_until(lambda: all(map(is_gone, frontends)))
         assert "starting another" not in server.log()
-        for port in server.ports.values():
-            socket.create_server(("127.0.0.1", port)).close()
+        wait_until(lambda: not any(map(is_listening, server.ports.values())))

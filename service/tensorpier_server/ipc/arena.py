@@ -217,13 +217,15 @@ class Arena:
 
     def lend(self, block_bytes: int) -> tuple[Share, "ArenaReader"]:
         """A share for another process, and a reader of what that puts there. The share lasts as long as the reader."""
+        block_bytes -= block_bytes % mmap.PAGESIZE
         block, reader = self.stage(block_bytes), ArenaReader(os.dup(self.descriptor))
         place = self.place_of(block)
         assert place is not None
         start = next(start for start in itertools.count(_SHARE_BYTES, _SHARE_BYTES) if start not in self._ranges_lent)
         self._ranges_lent.add(start)
-        weakref.finalize(reader, self._take_back, start, block).atexit = False
-        return Share(place, block_bytes, self._pinned and not place.segment, start), reader
+        share = Share(place, block_bytes, self._pinned and not place.segment, start)
+        weakref.finalize(reader, self._take_back, share, block).atexit = False
+        return share, reader
 
     def segment_to_pin(self) -> mmap.mmap:
         return self._segments[0].mapping
@@ -259,9 +261,11 @@ class Arena:
         self._segments.append(_Segment(mapping, self._pinned and not offset, (0, size)))
         self._end += size
 
-    def _take_back(self, range_start: int, _block: Array) -> None:
-        self._punch_hole(range_start, _SHARE_BYTES)
-        self._ranges_lent.remove(range_start)
+    def _take_back(self, share: Share, _block: Array) -> None:
+        if not share.block_is_pinned:
+            self._punch_hole(share.block.segment + share.block.offset, share.block_bytes)
+        self._punch_hole(share.range_start, _SHARE_BYTES)
+        self._ranges_lent.remove(share.range_start)
 
     def _punch_hole(self, offset: int, size: int) -> None:
         ctypes.CDLL(None).fallocate(self.descriptor, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(size))

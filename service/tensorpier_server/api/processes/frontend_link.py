@@ -74,7 +74,14 @@ class _Sharing:
         self._link = link
         self._descriptors = descriptors
         self._numbers: dict[int, int] = {}  # by each object's id
+        self._finalizers: dict[int, weakref.finalize[Any, Any]] = {}  # by number
         self._counter = itertools.count(1)
+
+    def close(self) -> None:
+        """Or objects that outlast the front end would keep its link alive."""
+        for finalizer in list(self._finalizers.values()):
+            finalizer.detach()
+        del self._link
 
     def number_of(self, shared: ModelInfo | arena.Mapping | Region) -> int:
         return self._numbers.get(id(shared)) or self._define(shared)
@@ -97,9 +104,13 @@ class _Sharing:
                 raise Cause.UNAVAILABLE.error(f"the front end cannot be given its memory: {failure.strerror}") from None
         number = self._numbers[id(shared)] = next(self._counter)
         self._link.send(messages.Define(number, pickle.dumps(value), value is not shared))
-        self._link.send_once_freed(shared, messages.Forget(number))
-        weakref.finalize(shared, self._numbers.pop, id(shared)).atexit = False
+        self._finalizers[number] = finalizer = weakref.finalize(shared, self._forget, id(shared))
+        finalizer.atexit = False
         return number
+
+    def _forget(self, object_id: int) -> None:
+        del self._finalizers[number := self._numbers.pop(object_id)]
+        self._link.send_from_any_thread(messages.Forget(number))
 
 
 class FrontEndLink(Link):
@@ -154,7 +165,9 @@ class FrontEndLink(Link):
         for order_id in list(self._orders):
             self._obeyed(messages.Obeyed(order_id))
         self._lent.clear()
-        del self._inputs
+        self._handlers.clear()
+        self._sharing.close()
+        del self._inputs, self.in_flight
 
     def _obeyed(self, report: messages.Obeyed) -> None:
         if (obeyed := self._orders.pop(report.id)).done():

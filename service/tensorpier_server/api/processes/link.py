@@ -40,8 +40,10 @@ class Link:
         if len(self._outbox) == 1:
             self._loop.call_soon(self._flush)
 
-    def send_once_freed(self, watched: object, message: Struct, *kept_until_then: object) -> None:
-        weakref.finalize(watched, self._send_from_any_thread, message, *kept_until_then).atexit = False
+    def send_from_any_thread(self, message: Struct, *_kept_until_now: object) -> None:
+        """For finalizers."""
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self.send, message)
 
     def lend(self, tensors: Iterable[tuple[str, Array]], memory: SharedMemory) -> tuple[list[PackedTensor], int]:
         """The tensors for a message, and the number of the first loan among them."""
@@ -57,12 +59,8 @@ class Link:
         borrowed = borrow(tensors, reader, lent.append)
         if lent:
             for number, array in enumerate(lent, loan):
-                self.send_once_freed(array, messages.Release(number), reader)
+                weakref.finalize(array, self.send_from_any_thread, messages.Release(number), reader).atexit = False
         return borrowed
-
-    def _send_from_any_thread(self, message: Struct, *_: object) -> None:
-        if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self.send, message)
 
     def _flush(self) -> None:
         outbox, self._outbox = self._outbox, []
