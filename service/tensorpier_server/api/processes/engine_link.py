@@ -108,7 +108,8 @@ class EngineLink(Link):
     def note_ended(self, context: RequestContext, error: OdlaError | None, is_logged: bool) -> None:
         seconds, caller = time.perf_counter() - context.opened_at, context.caller
         outcome = error and (error.cause, error is CANCELLED)
-        alike = object() if is_logged else (caller, context.model, context.op, context.stacked, outcome)
+        target = None if caller is NOBODY else (context.model, context.op)  # a stranger's is not counted apart
+        alike = object() if is_logged else (caller, target, context.stacked, outcome)
         if (ended := self._ended.get(alike)) is None:
             if not self._ended:
                 self._loop.call_later(_REPORT_SECONDS, self.report_ended)
