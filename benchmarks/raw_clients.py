@@ -88,7 +88,7 @@ class _Stream:
 
 
 class GrpcConnection(asyncio.Protocol):
-    """As much of HTTP/2 as gRPC calls need. It reads no headers: a call that sends no message has failed."""
+    """As much of HTTP/2 as gRPC calls need. It reads no headers: a call with no or an empty response has failed."""
 
     def connection_made(self, transport):
         self.transport, self._loop = transport, asyncio.get_running_loop()
@@ -165,7 +165,7 @@ class GrpcConnection(asyncio.Protocol):
                 return
             message = bytes(state.received[_MESSAGE_HEAD.size : end])
             del state.received[:end]
-            state.waiting.popleft()(message)
+            state.waiting.popleft()(message or None)
 
     def _end(self, stream):
         if (state := self._streams.pop(stream, None)) is not None:

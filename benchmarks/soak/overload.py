@@ -18,10 +18,13 @@ from benchmarks import shared_server
 from benchmarks.measuring import in_turns, print_header, print_row
 from benchmarks.soak import models
 from benchmarks.soak.judging import Judge
-from benchmarks.soak.senders import BareSender, SdkSender
+from benchmarks.soak.senders import SdkSender
+from benchmarks.soak.tiny_senders import HANG_UP, HEADER, PARAMETER, GrpcSender, HttpSender
 
 LOADS = (0.5, 1, 1.5, 2)  # times the capacity
 _LEAST_OF_PEAK = 0.9
+# For a tiny model the front end is the limit, and a refusal costs it much of what a response does.
+_TINY_OF_PEAK = 0.7
 _DEADLINE_SECONDS = 0.5
 # By then a queue that is going to fill has filled.
 _SETTLING_SECONDS = 3 * _DEADLINE_SECONDS
@@ -36,7 +39,7 @@ class Case(NamedTuple):
     sender: partial
     tenants: int
     callers: int  # that together fill the server, when each waits for its answer
-    judged: bool = True
+    least_of_peak: float | None = _LEAST_OF_PEAK  # None if it is not judged
     # One core is left for the generator and the event loop, as a device of its own would leave it.
     threads: int = max(1, _CORES - 1)
 
@@ -45,9 +48,13 @@ _CASES = [
     Case("heavy and batched, gRPC, 1 tenant", partial(SdkSender, "merged", "grpc"), 1, 16),
     Case("heavy and batched, HTTP, 20 tenants", partial(SdkSender, "merged", "http"), 20, 20),
     Case("heavy and unbatched, HTTP, 4 tenants", partial(SdkSender, "unmerged", "http"), 4, 8),
-    # In these the generator takes cores from the server, so they say little of the server alone.
-    Case("the same on every core (not judged)", partial(SdkSender, "unmerged", "http"), 4, 8, False, _CORES),
-    Case("tiny, HTTP, 4 tenants (not judged)", partial(BareSender), 4, 64, judged=False),
+    # Here the generator takes a core from the model, so this says little of the server alone.
+    Case("the same on every core (not judged)", partial(SdkSender, "unmerged", "http"), 4, 8, None, _CORES),
+    *(
+        Case(f"tiny, {protocol}, 4 tenants, deadline by {telling}", partial(sender, telling), 4, 64, _TINY_OF_PEAK)
+        for protocol, sender in (("HTTP", HttpSender), ("gRPC", GrpcSender))
+        for telling in (PARAMETER, HEADER, HANG_UP)
+    ),
 ]
 
 
@@ -98,6 +105,7 @@ async def _offer(sender, rate, seconds, random):
 
 def _measure(case, server, judge, rounds, seconds, random):
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        asyncio.set_event_loop(runner.get_loop())
         sender = case.sender(server, itertools.islice(_NAMES, case.tenants), judge, random)
         with contextlib.ExitStack() as stack:
             stack.callback(lambda: runner.run(sender.close()))
@@ -114,10 +122,10 @@ def of_peak(steps):
     return steps[-1].useful / max(1e-9, *(step.useful for step in steps))
 
 
-def shortfalls(capacity, steps):
+def shortfalls(capacity, steps, least_of_peak=_LEAST_OF_PEAK):
     if steps[-1].offered < _LEAST_OFFERED * LOADS[-1] * capacity:
         yield f"only {steps[-1].offered / capacity:.2f} times the capacity was offered"
-    if of_peak(steps) < _LEAST_OF_PEAK:
+    if of_peak(steps) < least_of_peak:
         yield f"at {LOADS[-1]} times the capacity, useful throughput is {of_peak(steps):.2f} of its peak"
 
 
@@ -134,5 +142,6 @@ def run(rounds, seconds, seed):
                 capacity, steps = _measure(case, server, judge, rounds, seconds, random)
             cells = [f"{step.useful:.0f} ({step.offered:.0f})" for step in steps]
             print_row(case.title, f"{capacity:.0f}", *cells, f"{of_peak(steps):.2f}")
-            failures += [f"{case.title}: {each}" for each in shortfalls(capacity, steps) if case.judged]
+            if case.least_of_peak is not None:
+                failures += [f"{case.title}: {each}" for each in shortfalls(capacity, steps, case.least_of_peak)]
     return failures + judge.failures
