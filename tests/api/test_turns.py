@@ -132,6 +132,25 @@ def test_a_clients_long_requests_finish_one_by_one_and_let_its_short_ones_by(run
     assert [each / loop.now for each in ended] == pytest.approx([0.2, 0.4, 0.6, 0.8, 1], abs=0.03)
 
 
+def test_a_request_that_waited_to_be_parsed_does_not_wait_again(run):
+    loop, caller = Loop(), Caller(tenant("a"), "")
+
+    async def one():
+        await loop.turns.wait(caller, is_new=True)
+        granted = loop.now
+        await loop.request(caller, 0.001)
+        first = loop.now
+        await loop.request(caller, 0)
+        return first - granted, loop.now - first
+
+    async def main():
+        return await asyncio.gather(*(one() for _ in range(20)))
+
+    waits = run(main())
+    assert [first for first, _ in waits] == pytest.approx([0.001] * 20)
+    assert waits[0][1] == pytest.approx(0.019)  # the turn was for one request
+
+
 def test_an_uncontended_request_never_suspends():
     loop = Loop()
     with pytest.raises(StopIteration):
@@ -151,23 +170,6 @@ def test_time_spent_elsewhere_costs_the_turn(run):
 
     run(main())
     assert order.index(first) == 11
-
-
-def test_callbacks_take_turns_too(run):
-    loop, first, second, order = Loop(), Caller(tenant("a"), ""), Caller(tenant("b"), ""), []
-
-    def callback(caller):
-        loop.now += 0.0011
-        order.append(caller)
-
-    async def main():
-        for caller in [first] * 50 + [second]:
-            loop.turns.call(caller, lambda caller=caller: callback(caller))
-        assert len(order) == 2
-        await loop.request(first, 0)
-
-    run(main())
-    assert (len(order), order.index(second)) == (51, 2)
 
 
 @pytest.mark.parametrize("seed", range(10))

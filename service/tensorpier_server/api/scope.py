@@ -17,7 +17,7 @@ from tensorpier_server.tenants.turns import TURNS
 
 _Result = TypeVar("_Result")
 
-_CLIENT_NAME_LENGTH = 128
+CLIENT_NAME_LENGTH = 128
 # A client's request id is repeated in headers and log lines as it is.
 _SAFE_ID = re.compile(r"[A-Za-z0-9_.:;=+/@|{}-]{1,128}")
 
@@ -42,7 +42,7 @@ class RequestScope:
     def admit(self, authorization: bytes, client: str, size: int, arrived: bool = True) -> None:
         """Authenticate the request, check its size, and reserve its bytes, which may not have `arrived` yet."""
         engine, context = self._engine, self.context
-        context.caller = caller = Caller(engine.identify(authorization), client[:_CLIENT_NAME_LENGTH])
+        context.caller = caller = Caller(engine.identify(authorization), client[:CLIENT_NAME_LENGTH])
         if size > engine.max_request:
             raise request_too_large(str(size), engine.max_request)
         # Without a key, a stated size reserves nothing: under many names, headers alone would take all the room.

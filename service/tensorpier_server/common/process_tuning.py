@@ -7,11 +7,16 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _PR_SET_PDEATHSIG = 1
 _MIB = 1024 * 1024
+# The requests in flight alone pass Python's first threshold of 700 objects, and are then walked for nothing.
+_THRESHOLDS = 10_000, 2, 10
+_FULL_COLLECTIONS_PART = 0.01
+_NEVER = 2**31 - 1
 
 
 def spawn(
@@ -47,6 +52,28 @@ def use_one_heap() -> None:
 def freeze_heap() -> None:
     """Call once the imports are done, or each full garbage collection holds the loop while it walks the libraries."""
     gc.freeze()
+    gc.set_threshold(*_THRESHOLDS)
+    gc.callbacks.append(_FullCollectionPacer().observe)
+
+
+class _FullCollectionPacer:
+    """Keeps full garbage collections to a small part of the time.
+
+    With thousands of connections each holds the loop for a tenth of a second, and under load Python would start several
+    a second. With few objects they are short, and come as often as ever.
+    """
+
+    def __init__(self) -> None:
+        self._began = self._next_allowed = 0.0
+
+    def observe(self, phase: str, info: dict[str, int]) -> None:
+        if info["generation"] == 1 and time.monotonic() > self._next_allowed:
+            gc.set_threshold(*_THRESHOLDS)
+        elif info["generation"] == 2 and phase == "start":
+            self._began = time.monotonic()
+        elif info["generation"] == 2:
+            self._next_allowed = self._began + (time.monotonic() - self._began) / _FULL_COLLECTIONS_PART
+            gc.set_threshold(*_THRESHOLDS[:2], _NEVER)
 
 
 def tune_process() -> None:

@@ -76,6 +76,7 @@ class Call:
     caller = NOBODY  # until its key is checked
     authorization = b""
     given_id = ""
+    queued_at: float | None = None  # when it came, if it had to wait to be started
     is_reading = False  # the library may be buffering a whole message for it, and not just a flow-control window
     is_served = True  # its handler has not returned
     awaits_message = True  # false once a unary call has its one message
@@ -97,7 +98,11 @@ class Call:
                 self.given_id = self.given_id or value
 
     def open_scope(self) -> RequestScope:
-        return RequestScope(self.engine, "grpc", self.route.path, self.given_id, self.route.is_probe)
+        scope = RequestScope(self.engine, "grpc", self.route.path, self.given_id, self.route.is_probe)
+        if self.queued_at is not None and self.route.is_unary:
+            context = scope.context
+            context.opened_at, context.waited = self.queued_at, context.opened_at - self.queued_at
+        return scope
 
     def admit(self, scope: RequestScope, size: int) -> None:
         scope.admit(self.authorization, self.client, size)

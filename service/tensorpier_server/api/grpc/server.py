@@ -16,6 +16,7 @@ from tensorpier_server.api.grpc import accelerator_service, inference_service
 from tensorpier_server.api.grpc.buffered import WINDOW_BYTES, BufferedBytes
 from tensorpier_server.api.grpc.calls import Call, Handler, Metadata, Route, Rpc
 from tensorpier_server.api.grpc.connections import Connections
+from tensorpier_server.api.grpc.intake import arrival_of, fair_server
 from tensorpier_server.api.grpc.pipelines import pipeline_method
 from tensorpier_server.api.grpc.standard_services import standard_handlers
 from tensorpier_server.api.grpc.streams import Streams
@@ -23,12 +24,13 @@ from tensorpier_server.api.grpc.transfers import transfer_handlers
 from tensorpier_server.api.grpc.unary import UnaryCalls
 from tensorpier_server.api.local.passes import LocalPasses
 from tensorpier_server.api.regions import Regions
+from tensorpier_server.api.scope import CLIENT_NAME_LENGTH
 from tensorpier_server.api.tensor_calls import TensorCalls
 from tensorpier_server.api.tls import Tls
 from tensorpier_server.engine.admin import Admin
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.settings import SettingsError
-from tensorpier_server.tenants.tenant import Caller
+from tensorpier_server.tenants.tenant import NOBODY, Caller
 from tensorpier_server.tenants.turns import TURNS
 
 log = logging.getLogger(__name__)
@@ -66,6 +68,7 @@ _OPTIONS = {
 
 # The library builds a call's metadata anew each time that it is asked, so the router passes on the copy that it got.
 _metadata: ContextVar[Metadata] = ContextVar("metadata")
+_UNKNOWN = Route.of("", False)  # the library does not say which method a call is for until it starts it
 
 
 class _Router(grpc.GenericRpcHandler):
@@ -84,15 +87,24 @@ class _Router(grpc.GenericRpcHandler):
         path = handler_call_details.method
         return self._methods.get(path) or self._method(path, Handler(_not_offered, False))
 
+    def caller_of(self, rpc: Rpc) -> Caller:
+        """Whose a new call is. Those without a valid key go by their host, and by whether they tried one."""
+        call = Call(self._engine, rpc, _UNKNOWN, rpc.invocation_metadata() or (), self._connections.named(rpc.peer()))
+        try:
+            return Caller(self._engine.identify(call.authorization), call.client[:CLIENT_NAME_LENGTH])
+        except OdlaError:
+            return Caller(NOBODY.tenant, f"{call.connection.peer[0]} {bool(call.authorization)}")
+
     def _method(self, path: str, handler: Handler) -> Any:
         route, engine, connections = Route.of(path, handler.is_unary), self._engine, self._connections
 
         async def serve(_: object, rpc: Rpc) -> bytes | None:
             call = Call(engine, rpc, route, _metadata.get(), connections.named(rpc.peer()))
+            call.queued_at = arrival_of(rpc)
             try:
                 try:
                     if not route.is_open:
-                        call.caller = Caller(engine.identify(call.authorization), call.client)
+                        call.caller = Caller(engine.identify(call.authorization), call.client[:CLIENT_NAME_LENGTH])
                 finally:
                     rpc.add_done_callback(partial(connections.leave, call))  # type: ignore[arg-type]
                     connections.enter(call)
@@ -169,7 +181,10 @@ class GrpcServer:
             # The library closes new connections past this. It is reached only by a crowd that comes between two polls.
             "grpc.max_allowed_incoming_connections": connections.limit * 4 // 3,
         }
-        self._server = grpc.aio.server(handlers=[_Router(handlers, engine, connections)], options=list(options.items()))
+        router = _Router(handlers, engine, connections)
+        self._server = fair_server(
+            router.caller_of, unary.has_backlog, handlers=[router], options=list(options.items())
+        )
         try:
             if tls is None:
                 self._server.add_insecure_port(address)

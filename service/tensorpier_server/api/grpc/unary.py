@@ -16,6 +16,7 @@ from tensorpier_server.api.grpc.message_fields import SMALL_MESSAGE_BYTES, parse
 from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.engine.engine import Engine
+from tensorpier_server.tenants.tenant import Caller
 from tensorpier_server.tenants.turns import TURNS
 
 _SENT_BYTES_PER_SECOND = 1e9
@@ -63,13 +64,18 @@ class UnaryCalls:
             handlers[f"/{service.full_name}/{name}"] = Handler(serve, is_unary=True)
         return handlers
 
+    def has_backlog(self, caller: Caller) -> bool:
+        """Whether enough of a caller's calls wait to be read to keep its slots busy."""
+        slots = self._slots.get(caller.principal)
+        return slots is not None and len(slots.waiting or ()) >= 2 * slots.size
+
     async def read(self, call: Call) -> bytes:
         is_open = call.route.is_open
         owner = call.connection if is_open else call.caller.principal
         call.read_deadline = time.monotonic() + (HANDSHAKE_SECONDS if is_open else _READ_SECONDS)
         if (slots := self._slots.get(owner)) is None:
             slots = self._slots[owner] = _Slots(self._most_reads)
-        slot = None
+        slot = wire = None
         try:
             if slots.free:
                 slots.free -= 1
@@ -83,6 +89,8 @@ class UnaryCalls:
             wire = await (TURNS.run(call.caller, reading) if call.connection.usual_bytes > LOOP_BYTES else reading)
         finally:
             call.awaits_message = False
+            if wire is None and call.queued_at is not None:  # its caller hung up while it waited
+                TURNS.missed(call.caller, time.perf_counter() - call.queued_at)
             if slot is None or not (slot.cancelled() or slot.exception()):
                 slots.release(call.refusal is not None and call.refusal.cause is Cause.QUEUE_FULL)
                 if slots.free == slots.size:

@@ -32,6 +32,7 @@ NEWCOMER = Caller(NOBODY.tenant, "new connection")
 _MAX_HEADERS = 256
 _SLOWEST_BYTES_A_SECOND = 1024
 _PARSED_BYTES = 8 * 1024  # at a time; the parser cannot be paused, and calls back for every few bytes at worst
+_USUAL_HEAD_BYTES = 2048  # such a head is parsed at once even on a busy loop, to learn whose turn to wait for
 _READ_AHEAD_BYTES = 32 * 1024  # up to this we read on behind a request, to see a hang-up
 _SYSTEM_CALL_BYTES = 1024 * 1024  # so that a fast client cannot keep the loop in one read or write
 # All connections read into this, but for staged bodies. Each read is copied before the next begins.
@@ -247,13 +248,13 @@ class Connection(HttpToolsProtocol):
 
     async def _read(self) -> None:
         """Wait for more of the request, and take a piece of it: at once, or on a busy loop in the caller's turn."""
-        if not self._unread:
+        if was_idle := not self._unread:
             self.flow.resume_reading()
             self._wake = wake = self.loop.create_future()
             await wake
         started = time.perf_counter()
-        if TURNS.is_overrun:
-            await TURNS.run(self.caller, _nothing())
+        if self._must_wait(was_idle):
+            await TURNS.wait(self.caller, is_new=self._request is None)
         waited = time.perf_counter() - started
         try:
             if self._request is None or self._chunks:
@@ -263,6 +264,14 @@ class Connection(HttpToolsProtocol):
         except httptools.HttpParserError as failure:
             self._give_up(Cause.BAD_REQUEST.error(f"the request is not valid HTTP/1.1: {str(failure)[:200]}"))
         TURNS.charge(self.caller, time.perf_counter() - started - waited)
+
+    def _must_wait(self, was_idle: bool) -> bool:
+        """Whether to take the next piece in the caller's turn. On a proxy's connection, that changes by request."""
+        if self._request is not None or not was_idle:
+            return TURNS.is_overrun
+        if self._repeated is not None and self._unread.startswith(self._repeated[0]):
+            return TURNS.is_contended  # the same sender again; if its request is deferred, it has cost almost nothing
+        return TURNS.is_overrun and (self.caller is NOBODY or _BLANK_LINE not in self._unread[:_USUAL_HEAD_BYTES])
 
     def _take_body(self, request: Request) -> None:
         if piece := self._unread[: self._body_due]:
@@ -333,7 +342,3 @@ class Connection(HttpToolsProtocol):
         self._request.refuse(error)
         self._body_due, self._chunks, self._keep_alive, self.headers = 0, None, False, []
         return self._request
-
-
-async def _nothing() -> None:
-    """Run in a caller's turn, it is a wait for that turn."""

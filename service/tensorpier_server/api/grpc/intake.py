@@ -1,0 +1,128 @@
+"""Takes new calls from gRPC's library as they come, and gives them back to it in fair order.
+
+The library keeps new calls in one queue, in order of arrival, and starting one costs it most of what a small call costs
+in all. Left alone, it would keep a light tenant behind a flood, and under overload it would start every call too late.
+It has no public way to reorder that queue, so this overrides the private method with which it takes the next call. A
+release that stopped using that method would serve as before, in order of arrival.
+"""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import grpc
+from grpc._cython import cygrpc  # type: ignore[attr-defined]
+
+from tensorpier_server.tenants.tenant import Caller, Tenant
+from tensorpier_server.tenants.turn_queue import TurnQueue
+from tensorpier_server.tenants.turns import TURNS
+
+_TAKERS = 512  # each waits for one call. It takes the library milliseconds to hand one over on a busy host.
+# To start a call that will only wait again takes time from those that can go on. So the next call of a caller that has
+# a backlog further on is held for a moment, and costs it as much as this many.
+_HOLD_SECONDS, _HELD_COST = 0.001, 32
+_MOST_WAITING = 16384  # of one tenant. The calls of a client that has hung up count against no other limit.
+
+
+class _NewCall:
+    """A call that has not been started. The library cancels it when the last reference to its `state` goes."""
+
+    __slots__ = ("caller", "deadline", "rpc", "since", "state", "timeout")
+
+    def __init__(self, state: Any, rpc: Any, caller: Caller) -> None:
+        self.state, self.rpc, self.caller = state, rpc, caller
+        self.since = time.perf_counter()
+        self.timeout: float | None = rpc.time_remaining()
+        self.deadline = math.inf if self.timeout is None else self.since + self.timeout
+
+    def is_wanted(self, now: float) -> bool:
+        return now < self.deadline
+
+
+class _Intake(cygrpc.AioServer):  # type: ignore[misc]
+    """The library's server, with a `TurnQueue` of new calls before it."""
+
+    def __init__(self, identify: Callable[[Any], Caller], has_backlog: Callable[[Caller], bool], *rest: Any) -> None:
+        super().__init__(*rest)
+        self._identify, self._has_backlog = identify, has_backlog
+        self._waiting = TurnQueue[_NewCall]()
+        self._counts = Counter[Tenant]()
+        self._takers: list[asyncio.Task[None]] = []
+        self._wanted: asyncio.Future[Any] | None = None  # what the library waits for while no call does
+        self._failure: Exception | None = None
+        TURNS.on_miss = self._missed
+
+    async def _request_call(self) -> Any:
+        if not self._takers:
+            self._takers = [asyncio.create_task(self._take()) for _ in range(_TAKERS)]
+        while self._counts:
+            call = self._waiting.pop(now := time.perf_counter())
+            self._counts[tenant := call.caller.tenant] -= 1
+            if not self._counts[tenant]:
+                del self._counts[tenant]
+            if not call.is_wanted(now):  # its client has reported the deadline itself
+                self._waiting.missed(call.caller, call.deadline - call.since)
+                continue
+            is_held = self._has_backlog(call.caller)
+            self._waiting.charge(call.caller, _HELD_COST if is_held else 1)
+            if is_held:
+                await asyncio.sleep(_HOLD_SECONDS)
+            call.rpc.set_details(repr(call.since))  # for `arrival_of`: a field that both we and its handler can reach
+            return call.state
+        if self._failure is not None:
+            raise self._failure
+        self._wanted = asyncio.get_running_loop().create_future()
+        return await self._wanted
+
+    async def _take(self) -> None:
+        try:
+            while self.is_running():
+                self._add(await super()._request_call())
+        except Exception as failure:  # which is how the library says that it is shutting down
+            self._failure = failure
+            if self._wanted is not None and not self._wanted.done():
+                self._wanted.set_exception(failure)
+        finally:
+            self._waiting = TurnQueue()
+            self._counts.clear()
+
+    def _add(self, state: Any) -> None:
+        rpc = cygrpc._ServicerContext(state, None, None, asyncio.get_running_loop())
+        if (wanted := self._wanted) is not None and not wanted.done():
+            if rpc.time_remaining() != 0:
+                self._wanted = None
+                wanted.set_result(state)
+            return
+        call = _NewCall(state, rpc, caller := self._identify(rpc))
+        if self._counts[caller.tenant] >= _MOST_WAITING:
+            self._waiting.replace_oldest(caller, call)
+            return
+        self._counts[caller.tenant] += 1
+        self._waiting.push(caller, call)
+
+    def _missed(self, caller: Caller, timeout: float) -> None:
+        if self._counts:
+            self._waiting.missed(caller, timeout)
+
+
+def fair_server(
+    identify: Callable[[Any], Caller], has_backlog: Callable[[Caller], bool], **options: Any
+) -> grpc.aio.Server:
+    """A `grpc.aio.server` whose calls wait by their caller, which `identify` finds in their context without raising."""
+    plain, cygrpc.AioServer = cygrpc.AioServer, partial(_Intake, identify, has_backlog)
+    try:
+        return grpc.aio.server(**options)
+    finally:
+        cygrpc.AioServer = plain
+
+
+def arrival_of(rpc: Any) -> float | None:
+    """When a call came, if it had to wait. Its handler must ask, once."""
+    if not (stamp := rpc.details()):
+        return None
+    rpc.set_details("")
+    return float(stamp)
