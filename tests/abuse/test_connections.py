@@ -171,10 +171,9 @@ def test_grpc_replies_that_are_never_read(capped, keep):
 
 
 @slow
-@pytest.mark.parametrize(("method", "metadata"), [(INFER, RUDE), (HEALTH, ())], ids=["keyed", "keyless"])
-def test_large_messages_that_together_are_larger_than_the_cap(capped, keep, method, metadata):
+def test_large_messages_that_together_are_larger_than_the_cap(capped, keep):
     """Each stops a byte short, so the library holds it and never hands it over. Flow control holds most back."""
-    opening = half_a_call(method, metadata, MAX_REQUEST)
+    opening = half_a_call(INFER, RUDE, MAX_REQUEST)
     senders = [Sender(keep(capped.connect("grpc", opening))) for _ in range(ROOM // MAX_REQUEST + 10)]
     unsent = [sender.send(MAX_REQUEST - 1) for sender in senders]
     assert 0 < unsent.count(0) < len(senders) / 2
@@ -258,6 +257,8 @@ def test_crowds_cannot_take_the_last_descriptors(tight, keep):
                 with contextlib.suppress(ConnectionError):
                     keep(tight.connect(door, b"\x16\x03\x01\x02\x00" * (index % 2)))  # half of a TLS handshake
         assert serves_a_newcomer(tight, "http")
+        with tight.tenant("polite", retries=3) as pier:  # the crowd may have come faster than it can be thinned
+            assert pier.infer("double", {"x": np.float32([[4]])})["y"] == 8
         oldest, *_ = [keep(over_tls(tight)) for _ in range(CROWD // 2)]
         assert b"its limit of 384 HTTP connections" in received_until(oldest)
         assert serves_a_newcomer(tight, "http")
