@@ -109,6 +109,8 @@ class EngineLink(Link):
         seconds, caller = time.perf_counter() - context.opened_at, context.caller
         outcome = error and (error.cause, error is CANCELLED)
         target = None if caller is NOBODY else (context.model, context.op)  # a stranger's is not counted apart
+        if is_logged:  # its reply must name the id that the engine logs
+            context.known_id = context.id
         alike = object() if is_logged else (caller, target, context.stacked, outcome)
         if (ended := self._ended.get(alike)) is None:
             if not self._ended:
