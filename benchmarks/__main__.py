@@ -9,6 +9,7 @@ from benchmarks import (
     control_flood,
     conv,
     detector,
+    engine_cpu,
     flood,
     frontend_flood,
     minilm,
@@ -29,6 +30,7 @@ from benchmarks.simulated import measure as simulated
 SECTIONS = {
     "peers": peers.run,
     "floor": peers.run_floor,
+    "engine-cpu": engine_cpu.run,
     "simulated": simulated.run,
     "startup": startup.run,
     "minilm": minilm.run,

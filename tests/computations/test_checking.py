@@ -59,6 +59,7 @@ MISTAKES = [
     ),
     (body(RELU, shape=[2**20, 2**10]), LIMIT, "step 's': the result is 4294967296 bytes"),
     (body(*[op("", "x", [f"v{at}"]) for at in range(1024)], RELU), LIMIT, "1025 steps; the limit is 1024"),
+    (body(op("s", ["x"] * 1025, "y")), LIMIT, "1025 inputs or outputs in this step; the limit is 1024"),
     (body(RELU, outputs={}), PARAM, "at least one output"),
     (body(RELU, stpes=[]), PARAM, "unknown field `stpes`"),
     (body(RELU, format=2, new_field=0), OdlaStatus.UNSUPPORTED_OP, "has format 2, and this release reads format 1"),

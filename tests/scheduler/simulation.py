@@ -211,6 +211,10 @@ class World:
     def worker(self):
         return self.workers[0]
 
+    def pass_time(self, seconds):
+        """As if the loop had been busy for this long."""
+        asyncio.get_running_loop()._selector.now += seconds
+
     def start_worker(self, device_index):
         self.workers[device_index] = _Worker(self, device_index)
         self.device_schedulers[device_index].worker_ready(self.workers[device_index])

@@ -35,6 +35,34 @@ def test_callers_that_come_back_a_few_turns_of_the_loop_apart_share_a_batch():
     assert simulate(scenario) == [10]
 
 
+def test_callers_that_keep_coming_hold_a_batch_back_for_only_so_long():
+    async def scenario(world):
+        who, model = caller("a"), target()
+        await learn_that_it_is_tiny(world, who, model)
+        await come_back_together(world, who, model, 10)
+        for _ in range(40):
+            world.start(who, job(model, TINY))
+            await asyncio.sleep(0)
+            world.pass_time(0.001)
+        await asyncio.gather(*world.tasks)
+        return max(rows for _, rows in world.runs)
+
+    assert 4 <= simulate(scenario) <= 10
+
+
+def test_a_batch_of_requests_with_very_many_tensors_is_kept_small():
+    async def scenario(world):
+        who, model = caller("a"), target()
+        for _ in range(20):
+            wide = job(model, TINY)
+            wide.outputs += tuple(map(str, range(2000)))
+            world.start(who, wide)
+        await asyncio.gather(*world.tasks)
+        return max(rows for _, rows in world.runs)
+
+    assert simulate(scenario) == 4
+
+
 def test_a_lone_caller_is_run_at_once_and_charged_in_full():
     async def scenario(world):
         who, model = caller("a"), target()

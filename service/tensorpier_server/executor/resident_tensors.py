@@ -20,7 +20,9 @@ from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES, Arena
 from tensorpier_server.spec.tensors import Tensors, size_of
 from tensorpier_server.tenants.pacing import collect
 from tensorpier_server.tenants.tenant import Caller, Tenant
+from tensorpier_server.tenants.turns import next_turn
 
+_KEPT_IN_A_TURN = 32
 _MAX_RESIDENTS = 16_384  # of one tenant; each costs memory however small it is
 _STRING_OVERHEAD_BYTES = sys.getsizeof(b"")
 _EPOCH_LENGTH, _SECRET_LENGTH = 8, 32
@@ -72,7 +74,9 @@ class ResidentTensors:
             if kept_under is not None:
                 resident.key, resident.meta_tensor, resident.on_worker = (kept_under, name), array, True
         try:
-            for resident, array in zip(residents, tensors.values(), strict=True):
+            for count, (resident, array) in enumerate(zip(residents, tensors.values(), strict=True), 1):
+                if not count % _KEPT_IN_A_TURN:
+                    await next_turn()
                 # One of several victims could end up waiting for the room of another.
                 wait = len(residents) == 1 or resident.rank is EvictionPriority.PINNED
                 await context.budget.enter(resident, min(resident.rank, EvictionPriority.LAST_VICTIM), wait)

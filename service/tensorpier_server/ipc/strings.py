@@ -4,6 +4,7 @@ A million strings take tens of milliseconds to measure, to lay out or to read ba
 the GIL. So each is a generator that pauses about every millisecond. The server gives others a turn at those points.
 """
 
+import io
 import itertools
 from collections.abc import Generator, Iterator, Sequence
 from typing import TypeAlias, TypeVar
@@ -67,10 +68,10 @@ def read(shape: Shape, offsets: Array, encoded: Array) -> tuple[Strings, Steps[N
 
     def fill() -> Steps[None]:
         for start, end in _pieces(offsets):
-            joined = encoded[offsets[start] - offsets[0] : offsets[end] - offsets[0]].tobytes()
+            piece = encoded[offsets[start] - offsets[0] : offsets[end] - offsets[0]]
+            joined = yield from _as_bytes(piece)
             bounds = (offsets[start : end + 1] - offsets[start]).tolist()
             flat[start:end] = np.fromiter([joined[a:b] for a, b in itertools.pairwise(bounds)], np.object_, end - start)
-            yield
 
     return Strings.of(flat.reshape(shape), offsets, encoded), fill()
 
@@ -86,6 +87,15 @@ def join(parts: Sequence[Array]) -> Steps[Strings]:
             yield
     shape = parts[0].shape if len(parts) == 1 else (sum(map(len, parts)), *parts[0].shape[1:])
     return (yield from measure(flat.reshape(shape)))
+
+
+def _as_bytes(piece: Array) -> Steps[bytes]:
+    """One string may be long enough to need many steps. `BytesIO` hands over its buffer without a copy."""
+    joined = io.BytesIO()
+    for at in range(0, len(piece) or 1, _STEP_BYTES):
+        joined.write(piece[at : at + _STEP_BYTES].data)
+        yield
+    return joined.getvalue()
 
 
 def _pieces(offsets: Array) -> Iterator[tuple[int, int]]:

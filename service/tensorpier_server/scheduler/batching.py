@@ -22,6 +22,8 @@ from tensorpier_server.spec.tensors import Tensors, row_shapes_of, size_of
 BATCH_SECONDS = 0.1
 # With nobody else about, even slow requests may pair up.
 _UNCONTENDED_STRETCH = 2.5
+# Each of its members' inputs and outputs costs the event loop up to a microsecond, all at once.
+_MOST_TENSORS = 8192
 # Each chunk costs a round trip to the worker. What is much shorter than this takes the short lane, and need not wait.
 _CONTENDED_CHUNK_SECONDS = 0.05
 # Even a lone caller's job is cut, coarsely, because anyone may arrive while it runs.
@@ -59,6 +61,7 @@ class BatchBudget:
         self._seconds = seconds
         self._size_limit = costs.size_limit
         self._half_seconds = max(seconds, min(costs.predict(first.size), _UNCONTENDED_CHUNK_SECONDS)) * may_explore
+        self._jobs_left = _MOST_TENSORS // (len(first.inputs) + len(first.outputs) or 1) - 1
         self._rows_left = first.target.max_batch_size - first.rows
         self._length = self._first_length = _length_of(first)
         self._size = self._unpadded_size = first.size
@@ -74,13 +77,14 @@ class BatchBudget:
 
     def take(self, job: Job) -> float | None:
         """Make room for the job and return its part of the predicted time, or None if it does not fit."""
-        if job.rows > self._rows_left:
+        if job.rows > self._rows_left or self._jobs_left <= 0:
             return None
         length = self._length and _length_of(job)
         size = self._size + job.size if length == self._length else self._padded_size_with(job, length)
         if size > self._fitting_size and not self._fits(size):
             return None
         self._rows_left -= job.rows
+        self._jobs_left -= 1
         self._size = size
         self._unpadded_size += job.size
         if length > self._length:

@@ -15,6 +15,8 @@ _OWN_LEVELS_KEPT = 4096
 # A measurement that is this many batches old no longer keeps its size from being tried.
 _STALE_BATCHES = 128
 _MUCH_CHEAPER = 1.25
+# Beside a batch that is shorter than this, fitting the model anew is dear, so only one in so many has it done.
+_CHEAP_SECONDS, _REFIT_BATCHES = 0.0005, 16
 # Libraries plan each new shape. cuDNN takes 60 to 250 ms, and less than the floor here is noise.
 _LONGEST_WARM_UP_SECONDS = 0.3
 _SHORTEST_WARM_UP_SECONDS = 0.005
@@ -51,7 +53,7 @@ class CostModel:
         self._batches = 0
         self._size_limit = math.inf
         self._size_limit_ends = 0  # in batches
-        self._least_in_batches: dict[tuple[int, int], float] = {}  # since the last batch
+        self._least_in_batches: dict[tuple[int, int], float] = {}  # since the last fit
 
     @property
     def known(self) -> bool:
@@ -104,13 +106,15 @@ class CostModel:
         sample = _Sample(size + _OVERHEAD_BYTES, seconds)
         magnitude = sample.size.bit_length()
         self._batches += 1
-        self._least_in_batches.clear()
         self._levels[magnitude] = self._with(self._levels.get(magnitude), sample, first_run)
         if principal is not None:
             if len(self._own_levels) >= _OWN_LEVELS_KEPT:
                 self._own_levels.clear()
             key = principal, magnitude
             self._own_levels[key] = self._with(self._own_levels.get(key), sample, first_run)
+        if seconds < _CHEAP_SECONDS and self._batches > _REFIT_BATCHES and self._batches % _REFIT_BATCHES:
+            return
+        self._least_in_batches.clear()
         if len(self._levels) > 1:
             fixed = _fixed_part([level.best for level in self._levels.values() if level.measured_at >= 0])
             self.fixed_seconds = self.fixed_seconds if fixed is None else fixed

@@ -76,7 +76,7 @@ class DeviceScheduler:
         self.device_index = device_index
         self.device_seconds = 0.0
         self.is_accelerator = False
-        self.waits = waits.Waits(queue, dispatch)
+        self.waits = waits.Waits(queue, dispatch, context.clock)
         self._policy = BatchPolicy(queue, device_index, one_of_several)
         self._queue = queue
         self._context = context

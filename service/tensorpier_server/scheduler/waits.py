@@ -8,6 +8,7 @@ import asyncio
 import math
 from collections.abc import Callable, Hashable
 
+from tensorpier_server.common.lull import CROWDED_SECONDS, LONGEST_SECONDS, Lull
 from tensorpier_server.scheduler.batching import BATCH_SECONDS
 from tensorpier_server.scheduler.fair_queue import FairQueue, Sender
 from tensorpier_server.scheduler.requests import TINY_SECONDS, Entry, Request
@@ -18,20 +19,14 @@ SHORTEST_SECONDS = 0.0005
 # The window lasts this part of the last batch's time from its end, and again from each arrival, up to the second part.
 # Clients that are still coming back are using the same cores, so a batch would run slowly beside them.
 _PART_OF_A_BATCH, _MOST_OF_A_BATCH = 0.2, 0.6
-# After a tiny batch the window is counted in turns of the event loop. gRPC takes several to bring in each call, and an
-# idle one lasts microseconds.
-_QUIET_TURNS = 8
-_LONGEST_TINY_SECONDS = 0.005
-# A lone caller has nobody to wait for.
-_CROWDED_SECONDS = 0.1
 # A request with less time than this has none to spare.
-_URGENT_SECONDS = 4 * _LONGEST_TINY_SECONDS
+_URGENT_SECONDS = 4 * LONGEST_SECONDS
 
 
 class Waits:
     """One device's reasons to wait. It calls `dispatch` when the latest has passed."""
 
-    def __init__(self, queue: FairQueue[Request], dispatch: Callable[[], None]) -> None:
+    def __init__(self, queue: FairQueue[Request], dispatch: Callable[[], None], clock: Callable[[], float]) -> None:
         self._queue = queue
         self._dispatch = dispatch
         self._loop = asyncio.get_running_loop()
@@ -47,18 +42,18 @@ class Waits:
         self._tiny = False
         self._closes_at = self._closes_by = self._crowded_until = -math.inf
         self._extension = 0.0
-        self._turns_left = 0
+        self._lull = Lull(clock, self._went_quiet)  # its end, after a tiny batch
 
     def answered(self, entries: list[Entry], seconds: float, now: float, on_host: bool) -> None:
         """A batch has ended. Only the host's time is spent on a timed window: an accelerator would just be idle."""
         first = entries[0]
         self._group, self._tiny, self._wanted = first.group, seconds < TINY_SECONDS, 0
         if (company := len(entries) + len(self._queue)) > 1:
-            self._crowded_until = now + _CROWDED_SECONDS
+            self._crowded_until = now + CROWDED_SECONDS
         if first.group is not None and now < self._crowded_until:
             most = first.item.job.target.max_batch_size // first.item.job.rows
             if self._tiny:
-                self._wanted, self._closes_at = most, math.inf
+                self._wanted = most
             elif on_host:
                 self._wanted = min(company, most, int(BATCH_SECONDS * len(entries) / seconds))
                 seconds_counted = min(seconds, BATCH_SECONDS)
@@ -76,9 +71,9 @@ class Waits:
         An unrelated client ends a timed window, unless the last batch already mixed several clients of its tenant.
         """
         if self._tiny:
-            if self._turns_left:
-                self._turns_left = _QUIET_TURNS
-                return now < self._closes_at and self._wants_company(entry)
+            if self._lull.is_awaited:
+                self._lull.extend()
+                return self._wants_company(entry)
         elif self._wanted and now < self._closes_at:
             members = self._members
             if entry.client in members or (len(members) > 1 and entry.tenant is next(iter(members.values())).tenant):
@@ -97,17 +92,16 @@ class Waits:
         if self._expected:
             until = max([self._queue.held_until(each, next_up) for each in self._expected.values()])
         if self._wants_company(next_up):
-            if not self._tiny:
-                until = max(until, self._closes_at)
-            elif now < self._closes_at:
-                if not self._turns_left:
-                    self._turns_left, self._closes_at = _QUIET_TURNS, now + _LONGEST_TINY_SECONDS
-                    self._loop.call_soon(self._turn)
+            if self._tiny:
+                if not self._lull.is_awaited:
+                    self._lull.extend()
                 return True
+            until = max(until, self._closes_at)
         if until - now > SHORTEST_SECONDS:
             self.wake_at(until, now)
             return True
         self._wanted, self._expected = 0, {}
+        self._lull.cancel()
         return False
 
     def wake_at(self, when: float, now: float) -> None:
@@ -128,12 +122,6 @@ class Waits:
         self._wake_at, self._timer = math.inf, None
         self._dispatch()
 
-    def _turn(self) -> None:
-        self._turns_left -= 1
-        if self._turns_left and self._wanted:
-            self._loop.call_soon(self._turn)
-            return
-        self._turns_left = 0
-        if self._tiny and self._closes_at < math.inf:  # if it is inf, a later batch's window has yet to open
-            self._wanted = 0
+    def _went_quiet(self) -> None:
+        self._wanted = 0
         self._dispatch()

@@ -17,6 +17,7 @@ from tensorpier_server.api.processes import messages
 from tensorpier_server.api.processes.link import Link, References, dumps, loads
 from tensorpier_server.api.region import Region
 from tensorpier_server.common import tracing
+from tensorpier_server.common.lull import CROWDED_SECONDS
 from tensorpier_server.engine.messages import ModelInfo, ModelRequest, Response
 from tensorpier_server.engine.responses import OnEarlier
 from tensorpier_server.executor.staging import in_shared_memory, read_strings
@@ -65,6 +66,7 @@ class EngineLink(Link):
         self._descriptors = descriptors
         self._ids = itertools.count()
         self._pending: dict[int, _Pending] = {}
+        self._crowded_until = 0.0
         self._ended: dict[Hashable, messages.Ended] = {}
         self._by_number: References = {ModelInfo: shared.__getitem__, Region: shared.__getitem__}
 
@@ -134,7 +136,11 @@ class EngineLink(Link):
     async def _result_of(
         self, call: messages.Infer | messages.Call, context: RequestContext | None, on_earlier: OnEarlier | None
     ) -> Any:
-        self.send(call)
+        # A turn of the loop reads every HTTP request that has come, but brings in only one gRPC call.
+        if context is not None and context.frontend == "grpc" and self._is_crowded():
+            self.send_with_others(call)
+        else:
+            self.send(call)
         self._pending[call.id] = _Pending(result := self._loop.create_future(), context, on_earlier)
         try:
             value, unread = await result
@@ -147,6 +153,12 @@ class EngineLink(Link):
         if unread:
             await read_strings(unread)
         return value
+
+    def _is_crowded(self) -> bool:
+        now = time.perf_counter()
+        if self._pending:
+            self._crowded_until = now + CROWDED_SECONDS
+        return now < self._crowded_until
 
     def _inferred(self, reply: messages.Inferred) -> None:
         outputs, unread = self.borrow(reply.tensors, reply.loan, self._shared)

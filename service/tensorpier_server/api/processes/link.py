@@ -3,6 +3,7 @@
 import asyncio
 import io
 import pickle
+import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -12,6 +13,7 @@ from msgspec import Raw, Struct
 
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.api.processes import messages
+from tensorpier_server.common.lull import Lull
 from tensorpier_server.ipc.arena import SharedMemory
 from tensorpier_server.ipc.messages import Channel
 from tensorpier_server.ipc.tensors import Borrowed, PackedTensor, SharedMemoryReader, borrow, pack
@@ -19,6 +21,8 @@ from tensorpier_server.spec.tensors import Strings
 
 # For each type that is not pickled itself, what gives the key that stands for one of its objects.
 References: TypeAlias = Mapping[type, Callable[[Any], object]]
+
+_ENOUGH_MESSAGES = 32
 
 
 class Link:
@@ -32,13 +36,27 @@ class Link:
         self._loop = asyncio.get_running_loop()
         self._handlers = {**handlers, messages.Release: self._take_back}
         self._outbox: list[Raw] = []
+        self._is_due = False
+        self._lull = Lull(time.perf_counter, self._flush)
         self._lent: dict[int, Array] = {}
         self._loans = 0
 
     def send(self, message: Struct) -> None:
         self._outbox.append(Raw(messages.encode(message)))
-        if len(self._outbox) == 1:
+        if not self._is_due:
+            self._is_due = True
             self._loop.call_soon(self._flush)
+
+    def send_with_others(self, message: Struct) -> None:
+        """For one of many calls that each take several turns to come in. It leaves when they pause, or are enough.
+
+        A wake-up costs the receiver as much as several requests do.
+        """
+        if len(self._outbox) + 1 >= _ENOUGH_MESSAGES:
+            self.send(message)
+        else:
+            self._outbox.append(Raw(messages.encode(message)))
+            self._lull.extend()
 
     def send_from_any_thread(self, message: Struct, *_kept_until_now: object) -> None:
         """For finalizers."""
@@ -64,7 +82,10 @@ class Link:
 
     def _flush(self) -> None:
         outbox, self._outbox = self._outbox, []
-        self.channel.send(messages.Envelope(outbox))
+        self._is_due = False
+        self._lull.cancel()
+        if outbox:
+            self.channel.send(messages.Envelope(outbox))
 
     def _receive(self, envelope: Any) -> None:
         handlers = self._handlers

@@ -25,6 +25,7 @@ from tensorpier_server.spec.backends import COMPUTATION, ENSEMBLE
 from tensorpier_server.spec.description import Description, RowVerdict
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Caller
+from tensorpier_server.tenants.turns import next_turn
 
 
 class BuildSpec(NamedTuple):
@@ -66,7 +67,11 @@ class Builder:
         graph, signature = await check(spec.described, kinds, lookups, is_ensemble)
         if is_ensemble:
             graph, signature = ensembles.as_declared(graph, config)
-        arrays = {value: await store.copy_in(data) for value, data in spec.constants if not isinstance(data, str)}
+        arrays = {}
+        for value, data in spec.constants:
+            if not isinstance(data, str):
+                await next_turn()
+                arrays[value] = await store.copy_in(data)
         backend = ENSEMBLE if is_ensemble else COMPUTATION
         description = Description(
             signature, RowVerdict.MIXED, "the models among its steps are batched on their own", backend, {}

@@ -1,5 +1,6 @@
 """A computation as a client or a file describes it, and the checks that need nothing but its names."""
 
+import contextlib
 import heapq
 from collections.abc import Collection, Iterable
 from graphlib import CycleError, TopologicalSorter
@@ -56,16 +57,21 @@ class Computation(Struct, forbid_unknown_fields=True):
     format: int = FORMAT
 
 
-class _Format(Struct):
+class _Outline(Struct):
+    """What is read of a document before the rest, which takes far longer."""
+
     format: int = FORMAT
+    steps: Raw = Raw(b"[]")
 
 
 def parse(text: bytes) -> Computation:
     if len(text) > _MAX_DOCUMENT_BYTES:
         raise Cause.TOO_LARGE.error(f"the computation is {len(text)} bytes of JSON; the limit is {_MAX_DOCUMENT_BYTES}")
     try:
-        if (stated := msgspec.json.decode(text, type=_Format).format) != FORMAT:
-            raise unknown_format(stated)
+        if (outline := msgspec.json.decode(text, type=_Outline)).format != FORMAT:
+            raise unknown_format(outline.format)
+        with contextlib.suppress(msgspec.ValidationError):  # the full decoding says better what is wrong
+            _limit("steps", len(msgspec.json.decode(outline.steps, type=list[Raw])), MAX_STEPS)
         return msgspec.json.decode(text, type=Computation)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as failure:
         raise Cause.BAD_REQUEST.error(f"the computation is malformed: {str(failure)[:300]}") from None
@@ -88,6 +94,7 @@ def ordered_steps(document: Computation, constants: Iterable[str]) -> list[Step]
         _define(makers, value, None)
     for position, step in enumerate(steps):
         try:
+            _limit("inputs or outputs in this step", max(len(step.reads), len(step.makes)), _MAX_ARGUMENTS_OR_OUTPUTS)
             for value in step.makes:
                 _define(makers, value, position)
         except OdlaError as error:

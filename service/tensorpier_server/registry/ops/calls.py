@@ -1,5 +1,8 @@
 """An op's params as they come off the wire."""
 
+import itertools
+from typing import Any
+
 import msgspec
 
 from tensorpier.protocol.errors import Cause
@@ -23,8 +26,9 @@ def op_call(op: str, params: bytes, struct: bytes | None) -> OpCall:
     return OpCall(op, named, struct)
 
 
-def _deeper_than(value: object, levels: int) -> bool:
-    if not isinstance(value, list | dict):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return not levels or any(_deeper_than(item, levels - 1) for item in items)
+def _deeper_than(named: dict[str, object], levels: int) -> bool:
+    nested: list[Any] = [named]
+    for _ in range(levels):
+        items = itertools.chain.from_iterable([each.values() if type(each) is dict else each for each in nested])
+        nested = [item for item in items if type(item) is list or type(item) is dict]
+    return bool(nested)
