@@ -267,7 +267,9 @@ class Connection(HttpToolsProtocol):
 
     def _must_wait(self, was_idle: bool) -> bool:
         """Whether to take the next piece in the caller's turn. On a proxy's connection, that changes by request."""
-        if self._request is not None or not was_idle:
+        if not was_idle:  # a client that sends ahead, or in many pieces
+            return TURNS.is_contended
+        if self._request is not None:
             return TURNS.is_overrun
         if self._repeated is not None and self._unread.startswith(self._repeated[0]):
             return TURNS.is_contended  # the same sender again; if its request is deferred, it has cost almost nothing
