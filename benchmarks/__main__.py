@@ -4,6 +4,7 @@ import os
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from benchmarks import (
+    asgi,
     chain,
     compiled,
     control_flood,
@@ -31,6 +32,7 @@ SECTIONS = {
     "peers": peers.run,
     "floor": peers.run_floor,
     "engine-cpu": engine_cpu.run,
+    "asgi": asgi.run,
     "simulated": simulated.run,
     "startup": startup.run,
     "minilm": minilm.run,

@@ -11,6 +11,7 @@ import struct
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 from tensorpier import OdlaError
@@ -265,6 +266,16 @@ def test_crowds_cannot_take_the_last_descriptors(tight, keep):
         (worker := tight.worker()).kill()
         wait_until(lambda: not worker.is_running())
         wait_for_answers()
+
+
+@slow
+def test_resident_tensors_take_no_descriptors(tight):
+    with tight.tenant("rude", "http") as pier:
+        process = psutil.Process(tight.process.pid)
+        held, before = [pier.put(np.ones(MIB, np.uint8))], process.num_fds()
+        held += [pier.put(np.ones(MIB, np.uint8)) for _ in range(50)]
+        assert process.num_fds() < before + 10
+        assert serves_a_newcomer(tight, "http")
 
 
 @slow

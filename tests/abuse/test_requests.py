@@ -96,6 +96,13 @@ def test_a_message_whose_fields_would_take_many_times_its_size(capped, nested):
     assert (tuple(statuses), "fields" in text) == (TOO_LARGE, True)
 
 
+@slow
+def test_a_result_whose_json_would_take_many_times_its_size(capped):
+    count = 15 * MIB
+    reply = capped.http("POST", "/v2/models/fill/infer", onnx_models.fill_request(count))
+    assert (reply.headers["transfer-encoding"], reply.body.count(b"0.0")) == ("chunked", count)
+
+
 # Compression bombs
 
 

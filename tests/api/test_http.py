@@ -242,3 +242,29 @@ def test_only_the_servers_own_pages_may_call_it(server):
     assert server.http("POST", "/v2/repository/index", headers={"Origin": server.url("http")}).code == 200
     for headers in ({"Origin": "http://other.test"}, {"Origin": "http://other.test", "Host": "other.test"}):
         assert_refused(server.http("POST", "/v2/repository/models/pair/unload", headers=headers), 403, "other.test")
+
+
+BROWSER = {"Accept-Language": "en"}
+
+
+@pytest.mark.parametrize(
+    ("host", "headers", "served"),
+    [
+        *[(host, BROWSER, True) for host in ("LocalHost.:1", "app.localhost", "127.1.2.3:80", "[::1]:8", "0.0.0.0:8")],
+        *[(host, {}, True) for host in ("x", "backend:8000", "host.docker.internal:8000", "")],
+        *[(host, BROWSER, False) for host in ("x", "host.docker.internal")],
+        *[(host, {}, False) for host in ("evil.example:8000", "localhost.evil.example", "127.0.0.1.evil.example")],
+        *[(host, {}, False) for host in ("evil.", "evillocalhost.com", "evil.example:no", "a" * 300)],
+    ],
+)
+def test_a_server_on_loopback_without_keys_answers_only_to_local_names(server, host, headers, served):
+    for method, path in [("GET", "/v1/usage"), ("GET", "/"), ("GET", "/v2/health/live"), ("POST", "/v1/tensors")]:
+        reply = server.http(
+            method, path, request("FP32", [1], [1]) if served and method == "POST" else None, {"Host": host, **headers}
+        )
+        if served:
+            assert reply.code == 200
+            for output in reply.json()["outputs"] if method == "POST" else ():
+                server.http("DELETE", f"/v1/tensors/{output['resident']}")
+        else:
+            assert_refused(reply, 403, "Host", "DNS rebinding")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import socket
 import subprocess
 
@@ -135,3 +136,28 @@ def test_closed_connections_leave_no_descriptors(server):
         with connect(server) as connection:
             connection.sendall(post(index)[: 2 * index])
     assert wait_until(lambda: server.status() and process.num_fds() <= before)
+
+
+def test_a_chunked_body_may_hold_blank_lines_and_be_cut_anywhere(server):
+    body = b"\r\n\r\n" + post(7).split(b"\r\n\r\n")[1] + b"\r\n\r\n"
+    head = b"POST /v2/models/identity_int32/infer HTTP/1.1\r\nTransfer-Encoding: chunked\r\n"
+    head += b"Connection: Upgrade\r\nUpgrade: h2c\r\n\r\n"
+    requests = 2 * (b"%b%x\r\n%b\r\n0\r\nTrailer: 1\r\n\r\n" % (head, len(body), body)) + post(8, "Connection: close")
+    for size in (1, 3, len(requests)):
+        pieces = (requests[start : start + size] for start in range(0, len(requests), size))
+        assert re.findall(r'"data":\[(\d+)\]', replies_to(server, *pieces)) == ["7", "7", "8"]
+
+
+@pytest.mark.slow
+def test_a_repeated_head_is_checked_again(tmp_path):
+    ask = post(7, f"Authorization: Bearer {key_of('a')}")
+    with KeyedServer(tmp_path, {"a": {}, "b": {}}) as server, connect(server) as connection:
+        connection.sendall(ask)
+        assert codes(connection.recv(4096).decode()) == ["404"]
+        config = tmp_path / "config.toml"
+        config.write_text(config.read_text().replace(key_of("a"), key_of("c")))
+        server.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: "reloaded" in server.log())
+        connection.sendall(ask)
+        assert codes(connection.recv(4096).decode()) == ["401"]
+        assert server.http("GET", "/v2", headers={"Host": "any.example"}, key=key_of("b")).code == 200

@@ -19,6 +19,7 @@ _LONGEST_OFFER = 256
 _FASTEST = 1
 _SAMPLE_BYTES = 16 * 1024
 _WORTHWHILE_RATIO = 0.75
+_STEP_BYTES = 256 * 1024
 
 
 async def inflate(request: Request, limit: int) -> None:
@@ -55,8 +56,11 @@ async def deflate(reply: Reply, encoding: str, context: RequestContext) -> Reply
 
     async def compressed() -> AsyncIterator[Buffer]:
         compressor = zlib.compressobj(_FASTEST, wbits=bits)
-        async for piece in reply.pieces():
-            yield await off_loop_if(len(piece) > _SAMPLE_BYTES, context.caller, compressor.compress, piece)
+        async for part in reply.pieces():
+            for start in range(0, len(part), _STEP_BYTES):
+                yield await off_loop_if(
+                    True, context.caller, compressor.compress, memoryview(part)[start:][:_STEP_BYTES]
+                )
         yield compressor.flush()
 
     parts, is_whole = await gather(rest := compressed(), context.reservation)

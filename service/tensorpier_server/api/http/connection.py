@@ -21,7 +21,7 @@ from uvicorn.server import ServerState
 from tensorpier.protocol.detached import STALL_SECONDS
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api.connection_limits import IDLE_SECONDS, MAX_HEAD_BYTES
-from tensorpier_server.api.http.exchange import WRITE_BYTES, Head, Reply, Request, error_reply
+from tensorpier_server.api.http.exchange import Head, Reply, Request, error_reply
 from tensorpier_server.api.http.handler import HttpHandler
 from tensorpier_server.tenants.tenant import NOBODY, Caller
 from tensorpier_server.tenants.turns import TURNS, next_turn
@@ -35,6 +35,7 @@ _PARSED_BYTES = 8 * 1024  # at a time; the parser cannot be paused, and calls ba
 _USUAL_HEAD_BYTES = 2048  # such a head is parsed at once even on a busy loop, to learn whose turn to wait for
 _READ_AHEAD_BYTES = 32 * 1024  # up to this we read on behind a request, to see a hang-up
 _SYSTEM_CALL_BYTES = 1024 * 1024  # so that a fast client cannot keep the loop in one read or write
+_TLS_WRITE_BYTES = 256 * 1024  # TLS encrypts all that it is given at once, into a buffer of its own
 # All connections read into this, but for staged bodies. Each read is copied before the next begins.
 _READ_BUFFER = memoryview(bytearray(256 * 1024))
 _HEAD_BUFFER = _READ_BUFFER[: 16 * 1024]
@@ -106,7 +107,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._write_bytes = WRITE_BYTES if self.scheme == "https" else _SYSTEM_CALL_BYTES
+        self._write_bytes = _TLS_WRITE_BYTES if self.scheme == "https" else _SYSTEM_CALL_BYTES
         self._task = self.loop.create_task(self._serve())
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -154,18 +155,15 @@ class Connection(HttpToolsProtocol):
     # Serving
 
     async def _serve(self) -> None:
-        while True:
-            while self._request is None or self._body_due or self._chunks:
-                if self._request is not None and self._request.refusal is not None:
-                    break
-                await self._read()
-            await self._answer(self._request)
-            while self._body_due or self._chunks:  # to close on an unread body would reset the reply
-                await self._read()
-            self._request = None
-            if not self._keep_alive or self.transport.is_closing():
-                self.transport.close()
-                return
+        # A cancelled task would keep its traceback, and with it the request's tensors.
+        with contextlib.suppress(asyncio.CancelledError), contextlib.closing(self.transport):
+            while self._keep_alive and not self.transport.is_closing():
+                while self._request is None or ((self._body_due or self._chunks) and self._request.refusal is None):
+                    await self._read()
+                await self._answer(self._request)
+                while self._body_due or self._chunks:  # to close on an unread body would reset the reply
+                    await self._read()
+                self._request = None
 
     async def _answer(self, request: Request) -> None:
         request.finish()
@@ -226,10 +224,9 @@ class Connection(HttpToolsProtocol):
 
     async def _send(self, message: Message) -> None:
         cycle, size = self.cycle, len(body := message.get("body", b""))
-        if size > WRITE_BYTES:
-            for start in range(0, size, WRITE_BYTES):
-                await self._send({**message, "body": memoryview(body)[start : start + WRITE_BYTES], "more_body": True})
-                await next_turn()
+        if size > (step := self._write_bytes):
+            for start in range(0, size, step):
+                await self._send({**message, "body": memoryview(body)[start : start + step], "more_body": True})
             await self._send({**message, "body": b""})
             return
         if self.transport.is_closing():
@@ -240,6 +237,8 @@ class Connection(HttpToolsProtocol):
             cycle.chunked_encoding, cycle.expected_content_length = False, size
         await cycle.send(message)  # type: ignore[arg-type]
         self._moved_bytes += size
+        if message.get("more_body"):  # or a stream that never waits would keep the loop
+            await next_turn()
 
     # Reading
 

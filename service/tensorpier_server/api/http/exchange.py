@@ -17,13 +17,10 @@ from tensorpier_server.api import rules
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.common.diagnostics import to_client_error
 from tensorpier_server.tenants.in_flight import ByteReservation
-from tensorpier_server.tenants.turns import next_turn
 
 # A body without a key is reserved only as it arrives. It gets its memory once this share of it has, so that headers
 # alone cannot fill the address space.
 _RESERVED_BEFORE_ALLOCATING = 1 / 64
-# TLS encrypts all that it is given at once, into a buffer of its own.
-WRITE_BYTES = 256 * 1024
 # A body up to this size is made before it is sent, so that it has a Content-Length.
 _GATHERED_BYTES = 4 * 1024 * 1024
 _STREAMING_BYTES = 512 * 1024  # what streaming the rest holds: a piece or two, or a compressor's state
@@ -131,11 +128,11 @@ class Reply(NamedTuple):
     rest: AsyncIterator[Buffer] | None = None  # made only as the client reads
 
     async def pieces(self) -> AsyncIterator[Buffer]:
-        """The body in pieces of a bounded size, with a turn of the event loop after each."""
-        async for part in self._all_parts():
-            for start in range(0, len(part), WRITE_BYTES):
-                yield memoryview(part)[start : start + WRITE_BYTES]
-                await next_turn()
+        for part in self.parts:
+            yield part
+        if self.rest is not None:
+            async for part in self.rest:
+                yield part
 
     async def stream(self, send: Send) -> None:
         """Send it by ASGI. `send` waits while the client is behind, so the last call returns when the body has left."""
@@ -144,13 +141,6 @@ class Reply(NamedTuple):
         async for piece in self.pieces():
             await send({"type": "http.response.body", "body": piece, "more_body": True})
         await send({"type": "http.response.body"})
-
-    async def _all_parts(self) -> AsyncIterator[Buffer]:
-        for part in self.parts:
-            yield part
-        if self.rest is not None:
-            async for part in self.rest:
-                yield part
 
 
 async def gather(pieces: AsyncIterator[Buffer], reservation: ByteReservation) -> tuple[list[Buffer], bool]:

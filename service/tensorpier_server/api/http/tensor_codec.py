@@ -174,6 +174,8 @@ async def encode(
         if not len(head.outputs) % (8 * TENSORS_IN_A_TURN):
             await next_turn()
     json, encoding = msgspec.json.encode(head), compression.accepted_encoding(request)
+    if len(json) > _PIECE_BYTES:
+        context.reservation.grow(len(json), has_run=True)
     if long_data or (context.reservation.size > LOOP_BYTES and any(isinstance(blob, np.ndarray) for blob in blobs)):
         reply = await _streamed_reply(json, long_data, blobs, blob_bytes, encoding is not None, context)
     else:
