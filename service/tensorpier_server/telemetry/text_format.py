@@ -1,6 +1,6 @@
 """Writes Prometheus's text format a series at a time.
 
-prometheus_client's writer takes a whole scrape in one call, and about ten times as long for each line.
+prometheus_client's writer takes a whole scrape in one call, and over ten times as long for each line.
 """
 
 import itertools
