@@ -12,6 +12,7 @@ from benchmarks.frontend_flood import HTTP, STREAM, UNARY, callers, numbers, suc
 from benchmarks.raw_clients import GrpcConnection, connect, grpc_headers, grpc_message
 from tests.support.server import wait_until
 
+pytestmark = pytest.mark.slow
 FLOODS = frontend_flood.floods()
 
 

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Generic, Protocol, TypeVar
 
-from tensorpier_server.tenants.tenant import Caller
+from tensorpier_server.tenants.tenant import Caller, Tenant
 
 # The lines in which one client's work waits: requests that have begun, those that have not, the pieces of long work,
 # and requests that have been deferred.
@@ -143,6 +143,9 @@ class TurnQueue(Generic[_Item]):
 
     def __bool__(self) -> bool:
         return bool(self._tenants)
+
+    def has_items_of(self, tenant: Tenant) -> bool:
+        return self._tenants.flow(tenant).is_listed
 
     def push(self, caller: Caller, item: _Item, line: int = NEW, at_front: bool = False) -> None:
         tenant = self._tenants.flow(caller.tenant)

@@ -20,6 +20,9 @@ from tensorpier_server.tenants.turn_queue import LONG, NEW, UNDER_WAY, TurnQueue
 _Result = TypeVar("_Result")
 
 QUANTUM_SECONDS = 0.002
+# A request takes up to twenty iterations from socket to socket. So they are kept short, at some cost in throughput, for
+# a while after a tenant without a backlog has had to wait behind another's.
+_SHORT_QUANTUM_SECONDS, _HURRIED_SECONDS = 0.001, 0.05
 # A step that overruns is followed by an iteration without steps for each quantum of excess, up to this many. They take
 # microseconds, and let through other requests that need several iterations to reach their handlers.
 _MOST_SKIPPED_ITERATIONS = 8
@@ -84,7 +87,7 @@ class Turns:
         self._waiting = TurnQueue[_Turn]()
         self.on_miss: Callable[[Caller, float], None] | None = None  # for a front end that has a queue of its own
         self._holder: Caller | None = None  # whose `wait` has just ended
-        self._accepting_until = self._quantum_ended = 0.0
+        self._accepting_until = self._quantum_ended = self._hurried_until = 0.0
 
     @types.coroutine
     def run(
@@ -188,7 +191,10 @@ class Turns:
         loop = asyncio.get_running_loop()
         if not self.is_contended or loop is not self._loop:
             self._contend(loop)
-        self._waiting.push(caller, turn := _Turn(loop, self._clock(), timeout), line, at_front)
+        turn = _Turn(loop, now := self._clock(), timeout)
+        if self._waiting and not self._waiting.has_items_of(caller.tenant):
+            self._hurried_until = now + _HURRIED_SECONDS
+        self._waiting.push(caller, turn, line, at_front)
         return turn
 
     def _contend(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -200,8 +206,8 @@ class Turns:
         if (now := self._clock()) < self._accepting_until and now < self._quantum_ended + _LONGEST_ACCEPTING_SECONDS:
             loop.call_soon(self._run_quantum, loop)
             return
-        overrun = min(max(0.0, -self._budget), _MOST_SKIPPED_ITERATIONS * QUANTUM_SECONDS)
-        self._budget = QUANTUM_SECONDS - overrun
+        quantum = _SHORT_QUANTUM_SECONDS if now < self._hurried_until else QUANTUM_SECONDS
+        self._budget = quantum - min(max(0.0, -self._budget), _MOST_SKIPPED_ITERATIONS * quantum)
         waiting = self._waiting
         try:
             while self._budget > 0 and waiting:

@@ -8,15 +8,17 @@ release that stopped using that method would serve as before, in order of arriva
 
 import asyncio
 import math
+import socket
 import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
+from tensorpier_server.api.grpc.connections import Connection
 from tensorpier_server.tenants.tenant import Caller, Tenant
 from tensorpier_server.tenants.turn_queue import TurnQueue
 from tensorpier_server.tenants.turns import TURNS
@@ -25,19 +27,27 @@ _TAKERS = 512  # each waits for one call. It takes the library milliseconds to h
 # To start a call that will only wait again takes time from those that can go on. So the next call of a caller that has
 # a backlog further on is held for a moment, and costs it as much as this many.
 _HOLD_SECONDS, _HELD_COST = 0.001, 32
+_BELL_BYTES = 4096
 _MOST_WAITING = 16384  # of one tenant. The calls of a client that has hung up count against no other limit.
+
+# Finds the sender of a new call in its context, and never raises.
+Identify: TypeAlias = Callable[[Any], tuple[Caller, Connection]]
 
 
 class _NewCall:
     """A call that has not been started. The library cancels it when the last reference to its `state` goes."""
 
-    __slots__ = ("caller", "deadline", "rpc", "since", "state", "timeout")
+    __slots__ = ("caller", "connection", "deadline", "rpc", "since", "state", "timeout")
 
-    def __init__(self, state: Any, rpc: Any, caller: Caller) -> None:
-        self.state, self.rpc, self.caller = state, rpc, caller
+    def __init__(self, state: Any, rpc: Any, caller: Caller, connection: Connection) -> None:
+        self.state, self.rpc, self.caller, self.connection = state, rpc, caller, connection
+        connection.unstarted += 1
         self.since = time.perf_counter()
         self.timeout: float | None = rpc.time_remaining()
         self.deadline = math.inf if self.timeout is None else self.since + self.timeout
+
+    def __del__(self) -> None:
+        self.connection.unstarted -= 1
 
     def is_wanted(self, now: float) -> bool:
         return now < self.deadline
@@ -46,7 +56,7 @@ class _NewCall:
 class _Intake(cygrpc.AioServer):  # type: ignore[misc]
     """The library's server, with a `TurnQueue` of new calls before it."""
 
-    def __init__(self, identify: Callable[[Any], Caller], has_backlog: Callable[[Caller], bool], *rest: Any) -> None:
+    def __init__(self, identify: Identify, has_backlog: Callable[[Caller], bool], *rest: Any) -> None:
         super().__init__(*rest)
         self._identify, self._has_backlog = identify, has_backlog
         self._waiting = TurnQueue[_NewCall]()
@@ -97,7 +107,8 @@ class _Intake(cygrpc.AioServer):  # type: ignore[misc]
                 self._wanted = None
                 wanted.set_result(state)
             return
-        call = _NewCall(state, rpc, caller := self._identify(rpc))
+        caller, connection = self._identify(rpc)
+        call = _NewCall(state, rpc, caller, connection)
         if self._counts[caller.tenant] >= _MOST_WAITING:
             self._waiting.replace_oldest(caller, call)
             return
@@ -109,15 +120,31 @@ class _Intake(cygrpc.AioServer):  # type: ignore[misc]
             self._waiting.missed(caller, timeout)
 
 
-def fair_server(
-    identify: Callable[[Any], Caller], has_backlog: Callable[[Caller], bool], **options: Any
-) -> grpc.aio.Server:
-    """A `grpc.aio.server` whose calls wait by their caller, which `identify` finds in their context without raising."""
+def fair_server(identify: Identify, has_backlog: Callable[[Caller], bool], **options: Any) -> grpc.aio.Server:
+    """A `grpc.aio.server` whose calls start in fair order. It must be the first use of `grpc.aio` on this loop."""
+    loop: Any = asyncio.get_running_loop()
+    loop.add_reader = partial(_add_emptying_reader, loop.add_reader)
     plain, cygrpc.AioServer = cygrpc.AioServer, partial(_Intake, identify, has_backlog)
     try:
         return grpc.aio.server(**options)
     finally:
         cygrpc.AioServer = plain
+        del loop.add_reader
+
+
+def _add_emptying_reader(add_reader: Callable[..., None], bell: Any, handle: Callable[..., None], *rest: Any) -> None:
+    """Watch the socket with which the library's thread wakes the loop, and read all that is in it each time.
+
+    That thread writes a byte for each event, and the library reads one in each iteration. So a burst of a few hundred
+    fills the socket, and from then on all calls together get one event an iteration.
+    """
+
+    def empty_and_handle() -> None:
+        if (waiting := len(bell.recv(_BELL_BYTES, socket.MSG_PEEK))) > 1:
+            bell.recv(waiting - 1)  # the library reads the last
+        handle(*rest)
+
+    add_reader(bell, empty_and_handle if isinstance(bell, socket.socket) else partial(handle, *rest))
 
 
 def arrival_of(rpc: Any) -> float | None:

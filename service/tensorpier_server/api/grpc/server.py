@@ -15,7 +15,7 @@ from tensorpier_server.api.connection_limits import HANDSHAKE_SECONDS, IDLE_SECO
 from tensorpier_server.api.grpc import accelerator_service, inference_service
 from tensorpier_server.api.grpc.buffered import WINDOW_BYTES, BufferedBytes
 from tensorpier_server.api.grpc.calls import Call, Handler, Metadata, Route, Rpc
-from tensorpier_server.api.grpc.connections import Connections
+from tensorpier_server.api.grpc.connections import Connection, Connections
 from tensorpier_server.api.grpc.intake import arrival_of, fair_server
 from tensorpier_server.api.grpc.pipelines import pipeline_method
 from tensorpier_server.api.grpc.standard_services import standard_handlers
@@ -87,13 +87,14 @@ class _Router(grpc.GenericRpcHandler):
         path = handler_call_details.method
         return self._methods.get(path) or self._method(path, Handler(_not_offered, False))
 
-    def caller_of(self, rpc: Rpc) -> Caller:
+    def sender_of(self, rpc: Rpc) -> tuple[Caller, Connection]:
         """Whose a new call is. Those without a valid key go by their host, and by whether they tried one."""
-        call = Call(self._engine, rpc, _UNKNOWN, rpc.invocation_metadata() or (), self._connections.named(rpc.peer()))
+        self._connections.active.add(connection := self._connections.named(rpc.peer()))
+        call = Call(self._engine, rpc, _UNKNOWN, rpc.invocation_metadata() or (), connection)
         try:
-            return Caller(self._engine.identify(call.authorization), call.client[:CLIENT_NAME_LENGTH])
+            return Caller(self._engine.identify(call.authorization), call.client[:CLIENT_NAME_LENGTH]), connection
         except OdlaError:
-            return Caller(NOBODY.tenant, f"{call.connection.peer[0]} {bool(call.authorization)}")
+            return Caller(NOBODY.tenant, f"{connection.peer[0]} {bool(call.authorization)}"), connection
 
     def _method(self, path: str, handler: Handler) -> Any:
         route, engine, connections = Route.of(path, handler.is_unary), self._engine, self._connections
@@ -183,7 +184,7 @@ class GrpcServer:
         }
         router = _Router(handlers, engine, connections)
         self._server = fair_server(
-            router.caller_of, unary.has_backlog, handlers=[router], options=list(options.items())
+            router.sender_of, unary.has_backlog, handlers=[router], options=list(options.items())
         )
         try:
             if tls is None:
