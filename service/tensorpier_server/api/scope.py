@@ -41,8 +41,12 @@ class RequestScope:
 
     def admit(self, authorization: bytes, client: str, size: int, arrived: bool = True) -> None:
         """Authenticate the request, check its size, and reserve its bytes, which may not have `arrived` yet."""
+        self.admit_caller(Caller(self._engine.identify(authorization), client[:CLIENT_NAME_LENGTH]), size, arrived)
+
+    def admit_caller(self, caller: Caller, size: int, arrived: bool = True) -> None:
+        """`admit`, for a request whose key has been checked already."""
         engine, context = self._engine, self.context
-        context.caller = caller = Caller(engine.identify(authorization), client[:CLIENT_NAME_LENGTH])
+        context.caller = caller
         if size > engine.max_request:
             raise request_too_large(str(size), engine.max_request)
         # Without a key, a stated size reserves nothing: under many names, headers alone would take all the room.

@@ -2,26 +2,28 @@
 
 The library does not tell how many they are. But the kernel counts the bytes that each connection has received, and we
 count those that we have read. The difference also includes framing and messages that were dropped, so it is capped by
-what the connection's calls can hold, and by how far the heap has really grown.
+how far the heap has really grown, and is forgotten once the connection has no calls.
 """
 
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.api.grpc.calls import Call
-from tensorpier_server.api.grpc.connections import Connection, Connections
+from tensorpier_server.api.grpc.connections import Connection, Connections, too_much_buffered
 from tensorpier_server.common.process_memory import heap_bytes
 from tensorpier_server.engine.engine import Engine
-from tensorpier_server.tenants.tenant import NOBODY, Tenant
+from tensorpier_server.tenants.tenant import NOBODY, Caller, Tenant
 
 # The most that a call can send before it is read.
 WINDOW_BYTES = 2 * 1024 * 1024
+_NEGLIGIBLE_BYTES = 64 * 1024
 _ROUTINE_SECONDS = 1.0  # between measurements while the heap is small
 _GRACE_SECONDS = 1.0  # for aborted calls to end
+_URGENT_FACTOR = 1.5  # times the limit, past which they get no grace
 _PATIENT_CHECKS = 3  # for which another front end, whose tenants hold more, is left to act first
 _CONNECTIONS_IN_A_TURN = 64
 
@@ -29,7 +31,7 @@ _CONNECTIONS_IN_A_TURN = 64
 class _Holder(NamedTuple):
     size: int
     connection: Connection
-    tenant: Tenant
+    caller: Caller
 
 
 class BufferedBytes:
@@ -38,22 +40,24 @@ class BufferedBytes:
     Over that, the tenant with most has calls aborted, on its connection with most. An idle connection holds nothing.
     """
 
-    def __init__(self, engine: Engine, connections: Connections, largest_message: int) -> None:
+    def __init__(self, engine: Engine, connections: Connections) -> None:
         self._limit = engine.in_flight.limit + engine.max_request
-        self._connections, self._largest_message = connections, largest_message
+        self._connections = connections
         self._tally = engine.tally("grpc bytes buffered")
         self._published = Counter[Tenant]()
         self._least_heap = heap_bytes()
         self._routine_at = 0.0
         self._checks_over = 0
+        self._barred: list[Connection] = []
         self._idle: set[Connection] = set()  # those without calls at the last routine check
-        self._aborts: dict[Connection, tuple[float, int]] = {}  # when its calls were last aborted, and what it held
+        self._aborted_at: dict[Connection, float] = {}  # while the total is over the limit
 
     async def check(self) -> None:
         if not (self._connections.active or self._published):
             return
         is_routine = time.monotonic() >= self._routine_at
-        if not is_routine and self._heap_growth() + self._published.total() < self._limit / (2 * self._tally.writers):
+        is_small = self._heap_growth() + self._published.total() < self._limit / (2 * self._tally.writers)
+        if is_small and not (is_routine or self._barred):
             return
         if any(connection.calls and not connection.sockets for connection in self._connections.active):
             await self._connections.take_census()
@@ -63,7 +67,12 @@ class BufferedBytes:
         holders = await self._measure()
         self._publish(holders)
         self._checks_over = self._checks_over + 1 if self._tally.total > self._limit else 0
-        if self._checks_over and self._is_ours_to_act():
+        were_barred, self._barred = self._barred, []
+        for connection in were_barred:
+            connection.barred = None
+        if not self._checks_over:
+            self._aborted_at.clear()
+        elif self._is_ours_to_act():
             self._make_room(holders)
 
     def _heap_growth(self) -> int:
@@ -73,7 +82,7 @@ class BufferedBytes:
 
     async def _forget_idle_and_end_stalled(self) -> None:
         active, now = self._connections.active, time.monotonic()
-        were_idle, self._idle, self._aborts = self._idle, set(), {k: v for k, v in self._aborts.items() if k.calls}
+        were_idle, self._idle = self._idle, set()
         for index, connection in enumerate(list(active), 1):
             for call in connection.calls:
                 if call.awaits_message and now > call.read_deadline:
@@ -90,27 +99,23 @@ class BufferedBytes:
     async def _measure(self) -> list[_Holder]:
         sizes = {}
         for index, connection in enumerate(list(self._connections.active), 1):
-            if connection.calls and connection.sockets:
+            if connection.busy or connection.barred:
                 sizes[connection] = connection.received_bytes(), connection.accounted_bytes
             if not index % _CONNECTIONS_IN_A_TURN:
                 await asyncio.sleep(0)
         holders, growth = [], self._heap_growth()
         for connection, (received, accounted) in sizes.items():
             connection.accounted_bytes = max(connection.accounted_bytes, received - growth)
-            size = min(received - accounted, growth)
-            if size > WINDOW_BYTES // 32 or any(call.retained_bytes for call in connection.calls):
-                calls = connection.calls
-                most = sum(WINDOW_BYTES + call.is_reading * self._largest_message for call in calls)
-                most += connection.unstarted * WINDOW_BYTES
-                if size := max(0, min(size, most)) + sum(call.retained_bytes for call in calls):
-                    holders.append(_Holder(size, connection, _suspects(calls)[0].caller.tenant))
+            size = max(0, min(received - accounted, growth)) + sum(call.retained_bytes for call in connection.calls)
+            if size > _NEGLIGIBLE_BYTES and (caller := connection.barred or _suspect(connection)):
+                holders.append(_Holder(size, connection, caller))
         scale = min(1.0, growth / max(1, sum(holder.size for holder in holders)))
         return [holder._replace(size=int(holder.size * scale)) for holder in holders]
 
     def _publish(self, holders: list[_Holder]) -> None:
         sizes = Counter[Tenant]()
         for holder in holders:
-            sizes[holder.tenant] += holder.size
+            sizes[holder.caller.tenant] += holder.size
         for tenant in sizes.keys() | self._published.keys():
             self._tally.add(tenant, sizes[tenant] - self._published[tenant])
         self._published = sizes
@@ -123,7 +128,7 @@ class BufferedBytes:
     def _make_room(self, holders: list[_Holder]) -> None:
         excess, by_tenant = self._tally.total - self._limit, defaultdict[Tenant, list[_Holder]](list)
         for holder in sorted(holders, key=lambda holder: holder.size):
-            by_tenant[holder.tenant].append(holder)
+            by_tenant[holder.caller.tenant].append(holder)
         sizes = {tenant: self._tally.of(tenant) for tenant in by_tenant}
         while excess > 0 and sizes:
             # Calls that need no key take only small messages, so whatever they hold beyond that goes first.
@@ -136,28 +141,29 @@ class BufferedBytes:
             sizes[tenant] -= holder.size
 
     def _abort_some(self, holder: _Holder) -> None:
+        """Abort one kind of call. While the connection still holds too much, later checks go on to the other kinds."""
         connection, now = holder.connection, time.monotonic()
-        if any(call.refusal for call in connection.calls):
-            aborted_at, size = self._aborts.get(connection, (0.0, 0))
-            if now < aborted_at + _GRACE_SECONDS and holder.size < size + self._limit // 8:
+        is_urgent = self._tally.total > self._limit * _URGENT_FACTOR
+        if (aborted_at := self._aborted_at.get(connection)) is not None:
+            connection.barred = holder.caller
+            self._barred.append(connection)
+            is_urgent = is_urgent or now > aborted_at + _GRACE_SECONDS
+            if not is_urgent and any(call.refusal for call in connection.calls):
                 return
-        self._aborts[connection] = now, holder.size
-        calls = [call for call in _suspects(connection.calls) if call.refusal is None and call.awaits_message]
-        if not calls:  # its client reads no status, or sends more after a call's only message
+        calls = [call for call in connection.calls if call.caller.principal == holder.caller.principal]
+        doomed = _first_to_go([call for call in calls if call.refusal is None and call.awaits_message])
+        for call in doomed:
+            call.abort(too_much_buffered())
+        if doomed or aborted_at is None:
+            self._aborted_at[connection] = now
+        elif is_urgent:  # its client reads no status, outruns the refusals, or sends what no call reads
             connection.shut_down()
-        for call in _first_to_go(calls):
-            call.abort(
-                Cause.QUEUE_FULL.error(
-                    f"unfinished gRPC messages are over the limit of {self._limit} bytes (max_bytes_in_flight plus "
-                    f"max_request), and this connection has {holder.size} of them"
-                )
-            )
 
 
-def _suspects(calls: Iterable[Call]) -> list[Call]:
-    """The calls of the principal that most likely sent a connection's bytes. A gateway's carries several tenants'."""
+def _suspect(connection: Connection) -> Caller | None:
+    """Who most likely sent a connection's bytes. A gateway's connection carries the calls of several tenants."""
     by_principal = defaultdict[Hashable, list[Call]](list)
-    for call in calls:
+    for call in connection.calls:
         by_principal[call.caller.principal].append(call)
 
     def likelihood(own: list[Call]) -> tuple[int, int, int]:
@@ -166,7 +172,7 @@ def _suspects(calls: Iterable[Call]) -> list[Call]:
         unary = sum(call.route.is_unary for call in waiting)
         return max(1, unary), len(waiting), unary
 
-    return max(by_principal.values(), key=likelihood)
+    return max(by_principal.values(), key=likelihood)[0].caller if by_principal else None
 
 
 def _first_to_go(calls: list[Call]) -> list[Call]:

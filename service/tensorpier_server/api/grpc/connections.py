@@ -4,11 +4,11 @@ import asyncio
 import time
 from typing import TYPE_CHECKING
 
-from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api.connection_limits import connections_to_drop, most_connections
 from tensorpier_server.api.grpc.sockets import LibrarySocket, Peer, SocketFinder, count_descriptors, peer_named
 from tensorpier_server.api.offloading import LOOP_BYTES
-from tensorpier_server.tenants.tenant import NOBODY, Tenant
+from tensorpier_server.tenants.tenant import NOBODY, Caller, Tenant
 
 if TYPE_CHECKING:
     from tensorpier_server.api.grpc.calls import Call
@@ -18,20 +18,15 @@ _MOST_CALLS = 16384  # of one tenant
 _CALLS_ALWAYS_ALLOWED = 4  # on a connection, so that a crowd without keys cannot keep a health check out
 
 
+def too_much_buffered() -> OdlaError:
+    return Cause.QUEUE_FULL.error(
+        "unfinished and unread gRPC messages are over their limit (max_bytes_in_flight plus max_request), and this "
+        "connection has most of them"
+    )
+
+
 class Connection:
     """One client's connection, known from the peer of a call or from its socket."""
-
-    __slots__ = (
-        "accounted_bytes",
-        "active_at",
-        "calls",
-        "names",
-        "peer",
-        "sockets",
-        "tenant",
-        "unstarted",
-        "usual_bytes",
-    )
 
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
@@ -40,7 +35,7 @@ class Connection:
         self.tenant = ""  # of its latest call that had a key
         self.calls: dict[Call, None] = {}  # the open ones, oldest first
         self.accounted_bytes = 0  # of those received, the ones that the library is known not to hold
-        self.unstarted = 0  # calls that have come and are not in `calls` yet
+        self.barred: Caller | None = None  # whose new calls are refused while it holds too many bytes
         self.usual_bytes = 2 * LOOP_BYTES  # the size of its recent messages; a large one is forgotten slowly
         self.active_at = time.monotonic()
 
@@ -77,7 +72,7 @@ class Connections:
         return connection
 
     def enter(self, call: "Call") -> None:
-        """Count a new call until `leave`, even if it is refused here because its tenant has too many."""
+        """Count a new call until `leave`, even if it is refused here."""
         tenant, connection = call.caller.tenant, call.connection
         connection.calls[call] = None
         self.active.add(connection)
@@ -86,6 +81,8 @@ class Connections:
         count = self._calls[tenant] = self._calls.get(tenant, 0) + 1
         if count > _MOST_CALLS and len(connection.calls) > _CALLS_ALWAYS_ALLOWED:
             raise Cause.QUEUE_FULL.error(f"the limit is {_MOST_CALLS} open gRPC calls for a tenant")
+        if connection.barred is not None and connection.barred.principal == call.caller.principal:
+            raise too_much_buffered()
 
     def leave(self, call: "Call", _: object = None) -> None:
         del call.connection.calls[call]

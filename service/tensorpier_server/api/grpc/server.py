@@ -174,7 +174,7 @@ class GrpcServer:
             **standard_handlers(unary, admin, [inference, accelerator]),
         }
         connections = Connections(int(address.rpartition(":")[2]))
-        self._checks = connections.keep_to_limit, BufferedBytes(engine, connections, largest).check
+        self._checks = connections.keep_to_limit, BufferedBytes(engine, connections).check
         self._polls: list[asyncio.Task[None]] = []
         options = _OPTIONS | {
             "grpc.so_reuseport": int(shared),

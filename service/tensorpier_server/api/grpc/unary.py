@@ -116,7 +116,7 @@ class _UnaryMethod:
             scope = call.open_scope()
             context = scope.activate()
             if not call.route.is_open:
-                call.admit(scope, len(wire))
+                scope.admit_caller(call.caller, len(wire))
             call.apply_deadline(context)
             responding = self._respond(call, scope, wire)
             del wire
