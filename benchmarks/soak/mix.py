@@ -68,6 +68,7 @@ async def _act_until(end, tenant, first_kinds):
         except Exception:
             tenant.judge.note(kind, FORBIDDEN, traceback.format_exc())
         if act.cut_off:
+            first_kinds.append(kind)  # it is tried again, or a brief run might never see it go right
             with contextlib.suppress(NoAnswerError):
                 await tenant.judge.step(kind, tenant.clear_account())
     await tenant.close()
@@ -148,8 +149,9 @@ def _at_rest(server, files, processes):
     """Waits for every account to empty, and for the open files and the processes to be no more than at the start."""
     give_up_at = time.perf_counter() + _REST_SECONDS
     while True:
+        extra = resources.open_files(server.pid) - files
         left = {
-            "open files more than at the start": max(0, resources.count_files(server.pid) - files),
+            ", ".join(["open files more than at the start", *extra]): extra.total(),
             "processes more than at the start": max(0, resources.count_processes(server.pid) - processes),
             **accounts.outstanding(server),
         }
@@ -192,7 +194,7 @@ def _report_server(server, faults, *at_the_start):
 def run(seconds, seed):
     """Returns what went wrong."""
     with tempfile.TemporaryDirectory() as folder, _serving(Path(folder), seconds) as server:
-        judge, at_the_start = Judge(), (resources.count_files(server.pid), resources.count_processes(server.pid))
+        judge, at_the_start = Judge(), (resources.open_files(server.pid), resources.count_processes(server.pid))
         faults = Faults(server, judge)
         samples = asyncio.run(_load(server, Path(folder), judge, faults, seconds, seed))
         return [

@@ -4,6 +4,7 @@ import contextlib
 import re
 import statistics
 import time
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -83,10 +84,11 @@ def _split(processes):
     return others, memory_files, len(descriptors) - len(others) - len(memory_files)
 
 
-def count_files(server_pid):
-    """Of the engine and the front ends, without the folder for uploads, which is held from the first upload on."""
+def open_files(server_pid):
+    """How many of each kind the engine and the front ends have. The folder for uploads is held from the first on."""
     others, memory_files, _ = _split([psutil.Process(server_pid), *frontends(server_pid)])
-    return sum(not re.search(r"/tensorpier-uploads-\w+$", each.name) for each in others) + len(memory_files)
+    names = (each.name for each in [*others, *memory_files])
+    return Counter(re.sub(r"\[\d+\]", "", name) for name in names if not re.search(r"/tensorpier-uploads-\w+$", name))
 
 
 def count_sockets(pid):

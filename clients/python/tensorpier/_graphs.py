@@ -144,7 +144,7 @@ class Graph:
         try:
             yield step
         except OdlaError as error:
-            raise error.cause.error(f"step {step['name']!r}: {error}") from None
+            raise type(error)(error.cause, f"step {step['name']!r}: {error}") from None
         self._steps.append(step)
 
     def _result(self, step: Mapping[str, Any], position: int, dtype: np.dtype[Any]) -> Value:
