@@ -129,7 +129,7 @@ ACTIONS = st.sampled_from(["push", "push", "pop", "join", "remove", "settle", "r
 
 
 @given(st.lists(st.tuples(ACTIONS, st.integers(0, 59))))
-def test_no_ticket_is_lost_or_taken_twice(steps):
+def test_no_entry_is_lost_or_taken_twice(steps):
     queue, waiting, running = Queue(), [], []
 
     def take(entries):

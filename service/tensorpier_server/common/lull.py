@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import Callable
 
-# gRPC's library takes several turns to bring in each call. After this many it has none waiting.
-_QUIET_TURNS = 12
+# One turn reads all the HTTP requests or front ends' messages that have come. gRPC's library takes several to bring in
+# each call, and more while its thread waits for the GIL.
+_QUIET_TURNS, _QUIET_GRPC_TURNS = 8, 32
 LONGEST_SECONDS = 0.005
 # A lone caller has nobody to wait for. Callers count as several for this long after they last overlapped.
 CROWDED_SECONDS = 0.1
@@ -24,13 +25,13 @@ class Lull:
         self._turns_left = 0  # 0 unless `_turn` is scheduled
         self._ends_by = 0.0
 
-    def extend(self) -> None:
-        """Begin the wait, or count its turns anew."""
+    def extend(self, frontend: str) -> None:
+        """Begin the wait or count its turns anew, for a request of this front end."""
         if not self.is_awaited:
             self.is_awaited, self._ends_by = True, self._clock() + LONGEST_SECONDS
         if not self._turns_left:
             self._loop.call_soon(self._turn)
-        self._turns_left = _QUIET_TURNS
+        self._turns_left = _QUIET_GRPC_TURNS if frontend == "grpc" else _QUIET_TURNS
 
     def cancel(self) -> None:
         self.is_awaited = False

@@ -72,7 +72,7 @@ class Waits:
         """
         if self._tiny:
             if self._lull.is_awaited:
-                self._lull.extend()
+                self._lull.extend(entry.item.context.frontend)
                 return self._wants_company(entry)
         elif self._wanted and now < self._closes_at:
             members = self._members
@@ -94,7 +94,7 @@ class Waits:
         if self._wants_company(next_up):
             if self._tiny:
                 if not self._lull.is_awaited:
-                    self._lull.extend()
+                    self._lull.extend(next_up.item.context.frontend)
                 return True
             until = max(until, self._closes_at)
         if until - now > SHORTEST_SECONDS:

@@ -48,7 +48,7 @@ class Link:
             self._loop.call_soon(self._flush)
 
     def send_with_others(self, message: Struct) -> None:
-        """For one of many calls that each take several turns to come in. It leaves when they pause, or are enough.
+        """For one of many gRPC calls, which come in one by one. It leaves when they pause, or are enough.
 
         A wake-up costs the receiver as much as several requests do.
         """
@@ -56,7 +56,7 @@ class Link:
             self.send(message)
         else:
             self._outbox.append(Raw(messages.encode(message)))
-            self._lull.extend()
+            self._lull.extend("grpc")
 
     def send_from_any_thread(self, message: Struct, *_kept_until_now: object) -> None:
         """For finalizers."""

@@ -57,7 +57,7 @@ class Computation(Struct, forbid_unknown_fields=True):
     format: int = FORMAT
 
 
-class _Outline(Struct):
+class _Preview(Struct):
     """What is read of a document before the rest, which takes far longer."""
 
     format: int = FORMAT
@@ -68,10 +68,10 @@ def parse(text: bytes) -> Computation:
     if len(text) > _MAX_DOCUMENT_BYTES:
         raise Cause.TOO_LARGE.error(f"the computation is {len(text)} bytes of JSON; the limit is {_MAX_DOCUMENT_BYTES}")
     try:
-        if (outline := msgspec.json.decode(text, type=_Outline)).format != FORMAT:
-            raise unknown_format(outline.format)
+        if (preview := msgspec.json.decode(text, type=_Preview)).format != FORMAT:
+            raise unknown_format(preview.format)
         with contextlib.suppress(msgspec.ValidationError):  # the full decoding says better what is wrong
-            _limit("steps", len(msgspec.json.decode(outline.steps, type=list[Raw])), MAX_STEPS)
+            _limit("steps", len(msgspec.json.decode(preview.steps, type=list[Raw])), MAX_STEPS)
         return msgspec.json.decode(text, type=Computation)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as failure:
         raise Cause.BAD_REQUEST.error(f"the computation is malformed: {str(failure)[:300]}") from None

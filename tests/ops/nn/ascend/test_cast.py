@@ -187,6 +187,7 @@ def test_a_type_has_many_names(on_device, name, spellings):
         (singles(1), {"to": "FP16", "strategy": "USE_API"}, Cause.BAD_REQUEST, "param saturate is needed"),
         (singles(1), {"to": "FP8E5M2", "round_mode": "CAST_TRUNC"}, Cause.BAD_REQUEST, "only to nearest-even"),
         (singles(1), {"to": "FP16", "saturation_mode": [48, 49]}, Cause.BAD_REQUEST, "48 (float) or 50"),
+        (singles(1), {"to": "FP16", "saturation_mode": [48] * 65}, Cause.BAD_REQUEST, "param saturation_mode must be"),
         (singles(1), {"to": "FP16", "position": 4}, Cause.BAD_REQUEST, "a lane from 0 to 3"),
         (singles(1), {"to": "FP16", "position": 2}, Cause.BAD_REQUEST, "does not fit a cast from FP32 to FP16"),
         (singles(1), {"to": "INT8", "position": "ODD"}, Cause.BAD_REQUEST, "does not fit"),

@@ -8,6 +8,9 @@ from tensorpier.protocol.errors import Cause
 from tensorpier_server.ops.param_types import Bool, Choice
 from tensorpier_server.ops.params import Nested
 
+# Far more than any enum has. Without a bound, a long list would hold the server's event loop.
+_MOST_MODES = 64
+
 
 class Hf32Mode(IntEnum):
     OFF = -1  # ours: the vendor has a separate switch
@@ -79,8 +82,9 @@ class Modes(Mode):
     """One, or a list. The op gets a tuple."""
 
     def convert(self, value: object) -> Any:
-        members = tuple(map(super().convert, value if isinstance(value, list | tuple) else [value]))
-        return None if None in members else members
+        given = value if isinstance(value, list | tuple) else [value]
+        members = tuple(map(super().convert, given[: _MOST_MODES + 1]))
+        return None if None in members or len(members) > _MOST_MODES else members
 
 
 @dataclass(frozen=True)
