@@ -35,7 +35,7 @@ async def storm(world, chance):
                     await world.call(chance.choice(callers), sent, timeout, on_device)
                 assert not poison
         except OdlaError as error:
-            is_late = timeout is not None and error.cause is Cause.TIMEOUT
+            is_late = timeout is not None and error.cause in (Cause.TIMEOUT, Cause.QUEUE_FULL)
             is_its_own_fault = error.cause is {BAD_INPUT: Cause.BAD_REQUEST, CRASH: Cause.WORKER_LOST}.get(poison)
             assert is_late or is_its_own_fault or (world.deaths >= 3 and error.cause is Cause.OUT_OF_SERVICE), error
 
@@ -53,7 +53,9 @@ async def storm(world, chance):
     for who in callers:
         entry = queue.push(who, None, 0)
         queue.remove(entry)
-        assert all(flow.idle and not flow.waiting_bytes for flow in (entry.tenant, entry.client))
+        assert all(
+            flow.idle and not flow.waiting_bytes and not flow.waiting_seconds for flow in (entry.tenant, entry.client)
+        )
 
 
 @pytest.mark.parametrize("accelerator", [False, True])
