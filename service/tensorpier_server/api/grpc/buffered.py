@@ -88,10 +88,10 @@ class BufferedBytes:
                 if call.awaits_message and now > call.read_deadline:
                     call.abort(Cause.TIMEOUT.error("the request stalled: its message did not arrive in time"))
             # Twice idle, so that these are not the bytes of calls that the library has yet to hand over.
-            if not connection.calls and connection in were_idle:
+            if not connection.busy and connection in were_idle:
                 connection.accounted_bytes = connection.received_bytes()
                 active.discard(connection)
-            elif not connection.calls:
+            elif not connection.busy:
                 self._idle.add(connection)
             if not index % _CONNECTIONS_IN_A_TURN:
                 await asyncio.sleep(0)

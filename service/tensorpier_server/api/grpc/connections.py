@@ -35,13 +35,14 @@ class Connection:
         self.tenant = ""  # of its latest call that had a key
         self.calls: dict[Call, None] = {}  # the open ones, oldest first
         self.accounted_bytes = 0  # of those received, the ones that the library is known not to hold
+        self.unstarted = 0  # calls that wait in the intake, and are not in `calls` yet
         self.barred: Caller | None = None  # whose new calls are refused while it holds too many bytes
         self.usual_bytes = 2 * LOOP_BYTES  # the size of its recent messages; a large one is forgotten slowly
         self.active_at = time.monotonic()
 
     @property
     def busy(self) -> bool:
-        return bool(self.calls)
+        return bool(self.calls or self.unstarted)
 
     def received_bytes(self) -> int:
         return sum(traffic.received_bytes for each in self.sockets if (traffic := each.traffic()))
@@ -124,7 +125,7 @@ class Connections:
         for connection in before:
             if connection.peer not in found:
                 connection.sockets = []
-                if not connection.calls:
+                if not connection.busy:
                     self._forget(connection)
         for peer, own in found.items():
             connection = self._of(peer)
