@@ -1,5 +1,6 @@
 """HTTP/1.1 itself, as clients and proxies of every kind speak it."""
 
+import contextlib
 import json
 import re
 import signal
@@ -10,7 +11,7 @@ import pytest
 
 from tests.support import onnx_models
 from tests.support.keyed_server import KeyedServer, key_of
-from tests.support.server import wait_until
+from tests.support.server import Server, wait_until
 
 
 def post(value, *headers, length=None):
@@ -161,3 +162,18 @@ def test_a_repeated_head_is_checked_again(tmp_path):
         connection.sendall(ask)
         assert codes(connection.recv(4096).decode()) == ["401"]
         assert server.http("GET", "/v2", headers={"Host": "any.example"}, key=key_of("b")).code == 200
+
+
+def test_a_length_may_have_any_number_of_leading_zeros(server):
+    padded = post(7, "Connection: close").replace(b"Content-Length: ", b"Content-Length: " + b"0" * 5000)
+    assert '"data":[7]' in replies_to(server, padded)
+
+
+@pytest.mark.slow
+def test_connections_spread_over_the_front_ends():
+    with Server("--frontends", "2") as server, contextlib.ExitStack() as held:
+        for _ in range(60):
+            (connection := held.enter_context(connect(server))).sendall(b"GET /v2 HTTP/1.1\r\n\r\n")
+            assert connection.recv(4096)
+        for frontend in server.frontends():
+            assert sum(each.laddr.port == server.ports["http"] for each in frontend.connections()) > 10

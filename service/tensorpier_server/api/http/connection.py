@@ -62,6 +62,7 @@ class Connection(HttpToolsProtocol):
         self._has_replied = False  # to the current request, or to the last if there is none
         self._replies = self._moved_bytes = 0
         self._checked = (0, False), 0  # at the last check of its pace: the stage, and the bytes that had moved
+        self._read_at = 0.0  # when the loop began its latest read of a body
         self._seconds_behind = 0.0  # by which the client lags the slowest rate that is allowed
 
     def buffered(self) -> Any:
@@ -113,7 +114,7 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._task.cancel()
-        self._chunks = None
+        self._chunks, self._unread = None, b""
         if self._request is not None:
             self._request.scope.close()
             self._request.drop_body()

@@ -1,6 +1,7 @@
 """What every HTTP request passes through: admission, inflating, routing, and the status on its reply."""
 
 import functools
+from collections.abc import Awaitable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -38,7 +39,8 @@ class HttpHandler:
     def read_head(self, scope: Scope) -> Head:
         headers, path = dict(scope["headers"]), scope["path"].rstrip("/") or "/"
         client = headers.get(_CLIENT, b"").decode("latin-1") or (scope["client"] or ("",))[0]
-        size, request_id = int(headers.get(b"content-length", 0)), headers.get(_REQUEST_ID, b"").decode("latin-1")
+        size = int(headers.get(b"content-length", b"").lstrip(b"0") or 0)  # the parser bounds it, but not its zeros
+        request_id = headers.get(_REQUEST_ID, b"").decode("latin-1")
         head = Head(scope["method"], path, headers, size, client, request_id, route := ROUTE.fullmatch(path))
         if route is None:
             head.is_probe = path in control_routes.PROBE_PATHS
@@ -74,14 +76,14 @@ class HttpHandler:
         except OdlaError as refusal:
             request.refuse(refusal)
 
-    async def respond(self, request: Request) -> Reply:
+    def respond(self, request: Request) -> Awaitable[Reply]:
         """The reply to a request on a tensor route."""
         head = request.head
         if head.method != "POST":
             raise WrongMethodError(head.path, head.method, "POST")
         if b"content-encoding" in head.headers:
-            await compression.inflate(request, self.engine.max_request)
-        return await self._tensor_routes.respond(request)
+            return self._respond_to_compressed(request)
+        return self._tensor_routes.respond(request)
 
     def id_line(self, request: Request) -> bytes:
         """The header with the request's id, if it has or needs one."""
@@ -89,6 +91,10 @@ class HttpHandler:
         if request.refusal or context.known_id or (self.engine.settings.access_log and not context.is_probe):
             return header(REQUEST_ID, context.id)
         return b""
+
+    async def _respond_to_compressed(self, request: Request) -> Reply:
+        await compression.inflate(request, self.engine.max_request)
+        return await self._tensor_routes.respond(request)
 
     def _is_open(self, head: Head) -> bool:
         if head.size or b"transfer-encoding" in head.headers:

@@ -29,6 +29,7 @@ _ACCEPTS_AT_ONCE = 16
 _ACCEPT_PAUSE_SECONDS = 0.1
 _HEAD_START_SECONDS = 0.002  # that front ends with fewer connections have on a new one
 _TLS_HANDSHAKE_SECONDS = 0.001  # of CPU time, roughly
+_TLS_HANDSHAKE, _TLS_HEADER_BYTES = b"\x16", 5  # a record's header ends in two bytes of length
 _CLOSE_POLL_SECONDS = 0.01
 
 
@@ -111,6 +112,7 @@ class HttpServer:
     async def _shake_hands(self, peer: socket.socket) -> None:
         try:
             if self._tls:
+                peer.setblocking(False)
                 await self._wait_for_hello(peer)
             await self._loop.connect_accepted_socket(self._protocol, peer, **self._tls)
         except OSError:
@@ -127,12 +129,21 @@ class HttpServer:
         async def pay() -> None:
             TURNS.charge(NEWCOMER, _TLS_HANDSHAKE_SECONDS)
 
+        async with asyncio.timeout(HANDSHAKE_SECONDS):
+            await self._wait_for_bytes(peer, _TLS_HEADER_BYTES)
+            if (record := peer.recv(_TLS_HEADER_BYTES, socket.MSG_PEEK)).startswith(_TLS_HANDSHAKE):
+                await self._wait_for_bytes(peer, _TLS_HEADER_BYTES + int.from_bytes(record[3:]))
+        await TURNS.run(NEWCOMER, pay())
+
+    async def _wait_for_bytes(self, peer: socket.socket, count: int) -> None:
+        """Until so many can be read, or the peer has closed."""
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, count)
         self._loop.add_reader(peer.fileno(), (readable := asyncio.Event()).set)
         try:
-            await asyncio.wait_for(readable.wait(), HANDSHAKE_SECONDS)
+            await readable.wait()
         finally:
             self._loop.remove_reader(peer.fileno())
-        await TURNS.run(NEWCOMER, pay())
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
 
     def _make_room(self) -> None:
         """Drop some connections of the tenant that has most. Those that have shown no key count as one tenant."""
