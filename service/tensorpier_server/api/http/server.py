@@ -1,10 +1,10 @@
 """Opens and closes the HTTP port, and bounds its connections."""
 
 import asyncio
-import contextlib
 import itertools
 import socket
 import time
+from functools import partial
 from typing import Any, cast
 
 import uvicorn
@@ -99,7 +99,8 @@ class HttpServer:
                 return self._pause(_ACCEPT_PAUSE_SECONDS)
             if excess >= 0 and self._tally.total >= self._most:
                 self._make_room()
-            self._handshakes[peer] = asyncio.create_task(self._shake_hands(peer))
+            self._handshakes[peer] = task = asyncio.create_task(self._shake_hands(peer))
+            task.add_done_callback(partial(self._end_handshake, peer))
         return None
 
     def _excess(self) -> float:
@@ -110,15 +111,16 @@ class HttpServer:
         return count - self._tally.total / self._listeners.total
 
     async def _shake_hands(self, peer: socket.socket) -> None:
-        try:
-            if self._tls:
-                peer.setblocking(False)
-                await self._wait_for_hello(peer)
-            await self._loop.connect_accepted_socket(self._protocol, peer, **self._tls)
-        except OSError:
-            peer.close()
-        finally:
+        if self._tls:
+            peer.setblocking(False)
+            await self._wait_for_hello(peer)
+        await self._loop.connect_accepted_socket(self._protocol, peer, **self._tls)
+        self._handshakes.pop(peer, None)
+
+    def _end_handshake(self, peer: socket.socket, task: asyncio.Task[None]) -> None:
+        if task.cancelled() or task.exception() is not None:
             self._handshakes.pop(peer, None)
+            peer.close()
 
     def _protocol(self) -> Any:
         return Connection(self._config, self._state, self._handler).buffered()
@@ -150,9 +152,7 @@ class HttpServer:
         crowd = largest_crowd(self._connections)
         if len(self._handshakes) > len(crowd):
             for peer in list(itertools.islice(self._handshakes, _ACCEPTS_AT_ONCE)):
-                del self._handshakes[peer]
-                with contextlib.suppress(OSError):
-                    peer.shutdown(socket.SHUT_RDWR)
+                self._handshakes.pop(peer).cancel()
             return
         reason = Cause.UNAVAILABLE.error(f"the server is at its limit of {self._most} HTTP connections")
         for connection in connections_to_drop(crowd, self._tallied):
