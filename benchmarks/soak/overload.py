@@ -53,7 +53,8 @@ _CASES = [
     *(
         Case(f"tiny, {protocol}, 4 tenants, deadline by {telling}", partial(sender, telling), 4, 64, _TINY_OF_PEAK)
         for protocol, sender in (("HTTP", HttpSender), ("gRPC", GrpcSender))
-        for telling in (PARAMETER, HEADER, HANG_UP)
+        # An HTTP client that hangs up needs a new connection, which costs the server more than a tiny model's response.
+        for telling in (PARAMETER, HEADER) + (HANG_UP,) * (sender is GrpcSender)
     ),
 ]
 

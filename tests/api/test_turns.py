@@ -294,6 +294,31 @@ def test_a_backlog_that_can_be_served_in_time_is_served_whole_despite_hang_ups()
     assert None not in offer(1.5, 1.5, "body", seconds=2, stray_miss=True)
 
 
+def test_a_closed_loop_that_fits_its_deadline_recovers_from_a_stall():
+    loop, caller, refused_at = Loop(), Caller(tenant("a"), ""), []
+
+    async def connection():
+        while loop.now < 12:
+            (context := RequestContext(caller, loop.now)).set_timeout(1, loop.now)
+            try:
+                await loop.turns.run(caller, loop.work(caller, 0.001), context)
+            except OdlaError:
+                loop.turns.missed(caller, 1)
+                refused_at.append(loop.now)
+            await asyncio.sleep(0)
+
+    async def main():
+        connections = asyncio.gather(*(connection() for _ in range(500)))
+        for _ in range(10):
+            await asyncio.sleep(0)
+        await loop.request(Caller(tenant("b"), ""), 2)
+        await connections
+
+    uvloop.run(main())
+    assert len(refused_at) > 400
+    assert max(refused_at) < 6
+
+
 def test_requests_of_a_stream_keep_their_order_under_overload():
     latencies = offer(3, 0.1, "stream", seconds=0.5)
     assert latencies[0] is not None

@@ -21,7 +21,9 @@ _ROUND = (*(UNDER_WAY, UNDER_WAY, NEW, UNDER_WAY, LONG, UNDER_WAY, NEW, UNDER_WA
 # A missed deadline lets this many requests be put behind newer ones. Shedding thus grows quickly in a real overload,
 # where those miss theirs too, and a stray hang-up affects few.
 _DEFERRALS_PER_MISS, _MOST_DEFERRALS = 32, 1024
-_LATE_FRACTION = 0.3  # of its timeout, after which a request that has not started counts as late
+_LATE_FRACTION = 0.05  # of its timeout, after which a request that has not started may be deferred
+# Deferring ends once the whole backlog could start in this part of a timeout, or it could keep up its own misses.
+_CLEARED_FRACTION = 0.7
 _IDLE_FLOWS_KEPT = 1024
 
 
@@ -42,15 +44,16 @@ _Member = TypeVar("_Member")
 class _ClientQueue(Generic[_Item]):
     """One client's waiting items. They go oldest first, until the client misses deadlines.
 
-    An overloaded queue that stayed in order would start every request too late. So those that have used much of their
-    timeout are then deferred, and get only a small part of the client's turns, most often to be refused.
+    An overloaded queue that stayed in order would start every request too late. So those that have waited a while
+    are then deferred, and get only a small part of the client's turns, most often to be refused.
     """
 
-    __slots__ = ("_deferrals", "_missed_timeout", "_taken", "lines")
+    __slots__ = ("_deferrals", "_missed_timeout", "_period_began", "_started", "_taken", "lines")
 
     def __init__(self) -> None:
         self.lines: tuple[deque[_Item], ...] = deque(), deque(), deque(), deque()
         self._taken = self._deferrals = 0
+        self._period_began, self._started = -math.inf, 0  # for the rate at which its requests start
         self._missed_timeout = math.inf  # stands in for a timeout that is in a body, or that only a hang-up shows
 
     def __bool__(self) -> bool:
@@ -63,6 +66,10 @@ class _ClientQueue(Generic[_Item]):
 
     def take(self, now: float) -> _Item:
         under_way, new, long, late = self.lines
+        if self._deferrals and (period := now - self._period_began) > self._missed_timeout:
+            if (len(new) + len(late)) * period < _CLEARED_FRACTION * self._missed_timeout * self._started:
+                self._deferrals = 0
+            self._period_began, self._started = now, 0
         while self._deferrals and new:
             oldest = new[0]
             if now - oldest.since <= _LATE_FRACTION * (oldest.timeout or self._missed_timeout):
@@ -74,6 +81,7 @@ class _ClientQueue(Generic[_Item]):
         line = (under_way, new, long, late)[_ROUND[self._taken]] or under_way or new or long or late
         if (item := line.popleft()).is_wanted(now):
             self._taken = (self._taken + 1) % len(_ROUND)
+            self._started += line is new or line is late
         return item
 
 
