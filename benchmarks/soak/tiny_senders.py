@@ -1,13 +1,12 @@
 """Send requests for a tiny model without waiting, as `senders` does for heavy ones. The SDK would be the limit here.
 
-The deadline is told to the server as a `PARAMETER` of the request, or in a `HEADER`, or only by a `HANG_UP`.
+The deadline is told to the server as a `PARAMETER` of the request, or in a `HEADER`, or, over gRPC, by a `HANG_UP`.
 """
 
 import asyncio
 import itertools
 import json
 import resource
-import socket
 import struct
 import time
 from collections import deque
@@ -24,7 +23,6 @@ _TIMED_OUT_OR_FULL = (504, 429)
 # Requests beyond these are lost unsent, as a pool of connections would lose them. It is within the server's limits.
 _MOST_OPEN = min(8000, resource.getrlimit(resource.RLIMIT_NOFILE)[1] // 4)
 _DRAIN_SECONDS = 60
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # or closed connections would soon hold every port
 
 
 class _TinySender:
@@ -33,6 +31,7 @@ class _TinySender:
         self._keys = [key_of(name) for name in tenants]
         self._serials = itertools.count(int(random.integers(2**20)))
         self._open = {}  # by serial: how to hang up
+        self._open_by_tenant = [0] * len(self._keys)
         self._hang_ups = deque()
 
     def send(self, deadline, done):
@@ -40,19 +39,21 @@ class _TinySender:
         while self._hang_ups and self._hang_ups[0][0] < now:
             if hang_up := self._open.get(self._hang_ups.popleft()[1]):
                 hang_up()
-        if len(self._open) >= _MOST_OPEN:
+        tenant = (serial := next(self._serials) % 2**22) % len(self._keys)
+        if self._open_by_tenant[tenant] >= _MOST_OPEN // len(self._keys):
             done(False)
             return
-        serial = next(self._serials) % 2**22
+        self._open_by_tenant[tenant] += 1
         if deadline and self._telling == HANG_UP:
             self._hang_ups.append((now + deadline, serial))
         microseconds = round(1e6 * (deadline or 0))
         timeouts = microseconds * (self._telling == PARAMETER), microseconds * (self._telling == HEADER)
         self._open[serial] = None
-        self._start(serial, serial % len(self._keys), timeouts, partial(self._finish, serial, done))
+        self._start(serial, tenant, timeouts, partial(self._finish, serial, done))
 
     def _finish(self, serial, done, body):
         del self._open[serial]
+        self._open_by_tenant[serial % len(self._keys)] -= 1
         if body is not None:
             right = struct.pack("f", 3 * serial) in body
             self._judge.note(_KIND, RIGHT if right else WRONG, body)
@@ -77,13 +78,12 @@ class HttpSender(_TinySender):
         request, idle = _http_head(self._keys[tenant], *timeouts) + struct.pack("f", serial), self._idle[tenant]
 
         def begin(connection):
-            self._open[serial] = partial(_reset, connection.transport)
             connection.send(request, partial(answered, connection))
 
         def answered(connection, body):
             if connection.status is not None:
                 idle.append(connection)
-            if body is None and connection.status not in (_TIMED_OUT_OR_FULL + (None,) * (self._telling == HANG_UP)):
+            if body is None and connection.status not in _TIMED_OUT_OR_FULL:
                 self._judge.note(_KIND, FORBIDDEN, f"HTTP status {connection.status}")
             finish(body)
 
@@ -97,7 +97,7 @@ class HttpSender(_TinySender):
 
     async def close(self):
         for connection in itertools.chain(*self._idle):
-            _reset(connection.transport)
+            connection.transport.close()
 
 
 class GrpcSender(_TinySender):
@@ -116,12 +116,6 @@ class GrpcSender(_TinySender):
     async def close(self):
         for connection in self._connections:
             connection.transport.close()
-
-
-def _reset(transport):
-    if not transport.is_closing():
-        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-        transport.abort()
 
 
 @cache
