@@ -43,6 +43,10 @@ class Case(NamedTuple):
     # One core is left for the generator and the event loop, as a device of its own would leave it.
     threads: int = max(1, _CORES - 1)
 
+    @property
+    def is_tiny(self):
+        return self.sender.func is not SdkSender
+
 
 _CASES = [
     Case("heavy and batched, gRPC, 1 tenant", partial(SdkSender, "merged", "grpc"), 1, 16),
@@ -66,7 +70,7 @@ class Step(NamedTuple):
     useful: float
 
 
-async def _capacity(sender, callers, seconds):
+async def _capacity(sender, callers, seconds, deadline=None):
     began = time.perf_counter() + _SETTLING_SECONDS
     answered = 0
 
@@ -74,7 +78,7 @@ async def _capacity(sender, callers, seconds):
         nonlocal answered
         if (now := time.perf_counter()) < began + seconds:
             answered += right and now > began
-            sender.send(None, again)
+            sender.send(deadline, again)
 
     for _ in range(callers):
         again(False)
@@ -110,7 +114,7 @@ def _measure(case, server, judge, rounds, seconds, random):
         sender = case.sender(server, itertools.islice(_NAMES, case.tenants), judge, random)
         with contextlib.ExitStack() as stack:
             stack.callback(lambda: runner.run(sender.close()))
-            capacity = runner.run(_capacity(sender, case.callers, seconds))
+            capacity = runner.run(_capacity(sender, case.callers, seconds, _DEADLINE_SECONDS if case.is_tiny else None))
 
             def offer(load):
                 return runner.run(_offer(sender, load * capacity, seconds, random))
@@ -119,15 +123,15 @@ def _measure(case, server, judge, rounds, seconds, random):
     return capacity, [Step(*map(statistics.mean, zip(*own, strict=True))) for own in figures]
 
 
-def of_peak(steps):
-    return steps[-1].useful / max(1e-9, *(step.useful for step in steps))
+def of_peak(steps, least_peak=1e-9):
+    return steps[-1].useful / max(least_peak, *(step.useful for step in steps))
 
 
-def shortfalls(capacity, steps, least_of_peak=_LEAST_OF_PEAK):
+def shortfalls(capacity, steps, least_of_peak=_LEAST_OF_PEAK, least_peak=1e-9):
     if steps[-1].offered < _LEAST_OFFERED * LOADS[-1] * capacity:
         yield f"only {steps[-1].offered / capacity:.2f} times the capacity was offered"
-    if of_peak(steps) < least_of_peak:
-        yield f"at {LOADS[-1]} times the capacity, useful throughput is {of_peak(steps):.2f} of its peak"
+    if (part := of_peak(steps, least_peak)) < least_of_peak:
+        yield f"at {LOADS[-1]} times the capacity, useful throughput is {part:.2f} of its peak"
 
 
 def run(rounds, seconds, seed):
@@ -142,7 +146,11 @@ def run(rounds, seconds, seed):
             with shared_server.start(dict.fromkeys(_NAMES, 1), *flags) as server:
                 capacity, steps = _measure(case, server, judge, rounds, seconds, random)
             cells = [f"{step.useful:.0f} ({step.offered:.0f})" for step in steps]
-            print_row(case.title, f"{capacity:.0f}", *cells, f"{of_peak(steps):.2f}")
+            # A tiny model is at its best in a closed loop, and could look level by being poor at every fixed rate.
+            least_peak = capacity if case.is_tiny else 1e-9
+            print_row(case.title, f"{capacity:.0f}", *cells, f"{of_peak(steps, least_peak):.2f}")
             if case.least_of_peak is not None:
-                failures += [f"{case.title}: {each}" for each in shortfalls(capacity, steps, case.least_of_peak)]
+                failures += [
+                    f"{case.title}: {each}" for each in shortfalls(capacity, steps, case.least_of_peak, least_peak)
+                ]
     return failures + judge.failures

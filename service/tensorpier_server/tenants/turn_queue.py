@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Generic, Protocol, TypeVar
 
-from tensorpier_server.tenants.tenant import Caller, Tenant
+from tensorpier_server.tenants.tenant import Caller
 
 # The lines in which one client's work waits: requests that have begun, those that have not, the pieces of long work,
 # and requests that have been deferred.
@@ -55,9 +55,6 @@ class _ClientQueue(Generic[_Item]):
         self._taken = self._deferrals = 0
         self._period_began, self._started = -math.inf, 0  # for the rate at which its requests start
         self._missed_timeout = math.inf  # stands in for a timeout that is in a body, or that only a hang-up shows
-
-    def __bool__(self) -> bool:
-        return any(self.lines)
 
     def missed(self, timeout: float) -> None:
         # The hang-up of a deferred request may be noticed long after it happened.
@@ -152,25 +149,27 @@ class TurnQueue(Generic[_Item]):
     def __bool__(self) -> bool:
         return bool(self._tenants)
 
-    def has_items_of(self, tenant: Tenant) -> bool:
-        return self._tenants.flow(tenant).is_listed
-
-    def push(self, caller: Caller, item: _Item, line: int = NEW, at_front: bool = False) -> None:
+    def push(self, caller: Caller, item: _Item, line: int = NEW, at_front: bool = False) -> bool:
+        """Returns whether this is its tenant's only item, and other tenants have some."""
         tenant = self._tenants.flow(caller.tenant)
         client = tenant.queue.flow(caller.client)
         if at_front:
             client.queue.lines[line].appendleft(item)
         else:
             client.queue.lines[line].append(item)
+        if client.is_listed:
+            return False
+        joins_others = not tenant.is_listed and bool(self._tenants)
         tenant.queue.enlist(client)
         self._tenants.enlist(tenant)
+        return joins_others
 
     def pop(self, now: float) -> _Item:
         """The item whose turn it is. The queue must not be empty."""
         clients = self._tenants.first().queue
         queue = clients.first().queue
         item = queue.take(now)
-        if not queue:
+        if not any(queue.lines):
             clients.drop_first()
             if not clients:
                 self._tenants.drop_first()

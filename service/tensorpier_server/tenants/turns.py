@@ -192,9 +192,8 @@ class Turns:
         if not self.is_contended or loop is not self._loop:
             self._contend(loop)
         turn = _Turn(loop, now := self._clock(), timeout)
-        if self._waiting and not self._waiting.has_items_of(caller.tenant):
+        if self._waiting.push(caller, turn, line, at_front):
             self._hurried_until = now + _HURRIED_SECONDS
-        self._waiting.push(caller, turn, line, at_front)
         return turn
 
     def _contend(self, loop: asyncio.AbstractEventLoop) -> None:
