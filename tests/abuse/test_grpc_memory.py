@@ -15,7 +15,7 @@ from tensorpier.protocol import accelerator_pb, inference_pb
 from tests.abuse.capped import INFER, MAX_REQUEST, ROOM, RUDE, SETTINGS, CappedServer, infer_message, memory, refusal_of
 from tests.abuse.test_requests import INVALID, TOO_LARGE, field
 from tests.support.keyed_server import MIB, key_of
-from tests.support.server import Server, wait_until
+from tests.support.server import USERS_ENVIRONMENT, Server, wait_until
 
 STREAM = INFER.replace("ModelInfer", "ModelStreamInfer")
 ACCELERATOR = "/tensorpier.v1.Accelerator/"
@@ -181,8 +181,9 @@ def test_other_fields_are_counted_before_they_are_parsed(capped, path, message, 
 
 
 @slow
-def test_the_tenant_with_most_connections_loses_its_own(tmp_path):
-    with CappedServer(tmp_path, descriptors="-n 512", frontends=1) as server, contextlib.ExitStack() as kept:
+def test_the_tenant_with_most_connections_loses_its_own(tmp_path, monkeypatch):
+    monkeypatch.setitem(USERS_ENVIRONMENT, "TENSORPIER_FRONTENDS", "1")  # each has a limit of its own
+    with CappedServer(tmp_path, descriptors="-n 512") as server, contextlib.ExitStack() as kept:
         limit, lost = 512 * 3 // 8, []
         kept.enter_context(idle_stream(kept.enter_context(server.channel()), POLITE))
         for _ in range(limit + 100):
