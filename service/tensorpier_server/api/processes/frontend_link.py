@@ -212,9 +212,11 @@ class FrontEndLink(Link):
             arrays, unread = borrowed
             if unread:
                 await TURNS.run(caller, read_strings(unread), context, in_order=True)
-            await TURNS.run(caller, run(call, arrays, context), context, in_order=True)
+            await TURNS.run(caller, run(call, arrays, context), context, not isinstance(call, messages.Infer))
         except Exception as failure:
-            self._fail(call.id, to_client_error(failure))
+            self._fail(call.id, error := to_client_error(failure))
+            if error.cause is Cause.TIMEOUT and context is not None and context.timeout:
+                TURNS.missed(caller, context.timeout)
 
     async def _infer(self, call: messages.Infer, inputs: _Arrays, context: RequestContext) -> None:
         self._tenant(call.context.tenant)
