@@ -177,3 +177,28 @@ def test_connections_spread_over_the_front_ends():
             assert connection.recv(4096)
         for frontend in server.frontends():
             assert sum(each.laddr.port == server.ports["http"] for each in frontend.connections()) > 10
+
+
+def test_http_1_0_keeps_its_connection_if_it_asks(server):
+    infer = post(7, "Connection: Keep-Alive").replace(b"HTTP/1.1", b"HTTP/1.0")
+    get = b"GET %b HTTP/1.0\r\nConnection: Keep-Alive\r\n\r\n"
+    replies = replies_to(server, 2 * infer, get % b"/v2", get % b"/absent", b"GET /v2 HTTP/1.0\r\n\r\n")
+    assert codes(replies) == ["200", "200", "200", "404", "200"]
+    assert re.findall(r"connection: (\S+)", replies) == [*["keep-alive"] * 4, "close"]
+
+
+def test_a_connection_keeps_nothing_of_the_requests_that_failed(server):
+    def megabytes():
+        return sum(process.memory_info().rss for process in server.serving()) >> 20
+
+    before = megabytes()
+    with connect(server) as connection:
+        for _ in range(600):
+            connection.sendall(b"GET /v2/models/absent HTTP/1.1\r\nCookie: %b\r\n\r\n" % (b"x" * 60_000))
+            assert codes(connection.recv(65536).decode()) == ["404"]
+        assert megabytes() - before < 16
+
+
+@pytest.mark.parametrize("line", [b"CONNECT localhost:1", b"GET http://localhost"])
+def test_a_target_without_a_path(server, line):
+    assert "no valid path" in replies_to(server, line + b" HTTP/1.1\r\n\r\n")

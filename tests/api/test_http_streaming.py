@@ -78,7 +78,7 @@ def test_a_route_streams_and_reads_its_query(streaming):
     reply = streaming.http("GET", "/lines?count=3")
     assert reply.body == b"0\n1\n2\n"
     assert (reply.headers["transfer-encoding"], reply.headers["odla-status"]) == ("chunked", "ODLA_SUCCESS")
-    assert reply_to(streaming, b"GET /lines?count=3 HTTP/1.0\r\n\r\n")[1] == b"0\n1\n2\n"
+    assert reply_to(streaming, b"GET /lines?count=3 HTTP/1.0\r\nConnection: keep-alive\r\n\r\n")[1] == b"0\n1\n2\n"
 
 
 def test_a_stream_that_fails_does_not_look_whole(streaming):

@@ -39,6 +39,7 @@ class Head(msgspec.Struct, gc=False):
     model: str = ""
     op: str = ""
     is_probe: bool = False
+    is_http_1_0: bool = False  # or any other version that is not 1.1
     json_bytes: int | None = None  # where the binary part of the body begins, if that is to be staged
     stage: Callable[[int], memoryview] | None = None
 
@@ -54,6 +55,7 @@ class Request:
     staged: memoryview | None = None
     unfilled: memoryview | None = None  # the rest of `staged`
     refusal: OdlaError | None = None
+    has_reply = False  # whether one has begun
     _arrived = 0
     _pieces: io.BytesIO | None = None
 

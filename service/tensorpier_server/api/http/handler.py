@@ -42,6 +42,7 @@ class HttpHandler:
         size = int(headers.get(b"content-length", b"").lstrip(b"0") or 0)  # the parser bounds it, but not its zeros
         request_id = headers.get(_REQUEST_ID, b"").decode("latin-1")
         head = Head(scope["method"], path, headers, size, client, request_id, route := ROUTE.fullmatch(path))
+        head.is_http_1_0 = scope["http_version"] != "1.1"
         if route is None:
             head.is_probe = path in control_routes.PROBE_PATHS
             return head

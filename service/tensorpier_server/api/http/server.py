@@ -17,8 +17,9 @@ from tensorpier_server.api.connection_limits import (
     largest_crowd,
     most_connections,
 )
-from tensorpier_server.api.http.connection import NEWCOMER, Connection
+from tensorpier_server.api.http.connection import Connection
 from tensorpier_server.api.http.handler import HttpHandler
+from tensorpier_server.api.http.request_reader import NEWCOMER
 from tensorpier_server.api.tls import Tls
 from tensorpier_server.tenants.tenant import NOBODY
 from tensorpier_server.tenants.turns import TURNS, next_turn
