@@ -15,7 +15,7 @@ VALUES = st.recursive(
     st.floats() | st.text('aNI-,:"\\[]', max_size=5) | st.sampled_from(["NaN", '"Infinity', "-Infinity\\"]),
     lambda inner: st.lists(inner, max_size=5) | st.dictionaries(st.just("NaN"), inner),
 )
-MANY = b"[%b0]" % (b"0," * 2**17)
+MANY = b"[%b0]" % (b"0," * 2**19)
 
 
 def assert_read_as_python_does(value):
@@ -87,10 +87,22 @@ def test_any_long_json_is_read_in_many_turns(make):
         (b',"id":"%b"' % (b"a" * 3 * LONG), "bytes outside"),
         (b',"inputs":[{"data":[{}]}]', "holds an object"),
         (b',"inputs":[{"data":}]', "not valid JSON"),
-        (b',"inputs":[]', "twice"),
+        (b',"inputs":[{"data":[1,,]}],"inputs":[]', "not valid JSON"),
     ],
     ids=range(5),
 )
 def test_what_a_long_json_may_not_hold(rest, phrase):
     with pytest.raises(OdlaError, match=phrase):
         decode_body(one_input(b"INT8", 1, b"[1]", rest + b" " * 70_000), b"", bodies.InferRequest, True)
+
+
+def test_the_last_of_a_repeated_key_counts_in_a_long_json_too():
+    text = one_input(b"INT8", 1, b'[NaN],"data":[2]', b" " * 70_000)
+    assert decode_body(text, b"", bodies.InferRequest, True)[1][0][1].tolist() == [2]
+
+
+def test_values_that_are_only_scanned_may_be_more_than_those_that_are_decoded():
+    many = b"[%b0]" % (b"0," * 2**17)
+    assert bytes(parse(b'{"computation":%b}' % many, bodies.CreateRequest).computation) == many
+    with pytest.raises(OdlaError, match="131072 known keys and values"):
+        parse(b'{"computation":0,"constants":[{"shape":%b}]}' % many, bodies.CreateRequest)

@@ -39,6 +39,13 @@ def test_strings_survive_json_wherever_they_are_cut(strings, escaped, size):
     assert json.loads(encode_tensor(array)) == strings
 
 
+def test_a_quoted_number_may_be_cut_after_any_white_space():
+    with in_pieces_of(40):
+        for spaces in range(80):
+            text = b'[1,%b2%b,%b"NaN"]' % (b" " * 10, b" " * 9, b" " * spaces)
+            np.testing.assert_array_equal(decode_tensor("x", ElementType.FP32, [3], text), [1, 2, np.nan])
+
+
 def test_long_strings_are_written_in_short_pieces():
     strings = ["", "😀\0" * 100_001, *["ab"] * 5000, "€" * 50_000, "z"]
     pieces = list(json_tensors.encode("x", np.array([string.encode() for string in strings], object)))

@@ -12,6 +12,7 @@ from tensorpier.protocol.tensors import Buffer
 from tensorpier_server.api import rules
 from tensorpier_server.api.http import json_text
 from tensorpier_server.registry.upload_files import require_few
+from tensorpier_server.tenants.turns import next_turn
 
 _Body = TypeVar("_Body")
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -24,7 +25,7 @@ _Figures = Annotated[
 ]
 
 _PARSED_AT_ONCE_BYTES = 64 * 1024
-_SHORT_BULK_BYTES = 64
+_SHORT_BULK_BYTES = 256
 FILE = "file:"  # the start of a load's parameter that holds a file
 
 
@@ -233,7 +234,7 @@ async def parse(text: Buffer, kind: type[_Body]) -> _Body:
     """Decode a request's JSON as `kind`. Tensors' `data` and a load's files stay text, which may be unchecked."""
     if len(text) <= _PARSED_AT_ONCE_BYTES:
         return _decode(json_text.as_strict_json(bytes(text)), kind)
-    outline = json_text.Outline(partial(_is_bulk, kind), partial(_is_ignored, kind))
+    outline = json_text.Outline(partial(_is_bulk, kind), partial(_is_ignored, kind), _is_raw)
     await outline.read(memoryview(text))
     body: Any = _decode(outline.text, kind)
     unused = dict(enumerate(outline.bulk))
@@ -251,8 +252,10 @@ async def parse(text: Buffer, kind: type[_Body]) -> _Body:
     elif kind is LoadRequest and body.parameters:
         require_few(body.parameters)
         body.parameters |= {key: restored(index) for key, index in body.parameters.items() if key.startswith(FILE)}
-    if unused:  # nothing would check them
-        raise Cause.BAD_REQUEST.error("the request is malformed: it gives a tensor's data, or a file, twice")
+    json_text.require_short(sum(map(len, unused.values())))
+    for overridden in unused.values():  # by a repeated key, so nothing else checks that it is JSON
+        _decode(json_text.as_strict_json(bytes(overridden)), Raw)
+        await next_turn()
     return cast(_Body, body)
 
 
@@ -276,6 +279,10 @@ def _is_bulk(kind: type, path: json_text.Path) -> bool:
     if kind is LoadRequest:
         return len(path) == 2 and path[0] == "parameters" and (path[1] or "").startswith(FILE)
     return path == [_TENSORS_KEY.get(kind, 0), None, "data"]
+
+
+def _is_raw(path: json_text.Path) -> bool:
+    return path[0] == "computation"
 
 
 def _is_ignored(kind: Any, path: json_text.Path) -> bool:

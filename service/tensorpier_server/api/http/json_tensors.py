@@ -199,7 +199,7 @@ async def _runs(text: memoryview) -> AsyncIterator[tuple[bytes, bytes, io.BytesI
         if (end := mask.rfind(b",")) >= 0:
             yield run[:end], mask[:end], begun
             run, mask, begun = run[end + 1 :], mask[end + 1 :], None
-        elif len(run) > json_text.PIECE_BYTES and mask.count(b'"') == 1:
+        elif mask.count(b'"') == 1 and len(run) - mask.index(b'"') > json_text.PIECE_BYTES:
             inside, begun = mask.index(b'"') + 1, begun or io.BytesIO()
             begun.write(msgspec.json.decode(b'"%b"' % run[inside:]).encode())
             run, mask = run[:inside], mask[:inside]

@@ -17,12 +17,14 @@ from tensorpier_server.tenants.turns import next_turn
 
 # The keys that lead to a value, with None for each array on the way.
 Path: TypeAlias = Sequence[str | None]
+_PathTest: TypeAlias = Callable[[Path], bool]
 
 PIECE_BYTES = 32 * 1024
 _FIRST_PIECE_BYTES = 512  # they double from here, so that a short value costs little
 # These bound the one step in which an outline is parsed.
 _MOST_OUTLINE_BYTES = 4 * 1024 * 1024
-_MOST_VALUES = 1 << 17
+_MOST_VALUES = 1 << 19
+_MOST_DECODED = 1 << 17  # keys and values that become Python objects
 _LONG_NUMBER = b"0" * 400  # more digits than any float has; their cost is quadratic
 _DEEPEST = 1000
 _DEEPEST_KEY = 3  # that a path needs to name
@@ -79,19 +81,27 @@ def too_deep() -> OdlaError:
     return Cause.BAD_REQUEST.error("the request's JSON is nested too deeply")
 
 
+def require_short(size: int) -> None:
+    """Bound the bytes that are parsed in one step."""
+    if size > _MOST_OUTLINE_BYTES:
+        raise Cause.TOO_LARGE.error(f"the request's JSON is over {_MOST_OUTLINE_BYTES} bytes outside its tensors' data")
+
+
 class Outline:
     """A long JSON text, cut down to what can be parsed in one step.
 
     Each value at a path that `is_bulk` is replaced by its index in `bulk`, unchecked. Long runs of white space are left
-    out, and so is most of a long string at a path that `is_ignored`.
+    out, and so is most of a long string at a path that `is_ignored`. The parser only scans what is ignored or `is_raw`,
+    so that may hold more values.
     """
 
-    def __init__(self, is_bulk: Callable[[Path], bool], is_ignored: Callable[[Path], bool]) -> None:
+    def __init__(self, is_bulk: _PathTest, is_ignored: _PathTest, is_raw: _PathTest) -> None:
         self.text = bytearray()
         self.bulk: list[memoryview] = []
-        self._is_bulk, self._is_ignored = is_bulk, is_ignored
+        self._is_bulk, self._is_ignored, self._is_raw = is_bulk, is_ignored, is_raw
         self._path: list[str | None] = []
-        self._value_start = self._values = self._tokens = 0
+        self._value_start = self._commas = self._decoded = self._tokens = 0
+        self._is_in_decoded = True
 
     async def read(self, source: memoryview) -> None:
         start: int | None = 0
@@ -127,10 +137,7 @@ class Outline:
             elif is_whole and mask.count(0) == len(mask):
                 return
         self.text += edited(text, mask, quote_non_finite) if b"N" in mask or b"I" in mask else text
-        if len(self.text) > _MOST_OUTLINE_BYTES:
-            raise Cause.TOO_LARGE.error(
-                f"the request's JSON is over {_MOST_OUTLINE_BYTES} bytes outside its tensors' data"
-            )
+        require_short(len(self.text))
 
     def _follow(self, token: bytes) -> bool:
         """Copy a bracket, comma or colon, and follow the path. Returns whether a bulk value comes next."""
@@ -145,15 +152,16 @@ class Outline:
                 with contextlib.suppress(ValueError, msgspec.DecodeError):  # the parser will report it
                     path[-1] = msgspec.json.decode(self.text[self._value_start :], type=str)
                 is_bulk = self._is_bulk(path)
+                self._is_in_decoded = not (self._is_raw(path) or self._is_ignored(path))
         self.text += token
         self._value_start = len(self.text)
-        self._values += token not in b"]}"
+        self._commas += token == b","
+        self._decoded += self._is_in_decoded and token not in b"]}"
         if len(path) > _DEEPEST:
             raise too_deep()
-        if self._values > _MOST_VALUES:
-            raise Cause.TOO_LARGE.error(
-                f"the request's JSON has over {_MOST_VALUES} keys and values outside its tensors' data"
-            )
+        if self._commas >= _MOST_VALUES or self._decoded > _MOST_DECODED:
+            most = f"{_MOST_DECODED} known keys and" if self._decoded > _MOST_DECODED else _MOST_VALUES
+            raise Cause.TOO_LARGE.error(f"the request's JSON has over {most} values outside its tensors' data")
         return is_bulk
 
 
