@@ -3,6 +3,8 @@
 import http.client
 import inspect
 import json
+import resource
+import select
 import signal
 import socket
 import subprocess
@@ -14,18 +16,21 @@ import psutil
 import pytest
 import tritonclient.grpc
 
-from tensorpier_server.api.processes.pool import count_frontends
+from tensorpier import OdlaStatus
+from tensorpier_server.api.ports import Ports
+from tensorpier_server.api.processes.pool import MODULE, count_frontends
 from tensorpier_server.api.processes.proxies import EngineProxy
 from tensorpier_server.api.regions import Regions
 from tensorpier_server.engine.admin import Admin
 from tensorpier_server.engine.engine import Engine
+from tensorpier_server.settings import Settings, SettingsError
 from tests.api.test_tls import is_served
 from tests.support import onnx_models
 from tests.support.arrays import assert_same_bits, floats
 from tests.support.certificates import Authority
-from tests.support.keyed_server import MIB, KeyedServer, key_of, usage
+from tests.support.keyed_server import MIB, KeyedServer, key_of, refusal, usage
 from tests.support.metrics import Growth, Metrics
-from tests.support.server import COMMAND, USERS_ENVIRONMENT, Server, is_gone, wait_until
+from tests.support.server import COMMAND, FREE_PORTS, USERS_ENVIRONMENT, Server, is_gone, wait_until
 from tests.support.shared_objects import SharedObject
 
 GIB = 1024 * MIB
@@ -147,6 +152,28 @@ def test_a_second_server_cannot_join_the_grpc_port(trio):
     assert (ended.returncode, "(grpc_port): Address already in use" in ended.stderr) == (1, True)
 
 
+def test_nor_can_one_that_starts_before_any_front_end_listens():
+    first = Ports.bind(Settings(http_port=0, grpc_port=0))
+    with first.http, first.grpc, pytest.raises(SettingsError, match=r"\(grpc_port\): Address already in use"):
+        Ports.bind(Settings(http_port=0, grpc_port=first.grpc.getsockname()[1]))
+
+
+def test_the_server_is_not_live_while_its_engine_hangs(trio, pinned):
+    engine = psutil.Process(trio.process.pid)
+    with tritonclient.grpc.InferenceServerClient(trio.address("grpc")) as client:
+        assert client.is_server_live()
+        engine.suspend()
+        try:
+            wait_until(lambda: engine.status() == psutil.STATUS_STOPPED)
+            pinned[0].begin("GET", "/v2/health/live")
+            with pytest.raises(tritonclient.grpc.InferenceServerException, match="DEADLINE_EXCEEDED"):
+                client.is_server_live(client_timeout=0.2)
+            assert not select.select([pinned[0].sock], [], [], 0)[0]
+        finally:
+            engine.resume()
+    assert pinned[0].finish() == (200, {"live": True})
+
+
 def test_accounts_and_metrics_count_what_any_has_answered(trio, pinned):
     growth, before = Growth(trio), usage(trio.tenant("a"))["requests"]
     for count, connection in enumerate(pinned * 3, 1):
@@ -181,9 +208,9 @@ def test_a_region_is_the_same_in_all(pinned):
         assert codes_and_data() == [404] * 3
 
 
-def promise(connection, size, tenant="a"):
+def promise(connection, size, tenant="a", path="/v2/models/echo/infer"):
     """Send only the headers of a request of this size."""
-    connection.putrequest("POST", "/v2/models/echo/infer")
+    connection.putrequest("POST", path)
     connection.putheader("authorization", f"Bearer {key_of(tenant)}")
     connection.putheader("content-length", size)
     connection.endheaders()
@@ -269,6 +296,54 @@ def test_sigterm_to_one_lets_it_finish_its_requests(tmp_path):
 
 
 @pytest.mark.slow
+def test_sigterm_to_all_of_them_and_the_engine_is_one_drain(tmp_path):
+    with start(tmp_path, drain_delay_seconds=2) as server, ExitStack() as stack:
+        pinned = pin_all(server, stack)
+        for process in (*server.frontends(), server.process):
+            process.terminate()
+        wait_until(lambda: pinned[0].call("GET", "/v2/health/ready")[0] == 503)
+        assert [connection.call("POST", "/v2/models/echo/infer", ONE)[0] for connection in pinned] == [200] * 3
+        assert server.process.wait(30) == 0
+        assert "starting another" not in server.log()
+
+
+@pytest.mark.slow
+def test_one_that_is_killed_while_the_server_starts_is_replaced():
+    def frontends():
+        return [child for child in psutil.Process(process.pid).children() if MODULE in child.cmdline()]
+
+    options = {"env": USERS_ENVIRONMENT | FREE_PORTS, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*COMMAND, "--frontends", "2"], **options) as process:
+        try:
+            wait_until(frontends)[0].terminate()
+            assert any("curl" in line for line in process.stdout)
+        finally:
+            process.terminate()
+        assert process.wait(30) == 0
+
+
+@pytest.mark.slow
+def test_an_engine_without_address_space_fails_the_request_and_not_its_front_end(tmp_path):
+    array, unlimited = floats(MIB), resource.getrlimit(resource.RLIMIT_AS)
+    with start(tmp_path) as server, server.tenant("a", "http", shared_memory=False, retries=0) as pier:
+        (engine := psutil.Process(server.process.pid)).rlimit(
+            resource.RLIMIT_AS, (engine.memory_info().vms + 100 * MIB, unlimited[1])
+        )
+        assert "cannot map" in refusal(OdlaStatus.RECOVERABLE_ERR, pier.infer, "echo", {"x": array})
+        engine.rlimit(resource.RLIMIT_AS, unlimited)
+        assert_same_bits(pier.infer("echo", {"x": array})["y"], array)
+        assert Metrics(server).total("frontend_restarts_total") == 0
+
+
+@pytest.mark.slow
+def test_large_requests_pass_under_a_limit_on_the_size_of_files(tmp_path):
+    onnx_models.save(onnx_models.identity(), tmp_path / "echo.onnx")
+    limited, array = ("prlimit", f"--fsize={8 * GIB}", *COMMAND), floats(20 * MIB)  # over a front end's first block
+    with Server("--models", tmp_path, "--frontends", 3, command=limited) as server:
+        assert_same_bits(server.client("http", shared_memory=False).infer("echo", {"x": array})["y"], array)
+
+
+@pytest.mark.slow
 def test_one_that_hangs_holds_up_nobody_and_is_replaced(tmp_path):
     with start(tmp_path) as server:
         (stuck := server.frontends()[0]).suspend()
@@ -293,6 +368,19 @@ def test_a_reload_reaches_all_before_it_is_announced_and_later_ones_too(tmp_path
         (victim := server.frontends()[0]).kill()
         wait_until_replaced(server, victim)
         assert codes() == [401, 200] * 3
+
+
+@pytest.mark.slow
+def test_a_put_whose_tenant_is_removed_while_it_arrives_is_refused_for_its_key(tmp_path):
+    body, config = json.dumps(ONE).encode().ljust(MIB), tmp_path / "config.toml"
+    with start(tmp_path) as server, closing(Pinned(server, server.frontends()[0])) as connection:
+        promise(connection, MIB, "b", "/v1/tensors")
+        wait_until(lambda: Metrics(server).total("bytes_in_flight") == MIB)
+        config.write_text(config.read_text().replace('."b"]', '."c"]').replace(key_of("b"), key_of("c")))
+        server.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: "the config is reloaded" in server.log())
+        connection.send(body)
+        assert connection.finish()[0] == 401
 
 
 @pytest.mark.slow

@@ -171,7 +171,8 @@ def test_crashes_and_the_quarantine_show_everywhere(watched):
     assert grown("worker_restarts_total", device="cpu") == grown("faults_total", kind="worker_death") >= 3
     assert grown("tenant_quarantines", tenant="search") == 1
     (quarantine,) = entries(watched, fault="quarantine")
-    assert entries(watched, request_id=quarantine["request_id"], status="ODLA_PARTITION_RESET", level="ERROR")
+    line = {"request_id": quarantine["request_id"], "status": "ODLA_PARTITION_RESET", "level": "ERROR"}
+    wait_until(lambda: entries(watched, **line))
     with watched.tenant(MARKUP) as bystander:
         assert {fault["kind"] for fault in bystander.overview()["faults"]} == {"worker_death"}
 

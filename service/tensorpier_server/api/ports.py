@@ -1,5 +1,6 @@
 """The server's two ports. They are bound once, however many front ends serve them."""
 
+import errno
 import socket
 from typing import NamedTuple, Self
 
@@ -25,7 +26,9 @@ class Ports(NamedTuple):
         http.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # its connections inherit it
         http.listen(_BACKLOG)
         # It takes the address that HTTP got, as a name could resolve differently in gRPC.
-        return cls(http, _bound("gRPC", http.getsockname()[0], settings.grpc_port))
+        grpc = _bound("gRPC", http.getsockname()[0], settings.grpc_port)
+        _lock(grpc)
+        return cls(http, grpc)
 
     def addresses(self) -> tuple[str, str]:
         http, grpc = (join_address(*each.getsockname()[:2]) for each in self)
@@ -41,7 +44,26 @@ def _bound(protocol: str, host: str, port: int) -> socket.socket:
     try:
         bound.bind((host, port))
     except OSError as failure:
-        raise SettingsError(
-            f"cannot listen for {protocol} on {host} port {port} ({protocol.lower()}_port): {failure.strerror}"
-        ) from None
+        raise _cannot_listen(protocol, host, port, failure) from None
     return bound
+
+
+def _lock(grpc: socket.socket) -> None:
+    """Keep other servers off the port until this process ends, or two that start together would share it.
+
+    The lock is the name of an abstract Unix socket, which has the same scope as a port.
+    """
+    host, port = grpc.getsockname()[:2]
+    try:
+        with socket.socket(socket.AF_UNIX) as lock:
+            lock.bind(f"\0tensorpier-grpc-{host}-{port}")
+            lock.detach()
+    except OSError as failure:
+        if failure.errno == errno.EADDRINUSE:  # any other comes from a sandbox that forbids such sockets
+            raise _cannot_listen("gRPC", host, port, failure) from None
+
+
+def _cannot_listen(protocol: str, host: str, port: int, failure: OSError) -> SettingsError:
+    return SettingsError(
+        f"cannot listen for {protocol} on {host} port {port} ({protocol.lower()}_port): {failure.strerror}"
+    )

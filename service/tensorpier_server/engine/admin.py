@@ -92,6 +92,13 @@ class Admin:
         for fail in (self._drain.fail_waits, self._state.scheduler.fail_all):
             fail(Cause.UNAVAILABLE, "the server shut down before this request finished")
 
+    async def is_live(self) -> bool:
+        """A front end in another process asks, so that a liveness probe fails if the engine has hung."""
+        return True
+
+    async def is_leaving(self) -> bool:
+        return self.leaving
+
     async def readiness(self) -> Readiness:
         return Readiness(not self._why_not_ready(), self._drain.draining)
 

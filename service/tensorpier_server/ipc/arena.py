@@ -10,6 +10,7 @@ import itertools
 import math
 import mmap
 import os
+import resource
 import threading
 import weakref
 from bisect import bisect_left
@@ -31,8 +32,8 @@ COPIED_ON_LOOP_BYTES = 256 * 1024
 SEGMENT_BYTES = 256 * 1024 * 1024
 # Fresh pages cost several times more than filling them does, so a smaller block keeps its own until the next `trim`.
 _FREED_AT_ONCE_BYTES = 128 * 1024 * 1024
-# The file is sparse, so each share has a range of it that is larger than any memory.
-_SHARE_BYTES = 1 << 40
+# The file is sparse, so it is divided into ranges that are larger than any memory, unless `ulimit -f` forbids it.
+_LARGEST_FILE_BYTES, _LARGEST_RANGE_BYTES = 1 << 50, 1 << 40
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
 
@@ -46,6 +47,11 @@ class Place(Struct, array_like=True, frozen=True, gc=False):
 
 def create_file() -> int:
     return os.memfd_create("tensorpier")
+
+
+def _largest_file() -> int:
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    return _LARGEST_FILE_BYTES if limit == resource.RLIM_INFINITY else min(limit, _LARGEST_FILE_BYTES)
 
 
 class Mapping(mmap.mmap):
@@ -89,6 +95,7 @@ class Share(NamedTuple):
     block_bytes: int
     block_is_pinned: bool
     range_start: int
+    range_bytes: int
 
 
 class _Segment:
@@ -164,6 +171,8 @@ class Arena:
         self.descriptor = descriptor
         self._inode = os.fstat(descriptor).st_ino
         self._end = 0 if share is None else share.range_start  # of its segments, in the file
+        self._file_limit = _largest_file()
+        self._limit = self._file_limit if share is None else share.range_start + share.range_bytes  # of its segments
         self._ranges_lent: set[int] = set()
         self._pinned = pinned
         self._segments: list[_Segment] = []
@@ -215,15 +224,22 @@ class Arena:
         is_whole = staged is not None and staged.nbytes == array.nbytes  # a part would keep the rest allocated
         return array if is_whole and array.flags.c_contiguous else self.copy(array, lasting=True)
 
-    def lend(self, block_bytes: int) -> tuple[Share, "ArenaReader"]:
-        """A share for another process, and a reader of what that puts there. The share lasts as long as the reader."""
-        block_bytes -= block_bytes % mmap.PAGESIZE
+    def lend(self, sharers: int) -> tuple[Share, "ArenaReader"]:
+        """A share for one of so many processes, and a reader of what that puts there. It lasts as long as the reader.
+
+        The blocks divide the segment that a GPU's worker pins, and the ranges the second half of the file. Both leave
+        a part over, as a dead process's share may still be read when its successor needs one.
+        """
+        block_bytes = SEGMENT_BYTES // (sharers + 1) // mmap.PAGESIZE * mmap.PAGESIZE
+        half = max(1, self._file_limit // 2 // SEGMENT_BYTES)  # in segments
+        range_bytes = min(max(1, half // (sharers + 1)) * SEGMENT_BYTES, _LARGEST_RANGE_BYTES)
+        self._limit = max(half * SEGMENT_BYTES, self._end)
         block, reader = self.stage(block_bytes), ArenaReader(os.dup(self.descriptor))
         place = self.place_of(block)
         assert place is not None
-        start = next(start for start in itertools.count(_SHARE_BYTES, _SHARE_BYTES) if start not in self._ranges_lent)
+        start = next(start for start in itertools.count(self._limit, range_bytes) if start not in self._ranges_lent)
         self._ranges_lent.add(start)
-        share = Share(place, block_bytes, self._pinned and not place.segment, start)
+        share = Share(place, block_bytes, self._pinned and not place.segment, start, range_bytes)
         weakref.finalize(reader, self._take_back, share, block).atexit = False
         return share, reader
 
@@ -254,6 +270,8 @@ class Arena:
     def _grow(self, needed: int) -> None:
         offset = self._end
         size = max(SEGMENT_BYTES, 1 << (needed - 1).bit_length()) if offset else SEGMENT_BYTES
+        if offset + size > min(self._limit, self._file_limit):
+            raise MemoryError("shared memory is at the limit on a file's size (ulimit -f)")
         # Unlike a truncation, a write cannot shorten a file that another process has just made longer.
         os.pwrite(self.descriptor, b"\0", offset + size - 1)
         self._punch_hole(offset, size)
@@ -264,7 +282,7 @@ class Arena:
     def _take_back(self, share: Share, _block: Array) -> None:
         if not share.block_is_pinned:
             self._punch_hole(share.block.segment + share.block.offset, share.block_bytes)
-        self._punch_hole(share.range_start, _SHARE_BYTES)
+        self._punch_hole(share.range_start, share.range_bytes)
         self._ranges_lent.remove(share.range_start)
 
     def _punch_hole(self, offset: int, size: int) -> None:

@@ -54,7 +54,7 @@ class InferenceService:
         return {"ModelStreamInfer": StreamMethod(self._infer_on_stream, _refusal_on_stream)}
 
     async def _live(self, request: object, call: Call, context: RequestContext) -> pb.ServerLiveResponse:
-        return pb.ServerLiveResponse(live=True)
+        return pb.ServerLiveResponse(live=await self._admin.is_live())
 
     async def _ready(self, request: object, call: Call, context: RequestContext) -> pb.ServerReadyResponse:
         try:

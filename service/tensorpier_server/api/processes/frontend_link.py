@@ -146,12 +146,15 @@ class FrontEndLink(Link):
 
     def order(self, method: str, *arguments: object) -> asyncio.Future[None]:
         """Call a method of the front end's `Orders`. The future also ends, without an error, if the process does."""
+        return self.order_pickled(method, pickle.dumps(arguments))
+
+    def order_pickled(self, method: str, arguments: bytes) -> asyncio.Future[None]:
         obeyed = self._loop.create_future()
         if self.channel.closed.is_set():
             obeyed.set_result(None)
         else:
             self._orders[order_id := next(self._order_ids)] = obeyed
-            self.send(messages.Order(order_id, method, pickle.dumps(arguments)))
+            self.send(messages.Order(order_id, method, arguments))
         return obeyed
 
     def abandon(self) -> None:
@@ -188,7 +191,12 @@ class FrontEndLink(Link):
         self._start(call, caller, context, self._call)
 
     def _start(self, call: _Call, caller: Caller, context: RequestContext | None, run: _Run) -> None:
-        borrowed = self.borrow(call.tensors, call.loan, self._inputs)
+        try:
+            borrowed = self.borrow(call.tensors, call.loan, self._inputs)
+        except OSError as failure:  # out of address space or descriptors
+            error = Cause.UNAVAILABLE.error(f"the server cannot map the request's tensors: {failure.strerror}")
+            self.send(messages.Returned(call.id, None, [], 0, pickle.dumps(error)))
+            return
         task = self._loop.create_task(self._serve(call, caller, context, run, borrowed))
         self._running[call.id] = task, context
 
@@ -209,6 +217,8 @@ class FrontEndLink(Link):
         """The engine's loop is shared between tenants as a front end's is."""
         tracing.current.set(context)
         try:
+            if call.context is not None:
+                self._tenant(call.context.tenant)
             arrays, unread = borrowed
             if unread:
                 await TURNS.run(caller, read_strings(unread), context, in_order=True)
@@ -219,7 +229,6 @@ class FrontEndLink(Link):
                 TURNS.missed(caller, context.timeout)
 
     async def _infer(self, call: messages.Infer, inputs: _Arrays, context: RequestContext) -> None:
-        self._tenant(call.context.tenant)
         request = ModelRequest(call.model, call.version, inputs, call.outputs)
         on_earlier = partial(self._respond, call.id) if call.streams else None
         response = await self._services.engine.infer(request, context, on_earlier)

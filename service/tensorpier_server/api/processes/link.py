@@ -73,8 +73,15 @@ class Link:
         return packed, first
 
     def borrow(self, tensors: Sequence[PackedTensor], loan: int, reader: SharedMemoryReader) -> Borrowed:
+        """If they cannot be mapped, the sender gets all of them back."""
         lent: list[Array] = []
-        borrowed = borrow(tensors, reader, lent.append)
+        try:
+            borrowed = borrow(tensors, reader, lent.append)
+        except OSError:
+            shared = [part for tensor in tensors for part in tensor.laid_out or [tensor] if part.place is not None]
+            for number in range(loan, loan + len(shared)):
+                self.send(messages.Release(number))
+            raise
         if lent:
             for number, array in enumerate(lent, loan):
                 weakref.finalize(array, self.send_from_any_thread, messages.Release(number), reader).atexit = False

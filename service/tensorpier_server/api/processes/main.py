@@ -7,7 +7,8 @@ import pickle
 import signal
 import socket
 import sys
-from typing import cast
+from collections.abc import Coroutine
+from typing import Any, cast
 
 import uvloop
 
@@ -26,6 +27,9 @@ from tensorpier_server.ipc.arena import Arena
 from tensorpier_server.settings import SettingsError
 from tensorpier_server.tenants.tally import Tallies
 
+# A signal that is sent to all of the server's processes reaches them within this time of each other.
+_SIGNAL_SPREAD_SECONDS = 0.2
+
 log = logging.getLogger("tensorpier_server.frontend")
 
 
@@ -33,7 +37,7 @@ class Orders:
     """What the engine can tell a front end's process to do. `open` comes first."""
 
     def __init__(self, descriptors: socket.socket) -> None:
-        self.link = EngineLink(descriptors, self._obey)
+        self.link = EngineLink(descriptors, lambda order: self._start(self._carry_out(order)))
         self._tasks: set[asyncio.Task[None]] = set()
         self._closing: asyncio.Task[None] | None = None
 
@@ -41,14 +45,15 @@ class Orders:
         link, config = self.link, setup.config
         link.arena = Arena(setup.arena, share=setup.share)
         self._engine = EngineProxy(link, config, Tallies(setup.tallies, setup.column))
-        self._regions = RegionsProxy(link)
+        self._admin, self._regions = cast(Admin, AdminProxy(link)), RegionsProxy(link)
         self._tls = config.pem and Tls(Certificates.of(config.pem))
         ports = Ports(*(socket.socket(fileno=descriptor) for descriptor in setup.ports))
-        proxies = cast(Engine, self._engine), cast(Admin, AdminProxy(link)), cast(Regions, self._regions)
+        proxies = cast(Engine, self._engine), self._admin, cast(Regions, self._regions)
         self._frontend = FrontEnd(*proxies, ports, self._tls, shared=True)
         freeze_heap()
         await self._frontend.open()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._leave)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, lambda: self._start(self._leave()))
 
     async def configure(self, config: messages.Config) -> None:
         self._engine.configure(config)
@@ -73,12 +78,18 @@ class Orders:
         self._closing = self._closing or asyncio.create_task(self._frontend.close(seconds))
         return self._closing
 
-    def _leave(self) -> None:
-        """After a SIGTERM of its own, it finishes the requests that it has. The engine then starts another."""
-        self._begin_closing(self._engine.settings.drain_seconds).add_done_callback(lambda _: self.link.close())
+    async def _leave(self) -> None:
+        """After a SIGTERM, it finishes the requests that it has, and the engine starts another.
 
-    def _obey(self, order: messages.Order) -> None:
-        self._tasks.add(task := asyncio.create_task(self._carry_out(order)))
+        If the engine has had the signal too, the front end must serve the drain, and so waits for the order to close.
+        """
+        await asyncio.sleep(_SIGNAL_SPREAD_SECONDS)
+        if not await self._admin.is_leaving():
+            await self._begin_closing(self._engine.settings.drain_seconds)
+            self.link.close()
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.remove)
 
     async def _carry_out(self, order: messages.Order) -> None:

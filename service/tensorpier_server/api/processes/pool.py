@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import pickle
 import socket
 import subprocess
 import time
@@ -15,7 +16,6 @@ from tensorpier_server.api.processes.frontend_link import FrontEndLink, Services
 from tensorpier_server.api.processes.messages import Config, Setup
 from tensorpier_server.common.process_tuning import spawn
 from tensorpier_server.common.tracing import fault
-from tensorpier_server.ipc.arena import SEGMENT_BYTES
 from tensorpier_server.ipc.exits import interpret
 from tensorpier_server.settings import SettingsError
 from tensorpier_server.tenants.in_flight import BytesInFlight
@@ -33,6 +33,7 @@ _CHECKS_MISSED, _CHECKS_MISSED_AT_THE_START = 10, 120
 _STRAGGLER_SECONDS = 2.0
 # One that dies sooner has not really started.
 _SETTLED_SECONDS = 1.0
+_FIRST_TRIES = 3  # of each front end, before the server gives up its start
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.1, 10.0
 
 log = logging.getLogger(__name__)
@@ -92,14 +93,15 @@ class FrontEndPool:
 
     async def _order_all(self, method: str, *arguments: object) -> None:
         """One that is still starting gets the order too, but serves nobody before it has, so it is not waited for."""
-        orders = {link.order(method, *arguments): opened.done() for link, opened in self._links.items()}
+        pickled = pickle.dumps(arguments)  # once, as a config may have thousands of tenants
+        orders = {link.order_pickled(method, pickled): opened.done() for link, opened in self._links.items()}
         if awaited := [order for order, is_open in orders.items() if is_open]:
             await asyncio.wait(awaited, timeout=_STRAGGLER_SECONDS)
 
     async def _supervise(self, slot: int, first_up: asyncio.Future[None]) -> None:
-        backoff = 0.0
+        backoff, tries = 0.0, 0
         while not self._closing:
-            up_since = None
+            up_since, tries = None, tries + 1
             try:
                 async with self._started(slot) as (process, link):
                     await _while_it_answers(process, link, self._links[link], _CHECKS_MISSED_AT_THE_START)
@@ -113,9 +115,9 @@ class FrontEndPool:
                         await _while_it_answers(process, link, link.order("tidy"), _CHECKS_MISSED)
                         await _closed_within(link, _CHECK_SECONDS)
                 ending = f"front end {process.pid} ended ({interpret(process.returncode)[1]})"
-            except (OSError, SettingsError) as failure:
-                ending = f"a front end would not start: {failure}"
-            if not first_up.done():
+            except (OSError, MemoryError, SettingsError) as failure:
+                ending, tries = f"a front end would not start: {failure}", _FIRST_TRIES
+            if not first_up.done() and tries >= _FIRST_TRIES:
                 first_up.set_exception(SettingsError(ending))
                 return
             if not self._closing:
@@ -132,8 +134,7 @@ class FrontEndPool:
             columns = Tallies(self._tallies, own_column), Tallies(self._tallies, engines_column)
             for column in columns:
                 cleanup.callback(column.clear)
-            # The front ends divide the segment that a GPU's worker pins, and leave the engine a part as well.
-            share, inputs = arena.lend(SEGMENT_BYTES // (self._count + 1))
+            share, inputs = arena.lend(self._count)
             ours, theirs = socket.socketpair()
             our_descriptors, their_descriptors = socket.socketpair(type=socket.SOCK_SEQPACKET)
             cleanup.enter_context(our_descriptors).setblocking(False)

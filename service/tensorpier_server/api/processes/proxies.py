@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -102,11 +103,12 @@ class RegionsProxy(_Proxy):
     def __init__(self, link: EngineLink) -> None:
         super().__init__(link)
         self._found: dict[tuple[Hashable, str], Region] = {}
-        self._asking = asyncio.Lock()  # the socket for descriptors holds few
+        # The socket for descriptors holds few, so a tenant asks for one at a time.
+        self._asking: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
     async def find(self, caller: Caller, name: str) -> Region:
         if (region := self._found.get(key := (caller.principal, name))) is None:
-            async with self._asking:
+            async with self._asking.setdefault(caller.tenant, asyncio.Lock()):
                 found = self._found  # if `forget` comes meanwhile, the answer may be out of date
                 region = found[key] = found.get(key) or await self._link.call("regions", "find", caller, name)
         return region

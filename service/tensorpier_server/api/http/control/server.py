@@ -35,8 +35,8 @@ def add_server_routes(app: FastAPI, admin: Admin, passes: LocalPasses) -> None:
 
     @app.get("/v2/health/live", tags=["server"])
     async def live() -> Live:
-        """Succeeds whenever the server process responds."""
-        return {"live": True}
+        """Succeeds whenever the engine responds."""
+        return {"live": await admin.is_live()}
 
     @app.get("/v2/health/ready", tags=["server"])
     async def ready() -> Ready:
