@@ -67,12 +67,23 @@ def one_input(datatype, count, data, rest=b""):
         lambda: one_input(b"BYTES", LONG // 8, b'[%b""]' % (b'"[,]: ",' * (LONG // 8 - 1))),
         lambda: one_input(b"BYTES", 1, b'["%b"]' % (b"\\\\" * (LONG // 2))),
         lambda: one_input(b"INT8", 1, b"[%b1]" % (b" " * LONG)),
+        lambda: one_input(b"INT8", 1, b'[%b0],"data":1' % (b'NaN,"a",' * (LONG // 8))),
         lambda: one_input(b"INT8", 1, b"[1]", b" " * 3 * LONG),
         lambda: one_input(b"INT8", 1, b"[1]", b',"parameters":{"unknown":"%b"}' % (b"0" * 3 * LONG)),
         lambda: one_input(b"INT8", 1, b"[1]", b',"unknown":[%b0]' % (b"[]," * 30_000)),
         lambda: b'{"inputs":[%b]}' % b",".join([b'{"datatype":"INT8","shape":[1,1],"data":[[1]]}'] * 1024),
     ],
-    ids=["numbers", "strings", "a string", "space in data", "space", "a parameter", "tiny values", "inputs"],
+    ids=[
+        "numbers",
+        "strings",
+        "a string",
+        "space in data",
+        "data twice",
+        "space",
+        "a parameter",
+        "tiny values",
+        "inputs",
+    ],
 )
 def test_any_long_json_is_read_in_many_turns(make):
     (_, inputs), steps = steps_of(decoding(make(), b"", bodies.InferRequest, True))

@@ -254,8 +254,11 @@ async def parse(text: Buffer, kind: type[_Body]) -> _Body:
         body.parameters |= {key: restored(index) for key, index in body.parameters.items() if key.startswith(FILE)}
     json_text.require_short(sum(map(len, unused.values())))
     for overridden in unused.values():  # by a repeated key, so nothing else checks that it is JSON
-        _decode(json_text.as_strict_json(bytes(overridden)), Raw)
-        await next_turn()
+        strict = bytearray()
+        for _, piece, mask in json_text.pieces(overridden):
+            strict += json_text.edited(piece, mask, json_text.quote_non_finite)
+            await next_turn()
+        _decode(strict, Raw)
     return cast(_Body, body)
 
 
