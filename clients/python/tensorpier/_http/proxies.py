@@ -1,6 +1,8 @@
 """The forward proxy, if any, that the environment names for a server."""
 
 import base64
+import contextlib
+import ipaddress
 from dataclasses import dataclass, field
 from urllib.parse import unquote_to_bytes, urlsplit
 
@@ -30,6 +32,8 @@ def proxy_for(endpoint: Endpoint) -> Proxy | None:
     chosen = scheme if scheme in proxies else "all"
     if chosen not in proxies or proxy_bypass(endpoint.address) or proxy_bypass(endpoint.host):
         return None
+    if _is_in_a_range(endpoint.host, proxies.get("no", "")):
+        return None
     url, variable = proxies[chosen].strip(), f"{chosen.upper()}_PROXY"
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
@@ -47,3 +51,12 @@ def proxy_for(endpoint: Endpoint) -> Proxy | None:
         return Proxy(host, port, {})
     credentials = base64.b64encode(unquote_to_bytes(f"{parts.username}:{parts.password or ''}"))
     return Proxy(host, port, {"proxy-authorization": f"Basic {credentials.decode()}"})
+
+
+def _is_in_a_range(host: str, no_proxy: str) -> bool:
+    """urllib leaves out entries such as 10.0.0.0/8, which curl, requests and gRPC honour."""
+    for entry in no_proxy.split(","):
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip(), strict=False):
+                return True
+    return False
