@@ -173,11 +173,12 @@ def test_grpc_replies_that_are_never_read(capped, keep):
 
 @slow
 def test_large_messages_that_together_are_larger_than_the_cap(capped, keep):
-    """Each stops a byte short, so the library holds it and never hands it over. Flow control holds most back."""
+    """Each stops a byte short, so the library holds it and never hands it over."""
     opening = half_a_call(INFER, RUDE, MAX_REQUEST)
     senders = [Sender(keep(capped.connect("grpc", opening))) for _ in range(ROOM // MAX_REQUEST + 10)]
-    unsent = [sender.send(MAX_REQUEST - 1) for sender in senders]
-    assert 0 < unsent.count(0) < len(senders) / 2
+    for sender in senders:
+        sender.send(MAX_REQUEST - 1)
+    wait_until(lambda: any(b"max_bytes_in_flight" in sender.hear() for sender in senders))
 
 
 @slow
@@ -213,6 +214,12 @@ class Sender:
             else:
                 break
         return size
+
+    def hear(self):
+        """The headers that the server has sent so far."""
+        while select.select([self._connection], [], [], 0)[0] and self._connection.recv(1, socket.MSG_PEEK):
+            self._read_frame()
+        return self.said
 
     def wait_for_reply(self):
         """For its status, or the start of a large message. It makes no room for more."""

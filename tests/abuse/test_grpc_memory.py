@@ -10,9 +10,9 @@ import grpc
 import numpy as np
 import pytest
 
-from benchmarks.raw_clients import GrpcConnection, connect, grpc_headers
+from benchmarks.raw_clients import GrpcConnection, connect, grpc_headers, grpc_message
 from tensorpier.protocol import accelerator_pb, inference_pb
-from tests.abuse.capped import INFER, MAX_REQUEST, ROOM, RUDE, SETTINGS, CappedServer, infer_message, memory, refusal_of
+from tests.abuse.capped import HEALTH, INFER, MAX_REQUEST, ROOM, RUDE, SETTINGS, CappedServer, infer_message, memory, refusal_of
 from tests.abuse.test_requests import INVALID, TOO_LARGE, field
 from tests.support.keyed_server import MIB, key_of
 from tests.support.server import USERS_ENVIRONMENT, Server, wait_until
@@ -103,6 +103,65 @@ def test_idle_streams_do_not_keep_their_own_tenant_from_being_read(capped):
         for _ in range(20):
             streams.enter_context(idle_stream(channel, RUDE))
         assert channel.unary_unary(INFER)(infer_message(MIB), metadata=RUDE)
+
+
+@pytest.mark.parametrize("is_shared", [False, pytest.param(True, marks=slow)], ids=["own", "shared"])
+def test_slow_uploads_do_not_keep_their_tenant_from_being_read(capped, is_shared):
+    """There are more of them than a tenant has read at once. The small call is on their connection, or on its own."""
+
+    async def main():
+        slow_link, other = [await connect(GrpcConnection, capped.address("grpc")) for _ in range(2)]
+        headers, ended = grpc_headers(INFER, dict(RUDE)), asyncio.Queue()
+        for _ in range(12):
+            slow_link.send(slow_link.open(headers), grpc_message(infer_message(MIB))[:1000], ended.put_nowait)
+        slow_link.call(grpc_headers(HEALTH, {}), grpc_message(b""), ended.put_nowait)
+        try:
+            await ended.get()
+            (slow_link if is_shared else other).call(headers, grpc_message(infer_message(4)), ended.put_nowait)
+            assert await asyncio.wait_for(ended.get(), 30)
+        finally:
+            slow_link.transport.abort()
+            other.transport.abort()
+
+    asyncio.run(main())
+
+
+@slow
+def test_without_keys_an_idle_stream_outlasts_a_crowd_whatever_its_connection_has_carried():
+    """The bytes of calls that were cancelled, like framing, reached the server but were never read as messages."""
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+
+    async def main(address):
+        async def sent(connection, size):
+            stream = connection.open(grpc_headers(STREAM, {}))
+            connection.send(stream, struct.pack(">?I", False, size + 1) + bytes(size), ended.put_nowait)
+            while connection._unsent:  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+            return stream
+
+        async def response():
+            honest.send(idle, grpc_message(infer_message(4)), responses.put_nowait)
+            return await responses.get()
+
+        ended, responses = asyncio.Queue(), asyncio.Queue()
+        honest, *crowd = [await connect(GrpcConnection, address) for _ in range(BUFFERED // (4 * MIB) + 10)]
+        idle = honest.open(grpc_headers(STREAM, {}))
+        for connection in crowd[:10]:
+            await sent(connection, 4 * MIB)
+        honest.cancel(await sent(honest, 30 * MIB))
+        await ended.get()
+        assert await response()
+        await asyncio.sleep(1.5)
+        for connection in crowd[10:]:
+            await sent(connection, 4 * MIB)
+        for _ in range(5):
+            await ended.get()
+        assert await response()
+        for connection in honest, *crowd:
+            connection.transport.abort()
+
+    with Server("--frontends=1", *flags) as server:
+        asyncio.run(asyncio.wait_for(main(server.address("grpc")), 120))
 
 
 @slow

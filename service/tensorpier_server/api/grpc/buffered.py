@@ -22,6 +22,7 @@ from tensorpier_server.tenants.tenant import NOBODY, Caller, Tenant
 WINDOW_BYTES = 2 * 1024 * 1024
 _NEGLIGIBLE_BYTES = 64 * 1024
 _ROUTINE_SECONDS = 1.0  # between measurements while the heap is small
+_QUIET_SECONDS = 0.25  # without data, after which a connection is not in the middle of a burst
 _GRACE_SECONDS = 1.0  # for aborted calls to end
 _URGENT_FACTOR = 1.5  # times the limit, past which they get no grace
 _PATIENT_CHECKS = 3  # for which another front end, whose tenants hold more, is left to act first
@@ -33,11 +34,22 @@ class _Holder(NamedTuple):
     connection: Connection
     caller: Caller
 
+    def suspicion(self) -> tuple[bool, float]:
+        """Connections lose their calls in this order, greatest first.
+
+        One that has been quiet since a whole message most likely holds nothing: its size is framing and dropped
+        messages. Such connections go last, and the one that has been quiet longest goes last of all.
+        """
+        rest = self.connection.at_rest
+        if rest is None or time.monotonic() < rest[1] + _QUIET_SECONDS:
+            return True, self.size
+        return False, rest[1]
+
 
 class BufferedBytes:
     """Keeps those bytes, over all front ends, under `max_bytes_in_flight` plus one request of the largest size.
 
-    Over that, the tenant with most has calls aborted, on its connection with most. An idle connection holds nothing.
+    Over that, the tenant with most has calls aborted, on its connection with most. Idle connections go last.
     """
 
     def __init__(self, engine: Engine, connections: Connections) -> None:
@@ -51,6 +63,10 @@ class BufferedBytes:
         self._barred: list[Connection] = []
         self._idle: set[Connection] = set()  # those without calls at the last routine check
         self._aborted_at: dict[Connection, float] = {}  # while the total is over the limit
+
+    def has_room(self) -> bool:
+        """Whether the library holds so little that more messages may be read at once."""
+        return self._tally.total < self._limit / 2
 
     async def check(self) -> None:
         if not (self._connections.active or self._published):
@@ -100,7 +116,11 @@ class BufferedBytes:
         sizes = {}
         for index, connection in enumerate(list(self._connections.active), 1):
             if connection.busy or connection.barred:
-                sizes[connection] = connection.received_bytes(), connection.accounted_bytes
+                sizes[connection] = (received := connection.received_bytes()), connection.accounted_bytes
+                if connection.has_read:
+                    connection.has_read, connection.at_rest = False, (received, time.monotonic())
+                elif connection.at_rest and received > connection.at_rest[0] + _NEGLIGIBLE_BYTES:
+                    connection.at_rest = None
             if not index % _CONNECTIONS_IN_A_TURN:
                 await asyncio.sleep(0)
         holders, growth = [], self._heap_growth()
@@ -127,7 +147,7 @@ class BufferedBytes:
 
     def _make_room(self, holders: list[_Holder]) -> None:
         excess, by_tenant = self._tally.total - self._limit, defaultdict[Tenant, list[_Holder]](list)
-        for holder in sorted(holders, key=lambda holder: holder.size):
+        for holder in sorted(holders, key=_Holder.suspicion):
             by_tenant[holder.caller.tenant].append(holder)
         sizes = {tenant: self._tally.of(tenant) for tenant in by_tenant}
         while excess > 0 and sizes:

@@ -133,6 +133,7 @@ class Call:
             return None
         connection = self.connection
         connection.accounted_bytes += len(wire)
+        connection.has_read = True
         connection.usual_bytes = max(len(wire), connection.usual_bytes * 7 // 8)
         if len(wire) > LOOP_BYTES and self.route.is_open:
             raise Cause.TOO_LARGE.error(f"the message is {len(wire)} bytes; this method's limit is {LOOP_BYTES}")

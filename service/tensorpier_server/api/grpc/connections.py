@@ -36,6 +36,10 @@ class Connection:
         self.calls: dict[Call, None] = {}  # the open ones, oldest first
         self.accounted_bytes = 0  # of those received, the ones that the library is known not to hold
         self.unstarted = 0  # calls that wait in the intake, and are not in `calls` yet
+        self.unary_reads = 0  # unary calls that are reading their message, or waiting to
+        self.has_read = False  # a whole message, since its bytes were last measured
+        # Its bytes received as of that message, and when they were measured; None once many more have come.
+        self.at_rest: tuple[int, float] | None = None
         self.barred: Caller | None = None  # whose new calls are refused while it holds too many bytes
         self.usual_bytes = 2 * LOOP_BYTES  # the size of its recent messages; a large one is forgotten slowly
         self.active_at = time.monotonic()

@@ -164,7 +164,9 @@ class GrpcServer:
         inference, accelerator = inference_service.SERVICE, accelerator_service.SERVICE
         open_protocol = inference_service.InferenceService(engine, admin, regions)
         self._streams = Streams()
-        unary = UnaryCalls(engine)
+        connections = Connections(int(address.rpartition(":")[2]))
+        buffered = BufferedBytes(engine, connections)
+        unary = UnaryCalls(engine, buffered.has_room)
         handlers = {
             **unary.handlers(inference, open_protocol.methods()),
             **self._streams.handlers(inference, open_protocol.stream_methods()),
@@ -173,8 +175,7 @@ class GrpcServer:
             **transfer_handlers(calls),
             **standard_handlers(unary, admin, [inference, accelerator]),
         }
-        connections = Connections(int(address.rpartition(":")[2]))
-        self._checks = connections.keep_to_limit, BufferedBytes(engine, connections).check
+        self._checks = connections.keep_to_limit, buffered.check, unary.widen_slow_reads
         self._polls: list[asyncio.Task[None]] = []
         options = _OPTIONS | {
             "grpc.so_reuseport": int(shared),

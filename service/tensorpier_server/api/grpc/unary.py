@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 from google.protobuf import message_factory
 from google.protobuf.descriptor import ServiceDescriptor
@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.api.connection_limits import HANDSHAKE_SECONDS
+from tensorpier_server.api.grpc.buffered import WINDOW_BYTES
 from tensorpier_server.api.grpc.calls import SUCCESS, Call, Handler, Method
 from tensorpier_server.api.grpc.message_fields import SMALL_MESSAGE_BYTES, parse, parse_request
 from tensorpier_server.api.offloading import LOOP_BYTES
@@ -22,18 +23,25 @@ from tensorpier_server.tenants.turns import TURNS
 _SENT_BYTES_PER_SECOND = 1e9
 _READ_SECONDS = 300
 _FEWEST_READS, _READS_AFTER_A_REFUSAL = 8, 2
+# If no read of a small message has ended for this long, a principal's slots are taken by large or slow ones.
+_SMALL_READ_SECONDS = 0.01
+_READS_OF_A_LIGHT_CONNECTION = 4
+_SLOW_READ_SECONDS = 1.0
 
 
 class _Slots:
     """The reads of one principal: those in progress, and the calls that wait to begin one."""
 
-    __slots__ = ("free", "size", "waiting")
+    __slots__ = ("free", "moved_at", "size", "small_at", "waiting")
 
     def __init__(self, size: int) -> None:
         self.size = self.free = size
         self.waiting: deque[asyncio.Future[None]] | None = None
+        self.moved_at = time.monotonic()  # when a slot was last released
+        self.small_at = 0.0  # when a read of a small message last ended
 
     def release(self, was_refused: bool) -> None:
+        self.moved_at = time.monotonic()
         if was_refused and self.size > _READS_AFTER_A_REFUSAL:  # fewer at once, until this burst is over
             self.size -= 1
             return
@@ -49,9 +57,12 @@ class UnaryCalls:
 
     The library buffers a whole message before it tells its size, but only a flow-control window of one that nobody is
     reading. So a burst of large calls waits in its client, and is served rather than refused.
+
+    While the library `has_room`, large or slow messages do not hold up their principal's other calls for long.
     """
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, has_room: Callable[[], bool]) -> None:
+        self._has_room = has_room
         self._most_reads = max(_FEWEST_READS, engine.in_flight.limit // engine.max_request)
         self._slots: dict[Hashable, _Slots] = {}
 
@@ -69,6 +80,23 @@ class UnaryCalls:
         slots = self._slots.get(caller.principal)
         return slots is not None and len(slots.waiting or ()) >= 2 * slots.size
 
+    async def widen_slow_reads(self) -> None:
+        """Give more slots to each principal whose calls wait while none of its reads ends, as on a slow link."""
+        long_ago = time.monotonic() - _SLOW_READ_SECONDS
+        for slots in self._slots.values():
+            if slots.waiting and slots.moved_at < long_ago and self._has_room():
+                slots.size += self._most_reads
+                for _ in range(self._most_reads):
+                    slots.release(was_refused=False)
+
+    def _may_overtake(self, call: Call, slots: _Slots) -> bool:
+        """Whether a call is read without a slot, because the large messages that have them are on other connections."""
+        connection = call.connection
+        if connection.usual_bytes > WINDOW_BYTES or time.monotonic() < slots.small_at + _SMALL_READ_SECONDS:
+            return False
+        most = _READS_OF_A_LIGHT_CONNECTION if connection.usual_bytes <= LOOP_BYTES else 1
+        return connection.unary_reads < most and self._has_room()
+
     async def read(self, call: Call) -> bytes:
         is_open = call.route.is_open
         owner = call.connection if is_open else call.caller.principal
@@ -76,10 +104,12 @@ class UnaryCalls:
         if (slots := self._slots.get(owner)) is None:
             slots = self._slots[owner] = _Slots(self._most_reads)
         slot = wire = None
+        overtakes = not slots.free and self._may_overtake(call, slots)
+        call.connection.unary_reads += 1
         try:
             if slots.free:
                 slots.free -= 1
-            else:
+            elif not overtakes:
                 slot = call.slot = asyncio.get_running_loop().create_future()
                 slots.waiting = slots.waiting or deque()
                 slots.waiting.append(slot)
@@ -89,10 +119,13 @@ class UnaryCalls:
             wire = await (TURNS.run(call.caller, reading) if call.connection.usual_bytes > LOOP_BYTES else reading)
         finally:
             call.awaits_message = False
+            call.connection.unary_reads -= 1
             if wire is None and call.queued_at is not None:  # its caller hung up while it waited
                 TURNS.missed(call.caller, time.perf_counter() - call.queued_at)
-            if slot is None or not (slot.cancelled() or slot.exception()):
+            if not overtakes and (slot is None or not (slot.cancelled() or slot.exception())):
                 slots.release(call.refusal is not None and call.refusal.cause is Cause.QUEUE_FULL)
+                if wire is not None and len(wire) <= LOOP_BYTES:
+                    slots.small_at = slots.moved_at
                 if slots.free == slots.size:
                     del self._slots[owner]
         if wire is None:
