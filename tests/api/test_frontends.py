@@ -344,6 +344,15 @@ def test_large_requests_pass_under_a_limit_on_the_size_of_files(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_burst_of_connections_over_the_limit_leaves_no_closed_one_behind():
+    with Server("--frontends", 3, command=("prlimit", "--nofile=256", *COMMAND)) as server, ExitStack() as stack:
+        for _ in range(400):
+            stack.enter_context(socket.create_connection(("127.0.0.1", server.ports["http"])))
+        assert server.http("GET", "/v2/health/ready").code == 200
+        assert "ERROR" not in server.log()
+
+
+@pytest.mark.slow
 def test_one_that_hangs_holds_up_nobody_and_is_replaced(tmp_path):
     with start(tmp_path) as server:
         (stuck := server.frontends()[0]).suspend()

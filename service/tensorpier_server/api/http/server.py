@@ -151,7 +151,8 @@ class HttpServer:
     def _make_room(self) -> None:
         """Drop some connections of the tenant that has most. Those that have shown no key count as one tenant."""
         crowd = largest_crowd(self._connections)
-        if len(self._handshakes) > len(crowd):
+        # A plain socket is about to be a connection. If it were cancelled, uvloop would close it and not tell us.
+        if self._tls and len(self._handshakes) > len(crowd):
             for peer in list(itertools.islice(self._handshakes, _ACCEPTS_AT_ONCE)):
                 self._handshakes.pop(peer).cancel()
             return

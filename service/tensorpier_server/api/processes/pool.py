@@ -48,7 +48,10 @@ def count_frontends(setting: int | str, cores: int, memory: int) -> int:
 
 def tally_file_for(count: int) -> TallyFile:
     """Each front end writes to a column of its own, and the engine to a second one on its behalf."""
-    return TallyFile.create(2 * count)
+    try:
+        return TallyFile.create(2 * count)
+    except OSError as failure:
+        raise SettingsError(f"frontends: {count} of them need a file in shared memory: {failure.strerror}") from None
 
 
 class FrontEndPool:
