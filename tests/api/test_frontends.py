@@ -39,8 +39,8 @@ ONE = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}]}
 
 
 def start(folder, **settings):
-    for name, built in {"echo": onnx_models.identity(), "spin": onnx_models.spin()}.items():
-        onnx_models.save(built, folder / f"models/{name}.onnx")
+    for name, build in {"echo": onnx_models.identity, "spin": onnx_models.spin, "fill": onnx_models.fill}.items():
+        onnx_models.save(build(), folder / f"models/{name}.onnx")
     usual = {"models": "models", "short_lane": False, "system_shared_memory": True, "max_bytes_in_flight": "64MiB"}
     with pytest.MonkeyPatch.context() as patch:
         patch.delitem(USERS_ENVIRONMENT, "TENSORPIER_FRONTENDS")
@@ -333,6 +333,26 @@ def test_an_engine_without_address_space_fails_the_request_and_not_its_front_end
         engine.rlimit(resource.RLIMIT_AS, unlimited)
         assert_same_bits(pier.infer("echo", {"x": array})["y"], array)
         assert Metrics(server).total("frontend_restarts_total") == 0
+
+
+def test_one_without_descriptors_fails_the_request_and_serves_on(trio, pinned):
+    frontend, connection, path = trio.frontends()[0], pinned[0], "/v2/systemsharedmemory/region/s"
+    window = {"shared_memory_region": "s", "shared_memory_byte_size": 4}
+    from_region = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "parameters": window}]}
+    requests = {"echo": from_region, "fill": onnx_models.fill_request(10_000)}
+
+    def codes():
+        return [connection.call("POST", f"/v2/models/{model}/infer", body)[0] for model, body in requests.items()]
+
+    with SharedObject(4) as memory:
+        assert connection.call("POST", f"{path}/register", {"key": memory.key, "byte_size": 4})[0] == 200
+    limits = frontend.rlimit(resource.RLIMIT_NOFILE)
+    frontend.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        assert codes() == [429, 429]
+    finally:
+        frontend.rlimit(resource.RLIMIT_NOFILE, limits)
+    assert codes() == [200, 200]
 
 
 @pytest.mark.slow

@@ -1,13 +1,14 @@
 """A front end's end of its link to the engine's process."""
 
 import asyncio
+import errno
 import itertools
 import os
 import pickle
 import socket
 import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -42,6 +43,9 @@ class _Pending(NamedTuple):
 class SharedObjects(dict[int, Any]):
     """What the engine has defined, by number. In a result's `Place`, the segment is the number of a mapping."""
 
+    def __missing__(self, number: int) -> NoReturn:
+        raise OSError(errno.ENOMEM, "it is out of descriptors or of address space")
+
     def array_at(self, place: Place, shape: Shape, dtype: np.dtype[Any]) -> Array:
         array: Array = self[place.segment].array_at(place.offset, shape, dtype)
         return array
@@ -59,7 +63,7 @@ class EngineLink(Link):
                 messages.Inferred: self._inferred,
                 messages.Returned: self._returned,
                 messages.Define: self._define,
-                messages.Forget: lambda forget: shared.pop(forget.number),
+                messages.Forget: lambda forget: shared.pop(forget.number, None),
                 messages.Order: obey,
             }
         )
@@ -161,7 +165,11 @@ class EngineLink(Link):
         return now < self._crowded_until
 
     def _inferred(self, reply: messages.Inferred) -> None:
-        outputs, unread = self.borrow(reply.tensors, reply.loan, self._shared)
+        try:
+            outputs, unread = self.borrow(reply.tensors, reply.loan, self._shared)
+        except OSError as failure:
+            self._give_up(reply, failure)
+            return
         model = self._shared.get(reply.model)
         response = Response(dict(outputs), model, reply.queue_seconds, reply.device_seconds, reply.stackable)
         if reply.outcome is not None:
@@ -173,8 +181,22 @@ class EngineLink(Link):
             pending.on_earlier(response)
 
     def _returned(self, reply: messages.Returned) -> None:
-        arrays, unread = self.borrow(reply.tensors, reply.loan, self._shared)
-        self._finish(reply.id, reply.outcome, loads(reply.value, arrays, self._by_number), unread)
+        try:
+            arrays, unread = self.borrow(reply.tensors, reply.loan, self._shared)
+            value = loads(reply.value, arrays, self._by_number)
+        except OSError as failure:
+            self._give_up(reply, failure)
+        else:
+            self._finish(reply.id, reply.outcome, value, unread)
+
+    def _give_up(self, reply: messages.Inferred | messages.Returned, failure: OSError) -> None:
+        """The call may have run, so its error does not invite a retry."""
+        error = Cause.OVER_QUOTA.error(f"the front end cannot open the call's shared memory: {failure.strerror}")
+        if reply.outcome is not None or isinstance(reply, messages.Returned):
+            self._finish(reply.id, reply.outcome, error, [])
+        elif not (result := self._pending[reply.id].result).done():
+            result.set_exception(error)
+            self.send(messages.Cancel(reply.id))
 
     def _finish(self, call_id: int, outcome: messages.Outcome | None, value: object, unread: list[Steps[None]]) -> None:
         result, context, _ = self._pending.pop(call_id)
@@ -191,9 +213,13 @@ class EngineLink(Link):
     def _define(self, define: messages.Define) -> None:
         value = pickle.loads(define.value)
         if define.has_descriptor:
-            _, (descriptor,), _, _ = socket.recv_fds(self._descriptors, 1, 1, socket.MSG_CMSG_CLOEXEC)
-            with os.fdopen(descriptor, "rb", buffering=0):
-                value = value(descriptor)
+            try:
+                _, (descriptor,), _, _ = socket.recv_fds(self._descriptors, 1, 1, socket.MSG_CMSG_CLOEXEC)
+                with os.fdopen(descriptor, "rb", buffering=0):
+                    value = value(descriptor)
+            except (OSError, ValueError):  # at the limit on open files, the message comes without its descriptor
+                self.send(messages.Forget(define.number))
+                return
         self._shared[define.number] = value
 
 

@@ -86,6 +86,10 @@ class _Sharing:
     def number_of(self, shared: ModelInfo | arena.Mapping | Region) -> int:
         return self._numbers.get(id(shared)) or self._define(shared)
 
+    def forget(self, number: int) -> None:
+        if (finalizer := self._finalizers.get(number)) is not None:
+            finalizer()
+
     def place_of(self, array: Array) -> Place | None:
         if (mapping := mapping_of(array)) is None:
             return None
@@ -131,6 +135,7 @@ class FrontEndLink(Link):
                 messages.Call: self._start_call,
                 messages.Cancel: self._cancel,
                 messages.Ended: self._record,
+                messages.Forget: lambda forget: self._sharing.forget(forget.number),
                 messages.Obeyed: self._obeyed,
             }
         )

@@ -133,12 +133,6 @@ class Define(_Message):
     has_descriptor: bool
 
 
-class Forget(_Message):
-    """The shared object of this number is gone."""
-
-    number: int
-
-
 class Order(_Message):
     """Calls a method of the front end's `Orders`."""
 
@@ -148,6 +142,12 @@ class Order(_Message):
 
 
 # From either
+
+
+class Forget(_Message):
+    """The shared object of this number is gone, or the front end could not open it and needs it defined anew."""
+
+    number: int
 
 
 class Release(_Message):
