@@ -13,7 +13,7 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Caller, Tenant, TenantPolicy
-from tensorpier_server.tenants.turns import QUANTUM_SECONDS, Turns, next_turn
+from tensorpier_server.tenants.turns import PAUSE_SECONDS, QUANTUM_SECONDS, Turns, next_turn
 
 
 def tenant(name, weight=1.0, keyed=True):
@@ -23,10 +23,10 @@ def tenant(name, weight=1.0, keyed=True):
 class Loop:
     """A scheduler, its clock, and the seconds that each caller has worked."""
 
-    def __init__(self):
+    def __init__(self, pause_seconds=0.0):
         self.now = 0.0
         self.worked = Counter()
-        self.turns = Turns(lambda: self.now)
+        self.turns = Turns(lambda: self.now, pause_seconds)
 
     async def work(self, caller, seconds, pieces=1):
         for piece in range(pieces):
@@ -111,6 +111,40 @@ def test_a_light_caller_waits_for_a_few_steps_of_a_flood_however_many_wait(run, 
     run(main())
     assert len(waits) > 10
     assert max(waits) <= 3 * (QUANTUM_SECONDS + step)
+
+
+@pytest.mark.parametrize("names", [1, 4])
+@pytest.mark.parametrize("light_is", ["absent", "a tenant", "a client"])
+def test_long_steps_leave_room_for_a_whole_request_of_another_caller(run, light_is, names):
+    """Between its steps the light request is outside the queue, as it is while the device runs it."""
+    loop, step, tick, waits = Loop(PAUSE_SECONDS), 0.05, 0.0001, []
+    heavy = [Caller(own, f"name {number}") for own in [tenant("a", keyed=False)] for number in range(names)]
+    light = Caller(tenant("b") if light_is == "a tenant" else heavy[0].tenant, "light")
+
+    async def keep_calling():
+        while True:
+            sent = loop.now
+            await loop.request(light, tick)
+            for _ in range(30):
+                await asyncio.sleep(0)
+            await loop.request(light, tick)
+            waits.append(loop.now - sent)
+
+    async def main():
+        await loop.request(heavy[0], 0)
+        loop.now = 10  # so that its own arrival is long past
+        calling = asyncio.create_task(asyncio.sleep(0) if light_is == "absent" else keep_calling())
+        flood = asyncio.gather(*(loop.request(heavy[number % names], step) for number in range(40)))
+        while not flood.done():
+            await asyncio.sleep(0)
+            loop.now += tick
+        calling.cancel()
+
+    run(main())
+    if light_is != "absent":
+        assert max(waits[1:]) < (2 if light_is == "a tenant" else names + 1) * step
+    elif names == 1:
+        assert loop.now - 10 < 40 * (step + PAUSE_SECONDS / 2)
 
 
 def test_a_clients_long_requests_finish_one_by_one_and_let_its_short_ones_by(run):

@@ -47,7 +47,7 @@ async def off_loop_if(
 
     def settle(held: ExitStack, done: asyncio.Future[_Result]) -> None:
         held.close()
-        TURNS.charge(caller, seconds)
+        TURNS.charge(caller, seconds, on_loop=False)
         done.exception()  # or asyncio would log a failure whose caller has left
 
     with ExitStack() as held:

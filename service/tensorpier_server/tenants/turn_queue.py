@@ -85,10 +85,10 @@ class _ClientQueue(Generic[_Item]):
 class _Flow(Generic[_Member]):
     """A tenant's or a client's account: the seconds that it has been charged, over its weight, and what it queues."""
 
-    __slots__ = ("is_listed", "queue", "virtual_time")
+    __slots__ = ("is_listed", "key", "queue", "virtual_time")
 
-    def __init__(self, queue: _Member) -> None:
-        self.queue = queue
+    def __init__(self, key: Hashable, queue: _Member) -> None:
+        self.key, self.queue = key, queue
         self.virtual_time = 0.0
         self.is_listed = False
 
@@ -114,7 +114,7 @@ class _FlowGroup(Generic[_Member]):
             if len(self._flows) >= self._most_flows:  # clients choose their names
                 self._flows = {known: flow for known, flow in self._flows.items() if flow.is_listed}
                 self._most_flows = 2 * len(self._flows) + _IDLE_FLOWS_KEPT
-            flow = self._flows[key] = _Flow(self._make_queue())
+            flow = self._flows[key] = _Flow(key, self._make_queue())
         if flow.virtual_time < self._now:  # idling earns no credit
             flow.virtual_time = self._now
         return flow
@@ -124,12 +124,13 @@ class _FlowGroup(Generic[_Member]):
             flow.is_listed = True
             heapq.heappush(self._heap, (flow.virtual_time, next(self._order), flow))
 
-    def first(self) -> _Flow[_Member]:
+    def first(self, takes_turn: bool = True) -> _Flow[_Member]:
         """The flow whose turn it is. A charge does not reorder the heap, so stale entries are put right here."""
         heap = self._heap
         while (flow := heap[0][2]).virtual_time > heap[0][0]:
             heapq.heapreplace(heap, (flow.virtual_time, next(self._order), flow))
-        self._now = flow.virtual_time
+        if takes_turn:
+            self._now = flow.virtual_time
         return flow
 
     def drop_first(self) -> None:
@@ -163,6 +164,11 @@ class TurnQueue(Generic[_Item]):
         tenant.queue.enlist(client)
         self._tenants.enlist(tenant)
         return joins_others
+
+    def next_up(self) -> tuple[Hashable, Hashable]:
+        """The tenant and the client whose turn it is. The queue must not be empty."""
+        tenant = self._tenants.first(takes_turn=False)
+        return tenant.key, tenant.queue.first(takes_turn=False).key
 
     def pop(self, now: float) -> _Item:
         """The item whose turn it is. The queue must not be empty."""

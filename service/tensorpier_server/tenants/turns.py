@@ -9,12 +9,12 @@ import asyncio
 import math
 import time
 import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Hashable
 from contextvars import Context
 from typing import Any, TypeVar
 
 from tensorpier_server.tenants.request_context import RequestContext
-from tensorpier_server.tenants.tenant import Caller
+from tensorpier_server.tenants.tenant import NOBODY, Caller
 from tensorpier_server.tenants.turn_queue import LONG, NEW, UNDER_WAY, TurnQueue
 
 _Result = TypeVar("_Result")
@@ -28,6 +28,10 @@ _SHORT_QUANTUM_SECONDS, _HURRIED_SECONDS = 0.001, 0.05
 _MOST_SKIPPED_ITERATIONS = 8
 # Steps give way to `accepted` requests while those come at most this far apart, but only for so long at a time.
 _ACCEPT_GAP_SECONDS, _LONGEST_ACCEPTING_SECONDS = 0.0002, QUANTUM_SECONDS
+# Some steps cannot be cut short: gRPC's library copies a whole message in one. Another caller's request spends most of
+# its life outside this queue, and would meet such a step at each stage. So after one, its sender pauses for long enough
+# that a small request can finish, if anyone else has been calling lately.
+_LONG_STEP_SECONDS, PAUSE_SECONDS, _LATELY_SECONDS = 0.008, 0.01, 2.0
 _SHORT_PIECES = 4  # work that goes on for more pieces than this is `LONG`
 
 
@@ -79,8 +83,8 @@ class _Turn:
 class Turns:
     """The scheduler of one event loop's time. Accounts are kept only while steps wait, so an idle server keeps none."""
 
-    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._clock = clock
+    def __init__(self, clock: Callable[[], float] = time.perf_counter, pause_seconds: float = PAUSE_SECONDS) -> None:
+        self._clock, self._pause_seconds = clock, pause_seconds
         self._loop: asyncio.AbstractEventLoop | None = None
         self._budget = QUANTUM_SECONDS
         self.is_contended = False  # steps must wait, and `_run_quantum` is scheduled
@@ -88,6 +92,10 @@ class Turns:
         self.on_miss: Callable[[Caller, float], None] | None = None  # for a front end that has a queue of its own
         self._holder: Caller | None = None  # whose `wait` has just ended
         self._accepting_until = self._quantum_ended = self._hurried_until = 0.0
+        self._latest = NOBODY  # the caller of the latest `run` or long step
+        self._other_caller_at = self._other_tenant_at = -math.inf  # when that last changed, and when its tenant did
+        self._pausing: dict[Hashable, float] = {}  # callers and whole tenants, with the time of their last long step
+        self._must_pause, self._paused_until = False, 0.0
 
     @types.coroutine
     def run(
@@ -104,6 +112,8 @@ class Turns:
         """
         clock, pieces = self._clock, 0
         thrown: BaseException | None = None
+        if caller != self._latest:
+            self._change_caller(caller)
         has_turn, self._holder = self._holder == caller, None
         if self.is_contended and not has_turn:
             try:
@@ -127,6 +137,8 @@ class Turns:
                 self._budget -= (seconds := clock() - started)
                 if self.is_contended or self._budget <= 0:
                     self._bill(caller, seconds)
+                    if seconds >= _LONG_STEP_SECONDS:
+                        self._pause(caller)
             try:
                 if awaited is None:  # `next_turn`
                     # A client's long work is finished one request at a time, so that few are half done in memory.
@@ -161,11 +173,13 @@ class Turns:
         """Whether work outside `run` has had its part of this iteration of the loop, so that more must wait."""
         return self._budget < -QUANTUM_SECONDS / 2
 
-    def charge(self, caller: Caller, seconds: float) -> None:
+    def charge(self, caller: Caller, seconds: float, on_loop: bool = True) -> None:
         """Charge time that was spent for a caller outside `run`: in a protocol's callback, or on a thread."""
         self._budget -= seconds
         if self.is_contended or self._budget <= 0:
             self._bill(caller, seconds)
+            if on_loop and seconds >= _LONG_STEP_SECONDS:
+                self._pause(caller)
 
     def missed(self, caller: Caller, timeout: float) -> None:
         """Note that a request's deadline passed, or that its caller hung up, after `timeout` seconds."""
@@ -187,6 +201,26 @@ class Turns:
             self._contend(asyncio.get_running_loop())
         self._waiting.charge(caller, seconds)
 
+    def _change_caller(self, caller: Caller) -> None:
+        self._other_caller_at = self._clock()
+        if caller.tenant is not self._latest.tenant:
+            self._other_tenant_at = self._other_caller_at
+        self._latest = caller
+
+    def _pause(self, caller: Caller) -> None:
+        """Begin a pause with the next quantum, for all who have lately had a long step, or they would alternate."""
+        if caller != self._latest:
+            self._change_caller(caller)
+        lately = (now := self._clock()) - _LATELY_SECONDS
+        if self._other_caller_at > lately:
+            self._pausing = {known: at for known, at in self._pausing.items() if at > lately}
+            self._pausing[caller.tenant if self._other_tenant_at > lately else caller] = now
+            self._must_pause = True
+
+    def _is_next_paused(self) -> bool:
+        tenant, client = self._waiting.next_up()
+        return tenant in self._pausing or (tenant, client) in self._pausing
+
     def _enqueue(self, caller: Caller, line: int, timeout: float | None = math.inf, at_front: bool = False) -> _Turn:
         loop = asyncio.get_running_loop()
         if not self.is_contended or loop is not self._loop:
@@ -207,9 +241,11 @@ class Turns:
             return
         quantum = _SHORT_QUANTUM_SECONDS if now < self._hurried_until else QUANTUM_SECONDS
         self._budget = quantum - min(max(0.0, -self._budget), _MOST_SKIPPED_ITERATIONS * quantum)
-        waiting = self._waiting
+        if self._must_pause:
+            self._must_pause, self._paused_until = False, now + self._pause_seconds
+        waiting, is_paused = self._waiting, now < self._paused_until
         try:
-            while self._budget > 0 and waiting:
+            while self._budget > 0 and waiting and not (is_paused and self._is_next_paused()):
                 waiting.pop(self._clock()).grant()
                 self._holder = None
         finally:
@@ -217,7 +253,7 @@ class Turns:
             if self._accepting_until > self._quantum_ended + _ACCEPT_GAP_SECONDS:  # it may have more by now
                 self._accepting_until = ended + _ACCEPT_GAP_SECONDS
             self._quantum_ended = ended
-            self.is_contended = self._budget <= 0 or bool(waiting)
+            self.is_contended = self._budget <= 0 or bool(waiting) or is_paused
             if self.is_contended:
                 loop.call_soon(self._run_quantum, loop)
 

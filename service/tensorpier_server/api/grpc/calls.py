@@ -13,8 +13,8 @@ from tensorpier.protocol import headers
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier_server.api import inflating
-from tensorpier_server.api.grpc.connections import Connection
-from tensorpier_server.api.offloading import LOOP_BYTES
+from tensorpier_server.api.grpc.connections import UNKNOWN_BYTES, Connection
+from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.tenants.in_flight import UNCOUNTED
@@ -37,6 +37,8 @@ Method: TypeAlias = Callable[[Any, "Call", RequestContext], Awaitable[Reply]]
 SUCCESS = ((headers.ODLA_STATUS, OdlaStatus.SUCCESS.wire_name),)
 # Clients drop metadata over 8 KiB, and escaping can triple the text.
 _LONGEST_DETAIL = 2000
+# A message is taken to be huge if its connection's recent ones were, or if it is the first and took this long to come.
+_HUGE_BYTES, _HUGE_SECONDS = 8 * 1024 * 1024, 0.01
 _OPEN_METHODS = (
     "/inference.GRPCInferenceService/ServerLive",
     "/inference.GRPCInferenceService/ServerReady",
@@ -122,7 +124,7 @@ class Call:
             return None
         self.is_reading = True
         try:
-            wire: Any = await _freeing_if_cancelled(self.rpc.read())
+            wire: Any = await _finish_read(self.rpc.read(), self)
         except grpc.aio.BaseError:  # it has been aborted, or has ended
             wire = None
         finally:
@@ -213,21 +215,40 @@ class Call:
 
 
 @types.coroutine
-def _freeing_if_cancelled(read: Any) -> Generator[Any, None, Any]:
-    """Await the library's read. If it is cancelled when its message has already come, finish it, which frees that."""
+def _finish_read(read: Any, call: Call) -> Generator[Any, None, Any]:
+    """Await the library's read, whose last step copies the message twice and then frees its own buffer.
+
+    For a message that is probably huge, that step runs on a thread, where the second copy releases the GIL. It also
+    runs if the read is cancelled after the message has come, or the buffer would leak.
+    """
+    connection, began, unfinished = call.connection, time.monotonic(), [read]
+
+    def last_step() -> Any:
+        try:
+            unfinished.pop().send(None)  # only one thread gets it
+        except StopIteration as end:
+            return end.value
+        except IndexError:
+            return None
+        raise RuntimeError("this release of grpcio waits twice for one message")
+
     try:
-        while True:
-            arrival = read.send(None)
-            try:  # noqa: SIM105, for speed
-                yield arrival
-            except grpc.aio.BaseError:
-                pass  # the read finds it in the future
+        arrival = read.send(None)
     except StopIteration as end:
         return end.value
+    try:
+        try:  # noqa: SIM105, for speed
+            yield arrival
+        except grpc.aio.BaseError:
+            pass  # the read finds it in the future
+        is_slow_first = connection.usual_bytes == UNKNOWN_BYTES and time.monotonic() > began + _HUGE_SECONDS
+        if connection.usual_bytes >= _HUGE_BYTES or (is_slow_first and not call.route.is_open):
+            return (yield from off_loop_if(True, call.caller, last_step).__await__())
+        return last_step()
     except asyncio.CancelledError:
         if arrival.done() and not arrival.cancelled():
-            with contextlib.suppress(StopIteration, grpc.aio.BaseError):
-                read.send(None)
+            with contextlib.suppress(grpc.aio.BaseError):
+                last_step()
         raise
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tensorpier_server.api.grpc.calls import Call
 
 _CENSUS_SECONDS, _CROWDED_CENSUS_SECONDS = 5, 1
+UNKNOWN_BYTES = 2 * LOOP_BYTES  # a connection's `usual_bytes` before its first message
 _MOST_CALLS = 16384  # of one tenant
 _CALLS_ALWAYS_ALLOWED = 4  # on a connection, so that a crowd without keys cannot keep a health check out
 
@@ -41,7 +42,7 @@ class Connection:
         # Its bytes received as of that message, and when they were measured; None once many more have come.
         self.at_rest: tuple[int, float] | None = None
         self.barred: Caller | None = None  # whose new calls are refused while it holds too many bytes
-        self.usual_bytes = 2 * LOOP_BYTES  # the size of its recent messages; a large one is forgotten slowly
+        self.usual_bytes = UNKNOWN_BYTES  # the size of its recent messages; a large one is forgotten slowly
         self.active_at = time.monotonic()
 
     @property

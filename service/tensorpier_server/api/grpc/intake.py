@@ -2,8 +2,8 @@
 
 The library keeps new calls in one queue, in order of arrival, and starting one costs it most of what a small call costs
 in all. Left alone, it would keep a light tenant behind a flood, and under overload it would start every call too late.
-It has no public way to reorder that queue, so this overrides the private method with which it takes the next call. A
-release that stopped using that method would serve as before, in order of arrival.
+It has no public way to reorder that queue, so this overrides the private method with which it takes the next call. So
+pyproject.toml allows only the releases with which the tests have run.
 """
 
 import asyncio
