@@ -69,6 +69,12 @@ def serves_a_newcomer(server, door):
         return pier.infer("double", {"x": np.float32([[4]])})["y"] == 8
 
 
+def takes_a_newcomer(server):
+    with contextlib.suppress(OdlaError):
+        return serves_a_newcomer(server, "grpc")
+    return False
+
+
 @pytest.fixture
 def keep():
     """Keeps a connection open until the test ends."""
@@ -265,8 +271,7 @@ def test_crowds_cannot_take_the_last_descriptors(tight, keep):
                 with contextlib.suppress(ConnectionError):
                     keep(tight.connect(door, b"\x16\x03\x01\x02\x00" * (index % 2)))  # half of a TLS handshake
         assert serves_a_newcomer(tight, "http")
-        with tight.tenant("polite", retries=3) as pier:  # the crowd may have come faster than it can be thinned
-            assert pier.infer("double", {"x": np.float32([[4]])})["y"] == 8
+        wait_until(lambda: takes_a_newcomer(tight))  # until the crowd has left the listener's queue, it may be closed
         oldest, *_ = [keep(over_tls(tight)) for _ in range(CROWD // 2)]
         assert b"its limit of 384 HTTP connections" in received_until(oldest)
         assert serves_a_newcomer(tight, "http")

@@ -12,10 +12,21 @@ import pytest
 
 from benchmarks.raw_clients import GrpcConnection, connect, grpc_headers, grpc_message
 from tensorpier.protocol import accelerator_pb, inference_pb
-from tests.abuse.capped import HEALTH, INFER, MAX_REQUEST, ROOM, RUDE, SETTINGS, CappedServer, infer_message, memory, refusal_of
+from tests.abuse.capped import (
+    HEALTH,
+    INFER,
+    MAX_REQUEST,
+    ROOM,
+    RUDE,
+    SETTINGS,
+    CappedServer,
+    infer_message,
+    memory,
+    refusal_of,
+)
 from tests.abuse.test_requests import INVALID, TOO_LARGE, field
 from tests.support.keyed_server import MIB, key_of
-from tests.support.server import USERS_ENVIRONMENT, Server, wait_until
+from tests.support.server import USERS_ENVIRONMENT, Server, python_path_with, wait_until
 
 STREAM = INFER.replace("ModelInfer", "ModelStreamInfer")
 ACCELERATOR = "/tensorpier.v1.Accelerator/"
@@ -96,6 +107,19 @@ def test_unfinished_messages_under_many_names_on_several_front_ends():
         names = [[("tensorpier-client", f"name {number}")] for number in range(60)]
         leave_unfinished(server, [INFER, STREAM], names, 60, MAX_REQUEST)
         assert sum(memory(pid, "VmHWM") - resident for pid, resident in before.items()) < ROOM
+
+
+@slow
+def test_unfinished_messages_where_the_kernel_counts_no_bytes(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import socket\n"
+        "get = socket.socket.getsockopt\n"
+        "socket.socket.getsockopt = lambda own, *asked: (\n"
+        "    bytes(asked[2]) if asked[:2] == (socket.IPPROTO_TCP, socket.TCP_INFO) else get(own, *asked))\n"
+    )
+    monkeypatch.setitem(USERS_ENVIRONMENT, "PYTHONPATH", python_path_with(tmp_path))
+    with CappedServer(tmp_path) as server, server.channel() as channel, idle_stream(channel, POLITE):
+        leave_unfinished(server, [STREAM], [RUDE] * 12, 12, MAX_REQUEST)
 
 
 def test_idle_streams_do_not_keep_their_own_tenant_from_being_read(capped):

@@ -27,6 +27,7 @@ _GRACE_SECONDS = 1.0  # for aborted calls to end
 _URGENT_FACTOR = 1.5  # times the limit, past which they get no grace
 _PATIENT_CHECKS = 3  # for which another front end, whose tenants hold more, is left to act first
 _CONNECTIONS_IN_A_TURN = 64
+_COPIES_IN_FLIGHT = 3  # of a request on the heap: as it came, as parsed, and as tensors
 
 
 class _Holder(NamedTuple):
@@ -54,7 +55,7 @@ class BufferedBytes:
 
     def __init__(self, engine: Engine, connections: Connections) -> None:
         self._limit = engine.in_flight.limit + engine.max_request
-        self._connections = connections
+        self._connections, self._in_flight = connections, engine.in_flight
         self._tally = engine.tally("grpc bytes buffered")
         self._published = Counter[Tenant]()
         self._least_heap = heap_bytes()
@@ -124,13 +125,22 @@ class BufferedBytes:
             if not index % _CONNECTIONS_IN_A_TURN:
                 await asyncio.sleep(0)
         holders, growth = [], self._heap_growth()
+        guesses = self._guess([each for each, (received, _) in sizes.items() if each.sockets and not received], growth)
         for connection, (received, accounted) in sizes.items():
             connection.accounted_bytes = max(connection.accounted_bytes, received - growth)
             size = max(0, min(received - accounted, growth)) + sum(call.retained_bytes for call in connection.calls)
+            size += guesses.get(connection, 0)
             if size > _NEGLIGIBLE_BYTES and (caller := connection.barred or _suspect(connection)):
                 holders.append(_Holder(size, connection, caller))
         scale = min(1.0, growth / max(1, sum(holder.size for holder in holders)))
         return [holder._replace(size=int(holder.size * scale)) for holder in holders]
+
+    def _guess(self, uncounted: list[Connection], growth: int) -> dict[Connection, int]:
+        """Some sandboxes count no bytes. There, calls that await a message share the heap's unexplained growth."""
+        unexplained = max(0, growth - _COPIES_IN_FLIGHT * self._in_flight.total)
+        counts = {connection: sum(call.awaits_message for call in connection.calls) for connection in uncounted}
+        calls = max(1, sum(counts.values()))
+        return {connection: unexplained * count // calls for connection, count in counts.items()}
 
     def _publish(self, holders: list[_Holder]) -> None:
         sizes = Counter[Tenant]()
