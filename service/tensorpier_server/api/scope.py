@@ -1,5 +1,7 @@
 """The life cycle of a request, which is the same on every transport."""
 
+from tensorpier_server.api.late_refusals import LATE_REFUSALS
+import asyncio
 import re
 import time
 from collections.abc import Awaitable, Coroutine
@@ -83,6 +85,14 @@ class RequestScope:
         self.activate()
         self.end(error := to_client_error(failure))
         return error
+
+    async def hold_if_late(self, error: OdlaError) -> None:
+        """Await this before a lone request's error is sent. Under overload, that of a missed deadline has to wait."""
+        if error.cause is Cause.TIMEOUT and (seconds := LATE_REFUSALS.delay_for(self.context.caller)):
+            self.activate()
+            self.end(error)
+            self.context.reservation.release()
+            await asyncio.sleep(seconds)
 
     def close(self) -> None:
         self.end(CANCELLED)

@@ -32,6 +32,7 @@ _ACCEPT_GAP_SECONDS, _LONGEST_ACCEPTING_SECONDS = 0.0002, QUANTUM_SECONDS
 # its life outside this queue, and would meet such a step at each stage. So after one, its sender pauses for long enough
 # that a small request can finish, if anyone else has been calling lately.
 _LONG_STEP_SECONDS, PAUSE_SECONDS, _LATELY_SECONDS = 0.008, 0.01, 2.0
+_SPARE_FRACTION = 0.4  # of its timeout; a request that ends on a busy loop with less left counts as a miss
 _SHORT_PIECES = 4  # work that goes on for more pieces than this is `LONG`
 
 
@@ -131,6 +132,8 @@ class Turns:
             try:
                 awaited = coroutine.send(None) if thrown is None else coroutine.throw(thrown)
             except StopIteration as end:
+                if self.is_contended and context is not None and context.timeout is not None:
+                    self._note_near_miss(caller, context.deadline - started, context.timeout)
                 return end.value  # type: ignore[no-any-return]
             finally:
                 thrown = None
@@ -195,6 +198,11 @@ class Turns:
         up to a quantum of iterations in which no step runs.
         """
         self._accepting_until = self._clock() + _ACCEPT_GAP_SECONDS
+
+    def _note_near_miss(self, caller: Caller, spare_seconds: float, timeout: float) -> None:
+        """A client's clock starts before ours and stops after it, so its deadlines are missed before we see that."""
+        if spare_seconds < _SPARE_FRACTION * timeout:
+            self.missed(caller, timeout)
 
     def _bill(self, caller: Caller, seconds: float) -> None:
         if not self.is_contended:

@@ -117,6 +117,7 @@ class Connection(HttpToolsProtocol):
                 await request.scope.run(self._respond(request))
             except Exception as failure:
                 request.refuse(failure)
+                await request.scope.hold_if_late(request.refusal)
         if request.refusal is not None:
             if request.has_reply:  # a stream has failed, and must not look whole
                 request.scope.end(request.refusal)
