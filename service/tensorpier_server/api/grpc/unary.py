@@ -180,7 +180,9 @@ class _UnaryMethod:
             call.rpc.set_trailing_metadata(SUCCESS)
             reply = (await self._method(request, call, context)).SerializeToString()
         except Exception as failure:
-            call.report(scope.fail(failure), context)
+            call.report(error := scope.fail(failure), context)
+            if context.has_own_timeout:  # at gRPC's own deadline, the client has left
+                await scope.hold_if_late(error)
             return b""
         if len(reply) > LOOP_BYTES:  # the library copies and sends it once this has returned, outside anyone's turn
             TURNS.charge(context.caller, len(reply) / _SENT_BYTES_PER_SECOND)
