@@ -88,7 +88,8 @@ class RequestScope:
 
     async def hold_if_late(self, error: OdlaError) -> None:
         """Await this before a lone request's error is sent. Under overload, that of a missed deadline has to wait."""
-        if error.cause is Cause.TIMEOUT and (seconds := LATE_REFUSALS.delay_for(self.context.caller)):
+        is_late = error.cause in (Cause.TIMEOUT, Cause.QUEUE_FULL) and self.context.timeout is not None
+        if is_late and (seconds := LATE_REFUSALS.delay_for(self.context.caller)):
             self.activate()
             self.end(error)
             self.context.reservation.release()
