@@ -111,7 +111,7 @@ class Turns:
         With its `context`, a request may be deferred unless it is `in_order`, and is refused without being started if
         its deadline passes while it waits. A cancellation is delivered at once.
         """
-        clock, pieces = self._clock, 0
+        clock, pieces, has_waited = self._clock, 0, False
         thrown: BaseException | None = None
         if caller != self._latest:
             self._change_caller(caller)
@@ -154,8 +154,10 @@ class Turns:
                 except Exception as failure:
                     thrown = failure
                 awaited, pieces = None, 0
-                if self.is_contended:
+                # Most requests wait once, and then only reply. Their starts were in turn, which bounds those steps.
+                if self.is_contended and (has_waited or self._budget < -QUANTUM_SECONDS):
                     yield self._enqueue(caller, UNDER_WAY)
+                has_waited = True
             except GeneratorExit:
                 coroutine.close()
                 raise
