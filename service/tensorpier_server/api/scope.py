@@ -87,10 +87,9 @@ class RequestScope:
         return error
 
     async def hold_if_late(self, error: OdlaError) -> None:
-        """Await this before a lone request's error is sent. Under overload, that of a missed deadline has to wait."""
+        """Await this before a lone request's error is sent. Under overload, one that is down to its deadline may wait."""
         is_late = error.cause in (Cause.TIMEOUT, Cause.QUEUE_FULL) and self.context.timeout is not None
         if is_late and (seconds := LATE_REFUSALS.delay_for(self.context.caller)):
-            self.activate()
             self.end(error)
             self.context.reservation.release()
             await asyncio.sleep(seconds)

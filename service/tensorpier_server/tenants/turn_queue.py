@@ -18,11 +18,11 @@ UNDER_WAY, NEW, LONG, _LATE = range(4)
 # Which line has the first call on each of a client's turns, so that none starves. Otherwise they go in the order above.
 # Late requests get few: their refusals are no use to anyone, and each frees a connection for more of the overload.
 # The turns come in runs, since like steps in a row are a tenth cheaper than mixed ones.
-_ROUND = (*[UNDER_WAY] * 128, *[NEW] * 32, *[LONG] * 4, *[_LATE] * 4)
+_ROUND = (*[UNDER_WAY] * 128, *[LONG] * 10, *[NEW] * 32, *[LONG] * 10, *[_LATE] * 4)
 # A missed deadline lets this many requests be put behind newer ones. Shedding thus grows quickly in a real overload,
 # where those miss theirs too, and a stray hang-up affects few.
 _DEFERRALS_PER_MISS, _MOST_DEFERRALS = 32, 1024
-_LATE_FRACTION = 0.05  # of its timeout, after which a request that has not started may be deferred
+_LATE_FRACTION = 0.2  # of its timeout, after which a request that has not started may be deferred
 # Deferring ends once the whole backlog could start in this part of a timeout, or it could keep up its own misses.
 _CLEARED_FRACTION = 0.3
 _IDLE_FLOWS_KEPT = 1024

@@ -116,8 +116,7 @@ class Connection(HttpToolsProtocol):
             try:
                 await request.scope.run(self._respond(request))
             except Exception as failure:
-                request.refuse(failure)
-                await request.scope.hold_if_late(request.refusal)
+                await request.scope.hold_if_late(request.refuse(failure))
         if request.refusal is not None:
             if request.has_reply:  # a stream has failed, and must not look whole
                 request.scope.end(request.refusal)

@@ -96,10 +96,11 @@ class Request:
         if self._pieces is not None:
             self.body, self._pieces = self._pieces.getvalue(), None  # which makes no copy
 
-    def refuse(self, failure: Exception) -> None:
+    def refuse(self, failure: Exception) -> OdlaError:
         self.refusal = self.refusal or to_client_error(failure)
         self.context.reservation.release()
         self.drop_body()
+        return self.refusal
 
     def drop_body(self) -> None:
         self.body = b""
