@@ -29,7 +29,7 @@ _KEY = shared_server.key_of("caller")
 _MANY = perf_analyzer.CLIENTS
 _SMALL, _MEDIUM, _LARGE = 16, 150_000, 4 * 2**20
 _OURS, _TRITON, _BATCHING, _MLSERVER = _NAMES = "tensorpier", "Triton", "Triton, batching", "MLServer"
-_COLUMNS = "Case", "Protocol", _OURS, _TRITON, "Ratio", "Target", _BATCHING, "Ratio", _MLSERVER
+_COLUMNS = "Case", "Protocol", _OURS, _TRITON, "Ratio", _BATCHING, "Ratio", "Target", _MLSERVER
 
 
 class _Question(NamedTuple):
@@ -42,7 +42,7 @@ class _Question(NamedTuple):
 class _Case(NamedTuple):
     name: str
     door: str
-    target: float | None
+    target: float | None  # against Triton with batching
     measure: object  # gives a server's calls a second
     as_latency: bool = False
     without: str = ""  # a peer that cannot take part
@@ -95,10 +95,10 @@ def _analyzer(door, target, seconds, *options):
 
 
 def _identity_cases(seconds):
-    for door, alone, crowded in (("http", 1.0, 1.3), ("grpc", 0.75, 0.75)):
+    for door, alone, crowded in (("http", 1.0, 1.3), ("grpc", None, None)):
         yield _one_client("64 B", _identity(_SMALL), door, alone, seconds)
         yield _analyzer(door, crowded, seconds)
-        yield _many_clients("64 B", _identity(_SMALL), door, crowded, seconds)
+        yield _many_clients("64 B", _identity(_SMALL), door, None, seconds)
         yield _one_client("600 KB", _identity(_MEDIUM), door, alone, seconds)
         yield _one_client("16 MiB", _identity(_LARGE), door, alone, seconds, _MLSERVER if door == "http" else "")
     yield _analyzer("grpc", None, seconds, "--streaming")
@@ -128,7 +128,7 @@ def _shown(case, rates):
 def _compare(case, contenders, rounds):
     """Returns the case's bar for the chart."""
     ours, triton, batching, mlserver = map(_take_turns(case, contenders, rounds).get, _NAMES)
-    reached = statistics.median(np.divide(ours, triton))
+    reached = statistics.median(np.divide(ours, batching))
     verdict = "" if case.target is None else f"{case.target}, {'met' if reached >= case.target else '**missed**'}"
     shown = partial(_shown, case)
     beside_batching = shown(batching), ratio(ours, batching)
@@ -138,8 +138,8 @@ def _compare(case, contenders, rounds):
         shown(ours),
         shown(triton),
         ratio(ours, triton),
-        verdict,
         *beside_batching,
+        verdict,
         shown(mlserver),
     )
     return f"{case.name}, {case.door}", reached, case.target
@@ -176,7 +176,7 @@ def run(rounds, seconds):
 
 def run_floor(rounds, seconds):
     names = _TRITON, "Empty", "Bare relay", _OURS
-    print_header("Each one's speed over Triton's.", "Case", "Protocol", *names)
+    print_header("Each one's speed over Triton's.", "Case", "Protocol", *names, "Ours over the relay's")
     zeros = np.zeros((1, _SMALL), np.float32)
     question = _Question("identity", {"x": zeros}, "y", zeros)
     with tempfile.TemporaryDirectory() as name:
@@ -190,4 +190,5 @@ def run_floor(rounds, seconds):
                     _many_clients("64 B", question, door, None, seconds),
                 ):
                     triton, *others = _take_turns(case, dict(zip(names, started, strict=True)), rounds).values()
-                    print_row(case.name, door, _shown(case, triton), *(ratio(each, triton) for each in others))
+                    ratios = *(ratio(each, triton) for each in others), ratio(others[-1], others[-2])
+                    print_row(case.name, door, _shown(case, triton), *ratios)

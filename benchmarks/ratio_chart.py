@@ -4,7 +4,7 @@ import math
 
 from benchmarks.svg import BLUE, FAINT_INK, GRID, INK, MARGIN, ORANGE, document, line, text
 
-_TITLE = "tensorpier's speed over Triton's"
+_TITLE = "tensorpier's speed over that of Triton with batching"
 _SUBTITLE = "Stock clients. Longer is better; a black mark is our target, and an orange bar misses it."
 _AXIS_LEFT, _AXIS_RIGHT, _PLOT_TOP, _ROW = 330, 690, 76, 24
 

@@ -1,4 +1,4 @@
-"""What a connection to either front end may take."""
+"""What a connection to either protocol may take."""
 
 import heapq
 import resource

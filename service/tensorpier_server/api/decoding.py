@@ -1,4 +1,4 @@
-"""What decoding an input takes beyond its bytes on the wire, in any front end: memory that is reserved, and turns."""
+"""What decoding an input takes beyond its bytes on the wire, on any transport: memory that is reserved, and turns."""
 
 import io
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The list of devices, for either front end."""
+"""The list of devices, for either protocol."""
 
 import asyncio
 from functools import cache

@@ -1,4 +1,4 @@
-"""What a request to a model may ask beyond plain tensors, on either front end: shared memory and classification."""
+"""What a request to a model may ask beyond plain tensors, on either protocol: shared memory and classification."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial

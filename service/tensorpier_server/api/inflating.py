@@ -1,4 +1,4 @@
-"""Compressed requests, from either front end. They inflate a step at a time, and each step counts as in flight."""
+"""Compressed requests, from either protocol. They inflate a step at a time, and each step counts as in flight."""
 
 import io
 import zlib

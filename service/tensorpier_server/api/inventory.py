@@ -1,4 +1,4 @@
-"""The machine's devices as one document, for the `devices` command and for both front ends."""
+"""The machine's devices as one document, for the `devices` command and for both protocols."""
 
 from tensorpier.protocol.documents import CpuDetails, DevicePresent, Inventory
 from tensorpier_server.devices.cpu import cpu_info

@@ -1,4 +1,4 @@
-"""The parameters `config` and `file:PATH` of a load request, from either front end."""
+"""The parameters `config` and `file:PATH` of a load request, from either protocol."""
 
 import base64
 import io

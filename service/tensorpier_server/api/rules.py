@@ -1,4 +1,4 @@
-"""The checks and parameters that every front end treats in the same way."""
+"""The checks and parameters that every transport treats in the same way."""
 
 import time
 from collections.abc import Sized

@@ -1,6 +1,5 @@
 """The life cycle of a request, which is the same on every transport."""
 
-from tensorpier_server.api.late_refusals import LATE_REFUSALS
 import asyncio
 import re
 import time
@@ -8,6 +7,7 @@ from collections.abc import Awaitable, Coroutine
 from typing import Any, Self, TypeVar
 
 from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.api.late_refusals import LATE_REFUSALS
 from tensorpier_server.api.rules import request_too_large
 from tensorpier_server.common import tracing
 from tensorpier_server.common.diagnostics import to_client_error
@@ -87,7 +87,7 @@ class RequestScope:
         return error
 
     async def hold_if_late(self, error: OdlaError) -> None:
-        """Await this before a lone request's error is sent. Under overload, one that is down to its deadline may wait."""
+        """Await this before a lone request's error is sent. Under overload, one due to its deadline may wait."""
         is_late = error.cause in (Cause.TIMEOUT, Cause.QUEUE_FULL) and self.context.timeout is not None
         if is_late and (seconds := LATE_REFUSALS.delay_for(self.context.caller)):
             self.end(error)

@@ -1,5 +1,6 @@
 """What our processes ask of the operating system and of the C library."""
 
+import asyncio
 import ctypes
 import gc
 import os
@@ -17,6 +18,7 @@ _MIB = 1024 * 1024
 _THRESHOLDS = 10_000, 2, 10
 _FULL_COLLECTIONS_PART = 0.01
 _NEVER = 2**31 - 1
+_IDLE_SECONDS, _IDLE_PART = 2.0, 0.02  # of a core
 
 
 def spawn(
@@ -54,6 +56,15 @@ def freeze_heap() -> None:
     gc.freeze()
     gc.set_threshold(*_THRESHOLDS)
     gc.callbacks.append(_FullCollectionPacer().observe)
+    _collect_when_idle(time.process_time(), was_busy=False)
+
+
+def _collect_when_idle(cpu_seconds_before: float, was_busy: bool) -> None:
+    """An idle process allocates too little to start a collection, and its last load's cycles can hold shared memory."""
+    is_busy = time.process_time() - cpu_seconds_before > _IDLE_PART * _IDLE_SECONDS
+    if was_busy and not is_busy:
+        gc.collect()
+    asyncio.get_running_loop().call_later(_IDLE_SECONDS, _collect_when_idle, time.process_time(), is_busy)
 
 
 class _FullCollectionPacer:

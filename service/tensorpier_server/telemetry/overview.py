@@ -1,4 +1,4 @@
-"""The live view's document, for either front end, with only what the viewer may see."""
+"""The live view's document, for either protocol, with only what the viewer may see."""
 
 import math
 import time

@@ -1,1 +1,1 @@
-"""The gRPC front end."""
+"""A front end's gRPC server."""

@@ -1,1 +1,1 @@
-"""The HTTP front end."""
+"""A front end's HTTP server."""

@@ -35,7 +35,7 @@ _CLOSE_POLL_SECONDS = 0.01
 
 
 class HttpServer:
-    """The HTTP front end: uvicorn's protocol on a listening socket, which other front ends may share.
+    """A front end's HTTP server: uvicorn's protocol on a listening socket, which other front ends may share.
 
     It does its own accepting, because the loop's server shows no connection until its TLS handshake is over.
     """
