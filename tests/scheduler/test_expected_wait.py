@@ -94,6 +94,19 @@ def test_without_a_deadline_the_wait_is_bounded_and_a_longer_timeout_lifts_the_b
     assert simulate(scenario) == ["queued"] * queued + [REFUSED] * (40 - queued) + ["queued"]
 
 
+def test_a_stream_without_a_deadline_may_queue_for_any_time():
+    async def scenario(world):
+        who, sent = caller("one"), job(target(by_rows=False), 30.0, length=3)
+        await learn(world, who, sent)
+        contexts = [RequestContext(who, world.now()) for _ in range(40)]
+        for context in contexts:
+            context.on_stream = True
+        await asyncio.gather(*(world.scheduler.run(sent, context) for context in contexts))
+        return world.now() - contexts[0].arrived
+
+    assert simulate(scenario) > LONGEST_WAIT_SECONDS
+
+
 def test_only_what_is_ahead_of_a_request_counts():
     async def scenario(world):
         who, sent = caller("one"), job(target(by_rows=False), 0.1)

@@ -82,6 +82,8 @@ class DevicePool:
 
     def _check_wait(self, context: RequestContext, group: Hashable | None, own_seconds: float, now: float) -> None:
         """Refuse a request now, rather than let it hold memory until it times out."""
+        if context.on_stream and context.timeout is None:
+            return
         limit = LONGEST_WAIT_SECONDS if context.timeout is None else max(0.0, context.deadline - now - own_seconds)
         if (wait := self.queue.wait_over(limit, context.caller, context.priority, group)) is None:
             return

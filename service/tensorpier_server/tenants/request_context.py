@@ -27,6 +27,7 @@ class RequestContext:
     waited = 0.0  # the seconds for which it waited, unparsed, for its first turn of the event loop
     priority = 0  # 1 is the most urgent, and 0 the default
     keep: Residency | None = None  # whether its outputs stay on the server
+    on_stream = False  # its stream's window bounds how many wait, so without a deadline it may wait for any time
     stacked = 1  # how many requests its client has joined along their rows
     under_way = False  # an earlier job of it has run, so the next is not refused and goes before its client's new work
     reservation = UNCOUNTED

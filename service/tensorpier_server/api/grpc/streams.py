@@ -195,6 +195,7 @@ class Stream:
 
     async def _respond(self, message: list[bytes], scope: RequestScope, refusal: OdlaError | None) -> bytes | OdlaError:
         """The message comes in a list, from which it is taken so that it can be freed once it is decoded."""
+        scope.context.on_stream = True
         self._call.apply_deadline(scope.activate())
         try:
             return await scope.run(self._respond_in_turn(message, scope, refusal), in_order=True)

@@ -248,4 +248,5 @@ def _wire(context: RequestContext) -> messages.Context:
         context.stacked,
         context.known_id,
         context.reservation.reserved,
+        context.on_stream,
     )

@@ -212,6 +212,7 @@ class FrontEndLink(Link):
         context.deadline, context.timeout = given.deadline, given.timeout
         context.has_own_timeout, context.priority = given.has_own_timeout, given.priority
         context.stacked, context.known_id, context.frontend = given.stacked, given.known_id, given.frontend
+        context.on_stream = given.on_stream
         if given.keep is not None:
             context.keep = Residency[given.keep]
         return context

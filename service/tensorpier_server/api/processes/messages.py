@@ -37,6 +37,7 @@ class Context(Struct, array_like=True, gc=False):
     stacked: int
     known_id: str
     reserved: Reserved
+    on_stream: bool
 
 
 # From a front end. Each call gets exactly one final `Inferred` or `Returned`, even if it is cancelled.
