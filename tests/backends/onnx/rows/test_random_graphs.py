@@ -1,3 +1,4 @@
+import asyncio
 import math
 from collections import Counter
 from random import Random
@@ -50,7 +51,7 @@ def check_chunks(session, inputs, whole):
         while rows := min(step, job.rows - chunks.rows):
             outputs = session.run(None, batching.cut(job, chunks.rows, rows).inputs)
             assert chunks.add(rows, dict(zip(names, outputs, strict=True)))
-        for joined, expected in zip(chunks.join().values(), whole, strict=True):
+        for joined, expected in zip(asyncio.run(chunks.join()).values(), whole, strict=True):
             assert_close(joined, expected)
 
 
