@@ -51,13 +51,14 @@ class CappedServer(KeyedServer, _UnderUlimit):
             self.client_context = ssl.create_default_context(cafile=authority.ca_file)
             settings |= dict(zip(("tls_cert", "tls_key"), authority.server(), strict=True))
         super().__init__(folder, TENANTS, models=folder / "models", **SETTINGS | settings)
-        self.resident_at_start = memory(self.process.pid, "VmRSS")
-        for pid in (self.process.pid, self.worker().pid):
+        pids = self.process.pid, *(frontend.pid for frontend in self.frontends())
+        self.resident_at_start = {pid: memory(pid, "VmRSS") for pid in pids}
+        for pid in (*pids, self.worker().pid):
             resource.prlimit(pid, resource.RLIMIT_DATA, (memory(pid, "VmData") + ROOM,) * 2)
 
     def growth(self):
-        """The peak of its resident memory, less what it began with."""
-        return memory(self.process.pid, "VmHWM") - self.resident_at_start
+        """The peak of its resident memory, less what it began with. Of several processes, the one that grew most."""
+        return max(memory(pid, "VmHWM") - at_start for pid, at_start in self.resident_at_start.items())
 
     def tenant(self, name, /, door="grpc", **options):
         options = {"retries": 0, "shared_memory": False, **options}
