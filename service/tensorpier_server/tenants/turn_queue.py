@@ -22,7 +22,9 @@ _ROUND = (*[UNDER_WAY] * 128, *[LONG] * 10, *[NEW] * 32, *[LONG] * 10, *[_LATE] 
 # A missed deadline lets this many requests be put behind newer ones. Shedding thus grows quickly in a real overload,
 # where those miss theirs too, and a stray hang-up affects few.
 _DEFERRALS_PER_MISS, _MOST_DEFERRALS = 32, 1024
-_LATE_FRACTION = 0.2  # of its timeout, after which a request that has not started may be deferred
+# A request that has not started may be deferred after this part of its timeout. Waits of up to the seconds here are
+# normal on a busy loop, so it gets those too, within the larger part.
+_LATE_FRACTION, _USUAL_WAIT_SECONDS, _LARGEST_LATE_FRACTION = 0.05, 0.025, 0.2
 # Deferring ends once the whole backlog could start in this part of a timeout, or it could keep up its own misses.
 _CLEARED_FRACTION = 0.3
 _IDLE_FLOWS_KEPT = 1024
@@ -70,7 +72,9 @@ class _ClientQueue(Generic[_Item]):
             self._period_began, self._started = now, 0
         while self._deferrals and new:
             oldest = new[0]
-            if now - oldest.since <= _LATE_FRACTION * (oldest.timeout or self._missed_timeout):
+            timeout = oldest.timeout or self._missed_timeout
+            allowed = max(_LATE_FRACTION * timeout, min(_USUAL_WAIT_SECONDS, _LARGEST_LATE_FRACTION * timeout))
+            if now - oldest.since <= allowed:
                 break
             late.append(new.popleft())
             self._deferrals -= 1
