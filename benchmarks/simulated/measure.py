@@ -121,7 +121,7 @@ def _count_copies(folder):
     x = sample.inputs["x"]
     print_header(
         "Copies of a 600 KB input in the server and its worker, after the kernel's from the socket",
-        "Front end",
+        "Protocol",
         "Copies",
     )
     with _start(folder, {"LD_PRELOAD": str(library), "COPIES_FILE": str(counter)}) as server:
