@@ -31,7 +31,7 @@ class Faults:
     def any_since(self, moment):
         return self._ended_at >= moment
 
-    async def cause(self, tenants, random, seconds, interval):
+    async def cause(self, tenants, prober, random, seconds, interval):
         """Each crash is another tenant's, or its sender would soon be in quarantine."""
         end = time.perf_counter() + seconds
         for number, tenant in enumerate(itertools.cycle(tenants)):
@@ -42,7 +42,7 @@ class Faults:
             if self.frontends:
                 self.frontend_kills += 1
                 with contextlib.suppress(NoAnswerError):
-                    await frontend_kills.kill_one(self._server, tenant)
+                    await frontend_kills.kill_one(self._server, prober)
             await asyncio.sleep(pause / 2)
             self._ended_at = math.inf
             with contextlib.suppress(NoAnswerError):

@@ -22,6 +22,7 @@ from benchmarks.soak.tenant import MAX_QUEUE, QUOTA_BYTES, Tenant
 from tensorpier import OdlaError
 
 _NAMES = [f"tenant{number}" for number in range(50)]
+_PROBER = "prober"  # watches the kills of front ends; the others fill their own queues at times
 # A brief run should not wait long for what only a lease frees.
 _SHORTEST_LEASE_SECONDS, _LONGEST_LEASE_SECONDS = 10, 30
 _LONGEST_THOUGHT_SECONDS = 0.4
@@ -38,7 +39,7 @@ _REST_SECONDS = 60
 def _serving(folder, seconds):
     models.write_for_mix(folder / "models")
     tables = [f'[tenants.admin]\nkey = "{key_of("admin")}"\nadmin = true']
-    for number, name in enumerate(_NAMES):
+    for number, name in enumerate([*_NAMES, _PROBER]):
         rights = f"weight = {1 + number % 3}\nmemory = {QUOTA_BYTES}\nupload = true"
         tables.append(f'[tenants.{name}]\nkey = "{key_of(name)}"\n{rights}')
     (folder / "server.toml").write_text("\n".join(tables))
@@ -93,14 +94,15 @@ async def _load(server, folder, judge, faults, seconds, seed):
     random, samples = np.random.default_rng(seed), {"server": [], "worker": [], "front ends": []}
     tenants = [Tenant(name, server, random.spawn(1)[0], judge, faults, folder) for name in _NAMES]
     culprits = [Tenant(name, server, random.spawn(1)[0], judge, faults, folder) for name in _NAMES]
+    prober = Tenant(_PROBER, server, random.spawn(1)[0], judge, faults, folder)
     end, kinds = time.perf_counter() + seconds, 2 * list(ACTS)
     sampling = asyncio.create_task(_keep_sampling(server, samples, faults.frontends))
     await asyncio.gather(
-        faults.cause(culprits, random, _WITH_FAULTS * seconds, min(_FAULT_INTERVAL_SECONDS, seconds / 5)),
+        faults.cause(culprits, prober, random, _WITH_FAULTS * seconds, min(_FAULT_INTERVAL_SECONDS, seconds / 5)),
         *(_act_until(end, tenant, kinds[number :: len(tenants)]) for number, tenant in enumerate(tenants)),
     )
     sampling.cancel()
-    await asyncio.gather(*(tenant.close() for tenant in culprits))
+    await asyncio.gather(*(tenant.close() for tenant in [*culprits, prober]))
     return _by_phase(samples["server"], samples["worker"], samples["front ends"], end)
 
 
