@@ -19,6 +19,7 @@ from tensorpier_server.api.regions import Regions
 from tensorpier_server.api.tls import Tls, read_certificates
 from tensorpier_server.common import logs
 from tensorpier_server.common.process_tuning import freeze_heap, tune_process
+from tensorpier_server.common.running_time import running_time
 from tensorpier_server.devices.discovery import host_device, host_memory, select_devices
 from tensorpier_server.devices.model_cache import model_cache
 from tensorpier_server.devices.quota import usable_cores
@@ -80,6 +81,7 @@ class _Server(NamedTuple):
 async def serve(flags: Mapping[str, Any]) -> None:
     """Serve until SIGTERM or SIGINT, then drain."""
     tune_process()
+    running_time.keep_ticking()
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)

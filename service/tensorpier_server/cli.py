@@ -38,7 +38,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--json", action="store_true", help="make the devices command print JSON")
     for name, field in Settings.model_fields.items():
-        action: Any = argparse.BooleanOptionalAction if field.annotation is bool else "store"
+        action: Any = argparse.BooleanOptionalAction if field.annotation in (bool, bool | None) else "store"
         default = f" (default: {field.default})" if field.default else ""
         flag = f"--{name.replace('_', '-')}"
         parser.add_argument(

@@ -19,7 +19,7 @@ from tensorpier_server.tenants.tenant import ANONYMOUS
 NEED_RESTART = (
     *("models", "model", "example", "device", "threads", "host", "http_port", "grpc_port"),
     *("max_request", "max_response", "run_memory", "upload_dir", "user_op", "kernel_cache", "portable_kernels"),
-    *("local_shared_memory", "log_format", "exact_fp32", "frontends"),
+    *("local_shared_memory", "log_format", "exact_fp32", "frontends", "standby_worker"),
 )
 
 log = logging.getLogger(__name__)

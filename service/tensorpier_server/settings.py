@@ -100,6 +100,9 @@ class Settings(BaseSettings):
         None, description="for models and resident tensors, on each device (default: 70% of it, half of a CPU's)"
     )
     system_shared_memory: bool = Field(False, description="let clients register POSIX shared memory on this host")
+    standby_worker: bool | None = Field(
+        None, description="keep a spare worker ready to replace a dead one (default: where PyTorch is used)"
+    )
     short_lane: bool = Field(True, description="let short requests run beside a long one")
     local_shared_memory: bool = Field(True, description="let the SDK on this host pass tensors in shared memory")
     lease_seconds: Seconds = Field(120, description="how long an unused, unrenewed resident tensor lasts")

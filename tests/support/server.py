@@ -61,11 +61,12 @@ class Server:
 
     def __init__(self, *arguments, env=None, command=COMMAND, cwd=None):
         self._output = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
+        self._state_home = tempfile.TemporaryDirectory()  # or servers on one port would pass their state on
         self.process = subprocess.Popen(
             [*command, *map(str, arguments)],
             stdout=self._output,
             stderr=subprocess.STDOUT,
-            env={**USERS_ENVIRONMENT, **FREE_PORTS, **(env or {})},
+            env={**USERS_ENVIRONMENT, **FREE_PORTS, "XDG_STATE_HOME": self._state_home.name, **(env or {})},
             cwd=cwd,
         )
         try:
