@@ -20,6 +20,7 @@ from tensorpier_server.scheduler import batching, faults, results, waits
 from tensorpier_server.scheduler.fair_queue import FairQueue
 from tensorpier_server.scheduler.policy import LONG_SECONDS, BatchPolicy
 from tensorpier_server.scheduler.requests import Batch, Entry, Limits, Meter, Request, overdue
+from tensorpier_server.spec.jobs import Target
 
 # An accelerator gets its next batch this long before the running one should end, and this part of that one's time
 # more. That covers a timer's millisecond, the trip to the worker and the copy to the device. Any sooner, and fewer
@@ -93,8 +94,12 @@ class DeviceScheduler:
 
     def fail_waiting(self, cause: Cause, message: str, all_of_them: bool) -> None:
         """Fail queued requests: all if `all_of_them`, else those pinned to this device."""
-        for entry in self._queue.in_order() if all_of_them else self._queue.placed(self.device_index):
-            entry.item.fail(cause.error(message))
+        for entry in itertools.chain(self._queue.in_order(), self._queue.parked):
+            if all_of_them or entry.device_index == self.device_index:
+                entry.item.fail(cause.error(message))
+
+    def has_in_flight(self, target: Target) -> bool:
+        return any(batch.entries[0].item.job.target is target for batch in itertools.chain(*self._in_flight))
 
     # What the supervisor calls
 
@@ -110,6 +115,12 @@ class DeviceScheduler:
 
     def runner_restored(self) -> None:
         self._dispatch()
+
+    def wanted_runners(self) -> set[str]:
+        """The keys of the runners that the requests which wait for this device need."""
+        entries = itertools.chain(self._queue.placed(None), self._queue.placed(self.device_index))
+        targets = {entry.item.job.target for entry in entries}
+        return {key for target in targets for key in (target.key, *target.needs)}
 
     def holds_back(self, key: str, crashes: int) -> bool:
         waiting = [entry for entry in self._policy.suspects if entry.waiting]

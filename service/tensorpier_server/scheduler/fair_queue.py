@@ -66,6 +66,7 @@ class QueueEntry(Sender, Generic[Item]):
     device_index: int | None = None
     least_seconds: float = 0.0  # a low estimate of its device time
     waiting: bool = False
+    parked: bool = False  # instead of waiting: it is out of the order, and keeps its place for later
     charged: float = 0.0
     filed_in: "_Group | None" = None  # while it waits; a `group` is slow to hash
 
@@ -91,8 +92,11 @@ class FairQueue(Generic[Item]):
         self._placed: defaultdict[int | None, dict[QueueEntry[Item], None]] = defaultdict(dict)
         self._counter = itertools.count()
         self._waiting = 0
+        self.parked: dict[QueueEntry[Item], None] = {}
+        self._must_park: Callable[[Item], bool] | None = None
 
     def __len__(self) -> int:
+        """The entries that could be taken now."""
         return self._waiting
 
     def placed(self, device_index: int | None) -> Collection[QueueEntry[Item]]:
@@ -100,11 +104,11 @@ class FairQueue(Generic[Item]):
         return self._placed[device_index]
 
     def waiting_for(self, tenant: Tenant) -> int:
-        return self._tenants[tenant].waiting if tenant in self._tenants else 0
+        return 0 if (flow := self._tenants.get(tenant)) is None else flow.waiting + flow.parked
 
     def waiting_by_client(self, tenant: Tenant) -> dict[str, int]:
         clients = self._tenants[tenant].holder.by_name if tenant in self._tenants else {}
-        return {name: flow.waiting for name, flow in clients.items() if flow.waiting}
+        return {name: count for name, flow in clients.items() if (count := flow.waiting + flow.parked)}
 
     def contended(self, entry: QueueEntry[Item]) -> bool:
         """Whether anyone but this entry's client wants the device, or lately did."""
@@ -148,17 +152,32 @@ class FairQueue(Generic[Item]):
             client = _admit_client(clients, caller.client)
         bounded = tenant if caller.tenant.keyed else client
         if not under_way and (
-            bounded.waiting >= policy.max_queue or bounded.waiting_bytes + size > policy.max_queue_bytes
+            bounded.waiting + bounded.parked >= policy.max_queue
+            or bounded.waiting_bytes + bounded.parked_bytes + size > policy.max_queue_bytes
         ):
             _check_bounds(caller, bounded, size)
         tenant.weight = policy.weight
-        now = self._clock()
-        tenant.arrive(size, now, device_index)
-        client.arrive(size, now, device_index)
         order = priority or _DEFAULT_PRIORITY, next(self._counter) - under_way * _HEAD_START
         entry = QueueEntry(tenant, client, item, size, group, order, device_index, least_seconds)
-        self._file(entry)
+        if self._must_park is not None and self._must_park(item):
+            self._set_parked(entry, True)
+        else:
+            self._arrive(entry)
         return entry
+
+    def park(self, must_park: Callable[[Item], bool] | None) -> None:
+        """From now on, keep just these items out of the order. The rest get their places back.
+
+        A sender with only parked entries is idle: nobody waits for it, and it earns no credit.
+        """
+        self._must_park = must_park
+        for entry in sorted(self.parked, key=lambda parked: parked.order):
+            if must_park is None or not must_park(entry.item):
+                self._set_parked(entry, False)
+                self._arrive(entry)
+        for entry in [entry for entry in self.in_order() if must_park(entry.item)] if must_park else ():
+            self.remove(entry)
+            self._set_parked(entry, True)
 
     def first(self) -> QueueEntry[Item]:
         """The entry whose turn it is. The queue must not be empty."""
@@ -245,7 +264,10 @@ class FairQueue(Generic[Item]):
 
     def settle(self, entry: QueueEntry[Item], seconds: float, requeue: bool = False, run_seconds: float = 0.0) -> None:
         """Replace a taken entry's estimate with its real cost. `requeue` gives it its old place back."""
-        if requeue:
+        if requeue and self._must_park is not None and self._must_park(entry.item):
+            self._set_parked(entry, True)
+            requeue, run_seconds = False, 0.0
+        elif requeue:
             self._file(entry)
         tenant, client, correction = entry.tenant, entry.client, seconds - entry.charged
         tenant.update(requeue, entry.size, -1, correction)
@@ -257,7 +279,10 @@ class FairQueue(Generic[Item]):
             self._leave(entry, run_seconds)
 
     def remove(self, entry: QueueEntry[Item]) -> None:
-        """Withdraw a waiting entry."""
+        """Withdraw a waiting or parked entry."""
+        if entry.parked:
+            self._set_parked(entry, False)
+            return
         self._unfile(entry)
         for flow in (entry.tenant, entry.client):
             flow.update(-1, entry.size, 0, 0.0)
@@ -288,6 +313,22 @@ class FairQueue(Generic[Item]):
         # It may join a batch of its group that goes before the client's other requests.
         return sum([entry.least_seconds for _, _, entry in ahead if group is None or entry.filed_in is group])
 
+    def _arrive(self, entry: QueueEntry[Item]) -> None:
+        now = self._clock()
+        entry.tenant.arrive(entry.size, now, entry.device_index)
+        entry.client.arrive(entry.size, now, entry.device_index)
+        self._file(entry)
+
+    def _set_parked(self, entry: QueueEntry[Item], parked: bool) -> None:
+        entry.parked, change = parked, 1 if parked else -1
+        if parked:
+            self.parked[entry] = None
+        else:
+            del self.parked[entry]
+        for flow in (entry.tenant, entry.client):
+            flow.parked += change
+            flow.parked_bytes += change * entry.size
+
     def _leave(self, sender: Sender, run_seconds: float) -> None:
         tenant, now = sender.tenant, self._clock()
         sender.client.leave(run_seconds, now)
@@ -296,7 +337,9 @@ class FairQueue(Generic[Item]):
 
     def _admit_tenant(self, tenant: Tenant) -> Flow[_Clients]:
         self._rivals.turns()  # which lets go of the idle ones
-        self._tenants = {known: flow for known, flow in self._tenants.items() if not (known.removed and flow.idle)}
+        self._tenants = {
+            known: flow for known, flow in self._tenants.items() if flow.parked or not (known.removed and flow.idle)
+        }
         return self._tenants.setdefault(tenant, Flow(self._rivals, _Clients()))
 
     def _file(self, entry: QueueEntry[Item]) -> None:
@@ -342,16 +385,17 @@ def _admit_client(clients: _Clients, name: str) -> Flow[_Line]:
     if len(active) >= MAX_CLIENTS and clients.by_name.get(name) not in active:
         name = _OVERFLOW_CLIENT
     elif len(clients.by_name) >= 2 * MAX_CLIENTS:
-        clients.by_name = {known: flow for known, flow in clients.by_name.items() if flow in active}
+        clients.by_name = {known: flow for known, flow in clients.by_name.items() if flow in active or flow.parked}
         clients.rivals.turns()  # which lets go of them too
     return clients.by_name.get(name) or clients.by_name.setdefault(name, Flow(clients.rivals, []))
 
 
 def _check_bounds(caller: Caller, flow: Flow[Any], size: int) -> None:
     policy = caller.tenant.policy
-    caller.require_queue_room(flow.waiting)
-    if flow.waiting and flow.waiting_bytes + size > policy.max_queue_bytes:
+    count, held = flow.waiting + flow.parked, flow.waiting_bytes + flow.parked_bytes
+    caller.require_queue_room(count)
+    if count and held + size > policy.max_queue_bytes:
         raise Cause.QUEUE_FULL.error(
-            f"the queue of {caller.label} is full: it holds {flow.waiting_bytes} bytes, this request has {size}, "
+            f"the queue of {caller.label} is full: it holds {held} bytes, this request has {size}, "
             f"and the limit is {policy.max_queue_bytes} (max_queue_bytes)"
         )

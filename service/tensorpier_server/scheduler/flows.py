@@ -119,6 +119,8 @@ class Flow(Generic[Holder]):
         "device_index",
         "holder",
         "overloaded_until",
+        "parked",
+        "parked_bytes",
         "rivals",
         "running",
         "turn",
@@ -138,6 +140,7 @@ class Flow(Generic[Holder]):
         self.virtual_time = rivals.now
         self.overloaded_until = -math.inf  # its requests have been missing their deadlines
         self.waiting = self.waiting_bytes = self.running = 0
+        self.parked = self.parked_bytes = 0  # these count against its bounds, but do not make it active
         self.waiting_seconds = 0.0  # a client's: a low estimate of the device time of its waiting entries
         self.usage = Usage()  # a client's
         self.turn: Turn[Holder] | None = None

@@ -26,6 +26,7 @@ from tensorpier_server.tenants.tenant import Tenant
 _SEPARATED_SECONDS = 10.0
 # The longest expected wait of a request without a deadline.
 LONGEST_WAIT_SECONDS = 600
+_PAUSE_POLL_SECONDS = 0.002
 
 
 class DevicePool:
@@ -34,11 +35,18 @@ class DevicePool:
     def __init__(self, size: int, context: SchedulerContext) -> None:
         self.queue: FairQueue[Request] = FairQueue(context.clock, size)
         self.members = [DeviceScheduler(index, size > 1, self.queue, context, self.dispatch) for index in range(size)]
+        self._paused: frozenset[Target] = frozenset()
+
+    def set_paused(self, target: Target, is_paused: bool) -> None:
+        if is_paused != (target in self._paused):
+            self._paused = paused = self._paused ^ {target}
+            self.queue.park((lambda request: request.job.target in paused) if paused else None)
+            self.dispatch()
 
     def enter(self, request: Request, carried: int, separate: bool, now: float) -> Entry:
         """`carried` is the bytes that it holds while it waits. If `separate`, only its principal shares its batch."""
         first, context, bindings = self.members[0], request.context, request.bindings
-        sent = first.send_if_idle(request) if len(self.members) == 1 else None
+        sent = first.send_if_idle(request) if len(self.members) == 1 and not self._paused else None
         # An accelerator's fixed cost for a batch is large, and padding is cheap there.
         group = batching.group_of(request.job, first.is_accelerator)
         if separate and group is not None:
@@ -54,6 +62,8 @@ class DevicePool:
         )
         if sent is not None:
             first.was_sent(entry, *sent)
+            return entry
+        if entry.parked:
             return entry
         may_start = False
         for member in self.members:
@@ -74,7 +84,7 @@ class DevicePool:
             member.fill_short_lane(arrival if arrival is not None and arrival.waiting else None)
 
     def abandon(self, entry: Entry) -> None:
-        if not entry.waiting:
+        if not entry.waiting and not entry.parked:
             for member in self.members:
                 member.interrupt_if_unwanted()
         elif not entry.item.must_run:
@@ -126,7 +136,7 @@ class Scheduler:
 
     def queued(self, tenant: Tenant | None = None) -> int:
         queues = [pool.queue for pool in {self.devices, self.host}]
-        return sum(len(queue) if tenant is None else queue.waiting_for(tenant) for queue in queues)
+        return sum(len(queue) + len(queue.parked) if tenant is None else queue.waiting_for(tenant) for queue in queues)
 
     def queued_by_client(self, tenant: Tenant) -> Counter[str]:
         return sum((Counter(pool.queue.waiting_by_client(tenant)) for pool in {self.devices, self.host}), Counter())
@@ -160,7 +170,7 @@ class Scheduler:
             outputs = await request.reply
         except BaseException:
             # Those that give up in the queue count too, or the worst overload would show the least delay.
-            until = self.clock() if entry.waiting else min(request.started_at, self.clock())
+            until = self.clock() if entry.waiting or entry.parked else min(request.started_at, self.clock())
             self.meter.waited(caller, job.target, max(0.0, until - arrived - request.run_seconds))
             note_failure(entry, self.clock())
             pool.abandon(entry)
@@ -181,6 +191,20 @@ class Scheduler:
             outputs = await outputs.join()
         return JobResult(outputs, waited, request.device_seconds, request.timing)
 
+    async def pause(self, target: Target) -> None:
+        """Start no batch of the target until `resume`, and return once none is in flight.
+
+        Its requests stay queued, and their deadlines run. `resume` must follow, even if this is cancelled.
+        """
+        for pool in {self.devices, self.host}:
+            pool.set_paused(target, True)
+        while any(device.has_in_flight(target) for device in self.device_schedulers):  # noqa: ASYNC110
+            await asyncio.sleep(_PAUSE_POLL_SECONDS)  # an event would cost every batch a check
+
+    def resume(self, target: Target) -> None:
+        for pool in {self.devices, self.host}:
+            pool.set_paused(target, False)
+
     def fail_all(self, cause: Cause, message: str) -> None:
         for request in self._unanswered:
             request.fail(cause.error(message))
@@ -199,7 +223,7 @@ class Scheduler:
 
 def _fail_if_still_queued(entry: Entry) -> None:
     request = entry.item
-    if entry.waiting and request.chunks is None and (limit := request.job.target.queue_limit):
+    if (entry.waiting or entry.parked) and request.chunks is None and (limit := request.job.target.queue_limit):
         request.fail(
             Cause.TIMEOUT.error(
                 f"the queue timeout of {request.job.target.label}, {round(limit.seconds * 1e6)} microseconds, ran out "
