@@ -17,7 +17,7 @@ def test_other_targets_go_on_past_a_paused_queue_which_then_runs_in_order(device
             world.start(who, job(hot, 0.003)).add_done_callback(lambda _, number=number: ended.append(number))
         await asyncio.sleep(0.1)
         await world.scheduler.pause(hot)
-        await asyncio.sleep(0)
+        await asyncio.sleep(0.001)
         late, before = world.start(who, job(hot, 0.003)), len(ended)
         assert await world.call(who, job(other, 0.001)) < 0.01
         await asyncio.sleep(5)
