@@ -18,7 +18,7 @@ from tensorpier_server.spec.backends import PYTORCH
 from tensorpier_server.spec.config_tensors import Listed, Listing
 from tensorpier_server.spec.description import Description, RowVerdict
 from tensorpier_server.spec.load_specs import ModelOptions
-from tensorpier_server.spec.shape_rules import Rule, ShapeRules
+from tensorpier_server.spec.shape_rules import OutputSize, Rule, ShapeRules
 from tensorpier_server.spec.signature import Signature, TensorSpec
 from tests.support.fake_graphs import FakeRecorder
 from tests.support.torch_models import TORCH_CPU
@@ -27,6 +27,8 @@ SIGNATURE = Signature(
     {name: TensorSpec(name, ElementType.INT64, (-1, -1)) for name in ("ids", "mask")},
     {"each": TensorSpec("each", ElementType.FP32, (-1, -1)), "mean": TensorSpec("mean", ElementType.FP32, (-1,))},
 )
+LENGTHS = frozenset({("ids", 1), ("mask", 1)})
+SIZES = {"each": (None, OutputSize(LENGTHS, LENGTHS))}
 PADDED = {"pad_inputs": "ids=7, mask"}
 
 
@@ -37,7 +39,7 @@ def encoder(inputs):
 
 
 def described(proved=True, *conditions):
-    rules = ShapeRules(tuple(Rule(condition, (), "") for condition in conditions), (), 0, None, ())
+    rules = ShapeRules(tuple(Rule(condition, (), "") for condition in conditions), (), 0, None, (), (), SIZES)
     return Description(SIGNATURE, RowVerdict.INDEPENDENT if proved else RowVerdict.UNKNOWN, "", PYTORCH, {}, rules)
 
 
@@ -95,7 +97,9 @@ def test_few_graphs_serve_every_mix_of_rows_and_lengths():
     [
         (PADDED, (12, 24)),
         ({}, (10, 17)),
-        ({"proved": False, "rows_declared": True}, (10, 17)),
+        ({"proved": False, "rows_declared": True}, (9, 17)),
+        ({"proved": False, "rows_declared": True, **PADDED}, (9, 24)),
+        ({"proved": False, "batch_across_tenants": True}, (10, 17)),
         ({"proved": False, **PADDED}, (9, 17)),
         ({"max_batch_size": 0, **PADDED}, (9, 17)),
         ({"pad_inputs": "IN__0, mask", "listing": Listing([Listed("IN__0", None, None, None, False)])}, (12, 24)),
@@ -106,6 +110,13 @@ def test_only_what_is_allowed_is_padded(options, captured):
     assert not model.replays(9, 17, after=RECURRENCES - 2)
     assert model.replays(9, 17)
     assert model.recorded == [captured]
+
+
+def test_shapes_that_the_proof_did_not_trace_and_outputs_of_unknown_length_are_not_padded():
+    rules = ShapeRules((), (), 0, None, (("ids", 1),))
+    buckets = Buckets(described()._replace(shape_rules=rules), ModelOptions(**PADDED))
+    assert [bucket.shapes[0] for bucket in buckets.candidates(((9, 1), (9, 1)))] == [(9, 1)]
+    assert [bucket.shapes[0] for bucket in buckets.candidates(((9, 2), (9, 2)))] == [(10, 2), (9, 2)]
 
 
 def test_a_bad_index_raises_its_flag_and_is_gone_by_the_next_batch():

@@ -20,6 +20,7 @@ CHOICES = {
     "compile": [True, False],
     "cuda_graphs": [True, False],
     "max_batch_size": [0, 3, 500],
+    "batch_across_tenants": [True, False],
     "pad_inputs": ["", "x", "x=1"],
     "trim_outputs": ["", "y"],
 }

@@ -74,7 +74,9 @@ def job(on, seconds_per_row, rows=1, poison=0, length=None):
     """Each row holds its cost, its poison and its number. Its length follows its cost, as in a real model."""
     x = np.zeros((rows, length or max(3, round(seconds_per_row * 4000))))
     x[:, 0], x[:, 1], x[:, 2] = seconds_per_row, poison, range(rows)
-    return Job(on, {"x": x}, ("y",), x.nbytes, rows=rows, by_rows=on.max_batch_size > 0)
+    return Job(
+        on, {"x": x}, ("y",), x.nbytes, rows=rows, by_rows=on.max_batch_size > 0, length=x.shape[1] if on.padding else 0
+    )
 
 
 class _Lane:

@@ -7,7 +7,7 @@ import pytest
 
 from tensorpier import OdlaError
 from tensorpier_server.ipc.exits import ExitReason
-from tensorpier_server.spec.jobs import Padding
+from tensorpier_server.spec.jobs import LENGTH, Padding
 from tests.scheduler.simulation import BAD_INPUT, RESTART_SECONDS, caller, job, simulate, target
 
 FIXED, ROW = 0.001, 0.00016
@@ -101,7 +101,7 @@ def test_a_light_tenant_waits_for_about_one_batch_under_a_flood():
 def test_texts_of_mixed_lengths_share_a_batch_while_padding_costs_less_than_another_batch():
     async def scenario(world):
         model, who, chance = target(), caller("a"), random.Random(0)
-        model.padding = Padding({"x": 0}, frozenset("y"))
+        model.padding = Padding({"x": 0}, {"y": (-1, LENGTH)})
         for _ in range(32):
             world.keep_calling(who, job(model, 0.00001, length=chance.randint(8, 256)))
         await asyncio.sleep(0.3)

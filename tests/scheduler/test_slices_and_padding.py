@@ -34,7 +34,7 @@ def parameter(name, text):
 
 def doubling_its_rows():
     built = onnx_models.branching(node("Concat", ["x", "x"], ["branch"], axis=0))
-    return built, "max_batch_size: 1000\ndynamic_batching { }"
+    return built, parameter("batch_across_tenants", "true")
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import pytest
 from tensorpier import OdlaError
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.ipc.exits import ExitReason
-from tensorpier_server.spec.jobs import Padding
+from tensorpier_server.spec.jobs import LENGTH, Padding
 from tests.scheduler.simulation import BAD_INPUT, caller, job, simulate, target
 
 CRASH, REQUESTS = 1, 150
@@ -19,7 +19,7 @@ async def storm(world, chance):
     callers = [caller("a"), caller("b", weight=3), caller("c", keyed=False)]
     callers.append(callers[0]._replace(client="y"))
     models = [target("rows"), target("padded"), target("whole", by_rows=False)]
-    models[1].padding = Padding({"x": 0}, frozenset("y"))
+    models[1].padding = Padding({"x": 0}, {"y": (-1, LENGTH)})
 
     async def request(number):
         model, poison = chance.choice(models), chance.choices([0, BAD_INPUT, CRASH], [100, 5, 0.5])[0]

@@ -10,12 +10,12 @@ from tensorpier_server.spec.jobs import Padding
 from tensorpier_server.spec.load_specs import ModelOptions
 from tensorpier_server.spec.padding import padding_for
 from tensorpier_server.spec.shape_rules import ShapeRules
-from tensorpier_server.spec.signature import FREE
+from tensorpier_server.spec.signature import FREE, Signature
 
 InputShapes: TypeAlias = tuple[Shape, ...]  # in the order of `Buckets.names`
 
 _SHORTEST_LENGTH = 16
-_NO_PADDING = Padding({}, frozenset())
+_NO_PADDING = Padding({}, {})
 
 
 class Bucket(NamedTuple):
@@ -25,6 +25,10 @@ class Bucket(NamedTuple):
     pads_rows: bool = False
     pads_length: bool = False
 
+    @property
+    def pads(self) -> bool:
+        return self.pads_rows or self.pads_length
+
 
 class Buckets:
     """Maps a batch's shapes to buckets, within what the model's rows, its config and its exported ranges allow."""
@@ -32,9 +36,12 @@ class Buckets:
     def __init__(self, description: Description, options: ModelOptions) -> None:
         """`description` is the backend's own, before a config renames anything."""
         self.names = tuple(description.signature.inputs)
-        independent = description.rows is RowVerdict.INDEPENDENT or options.rows_declared
-        self.padding = _own_padding(description, options) if independent else _NO_PADDING
-        self._max_rows = options.max_batch_size if independent else 0
+        vouched = description.rows is RowVerdict.UNKNOWN and options.batch_across_tenants is True
+        # A declaration lets requests share a batch, but adds no rows that nobody sent.
+        self._pads_rows = description.rows is RowVerdict.INDEPENDENT or vouched
+        batched = self._pads_rows or (description.rows is RowVerdict.UNKNOWN and options.rows_declared)
+        self.padding = _own_padding(description, options) if batched else _NO_PADDING
+        self._max_rows = options.max_batch_size if batched else 0
         self._rules: ShapeRules | None = description.shape_rules
         self._specs = tuple(description.signature.inputs.values())
         self._padded = tuple(name in self.padding.inputs for name in self.names)
@@ -42,19 +49,22 @@ class Buckets:
     def candidates(self, shapes: InputShapes) -> list[Bucket]:
         """The buckets that could serve these shapes, the most general first. The last is the shapes themselves."""
         found = []
-        if 0 < (rows := self.rows_of(shapes)) <= self._max_rows:
+        if 0 < (rows := self.rows_of(shapes)) <= self._max_rows and self._were_traced(shapes):
             if length := self.length_of(shapes):
                 # Coarser steps, since there is a graph for each pair of a batch size and a length.
                 longer = max(_SHORTEST_LENGTH, _round_up(length, 2))
-                found.append(Bucket(self._grown(shapes, _round_up(rows, 2), longer), True, True))
-            found.append(Bucket(self._grown(shapes, _round_up(rows, 3), length), True))
+                more_rows = _round_up(rows, 2) if self._pads_rows else rows
+                found.append(Bucket(self._grown(shapes, more_rows, longer), self._pads_rows, True))
+            if self._pads_rows:
+                found.append(Bucket(self._grown(shapes, _round_up(rows, 3), length), True))
         return [*found, Bucket(shapes)]
 
     def fits(self, shapes: InputShapes, bucket: Bucket) -> bool:
         """Whether padding can turn these shapes into the bucket's."""
-        if not bucket.pads_rows:
+        if not bucket.pads or not self._were_traced(shapes):
             return shapes == bucket.shapes
-        rows, most_rows = self.rows_of(shapes), self.rows_of(bucket.shapes)
+        rows = self.rows_of(shapes)
+        most_rows = self.rows_of(bucket.shapes) if bucket.pads_rows else rows
         length = self.length_of(shapes)
         most_length = self.length_of(bucket.shapes) if bucket.pads_length else length
         within = 0 < rows <= most_rows and (0 < length <= most_length or not bucket.pads_length)
@@ -105,7 +115,11 @@ class Buckets:
             if any(fixed not in (FREE, size) for fixed, size in zip(spec.shape or (), shape, strict=False)):
                 return False
         named = dict(zip(self.names, shapes, strict=True))
-        return self._rules is None or all(rule.holds(named) for rule in self._rules.rules)
+        rules = self._rules
+        return rules is None or (rules.were_traced(named) and all(rule.holds(named) for rule in rules.rules))
+
+    def _were_traced(self, shapes: InputShapes) -> bool:
+        return self._rules is None or self._rules.were_traced(dict(zip(self.names, shapes, strict=True)))
 
 
 def _round_up(size: int, bits: int) -> int:
@@ -116,21 +130,21 @@ def _round_up(size: int, bits: int) -> int:
 
 def _own_padding(description: Description, options: ModelOptions) -> Padding:
     """The config's padding, which uses the names that clients see, under the model's own names."""
+    own = description.signature
     try:
-        seen, links = options.listing.fit(description.signature, by_position=description.backend == PYTORCH)
-        padding = padding_for(seen, options.pad_inputs, options.trim_outputs)
+        seen, links = options.listing.fit(own, by_position=description.backend == PYTORCH)
+        own_inputs = {name: link.own_name for name, link in links.inputs.items()}
+        own_outputs = {name: link.own_name for name, link in links.outputs.items()}
+        shown = {own_outputs.get(name, name) for name in seen.outputs}
+        # Outputs that the config hides are computed too, and compared in the self-check.
+        outputs = {name: spec for name, spec in own.outputs.items() if name not in shown} | seen.outputs
+        padding = padding_for(description._replace(signature=Signature(seen.inputs, outputs), links=links), options)
     except OdlaError:  # the load fails where the config is applied
         return _NO_PADDING
-    if padding is None or any(link.reshape for link in (*links.inputs.values(), *links.outputs.values())):
+    reshapes = any(link.reshape for link in (*links.inputs.values(), *links.outputs.values()))
+    if padding is None or reshapes or len(padding.outputs) < len(own.outputs):
         return _NO_PADDING
-    own_inputs = {name: link.own_name for name, link in links.inputs.items()}
-    own_outputs = {name: link.own_name for name, link in links.outputs.items()}
-    shown = {own_outputs.get(name, name) for name in seen.outputs}
-    # Outputs that the config hides are computed too, and compared in the self-check.
-    hidden = [
-        name for name, spec in description.signature.outputs.items() if name not in shown and spec.dims()[1:2] == [FREE]
-    ]
     return Padding(
         {own_inputs.get(name, name): value for name, value in padding.inputs.items()},
-        frozenset([*(own_outputs.get(name, name) for name in padding.outputs), *hidden]),
+        {own_outputs.get(name, name): shape for name, shape in padding.outputs.items()},
     )

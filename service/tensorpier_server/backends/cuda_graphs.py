@@ -205,8 +205,8 @@ class BucketGraphs:
                 results = {INDEX_FLAGS: made[INDEX_FLAGS].clone()} if INDEX_FLAGS in made else {}
                 for name in outputs:
                     result = made[name] if rows is None else made[name][:rows]
-                    if length is not None and name in padding.outputs:
-                        result = result[:, :length]
+                    if length is not None:
+                        result = result[padding.trim(name, length)]
                     results[name] = result.clone(memory_format=torch.contiguous_format)
             finally:
                 pool.replayed.record()
@@ -226,7 +226,7 @@ class BucketGraphs:
         except Exception as failure:
             pool.refused.add(bucket)
             # A bucket that is too large, or that padding spoils, says nothing about the model's other buckets.
-            padding_failed = bucket.pads_rows and isinstance(failure, self_check.Mismatch | IndexError)
+            padding_failed = bucket.pads and isinstance(failure, self_check.Mismatch | IndexError)
             too_large = isinstance(failure, MemoryError) or _is_out_of_memory(failure)
             pool.failures += pool.captures > captures and not padding_failed and not too_large
             log.warning("%s has no CUDA graph for inputs of %s: %r", self._label, shapes, str(failure))

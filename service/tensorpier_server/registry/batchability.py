@@ -7,8 +7,8 @@ from tensorpier_server.spec.load_specs import DEFAULT_BATCH_SIZE, ModelOptions
 from tensorpier_server.spec.signature import FREE
 
 _DECLARE = (
-    "to batch it, if no row affects another, declare that: give it a folder with a config.pbtxt that holds "
-    f"`max_batch_size: {DEFAULT_BATCH_SIZE} dynamic_batching {{ }}`"
+    f"if no row affects another, `max_batch_size: {DEFAULT_BATCH_SIZE} dynamic_batching {{ }}` in a config.pbtxt "
+    "batches it within each tenant, and the setting batch_across_tenants across them"
 )
 _EXPORT = "to batch it, export it with a free first axis, of 1 or more rows, on every input"
 _MIXES = "there is no cure, as a batch would change its results"
@@ -31,7 +31,8 @@ def batchability(description: Description, options: ModelOptions) -> Batchabilit
     if links is not None and not links.keep_rows:
         return Batchability(False, "its config reshapes the first axis", "to batch it, reshape only the axes after it")
     if description.rows is RowVerdict.INDEPENDENT:
-        return Batchability(True, "its rows are proved independent")
+        apart = ", but only within each tenant (batch_across_tenants)" * (options.batch_across_tenants is False)
+        return Batchability(True, "its rows are proved independent" + apart)
     for spec in signature.inputs.values():
         if spec.shape is not None and spec.shape[:1] != (FREE,):
             return Batchability(False, f"input {spec.name!r} has shape {spec.dims()}, with no free first axis", _EXPORT)
@@ -41,6 +42,14 @@ def batchability(description: Description, options: ModelOptions) -> Batchabilit
         return Batchability(
             False, "not all of its outputs are plain tensors", "to batch it, export it with tensors as outputs"
         )
+    if options.batch_across_tenants:
+        return Batchability(True, "batch_across_tenants vouches that its rows are independent")
     if not options.rows_declared:
         return Batchability(False, description.rows_reason, _DECLARE)
-    return Batchability(True, "its config declares its rows independent")
+    return Batchability(
+        True,
+        (
+            "its config declares its rows independent, so only within each tenant, and never in chunks "
+            f"(batch_across_tenants); there is no proof, as {description.rows_reason}"
+        ),
+    )

@@ -13,7 +13,7 @@ from tensorpier_server.registry.batchability import batchability
 from tensorpier_server.registry.config_report import ReportedConfig
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.statistics import Counters
-from tensorpier_server.spec.description import Description
+from tensorpier_server.spec.description import Description, RowVerdict
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.jobs import Job, Target
 from tensorpier_server.spec.padding import padding_for
@@ -39,6 +39,9 @@ class _Layout(NamedTuple):
     rows: int
     by_rows: bool
     row_shapes: Hashable
+    length: int
+    may_chunk: bool
+    private: bool
 
 
 class Model:
@@ -69,7 +72,7 @@ class Model:
         self._config = config
         self._label = label or label_for(name)
         self._max_request_rows = config.max_batch_size or 0
-        self._rows_declared = options.rows_declared
+        self._options = options
         self._max_result_bytes = max_result_bytes
         if self._max_request_rows:
             self._require_batch_axis()
@@ -78,14 +81,16 @@ class Model:
         max_batch_size = options.max_batch_size if batched else 0
         if self._shape_rules is not None:
             max_batch_size = min(max_batch_size, self._shape_rules.most_rows or max_batch_size)
-        self.target = Target(
-            "",
-            self._label,
-            max_batch_size,
-            counters,
-            padding_for(self.signature, options.pad_inputs, options.trim_outputs),
-            name=name,
-        )
+        padding = padding_for(description, options)
+        self.target = Target("", self._label, max_batch_size, counters, padding, name=name, is_model=True)
+        self._untrimmable = self.signature.outputs.keys() - padding.outputs.keys() if padding else set()
+        if batched and self._untrimmable:
+            log.warning(
+                "%s: requests for %s share a batch only at equal length, as it is not known how to cut off their "
+                "padding; trim_outputs can say which outputs have the inputs' length",
+                self._label,
+                ", ".join(map(quoted, sorted(self._untrimmable))),
+            )
         self.target.queue_limit = config.queue_limit
         self._output_bytes = {name: _known_bytes(spec, batched) for name, spec in self.signature.outputs.items()}
         self._all_output_bytes = sum(map(sum, self._output_bytes.values()))
@@ -113,13 +118,17 @@ class Model:
     def job(self, given: Sequence[tuple[str, Array]], wanted: Sequence[str]) -> Job:
         """Checks a request against the signature and the limits, and decides whether it may be batched or chunked."""
         key = tuple([(name, array.dtype, array.shape) for name, array in given])
-        in_order, size, rows, by_rows, row_shapes = self._layouts.get(key) or self._check_inputs(given, key)
+        layout = self._layouts.get(key) or self._check_inputs(given, key)
+        in_order, size, rows, by_rows, row_shapes, length, may_chunk, private = layout
         inputs = dict(given)
         if not in_order:
             inputs = {name: inputs[name] for name in self.signature.inputs if name in inputs}
         outputs = self.signature.check_outputs(self._label, wanted) if wanted else self._all_outputs
         by_rows = by_rows and self.target.max_batch_size > 0
-        job = Job(self.target, inputs, outputs, size or size_of(inputs), None, rows, by_rows, row_shapes)
+        if length and not self._untrimmable.isdisjoint(outputs):
+            length = 0
+        size = size or size_of(inputs)
+        job = Job(self.target, inputs, outputs, size, None, rows, by_rows, row_shapes, length, may_chunk, private)
         if job.rows * self._all_output_bytes > self._max_result_bytes:
             self._check_result_size(job)
         return job
@@ -154,16 +163,26 @@ class Model:
         shapes = {name: array.shape for name, array in inputs.items()}
         if self._links is not None:
             shapes = dict(map(self._links.own_input, shapes, shapes.values()))
+        traced, across = True, self._options.batch_across_tenants
         if (rules := self._shape_rules) is not None:
             rules.check(self._label, shapes)
-            independent = self._rows_declared or rules.were_traced(shapes)
-            by_rows = by_rows and independent and rules.allow_chunks(shapes, rows)
+            traced, by_rows = rules.were_traced(shapes), by_rows and rules.allow_chunks(shapes, rows)
+        independent = across or (traced and self._description.rows is RowVerdict.INDEPENDENT)
+        by_rows = by_rows and (independent or self._options.rows_declared)
+        length = self._length_of(inputs) if by_rows and traced else 0
         size = 0 if any(array.dtype.hasobject for array in inputs.values()) else size_of(inputs)
         in_order = list(inputs) == [name for name, _ in given]
         if len(self._layouts) > self._most_layouts:
             self._layouts.clear()
-        layout = self._layouts[key] = _Layout(in_order, size, rows or 1, by_rows, row_shapes_of(inputs, by_rows))
-        return layout
+        row_shapes, private = row_shapes_of(inputs, by_rows), not independent or across is False
+        self._layouts[key] = _Layout(in_order, size, rows or 1, by_rows, row_shapes, length, independent, private)
+        return self._layouts[key]
+
+    def _length_of(self, inputs: Tensors) -> int:
+        """The length that all of the padded inputs share, or 0."""
+        padded = () if self.target.padding is None else self.target.padding.inputs
+        lengths = {array.shape[1] if array.ndim > 1 else 0 for name, array in inputs.items() if name in padded}
+        return lengths.pop() if len(lengths) == 1 else 0
 
     def _check_result_size(self, job: Job) -> None:
         size = sum(fixed + job.rows * each_row for fixed, each_row in map(self._output_bytes.__getitem__, job.outputs))

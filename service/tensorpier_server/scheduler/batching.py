@@ -15,7 +15,7 @@ from tensorpier_server.executor.staging import in_turns
 from tensorpier_server.ipc import strings
 from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES
 from tensorpier_server.scheduler.costs import CostModel
-from tensorpier_server.spec.jobs import Job
+from tensorpier_server.spec.jobs import LENGTH, Job
 from tensorpier_server.spec.tensors import Tensors, row_shapes_of, size_of
 
 # What a batch may take, and so what it may cost a client who arrives just after it starts.
@@ -41,7 +41,7 @@ def group_of(job: Job, any_length: bool) -> Hashable | None:
     target = job.target
     if not job.by_rows or job.rows >= target.max_batch_size:
         return None
-    if target.padding is None or not (length := _length_of(job)):
+    if target.padding is None or not (length := job.length):
         return target, job.row_shapes or row_shapes_of(job.inputs)
     shapes = [(name, array.shape[2 if name in target.padding.inputs else 1 :]) for name, array in job.inputs.items()]
     return target, None if any_length else _length_class(length), *shapes
@@ -63,14 +63,14 @@ class BatchBudget:
         self._half_seconds = max(seconds, min(costs.predict(first.size), _UNCONTENDED_CHUNK_SECONDS)) * may_explore
         self._jobs_left = _MOST_TENSORS // (len(first.inputs) + len(first.outputs) or 1) - 1
         self._rows_left = first.target.max_batch_size - first.rows
-        self._length = self._first_length = _length_of(first)
+        self._length = self._first_length = first.length
         self._size = self._unpadded_size = first.size
         self._fitting_size = 0  # any batch up to this is known to fit, at about this time for each byte
         self._rate = 0.0
 
     def is_worth_padding(self, job: Job) -> bool:
         """Lengths far apart share a batch only while all its padding costs less than another batch's fixed part."""
-        if not self._length or _length_class(length := _length_of(job)) == _length_class(self._first_length):
+        if not self._length or _length_class(length := job.length) == _length_class(self._first_length):
             return True
         padded, predict = self._padded_size_with(job, length), self._costs.predict
         return predict(padded) - predict(self._unpadded_size + job.size) < self._costs.fixed_seconds
@@ -79,7 +79,7 @@ class BatchBudget:
         """Make room for the job and return its part of the predicted time, or None if it does not fit."""
         if job.rows > self._rows_left or self._jobs_left <= 0:
             return None
-        length = self._length and _length_of(job)
+        length = self._length and job.length
         size = self._size + job.size if length == self._length else self._padded_size_with(job, length)
         if size > self._fitting_size and not self._fits(size):
             return None
@@ -118,8 +118,8 @@ def call_for(jobs: Sequence[Job]) -> tuple[BatchCall, int, Hashable]:
     if len(jobs) > 1:
         call.outputs = tuple(dict.fromkeys(itertools.chain(*dict.fromkeys([job.outputs for job in jobs]))))
         size, rows = sum([job.size for job in jobs]), sum([job.rows for job in jobs])
-    if padding is not None and first.by_rows and _length_of(first):
-        longest, call.pad_values = max(lengths := [_length_of(job) for job in jobs]), padding.inputs
+    if padding is not None and first.by_rows and first.length:
+        longest, call.pad_values = max(lengths := [job.length for job in jobs]), padding.inputs
         size = sum([job.size * longest // length for job, length in zip(jobs, lengths, strict=True)])
         shape: Hashable = target.key, rows, _length_class(longest)
     else:
@@ -143,25 +143,15 @@ def split(jobs: Sequence[Job], outputs: Tensors) -> list[Tensors] | None:
             if name in outputs:
                 part[name] = outputs[name][start:end]
         start = end
-    if padding is None or not (longest := max(lengths := [_length_of(job) for job in jobs])):
+    if padding is None or len(lengths := {job.length for job in jobs}) == 1:
         return parts
-    for name in padding.outputs & outputs.keys():
-        if outputs[name].shape[1:2] != (longest,):
+    for name, array in outputs.items():
+        if not padding.fits(name, array.shape, max(lengths)):
             return None
-        for length, part in zip(lengths, parts, strict=True):
+        for job, part in zip(jobs, parts, strict=True) if LENGTH in padding.outputs[name] else ():
             if name in part:
-                part[name] = part[name][:, :length]
+                part[name] = part[name][padding.trim(name, job.length)]
     return parts
-
-
-def _length_of(job: Job) -> int:
-    """The length that all of the job's padded inputs share, or 0 if it cannot be padded."""
-    padding = job.target.padding
-    if padding is None:
-        return 0
-    shapes = [array.shape for name, array in job.inputs.items() if name in padding.inputs]
-    lengths = {shape[1] if len(shape) > 1 else 0 for shape in shapes}
-    return lengths.pop() if len(lengths) == 1 else 0
 
 
 def _length_class(length: int) -> int:

@@ -164,7 +164,7 @@ class BatchPolicy:
     def _take_batch(self, first: Entry, seconds: float, now: float, in_turn: bool) -> list[Entry]:
         request, job, queue = first.item, first.item.job, self._queue
         rows = left = request.rows_left
-        if left > 1 and job.by_rows and job.target.max_batch_size:
+        if left > 1 and request.may_chunk:
             if seconds > batching.SHORTEST_CHUNKED_SECONDS:
                 rows = batching.rows_of_a_chunk(job, request.costs, left, seconds, queue.contended(first))
             elif not request.costs.known and job.size >= _PROBED_BYTES and queue.contended(first):
@@ -189,7 +189,7 @@ class BatchPolicy:
             entries = iter(line)
             if now < line[0].client.overloaded_until:
                 entries = _in_time(line, now, _run_seconds(first))
-            if job.target.padding is not None:
+            if job.length:
                 searched = itertools.islice(entries, most + _LENGTHS_SEARCHED)
                 entries = (entry for entry in searched if budget.is_worth_padding(entry.item.job))
             return entries
@@ -266,7 +266,7 @@ def _shortest_run(entry: Entry, may_chunk: bool) -> tuple[float, tuple[int, int]
     request, job = entry.item, entry.item.job
     seconds = request.predict()
     rows = left = request.rows_left
-    if may_chunk and job.by_rows and job.target.max_batch_size:
+    if may_chunk and request.may_chunk:
         rows = batching.rows_of_a_chunk(job, request.costs, left, seconds, contended=True)
     return seconds * rows / left, entry.order, rows, entry
 

@@ -65,6 +65,11 @@ class Request(Struct, eq=False):
         return _EXCLUSIVE_SECONDS if self.deaths or self.main_lane_only else 0.0
 
     @property
+    def may_chunk(self) -> bool:
+        job = self.job
+        return job.by_rows and job.may_chunk and job.target.max_batch_size > 0
+
+    @property
     def rows_left(self) -> int:
         return self.job.rows if self.chunks is None else self.job.rows - self.chunks.rows
 

@@ -22,7 +22,10 @@ def deliver(batch: Batch, rows: int, outputs: Tensors, timing: Timing, limits: L
     first, target, chunks = members[0], members[0].job.target, members[0].chunks
     parts = batching.split([request.part for request in members], outputs)
     if parts is None or (chunks is not None and not chunks.add(rows, outputs)):
-        log.warning("%s does not return one row for each row in, so its requests now run alone", target.label)
+        or_length = ", or the lengths that its config leads one to expect" * bool(first.job.length)
+        log.warning(
+            "%s does not return one row for each row in%s, so its requests now run alone", target.label, or_length
+        )
         target.max_batch_size = 0
         first.chunks, first.part = None, first.job
         for entry in batch.entries:

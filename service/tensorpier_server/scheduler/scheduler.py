@@ -49,8 +49,8 @@ class DevicePool:
         sent = first.send_if_idle(request) if len(self.members) == 1 and not self._paused else None
         # An accelerator's fixed cost for a batch is large, and padding is cheap there.
         group = batching.group_of(request.job, first.is_accelerator)
-        if separate and group is not None:
-            group = group, request.principal
+        if (separate or request.job.private) and group is not None:
+            group = group, request.principal if separate else request.caller.tenant
         device_index = None if bindings is None else bindings.device_index
         seconds = 0.0
         if sent is None:

@@ -10,7 +10,12 @@ from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
+from tensorpier.protocol.tensors import Shape
+from tensorpier_server.spec.signature import FREE
 from tensorpier_server.spec.tensors import Tensors
+
+# In the shapes of `Padding.outputs`: the padded length, and any size but that.
+LENGTH, NOT_LENGTH = -2, -3
 
 
 class Timing(NamedTuple):
@@ -28,10 +33,22 @@ class RunObserver(Protocol):
 
 
 class Padding(NamedTuple):
-    """Lets requests of unequal length share a batch. The length is axis 1 of the tensors that are named here."""
+    """Lets requests of unequal length share a batch. The length is axis 1 of the inputs that are named here."""
 
     inputs: dict[str, int | float]  # with the value that each is padded with
-    outputs: frozenset[str]
+    outputs: dict[str, Shape]  # only those for which it is known which axes have the length
+
+    def fits(self, name: str, shape: Shape, length: int) -> bool:
+        """Whether an output of a padded batch has the shape that was expected of it."""
+        expected = self.outputs[name]
+        return len(shape) >= len(expected) and all(
+            size != length if due == NOT_LENGTH else due == FREE or size == (length if due == LENGTH else due)
+            for due, size in zip(expected, shape, strict=False)
+        )
+
+    def trim(self, name: str, length: int) -> tuple[slice, ...]:
+        """The index that cuts an output back to this length."""
+        return tuple([slice(length if due == LENGTH else None) for due in self.outputs[name]])
 
 
 class QueueLimit(NamedTuple):
@@ -55,6 +72,7 @@ class Target:
     name: str = ""  # of its model or op, in the metrics
     uploaded: bool = False  # by a tenant, who chose that name
     queue_limit: QueueLimit | None = None
+    is_model: bool = False  # or a computation; an op may have the same name
 
 
 class Job(Struct, eq=False):
@@ -69,6 +87,9 @@ class Job(Struct, eq=False):
     # Every input has `rows` rows and the target keeps them apart, so it may be batched or chunked.
     by_rows: bool = False
     row_shapes: Hashable = None  # `row_shapes_of` its inputs, where that is known already
+    length: int = 0  # that of its padded inputs, if it may be padded
+    may_chunk: bool = True  # not where its rows are only declared independent
+    private: bool = False  # only its own tenant's jobs may share its batch
     result_size: int = 0  # where it is known before the run
     # Called on the event loop with each output that its runner sends ahead of the last one.
     on_partial: Callable[[Tensors], None] | None = None

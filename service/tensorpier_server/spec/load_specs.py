@@ -50,7 +50,8 @@ class ModelOptions(NamedTuple):
     precision: Literal["fp16", "bf16"] | None = None  # inputs and outputs keep their types
     compile: bool = False
     max_batch_size: int = DEFAULT_BATCH_SIZE  # 0 where the config forbids batching
-    rows_declared: bool = False  # the operator says that its rows are independent, whatever the proof finds
+    rows_declared: bool = False  # by `dynamic_batching`: one tenant's requests may share a batch, whole
+    batch_across_tenants: bool | None = None  # True stands for a proof, and False keeps tenants apart in spite of one
     pad_inputs: str = ""  # as the config has them; see `padding.padding_for`
     trim_outputs: str | None = None
     # The worker copies these from the `ModelSpec`.

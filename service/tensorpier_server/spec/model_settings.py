@@ -40,6 +40,7 @@ class ModelSettings(BaseModel):
     compile: _Switch = False
     cuda_graphs: _Switch = True
     max_batch_size: Annotated[int, Field(ge=0, le=_LARGEST_BATCH_SIZE), BeforeValidator(_not_a_switch)] | None = None
+    batch_across_tenants: _Switch | None = None
     pad_inputs: _Names = ""
     trim_outputs: _Names | None = None
 

@@ -10,6 +10,7 @@ from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Shape
 
 Shapes: TypeAlias = Mapping[str, Shape]
+InputAxis: TypeAlias = tuple[str, int]
 
 # torch traces as if every free size were at least this, and then accepts smaller ones all the same.
 TRACED_FROM = 2
@@ -50,6 +51,17 @@ class Rule(NamedTuple):
             return False
 
 
+class OutputSize(NamedTuple):
+    """The size of one axis of an output, where the inputs' shapes alone settle it."""
+
+    equals: frozenset[InputAxis]
+    depends_on: frozenset[InputAxis]
+
+
+# By output and then by axis. What the model's graph does not show is left out, or None.
+OutputSizes: TypeAlias = Mapping[str, tuple[OutputSize | None, ...]]
+
+
 class ShapeRules(NamedTuple):
     """An exported program's conditions on its inputs' shapes, which the server checks before it queues a request.
 
@@ -61,8 +73,9 @@ class ShapeRules(NamedTuple):
     on_rows: tuple[Rule, ...]  # those that might hold for a request, and not for a part of its rows
     least_rows: int
     most_rows: int | None
-    free_axes: tuple[tuple[str, int], ...]  # beyond the first, each with its input
-    equal_axes: tuple[tuple[tuple[str, int], ...], ...] = ()  # groups to which the row proof gave one size
+    free_axes: tuple[InputAxis, ...]  # beyond the first, each with its input
+    equal_axes: tuple[tuple[InputAxis, ...], ...] = ()  # groups to which the row proof gave one size
+    output_sizes: OutputSizes | None = None  # for shapes that were traced
 
     def check(self, label: str, shapes: Shapes) -> None:
         for rule in self.rules:

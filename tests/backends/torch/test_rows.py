@@ -11,6 +11,8 @@ from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.spec.description import RowVerdict
+from tensorpier_server.spec.jobs import LENGTH
+from tensorpier_server.spec.model_settings import ModelSettings
 from tests.support.arrays import floats
 from tests.support.torch_models import Function, Loaded, save
 
@@ -174,12 +176,32 @@ def test_inputs_may_each_have_their_own_symbol_for_the_rows(tmp_path):
 
 @pytest.mark.parametrize("function", [lambda x: x.squeeze(1).softmax(-1), lambda x: x[:, :1] + x[:, :2].reshape(-1, 2)])
 def test_the_proof_does_not_cover_a_free_size_of_1(tmp_path, function):
-    def merges(length, **declared):
+    def job(length, **declared):
         model = Model("m", "1", loaded.description, ModelConfig(**declared), Counters(), 2**20)
-        return model.job([("x", floats(2, length))], []).by_rows
+        return model.job([("x", floats(2, length))], [])
 
     shapes = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)
     loaded = Loaded(save(tmp_path / "model.pt2", Function(function), torch.ones(3, 4), shapes=shapes))
     first, second = (loaded({"x": np.float32([[1], [neighbour]])})["output0"][0] for neighbour in (2, 3))
     assert (first != second).any()
-    assert (merges(1), merges(3), merges(1, max_batch_size=8, dynamic_batching=True)) == (False, True, True)
+    assert (job(1).by_rows, job(3).by_rows, job(3).private) == (False, True, False)
+    declared = job(1, max_batch_size=8, dynamic_batching=True)
+    assert (declared.by_rows, declared.private, declared.may_chunk) == (True, True, False)
+
+
+def test_the_padded_length_is_followed_to_each_axis_of_the_outputs(tmp_path):
+    def function(x):
+        return {
+            "map": x @ x.transpose(1, 2),
+            "channels": x.transpose(1, 2),
+            "pooled": x.sum(1),
+            "twice": torch.cat([x, x], 1),
+        }
+
+    shapes = (dict.fromkeys(range(3), Dim.DYNAMIC),)
+    loaded = Loaded(save(tmp_path / "model.pt2", Function(function), torch.ones(3, 4, 5), shapes=shapes))
+    config = ModelConfig(settings=ModelSettings(pad_inputs="x"))
+    model = Model("m", "1", loaded.description, config, Counters(), 2**20)
+    expected = {"map": (-1, LENGTH, LENGTH), "channels": (-1, -1, LENGTH), "pooled": (-1, -1)}
+    assert model.target.padding.outputs == expected
+    assert [model.job([("x", floats(2, 6, 6))], wanted).length for wanted in (["map"], ["twice"], [])] == [6, 0, 0]

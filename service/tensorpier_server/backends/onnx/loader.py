@@ -8,13 +8,14 @@ import onnxruntime
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.backends.onnx import tuning
 from tensorpier_server.backends.onnx.providers import provider_for
-from tensorpier_server.backends.onnx.rows import prove_rows
+from tensorpier_server.backends.onnx.rows import output_sizes, prove_rows
 from tensorpier_server.backends.onnx.runner import OnnxRunner
 from tensorpier_server.backends.onnx.source import ModelSource
 from tensorpier_server.spec import onnx_outline
-from tensorpier_server.spec.description import Description, require_unchanged
+from tensorpier_server.spec.description import Description
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
+from tensorpier_server.spec.padding import padded_inputs
 from tensorpier_server.spec.runners import Runner
 from tensorpier_server.spec.shape_rules import ShapeRules
 
@@ -26,14 +27,13 @@ def check_device(device: Device) -> None:
 
 
 def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner, Description]:
-    require_unchanged(file.path, file.fingerprint)
     outline = onnx_outline.read_outline(file.path)
     is_upload = file.uploaded_weights is not None
     if file.uploaded_weights is not None:
         _confine({posixpath.normpath(name) for name in onnx_outline.external_files(outline)}, file.uploaded_weights)
     runner = OnnxRunner(ModelSource.of(file.path, file.size, outline), device, {})
     if device.is_accelerator:
-        log.info("%s runs on %s with %s", file.path, device.name, runner.provider.name)
+        log.info("%s runs on %s with %s", options.label, device.name, runner.provider.name)
     if options.compile:
         log.warning("compile does not apply to %s: ONNX Runtime optimises a model as it loads it", options.label)
     if not is_upload:
@@ -41,13 +41,14 @@ def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner
     elif options.precision:  # converting and checking it would take time and disk outside the tenant's limits
         log.warning("precision does not apply to %s, which is an upload; convert it beforehand", options.label)
     proof = prove_rows(outline)
+    sizes = output_sizes(outline, proof.equal_axes, padded) if (padded := padded_inputs(options)) else {}
     description = Description(
         runner.signature,
         proof.verdict,
         proof.reason,
         file.backend,
         {"execution_provider": runner.provider.name},
-        ShapeRules((), (), 0, None, (), proof.equal_axes) if proof.equal_axes else None,
+        ShapeRules((), (), 0, None, (), proof.equal_axes, sizes) if proof.equal_axes or sizes else None,
     )
     if options.cuda_graphs and runner.provider.takes_stream:
         from tensorpier_server.backends.onnx import graphs

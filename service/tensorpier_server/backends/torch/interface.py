@@ -57,7 +57,8 @@ class Interface:
             {name: _spec(name, node.meta["val"]) for name, node in self.inputs.items()},
             {name: _spec(name, values[position]) for name, position in self.outputs.items()},
         )
-        self.sizes = Sizes(exported, self.inputs, paths)
+        results = {name: values[position] for name, position in self.outputs.items()}
+        self.sizes = Sizes(exported, self.inputs, paths, results)
 
 
 def _name(tree_path: TreePath) -> str:

@@ -15,7 +15,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from tensorpier_server.backends.torch import nodes
 from tensorpier_server.backends.torch.archive import TreePath
 from tensorpier_server.backends.torch.effects import makes_new_tensor
-from tensorpier_server.spec.shape_rules import TRACED_FROM, Rule, ShapeRules, Shapes
+from tensorpier_server.spec.shape_rules import TRACED_FROM, InputAxis, OutputSize, Rule, ShapeRules, Shapes
 
 _ALIGNED = 8
 _AXIS_OR_VALUE = r"(?:\.size\(\)\[(\d+)\]|(?![.\[\w]))"
@@ -26,7 +26,11 @@ class Sizes:
     """The shapes that a program takes: rules for the server to check, and examples for the self-check."""
 
     def __init__(
-        self, exported: ExportedProgram, inputs: Mapping[str, Node], paths: Mapping[str, tuple[int, TreePath]]
+        self,
+        exported: ExportedProgram,
+        inputs: Mapping[str, Node],
+        paths: Mapping[str, tuple[int, TreePath]],
+        outputs: Mapping[str, object],
     ) -> None:
         self._ranges = exported.range_constraints
         self._dims = {name: _dims(node) for name, node in inputs.items()}
@@ -45,7 +49,13 @@ class Sizes:
         bounds = [self._bounds(free.get((name, 0))) for name in inputs]
         least = max((low for low, _ in bounds), default=0)
         most = min((high for _, high in bounds if high is not None), default=None)
-        self.rules = ShapeRules(rules, on_rows, least, most, tuple((name, axis) for name, axis in free if axis))
+        output_sizes = {
+            name: tuple(_output_size(size, free) for size in value.shape)
+            for name, value in outputs.items()
+            if isinstance(value, torch.Tensor)
+        }
+        free_axes = tuple((name, axis) for name, axis in free if axis)
+        self.rules = ShapeRules(rules, on_rows, least, most, free_axes, (), output_sizes)
         self.largest_tensor = self._largest_tensor(exported)
 
     def probe_shapes(self) -> list[Shapes]:
@@ -149,6 +159,15 @@ class Sizes:
         }
         codes = {self._code(sympy.Mul(*factors)) for factors in shapes}
         return f"max([0, {', '.join(filter(None, codes))}])"
+
+
+def _output_size(size: Any, free: Mapping[InputAxis, Any]) -> OutputSize | None:
+    """`free` has the expression of each free size of the inputs. A symbol that is in none depends on values."""
+    expression = sympy.Integer(size) if isinstance(size, int) else size.node.expr
+    sources = {axis: each for axis, each in free.items() if each.free_symbols & expression.free_symbols}
+    if expression.free_symbols.difference(*(each.free_symbols for each in sources.values())):
+        return None
+    return OutputSize(frozenset(axis for axis, each in sources.items() if each == expression), frozenset(sources))
 
 
 def _may_fail_for_fewer_rows(rule: Rule) -> bool:

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorpier_server.backends.onnx.rows import RowVerdict, prove_rows
+from tensorpier_server.backends.onnx.rows import RowVerdict, output_sizes, prove_rows
 from tensorpier_server.backends.onnx.rows.trace import Trace
 from tensorpier_server.scheduler import batching
 from tensorpier_server.spec.jobs import Job
@@ -144,6 +144,24 @@ def check_every_tensor(graph, tally):
             tally["tensors"] += 1
 
 
+def check_output_sizes(graph, tally):
+    """A size that is said to equal an input's does, and one whose inputs' sizes stay the same stays too."""
+    model = graph.model([name for node in graph.nodes for name in node.output])
+    try:
+        session = load(model, optimize=False)
+    except REJECTED:
+        return
+    described, seen = output_sizes(model, (), ()), {}
+    for requests, outputs in batched_runs(graph, model, session):
+        for declared, array in zip(model.graph.output, outputs, strict=True):
+            for axis, (size, actual) in enumerate(zip(described[declared.name], array.shape, strict=True)):
+                if size is not None:
+                    sources = [requests[0][name].shape[at] for name, at in sorted(size.depends_on)]
+                    assert seen.setdefault((declared.name, axis, *sources), actual) == actual
+                    assert all(requests[0][name].shape[at] == actual for name, at in size.equals)
+                    tally["copied sizes"] += bool(size.equals)
+
+
 def explore(graph, tally):
     try:
         for _ in range(MOVES_PER_GRAPH):
@@ -153,6 +171,7 @@ def explore(graph, tally):
             if Trace(graph.model([])).refusals:
                 undo()
         check_every_tensor(graph, tally)
+        check_output_sizes(graph, tally)
     except AssertionError as error:
         error.add_note(onnx.printer.to_text(graph.model(graph.tensors[-1:])))
         raise
@@ -171,6 +190,7 @@ def test_whatever_is_proved_independent_gives_the_same_outputs_in_a_batch_or_in_
     assert all(tally[verdict] > graphs / 8 for verdict in RowVerdict), tally
     assert tally["compared"] > tally[RowVerdict.INDEPENDENT], tally
     assert tally["tensors"] > graphs, tally
+    assert tally["copied sizes"], tally
     assert tally["mixed behind an unknown node"] > tally[RowVerdict.MIXED] / 3, tally
 
 

@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from torch import nn
 from torch.nn import functional
 
-from tensorpier_server.backends.onnx.rows import RowProof, RowVerdict, prove_rows
+from tensorpier_server.backends.onnx.rows import RowProof, RowVerdict, output_sizes, prove_rows
 from tensorpier_server.spec.onnx_outline import read_outline
 from tests.backends.onnx.rows.running import assert_batched_equals_alone, batch_of, load, make_requests
 
@@ -19,6 +19,12 @@ def minilm(file):
 
 def test_minilm_is_independent():
     assert prove_rows(minilm("model.onnx")) == RowProof(RowVerdict.INDEPENDENT, "")
+
+
+def test_the_length_is_followed_to_minilms_output():
+    padded = ["input_ids", "attention_mask", "token_type_ids"]
+    _, length, width = output_sizes(minilm("model.onnx"), (), padded)["last_hidden_state"]
+    assert (length.equals, width.depends_on) == ({(name, 1) for name in padded}, set())
 
 
 def test_dynamically_quantized_minilm_is_mixed():

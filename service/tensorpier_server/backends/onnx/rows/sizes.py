@@ -66,6 +66,7 @@ class Symbols:
         self._run_time: set[int] = set()
         self._positive: set[int] = set()
         self._cut_at: dict[Size, Size] = {}
+        self._settled_by: dict[int, frozenset[int]] = {}  # for a symbol that is a function of free dimensions alone
 
     def fresh(self, *, signed: bool = False) -> Size:
         symbol = next(self._ids)
@@ -76,7 +77,15 @@ class Symbols:
         size = self.fresh()
         self._run_time.update(size.symbols)
         self._positive.update(size.symbols)
+        self._settled_by[size.symbols[0]] = frozenset(size.symbols)
         return size
+
+    def free_dimensions_in(self, *sizes: Size) -> frozenset[int] | None:
+        """The symbols of the inputs' dimensions that settle these sizes, or None if something else may bear on them."""
+        symbols = {symbol for size in sizes for symbol in size.symbols}
+        if not symbols <= self._settled_by.keys():
+            return None
+        return frozenset().union(*map(self._settled_by.__getitem__, symbols))
 
     def is_positive(self, size: Size) -> bool:
         return size.factor > 0 and self._positive.issuperset(size.symbols)
@@ -104,7 +113,9 @@ class Symbols:
     def derived(self, function: Hashable, *arguments: Size, signed: bool = False) -> Size:
         key = (function, arguments)
         if key not in self._derived:
-            self._derived[key] = self.depending_on(*arguments, signed=signed)
+            size = self._derived[key] = self.depending_on(*arguments, signed=signed)
+            if (sources := self.free_dimensions_in(*arguments)) is not None:
+                self._settled_by[size.symbols[0]] = sources
         return self._derived[key]
 
     def add(self, left: Size, right: Size) -> Size:

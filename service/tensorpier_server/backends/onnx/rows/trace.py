@@ -50,10 +50,10 @@ class Trace:
         self.refusals: list[Refusal] = []
         self._model = model
         self._guessed: dict[str, Value] = {}
-        self._symbols = Symbols()
+        self.symbols = Symbols()
         self._free: dict[tuple[str, int], Size] = {}
         for group in equal_axes:
-            self._free |= dict.fromkeys(group, self._symbols.free_dimension())
+            self._free |= dict.fromkeys(group, self.symbols.free_dimension())
         self._opset = _standard_opset(model)
         self._functions = {(_domain(function.domain), function.name) for function in model.functions}
         self._declarations: dict[str, list[onnx.TensorShapeProto]] = {}
@@ -94,7 +94,7 @@ class Trace:
             shape = [BATCH]
             for axis, dim in enumerate(dims[1:], 1):
                 assumed = self._free.get((declared.name, axis))
-                shape.append(Size(dim.dim_value) if _is_fixed(dim) else assumed or self._symbols.free_dimension())
+                shape.append(Size(dim.dim_value) if _is_fixed(dim) else assumed or self.symbols.free_dimension())
             return Value(tuple(shape))
         except Unproved as error:
             raise Unproved(f"input {quoted(declared.name)} {error}") from None
@@ -133,13 +133,13 @@ class Trace:
     def _guess(self, node: onnx.NodeProto, read: dict[str, Value | None]) -> None:
         known = {name: value for name, value in read.items() if value is not None}
         if not self._has_rule(node) and len(known) == len(read):
-            self._guessed |= guesses.behind_unknown_op(self._model, node, known, self._symbols)
+            self._guessed |= guesses.behind_unknown_op(self._model, node, known, self.symbols)
         elif node.op_type in elementwise.RULES and (batched := [value for value in known.values() if value.batched]):
             widest = max(batched, key=lambda value: value.rank)
             self._guessed[node.output[0]] = widest.with_shape(widest.shape)
         for name in node.output:
             for shape in self._declarations.get(name, ()):
-                if value := guesses.from_shape(shape, self._batch_names, self._symbols):
+                if value := guesses.from_shape(shape, self._batch_names, self.symbols):
                     self._guessed[name] = value
 
     def _has_rule(self, node: onnx.NodeProto) -> bool:
@@ -152,7 +152,7 @@ class Trace:
         rule = RULES[_domain(node.domain), node.op_type]
         # The usual rules know nothing of row numbers, and must not pass them on unawares.
         plain = [value and replace(value, numbering=None) for value in inputs]
-        step = Step(node, plain, self._opset, self._symbols)
+        step = Step(node, plain, self._opset, self.symbols)
         outputs = step.apply(rule if plain == inputs else row_numbers.rule_for(step, inputs, rule))
         if row_numbers.copies_elements(step) and inputs[0]:
             return {name: replace(value, bound=inputs[0].bound) for name, value in outputs.items()}
