@@ -10,10 +10,12 @@ RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends ca-certificates python3 tini \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/* \
     && useradd --uid 10001 --user-group --no-log-init --home-dir /tmp --no-create-home tensorpier \
-    && mkdir /models
-# The server writes only to /tmp: uploads, and models from the hub.
+    && mkdir /models \
+    && mkdir --mode 1777 /var/lib/tensorpier
+# The server writes only to /var/lib/tensorpier, for its state, and to /tmp, for models from the hub.
 ENV PATH=/opt/tensorpier/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
     HOME=/tmp \
+    XDG_STATE_HOME=/var/lib \
     HF_HOME=/tmp/huggingface \
     TENSORPIER_HOST=0.0.0.0 \
     TENSORPIER_KERNEL_CACHE=/opt/tensorpier/kernels \
@@ -58,11 +60,11 @@ COPY --from=build-nvidia /opt/tensorpier /opt/tensorpier
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
-VOLUME /tmp
+VOLUME /tmp /var/lib/tensorpier
 
 
 # The last stage is the default target.
 FROM runtime AS cpu
 COPY --from=build-cpu /opt/tensorpier /opt/tensorpier
 USER 10001:10001
-VOLUME /tmp
+VOLUME /tmp /var/lib/tensorpier

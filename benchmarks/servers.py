@@ -62,8 +62,11 @@ def serving(command, env=None):
     return _running([*command, *flags], env, ports, "/v2/health/ready")
 
 
+@contextlib.contextmanager
 def tensorpier(*arguments):
-    return serving([sys.executable, "-P", "-m", "tensorpier_server", *arguments])
+    command = [sys.executable, "-P", "-m", "tensorpier_server", *arguments]
+    with tempfile.TemporaryDirectory() as state, serving(command, os.environ | {"XDG_STATE_HOME": state}) as server:
+        yield server
 
 
 def floor(*arguments):

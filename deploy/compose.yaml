@@ -18,6 +18,7 @@ services:
     ports: ["8000:8000", "8001:8001"]
     volumes:
       - ${MODELS:-./models}:/models:ro
+      - state:/var/lib/tensorpier
       - scratch:/tmp
     read_only: true
     cap_drop: [ALL]
@@ -56,5 +57,6 @@ secrets:
     environment: TENSORPIER_KEY
 
 volumes:
+  state:
   scratch:
   prometheus:

@@ -1,5 +1,6 @@
 import os
 import signal
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
@@ -10,6 +11,9 @@ from hypothesis import HealthCheck, settings
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Kernels in this process check their bounds. Servers run the kernels that users get.
 os.environ["NUMBA_BOUNDSCHECK"] = "1"
+# Servers on fixed ports would leave their state in the home folder.
+_STATE_HOME = tempfile.TemporaryDirectory()
+os.environ["XDG_STATE_HOME"] = _STATE_HOME.name
 # A background job ignores Ctrl-C, and so would the commands that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest.register_assert_rewrite("tests.support")

@@ -6,6 +6,7 @@ import pytest
 
 from tensorpier import OdlaError, OdlaStatus
 from tensorpier_server.settings import Settings, SettingsError, load_settings
+from tests.support import onnx_models
 from tests.support.server import BIN, FREE_PORTS, ROOT, Server
 
 
@@ -34,6 +35,37 @@ def test_models_from_each_place_add_up(config):
     assert sources(settings) == {"a": "/1", "b": "/3", "c": "/4"}
 
 
+def test_a_model_may_have_a_settings_name(config, tmp_path):
+    settings = config('[model]\ndevice = "a.onnx"\nexample = "."\n[model.key]\nsource = "b"')
+    assert sources(settings) == {"device": f"{tmp_path}/a.onnx", "example": str(tmp_path), "key": f"{tmp_path}/b"}
+
+
+def test_nothing_on_a_command_line_is_dropped_in_silence(tmp_path):
+    for folder, names in (("one", "ac"), ("two", "bc")):
+        for name in names:
+            onnx_models.save(onnx_models.scale(2), tmp_path / folder / f"{name}.onnx")
+    folders = [f"--model-repository={tmp_path / name}" for name in ("one", "two", "one")]
+    with Server(*folders, "--max-queue=1", "--max-queue=2", env={"TENSORPIER_MAX_QUEUES": "3"}) as server:
+        assert "models  a, b\n" in server.log()
+        assert f"both {tmp_path}/one/c.onnx and {tmp_path}/two/c.onnx claim" in server.log()
+        assert "--max-queue is given twice" in server.log()
+        assert "did you mean TENSORPIER_MAX_QUEUE?" in server.log()
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrase"),
+    [
+        ("--config=a --config=b", "twice"),
+        ("--kye=31337", "--kye"),
+        ("--kye 31337", "--kye"),
+        ("--key a 31337", "serve"),
+    ],
+)
+def test_a_wrong_command_line_is_refused_without_its_values(flags, phrase):
+    done = subprocess.run([BIN / "tensorpier-server", *flags.split()], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, phrase in done.stderr.splitlines()[-1], "31337" in done.stderr) == (2, True, False)
+
+
 def test_the_file_and_the_models_may_come_from_variables(tmp_path, monkeypatch):
     (tmp_path / "c.toml").write_text("max_queue = 7")
     monkeypatch.setenv("TENSORPIER_CONFIG", str(tmp_path / "c.toml"))
@@ -48,7 +80,7 @@ def test_the_file_and_the_models_may_come_from_variables(tmp_path, monkeypatch):
 def test_a_file_as_people_write_it(config, tmp_path, models):
     (tmp_path / "zoo").mkdir()
     settings = config(f'\ufeffMax-Request = "1.5 mib"\r\nmodels = "zoo"\r\n{models}')
-    assert (settings.max_request, settings.models) == (1_572_864, tmp_path / "zoo")
+    assert (settings.max_request, settings.models) == (1_572_864, [tmp_path / "zoo"])
     assert sources(settings) == {"A": str(tmp_path / "a.onnx"), "b": "hf://o/r/b"}
 
 
@@ -69,8 +101,13 @@ def test_a_file_as_people_write_it(config, tmp_path, models):
         ("[model.a]\nsource = 31337", "model.a.source: .*string"),
         ("[model.a]\ncompile = true\nCompile = false", "twice"),
         ('[model.a]\nkey = "31337"', "model.a.key: unknown setting; a model has precision"),
-        ('[model]\nkey = "31337"', "key must go above"),
-        ("[model]\nhttp_port = 31337", "model.http_port: .*above the first table"),
+        ('[model]\nkey = "31337"', r"key is inside \[model\]"),
+        ("[model]\nhttp_port = 31337", "http_port is inside .*above the first table"),
+        ('[model]\nKey-File = "31337"', "Key-File is inside"),
+        ('[model]\napi_key = "31337"', "api_key is inside"),
+        ('[model]\nhost = "31337"', "host is inside"),
+        ('[model]\nstate_dir = "."', "state_dir is inside"),
+        ('[model]\nprecision = "31337"', "precision is inside"),
         ('[[model]]\nkey = "31337"', r"model.*\[model.NAME\]"),
         ('models = "absent"', "models: .*absent"),
         ("\nhttp_port = ", "line 2|end of document"),

@@ -15,7 +15,7 @@ from tensorpier import OdlaError
 from tensorpier._calls import UnreachableError
 
 _PATIENCE_SECONDS = 120
-RIGHT, ALLOWED, DROPPED, CUT_OFF = "Right", "Allowed errors", "Dropped by the caller", "Lost with a front end"
+RIGHT, ALLOWED, DROPPED, CUT_OFF = "Right", "Allowed errors", "Dropped by the caller", "Cut off by a kill"
 WRONG, FORBIDDEN, UNANSWERED = "Wrong", "Other errors", "Unanswered"
 VERDICTS = (RIGHT, ALLOWED, DROPPED, CUT_OFF, WRONG, FORBIDDEN, UNANSWERED)
 

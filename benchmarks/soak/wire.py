@@ -36,12 +36,12 @@ def json_request(key, model, inputs, **parameters):
 
 async def json_reply(reader):
     head = await reader.readuntil(b"\r\n\r\n")
-    reply = json.loads(await reader.readexactly(int(_CONTENT_LENGTH.search(head)[1])))
+    reply = json.loads(await reader.readexactly(int(_CONTENT_LENGTH.search(head)[1])) or "{}")
     if "error" in reply:
         raise _error(reply["odla_status"], reply["error"])
     return {
         each["name"]: np.array(each["data"], triton_to_np_dtype(each["datatype"])).reshape(each["shape"])
-        for each in reply["outputs"]
+        for each in reply.get("outputs", ())
     }
 
 
@@ -56,6 +56,14 @@ async def http_connection(server):
         raise ConnectionLostError.at(server.addresses["http"], failure) from None
     finally:
         writer.transport.abort()
+
+
+async def load(server, key, model, config):
+    body = json.dumps({"parameters": {} if config is None else {"config": config}})
+    head = f"POST /v2/repository/models/{model}/load HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}\r\n"
+    async with http_connection(server) as (reader, writer):
+        writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+        await json_reply(reader)
 
 
 @contextlib.asynccontextmanager

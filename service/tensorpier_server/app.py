@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import signal
+import sys
 import time
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tensorpier.protocol import __version__
 from tensorpier_server import example
 from tensorpier_server.api.banner import banner
 from tensorpier_server.api.ports import Ports
@@ -43,19 +44,23 @@ from tensorpier_server.registry.ops.builtin import OpLoadContext
 from tensorpier_server.registry.ops.catalogue import OpCatalogue
 from tensorpier_server.registry.ops.compiling import Compiler
 from tensorpier_server.registry.repository import Repository
+from tensorpier_server.registry.snapshots import Snapshots
 from tensorpier_server.registry.sources import Sources
-from tensorpier_server.registry.upload_files import Store
 from tensorpier_server.registry.uploads import Uploads
 from tensorpier_server.registry.version import ModelLoadContext
 from tensorpier_server.reloading import Reloader, bytes_in_flight_of, limits_in
 from tensorpier_server.scheduler.scheduler import Scheduler
-from tensorpier_server.settings import Settings, SettingsError, load_settings
+from tensorpier_server.settings import Settings, SettingsError, load_settings, misspelled_variables
+from tensorpier_server.spec.device import Device
+from tensorpier_server.store.state_dir import StateDir, open_state_dir
 from tensorpier_server.telemetry.monitor import Monitor
 from tensorpier_server.telemetry.requests import RequestRecorder
 from tensorpier_server.telemetry.state import ServerState
+from tensorpier_server.tenants.config import withhold
 from tensorpier_server.tenants.in_flight import BytesInFlight
 from tensorpier_server.tenants.registry import TenantRegistry
 from tensorpier_server.tenants.tally import Tallies, TallyFile
+from tensorpier_server.tenants.usage import UsageKeeper
 
 if TYPE_CHECKING:
     from tensorpier_server.api.frontend import FrontEnd
@@ -64,6 +69,7 @@ if TYPE_CHECKING:
 _FLUSH_SECONDS = 0.5
 _EXPIRIES_PER_LEASE = 10
 _LONGEST_EXPIRY_SECONDS = 2.0
+_SAVE_USAGE_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +80,7 @@ class _Server(NamedTuple):
     admin: Admin
     regions: Regions
     reloader: Reloader
+    store: StateDir
     arena: Arena
     tallies: TallyFile | None  # if the front ends have processes of their own
 
@@ -88,11 +95,14 @@ async def serve(flags: Mapping[str, Any]) -> None:
     settings = load_settings(flags)
     if settings.log_format == "json":
         logs.switch_to_json()
+    withhold(settings.key_variables)
+    for variable, meant in misspelled_variables().items():
+        log.warning("the variable %s is no setting, and is ignored; did you mean %s?", variable, meant)
     if settings.portable_kernels and (level := best_level()):
         log.info("using the kernels for %s", level.name)
         level.adopt()
     with (
-        closing(Store(settings.upload_dir)) as store,
+        open_state_dir(settings) as store,
         usable_cache(settings.kernel_cache) as kernels,
         model_cache(settings.kernel_cache or default_folder()) as compiled_models,
     ):
@@ -109,7 +119,9 @@ async def _serve_until(stop: asyncio.Event, server: _Server) -> None:
         ports = Ports.bind(state.settings)
         http, grpc = ports.addresses()
         frontends = _frontends_of(server, ports)
-        loads = asyncio.gather(state.ops.load_user_ops(), state.models.repository.load_all())
+        restored_usage = reloader.usage.restored
+        repository, uploads = state.models.repository, state.models.uploads
+        loads = asyncio.gather(state.ops.load_user_ops(), repository.load_all(), *uploads.restore(state.tenants))
         await frontends.open()
         freeze_heap()
 
@@ -119,14 +131,15 @@ async def _serve_until(stop: asyncio.Event, server: _Server) -> None:
                 _require_named_models(state)
             await state.workers.wait_until_ready()
             admin.started = True
-            text = banner(state, http, grpc)
+            text = banner(state, http, grpc, server.store.path, restored_usage)
             if logs.is_json():
                 log.info("%s", text, extra={"fields": {"http": http, "grpc": grpc}})
             else:
                 print(text, flush=True)
             await state.ops.compile_missing()
 
-        background += [tasks.create_task(announce()), tasks.create_task(_expire_leases(reloader))]
+        chores = announce(), _expire_leases(reloader), _save_usage(reloader.usage), repository.retry_failed_for_ever()
+        background += map(tasks.create_task, chores)
         await stop.wait()
         admin.leaving = True
         await asyncio.sleep(state.settings.drain_delay_seconds)
@@ -137,11 +150,11 @@ async def _serve_until(stop: asyncio.Event, server: _Server) -> None:
         for task in background:
             task.cancel()
         left = max(deadline - time.monotonic(), 0.0)
-        await frontends.close(left)
+        await asyncio.gather(frontends.close(left), reloader.usage.save())
 
 
 def _frontends_of(server: _Server, ports: Ports) -> "FrontEnd | FrontEndPool":
-    state, engine, admin, regions, reloader, arena, tallies = server
+    state, engine, admin, regions, reloader, _, arena, tallies = server
     if tallies is None:
         from tensorpier_server.api.frontend import FrontEnd
 
@@ -165,7 +178,7 @@ def _require_named_models(state: ServerState) -> None:
 
 
 def _wire(
-    flags: Mapping[str, Any], settings: Settings, store: Store, kernels: KernelCache, cache: Path | None
+    flags: Mapping[str, Any], settings: Settings, store: StateDir, kernels: KernelCache, cache: Path | None
 ) -> _Server:
     certificates = read_certificates(settings)
     devices = select_devices(settings.device, settings.threads, settings.run_memory)
@@ -185,6 +198,7 @@ def _wire(
     load_context = ModelLoadContext(
         workers.devices,
         workers.device_budgets,
+        scheduler,
         settings.max_response,
         lambda: scheduler.limits.max_run_seconds,
         workers.host_fallback,
@@ -198,27 +212,43 @@ def _wire(
     builder = Builder(submitter, ops, load_context)
     computations = CreatedComputations(builder)
     named = settings.model_tables({example.NAME: str(example.PATH)} if settings.example else {})
-    repository = Repository(Sources(settings.models, named), load_context, ServedComputations(builder).version)
-    uploads = Uploads(load_context, upload_loader, store, settings.lease_seconds)
+    sources, snapshots = Sources(settings.models, named), Snapshots(store.snapshot_folders())
+    repository = Repository(sources, load_context, ServedComputations(builder).version, snapshots, store.database)
+    uploads = Uploads(load_context, upload_loader, _describe_trials(tried_on), store, settings.lease_seconds)
     models = Catalogue(repository, uploads, computations.entry)
     frontends = count_frontends(settings.frontends, usable_cores(), host_memory())
     tallies = tally_file_for(frontends) if frontends > 1 else None
     tenants, in_flight = TenantRegistry(), BytesInFlight(bytes_in_flight_of(settings), Tallies(tallies))
     tenants.configure(settings)
+    usage = UsageKeeper(store.database, tenants)
+    usage.follow_tenants()
     state = ServerState(settings, tenants, in_flight, models, ops, residents, workers, scheduler, monitor, frontends)
     regions = Regions(settings.system_shared_memory)
     logging.getLogger("tensorpier_server").addHandler(monitor.faults)
 
     async def expire() -> None:
         regions.expire()
-        uploads.expire()
+        await uploads.expire()
         await residents.expire()
         await computations.expire()
 
-    reloader = Reloader(flags, state, regions, upload_loader, Tls(certificates) if certificates else None, expire)
+    tls = Tls(certificates) if certificates else None
+    reloader = Reloader(flags, state, regions, upload_loader, usage, tls, expire)
     return _Server(
-        state, Engine(state, submitter, computations), Admin(state, submitter), regions, reloader, arena, tallies
+        state, Engine(state, submitter, computations), Admin(state, submitter), regions, reloader, store, arena, tallies
     )
+
+
+def _describe_trials(devices: Iterable[Device]) -> str:
+    """What an upload's trial depends on. ONNX Runtime's package has a name for each kind of device."""
+    packages = {each.name for entry in sys.path for each in Path(entry).glob("onnxruntime*.dist-info")}
+    return " ".join([__version__, *sorted(packages), *(device.kind for device in devices)])
+
+
+async def _save_usage(usage: UsageKeeper) -> None:
+    while True:
+        await asyncio.sleep(_SAVE_USAGE_SECONDS)
+        await usage.save()
 
 
 async def _expire_leases(reloader: Reloader) -> None:

@@ -16,8 +16,22 @@ from tensorpier_server.common import logs
 from tensorpier_server.settings import Settings, SettingsError, load_settings
 
 _TRITONS_FLAGS = {"models": ("--model-repository", "--model-store")}
+_REPEATABLE = ("models", "model", "user_op", "device")
 
 log = logging.getLogger(__name__)
+
+
+class _StoreLast(argparse.Action):
+    """Takes a flag's last value, as scripts that add to a command expect, but not in silence."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, flags: argparse.Namespace, value: Any, flag: Any = None
+    ) -> None:
+        if getattr(flags, self.dest, value) != value:
+            if self.dest in ("config", "tenants"):  # a whole set of keys and rights would be lost
+                parser.error(f"{flag} is given twice; put it all in one")
+            log.warning("%s is given twice, and only the last one counts", flag)
+        setattr(flags, self.dest, value)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -32,19 +46,19 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "command",
         nargs="?",
-        choices=list(_COMMANDS),
+        metavar=f"{{{','.join(_COMMANDS)}}}",
         default="serve",
         help="devices lists this machine's devices; compile fills the kernel cache (default: serve)",
     )
     parser.add_argument("--json", action="store_true", help="make the devices command print JSON")
     for name, field in Settings.model_fields.items():
-        action: Any = argparse.BooleanOptionalAction if field.annotation in (bool, bool | None) else "store"
+        action: Any = argparse.BooleanOptionalAction if field.annotation in (bool, bool | None) else _StoreLast
         default = f" (default: {field.default})" if field.default else ""
         flag = f"--{name.replace('_', '-')}"
         parser.add_argument(
             flag,
             *_TRITONS_FLAGS.get(name, ()),
-            action="append" if name in ("model", "user_op", "device") else action,
+            action="append" if name in _REPEATABLE else action,
             help=f"{field.description}{default}".replace("%", "%%"),
         )
     return parser
@@ -91,11 +105,15 @@ _COMMANDS = {"serve": _serve, "devices": _devices, "compile": _compile}
 def main() -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     parser = make_parser()
-    flags = vars(parser.parse_args())
-    command = _COMMANDS[flags.pop("command")]
+    logs.configure_logging()
+    known, unknown = parser.parse_known_args()
+    if unknown:  # without their values, which may be keys
+        parser.error(f"unrecognized arguments: {unknown[0].partition('=')[0]}")
+    flags = vars(known)
+    if (command := _COMMANDS.get(flags.pop("command"))) is None:
+        parser.error(f"the only arguments that follow no flag are the commands: {', '.join(_COMMANDS)}")
     if "json" in flags and command is not _devices:
         parser.error("--json belongs to the devices command")
-    logs.configure_logging()
     exit_code = 0
     try:
         command(flags)

@@ -14,12 +14,14 @@ from tensorpier_server.executor.isolated_loader import IsolatedLoader
 from tensorpier_server.scheduler.requests import Limits
 from tensorpier_server.settings import Settings, SettingsError, load_settings
 from tensorpier_server.telemetry.state import ServerState
+from tensorpier_server.tenants.config import withhold
 from tensorpier_server.tenants.tenant import ANONYMOUS
+from tensorpier_server.tenants.usage import UsageKeeper
 
 NEED_RESTART = (
     *("models", "model", "example", "device", "threads", "host", "http_port", "grpc_port"),
-    *("max_request", "max_response", "run_memory", "upload_dir", "user_op", "kernel_cache", "portable_kernels"),
-    *("local_shared_memory", "log_format", "exact_fp32", "frontends", "standby_worker"),
+    *("max_request", "max_response", "run_memory", "state_dir", "upload_dir", "user_op", "kernel_cache"),
+    *("portable_kernels", "local_shared_memory", "log_format", "exact_fp32", "frontends", "standby_worker"),
 )
 
 log = logging.getLogger(__name__)
@@ -33,6 +35,7 @@ class Reloader:
     state: ServerState
     regions: Regions
     upload_loader: IsolatedLoader
+    usage: UsageKeeper
     tls: Tls | None
     expire: Callable[[], Awaitable[None]]  # frees what the tenants that a reload removed have left
     frontends: FrontEndPool | None = None
@@ -42,7 +45,10 @@ class Reloader:
     def _apply(self, settings: Settings) -> None:
         state = self.state
         state.settings = settings
+        withhold(settings.key_variables)
         state.tenants.configure(settings)
+        self.usage.follow_tenants()
+        state.models.uploads.restore(state.tenants)
         state.in_flight.limit = bytes_in_flight_of(settings)
         self.regions.enabled = settings.system_shared_memory
         state.scheduler.limits = limits_in(settings)

@@ -3,8 +3,10 @@
 import ipaddress
 import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -22,8 +24,9 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 
 from tensorpier_server.common.plugin_sources import is_file
 from tensorpier_server.common.sizes import Bytes
+from tensorpier_server.spec.backends import BY_SUFFIX
 from tensorpier_server.spec.model_settings import ModelTable
-from tensorpier_server.tenants.config import Key, TenantSettings, read_key_file
+from tensorpier_server.tenants.config import Key, TenantSettings, environment, read_key_file
 from tensorpier_server.tenants.tenant import ANONYMOUS
 
 _MOST_FRONTENDS = 64
@@ -43,7 +46,8 @@ Frontends = Annotated[int | Literal["auto"], PlainValidator(_parse_frontends)]
 LogFormat = Annotated[Literal["text", "json"], BeforeValidator(lambda given: str(given).lower())]
 
 _ADMIN = "admin"
-_PATHS = ("models", "key_file", "tls_cert", "tls_key", "tls_client_ca", "upload_dir", "kernel_cache")
+_PATHS = ("key_file", "tls_cert", "tls_key", "tls_client_ca", "state_dir", "upload_dir", "kernel_cache")
+_NAMES_A_SECRET = re.compile(r"(^|_)(key|apikey|token|secret|password)s?(_env|_file)?$")
 
 
 class SettingsError(Exception):
@@ -55,7 +59,9 @@ class Settings(BaseSettings):
 
     model_config = SettingsConfigDict(env_prefix="TENSORPIER_", env_ignore_empty=True, frozen=True)
 
-    models: DirectoryPath | None = Field(None, description="a folder of NAME.onnx, NAME.pt2 or NAME/VERSION/model.onnx")
+    models: Annotated[list[DirectoryPath], NoDecode] = Field(
+        [], description="a folder of NAME.onnx, NAME.pt2 or NAME/VERSION/model.onnx; may be repeated"
+    )
     model: Annotated[dict[str, ModelTable], NoDecode] = Field(
         {}, description="NAME=SOURCE, where SOURCE is a path or hf://OWNER/REPO/PATH; may be repeated"
     )
@@ -107,9 +113,10 @@ class Settings(BaseSettings):
     local_shared_memory: bool = Field(True, description="let the SDK on this host pass tensors in shared memory")
     lease_seconds: Seconds = Field(120, description="how long an unused, unrenewed resident tensor lasts")
     quarantine_seconds: Seconds = Field(300, description="how long a repeat offender is barred from a model or op")
-    upload_dir: DirectoryPath | None = Field(
-        None, description="where uploads are stored (default: the temporary folder)"
+    state_dir: Path | None = Field(
+        None, description="keeps uploads, loads and usage (default: ~/.local/state/tensorpier/HTTP_PORT)"
     )
+    upload_dir: DirectoryPath | None = Field(None, description="for the files of uploads (default: in state_dir)")
     drain_seconds: Seconds = Field(25, description="how long accepted requests may take to finish after SIGTERM")
     open_metrics: bool = Field(False, description="serve all of /metrics without a key")
     log_format: LogFormat = Field("text", description="text, or json for one object a line")
@@ -117,6 +124,12 @@ class Settings(BaseSettings):
     drain_delay_seconds: float = Field(
         0, ge=0, allow_inf_nan=False, description="how long to go on serving after SIGTERM, though not ready"
     )
+
+    @property
+    def key_variables(self) -> list[str]:
+        """The names of the variables that hold its keys."""
+        ours = [name for name in os.environ if name.upper() in ("TENSORPIER_KEY", "TENSORPIER_TENANTS")]
+        return ours + [tenant.key_env for tenant in self.tenants.values() if tenant.key_env]
 
     @property
     def on_loopback(self) -> bool:
@@ -159,6 +172,11 @@ class Settings(BaseSettings):
     @classmethod
     def _parse_tenants(cls, tenants: object) -> object:
         return json.loads(tenants) if isinstance(tenants, str) else tenants
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _list_folders(cls, folders: object) -> list[object]:
+        return [Path(each).expanduser() if isinstance(each, str) else each for each in _one_or_more(folders)]
 
     @field_validator("device", mode="before")
     @classmethod
@@ -224,8 +242,20 @@ def load_settings(flags: Mapping[str, Any], pinned: Mapping[str, Any] | None = N
         raise SettingsError(f"a path in the settings is unusable: {getattr(failure, 'strerror', failure)}") from None
 
 
+def misspelled_variables() -> dict[str, str]:
+    """TENSORPIER_* variables that are close to a setting's, each with that one. Others may be the SDK's."""
+    known = [name.upper() for name in Settings.model_fields]
+    given = {
+        name: name.upper().removeprefix("TENSORPIER_") for name in os.environ if name.upper().startswith("TENSORPIER_")
+    }
+    close = {name: get_close_matches(rest, known, 1, 0.85) for name, rest in given.items() if rest not in known}
+    return {name: f"TENSORPIER_{matches[0]}" for name, matches in close.items() if matches}
+
+
 def _combine_layers(flags: Mapping[str, Any], pinned: Mapping[str, Any]) -> Settings:
-    layers: list[Mapping[str, Any]] = [EnvSettingsSource(Settings)(), flags]
+    variables = EnvSettingsSource(Settings)
+    variables.env_vars = {name.lower(): value for name, value in environment().items() if value}
+    layers: list[Mapping[str, Any]] = [variables(), flags]
     if config := flags.get("config") or layers[0].get("config"):
         layers.insert(0, _read_config(Path(config).expanduser()))
     models: dict[str, object] = {}
@@ -249,7 +279,8 @@ def _read_config(path: Path) -> dict[str, Any]:
         config = _respelled(tomllib.loads(path.read_text("utf-8-sig")))
         if unknown := config.keys() - Settings.model_fields.keys():
             raise ValueError(f"unknown setting {min(unknown)!r}; the settings are {', '.join(Settings.model_fields)}")
-        models = {name: _model_table(name, given) for name, given in _named_sources(config.get("model", {})).items()}
+        named = _named_sources(config.get("model", {}))
+        models = {name: _model_table(name, given, path.parent) for name, given in named.items()}
         tenants = config["tenants"] if isinstance(config.get("tenants"), dict) else {}
         tables = {name: _respelled(table) for name, table in tenants.items() if isinstance(table, dict)}
         tenants.update(tables)
@@ -264,17 +295,33 @@ def _read_config(path: Path) -> dict[str, Any]:
         for table in (table for table in group if isinstance(table, dict)):
             table.update({name: beside_the_file(table[name]) for name in names if name in table})
     config["model"] = models
+    config["models"] = list(map(beside_the_file, _one_or_more(config.get("models", []))))
     user_ops = _listed(config.get("user_op", []))
     config["user_op"] = [beside_the_file(source) if is_file(source) else source for source in user_ops]
     return config
 
 
-def _model_table(name: str, given: object) -> object:
+def _model_table(name: str, given: object, base: Path) -> object:
     if isinstance(given, dict):
         return _respelled(given)
-    if name.lower() == "key":  # as a model's source, a misplaced key would be logged as a missing file
-        raise ValueError("key must go above [model]; a model of that name needs a table, [model.key]")
+    # Taken for a model, a setting would be lost, and a key would be logged as a missing file.
+    spelled = name.lower().replace("-", "_")
+    is_setting = (
+        spelled in Settings.model_fields or spelled in ModelTable.model_fields or _NAMES_A_SECRET.search(spelled)
+    )
+    if is_setting and not (isinstance(given, str) and _is_plainly_a_model(spelled, given, base)):
+        raise ValueError(
+            f"{name} is inside [model], where each line names a model; the server's settings go above the first "
+            f"table, and a model's in its own. A model called {name} needs a table, [model.{name}]"
+        )
     return {"source": given} if isinstance(given, str) else given
+
+
+def _is_plainly_a_model(name: str, source: str, base: Path) -> bool:
+    if name in ("key", "source", "models"):
+        return False
+    is_folder = name not in _PATHS and os.path.isdir(base / source)  # noqa: PTH112 (it never raises)
+    return is_folder or source.startswith("hf://") or Path(source).suffix in BY_SUFFIX
 
 
 def _respelled(written: dict[str, Any]) -> dict[str, Any]:
@@ -282,6 +329,10 @@ def _respelled(written: dict[str, Any]) -> dict[str, Any]:
     if len(table) < len(written):
         raise ValueError("a setting is given twice, in two spellings")
     return table
+
+
+def _one_or_more(given: object) -> list[object]:
+    return given if isinstance(given, list) else [given]
 
 
 def _listed(given: object) -> list[str]:
@@ -305,14 +356,19 @@ def _named_sources(given: object) -> Mapping[str, object]:
 
 
 def _describe(problem: Any) -> str:
-    setting = ".".join(map(str, problem["loc"]))
+    setting = ".".join(part for part in problem["loc"] if isinstance(part, str))
     of_a_model = setting.startswith("model.")
     if problem["type"] == "value_error":
         return f"{setting}: {problem['ctx']['error']}".removeprefix(": ")
     if problem["type"] == "extra_forbidden":
-        tenants = f"a tenant has key_env, key_file, {', '.join(TenantSettings.model_fields)}"
+        tenants = f"a tenant has key_file, {', '.join(TenantSettings.model_fields)}"
         models = f"a model has {', '.join(ModelTable.model_fields)}"
         return f"{setting}: unknown setting; {models if of_a_model else tenants}"
-    if setting.endswith("key") or setting == "tenants" or of_a_model or isinstance(problem["input"], dict | list):
+    if (
+        setting.endswith(("key", "key_env"))
+        or setting == "tenants"
+        or of_a_model
+        or isinstance(problem["input"], dict | list)
+    ):
         return f"{setting}: {problem['msg']}"  # what came may be, or hold, a key
     return f"{setting}: {problem['msg']}, but it is {str(problem['input'])!r}"

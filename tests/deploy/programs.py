@@ -35,11 +35,12 @@ class Program:
     def __init__(self, command, host, http_port=8000, grpc_port=8001, env=None):
         self.host, self.ports = host, {"http": http_port, "grpc": grpc_port}
         self._output = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
+        self._state_home = tempfile.TemporaryDirectory()  # each stands for a machine of its own
         self.process = subprocess.Popen(
             list(map(str, command)),
             stdout=self._output,
             stderr=subprocess.STDOUT,
-            env={**USERS_ENVIRONMENT, **(env or {})},
+            env={**USERS_ENVIRONMENT, "XDG_STATE_HOME": self._state_home.name, **(env or {})},
         )
 
     def __enter__(self):

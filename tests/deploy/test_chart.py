@@ -36,6 +36,7 @@ VALUES = {
         "settings": {"max_request": 100_000_000, "short_lane": False},
         "env": [{"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}],
         "envFrom": [{"secretRef": {"name": "more"}}],
+        "state": {"size": "1Ti", "storageClassName": "fast"},
         "drainDelaySeconds": 2.5,
         "podDisruptionBudget": {"maxUnavailable": "25%"},
         "autoscaling": {"enabled": True},
@@ -46,13 +47,27 @@ VALUES = {
         "tolerations": [{"operator": "Exists"}],
         "affinity": {"podAffinity": {}},
     },
-    "bare": {"replicaCount": 1, "resources": None, "podDisruptionBudget": {"enabled": False}},
+    "bare": {
+        "replicaCount": 1,
+        "resources": None,
+        "podDisruptionBudget": {"enabled": False},
+        "state": {"persistent": False},
+    },
 }
 
 
 def pod_of(objects, kind):
     (workload,) = [each for (its_kind, _), each in objects.items() if its_kind == kind]
     return workload["spec"]["template"]["spec"]
+
+
+def test_each_replica_claims_a_volume_for_its_state():
+    objects = render(VALUES["everything"])
+    (claim,), pod = objects["StatefulSet", "tensorpier"]["spec"]["volumeClaimTemplates"], pod_of(objects, "StatefulSet")
+    (mount,) = [each for each in pod["containers"][0]["volumeMounts"] if each["name"] == claim["metadata"]["name"]]
+    assert f"--state-dir={mount['mountPath']}" in pod["containers"][0]["args"]
+    assert (claim["spec"]["storageClassName"], claim["spec"]["resources"]["requests"]) == ("fast", {"storage": "1Ti"})
+    assert pod["volumes"][-1]["persistentVolumeClaim"] == {"claimName": "models", "readOnly": True}
 
 
 def config_of(objects):

@@ -19,7 +19,7 @@ from tests.support.server import wait_until
 pytestmark = pytest.mark.image
 
 KEY = "open-sesame"
-# Its arguments: the root, a folder for /models, a file for /proc/cpuinfo, the mode of /tmp, and then the command.
+# Its arguments: the root, a folder for /models, a file for /proc/cpuinfo, the volumes' mode, and then the command.
 ENTER = """
 mount --bind -o ro "$1" "$1"
 cd "$1"
@@ -27,7 +27,7 @@ mount -t proc proc proc
 mount --bind -o ro /sys sys
 mount --bind -o ro "$2" models
 mount --bind "$3" proc/cpuinfo
-mount -t tmpfs -o "$4" tmpfs tmp
+for volume in tmp var/lib/tensorpier; do mount -t tmpfs -o "$4" tmpfs $volume; done
 mount -t tmpfs -o mode=755 tmpfs dev
 for node in null zero urandom; do touch dev/$node; mount --bind /dev/$node dev/$node; done
 mkdir dev/shm
@@ -100,6 +100,7 @@ def test_it_is_small_and_keeps_nothing_of_the_builder(image):
         path for path in ("etc/pip.conf", "source", "usr/bin/pip", "usr/bin/gcc") if (image.root / path).exists()
     ]
     assert not [variable for variable in image.config["Env"] if re.match("PIP_|.*_proxy", variable, re.IGNORECASE)]
+    assert "/var/lib/tensorpier" in image.config["Volumes"]
     assert "TENSORPIER_HOST=0.0.0.0" in image.config["Env"]
 
 
@@ -121,6 +122,7 @@ def test_it_serves_as_its_own_user_on_a_read_only_root_and_drains(image, few_mod
             with container.client(door, key=KEY) as pier:
                 name = pier.upload(few_models / "identity.onnx")
                 assert np.array_equal(pier.infer(name, {"x": twice_dev_shm})["y"], twice_dev_shm)
+        assert "state.sqlite" in container.execute("ls", "/var/lib/tensorpier/8000").stdout
         assert container.stop() == 0
     assert "draining" in container.log()
     assert not re.search("compiling|compiler|WARNING|Traceback", container.log())
@@ -138,7 +140,8 @@ def test_on_another_cpu_and_as_another_user_it_compiles_nothing_and_needs_nowher
         with container.client("http") as pier:
             np.testing.assert_allclose(pier.run_op("conv2d", [pixels, weights])[0], 72, rtol=1e-4)
     assert re.search("kernels for (x86-64-v3|generic)", container.log())
-    assert not re.search("compiling|compiler|WARNING|Traceback", container.log())
+    assert "state   temporary" in container.log()
+    assert not re.search("compiling|compiler|WARNING(?!.*state_dir)|Traceback", container.log())
 
 
 def test_its_health_check_follows_a_flag_and_tls_and_fails_when_it_is_not_ready(image, tmp_path):

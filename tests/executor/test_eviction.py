@@ -139,15 +139,23 @@ def test_a_failed_reload_leaves_the_old_model_though_there_is_no_room_for_both(s
         assert loaded(server) == {"b"}
 
 
-def test_a_file_that_changed_while_it_was_evicted_is_checked_afresh(server, folder):
-    with server.client("http") as pier:
-        for name in "abc":
-            pier.infer(name, IDS)
-        original = (folder / "a.onnx").read_bytes()
-        onnx_models.save(onnx_models.scale(2), folder / "a.onnx")
-        assert pier.infer("a", {"x": floats(1, 2)})["y"].tolist() == [[0, 2]]
-        (folder / "a.onnx").write_bytes(original)
-        pier.load("a")
+@pytest.mark.slow
+def test_a_long_queue_for_one_model_does_not_keep_another_from_loading(tmp_path, threads):
+    hot = onnx_models.spin()
+    hot.graph.initializer.extend(onnx_models.weighty(4, 0).graph.initializer)
+    onnx_models.save(hot, tmp_path / "hot.onnx")
+    onnx_models.save(onnx_models.weighty(4, 7), tmp_path / "cold.onnx")
+    with Server("--models", tmp_path, "--device-memory=6MiB") as server, server.client("grpc", retries=0) as pier:
+        steps, seconds = 1000, 0
+        while seconds < 0.1:
+            steps *= 2
+            (expected,) = (outputs := pier.infer("hot", {"steps": np.array(steps)})).values()
+            seconds = outputs.device_seconds
+        queued = [threads.submit(pier.infer, "hot", {"steps": np.array(steps)}) for _ in range(40)]
+        wait_until(lambda: server.status()["queued"] > 30)
+        assert server.client("http").infer("cold", IDS)["y"][0] == 7
+        assert not all(call.done() for call in queued)
+        assert all(list(call.result().values()) == [expected] for call in queued)
 
 
 def test_a_smaller_budget_gives_the_memory_back_and_refuses_what_can_never_fit(server, folder):

@@ -141,14 +141,18 @@ def test_a_comment_may_be_in_any_encoding(tmp_path):
 def test_a_leading_zero_sets_a_version_aside(tmp_path, folders, served):
     for name in folders:
         (tmp_path / "net" / name).mkdir(parents=True)
-    files = Sources(tmp_path, {}).locate("net", False).files
+    files = Sources([tmp_path], {}).locate("net", False).files
     assert {version: file.parent.name for version, file in files.items()} == served
 
 
 def test_labels_keep_their_line_numbers(read, tmp_path):
-    (tmp_path / "labels.txt").write_bytes(b"\xef\xbb\xbfcat\r\n\r\nsea lion: caf\xc3\xa9\x0c\r\n\xff")
+    (tmp_path / "labels.txt").write_bytes(b"\xef\xbb\xbfcat\r\n\r\nsea lion: caf\xc3\xa9\x0c\r\nlast")
     labels = read('output [{ name: "y" label_filename: "./labels.txt" }, { name: "z" }]').labels
-    assert labels == {"y": ("cat", "", "sea lion: café\f", "\ufffd")}
+    assert labels == {"y": ("cat", "", "sea lion: café\f", "last")}
+    for encoding in ("utf-16", "utf-16-le", "cp1252"):
+        (tmp_path / "labels.txt").write_bytes(("cat" if "le" in encoding else "café").encode(encoding))
+        with pytest.raises(OdlaError, match=r"labels\.txt' is not UTF-8"):
+            read_model_config(tmp_path)
     for content, limit in [(b"x" * (4 * 2**20 + 1), 4194304), (b"x\n" * (2**18 + 1), 262144)]:
         (tmp_path / "labels.txt").write_bytes(content)
         with pytest.raises(OdlaError, match=f"the limit is {limit}"):
@@ -214,11 +218,11 @@ def test_a_clients_config_names_nothing_outside_the_models_folder(tmp_path):
         ("lone", {"output": [{"name": "y", "label_filename": "labels.txt"}]}, "no folder"),
     ]:
         with pytest.raises(OdlaError, match=phrase):
-            Sources(tmp_path, {}).locate(name, False, parse_json(json.dumps(config)))
+            Sources([tmp_path], {}).locate(name, False, parse_json(json.dumps(config)))
 
 
 def test_a_path_that_cannot_be_looked_at_is_named(tmp_path):
     (tmp_path / "net/1").mkdir(parents=True)
     (tmp_path / "net/config.pbtxt").write_text(f'default_model_filename: "{"n" * 300}"')
     with pytest.raises(OdlaError, match=r"cannot read .*net/1/nnn.*too long"):
-        Sources(tmp_path, {}).locate("net", False)
+        Sources([tmp_path], {}).locate("net", False)

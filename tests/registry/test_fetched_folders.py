@@ -9,6 +9,7 @@ from tensorpier import OdlaError
 from tensorpier_server.registry.repository import Repository
 from tensorpier_server.registry.sources import Sources
 from tensorpier_server.spec.model_settings import ModelTable
+from tensorpier_server.store.database import Database
 from tests.support.server import wait_until
 
 
@@ -16,7 +17,7 @@ def locate(folder, files):
     for file in files:
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         (folder / file).touch()
-    return Sources(None, {"ranker": ModelTable(source=str(folder))}).locate("ranker", refresh=False).files
+    return Sources([], {"ranker": ModelTable(source=str(folder))}).locate("ranker", refresh=False).files
 
 
 @pytest.mark.parametrize(
@@ -49,7 +50,7 @@ def test_a_slow_folder_is_listed_off_the_loop_and_once_for_all_who_waited(tmp_pa
             return listings[-1]
 
     async def discover():
-        repository = Repository(SlowFolder(tmp_path, {}), None, lambda *_: None)
+        repository = Repository(SlowFolder([tmp_path], {}), None, lambda *_: None, None, Database(None))
         first = asyncio.create_task(repository.discover())
         await asyncio.to_thread(wait_until, lambda: len(listings) == 2)
         (tmp_path / "late.onnx").touch()

@@ -54,7 +54,15 @@ settings:
 env: []
 envFrom: []
 
-# Room in /tmp for hf:// models and uploads.
+# Each replica's state_dir: uploads, an admin's loads, usage, and a copy of each model that it has loaded.
+state:
+  # With false it is an emptyDir, which ends with the pod.
+  persistent: true
+  size: 20Gi
+  # By default the cluster's.
+  storageClassName: ""
+
+# Room in /tmp for hf:// models.
 scratchSize: 10Gi
 
 # How long a replica may take to download and load its models.

@@ -4,9 +4,11 @@ import json
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from tensorpier.protocol import __version__
 from tensorpier_server import example
+from tensorpier_server.registry.entry import UNLOADED
 from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.ops.user import ServedUserOp
 from tensorpier_server.spec.model_settings import ModelTable
@@ -50,7 +52,29 @@ def batching_notes(models: Iterable[Model]) -> Iterator[str]:
         yield f"  note    without pad_inputs, only requests of equal length share a batch: {_listed(list(unpadded))}"
 
 
-def banner(server: ServerState, http_address: str, grpc_address: str) -> str:
+def _restored(server: ServerState, state_dir: Path | None, tenants_with_usage: int) -> Iterator[str]:
+    if state_dir is None:
+        yield "  state   temporary: uploads, loads and usage end with this server (state_dir)"
+        return
+    repository, uploads = server.models.repository, server.models.uploads
+    choices = sorted(item for item in repository.choices.items() if item[0] in repository.entries)
+    owned = [(tenant, entry) for tenant in server.tenants for _, entry in sorted(uploads.entries(tenant).items())]
+    lines = {
+        "restored uploads": [f"{entry.name} ({tenant.name})" for tenant, entry in owned if entry.serving],
+        "restored an admin's config of": [name for name, choice in choices if choice.config is not None],
+        "left unloaded": [name for name, choice in choices if choice.unloaded],
+        "kept for tenants that are not configured": [f"{name} ({tenant})" for tenant, name in sorted(uploads.dormant)],
+    }
+    yield f"  state   {state_dir}"
+    yield from (f"          {what}: {_listed(names)}" for what, names in lines.items() if names)
+    if tenants_with_usage:
+        yield f"          restored the usage of {tenants_with_usage} tenant{'s' * (tenants_with_usage > 1)}"
+    yield from _failures([f"{error} ({tenant.name})" for tenant, entry in owned for error in entry.failures.values()])
+
+
+def banner(
+    server: ServerState, http_address: str, grpc_address: str, state_dir: Path | None, tenants_with_usage: int
+) -> str:
     secure = "s" if server.settings.tls_cert else ""
     entries = [entry for _, entry in sorted(server.models.repository.entries.items())]
     states = [state for entry in entries for state in entry.states()]
@@ -75,11 +99,14 @@ def banner(server: ServerState, http_address: str, grpc_address: str) -> str:
             ),
             *(f"  note    {kind.title} models run on the host worker's CPU: {why}" for kind, why in on_host.items()),
             f"  models  {_listed(ready)}",
-            *_failures([state["reason"] for state in states if state["state"] != "READY"]),
+            *_failures(
+                [state["reason"] for state in states if state["state"] != "READY" and state["reason"] != UNLOADED]
+            ),
             *batching_notes(models),
             f"  ops     {len(server.ops) - len(user_ops)} built in" + "".join(f", {name}" for name in user_ops),
             *(f"  failed  {reason}" for reason in server.ops.unavailable.values()),
             f"  callers {_listed(tenants)}",
+            *_restored(server, state_dir, tenants_with_usage),
             "Try it:",
             f"  curl http{secure}://{http_address}{route}{key} -d '{request}'",
         ]

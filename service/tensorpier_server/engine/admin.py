@@ -147,8 +147,9 @@ class Admin:
         found = self._models.entry(tenant, name).find(version)
         if reason := self._why_not_serving():
             raise Cause.UNAVAILABLE.error(reason)
-        if found.loaded is not None and self._workers.pool_for(found.on_host).is_restoring(found.loaded.target.key):
-            raise Cause.UNAVAILABLE.error(f"model {name!r} is coming back after a restart of the worker")
+        for each in (found, *found.steps()):
+            if each.loaded is not None and self._workers.pool_for(each.on_host).is_restoring(each.loaded.target.key):
+                raise Cause.UNAVAILABLE.error(f"model {name!r} is coming back after a restart of the worker")
 
     async def model_metadata(self, tenant: Tenant, name: str, version: str) -> bytes:
         entry = self._models.entry(tenant, name)
@@ -166,14 +167,15 @@ class Admin:
         await self._models.repository.discover()
         return await collect(encode_each(self._models.index(tenant, ready_only)))
 
-    async def load(self, tenant: Tenant, name: str, config_json: str | None, files: Mapping[str, bytes]) -> None:
+    async def load(self, tenant: Tenant, name: str, config: str | None, files: Mapping[str, bytes]) -> None:
         """With `files` it is an upload. Without, it loads the tenant's upload of this name, or the operator's."""
         own = self._uploads.find(tenant, name)
         if files:
             require_right(tenant)
         elif own is None:
             _require_admin(tenant)
-        config = None if config_json is None else parse_json(config_json)
+        if config is not None:
+            parse_json(config)  # a config that cannot be read is refused before anything changes
         async with self._drain.accepted_wait():
             if files:
                 if config is None:
@@ -191,7 +193,7 @@ class Admin:
 
     async def unload(self, tenant: Tenant, name: str) -> None:
         if self._uploads.find(tenant, name) is not None:
-            self._uploads.remove(tenant, name)
+            await self._uploads.remove(tenant, name)
             return
         _require_admin(tenant)
         async with self._drain.accepted_wait():

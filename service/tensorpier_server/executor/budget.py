@@ -9,8 +9,8 @@ from enum import IntEnum
 
 from tensorpier.protocol.errors import Cause
 
-# How long a new allocation waits for busy ones before they are closed to new requests.
-_CLOSE_AFTER_SECONDS = 1.0
+# How long a new allocation waits for busy ones before they are closed to new requests, and asked to make way.
+TURN_SECONDS = 1.0
 _uses = itertools.count()
 
 
@@ -27,6 +27,7 @@ class Allocation(ABC):
     """A model, resident tensor or cache that counts against a budget. It is never evicted while a request pins it."""
 
     spares_models = False  # it is refused if the largest model could then no longer load
+    holders = 0  # accepted requests that will need it, but may be waiting for a model's room
 
     def __init__(self, budget: "Budget | Budgets", size: int, rank: EvictionPriority) -> None:
         self.budget = budget
@@ -39,6 +40,9 @@ class Allocation(ABC):
     @abstractmethod
     def evict(self) -> None:
         """Frees the memory, and leaves the budget."""
+
+    def make_way(self) -> None:  # noqa: B027
+        """It has just been closed. If it can leave before its requests are over, it begins to."""
 
     def pin(self) -> None:
         if not self.users:
@@ -56,7 +60,7 @@ class Budget:
     """Accounts for one device's memory, and evicts idle allocations, by priority and then least recently used.
 
     If only busy allocations could make room, a new one waits. After a while it closes them to new requests, so that
-    they drain.
+    they drain or make way.
     """
 
     def __init__(self, capacity: int, sibling: "Budget | None" = None) -> None:
@@ -107,7 +111,7 @@ class Budget:
             raise self._full(newcomer)
         async with self._waiting_line:
             closed: list[Allocation] = []
-            close_at = asyncio.get_running_loop().time() + _CLOSE_AFTER_SECONDS
+            close_at = asyncio.get_running_loop().time() + TURN_SECONDS
             try:
                 while not self._try_enter(newcomer, displacing):
                     too_soon = asyncio.get_running_loop().time() < close_at
@@ -148,8 +152,8 @@ class Budget:
 
     def resize(self, capacity: int) -> None:
         self.capacity = capacity
-        for victim in self._enough(self._idle(EvictionPriority.LAST_VICTIM), self.used - capacity):
-            self._evict(victim)
+        for victim in self._enough(_idle(self._evictable), self.used - capacity):
+            self.evict(victim)
         self.changed.set()
 
     def _try_enter(self, newcomer: Allocation, displacing: EvictionPriority) -> bool:
@@ -159,17 +163,18 @@ class Budget:
         if self.enter_if_free(newcomer):
             return True
         lacking = self.used + newcomer.size - self.capacity
-        if sum(allocation.size for allocation in self._evictable if allocation.rank <= displacing) < lacking:
+        candidates = self._candidates(newcomer, displacing)
+        if sum(allocation.size for allocation in candidates) < lacking:
             raise self._full(newcomer)
-        victims = self._enough(self._idle(displacing), lacking)
+        victims = self._enough(_idle(candidates), lacking)
         if sum(victim.size for victim in victims) < lacking:
             return False
         for victim in victims:
-            self._evict(victim)
+            self.evict(victim)
         self.add(newcomer)
         return True
 
-    def _evict(self, victim: Allocation) -> None:
+    def evict(self, victim: Allocation) -> None:
         self.evictions += 1
         victim.evict()
 
@@ -178,18 +183,22 @@ class Budget:
 
         They are closed one at a time, so that no model stands closed while another finishes a long run.
         """
-        candidates = [allocation for allocation in self._evictable if allocation.rank <= displacing]
-        candidates.sort(key=lambda allocation: (not allocation.closing, allocation.rank, allocation.users))
+        candidates = self._candidates(newcomer, displacing)
+        candidates.sort(key=lambda each: (not each.closing, each.holders > 0, each.rank, each.users))
         busy = [one for one in self._enough(candidates, self.used + newcomer.size - self.capacity) if one.users]
         if not busy or any(allocation.closing for allocation in busy):
             return []
         longest = min(busy, key=lambda allocation: allocation.last_use)
         longest.closing = True
+        longest.make_way()
         return [longest]
 
-    def _idle(self, displacing: EvictionPriority) -> list[Allocation]:
-        idle = [allocation for allocation in self._evictable if allocation.rank <= displacing and not allocation.users]
-        return sorted(idle, key=lambda allocation: (allocation.rank, allocation.last_use))
+    def _candidates(self, newcomer: Allocation, displacing: EvictionPriority) -> list[Allocation]:
+        """What may be evicted. A tensor that a waiting request holds goes only for a model that needs its room."""
+        allowed = [each for each in self._evictable if each.rank <= displacing]
+        unheld = [each for each in allowed if not each.holders]
+        is_short = sum(each.size for each in unheld) < newcomer.size - self.free
+        return allowed if is_short and newcomer.rank is EvictionPriority.MODEL else unheld
 
     @staticmethod
     def _enough(candidates: Iterable[Allocation], lacking: int) -> list[Allocation]:
@@ -211,6 +220,11 @@ class Budget:
         )
 
 
+def _idle(allocations: Iterable[Allocation]) -> list[Allocation]:
+    idle = [each for each in allocations if not each.users]
+    return sorted(idle, key=lambda each: (each.holders > 0, each.rank, each.last_use))
+
+
 class Budgets:
     """The budgets of all devices as one, for a model, which is loaded on each of them."""
 
@@ -219,6 +233,17 @@ class Budgets:
         self.each = [first, *(Budget(capacity, first) for capacity in capacities[1:])]
         self.changed, self.model_sizes = first.changed, first.model_sizes
         self.wait_while_closing = first.wait_while_closing
+
+    @property
+    def free(self) -> int:
+        return min(budget.free for budget in self.each)
+
+    @property
+    def capacity(self) -> int:
+        return min(budget.capacity for budget in self.each)
+
+    def evict(self, victim: Allocation) -> None:
+        self.each[0].evict(victim)
 
     def check_fits(self, what: str, size: int) -> None:
         for budget in self.each:

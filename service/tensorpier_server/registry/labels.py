@@ -22,7 +22,11 @@ def read_labels(folder: Path | None, config: inference_pb.ModelConfig) -> dict[s
             size += path.stat().st_size
             if size > _MOST_BYTES:
                 raise Cause.TOO_LARGE.error(f"its labels are {size} bytes; the limit is {_MOST_BYTES}")
-            text = path.read_text("utf-8-sig", "replace")
+            text = path.read_text("utf-8-sig")
+            if "\0" in text:  # UTF-16 without its mark can pass for UTF-8
+                raise UnicodeError
+        except UnicodeError:
+            raise Cause.BAD_REQUEST.error(f"label_filename {quoted(name)} is not UTF-8; save it as that") from None
         except OSError as failure:
             raise Cause.BAD_REQUEST.error(f"label_filename {quoted(name)} cannot be read: {failure.strerror}") from None
         text = text.removesuffix("\n")

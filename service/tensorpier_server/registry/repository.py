@@ -3,39 +3,88 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.common.shared_calls import SharedCalls
 from tensorpier_server.common.tracing import fault
-from tensorpier_server.registry.config_syntax import Parsed
+from tensorpier_server.registry.config_syntax import parse_json
 from tensorpier_server.registry.entry import ModelEntry
+from tensorpier_server.registry.file_changes import Stamps, stamp, stamps_under
 from tensorpier_server.registry.model_config import ModelConfig
-from tensorpier_server.registry.sources import Sources
+from tensorpier_server.registry.model_version import ModelVersion
+from tensorpier_server.registry.snapshots import Original, Snapshots
+from tensorpier_server.registry.sources import Located, Sources
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.registry.version import ModelLoadContext, Version, failed_to_load
 from tensorpier_server.spec.backends import backend_for
+from tensorpier_server.store.database import Database, ModelChoice
 
 _PARALLEL_LOADS = 8
+_WATCH_SECONDS = 0.5
+# A load that failed for a passing reason, such as a full disk, is tried again after this many looks at its files.
+_LOOKS_BETWEEN_RETRIES = 10
 
 log = logging.getLogger(__name__)
 
 
-# Makes a version of an ensemble or a saved computation from its repository, name, number, file, config and counters.
-MakeComputed = Callable[["Repository", str, str, Path, ModelConfig, Counters], Version]
+class ComputedSource(NamedTuple):
+    """Where one version of an ensemble or a saved computation comes from."""
+
+    name: str
+    number: str
+    path: Path
+    config: ModelConfig
+    loads_steps: bool  # an admin asked for it, and so for the models that it calls
+
+
+MakeComputed: TypeAlias = Callable[["Repository", ComputedSource, Counters], Version]
+
+
+@dataclass
+class _Attempt:
+    """What a model's latest load read, so that a failed one can be repeated once that has changed."""
+
+    stamps: Stamps = field(default_factory=dict)  # from before the load
+    originals: list[Original] = field(default_factory=list)
+    error: OdlaError | None = None  # where no version was found
+    calls_models: bool = False
+    last_seen: Stamps | None = None
+    looks: int = 0
+
+    def is_worth_repeating(self, failures: Iterable[OdlaError]) -> bool:
+        """Whether its files have changed and then come to rest. This blocks."""
+        tried = {path: found for original in self.originals for path, found in original.stamps.items()} | self.stamps
+        before, self.last_seen = self.last_seen, {path: stamp(path) for path in tried}
+        self.looks += 1
+        is_due = self.looks >= _LOOKS_BETWEEN_RETRIES and any(each.cause is Cause.UNAVAILABLE for each in failures)
+        return self.last_seen == before and (before != tried or is_due)
 
 
 class Repository:
-    """The operator's models by name. It loads, reloads and unloads them, and follows changes to the model folder."""
+    """The operator's models by name. It loads and unloads them, and remembers across restarts what an admin chose."""
 
-    def __init__(self, sources: Sources, load_context: ModelLoadContext, computed: MakeComputed) -> None:
-        self._computed_version = partial(computed, self)
+    def __init__(
+        self,
+        sources: Sources,
+        load_context: ModelLoadContext,
+        computed: MakeComputed,
+        snapshots: Snapshots,
+        database: Database,
+    ) -> None:
         self.entries = {name: ModelEntry(name) for name in sources.names()}
+        self.choices = database.model_choices()
+        self._computed_version = partial(computed, self)
         self._sources = sources
         self._load_context = load_context
+        self._snapshots = snapshots
+        self._database = database
+        self._attempts: dict[str, _Attempt] = {}
         self._listings = SharedCalls[None]()
         self._load_slots = asyncio.Semaphore(_PARALLEL_LOADS)
         # Downloads are long, and must not take the threads that decode requests.
@@ -43,28 +92,31 @@ class Repository:
 
     def load_all(self) -> asyncio.Future[list[BaseException | None]]:
         """Start loading as many models as fit. Failures are logged and listed in the index."""
-        loads = [self._start_load(entry, on_request=False) for entry in self.entries.values()]
+        loads = [self._start_load(entry, None) for entry in self.entries.values() if not self._choice(entry).unloaded]
         if (fallback := self._load_context.host_fallback) is not None:
             loads.append(asyncio.create_task(fallback.decide()))  # for the banner, even without models
         return asyncio.gather(*loads, return_exceptions=True)
 
-    async def load(self, entry: ModelEntry, override: Parsed | None = None) -> None:
-        """Loads or reloads a model, under `override` or its config on disk.
-
-        If a version fails, its old one keeps serving.
-        """
-        await asyncio.shield(self._start_load(entry, on_request=True, override=override))
+    async def load(self, entry: ModelEntry, config: str | None = None) -> None:
+        """Loads or reloads a model, under this JSON config or the one on disk. A failed version's old one stays."""
+        await asyncio.shield(self._start_load(entry, ModelChoice(config=config)))
 
     async def unload(self, entry: ModelEntry) -> None:
-        async with entry.lock:
-            entry.replace({})
-            entry.failures = {}
-        log.info("model %r is unloaded", entry.name)
+        await asyncio.shield(self._unload(entry))
 
     def retry_the_too_large(self) -> None:
         for entry in self.entries.values():
             if any(error.cause is Cause.TOO_LARGE for error in entry.failures.values()):
-                self._start_load(entry, on_request=False)
+                self._start_load(entry, None)
+
+    async def retry_failed_for_ever(self) -> None:
+        """Tries a version that failed again when its files change, as when it was caught half copied."""
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            if failed := self._failed():
+                for entry in await asyncio.to_thread(_worth_repeating, failed):
+                    if not entry.changes:
+                        self._start_load(entry, None)
 
     async def discover(self) -> None:
         """Brings the entries in line with the folder. Callers that wait for one listing share the next."""
@@ -77,53 +129,130 @@ class Repository:
         for name in self.entries.keys() - names:
             if not self.entries[name].serving and not self.entries[name].changes:
                 del self.entries[name]
+                self._attempts.pop(name, None)
 
-    def _start_load(self, entry: ModelEntry, on_request: bool, override: Parsed | None = None) -> asyncio.Task[None]:
+    def _choice(self, entry: ModelEntry) -> ModelChoice:
+        return self.choices.get(entry.name, ModelChoice())
+
+    async def _save(self, entry: ModelEntry, choice: ModelChoice) -> None:
+        if choice != self._choice(entry):
+            await self._database.save_model_choice(entry.name, choice)
+            self.choices[entry.name] = choice
+
+    def _failed(self) -> list[tuple[ModelEntry, _Attempt, list[OdlaError]]]:
+        idle = [(self.entries[name], attempt) for name, attempt in self._attempts.items()]
+        return [
+            (entry, attempt, [attempt.error] if attempt.error else list(entry.failures.values()))
+            for entry, attempt in idle
+            if (entry.failures or attempt.error) and not entry.changes
+        ]
+
+    async def _unload(self, entry: ModelEntry) -> None:
+        async with entry.lock:
+            await self._save(entry, ModelChoice(unloaded=True))
+            entry.replace({}, {})
+            self._attempts.pop(entry.name, None)
+        log.info("model %r is unloaded", entry.name)
+
+    def _start_load(self, entry: ModelEntry, asked: ModelChoice | None) -> asyncio.Task[None]:
+        """What an admin has `asked` for replaces every version. Any other load leaves alone those that are well."""
+
         def finished(task: asyncio.Task[None]) -> None:
             entry.changes.discard(task)
             if not task.cancelled() and task.exception() is not None:
                 log.error("%s", task.exception(), extra=fault("failed_load"))
 
-        task = asyncio.create_task(self._load(entry, on_request, override))
+        task = asyncio.create_task(self._load(entry, asked))
         entry.changes.add(task)
         task.add_done_callback(finished)
         return task
 
-    async def _load(self, entry: ModelEntry, on_request: bool, override: Parsed | None) -> None:
+    async def _load(self, entry: ModelEntry, asked: ModelChoice | None) -> None:
         async with entry.lock:
-            loop, name = asyncio.get_running_loop(), entry.name
+            if (choice := asked or self._choice(entry)).unloaded:
+                return
+            earlier = self._attempts.get(entry.name)
+            attempt = self._attempts[entry.name] = _Attempt()
+            replaces_all = asked is not None or (earlier is not None and earlier.error is not None)
             try:
-                files, config = await loop.run_in_executor(
-                    self._finders, self._sources.locate, name, on_request, override
+                located = await asyncio.get_running_loop().run_in_executor(
+                    self._finders, self._stamp_and_locate, attempt, entry.name, choice, asked is not None
                 )
             except Exception as failure:
-                error = failed_to_load(f"model {name!r}", failure)
-                entry.failures = {} if entry.serving else {"": error}
+                error = failed_to_load(f"model {entry.name!r}", failure)
+                if choice == self._choice(entry) or choice.config is None:
+                    attempt.error = error
+                entry.failures = entry.failures if entry.serving else {"": error}
                 raise error.cause.error(str(error)) from None
-            if all(_is_computed(file, config) for file in files.values()):
-                config = config.for_a_computation()
-            config.log_ignored(name)
-            serving: dict[str, Version] = {}
-            errors: dict[str, OdlaError] = {}
-            for number in sorted(files, key=int):
-                file = files[number]
-                computed = _is_computed(file, config)
-                make = self._computed_version if computed else partial(Version, self._load_context)
-                version = make(name, number, file, config, entry.counters[number])
+            kept = {} if replaces_all else {n: each for n, each in entry.serving.items() if n not in entry.failures}
+            with entry.replacing():
+                loaded, errors = await self._load_versions(entry, located, kept, attempt, choice, asked is not None)
                 try:
-                    # A computation waits for its models, which need the slots.
-                    async with contextlib.nullcontext() if computed else self._load_slots:
-                        await version.load(only_if_free=not on_request, replacing=entry.serving.get(number))
-                    serving[number] = version
-                except Exception as failure:
-                    version.retire()
-                    errors[number] = failed_to_load(f"model {name!r} version {number}", failure)
-                    if number in entry.serving:
-                        serving[number] = entry.serving[number]
-            entry.replace(serving or entry.serving)
-            entry.failures = errors
-            if errors:
-                raise next(iter(errors.values())).cause.error("; ".join(map(str, errors.values())))
+                    # A load that has brought nothing back still ends an unload, so that it is tried again.
+                    await self._save(entry, choice if loaded else self._choice(entry)._replace(unloaded=False))
+                except OdlaError:
+                    for version in loaded.values():
+                        version.retire()
+                    raise
+                staying = {number: each for number, each in entry.serving.items() if number in located.files}
+                entry.replace((staying | loaded) if loaded or staying else entry.serving, errors)
+        if loaded and (earlier or asked):
+            self._retry_computations()
+        if errors:
+            raise next(iter(errors.values())).cause.error("; ".join(map(str, errors.values())))
+
+    def _stamp_and_locate(self, attempt: _Attempt, name: str, choice: ModelChoice, refresh: bool) -> Located:
+        attempt.stamps = stamps_under(self._sources.paths(name))
+        return self._locate(name, choice, refresh)
+
+    def _locate(self, name: str, choice: ModelChoice, refresh: bool = False) -> Located:
+        return self._sources.locate(name, refresh, None if choice.config is None else parse_json(choice.config))
+
+    async def _load_versions(
+        self,
+        entry: ModelEntry,
+        located: Located,
+        kept: dict[str, Version],
+        attempt: _Attempt,
+        choice: ModelChoice,
+        on_request: bool,
+    ) -> tuple[dict[str, Version], dict[str, OdlaError]]:
+        name, config = entry.name, located.config
+        computed = {number for number, file in located.files.items() if _is_computed(file, config)}
+        if computed == located.files.keys():
+            config = config.for_a_computation()
+        config.log_ignored(name)
+        attempt.calls_models = bool(computed)
+        loaded: dict[str, Version] = {}
+        errors: dict[str, OdlaError] = {}
+        for number in sorted(located.files.keys() - kept.keys(), key=int):
+            if number in computed:
+                source = ComputedSource(name, number, located.files[number], config, on_request)
+                version = self._computed_version(source, entry.counters[number])
+            else:
+                original = Original(self._snapshots, number, located, partial(self._locate, name, choice))
+                attempt.originals.append(original)
+                version = ModelVersion(self._load_context, name, number, original, entry.counters[number])
+            try:
+                # A computation waits for its models, which need the slots.
+                async with contextlib.nullcontext() if number in computed else self._load_slots:
+                    # What replaces a serving version must first prove that it loads.
+                    await version.load(only_if_free=not on_request and not entry.serving)
+                loaded[number] = version
+            except Exception as failure:
+                version.retire()
+                errors[number] = failed_to_load(version.label, failure)
+        return loaded, errors
+
+    def _retry_computations(self) -> None:
+        """An ensemble or a saved computation may have failed only for want of a model that has just loaded."""
+        for entry, attempt, _ in self._failed():
+            if attempt.calls_models and not entry.serving:
+                self._start_load(entry, None)
+
+
+def _worth_repeating(failed: list[tuple[ModelEntry, _Attempt, list[OdlaError]]]) -> list[ModelEntry]:
+    return [entry for entry, attempt, failures in failed if attempt.is_worth_repeating(failures)]
 
 
 def _is_computed(file: Path, config: ModelConfig) -> bool:

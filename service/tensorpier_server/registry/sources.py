@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,17 +22,20 @@ class Located(NamedTuple):
 
     files: dict[str, Path]  # by version
     config: ModelConfig
+    folder: Path | None = None  # where its config is, unless it is a lone file
 
 
 class Sources:
-    """Finds the operator's models: those in the `models` folder, and those that a `model` setting gives a source."""
+    """Finds the operator's models: those in the `models` folders, and those that a `model` setting gives a source."""
 
-    def __init__(self, folder: Path | None, tables: Mapping[str, ModelTable]) -> None:
-        self._folder = folder
+    def __init__(self, folders: Sequence[Path], tables: Mapping[str, ModelTable]) -> None:
+        self._folders = list({folder.resolve(): folder for folder in folders}.values())
         self._tables = tables
         self._named = {name: table.source for name, table in tables.items() if table.source is not None}
         if orphans := tables.keys() - self._named.keys() - self._scan().keys():
-            where = "no models folder is set" if folder is None else f"{folder} has no model of that name"
+            where = (
+                f"{' or '.join(map(str, folders))} has no model of that name" if folders else "no models folder is set"
+            )
             raise Cause.NOT_FOUND.error(f"model.{min(orphans)} has no source, and {where}")
 
     def names(self) -> list[str]:
@@ -40,18 +43,24 @@ class Sources:
 
     def locate(self, name: str, refresh: bool, override: Parsed | None = None) -> Located:
         """Finds a model's files, downloading them if need be. `override` replaces the config on disk. This blocks."""
-        files, config = self._locate(name, refresh, override)
-        return Located(files, config.with_settings(self._tables.get(name, ModelTable())))
+        located = self._locate(name, refresh, override)
+        return located._replace(config=located.config.with_settings(self._tables.get(name, ModelTable())))
+
+    def paths(self, name: str) -> list[Path]:
+        """The files or folders that claim this name, whether or not they exist. None for the hub's. This blocks."""
+        if (source := self._named.get(name)) is None:
+            return self._scan(name).get(name, [])
+        return [] if _is_on_hub(source) else self._within(Path(source).expanduser(), name)
 
     def _locate(self, name: str, refresh: bool, override: Parsed | None) -> Located:
-        source = self._named.get(name)
-        if source is not None and source.lower().startswith(hub.SCHEME):
+        if _is_on_hub(source := self._named.get(name, "")):
             return Located({_ONLY_VERSION: hub.fetch(source, refresh)}, read_model_config(None, override))
-        paths = self._within(Path(source).expanduser(), name) if source is not None else self._scan(name).get(name, [])
+        paths = self.paths(name)
         if not paths:
             raise Cause.NOT_FOUND.error("it is no longer in the model folder")
         if len(paths) > 1:
-            raise Cause.BAD_REQUEST.error(f"both {paths[0].name} and {paths[1].name} claim its name; rename one")
+            first, second = (path.name if paths[0].parent == paths[1].parent else path for path in paths[:2])
+            raise Cause.BAD_REQUEST.error(f"both {first} and {second} claim its name; rename one")
         try:
             if paths[0].is_dir():
                 return _locate_versions(paths[0], read_model_config(paths[0], override))
@@ -67,7 +76,7 @@ class Sources:
         KServe gives one folder, whatever it fetched: a model's folder, a file, or a folder of models.
         """
         with contextlib.suppress(OSError):
-            found = cls(source, {})._scan()
+            found = cls([source], {})._scan()
             if not (source / "config.pbtxt").exists() and not any(key == "model" or key.isdecimal() for key in found):
                 return next(iter(found.values())) if len(found) == 1 else found.get(name, [source])
         return [source]
@@ -79,10 +88,13 @@ class Sources:
         return found
 
     def _listed(self, prefix: str = "") -> Iterator[tuple[str, str]]:
+        for folder in filter(Path.is_dir, self._folders):
+            yield from self._listed_in(folder, prefix)
+
+    @staticmethod
+    def _listed_in(folder: Path, prefix: str) -> Iterator[tuple[str, str]]:
         """The name and path of each model in the folder. It makes no `Path`s, as each index lists thousands."""
-        if self._folder is None or not self._folder.is_dir():
-            return
-        with os.scandir(self._folder) as entries:
+        with os.scandir(folder) as entries:
             for entry in entries:
                 name = entry.name
                 if not name.startswith(prefix) or name.startswith((".", "__")) or not name.isprintable():
@@ -95,13 +107,17 @@ class Sources:
                     yield stem, entry.path
 
 
+def _is_on_hub(source: str) -> bool:
+    return source.lower().startswith(hub.SCHEME)
+
+
 def _locate_versions(folder: Path, config: ModelConfig) -> Located:
     numbered = sorted(path for path in folder.iterdir() if path.name.isdecimal() and path.is_dir())
     # Triton skips a number with a leading zero, so people add one to set a version aside.
     plain = [path for path in numbered if path.name == str(int(path.name))]
     versions = {int(path.name): path for path in plain or numbered}
     if config.backend == ENSEMBLE:  # its version folders are empty, so git and some copies leave them out
-        return Located({str(version): folder for version in config.serves(list(versions) or [1])}, config)
+        return Located({str(version): folder for version in config.serves(list(versions) or [1])}, config, folder)
     usual = [f"model{suffix}" for suffix, backend in BY_SUFFIX.items() if config.backend in (None, backend)]
     names = [config.file_name] if config.file_name else usual
     if not versions and _first_present(folder, names).exists():
@@ -115,7 +131,7 @@ def _locate_versions(folder: Path, config: ModelConfig) -> Located:
         if file.is_dir():  # Triton's form for a model of many files
             file /= f"model{backend_for(file, config.backend).suffix}"
         files[str(version)] = file
-    return Located(files, config)
+    return Located(files, config, folder)
 
 
 def _first_present(folder: Path, names: list[str]) -> Path:

@@ -2,23 +2,32 @@
 
 import asyncio
 import shutil
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.common.running_time import running_time
 from tensorpier_server.registry import upload_files
-from tensorpier_server.registry.config_syntax import Parsed
 from tensorpier_server.registry.entry import ModelEntry
 from tensorpier_server.registry.model_config import ModelConfig
+from tensorpier_server.registry.model_version import ModelVersion, spec_for
+from tensorpier_server.registry.snapshots import Snapshot
 from tensorpier_server.registry.upload_files import File, Layout
-from tensorpier_server.registry.version import ModelLoadContext, Version, failed_to_load, spec_for
+from tensorpier_server.registry.version import ModelLoadContext, Version, failed_to_load
 from tensorpier_server.spec.backends import backend_for
 from tensorpier_server.spec.description import fingerprint
 from tensorpier_server.spec.load_specs import ModelFile, UntrustedLoader
 from tensorpier_server.tenants.tenant import Tenant
+
+
+class Tried(NamedTuple):
+    """A config under which an upload has passed its trial, and the memory that each version took there."""
+
+    override: str | None  # the JSON of a later load, in place of the config that it came with
+    sizes: dict[int, int]
 
 
 @dataclass(eq=False)
@@ -31,38 +40,52 @@ class Upload:
     owner: Tenant
     entry: ModelEntry
     files: Sequence[File]
-    config: Parsed | None  # what came in place of a config.pbtxt
+    config: str | None  # the JSON that came in place of a config.pbtxt
     folder: Path
     size: int  # what it counts for against the quota
     received: list[int]
-    is_overridden: bool = False  # it serves under another config than the one that it came with
+    override: str | None = None  # as in `Tried`
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    touched_at: float = field(default_factory=time.monotonic)
+    touched_at: float = field(default_factory=running_time)
     _layouts: dict[int, Layout] = field(default_factory=dict)
-    _references: int = 1  # references: one until it is discarded, and one for each load and each live version
+    _references: int = 1  # one until it is discarded, and one for each load and each live version
     _discarded: bool = False
 
-    async def load(self, override: Parsed | None = None, replaced_size: int = 0) -> None:
-        """Loads all of its versions or none. Only then do they replace those that were serving."""
+    async def load(
+        self,
+        tried: Tried,
+        commit: "Callable[[Upload, Tried, Callable[[], None]], Awaitable[None]]",
+        replaced_size: int = 0,
+        only_if_free: bool = False,
+    ) -> None:
+        """Loads all of its versions or none. A version that is not among `tried.sizes` is tried out first.
+
+        `commit` saves the result, and then makes the call that lets them replace those that were serving.
+        """
         if self._discarded:
             raise Cause.NOT_FOUND.error(f"model {self.entry.name!r} was unloaded or replaced meanwhile")
         loaded: dict[str, Version] = {}
+
+        def switch() -> None:
+            nonlocal loaded
+            loaded, self.entry.serving = self.entry.serving, loaded
+            self.override, self.entry.failures = tried.override, {}
+
         self._references += 1
         try:
-            config = await asyncio.to_thread(self._read_config, override or self.config)
+            json = self.config if tried.override is None else tried.override
+            config = await asyncio.to_thread(self._read_config, json)
             config.log_ignored(self.entry.name)
-            for number, file in (await self._try_out(config, replaced_size)).items():
-                counters = self.entry.counters[number]
-                loaded[number] = Version(self.load_context, self.entry.name, number, file, config, counters)
+            snapshots = await self._try_out(config, tried.sizes, replaced_size)
+            for number, snapshot in snapshots.items():
+                counters = self.entry.counters[str(number)]
+                version = ModelVersion(self.load_context, self.entry.name, str(number), snapshot, counters)
+                loaded[version.number] = version
                 self._references += 1
-                await loaded[number].load()
-            if self._discarded:
-                raise Cause.NOT_FOUND.error("it was unloaded or replaced meanwhile")
-            loaded, self.entry.serving = self.entry.serving, loaded
-            self.is_overridden = override is not None
+                await version.load(only_if_free)
+            await commit(self, tried._replace(sizes={n: each.file.size for n, each in snapshots.items()}), switch)
         except Exception as failure:
-            error = failed_to_load(f"model {self.entry.name!r}", failure)
-            raise error.cause.error(str(error).replace(f"{self.folder}/", "")) from None
+            raise self._explained(failure) from None
         finally:
             self._retire(loaded.values())
             self._unpin()
@@ -73,34 +96,47 @@ class Upload:
         self._retire(self.entry.serving.values())
         self._unpin()
 
-    def _read_config(self, parsed: Parsed | None) -> ModelConfig:
+    def require_wanted(self) -> None:
+        if self._discarded:
+            raise Cause.NOT_FOUND.error("it was unloaded or replaced meanwhile")
+
+    def _explained(self, failure: Exception) -> OdlaError:
+        error = failed_to_load(f"model {self.entry.name!r}", failure)
+        return error.cause.error(str(error).replace(f"{self.folder}/", ""))
+
+    def _read_config(self, json: str | None) -> ModelConfig:
         for path, size in self.files:
             if not size:
                 upload_files.write_chunk(self.folder / path, 0, b"")
-        config = upload_files.read_config(self.folder, parsed)
+            elif fingerprint(self.folder / path)[1] != size:
+                raise Cause.OUT_OF_SERVICE.error(f"its file {path} is damaged on the server's disk; upload it again")
+        config = upload_files.read_config(self.folder, json)
         if not self._layouts:
-            named = {path.relative_to(self.folder).as_posix() for path in config.named_files(self.folder)}
+            # By the config that it came with, since a later one need not name the same files.
+            first = config if json == self.config else upload_files.read_config(self.folder, self.config)
+            named = {path.relative_to(self.folder).as_posix() for path in first.named_files(self.folder)}
             self._layouts = upload_files.lay_out(self.files, named)
         return config
 
-    async def _try_out(self, config: ModelConfig, replaced_size: int) -> dict[str, ModelFile]:
+    async def _try_out(self, config: ModelConfig, known: dict[int, int], replaced_size: int) -> dict[int, Snapshot]:
         """Loads each version in a trial worker, and charges the quota for what it takes there beyond its files."""
-        files, needed = {}, sum(file.size for file in self.files)
+        snapshots, needed = {}, sum(file.size for file in self.files)
         for number in config.serves(list(self._layouts)):
             if number not in self._layouts:
                 raise Cause.BAD_REQUEST.error(f"its version_policy names version {number}, which was not uploaded")
             model, weights, size = self._layouts[number]
             path = self.folder / model
             file = ModelFile(backend_for(path), path, fingerprint(path), size, weights)
-            on_host = await self.load_context.fallback_for(file.backend) is not None
-            spec = spec_for(self.load_context, f"a trial of model {self.entry.name!r}", file, config)
-            async with self.trial_turn:
-                taken = await self.trials.try_out(spec, size, on_host)
-            files[str(number)], needed = file._replace(size=taken), needed + taken - size
+            if (taken := known.get(number)) is None:
+                on_host = await self.load_context.fallback_for(file.backend) is not None
+                spec = spec_for(self.load_context, f"a trial of model {self.entry.name!r}", Snapshot(file, config))
+                async with self.trial_turn:
+                    taken = await self.trials.try_out(spec, size, on_host)
+            snapshots[number], needed = Snapshot(file._replace(size=taken), config), needed + taken - size
             if needed > self.size:
                 self.owner.take_memory("beyond its files, the loaded model", needed - self.size, replaced_size)
                 self.size = needed
-        return files
+        return snapshots
 
     def _retire(self, versions: Iterable[Version]) -> None:
         for version in versions:

@@ -1,17 +1,14 @@
 """The files of an upload: which may be in one, and their way to disk."""
 
-import fcntl
 import os
 import posixpath
 import re
-import shutil
-import tempfile
 from collections.abc import Container, Sequence, Sized
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.registry.config_syntax import FILE_NAME, LARGEST_CLIENTS_BYTES, Parsed, parse_file
+from tensorpier.protocol.errors import Cause, OdlaError, quoted
+from tensorpier_server.registry.config_syntax import FILE_NAME, LARGEST_CLIENTS_BYTES, parse_file, parse_json
 from tensorpier_server.registry.model_config import ModelConfig, read_model_config
 from tensorpier_server.spec.backends import BACKENDS, Backend, backend_for
 
@@ -25,7 +22,6 @@ _CODE_SUFFIXES = (
     *(".py", ".pyc", ".pt", ".pth", ".pkl", ".pickle", ".so", ".ort"),
     *(backend.suffix for backend in BACKENDS if backend.package and backend.suffix and not backend.takes_uploads),
 )
-_STORE_PREFIX = "tensorpier-uploads-"
 
 
 class File(NamedTuple):
@@ -98,8 +94,8 @@ def lay_out(files: Sequence[File], named: Container[str]) -> dict[int, Layout]:
     return layouts
 
 
-def read_config(folder: Path, override: Parsed | None) -> ModelConfig:
-    config = read_model_config(folder, override or parse_file(folder / FILE_NAME))
+def read_config(folder: Path, json: str | None) -> ModelConfig:
+    config = read_model_config(folder, parse_file(folder / FILE_NAME) if json is None else parse_json(json))
     if config.backend is not None and not config.backend.takes_uploads:
         raise Cause.NOT_OFFERED.error(
             f"its config asks for {config.backend.platform!r}, but only {_MODEL_KINDS} models can be uploaded"
@@ -114,51 +110,21 @@ def write_chunk(path: Path, offset: int, data: bytes) -> None:
             file.seek(offset)
             file.write(data)
     except OSError as failure:
-        raise Cause.TOO_LARGE.error(f"the server cannot store the upload: {failure.strerror}") from None
+        raise _cannot_store(failure) from None
 
 
-class Store:
-    """This server's folder of uploads, made at the first one.
-
-    It is locked, so that a dead server's folder can be told apart and removed.
-    """
-
-    def __init__(self, parent: Path | None) -> None:
-        self._named_parent = parent
-        self._root: Path | None = None
-
-    @property
-    def _parent(self) -> Path:
-        """Where the folder is made.
-
-        It is not looked up at the start, as a read-only root may have no temporary folder.
-        """
-        return self._named_parent or Path(tempfile.gettempdir())
-
-    def new_folder(self) -> Path:
-        try:
-            if self._root is None or not self._root.exists():  # cleaners remove old temporary folders
-                self._remove_orphans()
-                self._root = Path(tempfile.mkdtemp(prefix=_STORE_PREFIX, dir=self._parent))
-                fcntl.flock(os.open(self._root, os.O_RDONLY), fcntl.LOCK_EX)
-            return Path(tempfile.mkdtemp(dir=self._root))
-        except OSError as failure:
-            raise Cause.OUT_OF_SERVICE.error(f"uploads cannot be stored: {failure.strerror} (upload_dir)") from None
-
-    def close(self) -> None:
-        if self._root is not None:
-            shutil.rmtree(self._root, ignore_errors=True)
-
-    def _remove_orphans(self) -> None:
-        for root in self._parent.glob(f"{_STORE_PREFIX}*"):
-            # An empty one may be another server's, which is about to lock it.
-            if root.lstat().st_uid != os.getuid() or not root.is_dir() or not any(root.iterdir()):
-                continue
-            descriptor = os.open(root, os.O_RDONLY)
+def make_durable(folder: Path) -> None:
+    """Writes a complete upload through to the disk, so that a power cut cannot leave its record without its data."""
+    try:
+        for path in (*folder.rglob("*"), folder, folder.parent, folder.parent.parent):
+            descriptor = os.open(path, os.O_RDONLY)
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(root, ignore_errors=True)
-            except BlockingIOError:
-                continue
+                os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+    except OSError as failure:
+        raise _cannot_store(failure) from None
+
+
+def _cannot_store(failure: OSError) -> OdlaError:
+    return Cause.TOO_LARGE.error(f"the server cannot store the upload: {failure.strerror}")

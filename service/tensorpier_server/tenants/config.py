@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,18 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, fi
 from tensorpier_server.common.sizes import Bytes
 
 _KEY_SOURCES = ("key", "key_env", "key_file")
+
+_withheld: dict[str, str] = {}
+
+
+def environment() -> dict[str, str]:
+    """The variables that the server was started with."""
+    return _withheld | dict(os.environ)
+
+
+def withhold(variables: Iterable[str]) -> None:
+    """Keeps these from every process that is started from now on. A reload can still read them."""
+    _withheld.update({name: os.environ.pop(name) for name in set(variables) if name in os.environ})
 
 
 def _checked_key(key: SecretStr) -> SecretStr:
@@ -38,6 +51,7 @@ class TenantSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     key: Key | None = None
+    key_env: str | None = Field(default=None, repr=False)  # where `key` came from
     weight: float = Field(default=1.0, ge=0.001, le=1_000_000)
     memory: Annotated[Bytes, Field(ge=0)] | None = None
     max_queue: int | None = Field(default=None, gt=0)
@@ -57,7 +71,7 @@ class TenantSettings(BaseModel):
         if "key_file" in table:
             table["key"] = read_key_file(table.pop("key_file"))
         if "key_env" in table:
-            table["key"] = os.environ.get(str(table.pop("key_env")))
+            table["key"] = environment().get(str(table["key_env"]))
             if table["key"] is None:
                 raise ValueError("the variable that key_env names is not set")
         return table

@@ -42,7 +42,7 @@ def test_which_file_of_a_folder_is_served(tmp_path, files, config, chosen):
     for file in files:
         (tmp_path / file).touch()
     (tmp_path / "config.pbtxt").write_text(config)
-    located = Sources(None, {"name": ModelTable(source=str(tmp_path))}).locate("name", refresh=False)
+    located = Sources([], {"name": ModelTable(source=str(tmp_path))}).locate("name", refresh=False)
     assert located.files == {"1": tmp_path / chosen}
     assert (located.config.backend == PYTORCH) == ("pytorch" in config)
 
@@ -53,7 +53,7 @@ def test_a_program_from_the_hub(hub, tmp_path, program, monkeypatch):  # noqa: F
     stand_in = {"endpoint": f"http://127.0.0.1:{hub.server_port}", "cache_dir": tmp_path / "cache"}
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", partial(huggingface_hub.hf_hub_download, **stand_in))
     (file,) = (
-        Sources(None, {"name": ModelTable(source="hf://owner/repo@v2/sums.pt2")})
+        Sources([], {"name": ModelTable(source="hf://owner/repo@v2/sums.pt2")})
         .locate("name", refresh=True)
         .files.values()
     )

@@ -63,6 +63,8 @@ spec:
       securityContext:
         runAsUser: 10001
         runAsGroup: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
       {{- include "tensorpier.spread" $server | nindent 6 }}
       {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "runtimeClassName" }}
       {{- with get $.Values $field }}
@@ -75,6 +77,7 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - --config=/etc/tensorpier/config/server.toml
+            - --state-dir=/var/lib/tensorpier
             - --host=0.0.0.0
             - --http-port=8000
             - --grpc-port=8001
@@ -108,6 +111,7 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/tensorpier/config, readOnly: true}
             - {name: keys, mountPath: /etc/tensorpier/keys, readOnly: true}
+            - {name: state, mountPath: /var/lib/tensorpier}
             - {name: scratch, mountPath: /tmp}
             {{- if .Values.models.volume }}
             - {name: models, mountPath: /models, readOnly: true, subPath: {{ quote .Values.models.subPath }}}
@@ -122,7 +126,25 @@ spec:
         - name: scratch
           emptyDir:
             sizeLimit: {{ .Values.scratchSize }}
-        {{- with .Values.models.volume }}
+        {{- with deepCopy .Values.models.volume }}
+        {{- /* Otherwise fsGroup would change the owner of the models' files. */}}
+        {{- with .persistentVolumeClaim }}{{ $_ := set . "readOnly" true }}{{ end }}
         - name: models
           {{- toYaml . | nindent 10 }}
         {{- end }}
+  {{- if not .Values.state.persistent }}
+        - name: state
+          emptyDir: {}
+  {{- else }}
+  volumeClaimTemplates:
+    - metadata:
+        name: state
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with .Values.state.storageClassName }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources:
+          requests:
+            storage: {{ .Values.state.size }}
+  {{- end }}

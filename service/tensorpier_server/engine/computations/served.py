@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Iterable
 from functools import partial
-from pathlib import Path
 
 from tensorpier.protocol.computations import read_computation
 from tensorpier.protocol.errors import Cause, quoted
@@ -14,8 +13,7 @@ from tensorpier_server.engine.computations.steps import ModelStep
 from tensorpier_server.engine.computations.version import ComputedVersion
 from tensorpier_server.executor.pinned_inputs import Inputs
 from tensorpier_server.registry.entry import ModelEntry
-from tensorpier_server.registry.model_config import ModelConfig
-from tensorpier_server.registry.repository import Repository
+from tensorpier_server.registry.repository import ComputedSource, Repository
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.registry.version import Version
 from tensorpier_server.spec.backends import ENSEMBLE
@@ -35,15 +33,12 @@ class ServedComputations:
         self._operator = Caller(Tenant("(operator)", TenantPolicy(_NO_LIMIT, _NO_LIMIT, admin=True)), "")
         self._being_checked: dict[str, set[str]] = {}  # with the models that each calls
 
-    def version(
-        self, repository: Repository, name: str, number: str, path: Path, config: ModelConfig, counters: Counters
-    ) -> Version:
-        build = partial(self._build, repository, name, number, path, config, counters)
-        return ComputedVersion(self._builder.load_context, name, number, counters, build)
+    def version(self, repository: Repository, source: ComputedSource, counters: Counters) -> Version:
+        build = partial(self._build, repository, source, counters)
+        return ComputedVersion(self._builder.load_context, source.name, source.number, counters, build)
 
-    async def _build(
-        self, repository: Repository, name: str, number: str, path: Path, config: ModelConfig, counters: Counters
-    ) -> Computation:
+    async def _build(self, repository: Repository, source: ComputedSource, counters: Counters) -> Computation:
+        name, number, path, config, loads_steps = source
         constants: Inputs = []
         if config.backend == ENSEMBLE:
             described = ensembles.describe(config)
@@ -54,8 +49,8 @@ class ServedComputations:
         try:
             self._refuse_cycles(repository, [name], set())
             await self._builder.ops.complete.wait()
-            find, load = partial(_find, repository), partial(_load_if_unloaded, repository)
-            spec = BuildSpec(described, constants, self._operator, find, config, "", load)
+            load = partial(_load_if_unloaded, repository) if loads_steps else None
+            spec = BuildSpec(described, constants, self._operator, partial(_find, repository), config, "", load)
             return await self._builder.build(spec, name, number, counters)
         finally:
             del self._being_checked[name]

@@ -1,11 +1,11 @@
 """A computation in a model's place. It is checked once, and its constants hold their room until it goes."""
 
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 
-from tensorpier_server.engine.computations.computation import Computation
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.engine.computations.computation import MAX_DEPTH, Computation
+from tensorpier_server.engine.computations.steps import ModelStep
 from tensorpier_server.executor.budget import EvictionPriority
-from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.registry.version import ModelLoadContext, Version
 
@@ -24,26 +24,35 @@ class ComputedVersion(Version):
         counters: Counters,
         build: Callable[[], Awaitable[Computation]],
     ) -> None:
-        super().__init__(load_context, name, number, Path(), ModelConfig(), counters)
-        self.rank = EvictionPriority.PINNED
+        super().__init__(load_context.budget, EvictionPriority.PINNED, name, number, counters)
         self._build = build
 
-    async def load(self, only_if_free: bool = False, replacing: Version | None = None) -> None:
-        """It borrows the room of the version that it is `replacing`, as a model does."""
+    async def load(self, only_if_free: bool = False) -> None:
         computation = await self._build()
         del self._build  # it may hold the request that brought the constants
         self.size = computation.constants.size
         self.budget.check_fits("its constants are", self.size)
-        if replacing is not None:
-            replacing.budget.leave(replacing)
-        try:
-            if self.size:
-                await self.budget.enter(self)
-        except BaseException:
-            if replacing is not None and replacing.loaded is not None:
-                replacing.budget.add(replacing)
-            raise
+        if self.size:
+            await self.budget.enter(self)
         self.loaded = self.known = computation
+
+    def steps(self) -> list[Version]:
+        found: list[Version] = []
+        level: list[Version] = [self]
+        for _ in range(MAX_DEPTH):
+            level = list(dict.fromkeys(called for caller in level for called in self._called_by(caller)))
+            found += level
+        return found
+
+    def _called_by(self, caller: Version) -> list[Version]:
+        if not isinstance(model := caller.loaded, Computation):
+            return []
+        steps = [step for step in model.graph.steps if isinstance(step, ModelStep)]
+        try:
+            return [model.find_model(step.model).find(step.version) for step in steps]
+        except OdlaError as error:
+            cause = Cause.UNAVAILABLE if error.cause is Cause.UNAVAILABLE else Cause.OUT_OF_SERVICE
+            raise cause.error(f"one of the steps of model {self.name!r} cannot run: {error}") from None
 
     def _unload(self) -> None:
         if isinstance(self.loaded, Computation):

@@ -1,0 +1,144 @@
+"""A version that workers run: its snapshot, its loads, and its evictions."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+
+from tensorpier.protocol.errors import OdlaError
+from tensorpier_server.common.tracing import fault
+from tensorpier_server.executor.budget import TURN_SECONDS, EvictionPriority
+from tensorpier_server.registry.model import Model
+from tensorpier_server.registry.snapshots import DoesNotFitError, Original, Snapshot
+from tensorpier_server.registry.statistics import Counters
+from tensorpier_server.registry.version import ModelLoadContext, Version
+from tensorpier_server.spec.load_specs import ModelSpec
+
+_serials = itertools.count()
+
+log = logging.getLogger(__name__)
+
+
+class ModelVersion(Version):
+    """A model's version. Each load after its first reads the same snapshot, so it always gives the same answers."""
+
+    def __init__(
+        self, load_context: ModelLoadContext, name: str, number: str, source: Original | Snapshot, counters: Counters
+    ) -> None:
+        """An `Original` is the operator's, and is copied by its first load. A `Snapshot` is an upload's."""
+        super().__init__(load_context.budget, EvictionPriority.MODEL, name, number, counters)
+        self._load_context = load_context
+        self._workers = load_context.devices
+        self._source = source
+        self._snapshot = source if isinstance(source, Snapshot) else None
+        self._turn_ends = 0.0
+        self._making_way: asyncio.Task[None] | None = None
+
+    async def load(self, only_if_free: bool = False) -> None:
+        self.pin()
+        entered = False
+        try:
+            if (snapshot := await self._measure(only_if_free)) is None:
+                return
+            entered = self.budget.enter_if_free(self) or (not only_if_free and await self._wait_for_room())
+            if entered:
+                await self._load(snapshot)
+        except BaseException:
+            if entered:
+                self.budget.leave(self)
+            raise
+        finally:
+            self.unpin()
+
+    def make_way(self) -> None:
+        if self._making_way is None:
+            self._making_way = asyncio.create_task(self._leave_for_a_turn())
+
+    async def _leave_for_a_turn(self) -> None:
+        """Leaves the device while its requests stay queued, so that another model need not wait for all of them."""
+        queues = self._load_context.queues
+        try:
+            while self.closing and (self.loaded is None or time.monotonic() < self._turn_ends):  # noqa: ASYNC110
+                await asyncio.sleep(TURN_SECONDS / 20)
+            if not self.closing or (model := self.loaded) is None:
+                return
+            try:
+                await queues.pause(model.target)
+                if not (self.closing and self.users and self.loaded):
+                    return
+                self.budget.evict(self)
+                # The other may also be waiting for tensors that these requests have pinned, so they cannot wait for it.
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self.budget.wait_while_closing(self), 2 * TURN_SECONDS)
+                if self.users:
+                    with contextlib.suppress(OdlaError):  # its requests are then told that the worker lacks it
+                        await self._pin_loaded()
+                        self.unpin()
+            finally:
+                queues.resume(model.target)
+        finally:
+            self._making_way = None
+
+    async def _measure(self, only_if_free: bool) -> Snapshot | None:
+        """Finds its workers and its size, which must fit their budget. What is not to load yet is not copied."""
+        source = self._source
+        backend = source.backend if isinstance(source, Original) else source.file.backend
+        if fallback := await self._load_context.fallback_for(backend):
+            self.on_host, self._workers, self.budget = True, fallback.host, fallback.budget
+        # A cleaner of temporary files may have removed the copy.
+        if isinstance(source, Original) and not (self._snapshot and self._snapshot.file.path.exists()):
+            self._discard()
+            self.known = None
+            try:
+                self._snapshot = await source.take_snapshot(self.budget.free if only_if_free else self.budget.capacity)
+            except DoesNotFitError as measured:
+                self.size = measured.size
+        if self._snapshot is not None and self.known is None:
+            self.size = self._snapshot.file.size
+        self.budget.check_fits("its files are", self.size)
+        if self._when_gone is None:
+            self.budget.model_sizes[self] = self.size
+        return self._snapshot
+
+    async def _load(self, snapshot: Snapshot) -> None:
+        key, load_context, began = f"model {next(_serials)}", self._load_context, time.monotonic()
+        spec = spec_for(load_context, self.label, snapshot)
+        try:
+            description = await self._workers.load(key, spec, self._lost, proven=self.known is not None)
+            if self.known is None:
+                self.known = Model(
+                    self.name, self.number, description, snapshot.config, self.counters, load_context.max_result_bytes
+                )
+                self.known.target.uploaded = isinstance(self._source, Snapshot)
+        except BaseException as failure:
+            self._workers.unload(key)
+            if isinstance(failure, OdlaError):
+                raise failure.cause.error(str(failure).replace(f"{snapshot.file.path.parent}/", "")) from None
+            raise
+        self.loaded, self.has_served = self.known, True
+        self.loaded.target.key, self.loaded.target.on_host = key, self.on_host
+        # Models that take turns spend at least as long serving as loading.
+        self._turn_ends = (now := time.monotonic()) + max(TURN_SECONDS, now - began)
+
+    def _unload(self) -> None:
+        if self.loaded is not None:
+            self._workers.unload(self.loaded.target.key)
+            self.loaded = None
+        self.budget.leave(self)
+
+    def _discard(self) -> None:
+        if isinstance(self._source, Original) and self._snapshot is not None:
+            self._snapshot.discard()
+            self._snapshot = None
+
+    def _lost(self, error: OdlaError) -> None:
+        """Forgets a load that a restarted worker could not restore. The next use tries again."""
+        log.error("%s was lost with the worker: %s", self.label, error, extra=fault("failed_load"))
+        self._unload()
+        self.known = None
+
+
+def spec_for(load_context: ModelLoadContext, label: str, snapshot: Snapshot) -> ModelSpec:
+    file, config, _ = snapshot
+    return ModelSpec(label, file, config.options, config.listing, config.samples, load_context.max_run_seconds())

@@ -1,0 +1,199 @@
+"""Private copies of the operator's models, so that a loaded model is the same whatever happens to its files.
+
+Workers map weights into memory, and read them again after each eviction and restart.
+"""
+
+import asyncio
+import errno
+import glob
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorpier.protocol.errors import Cause, OdlaError, quoted
+from tensorpier_server.registry import foreign
+from tensorpier_server.registry.config_syntax import FILE_NAME
+from tensorpier_server.registry.file_changes import Stamps, is_being_written, stamp
+from tensorpier_server.registry.model_config import ModelConfig
+from tensorpier_server.registry.sources import Located
+from tensorpier_server.spec.backends import DEFAULT_BACKEND, Backend, backend_for
+from tensorpier_server.spec.description import fingerprint
+from tensorpier_server.spec.load_specs import ModelFile, SampleInput
+
+# The first place also holds the state, so a copy leaves it this much unless there is no other.
+_SPARE_BYTES = 256 * 1024 * 1024
+_WAIT_FOR_WRITERS_SECONDS = 2.0
+_POLL_SECONDS = 0.1
+_PARALLEL_COPIES = 4
+
+
+class Snapshot(NamedTuple):
+    """One version's files and config, as they were at one moment."""
+
+    file: ModelFile
+    config: ModelConfig
+    folder: Path | None = None  # the copy; an upload's files need none
+
+    def discard(self) -> None:
+        if self.folder is not None:
+            asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, self.folder, True)
+
+
+class DoesNotFitError(Exception):
+    """A model was measured and not copied, as it is larger than the memory that it was offered."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+
+class Snapshots:
+    """Makes folders for copies, in the first of several places that has room."""
+
+    def __init__(self, places: Sequence[Callable[[], Path]]) -> None:
+        self._places = places
+        # Copies are long, and must not take the threads that decode requests.
+        self._threads = ThreadPoolExecutor(_PARALLEL_COPIES, "copy-model")
+
+    async def fill(self, copy_into: Callable[[Path, int], Snapshot]) -> Snapshot:
+        """`copy_into` gets an empty folder, and the bytes of its disk that must stay free."""
+        work = asyncio.get_running_loop().run_in_executor(self._threads, self._fill, copy_into)
+        try:
+            return await asyncio.shield(work)
+        except asyncio.CancelledError:
+            work.add_done_callback(lambda done: done.exception() or done.result().discard())
+            raise
+
+    def _fill(self, copy_into: Callable[[Path, int], Snapshot]) -> Snapshot:
+        first, *others = self._places
+        for place, spare in [(first, _SPARE_BYTES), *((other, 0) for other in others), (first, 0)]:
+            try:
+                folder = Path(tempfile.mkdtemp(dir=place()))
+                try:
+                    return copy_into(folder, spare)
+                except BaseException:
+                    shutil.rmtree(folder, ignore_errors=True)
+                    raise
+            except OSError as failure:
+                reason = failure.strerror
+        raise Cause.UNAVAILABLE.error(f"it cannot be copied to state_dir or the temporary folder: {reason}")
+
+
+class Original:
+    """The operator's files of one version, from which its snapshot is taken."""
+
+    def __init__(self, snapshots: Snapshots, number: str, located: Located, locate: Callable[[], Located]) -> None:
+        """`located` is what `locate` has last found."""
+        self.stamps: Stamps = {}  # of the model's file and its weights, from before they were last read
+        self._snapshots = snapshots
+        self._number = number
+        self._located = located
+        self._locate = locate
+
+    @property
+    def path(self) -> Path:
+        return self._located.files[self._number]
+
+    @property
+    def backend(self) -> Backend:
+        return backend_for(self.path, self._located.config.backend)
+
+    async def take_snapshot(self, most_bytes: int) -> Snapshot:
+        """Raises DoesNotFitError for a model of over `most_bytes`, and UNAVAILABLE for one that is changing."""
+        give_up_at = time.monotonic() + _WAIT_FOR_WRITERS_SECONDS
+        while True:
+            try:
+                return await self._snapshots.fill(lambda folder, spare: self._copy(folder, spare, most_bytes))
+            except _ChangingError as changing:
+                if time.monotonic() > give_up_at:
+                    raise Cause.UNAVAILABLE.error(f"{changing} is still being written") from None
+                await asyncio.sleep(_POLL_SECONDS)
+
+    def _copy(self, folder: Path, spare: int, most_bytes: int) -> Snapshot:
+        path, backend, config = self.path, self.backend, self._located.config
+        self.stamps = {}
+        if stamp(path) is None and path.parent.name.isdecimal():  # a version's folder
+            foreign.refuse_contents(path.parent)
+        if (size := self._measure(path)) > most_bytes:
+            raise DoesNotFitError(size)
+        if backend is DEFAULT_BACKEND:  # it would take any file, another server's format included
+            foreign.refuse_file(path)
+        _copy_file(path, model := folder / "model" / path.name, spare)
+        self._require_settled([path])
+        # The copy is parsed, as a mapped file that is cut short would end this process.
+        weights = {path.parent / name: model.parent / name for name in map(_confined, backend.external_files(model))}
+        if (size := size + sum(map(self._measure, weights))) > most_bytes:
+            raise DoesNotFitError(size)
+        samples = [given.file for sample in config.samples for given in sample.inputs if given.file]
+        data = {file: folder / "warmup" / str(at) / file.name for at, file in enumerate(samples) if file.is_file()}
+        for source, copy in (weights | data).items():
+            _copy_file(source, copy, spare)
+        # rsync and its kin write a new file under a name like `.NAME.a1b2`, and replace the model before its weights.
+        arriving = [each for file in weights for each in file.parent.glob(f".{glob.escape(file.name)}.*")]
+        beside = [] if (home := self._located.folder) is None else [home / FILE_NAME, *config.named_files(home)]
+        self._require_settled([*self.stamps, *arriving, *beside])
+        self._require_same_config()
+        return Snapshot(ModelFile(backend, model, fingerprint(model), size), _with_data(config, data), folder)
+
+    def _measure(self, file: Path) -> int:
+        self.stamps[file] = stamp(file)
+        self._require_settled([file])
+        try:
+            return file.stat().st_size
+        except OSError as failure:
+            raise _unreadable(file, failure) from None
+
+    def _require_settled(self, files: Sequence[Path]) -> None:
+        for file in files:
+            if is_being_written(file) or (file in self.stamps and stamp(file) != self.stamps[file]):
+                raise _ChangingError(file.name)
+
+    def _require_same_config(self) -> None:
+        """The config and labels were read before the copy, which for a model that loads on first use is long ago."""
+        located = self._locate()
+        if self._number not in located.files:
+            raise Cause.NOT_FOUND.error("its folder or its config no longer has this version")
+        before, self._located = (self.path, self._located.config), located
+        if before != (self.path, located.config):
+            raise _ChangingError("its config")
+
+
+class _ChangingError(Exception):
+    """The text names what has changed during the copy, or may yet."""
+
+
+def _confined(name: str) -> Path:
+    relative = Path(os.path.normpath(name))
+    if Path(name).is_absolute() or ".." in Path(name).parts or not relative.name or "\0" in name:
+        raise Cause.BAD_REQUEST.error(f"it names the external data {quoted(name)}, which is outside its folder")
+    return relative
+
+
+def _copy_file(source: Path, copy: Path, spare: int) -> None:
+    """An OSError is the destination's fault."""
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        if shutil.disk_usage(copy.parent).free < source.stat().st_size + spare:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        shutil.copyfile(source, copy)
+    except OSError as failure:
+        if failure.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise _unreadable(source, failure) from None
+
+
+def _unreadable(file: Path, failure: OSError) -> OdlaError:
+    return Cause.NOT_FOUND.error(f"cannot read {file}: {failure.strerror or failure}")
+
+
+def _with_data(config: ModelConfig, copies: dict[Path, Path]) -> ModelConfig:
+    """The config, with its warm-up reading the copies of its data files."""
+
+    def moved(given: SampleInput) -> SampleInput:
+        return given._replace(file=copies[given.file]) if given.file in copies else given
+
+    return config._replace(samples=[each._replace(inputs=list(map(moved, each.inputs))) for each in config.samples])

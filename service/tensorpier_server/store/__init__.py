@@ -1,0 +1,1 @@
+"""What the server keeps on disk across restarts, in `state_dir`."""

@@ -1,0 +1,133 @@
+"""The SQLite database of `state_dir`: its format, and the records in it."""
+
+import asyncio
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from tensorpier.protocol.errors import Cause
+
+# Script n takes a database of format n to format n + 1. A released script never changes.
+_MIGRATIONS = (
+    """
+    CREATE TABLE server (id TEXT NOT NULL);
+    INSERT INTO server VALUES (lower(hex(randomblob(8))));
+    CREATE TABLE models (name TEXT PRIMARY KEY, unloaded INTEGER NOT NULL, config TEXT);
+    CREATE TABLE uploads (tenant TEXT NOT NULL, name TEXT NOT NULL, record TEXT NOT NULL, PRIMARY KEY (tenant, name));
+    CREATE TABLE usage (
+        tenant TEXT PRIMARY KEY,
+        requests INTEGER NOT NULL, failures INTEGER NOT NULL, device_seconds REAL NOT NULL, queue_seconds REAL NOT NULL
+    );
+    """,
+)
+FORMAT = len(_MIGRATIONS)
+# The journal keeps this much disk, so that an upload can still be removed once the disk is full.
+_JOURNAL_BYTES = 256 * 1024
+
+
+class ModelChoice(NamedTuple):
+    """What an admin has last asked of one of the operator's models. The default is to serve it as it is on disk."""
+
+    unloaded: bool = False
+    config: str | None = None  # the JSON that came with the load, such as a version policy that rolls it back
+
+
+class UploadRecord(msgspec.Struct, frozen=True):
+    """All that is needed to serve an upload again."""
+
+    folder: str  # relative to `state_dir` if it is in there, so that the whole can be moved
+    files: list[tuple[str, int]]  # with their sizes
+    size: int  # what it counts for against its tenant's quota
+    config: str | None  # the JSON that came in place of a config.pbtxt
+    override: str | None  # the JSON of a later load
+    tried_with: str  # the software and devices of its trial
+    sizes: dict[int, int]  # the memory that each version took in that trial
+
+
+class Usage(NamedTuple):
+    """A tenant's totals."""
+
+    requests: int = 0
+    failures: int = 0
+    device_seconds: float = 0.0
+    queue_seconds: float = 0.0
+
+
+class Database:
+    """Reads are for the start, and block. Writes are durable once they return, and take effect in their order."""
+
+    def __init__(self, path: Path | None) -> None:
+        """Without a `path` it is in memory. Raises sqlite3.Error if the file is damaged or of a later format."""
+        self._connection = sqlite3.connect(path or ":memory:", check_same_thread=False)
+        self._writer = ThreadPoolExecutor(1, "state")
+        try:
+            self._prepare()
+        except BaseException:
+            self._connection.close()
+            raise
+        if path is not None:
+            with contextlib.suppress(OSError), Path(f"{path}-journal").open("ab") as journal:
+                os.posix_fallocate(journal.fileno(), 0, _JOURNAL_BYTES)
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self._connection.close()
+
+    def server_id(self) -> str:
+        return str(self._connection.execute("SELECT id FROM server").fetchone()[0])
+
+    def model_choices(self) -> dict[str, ModelChoice]:
+        rows = self._connection.execute("SELECT name, unloaded, config FROM models")
+        return {name: ModelChoice(bool(unloaded), config) for name, unloaded, config in rows}
+
+    def uploads(self) -> dict[tuple[str, str], UploadRecord]:
+        """By tenant and name."""
+        rows = self._connection.execute("SELECT tenant, name, record FROM uploads")
+        return {(tenant, name): msgspec.json.decode(record, type=UploadRecord) for tenant, name, record in rows}
+
+    def usage(self) -> dict[str, Usage]:
+        return {tenant: Usage(*totals) for tenant, *totals in self._connection.execute("SELECT * FROM usage")}
+
+    async def save_model_choice(self, name: str, choice: ModelChoice) -> None:
+        if choice == ModelChoice():
+            await self._write("DELETE FROM models WHERE name = ?", [(name,)])
+        else:
+            await self._write("REPLACE INTO models VALUES (?, ?, ?)", [(name, *choice)])
+
+    async def save_upload(self, tenant: str, name: str, record: UploadRecord) -> None:
+        await self._write(
+            "REPLACE INTO uploads VALUES (?, ?, ?)", [(tenant, name, msgspec.json.encode(record).decode())]
+        )
+
+    async def delete_upload(self, tenant: str, name: str) -> None:
+        await self._write("DELETE FROM uploads WHERE tenant = ? AND name = ?", [(tenant, name)])
+
+    async def save_usage(self, totals: Mapping[str, Usage]) -> None:
+        await self._write("REPLACE INTO usage VALUES (?, ?, ?, ?, ?)", [(name, *each) for name, each in totals.items()])
+
+    def _prepare(self) -> None:
+        # Unlike a write-ahead log, this journal lets the database be read on a full disk.
+        self._connection.execute("PRAGMA journal_mode = PERSIST")
+        (found,) = self._connection.execute("PRAGMA user_version").fetchone()
+        if found > FORMAT:
+            raise sqlite3.DatabaseError(f"a later release wrote it, in format {found}; this one reads up to {FORMAT}")
+        for number, script in enumerate(_MIGRATIONS[found:], found + 1):
+            self._connection.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
+        if (verdict := self._connection.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(verdict)
+
+    async def _write(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
+        def write() -> None:
+            with self._connection:
+                self._connection.executemany(statement, rows)
+
+        try:
+            await asyncio.get_running_loop().run_in_executor(self._writer, write)
+        except sqlite3.Error as failure:
+            raise Cause.OUT_OF_SERVICE.error(f"the server cannot save its state: {failure} (state_dir)") from None
