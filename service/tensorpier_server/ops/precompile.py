@@ -1,9 +1,7 @@
 """Filling the kernel cache, in processes that serve nobody: the compiler holds the GIL for seconds."""
 
-import logging
 import os
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -11,6 +9,7 @@ from itertools import repeat
 from multiprocessing import get_context
 from pathlib import Path
 
+from tensorpier_server.common.logs import configure_logging
 from tensorpier_server.common.process_tuning import end_with_parent
 from tensorpier_server.devices.quota import usable_cores
 from tensorpier_server.ops.kernels.cache import KernelCache, default_folder
@@ -20,8 +19,6 @@ from tensorpier_server.ops.registry import builtin_ops
 
 _MOST_PROCESSES = 8
 
-log = logging.getLogger(__name__)
-
 
 def uncompiled(ops: Iterable[Op], cache: KernelCache) -> list[Op]:
     return [op for op in ops if not all(map(cache.holds, op.kernels))]
@@ -29,20 +26,18 @@ def uncompiled(ops: Iterable[Op], cache: KernelCache) -> list[Op]:
 
 @contextmanager
 def usable_cache(folder: Path | None) -> Iterator[KernelCache]:
-    """A folder that lacks kernels and cannot be written is replaced by a temporary one."""
+    """The cache in this folder, or in the default one. Kernels that it had no room for are deleted afterwards."""
     cache = KernelCache((folder or default_folder()).absolute())
-    if cache.can_grow() or not uncompiled(builtin_ops(), cache):
+    try:
         yield cache
-        return
-    log.warning("the kernel cache %s cannot be written, so kernels are compiled again at each start", cache.folder)
-    with tempfile.TemporaryDirectory(prefix="tensorpier-kernels-", ignore_cleanup_errors=True) as temporary:
-        yield KernelCache(Path(temporary))
+    finally:
+        cache.remove_spares()
 
 
 def compile_all(cache: KernelCache) -> Iterator[str]:
     """Yields each missing kernel's name once it is compiled."""
     places = {kernel: (op.name, position) for op in builtin_ops() for position, kernel in enumerate(op.kernels)}
-    missing = [place for kernel, place in places.items() if not cache.holds(kernel)]
+    missing = [place for kernel, place in places.items() if not cache.keeps(kernel)]
     processes = min(usable_cores(), _MOST_PROCESSES)
     with ProcessPoolExecutor(processes, get_context("spawn"), end_with_parent, (os.getpid(),)) as pool:
         yield from pool.map(_compile_one, missing, repeat(cache))
@@ -62,17 +57,21 @@ def command_for(names: Iterable[str], cache: KernelCache, niceness: int) -> list
 def _compile_one(place: tuple[str, int], cache: KernelCache) -> str:
     name, position = place
     kernel = builtin_ops().find(name).kernels[position]
-    cache.load(kernel)
+    cache.add(kernel)
     return kernel.name
 
 
 def _run_command(parent: str, niceness: str, folder: str, *names: str) -> None:
     end_with_parent(int(parent))
+    configure_logging()
     os.nice(int(niceness))
     cache, ops = KernelCache(Path(folder)), builtin_ops()
     for kernel in (kernel for name in names for kernel in ops.find(name).kernels):
         if not cache.holds(kernel):
-            cache.load(kernel)
+            try:
+                cache.load(kernel)
+            except OSError as failure:
+                sys.exit(f"kernel {kernel.name} cannot be stored anywhere: {failure}")
 
 
 if __name__ == "__main__":
