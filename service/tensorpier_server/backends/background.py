@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import weakref
 from collections.abc import Callable
 from functools import cache
 from queue import SimpleQueue
@@ -19,6 +20,12 @@ def submit(job: Callable[[], object]) -> None:
     with _starting:
         _start()
     _jobs.put(job)
+
+
+def call_if_alive(method: "weakref.WeakMethod[Callable[..., None]]", *arguments: object) -> None:
+    """For a job that must not keep its model loaded."""
+    if (call := method()) is not None:
+        call(*arguments)
 
 
 def wait() -> None:

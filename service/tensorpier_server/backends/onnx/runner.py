@@ -4,8 +4,10 @@ import contextlib
 import ctypes
 import logging
 import re
+import time
+import weakref
 from collections.abc import Callable, Container, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -15,6 +17,7 @@ import onnxruntime
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import Array
+from tensorpier_server.backends import background
 from tensorpier_server.backends.onnx import errors, strings
 from tensorpier_server.backends.onnx.arenas import Arenas
 from tensorpier_server.backends.onnx.errors import RUNTIME_ERRORS
@@ -56,6 +59,13 @@ _NOT_IN_NUMPY = {
 }
 _TYPE = re.compile(r"(?P<optional>optional\()?(?P<sequence>seq\()?tensor\((?P<element>\w+)\)+")
 _LOG_ONLY_FATAL = 4  # failures reach the caller; they are not the operator's concern
+# A session's thread pool takes over 10 ms to start, and one that sessions share spins on for 30 ms after each run. So a
+# small model starts without one, and is opened again with one once its runs have lost about that long to the lack.
+_SMALL_MODEL_BYTES = 2**20
+_BRIEF_RUN_SECONDS = 0.0002  # more threads would not speed it up
+_POOL_SECONDS = 0.01
+# An accelerator's session needs the host's threads only for these, and is not opened again.
+_HOST_OPS = ("TreeEnsemble", "SVM")
 
 _Run: TypeAlias = Callable[[Any, tuple[str, ...], Any], DeviceTensors]
 
@@ -80,6 +90,13 @@ class OnnxRunner:
             if hasattr(stream, "cuda_stream"):
                 provider_options["user_compute_stream"] = str(stream.cuda_stream)
                 _load_cuda_libraries()
+        is_small = source.size <= _SMALL_MODEL_BYTES
+        if device.is_accelerator:
+            is_small = is_small and not any(op.startswith(_HOST_OPS) for op in source.ops)
+        self._threads = 1 if is_small else device.threads
+        self._may_get_a_pool = self._threads < device.threads and not device.is_accelerator
+        self._lost_seconds = 0.0
+        self._provider_options, self._stream = provider_options, stream
         try:
             self._session, self.guards = self._open_guarded(provider_options)
             self._outputs = {v.name: _spec(v, source.scalars, is_input=False) for v in self._session.get_outputs()}
@@ -100,12 +117,7 @@ class OnnxRunner:
         if self._gives_ort_values and any(spec.element is ElementType.BYTES or spec.sequence for spec in specs):
             raise Cause.BAD_DTYPE.error("a model with BF16 or FP8 outputs cannot also have strings or sequences")
         self.on_device = only_numbers and device.on_torch and provider.binds_to is not None
-        self.bound: BoundSession | None = None
-        if self.on_device:
-            from tensorpier_server.backends.onnx import binding
-
-            with_flags = Signature(self.signature.inputs, self._outputs)
-            self.bound = binding.BoundSession(self._session, with_flags, provider, device, stream, _copy_out)
+        self.bound = self._bind(self._session)
 
     def run(self, inputs: DeviceTensors, outputs: tuple[str, ...], params: None, scope: Scope) -> DeviceTensors:
         if self.bound is None:
@@ -124,6 +136,7 @@ class OnnxRunner:
 
     def fetch(self, run: _Run, inputs: DeviceTensors, outputs: tuple[str, ...], interrupt: Interrupt) -> DeviceTensors:
         """Calls `run` for the outputs and the guards' flags, and once more if freeing memory may help."""
+        began = time.thread_time() if self._may_get_a_pool else None
         try:
             try:
                 return run(inputs, outputs + self.flags, run_options(interrupt))
@@ -134,6 +147,9 @@ class OnnxRunner:
         except RUNTIME_ERRORS as failure:
             error = errors.of_a_run(failure, self._device)
             raise (self.guards.explain(error) if isinstance(error, OdlaError) else error) from None
+        finally:
+            if began is not None:
+                self._ran_without_a_pool(time.thread_time() - began)
 
     def trim(self) -> None:
         """An arena shrinks only at the end of a run, so this starts one that stops before its first node."""
@@ -144,6 +160,31 @@ class OnnxRunner:
         with freeing, contextlib.suppress(MemoryError, *RUNTIME_ERRORS):
             blanks = {name: _blank(spec) for name, spec in self.signature.inputs.items() if not spec.optional}
             self._run(blanks, tuple(self.signature.outputs), options)
+
+    def _bind(self, session: Any) -> "BoundSession | None":
+        if not self.on_device:
+            return None
+        from tensorpier_server.backends.onnx import binding
+
+        with_flags = Signature(self.signature.inputs, self._outputs)
+        return binding.BoundSession(session, with_flags, self.provider, self._device, self._stream, _copy_out)
+
+    def _ran_without_a_pool(self, seconds: float) -> None:
+        self._lost_seconds = max(self._lost_seconds + seconds - _BRIEF_RUN_SECONDS, 0.0)
+        if self._lost_seconds > _POOL_SECONDS and self._may_get_a_pool:
+            self._may_get_a_pool = False
+            background.submit(partial(background.call_if_alive, weakref.WeakMethod(self._open_with_a_pool)))
+
+    def _open_with_a_pool(self) -> None:
+        """Runs that are under way finish in the old session."""
+        self._threads = self._device.threads
+        try:
+            session, _ = self._open_guarded(self._provider_options)
+        except Exception as failure:
+            log.warning("%s keeps running on one thread: %r", self.source.path, str(failure))
+            return
+        session.disable_fallback()
+        self._session, self.bound = session, self._bind(session)
 
     def _free_memory_for(self, failure: Exception) -> bool:
         device_full = errors.is_device_full(failure, self._device)
@@ -172,7 +213,7 @@ class OnnxRunner:
 
     def _open(self, provider_options: dict[str, str], guarded: bool) -> tuple[Any, Guards]:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = self._device.threads
+        options.intra_op_num_threads = self._threads
         options.log_severity_level = _LOG_ONLY_FATAL
         # Threads that spin on between runs would take the cores that the server and its clients need.
         options.add_session_config_entry("session.force_spinning_stop", "1")

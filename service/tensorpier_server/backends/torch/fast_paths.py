@@ -108,7 +108,7 @@ class FastPaths:
         # Held only until then, since it holds the weights as they were exported.
         self._to_lay_out = interface if channels_last else None
         if channels_last or self._compiles:
-            background.submit(partial(_if_loaded, weakref.WeakMethod(self._go_on)))
+            background.submit(partial(background.call_if_alive, weakref.WeakMethod(self._go_on)))
 
     @property
     def _wants_graphs(self) -> bool:
@@ -202,17 +202,14 @@ def _run_fastest(
     return compiled.program(inputs) if compiled and compiled.takes(_shapes_of(inputs)) else eager(inputs)
 
 
-def _if_loaded(method: "weakref.WeakMethod[Callable[..., None]]", *arguments: object) -> None:
-    if (call := method()) is not None:
-        call(*arguments)
-
-
 def _compile(job: CompileJob, adopt: "weakref.WeakMethod[Callable[..., None]]") -> None:
     """On a thread of its own, which does not keep the model loaded."""
     try:
         torch_device = torch.device(job.device.torch_device or "cpu")
         torch.get_device_module(torch_device.type).set_device(torch_device)
-        background.submit(partial(_if_loaded, adopt, *compile_cache.obtain(job, lambda: adopt() is not None)))
+        background.submit(
+            partial(background.call_if_alive, adopt, *compile_cache.obtain(job, lambda: adopt() is not None))
+        )
     except Exception as failure:
         if adopt() is not None:
             log.warning("%s is not compiled: %s", job.label, first_line(failure))
