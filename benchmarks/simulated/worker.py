@@ -92,8 +92,8 @@ class Runner:
 def serve(runner_for):
     real_load, card = loading.load, Card()
 
-    def load(spec, device, stream):
-        runner, description = real_load(spec, device._replace(kind="cpu"), stream)
+    def load(spec, device, *rest):
+        runner, description = real_load(spec, device._replace(kind="cpu"), *rest)
         return runner and runner_for(card), description
 
     loading.load, main.open_driver = load, lambda _: Driver()

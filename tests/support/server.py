@@ -122,11 +122,20 @@ class Server:
         return self.frontends() or [psutil.Process(self.process.pid)]
 
     def worker(self, device=None):
-        """The only one, or the latest that came up on this device."""
+        """The latest that came up on this device. Without one, the oldest, as a standby or a trial starts later."""
         if device is not None:
             return psutil.Process(int(re.findall(rf"worker (\d+) is up on {device}$", self.log(), re.MULTILINE)[-1]))
-        (child,) = self.children("worker.main")
-        return child
+        return min(self.children("worker.main"), key=psutil.Process.create_time)
+
+    def standby(self, device, unless=None):
+        """Waits for one that is ready, and is neither the worker nor the process `unless`."""
+
+        def ready():
+            pids = re.findall(rf"standby (\d+) is ready on {device}$", self.log(), re.MULTILINE)
+            gone = re.findall(r"standby (\d+) (?:takes over|ended)", self.log())
+            return [int(pid) for pid in pids if pid not in gone and (unless is None or int(pid) != unless.pid)]
+
+        return psutil.Process(wait_until(ready, seconds=280)[-1])
 
     def kill_worker(self, device=None):
         """Returns once the server has noticed."""

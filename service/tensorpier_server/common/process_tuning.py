@@ -1,6 +1,7 @@
 """What our processes ask of the operating system and of the C library."""
 
 import asyncio
+import contextlib
 import ctypes
 import gc
 import os
@@ -8,11 +9,15 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _PR_SET_PDEATHSIG = 1
+# A tenth of a busy core. The lowest priority would leave work undone for as long as the load lasts.
+_BACKGROUND_NICENESS = 10
 _MIB = 1024 * 1024
 # The requests in flight alone pass Python's first threshold of 700 objects, and are then walked for nothing.
 _THRESHOLDS = 10_000, 2, 10
@@ -40,6 +45,21 @@ def end_with_parent(parent: int) -> None:
     if os.getppid() != parent:
         sys.exit()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a reload that is sent by name reaches us too
+
+
+def lower_thread_priority() -> None:
+    """For the calling thread and those that it starts. Only privilege can undo it, so use a thread that will end."""
+    with contextlib.suppress(OSError):
+        niceness = os.getpriority(os.PRIO_PROCESS, thread := threading.get_native_id())
+        os.setpriority(os.PRIO_PROCESS, thread, niceness + _BACKGROUND_NICENESS)
+
+
+def restore_priority(pid: int) -> None:
+    """Gives all of a child's threads our own priority, where the system permits that."""
+    with contextlib.suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with contextlib.suppress(ProcessLookupError):
+                os.setpriority(os.PRIO_PROCESS, int(thread.name), os.getpriority(os.PRIO_PROCESS, 0))
 
 
 def use_one_heap() -> None:

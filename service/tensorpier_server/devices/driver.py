@@ -64,6 +64,9 @@ class DeviceDriver(Protocol):
     def trim(self) -> None:
         """Give back device memory that no tensor is using."""
 
+    def used_bytes(self) -> int:
+        """The device's own memory that is in use, by any library. 0 on the CPU."""
+
 
 class HostEvent:
     """An event on the CPU, whose work is done by the time that it is recorded."""
@@ -141,6 +144,9 @@ class NumpyDriver:
 
     def trim(self) -> None:
         """Its memory is the process's own."""
+
+    def used_bytes(self) -> int:
+        return 0
 
 
 def open_driver(device: Device) -> DeviceDriver:

@@ -68,6 +68,12 @@ class TorchDriver:
             with between_captures():
                 self.api.empty_cache()
 
+    def used_bytes(self) -> int:
+        if not self.is_accelerator or not hasattr(self.api, "mem_get_info"):
+            return 0
+        free, total = self.api.mem_get_info(self.device)
+        return int(total - free)
+
 
 class TorchStream:
     """A torch device's `Stream`. On CUDA, large inputs cross on a second stream while earlier batches compute."""

@@ -2,11 +2,11 @@
 
 import asyncio
 import os
-import time
 from collections.abc import Sequence
 
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.common.process_memory import private_bytes
+from tensorpier_server.common.running_time import running_time
 from tensorpier_server.executor.memory_watch import POLL_SECONDS
 from tensorpier_server.executor.worker_process import WorkerProcess
 from tensorpier_server.ipc.arena import Arena, create_file
@@ -51,13 +51,13 @@ class IsolatedLoader:
 
     async def _load_within_limits(self, worker: WorkerProcess, spec: LoadSpec, size: int, limit: int) -> int:
         empty = private_bytes(worker.pid)
-        give_up_at = time.monotonic() + self.seconds
+        give_up_at = running_time() + self.seconds
         loading = asyncio.create_task(worker.load("trial", spec))
         try:
             while not (await asyncio.wait([loading], timeout=POLL_SECONDS))[0]:
                 if private_bytes(worker.pid) - empty > limit + _COPIES_WHILE_LOADING * size:
                     raise Cause.TOO_LARGE.error(f"loading it takes more than {limit} bytes (run_memory)")
-                if time.monotonic() > give_up_at:
+                if running_time() > give_up_at:
                     raise Cause.TIMEOUT.error(f"loading it takes more than {self.seconds:g} seconds (max_run_seconds)")
             loading.result()
         except WorkerDiedError as death:

@@ -1,17 +1,18 @@
 """Keeps a worker alive, with every runner that was loaded into it."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.common.backoff import Backoff
+from tensorpier_server.common.running_time import running_time
 from tensorpier_server.common.tracing import fault
+from tensorpier_server.executor.loads import Demand, LoadQueue, Registration
 from tensorpier_server.executor.memory_watch import watch_memory
+from tensorpier_server.executor.standby import Standby
 from tensorpier_server.executor.worker_process import WorkerProcess
 from tensorpier_server.ipc.arena import Arena
 from tensorpier_server.ipc.bindings import Drop
@@ -19,27 +20,14 @@ from tensorpier_server.ipc.exits import ExitReason, WorkerDiedError, WorkerExit
 from tensorpier_server.ipc.messages import Setup
 from tensorpier_server.spec.load_specs import LoadSpec
 
-# A worker can die for reasons of its own during a load, so one death proves nothing.
-_DEATHS_TO_GIVE_UP = 3
-# A kill from outside says little against something that has loaded before, so this many are not held against it.
-_KILLS_EXCUSED = 20
-# Service resumes after this long, even if some models are not back. Only their own requests wait for them.
-_RESTORE_SECONDS = 1.0
-# A load that saw a death starts late, so that a request that saw the same one is rerun without it.
-_SUSPECT_DELAY_SECONDS = 0.5
-# If they have been together at two crashes, every load that the request does not need waits for its rerun, up to this.
-_HELD_BACK_SECONDS = 10.0
-_HELD_BACK_POLL_SECONDS = 0.02
 # A worker that crashes sooner, with nothing to do, has not really started.
 _SETTLED_SECONDS = 10.0
-_FIRST_BACKOFF_SECONDS = 0.1
-_LONGEST_BACKOFF_SECONDS = 10.0
 _FAILED_STARTS_TO_GIVE_UP_WAITING = 5
 
 log = logging.getLogger(__name__)
 
 
-class WorkerScheduler(Protocol):
+class WorkerScheduler(Demand, Protocol):
     """The scheduler that feeds a worker, as its supervisor sees it."""
 
     device_seconds: float
@@ -48,42 +36,25 @@ class WorkerScheduler(Protocol):
 
     def worker_ready(self, worker: WorkerProcess) -> None: ...
 
-    def runner_restored(self) -> None:
-        """A key has left the worker's `restoring`."""
-
-    def holds_back(self, key: str, crashes: int) -> bool:
-        """Whether a request that has seen this many crashes, and does not need this runner, is yet to be cleared."""
-
     def worker_lost(self, death: WorkerExit) -> bool:
         """Whether a request was found to be the cause."""
 
 
-@dataclass(eq=False)
-class _Wanted:
-    """A runner that the worker should hold."""
-
-    spec: LoadSpec
-    on_lost: Callable[[OdlaError], None]
-    first_load: asyncio.Future[Any]
-    proven: bool
-    urgent: bool
-    deaths: int = 0
-    kills: int = 0
-
-
 class Supervisor:
-    """Starts one device's worker, starts another when it dies, and loads into that all that the last one held."""
+    """Starts one device's worker, replaces it when it dies, and loads into the next all that the last one held."""
 
-    def __init__(self, setup: Setup, arena: Arena, listener: WorkerScheduler) -> None:
+    def __init__(self, setup: Setup, arena: Arena, listener: WorkerScheduler, standby: bool | None) -> None:
+        """`standby` is the setting `standby_worker`."""
         self._setup = setup
         self.device = setup.device
         self._arena = arena
         self._listener = listener
-        self._wanted: dict[str, _Wanted] = {}
+        self._registered: dict[str, Registration] = {}
+        self._standby = Standby(setup, arena, self._registered, standby)
         self._worker: WorkerProcess | None = None
-        self._loads: set[asyncio.Task[None]] = set()
-        self._suspects_turn = asyncio.Lock()
+        self._loads: LoadQueue | None = None
         self._serving = asyncio.Event()
+        self._backoff = Backoff()
         self._crashed_during_load = False  # the last worker did
         self._questions = itertools.count()
         self.restarts = 0
@@ -103,26 +74,11 @@ class Supervisor:
 
     async def run(self) -> None:
         """Supervise until cancelled."""
-        failed_starts = 0
-        while True:
-            try:
-                worker = await WorkerProcess.start(self._setup, self._arena)
-            except (WorkerDiedError, OSError) as failure:
-                failed_starts += 1
-                await self._back_off(failed_starts, str(failure))
-                continue
-            self.outage, started_at = "", time.monotonic()
-            death = await self._serve_with(worker)
-            self.restarts += 1
-            crashed = death.reason is ExitReason.CRASHED
-            self._crashed_during_load = crashed and death.during_load
-            idle = not death.during_load and not any(lane.busy for lane in worker.lanes)
-            worker.release_lanes()
-            if crashed and idle and time.monotonic() - started_at < _SETTLED_SECONDS:
-                failed_starts += 1
-                await self._back_off(failed_starts, f"{death.description}, just after it was up")
-            else:
-                failed_starts = 0
+        try:
+            while True:
+                await self._run_one_worker()
+        finally:
+            await self._standby.close()
 
     async def load(
         self,
@@ -132,13 +88,18 @@ class Supervisor:
         proven: bool = False,
         urgent: bool = True,
     ) -> Any:
-        wanted = self._wanted[key] = _Wanted(spec, on_lost, asyncio.get_running_loop().create_future(), proven, urgent)
-        if self._worker is not None:
-            self._load_in_background(self._worker, key, wanted)
-        return await asyncio.shield(wanted.first_load)
+        loaded = asyncio.get_running_loop().create_future()
+        self._standby.runner_removed(key)
+        self._registered[key] = Registration(spec, on_lost, loaded, proven, urgent)
+        if self._loads is not None:
+            self._loads.add(key)
+        description = await asyncio.shield(loaded)
+        self._standby.runner_loaded(spec)
+        return description
 
     def unload(self, key: str) -> None:
-        if self._wanted.pop(key, None) is not None and self._worker is not None:
+        self._standby.runner_removed(key)
+        if self._forget(key) and self._worker is not None:
             self._worker.unload(key)
 
     def drop(self, order: Drop) -> None:
@@ -150,10 +111,33 @@ class Supervisor:
         try:
             return await self.load(key, question, lambda _: None)
         finally:
-            self._wanted.pop(key, None)
+            self._forget(key)
 
-    async def _back_off(self, failed_starts: int, why: str) -> None:
-        seconds = min(_FIRST_BACKOFF_SECONDS * 2 ** min(failed_starts - 1, 10), _LONGEST_BACKOFF_SECONDS)
+    def _forget(self, key: str) -> bool:
+        if self._loads is not None:
+            self._loads.remove(key)
+        return self._registered.pop(key, None) is not None
+
+    async def _run_one_worker(self) -> None:
+        try:
+            worker = await self._standby.take() or await WorkerProcess.start(self._setup, self._arena)
+        except (WorkerDiedError, OSError) as failure:
+            await self._back_off(str(failure))
+            return
+        self.outage, started_at = "", running_time()
+        death = await self._serve_with(worker)
+        self.restarts += 1
+        crashed = death.reason is ExitReason.CRASHED
+        self._crashed_during_load = crashed and death.during_load
+        idle = not death.during_load and not any(lane.busy for lane in worker.lanes)
+        worker.release_lanes()
+        if crashed and idle and running_time() - started_at < _SETTLED_SECONDS:
+            await self._back_off(f"{death.description}, just after it was up")
+        else:
+            self._backoff.reset()
+
+    async def _back_off(self, why: str) -> None:
+        seconds = self._backoff.after_failure()
         log.error(
             "the worker would not start (%s) on %s; trying again in %.1f s",
             why,
@@ -161,20 +145,16 @@ class Supervisor:
             seconds,
             extra=fault("failed_start"),
         )
-        if failed_starts >= _FAILED_STARTS_TO_GIVE_UP_WAITING:
+        if self._backoff.failures >= _FAILED_STARTS_TO_GIVE_UP_WAITING:
             self.outage = f"the worker of device {self.device.name} will not start ({why}); the server keeps trying"
             self.on_outage()
         await asyncio.sleep(seconds)
 
     async def _serve_with(self, worker: WorkerProcess) -> WorkerExit:
         self._worker = worker
-        watching = asyncio.create_task(watch_memory(worker, self.device))
+        self._loads = loads = LoadQueue(worker, self._registered, self._listener, self._crashed_during_load)
+        beside = [asyncio.create_task(job) for job in (watch_memory(worker, self.device), self._resume(worker, loads))]
         try:
-            await self._restore(worker)
-            if not worker.exited.done():
-                log.info("worker %d is up on %s", worker.pid, self.device.name)
-                self._serving.set()
-                self._listener.worker_ready(worker)
             death = await asyncio.shield(worker.exited)
             log.error(
                 "worker %d died (%s) on %s; starting another",
@@ -184,81 +164,21 @@ class Supervisor:
                 extra=fault("worker_death"),
             )
             self.on_death()
-            if self.ready and self._listener.worker_lost(death):
-                for wanted in self._wanted.values():
-                    wanted.deaths = 0
+            loads.note_death(death, explained=self.ready and self._listener.worker_lost(death))
             return death
         finally:
             self._serving.clear()
-            self._worker = None
-            watching.cancel()
+            self._worker = self._loads = None
+            for task in beside:
+                task.cancel()
             worker.kill(ExitReason.KILLED, "the server is stopping")
             await worker.exited
 
-    async def _restore(self, worker: WorkerProcess) -> None:
-        """Bring back what earlier workers held. First loads go on in the background, and hold nothing up."""
-        loads = {key: self._load_in_background(worker, key, wanted) for key, wanted in self._wanted.items()}
-        held_before = [key for key, wanted in self._wanted.items() if wanted.first_load.done()]
-        if awaited := [loads[key] for key in held_before if self._wanted[key].urgent and self._wanted[key].deaths < 1]:
-            await asyncio.wait(awaited, timeout=_RESTORE_SECONDS)
-
-    def _load_in_background(self, worker: WorkerProcess, key: str, wanted: _Wanted) -> asyncio.Task[None]:
-        def finished(task: asyncio.Task[None]) -> None:
-            self._loads.discard(task)
-            if key in worker.restoring and not worker.exited.done():
-                worker.restoring.remove(key)
-                self._listener.runner_restored()
-
-        worker.restoring.add(key)
-        task = asyncio.create_task(self._load(worker, key, wanted))
-        self._loads.add(task)
-        task.add_done_callback(finished)
-        return task
-
-    async def _load(self, worker: WorkerProcess, key: str, wanted: _Wanted) -> None:
-        suspect = wanted.deaths >= 1
-        try:
-            if suspect or not wanted.urgent:
-                await self._serving.wait()
-            if suspect:
-                await asyncio.sleep(_SUSPECT_DELAY_SECONDS)
-            elif not wanted.urgent:  # or it would start together with the first rerun
-                await self._give_way_to_reruns(worker, key, 1, _SUSPECT_DELAY_SECONDS)
-            if self._crashed_during_load:
-                await self._give_way_to_reruns(worker, key, 2, _HELD_BACK_SECONDS)
-            # Suspects go one at a time, so that the next death names its cause.
-            async with self._suspects_turn if suspect else contextlib.nullcontext():
-                if worker.exited.done():
-                    return
-                description = await worker.load(key, wanted.spec)
-        except WorkerDiedError as died:
-            if died.death.during_load and died.death.reason in (ExitReason.CRASHED, ExitReason.KILLED):
-                excusable = died.death.reason is ExitReason.KILLED and wanted.proven
-                wanted.kills += excusable
-                wanted.deaths += not excusable or wanted.kills > _KILLS_EXCUSED
-            if wanted.deaths >= _DEATHS_TO_GIVE_UP:
-                self._give_up(key, wanted, Cause.BAD_REQUEST.error(f"loading it kills the worker ({died})"))
-        except OdlaError as error:
-            self._give_up(key, wanted, error)
-        else:
-            wanted.deaths, wanted.kills, wanted.proven = 0, 0, True
-            if key not in self._wanted:  # unloaded while it was being restored
-                worker.unload(key)
-            if not wanted.first_load.done():
-                wanted.first_load.set_result(description)
-
-    async def _give_way_to_reruns(self, worker: WorkerProcess, key: str, crashes: int, seconds: float) -> None:
-        """A crash during both a run and a load can be put down to neither, so they are kept apart."""
-        until = time.monotonic() + seconds
-        while self._listener.holds_back(key, crashes):
-            if worker.exited.done() or time.monotonic() > until:
-                return
-            await asyncio.sleep(_HELD_BACK_POLL_SECONDS)
-
-    def _give_up(self, key: str, wanted: _Wanted, error: OdlaError) -> None:
-        if self._wanted.pop(key, None) is None:
+    async def _resume(self, worker: WorkerProcess, loads: LoadQueue) -> None:
+        await loads.may_serve.wait()
+        if worker.exited.done():
             return
-        if wanted.first_load.done():
-            wanted.on_lost(error)
-        else:
-            wanted.first_load.set_exception(error)
+        log.info("worker %d is up on %s", worker.pid, self.device.name)
+        self._serving.set()
+        self._listener.worker_ready(worker)
+        await self._standby.stand_by(worker)

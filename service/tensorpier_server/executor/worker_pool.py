@@ -1,11 +1,11 @@
 """Workers that can stand in for one another, as each holds every runner."""
 
 import asyncio
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.common.running_time import running_time
 from tensorpier_server.executor.supervisor import Supervisor
 from tensorpier_server.spec.load_specs import LoadSpec
 
@@ -52,10 +52,10 @@ class WorkerPool:
                 lost(reason)
 
         loads = [asyncio.create_task(each.load(key, spec, lost, proven, urgent)) for each in self.supervisors]
-        began = time.monotonic()
+        began = running_time()
         try:
             await asyncio.wait(loads, return_when=asyncio.FIRST_COMPLETED)
-            done, pending = await asyncio.wait(loads, timeout=max(time.monotonic() - began, _STRAGGLER_SECONDS))
+            done, pending = await asyncio.wait(loads, timeout=max(running_time() - began, _STRAGGLER_SECONDS))
             if failures := [failure for load in done if (failure := load.exception())]:
                 raise failures[0]
         except BaseException:

@@ -4,22 +4,26 @@ import asyncio
 import os
 import socket
 import subprocess
+from collections.abc import Sequence
 from typing import Any, Self
 
 from tensorpier.protocol.errors import OdlaError
-from tensorpier_server.common.process_tuning import spawn
+from tensorpier_server.common.process_tuning import restore_priority, spawn
+from tensorpier_server.common.running_time import running_time
 from tensorpier_server.executor.lane import Lane
 from tensorpier_server.ipc import exits, messages
 from tensorpier_server.ipc.arena import Arena, ArenaReader, create_file
 from tensorpier_server.ipc.bindings import Drop
 from tensorpier_server.ipc.exits import ExitReason, WorkerDiedError, WorkerExit
 from tensorpier_server.ipc.messages import LANES
-from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import LoadSpec
 
 WORKER_MODULE = "tensorpier_server.worker.main"
 # A stuck driver does not fail, it never returns.
 START_SECONDS = 60.0
+# A standby that is up answers at once, unless it is stuck.
+_TAKEOVER_SECONDS = 3.0
+_POLL_SECONDS = 0.05
 # These libraries would count the machine's cores, whatever a container may use of them.
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # Once two of a worker's threads have run torch, GNU OpenMP sees more threads than cores, and by default sleeps at every
@@ -30,18 +34,27 @@ _OPENMP_WAITS = {"OMP_WAIT_POLICY": "ACTIVE", "GOMP_SPINCOUNT": "10000", "KMP_BL
 class WorkerProcess:
     """One worker, with its control socket and its lanes. `exited` ends when it does."""
 
-    def __init__(self, process: subprocess.Popen[bytes], device: Device, arena: Arena, results: ArenaReader) -> None:
-        self.device = device
+    def __init__(
+        self,
+        process: subprocess.Popen[bytes],
+        ends: Sequence[socket.socket],
+        setup: messages.Setup,
+        arena: Arena,
+        results: ArenaReader,
+    ) -> None:
+        self.device = setup.device
         self._process = process
         self._control = messages.Channel(self._on_report)
-        self._reports: dict[str | None, asyncio.Future[Any]] = {}
+        self._reports: dict[tuple[type, str | None], asyncio.Future[Any]] = {}  # by the report's class and key
         self._killed_for: tuple[ExitReason, str] | None = None
         self.lanes = [Lane(number, self._control, arena, results) for number in LANES]
         self.restoring: set[str] = set()  # the runners that it is to hold, and does not yet
-        self.exited = asyncio.create_task(self._wait_for_exit())
+        self._up = self._expect(messages.Setup)
+        self.exited = asyncio.create_task(self._run(ends, setup))
 
     @classmethod
-    async def start(cls, setup: messages.Setup, arena: Arena) -> Self:
+    def spawn(cls, setup: messages.Setup, arena: Arena) -> Self:
+        """A process that is not up yet. The caller must kill it in the end."""
         ours, theirs = zip(*(socket.socketpair() for _ in range(1 + len(LANES))), strict=True)
         results = ArenaReader(results_file := create_file())
         descriptors = [arena.descriptor, results_file, *(end.fileno() for end in theirs)]
@@ -52,22 +65,29 @@ class WorkerProcess:
         finally:
             for end in theirs:
                 end.close()
-        worker = cls(process, setup.device, arena, results)
-        giving_up = asyncio.get_running_loop().call_later(
-            START_SECONDS, worker.kill, ExitReason.HUNG, f"it was not up after {START_SECONDS:g} s"
-        )
+        return cls(process, ours, setup, arena, results)
+
+    @classmethod
+    async def start(cls, setup: messages.Setup, arena: Arena) -> Self:
+        worker = cls.spawn(setup, arena)
         try:
-            for channel, end in zip([worker._control, *(lane.channel for lane in worker.lanes)], ours, strict=True):
-                await channel.attach(end)
-            await worker._ask(None, setup)
+            await worker.wait_until_up(START_SECONDS)
         except asyncio.CancelledError:
-            process.kill()
-            process.wait()
+            worker._process.kill()
+            worker._process.wait()
             worker.exited.cancel()
             raise
-        finally:
-            giving_up.cancel()
         return worker
+
+    async def wait_until_up(self, seconds: float) -> None:
+        await self._within(seconds, self._up, "it was not up")
+
+    async def take_over(self) -> None:
+        """Makes a standby the worker, once it has shown that it answers."""
+        restore_priority(self.pid)
+        await self.wait_until_up(START_SECONDS)
+        self._control.send(messages.TakeOver())
+        await self._within(_TAKEOVER_SECONDS, self._expect(messages.TakeOver), "it had not answered")
 
     @property
     def pid(self) -> int:
@@ -78,10 +98,15 @@ class WorkerProcess:
         return bool(self._reports)
 
     async def load(self, key: str, spec: LoadSpec) -> Any:
-        description = await self._ask(key, messages.Load(key, spec))
-        if isinstance(description, OdlaError):
-            raise description
-        return description
+        self._control.send(messages.Load(key, spec))
+        loaded = await self._answer(self._expect(messages.Loaded, key))
+        if isinstance(loaded.description, OdlaError):
+            raise loaded.description
+        return loaded.description
+
+    async def prepare(self, key: str, spec: LoadSpec) -> None:
+        self._control.send(messages.Prepare(key, spec))
+        await self._answer(self._expect(messages.Prepared, key))
 
     def unload(self, key: str) -> None:
         self._control.send(messages.Unload(key))
@@ -97,19 +122,34 @@ class WorkerProcess:
         """Free their shared memory. The traceback of a failed load can keep this handle for long after the death."""
         self.lanes.clear()
 
-    async def _ask(self, key: str | None, order: object) -> Any:
-        report = self._reports[key] = asyncio.get_running_loop().create_future()
-        self._control.send(order)
+    def _expect(self, kind: type, key: str | None = None) -> asyncio.Future[Any]:
+        report = self._reports[kind, key] = asyncio.get_running_loop().create_future()
+        return report
+
+    async def _answer(self, report: asyncio.Future[Any]) -> Any:
         await asyncio.wait([report, self.exited], return_when=asyncio.FIRST_COMPLETED)
         if not report.done():
             raise WorkerDiedError(self.exited.result())
         return report.result()
 
-    def _on_report(self, report: messages.Setup | messages.Loaded) -> None:
-        key, value = report if isinstance(report, messages.Loaded) else (None, None)
-        self._reports.pop(key).set_result(value)
+    async def _within(self, seconds: float, report: asyncio.Future[Any], failure: str) -> None:
+        give_up_at = running_time() + seconds
+        while not report.done() and not self.exited.done():
+            await asyncio.wait([report, self.exited], timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if running_time() > give_up_at and not report.done():
+                self.kill(ExitReason.HUNG, f"{failure} after {seconds:g} s")
+                raise WorkerDiedError(await asyncio.shield(self.exited))
+        await self._answer(report)
 
-    async def _wait_for_exit(self) -> WorkerExit:
+    def _on_report(self, report: object) -> None:
+        # A key that is unloaded and loaded again in the middle of a load is reported twice.
+        if (expected := self._reports.pop((type(report), getattr(report, "key", None)), None)) is not None:
+            expected.set_result(report)
+
+    async def _run(self, ends: Sequence[socket.socket], setup: messages.Setup) -> WorkerExit:
+        for channel, end in zip([self._control, *(lane.channel for lane in self.lanes)], ends, strict=True):
+            await channel.attach(end)
+        self._control.send(setup)
         await self._control.closed.wait()
         during_load = self.loading
         for lane in self.lanes:

@@ -43,7 +43,8 @@ class Workers:
         self._schedulers: dict[Supervisor, WorkerScheduler] = {}
 
         def pool(setups: Sequence[Setup], schedulers: Sequence[WorkerScheduler]) -> WorkerPool:
-            made = WorkerPool([Supervisor(setup, arena, at) for setup, at in zip(setups, schedulers, strict=True)])
+            pairs = zip(setups, schedulers, strict=True)
+            made = WorkerPool([Supervisor(setup, arena, at, settings.standby_worker) for setup, at in pairs])
             for supervisor, scheduler in zip(made.supervisors, schedulers, strict=True):
                 self._schedulers[supervisor] = scheduler
                 supervisor.on_outage = partial(self._give_up_on, supervisor)

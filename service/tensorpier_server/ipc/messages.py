@@ -68,6 +68,24 @@ class Setup(NamedTuple):
     max_result_bytes: int
     runs_models: bool = True
     pins_memory: bool = False  # the first segment of each arena, for copies to and from a GPU
+    standby: bool = False  # it imports its libraries at a low priority
+
+
+class TakeOver(NamedTuple):
+    """A standby is to be the worker. It echoes this."""
+
+
+class Prepare(NamedTuple):
+    """Do ahead, at a low priority, the part of this key's `Load` that takes none of the device's memory."""
+
+    key: str
+    spec: LoadSpec
+
+
+class Prepared(NamedTuple):
+    """The answer to a `Prepare`. If that failed, the `Load` does it all."""
+
+    key: str
 
 
 class Load(NamedTuple):
@@ -85,7 +103,7 @@ class Loaded(NamedTuple):
 
 
 class Unload(NamedTuple):
-    """Free the runner of this key."""
+    """Free the runner of this key, or what was prepared for it."""
 
     key: str
 

@@ -25,6 +25,7 @@ class Backend(NamedTuple):
     names_by_position: bool = False  # a config may name tensors by their position, as in INPUT__0
     built_per_device: bool = False  # its library may lack the device, which its loader's `check_device` tells
     compiles: bool = False  # it honours `compile`
+    prepares: bool = False  # its loads are slow, and its loader's `prepare` lets a standby worker do most of one ahead
 
     def external_files(self, model: Path) -> list[str]:
         """The files that a model names, relative to its folder. They are downloaded with it, and count in its size."""
@@ -50,6 +51,7 @@ PYTORCH = Backend(
     aliases=("pytorch_libtorch", "pytorch_pt2", "torch_export", "torch"),
     names_by_position=True,
     compiles=True,
+    prepares=True,
 )
 ENSEMBLE = Backend("ensemble", "")
 COMPUTATION = Backend("tensorpier_computation", "", computations.SUFFIX)

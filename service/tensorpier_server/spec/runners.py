@@ -1,14 +1,19 @@
 """The interface between a worker's lanes and the models and ops that they run."""
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
+from tensorpier_server.common.running_time import RunningTime
 from tensorpier_server.spec.description import Description
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
 from tensorpier_server.spec.prepack_cache import PrepackCache
 from tensorpier_server.spec.tensors import Allocate, DeviceTensors
+
+_TICK_SECONDS = 0.05
 
 
 @dataclass(slots=True)
@@ -27,6 +32,25 @@ class Interrupt:
         self.requested = True
         if self._stop is not None:
             self._stop()
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[Interrupt]:
+    """An interrupt that is requested once the block has run for this long. Time spent frozen does not count."""
+
+    def watch() -> None:
+        clock = RunningTime()
+        while clock() < seconds:
+            if ended.wait(_TICK_SECONDS):
+                return
+        interrupt.request()
+
+    interrupt, ended = Interrupt(), threading.Event()
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield interrupt
+    finally:
+        ended.set()
 
 
 @dataclass(slots=True)
@@ -68,10 +92,17 @@ class Runner(Protocol):
         """Give back working memory that no run is using. Called on any thread."""
 
 
+# The rest of a load. It may be called again after it has failed.
+FinishLoad: TypeAlias = Callable[[], tuple[Runner, Description]]
+
+
 class BackendLoader(Protocol):
     """The module `loader` of a backend's package."""
 
     def load(self, file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner, Description]: ...
+
+    def prepare(self, file: ModelFile, options: ModelOptions, device: Device) -> FinishLoad:
+        """The part of `load` that puts no weights in memory. Only for a backend that `prepares`."""
 
     def check_device(self, device: Device) -> None:
         """Raises an OdlaError if its library cannot use the device. Only for a backend that is `built_per_device`."""

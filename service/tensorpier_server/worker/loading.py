@@ -3,11 +3,12 @@
 import importlib
 import logging
 import time
+from functools import partial
 from typing import Any, cast
 
 from tensorpier.protocol.errors import OdlaError
 from tensorpier_server.devices.driver import Stream
-from tensorpier_server.spec.backends import Backend
+from tensorpier_server.spec.backends import DEFAULT_BACKEND, Backend
 from tensorpier_server.spec.config_tensors import Links
 from tensorpier_server.spec.description import Description, fingerprint
 from tensorpier_server.spec.device import Device
@@ -15,11 +16,12 @@ from tensorpier_server.spec.load_specs import (
     BuiltinOpSpec,
     DeviceSupportQuery,
     LoadSpec,
+    ModelOptions,
     ModelSpec,
     SizeQuery,
     UserOpSpec,
 )
-from tensorpier_server.spec.runners import BackendLoader, Runner, Scope
+from tensorpier_server.spec.runners import BackendLoader, FinishLoad, Runner, Scope
 from tensorpier_server.spec.tensors import DeviceTensors
 from tensorpier_server.worker import op_runners
 from tensorpier_server.worker.warmup import Warmup
@@ -27,19 +29,18 @@ from tensorpier_server.worker.warmup import Warmup
 log = logging.getLogger(__name__)
 
 
-def load(spec: LoadSpec, device: Device, stream: Stream) -> tuple[Runner | None, object]:
+def load(
+    spec: LoadSpec, device: Device, stream: Stream, prepared: FinishLoad | None = None
+) -> tuple[Runner | None, object]:
     """The runner, unless the spec only asks a question, and the answer for the server process."""
     match spec:
         case ModelSpec():
-            options = spec.options._replace(
-                label=spec.label, listing=spec.listing, max_run_seconds=spec.max_run_seconds
-            )
-            load_model = loader_of(spec.file.backend).load
+            load_model = prepared or partial(loader_of(spec.file.backend).load, spec.file, _options_of(spec), device)
             if device.on_torch:
                 from tensorpier_server.backends.cuda_graphs import with_room
 
-                return configure(spec, *with_room(device, load_model, spec.file, options, device), device, stream)
-            return configure(spec, *load_model(spec.file, options, device), device, stream)
+                return configure(spec, *with_room(device, load_model), device, stream)
+            return configure(spec, *load_model(), device, stream)
         case SizeQuery(backend, path):
             files = [path, *(path.parent / name for name in backend.external_files(path))]
             return None, sum(fingerprint(file)[1] for file in files)
@@ -53,6 +54,27 @@ def load(spec: LoadSpec, device: Device, stream: Stream) -> tuple[Runner | None,
             return op_runners.load_builtin(spec, device), None
         case UserOpSpec():
             return op_runners.load_user(spec, device)
+
+
+def prepare(spec: LoadSpec, device: Device) -> FinishLoad | None:
+    """A standby's part of a load. For a model, it returns the rest."""
+    if isinstance(spec, ModelSpec):
+        return loader_of(spec.file.backend).prepare(spec.file, _options_of(spec), device)
+    if isinstance(spec, BuiltinOpSpec):
+        op_runners.load_builtin(spec, device)  # its kernels stay loaded
+    return None
+
+
+def import_libraries(device: Device, runs_models: bool) -> None:
+    """Those that a worker's first loads would wait for."""
+    if runs_models:
+        loader_of(DEFAULT_BACKEND)
+    if device.on_torch:
+        importlib.import_module("torch")
+
+
+def _options_of(spec: ModelSpec) -> ModelOptions:
+    return spec.options._replace(label=spec.label, listing=spec.listing, max_run_seconds=spec.max_run_seconds)
 
 
 def loader_of(backend: Backend) -> BackendLoader:

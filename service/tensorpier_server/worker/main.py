@@ -1,17 +1,24 @@
 """The worker process: it owns the device, loads runners and runs batches in two lanes."""
 
 import contextlib
+import logging
 import os
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
+from tensorpier_server.backends import background
 from tensorpier_server.common.diagnostics import to_client_error
 from tensorpier_server.common.logs import configure_logging
-from tensorpier_server.common.process_tuning import end_with_parent, use_one_heap
+from tensorpier_server.common.process_memory import return_free_pages
+from tensorpier_server.common.process_tuning import end_with_parent, lower_thread_priority, use_one_heap
 from tensorpier_server.devices.capture_mode import ignore_other_threads_captures
 from tensorpier_server.devices.driver import open_driver
 from tensorpier_server.ipc import messages
@@ -19,12 +26,19 @@ from tensorpier_server.ipc.arena import Arena, ArenaReader
 from tensorpier_server.ipc.bindings import Drop
 from tensorpier_server.ipc.exits import exit_for
 from tensorpier_server.ipc.messages import MAIN, SHORT
-from tensorpier_server.spec.backends import DEFAULT_BACKEND
 from tensorpier_server.spec.device import FatalDeviceError
+from tensorpier_server.spec.runners import FinishLoad
 from tensorpier_server.worker import loading
 from tensorpier_server.worker.lane import OverlapClock, WorkerLane, WorkerState
 from tensorpier_server.worker.runners import Runners
 from tensorpier_server.worker.store import WorkerStore
+
+T = TypeVar("T")
+
+# After a takeover, the requests that have been waiting get the device before the fast paths' self-checks do.
+_FAST_PATHS_DELAY_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
 
 
 class Worker:
@@ -35,8 +49,12 @@ class Worker:
         self._control_lock = threading.Lock()
         self._orders = messages.receive_all(self._control)
         self._setup: messages.Setup = next(self._orders)
-        if self._setup.runs_models:
-            loading.loader_of(DEFAULT_BACKEND)  # imported now, while the server process is still busy starting
+        self._prepared: dict[str, Future[FinishLoad | None]] = {}
+        imports = partial(loading.import_libraries, self._setup.device, self._setup.runs_models)
+        if self._setup.standby:
+            _in_background(imports).result()
+        else:
+            imports()
         self._driver = open_driver(self._setup.device)
         self._load_stream = self._driver.stream()
         inputs, results = ArenaReader(inputs_file), Arena(results_file, self._setup.pins_memory)
@@ -62,8 +80,14 @@ class Worker:
         for order in self._orders:
             match order:
                 case messages.Load():
-                    _on_a_thread(self._load, order)
+                    _on_a_thread(self._load, order, self._prepared.pop(order.key, None))
+                case messages.Prepare():
+                    self._prepared[order.key] = _in_background(partial(self._prepare, order))
+                case messages.TakeOver():
+                    background.submit(partial(time.sleep, _FAST_PATHS_DELAY_SECONDS))
+                    self._report(order)
                 case messages.Unload(key):
+                    self._prepared.pop(key, None)
                     self._runners.remove(key)
                 case Drop():
                     self._store.drop(order)
@@ -71,12 +95,23 @@ class Worker:
                 case messages.Stop(lane, serial):
                     self._lanes[lane].stop(serial)
 
-    def _load(self, order: messages.Load) -> None:
-        stream = self._load_stream
+    def _prepare(self, order: messages.Prepare) -> FinishLoad | None:
+        try:
+            with self._load_stream.current():
+                return loading.prepare(order.spec, self._setup.device)
+        except Exception as failure:  # the load will meet it again, and report it
+            log.warning("the standby could not prepare %s: %s", order.key, failure)
+            return None
+        finally:
+            return_free_pages()
+            self._report(messages.Prepared(order.key))
+
+    def _load(self, order: messages.Load, preparing: Future[FinishLoad | None] | None) -> None:
+        stream, prepared = self._load_stream, None if preparing is None else preparing.result()
         try:
             self._driver.trim()  # ONNX Runtime cannot use the memory that torch has cached
             with stream.current():
-                runner, description = loading.load(order.spec, self._setup.device, stream)
+                runner, description = loading.load(order.spec, self._setup.device, stream, prepared)
                 stream.record().synchronize()
             if runner is not None:
                 self._runners.add(order.key, runner)
@@ -95,6 +130,14 @@ class Worker:
 
 def _on_a_thread(job: Callable[..., None], *arguments: object) -> None:
     threading.Thread(target=_run_or_end_the_process, args=(job, *arguments), daemon=True).start()
+
+
+def _in_background(job: Callable[[], T]) -> Future[T]:
+    """On a thread of low priority that ends with the job, so that a standby serves at full priority later."""
+    pool = ThreadPoolExecutor(1, initializer=lower_thread_priority)
+    result = pool.submit(job)
+    pool.shutdown(wait=False)
+    return result
 
 
 def _run_or_end_the_process(job: Callable[..., None], *arguments: object) -> None:

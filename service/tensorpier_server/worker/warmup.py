@@ -1,7 +1,6 @@
 """`model_warmup`: made-up requests that a worker runs before it reports a model as loaded."""
 
 import math
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from tensorpier_server.spec.config_tensors import Listing
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import Sample, SampleInput
 from tensorpier_server.spec.prepack_cache import PrepackCache
-from tensorpier_server.spec.runners import Interrupt, Runner, Scope
+from tensorpier_server.spec.runners import Runner, Scope, time_limit
 from tensorpier_server.spec.signature import Signature
 from tensorpier_server.spec.tensors import DeviceTensors
 
@@ -60,12 +59,10 @@ class Warmup(NamedTuple):
         return arrays
 
     def _run_once(self, runner: Runner, inputs: DeviceTensors, outputs: tuple[str, ...], stream: Stream) -> None:
-        interrupt = Interrupt()
-        timer = threading.Timer(self.max_run_seconds, interrupt.request)
-        timer.start()
         try:
-            runner.run(inputs, outputs, None, scope := Scope(interrupt, np.empty, PrepackCache()))
-            stream.record().synchronize()
+            with time_limit(self.max_run_seconds) as interrupt:
+                runner.run(inputs, outputs, None, scope := Scope(interrupt, np.empty, PrepackCache()))
+                stream.record().synchronize()
             scope.verify()
         except OdlaError:
             if not interrupt.requested:
@@ -73,8 +70,6 @@ class Warmup(NamedTuple):
             raise Cause.TIMEOUT.error(
                 f"a run was stopped at the limit of {self.max_run_seconds:g} seconds (max_run_seconds)"
             ) from None
-        finally:
-            timer.cancel()
 
 
 def _size_of(file: Path | None) -> int:

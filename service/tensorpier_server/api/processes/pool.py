@@ -7,14 +7,15 @@ import logging
 import pickle
 import socket
 import subprocess
-import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from tensorpier_server.api.ports import Ports
 from tensorpier_server.api.processes.frontend_link import FrontEndLink, Services
 from tensorpier_server.api.processes.messages import Config, Setup
+from tensorpier_server.common.backoff import Backoff
 from tensorpier_server.common.process_tuning import spawn
+from tensorpier_server.common.running_time import running_time
 from tensorpier_server.common.tracing import fault
 from tensorpier_server.ipc.exits import interpret
 from tensorpier_server.settings import SettingsError
@@ -34,7 +35,6 @@ _STRAGGLER_SECONDS = 2.0
 # One that dies sooner has not really started.
 _SETTLED_SECONDS = 1.0
 _FIRST_TRIES = 3  # of each front end, before the server gives up its start
-_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.1, 10.0
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class FrontEndPool:
             await asyncio.wait(awaited, timeout=_STRAGGLER_SECONDS)
 
     async def _supervise(self, slot: int, first_up: asyncio.Future[None]) -> None:
-        backoff, tries = 0.0, 0
+        backoff, tries = Backoff(), 0
         while not self._closing:
             up_since, tries = None, tries + 1
             try:
@@ -111,7 +111,7 @@ class FrontEndPool:
                     if not link.channel.closed.is_set():
                         log.info("front end %d is up", process.pid)
                         self._pids.add(process.pid)
-                        up_since = time.monotonic()
+                        up_since = running_time()
                         if not first_up.done():
                             first_up.set_result(None)
                     while not link.channel.closed.is_set():
@@ -125,9 +125,10 @@ class FrontEndPool:
                 return
             if not self._closing:
                 log.error("%s; starting another", ending, extra=fault("frontend_death"))
-                settled = up_since is not None and time.monotonic() - up_since > _SETTLED_SECONDS
-                await asyncio.sleep(0 if settled else backoff)
-                backoff = 0.0 if settled else min(max(2 * backoff, _FIRST_BACKOFF_SECONDS), _LONGEST_BACKOFF_SECONDS)
+                if up_since is not None and running_time() - up_since > _SETTLED_SECONDS:
+                    backoff.reset()
+                else:
+                    await asyncio.sleep(backoff.after_failure())
 
     @contextlib.asynccontextmanager
     async def _started(self, slot: int) -> AsyncIterator[tuple[subprocess.Popen[bytes], FrontEndLink]]:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import threading
 from functools import cache, partial
 
 from tensorpier.protocol.errors import OdlaError
@@ -12,7 +11,7 @@ from tensorpier_server.backends.onnx import precision
 from tensorpier_server.backends.onnx.runner import OnnxRunner
 from tensorpier_server.spec.device import Device, FatalDeviceError
 from tensorpier_server.spec.load_specs import ModelOptions
-from tensorpier_server.spec.runners import Interrupt
+from tensorpier_server.spec.runners import time_limit
 from tensorpier_server.spec.signature import FREE, TensorSpec
 from tensorpier_server.spec.tensors import Tensors
 
@@ -64,13 +63,8 @@ def _types(runner: OnnxRunner) -> list[object]:
 
 
 def _run(runner: OnnxRunner, seconds: float, inputs: Tensors) -> Tensors:
-    interrupt = Interrupt()
-    timer = threading.Timer(seconds, interrupt.request)
-    timer.start()
-    try:
+    with time_limit(seconds) as interrupt:
         return runner.run_on_host(inputs, tuple(runner.signature.outputs), interrupt)
-    finally:
-        timer.cancel()
 
 
 def _probes(plain: OnnxRunner, device: Device, seconds: float) -> list[Tensors]:

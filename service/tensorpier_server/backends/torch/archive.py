@@ -1,21 +1,26 @@
-"""Reads a .pt2 file onto a device, without the classes that its inputs and outputs were packed in."""
+"""Reads a .pt2 file for a device, without the classes that its inputs and outputs were packed in."""
 
 import json
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import PT2ArchiveReader, _load_exported_programs
 from torch.export.pt2_archive.constants import ARCHIVE_VERSION_VALUE
+from torch.fx import Node
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.devices.torch_errors import device_fault
 
 _PROGRAM = "models/model.json"
 _PROGRAM_BEFORE_2_8 = "serialized_exported_program.json"
+_WEIGHT = re.compile(r"/data/(weights|constants)/[^.]*$")
+_HOST = torch.device("cpu")
 _LONGEST_REASON = 400
 
 
@@ -37,12 +42,34 @@ class Program(NamedTuple):
     output_paths: list[TreePath]
 
 
+class _MappedRecords:
+    """torch's reader of an archive's members, but it maps weights into memory instead of reading them.
+
+    They then take no memory that the system cannot reclaim, however long a standby worker waits.
+    """
+
+    def __init__(self, records: Any, path: Path) -> None:
+        self._records = records
+        self._file: Any = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=path.stat().st_size)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._records, name)
+
+    def get_storage_from_record(self, name: str, count: int, dtype: torch.dtype) -> torch.Tensor:
+        start, size = self._records.get_record_offset(name), count * dtype.itemsize
+        if start % dtype.itemsize or start + size > self._file.nbytes():
+            return cast(torch.Tensor, self._records.get_storage_from_record(name, count, dtype))
+        return torch.empty(0, dtype=dtype).set_(self._file[start : start + size])
+
+
 class _Reader(PT2ArchiveReader):
     """Edits what torch reads. `torch.export.load` would need the exporter's device, and the exporter's libraries."""
 
-    def __init__(self, path: Path, device: torch.device) -> None:
+    def __init__(self, path: Path, device: torch.device, can_map: bool) -> None:
         super().__init__(str(path))
-        self._device = {"type": device.type, "index": device.index}
+        if can_map:
+            self.archive_file = cast(Any, _MappedRecords(self.archive_file, path))
+        self._device = device
         self.paths: tuple[list[TreePath], list[TreePath]] = ([], [])
 
     def read_bytes(self, name: str) -> bytes:
@@ -51,23 +78,27 @@ class _Reader(PT2ArchiveReader):
         content = super().read_bytes(name)
         if not name.endswith(".json"):
             return content
-        document = json.loads(content, object_hook=self._moved)
+        document = json.loads(content, object_hook=partial(_moved, self._device if name == _PROGRAM else _HOST))
         if name == _PROGRAM:
             self.paths = _take_paths(document["graph_module"])
         return json.dumps(document).encode()
 
-    def _moved(self, found: dict[str, Any]) -> Mapping[str, Any]:
-        return self._device if found.keys() == self._device.keys() else found
+
+def _moved(device: torch.device, found: dict[str, Any]) -> Mapping[str, Any]:
+    return {"type": device.type, "index": device.index} if found.keys() == {"type", "index"} else found
 
 
 def read_program(path: Path, device: str) -> Program:
+    """The graph is for `device`. The weights stay on the host, and in the file if they can, until they are `placed`."""
     if not zipfile.is_zipfile(path):
         raise Cause.BAD_REQUEST.error(f"cannot read {path.name}: it is not an archive from torch.export.save")
     try:
         with zipfile.ZipFile(path) as archive:
             if _PROGRAM_BEFORE_2_8 in archive.namelist():
                 raise _other_format(path, "that of torch 2.7 and earlier")
-        reader = _Reader(path, torch.device(device))
+            weights = (each for each in archive.infolist() if _WEIGHT.search(each.filename))
+            can_map = all(each.compress_type == zipfile.ZIP_STORED for each in weights)
+        reader = _Reader(path, torch.device(device), can_map)
         if str(reader.archive_version()) != ARCHIVE_VERSION_VALUE:
             raise _other_format(path, f"version {reader.archive_version()}")
         if _PROGRAM not in reader.get_file_names():
@@ -82,6 +113,28 @@ def read_program(path: Path, device: str) -> Program:
         raise device_fault(failure) or Cause.BAD_REQUEST.error(
             f"torch {torch.__version__} cannot read {path.name} as a file from torch.export.save: {reason}"
         ) from None
+
+
+def placed(values: Mapping[Node, Any], device: str, in_place: bool = False) -> dict[Node, Any]:
+    """With each tensor copied to the device, unless it is there and may stay `in_place`. Tied weights stay tied."""
+    copies: dict[int, torch.UntypedStorage] = {}
+
+    def place(value: Any) -> Any:
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout is not torch.strided:
+            return value.detach().to(device) if isinstance(value, torch.Tensor) else value
+        storage = value.untyped_storage()
+        if value.is_quantized or not storage.nbytes():
+            return value.detach().to(device)
+        if (address := storage.data_ptr()) not in copies:
+            flat = torch.empty(0, dtype=torch.uint8, device=value.device).set_(storage)
+            copies[address] = flat.to(device, copy=not in_place).untyped_storage()
+        empty = torch.empty(0, dtype=value.dtype, device=device)
+        return empty.set_(copies[address], value.storage_offset(), value.shape, value.stride())
+
+    try:
+        return {node: place(value) for node, value in values.items()}
+    except RuntimeError as failure:
+        raise device_fault(failure) or failure from None
 
 
 def _other_format(path: Path, which: str) -> OdlaError:

@@ -23,13 +23,13 @@ from tensorpier_server.backends.torch import compiler_main
 from tensorpier_server.backends.torch.compiled import CompiledProgram
 from tensorpier_server.backends.torch.rewrites import Rewrites
 from tensorpier_server.devices.capture_mode import capture_lock
-from tensorpier_server.spec.description import require_unchanged
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import ModelFile
 
 _NICENESS = 10
 _LONGEST_SECONDS = 3600.0
 _POLL_SECONDS = 0.5
+_NEARLY_FULL_BYTES = 2**20
 # Beyond this, the packages that were used longest ago are deleted.
 MOST_CACHE_BYTES = 20 * 2**30
 
@@ -58,16 +58,16 @@ def obtain(job: CompileJob, is_wanted: Callable[[], bool]) -> tuple[CompiledProg
         log.info("%s is being compiled, and runs uncompiled meanwhile", job.label)
         began, package = time.monotonic(), Path(scratch, compiler_main.PACKAGE)
         _compile(job, package, is_wanted)
+        program = _load(job, package)  # first, as it needs room on a disk that the cache may fill
         if entry is not None:
             _store(package, entry)
-        return _load(job, package), f"made in {time.monotonic() - began:.0f} s"
+        return program, f"made in {time.monotonic() - began:.0f} s"
 
 
 def _key(job: CompileJob) -> str:
     """Covers all that the compiled code depends on. This package's source stands for the version of its format."""
     with job.file.path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256")
-    require_unchanged(job.file.path, job.file.fingerprint)
     for source in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
     device = torch.device(job.device.torch_device or "cpu")
@@ -137,4 +137,6 @@ def _compile(job: CompileJob, package: Path, is_wanted: Callable[[], bool]) -> N
             reason = (
                 output.read().strip().rpartition("\n")[2] if process.returncode > 0 else f"signal {-process.returncode}"
             )
+            if shutil.disk_usage(scratch).free < _NEARLY_FULL_BYTES:  # it could then not even write why it failed
+                reason += f" (no space is left in {scratch.parent})"
             raise RuntimeError(f"the compiler failed with {reason}")

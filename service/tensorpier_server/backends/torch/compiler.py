@@ -16,12 +16,11 @@ from torch.export import Dim, ExportedProgram
 
 from tensorpier_server.backends import device_runs, self_check
 from tensorpier_server.backends.torch import nodes
-from tensorpier_server.backends.torch.archive import read_program
+from tensorpier_server.backends.torch.archive import placed, read_program
 from tensorpier_server.backends.torch.compile_cache import CompileJob
 from tensorpier_server.backends.torch.compiled import MANIFEST, CompiledProgram
 from tensorpier_server.backends.torch.eager import EagerProgram
 from tensorpier_server.backends.torch.interface import Interface
-from tensorpier_server.spec.description import require_unchanged
 from tensorpier_server.spec.shape_rules import TRACED_FROM, Shapes
 
 # The compiler tunes its code for the example's sizes, though the code takes any.
@@ -51,7 +50,7 @@ def compile_package(job: CompileJob, package: Path) -> None:
     torch.backends.cudnn.allow_tf32 = not job.device.exact_fp32
     torch.backends.cuda.enable_cudnn_sdp(False)
     interface = Interface(read_program(job.file.path, str(device)))
-    require_unchanged(job.file.path, job.file.fingerprint)
+    interface.fixed = placed(interface.fixed, str(device))
     program = EagerProgram(interface, device, job.rewrites, stoppable=False)
 
     def probe(shapes: Shapes) -> dict[str, torch.Tensor]:

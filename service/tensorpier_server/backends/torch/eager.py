@@ -1,4 +1,4 @@
-"""A program that runs node by node, with its weights on the device."""
+"""A program that runs node by node, from weights that are already on the device."""
 
 import contextlib
 import copy
@@ -28,7 +28,7 @@ class EagerProgram:
         copies = dict(zip(nodes.placeholders(interface.module), slots, strict=True))
         inputs = {name: copies[node] for name, node in interface.inputs.items()}
         written = effects.written_placeholders(module)
-        weights = {copies[node]: _placed(value, device) for node, value in interface.fixed.items()}
+        weights = {copies[node]: value for node, value in interface.fixed.items()}
         origins = nodes.origins(module, inputs)
 
         if applied.channels_last:
@@ -88,7 +88,3 @@ class EagerProgram:
         if not isinstance(result, torch.Tensor):
             return torch.full((), result, dtype=dtype, device=self._device)
         return result.to(dtype).contiguous() if any(self.rewrites) else result
-
-
-def _placed(value: object, device: torch.device) -> object:
-    return value.detach().to(device) if isinstance(value, torch.Tensor) else value

@@ -5,24 +5,32 @@ import threading
 from pathlib import Path
 
 from tensorpier.protocol.errors import Cause
-from tensorpier_server.spec.description import Description, require_unchanged
+from tensorpier_server.spec.description import Description
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
-from tensorpier_server.spec.runners import Runner
+from tensorpier_server.spec.runners import FinishLoad, Runner
 
 # torch reads one program at a time, and its modules cannot be imported from two threads at once.
 _loading = threading.Lock()
 
 
 def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner, Description]:
+    return _read(file, options, device, in_place=False)()
+
+
+def prepare(file: ModelFile, options: ModelOptions, device: Device) -> FinishLoad:
+    """On the CPU the model will run on the file's own pages, as copying its weights would be most of the outage."""
+    return _read(file, options, device, in_place=not device.is_accelerator)
+
+
+def _read(file: ModelFile, options: ModelOptions, device: Device, in_place: bool) -> FinishLoad:
     with _loading:
         _import_torch(file.path)
-        from tensorpier_server.backends.torch.archive import read_program
+        from tensorpier_server.backends.torch.archive import placed, read_program
         from tensorpier_server.backends.torch.interface import Interface
         from tensorpier_server.backends.torch.rows import prove_rows
         from tensorpier_server.backends.torch.runner import ProgramRunner
 
-        require_unchanged(file.path, file.fingerprint)
         torch_device = device.torch_device or "cpu"
         interface = Interface(read_program(file.path, torch_device))
         proof = prove_rows(interface)
@@ -34,8 +42,13 @@ def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner
             {"torch_device": torch_device},
             interface.sizes.rules,
         )
-    # Outside the lock, since its self-check runs the model.
-    return ProgramRunner(interface, description, file, options, device), description
+
+    def finish() -> tuple[Runner, Description]:
+        """Outside the lock, since its self-check runs the model."""
+        interface.fixed = placed(interface.fixed, torch_device, in_place)
+        return ProgramRunner(interface, description, file, options, device), description
+
+    return finish
 
 
 def _import_torch(path: Path) -> None:
