@@ -13,7 +13,7 @@ import onnxruntime
 import psutil
 from tritonclient.utils import InferenceServerException
 
-from benchmarks import minilm, shared_server, stock_client
+from benchmarks import minilm, restarts, shared_server, stock_client
 from benchmarks.callers import Callers, Question, Traffic
 from benchmarks.measuring import Span, print_header, print_row, wait
 from benchmarks.shared_server import MINILM, key_of
@@ -111,6 +111,16 @@ def _send_an_endless_loop(server, bystanders, questions):
     _print_with_tally([f"{status} after {spinning.seconds:.2f} s", _worst(before), _worst(meanwhile)], server, calls)
 
 
+def _kill_with_larger_loads():
+    title = (
+        f"From killing the worker until requests sent after that are answered (target: 1.5 s; {restarts.KILLS} kills)"
+    )
+    programs, many = restarts.with_programs("torch-cpu"), restarts.with_many_models()
+    print_header(title, "Served", "First answer, median", "All, median", "All, worst")
+    print_row(f"{restarts.PROGRAMS} on `torch-cpu`, each called", *restarts.cells(programs))
+    print_row(f"{restarts.MANY} small ONNX models on `cpu`, the last called", *restarts.cells(many))
+
+
 def run(rounds, seconds):
     questions = _questions()
     with contextlib.ExitStack() as stack:
@@ -121,3 +131,4 @@ def run(rounds, seconds):
         bystanders = {name: stack.enter_context(Callers()) for name in _BYSTANDERS}
         _kill_the_worker(server, bystanders, questions, seconds)
         _send_an_endless_loop(server, bystanders, questions)
+    _kill_with_larger_loads()
