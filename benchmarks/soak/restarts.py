@@ -121,7 +121,7 @@ class Run:
         _write_table(folder := self.folder / "sent" / str(answer := next(_answers)), answer)
         try:
             with self.expected[name].changing_to(answer):
-                await pier.upload(folder / "model.onnx", name=_MODEL, progress=False)
+                await pier.upload(folder, name=_MODEL, progress=False)
         finally:
             for file in folder.iterdir():
                 file.unlink()

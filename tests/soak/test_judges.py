@@ -131,3 +131,10 @@ def test_a_brief_mix_passes(frontends):
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert ("kills of a front end" in done.stdout) == (frontends > 1)
+
+
+@pytest.mark.slow
+def test_brief_restarts_pass():
+    command = [sys.executable, "-m", "benchmarks.soak", "--only=restarts", "--minutes=0.1"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -44,6 +44,8 @@ class ModelVersion(Version):
             entered = self.budget.enter_if_free(self) or (not only_if_free and await self._wait_for_room())
             if entered:
                 await self._load(snapshot)
+            else:  # another model has taken the room during the copy
+                self._discard()
         except BaseException:
             if entered:
                 self.budget.leave(self)
