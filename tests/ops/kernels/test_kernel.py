@@ -16,6 +16,19 @@ def copy_at(source: Floats1, position: int, target: Out[Floats1]) -> None:
     target[0] = source[position]
 
 
+def test_a_spare_folder_that_others_can_write_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    (tmp_path / "file").touch()
+    cache, compiled = KernelCache(tmp_path / "file"), kernel(copy_at)
+    cache.load(compiled)
+    assert cache.holds(compiled)
+    with pytest.raises(NotADirectoryError):
+        cache.add(compiled)
+    [spare] = tmp_path.glob("tensorpier-kernels-*")
+    spare.chmod(0o777)
+    assert not cache.holds(compiled)
+
+
 def test_the_tests_kernels_check_their_bounds_and_take_only_their_declared_types(tmp_path):
     compiled, floats = kernel(copy_at), np.zeros(3, np.float32)
     KernelCache(tmp_path).load(compiled)

@@ -1,6 +1,7 @@
 """A server whose kernel cache is empty, damaged or out of reach."""
 
 import shutil
+import subprocess
 import time
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 import tensorpier
 from tests.ops.calls import OPS
 from tests.ops.vector_cases import load_cases
-from tests.support.server import Server, is_gone, wait_until
+from tests.support.server import COMMAND, Server, is_gone, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -88,6 +89,20 @@ def test_a_cache_that_cannot_be_written_is_replaced_for_the_servers_life(tmp_pat
         assert "cannot be written" in server.log()
         assert list((tmp_path / "tmp").glob("tensorpier-kernels-*/v1/*"))
     assert not list((tmp_path / "tmp").iterdir())
+
+
+@pytest.mark.parametrize("room", ["0", "8k"])  # full from the start, and full in the middle of a kernel
+def test_a_full_disk_under_the_cache_and_the_temporary_files_fails_no_op(tmp_path, room):
+    mount = f'mount -t tmpfs -o size=1m none "$0" && head -c 1M /dev/zero >"$0/fill" && truncate -s -{room} "$0/fill"'
+    on_a_small_disk = ["unshare", "-rm", "sh", "-c", f'{mount} && exec "$@"', str(tmp_path)]
+    if not shutil.which("unshare") or subprocess.run([*on_a_small_disk, "true"], check=False).returncode:
+        pytest.skip("needs a mount namespace")
+    command, env = [*on_a_small_disk, *COMMAND], {"TMPDIR": str(tmp_path)}
+    with Server("--kernel-cache", tmp_path, command=command, env=env) as server, server.client("http") as pier:
+        run_yolo(pier)
+        server.kill_worker()
+        run_yolo(pier)
+        assert "No space left on device" in server.log()
 
 
 def test_an_installed_server_compiles_nothing_and_loads_numba_only_in_its_worker():
