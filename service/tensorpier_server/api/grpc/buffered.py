@@ -15,6 +15,7 @@ from tensorpier.protocol.errors import Cause
 from tensorpier_server.api.grpc.calls import Call
 from tensorpier_server.api.grpc.connections import Connection, Connections, too_much_buffered
 from tensorpier_server.common.process_memory import heap_bytes
+from tensorpier_server.common.running_time import running_time
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.tenants.tenant import NOBODY, Caller, Tenant
 
@@ -98,7 +99,7 @@ class BufferedBytes:
         return heap - self._least_heap
 
     async def _forget_idle_and_end_stalled(self) -> None:
-        active, now = self._connections.active, time.monotonic()
+        active, now = self._connections.active, running_time()
         were_idle, self._idle = self._idle, set()
         for index, connection in enumerate(list(active), 1):
             for call in connection.calls:

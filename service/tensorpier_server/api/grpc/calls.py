@@ -83,7 +83,7 @@ class Call:
     is_served = True  # its handler has not returned
     awaits_message = True  # false once a unary call has its one message
     retained_bytes = 0  # of a message that it has read, and that no request has reserved
-    read_deadline = float("inf")
+    read_deadline = float("inf")  # in running time
     refusal: OdlaError | None = None  # why it was aborted
     slot: asyncio.Future[None] | None = None  # what it waits for before it may read
     _aborting: asyncio.Task[None] | None = None

@@ -5,7 +5,6 @@ Health does not use grpcio-health-checking's asyncio servicer: once one watcher 
 
 import asyncio
 import math
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ from tensorpier_server.api.grpc.calls import SUCCESS, Call, Handler
 from tensorpier_server.api.grpc.message_fields import parse
 from tensorpier_server.api.grpc.unary import UnaryCalls
 from tensorpier_server.common.diagnostics import to_client_error
+from tensorpier_server.common.running_time import running_time
 from tensorpier_server.engine.admin import Admin, Readiness
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import NOBODY, Caller
@@ -119,7 +119,7 @@ def _health_handlers(unary: UnaryCalls, admin: Admin, known: set[str], streams: 
 
 async def _requests(call: Call, kind: Any) -> AsyncIterator[Any]:
     while True:
-        call.read_deadline = time.monotonic() + HANDSHAKE_SECONDS
+        call.read_deadline = running_time() + HANDSHAKE_SECONDS
         wire = await call.receive()
         call.read_deadline = math.inf
         if wire is None:

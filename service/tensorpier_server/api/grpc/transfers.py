@@ -1,6 +1,5 @@
 """`Transfer`: one call whose tensors cross in chunks, so that no message is large."""
 
-import asyncio
 from collections.abc import Awaitable
 from functools import partial
 from typing import TypeVar
@@ -14,7 +13,9 @@ from tensorpier_server.api.grpc.message_fields import parse_request, payload
 from tensorpier_server.api.grpc.replies import chunk_messages
 from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.api.scope import RequestScope
+from tensorpier_server.api.stalls import stall_timeout
 from tensorpier_server.api.tensor_calls import TensorCalls
+from tensorpier_server.common.running_time import running_time
 from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.turns import TURNS
@@ -86,17 +87,16 @@ class _Transfer:
         await self._unless_stalled(self._stream.write(message))
 
     async def _unless_stalled(self, step: Awaitable[_Result]) -> _Result:
-        loop = asyncio.get_running_loop()
-        began = loop.time()
+        began = running_time()
         try:
-            async with asyncio.timeout(self._seconds_left):
+            async with stall_timeout(self._seconds_left):
                 return await step
         except TimeoutError:
             raise Cause.TIMEOUT.error(
                 f"the transfer stalled: it fell {STALL_SECONDS:g} s behind {_SLOWEST_BYTES_A_SECOND} bytes a second"
             ) from None
         finally:
-            self._seconds_left -= loop.time() - began
+            self._seconds_left -= running_time() - began
 
     def _moved(self, size: int) -> None:
         """Extend the stall timer by what these bytes may take, so that a trickle cannot keep its reservation."""

@@ -16,6 +16,7 @@ from tensorpier_server.api.grpc.calls import SUCCESS, Call, Handler, Method
 from tensorpier_server.api.grpc.message_fields import SMALL_MESSAGE_BYTES, parse, parse_request
 from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.api.scope import RequestScope
+from tensorpier_server.common.running_time import running_time
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.tenants.tenant import Caller
 from tensorpier_server.tenants.turns import TURNS
@@ -100,7 +101,7 @@ class UnaryCalls:
     async def read(self, call: Call) -> bytes:
         is_open = call.route.is_open
         owner = call.connection if is_open else call.caller.principal
-        call.read_deadline = time.monotonic() + (HANDSHAKE_SECONDS if is_open else _READ_SECONDS)
+        call.read_deadline = running_time() + (HANDSHAKE_SECONDS if is_open else _READ_SECONDS)
         if (slots := self._slots.get(owner)) is None:
             slots = self._slots[owner] = _Slots(self._most_reads)
         slot = wire = None

@@ -20,6 +20,7 @@ from tensorpier_server.api.connection_limits import (
 from tensorpier_server.api.http.connection import Connection
 from tensorpier_server.api.http.handler import HttpHandler
 from tensorpier_server.api.http.request_reader import NEWCOMER
+from tensorpier_server.api.stalls import stall_timeout
 from tensorpier_server.api.tls import Tls
 from tensorpier_server.tenants.tenant import NOBODY
 from tensorpier_server.tenants.turns import TURNS, next_turn
@@ -132,7 +133,7 @@ class HttpServer:
         async def pay() -> None:
             TURNS.charge(NEWCOMER, _TLS_HANDSHAKE_SECONDS)
 
-        async with asyncio.timeout(HANDSHAKE_SECONDS):
+        async with stall_timeout(HANDSHAKE_SECONDS):
             await self._wait_for_bytes(peer, _TLS_HEADER_BYTES)
             if (record := peer.recv(_TLS_HEADER_BYTES, socket.MSG_PEEK)).startswith(_TLS_HANDSHAKE):
                 await self._wait_for_bytes(peer, _TLS_HEADER_BYTES + int.from_bytes(record[3:]))

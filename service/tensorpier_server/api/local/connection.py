@@ -15,6 +15,7 @@ from tensorpier_server.api.local.buffers import KeptBytes, SharedBuffer, create_
 from tensorpier_server.api.local.passes import Pass
 from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.api.scope import RequestScope
+from tensorpier_server.api.stalls import stall_timeout
 from tensorpier_server.api.tensor_calls import TensorCalls, failure_of
 from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES
 from tensorpier_server.tenants.request_context import RequestContext
@@ -116,7 +117,7 @@ class LocalConnection:
                 self._loop.remove_reader(self._peer)
 
     async def _receive(self, to_copy: int = 0) -> Packet:
-        async with asyncio.timeout(STALL_SECONDS + (to_copy or self._filled) / _SLOWEST_COPY_BYTES_A_SECOND):
+        async with stall_timeout(STALL_SECONDS + (to_copy or self._filled) / _SLOWEST_COPY_BYTES_A_SECOND):
             return Packet.decode(await self._loop.sock_recv(self._peer, MAX_PACKET_BYTES))
 
     def _send(self, packet: Packet) -> None:

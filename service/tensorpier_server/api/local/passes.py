@@ -1,7 +1,7 @@
 """One-time tickets for the Unix socket, issued over the authenticated network API, so that no key crosses it."""
 
-import asyncio
 import secrets
+from functools import partial
 from typing import NamedTuple
 
 from tensorpier.protocol.detached import STALL_SECONDS
@@ -9,6 +9,7 @@ from tensorpier.protocol.documents import LocalOffer
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.local import host_id
 from tensorpier_server.api.connection_limits import most_local_connections
+from tensorpier_server.api.stalls import StallTimer
 from tensorpier_server.tenants.tally import Tally
 from tensorpier_server.tenants.tenant import Caller
 
@@ -46,7 +47,7 @@ class LocalPasses:
                 raise Cause.QUEUE_FULL.error(f"{holder} is at the limit of {limit} local connections")
         ticket, proof = secrets.token_hex(16), secrets.token_hex(16)
         self._unused[ticket] = Pass(caller, authorization, proof)
-        asyncio.get_running_loop().call_later(STALL_SECONDS, self._expire, ticket)
+        StallTimer(STALL_SECONDS, partial(self._expire, ticket))
         return {"socket": self.socket_name, "ticket": ticket, "proof": proof}
 
     def redeem(self, ticket: str) -> Pass | None:

@@ -12,6 +12,7 @@ from tensorpier_server.api.connection_limits import most_local_connections
 from tensorpier_server.api.local.buffers import KeptBytes
 from tensorpier_server.api.local.connection import LocalConnection
 from tensorpier_server.api.local.passes import LocalPasses
+from tensorpier_server.api.stalls import stall_timeout
 from tensorpier_server.api.tensor_calls import TensorCalls
 
 # Any process on the host can connect. Of those that have shown no ticket yet, the oldest makes way.
@@ -78,7 +79,7 @@ class LocalServer:
     async def _serve(self, peer: socket.socket) -> None:
         with peer, contextlib.suppress(OSError):
             try:
-                async with asyncio.timeout(STALL_SECONDS):
+                async with stall_timeout(STALL_SECONDS):
                     ticket = await self._loop.sock_recv(peer, MAX_PACKET_BYTES)
             finally:
                 self._unauthenticated.pop(peer, None)

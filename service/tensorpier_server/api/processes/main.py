@@ -21,6 +21,7 @@ from tensorpier_server.api.regions import Regions
 from tensorpier_server.api.tls import Certificates, Tls
 from tensorpier_server.common.logs import configure_logging
 from tensorpier_server.common.process_tuning import end_with_parent, freeze_heap, tune_process
+from tensorpier_server.common.running_time import running_time
 from tensorpier_server.engine.admin import Admin
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.ipc.arena import Arena
@@ -104,6 +105,7 @@ class Orders:
 
 
 async def _serve(channel: socket.socket, descriptors: socket.socket) -> None:
+    running_time.keep_ticking()
     link = Orders(descriptors).link
     await link.channel.attach(channel)
     await link.channel.closed.wait()
