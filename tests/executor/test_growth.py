@@ -1,6 +1,6 @@
 """When a busy worker gives its working memory back."""
 
-from tensorpier_server.common.process_memory import Growth
+from tensorpier_server.common.process_memory import Growth, Peak
 
 MIB = 2**20
 
@@ -20,3 +20,30 @@ def test_a_slow_rise_is_stopped_early():
 
 def test_a_steep_rise_is_stopped_at_once():
     assert first_excessive([400, 700, 1000]) == 700
+
+
+def test_a_load_that_takes_back_what_was_trimmed_keeps_it_but_no_more():
+    growth = Growth(100 * MIB).after_a_trim(900 * MIB, 100 * MIB)
+    assert not any(growth.is_excessive(900 * MIB) for _ in range(100))
+    assert growth.is_excessive(1700 * MIB)
+    assert growth.after_a_trim(1700 * MIB, 100 * MIB).is_excessive(1700 * MIB)
+
+
+def trims(run_seconds, megabytes=400):
+    """The seconds at which a runner is trimmed that runs once in each."""
+    peak, trimmed = Peak(0, 100 * MIB), []
+    for now, seconds in enumerate(run_seconds):
+        peak.ran(now, seconds)
+        if peak.has_passed(now, megabytes * MIB):
+            trimmed.append(now)
+            peak = peak.after_a_trim(now, megabytes * MIB)
+    return trimmed
+
+
+def test_an_old_peak_goes_once_while_small_runs_go_on():
+    assert trims([0.001, 0.5, *[0.001] * 100]) == [4]
+    assert trims([0.001, 0.5, *[0.001] * 100], megabytes=110) == []
+
+
+def test_steady_large_runs_are_seldom_trimmed_and_their_memory_goes_when_they_end():
+    assert trims([0.5, 0.001] * 35 + [0.001] * 10) == [31, 62, 71]
