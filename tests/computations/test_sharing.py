@@ -226,8 +226,8 @@ def test_it_outlasts_a_worker_that_dies_with_its_values(shared, b, threads):
 
 
 @pytest.mark.slow
-def test_it_does_not_start_again_once_it_has_written(tmp_path, threads):
-    """The cache outlasts the other device's worker, so a second start would read it already changed."""
+def test_it_goes_on_after_a_death_once_it_has_written(tmp_path, threads):
+    """A second start would read the cache already changed."""
 
     def build(graph):
         (early,) = graph.run_op("relu", [x])
@@ -248,7 +248,8 @@ def test_it_does_not_start_again_once_it_has_written(tmp_path, threads):
             running = threads.submit(computation.run, {}, timeout=None)
             wait_until(lambda: other.run_op("relu", [caches[0]])[0].any())
             server.kill_worker("cpu:0")
-            assert "lost with its worker" in refusal(OdlaStatus.PARTITION_RESET, running.result)
+            assert not running.result()["before"].any()
+            np.testing.assert_array_equal(running.result()["late"], np.maximum(SQUARE, 0))
         assert caches[0].numpy().any()
 
 

@@ -1,6 +1,9 @@
 """Resident tensors in each backend's worker: what stays there, what it counts against, and what a restart costs."""
 
 import signal
+import time
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ from tests.support.arrays import floats
 from tests.support.attending import attend, put_caches, token
 from tests.support.devices import DEVICES, require_onnx
 from tests.support.keyed_server import MIB, KeyedServer, refusal, usage
-from tests.support.server import wait_until
+from tests.support.server import is_gone, wait_until
 
 LOST, NO_ROOM = OdlaStatus.PARTITION_RESET, OdlaStatus.MEM_ERROR
 WINOGRAD = {"algorithm": "wt8x8"}
@@ -90,38 +93,85 @@ def test_one_tensor_cannot_be_both_caches(alice):
     assert "cannot also be" in refusal(OdlaStatus.INVALID_PARAM, attend, alice, [cache, cache], 0, 1)
 
 
-def test_a_restart_restores_what_was_put_and_loses_what_only_the_worker_had(server, alice, device):
-    plain, caches = alice.put(floats(3)), put_caches(alice)
+def let_backups_be_made(device):
+    if "cpu" not in device:
+        time.sleep(1)
+
+
+def abandon_a_change(pier, caches):
+    """While the worker is suspended."""
+    failures = usage(pier)["failures"]
+    refusal(OdlaStatus.TIMEOUT, pier.run_op, "attention", [token(1)] * 3 + caches, {"pos": 1}, timeout=0.2)
+    wait_until(lambda: usage(pier)["failures"] > failures)
+
+
+def shared_files(server):
+    """The arenas that the engine has open."""
+    links = [each.readlink().name + str(each.stat().st_ino) for each in descriptors(server.process.pid)]
+    return {link for link in links if link.startswith("memfd:tensorpier")}
+
+
+def descriptors(pid):
+    return [each for each in Path(f"/proc/{pid}/fd").iterdir() if each.exists()]
+
+
+@pytest.mark.parametrize("length", [4, 100_000])
+def test_a_restart_loses_no_tensor(server, alice, device, length):
+    require_onnx(device)
+    plain, caches = alice.put(floats(length, 4)), put_caches(alice, length)
     (kept,) = alice.run_op("relu", [plain], keep=True)
-    best, _ = alice.run_op("topk", [kept], {"k": 1}, keep=True)
-    attend(alice, caches, 0, 1)
+    doubled = alice.infer("double", {"x": kept}, keep=True)["y"]
+    with alice.computation(lambda graph: {"y": graph.run_op("relu", [doubled])[0]}) as computation:
+        computed = computation.run({}, keep=True)["y"]
+    attend(alice, caches, 0, 2)
     held = usage(alice)["memory_bytes"]
-    server.kill_worker(device)
-    assert alice.run_op("relu", [plain])[0].tolist() == [0, 1, 2]
-    assert "lost with its worker" in refusal(LOST, attend, alice, caches, 1, 1)
-    assert "lost with its worker" in refusal(LOST, caches[0].numpy)
-    refusal(LOST, alice.run_op, "topk", [kept], {"k": 1})
-    assert best.numpy().tolist() == [2]
-    assert usage(alice)["memory_bytes"] <= held - 2 * 64
+    for pos, value, mean in (1, 4, 3), (2, 9, 5):
+        let_backups_be_made(device)
+        server.kill_worker(device)
+        np.testing.assert_array_equal(kept.numpy(), floats(length, 4))
+        for each in doubled, computed:
+            np.testing.assert_array_equal(alice.run_op("relu", [each])[0], 2 * floats(length, 4))
+        assert attend(alice, caches, pos, value) == pytest.approx(mean)
+    assert caches[1].numpy()[0, :4, 0].tolist() == [2, 4, 9, 0]
+    assert usage(alice)["memory_bytes"] <= held
 
 
-def test_a_change_that_was_in_flight_is_not_rerun_and_one_that_waited_finds_its_cache_lost(
-    server, alice, device, threads
-):
-    fresh, used = put_caches(alice), put_caches(alice)
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_tensors_do_not_keep_dead_workers_arenas_open(server, alice):
+    kept = alice.run_op("relu", [floats(100_000)], keep=True)
+    before = len(shared_files(server))
+    for _ in range(4):
+        server.kill_worker()
+        kept += alice.run_op("relu", [kept[-1]], keep=True)
+    wait_until(lambda: len(shared_files(server)) <= before + 1, seconds=10)
+    assert all((each.numpy() == floats(100_000)).all() for each in kept)
+
+
+@pytest.mark.parametrize("length", [4, 100_000])
+def test_changes_that_were_in_flight_or_waiting_at_a_death_are_made_after_it(server, alice, device, threads, length):
+    fresh, used = put_caches(alice, length), put_caches(alice, length)
     attend(alice, used, 0, 1)
+    let_backups_be_made(device)
     server.worker(device).suspend()
-    calls = [threads.submit(attend, alice, fresh, 0, 5) for _ in range(2)]
+    calls = [threads.submit(attend, alice, used, 1, 5) for _ in range(2)]
     server.wait_for_queue(1)
-    waiting = threads.submit(attend, alice, used, 1, 5)
+    calls.append(threads.submit(attend, alice, fresh, 0, 5))
     server.wait_for_queue(2)
     server.kill_worker(device)
-    (failure,) = filter(None, (call.exception() for call in calls))
-    assert failure.status is LOST
-    assert "not rerun" in str(failure)
-    assert waiting.exception().status is LOST
-    assert attend(alice, fresh, 1, 7) == pytest.approx(6)
+    assert [call.result() for call in calls] == pytest.approx([3, 3, 5])
+    assert used[1].numpy()[0, :3, 0].tolist() == [1, 5, 0]
     assert usage(alice)["quarantined"] == []
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_a_tensor_whose_change_was_cut_off_and_is_not_rerun_is_lost(server, alice):
+    caches = put_caches(alice, 100_000)
+    attend(alice, caches, 0, 1)
+    server.worker().suspend()
+    abandon_a_change(alice, caches)
+    server.kill_worker()
+    assert "lost with its worker" in refusal(LOST, caches[0].numpy)
 
 
 def test_results_that_are_refused_or_freed_leave_the_worker(server, small, alice, device):
@@ -180,20 +230,20 @@ def test_cached_transforms_leave_the_worker_with_their_tensor(server, alice):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
-def test_crashes_that_cannot_be_rerun_end_in_quarantine(server, small, threads):
+def test_crashes_that_cannot_be_rerun_end_in_quarantine(server, small):
     """A crash does not count while other ops are still being loaded again, so it may take more than five."""
     crashes = 0
     while not usage(small)["quarantined"] and crashes < 20:
         crashes += 1
-        caches = put_caches(small)
+        caches = put_caches(small, 2000)
         attend(small, caches, 0, 1)
         worker = server.worker()
         worker.suspend()
-        calls = [threads.submit(attend, small, caches, 1, 1) for _ in range(2)]
-        server.wait_for_queue(1)
+        abandon_a_change(small, caches)
         worker.send_signal(signal.SIGABRT)
         worker.resume()
-        assert all(call.exception() for call in calls)
+        wait_until(partial(is_gone, worker))
+        small.run_op("relu", [floats(1)])
     assert usage(small)["quarantined"] == ["op attention"]
     assert crashes >= 5
 

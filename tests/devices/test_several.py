@@ -111,7 +111,7 @@ def test_a_stuck_worker_does_not_keep_an_op_from_loading_on_the_other(server, co
         server.worker(names[0]).resume()
 
 
-def test_the_death_of_one_worker_costs_only_what_it_alone_held(server, connect, names):
+def test_the_death_of_one_worker_costs_no_tensor(server, connect, names):
     piers = [connect("alice"), connect("bob")]
     caches = [put_caches(pier, 1000) for pier in piers]
     for pier, own in zip(piers, caches, strict=True):
@@ -120,7 +120,7 @@ def test_the_death_of_one_worker_costs_only_what_it_alone_held(server, connect, 
     assert server.status()["ready"]
     assert piers[0].infer("spin", {"steps": 3})["count"] == 3
     assert attend(piers[1], caches[1], 1, 4) == pytest.approx(3)
-    refusal(OdlaStatus.PARTITION_RESET, attend, piers[0], caches[0], 1, 4)
+    assert attend(piers[0], caches[0], 1, 4) == pytest.approx(3)
     wait_until(lambda: all(each(server, "ready")))
     assert each(server, "worker_restarts").tolist() == [1, 0]
 

@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from weakref import WeakKeyDictionary
 
-from msgspec.structs import replace
-
 from tensorpier.protocol.documents import CreatedComputation, Renewal
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
@@ -16,6 +14,7 @@ from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.engine.computations.computation import Computation
 from tensorpier_server.engine.computations.created import CreatedComputations
 from tensorpier_server.engine.computations.evaluation import evaluate
+from tensorpier_server.engine.holds import Holds
 from tensorpier_server.engine.messages import Inputs, ModelInfo, ModelRequest, Response
 from tensorpier_server.engine.responses import OnEarlier, ResponseStream
 from tensorpier_server.engine.submitter import JobSubmitter, PinnedModel, closing_on_failure
@@ -24,6 +23,7 @@ from tensorpier_server.executor.resident_tensors import Origin
 from tensorpier_server.executor.staging import has_many_strings, measured
 from tensorpier_server.executor.tensor_bindings import TensorBindings
 from tensorpier_server.ipc.bindings import Keep
+from tensorpier_server.registry.entry import ModelEntry
 from tensorpier_server.registry.model import Model
 from tensorpier_server.settings import Settings
 from tensorpier_server.spec.jobs import Job, JobResult
@@ -45,7 +45,8 @@ class Engine:
         self.in_flight = state.in_flight
         self.tally = state.in_flight.tallies.named
         self.identify = state.tenants.identify
-        self.record = RequestRecorder(state).record
+        self.recorder = RequestRecorder(state)
+        self.record = self.recorder.record
         self._state = state
         self._models, self._ops, self._residents = state.models, state.ops, state.residents
         self._workers, self._scheduler = state.workers, state.scheduler
@@ -73,28 +74,24 @@ class Engine:
         tenant = context.caller.tenant
         with self._drain, tenant:
             self._accept(context)
-            if has_many_strings(request.inputs):
-                request = replace(request, inputs=await measured(request.inputs))
-            entry = self._models.entry(tenant, request.model)
-            pinned = self._submitter.pin_if_loaded(entry, request.version)
-            if pinned is None:
-                pinned = await self._submitter.pin_model(entry, request.version, context)
-            model = pinned.model
-            info = self._infos.get(model) or self._info(model)
-            on_partial = partial(_send_earlier, on_earlier, info) if on_earlier else None
-            if isinstance(model, Computation):
-                response = await self._run_computation(pinned, model, request, context)
-            elif context.keep is None and all_inline(request.inputs):
-                # The usual request pins no tensors, and is run here to spare it a coroutine.
-                with pinned:
-                    job = pinned.job(request.inputs, request.outputs, context.stacked, on_partial)
-                    result = await self._scheduler.run(job, context)
-                    pinned.succeeded(job, result, context.stacked)
-                response = _inline_response(result, context, _stackable(job, context))
-            else:
-                response = await self._run_with_residents(pinned, request, context, on_partial)
+            entry, inputs = self._models.entry(tenant, request.model), request.inputs
+            pinned = None
+            if context.keep is None and all_inline(inputs) and not has_many_strings(inputs):
+                pinned = self._submitter.pin_if_loaded(entry, request.version)
+                if pinned is not None and not isinstance(model := pinned.model, Computation):
+                    # The usual request holds no tensors, and is run here to spare it a coroutine.
+                    info = self._infos.get(model) or self._info(model)
+                    on_partial = partial(_send_earlier, on_earlier, info) if on_earlier else None
+                    with pinned:
+                        job = pinned.job(inputs, request.outputs, context.stacked, on_partial)
+                        result = await self._scheduler.run(job, context)
+                        pinned.succeeded(job, result, context.stacked)
+                    response = _inline_response(result, context, _stackable(job, context))
+                    response.model = info
+                    tenant.requests += context.stacked - 1
+                    return response
+            response = await self._hold_and_run(entry, pinned, request, context, on_earlier)
             tenant.requests += context.stacked - 1
-            response.model = info
             return response
 
     def stream(self, request: ModelRequest, context: RequestContext) -> ResponseStream:
@@ -110,7 +107,8 @@ class Engine:
             op = self._ops.resolve(call)
             context.op = op.name
             (self._workers.devices if op.on_device else self._workers.host).check_available()
-            with PinnedInputs(self._residents, tenant, await measured(inputs)) as pinned:
+            with PinnedInputs(self._residents, tenant, inputs) as pinned:
+                await pinned.measure_strings()
                 await submitter.gather(pinned, context, lambda _: op.on_device, op.modified)
                 job = op.job([array for _, array in pinned.inputs], call)
                 if not op.loaded:
@@ -159,7 +157,8 @@ class Engine:
 
     async def create_computation(self, text: bytes, constants: Inputs, context: RequestContext) -> CreatedComputation:
         find_model = partial(self._models.entry, context.caller.tenant)
-        return await self._computations.create(context.caller, text, await measured(constants), find_model)
+        with Holds(self._residents, context.caller.tenant, constants):
+            return await self._computations.create(context.caller, text, await measured(constants), find_model)
 
     async def require_computation(self, tenant: Tenant, computation_id: str) -> None:
         self._computations.entry(tenant, computation_id)
@@ -179,29 +178,58 @@ class Engine:
         if self.in_flight.overdraft.total:
             self.in_flight.require_not_overdrawn(context.caller)
 
+    async def _hold_and_run(
+        self,
+        entry: ModelEntry,
+        pinned: PinnedModel | None,
+        request: ModelRequest,
+        context: RequestContext,
+        on_earlier: OnEarlier | None,
+    ) -> Response:
+        """For a request that may wait before it is queued. One that comes with its model `pinned` names no tensors."""
+        with Holds(self._residents, context.caller.tenant, request.inputs) as holds:
+            pinned = pinned or await self._submitter.pin_model(entry, request.version, context)
+            info = self._infos.get(pinned.model) or self._info(pinned.model)
+            if isinstance(pinned.model, Computation):
+                response = await self._run_computation(pinned, pinned.model, request, context, holds)
+            else:
+                on_partial = partial(_send_earlier, on_earlier, info) if on_earlier else None
+                response = await self._run_model(pinned, request, context, holds, on_partial)
+        response.model = info
+        return response
+
     async def _run_computation(
-        self, pinned: PinnedModel, computation: Computation, request: ModelRequest, context: RequestContext
+        self,
+        pinned: PinnedModel,
+        computation: Computation,
+        request: ModelRequest,
+        context: RequestContext,
+        holds: Holds,
     ) -> Response:
         with pinned:
             if context.stacked > 1:
                 raise Cause.BAD_REQUEST.error("requests for a computation cannot be stacked")
-            with PinnedInputs(self._residents, context.caller.tenant, request.inputs) as inputs:
+            holds.add_parts_of(computation)
+            with PinnedInputs(self._residents, context.caller.tenant, holds.resolve(request.inputs)) as inputs:
+                await inputs.measure_strings()
                 job = pinned.job(inputs.inputs, request.outputs)
-                result, ids = await evaluate(self._submitter, computation, job, inputs.lend(), context)
+                result, ids = await evaluate(self._submitter, computation, job, inputs.lend(), context, holds)
             inputs.were_read()
             pinned.succeeded(job, result)
         lease = self._residents.lease_seconds
         return Response(result.outputs, None, result.queue_seconds, result.device_seconds, 0, ids, lease)
 
-    async def _run_with_residents(
+    async def _run_model(
         self,
         pinned: PinnedModel,
         request: ModelRequest,
         context: RequestContext,
+        holds: Holds,
         on_partial: Callable[[Tensors], None] | None,
     ) -> Response:
-        """For a request that reads resident tensors, or whose outputs are to become some."""
-        with pinned, PinnedInputs(self._residents, context.caller.tenant, request.inputs) as inputs:
+        with pinned, PinnedInputs(self._residents, context.caller.tenant, holds.resolve(request.inputs)) as inputs:
+            holds.release()
+            await inputs.measure_strings()
             await self._submitter.gather(inputs, context, pinned.model.reads_in_place)
             job = pinned.job(inputs.inputs, request.outputs, context.stacked, on_partial)
             on_device = context.keep is not None and self._workers.any_on_torch and not pinned.version.on_host

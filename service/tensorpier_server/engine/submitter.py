@@ -127,7 +127,7 @@ class JobSubmitter:
     async def fetch(self, context: RequestContext, resident: Resident, meta_tensor: Array) -> Array:
         """Copy a resident tensor from its worker. The copy is a job, so it is queued and billed."""
         job = Job(self._reader, {"0": meta_tensor}, ("0",), resident.size)
-        bindings = TensorBindings(self.residents.device_contexts, resident.device_context, {"0": resident})
+        bindings = TensorBindings(self.residents, resident.device_context, {"0": resident})
         return (await self.scheduler.run(job, context, resident.size, bindings)).outputs["0"]
 
     async def query(self, context: RequestContext, job: Job) -> JobResult:

@@ -12,9 +12,9 @@ from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.ipc import messages, strings
 from tensorpier_server.ipc.arena import SHARED_BYTES, Arena, ArenaReader
-from tensorpier_server.ipc.bindings import BindingReport, BindingSpec
+from tensorpier_server.ipc.bindings import Backup, BindingReport, BindingSpec
 from tensorpier_server.ipc.messages import BatchReply, RunBatch, State, Submit, pickled, unpickled
-from tensorpier_server.ipc.tensors import borrow, pack
+from tensorpier_server.ipc.tensors import PackedTensor, borrow, pack, unpack
 from tensorpier_server.spec.jobs import Timing
 from tensorpier_server.spec.tensors import Tensors
 
@@ -96,6 +96,11 @@ class Lane:
         if self._released and not self._in_flight:
             self.submit([])
 
+    def opened(self, backup: Backup) -> Backup:
+        if not isinstance(backup.data, PackedTensor):
+            return backup
+        return Backup(backup.key, backup.version, unpack(backup.data, self._results))
+
     def _receive(self, reply: BatchReply) -> None:
         if reply.state is not State.PARTIAL:
             self.serial += 1
@@ -103,6 +108,8 @@ class Lane:
         outputs, unread = borrow(reply.outputs, self._results, self._release_once_freed)
         answer = unpickled(reply.error) or dict(outputs)
         timing, report = Timing(*reply.timing), unpickled(reply.bindings)
+        if report is not None and report.backups:
+            report = report._replace(backups=list(map(self.opened, report.backups)))
         self.on_result(BatchResult(reply.state, answer, timing, reply.device_seconds, reply.overlapped, report, unread))
 
     def _release_once_freed(self, array: Array) -> None:

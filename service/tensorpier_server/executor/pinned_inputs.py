@@ -10,6 +10,7 @@ from tensorpier.protocol.tensors import Array
 from tensorpier_server.executor.budget import EvictionPriority
 from tensorpier_server.executor.resident import DeviceContext, Resident
 from tensorpier_server.executor.resident_tensors import ResidentTensors
+from tensorpier_server.executor.staging import measured
 from tensorpier_server.executor.tensor_bindings import TensorBindings
 from tensorpier_server.ipc.bindings import Keep
 from tensorpier_server.spec.device import Device
@@ -18,7 +19,7 @@ from tensorpier_server.tenants.tenant import Tenant
 
 # Each input's name, and its data or the id of a resident tensor.
 Inputs: TypeAlias = Sequence[tuple[str, Array | str]]
-# Or the tensor itself, which someone else has pinned.
+# Or the tensor itself, which a request holds or has made.
 Value: TypeAlias = Array | str | Resident
 # Copies a tensor, of which it is given the meta tensor, from the worker that alone has it.
 Fetch: TypeAlias = Callable[[Resident, Array], Awaitable[Array]]
@@ -50,8 +51,11 @@ class PinnedInputs:
         try:
             for position, (name, data) in enumerate(given):
                 if isinstance(data, str):
-                    self._taken.append(data := store.pin(owner, data))
+                    data = store.find(owner, data)
                 if isinstance(data, Resident):
+                    if data.listed:
+                        data.pin()
+                        self._taken.append(data)
                     self._residents[position] = data
                     self.resident_bytes += data.size
                     data = data.data()
@@ -64,12 +68,14 @@ class PinnedInputs:
     def any_resident(self) -> bool:
         return bool(self._residents)
 
+    async def measure_strings(self) -> None:
+        self.inputs = list(await measured(self.inputs))
+
     def lend(self) -> dict[str, Value]:
         """The inputs for a computation's steps. Evictable ones are unpinned, as a step's model may need their room."""
         self._store.unpin(each for each in self._taken if each.rank is not EvictionPriority.PINNED)
         self._taken = [each for each in self._taken if each.rank is EvictionPriority.PINNED]
-        lent = {at: each if each.rank is EvictionPriority.PINNED else each.id for at, each in self._residents.items()}
-        return {name: lent.get(position, array) for position, (name, array) in enumerate(self.inputs)}
+        return {name: self._residents.get(position, array) for position, (name, array) in enumerate(self.inputs)}
 
     def __enter__(self) -> Self:
         return self
@@ -87,9 +93,10 @@ class PinnedInputs:
         self._device_context = context = self._choose_device(uses_in_place)
         for position, resident in self._residents.items():
             if resident.device_context is context:
+                await self._store.rescue(resident)
                 continue
             (name, array), last_use = self.inputs[position], resident.last_use
-            array = await fetch(resident, array) if resident.array is None else resident.array
+            array = resident.data() if resident.meta_tensor is None else await fetch(resident, array)
             if context is not None and resident in self._modified:
                 array = await self._store.move(resident, array, context, last_use)
             self.inputs[position] = name, array
@@ -105,7 +112,7 @@ class PinnedInputs:
         ):
             context = max(device_contexts, key=lambda each: (not each.supervisor.outage, each.budget.room))
         job.by_rows = False
-        return TensorBindings(device_contexts, context, by_name, self._modified, keep, returned)
+        return TensorBindings(self._store, context, by_name, self._modified, keep, returned)
 
     def were_read(self) -> None:
         for resident in self._taken:

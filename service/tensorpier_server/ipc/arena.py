@@ -1,8 +1,8 @@
 """Shared memory for tensors: one process allocates in an anonymous file (memfd), and another maps it.
 
 The engine has one arena for requests and resident tensors, which outlasts every worker. A front end in another process
-allocates in a share of that one's file. Each worker has an arena for its results. A file has no name to guess, and goes
-when its last user does.
+allocates in a share of that one's file. Each worker has an arena for its results, kept ones included. A file has no
+name to guess, and goes when its last user does.
 """
 
 import ctypes
@@ -86,6 +86,17 @@ def mapping_of(array: Array) -> Mapping | None:
     while isinstance(owner, np.ndarray):
         owner = owner.base
     return owner if isinstance(owner, Mapping) and array.flags.c_contiguous else None
+
+
+def discard_once_freed(array: Array) -> None:
+    """For an array in a dead process's arena, whose pages would otherwise stay as long as any other in that file."""
+    if (mapping := mapping_of(array)) is not None:
+        offset, size = mapping.offset + array.ctypes.data - mapping.address, array.nbytes
+        weakref.finalize(array, lambda: _punch_hole(mapping.descriptor, offset, size)).atexit = False
+
+
+def _punch_hole(descriptor: int, offset: int, size: int) -> None:
+    ctypes.CDLL(None).fallocate(descriptor, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(size))
 
 
 class Share(NamedTuple):
@@ -274,19 +285,16 @@ class Arena:
             raise MemoryError("shared memory is at the limit on a file's size (ulimit -f)")
         # Unlike a truncation, a write cannot shorten a file that another process has just made longer.
         os.pwrite(self.descriptor, b"\0", offset + size - 1)
-        self._punch_hole(offset, size)
+        _punch_hole(self.descriptor, offset, size)
         mapping = Mapping.of(self.descriptor, offset, size, writable=True)
         self._segments.append(_Segment(mapping, self._pinned and not offset, (0, size)))
         self._end += size
 
     def _take_back(self, share: Share, _block: Array) -> None:
         if not share.block_is_pinned:
-            self._punch_hole(share.block.segment + share.block.offset, share.block_bytes)
-        self._punch_hole(share.range_start, share.range_bytes)
+            _punch_hole(self.descriptor, share.block.segment + share.block.offset, share.block_bytes)
+        _punch_hole(self.descriptor, share.range_start, share.range_bytes)
         self._ranges_lent.remove(share.range_start)
-
-    def _punch_hole(self, offset: int, size: int) -> None:
-        ctypes.CDLL(None).fallocate(self.descriptor, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(size))
 
 
 class ArenaReader:

@@ -1,13 +1,14 @@
 """What the server and a worker tell each other about the resident tensors that the worker holds."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorpier.protocol.errors import Cause, OdlaError
-from tensorpier.protocol.tensors import Shape
+from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.ipc.tensors import PackedTensor
 
 # The key of the runner that returns its inputs, by which a tensor is read from a worker.
 READ = "read"
@@ -23,7 +24,7 @@ class BoundInput(NamedTuple):
 
 
 class Keep(IntEnum):
-    """Which results stay in the worker. The others go to the server, where they outlast it."""
+    """Which results stay in the worker. The others go to the server."""
 
     NONE = 0
     TENSORS = 1  # those that are on the torch backend's device
@@ -38,6 +39,20 @@ class BindingSpec(NamedTuple):
     keep: Keep
     keep_under: int  # each result's key is this and its name
     returned: frozenset[str]  # the results that go to the server, whatever `keep` says
+    backup_room: int = 0  # if it keeps or changes tensors: the bytes of backups that an accelerator's worker may hold
+    repairs: bool = False  # it is the rerun of a write that a worker's death cut off
+
+
+class Backup(NamedTuple):
+    """The values of a worker's tensor in host memory that outlasts the worker: its arena, or this message.
+
+    On the CPU, one in the arena is the tensor's own memory. The worker keeps it until it has reported a later version,
+    or is told to drop the tensor.
+    """
+
+    key: Hashable
+    version: int  # how many runs have changed the tensor
+    data: PackedTensor | Array | None  # an array once it is opened; None if this version is only on the device
 
 
 class BindingReport(NamedTuple):
@@ -45,6 +60,8 @@ class BindingReport(NamedTuple):
 
     prepacked_bytes: Mapping[Hashable, int]  # for each of its resident inputs that the worker now holds
     kept: Mapping[str, tuple[Shape, np.dtype[Any]]]
+    backups: Sequence[Backup]  # of those results, and of the inputs that it changed
+    succeeded: bool
 
 
 class Drop(NamedTuple):

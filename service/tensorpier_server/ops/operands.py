@@ -44,7 +44,8 @@ ANY_TYPE = Accepted("any", "any type", frozenset(ElementType))
 class Input:
     """Optional inputs come last, and are left off from the end. A `scalar` holds exactly one element.
 
-    `repeats` is how many tensors may come in this one's place. The op writes into one that is `modified`.
+    `repeats` is how many tensors may come in this one's place. The op writes into one that is `modified`, and
+    must be able to repeat that write, as it is run again if its worker dies.
     """
 
     name: str

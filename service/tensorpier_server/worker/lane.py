@@ -23,7 +23,6 @@ from tensorpier_server.common.diagnostics import to_client_error
 from tensorpier_server.devices.driver import Event, NumpyStream, Stream
 from tensorpier_server.ipc import messages
 from tensorpier_server.ipc.arena import Arena, ArenaReader
-from tensorpier_server.ipc.bindings import Keep
 from tensorpier_server.ipc.exits import exit_for
 from tensorpier_server.ipc.messages import LANES, BatchReply, RunBatch, State, pickled, unpickled
 from tensorpier_server.ipc.tensors import PackedTensor, pack, unpack
@@ -96,7 +95,7 @@ class WorkerLane:
         self._connection = connection
         self._stream = stream
         self._runners, self._store, self._clock, self._inputs, self._results, self._max_result_bytes = state
-        self._segments = SegmentRunner(self._runners, stream, self._results.empty, self._max_result_bytes)
+        self._segments = SegmentRunner(self._runners, stream, self._max_result_bytes)
         self._interrupts: dict[int, Interrupt] = {}  # by serial
         self._stopped_serial = -1
         self._replies: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -131,13 +130,18 @@ class WorkerLane:
         interrupt = self._interrupts[batch.serial] = Interrupt()
         if self._stopped_serial == batch.serial:  # its `Stop` came first, on the control socket
             interrupt.request()
-        bindings = None if spec is None else RunBindings(self._store, spec, stream)
-        allocate = self._runners.kept_memory.allocate if spec and spec.keep is Keep.ALL else self._results.empty
-        scope = Scope(interrupt, allocate, PrepackCache() if bindings is None else bindings.prepacked, emit=self._emit)
+        bindings = None if spec is None else RunBindings(self._store, spec, stream, self._results)
+        prepacked = PrepackCache() if bindings is None else bindings.prepacked
+        scope = Scope(interrupt, self._results.empty, prepacked, emit=self._emit)
         run = _Run(batch, scope, bindings, time.perf_counter(), self._clock.read(self._number, 1))
         try:
             started = stream.record()
-            runner: Runner = self._segments if batch.key == SEGMENT else self._runners.find(batch.key)
+            runner: Runner
+            if batch.key == SEGMENT:
+                runner = self._segments
+                runner.takes_turns = spec is None or not spec.repairs
+            else:
+                runner = self._runners.find(batch.key)
             run.inputs = self._gather(batch, runner, bindings)
             run.input_seconds = time.perf_counter() - run.began
             outputs = runner.run(run.inputs, batch.outputs, unpickled(batch.params), scope)
@@ -177,7 +181,7 @@ class WorkerLane:
             reply.bindings = pickled(run.bindings.end(succeeded=run.error is None))
         self._send(reply)
         del self._interrupts[run.batch.serial]
-        self._runners.ran(run.batch.key)
+        self._runners.ran(run.batch.key, reply.device_seconds)
 
     def _gather(self, batch: RunBatch, runner: Runner, bindings: RunBindings | None) -> DeviceTensors:
         """Each input as one tensor, where the runner wants it."""

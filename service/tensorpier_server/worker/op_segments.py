@@ -12,7 +12,7 @@ from tensorpier_server.devices.driver import Stream
 from tensorpier_server.spec.op_jobs import PROGRESS, TURN_SECONDS, SegmentOp, SegmentParams
 from tensorpier_server.spec.prepack_cache import PrepackCache
 from tensorpier_server.spec.runners import Scope
-from tensorpier_server.spec.tensors import Allocate, DeviceTensors, meta_tensor, result_too_large, size_of
+from tensorpier_server.spec.tensors import DeviceTensors, meta_tensor, result_too_large, size_of
 from tensorpier_server.worker.op_runners import OpRunner
 from tensorpier_server.worker.runners import Runners
 
@@ -27,10 +27,10 @@ class SegmentRunner:
 
     on_device = True
 
-    def __init__(self, runners: Runners, stream: Stream, allocate_shared: Allocate, max_result_bytes: int) -> None:
+    def __init__(self, runners: Runners, stream: Stream, max_result_bytes: int) -> None:
+        self.takes_turns = True  # otherwise it runs all the ops that it is given
         self._runners = runners
         self._stream = stream
-        self._allocate_shared = allocate_shared
         self._max_result_bytes = max_result_bytes
 
     def run(
@@ -52,7 +52,7 @@ class SegmentRunner:
                 made.pop(name, None)
             done += 1
             self._stream.record().synchronize()  # or a device would be given every op at once
-            if time.perf_counter() > turn_ends:
+            if time.perf_counter() > turn_ends and self.takes_turns:
                 break
         return made | {PROGRESS: np.array(done)}
 
@@ -68,15 +68,13 @@ class SegmentRunner:
                 raise result_too_large(str(size), self._max_result_bytes)
         whole = scope.prepacked
         prepacked = _cache_for(op, whole) if whole.known else whole  # without resident inputs, it keeps nothing
-        allocate = self._allocate_shared if op.returned else self._runners.kept_memory.allocate
         by_position = {str(position): tensor for position, tensor in enumerate(given)}
         results = runner.run(
-            by_position, op.outputs, op.params, Scope(scope.interrupt, allocate, prepacked, scope.checks)
+            by_position, op.outputs, op.params, Scope(scope.interrupt, scope.allocate, prepacked, scope.checks)
         )
         if prepacked is not whole:
             whole.added |= {(op.inputs[int(at)], form): made for (at, form), made in prepacked.added.items()}
             whole.room = prepacked.room
-        self._runners.ran(op.key)
         if (size := size_of(results)) > self._max_result_bytes:
             raise result_too_large(str(size), self._max_result_bytes)
         return results

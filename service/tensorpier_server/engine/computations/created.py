@@ -1,6 +1,5 @@
 """The computations that tenants have created: their ids, quotas and leases."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -104,14 +103,16 @@ class CreatedComputations:
 
     async def expire(self) -> None:
         """Free what has outlived its lease or its tenant."""
-        await collect(self._sweep(time.monotonic()))
+        await collect(self._sweep(self._store.lease_time()))
         self._owned = {owner: owned for owner, owned in self._owned.items() if owned}
 
     def _sweep(self, now: float) -> Iterator[None]:
         for owner, owned in list(self._owned.items()):
             for created in filter(None, map(owned.get, list(owned))):
                 version = created.entry.serving.get(_NUMBER)
-                if version is not None and (owner.removed or (created.expires_at < now and not version.users)):
+                if version is not None and version.users:
+                    self._renew(created)
+                if version is not None and (owner.removed or created.expires_at < now):
                     self.free(owner, created.entry.name)
                 yield None
 
@@ -122,7 +123,7 @@ class CreatedComputations:
         return created
 
     def _renew(self, created: _Created) -> None:
-        created.expires_at = time.monotonic() + self._store.lease_seconds
+        created.expires_at = self._store.lease_time() + self._store.lease_seconds
 
 
 def _require_room(owner: Tenant, all_of_them: list[_Created]) -> None:

@@ -16,6 +16,7 @@ from tensorpier_server.engine.computations.jobs import JobSequence, Made, combin
 from tensorpier_server.engine.computations.planning import OpSegment, Plan, SingleStep
 from tensorpier_server.engine.computations.steps import ModelStep, OpStep, with_rank
 from tensorpier_server.engine.computations.values import MemoryTally, Values
+from tensorpier_server.engine.holds import Holds
 from tensorpier_server.engine.submitter import JobSubmitter, PinnedModel
 from tensorpier_server.executor.pinned_inputs import PinnedInputs, Value
 from tensorpier_server.executor.resident import DeviceContext, Resident
@@ -34,6 +35,7 @@ async def evaluate(
     whole: Job,
     arguments: dict[str, Value],
     context: RequestContext,
+    holds: Holds,
 ) -> tuple[JobResult, dict[str, str] | None]:
     """The result of a checked request and, if its outputs are to be kept, their ids."""
     jobs = JobSequence(submitter, context, whole)
@@ -42,13 +44,14 @@ async def evaluate(
     )
     while True:
         try:
-            outputs, ids = await _Evaluation(submitter, jobs, tally, computation, 1).run(arguments, whole, context.keep)
+            evaluation = _Evaluation(submitter, jobs, holds, tally, computation, 1)
+            outputs, ids = await evaluation.run(arguments, whole, context.keep)
             return replace(jobs.spent, outputs=outputs), ids
         except OdlaError as error:
             if jobs.cautious or jobs.wrote or not jobs.lost_its_values(error):
                 raise
-            # The worker died with values of earlier steps. Start again with values in the server, so that each job
-            # can be rerun, and its faults attributed, as usual.
+            # An accelerator's worker died with values of earlier steps. Start again with values in the server, so that
+            # each job can be rerun, and its faults attributed, as usual.
             jobs.cautious = True
 
 
@@ -59,11 +62,18 @@ class _Evaluation:
     _values: Values
 
     def __init__(
-        self, submitter: JobSubmitter, jobs: JobSequence, tally: MemoryTally, computation: Computation, depth: int
+        self,
+        submitter: JobSubmitter,
+        jobs: JobSequence,
+        holds: Holds,
+        tally: MemoryTally,
+        computation: Computation,
+        depth: int,
     ) -> None:
         self._submitter = submitter
         self._store, self._workers = submitter.residents, submitter.workers
         self._jobs, self._context = jobs, jobs.context
+        self._holds = holds
         self._tally = tally
         self._computation = computation
         self._depth = depth
@@ -73,8 +83,9 @@ class _Evaluation:
     ) -> tuple[Tensors, dict[str, str] | None]:
         computation, before = self._computation, self._jobs.spent
         self._plan = computation.plan_for(frozenset(request.outputs), keep is not None, self._workers.any_on_torch)
+        residents = self._holds.resolve(computation.resident_ids.items())
         with (
-            PinnedInputs(self._store, self._context.caller.tenant, computation.resident_ids.items()) as constants,
+            PinnedInputs(self._store, self._context.caller.tenant, residents) as constants,
             Values(self._tally, arguments | constants.lend()) as self._values,
         ):
             if computation.graph.reshape_argument:
@@ -126,7 +137,7 @@ class _Evaluation:
             if isinstance(step, OpStep):
                 made = await self._run_user_op(step)
             else:
-                entry = self._computation.find_model(step.model)
+                entry = self._holds.computations.get(step.model) or self._computation.find_model(step.model)
                 with (use := await self._submitter.pin_model(entry, step.version, self._context)):
                     made = await self._run_model(use, step, stage)
         except OdlaError as error:
@@ -178,7 +189,7 @@ class _Evaluation:
         if self._depth == MAX_DEPTH:
             raise Cause.TOO_LARGE.error(f"computations may call one another {MAX_DEPTH} deep")
         await asyncio.sleep(0)  # it may have no step that waits
-        evaluation = _Evaluation(self._submitter, self._jobs, self._tally, inner, self._depth + 1)
+        evaluation = _Evaluation(self._submitter, self._jobs, self._holds, self._tally, inner, self._depth + 1)
         return dict((await evaluation.run(arguments, job, None))[0])
 
     def _pin(self, named: Iterable[tuple[str, str]], on_device: bool) -> PinnedInputs:
@@ -223,6 +234,7 @@ class _Evaluation:
         if keep is None:
             return arrays, None
         outputs = {name: staying[name].data() if name in staying else arrays[name] for name in named}
+        self._holds.release()  # keeping the outputs may need the room of the inputs
         return outputs, await self._keep(arrays, staying, keep)
 
     def _count_outputs(self, by_value: list[tuple[str, Array]]) -> None:

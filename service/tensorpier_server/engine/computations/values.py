@@ -42,11 +42,7 @@ class Values(dict[str, Value]):
     def __init__(self, tally: MemoryTally, given: dict[str, Value]) -> None:
         super().__init__(given)
         # A step may change the caller's resident tensors, and nothing else.
-        self.in_place = frozenset(
-            name
-            for name, value in given.items()
-            if isinstance(value, str) or (isinstance(value, Resident) and value.listed)
-        )
+        self.in_place = frozenset(name for name, value in given.items() if isinstance(value, Resident) and value.listed)
         self._tally = tally
         self._made: dict[str, int] = {}  # with their sizes
 
