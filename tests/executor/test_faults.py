@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import itertools
 import threading
+import time
 
 import numpy as np
+import psutil
 import pytest
 from onnx import TensorProto
 
@@ -33,6 +35,10 @@ if "tensorpier_server.worker.main" in sys.orig_argv:
     def run(self, outputs, inputs, options):
         if "x" in inputs and (inputs["x"] == -666).any():
             raise onnxruntime.capi.onnxruntime_pybind11_state.EPFail("device-side assert triggered")
+        if "x" in inputs and (inputs["x"] == -777).any():
+            __import__("time").sleep(600)
+        if "x" in inputs and (inputs["x"] == -888).any():
+            __import__("ctypes").PyDLL(None).sleep(600)  # holding the GIL
         return real(self, outputs, inputs, options)
     onnxruntime.InferenceSession.run = run
 """
@@ -127,6 +133,36 @@ def test_bystanders_go_on_beside_an_endless_loop_until_it_is_stopped(server, bys
             bystanders.wait_for_answers()
         assert not endless.done()
         endless.result()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("poison", [-777, -888])
+def test_a_hang_that_uses_no_cpu_is_not_taken_for_a_freeze(server, poison):
+    with costing(server, OdlaStatus.TIMEOUT, "max_run_seconds", [1]):
+        server.client("grpc", name=f"hanging {poison}").infer("double", {"x": floats(1, 1, start=poison)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("whom", "for_good"), [("worker", False), ("worker", True), ("server", False), ("both", False)]
+)
+def test_a_freeze_in_mid_run_fails_and_bills_nobody(server, threads, whom, for_good):
+    pier, worker, engine = server.client("http", name="unlucky"), server.worker(), psutil.Process(server.process.pid)
+    frozen = {"worker": [worker], "server": [engine], "both": [engine, worker]}[whom]
+    pier.infer("spin", {"steps": 1})
+    before, restarts, idle = pier.usage()[0]["device_seconds"], server.status()["worker_restarts"], worker.cpu_times()
+    running = threads.submit(pier.infer, "spin", {"steps": 100_000})
+    wait_until(lambda: worker.cpu_times().user > idle.user or running.done())
+    for process in frozen:
+        process.suspend()
+    if not for_good:
+        time.sleep(3)  # past max_run_seconds, and the grace after it
+        for process in frozen:
+            process.resume()
+    assert running.result()["count"] == 100_000
+    assert pier.usage()[0]["device_seconds"] - before < 1.5
+    assert server.status()["worker_restarts"] - restarts == for_good
+    assert "client 'unlucky'" not in server.log()
 
 
 def test_an_allocation_over_the_limit_is_refused_without_a_restart(server, bystanders, door):

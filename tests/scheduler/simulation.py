@@ -148,7 +148,8 @@ class _Worker:
         self.device = SimpleNamespace(is_accelerator=world.accelerator)
         self.advanced_at = world.now()
         self.timer = None
-        self.dead = False
+        self.dead = self.frozen = False
+        self.pid = device_index
 
     def busy(self):
         return [lane for lane in self.lanes if lane.runs]
@@ -156,15 +157,20 @@ class _Worker:
     def advance(self):
         elapsed, self.advanced_at = self.world.now() - self.advanced_at, self.world.now()
         for lane in (busy := self.busy()):
-            lane.left -= elapsed / len(busy)
+            lane.left -= elapsed / len(busy) * (not self.frozen)
             lane.spent += elapsed / len(busy)
 
     def plan(self):
         if self.timer:
             self.timer.cancel()
-        if busy := self.busy():
+        if (busy := self.busy()) and not self.frozen:
             lane = min(busy, key=lambda lane: lane.left)
             self.timer = asyncio.get_running_loop().call_later(max(lane.left, 0) * len(busy), self.finish, lane)
+
+    def freeze(self, frozen=True):
+        self.advance()
+        self.frozen = frozen
+        self.plan()
 
     def finish(self, lane):
         self.advance()
@@ -197,7 +203,9 @@ class World:
         # The fake clock cannot wait for a thread, so nothing is moved to shared memory.
         arena = SimpleNamespace(needs_copy=lambda _: False)
         meter = SimpleNamespace(**dict.fromkeys(("waited", "charged", "ran"), lambda *_: None))
-        self.scheduler = Scheduler(limits, self.now, meter, arena, devices)
+        self.scheduler = Scheduler(
+            limits, self.now, meter, arena, devices, is_frozen=lambda pid: self.workers[pid].frozen
+        )
         self.device_schedulers = self.scheduler.device_schedulers
         self.obeys_interrupts = obeys_interrupts
         self.poisons = dict(enumerate(poisons, 1))

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from tensorpier import OdlaError, OdlaStatus
 from tensorpier_server.ipc.exits import ExitReason
+from tensorpier_server.registry.ops.served import target_for
+from tensorpier_server.spec.jobs import Target
 from tests.scheduler.simulation import RESTART_SECONDS, caller, job, simulate, target
 
 POISONS = (ExitReason.CRASHED, ExitReason.OUT_OF_MEMORY)
@@ -172,5 +174,65 @@ def test_crashes_beside_a_long_run_neither_convict_it_nor_stall_the_others():
             assert await status_of(crashing) is OdlaStatus.PARTITION_RESET
         await long
         assert max(latencies) < 2 * RESTART_SECONDS + 0.6
+
+    simulate(scenario, poisons=POISONS)
+
+
+def segment(*ops):
+    return Target("segment", "a computation", needs=frozenset(f"op {name}" for name in ops))
+
+
+async def is_barred(world, who, on):
+    try:
+        await world.call(who, job(on, 0.001))
+    except OdlaError as error:
+        return "quarantined" in str(error)
+    return False
+
+
+@pytest.mark.parametrize(
+    ("crashing", "barred", "spared"),
+    [
+        ([["bad", "add"]] * 3, [["bad", "add"], ["bad", "add", "relu"]], [["add"], ["relu"], ["add", "relu"]]),
+        ([["bad", "add"], ["bad", "relu"], ["bad", "cast"]], [["bad"], ["bad", "new"]], [["add", "relu", "cast"]]),
+    ],
+)
+def test_a_computation_is_barred_by_the_ops_that_it_holds(crashing, barred, spared):
+    async def scenario(world):
+        who = caller("offender")
+        for ops in crashing:
+            await status_of(world.call(who, job(segment(*ops), 0.01, poison=CRASH)))
+        for ops in barred + spared:
+            assert await is_barred(world, who, segment(*ops)) == (ops in barred)
+            if len(ops) == 1:
+                assert await is_barred(world, who, target_for(*ops)) == (ops in barred)
+
+    simulate(scenario, poisons=POISONS)
+
+
+def test_a_barred_op_does_not_run_inside_a_computation():
+    async def scenario(world):
+        who = caller("offender")
+        for _ in range(3):
+            await status_of(world.call(who, job(target_for("bad"), 0.01, poison=CRASH)))
+        assert [await is_barred(world, who, segment("add", op)) for op in ("bad", "relu")] == [True, False]
+
+    simulate(scenario, poisons=POISONS)
+
+
+def test_an_upload_and_the_operators_model_of_its_name_are_barred_and_lifted_apart():
+    async def scenario(world):
+        async def barred():
+            return [await is_barred(world, who, on) for who, on in ((a, upload), (a, shared), (b, upload), (c, shared))]
+
+        a, b, c, shared, upload = caller("a"), caller("b"), caller("c"), target(), target()
+        upload.uploaded = True
+        for who, on in [(a, upload), (b, upload), (c, shared)] * 3:
+            await status_of(world.call(who, job(on, 0.01, poison=CRASH)))
+        assert await barred() == [True, False, True, True]
+        world.scheduler.quarantine.lift(shared.label)
+        assert await barred() == [True, False, True, False]
+        world.scheduler.quarantine.lift(shared.label, a.tenant)
+        assert await barred() == [False, False, True, False]
 
     simulate(scenario, poisons=POISONS)

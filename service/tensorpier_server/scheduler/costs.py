@@ -136,6 +136,10 @@ class CostModel:
     def has_run(self, size: int) -> bool:
         return (size + _OVERHEAD_BYTES).bit_length() in self._levels
 
+    def has_run_at_least(self, size: int) -> bool:
+        """Whether a prediction for this size rests on more than smaller batches."""
+        return max(self._levels, default=0) >= (size + _OVERHEAD_BYTES).bit_length()
+
     def gains_from_doubling(self, size: int) -> bool:
         """Whether larger batches have been much cheaper by the byte."""
         magnitude = (size + _OVERHEAD_BYTES).bit_length()

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -20,7 +21,7 @@ from tensorpier_server.scheduler import batching, faults, results, waits
 from tensorpier_server.scheduler.fair_queue import FairQueue
 from tensorpier_server.scheduler.policy import LONG_SECONDS, BatchPolicy
 from tensorpier_server.scheduler.requests import Batch, Entry, Limits, Meter, Request, overdue
-from tensorpier_server.spec.jobs import Target
+from tensorpier_server.spec.jobs import Target, Timing
 
 # An accelerator gets its next batch this long before the running one should end, and this part of that one's time
 # more. That covers a timer's millisecond, the trip to the worker and the copy to the device. Any sooner, and fewer
@@ -34,6 +35,12 @@ _WARM_UP_ALLOWANCE_SECONDS = 5.0
 _WARM_UP_SHARE = 0.02
 _WATCH_SECONDS = 0.01
 _INTERRUPT_GRACE_SECONDS = 1.0
+# If the watchdog is this late, the server was frozen, and perhaps the worker with it.
+_LONGEST_GAP_SECONDS = 0.1
+# A worker that stays frozen for this long, with work to do, is replaced.
+_FROZEN_SECONDS = 5.0
+# Runs of one tenant that hold both lanes, and will not stop, cost the worker once another has waited this long.
+_HELD_UP_SECONDS = 0.25
 # How long a suspect whose caller has left is given to crash again.
 _ABANDONED_RERUN_SECONDS = 2.0
 # A batch may share the device, so it has overrun only when it is far past its prediction.
@@ -52,6 +59,7 @@ class SchedulerContext(Protocol):
     quarantine: faults.Quarantine
     meter: Meter
     clock: Callable[[], float]
+    is_frozen: Callable[[int], bool]  # of a process
 
     def count_offence(self, culprit: Request, proven: bool) -> None: ...
 
@@ -78,7 +86,7 @@ class DeviceScheduler:
         self.device_seconds = 0.0
         self.is_accelerator = False
         self.waits = waits.Waits(queue, dispatch, context.clock)
-        self._policy = BatchPolicy(queue, device_index, one_of_several)
+        self._policy = BatchPolicy(queue, device_index, one_of_several, context.clock)
         self._queue = queue
         self._context = context
         self._clock = context.clock
@@ -88,7 +96,9 @@ class DeviceScheduler:
         self._in_flight: list[deque[Batch]] = [deque() for _ in LANES]
         self._shapes_seen: set[Hashable] = set()  # by this worker
         self._warm_up_paid_until: dict[str, float] = {}  # by tenant: when its allowance will be whole again
-        self._watching = False
+        self._watched_at = math.inf  # while the watchdog runs: when it last did
+        self._frozen_for = 0.0  # the worker, until now
+        self._lane_blocker: Batch | None = None  # for which the worker is being killed
         self._culprits: list[Entry] = []  # to be charged once it is known how long the restart took
         self._lost_at = 0.0
 
@@ -131,8 +141,12 @@ class DeviceScheduler:
     def worker_lost(self, death: WorkerExit) -> bool:
         """Requeue what was in flight, all but a culprit. Returns whether there was one."""
         self._worker, self._lost_at = None, self._clock()
+        self._skip_own_freeze(self._lost_at)
         running, batches = self._running(), list(itertools.chain(*self._in_flight))
-        self._in_flight = [deque() for _ in LANES]
+        self._in_flight, self._policy.overrun, self._frozen_for = [deque() for _ in LANES], None, 0.0
+        if (blocker := self._lane_blocker) in running:
+            self._charge_for_blocking(blocker, running)
+        self._lane_blocker = None
         culprits = faults.attribute(running, death, self._lost_at, self._context.limits.max_run_seconds)
         lone_crash = len(running) == 1 and death.reason is ExitReason.CRASHED and not death.during_load
         for was_running, entry in [(batch in running, entry) for batch in batches for entry in batch.entries]:
@@ -247,8 +261,8 @@ class DeviceScheduler:
         for entry in entries:
             entry.item.started_at = now
         self._in_flight[lane].append(Batch(entries, size, predicted, now, shape, predicted >= LONG_SECONDS))
-        if not self._watching:
-            self._watching = True
+        if self._watched_at == math.inf:
+            self._watched_at = now
             self._loop.call_later(_WATCH_SECONDS, self._watch)
 
     # Ending them
@@ -263,7 +277,13 @@ class DeviceScheduler:
             results.deliver_partial(in_flight[0], result.outputs)
             self.interrupt_if_unwanted()
             return
-        batch, now = in_flight.popleft(), self._clock()
+        if (now := self._clock()) - self._watched_at > _LONGEST_GAP_SECONDS:
+            self._skip_own_freeze(now)
+        batch = in_flight.popleft()
+        if batch.frozen_seconds:
+            _leave_out_freeze(batch, result, now)
+        if lane == SHORT:
+            self._policy.overrun = None
         if in_flight:
             in_flight[0].started = now
             self.interrupt_if_unwanted()
@@ -312,7 +332,7 @@ class DeviceScheduler:
                     entry.item.unread += tuple(result.unread)
 
         def account() -> None:
-            if succeeded:
+            if succeeded and not batch.frozen_seconds:
                 self._learn(batch, seconds, warm_up)
             self._context.meter.ran(first.caller, first.job.target, rows)
             for entry, share in zip(entries, shares, strict=True):
@@ -362,7 +382,12 @@ class DeviceScheduler:
     def interrupt_if_unwanted(self) -> None:
         for lane, in_flight in enumerate(self._in_flight):
             if in_flight and self._worker and not any(entry.item.must_run for entry in in_flight[0].entries):
-                self._worker.lanes[lane].interrupt()
+                self._interrupt(self._worker, lane)
+
+    def _interrupt(self, worker: WorkerProcess, lane: int) -> None:
+        batch = self._in_flight[lane][0]
+        batch.unwanted_at = min(batch.unwanted_at, self._clock())
+        worker.lanes[lane].interrupt()
 
     def _running(self) -> list[Batch]:
         """The batches that may have begun: all those in flight on an accelerator, and each lane's oldest on a CPU."""
@@ -383,9 +408,18 @@ class DeviceScheduler:
         """The watchdog. It also offers the short lane again, as a batch may have turned out to be long."""
         worker, now = self._worker, self._clock()
         if worker is None or not any(self._in_flight):
-            self._watching = False
+            self._watched_at, self._frozen_for = math.inf, 0.0
             return
         self._loop.call_later(_WATCH_SECONDS, self._watch)
+        self._skip_own_freeze(now)
+        since, self._watched_at = self._watched_at, now
+        if any(batch.started < since for batch in self._running()) and self._context.is_frozen(worker.pid):
+            self._skip(since, now)
+            self._frozen_for += now - since
+            if self._frozen_for > _FROZEN_SECONDS:
+                worker.kill(ExitReason.KILLED, f"it was frozen for {_FROZEN_SECONDS:g} s")
+            return
+        self._frozen_for = 0.0
         for lane, in_flight in enumerate(self._in_flight):
             if not in_flight:
                 continue
@@ -393,10 +427,45 @@ class DeviceScheduler:
             batch.long = batch.long or now - batch.started >= LONG_SECONDS
             if batch.overdue_at is None:
                 if self._must_stop(batch, now, is_in_the_way=lane == SHORT or len(in_flight) > 1):
-                    worker.lanes[lane].interrupt()
+                    self._interrupt(worker, lane)
             elif now - batch.overdue_at > _INTERRUPT_GRACE_SECONDS:
                 worker.kill(ExitReason.HUNG, "a run would not stop")
+        if short := self._in_flight[SHORT]:
+            self._policy.overrun = short[0] if short[0].overran else None
+            if self._blocks_others(short[0], now):
+                self._lane_blocker = short[0]
+                worker.kill(ExitReason.HUNG, "one tenant's runs held both lanes, and would not stop")
         self._dispatch()
+
+    def _skip_own_freeze(self, now: float) -> None:
+        if now - self._watched_at > _LONGEST_GAP_SECONDS:
+            self._skip(self._watched_at + _WATCH_SECONDS, now)
+            self._watched_at = now - _WATCH_SECONDS
+
+    def _skip(self, since: float, now: float) -> None:
+        for batch in itertools.chain(*self._in_flight):
+            batch.skip(now - max(since, batch.started))
+
+    def _blocks_others(self, short: Batch, now: float) -> bool:
+        """Whether the short lane's run will not stop, and its tenant's other run is not about to end either."""
+        if now - short.unwanted_at <= _INTERRUPT_GRACE_SECONDS or not self._in_flight[MAIN]:
+            return False
+        main = self._in_flight[MAIN][0]
+        elapsed, (first, second) = now - main.started, (batch.entries[0].item for batch in (main, short))
+        if elapsed <= _INTERRUPT_GRACE_SECONDS or abs(main.predicted - elapsed) < _INTERRUPT_GRACE_SECONDS / 2:
+            return False
+        holders, since = {first.principal, second.principal}, now - _HELD_UP_SECONDS
+        return first.caller.tenant is second.caller.tenant and self._policy.is_held_up_by(holders, since)
+
+    def _charge_for_blocking(self, blocker: Batch, running: list[Batch]) -> None:
+        """Both lanes' runs are done again if they are still wanted, but neither is taken for a short one any more."""
+        for batch in running:
+            elapsed = self._lost_at - batch.started
+            for request in (entry.item for entry in batch.entries):
+                request.costs.distrust(request.part.size, max(2 * elapsed, batch.predicted), request.principal)
+                request.lost_seconds += elapsed / len(running) / len(batch.entries)
+        if len(blocker.entries) == 1 and blocker.overdue_at is None:
+            self._context.count_offence(blocker.entries[0].item, proven=False)
 
     def _must_stop(self, batch: Batch, now: float, is_in_the_way: bool) -> bool:
         elapsed, first, limit = now - batch.started, batch.entries[0].item, self._context.limits.max_run_seconds
@@ -408,7 +477,7 @@ class DeviceScheduler:
             return True
         allowed = min(_OVERRUN_FACTOR * batch.predicted + _OVERRUN_SLACK_SECONDS, _USUAL_OVERRUN_LIMIT_SECONDS)
         if is_in_the_way and not batch.overran and elapsed > max(allowed, _LEAST_OVERRUN_FACTOR * batch.predicted):
-            batch.overran = True
+            batch.overran, batch.unwanted_at = True, min(batch.unwanted_at, now)
             for request in (entry.item for entry in batch.entries):
                 request.costs.distrust(request.part.size, elapsed, request.principal)
             return not first.runs_once
@@ -416,6 +485,13 @@ class DeviceScheduler:
             first.clear_suspicion()
             return True
         return False
+
+
+def _leave_out_freeze(batch: Batch, result: BatchResult, now: float) -> None:
+    """A run that was far shorter than the freeze cannot have included it: it came before or after, or went on."""
+    if result.device_seconds > max(batch.frozen_seconds / 2, elapsed := now - batch.started):
+        part = elapsed / result.device_seconds
+        result.device_seconds, result.timing = elapsed, Timing(*(seconds * part for seconds in result.timing))
 
 
 def _call_for(entries: list[Entry]) -> tuple[BatchCall, int, Hashable]:

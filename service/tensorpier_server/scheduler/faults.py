@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.common.tracing import fault
@@ -21,7 +22,7 @@ _UNUSUAL_FACTOR = 4
 # However unlucky it is, a request cannot be rerun for ever.
 _MOST_DEATHS = 25
 # Quarantine follows this many proven deaths of a worker, or this many offences of any kind. The lesser kinds are a hang
-# that obeys its interrupt, and a crash under a request that cannot be rerun to prove it.
+# that obeys its interrupt, a run that blocks the second lane, and a crash under a request that cannot be rerun.
 _PROVEN_OFFENCES = 3
 _OFFENCES = 5
 
@@ -51,7 +52,7 @@ def fail_unless_it_may_rerun(request: Request, death: WorkerExit) -> bool:
     if request.has_responded:
         why = "it has already sent some of its responses"
     elif request.bindings is not None and not request.bindings.may_rerun:
-        why = "it changes resident tensors, or needs some that were lost with the worker"
+        why = "it needs resident tensors that were lost with the worker"
     else:
         return False
     request.clear_suspicion()
@@ -90,9 +91,24 @@ def _error(request: Request, death: WorkerExit, max_run_seconds: float) -> OdlaE
     )
 
 
+class _Subject(NamedTuple):
+    """A model or an op, whatever its version, and whether it is called directly or as a step."""
+
+    label: str
+    uploaded: bool = False  # by the caller's tenant, since no other can call it
+
+
+def _subjects(target: Target) -> frozenset[_Subject]:
+    """A segment of a computation stands for its ops, whose keys are their labels."""
+    return frozenset(map(_Subject, target.needs) if target.needs else [_Subject(target.label, target.uploaded)])
+
+
 @dataclass
 class _Record:
+    """One principal's offences with one subject."""
+
     caller: Caller
+    together: frozenset[_Subject]  # those that were in every one of these runs, any of which may be the cause
     offences: int = 0
     proven: int = 0
     until: float = 0.0  # when it is forgotten
@@ -101,46 +117,61 @@ class _Record:
     def is_enough(self) -> bool:
         return self.proven >= _PROVEN_OFFENCES or self.offences >= _OFFENCES
 
+    @property
+    def label(self) -> str:
+        return " with ".join(sorted(subject.label for subject in self.together))
+
 
 class Quarantine:
-    """Bars a principal from a target with which it keeps crashing or hanging the worker.
+    """Bars a principal from a model or op with which it keeps crashing or hanging the worker.
 
-    Targets go by their label, so that a model's record outlasts its eviction, its versions and a new upload.
+    A model's record outlasts its eviction, its versions and a new upload. Where ops ran as one job, only jobs that hold
+    all those that were there each time are barred. So a new computation is no way out, and an innocent one is spared.
     """
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._records: dict[tuple[Hashable, str], _Record] = {}
+        self._records: dict[tuple[Hashable, _Subject], _Record] = {}
 
     def __bool__(self) -> bool:
         return bool(self._records)
 
     def record(self, culprit: Request, seconds: float, proven: bool) -> None:
-        now, caller, label = self._clock(), culprit.caller, culprit.job.target.label
+        now, caller, target = self._clock(), culprit.caller, culprit.job.target
         self._records = {key: record for key, record in self._records.items() if record.until > now}
-        record = self._records.setdefault((caller.principal, label), _Record(caller))
-        record.offences += 1
-        record.proven += proven
-        record.until = now + seconds
-        outcome = f"it is quarantined for {seconds:g} s" if record.is_enough else "it is noted"
-        noted = fault("quarantine" if record.is_enough else "offence", caller.tenant, culprit.context.id)
-        log.warning("%s crashed or hung the worker with %s; %s", caller.label, label, outcome, extra=noted)
+        for subject in (subjects := _subjects(target)):
+            record = self._records.setdefault((caller.principal, subject), _Record(caller, subjects))
+            record.together &= subjects
+            record.offences += 1
+            record.proven += proven
+            record.until = now + seconds
+        is_barred = self.refusal(caller, target) is not None
+        outcome = f"it is quarantined for {seconds:g} s" if is_barred else "it is noted"
+        noted = fault("quarantine" if is_barred else "offence", caller.tenant, culprit.context.id)
+        log.warning("%s crashed or hung the worker with %s; %s", caller.label, target.label, outcome, extra=noted)
 
     def refusal(self, caller: Caller, target: Target) -> OdlaError | None:
-        record = self._records.get((caller.principal, target.label))
-        if record is None or not self._in_force(record):
-            return None
-        return Cause.OUT_OF_SERVICE.error(
-            f"{target.label} is quarantined for {caller.label}, whose requests keep crashing or hanging; "
-            f"that ends in {math.ceil(record.until - self._clock())} s (quarantine_seconds)"
-        )
+        for subject in (subjects := _subjects(target)):
+            record = self._records.get((caller.principal, subject))
+            if record is not None and record.together <= subjects and self._in_force(record):
+                return Cause.OUT_OF_SERVICE.error(
+                    f"{record.label} is quarantined for {caller.label}, whose requests keep crashing or hanging; "
+                    f"that ends in {math.ceil(record.until - self._clock())} s (quarantine_seconds)"
+                )
+        return None
 
     def barred(self, tenant: Tenant) -> list[str]:
-        records = self._records.items()
-        return sorted({key[1] for key, record in records if record.caller.tenant is tenant and self._in_force(record)})
+        own = [record for record in self._records.values() if record.caller.tenant is tenant and self._in_force(record)]
+        return sorted({record.together: record.label for record in own}.values())
 
-    def lift(self, label: str) -> None:
-        self._records = {key: record for key, record in self._records.items() if key[1] != label}
+    def lift(self, label: str, uploader: Tenant | None = None) -> None:
+        """For everyone from the operator's model of this label, or else for the `uploader` from its own."""
+        subject = _Subject(label, uploader is not None)
+        self._records = {
+            key: record
+            for key, record in self._records.items()
+            if key[1] != subject or uploader not in (None, record.caller.tenant)
+        }
 
     def _in_force(self, record: _Record) -> bool:
         return record.is_enough and self._clock() < record.until

@@ -173,6 +173,13 @@ class Flow(Generic[Holder]):
         usual = max(_USUAL_GAPS_WAITED * self._gap * self._run_seconds, _LEAST_WAIT_SECONDS)
         return self._left_at + min(usual, _LONGEST_GAP * self._run_seconds)
 
+    def has_rivals(self, clock: float) -> bool:
+        """Whether another flow of its group wants the device, or lately did."""
+        rivals = self.rivals
+        if rivals.last_sender is not self and clock < rivals.last_sent_at + _RIVALRY_SECONDS:
+            return True
+        return rivals.contended(clock)
+
     def well_behind(self, rival: "Flow[Holder]") -> bool:
         return self.virtual_time + _WELL_BEHIND_SECONDS / self.weight < rival.virtual_time
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from bisect import bisect_left
-from collections.abc import Collection, Hashable, Iterator, Set
+from collections.abc import Callable, Collection, Hashable, Iterator, Set
 
 from tensorpier_server.scheduler import batching
 from tensorpier_server.scheduler.batching import BATCH_SECONDS
@@ -23,6 +23,8 @@ _LONGEST_SHORT_SECONDS = 0.25
 _LIGHTER_BY_RUNS = 2.5
 # Beside a batch that has lasted this long, and may be endless, the short lane takes requests of up to this long.
 _STUCK_SECONDS = 1.0
+# A run that goes on for this long after it was told to stop cannot be interrupted.
+_STOP_SECONDS = 0.1
 # The search for a short job is bounded, and no one tenant can use it up.
 _HEADS_SEARCHED = 64
 _CLIENTS_SEARCHED = 16
@@ -43,10 +45,14 @@ _STARVED_SHARE = 0.1
 class BatchPolicy:
     """Takes one device's batches from the fair queue. It passes over requests for other devices or `absent` runners."""
 
-    def __init__(self, queue: FairQueue[Request], device_index: int, one_of_several: bool) -> None:
+    def __init__(
+        self, queue: FairQueue[Request], device_index: int, one_of_several: bool, clock: Callable[[], float]
+    ) -> None:
         self.absent: Set[str] = frozenset()
         self.suspects: list[Entry] = []
+        self.overrun: Batch | None = None  # in the short lane, where it may stay
         self._queue = queue
+        self._clock = clock
         self._device_index = device_index
         self._starvation_guard = _StarvationGuard() if one_of_several else None
 
@@ -128,10 +134,34 @@ class BatchPolicy:
             own, rival = entry.rivals_with(leader)
             if not own.within(rival.virtual_time, -max(_LIGHTER_BY_RUNS * leader.charged, running.predicted / 2)):
                 return False
-        return not entry.item.main_lane_only and self._may_run(entry)
+        return not entry.item.main_lane_only and self._may_run(entry) and self._is_safe_beside(entry, running, now)
+
+    def is_held_up_by(self, holders: Collection[Hashable], since: float) -> bool:
+        """Whether a request of some other principal than these, which could run here, has waited since then."""
+        heads = itertools.islice(self._queue.heads(_CLIENTS_SEARCHED, 1), _HEADS_SEARCHED)
+        return any(
+            entry.item.principal not in holders and entry.item.context.arrived <= since and self._may_run(entry)
+            for (entry,) in heads
+        )
+
+    def _is_safe_beside(self, entry: Entry, running: Batch, now: float) -> bool:
+        """Whether it may have the other lane. If neither run can be interrupted, nobody is served until one ends."""
+        request, leader = entry.item, running.entries[0].item
+        job, is_same_target = request.job, request.job.target is leader.job.target
+        # The cost of a smaller input says little about a larger one's.
+        is_known = request.costs.has_run_at_least(job.size // job.rows if request.may_chunk else job.size)
+        is_as_large = is_same_target and not request.may_chunk and 2 * job.size > running.size
+        if request.principal != leader.principal:
+            return is_known or not (is_as_large and job.size >= _PROBED_BYTES)
+        has_rivals = entry.tenant.has_rivals(now) or (not request.caller.tenant.keyed and entry.client.has_rivals(now))
+        if now - running.unwanted_at > _STOP_SECONDS and (has_rivals or is_as_large):
+            return False
+        return is_known or not (has_rivals or job.size >= _PROBED_BYTES)
 
     def _may_run(self, entry: Entry) -> bool:
         if entry.device_index not in (None, self._device_index):
+            return False
+        if self.overrun is not None and not self._is_safe_beside(entry, self.overrun, self._clock()):
             return False
         target, absent = entry.item.job.target, self.absent
         return not absent or (target.key not in absent and absent.isdisjoint(target.needs))

@@ -113,6 +113,16 @@ class Batch(Struct, eq=False):
     shared_seconds: float = 0.0  # device time that the other lane was charged meanwhile
     overdue_at: float | None = None  # when it was told to stop for passing max_run_seconds
     overran: bool = False  # it is far past its prediction, so it makes way and runs again if it can
+    unwanted_at: float = math.inf  # when it should have stopped, for any reason
+    frozen_seconds: float = 0.0  # in which the server or the worker stood still; its other times leave these out
+
+    def skip(self, seconds: float) -> None:
+        """Take a freeze that has just ended out of its times."""
+        self.frozen_seconds += seconds
+        self.started += seconds
+        self.unwanted_at += seconds
+        if self.overdue_at is not None:
+            self.overdue_at += seconds
 
 
 class Meter(Protocol):

@@ -9,7 +9,7 @@ from tensorpier.protocol.errors import Cause
 from tensorpier_server.executor.staging import in_shared_memory, read_strings
 from tensorpier_server.executor.tensor_bindings import TensorBindings
 from tensorpier_server.ipc.arena import SHARED_BYTES, Arena
-from tensorpier_server.scheduler import batching
+from tensorpier_server.scheduler import batching, freezes
 from tensorpier_server.scheduler.batching import Chunks
 from tensorpier_server.scheduler.costs import CostModel
 from tensorpier_server.scheduler.deadlines import Deadlines
@@ -117,12 +117,14 @@ class Scheduler:
         arena: Arena,
         devices: int = 1,
         own_host: bool = False,
+        is_frozen: Callable[[int], bool] = freezes.is_frozen,
     ) -> None:
         """With `own_host`, targets that run on the host have a worker and a queue apart from the devices'."""
         self.limits = limits
         self.quarantine = Quarantine(clock)
         self.meter = meter
         self.clock = clock
+        self.is_frozen = is_frozen
         self.devices = DevicePool(devices, self)
         self.host = DevicePool(1, self) if own_host else self.devices
         self.device_schedulers = self.devices.members + self.host.members * own_host
