@@ -25,6 +25,7 @@ def test_a_run_through_a_freeze_is_not_failed_billed_or_learned_from(accelerator
         running = world.start(who, sent)
         await asyncio.sleep(0.1)
         worker.freeze()
+        assert world.scheduler.has_frozen_worker()
         world.pass_time(seconds) if server_too else await asyncio.sleep(seconds)
         worker.freeze(False)
         await running

@@ -25,6 +25,16 @@ def test_each_tenants_uploads_get_a_bounded_number_of_names():
     assert len(monitor.batches) == 2 * (MAX_UPLOAD_NAMES + 1) + 1
 
 
+def test_a_model_an_upload_and_an_op_of_one_name_are_counted_apart():
+    monitor, caller = Monitor(own_host=False), Caller(Tenant("a", TenantPolicy(1, 1)), "")
+    for seconds, kind in enumerate([{"is_model": True}, {"is_model": True, "uploaded": True}, {}], 1):
+        monitor.charged(caller, target := Target("", "", name="topk", **kind), seconds)
+        monitor.ran(caller, target, 1)
+    monitor.flush()
+    assert {each.kind: each.device_seconds for each in monitor.all_series(None)} == {"model": 1, "upload": 2, "op": 3}
+    assert len(monitor.batches) == 3
+
+
 @given(st.text(st.characters() | st.sampled_from('\\n"\n{},=')), st.lists(st.floats(0, 100), min_size=1, max_size=5))
 def test_prometheus_reads_back_any_label_and_value(name, values):
     seconds = Histogram(SECONDS)

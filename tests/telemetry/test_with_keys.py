@@ -202,3 +202,15 @@ def test_an_upload_does_not_feed_the_batch_sizes_of_the_model_that_it_shadows(wa
     assert list(before) == [None]
     assert rows(MARKUP) == before
     assert rows("search") == rows("operator") == before | {"search": 7}
+    uses = Metrics(watched).matching("requests_total", tenant="search", target=MARKUP_MODEL, status="ODLA_SUCCESS")
+    assert {sample.labels.get("kind"): sample.value for sample in uses}["upload"] == 1
+    targets = {each["name"]: each["requests"] for each in watched.http("GET", "/v1/overview").json()["targets"]}
+    assert targets[f"{MARKUP_MODEL} (upload of search)"] == 1
+    assert MARKUP_MODEL in targets
+
+
+def test_a_caller_without_a_key_is_not_shown_anothers_fault(watched):
+    with reloaded(watched, "max_run_seconds = 60", "allow_anonymous = true\nmax_run_seconds = 0.1"):
+        watched.http("POST", "/v2/models/spin/infer", onnx_models.ENDLESS_SPIN, {"tensorpier-client": "eve"}, key=None)
+        seen = [str(watched.http("GET", "/v1/overview", key=key).json()["faults"]) for key in (watched.key, None)]
+    assert ["'eve'" in each for each in seen] == [True, False]

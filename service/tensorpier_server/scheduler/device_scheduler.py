@@ -108,6 +108,9 @@ class DeviceScheduler:
             if all_of_them or entry.device_index == self.device_index:
                 entry.item.fail(cause.error(message))
 
+    def worker_is_frozen(self) -> bool:
+        return self._worker is not None and self._context.is_frozen(self._worker.pid)
+
     def has_in_flight(self, target: Target) -> bool:
         return any(batch.entries[0].item.job.target is target for batch in itertools.chain(*self._in_flight))
 
@@ -413,7 +416,7 @@ class DeviceScheduler:
         self._loop.call_later(_WATCH_SECONDS, self._watch)
         self._skip_own_freeze(now)
         since, self._watched_at = self._watched_at, now
-        if any(batch.started < since for batch in self._running()) and self._context.is_frozen(worker.pid):
+        if any(batch.started < since for batch in self._running()) and self.worker_is_frozen():
             self._skip(since, now)
             self._frozen_for += now - since
             if self._frozen_for > _FROZEN_SECONDS:

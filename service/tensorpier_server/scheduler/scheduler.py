@@ -207,6 +207,9 @@ class Scheduler:
         for pool in {self.devices, self.host}:
             pool.set_paused(target, False)
 
+    def has_frozen_worker(self) -> bool:
+        return any(device.worker_is_frozen() for device in self.device_schedulers)
+
     def fail_all(self, cause: Cause, message: str) -> None:
         for request in self._unanswered:
             request.fail(cause.error(message))

@@ -40,11 +40,14 @@ class Faults(logging.Handler):
             self._latest[kind].append(_Kept(fault, fields.get("tenant")))
 
     def latest(self, only: Tenant | None) -> list[Fault]:
-        """The newest first: all of them, or those that this tenant may know of."""
+        """The newest first: all of them, or those that this tenant may know of.
+
+        Callers without a key are strangers to one another, and a fault names its caller.
+        """
         faults = [
             fault
             for kind, kept in self._latest.items()
             for fault, tenant in kept
-            if only is None or kind in _PUBLIC or tenant == only.name
+            if only is None or kind in _PUBLIC or (only.keyed and tenant == only.name)
         ]
         return sorted(faults, key=lambda fault: -fault["time"])

@@ -10,7 +10,7 @@ from prometheus_client import ProcessCollector, generate_latest
 
 from tensorpier.protocol import __version__
 from tensorpier_server.telemetry.monitor import NO_TARGET, OTHER_UPLOADS, UNKNOWN
-from tensorpier_server.telemetry.series import ROWS, SECONDS, Histogram, Series
+from tensorpier_server.telemetry.series import ROWS, SECONDS, Histogram, Kind, Series
 from tensorpier_server.telemetry.state import ServerState
 from tensorpier_server.telemetry.text_format import Labels, counter, gauge, histogram
 from tensorpier_server.tenants.pacing import collect
@@ -24,7 +24,8 @@ MAX_SIZED_UPLOADS = 128  # in the histogram of batch sizes
 OTHER_TARGETS = "(other targets)"
 OTHER_TENANTS = "(other tenants)"
 
-_BY_USE = ("target", "tenant")
+# Only a target whose name another had first is given its kind.
+_BY_USE = ("target", "tenant", "kind")
 _BY_DEVICE = ("device",)
 # Each is listed from the start, as Prometheus sees no increase in a series that begins at 1.
 _FAULTS = (
@@ -44,29 +45,36 @@ async def exposition(state: ServerState, viewer: Tenant, ready: bool) -> bytes:
     return b"".join(pieces)
 
 
-def _labelled(used: list[Series], bounded: bool) -> Iterator[tuple[Series, Labels, Labels]]:
-    """Each series, with its labels in the counters and in the histograms.
+def _labelled(used: list[Series], bounded: bool) -> Iterator[tuple[Series, Labels, Labels, bool]]:
+    """Each series, with its labels in the counters and in the histograms, and whether the latter are its alone.
 
     The labels depend only on what came into use before it. So they never change, and no counter falls.
     """
-    pairs, pooled = 0, set[str]()
+    pairs, pooled, taken = 0, dict[str, Kind](), set[Labels]()
     for series in used:
-        counted = timed = series.name, series.tenant
+        counted = timed = own = _unique((series.name, series.tenant), series.kind, taken)
         if bounded and series.name not in (NO_TARGET, UNKNOWN):  # which have no histograms
             pairs += 1
             if pairs > MAX_COUNTED_PAIRS:
                 counted = OTHER_TARGETS, series.tenant
             if pairs > MAX_TIMED_PAIRS:
-                if len(pooled) < MAX_POOLED_TARGETS:
-                    pooled.add(series.name)
-                timed = series.name if series.name in pooled else OTHER_TARGETS, OTHER_TENANTS
-        yield series, counted, timed
+                if len(pooled) < MAX_POOLED_TARGETS and series.kind is not Kind.UPLOAD:
+                    pooled.setdefault(series.name, series.kind)
+                timed = series.name if pooled.get(series.name) is series.kind else OTHER_TARGETS, OTHER_TENANTS
+        yield series, counted, timed, timed is own
+
+
+def _unique(labels: Labels, kind: Kind, taken: set[Labels]) -> Labels:
+    if labels in taken:
+        return *labels, *[""] * (2 - len(labels)), kind
+    taken.add(labels)
+    return labels
 
 
 def _of_requests(state: ServerState, only: Tenant | None) -> Iterator[bytes | None]:
     requests, cancelled, charges = (defaultdict[Labels, float](float) for _ in range(3))
     latencies, waits = (defaultdict[Labels, Histogram](lambda: Histogram(SECONDS)) for _ in range(2))
-    for series, counted, timed in _labelled(state.monitor.all_series(only), bounded=only is None):
+    for series, counted, timed, is_own in _labelled(state.monitor.all_series(only), bounded=only is None):
         for status, count in series.requests.items():
             requests[status.wire_name, *counted] += count
         if series.cancelled:
@@ -74,7 +82,7 @@ def _of_requests(state: ServerState, only: Tenant | None) -> Iterator[bytes | No
         if series.device_seconds:
             charges[counted] += series.device_seconds
         for histograms, own in ((latencies, series.latency), (waits, series.queue)):
-            if own and timed == (series.name, series.tenant):
+            if own and is_own:
                 histograms[timed] = own
             elif own:
                 histograms[timed].merge(own)
@@ -88,11 +96,14 @@ def _of_requests(state: ServerState, only: Tenant | None) -> Iterator[bytes | No
 
 def _of_batches(state: ServerState, only: Tenant | None) -> Iterator[bytes | None]:
     batches, uploads = defaultdict[Labels, Histogram](lambda: Histogram(ROWS)), 0
-    for (target, uploader), sizes in state.monitor.batches.copy().items():
+    taken: set[Labels] = set()
+    for (target, kind, uploader), sizes in state.monitor.batches.copy().items():
         if not uploader:
             # A batch's size tells of other tenants no more than a model's statistics do, which its callers may read.
-            if only is None or (target in state.models.repository.entries and only.may_call(target)):
-                batches[(target,)] = sizes
+            if only is None or (
+                kind is Kind.MODEL and target in state.models.repository.entries and only.may_call(target)
+            ):
+                batches[_unique((target,), kind, taken)] = sizes
         elif only is None or uploader == only.name:
             uploads += 1
             batches[(target, uploader) if uploads <= MAX_SIZED_UPLOADS else (OTHER_UPLOADS, OTHER_TENANTS)].merge(sizes)

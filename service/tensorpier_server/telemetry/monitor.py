@@ -8,7 +8,7 @@ from tensorpier_server.scheduler.requests import Meter
 from tensorpier_server.spec.jobs import Target
 from tensorpier_server.telemetry.activity import Activities
 from tensorpier_server.telemetry.faults import Faults
-from tensorpier_server.telemetry.series import ROWS, Histogram, Series
+from tensorpier_server.telemetry.series import ROWS, Histogram, Kind, Series
 from tensorpier_server.tenants.tenant import Caller, Tenant
 
 # Label values for what has no name of the operator's choosing.
@@ -27,12 +27,12 @@ class Monitor(Meter):
     def __init__(self, own_host: bool) -> None:
         """With `own_host`, host ops have a worker apart, and take no share of a device."""
         self.started_at = time.perf_counter()
-        # Batch sizes, by target and the tenant that uploaded it, which is "" for the operator's.
-        self.batches: defaultdict[tuple[str, str], Histogram] = defaultdict(lambda: Histogram(ROWS))
+        # Batch sizes, by the target's name and kind, and the tenant that uploaded it, or "".
+        self.batches: defaultdict[tuple[str, Kind, str], Histogram] = defaultdict(lambda: Histogram(ROWS))
         self.activities = Activities()
         self.faults = Faults()
         self._own_host = own_host
-        self._by_tenant: defaultdict[str, dict[str, Series]] = defaultdict(dict)
+        self._by_tenant: defaultdict[str, dict[tuple[str, Kind], Series]] = defaultdict(dict)
         self._in_order: list[Series] = []
         self._upload_names: Counter[str] = Counter()  # by tenant
         # The scheduler's reports since the last flush.
@@ -45,20 +45,20 @@ class Monitor(Meter):
         """Everyone's, or one tenant's, in order of first use. None is ever removed."""
         return list(self._in_order if only is None else self._by_tenant[only.name].values())
 
-    def series(self, tenant: str, target: str) -> Series:
+    def series(self, tenant: str, target: str, kind: Kind = Kind.OTHER) -> Series:
         own = self._by_tenant[tenant]
-        if (series := own.get(target)) is None:
-            series = own[target] = Series(tenant, target)
+        if (series := own.get((target, kind))) is None:
+            series = own[target, kind] = Series(tenant, target, kind)
             self._in_order.append(series)
         return series
 
     def upload_series(self, tenant: str, name: str) -> Series:
         """A tenant names its uploads, so those after its first few share one series."""
-        if name not in self._by_tenant[tenant]:
+        if (name, Kind.UPLOAD) not in self._by_tenant[tenant]:
             if self._upload_names[tenant] >= MAX_UPLOAD_NAMES:
                 return self.series(tenant, OTHER_UPLOADS)
             self._upload_names[tenant] += 1
-        return self.series(tenant, name)
+        return self.series(tenant, name, Kind.UPLOAD)
 
     def flush(self) -> None:
         """Add what the scheduler has reported to the counters. Call it before reading them."""
@@ -72,8 +72,8 @@ class Monitor(Meter):
             if not (self._own_host and target.on_host):
                 self.activities.of(caller, then).charge(seconds, then)
         for (tenant, target), sizes in self._batch_sizes.items():
-            name = self._series_of(tenant.name, target).name
-            self.batches[name, tenant.name if target.uploaded else ""].add_each(sizes)
+            series = self._series_of(tenant.name, target)
+            self.batches[series.name, series.kind, tenant.name if target.uploaded else ""].add_each(sizes)
         for reports in (self._waits, self._charges, self._batch_sizes):
             reports.clear()
 
@@ -93,8 +93,8 @@ class Monitor(Meter):
         self._batch_sizes[caller.tenant, target].append(rows)
 
     def _series_of(self, tenant: str, target: Target) -> Series:
-        if (found := self._by_tenant[tenant].get(target.name)) is not None:
-            return found
         if target.uploaded:
             return self.upload_series(tenant, target.name)
-        return self.series(tenant, COMPUTATIONS if is_computation_id(target.name) else target.name or NO_TARGET)
+        if not target.name or is_computation_id(target.name):
+            return self.series(tenant, COMPUTATIONS if target.name else NO_TARGET)
+        return self.series(tenant, target.name, Kind.MODEL if target.is_model else Kind.OP)

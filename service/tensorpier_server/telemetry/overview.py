@@ -13,7 +13,7 @@ from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier_server.common.json_text import encode, encode_each, encode_list
 from tensorpier_server.telemetry.activity import STEP_SECONDS, STEPS, Activity, Latencies
 from tensorpier_server.telemetry.monitor import NO_TARGET
-from tensorpier_server.telemetry.series import Series
+from tensorpier_server.telemetry.series import Kind, Series
 from tensorpier_server.telemetry.state import ServerState
 from tensorpier_server.tenants.pacing import collect
 from tensorpier_server.tenants.tenant import Caller, Tenant
@@ -97,12 +97,15 @@ def _caller(state: ServerState, activity: Activity, queued: int, now: float) -> 
 
 
 def _targets(state: ServerState, only: Tenant | None, now: float) -> Iterator[TargetActivity | None]:
-    by_name: defaultdict[str, list[Series]] = defaultdict(list)
+    by_target: defaultdict[tuple[str, Kind, str], list[Series]] = defaultdict(list)
     for series in state.monitor.all_series(only):
-        by_name[series.name].append(series)
+        by_target[series.name, series.kind, series.tenant if series.kind is Kind.UPLOAD else ""].append(series)
         yield None
-    by_name.pop(NO_TARGET, None)
-    for name, uses in by_name.items():
+    by_target.pop((NO_TARGET, Kind.OTHER, ""), None)
+    namesakes = Counter(name for name, _, _ in by_target)
+    for (name, kind, uploader), uses in by_target.items():
+        if namesakes[name] > 1 and kind in (Kind.UPLOAD, Kind.OP):
+            name += f" (upload of {uploader})" if uploader else " (op)"
         requests, successes, device_seconds, latest = 0, 0, 0.0, Latencies()
         for series in uses:
             requests += sum(series.requests.values())

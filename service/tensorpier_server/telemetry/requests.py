@@ -9,14 +9,14 @@ from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier_server.settings import Settings
 from tensorpier_server.telemetry.monitor import COMPUTATIONS, NO_TARGET, UNKNOWN
-from tensorpier_server.telemetry.series import Series
+from tensorpier_server.telemetry.series import Kind, Series
 from tensorpier_server.telemetry.state import ServerState
 from tensorpier_server.tenants.request_context import CANCELLED, RequestContext
 from tensorpier_server.tenants.tenant import NOBODY
 
 # The operator should hear of these even without an access log.
 _ALWAYS_LOGGED = (Cause.INTERNAL, Cause.WORKER_LOST)
-_SUCCESS = OdlaStatus.SUCCESS
+_SUCCESS, _MODEL, _OP = OdlaStatus.SUCCESS, Kind.MODEL, Kind.OP
 
 log = logging.getLogger(__name__)
 
@@ -72,14 +72,14 @@ class RequestRecorder:
         tenant, name = context.caller.tenant, context.model
         if context.op:
             op = self._state.ops.get(context.op)
-            return monitor.series(tenant.name, UNKNOWN if op is None else op.name)
+            return monitor.series(tenant.name, UNKNOWN) if op is None else monitor.series(tenant.name, op.name, _OP)
         if not name:
             return monitor.series(tenant.name, NO_TARGET)
         if models.uploads.find(tenant, name) is not None:
             return monitor.upload_series(tenant.name, name)
         # A tenant must not learn from its own metrics whether a model that is barred to it exists.
         if name in models.repository.entries and tenant.may_call(name):
-            return monitor.series(tenant.name, name)
+            return monitor.series(tenant.name, name, _MODEL)
         return monitor.series(tenant.name, COMPUTATIONS if is_computation_id(name) else UNKNOWN)
 
 

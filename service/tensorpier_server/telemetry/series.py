@@ -1,5 +1,6 @@
 """Plain counters, which cost a request little. They are put into Prometheus's format only when someone asks."""
 
+import enum
 import operator
 from bisect import bisect_left
 from collections import defaultdict
@@ -39,13 +40,23 @@ class Histogram:
         self.total += other.total
 
 
+class Kind(enum.StrEnum):
+    """Tells targets of one name apart."""
+
+    MODEL = enum.auto()  # the operator's
+    UPLOAD = enum.auto()
+    OP = enum.auto()
+    OTHER = enum.auto()  # a name of ours, such as "(unknown)"
+
+
 class Series:
     """The counters of one tenant's use of one target, which is called `name`."""
 
-    __slots__ = ("cancelled", "device_seconds", "latency", "name", "queue", "recent", "requests", "tenant")
+    __slots__ = ("cancelled", "device_seconds", "kind", "latency", "name", "queue", "recent", "requests", "tenant")
 
-    def __init__(self, tenant: str, name: str) -> None:
+    def __init__(self, tenant: str, name: str, kind: Kind) -> None:
         self.tenant = tenant
+        self.kind = kind
         self.name = name
         self.requests: defaultdict[OdlaStatus, int] = defaultdict(int)
         self.cancelled = 0

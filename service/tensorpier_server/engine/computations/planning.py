@@ -63,7 +63,8 @@ class OpSegment:
             target = earlier.target
         else:
             needs = frozenset(op.target.key for op in self.builtins)
-            target = Target(SEGMENT, self._whole.label, on_host=not self.on_device, needs=needs, name=self._whole.name)
+            label, name = self._whole.label, self._whole.name
+            target = Target(SEGMENT, label, on_host=not self.on_device, needs=needs, name=name, is_model=True)
         chunk = self._chunks[start] = SegmentChunk(target, self._pickled[start : start + count], tuple(reads), changed)
         return chunk
 
