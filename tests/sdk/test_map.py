@@ -16,6 +16,7 @@ import pytest
 
 import tensorpier
 from tensorpier import OdlaStatus
+from tests.support.attending import put_caches, token
 from tests.support.either_client import KINDS, client_of
 from tests.support.grpc_gateway import Gateway
 from tests.support.keyed_server import usage
@@ -192,6 +193,20 @@ def test_resident_tensors_go_in_and_come_out(server, door):
         gc.collect()
         # What was in flight at the stop has no handle, and goes with its lease.
         wait_until(lambda: usage(pier)["tensors"] - before <= 15)
+
+
+def test_items_that_change_a_resident_tensor_run_in_order(server, door):
+    with server.client(door) as pier:
+        _, cache = caches = put_caches(pier)
+        sent = []
+
+        def items():
+            for value in range(1, 40):
+                sent.append(cache.numpy().item(0))
+                yield [token(1), token(1), token(value), *caches]
+
+        assert [y.item(0) for (y,) in pier.map_op("attention", items())] == pytest.approx(range(1, 40))
+        assert sent == list(range(39))
 
 
 def test_ops_map_too(either):

@@ -15,7 +15,7 @@ _GRAPH_PLATFORMS = ("tensorpier_computation", "ensemble")
 
 
 class ResendPolicy:
-    """Tells the calls that may write from those that only read. It asks the server only once a reply is lost."""
+    """Tells the calls that may write from those that only read. It asks the server only where that matters."""
 
     def __init__(self, dialect: Dialect) -> None:
         # The handles of this client's computations that write to nothing, by id.
@@ -29,17 +29,21 @@ class ResendPolicy:
             return work.target in self.read_only
         return str not in [type(given) for _, given in work.inputs]
 
-    def require_safe(self, work: Work, lost: OdlaError, attempts: Attempts) -> Plan[None]:
-        """Raises unless the call, whose reply was `lost`, writes nothing."""
+    def may_write(self, work: Work, attempts: Attempts) -> Plan[bool]:
+        """For a call that is not known to be safe."""
         if work.kind == "run_op":
             if work.target not in self._reading_ops:
                 self._reading_ops = _reading((yield Send(self._dialect.ops(), attempts)))
-            if work.target in self._reading_ops:
-                return
-        elif not is_computation_id(work.target):
-            metadata: ModelMetadata = yield Send(self._dialect.model_metadata(work.target, work.version), attempts)
-            if metadata["platform"] not in _GRAPH_PLATFORMS:
-                return
+            return work.target not in self._reading_ops
+        if is_computation_id(work.target):
+            return True
+        metadata: ModelMetadata = yield Send(self._dialect.model_metadata(work.target, work.version), attempts)
+        return metadata["platform"] in _GRAPH_PLATFORMS
+
+    def require_safe(self, work: Work, lost: OdlaError, attempts: Attempts) -> Plan[None]:
+        """Raises unless the call, whose reply was `lost`, writes nothing."""
+        if not (yield from self.may_write(work, attempts)):
+            return
         raise Cause.WORKER_LOST.error(
             f"the call got no reply, and was not sent again because it may have changed a resident tensor: {lost}"
         )

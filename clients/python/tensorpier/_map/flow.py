@@ -60,6 +60,7 @@ class Flow:
         self._taken = self._given = self._taken_bytes = self._given_bytes = self._result_bytes = 0
         self._resume_at = 0  # the count of results given at which a full window is worth filling again
         self._exhausted = self._closed = self._was_answered = False
+        self._may_write: bool | None = None  # unknown until an item is not plainly safe
         self._source_failure: BaseException | None = None
         self._room, self._progress = source.reader.runtime.signal(), runtime.signal()
         self._calls = CallLane(runtime, self._finish)
@@ -147,6 +148,9 @@ class Flow:
                     try:
                         work = self._prepare(given)
                         self._fill(item, work if isinstance(work, Work) else await follow(work), given)
+                        if self._may_write is None and not self._routes.resending.is_safe(item.work):
+                            attempts = Attempts(self._terms.timeout, self._terms.retries)
+                            self._may_write = await follow(self._routes.resending.may_write(item.work, attempts))
                     except Exception as failure:
                         item.outcome = failure
                     self._start(item)
@@ -158,6 +162,8 @@ class Flow:
 
     def _has_room(self) -> bool:
         count = self._taken - self._given
+        if self._may_write:  # each write must follow the one before it
+            return not count
         size = self._taken_bytes - self._given_bytes + count * self._result_bytes
         return count < min(self._terms.window, _FIRST_WINDOW + self._given) and (size < _WINDOW_BYTES or count < 2)
 
