@@ -1,6 +1,11 @@
 """When a busy worker gives its working memory back."""
 
+import numpy as np
+import pytest
+
 from tensorpier_server.common.process_memory import Growth, Peak
+from tests.support import onnx_models
+from tests.support.server import Server, wait_until
 
 MIB = 2**20
 
@@ -47,3 +52,20 @@ def test_an_old_peak_goes_once_while_small_runs_go_on():
 
 def test_steady_large_runs_are_seldom_trimmed_and_their_memory_goes_when_they_end():
     assert trims([0.5, 0.001] * 35 + [0.001] * 10) == [31, 62, 71]
+
+
+@pytest.mark.slow
+def test_a_busy_model_gives_back_the_memory_of_one_large_run(tmp_path):
+    node, value = onnx_models.node, onnx_models.value
+    nodes = [node("ConstantOfShape", ["n"], ["a"]), node("Sin", ["a"], ["b"]), node("ReduceMax", ["b"], ["y"])]
+    built = onnx_models.model(nodes, [value("n", onnx_models.INT64, [1])], [value("y", onnx_models.FLOAT, [1])])
+    onnx_models.save(built, tmp_path / "wide.onnx")
+    with Server("--models", tmp_path) as server, server.client("http") as pier:
+
+        def megabytes_after(count):
+            pier.infer("wide", {"n": np.array([count])})
+            return server.worker_megabytes()
+
+        before = megabytes_after(4)
+        assert megabytes_after(30 * MIB) > before + 100
+        wait_until(lambda: megabytes_after(4) < before + 50, seconds=25)
