@@ -16,10 +16,12 @@ from typing import IO, Any, NamedTuple
 
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.common.process_tuning import end_with_parent
+from tensorpier_server.common.running_time import RunningTime
 from tensorpier_server.devices.device_types import ACCELERATORS, ATTRIBUTES
 
 _LIMIT_VARIABLE, _DEFAULT_SECONDS = "TENSORPIER_PROBE_SECONDS", 30.0
 _SECONDS_TO_DIE = 1.0
+_TICK_SECONDS = 0.1
 _LONGEST_REASON = 400
 
 _waiters = ThreadPoolExecutor(len(ACCELERATORS), "probe")
@@ -62,7 +64,7 @@ def _run(torch_type: str, plugin: str | None, seconds: float) -> Sighting:
             env={**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
         )
         try:
-            code = process.wait(seconds)
+            code = _wait(process, seconds)
             ending = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
         except subprocess.TimeoutExpired:
             ending = f"timed out after {seconds:g} s ({_LIMIT_VARIABLE})"
@@ -74,6 +76,17 @@ def _run(torch_type: str, plugin: str | None, seconds: float) -> Sighting:
         if not told.pop("finished", False):
             told["failure"] = f"{plugin or 'torch'} {ending}{_last_words(printed)}"
     return Sighting(**told)
+
+
+def _wait(process: subprocess.Popen[bytes], seconds: float) -> int:
+    """Like `process.wait`, but time in which we were frozen does not count."""
+    clock = RunningTime()
+    while True:
+        try:
+            return process.wait(_TICK_SECONDS)
+        except subprocess.TimeoutExpired:
+            if clock() > seconds:
+                raise
 
 
 def _scratch_file() -> IO[bytes]:

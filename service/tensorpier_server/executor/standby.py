@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from tensorpier_server.common.backoff import Backoff
 from tensorpier_server.common.running_time import running_time
+from tensorpier_server.devices.discovery import host_memory
 from tensorpier_server.executor.loads import Registration
 from tensorpier_server.executor.worker_process import WorkerProcess
 from tensorpier_server.ipc.arena import Arena
@@ -22,6 +23,8 @@ _START_SECONDS = 900.0
 # Each attempt costs seconds of CPU, and nobody is waiting for it.
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 1.0, 300.0
 _SETTLED_SECONDS = 60.0
+# With less, the memory of a second torch could be what gets the worker killed.
+_LEAST_HOST_BYTES = 2 * 1024**3
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +37,8 @@ class Standby:
     ) -> None:
         """With `enabled` None, there is one only if the device or one of its models is slow to bring back."""
         self._setup, self._arena, self._registered = setup._replace(standby=True), arena, registered
+        if enabled is None and host_memory() < _LEAST_HOST_BYTES:
+            enabled = False
         self._enabled = True if enabled is None and setup.device.on_torch else enabled
         self._process: WorkerProcess | None = None
         self._prepared: set[str] = set()  # by this process
