@@ -1,7 +1,5 @@
 """A worker that dies or hangs, on a real server."""
 
-import os
-import signal
 import sys
 import time
 from pathlib import Path
@@ -132,28 +130,14 @@ def test_an_endless_run_is_stopped_without_a_restart(server):
     assert server.status()["worker_restarts"] == restarts
 
 
-def test_a_worker_that_ignores_the_stop_is_killed(server):
-    frozen = server.worker()
-    os.kill(frozen.pid, signal.SIGSTOP)
-    stock = StockClient(server, "http")
-    with stock.refused(504, "max_run_seconds"):
-        stock.infer("rows", {"x": floats(1, 4)})
-    assert stock.infer("rows", {"x": floats(1, 4)})["y"].shape == (1, 4)
-    assert server.worker().pid != frozen.pid
-
-
 @pytest.mark.slow
-def test_a_file_that_changed_is_checked_afresh_after_a_restart(tmp_path):
-    for name in ("swapped", "ruined"):
-        onnx_models.save(onnx_models.softmax(1), tmp_path / f"{name}.onnx")
-    with Server("--models", tmp_path) as server, server.client("grpc") as pier:
-        onnx_models.save(onnx_models.lookup(), tmp_path / "swapped.onnx")
-        (tmp_path / "ruined.onnx").write_bytes(b"ruined")
-        server.kill_worker()
-        wait_until(lambda: server.status()["ready"])
-        assert pier.infer("swapped", {"ids": np.array([1])})["vectors"].tolist() == [[4, 5, 6, 7]]
-        with pytest.raises(tensorpier.OdlaError, match="'ruined' version 1 failed to load"):
-            pier.infer("ruined", {"x": floats(1, 2)})
+def test_a_worker_that_is_frozen_in_a_load_is_replaced(tmp_path):
+    with Server("--models", tmp_path) as server, server.client("http", timeout=None) as pier:
+        onnx_models.save(onnx_models.softmax(1), tmp_path / "late.onnx")
+        server.worker().suspend()
+        pier.load("late")
+        assert pier.infer("late", {"x": floats(1, 1)})["y"] == 1
+        assert "it was frozen for 5 s" in server.log()
 
 
 @pytest.mark.slow

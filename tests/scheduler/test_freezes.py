@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tensorpier import OdlaError
-from tensorpier_server.scheduler.freezes import is_frozen
+from tensorpier_server.common.freezes import is_frozen
 from tests.scheduler.simulation import caller, job, simulate, target
 from tests.support.server import wait_until
 

@@ -15,7 +15,7 @@ from tensorpier_server.executor.memory_watch import watch_memory
 from tensorpier_server.executor.standby import Standby
 from tensorpier_server.executor.worker_process import WorkerProcess
 from tensorpier_server.ipc.arena import Arena
-from tensorpier_server.ipc.bindings import Drop
+from tensorpier_server.ipc.bindings import Backup, Drop
 from tensorpier_server.ipc.exits import ExitReason, WorkerDiedError, WorkerExit
 from tensorpier_server.ipc.messages import Setup
 from tensorpier_server.spec.load_specs import LoadSpec
@@ -61,6 +61,7 @@ class Supervisor:
         self.outage = ""  # why the worker will not start, once waiting for it makes no more sense
         self.on_outage: Callable[[], None] = lambda: None
         self.on_death: Callable[[], None] = lambda: None
+        self.on_backup: Callable[[Backup], None] = lambda _: None
 
     @property
     def ready(self) -> bool:
@@ -151,7 +152,7 @@ class Supervisor:
         await asyncio.sleep(seconds)
 
     async def _serve_with(self, worker: WorkerProcess) -> WorkerExit:
-        self._worker = worker
+        self._worker, worker.on_backup = worker, self.on_backup
         self._loads = loads = LoadQueue(worker, self._registered, self._listener, self._crashed_during_load)
         beside = [asyncio.create_task(job) for job in (watch_memory(worker, self.device), self._resume(worker, loads))]
         try:

@@ -1,19 +1,22 @@
 """The server's handle on one worker process, from its start to its death."""
 
 import asyncio
+import contextlib
 import os
 import socket
 import subprocess
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from tensorpier.protocol.errors import OdlaError
+from tensorpier_server.common.freezes import is_frozen
 from tensorpier_server.common.process_tuning import restore_priority, spawn
 from tensorpier_server.common.running_time import running_time
 from tensorpier_server.executor.lane import Lane
 from tensorpier_server.ipc import exits, messages
 from tensorpier_server.ipc.arena import Arena, ArenaReader, create_file
-from tensorpier_server.ipc.bindings import Drop
+from tensorpier_server.ipc.bindings import Backup, Drop
 from tensorpier_server.ipc.exits import ExitReason, WorkerDiedError, WorkerExit
 from tensorpier_server.ipc.messages import LANES
 from tensorpier_server.spec.load_specs import LoadSpec
@@ -24,6 +27,8 @@ START_SECONDS = 60.0
 # A standby that is up answers at once, unless it is stuck.
 _TAKEOVER_SECONDS = 3.0
 _POLL_SECONDS = 0.05
+# The scheduler watches over runs. A worker that stays frozen for this long in a load is replaced too.
+_FROZEN_SECONDS, _FREEZE_POLL_SECONDS = 5.0, 0.25
 # These libraries would count the machine's cores, whatever a container may use of them.
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # Once two of a worker's threads have run torch, GNU OpenMP sees more threads than cores, and by default sleeps at every
@@ -49,6 +54,7 @@ class WorkerProcess:
         self._killed_for: tuple[ExitReason, str] | None = None
         self.lanes = [Lane(number, self._control, arena, results) for number in LANES]
         self.restoring: set[str] = set()  # the runners that it is to hold, and does not yet
+        self.on_backup: Callable[[Backup], None] = lambda _: None
         self._up = self._expect(messages.Setup)
         self.exited = asyncio.create_task(self._run(ends, setup))
 
@@ -142,15 +148,23 @@ class WorkerProcess:
         await self._answer(report)
 
     def _on_report(self, report: object) -> None:
+        if isinstance(report, Backup):
+            self.on_backup(self.lanes[0].opened(report))
         # A key that is unloaded and loaded again in the middle of a load is reported twice.
-        if (expected := self._reports.pop((type(report), getattr(report, "key", None)), None)) is not None:
+        elif (expected := self._reports.pop((type(report), getattr(report, "key", None)), None)) is not None:
             expected.set_result(report)
 
     async def _run(self, ends: Sequence[socket.socket], setup: messages.Setup) -> WorkerExit:
-        for channel, end in zip([self._control, *(lane.channel for lane in self.lanes)], ends, strict=True):
+        channels = [self._control, *(lane.channel for lane in self.lanes)]
+        for channel, end in zip(channels, ends, strict=True):
             await channel.attach(end)
         self._control.send(setup)
-        await self._control.closed.wait()
+        if not await self._until_it_hangs_up():
+            for channel in channels:
+                channel.abort()
+            threading.Thread(target=self._process.wait, daemon=True).start()
+            assert self._killed_for is not None
+            return WorkerExit(*self._killed_for, self.loading)
         during_load = self.loading
         for lane in self.lanes:
             await lane.channel.closed.wait()  # after any answer that was already on its way
@@ -158,3 +172,17 @@ class WorkerProcess:
         code = await asyncio.to_thread(self._process.wait)
         during_load = during_load and code != exits.FATAL_RUN_EXIT_CODE
         return WorkerExit(*(self._killed_for or exits.interpret(code)), during_load)
+
+    async def _until_it_hangs_up(self) -> bool:
+        """False for one that was killed in a cgroup v1 freezer, which runs no more but dies only when it is thawed."""
+        working_at = running_time()
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_FREEZE_POLL_SECONDS):
+                    return await self._control.closed.wait()
+            if not (self.loading or self._killed_for) or not is_frozen(self.pid):
+                working_at = running_time()
+            elif self._killed_for:
+                return False
+            elif running_time() - working_at > _FROZEN_SECONDS:
+                self.kill(ExitReason.KILLED, f"it was frozen for {_FROZEN_SECONDS:g} s")

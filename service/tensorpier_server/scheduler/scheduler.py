@@ -6,10 +6,11 @@ from collections.abc import Callable, Hashable
 from weakref import WeakKeyDictionary
 
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.common import freezes
 from tensorpier_server.executor.staging import in_shared_memory, read_strings
 from tensorpier_server.executor.tensor_bindings import TensorBindings
 from tensorpier_server.ipc.arena import SHARED_BYTES, Arena
-from tensorpier_server.scheduler import batching, freezes
+from tensorpier_server.scheduler import batching
 from tensorpier_server.scheduler.batching import Chunks
 from tensorpier_server.scheduler.costs import CostModel
 from tensorpier_server.scheduler.deadlines import Deadlines

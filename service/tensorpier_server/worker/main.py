@@ -29,6 +29,7 @@ from tensorpier_server.ipc.messages import MAIN, SHORT
 from tensorpier_server.spec.device import FatalDeviceError
 from tensorpier_server.spec.runners import FinishLoad
 from tensorpier_server.worker import loading
+from tensorpier_server.worker.backups import Backups
 from tensorpier_server.worker.lane import OverlapClock, WorkerLane, WorkerState
 from tensorpier_server.worker.runners import Runners
 from tensorpier_server.worker.store import WorkerStore
@@ -67,12 +68,17 @@ class Worker:
             WorkerLane(number, socket.socket(fileno=connection), self._driver.stream(urgent=number == SHORT), state)
             for number, connection in enumerate(lanes)
         ]
+        self._backups: Backups | None = None
+        if self._load_stream.asynchronous:
+            self._backups = Backups(self._store, self._driver.stream(), results, self._report)
 
     def serve(self) -> None:
         for job in (self._obey_orders, self._lanes[SHORT].serve, self._runners.tidy_for_ever):
             _on_a_thread(job)
         for lane in self._lanes if self._load_stream.asynchronous else ():
             _on_a_thread(lane.complete)
+        if self._backups is not None:
+            _on_a_thread(self._backups.copy_for_ever)
         self._report(self._setup)
         _run_or_end_the_process(self._lanes[MAIN].serve)
 
