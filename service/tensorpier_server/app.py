@@ -54,7 +54,6 @@ from tensorpier_server.settings import Settings, SettingsError, load_settings, m
 from tensorpier_server.spec.device import Device
 from tensorpier_server.store.state_dir import StateDir, open_state_dir
 from tensorpier_server.telemetry.monitor import Monitor
-from tensorpier_server.telemetry.requests import RequestRecorder
 from tensorpier_server.telemetry.state import ServerState
 from tensorpier_server.tenants.config import withhold
 from tensorpier_server.tenants.in_flight import BytesInFlight
@@ -166,7 +165,7 @@ def _frontends_of(server: _Server, ports: Ports) -> "FrontEnd | FrontEndPool":
             state.settings, numbers, state.in_flight.limit, reloader.tls.current.pem if reloader.tls else None
         )
 
-    services = Services(engine, admin, regions, state.tenants, RequestRecorder(state), arena)
+    services = Services(engine, admin, regions, state.tenants, engine.recorder, arena)
     reloader.frontends = FrontEndPool(services, ports, tallies, config, state.frontend_pids)
     return reloader.frontends
 
@@ -227,9 +226,9 @@ def _wire(
     logging.getLogger("tensorpier_server").addHandler(monitor.faults)
 
     async def expire() -> None:
+        await residents.expire(scheduler.has_frozen_worker())
         regions.expire()
         await uploads.expire()
-        await residents.expire()
         await computations.expire()
 
     tls = Tls(certificates) if certificates else None

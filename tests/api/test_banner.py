@@ -9,7 +9,6 @@ from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.spec.backends import ONNX_RUNTIME
-from tensorpier_server.spec.description import fingerprint
 from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
 from tensorpier_server.spec.model_settings import ModelSettings
 from tests.support import onnx_models
@@ -22,7 +21,7 @@ DECLARED = ModelConfig(max_batch_size=64, dynamic_batching=True)
 def notes(tmp_path):
     def of(built, config=None, copies=1):
         onnx_models.save(built, path := tmp_path / "net.onnx")
-        file = ModelFile(ONNX_RUNTIME, path, fingerprint(path), path.stat().st_size)
+        file = ModelFile(ONNX_RUNTIME, path, path.stat().st_size)
         _, description = loader.load(file, ModelOptions(), host_device(1, None))
         models = [Model(f"net{n}", "1", description, config or ModelConfig(), Counters(), 2**20) for n in range(copies)]
         return "\n".join(batching_notes(models))

@@ -12,7 +12,7 @@ from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.spec.backends import ONNX_RUNTIME
-from tensorpier_server.spec.description import RowVerdict, fingerprint
+from tensorpier_server.spec.description import RowVerdict
 from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
 from tests.support.torch_models import PLAIN_CPU, Loaded
 
@@ -111,7 +111,7 @@ def make_inputs(case, rows, size):
 
 class LoadedOnnx(Loaded):
     def __init__(self, path):
-        file = ModelFile(ONNX_RUNTIME, path, fingerprint(path), path.stat().st_size)
+        file = ModelFile(ONNX_RUNTIME, path, path.stat().st_size)
         self.runner, self.description = onnx_loader.load(file, ModelOptions(), PLAIN_CPU)
         self.signature = self.description.signature
 

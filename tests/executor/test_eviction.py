@@ -4,6 +4,7 @@ import signal
 import time
 
 import numpy as np
+import onnx
 import psutil
 import pytest
 
@@ -158,6 +159,36 @@ def test_a_long_queue_for_one_model_does_not_keep_another_from_loading(tmp_path,
         assert all(list(call.result().values()) == [expected] for call in queued)
 
 
+@pytest.mark.slow
+def test_a_model_counts_at_what_it_takes_once_loaded_and_so_does_the_version_that_it_replaces(tmp_path):
+    def product(dtype):
+        kind, node, value = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), onnx_models.node, onnx_models.value
+        weights = np.random.default_rng(0).random((4096, 4096)).astype(dtype)
+        rows = ["batch", 4096]
+        return onnx_models.model(
+            [node("MatMul", "xw", "y")], [value("x", kind, rows)], [value("y", kind, rows)], w=weights
+        )
+
+    def counted():
+        return server.client("http").devices()["in_use"][0]["memory_used"] / 2**20
+
+    spin = onnx_models.spin()
+    spin.graph.initializer.extend(onnx_models.weighty(8, 0).graph.initializer)
+    with Server("--models", tmp_path, "--no-short-lane") as server, server.client("http") as pier:
+        onnx_models.save(product(np.float16), tmp_path / "half.onnx")
+        before = server.worker_megabytes()
+        pier.load("half")
+        assert counted() == pytest.approx(server.worker_megabytes() - before, abs=12)
+        pier.unload("half")
+
+        onnx_models.save(spin, tmp_path / "spin.onnx")
+        pier.load("spin")
+        with server.device_held():
+            pier.load("spin")
+            assert counted() == pytest.approx(16, abs=0.1)
+        wait_until(lambda: counted() == pytest.approx(8, abs=0.1))
+
+
 def test_a_smaller_budget_gives_the_memory_back_and_refuses_what_can_never_fit(server, folder):
     def reload(size):
         reloads = server.log().count("is reloaded")
@@ -171,7 +202,7 @@ def test_a_smaller_budget_gives_the_memory_back_and_refuses_what_can_never_fit(s
     reload("1MiB")
     wait_until(lambda: server.worker_megabytes() < before - 1.8 * MEGABYTES)
     for stock in (StockClient(server, "http"), StockClient(server, "grpc")):
-        with stock.refused(413, "are 41943", "has 1048576"):
+        with stock.refused(413, "takes 41943", "has 1048576"):
             stock.infer("a", IDS)
     reload("100MiB")
     assert server.client("http").infer("a", IDS)["y"][0] == 1

@@ -5,7 +5,6 @@ import random
 from tensorpier import OdlaError
 from tensorpier_server.backends.onnx import loader
 from tensorpier_server.spec.backends import ONNX_RUNTIME
-from tensorpier_server.spec.description import fingerprint
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
 from tests.support import onnx_models
@@ -18,7 +17,7 @@ def test_a_wrong_byte_is_never_an_internal_error(tmp_path):
         path.write_bytes(whole[:position] + chance.randbytes(1) + whole[position + 1 :])
         try:
             loader.load(
-                ModelFile(ONNX_RUNTIME, path, fingerprint(path), len(whole), frozenset()),
+                ModelFile(ONNX_RUNTIME, path, len(whole), frozenset()),
                 ModelOptions(),
                 Device("cpu", "cpu", 1, 2**30, 2**26),
             )

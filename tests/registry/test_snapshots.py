@@ -154,6 +154,16 @@ def test_a_cleaner_that_removes_the_copy_costs_only_a_new_one(server, pier, fold
     pier.unload(folder.name)
 
 
+@pytest.mark.parametrize("linked", [["weights"], ["weights", "model.onnx"]])
+def test_links_are_followed(pier, folder, tmp_path, linked):
+    write_table(folder / "1", 5)
+    for name in linked:
+        (folder / "1" / name).symlink_to((folder / "1" / name).rename(tmp_path / f"blob of {name}"))
+    pier.load(folder.name)
+    assert answer(pier, folder.name) == [5, 5]
+    pier.unload(folder.name)
+
+
 def test_weights_outside_the_models_folder_are_refused(pier, folder):
     write_table(folder / "1", 1).rename(folder / "weights")
     built = onnx.load(folder / "1/model.onnx", load_external_data=False)

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 
 from tensorpier_server.backends.onnx import loader
+from tensorpier_server.registry.file_changes import stamps_under
 from tensorpier_server.spec.backends import ONNX_RUNTIME
-from tensorpier_server.spec.description import fingerprint
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
 from tensorpier_server.spec.prepack_cache import PrepackCache
@@ -15,7 +15,7 @@ CPU = Device("cpu", "cpu", 1, 2**30, 2**26)
 
 
 def load_file(path, device=CPU, uploaded=None, **options):
-    file = ModelFile(ONNX_RUNTIME, path, fingerprint(path), path.stat().st_size, uploaded)
+    file = ModelFile(ONNX_RUNTIME, path, path.stat().st_size, uploaded, str(path), repr(stamps_under([path.parent])))
     runner, description = loader.load(file, ModelOptions(**options), device)
     runner.outputs = tuple(description.signature.outputs)
     return runner

@@ -8,7 +8,6 @@ from torch.export import Dim
 from tensorpier_server.backends import background
 from tensorpier_server.backends.torch.loader import load
 from tensorpier_server.spec.backends import PYTORCH
-from tensorpier_server.spec.description import fingerprint
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
 from tensorpier_server.spec.prepack_cache import PrepackCache
@@ -44,9 +43,7 @@ class Loaded:
     """A program in this process, as a worker holds it."""
 
     def __init__(self, path, device=PLAIN_CPU, **options):
-        self.runner, self.description = load(
-            ModelFile(PYTORCH, path, fingerprint(path), 0), ModelOptions(**options), device
-        )
+        self.runner, self.description = load(ModelFile(PYTORCH, path, 0), ModelOptions(**options), device)
         self.signature = self.description.signature
         background.wait()
 

@@ -189,7 +189,7 @@ class Admin:
                 await self._models.repository.discover()
                 await self._models.repository.load(self._models.entry(tenant, name), config)
         if tenant.policy.admin:
-            self._state.scheduler.quarantine.lift(label_for(name))
+            self._state.scheduler.quarantine.lift(label_for(name), tenant if files or own is not None else None)
 
     async def unload(self, tenant: Tenant, name: str) -> None:
         if self._uploads.find(tenant, name) is not None:

@@ -188,7 +188,8 @@ class Budget:
         busy = [one for one in self._enough(candidates, self.used + newcomer.size - self.capacity) if one.users]
         if not busy or any(allocation.closing for allocation in busy):
             return []
-        longest = min(busy, key=lambda allocation: allocation.last_use)
+        # Tensors go first, as the requests that pin them may be those of a model that would make way.
+        longest = min(busy, key=lambda allocation: (allocation.rank is EvictionPriority.MODEL, allocation.last_use))
         longest.closing = True
         longest.make_way()
         return [longest]

@@ -6,7 +6,7 @@ import itertools
 import logging
 import time
 
-from tensorpier.protocol.errors import OdlaError
+from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.common.tracing import fault
 from tensorpier_server.executor.budget import TURN_SECONDS, EvictionPriority
 from tensorpier_server.registry.model import Model
@@ -37,20 +37,15 @@ class ModelVersion(Version):
 
     async def load(self, only_if_free: bool = False) -> None:
         self.pin()
-        entered = False
         try:
-            if (snapshot := await self._measure(only_if_free)) is None:
-                return
-            entered = self.budget.enter_if_free(self) or (not only_if_free and await self._wait_for_room())
-            if entered:
-                await self._load(snapshot)
-            else:  # another model has taken the room during the copy
-                self._discard()
-        except BaseException:
-            if entered:
-                self.budget.leave(self)
-            raise
+            snapshot = await self._measure(only_if_free)
+            if snapshot and await self._enter(only_if_free):
+                await self._load(snapshot, only_if_free)
         finally:
+            if self.loaded is None:
+                self.budget.leave(self)
+                if only_if_free and self.known is None:
+                    self._discard()
             self.unpin()
 
     def make_way(self) -> None:
@@ -98,12 +93,22 @@ class ModelVersion(Version):
                 self.size = measured.size
         if self._snapshot is not None and self.known is None:
             self.size = self._snapshot.file.size
-        self.budget.check_fits("its files are", self.size)
-        if self._when_gone is None:
-            self.budget.model_sizes[self] = self.size
+        self._require_fit("its files are" if self.known is None else "it takes")
         return self._snapshot
 
-    async def _load(self, snapshot: Snapshot) -> None:
+    def _require_fit(self, what: str) -> None:
+        self.budget.check_fits(what, self.size)
+        if self._when_gone is None:
+            self.budget.model_sizes[self] = self.size
+
+    async def _enter(self, only_if_free: bool) -> bool:
+        if self.budget.enter_if_free(self):
+            return True
+        if not only_if_free:
+            await self._wait_for_room()
+        return not only_if_free
+
+    async def _load(self, snapshot: Snapshot, only_if_free: bool) -> None:
         key, load_context, began = f"model {next(_serials)}", self._load_context, time.monotonic()
         spec = spec_for(load_context, self.label, snapshot)
         try:
@@ -113,6 +118,15 @@ class ModelVersion(Version):
                     self.name, self.number, description, snapshot.config, self.counters, load_context.max_result_bytes
                 )
                 self.known.target.uploaded = isinstance(self._source, Snapshot)
+            if description.loaded_bytes not in (0, self.size):
+                self.budget.leave(self)
+                self.size = description.loaded_bytes
+                self._require_fit("once loaded, it takes")
+                if not await self._enter(only_if_free):
+                    self._workers.unload(key)
+                    return
+                if self.known is None:
+                    raise Cause.UNAVAILABLE.error("it was lost with the worker while it waited for room")
         except BaseException as failure:
             self._workers.unload(key)
             if isinstance(failure, OdlaError):

@@ -22,7 +22,6 @@ from tensorpier_server.registry.file_changes import Stamps, is_being_written, st
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.sources import Located
 from tensorpier_server.spec.backends import DEFAULT_BACKEND, Backend, backend_for
-from tensorpier_server.spec.description import fingerprint
 from tensorpier_server.spec.load_specs import ModelFile, SampleInput
 
 # The first place also holds the state, so a copy leaves it this much unless there is no other.
@@ -137,7 +136,8 @@ class Original:
         beside = [] if (home := self._located.folder) is None else [home / FILE_NAME, *config.named_files(home)]
         self._require_settled([*self.stamps, *arriving, *beside])
         self._require_same_config()
-        return Snapshot(ModelFile(backend, model, fingerprint(model), size), _with_data(config, data), folder)
+        file = ModelFile(backend, model, size, None, str(path.absolute()), repr(list(self.stamps.values())))
+        return Snapshot(file, _with_data(config, data), folder)
 
     def _measure(self, file: Path) -> int:
         self.stamps[file] = stamp(file)

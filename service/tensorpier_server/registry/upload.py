@@ -18,7 +18,6 @@ from tensorpier_server.registry.snapshots import Snapshot
 from tensorpier_server.registry.upload_files import File, Layout
 from tensorpier_server.registry.version import ModelLoadContext, Version, failed_to_load
 from tensorpier_server.spec.backends import backend_for
-from tensorpier_server.spec.description import fingerprint
 from tensorpier_server.spec.load_specs import ModelFile, UntrustedLoader
 from tensorpier_server.tenants.tenant import Tenant
 
@@ -108,7 +107,7 @@ class Upload:
         for path, size in self.files:
             if not size:
                 upload_files.write_chunk(self.folder / path, 0, b"")
-            elif fingerprint(self.folder / path)[1] != size:
+            elif not (file := self.folder / path).is_file() or file.stat().st_size != size:
                 raise Cause.OUT_OF_SERVICE.error(f"its file {path} is damaged on the server's disk; upload it again")
         config = upload_files.read_config(self.folder, json)
         if not self._layouts:
@@ -126,7 +125,7 @@ class Upload:
                 raise Cause.BAD_REQUEST.error(f"its version_policy names version {number}, which was not uploaded")
             model, weights, size = self._layouts[number]
             path = self.folder / model
-            file = ModelFile(backend_for(path), path, fingerprint(path), size, weights)
+            file = ModelFile(backend_for(path), path, size, weights)
             if (taken := known.get(number)) is None:
                 on_host = await self.load_context.fallback_for(file.backend) is not None
                 spec = spec_for(self.load_context, f"a trial of model {self.entry.name!r}", Snapshot(file, config))

@@ -129,13 +129,12 @@ class Version(Allocation):
                 self._loading = None
             raise
 
-    async def _wait_for_room(self) -> bool:
+    async def _wait_for_room(self) -> None:
         self._wants_room = True
         try:
             await self.budget.enter(self)
         finally:
             self._wants_room = False
-        return True
 
     async def _load_on_use(self) -> Model:
         try:

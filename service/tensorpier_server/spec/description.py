@@ -1,10 +1,8 @@
 """What the worker reports of a model that it has loaded, whatever the kind of its file."""
 
 import enum
-from pathlib import Path
 from typing import NamedTuple
 
-from tensorpier.protocol.errors import Cause
 from tensorpier_server.spec.backends import Backend
 from tensorpier_server.spec.config_tensors import Links
 from tensorpier_server.spec.shape_rules import ShapeRules
@@ -35,18 +33,4 @@ class Description(NamedTuple):
     parameters: dict[str, str]  # what its config reports of where it runs
     shape_rules: ShapeRules | None = None  # in the model's own names and shapes
     links: Links | None = None  # where its config renames or reshapes
-
-
-def fingerprint(path: Path) -> tuple[int, int, int]:
-    """A file's inode, size and time of change, by which a replaced file is noticed."""
-    try:
-        status = path.stat()
-    except OSError as failure:
-        raise Cause.NOT_FOUND.error(f"cannot read {path}: {failure.strerror}") from None
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def require_unchanged(path: Path, measured: tuple[int, int, int]) -> None:
-    """Raises if the file has changed. The server's signature and row proof would not hold for another."""
-    if fingerprint(path) != measured:
-        raise Cause.UNAVAILABLE.error(f"{path.name} changed on disk")
+    loaded_bytes: int = 0  # what its weights take on the device, where that is not the size of its files

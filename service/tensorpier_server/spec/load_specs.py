@@ -34,13 +34,15 @@ class Sample(NamedTuple):
 
 
 class ModelFile(NamedTuple):
-    """A model's file as it was when it was measured. `size` includes its external weights."""
+    """The server's own copy of a model's file, which never changes. `size` includes its external weights."""
 
     backend: Backend
     path: Path
-    fingerprint: tuple[int, int, int]
     size: int
     uploaded_weights: frozenset[str] | None = None  # for an upload, the external files that it must name, and no more
+    # Keys for caches, as `path` differs at each start: the operator's file, and the state of that and of its weights.
+    original: str = ""
+    stamp: str = ""
 
 
 class ModelOptions(NamedTuple):
@@ -71,13 +73,6 @@ class ModelSpec(NamedTuple):
     max_run_seconds: float
 
 
-class SizeQuery(NamedTuple):
-    """Loads nothing. The worker returns the bytes of a model's files, external weights included."""
-
-    backend: Backend
-    path: Path
-
-
 class DeviceSupportQuery(NamedTuple):
     """Loads nothing. The worker returns why the backend's library cannot use its device, or an empty string."""
 
@@ -99,7 +94,7 @@ class UserOpSpec(NamedTuple):
     max_result_bytes: int
 
 
-LoadSpec: TypeAlias = ModelSpec | SizeQuery | DeviceSupportQuery | BuiltinOpSpec | UserOpSpec
+LoadSpec: TypeAlias = ModelSpec | DeviceSupportQuery | BuiltinOpSpec | UserOpSpec
 
 
 class RunnerLoader(Protocol):

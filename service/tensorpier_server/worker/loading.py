@@ -10,7 +10,7 @@ from tensorpier.protocol.errors import OdlaError
 from tensorpier_server.devices.driver import Stream
 from tensorpier_server.spec.backends import DEFAULT_BACKEND, Backend
 from tensorpier_server.spec.config_tensors import Links
-from tensorpier_server.spec.description import Description, fingerprint
+from tensorpier_server.spec.description import Description
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import (
     BuiltinOpSpec,
@@ -18,7 +18,6 @@ from tensorpier_server.spec.load_specs import (
     LoadSpec,
     ModelOptions,
     ModelSpec,
-    SizeQuery,
     UserOpSpec,
 )
 from tensorpier_server.spec.runners import BackendLoader, FinishLoad, Runner, Scope
@@ -41,9 +40,6 @@ def load(
 
                 return configure(spec, *with_room(device, load_model), device, stream)
             return configure(spec, *load_model(), device, stream)
-        case SizeQuery(backend, path):
-            files = [path, *(path.parent / name for name in backend.external_files(path))]
-            return None, sum(fingerprint(file)[1] for file in files)
         case DeviceSupportQuery(backend):
             try:
                 loader_of(backend).check_device(device)

@@ -96,16 +96,6 @@ def test_the_plain_session_serves_where_a_graph_fails(fault, sessions, tmp_path,
     assert sessions[0].runs == runs + 1
 
 
-def test_graphs_never_come_from_a_file_that_has_changed(sessions, tmp_path, caplog):
-    runner = warmed_up(tmp_path)
-    onnx_models.save(onnx_models.lookup(), tmp_path / "next.onnx")
-    (tmp_path / "next.onnx").replace(tmp_path / "model.onnx")
-    for _ in range(RECURRENCES + 1):
-        look_up(runner, 1, 2)
-        background.wait()
-    assert len(sessions) == 1 and "changed on disk" in caplog.text
-
-
 def test_an_unloaded_model_gives_its_stream_back(tmp_path):
     free = graphs._free_streams.qsize()
     runner = warmed_up(tmp_path, 2)

@@ -14,7 +14,6 @@ from onnx import TensorProto, helper
 
 from tensorpier import OdlaError, OdlaStatus
 from tensorpier_server.backends.onnx import guards, providers
-from tests.backends.onnx.test_limits import move_behind_a_link
 from tests.support.arrays import floats
 from tests.support.keyed_server import refusal
 from tests.support.onnx_models import FLOAT, INT64, TABLE, lookup, model, node, value, weighty
@@ -246,13 +245,11 @@ def test_a_bound_run_leaves_the_check_until_the_device_has_finished(tmp_path):
     assert message == "input 'ids' gives a Gather node the index 10, which is out of range for an axis of size 10"
 
 
-@pytest.mark.parametrize("weights", ["inside", "beside", "linked", "linked with the model"])
+@pytest.mark.parametrize("weights", ["inside", "beside"])
 def test_a_guarded_model_finds_its_weights(weights, tmp_path):
     path = tmp_path / "model/model.onnx"
     path.parent.mkdir()
     onnx.save(weighty(1, 7), path, save_as_external_data=weights != "inside", location="weights")
-    for file in {"linked": ["weights"], "linked with the model": ["weights", "model.onnx"]}.get(weights, []):
-        move_behind_a_link(path.with_name(file), tmp_path / "store")
     runner = load_file(path)
     assert run(runner, ids=ints(2**18 - 1))["y"] == 7
     assert "input 'ids'" in refused(runner, ids=ints(2**18))

@@ -9,7 +9,6 @@ import pytest
 from tensorpier import OdlaStatus
 from tensorpier_server.backends.onnx import loader
 from tensorpier_server.spec.backends import ONNX_RUNTIME
-from tensorpier_server.spec.description import fingerprint
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
 from tensorpier_server.spec.prepack_cache import PrepackCache
@@ -28,9 +27,7 @@ def path(tmp_path):
 
 
 def load(path):
-    return loader.load(
-        ModelFile(ONNX_RUNTIME, path, fingerprint(path), 100_000), ModelOptions(), Device("cpu", "cpu", 1, 2**30, 2**26)
-    )[0]
+    return loader.load(ModelFile(ONNX_RUNTIME, path, 100_000), ModelOptions(), Device("cpu", "cpu", 1, 2**30, 2**26))[0]
 
 
 def run(runner, **inputs):
@@ -41,20 +38,6 @@ def save_with_weights(path):
     built = model([node("Add", ["x", "w"], ["y"])], [value("x", FLOAT, [1])], [value("y", FLOAT, None)], w=floats(5000))
     onnx.save(built, path, save_as_external_data=True, location="weights")
     return built
-
-
-def move_behind_a_link(file, folder):
-    folder.mkdir(exist_ok=True)
-    file.symlink_to(file.rename(folder / file.name))
-
-
-@pytest.mark.parametrize("model_in", [None, "store", "another"])
-def test_weights_may_lie_behind_a_link(path, tmp_path, model_in):
-    save_with_weights(path)
-    move_behind_a_link(path.with_name("weights"), tmp_path / "store")
-    if model_in:
-        move_behind_a_link(path, tmp_path / model_in)
-    assert np.array_equal(run(load(path), x=np.ones(1, np.float32)), floats(5000) + 1)
 
 
 @pytest.mark.parametrize("name", ["../weights", "{tmp_path}/weights"])

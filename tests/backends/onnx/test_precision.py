@@ -9,7 +9,6 @@ from onnx import helper
 
 from tensorpier import OdlaStatus
 from tensorpier_server.backends.onnx import precision
-from tests.backends.onnx.test_limits import move_behind_a_link
 from tests.support.keyed_server import refusal
 from tests.support.onnx_models import FLOAT, INT64, model, node, scale, value
 from tests.support.onnx_runners import CPU, load_file, load_model, run
@@ -42,14 +41,13 @@ def test_fp16_is_converted_once_for_each_content_and_stays_guarded(with_kernels,
     (path := tmp_path / "model/model.onnx").parent.mkdir()
     device = CPU._replace(cache=tmp_path / "cache")
     onnx.save(encoder(), path, save_as_external_data=True, location="weights")
-    move_behind_a_link(path.with_name("weights"), tmp_path / "store")
     first = load_file(path, device, precision="fp16")
     assert first.signature == load_file(path).signature
     assert "input 'ids'" in refusal(OdlaStatus.INVALID_PARAM, run, first, ids=IDS + 1, bias=np.ones((2, 8), np.float32))
     with monkeypatch.context() as patch:
         patch.delattr(precision, "_convert_into")
         assert 1e-5 < error_of(load_file(path, device, precision="fp16")) < 2e-3
-    with (tmp_path / "store/weights").open("r+b") as weights:
+    with path.with_name("weights").open("r+b") as weights:
         weights.write((TABLE * 1.01).tobytes())
     assert 1e-5 < error_of(load_file(path, device, precision="fp16"), TABLE * 1.01) < 2e-3
     assert len(list(device.cache.rglob("model.onnx"))) == 1

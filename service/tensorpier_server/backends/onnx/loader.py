@@ -6,7 +6,7 @@ import posixpath
 import onnxruntime
 
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.backends.onnx import tuning
+from tensorpier_server.backends.onnx import precision, tuning
 from tensorpier_server.backends.onnx.providers import provider_for
 from tensorpier_server.backends.onnx.rows import output_sizes, prove_rows
 from tensorpier_server.backends.onnx.runner import OnnxRunner
@@ -31,7 +31,7 @@ def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner
     is_upload = file.uploaded_weights is not None
     if file.uploaded_weights is not None:
         _confine({posixpath.normpath(name) for name in onnx_outline.external_files(outline)}, file.uploaded_weights)
-    runner = OnnxRunner(ModelSource.of(file.path, file.size, outline), device, {})
+    runner = OnnxRunner(ModelSource.of(file, outline), device, {})
     if device.is_accelerator:
         log.info("%s runs on %s with %s", options.label, device.name, runner.provider.name)
     if options.compile:
@@ -49,6 +49,7 @@ def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner
         file.backend,
         {"execution_provider": runner.provider.name},
         ShapeRules((), (), 0, None, (), proof.equal_axes, sizes) if proof.equal_axes or sizes else None,
+        loaded_bytes=runner.source.size + precision.widened_bytes(outline, device),
     )
     if options.cuda_graphs and runner.provider.takes_stream:
         from tensorpier_server.backends.onnx import graphs

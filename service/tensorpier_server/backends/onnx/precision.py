@@ -5,6 +5,7 @@ which is this module, and its result is cached. There is no converter for BF16, 
 """
 
 import hashlib
+import math
 import os
 import shutil
 import subprocess
@@ -39,13 +40,22 @@ def converted(source: ModelSource, precision: str, device: Device) -> ModelSourc
     if precision == "bf16":
         return source._replace(edit=_cast_products_to_bf16)
     owner = tempfile.TemporaryDirectory(prefix="tensorpier-fp16-") if device.cache is None else None
-    folder = Path(owner.name if owner else str(device.cache), "onnx-fp16", _digest(source.path.absolute()))
+    folder = Path(owner.name if owner else str(device.cache), "onnx-fp16", _digest(source.file.original))
     # The libraries' releases count too, since they decide the result.
-    entry = folder / _digest(source.fingerprints, onnxruntime.__version__, onnx.__version__)
+    entry = folder / _digest(source.file.stamp, onnxruntime.__version__, onnx.__version__)
     if not (entry / _MODEL).exists():
-        _convert_into(entry, source.path)
+        _convert_into(entry, source.file.path)
     outline = onnx_outline.read_outline(entry / _MODEL)
-    return ModelSource.of(entry / _MODEL, source.size, outline)._replace(owner=owner)
+    file = source.file._replace(path=entry / _MODEL, size=sum(each.stat().st_size for each in entry.iterdir()))
+    return ModelSource.of(file, outline)._replace(owner=owner)
+
+
+def widened_bytes(outline: onnx.ModelProto, device: Device) -> int:
+    """What a model gains as it loads: on a CPU without FP16 kernels, ONNX Runtime turns such weights into FP32."""
+    halves = [each for each in onnx_outline.tensors_in(outline) if each.data_type == TensorProto.FLOAT16]
+    if not halves or device.is_accelerator or cpu_has_kernels("fp16"):
+        return 0
+    return 2 * sum(math.prod(each.dims) for each in halves)
 
 
 def cpu_has_kernels(precision: str) -> bool:
@@ -110,14 +120,7 @@ def _convert_to_fp16(path: Path, folder: Path) -> None:
     model = onnx.load(path, "protobuf", load_external_data=False)
     editing.inline_functions(model)
     model = onnx.shape_inference.infer_shapes(model)
-    for tensor in filter(external_data_helper.uses_external_data, onnx_outline.tensors_in(model)):
-        # Not onnx's loader, which refuses links. ONNX Runtime has already accepted these names.
-        place = external_data_helper.ExternalDataInfo(tensor)
-        with (path.parent / place.location).open("rb") as file:
-            file.seek(place.offset or 0)
-            tensor.raw_data = file.read(place.length or -1)
-        tensor.ClearField("external_data")
-        tensor.ClearField("data_location")
+    external_data_helper.load_external_data_for_model(model, str(path.parent))
     # A weight that is also listed as an input would be taken for one, and given a cast from FP32.
     weights = {tensor.name for tensor in model.graph.initializer}
     kept = [value.name for value in (*model.graph.input, *model.graph.output) if value.name not in weights]

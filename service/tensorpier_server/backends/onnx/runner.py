@@ -181,7 +181,7 @@ class OnnxRunner:
         try:
             session, _ = self._open_guarded(self._provider_options)
         except Exception as failure:
-            log.warning("%s keeps running on one thread: %r", self.source.path, str(failure))
+            log.warning("%s keeps running on one thread: %r", self.source.file.path, str(failure))
             return
         session.disable_fallback()
         self._session, self.bound = session, self._bind(session)
@@ -208,7 +208,7 @@ class OnnxRunner:
         opened = self._open(provider_options, guarded=False)
         if self._device.is_accelerator:  # unlike the CPU's, its kernels do not check indices
             raise Cause.NOT_OFFERED.error(f"its indices cannot be checked on {self._device.name}: {reason}")
-        log.warning("%s runs without index guards, so its errors do not name inputs: %r", self.source.path, reason)
+        log.warning("%s runs without index guards, so its errors do not name inputs: %r", self.source.file.path, reason)
         return opened
 
     def _open(self, provider_options: dict[str, str], guarded: bool) -> tuple[Any, Guards]:

@@ -111,6 +111,12 @@ class FastPaths:
             background.submit(partial(background.call_if_alive, weakref.WeakMethod(self._go_on)))
 
     @property
+    def weight_bytes(self) -> int:
+        """In the precision that it serves. Compiled code will hold a second copy."""
+        storages = [each.untyped_storage() for each in self.forms.eager.arguments if isinstance(each, torch.Tensor)]
+        return sum({each.data_ptr(): each.nbytes() for each in storages}.values()) * (1 + self._compiles)
+
+    @property
     def _wants_graphs(self) -> bool:
         return self._options.cuda_graphs and self._device.on_torch and self._torch_device.type in RECORDERS
 

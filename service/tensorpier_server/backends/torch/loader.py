@@ -46,7 +46,8 @@ def _read(file: ModelFile, options: ModelOptions, device: Device, in_place: bool
     def finish() -> tuple[Runner, Description]:
         """Outside the lock, since its self-check runs the model."""
         interface.fixed = placed(interface.fixed, torch_device, in_place)
-        return ProgramRunner(interface, description, file, options, device), description
+        runner = ProgramRunner(interface, description, file, options, device)
+        return runner, description._replace(loaded_bytes=runner.fast_paths.weight_bytes)
 
     return finish
 
