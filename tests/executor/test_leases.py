@@ -92,6 +92,14 @@ def test_a_computation_keeps_what_its_later_steps_need(server, alice, threads, f
     assert call.result()["y"].tolist() == [[0, 1, 2, 3]]
 
 
+def test_a_frozen_worker_ends_no_lease(server, alice):
+    unrenewed(alice, x := alice.put(floats(3)))
+    (worker := server.worker()).suspend()
+    time.sleep(2 * LEASE_SECONDS)
+    worker.resume()
+    assert x.numpy().tolist() == [0, 1, 2]
+
+
 @pytest.mark.parametrize("frontends", [1, 3])
 def test_a_freeze_ends_no_lease_and_renewals_go_on_after_it(tmp_path, frontends):
     with start(tmp_path, frontends=frontends) as server, server.tenant("alice") as pier:

@@ -206,7 +206,7 @@ def test_a_large_result_of_a_small_call_passes_a_gateway_in_that_call(server, ki
         resident = pier.put(array := noise(5 * MIB))
         (outputs,) = pier.map("identity_fp32", [{"x": resident}])
         assert_same_bits(outputs["y"], array)
-        assert gateway.methods == ["Transfer", "Pipeline"]
+        assert gateway.methods == ["Transfer", "ModelMetadata", "Pipeline"]
 
 
 def test_the_sdk_imports_without_what_only_linux_has():

@@ -57,7 +57,7 @@ class ResidentTensors:
         self.backup_room = int(host_memory() * _HOST_MEMORY_FOR_BACKUPS / max(accelerators, 1))  # of each
         for context in device_contexts:
             context.supervisor.on_death = partial(self._worker_died, context)
-            setattr(context.supervisor, "on_backup", self._backed_up)  # noqa: B010
+            context.supervisor.on_backup = self._backed_up
 
     def lease_time(self) -> float:
         """The clock of leases, which stands still while the server or a worker is frozen."""

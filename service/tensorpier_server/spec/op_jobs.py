@@ -23,7 +23,6 @@ class SegmentOp(NamedTuple):
     outputs: tuple[str, ...]
     changed: tuple[int, ...]  # the positions of the inputs that it writes to
     spent: tuple[str, ...]  # the values that nothing needs after it
-    returned: bool  # all that it makes goes to the server
 
 
 class SegmentParams(NamedTuple):

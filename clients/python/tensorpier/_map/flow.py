@@ -149,8 +149,7 @@ class Flow:
                         work = self._prepare(given)
                         self._fill(item, work if isinstance(work, Work) else await follow(work), given)
                         if self._may_write is None and not self._routes.resending.is_safe(item.work):
-                            attempts = Attempts(self._terms.timeout, self._terms.retries)
-                            self._may_write = await follow(self._routes.resending.may_write(item.work, attempts))
+                            self._may_write = await follow(self._ask_if_it_may_write(item.work))
                     except Exception as failure:
                         item.outcome = failure
                     self._start(item)
@@ -159,6 +158,13 @@ class Flow:
         finally:
             self._exhausted = True
             self._reader.hand_over(self._progress.set)
+
+    def _ask_if_it_may_write(self, work: Work) -> Plan[bool]:
+        try:
+            attempts = Attempts(self._terms.timeout, self._terms.retries)
+            return (yield from self._routes.resending.may_write(work, attempts))
+        except OdlaError:  # a gateway may deny the question, and the item's own call says what else is wrong
+            return True
 
     def _has_room(self) -> bool:
         count = self._taken - self._given

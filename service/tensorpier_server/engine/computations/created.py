@@ -22,7 +22,6 @@ _MAX_COMPUTATIONS = 1024  # of one tenant
 _MAX_STEPS = 32 * document.MAX_STEPS  # of one tenant
 _MAX_DOCUMENT_BYTES = 32 * 1024 * 1024  # likewise
 _LISTING_BYTES = 64  # about what JSON takes to list a constant, beside its name
-# One name for all of them, so that creating another is no way out of quarantine.
 _LABEL = "a computation"
 _NUMBER = "1"
 

@@ -115,11 +115,9 @@ def plan(graph: Graph, whole: Target, wanted: Collection[str], keep: bool, on_to
         # A chunk can be run again from its start, so nothing in it may read a tensor before changing it.
         if in_worker != on_device(step) or any(step.reads[at] in read for at in step.changed):
             end_segment()
-        in_worker, is_due = on_device(step), bool(makes) and makes <= returned
+        in_worker = on_device(step)
         read.update(step.reads)
         builtins.append(op)
-        ops.append(
-            SegmentOp(step.name, op.target.key, step.params, step.reads, step.makes, step.changed, spent, is_due)
-        )
+        ops.append(SegmentOp(step.name, op.target.key, step.params, step.reads, step.makes, step.changed, spent))
     end_segment()
     return Plan(stages, returned)
