@@ -35,7 +35,8 @@ class ServedComputations:
 
     def version(self, repository: Repository, source: ComputedSource, counters: Counters) -> Version:
         build = partial(self._build, repository, source, counters)
-        return ComputedVersion(self._builder.load_context, source.name, source.number, counters, build)
+        replacing = repository.entries[source.name].serving.get(source.number)
+        return ComputedVersion(self._builder.load_context, source.name, source.number, counters, build, replacing)
 
     async def _build(self, repository: Repository, source: ComputedSource, counters: Counters) -> Computation:
         name, number, path, config, loads_steps = source

@@ -23,17 +23,27 @@ class ComputedVersion(Version):
         number: str,
         counters: Counters,
         build: Callable[[], Awaitable[Computation]],
+        replacing: Version | None = None,
     ) -> None:
         super().__init__(load_context.budget, EvictionPriority.PINNED, name, number, counters)
         self._build = build
+        self._replacing = replacing
 
     async def load(self, only_if_free: bool = False) -> None:
         computation = await self._build()
         del self._build  # it may hold the request that brought the constants
         self.size = computation.constants.size
         self.budget.check_fits("its constants are", self.size)
-        if self.size:
-            await self.budget.enter(self)
+        # Its constants reach a device only with its first run, so it may borrow the room of the version before.
+        replacing, self._replacing = self._replacing, None
+        if replacing is not None:
+            replacing.budget.leave(replacing)
+        try:
+            if self.size:
+                await self.budget.enter(self)
+        finally:
+            if replacing is not None and replacing.loaded is not None:
+                replacing.budget.add(replacing)
         self.loaded = self.known = computation
 
     def steps(self) -> list[Version]:
