@@ -1,7 +1,7 @@
 """The data plane, as the front ends see it: admission, and the calls that carry tensors."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Sequence
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -26,7 +26,7 @@ from tensorpier_server.ipc.bindings import Keep
 from tensorpier_server.registry.entry import ModelEntry
 from tensorpier_server.registry.model import Model
 from tensorpier_server.settings import Settings
-from tensorpier_server.spec.jobs import Job, JobResult
+from tensorpier_server.spec.jobs import Job, JobResult, OnPartial
 from tensorpier_server.spec.tensors import Tensors, size_of
 from tensorpier_server.telemetry.requests import RequestRecorder
 from tensorpier_server.telemetry.state import ServerState
@@ -97,6 +97,14 @@ class Engine:
     def stream(self, request: ModelRequest, context: RequestContext) -> ResponseStream:
         """Start a request, for a front end that can send any number of responses."""
         return ResponseStream(partial(self.infer, request, context), context.reservation, self.settings.max_response)
+
+    async def infer_for_model(
+        self, request: ModelRequest, context: RequestContext, on_earlier: OnEarlier | None = None
+    ) -> Response:
+        """A call that a Python model makes while it serves the request whose caller and deadline `context` has."""
+        context.arrived, context.under_way = self._scheduler.clock(), True
+        entry = self._models.operators_entry(context.caller.tenant, request.model)
+        return await self._hold_and_run(entry, None, request, context, on_earlier)
 
     # Ops
 
@@ -225,7 +233,7 @@ class Engine:
         request: ModelRequest,
         context: RequestContext,
         holds: Holds,
-        on_partial: Callable[[Tensors], None] | None,
+        on_partial: OnPartial | None,
     ) -> Response:
         with pinned, PinnedInputs(self._residents, context.caller.tenant, holds.resolve(request.inputs)) as inputs:
             holds.release()
@@ -263,12 +271,14 @@ class Engine:
 
     def _info(self, model: Model) -> ModelInfo:
         rank = next(filter(model.classifies_by_rows, range(3)), math.inf)
-        info = ModelInfo(model.name, model.version, model.signature, model.labels, model.has_rows, rank)
+        info = ModelInfo(
+            model.name, model.version, model.signature, model.labels, model.has_rows, rank, model.decoupled
+        )
         return self._infos.setdefault(model, info)
 
 
-def _send_earlier(on_earlier: OnEarlier, model: ModelInfo, outputs: Tensors) -> None:
-    on_earlier(Response(outputs, model, final=False))
+def _send_earlier(on_earlier: OnEarlier, model: ModelInfo, outputs: Tensors) -> Awaitable[None] | None:
+    return on_earlier(Response(outputs, model, final=False))
 
 
 def _inline_response(result: JobResult, context: RequestContext, stackable: int = 0) -> Response:

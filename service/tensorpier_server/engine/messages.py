@@ -31,6 +31,7 @@ class ModelInfo(Struct, frozen=True, weakref=True):
     labels: Mapping[str, Sequence[str]]  # the names of each output's classes
     has_rows: bool  # the first axis of its inputs is a batch dimension
     batched_from_rank: float  # classification takes an output of this rank or more to have a batch dimension
+    decoupled: bool = False  # it sends any number of responses, and the final one may have no outputs
 
 
 class Response(Struct):

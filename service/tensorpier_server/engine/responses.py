@@ -10,7 +10,8 @@ from tensorpier_server.engine.messages import Response
 from tensorpier_server.spec.tensors import size_of
 from tensorpier_server.tenants.in_flight import ByteReservation
 
-OnEarlier: TypeAlias = Callable[[Response], None]
+# Takes a response that is not final. If the reader is behind, the sender awaits what this returns.
+OnEarlier: TypeAlias = Callable[[Response], Awaitable[None] | None]
 
 # What an unread response counts for beside its tensors, so that empty ones are bounded too.
 _OVERHEAD_BYTES = 1024

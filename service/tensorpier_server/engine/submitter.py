@@ -24,8 +24,7 @@ from tensorpier_server.registry.ops.served import ServedOp
 from tensorpier_server.registry.version import Version
 from tensorpier_server.scheduler.scheduler import Scheduler
 from tensorpier_server.spec.device import Device
-from tensorpier_server.spec.jobs import Job, JobResult, Target
-from tensorpier_server.spec.tensors import Tensors
+from tensorpier_server.spec.jobs import Job, JobResult, OnPartial, Target
 from tensorpier_server.tenants.request_context import RequestContext
 
 _Loaded = TypeVar("_Loaded")
@@ -57,7 +56,7 @@ class PinnedModel:
         inputs: Sequence[tuple[str, Array]],
         outputs: Sequence[str],
         stacked: int = 1,
-        on_partial: Callable[[Tensors], None] | None = None,
+        on_partial: OnPartial | None = None,
     ) -> Job:
         """Check a request against the model. Without `on_partial`, a model that responds twice fails the request."""
         job = self.model.job(inputs, outputs)

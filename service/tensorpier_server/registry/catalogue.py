@@ -31,6 +31,10 @@ class Catalogue:
             return own
         if is_computation_id(name):
             return self._computation(tenant, name)
+        return self.operators_entry(tenant, name)
+
+    def operators_entry(self, tenant: Tenant, name: str) -> ModelEntry:
+        """The operator's model of this name, even if the tenant has an upload of the same."""
         if not tenant.may_call(name):  # whether or not it exists
             raise Cause.NOT_PERMITTED.error(f"tenant {tenant.name!r} may not use model {quoted(name)} (models)")
         entry = self.repository.entries.get(name)

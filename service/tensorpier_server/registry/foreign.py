@@ -7,7 +7,6 @@ from tensorpier.protocol.errors import Cause, OdlaError
 _TENSORRT = "a TensorRT engine (tensorrt_plan)"
 _BY_SUFFIX = {
     **dict.fromkeys([".plan", ".engine", ".trt"], _TENSORRT),
-    ".py": "a Python model (the python backend)",
     ".pt": "TorchScript (pytorch_libtorch)",
     ".savedmodel": "a TensorFlow model (tensorflow_savedmodel)",
     ".graphdef": "a TensorFlow model (tensorflow_graphdef)",

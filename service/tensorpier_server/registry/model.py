@@ -66,6 +66,7 @@ class Model:
         self.platform = description.backend.platform
         self.counters = counters
         self.labels: Mapping[str, Sequence[str]] = config.labels
+        self.decoupled = config.decoupled
         self._description = description
         self._shape_rules = description.shape_rules
         self._links = description.links
@@ -74,6 +75,10 @@ class Model:
         self._max_request_rows = config.max_batch_size or 0
         self._options = options
         self._max_result_bytes = max_result_bytes
+        if self.decoupled and description.backend.package and not description.backend.own_processes:
+            raise Cause.NOT_OFFERED.error(
+                f"its model_transaction_policy is decoupled, but {description.backend.title} models send one response"
+            )
         if self._max_request_rows:
             self._require_batch_axis()
         self.batchability = batched, reason, cure = batchability(description, options)

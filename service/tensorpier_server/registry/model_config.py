@@ -45,6 +45,10 @@ class ModelConfig(NamedTuple):
         )
         return options._replace(**self.settings.given())
 
+    @property
+    def decoupled(self) -> bool:
+        return self.message is not None and self.message.model_transaction_policy.decoupled
+
     def with_settings(self, overriding: ModelSettings) -> "ModelConfig":
         return self._replace(settings=self.settings.overridden_by(overriding))
 
@@ -147,10 +151,6 @@ def _refuse_what_is_not_offered(message: inference_pb.ModelConfig, origin: str) 
     """Ignoring these fields would give wrong results, so they are refused."""
     if message.HasField("sequence_batching"):
         raise Cause.NOT_OFFERED.error(f"{origin} has sequence_batching, but sequences are not offered")
-    if message.model_transaction_policy.decoupled:
-        raise Cause.NOT_OFFERED.error(
-            f"the model_transaction_policy of {origin} is decoupled, which is not offered: each request gets one reply"
-        )
 
 
 def _queue_limit(policy: inference_pb.ModelQueuePolicy) -> QueueLimit | None:

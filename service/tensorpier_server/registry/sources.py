@@ -12,6 +12,7 @@ from tensorpier_server.registry.config_syntax import Parsed
 from tensorpier_server.registry.model_config import ModelConfig, read_model_config
 from tensorpier_server.spec.backends import BY_SUFFIX, ENSEMBLE, backend_for
 from tensorpier_server.spec.model_settings import ModelTable
+from tensorpier_server.spec.python_files import defines_a_model
 
 _ONLY_VERSION = "1"
 _LONGEST_PATH = 300
@@ -103,7 +104,7 @@ class Sources:
                 # A link's target can be missing or a loop, for which only `isdir` does not raise.
                 if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
                     yield name, entry.path
-                elif stem and f".{suffix.lower()}" in BY_SUFFIX:
+                elif stem and f".{suffix.lower()}" in BY_SUFFIX and (suffix != "py" or defines_a_model(Path(entry))):
                     yield stem, entry.path
 
 

@@ -25,6 +25,7 @@ class Backend(NamedTuple):
     names_by_position: bool = False  # a config may name tensors by their position, as in INPUT__0
     built_per_device: bool = False  # its library may lack the device, which its loader's `check_device` tells
     compiles: bool = False  # it honours `compile`
+    own_processes: bool = False  # each instance is a process, and a snapshot holds the model's whole folder
     prepares: bool = False  # its loads are slow, and its loader's `prepare` lets a standby worker do most of one ahead
 
     def external_files(self, model: Path) -> list[str]:
@@ -53,10 +54,11 @@ PYTORCH = Backend(
     compiles=True,
     prepares=True,
 )
+PYTHON = Backend("python", "python", ".py", "python", "Python", own_processes=True)
 ENSEMBLE = Backend("ensemble", "")
 COMPUTATION = Backend("tensorpier_computation", "", computations.SUFFIX)
 
-BACKENDS = (ONNX_RUNTIME, PYTORCH, COMPUTATION, ENSEMBLE)
+BACKENDS = (ONNX_RUNTIME, PYTORCH, PYTHON, COMPUTATION, ENSEMBLE)
 # It takes the files whose suffix is no backend's.
 DEFAULT_BACKEND = BACKENDS[0]
 BY_NAME = {name: each for each in BACKENDS for name in (each.platform, each.name, *each.aliases) if name}

@@ -4,9 +4,9 @@ A model and an op are both targets. The server process holds a `Target` for each
 the worker process holds the matching `Runner`.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from msgspec import Struct
 
@@ -75,6 +75,31 @@ class Target:
     is_model: bool = False  # or a computation; an op may have the same name
 
 
+class SequenceStep(NamedTuple):
+    """A job's place in a sequence, for a model whose instances hold the state."""
+
+    id: int | str  # as the model sees it; no two live sequences of a model have the same
+    start: bool
+    end: bool
+    slot: "SequenceSlot"
+    # The inputs of a request that stands in for an empty slot before this one. None unless positions matter.
+    filler: Tensors | None = None
+
+
+@dataclass(eq=False, slots=True)
+class SequenceSlot:
+    """Where a sequence's state is, from its first job to its last."""
+
+    instance: int
+    position: int  # among that instance's slots
+    # Set by the scheduler at the first job. A later job that finds another process there fails with WORKER_LOST.
+    process: object = None
+
+
+# Takes outputs that a model sends ahead of its last. If the reader is behind, the sender awaits what this returns.
+OnPartial: TypeAlias = Callable[[Tensors], Awaitable[None] | None]
+
+
 class Job(Struct, eq=False):
     """A checked request. `outputs` names what it wants back, and `params` goes to the runner as it is."""
 
@@ -91,8 +116,8 @@ class Job(Struct, eq=False):
     may_chunk: bool = True  # not where its rows are only declared independent
     private: bool = False  # only its own tenant's jobs may share its batch
     result_size: int = 0  # where it is known before the run
-    # Called on the event loop with each output that its runner sends ahead of the last one.
-    on_partial: Callable[[Tensors], None] | None = None
+    on_partial: OnPartial | None = None
+    sequence: SequenceStep | None = None
 
 
 class JobResult(Struct):

@@ -3,6 +3,8 @@
 import math
 import secrets
 
+from msgspec import Struct
+
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.residency import Residency
 from tensorpier_server.tenants.in_flight import UNCOUNTED
@@ -12,6 +14,16 @@ from tensorpier_server.tenants.tenant import Caller
 CANCELLED = Cause.TIMEOUT.error("the caller stopped waiting")
 _TRACE = ("frontend", "route", "model", "op", "known_id")
 _LONGEST_TRACED = 1024
+
+
+class RequestExtras(Struct, frozen=True):
+    """What few requests have, and a Python model may read. Every step of an ensemble gets the same."""
+
+    id: str = ""  # the `id` in its body
+    parameters: dict[str, str | int | float | bool] = {}  # without those that the server itself reads
+    sequence_id: int | str = 0  # 0 and "" stand for none
+    sequence_start: bool = False
+    sequence_end: bool = False
 
 
 class RequestContext:
@@ -30,6 +42,7 @@ class RequestContext:
     on_stream = False  # its stream's window bounds how many wait, so without a deadline it may wait for any time
     stacked = 1  # how many requests its client has joined along their rows
     under_way = False  # an earlier job of it has run, so the next is not refused and goes before its client's new work
+    extras: RequestExtras | None = None
     reservation = UNCOUNTED
     payloads: list[memoryview] | None = None  # the tensors' bytes of a large gRPC message, until they are staged
     decoded_bytes = 0  # what its gRPC inputs take beyond their wire form: typed contents, and strings as objects
