@@ -231,8 +231,8 @@ def _metadata(model: Model, name: str, versions: Iterable[str]) -> ModelMetadata
         "name": name,
         "versions": list(versions),
         "platform": model.platform,
-        "inputs": [spec.metadata() for spec in model.signature.inputs.values()],
-        "outputs": [spec.metadata() for spec in model.signature.outputs.values()],
+        "inputs": [spec.metadata() for spec in model.client_signature.inputs.values()],
+        "outputs": [spec.metadata() for spec in model.client_signature.outputs.values()],
     }
 
 

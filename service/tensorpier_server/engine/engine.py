@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from tensorpier.protocol.documents import CreatedComputation, Renewal
 from tensorpier.protocol.element_types import ElementType
-from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.op_call import OpCall, checked_shapes
 from tensorpier.protocol.residency import MAX_RENEWALS, Residency
 from tensorpier.protocol.tensors import Array, Shape
@@ -17,6 +17,7 @@ from tensorpier_server.engine.computations.evaluation import evaluate
 from tensorpier_server.engine.holds import Holds
 from tensorpier_server.engine.messages import Inputs, ModelInfo, ModelRequest, Response
 from tensorpier_server.engine.responses import OnEarlier, ResponseStream
+from tensorpier_server.engine.sequences import Sequences
 from tensorpier_server.engine.submitter import JobSubmitter, PinnedModel, closing_on_failure
 from tensorpier_server.executor.pinned_inputs import PinnedInputs, all_inline
 from tensorpier_server.executor.resident_tensors import Origin
@@ -30,7 +31,7 @@ from tensorpier_server.spec.jobs import Job, JobResult, OnPartial
 from tensorpier_server.spec.tensors import Tensors, size_of
 from tensorpier_server.telemetry.requests import RequestRecorder
 from tensorpier_server.telemetry.state import ServerState
-from tensorpier_server.tenants.request_context import RequestContext
+from tensorpier_server.tenants.request_context import RequestContext, RequestExtras
 from tensorpier_server.tenants.tenant import Tenant
 
 
@@ -52,6 +53,7 @@ class Engine:
         self._workers, self._scheduler = state.workers, state.scheduler
         self._submitter, self._drain = submitter, submitter.drain
         self._computations = computations
+        self._sequences = Sequences(submitter)
         self._infos: WeakKeyDictionary[Model, ModelInfo] = WeakKeyDictionary()
 
     @property
@@ -76,9 +78,10 @@ class Engine:
             self._accept(context)
             entry, inputs = self._models.entry(tenant, request.model), request.inputs
             pinned = None
-            if context.keep is None and all_inline(inputs) and not has_many_strings(inputs):
+            is_usual = context.keep is None and (context.extras is None or not _names_a_sequence(context.extras))
+            if is_usual and all_inline(inputs) and not has_many_strings(inputs):
                 pinned = self._submitter.pin_if_loaded(entry, request.version)
-                if pinned is not None and not isinstance(model := pinned.model, Computation):
+                if pinned is not None and (model := pinned.model).is_plain:
                     # The usual request holds no tensors, and is run here to spare it a coroutine.
                     info = self._infos.get(model) or self._info(model)
                     on_partial = partial(_send_earlier, on_earlier, info) if on_earlier else None
@@ -196,13 +199,22 @@ class Engine:
     ) -> Response:
         """For a request that may wait before it is queued. One that comes with its model `pinned` names no tensors."""
         with Holds(self._residents, context.caller.tenant, request.inputs) as holds:
-            pinned = pinned or await self._submitter.pin_model(entry, request.version, context)
-            info = self._infos.get(pinned.model) or self._info(pinned.model)
-            if isinstance(pinned.model, Computation):
-                response = await self._run_computation(pinned, pinned.model, request, context, holds)
-            else:
+            async with self._sequences.in_order(entry.name, context):
+                pinned = pinned or await self._submitter.pin_model(entry, request.version, context)
+                model = pinned.model
+                info = self._infos.get(model) or self._info(model)
                 on_partial = partial(_send_earlier, on_earlier, info) if on_earlier else None
-                response = await self._run_model(pinned, request, context, holds, on_partial)
+                if _only_closes(model, request, context):
+                    with pinned:
+                        for version in (pinned.version, *pinned.version.steps()):
+                            self._sequences.close(version.name, context)
+                    response = Response({})
+                elif isinstance(model, Computation):
+                    response = await self._run_computation(pinned, model, request, context, holds, on_partial)
+                elif model.sequences is not None:
+                    response = await self._run_in_sequence(pinned, request, context, holds, on_partial)
+                else:
+                    response = await self._run_model(pinned, request, context, holds, on_partial)
         response.model = info
         return response
 
@@ -213,19 +225,43 @@ class Engine:
         request: ModelRequest,
         context: RequestContext,
         holds: Holds,
+        on_partial: OnPartial | None,
     ) -> Response:
         with pinned:
-            if context.stacked > 1:
-                raise Cause.BAD_REQUEST.error("requests for a computation cannot be stacked")
+            _check_call(computation, context, on_partial)
             holds.add_parts_of(computation)
             with PinnedInputs(self._residents, context.caller.tenant, holds.resolve(request.inputs)) as inputs:
                 await inputs.measure_strings()
-                job = pinned.job(inputs.inputs, request.outputs)
-                result, ids = await evaluate(self._submitter, computation, job, inputs.lend(), context, holds)
+                job = pinned.job(inputs.inputs, request.outputs, on_partial=on_partial)
+                result, ids = await evaluate(
+                    self._submitter, self._sequences, computation, job, inputs.lend(), context, holds
+                )
             inputs.were_read()
             pinned.succeeded(job, result)
         lease = self._residents.lease_seconds
         return Response(result.outputs, None, result.queue_seconds, result.device_seconds, 0, ids, lease)
+
+    async def _run_in_sequence(
+        self,
+        pinned: PinnedModel,
+        request: ModelRequest,
+        context: RequestContext,
+        holds: Holds,
+        on_partial: OnPartial | None,
+    ) -> Response:
+        with pinned, PinnedInputs(self._residents, context.caller.tenant, holds.resolve(request.inputs)) as inputs:
+            _check_call(pinned.model, context, on_partial)
+            await inputs.measure_strings()
+            await self._submitter.gather(inputs, context, lambda _: False)
+            run_job = partial(self._scheduler.run, context=context)
+            job, result = await self._sequences.run(
+                pinned, inputs.inputs, request.outputs, context, on_partial, run_job
+            )
+            pinned.succeeded(job, result)
+        try:
+            return await self._respond(result, context, inputs, None)
+        except OdlaError as error:  # it has run, so its client must not be told to retry
+            raise Cause.TOO_LARGE.error(str(error)) from None
 
     async def _run_model(
         self,
@@ -236,6 +272,7 @@ class Engine:
         on_partial: OnPartial | None,
     ) -> Response:
         with pinned, PinnedInputs(self._residents, context.caller.tenant, holds.resolve(request.inputs)) as inputs:
+            _check_call(pinned.model, context, on_partial)
             holds.release()
             await inputs.measure_strings()
             await self._submitter.gather(inputs, context, pinned.model.reads_in_place)
@@ -272,9 +309,33 @@ class Engine:
     def _info(self, model: Model) -> ModelInfo:
         rank = next(filter(model.classifies_by_rows, range(3)), math.inf)
         info = ModelInfo(
-            model.name, model.version, model.signature, model.labels, model.has_rows, rank, model.decoupled
+            model.name, model.version, model.client_signature, model.labels, model.has_rows, rank, model.decoupled
         )
         return self._infos.setdefault(model, info)
+
+
+def _names_a_sequence(extras: RequestExtras) -> bool:
+    return bool(extras.sequence_id or extras.sequence_start or extras.sequence_end)
+
+
+def _only_closes(model: Model, request: ModelRequest, context: RequestContext) -> bool:
+    """Whether the request ends a sequence, and lacks the inputs that running it would need."""
+    if request.inputs or context.extras is None or not context.extras.sequence_end:
+        return False
+    return not all(spec.optional for spec in model.client_signature.inputs.values())
+
+
+def _check_call(model: Model, context: RequestContext, on_partial: OnPartial | None) -> None:
+    label = model.target.label
+    if context.stacked > 1 and not model.is_plain:
+        raise Cause.BAD_REQUEST.error(f"requests for {label} cannot be stacked")
+    if model.decoupled and on_partial is None:
+        raise Cause.NOT_OFFERED.error(
+            f"{label} has a decoupled transaction policy, and may send many responses; "
+            "call it with ModelStreamInfer, generate_stream or the SDK's stream"
+        )
+    if model.decoupled and context.keep is not None:
+        raise Cause.NOT_OFFERED.error(f"{label} may send many responses, which cannot be kept")
 
 
 def _send_earlier(on_earlier: OnEarlier, model: ModelInfo, outputs: Tensors) -> Awaitable[None] | None:

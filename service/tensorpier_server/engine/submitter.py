@@ -27,7 +27,7 @@ from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.jobs import Job, JobResult, OnPartial, Target
 from tensorpier_server.tenants.request_context import RequestContext
 
-_Loaded = TypeVar("_Loaded")
+_Result = TypeVar("_Result")
 
 
 class PinnedModel:
@@ -77,7 +77,7 @@ class JobSubmitter:
         self.workers = workers
         self.scheduler = scheduler
         self.drain = drain
-        self._awaiting_loads: Counter[Hashable] = Counter()  # requests, by principal
+        self._waiting_outside: Counter[Hashable] = Counter()  # requests, by principal
         self._reader = Target(READ, "the read of a resident tensor")
 
     def pin_if_loaded(self, entry: ModelEntry, version: str) -> PinnedModel | None:
@@ -92,7 +92,7 @@ class JobSubmitter:
         if (pinned := self.pin_if_loaded(entry, version)) is not None:
             return pinned
         self.workers.pool_for(entry.runs_on_host(version)).check_available()
-        return await self._wait_for_load(partial(_load_and_pin, entry, version), context)
+        return await self.wait_outside_queue(partial(_load_and_pin, entry, version), context)
 
     async def describe(self, entry: ModelEntry, version: str) -> Model:
         """The model, for its signature and config. One that has never been loaded is loaded now."""
@@ -105,7 +105,7 @@ class JobSubmitter:
         return model
 
     async def load_op(self, op: ServedOp, context: RequestContext) -> None:
-        await self._wait_for_load(partial(op.load, context.caller.principal), context)
+        await self.wait_outside_queue(partial(op.load, context.caller.principal), context)
 
     async def gather(
         self,
@@ -135,22 +135,22 @@ class JobSubmitter:
             self.workers.host.check_available()
             return await self.scheduler.run(job, context)
 
-    async def _wait_for_load(self, load: Callable[[], Awaitable[_Loaded]], context: RequestContext) -> _Loaded:
-        """The wait counts toward the deadline and `max_queue`, but is not billed as device time."""
+    async def wait_outside_queue(self, wait: Callable[[], Awaitable[_Result]], context: RequestContext) -> _Result:
+        """For a load or a sequence's turn. The wait counts toward the deadline and `max_queue`, and is not billed."""
         principal = context.caller.principal
         if not context.under_way:
-            context.caller.require_queue_room(self._awaiting_loads[principal])
+            context.caller.require_queue_room(self._waiting_outside[principal])
         seconds = context.deadline - self.scheduler.clock() if context.deadline < math.inf else None
-        self._awaiting_loads[principal] += 1
+        self._waiting_outside[principal] += 1
         try:
             async with asyncio.timeout(seconds), self.drain.waiting():
-                return await load()
+                return await wait()
         except TimeoutError:
             raise context.timed_out() from None
         finally:
-            self._awaiting_loads[principal] -= 1
-            if not self._awaiting_loads[principal]:
-                del self._awaiting_loads[principal]
+            self._waiting_outside[principal] -= 1
+            if not self._waiting_outside[principal]:
+                del self._waiting_outside[principal]
 
 
 @contextmanager

@@ -21,6 +21,7 @@ class ConfigTensor(TypedDict):
     dims: list[int]
     optional: NotRequired[bool]
     format: NotRequired[str]
+    allow_ragged_batch: NotRequired[bool]
     reshape: NotRequired[dict[str, list[int]]]
     label_filename: NotRequired[str]
 
@@ -41,13 +42,18 @@ class ReportedConfig(TypedDict):
     version_policy: NotRequired[dict[str, Any]]
     default_model_filename: NotRequired[str]
     dynamic_batching: NotRequired[dict[str, Any]]
+    sequence_batching: NotRequired[dict[str, Any]]
+    model_transaction_policy: NotRequired[dict[str, bool]]
+    instance_group: NotRequired[list[dict[str, Any]]]
     model_warmup: NotRequired[list[dict[str, Any]]]
     ensemble_scheduling: NotRequired[dict[str, Any]]
 
 
-def report(name: str, description: Description, config: ModelConfig, batches: bool) -> ReportedConfig:
+def report(name: str, description: Description, config: ModelConfig, batches: bool, decoupled: bool) -> ReportedConfig:
     written, signature = config.message or inference_pb.ModelConfig(), description.signature
-    parameters = config.settings.as_parameters() | description.parameters
+    ours = config.settings.as_parameters() | description.parameters
+    own = {key: each.string_value for key, each in sorted(written.parameters.items()) if key.lower() not in ours}
+    parameters = own | ours
     reported: ReportedConfig = {
         "name": name,
         "platform": description.backend.platform,
@@ -72,6 +78,8 @@ def report(name: str, description: Description, config: ModelConfig, batches: bo
     for given in written.input:
         if given.format and given.name in inputs:
             inputs[given.name]["format"] = _plain(given)["format"]
+        if given.allow_ragged_batch and given.name in inputs and description.backend.own_processes:
+            inputs[given.name]["allow_ragged_batch"] = True
     for output in written.output:
         if output.label_filename and output.name in outputs:
             outputs[output.name]["label_filename"] = output.label_filename
@@ -79,7 +87,15 @@ def report(name: str, description: Description, config: ModelConfig, batches: bo
         reported["version_policy"] = _plain(written.version_policy)
     if written.default_model_filename:
         reported["default_model_filename"] = written.default_model_filename
-    if config.queue_limit is not None:
+    if decoupled:
+        reported["model_transaction_policy"] = {"decoupled": True}
+    if description.backend.own_processes and written.instance_group:
+        reported["instance_group"] = [_plain(group) for group in written.instance_group]
+    if config.sequences is not None:
+        idle = {"max_sequence_idle_microseconds": round(config.sequences.idle_seconds * 1e6)}
+        strategy: dict[str, Any] = {"direct": {}} if config.sequences.positional else {}
+        reported["sequence_batching"] = _plain(written.sequence_batching) | idle | strategy
+    elif config.queue_limit is not None:
         reported["dynamic_batching"] = _plain(written.dynamic_batching)
     elif batches and written.max_batch_size:
         reported["dynamic_batching"] = {}

@@ -17,7 +17,7 @@ from tensorpier_server.spec.description import Description, RowVerdict
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.jobs import Job, Target
 from tensorpier_server.spec.padding import padding_for
-from tensorpier_server.spec.signature import FREE, TensorSpec
+from tensorpier_server.spec.signature import FREE, Signature, TensorSpec
 from tensorpier_server.spec.tensors import Tensors, result_too_large, row_shapes_of, size_of
 
 _element_count = operator.attrgetter("size")
@@ -47,6 +47,8 @@ class _Layout(NamedTuple):
 class Model:
     """A loaded model in the server process. It checks each request, and turns it into a job for the scheduler."""
 
+    instance_count = 1  # of processes that are its own
+
     def __init__(
         self,
         name: str,
@@ -67,22 +69,25 @@ class Model:
         self.counters = counters
         self.labels: Mapping[str, Sequence[str]] = config.labels
         self.decoupled = config.decoupled
+        self.sequences = config.sequences
+        self.is_plain = not (self.decoupled or self.sequences)  # a request is one job, with one response
+        self.client_signature = _for_clients(self.signature, config)
         self._description = description
         self._shape_rules = description.shape_rules
         self._links = description.links
         self._config = config
         self._label = label or label_for(name)
-        self._max_request_rows = config.max_batch_size or 0
+        self.max_request_rows = config.max_batch_size or 0
         self._options = options
         self._max_result_bytes = max_result_bytes
         if self.decoupled and description.backend.package and not description.backend.own_processes:
             raise Cause.NOT_OFFERED.error(
                 f"its model_transaction_policy is decoupled, but {description.backend.title} models send one response"
             )
-        if self._max_request_rows:
+        if self.max_request_rows:
             self._require_batch_axis()
         self.batchability = batched, reason, cure = batchability(description, options)
-        self.has_rows = batched or self._max_request_rows > 0
+        self.has_rows = batched or self.max_request_rows > 0
         max_batch_size = options.max_batch_size if batched else 0
         if self._shape_rules is not None:
             max_batch_size = min(max_batch_size, self._shape_rules.most_rows or max_batch_size)
@@ -149,11 +154,17 @@ class Model:
         return device.on_torch and not self.target.on_host
 
     def config(self) -> ReportedConfig:
-        return config_report.report(self.name, self._description, self._config, self.target.max_batch_size > 0)
+        return config_report.report(
+            self.name,
+            self._description._replace(signature=self.client_signature),
+            self._config,
+            self.target.max_batch_size > 0,
+            self.decoupled,
+        )
 
     def classifies_by_rows(self, rank: int) -> bool:
         """Whether Triton would take the first axis of an output of this rank for a batch dimension."""
-        if self._max_request_rows:
+        if self.max_request_rows:
             return True
         if rank < 2 or self._config.listing.rules_out_rows(self.signature):
             return False
@@ -197,9 +208,9 @@ class Model:
     def _rows_of(self, inputs: Tensors) -> int:
         """The row count that all inputs share, or 0 if they differ, as they may where one is broadcast."""
         counts = {len(array) if array.ndim else 0 for array in inputs.values()}
-        if self._max_request_rows and (most := max(counts, default=0)) > self._max_request_rows:
+        if self.max_request_rows and (most := max(counts, default=0)) > self.max_request_rows:
             raise Cause.BAD_SHAPE.error(
-                f"{self._label} takes at most {self._max_request_rows} rows (max_batch_size), but {most} came"
+                f"{self._label} takes at most {self.max_request_rows} rows (max_batch_size), but {most} came"
             )
         return counts.pop() if len(counts) == 1 else 0
 
@@ -208,12 +219,28 @@ class Model:
             if (
                 spec.shape is not None
                 and spec.shape[:1] != (FREE,)
-                and (*spec.shape[:1], self._max_request_rows) != (1, 1)
+                and (*spec.shape[:1], self.max_request_rows) != (1, 1)
             ):
                 raise Cause.BAD_SHAPE.error(
                     f"its config sets max_batch_size, but input {spec.name!r} has shape {list(spec.shape)}, "
                     "with no free first dimension"
                 )
+
+
+def _for_clients(signature: Signature, config: ModelConfig) -> Signature:
+    """Without the tensors that the server supplies and takes for a sequence. A state that is a listed output stays."""
+    if config.sequences is None or config.message is None:
+        return signature
+    supplied, states = ({each.name for each in side} for side in (config.sequences.inputs, config.sequences.outputs))
+    if missing := states - signature.outputs.keys():
+        raise Cause.BAD_REQUEST.error(f"its sequence_batching names the output {quoted(min(missing))}, which it lacks")
+    for state in config.sequences.states:
+        state.initial()  # a data file of the wrong size fails the load
+    hidden = states - {each.name for each in config.message.output}
+    return Signature(
+        {name: spec for name, spec in signature.inputs.items() if name not in supplied},
+        {name: spec for name, spec in signature.outputs.items() if name not in hidden},
+    )
 
 
 def _known_bytes(spec: TensorSpec, by_rows: bool) -> tuple[int, int]:

@@ -10,9 +10,10 @@ from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.registry import foreign
 from tensorpier_server.registry.config_syntax import FILE_NAME, Parsed, parse_file
 from tensorpier_server.registry.labels import inside, read_labels
+from tensorpier_server.registry.sequence_config import SequenceConfig, read_sequence_config
 from tensorpier_server.registry.warmup_config import read_samples
 from tensorpier_server.spec.backends import BY_NAME, ENSEMBLE, Backend
-from tensorpier_server.spec.config_tensors import Listing, read_listed
+from tensorpier_server.spec.config_tensors import Listed, Listing, read_listed
 from tensorpier_server.spec.jobs import QueueLimit
 from tensorpier_server.spec.load_specs import DEFAULT_BATCH_SIZE, ModelOptions, Sample
 from tensorpier_server.spec.model_settings import ModelSettings
@@ -34,15 +35,15 @@ class ModelConfig(NamedTuple):
     listing: Listing = Listing()
     samples: Sequence[Sample] = ()
     queue_limit: QueueLimit | None = None
+    sequences: SequenceConfig | None = None  # its control inputs and states are in `listing` too
     settings: ModelSettings = ModelSettings()  # its `parameters`, overridden by its `[model.NAME]` table
     ignored: Sequence[str] = ()  # fields that have no effect, for the log
 
     @property
     def options(self) -> ModelOptions:
         own_size = DEFAULT_BATCH_SIZE if self.max_batch_size is None else self.max_batch_size
-        options = ModelOptions(
-            max_batch_size=own_size, rows_declared=bool(self.max_batch_size and self.dynamic_batching)
-        )
+        rows_declared = bool(self.max_batch_size and (self.dynamic_batching or self.sequences))
+        options = ModelOptions(max_batch_size=own_size, rows_declared=rows_declared)
         return options._replace(**self.settings.given())
 
     @property
@@ -64,14 +65,17 @@ class ModelConfig(NamedTuple):
         return sorted(set(self.only_versions or found))[-self.latest_versions :]
 
     def named_files(self, folder: Path) -> list[Path]:
-        """The label files and warm-up data files that the config names."""
+        """The files of labels, warm-up data and initial states that the config names."""
         outputs = () if self.message is None else self.message.output
         labels = [inside(folder, "label_filename", each.label_filename) for each in outputs if each.label_filename]
-        return labels + [given.file for sample in self.samples for given in sample.inputs if given.file]
+        states = [each.initial_file for each in self.sequences.states if each.initial_file] if self.sequences else []
+        return labels + states + [given.file for sample in self.samples for given in sample.inputs if given.file]
 
     def for_a_computation(self) -> "ModelConfig":
         """Without the fields that only a backend can honour, which are listed as ignored instead."""
         idle = {"model_warmup": bool(self.samples), "dynamic_batching": self.dynamic_batching}
+        if self.sequences is not None:
+            raise Cause.BAD_REQUEST.error("sequence_batching belongs in the config of the step that holds the state")
         listing, unused = (self.listing, Listing()) if self.backend == ENSEMBLE else (Listing(), self.listing)
         for role, tensors in (("input", unused.inputs), ("output", unused.outputs)):
             idle[f"{role}.reshape"] = any(listed.reshape is not None for listed in tensors)
@@ -87,8 +91,20 @@ class ModelConfig(NamedTuple):
             ignored=[*self.ignored, *(f"parameters.{key}" for key in given if key in keys)],
         )
 
-    def log_ignored(self, name: str) -> None:
-        fields = list(self.ignored)
+    def _only_for_python(self) -> list[str]:
+        """The fields that it has, and that only a Python model honours. Clients may still read its `parameters`."""
+        message = self.message or inference_pb.ModelConfig()
+        has = {
+            "instance_group": message.instance_group,
+            "input.allow_ragged_batch": any(each.allow_ragged_batch for each in message.input),
+        }
+        others = [
+            f"parameters.{key}" for key in sorted(message.parameters) if key.lower() not in ModelSettings.model_fields
+        ]
+        return [*filter(has.get, has), *others]
+
+    def log_ignored(self, name: str, is_python: bool = False) -> None:
+        fields = [*self.ignored, *(() if is_python else self._only_for_python())]
         if self.message is not None and self.message.name not in ("", name):
             fields.append("name")
         if fields:
@@ -105,7 +121,6 @@ def read_model_config(folder: Path | None, override: Parsed | None = None) -> Mo
         return ModelConfig()
     message, _, origin = parsed
     backend = _backend(message, origin)
-    _refuse_what_is_not_offered(message, origin)
     if message.max_batch_size < 0:
         raise Cause.BAD_REQUEST.error(f"{origin} has a negative max_batch_size")
     if override and message.default_model_filename:
@@ -115,6 +130,7 @@ def read_model_config(folder: Path | None, override: Parsed | None = None) -> Mo
         raise Cause.BAD_REQUEST.error(f"the version_policy of {origin} is specific, but names no versions")
     parameters = {key: each.string_value for key, each in message.parameters.items()}
     max_batch_size = message.max_batch_size if message.HasField("max_batch_size") else None
+    sequences = read_sequence_config(folder, message)
     config = ModelConfig(
         max_batch_size=max_batch_size,
         dynamic_batching=message.HasField("dynamic_batching"),
@@ -124,7 +140,8 @@ def read_model_config(folder: Path | None, override: Parsed | None = None) -> Mo
         backend=backend,
         message=message,
         labels=read_labels(folder, message),
-        listing=Listing(read_listed("input", message.input), read_listed("output", message.output), max_batch_size),
+        listing=_listing(message, max_batch_size, sequences),
+        sequences=sequences,
         samples=read_samples(folder, message),
         queue_limit=_queue_limit(message.dynamic_batching.default_queue_policy),
         settings=ModelSettings.from_parameters(parameters, origin),
@@ -147,10 +164,19 @@ def _backend(message: inference_pb.ModelConfig, origin: str) -> Backend | None:
     return next(iter(backends), None)
 
 
-def _refuse_what_is_not_offered(message: inference_pb.ModelConfig, origin: str) -> None:
-    """Ignoring these fields would give wrong results, so they are refused."""
-    if message.HasField("sequence_batching"):
-        raise Cause.NOT_OFFERED.error(f"{origin} has sequence_batching, but sequences are not offered")
+def _listing(
+    message: inference_pb.ModelConfig, max_batch_size: int | None, sequences: SequenceConfig | None
+) -> Listing:
+    inputs, outputs = read_listed("input", message.input), read_listed("output", message.output)
+    if sequences is not None:
+        inputs = _with_unlisted(inputs, sequences.inputs)
+        outputs = outputs and _with_unlisted(outputs, sequences.outputs)  # an empty list hides none of the model's
+    return Listing(inputs, outputs, max_batch_size)
+
+
+def _with_unlisted(listed: list[Listed], more: list[Listed]) -> list[Listed]:
+    names = {each.name for each in listed}
+    return listed + [each for each in more if each.name not in names]
 
 
 def _queue_limit(policy: inference_pb.ModelQueuePolicy) -> QueueLimit | None:
@@ -161,8 +187,6 @@ def _queue_limit(policy: inference_pb.ModelQueuePolicy) -> QueueLimit | None:
 
 def _without_effect(message: inference_pb.ModelConfig, config: ModelConfig) -> Iterator[str]:
     """Fields that we know, and that do nothing in this config."""
-    ours = ModelSettings.model_fields
-    yield from (f"parameters.{key}" for key in sorted(message.parameters) if key.lower() not in ours)
     policy = message.dynamic_batching.default_queue_policy
     if config.queue_limit is None:
         yield from (f"dynamic_batching.default_queue_policy.{field.name}" for field, _ in policy.ListFields())
@@ -170,6 +194,6 @@ def _without_effect(message: inference_pb.ModelConfig, config: ModelConfig) -> I
             yield "dynamic_batching"
     listing = config.listing
     for role, written, read in (("input", message.input, listing.inputs), ("output", message.output, listing.outputs)):
-        for tensor, listed in zip(written, read, strict=True):
+        for tensor, listed in zip(written, read, strict=False):
             if tensor.HasField("reshape") and listed.reshape is None:
                 yield f"{role}.reshape"

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import operator
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -56,8 +57,26 @@ async def check(
     results = {name: kinds[value]._replace(constant=None) for name, value in described.outputs.items()}
     outputs = {name: TensorSpec(name, ElementType.of(kind.dtype), kind.shape) for name, kind in results.items()}
     labels = {name: checker.labels[value] for name, value in described.outputs.items() if value in checker.labels}
-    graph = Graph(steps, results, described.outputs, checker.all_steps, checker.depth, labels)
+    graph = Graph(_streams_last(steps), results, described.outputs, checker.all_steps, checker.depth, labels)
     return graph, Signature(arguments, outputs)
+
+
+def _streams_last(steps: list[Step]) -> list[Step]:
+    """Each step that streams, after all that need nothing of it, since the steps after it run for each response."""
+    if not any(isinstance(step, ModelStep) and step.streams for step in steps):
+        return steps
+    depths: dict[str, int] = {}  # by value: how many streams it has come through
+    places: list[tuple[int, bool]] = []
+    for step in steps:
+        depth = max((depths.get(value, 0) for value in step.reads), default=0)
+        streams = isinstance(step, ModelStep) and step.streams
+        if streams and (depth, True) in places:
+            raise Cause.NOT_OFFERED.error(
+                f"step {step.name!r} and another send many responses side by side; one must feed the other"
+            )
+        depths |= dict.fromkeys(step.makes, depth + streams)
+        places.append((depth, streams))
+    return [step for _, step in sorted(zip(places, steps, strict=True), key=operator.itemgetter(0))]
 
 
 async def _take_turn(turns: asyncio.Lock) -> None:
@@ -137,12 +156,14 @@ class _Checker:
         if step.params or step.param_struct is not None:
             raise Cause.BAD_REQUEST.error("a model takes no params")
         model, label = await self._lookups.describe(name, str(step.version)), f"model {quoted(name)}"
-        written, writes = set[str](), False
+        written, writes = set[str](), model.sequences is not None
+        if model.decoupled and not self._is_ensemble:
+            raise Cause.NOT_OFFERED.error(f"{label} sends many responses, which only an ensemble's step may")
         if isinstance(model, Computation):
             written, writes = model.graph.changed, any(inner.writes for inner in model.graph.steps)
             self.all_steps += model.graph.all_steps
             self.depth = max(self.depth, model.graph.depth + 1)
-        signature, ranks, samples, rows = model.signature, {}, [], set[int]()
+        signature, ranks, samples, rows = model.client_signature, {}, [], set[int]()
         for input_name, value in step.inputs.items():
             kind, spec = self._kinds[value], signature.inputs.get(input_name)
             if spec is not None and value in self._optional and not (spec.optional or self._is_ensemble):
@@ -167,7 +188,8 @@ class _Checker:
             if output_name in model.labels:
                 self.labels[value] = model.labels[output_name]
         changed = tuple(position for position, input_name in enumerate(step.inputs) if input_name in written)
-        return ModelStep(step.name, name, str(step.version), step.inputs, step.outputs, ranks, changed, writes)
+        version = str(step.version)
+        return ModelStep(step.name, name, version, step.inputs, step.outputs, ranks, changed, writes, model.decoupled)
 
 
 def require_fit(label: str, kind: Kind, spec: TensorSpec) -> None:

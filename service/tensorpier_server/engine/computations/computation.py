@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tensorpier_server.engine.computations.planning import Plan, plan
-from tensorpier_server.engine.computations.steps import Graph
+from tensorpier_server.engine.computations.steps import Graph, ModelStep
 from tensorpier_server.executor.resident import DeviceContext, Resident
 from tensorpier_server.executor.resident_tensors import Origin, ResidentTensors, resident_size
 from tensorpier_server.registry.entry import ModelEntry
@@ -67,6 +67,8 @@ class Computation(Model):
         super().__init__(name, version, description, config, counters, max_result_bytes, label)
         self.graph, self.constants, self.resident_ids, self.find_model = parts
         self.max_result_bytes = max_result_bytes
+        self.is_plain = False
+        self.decoupled = any(isinstance(step, ModelStep) and step.streams for step in self.graph.steps)
         graph, whole = self.graph, self.target
 
         @lru_cache(_PLANS_KEPT)

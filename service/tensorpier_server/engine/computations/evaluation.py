@@ -1,9 +1,11 @@
 """Runs one request for a computation. Each stage is a job in the fair queue, so others get turns in between."""
 
 import asyncio
+import copy
 import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable, Mapping
+from typing import TypeVar, cast
 
 from msgspec.structs import replace
 
@@ -17,20 +19,25 @@ from tensorpier_server.engine.computations.planning import OpSegment, Plan, Sing
 from tensorpier_server.engine.computations.steps import ModelStep, OpStep, with_rank
 from tensorpier_server.engine.computations.values import MemoryTally, Values
 from tensorpier_server.engine.holds import Holds
+from tensorpier_server.engine.messages import Response
+from tensorpier_server.engine.responses import OnEarlier, ResponseStream
+from tensorpier_server.engine.sequences import NOT_RUN, Sequences
 from tensorpier_server.engine.submitter import JobSubmitter, PinnedModel
 from tensorpier_server.executor.pinned_inputs import PinnedInputs, Value
 from tensorpier_server.executor.resident import DeviceContext, Resident
 from tensorpier_server.ipc.bindings import Keep
-from tensorpier_server.spec.jobs import Job, JobResult
+from tensorpier_server.spec.jobs import Job, JobResult, OnPartial
 from tensorpier_server.spec.op_jobs import PROGRESS, SegmentParams
 from tensorpier_server.spec.tensors import Tensors, result_too_large, size_of
 from tensorpier_server.tenants.request_context import RequestContext
 
+_Value = TypeVar("_Value")
 _turns = itertools.count()
 
 
 async def evaluate(
     submitter: JobSubmitter,
+    sequences: Sequences,
     computation: Computation,
     whole: Job,
     arguments: dict[str, Value],
@@ -38,7 +45,7 @@ async def evaluate(
     holds: Holds,
 ) -> tuple[JobResult, dict[str, str] | None]:
     """The result of a checked request and, if its outputs are to be kept, their ids."""
-    jobs = JobSequence(submitter, context, whole)
+    jobs = JobSequence(submitter, sequences, context, whole)
     tally = MemoryTally(
         context.reservation, min(each.device.run_memory for each in submitter.residents.device_contexts)
     )
@@ -48,6 +55,10 @@ async def evaluate(
             outputs, ids = await evaluation.run(arguments, whole, context.keep)
             return replace(jobs.spent, outputs=outputs), ids
         except OdlaError as error:
+            if jobs.has_advanced and error.cause in NOT_RUN:
+                raise Cause.WORKER_LOST.error(
+                    f"its sequence has moved on, so it cannot be sent again: {error}"
+                ) from None
             if jobs.cautious or jobs.wrote or not jobs.lost_its_values(error):
                 raise
             # An accelerator's worker died with values of earlier steps. Start again with values in the server, so that
@@ -90,12 +101,42 @@ class _Evaluation:
         ):
             if computation.graph.reshape_argument:
                 await self._reshape_arguments()
-            for stage in self._plan.stages:
-                await (self._run_segment(stage) if isinstance(stage, OpSegment) else self._run_single(stage))
-            outputs = await self._hand_over(request.outputs, keep)
+            outputs = await self._run_from(0, request, keep)
         constants.were_read()
         computation.counters.ran(request.rows, combined(self._jobs.spent, before, operator.sub).timing)
         return outputs
+
+    async def _run_from(
+        self, start: int, request: Job, keep: Residency | None
+    ) -> tuple[Tensors, dict[str, str] | None]:
+        """Past a step that streams, the results go to the request's `on_partial`, and none are returned."""
+        for position, stage in enumerate(self._plan.stages[start:], start):
+            if isinstance(stage, OpSegment):
+                await self._run_segment(stage)
+            elif isinstance(stage.step, ModelStep) and stage.step.streams:
+                await self._run_for_each_response(stage, position + 1, request)
+                return {}, None
+            else:
+                self._advance(await self._run_single(stage), stage.spent)
+        return await self._hand_over(request.outputs, keep)
+
+    async def _run_for_each_response(self, stage: SingleStep, rest: int, request: Job) -> None:
+        async def run(on_earlier: OnEarlier) -> Response:
+            last = await self._run_single(stage, lambda outputs: on_earlier(Response(outputs, final=False)))
+            return Response(cast(Tensors, last))  # such a step leaves nothing on a device
+
+        assert request.on_partial is not None
+        self._jobs.wrote = True
+        with ResponseStream(run, self._context.reservation, self._computation.max_result_bytes) as responses:
+            async for response in responses:
+                if not response.outputs:
+                    continue
+                self._context.under_way, branch = True, copy.copy(self)
+                with Values(self._tally, self._values) as branch._values:
+                    branch._advance(dict(response.outputs), stage.spent)
+                    outputs, _ = await branch._run_from(rest, request, None)
+                if outputs and (room := request.on_partial(outputs)) is not None:
+                    await room
 
     async def _reshape_arguments(self) -> None:
         reshapes = self._computation.graph.reshape_argument
@@ -131,18 +172,16 @@ class _Evaluation:
         self._advance(made, (name for op in segment.ops[start : start + count] for name in op.spent))
         return count
 
-    async def _run_single(self, stage: SingleStep) -> None:
+    async def _run_single(self, stage: SingleStep, on_partial: OnPartial | None = None) -> Made:
         step = stage.step
         try:
             if isinstance(step, OpStep):
-                made = await self._run_user_op(step)
-            else:
-                entry = self._holds.computations.get(step.model) or self._computation.find_model(step.model)
-                with (use := await self._submitter.pin_model(entry, step.version, self._context)):
-                    made = await self._run_model(use, step, stage)
+                return await self._run_user_op(step)
+            entry = self._holds.computations.get(step.model) or self._computation.find_model(step.model)
+            with (use := await self._submitter.pin_model(entry, step.version, self._context)):
+                return await self._run_model(use, step, stage, on_partial)
         except OdlaError as error:
             raise in_step(step.name, error) from None
-        self._advance(made, stage.spent)
 
     async def _run_user_op(self, step: OpStep) -> Made:
         self._workers.host.check_available()
@@ -154,36 +193,68 @@ class _Evaluation:
             raise Cause.LIBRARY_FAILED.error(f"{step.op.name} gave {len(made)} results, and not {len(step.makes)}")
         return dict(zip(step.makes, made.values(), strict=True))
 
-    async def _run_model(self, use: PinnedModel, step: ModelStep, stage: SingleStep) -> Made:
-        on_host = use.model.target.on_host
+    async def _run_model(
+        self, use: PinnedModel, step: ModelStep, stage: SingleStep, on_partial: OnPartial | None
+    ) -> Made:
+        model, before, on_host = use.model, self._jobs.spent, use.model.target.on_host
+        if model.decoupled != step.streams:
+            raise Cause.NOT_OFFERED.error(
+                f"the model_transaction_policy of {model.target.label} has changed; load this again"
+            )
         self._workers.pool_for(on_host).check_available()
         wanted = [name for name, value in step.outputs.items() if value in stage.makes]
-        model, before = use.model, self._jobs.spent
-        with self._pin(step.inputs.items(), stage.on_device and not on_host) as pinned:
-            if step.ranks:
+
+        def as_values(outputs: Mapping[str, _Value]) -> dict[str, _Value]:
+            if missing := [name for name in wanted if name not in outputs]:
+                if step.streams and len(missing) == len(wanted):
+                    return {}
+                raise Cause.NOT_OFFERED.error(f"{model.target.label} gave no plain tensor as output {missing[0]!r}")
+            return {step.outputs[name]: outputs[name] for name in wanted}
+
+        failures: list[OdlaError] = []
+
+        def send(outputs: Tensors) -> Awaitable[None] | None:
+            try:
+                return None if failures or on_partial is None else on_partial(as_values(outputs))
+            except OdlaError as error:  # this runs in the scheduler's callback, which must not raise
+                failures.append(error)
+                return None
+
+        in_server = bool(step.ranks or model.sequences)
+        with self._pin(step.inputs.items(), stage.on_device and not (on_host or in_server)) as pinned:
+            if in_server:
                 await self._submitter.gather(pinned, self._context, lambda _: False)
                 pinned.inputs = [(name, with_rank(array, step.ranks.get(name))) for name, array in pinned.inputs]
             elif not isinstance(model, Computation):
                 await self._submitter.gather(pinned, self._context, model.reads_in_place)
-            job = use.job(pinned.inputs, wanted)
-            if isinstance(model, Computation):
+            sink = send if step.streams else None
+            if model.sequences is not None:
+                self._jobs.wrote = True
+                job, result = await self._jobs.sequences.run(
+                    use, pinned.inputs, wanted, self._context, sink, self._jobs.submit
+                )
+                made: Made = dict(result.outputs)
+                self._jobs.has_advanced = True
+            elif isinstance(model, Computation):
+                job = use.job(pinned.inputs, wanted, on_partial=sink)
                 job.outputs = tuple(wanted)  # none, if it runs only for what it writes
                 made = await self._call(model, job, dict(pinned.inputs) if step.ranks else pinned.lend())
             else:
+                job = use.job(pinned.inputs, wanted, on_partial=sink)
                 returned = frozenset(name for name in wanted if step.outputs[name] in self._plan.returned)
                 stays = self._workers.any_on_torch and not on_host and len(returned) < len(wanted)
-                keep = Keep.TENSORS if stays else Keep.NONE
-                made, _ = await self._jobs.run(job, pinned, keep, returned)
+                made, _ = await self._jobs.run(job, pinned, Keep.TENSORS if stays else Keep.NONE, returned)
         try:
-            if made.keys() != set(wanted):  # the model was reloaded after the computation was checked
-                raise Cause.NOT_OFFERED.error(f"the outputs of {model.target.label} are not plain tensors")
-            use.succeeded(job, combined(self._jobs.spent, before, operator.sub))
+            if failures:
+                raise failures[0]
+            values = as_values(made)
         except OdlaError:
             for value in made.values():
                 if isinstance(value, Resident):
                     value.evict()
             raise
-        return {step.outputs[name]: value for name, value in made.items()}
+        use.succeeded(job, combined(self._jobs.spent, before, operator.sub))
+        return values
 
     async def _call(self, inner: Computation, job: Job, arguments: dict[str, Value]) -> Made:
         if self._depth == MAX_DEPTH:

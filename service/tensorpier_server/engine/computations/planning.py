@@ -84,7 +84,7 @@ def plan(graph: Graph, whole: Target, wanted: Collection[str], keep: bool, on_to
 
     def on_device(step: Step) -> bool:
         if isinstance(step, ModelStep):
-            return on_torch and not step.ranks
+            return on_torch and not (step.ranks or step.streams)
         return isinstance(step.op, BuiltinOp) and (step.op.on_device or not on_torch)
 
     needed, steps = set(wanted), list[tuple[Step, frozenset[str], tuple[str, ...]]]()

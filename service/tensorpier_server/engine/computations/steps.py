@@ -36,7 +36,8 @@ class ModelStep(NamedTuple):
     outputs: Mapping[str, str]
     ranks: Mapping[str, int]  # of the inputs that gain or lose a batch axis on their way in, as in an ensemble
     changed: tuple[int, ...]  # as an op's, if the model is a computation
-    writes: bool  # to those, or to resident tensors of its own
+    writes: bool  # to those, or to resident tensors of its own, or to the state of a sequence
+    streams: bool = False  # the model is decoupled, and the steps after it run for each of its responses
 
     @property
     def reads(self) -> Collection[str]:
