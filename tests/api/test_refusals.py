@@ -119,8 +119,6 @@ def test_a_result_that_cannot_be_allocated(stock):
 
 
 def test_features_that_are_not_offered(stock):
-    with stock.refused(501, "sequences"):
-        stock.infer("scale", {"x": ROW}, sequence_id=7)
     for method in ("get_trace_settings", "get_log_settings"):
         with stock.refused(501, "not offered"):
             stock.call(method)
@@ -140,13 +138,8 @@ def test_a_result_over_the_limit_states_both_sizes(strict_server, door):
         strict.infer("fill", {"shape": [1_000_000]})
 
 
-@pytest.mark.parametrize("path", ["v2/models/scale/infer", "v1/models/scale/infer", "v1/ops/topk/run", "v1/tensors"])
-def test_sequences_are_refused_on_every_route(server, path):
-    def send(**parameters):
-        tensor = {"name": "x", "datatype": "FP32", "shape": [1, 1], "data": [1]}
-        return server.http("POST", f"/{path}", {"inputs": [tensor], "parameters": parameters})
-
-    for sequence_id in (7, "seven", 2**64 - 1):
-        reply = send(sequence_id=sequence_id, sequence_start=True)
-        assert (reply.code, "sequences are not offered" in reply.json()["error"]) == (501, True)
-    assert "need a sequence_id" in send(sequence_id="", sequence_end=True).json()["error"]
+@pytest.mark.parametrize("path", ["v1/ops/topk/run", "v1/tensors"])
+def test_only_models_take_sequences(server, path):
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1, 1], "data": [1]}
+    reply = server.http("POST", f"/{path}", {"inputs": [tensor], "parameters": {"sequence_id": 7}})
+    assert (reply.code, "only a model's requests" in reply.json()["error"]) == (400, True)

@@ -71,14 +71,14 @@ def test_a_failure_keeps_its_id_and_a_half_close_is_answered(strict_server):
     messages = [
         message("rows", "x", np.ones((1, 5), np.float32), id="shape"),
         message("rows", "x", np.ones((70_000, 4), np.float32), id="size"),
-        message("rows", "x", row(1)["x"], id="sequence", parameters={"sequence_id": {"string_param": "a"}}),
+        message("rows", "x", row(1)["x"], id="sequence", parameters={"sequence_id": {"int64_param": -1}}),
         message("rows", "x", row(1)["x"], id="good"),
     ]
     with grpc.insecure_channel(strict_server.address("grpc")) as channel:
         call = stream_of(channel, messages)
         replies = list(call)
     assert [reply.infer_response.id for reply in replies] == ["shape", "size", "sequence", "good"]
-    for reply, phrase in zip(replies, ["must have shape", "max_request", "sequences are not offered"], strict=False):
+    for reply, phrase in zip(replies, ["must have shape", "max_request", "sequence_id must be"], strict=False):
         assert phrase in reply.error_message
     assert replies[1].infer_response.parameters["odla_status"].string_param == "ODLA_MEM_ERROR"
     assert not replies[-1].error_message

@@ -20,16 +20,19 @@ MIB = 2**20
 class Emitter:
     """Sends a numbered response of 128 KiB after each pause, and then a last one or a failure."""
 
-    def __init__(self, pauses, fails=False, max_unread=64 * MIB):
+    def __init__(self, pauses, fails=False, max_unread=64 * MIB, waits=True):
         self.pauses, self.fails, self.sent = pauses, fails, 0
+        self.waits = waits
         self.in_flight = BytesInFlight(64 * MIB)
         self.stream = ResponseStream(self.run, ByteReservation(self.in_flight, caller("a"), 0), max_unread)
 
     async def run(self, on_earlier):
         for number, pause in enumerate(self.pauses):
             await ticks(pause)
-            on_earlier(Response({"y": np.full(MIB // 64, number)}, final=False))
+            room = on_earlier(Response({"y": np.full(MIB // 64, number)}, final=False))
             self.sent += 1
+            if room is not None and self.waits:
+                await room
         if self.fails:
             raise Cause.LIBRARY_FAILED.error("the model failed")
         return Response({"y": np.array([-1])})
@@ -69,12 +72,22 @@ def test_leaving_the_stream_cancels_the_request():
     assert asyncio.run(read_one()) == 1
 
 
-def test_unread_responses_count_as_in_flight_and_are_bounded():
+def test_a_sender_waits_for_its_reader_and_unread_responses_count_as_in_flight():
     async def read_late():
-        emitter = Emitter([1] * 100, max_unread=MIB)
+        emitter = Emitter([0] * 100, max_unread=MIB // 4)
         await ticks(300)
-        assert MIB // 2 < emitter.in_flight.total <= MIB
-        assert emitter.sent < 10
+        assert MIB // 2 < emitter.in_flight.total < 2 * MIB
+        with emitter.stream as responses:
+            return [response.outputs["y"][0] async for response in responses]
+
+    assert asyncio.run(read_late()) == [*range(100), -1]
+
+
+def test_a_sender_that_does_not_wait_is_stopped():
+    async def read_late():
+        emitter = Emitter([1] * 100, max_unread=MIB, waits=False)
+        await ticks(300)
+        assert emitter.sent < 50
         with emitter.stream as responses, pytest.raises(OdlaError, match="max_response") as raised:
             [response async for response in responses]
         assert raised.value.status is OdlaStatus.MEM_ERROR

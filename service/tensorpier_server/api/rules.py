@@ -49,13 +49,6 @@ def set_timeout(context: RequestContext, seconds: float) -> None:
         raise context.timed_out()
 
 
-def refuse_sequences(sequence_id: object, start: object, end: object) -> None:
-    if sequence_id:
-        raise Cause.NOT_OFFERED.error("sequences are not offered; leave sequence_id out")
-    if start or end:
-        raise Cause.BAD_REQUEST.error("sequence_start and sequence_end need a sequence_id")
-
-
 def only_in_region(label: str, has_data: bool) -> None:
     if has_data:
         raise Cause.BAD_REQUEST.error(f"{label} names a shared-memory region, so it cannot also have data")

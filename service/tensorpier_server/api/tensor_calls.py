@@ -1,13 +1,16 @@
 """The calls of `tensorpier.v1` that carry tensors, whether they come alone, in a pipeline, in chunks or locally."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from functools import partial
 from typing import TypeAlias
+
+import msgspec
 
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.op_call import OpCall
-from tensorpier_server.api import rules
+from tensorpier.protocol.parameters import ParameterValue
+from tensorpier_server.api import extras, rules
 from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import text_of
 from tensorpier_server.engine.engine import Engine
@@ -42,11 +45,7 @@ class TensorCalls:
 
     async def run(self, request: Request, inputs: Inputs, context: RequestContext) -> Response:
         if isinstance(request, pb.InferRequest):
-            rules.limit_tensors(request.outputs)
-            _set_parameters(context, request)
-            context.stacked = request.stacked or 1
-            name, version = request.model_name, request.model_version
-            return await self.engine.infer(ModelRequest(name, version, inputs, request.outputs[:]), context)
+            return await self.engine.infer(model_request(request, inputs, context), context)
         if isinstance(request, pb.OpRequest):
             _set_parameters(context, request)
             return await self.engine.run_op(op_call_in(request), inputs, context)
@@ -57,9 +56,33 @@ class TensorCalls:
 
     async def run_inline(self, request: Request, context: RequestContext) -> Response:
         """Run a call whose tensors are inside its message."""
+        return await self.run(request, await self.decode(request, context), context)
+
+    def decode(self, request: Request, context: RequestContext) -> Awaitable[Inputs]:
         stage = partial(self.engine.allocate, to_keep=isinstance(request, pb.PutTensorsRequest))
-        inputs = await tensor_codec.decode(inputs_of(request), context, stage, self.engine.max_request)
-        return await self.run(request, inputs, context)
+        return tensor_codec.decode(inputs_of(request), context, stage, self.engine.max_request)
+
+
+def model_request(request: pb.InferRequest, inputs: Inputs, context: RequestContext) -> ModelRequest:
+    """It also puts the request's parameters into its context."""
+    rules.limit_tensors(request.outputs)
+    _set_parameters(context, request)
+    context.stacked = request.stacked or 1
+    if text := request.parameters_json:
+        context.extras = extras.extras_in(_parameters_in(text))
+        if context.stacked > 1 and context.extras is not None and context.extras.sequence_id:
+            raise Cause.BAD_REQUEST.error("the requests of a sequence cannot be stacked")
+    if request_id := request.id:
+        context.extras = extras.with_id(context.extras, request_id)
+    return ModelRequest(request.model_name, request.model_version, inputs, request.outputs[:])
+
+
+def _parameters_in(text: str) -> dict[str, ParameterValue]:
+    extras.require_small(len(text))
+    try:
+        return extras.decode_parameters(msgspec.json.decode(text, type=dict[str, msgspec.Raw]))
+    except (msgspec.DecodeError, RecursionError) as failure:
+        raise Cause.BAD_REQUEST.error(f"parameters_json is not a JSON object: {failure}") from None
 
 
 def failure_of(error: OdlaError, context: RequestContext) -> pb.Failure:

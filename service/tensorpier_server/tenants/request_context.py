@@ -16,7 +16,7 @@ _TRACE = ("frontend", "route", "model", "op", "known_id")
 _LONGEST_TRACED = 1024
 
 
-class RequestExtras(Struct, frozen=True):
+class RequestExtras(Struct, frozen=True, array_like=True, gc=False):
     """What few requests have, and a Python model may read. Every step of an ensemble gets the same."""
 
     id: str = ""  # the `id` in its body

@@ -12,6 +12,7 @@ from tensorpier_server.api.local.passes import LocalPasses
 from tensorpier_server.api.staging import on_heap
 from tensorpier_server.api.tensor_calls import TensorCalls, op_call_in
 from tensorpier_server.engine.admin import Admin
+from tensorpier_server.engine.messages import Response
 from tensorpier_server.registry.upload_files import MAX_FILES, File
 from tensorpier_server.spec.tensors import size_of
 from tensorpier_server.tenants.request_context import RequestContext
@@ -31,6 +32,7 @@ class AcceleratorService:
             "Status": self._status,
             "Infer": self._run,
             "Call": self._call,
+            "Stream": self._stream,
             "RunOp": self._run,
             "OpShapes": self._op_shapes,
             "OpDtypes": self._op_dtypes,
@@ -57,14 +59,16 @@ class AcceleratorService:
     async def _call(self, request: pb.TensorCall, call: Call, context: RequestContext) -> SerializedReply:
         """It is served as unary, which sends the last message and the status together. Any others are written first."""
         response = await self._calls.run_inline(tensor_calls.request_in(request, context), context)
-        if response.kept_as is not None or size_of(response.outputs) <= MAX_INLINE_BYTES:
-            return await tensors_reply(response, context.caller, pb.TransferResponse.TENSORS_FIELD_NUMBER)
-        head, parts = await detach(response, context)
-        message = pb.TransferResponse(tensors=head).SerializeToString()
-        for following in chunk_messages(pb.TransferResponse.CHUNK_FIELD_NUMBER, parts):
-            await call.write(message)
-            message = following
-        return SerializedReply(message)
+        return await _write_all_but_last(response, call, context)
+
+    async def _stream(self, request: pb.InferRequest, call: Call, context: RequestContext) -> SerializedReply:
+        """Served as `_call` is."""
+        context.model = request.model_name
+        decoded = tensor_calls.model_request(request, await self._calls.decode(request, context), context)
+        with self._engine.stream(decoded, context) as responses:
+            while not (response := await anext(responses)).final:
+                await call.write((await _write_all_but_last(response, call, context)).wire)
+        return await _write_all_but_last(response, call, context)
 
     async def _offer_local(
         self, request: pb.OfferLocalRequest, call: Call, context: RequestContext
@@ -119,3 +123,15 @@ class AcceleratorService:
     async def _cancel_upload(self, request: pb.ById, call: Call, context: RequestContext) -> pb.Done:
         await self._admin.cancel_upload(context.caller.tenant, request.id)
         return pb.Done()
+
+
+async def _write_all_but_last(response: Response, call: Call, context: RequestContext) -> SerializedReply:
+    """The last of a response's messages, once the others have been written. A small response has only one."""
+    if response.kept_as is not None or size_of(response.outputs) <= MAX_INLINE_BYTES:
+        return await tensors_reply(response, context.caller, pb.TransferResponse.TENSORS_FIELD_NUMBER)
+    head, parts = await detach(response, context)
+    message = pb.TransferResponse(tensors=head).SerializeToString()
+    for following in chunk_messages(pb.TransferResponse.CHUNK_FIELD_NUMBER, parts):
+        await call.write(message)
+        message = following
+    return SerializedReply(message)

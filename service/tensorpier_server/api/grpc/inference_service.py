@@ -1,19 +1,21 @@
 """`inference.GRPCInferenceService`: the Open Inference Protocol."""
 
+import asyncio
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorpier.protocol import inference_pb as pb
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import Array
-from tensorpier_server.api import load_parameters, rules
+from tensorpier_server.api import extras, load_parameters, rules
 from tensorpier_server.api.extensions import PARAMETERS, REGION, Extensions
 from tensorpier_server.api.grpc import tensor_codec
 from tensorpier_server.api.grpc.calls import Call, Method, status_of, text_of
 from tensorpier_server.api.grpc.layouts import LayoutCache
 from tensorpier_server.api.grpc.listings import Listings
 from tensorpier_server.api.grpc.replies import FINAL, SerializedReply, infer_reply
-from tensorpier_server.api.grpc.streams import StreamMethod, Write
+from tensorpier_server.api.grpc.streams import StreamedRequest, StreamMethod
 from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.api.regions import Regions
 from tensorpier_server.engine.admin import Admin
@@ -22,8 +24,8 @@ from tensorpier_server.engine.messages import ModelRequest
 from tensorpier_server.tenants.request_context import RequestContext
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
-_SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
-_OF_A_REQUEST = ("timeout", "priority", *_SEQUENCE)
+_EMPTY_FINAL = "triton_enable_empty_final_response"
+_MODELS_REMEMBERED = 256
 
 
 class InferenceService:
@@ -81,27 +83,58 @@ class InferenceService:
         decoded, extensions = self._layouts.recall(request, context), None
         if decoded is None:
             decoded, extensions = await self._decode(request, context)
+        if request_id := request.id:
+            context.extras = extras.with_id(context.extras, request_id)
         response = await self._engine.infer(decoded, context)
-        return await infer_reply(request.id, response, context.caller, extensions, on_stream=False)
+        return await infer_reply(request_id, response, context.caller, extensions, on_stream=False)
 
     async def _infer_on_stream(
-        self, request: pb.ModelInferRequest, context: RequestContext, write: Write
-    ) -> SerializedReply:
+        self, request: pb.ModelInferRequest, context: RequestContext, streamed: StreamedRequest
+    ) -> SerializedReply | None:
         decoded, extensions = self._layouts.recall(request, context), None
         if decoded is None:
             decoded, extensions = await self._decode(request, context)
+        if request_id := request.id:
+            context.extras = extras.with_id(context.extras, request_id)
+        if context.extras is not None and context.extras.sequence_id:
+            await streamed.wait_for_earlier()
+        streamed.let_later_pass()
+        model, asking = (decoded.model, decoded.version), None
         with self._engine.stream(decoded, context) as responses:
-            while True:
+            if (decoupled := streamed.decoupled_models.get(model)) is None:
+                asking = asyncio.create_task(self._ask_if_decoupled(model, context, streamed))
+            elif decoupled:
+                streamed.leave_order()
+            try:
                 response = await anext(responses)
-                reply = await infer_reply(request.id, response, context.caller, extensions, on_stream=True)
-                if response.final:
-                    return reply
-                await write(reply)
+            finally:
+                if asking is not None:
+                    asking.cancel()
+            assert response.model is not None
+            if response.model.decoupled is not decoupled:
+                _note_if_decoupled(model, decoupled := response.model.decoupled, streamed)
+            while not response.final:
+                await streamed.write(await infer_reply(request_id, response, context.caller, extensions, True))
+                response = await anext(responses)
+        if decoupled and not response.outputs and not _wants_empty_final(request):
+            return None
+        return await infer_reply(request_id, response, context.caller, extensions, on_stream=True)
+
+    async def _ask_if_decoupled(
+        self, model: tuple[str, str], context: RequestContext, streamed: StreamedRequest
+    ) -> None:
+        """The first response would tell, but a decoupled model may send none until it has had later requests."""
+        with contextlib.suppress(OdlaError):  # the request itself reports it
+            _note_if_decoupled(model, (await self._engine.describe(context.caller.tenant, *model)).decoupled, streamed)
 
     async def _decode(
         self, request: pb.ModelInferRequest, context: RequestContext
     ) -> tuple[ModelRequest, Extensions | None]:
-        schedule = _schedule_in(_values(request.parameters, _OF_A_REQUEST)) if request.parameters else (0, 0)
+        schedule = 0, 0
+        if given := request.parameters:
+            extras.require_few(given)
+            parameters = _values(given, list(given))
+            schedule, context.extras = _schedule_in(parameters), extras.extras_in(parameters)
         rules.set_schedule(context, *schedule)
         rules.limit_tensors(request.inputs, request.outputs)
         inputs = await tensor_codec.decode_open(request, context, self._stage, self._engine.max_request)
@@ -166,6 +199,18 @@ class InferenceService:
         return pb.CudaSharedMemoryUnregisterResponse()
 
 
+def _note_if_decoupled(model: tuple[str, str], decoupled: bool, streamed: StreamedRequest) -> None:
+    if len(known := streamed.decoupled_models) >= _MODELS_REMEMBERED:
+        known.clear()
+    known[model] = decoupled
+    if decoupled:
+        streamed.leave_order()
+
+
+def _wants_empty_final(request: pb.ModelInferRequest) -> bool:
+    return _EMPTY_FINAL in request.parameters and request.parameters[_EMPTY_FINAL].bool_param
+
+
 def _refusal_on_stream(
     request: pb.ModelInferRequest, error: OdlaError, context: RequestContext
 ) -> pb.ModelStreamInferResponse:
@@ -196,7 +241,6 @@ def _values(parameters: Mapping[str, pb.InferParameter], known: Sequence[str]) -
 
 def _schedule_in(parameters: dict[str, object]) -> tuple[int, int]:
     """The timeout and the priority."""
-    rules.refuse_sequences(*map(parameters.get, _SEQUENCE))
     timeout, priority = parameters.get("timeout", 0), parameters.get("priority", 0)
     if type(timeout) is not int or type(priority) is not int:
         raise Cause.BAD_REQUEST.error("the parameters timeout (in microseconds) and priority must be integers")

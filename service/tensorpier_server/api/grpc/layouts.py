@@ -12,7 +12,7 @@ from tensorpier_server.api.grpc.message_fields import payload
 from tensorpier_server.engine.messages import Inputs, ModelRequest
 from tensorpier_server.ipc.arena import SHARED_BYTES
 from tensorpier_server.ops.operands import DType
-from tensorpier_server.tenants.request_context import RequestContext
+from tensorpier_server.tenants.request_context import RequestContext, RequestExtras
 
 _LONGEST_DESCRIPTION = 2048
 _MOST_LAYOUTS = 1024
@@ -25,6 +25,7 @@ class _Layout(NamedTuple):
     outputs: Sequence[str]
     timeout: int
     priority: int
+    extras: RequestExtras | None  # without an id
 
 
 class LayoutCache:
@@ -43,7 +44,7 @@ class LayoutCache:
         if (layout := self._layouts.get((context.caller.tenant, _description(request), *map(len, raw)))) is None:
             request.raw_input_contents.extend(given)
             return None
-        model, version, described, outputs, timeout, priority = layout
+        model, version, described, outputs, timeout, priority, context.extras = layout
         context.payloads = None
         if timeout or priority:
             rules.set_schedule(context, timeout, priority)
@@ -62,6 +63,8 @@ class LayoutCache:
         """Remember a request that uses no extension, with its decoded inputs and its timeout and priority."""
         if context.reservation.size >= SHARED_BYTES or not request.raw_input_contents:
             return
+        if context.extras is not None and context.extras.sequence_id:  # they would crowd out the rest
+            return
         # Strings and booleans have their values checked as they are read.
         is_plain = all(array.dtype.kind not in "Ob" for _, array in inputs)
         if is_plain and len(description := _description(request)) <= _LONGEST_DESCRIPTION:
@@ -70,7 +73,8 @@ class LayoutCache:
             described = [(name, array.shape, array.dtype) for name, array in inputs]
             outputs = tuple(output.name for output in request.outputs)
             key = (context.caller.tenant, description, *(array.nbytes for _, array in inputs))
-            self._layouts[key] = _Layout(request.model_name, request.model_version, described, outputs, *schedule)
+            model = request.model_name, request.model_version
+            self._layouts[key] = _Layout(*model, described, outputs, *schedule, context.extras)
 
 
 def _description(request: pb.ModelInferRequest) -> bytes:

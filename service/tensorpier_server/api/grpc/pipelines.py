@@ -11,7 +11,7 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api import tensor_calls
 from tensorpier_server.api.grpc.message_fields import parse_request
 from tensorpier_server.api.grpc.replies import SerializedReply, chunk_messages, tensors_reply
-from tensorpier_server.api.grpc.streams import Stream, StreamMethod
+from tensorpier_server.api.grpc.streams import Stream, StreamedRequest, StreamMethod
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.api.tensor_calls import LONGEST_TIMEOUT_SECONDS, TensorCalls
 from tensorpier_server.tenants.request_context import RequestContext, timed_out
@@ -21,8 +21,12 @@ _LARGEST_MESSAGE = 4 * 1024 * 1024
 
 
 def pipeline_method(calls: TensorCalls) -> StreamMethod:
-    async def respond(call: pb.TensorCall, context: RequestContext, _: object) -> SerializedReply:
-        response = await calls.run_inline(tensor_calls.request_in(call, context), context)
+    async def respond(call: pb.TensorCall, context: RequestContext, streamed: StreamedRequest) -> SerializedReply:
+        inputs = await calls.decode(request := tensor_calls.request_in(call, context), context)
+        if call.infer.parameters_json:  # it may be part of a sequence
+            await streamed.wait_for_earlier()
+        streamed.let_later_pass()
+        response = await calls.run(request, inputs, context)
         return await tensors_reply(response, context.caller, pb.TensorReply.TENSORS_FIELD_NUMBER)
 
     return StreamMethod(respond, _refusal, _Pipeline, pb.TensorCall)
@@ -65,7 +69,7 @@ class _Pipeline(Stream):
     async def _write_oldest(self) -> OdlaError | None:
         """Write the oldest response in one message with those behind it that are ready."""
         oldest = await self._oldest_reply()
-        if isinstance(oldest, OdlaError):
+        if not isinstance(oldest, bytes):
             return oldest
         if self._splits_replies and len(oldest) > CHUNK_BYTES:
             for message in chunk_messages(pb.PipelineResponse.PART_FIELD_NUMBER, [memoryview(oldest)]):
@@ -82,12 +86,14 @@ class _Pipeline(Stream):
             self._retire_oldest()
         return None
 
-    async def _oldest_reply(self) -> bytes | OdlaError:
+    async def _oldest_reply(self) -> bytes | OdlaError | None:
         """Wait for the oldest response. Its timeout starts now, so that the wait for earlier calls does not count."""
         oldest, timeout = self._pending[0], self._timeout
         if timeout is not None and not oldest.reply.done():
             oldest.scope.context.set_timeout(timeout, time.perf_counter())
             await asyncio.wait([oldest.reply], timeout=timeout)
             if oldest.reply.cancel():
+                oldest.task.cancel()
+                oldest.let_later_pass()
                 return _refusal(None, oldest.scope.fail(timed_out(timeout)), oldest.scope.context).SerializeToString()
         return await oldest.reply

@@ -41,8 +41,14 @@ class Window:
 
     async def wait_for_room(self, size: int) -> None:
         while self._count and not self._has_room(size):
-            self._freed.clear()
-            await self._freed.wait()
+            await self.wait_for_change()
+
+    async def wait_for_change(self) -> None:
+        self._freed.clear()
+        await self._freed.wait()
+
+    def wake(self) -> None:
+        self._freed.set()
 
     def take(self, caller: Caller, size: int) -> None:
         if not self._count:

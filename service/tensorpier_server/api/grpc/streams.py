@@ -1,11 +1,13 @@
-"""Streams that carry many requests: each is admitted alone, they run together, and last responses keep their order."""
+"""Streams that carry many requests: each is admitted alone, and they run together.
+
+Responses keep the order of their requests, except for those of decoupled models, which leave as they come.
+"""
 
 import asyncio
-import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from google.protobuf import message_factory
 from google.protobuf.descriptor import ServiceDescriptor
@@ -15,30 +17,56 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api.grpc.calls import SUCCESS, Call, Handler, Reply
 from tensorpier_server.api.grpc.message_fields import parse_request
 from tensorpier_server.api.grpc.stream_window import Window
+from tensorpier_server.api.ordering import Line
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.common.diagnostics import to_client_error
 from tensorpier_server.tenants.request_context import CANCELLED, RequestContext
 from tensorpier_server.tenants.turns import TURNS
 
-# Writes a response at once, ahead of the request's last.
-Write: TypeAlias = Callable[[Reply], Awaitable[None]]
-
 
 class StreamMethod(NamedTuple):
     """How a streaming method treats each of its requests."""
 
-    respond: Callable[[Any, RequestContext, Write], Awaitable[Reply]]  # returns the request's last response
+    # Returns the request's last response. Only a request that has left the order may have none.
+    respond: Callable[[Any, RequestContext, "StreamedRequest"], Awaitable[Reply | None]]
     # The response to a request that failed. The request is empty if it could not be parsed.
     refusal: Callable[[Any, OdlaError, RequestContext], Message]
     kind: "type[Stream] | None" = None  # where a message is not one request
     request_class: type[Message] | None = None  # likewise
 
 
-class _Pending(NamedTuple):
-    reply: asyncio.Task[bytes | OdlaError]  # an error ends the stream
-    scope: RequestScope
-    expected_size: int
-    unreserved_size: int
+class StreamedRequest:
+    """One request of a stream, from when it is read until its last response has been written."""
+
+    __slots__ = ("_stream", "decoupled_models", "expected_size", "reply", "scope", "task", "unreserved_size")
+
+    task: asyncio.Task[None]
+
+    def __init__(self, stream: "Stream", scope: RequestScope, expected_size: int, unreserved_size: int) -> None:
+        self._stream, self.scope = stream, scope
+        self.expected_size, self.unreserved_size = expected_size, unreserved_size
+        self.decoupled_models = stream.decoupled_models
+        # Its last response, or an error that ends the stream, or None once it has left the order.
+        self.reply: asyncio.Future[bytes | OdlaError | None] = stream.loop.create_future()
+
+    def wait_for_earlier(self) -> Awaitable[None]:
+        """Wait until the stream's earlier requests have reached the engine, as one of a sequence must."""
+        return self._stream.line.reach_front(self.scope.context)
+
+    def let_later_pass(self) -> None:
+        """Call this just before the engine, with no wait in between."""
+        self._stream.line.leave(self.scope.context)
+
+    def leave_order(self) -> None:
+        """From now on its responses neither wait for those of other requests, nor hold them up."""
+        if not self.reply.done():
+            self.reply.set_result(None)
+            self._stream.set_apart(self)
+
+    async def write(self, reply: Reply) -> None:
+        """Write a response that is not the last."""
+        self.leave_order()
+        await self._stream.write(reply.SerializeToString())
 
 
 class Streams:
@@ -76,28 +104,33 @@ class Stream:
     """One open stream. A task reads requests and starts a task for each, and the handler writes their responses."""
 
     def __init__(self, method: StreamMethod, request_class: type[Message], call: Call) -> None:
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
+        self.line = Line()
+        self.decoupled_models: dict[tuple[str, str], bool] = {}  # by name and version, as far as is known
         self._method = method
         self._request_class = request_class
         self._call = call
         option = dict(call.metadata).get("triton_grpc_error", "")
         self._failure_ends_it = option.lower() == "true"
-        self._pending: deque[_Pending] = deque()
+        self._pending: deque[StreamedRequest] = deque()
+        self._unordered: set[StreamedRequest] = set()
         self._window = Window(call.engine.in_flight)
         self._usual_size = 0  # of a recent request and its reply together; a large one is forgotten slowly
         self._ending: OdlaError | None = None
         self._writing = asyncio.Lock()
         self._arrival: asyncio.Future[None] | None = None  # what the writer waits for while nothing is pending
         self._takes_requests = True
-        self._reader = self._loop.create_task(self._read_requests())
+        self._reader = self.loop.create_task(self._read_requests())
 
     async def write_replies(self) -> None:
-        while self._pending or self._takes_requests:
+        while self._pending or self._unordered or self._takes_requests:
             if not self._pending:
-                self._arrival = self._loop.create_future()
+                self._arrival = self.loop.create_future()
                 await self._arrival
             elif failure := await self._write_oldest():
                 self._ending = failure
+                if self._unordered:  # the status must not overtake a write
+                    await self._writing.acquire()
                 break
         if self._ending is None:
             self._call.rpc.set_trailing_metadata(SUCCESS)
@@ -114,7 +147,22 @@ class Stream:
         self._stop_reading()
         while self._pending:
             self._pending[0].reply.cancel()
+            self._pending[0].task.cancel()
             self._retire_oldest()
+        for request in self._unordered:
+            request.task.cancel()
+
+    def set_apart(self, request: StreamedRequest) -> None:
+        self._pending.remove(request)
+        self._unordered.add(request)
+        request.task.add_done_callback(lambda _: self._retire_unordered(request))
+        # Its responses wait for the reader, so they cannot pile up, and the stream may read on.
+        self._usual_size = self._usual_size or 1
+        self._window.wake()
+
+    async def write(self, message: bytes) -> None:
+        async with self._writing:  # gRPC takes one write at a time
+            await self._call.write(message)
 
     def _stop_reading(self) -> None:
         self._takes_requests = False
@@ -125,9 +173,9 @@ class Stream:
     async def _write_oldest(self) -> OdlaError | None:
         oldest = self._pending[0]
         reply = await oldest.reply
-        if isinstance(reply, OdlaError):
+        if not isinstance(reply, bytes):
             return reply
-        await self._write(reply)
+        await self.write(reply)
         self._retire_oldest()
         return None
 
@@ -136,10 +184,18 @@ class Stream:
             self._arrival.set_result(None)
 
     def _retire_oldest(self) -> None:
-        oldest = self._pending.popleft()
-        self._window.give_back(oldest.expected_size)
-        self._call.retained_bytes -= oldest.unreserved_size
-        oldest.scope.close()
+        self._retire(self._pending.popleft())
+
+    def _retire_unordered(self, request: StreamedRequest) -> None:
+        if request in self._unordered:
+            self._unordered.remove(request)
+            self._retire(request)
+        self._wake_writer()
+
+    def _retire(self, request: StreamedRequest) -> None:
+        self._window.give_back(request.expected_size)
+        self._call.retained_bytes -= request.unreserved_size
+        request.scope.close()
 
     async def _receive(self) -> bytes | None:
         """The next request, or None if there are no more."""
@@ -164,8 +220,10 @@ class Stream:
     async def _read_one(self) -> bool:
         # A message that has been read takes memory, and must be admitted at once. So wait first, on a guess.
         # Until a request has had its response there is none, and any reply may be huge, so they go one at a time.
-        if self._pending:
-            await self._window.wait_for_room(self._expected_size(0) if self._usual_size else sys.maxsize)
+        while self._pending and not self._usual_size:
+            await self._window.wait_for_change()
+        if self._pending or self._unordered:
+            await self._window.wait_for_room(self._expected_size(0))
         if (wire := await self._receive()) is None:
             return False
         scope, refusal, unreserved = self._open_scope(), None, 0
@@ -184,8 +242,9 @@ class Stream:
             scope.close()
             raise
         self._window.take(scope.context.caller, size)
-        reply = self._loop.create_task(self._respond([wire], scope, refusal))
-        self._pending.append(_Pending(reply, scope, size, unreserved))
+        self._pending.append(request := StreamedRequest(self, scope, size, unreserved))
+        self.line.join(scope.context)
+        request.task = self.loop.create_task(self._respond([wire], request, refusal))
         self._wake_writer()
         return True
 
@@ -193,25 +252,39 @@ class Stream:
         """Guess the bytes of a request and its response from its neighbours, as its own size says little."""
         return max(known, self._usual_size, self._pending[-1].scope.context.reservation.size if self._pending else 0)
 
-    async def _respond(self, message: list[bytes], scope: RequestScope, refusal: OdlaError | None) -> bytes | OdlaError:
+    async def _respond(self, message: list[bytes], streamed: StreamedRequest, refusal: OdlaError | None) -> None:
         """The message comes in a list, from which it is taken so that it can be freed once it is decoded."""
+        scope = streamed.scope
         scope.context.on_stream = True
         self._call.apply_deadline(scope.activate())
         try:
-            return await scope.run(self._respond_in_turn(message, scope, refusal), in_order=True)
+            reply = await scope.run(self._respond_in_turn(message, streamed, refusal), in_order=True)
         except OdlaError as timeout:
-            return self._refuse(None, scope, timeout)
+            reply = self._refuse(None, scope, timeout)
+        finally:
+            streamed.let_later_pass()
+        if not streamed.reply.done():
+            streamed.reply.set_result(reply)
+        elif isinstance(reply, bytes):
+            await self.write(reply)
+        elif reply is not None:  # it goes back to the writer, which ends the stream
+            self._unordered.remove(streamed)
+            streamed.reply = self.loop.create_future()
+            streamed.reply.set_result(reply)
+            self._pending.append(streamed)
 
     async def _respond_in_turn(
-        self, message: list[bytes], scope: RequestScope, refusal: OdlaError | None
-    ) -> bytes | OdlaError:
+        self, message: list[bytes], streamed: StreamedRequest, refusal: OdlaError | None
+    ) -> bytes | OdlaError | None:
+        scope = streamed.scope
         request, context = None, scope.context
         try:
             request = await parse_request(self._request_class, message.pop(), context)
             context.model = getattr(request, "model_name", "")
             if refusal is None:
-                reply = (await self._method.respond(request, context, self._write_early)).SerializeToString()
-                self._usual_size = max(context.reservation.size, self._usual_size * 7 // 8)
+                last = await self._method.respond(request, context, streamed)
+                reply = None if last is None else last.SerializeToString()
+                self._usual_size = max(context.reservation.size, self._usual_size * 7 // 8, 1)
                 scope.end()
                 return reply
         except Exception as failure:
@@ -224,13 +297,6 @@ class Stream:
         if self._failure_ends_it:
             return refusal
         return self._method.refusal(request or self._request_class(), refusal, scope.context).SerializeToString()
-
-    async def _write_early(self, reply: Reply) -> None:
-        await self._write(reply.SerializeToString())
-
-    async def _write(self, message: bytes) -> None:
-        async with self._writing:  # gRPC takes one write at a time
-            await self._call.write(message)
 
     def _open_scope(self) -> RequestScope:
         return self._call.open_scope()

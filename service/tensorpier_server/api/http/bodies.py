@@ -8,8 +8,9 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.parameters import ParameterValue, is_reserved
 from tensorpier.protocol.tensors import Buffer
-from tensorpier_server.api import rules
+from tensorpier_server.api import extras, rules
 from tensorpier_server.api.http import json_text
 from tensorpier_server.registry.upload_files import require_few
 from tensorpier_server.tenants.turns import next_turn
@@ -75,7 +76,7 @@ class RequestedOutput(Struct):
 class Parameters(Struct):
     """`timeout` is in microseconds. `priority` orders a client's own requests: 1 is the most urgent.
 
-    `keep`, true or a residency, leaves the outputs on the server.
+    `keep`, true or a residency, leaves the outputs on the server. Other names go to a Python model.
     """
 
     keep: bool | str | None = None
@@ -85,6 +86,16 @@ class Parameters(Struct):
     sequence_id: int | str | None = None
     sequence_start: bool = False
     sequence_end: bool = False
+
+
+class CustomParameters(Parameters):
+    """`Parameters` among which some are for the model."""
+
+    custom: dict[str, ParameterValue] = {}
+
+
+class _AllParameters(Struct):
+    parameters: dict[str, Raw] | None = None
 
 
 class InferRequest(Struct):
@@ -233,10 +244,10 @@ _TENSORS_KEY: dict[type, str] = {
 async def parse(text: Buffer, kind: type[_Body]) -> _Body:
     """Decode a request's JSON as `kind`. Tensors' `data` and a load's files stay text, which may be unchecked."""
     if len(text) <= _PARSED_AT_ONCE_BYTES:
-        return _decode(json_text.as_strict_json(bytes(text)), kind)
+        return _decode_body(json_text.as_strict_json(bytes(text)), kind)
     outline = json_text.Outline(partial(_is_bulk, kind), partial(_is_ignored, kind), _is_raw)
     await outline.read(memoryview(text))
-    body: Any = _decode(outline.text, kind)
+    body: Any = _decode_body(outline.text, kind)
     unused = dict(enumerate(outline.bulk))
 
     def restored(index: Raw) -> Raw:
@@ -267,6 +278,16 @@ async def parse_optional(text: bytes, kind: type[_Body]) -> _Body:
     return await parse(text if len(text) > _PARSED_AT_ONCE_BYTES else text.strip() or b"{}", kind)
 
 
+def _decode_body(text: bytes | bytearray, kind: type[_Body]) -> _Body:
+    body = _decode(text, kind)
+    if isinstance(body, InferRequest) and (known := body.parameters) is not None:
+        given = _decode(text, _AllParameters).parameters or {}
+        extras.require_few(given)
+        if custom := {name: value for name, value in given.items() if not is_reserved(name)}:
+            body.parameters = CustomParameters(**msgspec.structs.asdict(known), custom=extras.decode_parameters(custom))
+    return body
+
+
 def _decode(text: bytes | bytearray, kind: type[_Body]) -> _Body:
     try:
         return msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=kind, strict=False)
@@ -291,6 +312,6 @@ def _is_raw(path: json_text.Path) -> bool:
 def _is_ignored(kind: Any, path: json_text.Path) -> bool:
     """Whether this is an unknown field or parameter."""
     first, second, *_ = *path, None, None
-    if first == "parameters" and kind is not LoadRequest:
+    if first == "parameters" and kind not in (LoadRequest, InferRequest):
         return second not in (None, *Parameters.__struct_fields__)
     return first not in (None, *getattr(kind, "__struct_encode_fields__", [first]))

@@ -8,7 +8,7 @@ from typing import TypeVar
 from msgspec.structs import asdict
 
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.api import rules
+from tensorpier_server.api import extras, rules
 from tensorpier_server.api.extensions import Extensions
 from tensorpier_server.api.http import bodies, tensor_codec
 from tensorpier_server.api.http.exchange import Reply, Request, json_reply
@@ -69,7 +69,7 @@ class TensorRoutes:
         del text, data
         if body.outputs:
             rules.limit_tensors(body.outputs)
-        parameters = _set_parameters(context, body.parameters)
+        parameters = _set_model_parameters(context, body)
         extended = len(inputs) < len(body.inputs)
         binary: dict[str, bool] = {}
         for output in body.outputs or ():
@@ -125,7 +125,7 @@ class TensorRoutes:
 
     async def _read(self, tensor_id: str, request: Request) -> Reply:
         parameters = (await bodies.parse_optional(request.body, bodies.ReadRequest)).parameters or _NO_PARAMETERS
-        rules.refuse_sequences(parameters.sequence_id, parameters.sequence_start, parameters.sequence_end)
+        _require_no_sequence(parameters)
         return await _encode_tensors(request, await self._engine.read(tensor_id, request.context), parameters)
 
     async def _decode(self, request: Request, kind: type[_Body], open_protocol: bool) -> tuple[_Body, Inputs]:
@@ -159,13 +159,33 @@ def _encode_tensors(request: Request, response: Response, parameters: bodies.Par
     )
 
 
+def _set_model_parameters(context: RequestContext, body: bodies.InferRequest) -> bodies.Parameters:
+    """`_set_parameters`, with what only a model takes."""
+    if (given := body.parameters) is not None:
+        custom = given.custom if isinstance(given, bodies.CustomParameters) else {}
+        context.extras = extras.with_sequence(custom, given.sequence_id, given.sequence_start, given.sequence_end)
+        _apply(context, given)
+    if body.id is not None and body.id != "":
+        context.extras = extras.with_id(context.extras, str(body.id))
+    return given or _NO_PARAMETERS
+
+
 def _set_parameters(context: RequestContext, parameters: bodies.Parameters | None) -> bodies.Parameters:
     """Put a request's parameters into its context, and return them, or the defaults."""
     if parameters is None:
         return _NO_PARAMETERS
-    rules.refuse_sequences(parameters.sequence_id, parameters.sequence_start, parameters.sequence_end)
+    _require_no_sequence(parameters)
+    _apply(context, parameters)
+    return parameters
+
+
+def _require_no_sequence(parameters: bodies.Parameters) -> None:
+    if parameters.sequence_id or parameters.sequence_start or parameters.sequence_end:
+        raise Cause.BAD_REQUEST.error("only a model's requests can be part of a sequence; leave sequence_id out")
+
+
+def _apply(context: RequestContext, parameters: bodies.Parameters) -> None:
     if parameters.timeout or parameters.priority:
         rules.set_schedule(context, parameters.timeout or 0, parameters.priority or 0)
     if parameters.keep:
         context.keep = rules.residency(parameters.keep)
-    return parameters

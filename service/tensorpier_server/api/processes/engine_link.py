@@ -14,6 +14,7 @@ import numpy as np
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.api.ordering import SequenceLines
 from tensorpier_server.api.processes import messages
 from tensorpier_server.api.processes.link import Link, References, dumps, loads
 from tensorpier_server.api.region import Region
@@ -70,6 +71,7 @@ class EngineLink(Link):
         self._descriptors = descriptors
         self._ids = itertools.count()
         self._pending: dict[int, _Pending] = {}
+        self._sequences = SequenceLines()
         self._crowded_until = 0.0
         self._ended: dict[Hashable, messages.Ended] = {}
         self._by_number: References = {ModelInfo: shared.__getitem__, Region: shared.__getitem__}
@@ -81,9 +83,9 @@ class EngineLink(Link):
         context: RequestContext,
         on_earlier: OnEarlier | None,
     ) -> Response:
-        if context.reservation.is_counted:
+        if context.reservation.is_counted or (context.extras is not None and context.extras.sequence_id):
             _require_short(sum(map(len, (request.model, request.version, *request.outputs, *dict(inputs)))))
-            inputs = await in_shared_memory(inputs, self.arena)
+            inputs = await self._share_in_order(inputs, context)
         tensors, loan = self.lend(inputs, self.arena)
         outputs: Any = request.outputs
         call_id, streams = next(self._ids), on_earlier is not None
@@ -104,7 +106,7 @@ class EngineLink(Link):
         context = next((each for each in (*arguments, *named.values()) if isinstance(each, RequestContext)), None)
         pickled, arrays = dumps((arguments, named, on_earlier is not None), _TO_ENGINE)
         _require_short(len(pickled))
-        tensors, loan = self.lend(await in_shared_memory(arrays, self.arena), self.arena)
+        tensors, loan = self.lend(await self._share_in_order(arrays, context), self.arena)
         sender = context or tracing.current.get()
         caller = sender.caller if isinstance(sender, RequestContext) else NOBODY
         wire, turns = None if context is None else _wire(context), (caller.tenant.number, caller.client)
@@ -136,6 +138,18 @@ class EngineLink(Link):
         """Hang up, once the engine has all that is due to it."""
         self.report_ended()
         self._loop.call_soon(self.channel.close)
+
+    async def _share_in_order(
+        self, arrays: Sequence[tuple[str, Array]], context: RequestContext | None
+    ) -> Sequence[tuple[str, Array]]:
+        """Copy large arrays to shared memory. The requests of a sequence return in the order in which they came."""
+        if context is None or (line := self._sequences.join(context)) is None:
+            return await in_shared_memory(arrays, self.arena)
+        try:
+            await line.reach_front(context)
+            return await in_shared_memory(arrays, self.arena)
+        finally:
+            line.leave(context)
 
     async def _result_of(
         self, call: messages.Infer | messages.Call, context: RequestContext | None, on_earlier: OnEarlier | None
@@ -178,7 +192,11 @@ class EngineLink(Link):
             for steps in unread:
                 finish(steps)
             response.final = False
-            pending.on_earlier(response)
+            taken = messages.Taken(reply.id, reply.weight)
+            if (room := pending.on_earlier(response)) is None:
+                self.send(taken)
+            else:
+                asyncio.ensure_future(room).add_done_callback(lambda _: self.send(taken))
 
     def _returned(self, reply: messages.Returned) -> None:
         try:
@@ -249,4 +267,5 @@ def _wire(context: RequestContext) -> messages.Context:
         context.known_id,
         context.reservation.reserved,
         context.on_stream,
+        context.extras,
     )

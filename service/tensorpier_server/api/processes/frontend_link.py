@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array
+from tensorpier_server.api.ordering import Line, SequenceLines
 from tensorpier_server.api.processes import messages
 from tensorpier_server.api.processes.link import Link, References, dumps, loads
 from tensorpier_server.api.region import Region
@@ -24,6 +25,7 @@ from tensorpier_server.common.diagnostics import to_client_error
 from tensorpier_server.engine.admin import Admin
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.engine.messages import ModelInfo, ModelRequest, Response
+from tensorpier_server.engine.responses import Backlog, weight_of
 from tensorpier_server.executor.staging import in_shared_memory, read_strings
 from tensorpier_server.ipc import arena
 from tensorpier_server.ipc.arena import SHARED_BYTES, Arena, ArenaReader, Place, mapping_of
@@ -134,6 +136,7 @@ class FrontEndLink(Link):
                 messages.Infer: self._start_infer,
                 messages.Call: self._start_call,
                 messages.Cancel: self._cancel,
+                messages.Taken: self._taken,
                 messages.Ended: self._record,
                 messages.Forget: lambda forget: self._sharing.forget(forget.number),
                 messages.Obeyed: self._obeyed,
@@ -146,6 +149,8 @@ class FrontEndLink(Link):
         self._sharing = sharing = _Sharing(self, descriptors, services.arena)
         self._by_number: References = {ModelInfo: sharing.number_of, Region: sharing.number_of}
         self._running: dict[int, tuple[asyncio.Task[None], RequestContext | None]] = {}
+        self._backlogs: dict[int, Backlog] = {}  # of the running calls that have sent earlier responses
+        self._sequences = SequenceLines()
         self._orders: dict[int, asyncio.Future[None]] = {}
         self._order_ids = itertools.count()
 
@@ -173,6 +178,7 @@ class FrontEndLink(Link):
         for order_id in list(self._orders):
             self._obeyed(messages.Obeyed(order_id))
         self._lent.clear()
+        self._backlogs.clear()
         self._handlers.clear()
         self._sharing.close()
         del self._inputs, self.in_flight
@@ -212,7 +218,7 @@ class FrontEndLink(Link):
         context.deadline, context.timeout = given.deadline, given.timeout
         context.has_own_timeout, context.priority = given.has_own_timeout, given.priority
         context.stacked, context.known_id, context.frontend = given.stacked, given.known_id, given.frontend
-        context.on_stream = given.on_stream
+        context.on_stream, context.extras = given.on_stream, given.extras
         if given.keep is not None:
             context.keep = Residency[given.keep]
         return context
@@ -222,21 +228,28 @@ class FrontEndLink(Link):
     ) -> None:
         """The engine's loop is shared between tenants as a front end's is."""
         tracing.current.set(context)
+        line = self._sequences.join(context) if context is not None and context.extras is not None else None
         try:
             if call.context is not None:
                 self._tenant(call.context.tenant)
             arrays, unread = borrowed
             if unread:
                 await TURNS.run(caller, read_strings(unread), context, in_order=True)
-            await TURNS.run(caller, run(call, arrays, context), context, not isinstance(call, messages.Infer))
+            if line is None or context is None:
+                await TURNS.run(caller, run(call, arrays, context), context, not isinstance(call, messages.Infer))
+            else:
+                await TURNS.run(caller, _run_in_line(line, context, partial(run, call, arrays)), context, in_order=True)
         except Exception as failure:
             self._fail(call.id, error := to_client_error(failure))
             if error.cause is Cause.TIMEOUT and context is not None and context.timeout:
                 TURNS.missed(caller, context.timeout)
+        finally:
+            if line is not None and context is not None:
+                line.leave(context)
 
     async def _infer(self, call: messages.Infer, inputs: _Arrays, context: RequestContext) -> None:
         request = ModelRequest(call.model, call.version, inputs, call.outputs)
-        on_earlier = partial(self._respond, call.id) if call.streams else None
+        on_earlier = partial(self._respond_early, call.id) if call.streams else None
         response = await self._services.engine.infer(request, context, on_earlier)
         if response.kept_as is None and not context.reservation.is_counted:
             self._respond(call.id, response)
@@ -248,7 +261,7 @@ class FrontEndLink(Link):
             call.arguments, arrays, {Tenant: self._tenant, RequestContext: lambda _: context}
         )
         if streams:
-            named["on_earlier"] = partial(self._respond, call.id)
+            named["on_earlier"] = partial(self._respond_early, call.id)
         if order := _ORDERED_BEFORE.get((call.service, call.method)):
             await self._order_all(order)
         try:
@@ -263,13 +276,25 @@ class FrontEndLink(Link):
             raise Cause.UNAUTHENTICATED.error("the key is no longer one of this server's")
         return tenant
 
-    def _respond(self, call_id: int, response: Response) -> None:
+    def _respond_early(self, call_id: int, response: Response) -> Awaitable[None] | None:
+        if call_id not in self._running:
+            return None
+        self._respond(call_id, response, weight := weight_of(response))
+        return self._backlogs.setdefault(call_id, Backlog()).add(weight)
+
+    def _taken(self, taken: messages.Taken) -> None:
+        if (backlog := self._backlogs.get(taken.id)) is not None:
+            backlog.remove(taken.size)
+
+    def _respond(self, call_id: int, response: Response, weight: int = 0) -> None:
         if call_id in self._running:
             model = 0 if response.model is None else self._sharing.number_of(response.model)
             tensors, loan = self.lend(response.outputs.items(), self._sharing)
             outcome = self._finish(call_id) if response.final else None
             waited, ran = response.queue_seconds, response.device_seconds
-            self.send(messages.Inferred(call_id, outcome, tensors, loan, model, waited, ran, response.stackable))
+            self.send(
+                messages.Inferred(call_id, outcome, tensors, loan, model, waited, ran, response.stackable, weight)
+            )
 
     async def _return(self, call_id: int, result: object) -> None:
         if isinstance(result, Response) and result.kept_as is None:
@@ -295,6 +320,8 @@ class FrontEndLink(Link):
             self._fail(cancel.id, CANCELLED)
 
     def _finish(self, call_id: int) -> messages.Outcome | None:
+        if self._backlogs and (backlog := self._backlogs.pop(call_id, None)) is not None:
+            backlog.wake_senders()
         if (context := self._running.pop(call_id)[1]) is None:
             return None
         context.ended = True
@@ -308,3 +335,9 @@ class FrontEndLink(Link):
         cause, was_cancelled = failure or (None, False)
         error = CANCELLED if was_cancelled else None if cause is None else cause.error(text)
         self._services.recorder.record_all(context, error, ended.seconds)
+
+
+async def _run_in_line(line: Line, context: RequestContext, run: _Run) -> None:
+    await line.reach_front(context)
+    line.leave(context)
+    await run(context)

@@ -13,6 +13,7 @@ from tensorpier_server.ipc.arena import Share
 from tensorpier_server.ipc.tensors import PackedTensor
 from tensorpier_server.settings import Settings
 from tensorpier_server.tenants.in_flight import Reserved
+from tensorpier_server.tenants.request_context import RequestExtras
 from tensorpier_server.tenants.tally import TallyFile
 
 ServiceName: TypeAlias = Literal["engine", "admin", "regions"]
@@ -38,6 +39,7 @@ class Context(Struct, array_like=True, gc=False):
     known_id: str
     reserved: Reserved
     on_stream: bool
+    extras: RequestExtras | None
 
 
 # From a front end. Each call gets exactly one final `Inferred` or `Returned`, even if it is cancelled.
@@ -73,6 +75,13 @@ class Cancel(_Message):
     """The caller has stopped waiting."""
 
     id: int
+
+
+class Taken(_Message):
+    """The reader has room again for so many bytes of a call's earlier responses."""
+
+    id: int
+    size: int
 
 
 class Ended(_Message):
@@ -111,6 +120,7 @@ class Inferred(_Message):
     queue_seconds: float | None
     device_seconds: float | None
     stackable: int
+    weight: int  # of an earlier one: what it counts for until it is `Taken`
 
 
 class Returned(_Message):
@@ -164,7 +174,9 @@ class Envelope(Struct, array_like=True, gc=False):
 
 
 class _Opened(Struct, array_like=True, gc=False):
-    messages: list[Infer | Call | Cancel | Ended | Obeyed | Inferred | Returned | Define | Forget | Order | Release]
+    messages: list[
+        Infer | Call | Cancel | Taken | Ended | Obeyed | Inferred | Returned | Define | Forget | Order | Release
+    ]
 
 
 encode = msgpack.Encoder().encode
