@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.registry.config_syntax import FILE_NAME, LARGEST_CLIENTS_BYTES, parse_file, parse_json
 from tensorpier_server.registry.model_config import ModelConfig, read_model_config
-from tensorpier_server.spec.backends import BACKENDS, Backend, backend_for
+from tensorpier_server.spec.backends import BACKENDS, OTHER_SUFFIXES, Backend, backend_for
 
 MAX_FILES = 4096
 MAX_VERSIONS = 8  # each is tried in a worker of its own
@@ -19,8 +19,9 @@ _PATH = re.compile(rf"({_SEGMENT}/){{0,3}}{_SEGMENT}", re.ASCII)
 _MODEL_SUFFIXES = tuple(backend.suffix for backend in BACKENDS if backend.takes_uploads)
 _MODEL_KINDS = " or ".join(backend.title for backend in BACKENDS if backend.takes_uploads)
 _CODE_SUFFIXES = (
-    *(".py", ".pyc", ".pt", ".pth", ".pkl", ".pickle", ".so", ".ort"),
-    *(backend.suffix for backend in BACKENDS if backend.package and backend.suffix and not backend.takes_uploads),
+    *(".py", ".pyc", ".pth", ".pkl", ".pickle", ".so"),
+    *(backend.suffix for backend in BACKENDS if backend.runs_code),
+    *OTHER_SUFFIXES,
 )
 
 
@@ -100,6 +101,9 @@ def read_config(folder: Path, json: str | None) -> ModelConfig:
         raise Cause.NOT_OFFERED.error(
             f"its config asks for {config.backend.platform!r}, but only {_MODEL_KINDS} models can be uploaded"
         )
+    # The folder's own config is the client's too.
+    if config.options.op_libraries:
+        raise Cause.NOT_PERMITTED.error("its config names an op library, which only the operator's models may")
     return config.for_an_upload()
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorpier.protocol import computations
+from tensorpier_server.spec.file_formats import Format, format_of
+from tensorpier_server.spec.python_files import defines_a_model
 
 
 class Backend(NamedTuple):
@@ -27,6 +29,12 @@ class Backend(NamedTuple):
     compiles: bool = False  # it honours `compile`
     own_processes: bool = False  # each instance is a process, and a snapshot holds the model's whole folder
     prepares: bool = False  # its loads are slow, and its loader's `prepare` lets a standby worker do most of one ahead
+    other_suffixes: tuple[str, ...] = ()  # of further formats, which its loader tells by their contents
+
+    @property
+    def runs_code(self) -> bool:
+        """Whether a file that it loads can run code of its own."""
+        return bool(self.package) and not self.takes_uploads
 
     def external_files(self, model: Path) -> list[str]:
         """The files that a model names, relative to its folder. They are downloaded with it, and count in its size."""
@@ -42,6 +50,7 @@ ONNX_RUNTIME = Backend(
     takes_uploads=True,
     weights_finder="tensorpier_server.spec.onnx_outline:external_files_of",
     built_per_device=True,
+    other_suffixes=(".ort",),
 )
 PYTORCH = Backend(
     "pytorch_export",
@@ -53,6 +62,11 @@ PYTORCH = Backend(
     names_by_position=True,
     compiles=True,
     prepares=True,
+    other_suffixes=(".pt",),
+)
+# How the PyTorch backend describes a TorchScript model, whose loader gives the tensors their config's names.
+TORCHSCRIPT = PYTORCH._replace(
+    platform="pytorch_libtorch", title="TorchScript", names_by_position=False, compiles=False
 )
 PYTHON = Backend("python", "python", ".py", "python", "Python", own_processes=True)
 ENSEMBLE = Backend("ensemble", "")
@@ -62,10 +76,20 @@ BACKENDS = (ONNX_RUNTIME, PYTORCH, PYTHON, COMPUTATION, ENSEMBLE)
 # It takes the files whose suffix is no backend's.
 DEFAULT_BACKEND = BACKENDS[0]
 BY_NAME = {name: each for each in BACKENDS for name in (each.platform, each.name, *each.aliases) if name}
-BY_SUFFIX = {each.suffix: each for each in BACKENDS if each.suffix}
+# A file with one of these often lies beside a model that was made from it or that reads it, and then gives way to that.
+OTHER_SUFFIXES = {suffix: each for each in BACKENDS for suffix in each.other_suffixes}
+# In order of preference.
+BY_SUFFIX = {each.suffix: each for each in BACKENDS if each.suffix} | OTHER_SUFFIXES
 
 
 def backend_for(file: Path, configured: Backend | None = None) -> Backend:
-    """The backend that loads a file: the one that its suffix or its config names, or else the default."""
-    by_suffix = BY_SUFFIX.get(file.suffix.lower(), DEFAULT_BACKEND)
-    return configured if configured is not None and by_suffix is DEFAULT_BACKEND else by_suffix
+    """The backend that loads a file: the one that its config names, or else its suffix, or else the default."""
+    return configured or BY_SUFFIX.get(file.suffix.lower(), DEFAULT_BACKEND)
+
+
+def is_model_file(file: Path) -> bool:
+    """Whether a file that no config names is a model. Checkpoints and scripts share a suffix with models."""
+    suffix = file.suffix.lower()
+    if suffix == ".pt":
+        return format_of(file) is Format.TORCHSCRIPT
+    return defines_a_model(file) if suffix == PYTHON.suffix else suffix in BY_SUFFIX

@@ -1,6 +1,7 @@
 """What the worker reports of a model that it has loaded, whatever the kind of its file."""
 
 import enum
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tensorpier_server.spec.backends import Backend
@@ -34,3 +35,6 @@ class Description(NamedTuple):
     shape_rules: ShapeRules | None = None  # in the model's own names and shapes
     links: Links | None = None  # where its config renames or reshapes
     loaded_bytes: int = 0  # what its weights take on the device, where that is not the size of its files
+    labels: Mapping[str, Sequence[str]] = {}  # by output, the names of its classes that the model itself holds
+    # Optional inputs that replace a weight. They have no rows, and a request that gives one runs alone and whole.
+    overrides: frozenset[str] = frozenset()

@@ -56,6 +56,8 @@ class ModelOptions(NamedTuple):
     batch_across_tenants: bool | None = None  # True stands for a proof, and False keeps tenants apart in spite of one
     pad_inputs: str = ""  # as the config has them; see `padding.padding_for`
     trim_outputs: str | None = None
+    op_libraries: tuple[str, ...] = ()  # shared libraries with custom ops, which only the operator can name
+    inference_mode: bool = True  # Triton's parameter INFERENCE_MODE, for TorchScript
     # The worker copies these from the `ModelSpec`.
     label: str = "a model"
     listing: Listing = Listing()

@@ -17,6 +17,7 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError, Message
 
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.spec.file_formats import Format, format_of
 
 LARGEST_KEPT_TENSOR = 4096
 # protobuf's own limits
@@ -108,7 +109,7 @@ def _mapped(path: Path) -> Iterator[mmap.mmap]:
 
 
 def external_files_of(path: Path) -> list[str]:
-    return external_files(read_outline(path))
+    return [] if format_of(path) is Format.ORT else external_files(read_outline(path))
 
 
 def external_files(model: onnx.ModelProto) -> list[str]:
