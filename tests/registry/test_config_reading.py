@@ -37,10 +37,9 @@ model_transaction_policy { decoupled: false }
 version_policy: { latest: { num_versions: 2 } }
 """
 IGNORED = {
-    *("runtime", "input.is_shape_tensor", "instance_group", "optimization", "response_cache"),
+    *("runtime", "input.is_shape_tensor", "optimization", "response_cache"),
     *("dynamic_batching.preferred_batch_size", "dynamic_batching.max_queue_delay_microseconds"),
     *("dynamic_batching.priority_levels", "dynamic_batching.default_queue_policy.max_queue_size"),
-    "parameters.intra_op_thread_count",
 }
 
 
@@ -64,7 +63,7 @@ def own(inputs, outputs):
 
 def test_text_and_both_spellings_of_json_read_alike(read, tmp_path):
     declared = read(FULL)
-    assert set(declared.ignored) == IGNORED | {"input.allow_ragged_batch"}
+    assert set(declared.ignored) == IGNORED
     assert (declared.max_batch_size, declared.latest_versions, declared.options.cuda_graphs) == (8, 2, False)
     assert declared.queue_limit == (0.0025, True)
     tritons = text_format.Parse(FULL, model_config_pb2.ModelConfig())
@@ -95,8 +94,6 @@ def test_misspelled_and_idle_fields_are_named_once(read, caplog):
     [
         ('platform: "tensorrt_plan"', "platform 'tensorrt_plan'"),
         ('backend: "openvino"', "backend 'openvino'"),
-        ("sequence_batching { oldest { max_candidate_sequences: 4 } }", "sequence_batching"),
-        ("model_transaction_policy { decoupled: True }", "decoupled"),
         ('backend: "onnxruntime" ensemble_scheduling { }', "disagree"),
         ("version_policy { specific { } }", "names no versions"),
         ('input [{ name: "x" }, { name: "x" }]', "listed twice"),

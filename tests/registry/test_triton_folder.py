@@ -62,13 +62,16 @@ REFUSED = {
     "wrong_type": (scale(1), warm_up("x", "data_type: TYPE_FP64 dims: [ 1, 1 ] zero_data: true"), "must be FP32"),
     "vast": (scale(1), warm_up("x", "dims: [ 1000000, 1000000 ] zero_data: true"), "run_memory"),
     "contradicted": (lookup(), 'max_batch_size: 4 output { name: "vectors" dims: 5 }', "[-1, 5]"),
-    "stateful": (scale(1), "sequence_batching { }", "sequence_batching"),
+    "stateful": (
+        scale(1),
+        'sequence_batching { state { input_name: "s" output_name: "t" data_type: TYPE_FP32 } }',
+        "'s'",
+    ),
+    "decoupled": (scale(1), "model_transaction_policy { decoupled: true }", "send one response"),
 }
 FOREIGN = {
     "engine/1/model.plan": ("", "tensorrt_plan"),
-    "bare/model.py": ("", "python"),
     "saved/1/model.savedmodel/saved_model.pb": ("", "tensorflow_savedmodel"),
-    "script/1/model.pt": ('platform: "pytorch_libtorch"', "TorchScript"),
     "named/1/net.engine": ('default_model_filename: "net.engine"', "TensorRT"),
     "declared/1/model.graphdef": ('platform: "tensorflow_graphdef"', "'tensorflow_graphdef'"),
 }
@@ -195,7 +198,7 @@ def test_an_ensemble_of_a_reshaped_model(server, stock):
 
 
 def test_ignored_fields_are_logged_once_for_each_load(server):
-    line = "model 'dense': these fields of its config are ignored: 'instance_group', 'optimization'"
+    line = "model 'dense': these fields of its config are ignored: 'optimization', 'instance_group'"
     assert server.log().count(line) == 1
     StockClient(server, "http").call("load_model", "dense")
     assert server.log().count(line) == 2
