@@ -59,7 +59,10 @@ def report(name: str, description: Description, config: ModelConfig, batches: bo
         "platform": description.backend.platform,
         "backend": description.backend.name,
         "max_batch_size": written.max_batch_size,
-        "input": [_tensor(spec, written.max_batch_size) for spec in signature.inputs.values()],
+        "input": [
+            _tensor(spec, written.max_batch_size * (spec.name not in description.overrides))
+            for spec in signature.inputs.values()
+        ],
         "output": [_tensor(spec, written.max_batch_size) for spec in signature.outputs.values()],
         "parameters": {key: {"string_value": value} for key, value in parameters.items()},
     }

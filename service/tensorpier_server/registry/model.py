@@ -67,7 +67,7 @@ class Model:
         self.backend = description.backend
         self.platform = description.backend.platform
         self.counters = counters
-        self.labels: Mapping[str, Sequence[str]] = config.labels
+        self.labels: Mapping[str, Sequence[str]] = {**description.labels, **config.labels}
         self.decoupled = config.decoupled
         self.sequences = config.sequences
         self.is_plain = not (self.decoupled or self.sequences)  # a request is one job, with one response
@@ -86,7 +86,8 @@ class Model:
             )
         if self.max_request_rows:
             self._require_batch_axis()
-        self.batchability = batched, reason, cure = batchability(description, options)
+        with_rows = Signature({spec.name: spec for spec in self._batched_inputs()}, self.signature.outputs)
+        self.batchability = batched, reason, cure = batchability(description._replace(signature=with_rows), options)
         self.has_rows = batched or self.max_request_rows > 0
         max_batch_size = options.max_batch_size if batched else 0
         if self._shape_rules is not None:
@@ -168,14 +169,17 @@ class Model:
             return True
         if rank < 2 or self._config.listing.rules_out_rows(self.signature):
             return False
-        specs = (*self.signature.inputs.values(), *self.signature.outputs.values())
+        specs = (*self._batched_inputs(), *self.signature.outputs.values())
         return self.has_rows or all(spec.shape and spec.shape[0] == FREE for spec in specs)
 
     def _check_inputs(self, given: Sequence[tuple[str, Array]], key: Hashable) -> _Layout:
         inputs = self.signature.check_inputs(self._label, given)
-        rows = self._rows_of(inputs) if self.has_rows else 0
+        # An input that replaces a weight has no rows, and must not reach those of other requests.
+        batched = {name: array for name, array in inputs.items() if name not in self._description.overrides}
+        rows = self._rows_of(batched) if self.has_rows else 0
         # An empty tensor can crash a backend, so such a request never shares a batch.
         by_rows = rows > 0 and self.target.max_batch_size > 0 and all(map(_element_count, inputs.values()))
+        by_rows = by_rows and len(batched) == len(inputs)
         shapes = {name: array.shape for name, array in inputs.items()}
         if self._links is not None:
             shapes = dict(map(self._links.own_input, shapes, shapes.values()))
@@ -214,8 +218,11 @@ class Model:
             )
         return counts.pop() if len(counts) == 1 else 0
 
+    def _batched_inputs(self) -> list[TensorSpec]:
+        return [spec for name, spec in self.signature.inputs.items() if name not in self._description.overrides]
+
     def _require_batch_axis(self) -> None:
-        for spec in self.signature.inputs.values():
+        for spec in self._batched_inputs():
             if (
                 spec.shape is not None
                 and spec.shape[:1] != (FREE,)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tensorpier.protocol import inference_pb
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.registry import foreign
+from tensorpier_server.registry import client_configs, foreign
 from tensorpier_server.registry.config_syntax import FILE_NAME, Parsed, parse_file
 from tensorpier_server.registry.labels import inside, read_labels
 from tensorpier_server.registry.sequence_config import SequenceConfig, read_sequence_config
@@ -17,6 +17,8 @@ from tensorpier_server.spec.config_tensors import Listed, Listing, read_listed
 from tensorpier_server.spec.jobs import QueueLimit
 from tensorpier_server.spec.load_specs import DEFAULT_BATCH_SIZE, ModelOptions, Sample
 from tensorpier_server.spec.model_settings import ModelSettings
+
+_INFERENCE_MODE = "INFERENCE_MODE"
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +38,8 @@ class ModelConfig(NamedTuple):
     samples: Sequence[Sample] = ()
     queue_limit: QueueLimit | None = None
     sequences: SequenceConfig | None = None  # its control inputs and states are in `listing` too
+    op_libraries: tuple[str, ...] = ()
+    inference_mode: bool = True  # for TorchScript
     settings: ModelSettings = ModelSettings()  # its `parameters`, overridden by its `[model.NAME]` table
     ignored: Sequence[str] = ()  # fields that have no effect, for the log
 
@@ -43,7 +47,12 @@ class ModelConfig(NamedTuple):
     def options(self) -> ModelOptions:
         own_size = DEFAULT_BATCH_SIZE if self.max_batch_size is None else self.max_batch_size
         rows_declared = bool(self.max_batch_size and (self.dynamic_batching or self.sequences))
-        options = ModelOptions(max_batch_size=own_size, rows_declared=rows_declared)
+        options = ModelOptions(
+            max_batch_size=own_size,
+            rows_declared=rows_declared,
+            op_libraries=self.op_libraries,
+            inference_mode=self.inference_mode,
+        )
         return options._replace(**self.settings.given())
 
     @property
@@ -94,13 +103,12 @@ class ModelConfig(NamedTuple):
     def _only_for_python(self) -> list[str]:
         """The fields that it has, and that only a Python model honours. Clients may still read its `parameters`."""
         message = self.message or inference_pb.ModelConfig()
+        ours = {*ModelSettings.model_fields, _INFERENCE_MODE.lower()}
         has = {
             "instance_group": message.instance_group,
             "input.allow_ragged_batch": any(each.allow_ragged_batch for each in message.input),
         }
-        others = [
-            f"parameters.{key}" for key in sorted(message.parameters) if key.lower() not in ModelSettings.model_fields
-        ]
+        others = [f"parameters.{key}" for key in sorted(message.parameters) if key.lower() not in ours]
         return [*filter(has.get, has), *others]
 
     def log_ignored(self, name: str, is_python: bool = False) -> None:
@@ -142,6 +150,8 @@ def read_model_config(folder: Path | None, override: Parsed | None = None) -> Mo
         labels=read_labels(folder, message),
         listing=_listing(message, max_batch_size, sequences),
         sequences=sequences,
+        op_libraries=client_configs.op_libraries(folder, parsed, from_client=override is not None),
+        inference_mode=parameters.get(_INFERENCE_MODE, "").lower() not in ("false", "0", "off"),
         samples=read_samples(folder, message),
         queue_limit=_queue_limit(message.dynamic_batching.default_queue_policy),
         settings=ModelSettings.from_parameters(parameters, origin),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
-from tensorpier.protocol.tensors import element_count
+from tensorpier.protocol.tensors import Shape, element_count
 from tensorpier_server.engine.computations import document
 from tensorpier_server.engine.computations.computation import MAX_DEPTH, Computation
 from tensorpier_server.engine.computations.shapes import Kind, ShapeFinder
@@ -189,13 +189,15 @@ class _Checker:
                 self.labels[value] = model.labels[output_name]
         changed = tuple(position for position, input_name in enumerate(step.inputs) if input_name in written)
         version = str(step.version)
-        return ModelStep(step.name, name, version, step.inputs, step.outputs, ranks, changed, writes, model.decoupled)
+        return ModelStep(
+            step.name, name, version, step.inputs, step.outputs, ranks, changed, writes, model.decoupled, signature
+        )
 
 
 def require_fit(label: str, kind: Kind, spec: TensorSpec) -> None:
     if kind.dtype != spec.element.dtype:
         raise Cause.BAD_DTYPE.error(f"{label} must be {spec.element.name}, but is {ElementType.of(kind.dtype).name}")
-    if kind.shape is not None and spec.shape is not None and not _may_match(kind, spec):
+    if kind.shape is not None and spec.shape is not None and not may_match(kind.shape, spec.shape):
         raise Cause.BAD_SHAPE.error(
             f"{label} must have shape {list(spec.shape)} (-1 is any size), but has {list(kind.shape)}"
         )
@@ -206,9 +208,9 @@ def rebatched(kind: Kind, spec: TensorSpec) -> Kind:
     if kind.shape is None or spec.shape is None:
         return kind
     choices = [(1, *kind.shape), *([kind.shape[1:]] if kind.shape[:1] in ((1,), (FREE,)) else [])]
-    return next((other for shape in choices if _may_match(other := Kind(kind.dtype, shape), spec)), kind)
+    return next((Kind(kind.dtype, shape) for shape in choices if may_match(shape, spec.shape)), kind)
 
 
-def _may_match(kind: Kind, spec: TensorSpec) -> bool:
-    has, due = kind.shape or (), spec.shape or ()
+def may_match(shape: Shape | None, other: Shape | None) -> bool:
+    has, due = shape or (), other or ()
     return len(has) == len(due) and all(FREE in sizes or len(set(sizes)) == 1 for sizes in zip(has, due, strict=True))

@@ -8,6 +8,7 @@ from tensorpier.protocol.op_call import OpCall
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.engine.computations.shapes import Kind
 from tensorpier_server.registry.ops.served import ServedOp
+from tensorpier_server.spec.signature import Signature
 
 
 class OpStep(NamedTuple):
@@ -37,7 +38,8 @@ class ModelStep(NamedTuple):
     ranks: Mapping[str, int]  # of the inputs that gain or lose a batch axis on their way in, as in an ensemble
     changed: tuple[int, ...]  # as an op's, if the model is a computation
     writes: bool  # to those, or to resident tensors of its own, or to the state of a sequence
-    streams: bool = False  # the model is decoupled, and the steps after it run for each of its responses
+    streams: bool  # the model is decoupled, and the steps after it run for each of its responses
+    signature: Signature  # the model's, when the step was checked
 
     @property
     def reads(self) -> Collection[str]:

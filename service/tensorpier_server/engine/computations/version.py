@@ -3,11 +3,13 @@
 from collections.abc import Awaitable, Callable
 
 from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.engine.computations.checking import may_match
 from tensorpier_server.engine.computations.computation import MAX_DEPTH, Computation
 from tensorpier_server.engine.computations.steps import ModelStep
 from tensorpier_server.executor.budget import EvictionPriority
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.registry.version import ModelLoadContext, Version
+from tensorpier_server.spec.signature import TensorSpec
 
 
 class ComputedVersion(Version):
@@ -59,7 +61,7 @@ class ComputedVersion(Version):
             return []
         steps = [step for step in model.graph.steps if isinstance(step, ModelStep)]
         try:
-            return [model.find_model(step.model).find(step.version) for step in steps]
+            return [_require_fit(step, model.find_model(step.model).find(step.version)) for step in steps]
         except OdlaError as error:
             cause = Cause.UNAVAILABLE if error.cause is Cause.UNAVAILABLE else Cause.OUT_OF_SERVICE
             raise cause.error(f"one of the steps of model {self.name!r} cannot run: {error}") from None
@@ -69,3 +71,21 @@ class ComputedVersion(Version):
             self.loaded.constants.leave_devices()
         self.loaded = None
         self.budget.leave(self)
+
+
+def _require_fit(step: ModelStep, version: Version) -> Version:
+    """The model may have been reloaded, with other tensors, since the step was checked."""
+    if (model := version.known) is not None and step.signature is not model.client_signature:
+        now, before = model.client_signature, step.signature
+        needed = {name for name, spec in now.inputs.items() if not spec.optional}
+        pairs = [(now.inputs.get(name), before.inputs.get(name)) for name in step.inputs]
+        pairs += [(now.outputs.get(name), before.outputs.get(name)) for name in step.outputs]
+        if not needed <= step.inputs.keys() or not all(_may_stand_for(*pair) for pair in pairs):
+            raise Cause.BAD_REQUEST.error(f"the inputs or outputs of {version.label} no longer fit")
+    return version
+
+
+def _may_stand_for(now: TensorSpec | None, before: TensorSpec | None) -> bool:
+    if now is None or before is None:
+        return now is before
+    return now.element is before.element and (None in (now.shape, before.shape) or may_match(before.shape, now.shape))
