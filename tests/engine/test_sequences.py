@@ -126,6 +126,8 @@ def test_interleaved_sequences_run_in_order_and_share_batches(server, name, outp
     chance, totals, expected = random.Random(0), {}, {}
     before = server.statistics("sums")["execution_count"]
     with StockStream(server, authorization=f"Bearer {key_of('a')}") as stream:
+        stream.send("double", {"x": np.float32([[1]])})  # a stream reads ahead once it has seen a reply's size
+        stream.reply()
         with server.device_held():
             for at in range(200):
                 sequence, number = chance.randrange(1, 9), chance.randrange(100)
@@ -160,6 +162,8 @@ def test_a_sequence_outlasts_the_worker_but_not_a_reload_or_its_idle_time(server
 
 def test_a_sequence_does_not_expire_while_its_request_waits(server):
     with StockStream(server, authorization=f"Bearer {key_of('a')}") as stream:
+        stream.send("double", {"x": np.float32([[1]])})
+        stream.reply()
         with server.device_held():
             for start in (True, False):
                 stream.send("hasty", {"x": np.float32([[1]])}, sequence_id=16, sequence_start=start)
