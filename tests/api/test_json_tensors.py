@@ -39,6 +39,18 @@ def test_strings_survive_json_wherever_they_are_cut(strings, escaped, size):
     assert json.loads(encode_tensor(array)) == strings
 
 
+@given(hnp.array_shapes(min_dims=0, max_dims=3, max_side=4), st.lists(st.integers(0, 9), max_size=4), PIECES)
+def test_spare_brackets_are_accepted(shape, places, size):
+    array = np.arange(np.prod(shape, dtype=int), dtype=np.int32).reshape(shape)
+    for nested in (array, array.ravel()):
+        for place in places:
+            nested = np.expand_dims(nested, place % (nested.ndim + 1))
+        text = json.dumps(nested.tolist(), indent=1).encode()
+        with in_pieces_of(size):
+            np.testing.assert_array_equal(decode_tensor("x", ElementType.INT32, shape, text), array, strict=True)
+            assert decode_tensor("x", ElementType.INT32, [array.size], text).tolist() == array.ravel().tolist()
+
+
 def test_a_quoted_number_may_be_cut_after_any_white_space():
     with in_pieces_of(40):
         for spaces in range(80):

@@ -14,6 +14,9 @@ TENSOR = {"datatype": "FP32", "shape": [1, 2], "data": [1, 2]}
 MODEL = onnx_models.scale(2).SerializeToString()
 BODIES = {
     "infer": {"id": "1", "inputs": [{"name": "x", **TENSOR}], "outputs": [{"name": "y"}]},
+    "stream": {"inputs": [{"name": "x", **TENSOR}]},
+    "generate": {"x": [1, 2]},
+    "generate_stream": {"x": [1, 2]},
     "run": {"inputs": [{"name": "x", **TENSOR}], "params": {"k": 1}},
     "computations": {
         "computation": {"arguments": [{"name": "x", "datatype": "FP32"}], "steps": [], "outputs": {"y": "x"}}
@@ -75,7 +78,7 @@ def test_every_operation_answers_as_described(server, described_object):
             reply = server.http(method.upper(), path.format(**dict.fromkeys(names, "999")), body)
             assert reply.code == 404, path
             validate(reply.json(), operation["responses"]["default"])
-    assert sum(bool(tensor_routes.ROUTE.fullmatch(path)) for path, _ in paths) == 9
+    assert sum(bool(tensor_routes.ROUTE.fullmatch(path)) for path, _ in paths) == 15
     assert server.http("POST", "/v2/repository/models/described/unload").code == 200
     assert "422" not in str(document)
 

@@ -87,8 +87,8 @@ def assert_holds_json(array, data):
         assert not json.dumps(data).strip("[], ")
         return
     assert all(len(sizes) == 1 for sizes in nesting), "the lists are ragged"
-    outer = [size for (size,) in nesting[:-1] if size != 1]
-    assert outer == [size for size in array.shape if size != 1][: len(outer)]
+    given, due = [size for (size,) in nesting if size != 1], [size for size in array.shape if size != 1]
+    assert given == due or sorted(given) != sorted(due), "the lists are transposed"
     assert_holds_values(array, level)
 
 

@@ -29,7 +29,7 @@ class OnlyDlpack:
 
 def test_the_public_names():
     assert " ".join(tensorpier.__all__) == (
-        "AsyncClient AsyncComputation AsyncResidentTensor Client Computation DeadlineError ElementType Graph "
+        "AsyncClient AsyncComputation AsyncResidentTensor AsyncSequence Client Computation DeadlineError ElementType Graph "
         "InfiniStatus InvalidRequestError NotFoundError OdlaError OdlaStatus Residency ResidentTensor TooLargeError "
         "UnavailableError Value __version__"
     )

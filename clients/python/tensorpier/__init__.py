@@ -5,6 +5,7 @@ from tensorpier._client import Client
 from tensorpier._computations import AsyncComputation, Computation
 from tensorpier._graphs import Graph, Value
 from tensorpier._resident import AsyncResidentTensor, ResidentTensor
+from tensorpier._sequences import AsyncSequence, Sequence
 from tensorpier._version import __version__
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import (
@@ -22,6 +23,7 @@ __all__ = [
     "AsyncClient",
     "AsyncComputation",
     "AsyncResidentTensor",
+    "AsyncSequence",
     "Client",
     "Computation",
     "DeadlineError",
@@ -34,6 +36,7 @@ __all__ = [
     "OdlaStatus",
     "Residency",
     "ResidentTensor",
+    "Sequence",
     "TooLargeError",
     "UnavailableError",
     "Value",

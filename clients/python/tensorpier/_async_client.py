@@ -1,6 +1,7 @@
 """The asyncio client."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from functools import partial
@@ -18,10 +19,12 @@ from tensorpier._following import follow_async, send_async
 from tensorpier._leases import Leases
 from tensorpier._map.maps import DEFAULT_WINDOW, Items, Map
 from tensorpier._plans import Plan
-from tensorpier._requests import InferOptions, OpOptions, Version
+from tensorpier._requests import InferOptions, OpOptions, Parameters, Version
 from tensorpier._resident import AsyncResidentTensor
 from tensorpier._results import OutputList, Outputs
 from tensorpier._retries import Timeout
+from tensorpier._sequences import AsyncSequence
+from tensorpier._streams import Stream
 from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerDevices, ServerStatus, TenantUsage
 from tensorpier.protocol.op_call import Params
 from tensorpier.protocol.overview import Overview
@@ -52,11 +55,35 @@ class AsyncClient(BaseClient):
         *,
         outputs: Iterable[str] | None = None,
         version: Version = None,
+        parameters: Parameters = None,
         priority: int = 0,
         keep: bool | str = False,
         timeout: Timeout = ...,
     ) -> Outputs[Any]:
-        return await self._follow(self._infer(model, inputs, outputs, version, priority, keep, self._attempts(timeout)))
+        custom, attempts = (
+            None if parameters is None else _requests.custom_parameters(parameters),
+            self._attempts(timeout),
+        )
+        return await self._follow(self._infer(model, inputs, outputs, version, priority, keep, custom, attempts))
+
+    def stream(
+        self,
+        model: str,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: Iterable[str] | None = None,
+        version: Version = None,
+        parameters: Parameters = None,
+        priority: int = 0,
+        timeout: float | None = None,
+    ) -> AsyncGenerator[Outputs[Array], None]:
+        """For `async for`."""
+        custom = _requests.custom_parameters(parameters)
+        return self._read(self._stream(model, inputs, outputs, version, priority, custom, timeout))
+
+    def sequence(self, model: str, *, version: Version = None, id: int | str | None = None) -> AsyncSequence:
+        """For `async with`."""
+        return AsyncSequence(self, model, version, id)
 
     @overload
     async def run_op(
@@ -225,6 +252,11 @@ class AsyncClient(BaseClient):
 
     async def _follow(self, plan: Plan[Result]) -> Result:
         return await follow_async(self._transport, plan)
+
+    async def _read(self, plan: Plan[Stream]) -> AsyncGenerator[Outputs[Any], None]:
+        async with contextlib.aclosing((await self._follow(plan)).read_async(self._transport)) as responses:
+            async for outputs in responses:
+                yield outputs
 
     def _start_keeper(self, leases: Leases) -> None:
         self._keeper = asyncio.create_task(self._keep_leases(leases), name="tensorpier-leases")

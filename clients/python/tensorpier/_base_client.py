@@ -14,11 +14,12 @@ from tensorpier._connect import DEFAULT_TIMEOUT, DEFAULT_URL, Wire, wire_for
 from tensorpier._leases import Leases
 from tensorpier._map.flow import Flow
 from tensorpier._plans import Plan, Send
-from tensorpier._requests import Version
+from tensorpier._requests import Parameters, Version
 from tensorpier._resident import Handle
 from tensorpier._results import Outputs
 from tensorpier._retries import Attempts, Timeout
 from tensorpier._routes import Routes
+from tensorpier._streams import Stream
 from tensorpier._tls import File
 from tensorpier._work import Work
 
@@ -74,12 +75,44 @@ class BaseClient(ABC):
         version: Version,
         priority: int,
         keep: bool | str,
+        parameters: Parameters,
         attempts: Attempts,
     ) -> Plan[Outputs[Any]]:
-        with_inputs, metadata = _requests.infer(model, version, outputs, priority, keep), None
+        """`parameters` have been checked."""
+        work = yield from self._work(model, inputs, outputs, version, priority, keep, parameters, attempts)
+        return (yield from self._carry(work, attempts))
+
+    def _work(
+        self,
+        model: str,
+        inputs: Mapping[str, Any],
+        outputs: Iterable[str] | None,
+        version: Version,
+        priority: int,
+        keep: bool | str,
+        parameters: Parameters,
+        attempts: Attempts,
+    ) -> Plan[Work]:
+        with_inputs, metadata = _requests.infer(model, version, outputs, priority, keep, parameters), None
         if _requests.needs_metadata(inputs):
             metadata = yield Send(self._dialect.model_metadata(model, _requests.version_text(version)), attempts)
-        return (yield from self._carry(with_inputs(inputs, metadata), attempts))
+        return with_inputs(inputs, metadata)
+
+    def _stream(
+        self,
+        model: str,
+        inputs: Mapping[str, Any],
+        outputs: Iterable[str] | None,
+        version: Version,
+        priority: int,
+        parameters: Parameters,
+        timeout: float | None,
+    ) -> Plan[Stream]:
+        """Without a `timeout`, the client's own bounds only the retries."""
+        attempts = self._attempts(... if timeout is None else timeout)
+        work = yield from self._work(model, inputs, outputs, version, priority, False, parameters, attempts)
+        attempts.at_most_once = work.in_sequence or not self._routes.resending.is_safe(work)
+        return Stream(*self._dialect.stream(work), attempts, is_timed=timeout is not None)
 
     def _carry(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any]]:
         if not work.keep:

@@ -1,7 +1,7 @@
 """The seam between the clients and the wire. A dialect writes and reads calls; a transport only moves them."""
 
 import ipaddress
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
@@ -84,6 +84,15 @@ class Endpoint:
         return text.replace(key, "***") if key else text
 
 
+class ResponseReader(Protocol):
+    """Makes the responses of one stream from what its transport gives."""
+
+    def feed(self, received: Any) -> Iterable[Outputs[Any]]: ...
+
+    def require_ended(self) -> None:
+        """Raises unless the last response was whole."""
+
+
 class Dialect(Protocol):
     """Builds each call's request for one protocol, with the function that reads its reply. It does no I/O."""
 
@@ -106,6 +115,9 @@ class Dialect(Protocol):
 
     def transfer(self, work: Work) -> Call[Outputs[Any]] | None:
         """A call with its inputs in chunks, or None where `carry` takes any size."""
+
+    def stream(self, work: Work) -> tuple[Any, Callable[[], ResponseReader]]:
+        """A request for a transport's `stream`, and what makes a reader for each try."""
 
     def offer_local(self, host: str) -> Call[LocalOffer]: ...
 
@@ -141,6 +153,9 @@ class Transport(Protocol):
 
     def send(self, request: Any, timeout: float | None, stop: Stop | None) -> Any: ...
 
+    def stream(self, request: Any, timeout: float | None, stop: Stop | None) -> Generator[Any, None, None]:
+        """The reply in pieces, read no faster than they are taken. Closing it cancels the request."""
+
     def close(self) -> None: ...
 
 
@@ -148,6 +163,8 @@ class AsyncTransport(Protocol):
     """`Transport` for asyncio."""
 
     async def send(self, request: Any, timeout: float | None) -> Any: ...
+
+    def stream(self, request: Any, timeout: float | None) -> AsyncGenerator[Any, None]: ...
 
     async def close(self) -> None: ...
 

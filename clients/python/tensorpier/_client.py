@@ -18,10 +18,12 @@ from tensorpier._following import follow, send
 from tensorpier._leases import Leases
 from tensorpier._map.maps import DEFAULT_WINDOW, Items, Map
 from tensorpier._plans import Plan
-from tensorpier._requests import InferOptions, OpOptions, Version
+from tensorpier._requests import InferOptions, OpOptions, Parameters, Version
 from tensorpier._resident import ResidentTensor
 from tensorpier._results import OutputList, Outputs
 from tensorpier._retries import Timeout
+from tensorpier._sequences import Sequence as ModelSequence
+from tensorpier._streams import Stream
 from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerDevices, ServerStatus, TenantUsage
 from tensorpier.protocol.op_call import Params
 from tensorpier.protocol.overview import Overview
@@ -59,6 +61,7 @@ class Client(BaseClient):
         *,
         outputs: Iterable[str] | None = None,
         version: Version = None,
+        parameters: Parameters = None,
         priority: int = 0,
         keep: bool | str = False,
         timeout: Timeout = ...,
@@ -66,8 +69,35 @@ class Client(BaseClient):
         """Run a model. Arrays must have its element types; Python lists are converted to them.
 
         With `keep`, True or a `Residency`, the outputs stay on the server and come back as handles.
+        `parameters` are for a Python model to read.
         """
-        return self._follow(self._infer(model, inputs, outputs, version, priority, keep, self._attempts(timeout)))
+        custom, attempts = (
+            None if parameters is None else _requests.custom_parameters(parameters),
+            self._attempts(timeout),
+        )
+        return self._follow(self._infer(model, inputs, outputs, version, priority, keep, custom, attempts))
+
+    def stream(
+        self,
+        model: str,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: Iterable[str] | None = None,
+        version: Version = None,
+        parameters: Parameters = None,
+        priority: int = 0,
+        timeout: float | None = None,
+    ) -> Generator[Outputs[Array], None, None]:
+        """Run a model, and yield each of its responses as it comes. Leaving the loop cancels the request.
+
+        `timeout` is for the whole stream, which has no limit without it.
+        """
+        custom = _requests.custom_parameters(parameters)
+        return self._read(self._stream(model, inputs, outputs, version, priority, custom, timeout))
+
+    def sequence(self, model: str, *, version: Version = None, id: int | str | None = None) -> ModelSequence:
+        """A sequence of calls to a stateful model, for a `with` block. Its id is random unless one is given."""
+        return ModelSequence(self, model, version, id)
 
     @overload
     def run_op(
@@ -244,6 +274,9 @@ class Client(BaseClient):
 
     def _follow(self, plan: Plan[Result]) -> Result:
         return follow(self._transport, plan)
+
+    def _read(self, plan: Plan[Stream]) -> Generator[Outputs[Any], None, None]:
+        yield from self._follow(plan).read(self._transport)
 
     def _start_keeper(self, leases: Leases) -> None:
         keeper = threading.Thread(target=self._keep_leases, args=(leases,), name="tensorpier-leases", daemon=True)

@@ -1,5 +1,6 @@
 """Builds calls from the arguments that both clients take."""
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
@@ -16,10 +17,12 @@ from tensorpier.protocol.documents import ModelMetadata
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.op_call import Params, checked_shapes, labelled_inputs, op_call
+from tensorpier.protocol.parameters import ParameterValue, is_reserved
 from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Shape, byte_size
 
 Version: TypeAlias = str | int | None
+Parameters: TypeAlias = Mapping[str, ParameterValue] | None
 
 _LARGEST_PRIORITY = 2**32 - 1
 
@@ -29,6 +32,7 @@ class InferOptions(TypedDict, total=False):
 
     outputs: Iterable[str] | None
     version: Version
+    parameters: Parameters
     priority: int
     timeout: Timeout
 
@@ -63,12 +67,17 @@ def needs_metadata(inputs: Mapping[str, Any]) -> bool:
 
 
 def infer(
-    model: str, version: Version, outputs: Iterable[str] | None, priority: int, keep: bool | str
+    model: str,
+    version: Version,
+    outputs: Iterable[str] | None,
+    priority: int,
+    keep: bool | str,
+    parameters: Parameters = None,
 ) -> Callable[[Mapping[str, Any], ModelMetadata | None], Work]:
     """Checks the options once, and gives what makes the work from some inputs. `run_op` does likewise."""
     require_name(model)
     wanted = [outputs] if isinstance(outputs, str) else list(outputs or ())
-    options = _kept_as(keep), _checked(priority), version_text(version), wanted
+    options = _kept_as(keep), _checked(priority), version_text(version), wanted, parameters or {}
 
     def with_inputs(inputs: Mapping[str, Any], metadata: ModelMetadata | None) -> Work:
         types = {spec["name"]: ElementType.named(spec["datatype"]) for spec in metadata["inputs"]} if metadata else {}
@@ -83,6 +92,23 @@ def infer(
         return Work("infer", model, tensors, size, *options)
 
     return with_inputs
+
+
+def custom_parameters(parameters: Parameters) -> dict[str, ParameterValue]:
+    if not isinstance(parameters, Mapping | None):
+        raise Cause.BAD_REQUEST.error("parameters must be a dict of strings, numbers and booleans by name")
+    checked = {}
+    for name, given in (parameters or {}).items():
+        if not isinstance(name, str) or is_reserved(name):
+            raise Cause.BAD_REQUEST.error(f"{name!r} cannot name a custom parameter")
+        value: Any = given
+        value = value.item() if isinstance(value, np.generic) else value
+        if not isinstance(value, ParameterValue) or (isinstance(value, float) and not math.isfinite(value)):
+            raise Cause.BAD_REQUEST.error(
+                f"the parameter {name!r} must be a string, a finite number or a boolean, but is {value!r}"
+            )
+        checked[name] = value
+    return checked
 
 
 def run_op(

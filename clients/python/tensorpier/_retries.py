@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from tensorpier._calls import NoReplyError, UnreachableError, timed_out
 from tensorpier._stops import Stop
-from tensorpier.protocol.errors import OdlaError
+from tensorpier.protocol.errors import Cause, OdlaError
 
 # Seconds, None for no limit, or ... for the client's default.
 Timeout: TypeAlias = float | EllipsisType | None
@@ -29,6 +29,7 @@ class Attempts:
         self.paused_by: OdlaError | None = None  # between tries
         self.resends = True  # whether a request that got no reply is simply sent again
         self.lost_a_reply = False
+        self.at_most_once = False  # only a request that has certainly not run is sent again
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._retries = math.inf if retries is None else retries
         self._pause = _FIRST_PAUSE_SECONDS
@@ -47,6 +48,8 @@ class Attempts:
 
     def pause_after(self, error: OdlaError) -> float:
         """How long to wait before the next try. Raises `error` if there is to be none."""
+        if self.at_most_once and error.retryable and _may_have_run(error):
+            raise Cause.WORKER_LOST.error(f"the call was not sent again, because it may have run: {error}") from error
         if isinstance(error, NoReplyError):
             self.lost_a_reply = True
             if not self.resends:
@@ -64,3 +67,10 @@ class Attempts:
         self.paused_by = error
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
         return pause
+
+
+def _may_have_run(error: OdlaError) -> bool:
+    """A 503 may come from a gateway whose replica has died, or from a shutdown that cut a run short."""
+    if isinstance(error, UnreachableError):
+        return isinstance(error, NoReplyError)
+    return error.cause is not Cause.QUEUE_FULL

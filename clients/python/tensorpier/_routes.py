@@ -34,6 +34,7 @@ class Routes:
         return max(work.size, work.reply_size, remembered)
 
     def carry(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any]]:
+        attempts.at_most_once = work.in_sequence
         try:
             send = self._send if self.resending.is_safe(work) else self._send_what_may_write
             outputs = yield from send(work, attempts)

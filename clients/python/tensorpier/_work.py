@@ -1,9 +1,11 @@
 """A call that carries tensors, before it is known which way it will travel."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Literal, NamedTuple, TypeAlias
 
 from tensorpier.protocol.op_call import OpCall
+from tensorpier.protocol.parameters import SEQUENCE_ID, ParameterValue
 from tensorpier.protocol.tensors import Array
 
 # An array, or the id of a resident tensor.
@@ -21,8 +23,13 @@ class Work(NamedTuple):
     priority: int = 0
     version: str = ""
     outputs: Sequence[str] = ()
+    parameters: Mapping[str, ParameterValue] = MappingProxyType({})  # of an infer: custom ones, and its sequence's
     op: OpCall = OpCall("", {}, None)
     reply_size: int = 0  # where it is known
+
+    @property
+    def in_sequence(self) -> bool:
+        return SEQUENCE_ID in self.parameters
 
     def with_own_inputs(self) -> "Work":
         inputs = [(name, each if isinstance(each, str) else each.copy()) for name, each in self.inputs]

@@ -43,12 +43,33 @@ class _OneReply(Conversation):
         else:
             self._inline = tensor_messages.read_tensors(part.tensors)
 
+    @property
+    def is_whole(self) -> bool:
+        return self._detached is None or not self._detached.filler.missing
+
     def outputs(self) -> Outputs[Any]:
         if self._detached is not None:
             return self._detached.outputs()
         if self._inline is None:
             raise Cause.INTERNAL.error("the call ended without a reply")
         return self._inline
+
+
+class StreamReader:
+    """The `ResponseReader` for `Stream`, each of whose responses has the form of a call's reply."""
+
+    def __init__(self) -> None:
+        self._reply = _OneReply()
+
+    def feed(self, received: bytes) -> Iterator[Outputs[Any]]:
+        (reply := self._reply).receive(received)
+        if reply.is_whole:
+            self._reply = _OneReply()
+            if outputs := reply.outputs():
+                yield outputs
+
+    def require_ended(self) -> None:
+        """gRPC's own status says whether the stream was whole."""
 
 
 class SingleCall(_OneReply):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 from google.protobuf.message import Message
 
 from tensorpier._calls import Call
-from tensorpier._grpc.conversations import SingleCall, Transfer
+from tensorpier._grpc.conversations import SingleCall, StreamReader, Transfer
 from tensorpier._grpc.tensor_messages import ACCELERATOR, add_tensors, inline_call, op_fields
 from tensorpier._results import Outputs
 from tensorpier._work import Input, Work
@@ -71,6 +71,9 @@ class GrpcDialect:
 
     def transfer(self, work: Work) -> Call[Outputs[Any]]:
         return Call(partial(Transfer, work), Transfer.outputs)
+
+    def stream(self, work: Work) -> tuple[tuple[str, bytes], type[StreamReader]]:
+        return (ACCELERATOR + "Stream", inline_call(work)[1].SerializeToString()), StreamReader
 
     def offer_local(self, host: str) -> Call[LocalOffer]:
         call = _call(ACCELERATOR + "OfferLocal", pb.OfferLocalRequest(host=host), pb.OfferLocalResponse)

@@ -89,6 +89,8 @@ def _without_inputs(work: Work) -> tuple[pb.TensorCall, Any]:
     if work.kind == "infer":
         request.model_name, request.model_version = work.target, work.version
         request.outputs.extend(work.outputs)
+        if work.parameters:
+            request.parameters_json = json.dumps(work.parameters, ensure_ascii=False)
     elif work.kind == "run_op":
         request.MergeFrom(pb.OpRequest(**op_fields(work.op)))
     elif work.kind == "read":

@@ -6,7 +6,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
 from functools import cache, cached_property
 from typing import Any, TypeAlias
 
@@ -122,12 +122,31 @@ class GrpcTransport:
         self._method = cache(self._channel.unary_unary)
         self._owner = os.getpid()
 
-    def send(self, request: _Request, timeout: float | None, stop: Stop | None) -> Any:
+    def _require_open(self) -> None:
         if self._closed:
             raise _closed()
         if self._owner != os.getpid():  # after a fork, to use or destroy the parent's channel may hang
             self._inherited.append(self._channel)
             self._connect()
+
+    def stream(
+        self, request: tuple[str, bytes], timeout: float | None, stop: Stop | None
+    ) -> Generator[bytes, None, None]:
+        self._require_open()
+        call = self._streamed_method(request[0])(request[1], timeout=timeout, metadata=self._metadata)
+        try:
+            with stopped_by(stop, call.cancel):
+                yield from call
+        except grpc.RpcError as failure:
+            raise _closed() if self._closed else _translate(failure, self._endpoint) from None
+        except ValueError:  # what gRPC raises at a read on a closed channel
+            raise _closed() from None
+        finally:
+            if not self._closed:
+                call.cancel()
+
+    def send(self, request: _Request, timeout: float | None, stop: Stop | None) -> Any:
+        self._require_open()
         try:
             if not isinstance(request, tuple):
                 return self._converse(request(), timeout, stop)
@@ -195,6 +214,18 @@ class AsyncGrpcTransport:
             return await self._method(method)(message, timeout=timeout, metadata=self._metadata)
         except grpc.RpcError as failure:
             raise _translate(failure, self._endpoint) from None
+
+    async def stream(self, request: tuple[str, bytes], timeout: float | None) -> AsyncGenerator[bytes, None]:
+        if self._closed:
+            raise _closed()
+        call = self._streamed_method(request[0])(request[1], timeout=timeout, metadata=self._metadata)
+        try:
+            while (message := await call.read()) is not grpc.aio.EOF:
+                yield message
+        except grpc.RpcError as failure:
+            raise _translate(failure, self._endpoint) from None
+        finally:
+            call.cancel()
 
     async def _converse_until(self, conversation: Conversation, timeout: float | None) -> Conversation:
         """If a stream ends during a write, gRPC loses its status, or cancels whoever is reading."""

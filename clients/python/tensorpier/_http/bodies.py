@@ -1,11 +1,11 @@
 """What takes a successful reply's body, piece by piece."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from tensorpier._arriving import Announced, ArrivingOutputs
-from tensorpier._calls import ConnectionLostError, kept_output, read_output
+from tensorpier._calls import ConnectionLostError, kept_output, read_output, reported_error
 from tensorpier._results import Outputs
 from tensorpier.protocol import headers
 from tensorpier.protocol.errors import Cause
@@ -66,6 +66,43 @@ class TensorBody:
         if self._outputs is None:  # the body is only JSON, or it broke off there
             return ArrivingOutputs(*_described_by(_parse(self._start))).outputs()
         return self._outputs if self._arriving is None else self._arriving.outputs()
+
+
+class FrameReader:
+    """The `ResponseReader` for a stream's frames: each is the length of its JSON, that JSON, and its tensors."""
+
+    def __init__(self) -> None:
+        self._unread = bytearray()
+        self._arriving: ArrivingOutputs | None = None
+        self._is_final = False
+
+    def feed(self, received: Piece) -> Iterator[Outputs[Any]]:
+        unread = self._unread
+        unread += received.data
+        while (arriving := self._arriving or self._begin_frame()) is not None:
+            arriving.add(data := unread[: arriving.filler.missing])
+            del unread[: len(data)]
+            self._arriving = arriving if arriving.filler.missing else None
+            if self._arriving is not None:
+                return
+            if outputs := arriving.outputs():
+                yield outputs
+
+    def require_ended(self) -> None:
+        if self._arriving is not None or not self._is_final:
+            raise ConnectionLostError(Cause.UNAVAILABLE, "the stream ended before its last response")
+
+    def _begin_frame(self) -> ArrivingOutputs | None:
+        unread, start = self._unread, headers.FRAME_LENGTH_BYTES
+        if len(unread) < (end := start + int.from_bytes(unread[:start], "little")):
+            return None
+        frame = _parse(unread[start:end])
+        del unread[:end]
+        if "error" in frame:
+            statuses = frame["odla_status"], frame["infini_status"], frame["http_code"]
+            raise reported_error(*statuses, frame["error"], frame["request_id"])
+        self._is_final = frame["final"]
+        return ArrivingOutputs(*_described_by(frame))
 
 
 def _parse(text: bytes | bytearray) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import quote
 
 from tensorpier._calls import Call
-from tensorpier._http.bodies import JsonBody, TensorBody
+from tensorpier._http.bodies import FrameReader, JsonBody, TensorBody
 from tensorpier._http.messages import Request
 from tensorpier._results import Outputs
 from tensorpier._work import Input, Work
@@ -54,10 +54,9 @@ class HttpDialect:
         return _command("POST", f"/v2/repository{_model_path(model)}/unload")
 
     def carry(self, work: Work) -> Call[Outputs[Any]]:
-        parameters = _run_parameters(work.priority, work.keep)
         if work.kind == "infer":
-            fields = {"outputs": [{"name": name} for name in work.outputs], "parameters": parameters}
-            return _tensor_call(f"/v1{_model_path(work.target, work.version)}/infer", fields, work.inputs)
+            return _model_call(work, "infer")
+        parameters = _run_parameters(work.priority, work.keep)
         if work.kind == "run_op":
             return _tensor_call(
                 _op_path(work.op, "run"), {**_op_fields(work.op), "parameters": parameters}, work.inputs
@@ -71,6 +70,9 @@ class HttpDialect:
 
     def transfer(self, work: Work) -> None:
         """A body is a stream already."""
+
+    def stream(self, work: Work) -> tuple[Request, type[FrameReader]]:
+        return _model_call(work, "stream").request, FrameReader
 
     def offer_local(self, host: str) -> Call[LocalOffer]:
         call = _json_call("POST", "/v1/local", {"host": host})
@@ -125,6 +127,12 @@ class HttpDialect:
 
 def _model_path(model: str, version: str = "") -> str:
     return f"/models/{quote(model, safe='')}" + (f"/versions/{quote(version, safe='')}" if version else "")
+
+
+def _model_call(work: Work, action: str) -> Call[Outputs[Any]]:
+    parameters = {**_run_parameters(work.priority, work.keep), **work.parameters}
+    fields = {"outputs": [{"name": name} for name in work.outputs], "parameters": parameters}
+    return _tensor_call(f"/v1{_model_path(work.target, work.version)}/{action}", fields, work.inputs)
 
 
 def _tensor_path(tensor_id: str) -> str:

@@ -1,6 +1,7 @@
 """`tensorpier.v1.Accelerator`: every element type, ops, resident tensors, uploads, usage and devices."""
 
 from tensorpier.protocol import accelerator_pb as pb
+from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import MAX_INLINE_BYTES
 from tensorpier_server.api import rules, tensor_calls
 from tensorpier_server.api.detached import detach
@@ -64,6 +65,8 @@ class AcceleratorService:
     async def _stream(self, request: pb.InferRequest, call: Call, context: RequestContext) -> SerializedReply:
         """Served as `_call` is."""
         context.model = request.model_name
+        if request.keep:
+            raise Cause.BAD_REQUEST.error("a stream cannot keep its outputs")
         decoded = tensor_calls.model_request(request, await self._calls.decode(request, context), context)
         with self._engine.stream(decoded, context) as responses:
             while not (response := await anext(responses)).final:

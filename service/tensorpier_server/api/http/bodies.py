@@ -1,6 +1,7 @@
 """The JSON bodies of the routes that carry tensors. They decode requests, encode replies and fill the OpenAPI page."""
 
 import codecs
+from collections.abc import Container, Mapping
 from functools import partial
 from typing import Annotated, Any, TypeVar, cast
 
@@ -213,6 +214,21 @@ class TensorsResponse(Struct):
     parameters: _Figures = {}
 
 
+class GenerateRequest(Struct):
+    """Any other field is the model's input of that name, as a value or a list, or else a parameter."""
+
+    id: str | int | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class GenerateResponse(Struct, kw_only=True):
+    """Each output is a field too: its value if it has one, or else a flat list."""
+
+    id: str | int | None = None
+    model_name: str
+    model_version: str
+
+
 class IndexRequest(Struct):
     """With `ready`, the index lists only the models that are ready."""
 
@@ -253,7 +269,7 @@ async def parse(text: Buffer, kind: type[_Body]) -> _Body:
     def restored(index: Raw) -> Raw:
         text = unused.pop(int(bytes(index)))
         if len(text) <= _SHORT_BULK_BYTES:  # it may be null
-            return _decode(json_text.as_strict_json(bytes(text)), Raw)
+            return decode(json_text.as_strict_json(bytes(text)), Raw)
         return Raw(text)
 
     if kind in _TENSORS_KEY:
@@ -269,7 +285,7 @@ async def parse(text: Buffer, kind: type[_Body]) -> _Body:
         for _, piece, mask in json_text.pieces(overridden):
             strict += json_text.edited(piece, mask, json_text.quote_non_finite)
             await next_turn()
-        _decode(strict, Raw)
+        decode(strict, Raw)
     return cast(_Body, body)
 
 
@@ -278,17 +294,42 @@ async def parse_optional(text: bytes, kind: type[_Body]) -> _Body:
     return await parse(text if len(text) > _PARSED_AT_ONCE_BYTES else text.strip() or b"{}", kind)
 
 
+async def parse_fields(text: bytes, tensors: Container[str]) -> dict[str, memoryview]:
+    """The JSON of each field of an object, and of the object in its `parameters`. Only `tensors` may be long."""
+
+    def is_bulk(path: json_text.Path) -> bool:
+        return path[-1] in tensors and path[:-1] in ([], ["parameters"])
+
+    outline = None
+    if len(text) > _PARSED_AT_ONCE_BYTES:
+        await (outline := json_text.Outline(is_bulk, lambda _: False, lambda _: False)).read(memoryview(text))
+    fields = decode(json_text.as_strict_json(text) if outline is None else outline.text, dict[str, Raw])
+    if "parameters" not in tensors and bytes(inner := fields.pop("parameters", b"null")) != b"null":
+        if bytes(inner)[:1] != b"{":
+            raise Cause.BAD_REQUEST.error("the request is malformed: `parameters` must be an object")
+        fields = decode(bytes(inner), dict[str, Raw]) | fields
+    extras.require_few([name for name in fields if name not in tensors])
+    return {
+        name: outline.bulk[int(bytes(value))] if outline is not None and name in tensors else memoryview(value)
+        for name, value in fields.items()
+    }
+
+
 def _decode_body(text: bytes | bytearray, kind: type[_Body]) -> _Body:
-    body = _decode(text, kind)
+    body = decode(text, kind)
     if isinstance(body, InferRequest) and (known := body.parameters) is not None:
-        given = _decode(text, _AllParameters).parameters or {}
+        given = decode(text, _AllParameters).parameters or {}
         extras.require_few(given)
         if custom := {name: value for name, value in given.items() if not is_reserved(name)}:
-            body.parameters = CustomParameters(**msgspec.structs.asdict(known), custom=extras.decode_parameters(custom))
+            body.parameters = with_custom(known, custom)
     return body
 
 
-def _decode(text: bytes | bytearray, kind: type[_Body]) -> _Body:
+def with_custom(known: Parameters, texts: Mapping[str, Raw]) -> CustomParameters:
+    return CustomParameters(**msgspec.structs.asdict(known), custom=extras.decode_parameters(texts))
+
+
+def decode(text: bytes | bytearray, kind: type[_Body]) -> _Body:
     try:
         return msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=kind, strict=False)
     except msgspec.ValidationError as failure:

@@ -142,7 +142,8 @@ class Connection(HttpToolsProtocol):
         else:
             self._use_cycle()
             reply = reply._replace(headers=reply.headers + self._handler.id_line(request))
-            request.scope.end()
+            if not reply.is_running:
+                request.scope.end()
             await reply.stream(partial(self._send, request))
         request.scope.end(request.refusal)
 

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -129,6 +129,7 @@ class Reply(NamedTuple):
     parts: Sequence[Buffer]
     size: int | None  # of the body, unless that is streamed without being measured
     rest: AsyncIterator[Buffer] | None = None  # made only as the client reads
+    is_running: bool = False  # its request goes on while `rest` is made, and may yet fail
 
     async def pieces(self) -> AsyncIterator[Buffer]:
         for part in self.parts:
@@ -140,9 +141,13 @@ class Reply(NamedTuple):
     async def stream(self, send: Send) -> None:
         """Send it by ASGI. `send` waits while the client is behind, so the last call returns when the body has left."""
         lines = self.headers if self.size is None else b"%bcontent-length: %d\r\n" % (self.headers, self.size)
-        await send({"type": "http.response.start", "status": self.code, "headers": header_pairs(lines)})
-        async for piece in self.pieces():
-            await send({"type": "http.response.body", "body": piece, "more_body": True})
+        try:
+            await send({"type": "http.response.start", "status": self.code, "headers": header_pairs(lines)})
+            async for piece in self.pieces():
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+        finally:
+            if isinstance(self.rest, AsyncGenerator):  # at a hang-up, this cancels what it is made from
+                await self.rest.aclose()
         await send({"type": "http.response.body"})
 
 
@@ -191,13 +196,17 @@ def json_reply(document: object, code: int = 200, status: bytes = SUCCESS) -> Re
     return Reply(code, JSON + status, [text], len(text))
 
 
-def error_reply(error: OdlaError) -> Reply:
-    body: ErrorBody = {
+def error_body(error: OdlaError) -> ErrorBody:
+    return {
         "error": str(error).encode(errors="backslashreplace").decode(),
         "odla_status": error.status.wire_name,
         "odla_code": error.status.value,
         "infini_status": error.infini_status.wire_name,
     }
+
+
+def error_reply(error: OdlaError) -> Reply:
+    body = error_body(error)
     status = header(headers.ODLA_STATUS, body["odla_status"])
     if error.cause is Cause.UNAUTHENTICATED:
         status += header("www-authenticate", "Bearer")

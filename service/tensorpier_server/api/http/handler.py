@@ -50,7 +50,7 @@ class HttpHandler:
         if (
             size >= SHARED_BYTES
             and b"content-encoding" not in headers
-            and not (route["tensor"] or path == route["create"])
+            and not (route["tensor"] or path == route["create"] or (route["action"] or "").startswith("generate"))
         ):
             length = tensor_codec.json_length(headers.get(tensor_codec.JSON_LENGTH, b""), size)
             if length is not None and size - length >= SHARED_BYTES:

@@ -6,9 +6,10 @@ They are converted a piece at a time, so a large one neither holds the event loo
 import codecs
 import contextlib
 import io
+import itertools
 import math
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -49,27 +50,30 @@ async def decode(
     stage: Stage,
     reserve: Callable[[int], None],
 ) -> Array:
-    """The tensor in `text`: a flat array, one nested like the shape, or a lone value. Its size is reserved first."""
+    """The tensor in `text`: a flat array, a nested one, or a lone value. Its size is reserved first."""
     require_json_form(label, element)
     dtype, is_strings = element.dtype, element is ElementType.BYTES
     decoder, values = _DECODERS.get(dtype.kind, _FLOATS), None
     if len(text) <= json_text.PIECE_BYTES and not is_strings:
         with contextlib.suppress(*_INVALID):  # most are short and flat
             values = decoder.decode(text)
-    count = await _count_values(text) if values is None else len(values)
+    nesting = await nesting_of(text) if values is None else None
+    count = len(values or ()) if nesting is None else nesting.total
     (require_strings if is_strings else require_values)(label, shape, count)
     reserve(count * (STRING_BYTES if is_strings else dtype.itemsize))
     array = np.empty(count, dtype) if is_strings else stage(count * dtype.itemsize).view(dtype)
-    if values is not None:
+    if nesting is None:
+        assert values is not None
         array[:] = narrow(label, element, values)
         return array.reshape(shape)
-    nesting, filled = _Nesting(label, shape), 0
+    filled = 0
     try:
         if not count:
             msgspec.json.decode(text if len(text) <= _LONGEST_NUMBER_BYTES else b"[]", type=msgspec.Raw)
             return array.reshape(shape)
         async for run, mask, begun in _runs(text):
-            due = nesting.check(mask, filled)
+            if not (filled or nesting.may_hold(shape)) or not (due := nesting.room_in(mask, filled)):
+                raise Cause.BAD_SHAPE.error(f"{label} has shape {list(shape)}, but its data is nested in another way")
             values = decoder.decode(b"[%b]" % json_text.edited(run, mask, _as_flat_json))
             if len(values) != due:
                 raise Cause.BAD_SHAPE.error(f"{label} has an empty list where a value is due")
@@ -90,9 +94,10 @@ async def decode(
     return array.reshape(shape)
 
 
-def encode(label: str, array: Array) -> Iterator[bytes]:
+def encode(label: str, array: Array, as_list: bool = True) -> Iterator[bytes]:
     """The flat JSON array, in pieces that are quick to make."""
-    yield b"["
+    if as_list:
+        yield b"["
     for index, values in enumerate(batches(array)):
         if index:
             yield b","
@@ -113,7 +118,8 @@ def encode(label: str, array: Array) -> Iterator[bytes]:
             raise Cause.BAD_REQUEST.error(
                 f"{label} holds bytes that are not UTF-8, which JSON cannot carry; ask for it as binary data"
             ) from None
-    yield b"]"
+    if as_list:
+        yield b"]"
 
 
 def batches(array: Array) -> Iterator[Array]:
@@ -137,32 +143,43 @@ def require_json_form(label: str, element: ElementType) -> None:
         raise Cause.BAD_DTYPE.error(f"{label} is {element.name}, which travels only as binary data")
 
 
-class _Nesting:
-    """Checks a tensor's brackets. Lists of [3][2] under the shape [2, 3] could mean either, so they must follow it."""
+class Nesting(NamedTuple):
+    """How many values a JSON text has, and how many the first list at each depth holds, from the outside in."""
 
-    def __init__(self, label: str, shape: Sequence[int]) -> None:
-        self._label, self._shape = label, shape
-        self._readings: set[tuple[int, ...]] = set()  # for each that still fits, the values in a list at each depth
+    total: int
+    sizes: tuple[int, ...]
 
-    def check(self, mask: bytes, start: int) -> int:
-        """Check a run of values, of which the first has the index `start`. Returns how many it has room for."""
+    @property
+    def dims(self) -> list[int]:
+        """The shape that its brackets have, if its lists are even."""
+        return [outer // inner for outer, inner in itertools.pairwise((*self.sizes, 1))]
+
+    def may_hold(self, shape: Sequence[int]) -> bool:
+        """Spare and missing brackets do no harm. But lists of [3][2] under the shape [2, 3] could mean either."""
+        given, due = ([size for size in dims if size != 1] for dims in (self.dims, shape))
+        return math.prod(given) == self.total and (given == due or sorted(given) != sorted(due))
+
+    def room_in(self, mask: bytes, start: int) -> int:
+        """How many values a run from the index `start` has room for, or 0 if its lists are not like the first."""
         structure, tokens = mask.translate(None, _NOT_STRUCTURE), mask.translate(_VALUES_AS_ZEROS, _SPACE)
         count = structure.count(b",") + 1
-        if not start:
-            self._readings = set(self._readings_at(len(structure) - len(structure.lstrip(b"["))))
-        self._readings = {sizes for sizes in self._readings if _structure(sizes, start, count) == structure}
-        if not self._readings or b"0[" in tokens or b"]0" in tokens:
-            raise Cause.BAD_SHAPE.error(
-                f"{self._label} has shape {list(self._shape)}, but its data is nested in another way"
-            )
-        return count
+        fits = _structure(self.sizes, start, count) == structure and b"0[" not in tokens and b"]0" not in tokens
+        return count if fits else 0
 
-    def _readings_at(self, depth: int) -> Iterator[tuple[int, ...]]:
-        dims = list(self._shape) or [1]
-        while depth <= len(dims) and (depth or math.prod(dims) == 1):
-            yield tuple(math.prod(dims[level:]) for level in range(depth))
-            if not dims or dims.pop(0) != 1:  # a leading 1 may be left out
-                break
+
+async def nesting_of(text: memoryview) -> Nesting:
+    commas, has_values, closing = 0, False, b""
+    sizes: list[int] = []
+    for position, _, mask in json_text.pieces(text):
+        structure = closing + mask.translate(None, _NOT_STRUCTURE)
+        while len(sizes) < MAX_RANK and (end := structure.find(b"]" * (len(sizes) + 1))) >= 0:
+            sizes.append(commas + structure.count(b",", 0, end) + 1)
+        closing = structure[len(structure.rstrip(b"]")) :][:MAX_RANK]
+        commas += structure.count(b",")
+        has_values = has_values or bool(mask.strip(b"[]," + _SPACE))
+        if position >= json_text.PIECE_BYTES:
+            await next_turn()
+    return Nesting(commas + 1 if has_values else 0, tuple(reversed(sizes)))
 
 
 def _structure(sizes: Sequence[int], start: int, count: int) -> bytes:
@@ -173,16 +190,6 @@ def _structure(sizes: Sequence[int], start: int, count: int) -> bytes:
     repeats = np.ones((count, 3), np.intp)
     repeats[:, 0], repeats[:, 1] = opened[:-1], opened[1:]
     return np.frombuffer(b"[]," * count, np.uint8).repeat(repeats.ravel()).tobytes()[:-1]
-
-
-async def _count_values(text: memoryview) -> int:
-    commas, has_values = 0, False
-    for position, _, mask in json_text.pieces(text):
-        commas += mask.count(b",")
-        has_values = has_values or bool(mask.strip(b"[]," + _SPACE))
-        if position >= json_text.PIECE_BYTES:
-            await next_turn()
-    return commas + 1 if has_values else 0
 
 
 async def _runs(text: memoryview) -> AsyncIterator[tuple[bytes, bytes, io.BytesIO | None]]:

@@ -28,6 +28,23 @@ _TENSOR_ROUTES = {
     "/v1/tensors": ("resident tensors", "Put tensors", bodies.PutRequest, bodies.TensorsResponse),
     "/v1/tensors/{tensor}/read": ("resident tensors", "Read a tensor", bodies.ReadRequest, bodies.TensorsResponse),
 }
+_GENERATE = bodies.GenerateRequest
+# By the end of the path: a summary, the body, the reply's type if it is not JSON, and what the reply holds.
+_RESPONSE_ROUTES = {
+    ("v2", "generate"): ("Infer, with inputs and outputs as JSON fields", _GENERATE, None, "The outputs"),
+    ("v2", "generate_stream"): (
+        "Generate, with any number of responses",
+        _GENERATE,
+        "text/event-stream",
+        "An event for each response, whose data is as for generate. A late failure is an event that holds `error`.",
+    ),
+    ("v1", "stream"): (
+        "Infer, with any number of responses",
+        bodies.InferRequest,
+        "application/octet-stream",
+        "A frame for each response: its JSON's length in 4 bytes, little-endian, that JSON, and its outputs' bytes.",
+    ),
+}
 # The body of each other route that reads one, and whether it is required.
 _CONTROL_BODIES = {
     "/v2/repository/index": (bodies.IndexRequest, False),
@@ -39,9 +56,11 @@ _CONTROL_BODIES = {
     "/v1/ops/{op}/shapes": (bodies.OpShapesRequest, True),
     "/v1/ops/{op}/dtypes": (bodies.OpDtypesRequest, True),
 }
+_EXAMPLE: Any = example.REQUEST
 _SCORES = {"datatype": "FP32", "shape": [4], "data": [1, 9, 3, 7]}
 _BODY_EXAMPLES = {
     "InferRequest": example.REQUEST,
+    "GenerateRequest": {tensor["name"]: tensor["data"] for tensor in _EXAMPLE["inputs"]},
     "RunOpRequest": {"inputs": [_SCORES], "params": {"k": 2}},
     "OpShapesRequest": {"shapes": [[2, 6]], "params": {"k": 2}},
     "OpDtypesRequest": {"datatypes": ["FP32"], "params": {"k": 2}},
@@ -105,6 +124,18 @@ def _describe(app: FastAPI) -> dict[str, Any]:
                 "responses": {"200": {"description": "The outputs", **success}},
             }
         }
+    for (api, action), (summary, sent, kind, description) in _RESPONSE_ROUTES.items():
+        for version in ("", "/versions/{version}"):
+            content = {kind: {"schema": {"type": "string"}}} if kind else as_json(bodies.GenerateResponse)
+            paths[f"/{api}/models/{{name}}{version}/{action}"] = {
+                "post": {
+                    "tags": ["models"],
+                    "summary": summary,
+                    "parameters": [{"name": headers.CLIENT, "in": "header", **_CLIENT}],
+                    "requestBody": {"required": True, "content": as_json(sent)},
+                    "responses": {"200": {"description": description, "content": content}},
+                }
+            }
     for path, (request, required) in _CONTROL_BODIES.items():
         paths[path]["post"]["requestBody"] = {"required": required, "content": as_json(request)}
     paths["/v1/uploads/{upload}/files/{position}/{offset}"]["put"]["requestBody"] = {"content": _BINARY}

@@ -206,11 +206,11 @@ async def _streamed_reply(
             yield from _raw_strings(blob) if isinstance(blob, np.ndarray) else [blob]
 
     async def rest() -> AsyncIterator[Buffer]:
-        for pieces in (unmade, _in_turns(binary())):
+        for pieces in (unmade, in_turns(binary())):
             async for piece in pieces:
                 yield piece
 
-    parts, is_whole = await gather(unmade := _in_turns(text()), context.reservation)
+    parts, is_whole = await gather(unmade := in_turns(text()), context.reservation)
     size: int | None = sum(map(len, parts))
     # The rest is made twice if the headers need its size, or if a string that JSON cannot carry must be found first.
     if not is_whole and (blobs or any(array.dtype.hasobject for _, array in long_data)):
@@ -231,7 +231,7 @@ def _raw_strings(array: Array) -> Iterator[Buffer]:
             yield from (len(strings[0]).to_bytes(_LENGTH_BYTES, "little"), strings[0])
 
 
-async def _in_turns(pieces: Iterable[Buffer]) -> AsyncIterator[Buffer]:
+async def in_turns(pieces: Iterable[Buffer]) -> AsyncIterator[Buffer]:
     """The same bytes with short pieces joined, and a turn of the event loop after each."""
     short: list[Buffer] = []
     size = 0
@@ -253,7 +253,7 @@ async def _in_turns(pieces: Iterable[Buffer]) -> AsyncIterator[Buffer]:
 async def _measure(pieces: Iterable[Buffer], limit: float = math.inf) -> int:
     """Their size, or any size over the limit."""
     size = 0
-    async for piece in _in_turns(pieces):
+    async for piece in in_turns(pieces):
         if (size := size + len(piece)) > limit:
             break
     return size

@@ -8,28 +8,33 @@ from typing import TypeVar
 from msgspec.structs import asdict
 
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.api import extras, rules
+from tensorpier_server.api import rules
 from tensorpier_server.api.extensions import Extensions
-from tensorpier_server.api.http import bodies, tensor_codec
+from tensorpier_server.api.http import bodies, frames, generate, tensor_codec
 from tensorpier_server.api.http.exchange import Reply, Request, json_reply
 from tensorpier_server.api.http.layouts import LayoutCache
+from tensorpier_server.api.http.parameters import (
+    NO_PARAMETERS,
+    require_no_sequence,
+    set_model_parameters,
+    set_parameters,
+)
 from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.api.regions import Regions
 from tensorpier_server.api.staging import on_heap
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.engine.messages import Inputs, ModelRequest, Response
 from tensorpier_server.registry.ops.calls import op_call
-from tensorpier_server.tenants.request_context import RequestContext
 
 _Body = TypeVar("_Body", bodies.InferRequest, bodies.RunOpRequest, bodies.PutRequest, bodies.CreateRequest)
 
 ROUTE = re.compile(
-    r"/v(?P<api>[12])/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]*))?/infer|/v1/ops/(?P<op>[^/]+)/run"
+    r"/v(?:1|(?P<open>2))/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]*))?"
+    r"/(?P<action>infer|(?(open)generate(?:_stream)?|stream))|/v1/ops/(?P<op>[^/]+)/run"
     r"|/v1/tensors(?:/(?P<tensor>[^/]+)/read)?|(?P<create>/v1/computations)(?:/(?P<computation>[^/]+)/run)?"
 )
 PUT = "/v1/tensors"
 _STRINGS = re.compile(rb'"(BYTES|ODLA_STRING)"', re.IGNORECASE)
-_NO_PARAMETERS = bodies.Parameters()
 
 
 class TensorRoutes:
@@ -44,9 +49,14 @@ class TensorRoutes:
     def respond(self, request: Request) -> Awaitable[Reply]:
         route = request.head.tensor_route
         assert route is not None
-        api, model, version, op, tensor, create, computation = route.groups("")
-        if model:
-            return self._infer(model, version, request, open_protocol=api == "2")
+        is_open, model, version, action, op, tensor, create, computation = route.groups("")
+        if action == "infer":
+            return self._infer(model, version, request, open_protocol=bool(is_open))
+        if action == "stream":
+            return self._stream(model, version, request)
+        if action:
+            respond = generate.generate if action == "generate" else generate.generate_stream
+            return respond(self._engine, model, version, request)
         if computation:
             return self._run_computation(computation, request)
         if create:
@@ -69,18 +79,13 @@ class TensorRoutes:
         del text, data
         if body.outputs:
             rules.limit_tensors(body.outputs)
-        parameters = _set_model_parameters(context, body)
+        parameters = set_model_parameters(context, body)
         extended = len(inputs) < len(body.inputs)
         binary: dict[str, bool] = {}
         for output in body.outputs or ():
             binary[output.name] = parameters.binary_data_output
             if (options := output.parameters) is not None:
-                if (
-                    options.classification
-                    or options.shared_memory_region is not None
-                    or options.shared_memory_byte_size
-                ):
-                    extended = True
+                extended = extended or _is_extended(options)
                 if options.binary_data is not None:
                     binary[output.name] = options.binary_data
 
@@ -103,6 +108,16 @@ class TensorRoutes:
         head = bodies.InferResponse(model_name=model.name, model_version=model.version, id=body.id, outputs=[])
         return await tensor_codec.encode(request, head, response, as_binary, open_protocol, in_regions)
 
+    async def _stream(self, name: str, version: str, request: Request) -> Reply:
+        body, inputs = await self._decode(request, bodies.InferRequest, open_protocol=False)
+        rules.limit_tensors(outputs := body.outputs or ())
+        set_model_parameters(request.context, body)
+        is_extended = len(inputs) < len(body.inputs) or any(_is_extended(output.parameters) for output in outputs)
+        if is_extended or request.context.keep is not None:
+            raise Cause.BAD_REQUEST.error("a stream takes neither keep, classification nor shared memory")
+        decoded = ModelRequest(name, version, inputs, [output.name for output in outputs])
+        return await frames.stream_frames(self._engine, decoded, request)
+
     async def _run_computation(self, name: str, request: Request) -> Reply:
         await self._engine.require_computation(request.context.caller.tenant, name)  # or it could name a model
         return await self._infer(name, "", request, open_protocol=False)
@@ -110,7 +125,7 @@ class TensorRoutes:
     async def _run_op(self, name: str, request: Request) -> Reply:
         body, inputs = await self._decode(request, bodies.RunOpRequest, open_protocol=False)
         call = op_call(name, bytes(body.params), body.param_struct)
-        parameters = _set_parameters(request.context, body.parameters)
+        parameters = set_parameters(request.context, body.parameters)
         return await _encode_tensors(request, await self._engine.run_op(call, inputs, request.context), parameters)
 
     async def _create_computation(self, request: Request) -> Reply:
@@ -120,12 +135,12 @@ class TensorRoutes:
 
     async def _put(self, request: Request) -> Reply:
         body, inputs = await self._decode(request, bodies.PutRequest, open_protocol=False)
-        parameters = _set_parameters(request.context, body.parameters)
+        parameters = set_parameters(request.context, body.parameters)
         return await _encode_tensors(request, await self._engine.put(inputs, request.context), parameters)
 
     async def _read(self, tensor_id: str, request: Request) -> Reply:
-        parameters = (await bodies.parse_optional(request.body, bodies.ReadRequest)).parameters or _NO_PARAMETERS
-        _require_no_sequence(parameters)
+        parameters = (await bodies.parse_optional(request.body, bodies.ReadRequest)).parameters or NO_PARAMETERS
+        require_no_sequence(parameters)
         return await _encode_tensors(request, await self._engine.read(tensor_id, request.context), parameters)
 
     async def _decode(self, request: Request, kind: type[_Body], open_protocol: bool) -> tuple[_Body, Inputs]:
@@ -136,6 +151,12 @@ class TensorRoutes:
             request.drop_body()
             context.reservation.shrink(len(text))
         return decoded
+
+
+def _is_extended(options: bodies.OutputParameters | None) -> bool:
+    return options is not None and bool(
+        options.classification or options.shared_memory_region is not None or options.shared_memory_byte_size
+    )
 
 
 def _add_extensions(extensions: Extensions, body: bodies.InferRequest, open_protocol: bool) -> None:
@@ -157,35 +178,3 @@ def _encode_tensors(request: Request, response: Response, parameters: bodies.Par
     return tensor_codec.encode(
         request, bodies.TensorsResponse([]), response, lambda _: parameters.binary_data_output, open_protocol=False
     )
-
-
-def _set_model_parameters(context: RequestContext, body: bodies.InferRequest) -> bodies.Parameters:
-    """`_set_parameters`, with what only a model takes."""
-    if (given := body.parameters) is not None:
-        custom = given.custom if isinstance(given, bodies.CustomParameters) else {}
-        context.extras = extras.with_sequence(custom, given.sequence_id, given.sequence_start, given.sequence_end)
-        _apply(context, given)
-    if body.id is not None and body.id != "":
-        context.extras = extras.with_id(context.extras, str(body.id))
-    return given or _NO_PARAMETERS
-
-
-def _set_parameters(context: RequestContext, parameters: bodies.Parameters | None) -> bodies.Parameters:
-    """Put a request's parameters into its context, and return them, or the defaults."""
-    if parameters is None:
-        return _NO_PARAMETERS
-    _require_no_sequence(parameters)
-    _apply(context, parameters)
-    return parameters
-
-
-def _require_no_sequence(parameters: bodies.Parameters) -> None:
-    if parameters.sequence_id or parameters.sequence_start or parameters.sequence_end:
-        raise Cause.BAD_REQUEST.error("only a model's requests can be part of a sequence; leave sequence_id out")
-
-
-def _apply(context: RequestContext, parameters: bodies.Parameters) -> None:
-    if parameters.timeout or parameters.priority:
-        rules.set_schedule(context, parameters.timeout or 0, parameters.priority or 0)
-    if parameters.keep:
-        context.keep = rules.residency(parameters.keep)
