@@ -24,6 +24,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 
 from tensorpier_server.common.plugin_sources import is_file
 from tensorpier_server.common.sizes import Bytes
+from tensorpier_server.common.store_urls import StoreUrl, is_store_url, parse_store_url
 from tensorpier_server.spec.backends import BY_SUFFIX
 from tensorpier_server.spec.model_settings import ModelTable
 from tensorpier_server.tenants.config import Key, TenantSettings, environment, read_key_file
@@ -39,11 +40,30 @@ def _parse_frontends(given: object) -> int | str:
     return text if text == "auto" else int(text)
 
 
+def _parse_repository(given: object) -> Path | StoreUrl:
+    if isinstance(given, StoreUrl):
+        return given
+    if not isinstance(given, str | Path):
+        raise ValueError("each must be a path, or an s3:// or gs:// address")
+    if "://" in str(given):
+        return parse_store_url(str(given))
+    folder = Path(given).expanduser()
+    # A volume or a link may yet appear at an absolute path, so the start waits for that.
+    may_appear = not folder.exists() and (folder.is_symlink() or (folder.is_absolute() and folder.parent.is_dir()))
+    if not folder.is_dir() and not may_appear:
+        raise ValueError(f"Path does not point to a directory, but it is {str(folder)!r}")
+    return folder
+
+
 Port = Annotated[int, Field(ge=0, le=65535)]
 Size = Annotated[Bytes, Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Frontends = Annotated[int | Literal["auto"], PlainValidator(_parse_frontends)]
-LogFormat = Annotated[Literal["text", "json"], BeforeValidator(lambda given: str(given).lower())]
+Repository = Annotated[Path | StoreUrl, PlainValidator(_parse_repository)]
+_ANY_CASE = BeforeValidator(lambda given: str(given).lower())
+LogFormat = Annotated[Literal["text", "json"], _ANY_CASE]
+LogLevel = Annotated[Literal["info", "warning", "error"], _ANY_CASE]
+ControlMode = Annotated[Literal["none", "poll", "explicit"], _ANY_CASE]
 
 _ADMIN = "admin"
 _PATHS = ("key_file", "tls_cert", "tls_key", "tls_client_ca", "state_dir", "upload_dir", "kernel_cache")
@@ -59,13 +79,22 @@ class Settings(BaseSettings):
 
     model_config = SettingsConfigDict(env_prefix="TENSORPIER_", env_ignore_empty=True, frozen=True)
 
-    models: Annotated[list[DirectoryPath], NoDecode] = Field(
-        [], description="a folder of NAME.onnx, NAME.pt2 or NAME/VERSION/model.onnx; may be repeated"
+    models: Annotated[list[Repository], NoDecode] = Field(
+        [], description="a folder, s3:// or gs:// of NAME.onnx, NAME.pt2 or NAME/VERSION/model.onnx; may be repeated"
     )
     model: Annotated[dict[str, ModelTable], NoDecode] = Field(
-        {}, description="NAME=SOURCE, where SOURCE is a path or hf://OWNER/REPO/PATH; may be repeated"
+        {}, description="NAME=SOURCE, where SOURCE is a path, s3://, gs:// or hf://OWNER/REPO/PATH; may be repeated"
     )
     require_named_models: bool = Field(False, description="exit if one that --model names fails to load at the start")
+    model_control_mode: ControlMode = Field(
+        "none", description="none loads every model, poll also follows their files, explicit loads those of load_model"
+    )
+    load_model: Annotated[list[str], NoDecode] = Field(
+        [], description="a model that explicit mode loads at the start, or * for all; may be repeated"
+    )
+    repository_poll_secs: Seconds = Field(15, description="how often poll mode looks for changes")
+    exit_on_error: bool = Field(False, description="exit if any model fails to load at the start")
+    strict_readiness: bool = Field(False, description="be ready only while no model has failed to load")
     example: bool = Field(False, description="also serve the example model 'colours'")
     user_op: Annotated[list[str], NoDecode] = Field(
         [], description="a Python file, module:object or entry point that defines an op; may be repeated"
@@ -120,6 +149,7 @@ class Settings(BaseSettings):
     drain_seconds: Seconds = Field(25, description="how long accepted requests may take to finish after SIGTERM")
     open_metrics: bool = Field(False, description="serve all of /metrics without a key")
     log_format: LogFormat = Field("text", description="text, or json for one object a line")
+    log_level: LogLevel = Field("info", description="the least that the server's process logs: info, warning or error")
     access_log: bool = Field(False, description="log a line for each request")
     drain_delay_seconds: float = Field(
         0, ge=0, allow_inf_nan=False, description="how long to go on serving after SIGTERM, though not ready"
@@ -176,17 +206,19 @@ class Settings(BaseSettings):
     @field_validator("models", mode="before")
     @classmethod
     def _list_folders(cls, folders: object) -> list[object]:
-        return [Path(each).expanduser() if isinstance(each, str) else each for each in _one_or_more(folders)]
+        return _one_or_more(folders)
 
-    @field_validator("device", mode="before")
+    @field_validator("device", "load_model", mode="before")
     @classmethod
-    def _list_devices(cls, devices: object) -> list[str]:
-        return [name for entry in _listed(devices) for name in _listed(entry)]
+    def _list_names(cls, names: object) -> list[str]:
+        return [name for entry in _listed(names) for name in _listed(entry)]
 
     @field_validator("model")
     @classmethod
-    def _check_model_names(cls, tables: dict[str, ModelTable]) -> dict[str, ModelTable]:
-        for name in tables:
+    def _check_models(cls, tables: dict[str, ModelTable]) -> dict[str, ModelTable]:
+        for name, table in tables.items():
+            if is_store_url(table.source):
+                parse_store_url(str(table.source))
             if not name or "/" in name:
                 raise ValueError(f"{name!r} cannot name a model: it needs a name without '/'")
         return tables
@@ -201,6 +233,8 @@ class Settings(BaseSettings):
             )
         if (self.tls_cert is None) != (self.tls_key is None) or (self.tls_client_ca and not self.tls_cert):
             raise ValueError("TLS needs both tls_cert and tls_key")
+        if self.load_model and self.model_control_mode != "explicit":
+            raise ValueError("load_model needs model_control_mode explicit; in any other, every model loads")
         if self.http_port == self.grpc_port != 0:
             raise ValueError(f"http_port and grpc_port are both {self.http_port}")
         return self
@@ -321,7 +355,7 @@ def _is_plainly_a_model(name: str, source: str, base: Path) -> bool:
     if name in ("key", "source", "models"):
         return False
     is_folder = name not in _PATHS and os.path.isdir(base / source)  # noqa: PTH112 (it never raises)
-    return is_folder or source.startswith("hf://") or Path(source).suffix in BY_SUFFIX
+    return is_folder or source.startswith(("hf://", "s3://", "gs://")) or Path(source).suffix in BY_SUFFIX
 
 
 def _respelled(written: dict[str, Any]) -> dict[str, Any]:

@@ -36,7 +36,7 @@ async def over_http(url):
         for datatype, sent, binary in [(*case, True) for case in CASES] + in_json:
             asked = request(datatype, sent, binary)
             check(await client.infer(url, asked, model_name=asked.model_name), sent)
-        with pytest.raises(httpx.HTTPStatusError, match="unknown model 'nope'"):
+        with pytest.raises(httpx.HTTPStatusError, match="unknown model: 'nope'"):
             await client.infer(url, request("INT64", CASES[1][1], True), model_name="nope")
 
 

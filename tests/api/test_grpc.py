@@ -98,7 +98,7 @@ def test_every_declared_method_is_served_with_a_status(channel):
 
 
 def test_kserves_field_for_the_model_name(stub):
-    with pytest.raises(grpc.RpcError, match="unknown model 'named-in-field-1'"):
+    with pytest.raises(grpc.RpcError, match="unknown model: 'named-in-field-1'"):
         stub.RepositoryModelUnload(service_pb2.RepositoryModelUnloadRequest(repository_name="named-in-field-1"))
 
 

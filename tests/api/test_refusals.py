@@ -102,9 +102,9 @@ def test_impossible_shapes(stock, shape, problem):
 
 
 def test_unknown_model_and_version(stock):
-    with stock.refused(404, "unknown model 'nope'", "'colours'"):
+    with stock.refused(404, "unknown model: 'nope'", "'colours'"):
         stock.infer("nope", {"x": ROW})
-    with stock.refused(404, "no version '3'", "1, 2, 10"):
+    with stock.refused(404, "version 3 is not found", "1, 2, 10"):
         stock.infer("scale", {"x": ROW}, model_version="3")
 
 

@@ -58,7 +58,7 @@ def test_requests_merge_and_replies_keep_their_order(server):
         for number in range(40):
             reply = stream.reply()
             if number % 10 == 5:
-                assert "unknown model 'absent'" in reply.message()
+                assert "unknown model: 'absent'" in reply.message()
                 continue
             response = reply.get_response()
             assert (response.id, response.model_name) == (str(number), "rows")

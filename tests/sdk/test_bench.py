@@ -78,7 +78,7 @@ def test_shapes_come_from_flags_and_files(server, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "text"),
     [
-        ("nope", "unknown model 'nope'"),
+        ("nope", "unknown model: 'nope'"),
         ("pair -c 0", "from 1 to 256"),
         ("pair -c 1,many", "'1,many'"),
         ("pair -d nan", "--seconds must be above 0"),

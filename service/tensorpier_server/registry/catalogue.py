@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 from tensorpier.protocol.computations import is_computation_id
 from tensorpier.protocol.documents import ModelState
-from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.registry.entry import ModelEntry
+from tensorpier.protocol.errors import Cause, OdlaError, quoted
+from tensorpier_server.registry.entry import ModelEntry, unknown_model
 from tensorpier_server.registry.repository import Repository
 from tensorpier_server.registry.statistics import ModelStatistics
 from tensorpier_server.registry.uploads import Uploads
@@ -41,8 +41,15 @@ class Catalogue:
         if entry is None:
             names = [repr(known.name) for known in itertools.islice(self.visible(tenant), _NAMES_LISTED + 1)]
             listed = ", ".join(names[:_NAMES_LISTED]) + (" and more" if len(names) > _NAMES_LISTED else "")
-            raise Cause.NOT_FOUND.error(f"unknown model {quoted(name)}; the models are: {listed or 'none'}")
+            raise unknown_model(name, f"is not found; the models are: {listed or 'none'}")
         return entry
+
+    def entry_to_load(self, tenant: Tenant, name: str) -> ModelEntry:
+        """Triton's clients tell a load of a missing model by the words "failed to load"."""
+        try:
+            return self.entry(tenant, name)
+        except OdlaError as error:
+            raise error.cause.error(f"failed to load {quoted(name)}: {error}") from None
 
     def index(self, tenant: Tenant, ready_only: bool) -> Iterator[ModelState]:
         states = (state for entry in self.visible(tenant) for state in entry.states())

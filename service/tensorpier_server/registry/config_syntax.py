@@ -10,6 +10,7 @@ from google.protobuf import json_format, text_format
 
 from tensorpier.protocol import inference_pb
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.registry.lfs import refuse_pointer
 
 FILE_NAME = "config.pbtxt"
 LARGEST_CLIENTS_BYTES = 64 * 1024
@@ -30,6 +31,7 @@ class Parsed(NamedTuple):
 def parse_file(path: Path) -> Parsed | None:
     if not path.exists():
         return None
+    refuse_pointer(path)
     message = inference_pb.ModelConfig()
     try:
         text = path.read_text("utf-8-sig", "replace")  # Triton takes comments in any encoding

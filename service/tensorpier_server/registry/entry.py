@@ -15,6 +15,11 @@ ON_FIRST_USE = "loads on first use"
 UNLOADED = "unloaded"
 
 
+def unknown_model(name: str, what: str) -> OdlaError:
+    """In Triton's words, which clients match on."""
+    return Cause.NOT_FOUND.error(f"Request for unknown model: {quoted(name)} {what}")
+
+
 @dataclass
 class ModelEntry:
     """One model name, with its serving versions, its failed ones, and the loads that are under way."""
@@ -40,10 +45,12 @@ class ModelEntry:
             raise Cause.UNAVAILABLE.error(f"model {self.name!r} is still loading")
         if failure := self.failures.get(version) or (not self.serving and next(iter(self.failures.values()), None)):
             raise as_refusal(failure)
+        shown = quoted(version).strip("'") if version.isdecimal() else quoted(version)
         if self.serving:
             versions = ", ".join(self.serving)
-            raise Cause.NOT_FOUND.error(f"model {self.name!r} has no version {quoted(version)}; it has {versions}")
-        raise Cause.NOT_FOUND.error(f"model {self.name!r} is not loaded; load it to use it")
+            raise unknown_model(self.name, f"version {shown} is not found; it has {versions}")
+        state = f"version {shown} is not at ready state" if version else "has no available versions"
+        raise unknown_model(self.name, f"{state}; it is not loaded, so load it to use it")
 
     async def find_once_loaded(self, version: str) -> Version:
         """Like `find`, but first waits for the loads under way, if the version depends on them."""

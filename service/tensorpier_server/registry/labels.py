@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tensorpier.protocol import inference_pb
 from tensorpier.protocol.errors import Cause, quoted
+from tensorpier_server.registry.lfs import refuse_pointer
 
 # Limits on all of a model's label files together, as they are kept in the server process.
 _MOST_BYTES = 4 * 1024 * 1024
@@ -18,6 +19,7 @@ def read_labels(folder: Path | None, config: inference_pb.ModelConfig) -> dict[s
     size = lines = 0
     for name in dict.fromkeys(output.label_filename for output in config.output if output.label_filename):
         path = inside(folder, "label_filename", name)
+        refuse_pointer(path)
         try:
             size += path.stat().st_size
             if size > _MOST_BYTES:

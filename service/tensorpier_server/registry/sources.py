@@ -1,21 +1,29 @@
-"""Where models are found: a folder, flat or in Triton's layout, and sources given by name."""
+"""Where models are found: a folder or a bucket, flat or in Triton's layout, and sources given by name."""
 
 import contextlib
+import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import stat
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause, quoted
+from tensorpier_server.common.store_urls import StoreUrl, is_store_url, parse_store_url
 from tensorpier_server.registry import foreign, hub
 from tensorpier_server.registry.config_syntax import Parsed
+from tensorpier_server.registry.lfs import refuse_pointer
 from tensorpier_server.registry.model_config import ModelConfig, read_model_config
+from tensorpier_server.registry.model_names import model_name
+from tensorpier_server.registry.stored_models import StoredModels
 from tensorpier_server.spec.backends import BY_SUFFIX, ENSEMBLE, backend_for
 from tensorpier_server.spec.model_settings import ModelTable
-from tensorpier_server.spec.python_files import defines_a_model
+from tensorpier_server.store.scratch import ScratchFolder
 
 _ONLY_VERSION = "1"
 _LONGEST_PATH = 300
+
+log = logging.getLogger(__name__)
 
 
 class Located(NamedTuple):
@@ -29,33 +37,74 @@ class Located(NamedTuple):
 class Sources:
     """Finds the operator's models: those in the `models` folders, and those that a `model` setting gives a source."""
 
-    def __init__(self, folders: Sequence[Path], tables: Mapping[str, ModelTable]) -> None:
-        self._folders = list({folder.resolve(): folder for folder in folders}.values())
+    def __init__(
+        self,
+        folders: Sequence[Path | StoreUrl],
+        tables: Mapping[str, ModelTable],
+        downloads: Callable[[], Path] | None = None,
+    ) -> None:
+        """`downloads` gives the folder for copies from object storage, which is not contacted yet."""
+        self.named = {name: table.source for name, table in tables.items() if table.source is not None}
+        self._given = folders
+        self._folders = [folder for folder in folders if isinstance(folder, Path)]
         self._tables = tables
-        self._named = {name: table.source for name, table in tables.items() if table.source is not None}
-        if orphans := tables.keys() - self._named.keys() - self._scan().keys():
-            where = (
-                f"{' or '.join(map(str, folders))} has no model of that name" if folders else "no models folder is set"
-            )
+        self._stored = StoredModels(
+            [url for url in folders if isinstance(url, StoreUrl)],
+            {name: parse_store_url(source) for name, source in self.named.items() if is_store_url(source)},
+            downloads or ScratchFolder().path,
+        )
+        self._skipped: set[Path] = set()
+        if not self.unreachable():
+            self.require_tables_to_have_models()
+
+    def require_tables_to_have_models(self) -> None:
+        if orphans := self._tables.keys() - self.known_names():
+            folders = " or ".join(map(str, self._given))
+            where = f"{folders} has no model of that name" if folders else "no models folder is set"
             raise Cause.NOT_FOUND.error(f"model.{min(orphans)} has no source, and {where}")
 
+    def unreachable(self) -> list[str]:
+        """Why some repositories cannot be listed now."""
+        absent = [f"there is no folder {folder}" for folder in self._folders if _identity(folder) is None]
+        return absent + list(self._stored.failures.values())
+
+    def named_paths(self) -> list[Path]:
+        return [Path(source).expanduser() for source in self.named.values() if "://" not in source]
+
     def names(self) -> list[str]:
-        return sorted({*self._named, *(name for name, _ in self._listed())})
+        """This blocks, for as long as an object store takes to answer."""
+        self._stored.list_again()
+        return self.known_names()
+
+    def known_names(self) -> list[str]:
+        """Like `names`, but with the latest listing of each object store."""
+        return sorted({*self.named, *self._stored.names(), *(name for name, _ in self._listed())})
+
+    def fetch(self, name: str, refresh: bool) -> None:
+        """Downloads a model that is in object storage. An earlier copy serves unless `refresh`. This blocks."""
+        if name not in self.named or is_store_url(self.named[name]):
+            self._stored.fetch(name, refresh)
 
     def locate(self, name: str, refresh: bool, override: Parsed | None = None) -> Located:
         """Finds a model's files, downloading them if need be. `override` replaces the config on disk. This blocks."""
         located = self._locate(name, refresh, override)
+        for file in located.files.values():
+            if not backend_for(file).package:  # any other is checked as its snapshot is taken
+                refuse_pointer(file)
         return located._replace(config=located.config.with_settings(self._tables.get(name, ModelTable())))
 
     def paths(self, name: str) -> list[Path]:
         """The files or folders that claim this name, whether or not they exist. None for the hub's. This blocks."""
-        if (source := self._named.get(name)) is None:
-            return self._scan(name).get(name, [])
-        return [] if _is_on_hub(source) else self._within(Path(source).expanduser(), name)
+        if (source := self.named.get(name)) is None:
+            return self._scan(name).get(name, []) + self._stored.paths(name)
+        if _is_on_hub(source):
+            return []
+        return self._within(self._stored.paths(name)[0] if is_store_url(source) else Path(source).expanduser(), name)
 
     def _locate(self, name: str, refresh: bool, override: Parsed | None) -> Located:
-        if _is_on_hub(source := self._named.get(name, "")):
+        if _is_on_hub(source := self.named.get(name, "")):
             return Located({_ONLY_VERSION: hub.fetch(source, refresh)}, read_model_config(None, override))
+        self.fetch(name, refresh)
         paths = self.paths(name)
         if not paths:
             raise Cause.NOT_FOUND.error("it is no longer in the model folder")
@@ -64,7 +113,9 @@ class Sources:
             raise Cause.BAD_REQUEST.error(f"both {first} and {second} claim its name; rename one")
         try:
             if paths[0].is_dir():
-                return _locate_versions(paths[0], read_model_config(paths[0], override))
+                return _locate_versions(
+                    paths[0], self._version_folders(name, paths[0]), read_model_config(paths[0], override)
+                )
         except OSError as failure:
             path = quoted(str(failure.filename), _LONGEST_PATH)
             raise Cause.NOT_FOUND.error(f"cannot read {path}: {failure.strerror}") from None
@@ -77,7 +128,11 @@ class Sources:
         KServe gives one folder, whatever it fetched: a model's folder, a file, or a folder of models.
         """
         with contextlib.suppress(OSError):
-            found = cls([source], {})._scan()
+            found = {
+                key: paths
+                for key, paths in cls([source], {})._scan().items()
+                if key.isdecimal() or _may_be_a_model(paths[0])
+            }
             if not (source / "config.pbtxt").exists() and not any(key == "model" or key.isdecimal() for key in found):
                 return next(iter(found.values())) if len(found) == 1 else found.get(name, [source])
         return [source]
@@ -89,34 +144,58 @@ class Sources:
         return found
 
     def _listed(self, prefix: str = "") -> Iterator[tuple[str, str]]:
-        for folder in filter(Path.is_dir, self._folders):
-            yield from self._listed_in(folder, prefix)
+        """The name and path of each model in the local folders."""
+        for identity, folder in {_identity(folder): folder for folder in self._folders}.items():
+            if identity is None:
+                continue
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if entry.name.startswith(prefix):
+                        # A link's target can be missing or a loop, for which only `isdir` does not raise.
+                        is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
+                        if name := model_name(entry.path, is_folder):
+                            yield name, entry.path
 
-    @staticmethod
-    def _listed_in(folder: Path, prefix: str) -> Iterator[tuple[str, str]]:
-        """The name and path of each model in the folder. It makes no `Path`s, as each index lists thousands."""
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                name = entry.name
-                if not name.startswith(prefix) or name.startswith((".", "__")) or not name.isprintable():
-                    continue
-                stem, _, suffix = name.rpartition(".")
-                # A link's target can be missing or a loop, for which only `isdir` does not raise.
-                if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
-                    yield name, entry.path
-                elif stem and f".{suffix.lower()}" in BY_SUFFIX and (suffix != "py" or defines_a_model(Path(entry))):
-                    yield stem, entry.path
+    def _version_folders(self, name: str, folder: Path) -> dict[int, Path]:
+        inside = sorted(path for path in folder.iterdir() if model_name(str(path), True) and os.path.isdir(path))  # noqa: PTH112
+        numbered = [path for path in inside if path.name.isdecimal()]
+        # Triton skips a number with a leading zero, so people add one to set a version aside.
+        plain = [path for path in numbered if path.name == str(int(path.name))]
+        versions = {int(path.name): path for path in plain or numbered}
+        skipped = [path for path in inside if path not in versions.values() and path not in self._skipped]
+        for path in skipped:
+            if path in numbered or (not path.name.startswith("model.") and _holds_a_model_file(path)):
+                self._skipped.add(path)
+                log.warning("model %r: the folder %r is skipped, as a version is a plain number", name, path.name)
+        return versions
+
+
+def _identity(folder: Path) -> tuple[int, int] | None:
+    """None unless it is a folder. Its resolved path would not do: that of /proc/PID/root/models is /models."""
+    try:
+        status = folder.stat()
+    except OSError:
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISDIR(status.st_mode) else None
+
+
+def _holds_a_model_file(folder: Path) -> bool:
+    return any(os.path.exists(folder / f"model{suffix}") for suffix in BY_SUFFIX)  # noqa: PTH110 (it never raises)
+
+
+def _may_be_a_model(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return not path.is_dir() or any(
+            each.name == "config.pbtxt" or each.name.isdecimal() or each.stem == "model" for each in path.iterdir()
+        )
+    return False
 
 
 def _is_on_hub(source: str) -> bool:
     return source.lower().startswith(hub.SCHEME)
 
 
-def _locate_versions(folder: Path, config: ModelConfig) -> Located:
-    numbered = sorted(path for path in folder.iterdir() if path.name.isdecimal() and path.is_dir())
-    # Triton skips a number with a leading zero, so people add one to set a version aside.
-    plain = [path for path in numbered if path.name == str(int(path.name))]
-    versions = {int(path.name): path for path in plain or numbered}
+def _locate_versions(folder: Path, versions: dict[int, Path], config: ModelConfig) -> Located:
     if config.backend == ENSEMBLE:  # its version folders are empty, so git and some copies leave them out
         return Located({str(version): folder for version in config.serves(list(versions) or [1])}, config, folder)
     usual = [f"model{suffix}" for suffix, backend in BY_SUFFIX.items() if config.backend in (None, backend)]

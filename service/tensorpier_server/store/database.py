@@ -32,7 +32,7 @@ _JOURNAL_BYTES = 256 * 1024
 
 
 class ModelChoice(NamedTuple):
-    """What an admin has last asked of one of the operator's models. The default is to serve it as it is on disk."""
+    """What an admin has last asked of one of the operator's models, where the settings alone would do otherwise."""
 
     unloaded: bool = False
     config: str | None = None  # the JSON that came with the load, such as a version policy that rolls it back
@@ -95,10 +95,10 @@ class Database:
         return {tenant: Usage(*totals) for tenant, *totals in self._connection.execute("SELECT * FROM usage")}
 
     async def save_model_choice(self, name: str, choice: ModelChoice) -> None:
-        if choice == ModelChoice():
-            await self._write("DELETE FROM models WHERE name = ?", [(name,)])
-        else:
-            await self._write("REPLACE INTO models VALUES (?, ?, ?)", [(name, *choice)])
+        await self._write("REPLACE INTO models VALUES (?, ?, ?)", [(name, *choice)])
+
+    async def forget_model_choice(self, name: str) -> None:
+        await self._write("DELETE FROM models WHERE name = ?", [(name,)])
 
     async def save_upload(self, tenant: str, name: str, record: UploadRecord) -> None:
         await self._write(

@@ -1,0 +1,89 @@
+"""The operator's models in object storage: which there are, and their local copies. All of it blocks."""
+
+import logging
+import posixpath
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.common.store_urls import StoreUrl
+from tensorpier_server.registry.model_names import model_name
+from tensorpier_server.registry.object_stores import Bucket
+from tensorpier_server.spec.backends import backend_for
+
+log = logging.getLogger(__name__)
+
+
+class _Place(NamedTuple):
+    bucket: Bucket
+    key: str
+
+
+class StoredModels:
+    """Lists repositories in buckets, and downloads a model when it loads. In an outage the last listing stands."""
+
+    def __init__(
+        self, repositories: Sequence[StoreUrl], named: Mapping[str, StoreUrl], parent: Callable[[], Path]
+    ) -> None:
+        """`parent` gives the folder that holds the copies."""
+        self.failures = {url: f"{url} has not been listed yet" for url in repositories}
+        buckets = {url: Bucket(url._replace(key=""), parent) for url in (*repositories, *named.values())}
+        self._repositories = {url: buckets[url] for url in repositories}
+        self._named = {name: _Place(buckets[url], url.key) for name, url in named.items()}
+        self._listings: dict[StoreUrl, list[tuple[str, _Place]]] = {url: [] for url in repositories}
+        self._copied: set[_Place] = set()
+
+    def list_again(self) -> None:
+        for url, bucket in self._repositories.items():
+            try:
+                self._listings[url] = list(self._list(url, bucket))
+            except OdlaError as error:
+                if self.failures.get(url) != str(error):
+                    log.error("%s", error)
+                self.failures[url] = str(error)
+            else:
+                self.failures.pop(url, None)
+
+    def names(self) -> set[str]:
+        return {name for listing in self._listings.values() for name, _ in listing}
+
+    def paths(self, name: str) -> list[Path]:
+        return [bucket.local(key) for bucket, key in self._places(name)]
+
+    def fetch(self, name: str, refresh: bool) -> None:
+        """Downloads what has changed, if `refresh` or if the model has no whole copy yet."""
+        for place in self._places(name):
+            if refresh or place not in self._copied:
+                self._copied.discard(place)
+                self._copy(place)
+                self._copied.add(place)
+
+    def _places(self, name: str) -> list[_Place]:
+        if name in self._named:
+            return [self._named[name]]
+        return [place for listing in self._listings.values() for each, place in listing if each == name]
+
+    def _list(self, url: StoreUrl, bucket: Bucket) -> Iterator[tuple[str, _Place]]:
+        children = {url.child(name): is_folder for name, is_folder in bucket.children(url.key).items()}
+        for _, place in self._listings[url]:
+            if place.key not in children:
+                self._copied.discard(place)
+                bucket.discard(place.key)
+        for key, is_folder in sorted(children.items()):
+            if key.endswith(".py") and not is_folder:  # only its text tells a model from a helper
+                bucket.copy(key)
+            if name := model_name(str(bucket.local(key)), is_folder):
+                yield name, _Place(bucket, key)
+
+    @staticmethod
+    def _copy(place: _Place) -> None:
+        bucket, key = place
+        if not (copy := bucket.copy(key)).exists():
+            raise Cause.NOT_FOUND.error(f"its bucket has nothing at {key!r}")
+        if copy.is_file():  # a lone file's weights lie beside it
+            for name in backend_for(copy).external_files(copy):
+                if (
+                    not name.startswith("/") and ".." not in name.split("/") and Path(name).name
+                ):  # or the load refuses it
+                    bucket.copy(posixpath.normpath(posixpath.join(posixpath.dirname(key), name)))
