@@ -109,7 +109,7 @@ def test_a_file_as_people_write_it(config, tmp_path, models):
         ('[model]\nstate_dir = "."', "state_dir is inside"),
         ('[model]\nprecision = "31337"', "precision is inside"),
         ('[[model]]\nkey = "31337"', r"model.*\[model.NAME\]"),
-        ('models = "absent"', "models: .*absent"),
+        ('models = "absent/models"', "models: .*absent"),
         ("\nhttp_port = ", "line 2|end of document"),
         ("http_port = 8001", "both 8001"),
         ('host = "0.0.0.0"', "--allow-anonymous"),

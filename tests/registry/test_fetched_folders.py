@@ -46,13 +46,13 @@ def test_a_slow_folder_is_listed_off_the_loop_and_once_for_all_who_waited(tmp_pa
     class SlowFolder(Sources):
         def names(self):
             listings.append(super().names())
-            assert len(listings) == 1 or may_list.wait(10)
+            assert may_list.wait(10)
             return listings[-1]
 
     async def discover():
         repository = Repository(SlowFolder([tmp_path], {}), None, lambda *_: None, None, Database(None))
         first = asyncio.create_task(repository.discover())
-        await asyncio.to_thread(wait_until, lambda: len(listings) == 2)
+        await asyncio.to_thread(wait_until, lambda: len(listings) == 1)
         (tmp_path / "late.onnx").touch()
         rest = asyncio.gather(*(repository.discover() for _ in range(20)))
         await asyncio.sleep(0)
@@ -60,4 +60,4 @@ def test_a_slow_folder_is_listed_off_the_loop_and_once_for_all_who_waited(tmp_pa
         await asyncio.gather(first, rest)
         return list(repository.entries)
 
-    assert (asyncio.run(discover()), len(listings)) == (["late"], 3)
+    assert (asyncio.run(discover()), len(listings)) == (["late"], 2)

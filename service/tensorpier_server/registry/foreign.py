@@ -7,7 +7,6 @@ from tensorpier.protocol.errors import Cause, OdlaError
 _TENSORRT = "a TensorRT engine (tensorrt_plan)"
 _BY_SUFFIX = {
     **dict.fromkeys([".plan", ".engine", ".trt"], _TENSORRT),
-    ".pt": "TorchScript (pytorch_libtorch)",
     ".savedmodel": "a TensorFlow model (tensorflow_savedmodel)",
     ".graphdef": "a TensorFlow model (tensorflow_graphdef)",
     ".xml": "an OpenVINO model (the openvino backend)",
@@ -24,7 +23,7 @@ _BY_NAME = {
 
 def not_served(what: str) -> OdlaError:
     return Cause.NOT_OFFERED.error(
-        f"{what}, which is not served; export the model to ONNX, or with torch.export to .pt2"
+        f"{what}, which is not served; export the model to ONNX, TorchScript or torch.export's .pt2"
     )
 
 

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from tensorpier_server.spec.backends import BY_SUFFIX
-from tensorpier_server.spec.python_files import defines_a_model
+from tensorpier_server.spec.backends import BY_SUFFIX, is_model_file
 
 # What file systems and file servers put at the top of a volume. Hidden names cover Kubernetes' `..data`.
 _OF_THE_VOLUME = frozenset(["lost+found", "System Volume Information", "$RECYCLE.BIN", "@eaDir", "#recycle"])
@@ -17,4 +16,8 @@ def model_name(path: str, is_folder: bool) -> str | None:
     if is_folder:
         return name
     stem, _, suffix = name.rpartition(".")
-    return stem if f".{suffix.lower()}" in BY_SUFFIX and (suffix != "py" or defines_a_model(Path(path))) else None
+    return (
+        stem
+        if f".{suffix.lower()}" in BY_SUFFIX and (suffix not in ("py", "pt") or is_model_file(Path(path)))
+        else None
+    )

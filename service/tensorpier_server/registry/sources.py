@@ -4,19 +4,20 @@ import contextlib
 import logging
 import os
 import stat
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.common.store_urls import StoreUrl, is_store_url, parse_store_url
 from tensorpier_server.registry import foreign, hub
+from tensorpier_server.registry.client_configs import require_operators_choice
 from tensorpier_server.registry.config_syntax import Parsed
 from tensorpier_server.registry.lfs import refuse_pointer
 from tensorpier_server.registry.model_config import ModelConfig, read_model_config
 from tensorpier_server.registry.model_names import model_name
 from tensorpier_server.registry.stored_models import StoredModels
-from tensorpier_server.spec.backends import BY_SUFFIX, ENSEMBLE, backend_for
+from tensorpier_server.spec.backends import BY_SUFFIX, ENSEMBLE, OTHER_SUFFIXES, Backend, backend_for
 from tensorpier_server.spec.model_settings import ModelTable
 from tensorpier_server.store.scratch import ScratchFolder
 
@@ -87,7 +88,14 @@ class Sources:
 
     def locate(self, name: str, refresh: bool, override: Parsed | None = None) -> Located:
         """Finds a model's files, downloading them if need be. `override` replaces the config on disk. This blocks."""
+
+        def on_disk() -> tuple[Collection[Path], Backend | None]:
+            own = self._locate(name, False, None)
+            return own.files.values(), own.config.backend
+
         located = self._locate(name, refresh, override)
+        if override is not None:
+            require_operators_choice(located.files.values(), located.config.backend, on_disk)
         for file in located.files.values():
             if not backend_for(file).package:  # any other is checked as its snapshot is taken
                 refuse_pointer(file)
@@ -96,7 +104,7 @@ class Sources:
     def paths(self, name: str) -> list[Path]:
         """The files or folders that claim this name, whether or not they exist. None for the hub's. This blocks."""
         if (source := self.named.get(name)) is None:
-            return self._scan(name).get(name, []) + self._stored.paths(name)
+            return _preferred(self._scan(name).get(name, []) + self._stored.paths(name))
         if _is_on_hub(source):
             return []
         return self._within(self._stored.paths(name)[0] if is_store_url(source) else Path(source).expanduser(), name)
@@ -134,7 +142,10 @@ class Sources:
                 if key.isdecimal() or _may_be_a_model(paths[0])
             }
             if not (source / "config.pbtxt").exists() and not any(key == "model" or key.isdecimal() for key in found):
-                return next(iter(found.values())) if len(found) == 1 else found.get(name, [source])
+                usual = _preferred([path for paths in found.values() for path in paths])
+                if name not in found and len(others := [key for key in found if {*found[key]} & {*usual}]) == 1:
+                    name = others[0]
+                return _preferred(found.get(name, [source]))
         return [source]
 
     def _scan(self, prefix: str = "") -> dict[str, list[Path]]:
@@ -168,6 +179,11 @@ class Sources:
                 self._skipped.add(path)
                 log.warning("model %r: the folder %r is skipped, as a version is a plain number", name, path.name)
         return versions
+
+
+def _preferred(paths: list[Path]) -> list[Path]:
+    """A `.pt` or `.ort` file gives way to any other, as it is often what that was exported from, or to."""
+    return [path for path in paths if path.suffix.lower() not in OTHER_SUFFIXES or path.is_dir()] or paths
 
 
 def _identity(folder: Path) -> tuple[int, int] | None:

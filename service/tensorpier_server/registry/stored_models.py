@@ -71,7 +71,7 @@ class StoredModels:
                 self._copied.discard(place)
                 bucket.discard(place.key)
         for key, is_folder in sorted(children.items()):
-            if key.endswith(".py") and not is_folder:  # only its text tells a model from a helper
+            if key.endswith((".py", ".pt")) and not is_folder:  # only its content tells whether it is a model
                 bucket.copy(key)
             if name := model_name(str(bucket.local(key)), is_folder):
                 yield name, _Place(bucket, key)
