@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import uvloop
@@ -14,9 +15,10 @@ from tensorpier.protocol import __version__
 from tensorpier.protocol.errors import OdlaError
 from tensorpier_server.common import logs
 from tensorpier_server.settings import Settings, SettingsError, load_settings
+from tensorpier_server.triton_flags import FlagError, translate
 
 _TRITONS_FLAGS = {"models": ("--model-repository", "--model-store")}
-_REPEATABLE = ("models", "model", "user_op", "device")
+_REPEATABLE = ("models", "model", "user_op", "device", "load_model")
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +40,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "tensorpier-server",
         description="Share one device among many clients, over gRPC and REST.",
-        epilog="Every flag is also a variable (TENSORPIER_HTTP_PORT) and a key of the config file (http_port).",
+        epilog="Every flag is also a variable (TENSORPIER_HTTP_PORT) and a key of the config file (http_port). "
+        "Triton's flags are accepted too.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
@@ -64,12 +67,41 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _serve(flags: dict[str, Any]) -> None:
-    from tensorpier_server.app import serve
+def parse_command_line(words: Sequence[str]) -> tuple[str, dict[str, Any], list[str]]:
+    """The command, its flags, and what to log about those that are Triton's. A wrong one ends the process."""
+    parser = make_parser()
+    try:
+        words, notes = translate(words)
+    except FlagError as failure:
+        parser.exit(2, f"{parser.prog}: {failure}\n")
+    known, unknown = parser.parse_known_args(words)
+    if unknown:  # without their values, which may be keys
+        parser.error(f"unrecognized arguments: {unknown[0].partition('=')[0]}")
+    flags = vars(known)
+    if (command := flags.pop("command")) not in _COMMANDS:
+        parser.error(f"the only arguments that follow no flag are the commands: {', '.join(_COMMANDS)}")
+    if "json" in flags and command != "devices":
+        parser.error("--json belongs to the devices command")
+    return command, flags, notes
 
+
+def _start_the_log(flags: dict[str, Any], notes: list[str]) -> None:
     # Before the settings are read, so that a fault in them is logged in that format too.
     if flags.get("log_format", os.environ.get("TENSORPIER_LOG_FORMAT", "")).lower() == "json":
         logs.switch_to_json()
+    if notes or "repository_poll_secs" in flags:
+        settings = load_settings(flags)
+        if settings.log_format == "json":
+            logs.switch_to_json()
+        if "repository_poll_secs" in flags and settings.model_control_mode != "poll":
+            notes = [*notes, "--repository-poll-secs is ignored, as --model-control-mode is not poll"]
+    for note in notes:
+        log.warning("%s", note)
+
+
+def _serve(flags: dict[str, Any]) -> None:
+    from tensorpier_server.app import serve
+
     uvloop.run(serve(flags))
 
 
@@ -104,19 +136,13 @@ _COMMANDS = {"serve": _serve, "devices": _devices, "compile": _compile}
 
 def main() -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
-    parser = make_parser()
     logs.configure_logging()
-    known, unknown = parser.parse_known_args()
-    if unknown:  # without their values, which may be keys
-        parser.error(f"unrecognized arguments: {unknown[0].partition('=')[0]}")
-    flags = vars(known)
-    if (command := _COMMANDS.get(flags.pop("command"))) is None:
-        parser.error(f"the only arguments that follow no flag are the commands: {', '.join(_COMMANDS)}")
-    if "json" in flags and command is not _devices:
-        parser.error("--json belongs to the devices command")
+    command, flags, notes = parse_command_line(sys.argv[1:])
     exit_code = 0
     try:
-        command(flags)
+        if command == "serve":
+            _start_the_log(flags, notes)
+        _COMMANDS[command](flags)
     except* (SettingsError, OdlaError) as failures:
         if logs.is_json():
             log.critical("%s", failures.exceptions[0])

@@ -8,7 +8,7 @@ import ssl
 import sys
 from pathlib import Path
 
-from tensorpier_server.cli import make_parser
+from tensorpier_server.cli import parse_command_line
 from tensorpier_server.settings import Settings, SettingsError, load_settings
 
 _COMMAND = "tensorpier-server"
@@ -48,8 +48,7 @@ def why_unhealthy(settings: Settings) -> str:
 
 def main() -> None:
     try:
-        flags = vars(make_parser().parse_args(_servers_flags()))
-        del flags["command"]
+        _, flags, _ = parse_command_line(_servers_flags())
         sys.exit(why_unhealthy(load_settings(flags)) or 0)
     except SettingsError as failure:
         sys.exit(str(failure))

@@ -71,9 +71,11 @@ class StoredModels:
                 self._copied.discard(place)
                 bucket.discard(place.key)
         for key, is_folder in sorted(children.items()):
-            if key.endswith((".py", ".pt")) and not is_folder:  # only its content tells whether it is a model
+            if key.endswith(".py") and not is_folder:  # only its text tells a model from a helper
                 bucket.copy(key)
-            if name := model_name(str(bucket.local(key)), is_folder):
+            # A .pt file may be a mere checkpoint, but is too large to download for a listing.
+            by_name = key.removesuffix(".pt") + ".pt2" if key.endswith(".pt") and not is_folder else key
+            if name := model_name(str(bucket.local(by_name)), is_folder):
                 yield name, _Place(bucket, key)
 
     @staticmethod
