@@ -187,7 +187,7 @@ class Admin:
                 found.unpin()
             else:
                 await self._models.repository.discover()
-                await self._models.repository.load(self._models.entry(tenant, name), config)
+                await self._models.repository.load(self._models.entry_to_load(tenant, name), config)
         if tenant.policy.admin:
             self._state.scheduler.quarantine.lift(label_for(name), tenant if files or own is not None else None)
 
@@ -220,6 +220,10 @@ class Admin:
         """Empty when the server is ready."""
         if self.leaving:
             return _SHUTTING_DOWN
+        if self._state.settings.strict_readiness and any(
+            entry.failures for entry in self._models.repository.entries.values()
+        ):
+            return "a model has failed to load, and strict_readiness is set"
         return self._why_not_serving() or ("" if self.started else "models are still loading")
 
     def _why_not_serving(self) -> str:
