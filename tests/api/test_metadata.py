@@ -29,7 +29,7 @@ def test_server_metadata(stock):
     metadata = stock.document("get_server_metadata")
     assert (metadata["name"], metadata["version"]) == ("tensorpier", tensorpier.__version__)
     assert {"binary_tensor_data", "statistics"} <= set(metadata["extensions"])
-    assert "sequence" not in metadata["extensions"]
+    assert "sequence" in metadata["extensions"]
 
 
 def test_model_metadata(stock):

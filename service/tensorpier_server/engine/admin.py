@@ -26,10 +26,12 @@ _UPLOAD_CHUNK_BYTES = 4 * 1024 * 1024
 _EXTENSIONS = [
     "binary_tensor_data",
     "classification",
+    "generate",
     "model_configuration",
     "model_repository",
     "parameters",
     "schedule_policy",
+    "sequence",
     "statistics",
 ]
 
