@@ -29,9 +29,9 @@ class OnlyDlpack:
 
 def test_the_public_names():
     assert " ".join(tensorpier.__all__) == (
-        "AsyncClient AsyncComputation AsyncResidentTensor AsyncSequence Client Computation DeadlineError ElementType Graph "
-        "InfiniStatus InvalidRequestError NotFoundError OdlaError OdlaStatus Residency ResidentTensor TooLargeError "
-        "UnavailableError Value __version__"
+        "AsyncClient AsyncComputation AsyncResidentTensor AsyncSequence Client Computation DeadlineError ElementType "
+        "Graph InfiniStatus InvalidRequestError NotFoundError OdlaError OdlaStatus Residency ResidentTensor Sequence "
+        "TooLargeError UnavailableError Value __version__"
     )
 
 
