@@ -40,6 +40,7 @@ from tensorpier_server.ops.kernels.cache import KernelCache, default_folder
 from tensorpier_server.ops.kernels.levels import best_level
 from tensorpier_server.ops.precompile import usable_cache
 from tensorpier_server.registry.catalogue import Catalogue
+from tensorpier_server.registry.model_control import ModelControl
 from tensorpier_server.registry.ops.builtin import OpLoadContext
 from tensorpier_server.registry.ops.catalogue import OpCatalogue
 from tensorpier_server.registry.ops.compiling import Compiler
@@ -50,7 +51,7 @@ from tensorpier_server.registry.uploads import Uploads
 from tensorpier_server.registry.version import ModelLoadContext
 from tensorpier_server.reloading import Reloader, bytes_in_flight_of, limits_in
 from tensorpier_server.scheduler.scheduler import Scheduler
-from tensorpier_server.settings import Settings, SettingsError, load_settings, misspelled_variables
+from tensorpier_server.settings import Settings, load_settings, misspelled_variables
 from tensorpier_server.spec.device import Device
 from tensorpier_server.store.state_dir import StateDir, open_state_dir
 from tensorpier_server.telemetry.monitor import Monitor
@@ -79,6 +80,7 @@ class _Server(NamedTuple):
     admin: Admin
     regions: Regions
     reloader: Reloader
+    control: ModelControl
     store: StateDir
     arena: Arena
     tallies: TallyFile | None  # if the front ends have processes of their own
@@ -94,6 +96,7 @@ async def serve(flags: Mapping[str, Any]) -> None:
     settings = load_settings(flags)
     if settings.log_format == "json":
         logs.switch_to_json()
+    logging.getLogger("tensorpier_server").setLevel(settings.log_level.upper())
     withhold(settings.key_variables)
     for variable, meant in misspelled_variables().items():
         log.warning("the variable %s is no setting, and is ignored; did you mean %s?", variable, meant)
@@ -120,14 +123,13 @@ async def _serve_until(stop: asyncio.Event, server: _Server) -> None:
         frontends = _frontends_of(server, ports)
         restored_usage = reloader.usage.restored
         repository, uploads = state.models.repository, state.models.uploads
-        loads = asyncio.gather(state.ops.load_user_ops(), repository.load_all(), *uploads.restore(state.tenants))
+        loads = asyncio.gather(state.ops.load_user_ops(), server.control.start(), *uploads.restore(state.tenants))
         await frontends.open()
         freeze_heap()
 
         async def announce() -> None:
             await loads
-            if state.settings.require_named_models:
-                _require_named_models(state)
+            background.append(tasks.create_task(server.control.follow()))
             await state.workers.wait_until_ready()
             admin.started = True
             text = banner(state, http, grpc, server.store.path, restored_usage)
@@ -153,7 +155,7 @@ async def _serve_until(stop: asyncio.Event, server: _Server) -> None:
 
 
 def _frontends_of(server: _Server, ports: Ports) -> "FrontEnd | FrontEndPool":
-    state, engine, admin, regions, reloader, _, arena, tallies = server
+    state, engine, admin, regions, reloader, _, _, arena, tallies = server
     if tallies is None:
         from tensorpier_server.api.frontend import FrontEnd
 
@@ -168,12 +170,6 @@ def _frontends_of(server: _Server, ports: Ports) -> "FrontEnd | FrontEndPool":
     services = Services(engine, admin, regions, state.tenants, engine.recorder, arena)
     reloader.frontends = FrontEndPool(services, ports, tallies, config, state.frontend_pids)
     return reloader.frontends
-
-
-def _require_named_models(state: ServerState) -> None:
-    entries = state.models.repository.entries
-    if failed := [name for name in state.settings.model if entries[name].failures]:
-        raise SettingsError(f"{', '.join(failed)} would not load, and require_named_models is set")
 
 
 def _wire(
@@ -211,7 +207,8 @@ def _wire(
     builder = Builder(submitter, ops, load_context)
     computations = CreatedComputations(builder)
     named = settings.model_tables({example.NAME: str(example.PATH)} if settings.example else {})
-    sources, snapshots = Sources(settings.models, named), Snapshots(store.snapshot_folders())
+    folders = store.snapshot_folders()
+    sources, snapshots = Sources(settings.models, named, folders[0]), Snapshots(folders)
     repository = Repository(sources, load_context, ServedComputations(builder).version, snapshots, store.database)
     uploads = Uploads(load_context, upload_loader, _describe_trials(tried_on), store, settings.lease_seconds)
     models = Catalogue(repository, uploads, computations.entry)
@@ -233,9 +230,8 @@ def _wire(
 
     tls = Tls(certificates) if certificates else None
     reloader = Reloader(flags, state, regions, upload_loader, usage, tls, expire)
-    return _Server(
-        state, Engine(state, submitter, computations), Admin(state, submitter), regions, reloader, store, arena, tallies
-    )
+    engine, control = Engine(state, submitter, computations), ModelControl(repository, sources, settings)
+    return _Server(state, engine, Admin(state, submitter), regions, reloader, control, store, arena, tallies)
 
 
 def _describe_trials(devices: Iterable[Device]) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -77,8 +77,9 @@ class Repository:
         snapshots: Snapshots,
         database: Database,
     ) -> None:
-        self.entries = {name: ModelEntry(name) for name in sources.names()}
+        self.entries = {name: ModelEntry(name) for name in sources.known_names()}
         self.choices = database.model_choices()
+        self._only: Container[str] | None = None
         self._computed_version = partial(computed, self)
         self._sources = sources
         self._load_context = load_context
@@ -90,9 +91,10 @@ class Repository:
         # Downloads are long, and must not take the threads that decode requests.
         self._finders = ThreadPoolExecutor(_PARALLEL_LOADS, "find-model")
 
-    def load_all(self) -> asyncio.Future[list[BaseException | None]]:
-        """Start loading as many models as fit. Failures are logged and listed in the index."""
-        loads = [self._start_load(entry, None) for entry in self.entries.values() if not self._choice(entry).unloaded]
+    def load_all(self, only: Container[str] | None = None) -> asyncio.Future[list[BaseException | None]]:
+        """Start loading as many models as fit. With `only`, others wait for an admin. Failures are logged."""
+        self._only = only
+        loads = [self._start_load(entry, None) for entry in self.entries.values() if not self.choice(entry).unloaded]
         if (fallback := self._load_context.host_fallback) is not None:
             loads.append(asyncio.create_task(fallback.decide()))  # for the banner, even without models
         return asyncio.gather(*loads, return_exceptions=True)
@@ -131,11 +133,19 @@ class Repository:
                 del self.entries[name]
                 self._attempts.pop(name, None)
 
-    def _choice(self, entry: ModelEntry) -> ModelChoice:
-        return self.choices.get(entry.name, ModelChoice())
+    def choice(self, entry: ModelEntry) -> ModelChoice:
+        return self.choices.get(entry.name, self._default_choice(entry))
+
+    def _default_choice(self, entry: ModelEntry) -> ModelChoice:
+        return ModelChoice(unloaded=self._only is not None and entry.name not in self._only)
 
     async def _save(self, entry: ModelEntry, choice: ModelChoice) -> None:
-        if choice != self._choice(entry):
+        if choice == self.choice(entry):
+            return
+        if choice == self._default_choice(entry):
+            await self._database.forget_model_choice(entry.name)
+            del self.choices[entry.name]
+        else:
             await self._database.save_model_choice(entry.name, choice)
             self.choices[entry.name] = choice
 
@@ -169,7 +179,7 @@ class Repository:
 
     async def _load(self, entry: ModelEntry, asked: ModelChoice | None) -> None:
         async with entry.lock:
-            if (choice := asked or self._choice(entry)).unloaded:
+            if (choice := asked or self.choice(entry)).unloaded:
                 return
             earlier = self._attempts.get(entry.name)
             attempt = self._attempts[entry.name] = _Attempt()
@@ -180,7 +190,7 @@ class Repository:
                 )
             except Exception as failure:
                 error = failed_to_load(f"model {entry.name!r}", failure)
-                if choice == self._choice(entry) or choice.config is None:
+                if choice == self.choice(entry) or choice.config is None:
                     attempt.error = error
                 entry.failures = entry.failures if entry.serving else {"": error}
                 raise error.cause.error(str(error)) from None
@@ -189,7 +199,7 @@ class Repository:
                 loaded, errors = await self._load_versions(entry, located, kept, attempt, choice, asked is not None)
                 try:
                     # A load that has brought nothing back still ends an unload, so that it is tried again.
-                    await self._save(entry, choice if loaded else self._choice(entry)._replace(unloaded=False))
+                    await self._save(entry, choice if loaded else self.choice(entry)._replace(unloaded=False))
                 except OdlaError:
                     for version in loaded.values():
                         version.retire()

@@ -19,6 +19,7 @@ from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.registry import foreign
 from tensorpier_server.registry.config_syntax import FILE_NAME
 from tensorpier_server.registry.file_changes import Stamps, is_being_written, stamp
+from tensorpier_server.registry.lfs import refuse_pointer
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.sources import Located
 from tensorpier_server.spec.backends import DEFAULT_BACKEND, Backend, backend_for
@@ -142,6 +143,7 @@ class Original:
     def _measure(self, file: Path) -> int:
         self.stamps[file] = stamp(file)
         self._require_settled([file])
+        refuse_pointer(file)
         try:
             return file.stat().st_size
         except OSError as failure:
