@@ -29,6 +29,8 @@ CMD ["--example"]
 
 # The two secrets are optional: a pip.conf, and the authorities to trust on the way to its index.
 FROM runtime AS build-cpu
+# With gcs too, the CPU image would pass 700 MB.
+ARG EXTRAS=s3
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends python3-pip python3-venv \
     && python3 -m venv --without-pip /opt/tensorpier
@@ -37,7 +39,7 @@ COPY clients/python/tensorpier /source/clients/python/tensorpier
 COPY service /source/service
 RUN --mount=type=secret,id=pip,target=/etc/pip.conf \
     --mount=type=secret,id=ca,target=/etc/ssl/certs/ca-certificates.crt \
-    pip --python /opt/tensorpier/bin/python install --no-cache-dir --constraint /source/constraints.txt /source \
+    pip --python /opt/tensorpier/bin/python install --no-cache-dir --constraint /source/constraints.txt "/source[${EXTRAS}]" \
     && find /opt/tensorpier -type d -name tests -prune -exec rm -r {} + \
     && tensorpier-server compile
 
@@ -49,7 +51,7 @@ RUN --mount=type=secret,id=pip,target=/etc/pip.conf \
     --mount=type=secret,id=ca,target=/etc/ssl/certs/ca-certificates.crt \
     pinned() { sed -n "s/^$1==//p" /source/constraints.txt; } \
     && pip="pip --python /opt/tensorpier/bin/python --no-cache-dir" \
-    && $pip install --constraint /source/constraints.txt "torch===$(pinned torch)" \
+    && $pip install --constraint /source/constraints.txt "torch===$(pinned torch)" gcsfs \
     && $pip uninstall --yes onnxruntime \
     && $pip install --no-deps "onnxruntime-gpu==$(pinned onnxruntime)"
 

@@ -29,10 +29,17 @@ def locate(folder, files):
         ["ranker.onnx", "other.onnx"],
         ["exported.onnx", "exported.onnx_data", "README.md"],
         ["other/1/model.onnx"],
+        ["other/1/model.onnx", "lost+found/1", "..data/other/1/model.onnx", "__MACOSX/1", ".cache/1", "docs/a.md"],
+        ["exported.onnx", "lost+found/1", ".ipynb_checkpoints/model.onnx", "._exported.onnx", "small.ort"],
     ],
 )
 def test_the_model_is_found(tmp_path, files):
     assert locate(tmp_path, files) == {"1": tmp_path / files[0]}
+
+
+def test_a_skipped_version_folder_is_named(tmp_path, caplog):
+    assert list(locate(tmp_path, ["1/model.onnx", "02/model.onnx", "v3/model.onnx", "warmup/data"])) == ["1"]
+    assert [record.args[1] for record in caplog.records] == ["02", "v3"]
 
 
 def test_among_models_of_other_names_none_is_guessed(tmp_path):

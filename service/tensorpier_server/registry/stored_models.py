@@ -1,8 +1,11 @@
 """The operator's models in object storage: which there are, and their local copies. All of it blocks."""
 
+import contextlib
 import logging
 import posixpath
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +14,8 @@ from tensorpier_server.common.store_urls import StoreUrl
 from tensorpier_server.registry.model_names import model_name
 from tensorpier_server.registry.object_stores import Bucket
 from tensorpier_server.spec.backends import backend_for
+
+_FAILED_STORE_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +38,34 @@ class StoredModels:
         self._named = {name: _Place(buckets[url], url.key) for name, url in named.items()}
         self._listings: dict[StoreUrl, list[tuple[str, _Place]]] = {url: [] for url in repositories}
         self._copied: set[_Place] = set()
+        self._failing: set[StoreUrl] = set()
+        self._under_way: dict[StoreUrl, Future[None]] = {}
+        self._threads = ThreadPoolExecutor(thread_name_prefix="list-bucket")
 
     def list_again(self) -> None:
-        for url, bucket in self._repositories.items():
-            try:
-                self._listings[url] = list(self._list(url, bucket))
-            except OdlaError as error:
-                if self.failures.get(url) != str(error):
-                    log.error("%s", error)
-                self.failures[url] = str(error)
-            else:
-                self.failures.pop(url, None)
+        """A store that failed last time is waited for only briefly, or its outage would hold up every index."""
+        for url in self._repositories:
+            if url not in self._under_way or self._under_way[url].done():
+                self._under_way[url] = self._threads.submit(self._update, url)
+        give_up_at = time.monotonic() + _FAILED_STORE_SECONDS
+        for url, listing in self._under_way.items():
+            with contextlib.suppress(TimeoutError):
+                listing.result(max(give_up_at - time.monotonic(), 0) if url in self._failing else None)
+
+    def _update(self, url: StoreUrl) -> None:
+        try:
+            listing = list(self._list(url, self._repositories[url]))
+        except OdlaError as error:
+            if self.failures.get(url) != str(error):
+                log.error("%s", error)
+            self.failures[url] = str(error)
+            self._failing.add(url)
+            return
+        if not listing and url in self.failures:
+            log.warning("%s holds no models", url)
+        self._listings[url] = listing
+        self._failing.discard(url)
+        self.failures.pop(url, None)
 
     def names(self) -> set[str]:
         return {name for listing in self._listings.values() for name, _ in listing}
