@@ -30,6 +30,7 @@ from tensorpier_server.engine.computations.created import CreatedComputations
 from tensorpier_server.engine.computations.served import ServedComputations
 from tensorpier_server.engine.drain import DrainTracker
 from tensorpier_server.engine.engine import Engine
+from tensorpier_server.engine.model_calls import ModelCalls
 from tensorpier_server.engine.submitter import JobSubmitter
 from tensorpier_server.executor.isolated_loader import IsolatedLoader
 from tensorpier_server.executor.resident_tensors import ResidentTensors
@@ -48,7 +49,7 @@ from tensorpier_server.registry.repository import Repository
 from tensorpier_server.registry.snapshots import Snapshots
 from tensorpier_server.registry.sources import Sources
 from tensorpier_server.registry.uploads import Uploads
-from tensorpier_server.registry.version import ModelLoadContext
+from tensorpier_server.registry.version import Host, ModelLoadContext
 from tensorpier_server.reloading import Reloader, bytes_in_flight_of, limits_in
 from tensorpier_server.scheduler.scheduler import Scheduler
 from tensorpier_server.settings import Settings, load_settings, misspelled_variables
@@ -151,7 +152,7 @@ async def _serve_until(stop: asyncio.Event, server: _Server) -> None:
         for task in background:
             task.cancel()
         left = max(deadline - time.monotonic(), 0.0)
-        await asyncio.gather(frontends.close(left), reloader.usage.save())
+        await asyncio.gather(frontends.close(left), reloader.usage.save(), state.scheduler.stop_instances())
 
 
 def _frontends_of(server: _Server, ports: Ports) -> "FrontEnd | FrontEndPool":
@@ -197,6 +198,7 @@ def _wire(
         settings.max_response,
         lambda: scheduler.limits.max_run_seconds,
         workers.host_fallback,
+        Host(host, workers.host_budgets, arena, devices),
     )
     op_context = OpLoadContext(
         workers.host, workers.devices, workers.all_on_torch, Compiler(kernels), settings.max_response
@@ -231,6 +233,7 @@ def _wire(
     tls = Tls(certificates) if certificates else None
     reloader = Reloader(flags, state, regions, upload_loader, usage, tls, expire)
     engine, control = Engine(state, submitter, computations), ModelControl(repository, sources, settings)
+    scheduler.models = ModelCalls(engine, models)
     return _Server(state, engine, Admin(state, submitter), regions, reloader, control, store, arena, tallies)
 
 

@@ -191,7 +191,8 @@ class Budget:
         # Tensors go first, as the requests that pin them may be those of a model that would make way.
         longest = min(busy, key=lambda allocation: (allocation.rank is EvictionPriority.MODEL, allocation.last_use))
         longest.closing = True
-        longest.make_way()
+        if newcomer.rank is EvictionPriority.MODEL:  # a tensor would stay, and fail the requests that had made way
+            longest.make_way()
         return [longest]
 
     def _candidates(self, newcomer: Allocation, displacing: EvictionPriority) -> list[Allocation]:

@@ -56,12 +56,14 @@ class Workers:
         self.device_contexts = list(
             map(DeviceContext, range(len(devices)), devices, self.device_budgets.each, self.devices.supervisors)
         )
+        self.host_budgets = self.device_budgets
         self.host_fallback: HostFallback | None = None
         if self.any_on_torch:
             setup = Setup(host._replace(name=_HOST), settings.max_response, runs_models=False)
             self.host = pool([setup], schedulers[len(devices) :])
+            self.host_budgets = Budgets([_capacity(setup.device, settings)])
             if is_auto(settings.device):  # a device that the operator named never falls back
-                self.host_fallback = HostFallback(self.devices, self.host, Budgets([_capacity(setup.device, settings)]))
+                self.host_fallback = HostFallback(self.devices, self.host, self.host_budgets)
 
     @property
     def restarts(self) -> int:
@@ -88,17 +90,17 @@ class Workers:
         return self.host if on_host else self.devices
 
     def budgets(self) -> dict[str, Budget]:
-        """By the worker's name. The host worker has one only if models fall back to it."""
+        """By the worker's name. The host worker has one only if models run on the host."""
         budgets = {context.device.name: context.budget for context in self.device_contexts}
-        if self.host_fallback is not None and self.host_fallback.reasons:
-            budgets[_HOST] = self.host_fallback.budget.each[0]
+        if self.any_on_torch and (self.host_budgets.model_sizes or (self.host_fallback and self.host_fallback.reasons)):
+            budgets[_HOST] = self.host_budgets.each[0]
         return budgets
 
     def resize_budgets(self, settings: Settings) -> None:
         for context in self.device_contexts:
             context.budget.resize(_capacity(context.device, settings))
-        if self.host_fallback is not None:
-            self.host_fallback.budget.each[0].resize(_capacity(self.host.supervisors[0].device, settings))
+        if self.any_on_torch:
+            self.host_budgets.each[0].resize(_capacity(self.host.supervisors[0].device, settings))
 
     def in_use(self) -> list[DeviceInUse]:
         budgets = self.budgets()

@@ -46,6 +46,8 @@ def exit_for(fatal_device_error: Exception, in_run: bool = False) -> NoReturn:
 def interpret(exit_code: int) -> tuple[ExitReason, str]:
     if exit_code in (_FATAL_DEVICE_EXIT_CODE, FATAL_RUN_EXIT_CODE):
         return ExitReason.CRASHED, "a fatal device error"
-    if exit_code >= 0:
-        return ExitReason.CRASHED, f"exit code {exit_code}"
-    return ExitReason.KILLED if -exit_code in _FROM_OUTSIDE else ExitReason.CRASHED, f"signal {-exit_code}"
+    return ExitReason.KILLED if -exit_code in _FROM_OUTSIDE else ExitReason.CRASHED, describe(exit_code)
+
+
+def describe(exit_code: int) -> str:
+    return f"exit code {exit_code}" if exit_code >= 0 else f"signal {-exit_code}"

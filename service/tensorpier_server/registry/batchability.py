@@ -26,6 +26,12 @@ def batchability(description: Description, options: ModelOptions) -> Batchabilit
     signature, rules, links = description.signature, description.shape_rules, description.links
     if options.max_batch_size == 0:
         return Batchability(False, "its config sets max_batch_size to 0", "to batch it, raise that or leave it out")
+    if description.backend.own_processes:
+        if options.batch_across_tenants:
+            return Batchability(True, "batch_across_tenants vouches that its rows are independent")
+        if options.rows_declared:
+            return Batchability(True, "its config asks for that, but only within each tenant (batch_across_tenants)")
+        return Batchability(False, description.rows_reason, _DECLARE)
     if rules is not None and rules.least_rows > 1:
         return Batchability(False, f"it was exported for at least {rules.least_rows} rows", _EXPORT)
     if links is not None and not links.keep_rows:

@@ -13,6 +13,7 @@ from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.snapshots import DoesNotFitError, Original, Snapshot
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.registry.version import ModelLoadContext, Version
+from tensorpier_server.spec.backends import Backend
 from tensorpier_server.spec.load_specs import ModelSpec
 
 _serials = itertools.count()
@@ -50,39 +51,53 @@ class ModelVersion(Version):
 
     def make_way(self) -> None:
         if self._making_way is None:
-            self._making_way = asyncio.create_task(self._leave_for_a_turn())
+            self._making_way = asyncio.create_task(self._make_way_while_closing())
+
+    async def _make_way_while_closing(self) -> None:
+        """It may be closed again, for another model, before it is back from its turn away."""
+        try:
+            while self.closing and self.users:
+                await self._leave_for_a_turn()
+                await asyncio.sleep(TURN_SECONDS / 20)
+        finally:
+            self._making_way = None
 
     async def _leave_for_a_turn(self) -> None:
         """Leaves the device while its requests stay queued, so that another model need not wait for all of them."""
         queues = self._load_context.queues
+        while self.closing and (self.loaded is None or time.monotonic() < self._turn_ends):  # noqa: ASYNC110
+            await asyncio.sleep(TURN_SECONDS / 20)
+        if not self.closing or (model := self.loaded) is None:
+            return
         try:
-            while self.closing and (self.loaded is None or time.monotonic() < self._turn_ends):  # noqa: ASYNC110
-                await asyncio.sleep(TURN_SECONDS / 20)
-            if not self.closing or (model := self.loaded) is None:
+            await self._drain(model)
+            if not (self._must_leave() and self.loaded):
                 return
-            try:
-                await queues.pause(model.target)
-                if not (self.closing and self.users and self.loaded):
-                    return
-                self.budget.evict(self)
-                # The other may also be waiting for tensors that these requests have pinned, so they cannot wait for it.
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self.budget.wait_while_closing(self), 2 * TURN_SECONDS)
-                if self.users:
-                    with contextlib.suppress(OdlaError):  # its requests are then told that the worker lacks it
-                        await self._pin_loaded()
-                        self.unpin()
-            finally:
-                queues.resume(model.target)
+            self.budget.evict(self)
+            # The other may also be waiting for tensors that these requests have pinned, so they cannot wait for it.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.budget.wait_while_closing(self), 2 * TURN_SECONDS)
+            if self.users:
+                with contextlib.suppress(OdlaError):  # its requests are then told that the worker lacks it
+                    await self._pin_loaded()
+                    self.unpin()
         finally:
-            self._making_way = None
+            queues.resume(model.target)
+
+    async def _drain(self, model: Model) -> None:
+        await self._load_context.queues.pause(model.target)
+
+    def _must_leave(self) -> bool:
+        return self.closing and self.users > 0
+
+    async def _choose_budget(self, backend: Backend) -> None:
+        if fallback := await self._load_context.fallback_for(backend):
+            self.on_host, self._workers, self.budget = True, fallback.host, fallback.budget
 
     async def _measure(self, only_if_free: bool) -> Snapshot | None:
         """Finds its workers and its size, which must fit their budget. What is not to load yet is not copied."""
         source = self._source
-        backend = source.backend if isinstance(source, Original) else source.file.backend
-        if fallback := await self._load_context.fallback_for(backend):
-            self.on_host, self._workers, self.budget = True, fallback.host, fallback.budget
+        await self._choose_budget(source.backend if isinstance(source, Original) else source.file.backend)
         # A cleaner of temporary files may have removed the copy.
         if isinstance(source, Original) and not (self._snapshot and self._snapshot.file.path.exists()):
             self._discard()
@@ -108,30 +123,39 @@ class ModelVersion(Version):
             await self._wait_for_room()
         return not only_if_free
 
-    async def _load(self, snapshot: Snapshot, only_if_free: bool) -> None:
-        key, load_context, began = f"model {next(_serials)}", self._load_context, time.monotonic()
+    async def _start(self, key: str, snapshot: Snapshot) -> int:
+        """Loads it, and sets `known`. Returns the bytes that it takes, or 0 if those are its files'."""
+        load_context = self._load_context
         spec = spec_for(load_context, self.label, snapshot)
+        description = await self._workers.load(key, spec, self._lost, proven=self.known is not None)
+        if self.known is None:
+            self.known = Model(
+                self.name, self.number, description, snapshot.config, self.counters, load_context.max_result_bytes
+            )
+            self.known.target.uploaded = isinstance(self._source, Snapshot)
+        return int(description.loaded_bytes)
+
+    def _stop(self, key: str) -> None:
+        self._workers.unload(key)
+
+    async def _load(self, snapshot: Snapshot, only_if_free: bool) -> None:
+        key, began = f"model {next(_serials)}", time.monotonic()
         try:
-            description = await self._workers.load(key, spec, self._lost, proven=self.known is not None)
-            if self.known is None:
-                self.known = Model(
-                    self.name, self.number, description, snapshot.config, self.counters, load_context.max_result_bytes
-                )
-                self.known.target.uploaded = isinstance(self._source, Snapshot)
-            if description.loaded_bytes not in (0, self.size):
+            if (loaded_bytes := await self._start(key, snapshot)) not in (0, self.size):
                 self.budget.leave(self)
-                self.size = description.loaded_bytes
+                self.size = loaded_bytes
                 self._require_fit("once loaded, it takes")
                 if not await self._enter(only_if_free):
-                    self._workers.unload(key)
+                    self._stop(key)
                     return
                 if self.known is None:
                     raise Cause.UNAVAILABLE.error("it was lost with the worker while it waited for room")
         except BaseException as failure:
-            self._workers.unload(key)
+            self._stop(key)
             if isinstance(failure, OdlaError):
                 raise failure.cause.error(str(failure).replace(f"{snapshot.file.path.parent}/", "")) from None
             raise
+        assert self.known is not None
         self.loaded, self.has_served = self.known, True
         self.loaded.target.key, self.loaded.target.on_host = key, self.on_host
         # Models that take turns spend at least as long serving as loading.
@@ -139,7 +163,7 @@ class ModelVersion(Version):
 
     def _unload(self) -> None:
         if self.loaded is not None:
-            self._workers.unload(self.loaded.target.key)
+            self._stop(self.loaded.target.key)
             self.loaded = None
         self.budget.leave(self)
 
@@ -156,5 +180,5 @@ class ModelVersion(Version):
 
 
 def spec_for(load_context: ModelLoadContext, label: str, snapshot: Snapshot) -> ModelSpec:
-    file, config, _ = snapshot
+    file, config = snapshot.file, snapshot.config
     return ModelSpec(label, file, config.options, config.listing, config.samples, load_context.max_run_seconds())

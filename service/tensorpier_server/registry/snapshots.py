@@ -8,6 +8,7 @@ import errno
 import glob
 import os
 import shutil
+import stat
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from tensorpier_server.registry.config_syntax import FILE_NAME
 from tensorpier_server.registry.file_changes import Stamps, is_being_written, stamp
 from tensorpier_server.registry.lfs import refuse_pointer
 from tensorpier_server.registry.model_config import ModelConfig
+from tensorpier_server.registry.python_folders import layout_of
 from tensorpier_server.registry.sources import Located
 from tensorpier_server.spec.backends import DEFAULT_BACKEND, Backend, backend_for
 from tensorpier_server.spec.load_specs import ModelFile, SampleInput
@@ -30,6 +32,7 @@ _SPARE_BYTES = 256 * 1024 * 1024
 _WAIT_FOR_WRITERS_SECONDS = 2.0
 _POLL_SECONDS = 0.1
 _PARALLEL_COPIES = 4
+_LOG_SUFFIXES = (".log", ".out", ".swp")
 
 
 class Snapshot(NamedTuple):
@@ -38,6 +41,7 @@ class Snapshot(NamedTuple):
     file: ModelFile
     config: ModelConfig
     folder: Path | None = None  # the copy; an upload's files need none
+    home: Path | None = None  # in the copy, a Python model's own folder
 
     def discard(self) -> None:
         if self.folder is not None:
@@ -99,6 +103,10 @@ class Original:
         return self._located.files[self._number]
 
     @property
+    def config(self) -> ModelConfig:
+        return self._located.config
+
+    @property
     def backend(self) -> Backend:
         return backend_for(self.path, self._located.config.backend)
 
@@ -118,9 +126,13 @@ class Original:
         self.stamps = {}
         if stamp(path) is None and path.parent.name.isdecimal():  # a version's folder
             foreign.refuse_contents(path.parent)
+        if backend.own_processes:
+            return self._copy_folder(folder, spare)
         if (size := self._measure(path)) > most_bytes:
             raise DoesNotFitError(size)
-        if backend is DEFAULT_BACKEND:  # it would take any file, another server's format included
+        if (
+            config.backend is None and backend is DEFAULT_BACKEND
+        ):  # it would take any file, another server's format included
             foreign.refuse_file(path)
         _copy_file(path, model := folder / "model" / path.name, spare)
         self._require_settled([path])
@@ -139,6 +151,29 @@ class Original:
         self._require_same_config()
         file = ModelFile(backend, model, size, None, str(path.absolute()), repr(list(self.stamps.values())))
         return Snapshot(file, _with_data(config, data), folder)
+
+    def _copy_folder(self, folder: Path, spare: int) -> Snapshot:
+        """A Python model may read any of its files, or none, so they say nothing of the memory that it will take."""
+        path, config, root = self.path, self.config, folder / "files"
+        self._measure(path)
+        try:
+            layout = layout_of(path, self._located.folder)
+        except OSError as failure:
+            raise _unreadable(Path(failure.filename or path), failure) from None
+        for place in layout.folders:
+            (root / place).mkdir(parents=True, exist_ok=True)
+        for place, source in layout.copies.items():
+            self.stamps[source] = stamp(source)
+            _copy_file(source, root / place, spare)
+            (root / place).chmod(source.stat().st_mode | stat.S_IRUSR | stat.S_IWUSR)  # it may run one
+        for place, target in layout.links.items():
+            (root / place).symlink_to(target)
+        # A log that something keeps open in the folder must not stop the load.
+        self._require_settled([file for file in self.stamps if file.suffix not in _LOG_SUFFIXES])
+        self._require_same_config()
+        file = ModelFile(self.backend, root / layout.file, 0, None, str(path.absolute()))
+        data = {source: root / place for place, source in layout.copies.items()}
+        return Snapshot(file, _with_data(config, data), folder, root / layout.home)
 
     def _measure(self, file: Path) -> int:
         self.stamps[file] = stamp(file)

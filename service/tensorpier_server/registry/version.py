@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from tensorpier.protocol.errors import Cause, OdlaError
@@ -11,9 +11,12 @@ from tensorpier_server.common.diagnostics import to_client_error
 from tensorpier_server.common.tracing import fault
 from tensorpier_server.executor.budget import Allocation, Budgets, EvictionPriority
 from tensorpier_server.executor.host_fallback import HostFallback
+from tensorpier_server.executor.instance_group import InstanceGroup
+from tensorpier_server.ipc.arena import Arena
 from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.spec.backends import Backend
+from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.jobs import Target
 from tensorpier_server.spec.load_specs import RunnerLoader
 
@@ -29,6 +32,17 @@ class TargetQueues(Protocol):
 
     def resume(self, target: Target) -> None: ...
 
+    def pool_for(self, group: InstanceGroup) -> object: ...
+
+
+class Host(NamedTuple):
+    """What a Python model's processes need: the host with its budget, the engine's arena, and the devices."""
+
+    device: Device
+    budget: Budgets
+    arena: Arena
+    devices: Sequence[Device]
+
 
 class ModelLoadContext(NamedTuple):
     """What a load needs of the rest of the server: the devices' workers, their memory budgets, and the limits."""
@@ -39,6 +53,7 @@ class ModelLoadContext(NamedTuple):
     max_result_bytes: int
     max_run_seconds: Callable[[], float]
     host_fallback: HostFallback | None = None
+    host: Host | None = None
 
     def budget_for(self, backend: Backend) -> Budgets:
         """The devices', until the backend is known to fall back."""
@@ -65,7 +80,7 @@ class Version(Allocation):
         self.known: Model | None = None  # as it was last loaded; this outlasts an eviction
         self.has_served = False
         self.on_failure: Callable[[Version, OdlaError], None] | None = None
-        self.on_host = False  # it falls back to the host worker; known from its first `load`
+        self.on_host = False  # it falls back to the host worker, or is a Python model; known from its first `load`
         self._loading: asyncio.Task[Model] | None = None
         self._wants_room = False
         self._when_gone: Callable[[], None] | None = None

@@ -48,6 +48,8 @@ _OVERRUN_FACTOR = 8
 _OVERRUN_SLACK_SECONDS = 0.1
 _USUAL_OVERRUN_LIMIT_SECONDS = 1.0
 _LEAST_OVERRUN_FACTOR = 3
+# A Python model's run cannot be interrupted, and may be endless. After this long, other batches run beside it.
+_LONGEST_TURN_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -101,6 +103,8 @@ class DeviceScheduler:
         self._lane_blocker: Batch | None = None  # for which the worker is being killed
         self._culprits: list[Entry] = []  # to be charged once it is known how long the restart took
         self._lost_at = 0.0
+        self._turns: dict[Entry, Batch] = {}  # that Python models have been granted, and have not ended
+        self._lent: Batch | None = None  # the one of them that holds the main lane
 
     def fail_waiting(self, cause: Cause, message: str, all_of_them: bool) -> None:
         """Fail queued requests: all if `all_of_them`, else those pinned to this device."""
@@ -173,13 +177,55 @@ class DeviceScheduler:
         self._dispatch()
         return bool(culprits)
 
+    # Turns for Python models
+
+    def ask_for_turn(self, request: Request) -> Entry:
+        """The request succeeds when the device is lent to it. `end_turn` must follow, even before that."""
+        priority = request.context.priority
+        entry = self._queue.push(request.caller, request, 0, priority, None, self.device_index, under_way=True)
+        self.waits.arrived(entry, self._clock())
+        self._dispatch()
+        return entry
+
+    def seconds_lent(self, entry: Entry) -> float:
+        """Less half of the time that it has shared with the worker's batches."""
+        turn = self._turns.get(entry)
+        return 0.0 if turn is None else max(0.0, self._clock() - turn.started - turn.shared_seconds)
+
+    def end_turn(self, entry: Entry) -> float:
+        seconds = self.seconds_lent(entry)
+        if (turn := self._turns.pop(entry, None)) is not None:
+            self._lent = None if self._lent is turn else self._lent
+            self.device_seconds += seconds
+            self._queue.settle(entry, seconds, False, seconds)
+            self.waits.answered([entry], seconds, self._clock(), on_host=not self.is_accelerator)
+        elif entry.waiting:
+            self._queue.remove(entry)
+        self._dispatch()
+        return seconds
+
+    def _lend(self, entry: Entry) -> None:
+        size, seconds = entry.item.job.size, entry.charged
+        self._lent = self._turns[entry] = Batch([entry], size, seconds, self._clock(), None, seconds >= LONG_SECONDS)
+        self._loop.call_later(_WATCH_SECONDS, self._watch_turn, self._lent)
+        entry.item.succeed({})
+
+    def _watch_turn(self, turn: Batch) -> None:
+        if turn.entries[0] in self._turns:
+            self._queue.raise_charge(turn.entries[0], self.seconds_lent(turn.entries[0]))
+            turn.long = True
+            if turn is self._lent and self._clock() - turn.started > _LONGEST_TURN_SECONDS:
+                self._lent = None
+            self._loop.call_later(_WATCH_SECONDS, self._watch_turn, turn)
+            self._dispatch()
+
     # Starting batches
 
     def send_if_idle(self, request: Request) -> tuple[int, Hashable] | None:
         """With no choice to make, the worker can start before the queue has entered the request. See `was_sent`."""
         job, worker = request.job, self._worker
         main, short = self._in_flight
-        if main or short or self._queue or worker is None or self._policy.absent:
+        if main or short or self._lent or self._queue or worker is None or self._policy.absent:
             return None
         if request.bindings is not None or (job.by_rows and job.rows > 1) or not self.waits.none_for(request.caller):
             return None
@@ -200,24 +246,28 @@ class DeviceScheduler:
 
     def fill_main_lane(self, only_if_free: bool = False) -> None:
         main, short = self._in_flight
-        while self._worker is not None and self._queue and not (only_if_free and main):
+        while self._worker is not None and self._queue and self._lent is None and not (only_if_free and main):
             if not self._wants_a_batch(now := self._clock()):
                 return
             busy = bool(main or (short and not short[0].overran))
             if not (batches := self._policy.for_main_lane(now, busy)):
                 return
-            self._start(self._worker, MAIN, batches)
+            if batches[0][0].item.is_turn:
+                self._lend(batches[0][0])
+            else:
+                self._start(self._worker, MAIN, batches)
 
     def fill_short_lane(self, arrival: Entry | None = None) -> None:
         """With an `arrival`, nothing else has changed since the last call."""
         main, short = self._in_flight
-        while self._worker is not None and self._queue and main and main[0].long and not short:
+        beside = main[0] if main else self._lent
+        while self._worker is not None and self._queue and beside is not None and beside.long and not short:
             if not self._context.limits.short_lane:
                 return
             now = self._clock()
-            if arrival is not None and not self._policy.may_overtake(arrival, main[0], now):
+            if arrival is not None and not self._policy.may_overtake(arrival, beside, now):
                 return
-            if not (batches := self._policy.for_short_lane(main[0], now)):
+            if not (batches := self._policy.for_short_lane(beside, now)):
                 return
             self._start(self._worker, SHORT, batches)
 
@@ -296,6 +346,8 @@ class DeviceScheduler:
         else:
             if other := self._in_flight[MAIN + SHORT - lane]:
                 other[0].shared_seconds += min(result.device_seconds, (now - other[0].started) / 2)
+            for turn in self._turns.values() if self._turns else ():
+                turn.shared_seconds += min(result.device_seconds, now - turn.started) / 2
             self._conclude(batch, result, now)
         if self._queue:
             self._dispatch()

@@ -83,7 +83,7 @@ class FairQueue(Generic[Item]):
     """Waiting items in the order of hierarchical fair queuing: by tenant, then by client, then by priority and age."""
 
     def __init__(self, clock: Callable[[], float], devices: int = 1) -> None:
-        self._devices = devices
+        self.devices = devices
         self._usage = Usage()
         self._clock = clock
         self._rivals: FlowGroup[_Clients] = FlowGroup()
@@ -125,12 +125,12 @@ class FairQueue(Generic[Item]):
             return None
         if client.waiting < LIGHT_QUEUE:
             return None
-        devices = self._devices * tenant.entitlement * client.entitlement
+        devices = self.devices * tenant.entitlement * client.entitlement
         if client.waiting_seconds <= limit * devices:
             return None
         # It also gets whatever the others have lately been leaving unused.
         now = self._clock()
-        devices = max(devices, self._devices - max(0.0, self._usage.rate(now) - client.usage.rate(now)))
+        devices = max(devices, self.devices - max(0.0, self._usage.rate(now) - client.usage.rate(now)))
         wait = self._seconds_ahead(client, priority or _DEFAULT_PRIORITY, self._groups.get(group)) / devices
         return wait if wait > limit else None
 

@@ -51,6 +51,8 @@ def fail_unless_it_may_rerun(request: Request, death: WorkerExit) -> bool:
     """For a request that was running at a death. Returns whether it has failed."""
     if request.has_responded:
         why = "it has already sent some of its responses"
+    elif request.job.sequence is not None:
+        why = "its sequence's state was lost"
     elif request.bindings is not None and not request.bindings.may_rerun:
         why = "it needs resident tensors that were lost with the worker"
     else:

@@ -5,10 +5,12 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Hashable, Iterator, Set
 
+from tensorpier.protocol.errors import Cause
 from tensorpier_server.scheduler import batching
 from tensorpier_server.scheduler.batching import BATCH_SECONDS
 from tensorpier_server.scheduler.fair_queue import FairQueue
 from tensorpier_server.scheduler.requests import TINY_SECONDS, Batch, Entry, Request
+from tensorpier_server.tenants.request_context import RequestContext
 
 # How far ahead of its turn a rival may go to share a batch, at the least.
 _LEAD_SECONDS = 0.005
@@ -40,6 +42,8 @@ _OVERLOADED_TIMEOUTS = 4
 # A client that has waited this long for one device runs out of turn, in at most this part of that device's time.
 _STARVED_SECONDS = 0.5
 _STARVED_SHARE = 0.1
+# The longest expected wait of a request without a deadline.
+LONGEST_WAIT_SECONDS = 600
 
 
 class BatchPolicy:
@@ -88,13 +92,14 @@ class BatchPolicy:
             request = first.item
             seconds = request.predict()
             # A suspect runs alone, and a tiny batch is not held back for a long one to be packed.
-            if ((batches or busy) and request.exclusive_seconds) or (batches and seconds > LONG_SECONDS):
+            is_exclusive = request.exclusive_seconds or request.is_turn
+            if ((batches or busy) and is_exclusive) or (batches and seconds > LONG_SECONDS):
                 break
             batches.append(self._take_batch(first, seconds, now, in_turn=out_of_turn is None))
             if self._starvation_guard is not None:
                 self._starvation_guard.served(first)
                 queue.taken_at(first, self._device_index)
-            if request.exclusive_seconds or request.runs_once:  # nothing may be stuck behind one that cannot make way
+            if is_exclusive or request.runs_once:  # nothing may be stuck behind one that cannot make way
                 break
             predicted += sum([entry.charged for entry in batches[-1]])
         return batches
@@ -134,7 +139,9 @@ class BatchPolicy:
             own, rival = entry.rivals_with(leader)
             if not own.within(rival.virtual_time, -max(_LIGHTER_BY_RUNS * leader.charged, running.predicted / 2)):
                 return False
-        return not entry.item.main_lane_only and self._may_run(entry) and self._is_safe_beside(entry, running, now)
+        if entry.item.main_lane_only or entry.item.is_turn:
+            return False
+        return self._may_run(entry) and self._is_safe_beside(entry, running, now)
 
     def is_held_up_by(self, holders: Collection[Hashable], since: float) -> bool:
         """Whether a request of some other principal than these, which could run here, has waited since then."""
@@ -252,6 +259,24 @@ class _StarvationGuard:
         self._unserved_clients = {each.client for each in placed}
         self._due_at = now + max(_STARVED_SECONDS, entry.item.predict() / _STARVED_SHARE if entry else 0.0)
         return entry
+
+
+def check_wait(
+    queue: FairQueue[Request], context: RequestContext, group: Hashable | None, own_seconds: float, now: float
+) -> None:
+    """Refuse a request now, rather than let it hold memory until it times out."""
+    if context.on_stream and context.timeout is None:
+        return
+    limit = LONGEST_WAIT_SECONDS if context.timeout is None else max(0.0, context.deadline - now - own_seconds)
+    if (wait := queue.wait_over(limit, context.caller, context.priority, group)) is None:
+        return
+    if context.timeout is None:
+        bound = f"the limit is {LONGEST_WAIT_SECONDS} s for one without a timeout"
+    else:
+        bound = f"it could not then meet its timeout of {context.timeout:.3g} s"
+    raise Cause.QUEUE_FULL.error(
+        f"the queue of {context.caller.label} is too long: this request would wait about {wait:.3g} s, and {bound}"
+    )
 
 
 def note_failure(entry: Entry, now: float) -> None:

@@ -48,6 +48,7 @@ class Request(Struct, eq=False):
     was_in_failed_batch: bool = False  # with others, so if it now fails alone, it was the cause
     has_responded: bool = False  # with partial outputs, which a rerun would repeat
     started_at: float = math.inf  # its latest batch
+    is_turn: bool = False  # it is not run: the device is lent to a Python model until that gives it back
 
     @property
     def must_run(self) -> bool:
@@ -56,8 +57,10 @@ class Request(Struct, eq=False):
 
     @property
     def runs_once(self) -> bool:
-        """It cannot start again: it would read resident tensors half changed, or repeat outputs that it has sent."""
-        return self.has_responded or (self.bindings is not None and self.bindings.writes)
+        """It cannot start again: it would read resident tensors or a sequence half changed, or repeat its outputs."""
+        return (
+            self.has_responded or self.job.sequence is not None or (self.bindings is not None and self.bindings.writes)
+        )
 
     @property
     def exclusive_seconds(self) -> float:

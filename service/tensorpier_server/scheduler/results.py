@@ -3,12 +3,12 @@
 import logging
 import math
 import operator
-from collections.abc import Hashable
+from collections.abc import Awaitable, Hashable
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.executor.lane import BatchResult
 from tensorpier_server.scheduler import batching
-from tensorpier_server.scheduler.requests import Batch, Entry, Limits, overdue
+from tensorpier_server.scheduler.requests import Batch, Entry, Limits, Request, overdue
 from tensorpier_server.spec.device import CrowdedOutError
 from tensorpier_server.spec.jobs import Timing
 from tensorpier_server.spec.tensors import Tensors, result_too_large
@@ -56,16 +56,22 @@ def deliver_partial(batch: Batch, outputs: Tensors) -> None:
     members = [entry.item for entry in batch.entries]
     parts = batching.split([request.part for request in members], outputs)
     for position, request in enumerate(members):
-        if parts is None or request.chunks is not None or request.job.on_partial is None:
-            request.fail(
-                Cause.NOT_OFFERED.error(
-                    f"{request.job.target.label} sent more than one response, and this call takes only one; "
-                    "use gRPC's ModelStreamInfer"
-                )
+        send_partial(request, None if parts is None or request.chunks is not None else parts[position])
+
+
+def send_partial(request: Request, outputs: Tensors | None) -> Awaitable[None] | None:
+    """Returns what to wait for if the reader is behind. There are no `outputs` where a batch's cannot be divided."""
+    if outputs is None or request.job.on_partial is None:
+        request.fail(
+            Cause.NOT_OFFERED.error(
+                f"{request.job.target.label} sent more than one response, and this call takes only one; "
+                "use gRPC's ModelStreamInfer"
             )
-        elif not request.reply.done():
-            request.has_responded = True
-            request.job.on_partial(parts[position])
+        )
+    elif not request.reply.done():
+        request.has_responded = True
+        return request.job.on_partial(outputs)
+    return None
 
 
 def deliver_error(batch: Batch, error: OdlaError, result: BatchResult, max_run_seconds: float) -> None:

@@ -3,10 +3,11 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Hashable
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.common import freezes
+from tensorpier_server.executor.instance_group import InstanceGroup
 from tensorpier_server.executor.staging import in_shared_memory, read_strings
 from tensorpier_server.executor.tensor_bindings import TensorBindings
 from tensorpier_server.ipc.arena import SHARED_BYTES, Arena
@@ -17,7 +18,9 @@ from tensorpier_server.scheduler.deadlines import Deadlines
 from tensorpier_server.scheduler.device_scheduler import DeviceScheduler, SchedulerContext
 from tensorpier_server.scheduler.fair_queue import LIGHT_QUEUE, FairQueue
 from tensorpier_server.scheduler.faults import Quarantine
-from tensorpier_server.scheduler.policy import note_failure
+from tensorpier_server.scheduler.instance_calls import Models
+from tensorpier_server.scheduler.instance_pool import InstancePool
+from tensorpier_server.scheduler.policy import check_wait, note_failure
 from tensorpier_server.scheduler.requests import Entry, Limits, Meter, Request
 from tensorpier_server.spec.jobs import Job, JobResult, Target
 from tensorpier_server.tenants.request_context import RequestContext
@@ -25,8 +28,6 @@ from tensorpier_server.tenants.tenant import Tenant
 
 # After its bad input has failed a batch, a principal shares that target's batches with nobody else for this long.
 _SEPARATED_SECONDS = 10.0
-# The longest expected wait of a request without a deadline.
-LONGEST_WAIT_SECONDS = 600
 _PAUSE_POLL_SECONDS = 0.002
 
 
@@ -57,7 +58,7 @@ class DevicePool:
         if sent is None:
             seconds = request.least_seconds()
             if not context.under_way and len(self.queue) >= LIGHT_QUEUE:
-                self._check_wait(context, group, seconds, now)
+                check_wait(self.queue, context, group, seconds, now)
         entry = self.queue.push(
             request.caller, request, carried, context.priority, group, device_index, context.under_way, seconds
         )
@@ -91,24 +92,11 @@ class DevicePool:
         elif not entry.item.must_run:
             self.queue.remove(entry)
 
-    def _check_wait(self, context: RequestContext, group: Hashable | None, own_seconds: float, now: float) -> None:
-        """Refuse a request now, rather than let it hold memory until it times out."""
-        if context.on_stream and context.timeout is None:
-            return
-        limit = LONGEST_WAIT_SECONDS if context.timeout is None else max(0.0, context.deadline - now - own_seconds)
-        if (wait := self.queue.wait_over(limit, context.caller, context.priority, group)) is None:
-            return
-        if context.timeout is None:
-            bound = f"the limit is {LONGEST_WAIT_SECONDS} s for one without a timeout"
-        else:
-            bound = f"it could not then meet its timeout of {context.timeout:.3g} s"
-        raise Cause.QUEUE_FULL.error(
-            f"the queue of {context.caller.label} is too long: this request would wait about {wait:.3g} s, and {bound}"
-        )
-
 
 class Scheduler:
     """Shares the devices among tenants by weight, batches their jobs, and enforces deadlines and quarantines."""
+
+    models: Models  # for the calls of Python models; the engine is made after the scheduler
 
     def __init__(
         self,
@@ -129,6 +117,7 @@ class Scheduler:
         self.devices = DevicePool(devices, self)
         self.host = DevicePool(1, self) if own_host else self.devices
         self.device_schedulers = self.devices.members + self.host.members * own_host
+        self._instance_pools: WeakSet[InstancePool] = WeakSet()
         self._arena = arena
         self._loop = asyncio.get_running_loop()
         self._unanswered: set[Request] = set()
@@ -138,11 +127,20 @@ class Scheduler:
         self._queue_limits: Deadlines[Entry] = Deadlines(clock, _fail_if_still_queued)
 
     def queued(self, tenant: Tenant | None = None) -> int:
-        queues = [pool.queue for pool in {self.devices, self.host}]
+        queues = self._queues()
         return sum(len(queue) + len(queue.parked) if tenant is None else queue.waiting_for(tenant) for queue in queues)
 
     def queued_by_client(self, tenant: Tenant) -> Counter[str]:
-        return sum((Counter(pool.queue.waiting_by_client(tenant)) for pool in {self.devices, self.host}), Counter())
+        return sum((Counter(queue.waiting_by_client(tenant)) for queue in self._queues()), Counter())
+
+    def pool_for(self, group: InstanceGroup) -> InstancePool:
+        """A queue for a Python model, to be its target's `pool`."""
+        pool = group.listener = InstancePool(group, self, self.devices.members)
+        self._instance_pools.add(pool)
+        return pool
+
+    async def stop_instances(self) -> None:
+        await asyncio.gather(*(pool.group.close() for pool in list(self._instance_pools)))
 
     async def run(
         self, job: Job, context: RequestContext, resident_bytes: int = 0, bindings: TensorBindings | None = None
@@ -159,7 +157,7 @@ class Scheduler:
         if (costs := self._costs.get(target)) is None:
             costs = self._costs[target] = CostModel()
         request = Request(job, job, caller, principal, self._loop.create_future(), context, costs, bindings)
-        pool = self.host if target.on_host else self.devices
+        pool: DevicePool | InstancePool = target.pool or (self.host if target.on_host else self.devices)
         separate = bool(self._separated_until) and now < self._separated_until.get((principal, target.key), now)
         entry = pool.enter(request, job.size - resident_bytes if job.size > resident_bytes else 0, separate, now)
         if has_deadline := context.timeout is not None:
@@ -199,13 +197,13 @@ class Scheduler:
 
         Its requests stay queued, and their deadlines run. `resume` must follow, even if this is cancelled.
         """
-        for pool in {self.devices, self.host}:
+        for pool in (pools := self._pools_of(target)):
             pool.set_paused(target, True)
-        while any(device.has_in_flight(target) for device in self.device_schedulers):  # noqa: ASYNC110
+        while any(member.has_in_flight(target) for pool in pools for member in pool.members):  # noqa: ASYNC110
             await asyncio.sleep(_PAUSE_POLL_SECONDS)  # an event would cost every batch a check
 
     def resume(self, target: Target) -> None:
-        for pool in {self.devices, self.host}:
+        for pool in self._pools_of(target):
             pool.set_paused(target, False)
 
     def has_frozen_worker(self) -> bool:
@@ -225,6 +223,12 @@ class Scheduler:
         for request in self._unanswered:
             if refusal := self.quarantine.refusal(request.caller, request.job.target):
                 request.fail(refusal)
+
+    def _pools_of(self, target: Target) -> set[DevicePool | InstancePool]:
+        return {target.pool} if target.pool else {self.devices, self.host}
+
+    def _queues(self) -> list[FairQueue[Request]]:
+        return [pool.queue for pool in {self.devices, self.host}] + [pool.queue for pool in self._instance_pools]
 
 
 def _fail_if_still_queued(entry: Entry) -> None:

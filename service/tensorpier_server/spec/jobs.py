@@ -6,7 +6,7 @@ the worker process holds the matching `Runner`.
 
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from msgspec import Struct
 
@@ -73,6 +73,7 @@ class Target:
     uploaded: bool = False  # by a tenant, who chose that name
     queue_limit: QueueLimit | None = None
     is_model: bool = False  # or a computation; an op may have the same name
+    pool: Any = None  # a Python model's own queue, which the scheduler has made
 
 
 class SequenceStep(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.common.sizes import Bytes
 
 _LARGEST_BATCH_SIZE = 2**31 - 1  # as in Triton's config
 
@@ -43,6 +44,8 @@ class ModelSettings(BaseModel):
     batch_across_tenants: _Switch | None = None
     pad_inputs: _Names = ""
     trim_outputs: _Names | None = None
+    interpreter: str = ""
+    instance_memory: Annotated[Bytes, Field(gt=0)] | None = None
 
     @classmethod
     def from_parameters(cls, parameters: Mapping[str, str], origin: str) -> Self:

@@ -1,7 +1,7 @@
 """A model's inputs and outputs, and the checks that a request must pass before it is queued."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorpier.protocol.documents import TensorMetadata
@@ -39,12 +39,15 @@ class Signature:
 
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
+    # Where nothing says what a Python model takes or gives, any name is allowed beside those above.
+    any_inputs: bool = field(default=False, kw_only=True)
+    any_outputs: bool = field(default=False, kw_only=True)
 
     def check_inputs(self, label: str, given: Sequence[tuple[str, Array]]) -> Tensors:
         """Checks names, types and shapes. Returns the inputs by name, in the model's order."""
         by_name: Tensors = {}
         for name, array in given:
-            if name in by_name or name not in self.inputs:
+            if name in by_name or not (name in self.inputs or self.any_inputs):
                 raise self.wrong_input(label, name, "was given twice" if name in by_name else "is unknown")
             by_name[name] = array
         ordered: Tensors = {}
@@ -53,14 +56,14 @@ class Signature:
                 ordered[name] = _checked(label, spec, by_name[name])
             elif not spec.optional:
                 raise self.wrong_input(label, name, "is missing")
-        return ordered
+        return ordered | by_name if self.any_inputs else ordered
 
     def wrong_input(self, label: str, name: str, problem: str) -> OdlaError:
         return Cause.BAD_REQUEST.error(f"input {quoted(name)} {problem}; {label} has the inputs {_names(self.inputs)}")
 
     def check_outputs(self, label: str, wanted: Sequence[str]) -> tuple[str, ...]:
         for name in wanted:
-            if name not in self.outputs:
+            if name not in self.outputs and not self.any_outputs:
                 raise Cause.BAD_REQUEST.error(
                     f"output {quoted(name)} is unknown; {label} has the outputs {_names(self.outputs)}"
                 )
