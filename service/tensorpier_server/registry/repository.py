@@ -231,7 +231,8 @@ class Repository:
         computed = {number for number, file in located.files.items() if _is_computed(file, config)}
         if computed == located.files.keys():
             config = config.for_a_computation()
-        config.log_ignored(name)
+        backends = [backend_for(file, config.backend) for file in located.files.values()]
+        config.log_ignored(name, is_python=all(backend.own_processes for backend in backends))
         attempt.calls_models = bool(computed)
         loaded: dict[str, Version] = {}
         errors: dict[str, OdlaError] = {}
@@ -267,4 +268,4 @@ def _worth_repeating(failed: list[tuple[ModelEntry, _Attempt, list[OdlaError]]])
 
 def _is_computed(file: Path, config: ModelConfig) -> bool:
     """Whether it is a graph of other models, which no worker loads."""
-    return not all(backend.package for backend in (backend_for(file), config.backend) if backend is not None)
+    return not backend_for(file, config.backend).package
