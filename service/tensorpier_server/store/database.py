@@ -16,8 +16,8 @@ from tensorpier.protocol.errors import Cause
 # Script n takes a database of format n to format n + 1. A released script never changes.
 _MIGRATIONS = (
     """
-    CREATE TABLE server (id TEXT NOT NULL);
-    INSERT INTO server VALUES (lower(hex(randomblob(8))));
+    CREATE TABLE server (id TEXT NOT NULL, created REAL);
+    INSERT INTO server VALUES (lower(hex(randomblob(8))), (julianday('now') - julianday('1970-01-01')) * 86400);
     CREATE TABLE models (name TEXT PRIMARY KEY, unloaded INTEGER NOT NULL, config TEXT);
     CREATE TABLE uploads (tenant TEXT NOT NULL, name TEXT NOT NULL, record TEXT NOT NULL, PRIMARY KEY (tenant, name));
     CREATE TABLE usage (
@@ -81,6 +81,10 @@ class Database:
 
     def server_id(self) -> str:
         return str(self._connection.execute("SELECT id FROM server").fetchone()[0])
+
+    def created(self) -> float:
+        """When this state was first written, in Unix time."""
+        return float(self._connection.execute("SELECT created FROM server").fetchone()[0])
 
     def model_choices(self) -> dict[str, ModelChoice]:
         rows = self._connection.execute("SELECT name, unloaded, config FROM models")

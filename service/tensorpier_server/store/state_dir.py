@@ -25,6 +25,7 @@ class StateDir:
         # Shared memory is the one place to write in a container that has a read-only root and no volume.
         self._temporary = [closers.enter_context(closing(ScratchFolder(at))).path for at in (None, Path("/dev/shm"))]
         self.uploads_folder: Callable[[], Path]
+        self._upload_homes: list[Path] = []
         if path is None:
             self.database = closers.enter_context(closing(Database(None)))
             self.uploads_folder = closers.enter_context(closing(ScratchFolder(upload_dir))).path
@@ -37,7 +38,9 @@ class StateDir:
         # Several servers may share an `upload_dir`.
         uploads = upload_dir.absolute() / f"tensorpier-{self.database.server_id()}" if upload_dir else path / _UPLOADS
         self.uploads_folder = lambda: _made(uploads)
-        self._remove_all_but(uploads, {self.resolve(each.folder) for each in self.database.uploads().values()})
+        self._upload_homes = [uploads, path / _UPLOADS]
+        # By name, as one folder has many spellings, and may have been moved.
+        self._remove_all_but(uploads, {Path(each.folder).name for each in self.database.uploads().values()})
         self._remove_all_but(path / _SNAPSHOTS, ())
         closers.callback(self._remove_all_but, path / _SNAPSHOTS, ())
 
@@ -51,12 +54,14 @@ class StateDir:
         return str(folder.relative_to(self.path) if self.path and folder.is_relative_to(self.path) else folder)
 
     def resolve(self, stored: str) -> Path:
-        return Path(self.path or "", stored)
+        """Where an upload is: where uploads go now, if it has been moved along, or else where it was written."""
+        written = Path(self.path or "", stored)
+        return next(filter(os.path.isdir, (home / written.name for home in self._upload_homes)), written)
 
     @staticmethod
-    def _remove_all_but(parent: Path, kept: Collection[Path]) -> None:
+    def _remove_all_but(parent: Path, kept: Collection[str]) -> None:
         for folder in parent.glob("*"):
-            if folder not in kept:
+            if folder.name not in kept:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
