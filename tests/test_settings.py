@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tensorpier import OdlaError, OdlaStatus
-from tensorpier_server.settings import Settings, SettingsError, load_settings
+from tensorpier_server.settings import Settings, SettingsError, load_settings, replaced_collections
 from tests.support import onnx_models
 from tests.support.server import BIN, FREE_PORTS, ROOT, Server
 
@@ -105,6 +105,9 @@ def test_a_file_as_people_write_it(config, tmp_path, models):
         ("[model]\nhttp_port = 31337", "http_port is inside .*above the first table"),
         ('[model]\nKey-File = "31337"', "Key-File is inside"),
         ('[model]\napi_key = "31337"', "api_key is inside"),
+        ('[model]\nadminKey = "31337"', "adminKey is inside"),
+        ('[model]\nuser_op = "ops/x.py"', "user_op is inside"),
+        ('[model]\nmodel-repository = "."', "model-repository is inside"),
         ('[model]\nhost = "31337"', "host is inside"),
         ('[model]\nstate_dir = "."', "state_dir is inside"),
         ('[model]\nprecision = "31337"', "precision is inside"),
@@ -195,6 +198,13 @@ def test_anonymous_callers_beyond_loopback_may_infer_but_not_unload(door):
         with pytest.raises(OdlaError, match="loopback") as caught:
             pier.unload("colours")
         assert caught.value.status is OdlaStatus.FAILURE
+
+
+def test_a_flag_that_replaces_the_files_list_is_noticed(tmp_path):
+    (tmp_path / "server.toml").write_text('models = "."\n[tenants.a]\nkey = "x"')
+    flags = {"config": str(tmp_path / "server.toml")}
+    assert replaced_collections(flags) == []
+    assert replaced_collections(flags | {"models": ["."], "tenants": "{}"}) == ["models", "tenants"]
 
 
 def test_every_setting_is_documented():

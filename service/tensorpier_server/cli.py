@@ -14,7 +14,7 @@ import uvloop
 from tensorpier.protocol import __version__
 from tensorpier.protocol.errors import OdlaError
 from tensorpier_server.common import logs
-from tensorpier_server.settings import Settings, SettingsError, load_settings
+from tensorpier_server.settings import Settings, SettingsError, load_settings, replaced_collections
 from tensorpier_server.triton_flags import FlagError, translate
 
 _TRITONS_FLAGS = {"models": ("--model-repository", "--model-store")}
@@ -89,14 +89,15 @@ def _start_the_log(flags: dict[str, Any], notes: list[str]) -> None:
     # Before the settings are read, so that a fault in them is logged in that format too.
     if flags.get("log_format", os.environ.get("TENSORPIER_LOG_FORMAT", "")).lower() == "json":
         logs.switch_to_json()
-    if notes or "repository_poll_secs" in flags:
-        settings = load_settings(flags)
-        if settings.log_format == "json":
-            logs.switch_to_json()
-        if "repository_poll_secs" in flags and settings.model_control_mode != "poll":
-            notes = [*notes, "--repository-poll-secs is ignored, as --model-control-mode is not poll"]
+    settings = load_settings(flags)
+    if settings.log_format == "json":
+        logs.switch_to_json()
     for note in notes:
         log.warning("%s", note)
+    if "repository_poll_secs" in flags and settings.model_control_mode != "poll":
+        log.warning("--repository-poll-secs is ignored, as --model-control-mode is not poll")
+    for name in replaced_collections(flags):
+        log.warning("%s is given twice, and does not add up: a flag replaces a variable, and either the file's", name)
 
 
 def _serve(flags: dict[str, Any]) -> None:

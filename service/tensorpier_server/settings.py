@@ -67,6 +67,8 @@ ControlMode = Annotated[Literal["none", "poll", "explicit"], _ANY_CASE]
 
 _ADMIN = "admin"
 _PATHS = ("key_file", "tls_cert", "tls_key", "tls_client_ca", "state_dir", "upload_dir", "kernel_cache")
+# Their values look like a model's source.
+_TAKE_MODELS = ("source", "models", "model_repository", "model_store", "user_op")
 _NAMES_A_SECRET = re.compile(r"(^|_)(key|apikey|token|secret|password)s?(_env|_file)?$")
 
 
@@ -286,12 +288,23 @@ def misspelled_variables() -> dict[str, str]:
     return {name: f"TENSORPIER_{matches[0]}" for name, matches in close.items() if matches}
 
 
-def _combine_layers(flags: Mapping[str, Any], pinned: Mapping[str, Any]) -> Settings:
+def replaced_collections(flags: Mapping[str, Any]) -> list[str]:
+    """The lists and tables that are given in several places, of which only the last counts."""
+    layers = _layers(flags)
+    return [name for name in ("models", "tenants") if sum(bool(layer.get(name)) for layer in layers) > 1]
+
+
+def _layers(flags: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     variables = EnvSettingsSource(Settings)
     variables.env_vars = {name.lower(): value for name, value in environment().items() if value}
     layers: list[Mapping[str, Any]] = [variables(), flags]
     if config := flags.get("config") or layers[0].get("config"):
         layers.insert(0, _read_config(Path(config).expanduser()))
+    return layers
+
+
+def _combine_layers(flags: Mapping[str, Any], pinned: Mapping[str, Any]) -> Settings:
+    layers = _layers(flags)
     models: dict[str, object] = {}
     try:
         for layer in layers:
@@ -339,10 +352,9 @@ def _model_table(name: str, given: object, base: Path) -> object:
     if isinstance(given, dict):
         return _respelled(given)
     # Taken for a model, a setting would be lost, and a key would be logged as a missing file.
-    spelled = name.lower().replace("-", "_")
-    is_setting = (
-        spelled in Settings.model_fields or spelled in ModelTable.model_fields or _NAMES_A_SECRET.search(spelled)
-    )
+    spelled = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name.strip()).lower()
+    settings = {*Settings.model_fields, *ModelTable.model_fields, *_TAKE_MODELS}
+    is_setting = spelled in settings or _NAMES_A_SECRET.search(spelled)
     if is_setting and not (isinstance(given, str) and _is_plainly_a_model(spelled, given, base)):
         raise ValueError(
             f"{name} is inside [model], where each line names a model; the server's settings go above the first "
@@ -352,7 +364,7 @@ def _model_table(name: str, given: object, base: Path) -> object:
 
 
 def _is_plainly_a_model(name: str, source: str, base: Path) -> bool:
-    if name in ("key", "source", "models"):
+    if name == "key" or name in _TAKE_MODELS:
         return False
     is_folder = name not in _PATHS and os.path.isdir(base / source)  # noqa: PTH112 (it never raises)
     return is_folder or source.startswith(("hf://", "s3://", "gs://")) or Path(source).suffix in BY_SUFFIX
