@@ -17,7 +17,7 @@ from tensorpier_server.registry.config_syntax import parse_json
 from tensorpier_server.registry.entry import ModelEntry
 from tensorpier_server.registry.file_changes import Stamps, stamp, stamps_under
 from tensorpier_server.registry.model_config import ModelConfig
-from tensorpier_server.registry.model_version import ModelVersion
+from tensorpier_server.registry.python_version import version_for
 from tensorpier_server.registry.snapshots import Original, Snapshots
 from tensorpier_server.registry.sources import Located, Sources
 from tensorpier_server.registry.statistics import Counters
@@ -243,7 +243,8 @@ class Repository:
             else:
                 original = Original(self._snapshots, number, located, partial(self._locate, name, choice))
                 attempt.originals.append(original)
-                version = ModelVersion(self._load_context, name, number, original, entry.counters[number])
+                on_disk = None if choice.config is None else lambda: self._locate(name, ModelChoice()).config
+                version = version_for(self._load_context, name, number, original, entry.counters[number], on_disk)
             try:
                 # A computation waits for its models, which need the slots.
                 async with contextlib.nullcontext() if number in computed else self._load_slots:
