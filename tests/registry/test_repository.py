@@ -143,13 +143,6 @@ def test_a_real_triton_config_saved_on_windows(folder, pier, name):
         pier.infer(name, {"x": floats(3, 1)})
 
 
-def map_output():
-    zip_map = helper.make_node("ZipMap", ["x"], ["y"], domain="ai.onnx.ml", classlabels_int64s=[0])
-    built = model([zip_map], [value("x", FLOAT, ["n", 1])], [onnx.ValueInfoProto(name="y")])
-    built.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
-    return built.SerializeToString()
-
-
 GOOD = scale(1).SerializeToString()
 UNUSABLE = {
     "empty": ({"empty.onnx": b""}, "empty.onnx"),
@@ -166,7 +159,6 @@ UNUSABLE = {
         {"scalar/1/model.onnx": onnx_models.spin().SerializeToString(), "scalar/config.pbtxt": b"max_batch_size: 2"},
         "'steps'",
     ),
-    "zipmap": ({"zipmap.onnx": map_output()}, "zipmap=False"),
 }
 
 

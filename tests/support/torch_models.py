@@ -39,6 +39,18 @@ def save(path, module, *example, shapes=(ROWS,), decompose=False, **keywords):
     return path
 
 
+def save_script(path, module, *example):
+    """Traced if there is an example, and otherwise scripted."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (torch.jit.trace(module, example, check_trace=False) if example else torch.jit.script(module)).save(str(path))
+    return path
+
+
+def tensors(role, *names, kind="FP32", dims="-1", more=""):
+    """A config's entries for these inputs or outputs."""
+    return "".join(f'{role} {{ name: "{name}" data_type: TYPE_{kind} dims: [ {dims} ] {more} }} ' for name in names)
+
+
 class Loaded:
     """A program in this process, as a worker holds it."""
 

@@ -82,6 +82,8 @@ class Upload:
                 loaded[version.number] = version
                 self._references += 1
                 await version.load(only_if_free)
+            sizes = {int(number): version.size for number, version in loaded.items()}
+            self._charge(sizes, replaced_size, is_restore=only_if_free)
             await commit(self, tried._replace(sizes={n: each.file.size for n, each in snapshots.items()}), switch)
         except Exception as failure:
             raise self._explained(failure) from None
@@ -119,7 +121,7 @@ class Upload:
 
     async def _try_out(self, config: ModelConfig, known: dict[int, int], replaced_size: int) -> dict[int, Snapshot]:
         """Loads each version in a trial worker, and charges the quota for what it takes there beyond its files."""
-        snapshots, needed = {}, sum(file.size for file in self.files)
+        snapshots: dict[int, Snapshot] = {}
         for number in config.serves(list(self._layouts)):
             if number not in self._layouts:
                 raise Cause.BAD_REQUEST.error(f"its version_policy names version {number}, which was not uploaded")
@@ -131,11 +133,20 @@ class Upload:
                 spec = spec_for(self.load_context, f"a trial of model {self.entry.name!r}", Snapshot(file, config))
                 async with self.trial_turn:
                     taken = await self.trials.try_out(spec, size, on_host)
-            snapshots[number], needed = Snapshot(file._replace(size=taken), config), needed + taken - size
-            if needed > self.size:
-                self.owner.take_memory("beyond its files, the loaded model", needed - self.size, replaced_size)
-                self.size = needed
+            snapshots[number] = Snapshot(file._replace(size=taken), config)
+            self._charge({number: each.file.size for number, each in snapshots.items()}, replaced_size)
         return snapshots
+
+    def _charge(self, sizes: dict[int, int], replaced_size: int, is_restore: bool = False) -> None:
+        """Counts versions that take these sizes against the quota. What a restart restores was accepted before."""
+        beyond = sum(size - self._layouts[number].size for number, size in sizes.items())
+        if (more := sum(file.size for file in self.files) + beyond - self.size) <= 0:
+            return
+        if is_restore:
+            self.owner.memory_bytes += more
+        else:
+            self.owner.take_memory("beyond its files, the loaded model", more, replaced_size)
+        self.size += more
 
     def _retire(self, versions: Iterable[Version]) -> None:
         for version in versions:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorpier.protocol import inference_pb
@@ -84,6 +84,10 @@ class Links(NamedTuple):
         return own_name, shape if reshape is None else reshape.of(f"input {name!r}", shape)
 
 
+def position_in(name: str) -> int | None:
+    return int(found[1]) if (found := _POSITION.search(name)) else None
+
+
 def element_of(data_type: int) -> ElementType | None:
     if data_type not in inference_pb.DataType.values():
         raise Cause.BAD_DTYPE.error(f"its config has the unknown data_type {data_type}")
@@ -124,13 +128,13 @@ class Listing(NamedTuple):
     outputs: Sequence[Listed] = ()
     max_batch_size: int | None = None
 
-    def fit(self, own: Signature, by_position: bool) -> tuple[Signature, Links]:
+    def fit(self, own: Signature, by_position: bool, overrides: Container[str] = ()) -> tuple[Signature, Links]:
         """Applies the config to the model's own signature, and returns what clients see.
 
-        As in Triton, a list of outputs hides those that it leaves out.
+        As in Triton, a list of outputs hides those that it leaves out. `overrides` need have no batch dimension.
         """
-        inputs, input_links = self._fit_all("input", self.inputs, own.inputs, by_position)
-        outputs, output_links = self._fit_all("output", self.outputs, own.outputs, by_position)
+        inputs, input_links = self._fit_all("input", self.inputs, own.inputs, by_position, overrides)
+        outputs, output_links = self._fit_all("output", self.outputs, own.outputs, by_position, ())
         if self.outputs:
             outputs = {listed.name: outputs[listed.name] for listed in self.outputs}
         return Signature(inputs, outputs), Links(input_links, output_links)
@@ -152,22 +156,29 @@ class Listing(NamedTuple):
         return bool(self.inputs) and any(dims is not None and len(dims) == len(whole) for dims, whole in outputs)
 
     def _fit_all(
-        self, role: str, tensors: Sequence[Listed], own: Mapping[str, TensorSpec], by_position: bool
+        self,
+        role: str,
+        tensors: Sequence[Listed],
+        own: Mapping[str, TensorSpec],
+        by_position: bool,
+        overrides: Container[str],
     ) -> tuple[dict[str, TensorSpec], dict[str, Link]]:
         specs, links, unlisted = {}, {}, dict(own)
         for position, listed in enumerate(tensors):
             own_name = listed.name
             if by_position and own_name not in own:
-                number = int(found[1]) if (found := _POSITION.search(own_name)) else position
+                number = position if (index := position_in(own_name)) is None else index
                 own_name = dict(enumerate(own)).get(number, own_name)
             if own_name not in unlisted:
-                if listed.optional:  # such as an initializer, which is a constant here
+                if listed.optional:  # such as an initializer that the model does not list as an input
                     continue
                 raise Cause.BAD_REQUEST.error(
                     f"its config lists the {role} {quoted(listed.name)}, but the model has the {role}s "
                     + (", ".join(map(repr, own)) or "none")
                 )
-            specs[listed.name], reshape = self._fit(role, listed, unlisted.pop(own_name))
+            spec = unlisted.pop(own_name)
+            rules = self._replace(max_batch_size=_batch_size_by_rank(listed, spec)) if own_name in overrides else self
+            specs[listed.name], reshape = rules._fit(role, listed, spec)
             if reshape is not None or own_name != listed.name:
                 links[listed.name] = Link(own_name, reshape)
         return specs | unlisted, links
@@ -195,6 +206,12 @@ class Listing(NamedTuple):
             return spec._replace(shape=shape), None
         ends = (dims, sizes) if role == "input" else (sizes, dims)
         return spec._replace(shape=shape[:batched] + dims), Reshape(*ends, batched)
+
+
+def _batch_size_by_rank(listed: Listed, own: TensorSpec) -> int:
+    """1 if the model's tensor has one more axis than the config gives it, and otherwise 0."""
+    sizes = listed.dims if listed.reshape is None else listed.reshape
+    return int(len(own.dims()) == len(sizes or ()) + 1)
 
 
 def _fixed(shape: Shape) -> int:

@@ -81,7 +81,8 @@ def configure(
     spec: ModelSpec, runner: Runner, description: Description, device: Device, stream: Stream
 ) -> tuple[Runner, Description]:
     """Applies a model's config to its runner: the names and shapes that clients see, and the warm-up."""
-    signature, links = spec.listing.fit(description.signature, description.backend.names_by_position)
+    by_position = description.backend.names_by_position
+    signature, links = spec.listing.fit(description.signature, by_position, description.overrides)
     description = description._replace(signature=signature)
     if links.inputs or links.outputs:
         runner, description = _Linked(runner, links), description._replace(links=links)

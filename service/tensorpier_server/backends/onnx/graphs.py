@@ -39,6 +39,8 @@ def obstacle(runner: OnnxRunner, device: Device) -> str | None:
         return "they need ONNX Runtime {}.{} or later".format(*_OLDEST_RELEASE)
     if runner.source.has_control_flow:
         return "it has control flow"
+    if runner.overrides:
+        return "requests may replace its initializers"
     if runner.bound is None or not runner.bound.only_queues:
         return "one of its inputs or outputs goes through the host"
     if runner.source.size > _LARGEST_WEIGHTS * device.run_memory:

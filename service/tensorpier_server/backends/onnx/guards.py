@@ -8,7 +8,7 @@ So do the guards of shapes on which a kernel would crash, or read beyond a table
 
 import re
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -144,14 +144,14 @@ def has_lookups(nodes: Sequence[onnx.NodeProto], opset: int) -> bool:
     return opset >= _OLDEST_OPSET and not _GUARDED.isdisjoint(map(_op_of, nodes))
 
 
-def add_guards(model: onnx.ModelProto) -> Guards:
-    """Guards each lookup whose indices depend on a request. It reads no weights."""
+def add_guards(model: onnx.ModelProto, overrides: Container[str] = ()) -> Guards:
+    """Guards each lookup whose indices depend on a request, which may replace `overrides`. It reads no weights."""
     opset = editing.opset_of(model)
     if any(has_lookups(list(editing.all_nodes(function.node)), opset) for function in model.functions):
         editing.inline_functions(model)
     guards, graph = Guards(), model.graph
     inputs = {value.name: _Tensor(_Origin(frozenset([value.name]))) for value in graph.input}
-    _GuardWriter(guards, opset, ChainMap(inputs), in_subgraph=False).rewrite(graph)
+    _GuardWriter(guards, opset, ChainMap(inputs), in_subgraph=False).rewrite(graph, overrides)
     return guards
 
 
@@ -167,8 +167,9 @@ class _GuardWriter(NodeWriter):
         self._flags: list[str] = []
         self._declared: dict[str, list[int]] = {}  # the shapes that the graph states, with 0 for a free size
 
-    def rewrite(self, graph: onnx.GraphProto) -> None:
-        self._tensors.update({weight.name: _Tensor(dims=tuple(weight.dims)) for weight in graph.initializer})
+    def rewrite(self, graph: onnx.GraphProto, overrides: Container[str] = ()) -> None:
+        fixed = (weight for weight in graph.initializer if weight.name not in overrides)
+        self._tensors.update({weight.name: _Tensor(dims=tuple(weight.dims)) for weight in fixed})
         for value in (*graph.input, *graph.value_info):
             if dims := value.type.tensor_type.shape.dim:
                 self._declared[value.name] = [dim.dim_value for dim in dims]

@@ -6,7 +6,7 @@ import posixpath
 import onnxruntime
 
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.backends.onnx import precision, tuning
+from tensorpier_server.backends.onnx import adapting, ort_format, precision, tuning
 from tensorpier_server.backends.onnx.providers import provider_for
 from tensorpier_server.backends.onnx.rows import output_sizes, prove_rows
 from tensorpier_server.backends.onnx.runner import OnnxRunner
@@ -14,6 +14,7 @@ from tensorpier_server.backends.onnx.source import ModelSource
 from tensorpier_server.spec import onnx_outline
 from tensorpier_server.spec.description import Description
 from tensorpier_server.spec.device import Device
+from tensorpier_server.spec.file_formats import Format, format_of
 from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
 from tensorpier_server.spec.padding import padded_inputs
 from tensorpier_server.spec.runners import Runner
@@ -27,11 +28,17 @@ def check_device(device: Device) -> None:
 
 
 def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner, Description]:
+    owner = None
+    if format_of(file.path) is Format.ORT:
+        file, owner = ort_format.as_onnx(file, options.op_libraries, device)
     outline = onnx_outline.read_outline(file.path)
     is_upload = file.uploaded_weights is not None
     if file.uploaded_weights is not None:
         _confine({posixpath.normpath(name) for name in onnx_outline.external_files(outline)}, file.uploaded_weights)
-    runner = OnnxRunner(ModelSource.of(file, outline), device, {})
+    labels = adapting.class_labels(outline)
+    listed = frozenset(each.name for each in options.listing.inputs)
+    source = ModelSource.of(file, outline)._replace(overrides=listed, op_libraries=options.op_libraries, owner=owner)
+    runner = OnnxRunner(source, device, {})
     if device.is_accelerator:
         log.info("%s runs on %s with %s", options.label, device.name, runner.provider.name)
     if options.compile:
@@ -50,6 +57,8 @@ def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner
         {"execution_provider": runner.provider.name},
         ShapeRules((), (), 0, None, (), proof.equal_axes, sizes) if proof.equal_axes or sizes else None,
         loaded_bytes=runner.source.size + precision.widened_bytes(outline, device),
+        labels=labels,
+        overrides=runner.overrides,
     )
     if options.cuda_graphs and runner.provider.takes_stream:
         from tensorpier_server.backends.onnx import graphs

@@ -38,7 +38,7 @@ def converted(source: ModelSource, precision: str, device: Device) -> ModelSourc
     if not device.is_accelerator and not cpu_has_kernels(precision):
         raise NotConverted(f"ONNX Runtime has no {precision.upper()} matrix kernels for this CPU")
     if precision == "bf16":
-        return source._replace(edit=_cast_products_to_bf16)
+        return source._replace(edits=(*source.edits, _cast_products_to_bf16))
     owner = tempfile.TemporaryDirectory(prefix="tensorpier-fp16-") if device.cache is None else None
     folder = Path(owner.name if owner else str(device.cache), "onnx-fp16", _digest(source.file.original))
     # The libraries' releases count too, since they decide the result.
@@ -47,7 +47,9 @@ def converted(source: ModelSource, precision: str, device: Device) -> ModelSourc
         _convert_into(entry, source.file.path)
     outline = onnx_outline.read_outline(entry / _MODEL)
     file = source.file._replace(path=entry / _MODEL, size=sum(each.stat().st_size for each in entry.iterdir()))
-    return ModelSource.of(file, outline)._replace(owner=owner)
+    return ModelSource.of(file, outline)._replace(
+        overrides=source.overrides, op_libraries=source.op_libraries, owner=owner
+    )
 
 
 def widened_bytes(outline: onnx.ModelProto, device: Device) -> int:

@@ -23,6 +23,7 @@ from tensorpier_server.backends.onnx.arenas import Arenas
 from tensorpier_server.backends.onnx.errors import RUNTIME_ERRORS
 from tensorpier_server.backends.onnx.guards import Guards
 from tensorpier_server.backends.onnx.providers import index_of, provider_for
+from tensorpier_server.backends.onnx.sessions import LOG_ONLY_FATAL, session_options
 from tensorpier_server.backends.onnx.source import ModelSource
 from tensorpier_server.devices.capture_mode import between_captures, capture_lock
 from tensorpier_server.spec.device import Device
@@ -58,7 +59,6 @@ _NOT_IN_NUMPY = {
     ElementType.FP8E5M2: onnx.TensorProto.FLOAT8E5M2,
 }
 _TYPE = re.compile(r"(?P<optional>optional\()?(?P<sequence>seq\()?tensor\((?P<element>\w+)\)+")
-_LOG_ONLY_FATAL = 4  # failures reach the caller; they are not the operator's concern
 # A session's thread pool takes over 10 ms to start, and one that sessions share spins on for 30 ms after each run. So a
 # small model starts without one, and is opened again with one once its runs have lost about that long to the lack.
 _SMALL_MODEL_BYTES = 2**20
@@ -100,17 +100,24 @@ class OnnxRunner:
         try:
             self._session, self.guards = self._open_guarded(provider_options)
             self._outputs = {v.name: _spec(v, source.scalars, is_input=False) for v in self._session.get_outputs()}
-            self.signature = Signature(
-                {value.name: _spec(value, source.scalars, is_input=True) for value in self._session.get_inputs()},
-                {name: spec for name, spec in self._outputs.items() if name != self.guards.output},
-            )
+            inputs = {value.name: _spec(value, source.scalars, is_input=True) for value in self._session.get_inputs()}
+            overrides = {
+                value.name: _spec(value, source.scalars, is_input=True)
+                for value in self._session.get_overridable_initializers()
+                if value.name in source.overrides
+            }
         except RUNTIME_ERRORS as failure:
             raise errors.of_a_load(failure, device) from None
+        outputs = {name: spec for name, spec in self._outputs.items() if name != self.guards.output}
+        self.overrides = frozenset(overrides)
+        self.signature = Signature(
+            inputs | {name: spec._replace(optional=True) for name, spec in overrides.items()}, outputs
+        )
         provider.require_granted(device, self._session.get_providers())
         self._session.disable_fallback()  # older releases ignore `enable_fallback`
         self.flags = () if self.guards.output is None else (self.guards.output,)
         self._arenas = "cpu:0" + f";gpu:{index_of(device)}" * (provider.binds_to == "cuda")
-        specs = [*self.signature.inputs.values(), *self.signature.outputs.values()]
+        specs = [*inputs.values(), *overrides.values(), *outputs.values()]
         only_numbers = not any(spec.element is ElementType.BYTES or spec.sequence or spec.optional for spec in specs)
         self._all_in_numpy = only_numbers and not any(spec.element in _NOT_IN_NUMPY for spec in specs)
         self._gives_ort_values = any(spec.element in _NOT_IN_NUMPY for spec in self.signature.outputs.values())
@@ -212,15 +219,7 @@ class OnnxRunner:
         return opened
 
     def _open(self, provider_options: dict[str, str], guarded: bool) -> tuple[Any, Guards]:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = self._threads
-        options.log_severity_level = _LOG_ONLY_FATAL
-        # Threads that spin on between runs would take the cores that the server and its clients need.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        # It would keep a pattern for every shape that it ever saw.
-        options.enable_mem_pattern = False
-        # Otherwise a name that ends in .ort would bring in another parser, for a format that nothing has checked.
-        options.add_session_config_entry("session.load_model_format", "ONNX")
+        options = session_options(self._threads, self.source.op_libraries)
         with (
             self.source.opened(options, guarded) as (model, guards),
             capture_lock if self.provider.binds_to == "cuda" else contextlib.nullcontext(),
@@ -263,7 +262,7 @@ class OnnxRunner:
 
 def run_options(interrupt: Interrupt | None = None) -> Any:
     options = onnxruntime.RunOptions()
-    options.log_severity_level = _LOG_ONLY_FATAL
+    options.log_severity_level = LOG_ONLY_FATAL
     if interrupt is not None:
         interrupt.on_request(lambda: setattr(options, "terminate", True))
     return options
@@ -286,8 +285,7 @@ def _spec(value: Any, scalars: Container[str], is_input: bool) -> TensorSpec:
     match = _TYPE.fullmatch(value.type)
     if match is None or match["element"] not in _ELEMENTS or (is_input and match["sequence"]):
         role = "input" if is_input else "output"
-        hint = "; for a scikit-learn model, export with zipmap=False" if "map(" in value.type else ""
-        raise Cause.BAD_DTYPE.error(f"{role} {value.name!r} is a {value.type}, which cannot cross the wire{hint}")
+        raise Cause.BAD_DTYPE.error(f"{role} {value.name!r} is a {value.type}, which cannot cross the wire")
     shape = tuple(size if isinstance(size, int) and size >= 0 else FREE for size in value.shape)
     known_rank = bool(shape) or value.name in scalars
     return TensorSpec(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import onnx
 
-from tensorpier_server.backends.onnx import editing, guards
+from tensorpier_server.backends.onnx import adapting, editing, guards
 from tensorpier_server.backends.onnx.guards import Guards
 from tensorpier_server.spec import onnx_outline
 from tensorpier_server.spec.load_specs import ModelFile
@@ -26,11 +26,15 @@ class ModelSource(NamedTuple):
     ops: frozenset[str]
     has_lookups: bool
     has_control_flow: bool
-    edit: Callable[[onnx.ModelProto], None] | None = None  # changes the graph before each load
+    edits: tuple[Callable[[onnx.ModelProto], object], ...]  # change the graph before each load
+    overrides: frozenset[str] = frozenset()  # a request may replace the initializers among these inputs
+    op_libraries: Sequence[str] = ()
     owner: object = None  # keeps temporary files in place
 
     @classmethod
     def of(cls, file: ModelFile, outline: onnx.ModelProto) -> Self:
+        """`outline` gets the edits that the model needs."""
+        edits = tuple(edit for edit in (adapting.unzip_maps, adapting.replace_missing_locales) if edit(outline))
         scalars = (
             value.name
             for value in (*outline.graph.input, *outline.graph.output)
@@ -44,6 +48,7 @@ class ModelSource(NamedTuple):
             frozenset(node.op_type for node in nodes),
             guards.has_lookups(nodes, editing.opset_of(outline)),
             any(map(editing.subgraphs, nodes)),
+            edits,
         )
 
     @property
@@ -54,14 +59,14 @@ class ModelSource(NamedTuple):
     def opened(self, options: Any, guarded: bool) -> Iterator[tuple[Path | bytes, Guards]]:
         """What to create a session from, with these session options."""
         path = self.file.path
-        if not guarded and self.edit is None:
+        if not guarded and not self.edits:
             yield path, Guards()
             return
         editable = onnx_outline.EditableModel(path)
-        if self.edit is not None:
-            self.edit(editable.model)
-        added = guards.add_guards(editable.model) if guarded else Guards()
-        if self.edit is None and not (added.flagged or added.traps or added.lookups or added.shape_checks):
+        for edit in self.edits:
+            edit(editable.model)
+        added = guards.add_guards(editable.model, self.overrides) if guarded else Guards()
+        if not self.edits and not (added.flagged or added.traps or added.lookups or added.shape_checks):
             yield path, added
             return
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))

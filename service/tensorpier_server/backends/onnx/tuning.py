@@ -69,7 +69,8 @@ def _run(runner: OnnxRunner, seconds: float, inputs: Tensors) -> Tensors:
 
 def _probes(plain: OnnxRunner, device: Device, seconds: float) -> list[Tensors]:
     """An ONNX file does not say what sizes its free axes may have, so this tries a few."""
-    reason, specs = "they would be too large", plain.signature.inputs
+    reason = "they would be too large"
+    specs = {name: spec for name, spec in plain.signature.inputs.items() if name not in plain.overrides}
     for rows, size in _PROBE_SIZES:
         shapes = {name: _shape(spec, rows, size) for name, spec in specs.items()}
         taken = sum(math.prod(shape) * specs[name].element.dtype.itemsize for name, shape in shapes.items())

@@ -91,7 +91,9 @@ def _moved(device: torch.device, found: dict[str, Any]) -> Mapping[str, Any]:
 def read_program(path: Path, device: str) -> Program:
     """The graph is for `device`. The weights stay on the host, and in the file if they can, until they are `placed`."""
     if not zipfile.is_zipfile(path):
-        raise Cause.BAD_REQUEST.error(f"cannot read {path.name}: it is not an archive from torch.export.save")
+        raise Cause.BAD_REQUEST.error(
+            f"cannot read {path.name}: it is not an archive from torch.export.save or torch.jit.save"
+        )
     try:
         with zipfile.ZipFile(path) as archive:
             if _PROGRAM_BEFORE_2_8 in archive.namelist():

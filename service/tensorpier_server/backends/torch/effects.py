@@ -10,13 +10,13 @@ from tensorpier_server.backends.torch import nodes
 _ALWAYS_NEW = nodes.names(
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear matmul batch_norm layer_norm "
     "group_norm instance_norm rms_norm max_pool1d max_pool2d max_pool3d adaptive_avg_pool2d softmax log_softmax "
-    "scaled_dot_product_attention"
+    "scaled_dot_product_attention _convolution lstm gru"
 )
 _CHECKED_ON_THE_HOST = nodes.names("inverse linalg_inv linalg_solve linalg_cholesky linalg_svd linalg_eigh")
 # These return a view or a copy, as their argument's strides decide.
 _VIEW_OR_COPY = nodes.names("view _unsafe_view view_as reshape reshape_as flatten ravel contiguous")
 # Normalisations in training mode update these, and do not say so either.
-_STATISTICS = ("running_mean", "running_var")
+STATISTICS = ("running_mean", "running_var")
 
 
 def written_placeholders(module: GraphModule) -> set[Node]:
@@ -112,18 +112,26 @@ def _written_by(node: Node) -> list[Node]:
     given = nodes.arguments(node)
     names = [each.name for each in node.target._schema.arguments if each.alias_info and each.alias_info.is_write]
     if given.get("training") or given.get("use_input_stats"):
-        names += _STATISTICS
+        names += STATISTICS
     return nodes.nodes_in([given.get(name) for name in names])
 
 
 def _viewed_by(node: Node) -> list[Node]:
     name, target = nodes.aten_name(node), node.target
-    if not name or "unsafe" in name or name in ("set_", "lift"):
+    if not name or "unsafe" in name or name == "set_":
         return node.all_input_nodes
     assert isinstance(target, OpOverload)
     if declared := [each.name for each in target._schema.arguments if each.alias_info]:
         return nodes.nodes_in([nodes.arguments(node)[name] for name in declared])
+    return node.all_input_nodes if may_return_an_argument(target) else []
+
+
+def may_return_an_argument(target: OpOverload) -> bool:
+    """For one of torch's own ops, whose schema does not say that it does."""
+    name = target._schema.name.removeprefix("aten::")
+    if "unsafe" in name or name in ("set_", "lift"):
+        return True
     composite = torch._C._dispatch_has_kernel(target._name) and target.has_kernel_for_dispatch_key(
         torch._C.DispatchKey.CompositeImplicitAutograd
     )
-    return node.all_input_nodes if composite and name not in _ALWAYS_NEW else []
+    return composite and name not in _ALWAYS_NEW

@@ -1,12 +1,15 @@
-"""Loads a `torch.export` file, and describes it to the server. That can run code, so the file is the operator's."""
+"""Loads a `torch.export` or TorchScript file, and describes it. That can run code, so the file is the operator's."""
 
 import importlib
 import threading
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.spec.description import Description
 from tensorpier_server.spec.device import Device
+from tensorpier_server.spec.file_formats import Format, format_of
 from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
 from tensorpier_server.spec.runners import FinishLoad, Runner
 
@@ -24,8 +27,17 @@ def prepare(file: ModelFile, options: ModelOptions, device: Device) -> FinishLoa
 
 
 def _read(file: ModelFile, options: ModelOptions, device: Device, in_place: bool) -> FinishLoad:
+    if (found := format_of(file.path)) is Format.PICKLE:
+        raise Cause.BAD_REQUEST.error(
+            f"{file.path.name} is a pickled checkpoint or state_dict, not a model that can run without its source; "
+            "save the model with torch.export.save or torch.jit.save"
+        )
     with _loading:
-        _import_torch(file.path)
+        _import_torch(file.path, options.op_libraries)
+        if found is Format.TORCHSCRIPT:
+            from tensorpier_server.backends.torch.script import loading
+
+            return partial(loading.load, file.path, options, device)  # torch cannot read it without its weights
         from tensorpier_server.backends.torch.archive import placed, read_program
         from tensorpier_server.backends.torch.interface import Interface
         from tensorpier_server.backends.torch.rows import prove_rows
@@ -52,11 +64,17 @@ def _read(file: ModelFile, options: ModelOptions, device: Device, in_place: bool
     return finish
 
 
-def _import_torch(path: Path) -> None:
+def _import_torch(path: Path, op_libraries: Sequence[str]) -> None:
     try:
-        importlib.import_module("torch")
+        torch = importlib.import_module("torch")
     except (ImportError, OSError) as failure:
         raise Cause.LIBRARY_FAILED.error(
             f"{path.name} needs PyTorch, which cannot be imported ({failure}); "
             "install it with: pip install 'tensorpier[torch]'"
         ) from None
+    for library in op_libraries:
+        try:
+            torch.ops.load_library(library)
+        except OSError as failure:
+            reason = failure.__cause__ or failure
+            raise Cause.LIBRARY_FAILED.error(f"its op library {library!r} cannot be loaded: {reason}") from None

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -32,9 +32,20 @@ LONG_RUN_BYTES = 512 * 2**20
 _LONG_RUN_SHARE = 1 / 4
 # A capture on any thread takes over the device's random generator. A random op meanwhile fails with these words.
 _GENERATOR_IN_A_CAPTURE = "outside graph capture"
-_REFUSALS = (RuntimeError, IndexError, ValueError, AssertionError, ArithmeticError)
+REFUSALS = (RuntimeError, IndexError, ValueError, AssertionError, ArithmeticError)
 
 log = logging.getLogger(__name__)
+
+
+def apart_from_captures(run: Callable[..., Any], *arguments: object) -> Any:
+    """Calls `run`, and once more between captures if one of those got in its way."""
+    try:
+        return run(*arguments)
+    except RuntimeError as failure:
+        if _GENERATOR_IN_A_CAPTURE not in str(failure):
+            raise
+    with capture_lock:
+        return run(*arguments)
 
 
 class ProgramRunner:
@@ -73,9 +84,9 @@ class ProgramRunner:
                     None if is_long or scope.interrupt.requested else self._run_whole(forms, given, shapes, outputs)
                 )
                 if results is None:
-                    results = cuda_graphs.with_room(self._device, self._run_eagerly, forms, given, progress)
+                    results = cuda_graphs.with_room(self._device, apart_from_captures, forms.eager, given, progress)
                 flags = results[INDEX_FLAGS].to("cpu", non_blocking=True) if INDEX_FLAGS in results else None
-        except _REFUSALS as failure:
+        except REFUSALS as failure:
             raise self._translate(failure, forms, progress) from None
         self.fast_paths.ran(size, time.perf_counter() - began)
         # The check also keeps `forms`, whose weights the queued work reads, until the device has finished.
@@ -119,15 +130,6 @@ class ProgramRunner:
         except RuntimeError as failure:  # the eager run succeeds, or says better what is wrong
             log.warning("%s runs a batch eagerly: %s", self._label, first_line(failure))
         return None
-
-    def _run_eagerly(self, forms: Forms, inputs: Mapping[str, Any], progress: Progress) -> dict[str, torch.Tensor]:
-        try:
-            return forms.eager(inputs, progress)
-        except RuntimeError as failure:
-            if _GENERATOR_IN_A_CAPTURE not in str(failure):
-                raise
-        with capture_lock:
-            return forms.eager(inputs, progress)
 
     def _check_indices(self, forms: Forms, flags: torch.Tensor | None) -> None:
         if flags is not None and True in (raised := flags.tolist()):

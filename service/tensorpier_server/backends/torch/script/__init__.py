@@ -1,0 +1,1 @@
+"""TorchScript models, served as Triton's libtorch backend serves them."""
