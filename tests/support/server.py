@@ -117,6 +117,12 @@ class Server:
         """Those in processes of their own."""
         return self.children("api.processes.main")
 
+    def instances(self):
+        """Of Python models."""
+        children = psutil.Process(self.process.pid).children()
+        up = re.findall(r"is up as process (\d+)", self.log())
+        return [child for child in children if str(child.pid) in up]
+
     def serving(self):
         """The processes that hold its connections."""
         return self.frontends() or [psutil.Process(self.process.pid)]

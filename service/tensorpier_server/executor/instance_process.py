@@ -82,7 +82,7 @@ class InstanceProcess:
             while not answer.done():
                 if self.exited.done():
                     raise Cause.LIBRARY_FAILED.error(
-                        f"its process ended in {what} ({self.exited.result().description})"
+                        f"its process ended in {what} ({self.exited.result().description}); the log has its output"
                     )
                 if running_time() > give_up_at:
                     raise Cause.TIMEOUT.error(f"{what} took over {seconds:g} seconds (max_run_seconds)")

@@ -71,6 +71,7 @@ class PythonVersion(ModelVersion):
             "model_name": self.name,
             "model_version": self.number,
         }
+        most_bytes = int(self._load_context.max_result_bytes)  # a setting's class would not unpickle in an instance
         dtypes, specs = [element.dtype.name for element in ElementType], []
         for name, kind, device_id, device_index in python_config.placements(self.name, config, devices):
             own_args = {
@@ -78,9 +79,7 @@ class PythonVersion(ModelVersion):
                 "model_instance_kind": kind,
                 "model_instance_device_id": str(device_id),
             }
-            load = Load(
-                str(file.path), shared_args | own_args, dtypes, SHARED_BYTES, self._load_context.max_result_bytes
-            )
+            load = Load(str(file.path), shared_args | own_args, dtypes, SHARED_BYTES, most_bytes)
             specs.append(
                 InstanceSpec(interpreter, load, device_index, config.settings.instance_memory or host.run_memory)
             )

@@ -9,6 +9,7 @@ from tensorpier.protocol.errors import Cause
 from tensorpier_server.common.sizes import Bytes
 
 _LARGEST_BATCH_SIZE = 2**31 - 1  # as in Triton's config
+_OF_PROCESSES = ("interpreter", "instance_memory")
 
 
 def _lowered(given: object) -> object:
@@ -60,8 +61,8 @@ class ModelSettings(BaseModel):
             ) from None
 
     def given(self) -> dict[str, Any]:
-        """The settings that were written, without the defaults."""
-        return self.model_dump(include=set(ModelSettings.model_fields), exclude_unset=True, exclude_none=True)
+        """The settings that were written, without the defaults, and without those of a Python model's processes."""
+        return {key: value for key, value in self._written().items() if key not in _OF_PROCESSES}
 
     def as_parameters(self) -> dict[str, str]:
         return {
@@ -69,7 +70,10 @@ class ModelSettings(BaseModel):
         }
 
     def overridden_by(self, other: "ModelSettings") -> Self:
-        return self.model_copy(update=other.given())
+        return self.model_copy(update=other._written())
+
+    def _written(self) -> dict[str, Any]:
+        return self.model_dump(include=set(ModelSettings.model_fields), exclude_unset=True, exclude_none=True)
 
 
 class ModelTable(ModelSettings):

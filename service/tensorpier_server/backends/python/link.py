@@ -6,6 +6,7 @@ import contextvars
 import itertools
 import os
 import pickle
+import signal
 import socket
 import struct
 import threading
@@ -177,6 +178,7 @@ class Link:
             else:
                 with self._opening:
                     self._hear(message, self._open.get(message.request))
+        os.killpg(self._pid, signal.SIGKILL)  # the server has gone
 
     def _hear(self, message: messages.Cancel | messages.Proceed, exchange: Exchange | None) -> None:
         if exchange is None:

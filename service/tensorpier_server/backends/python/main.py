@@ -1,7 +1,6 @@
 """The script that an instance starts as. Its arguments are the server's process id and five descriptors."""
 
 import contextlib
-import ctypes
 import fcntl
 import importlib.util
 import os
@@ -9,13 +8,12 @@ import signal
 import sys
 from pathlib import Path
 
-_PR_SET_PDEATHSIG, _F_SETSIG = 1, 10
+_F_SETSIG = 10
 
 
 def _end_with_server(server: int, lifeline: int) -> None:
     """The kernel kills this process group, the model's children included, once the server's end of a pipe closes."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    with contextlib.suppress(OSError):  # some sandboxes lack it
+    with contextlib.suppress(OSError):  # in a sandbox that lacks this, the `Link` does it
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
         fcntl.fcntl(lifeline, _F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
@@ -39,6 +37,8 @@ def main() -> None:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     _end_with_server(server, descriptors[0])
+    if importlib.util.find_spec("numpy") is None:
+        sys.exit(f"the interpreter {sys.executable} has no numpy, which a Python model needs")
     _import_our_package()
     from tensorpier_server.backends.python.instance import serve
 
