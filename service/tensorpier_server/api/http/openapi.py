@@ -28,20 +28,21 @@ _TENSOR_ROUTES = {
     "/v1/tensors": ("resident tensors", "Put tensors", bodies.PutRequest, bodies.TensorsResponse),
     "/v1/tensors/{tensor}/read": ("resident tensors", "Read a tensor", bodies.ReadRequest, bodies.TensorsResponse),
 }
+_BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 _GENERATE = bodies.GenerateRequest
-# By the end of the path: a summary, the body, the reply's type if it is not JSON, and what the reply holds.
-_RESPONSE_ROUTES = {
+# By the end of the path: a summary, the body, the reply's content if it is not JSON, and what the reply holds.
+_RESPONSE_ROUTES: dict[tuple[str, str], tuple[str, type, dict[str, Any] | None, str]] = {
     ("v2", "generate"): ("Infer, with inputs and outputs as JSON fields", _GENERATE, None, "The outputs"),
     ("v2", "generate_stream"): (
         "Generate, with any number of responses",
         _GENERATE,
-        "text/event-stream",
+        {"text/event-stream": {"schema": {"type": "object", "properties": {"data": {"type": "string"}}}}},
         "An event for each response, whose data is as for generate. A late failure is an event that holds `error`.",
     ),
     ("v1", "stream"): (
         "Infer, with any number of responses",
         bodies.InferRequest,
-        "application/octet-stream",
+        _BINARY,
         "A frame for each response: its JSON's length in 4 bytes, little-endian, that JSON, and its outputs' bytes.",
     ),
 }
@@ -81,7 +82,6 @@ _PATH_SCHEMAS: dict[str, dict[str, Any]] = {
     "position": _NUMBER,
     "offset": _NUMBER,
 }
-_BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 _JSON_LENGTH = {
     "description": "With binary tensors: how many bytes of the body are JSON. The tensors' bytes follow, in order.",
     "schema": _NUMBER,
@@ -124,9 +124,9 @@ def _describe(app: FastAPI) -> dict[str, Any]:
                 "responses": {"200": {"description": "The outputs", **success}},
             }
         }
-    for (api, action), (summary, sent, kind, description) in _RESPONSE_ROUTES.items():
+    for (api, action), (summary, sent, given, description) in _RESPONSE_ROUTES.items():
         for version in ("", "/versions/{version}"):
-            content = {kind: {"schema": {"type": "string"}}} if kind else as_json(bodies.GenerateResponse)
+            content = given or as_json(bodies.GenerateResponse)
             paths[f"/{api}/models/{{name}}{version}/{action}"] = {
                 "post": {
                     "tags": ["models"],
