@@ -265,6 +265,8 @@ class Stream:
             streamed.let_later_pass()
         if not streamed.reply.done():
             streamed.reply.set_result(reply)
+        elif streamed.reply.cancelled():  # the stream is ending
+            return
         elif isinstance(reply, bytes):
             await self.write(reply)
         elif reply is not None:  # it goes back to the writer, which ends the stream
