@@ -99,7 +99,7 @@ class Extensions:
         self._context.reservation.shrink(self._classes_bytes)
         self._classes_bytes = 0
         for name in (*self._classes, *self.in_regions):
-            if model.signature.outputs[name].sequence:
+            if (spec := model.signature.outputs.get(name)) is not None and spec.sequence:
                 raise Cause.BAD_REQUEST.error(
                     f"output {name!r} is a sequence of tensors, which takes neither classification nor shared memory"
                 )

@@ -1,7 +1,7 @@
 """The JSON bodies of the routes that carry tensors. They decode requests, encode replies and fill the OpenAPI page."""
 
 import codecs
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Annotated, Any, TypeVar, cast
 
@@ -294,25 +294,27 @@ async def parse_optional(text: bytes, kind: type[_Body]) -> _Body:
     return await parse(text if len(text) > _PARSED_AT_ONCE_BYTES else text.strip() or b"{}", kind)
 
 
-async def parse_fields(text: bytes, tensors: Container[str]) -> dict[str, memoryview]:
-    """The JSON of each field of an object, and of the object in its `parameters`. Only `tensors` may be long."""
-
-    def is_bulk(path: json_text.Path) -> bool:
-        return path[-1] in tensors and path[:-1] in ([], ["parameters"])
-
+async def parse_fields(
+    text: bytes, is_tensor: Callable[[json_text.Path], bool]
+) -> tuple[dict[str, memoryview], dict[str, Raw]]:
+    """The JSON of the fields of an object, and of the object in its `parameters`: first tensors, and then the rest."""
     outline = None
     if len(text) > _PARSED_AT_ONCE_BYTES:
-        await (outline := json_text.Outline(is_bulk, lambda _: False, lambda _: False)).read(memoryview(text))
-    fields = decode(json_text.as_strict_json(text) if outline is None else outline.text, dict[str, Raw])
-    if "parameters" not in tensors and bytes(inner := fields.pop("parameters", b"null")) != b"null":
-        if bytes(inner)[:1] != b"{":
-            raise Cause.BAD_REQUEST.error("the request is malformed: `parameters` must be an object")
-        fields = decode(bytes(inner), dict[str, Raw]) | fields
-    extras.require_few([name for name in fields if name not in tensors])
-    return {
-        name: outline.bulk[int(bytes(value))] if outline is not None and name in tensors else memoryview(value)
-        for name, value in fields.items()
-    }
+        await (outline := json_text.Outline(is_tensor, lambda _: False, lambda _: False)).read(memoryview(text))
+    outer = decode(json_text.as_strict_json(text) if outline is None else outline.text, dict[str, Raw])
+    inner = b"null" if is_tensor(["parameters"]) else bytes(outer.pop("parameters", b"null"))
+    if inner != b"null" and not inner.startswith(b"{"):
+        raise Cause.BAD_REQUEST.error("the request is malformed: `parameters` must be an object")
+    tensors, others = {}, {}
+    for prefix, fields in (["parameters"], {} if inner == b"null" else decode(inner, dict[str, Raw])), ([], outer):
+        for name, value in fields.items():
+            if is_tensor([*prefix, name]):
+                tensors[name] = memoryview(value) if outline is None else outline.bulk[int(bytes(value))]
+            else:
+                others[name] = value
+            rules.limit_tensors(tensors)
+            extras.require_few(others)
+    return tensors, others
 
 
 def _decode_body(text: bytes | bytearray, kind: type[_Body]) -> _Body:

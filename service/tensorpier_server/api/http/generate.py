@@ -1,28 +1,33 @@
 """Triton's generate extension: a request whose JSON fields are a model's inputs, and replies with its outputs."""
 
 import math
+import re
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from functools import partial
 
 import msgspec
 from msgspec import Raw
 
+from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.parameters import is_reserved
 from tensorpier.protocol.tensors import Array, Buffer
 from tensorpier_server.api import rules
 from tensorpier_server.api.decoding import reserve_decoded
-from tensorpier_server.api.http import bodies, json_tensors, tensor_codec
+from tensorpier_server.api.http import bodies, json_tensors, json_text, tensor_codec
 from tensorpier_server.api.http.exchange import JSON, SUCCESS, Reply, Request
 from tensorpier_server.api.http.parameters import set_model_parameters
 from tensorpier_server.api.http.running_replies import Item, event_stream
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.engine.messages import ModelRequest, Response
-from tensorpier_server.spec.signature import FREE, TensorSpec
+from tensorpier_server.spec.signature import FREE, Signature, TensorSpec
 from tensorpier_server.spec.tensors import Tensors
 from tensorpier_server.tenants.request_context import RequestContext
+from tensorpier_server.tenants.turns import next_turn
 
 _SHORT_BYTES = 256
+_NOT_AN_INTEGER = re.compile(rb'["tf.eENI]')
+_ELEMENTS = {b'"': ElementType.BYTES, b"t": ElementType.BOOL, b"f": ElementType.BOOL}
 
 
 async def generate(engine: Engine, name: str, version: str, request: Request) -> Reply:
@@ -67,23 +72,39 @@ def _not_one(name: str, count: str) -> Exception:
 async def _decode(engine: Engine, name: str, version: str, request: Request) -> tuple[ModelRequest, str | int | None]:
     """The request and its id. A field is an input if the model has one of that name, and otherwise a parameter."""
     context = request.context
-    specs = (await engine.describe(context.caller.tenant, name, version)).signature.inputs
-    fields = await bodies.parse_fields(request.body, specs)
-    given = {key: text for key in specs if (text := fields.pop(key, None)) is not None and not _is_null(text)}
-    body = _infer_request(fields)
+    signature = (await engine.describe(context.caller.tenant, name, version)).signature
+    given, others = await bodies.parse_fields(request.body, partial(_is_input, signature))
+    body = _infer_request(others)
     if set_model_parameters(context, body).keep:
         raise Cause.BAD_REQUEST.error("generate cannot keep its outputs; use infer")
-    inputs = [(key, await _tensor(engine, specs[key], text, context)) for key, text in given.items()]
+    inputs = []
+    for key, text in given.items():
+        if bytes(text[:_SHORT_BYTES]).strip() != b"null":
+            spec = signature.inputs.get(key) or TensorSpec(key, await _element_of(text), None)
+            inputs.append((key, await _tensor(engine, spec, text, context)))
+            await next_turn()
     return ModelRequest(name, version, inputs, ()), body.id
 
 
-def _is_null(text: memoryview) -> bool:
-    return bytes(text[:_SHORT_BYTES]).strip() == b"null"
+def _is_input(signature: Signature, path: json_text.Path) -> bool:
+    """A model that takes any inputs gets every field at the top that means nothing to the server."""
+    *outer, name = path
+    if name in signature.inputs:
+        return outer in ([], ["parameters"])
+    return signature.any_inputs and not outer and name not in (None, "id", "parameters") and not is_reserved(name or "")
 
 
-def _infer_request(fields: Mapping[str, memoryview]) -> bodies.InferRequest:
+async def _element_of(text: memoryview) -> ElementType:
+    """The type of an input that the model does not declare."""
+    for _, _, mask in json_text.pieces(text):
+        if (mark := _NOT_AN_INTEGER.search(mask)) is not None:
+            return _ELEMENTS.get(mark[0], ElementType.FP32)
+        await next_turn()
+    return ElementType.INT64
+
+
+def _infer_request(texts: dict[str, Raw]) -> bodies.InferRequest:
     """The id and the parameters among these fields, as `infer` would have them."""
-    texts = {key: Raw(text) for key, text in fields.items()}
     request_id = texts.pop("id", None)
     known = {key: texts.pop(key) for key in list(texts) if is_reserved(key)}
     body = bodies.decode(
