@@ -26,10 +26,12 @@ from benchmarks import (
     weights,
 )
 from benchmarks.bmcpu import in_process, served, tenfold
+from benchmarks.python_models import measure as python_models
 from benchmarks.simulated import measure as simulated
 
 SECTIONS = {
     "peers": peers.run,
+    "python-models": python_models.run,
     "floor": peers.run_floor,
     "engine-cpu": engine_cpu.run,
     "asgi": asgi.run,

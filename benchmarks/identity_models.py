@@ -5,17 +5,12 @@ import json
 import onnx
 from onnx import helper
 
-from benchmarks import servers
-
 _CONFIG = """
 max_batch_size: 64
 input [ { name: "x" data_type: TYPE_FP32 dims: [ -1 ] } ]
 output [ { name: "y" data_type: TYPE_FP32 dims: [ -1 ] } ]
 """
-# Triton's stub ignores PYTHONPATH.
-_TRITON_MODEL = f"""
-import sys
-sys.path.insert(0, {str(servers.TRITON_PACKAGES)!r})
+_TRITON_MODEL = """
 import triton_python_backend_utils as utils
 
 class TritonPythonModel:

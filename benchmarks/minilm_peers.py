@@ -18,10 +18,7 @@ input [
 ]
 output [ { name: "last_hidden_state" data_type: TYPE_FP32 dims: [ -1, 384 ] } ]
 """
-# Triton's stub ignores PYTHONPATH.
 _TRITON_MODEL = """
-import sys
-sys.path.insert(0, {packages!r})
 import numpy
 import onnxruntime
 import triton_python_backend_utils as utils
@@ -66,7 +63,7 @@ def _model_folder(files):
 
 @contextlib.contextmanager
 def triton(batching=False):
-    code = _TRITON_MODEL.format(packages=str(servers.TRITON_PACKAGES), file=minilm.download())
+    code = _TRITON_MODEL.format(file=minilm.download())
     files = {"config.pbtxt": _TRITON_CONFIG + "dynamic_batching { }" * batching, "1/model.py": code}
     with _model_folder(files) as folder, servers.triton(folder) as server:
         yield server

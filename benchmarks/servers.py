@@ -81,6 +81,8 @@ def triton(models, *arguments):
     # The inherited path may be where a GPU's driver is.
     libraries = [f"{sys.base_prefix}/lib", str(TRITON_LIBRARIES), os.environ.get("LD_LIBRARY_PATH")]
     env = {**os.environ, "PYTHONHOME": sys.base_prefix, "LD_LIBRARY_PATH": ":".join(filter(None, libraries))}
+    # Its Python models get the packages of the first python3 on the path. With numpy 2 they return empty tensors.
+    env["PATH"] = f"{TRITON_VENV / 'bin'}:{os.environ['PATH']}"
     options = ["--http-address=127.0.0.1", "--grpc-address=127.0.0.1", "--allow-metrics=false"]
     folders = [f"--model-repository={models}", f"--backend-directory={home / 'backends'}"]
     return serving([home / "bin/tritonserver", *folders, *options, *arguments], env)
