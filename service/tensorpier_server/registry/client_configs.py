@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.registry.config_syntax import FILE_NAME, Parsed, parse_file
+from tensorpier_server.registry.lfs import refuse_pointer
 from tensorpier_server.spec.backends import Backend, backend_for, is_model_file
 
 
@@ -42,8 +43,14 @@ def op_libraries(folder: Path | None, parsed: Parsed, from_client: bool) -> tupl
         raise Cause.NOT_PERMITTED.error(
             f"only the {FILE_NAME} on the server may name an op library, such as {quoted(min(added))}"
         )
-    inside = {name: (folder / name).absolute() for name in own} if folder is not None else {}
-    return tuple(str(inside[name]) if name in inside and os.path.isfile(inside[name]) else name for name in own)  # noqa: PTH113
+    return tuple(_located(name, folder) for name in own)
+
+
+def _located(library: str, folder: Path | None) -> str:
+    if folder is None or not os.path.isfile(path := (folder / library).absolute()):  # noqa: PTH113
+        return library
+    refuse_pointer(path)
+    return str(path)
 
 
 def _within_versions(file: Path) -> Path:

@@ -12,6 +12,7 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.common.running_time import running_time
 from tensorpier_server.registry import upload_files
 from tensorpier_server.registry.entry import ModelEntry
+from tensorpier_server.registry.lfs import refuse_pointer
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.model_version import ModelVersion, spec_for
 from tensorpier_server.registry.snapshots import Snapshot
@@ -111,6 +112,7 @@ class Upload:
                 upload_files.write_chunk(self.folder / path, 0, b"")
             elif not (file := self.folder / path).is_file() or file.stat().st_size != size:
                 raise Cause.OUT_OF_SERVICE.error(f"its file {path} is damaged on the server's disk; upload it again")
+            refuse_pointer(self.folder / path)
         config = upload_files.read_config(self.folder, json)
         if not self._layouts:
             # By the config that it came with, since a later one need not name the same files.

@@ -212,7 +212,7 @@ def test_the_platform_outranks_the_suffix(pier, name):
 def test_a_clients_config_cannot_have_a_file_run(served, backend, name):
     if not (path := served.models / "unlisted/1" / name).exists():
         path.write_text(f"open({str(served.models / '.mark')!r}, 'w')")
-    assert load_with(served, "unlisted", backend=backend, default_model_filename=name).status == 403
+    assert load_with(served, "unlisted", backend=backend, default_model_filename=name).code == 403
     assert not (served.models / ".mark").exists()
 
 
@@ -221,9 +221,9 @@ def test_only_the_operator_names_op_libraries(served, pier, library, tmp_path):
     shutil.copy(library, write(served.models / "shouting", shouting(), EXTENSIONS) / "ops.so")
     pier.load("shouting")
     assert pier.infer("shouting", hello)["y"] == b"HELLO"
-    assert load_with(served, "shouting", max_batch_size=0).status == 200
+    assert load_with(served, "shouting", max_batch_size=0).code == 200
     assert pier.infer("shouting", hello)["y"] == b"HELLO"
-    assert load_with(served, "unlisted", model_operations={"op_library_filename": [library]}).status == 403
+    assert load_with(served, "unlisted", model_operations={"op_library_filename": [library]}).code == 403
 
     upload = write(tmp_path / "upload", shouting(), EXTENSIONS.replace("ops.so", library))
     assert "op library" in refusal(OdlaStatus.FAILURE, pier.upload, upload, progress=False)
@@ -248,3 +248,8 @@ def test_an_upload_counts_against_the_quota_at_its_loaded_size(served, pier, tmp
     with served.tenant("small") as small:
         small.upload(halves(512), progress=False)
         assert usage(small)["memory_bytes"] == on_device() - before
+
+
+def test_an_uploaded_git_lfs_pointer_is_named(pier, tmp_path):
+    (path := tmp_path / "pointer.onnx").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert "Git LFS pointer" in refusal(OdlaStatus.INVALID_PARAM, pier.upload, path, progress=False)

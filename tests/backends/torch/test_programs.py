@@ -233,7 +233,7 @@ def test_weights_go_with_their_runner_and_need_no_collection(path):
 
 def test_other_files_are_refused_with_the_reason(path):
     torch.save(mlp().state_dict(), path)
-    assert "as a file from torch.export.save" in refusal(INVALID, Loaded, path)
+    assert "checkpoint or state_dict" in refusal(INVALID, Loaded, path)
     whole = save(path, mlp(), X).read_bytes()
     path.write_bytes(whole[: len(whole) // 2])
     assert "not an archive" in refusal(INVALID, Loaded, path)

@@ -52,7 +52,7 @@ def served(request, tmp_path_factory):
     texts = tensors("input", "x", kind="STRING", dims="1") + tensors("output", "y", kind="STRING", dims="1")
     write("texts", BATCHED + texts, scripted("def forward(self, x: List[str]):\n  return [s + s for s in x]"))
     sums = "def forward(self, x, start, state):\n  total = x + torch.where(start.view(-1, 1) > 0, 0.0, state)\n"
-    write("sums", LIBTORCH + "max_batch_size: 4" + one_to_one + STATE, scripted(sums + "  return total, total"))
+    write("sums", LIBTORCH + "max_batch_size: 4 " + one_to_one + STATE, scripted(sums + "  return total, total"))
     save_script(models / "flat.pt", mlp(), torch.ones(1, 4))
     save_script(models / "spin.pt", Function(torch.neg), torch.ones(1))
     onnx_models.save(onnx_models.spin(), models / "spin.onnx")
@@ -128,7 +128,7 @@ def test_checkpoints_are_skipped_or_named(served, pier):
 def test_a_clients_config_may_repeat_the_operators_platform(served):
     config = served.http("GET", "/v2/models/model_bin/config").json()
     body = {"parameters": {"config": json.dumps(config)}}
-    assert served.http("POST", "/v2/repository/models/model_bin/load", body).status == 200
+    assert served.http("POST", "/v2/repository/models/model_bin/load", body).code == 200
 
 
 @pytest.mark.parametrize("name", ["model.pt", "model.onnx"])

@@ -232,6 +232,20 @@ def test_a_run_sees_its_own_writes_and_no_others(load, tmp_path, statement):
         assert x == value
 
 
+def test_an_embedding_that_renormalises_its_table_has_its_own_copy(load):
+    class Looking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words = nn.Embedding.from_pretrained(torch.full((2, 1), 5.0), max_norm=1.0)
+
+        def forward(self, x):
+            self.words(x.long())
+            return self.words.weight.flatten().round()
+
+    model = load(Looking(), ONE_TO_ONE)
+    assert [model({"x": number(at)})["y"].tolist() for at in (0, 1)] == [[1, 5], [5, 1]]
+
+
 class Tally(nn.Module):
     def __init__(self):
         super().__init__()
@@ -258,6 +272,14 @@ def test_an_ordinary_model_runs_in_eval_mode_and_is_not_copied(load, tmp_path, t
     assert not model.runner.state.is_copied
     weights = sum(tensor.nbytes for tensor in module.state_dict().values())
     assert weights <= model.description.loaded_bytes < weights + 64
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_packed_weights_are_counted_and_not_copied(load):
+    layers = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(64, 64, bias=False), nn.ReLU(inplace=True)))
+    model = load(layers, ONE_TO_ONE)
+    np.testing.assert_array_equal(model({"x": floats(2, 64)})["y"], layers(torch.tensor(floats(2, 64))))
+    assert (model.description.loaded_bytes, model.runner.state.is_copied) == (64 * 64, False)
 
 
 @pytest.mark.parametrize("inference_mode", [True, False])

@@ -121,6 +121,9 @@ class _Writes:
         written = [value for each, value in given if each.alias_info and each.alias_info.is_write]
         if any(each.name in _TRAINING_SWITCHES and value.toIValue() is not False for each, value in given):
             self._targets += [value for each, value in given if each.name in effects.STATISTICS]
+        if schema.name.endswith("_") and not schema.name.endswith("__"):  # not all of these say that they write
+            self._targets += inputs[:1]
+            self._join(*inputs[:1], *outputs)
         self._targets += written
         if any(value.type().kind() != "TensorType" for value in written):  # a container takes in what it is given
             self._join(*inputs, *outputs)
@@ -164,6 +167,8 @@ def _parsed(schema: str) -> Any:
 @cache
 def _may_return_an_argument(name: str, overload: str) -> bool:
     namespace, _, op = name.partition("::")
+    if namespace == "quantized":
+        return "pack" in op or "dropout" in op
     if namespace != "aten" or not _jit._dispatch_has_kernel(f"{name}.{overload}" if overload else name):
         return True  # the interpreter's own ops, such as those on lists, and other libraries'
     return effects.may_return_an_argument(getattr(getattr(torch.ops.aten, op), overload or "default"))
