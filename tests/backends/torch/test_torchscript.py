@@ -232,18 +232,13 @@ def test_a_run_sees_its_own_writes_and_no_others(load, tmp_path, statement):
         assert x == value
 
 
-def test_an_embedding_that_renormalises_its_table_has_its_own_copy(load):
-    class Looking(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.words = nn.Embedding.from_pretrained(torch.full((2, 1), 5.0), max_norm=1.0)
-
+def test_a_write_that_the_ops_schema_does_not_announce_is_not_shared(load):
+    class Filling(Holder):
         def forward(self, x):
-            self.words(x.long())
-            return self.words.weight.flatten().round()
+            return nn.init.ones_(self.c) if bool(x > 0) else self.c
 
-    model = load(Looking(), ONE_TO_ONE)
-    assert [model({"x": number(at)})["y"].tolist() for at in (0, 1)] == [[1, 5], [5, 1]]
+    model = load(Filling(c=torch.zeros(1)), ONE_TO_ONE)
+    assert [model({"x": number(value)})["y"].item() for value in (1, 0)] == [1, 0]
 
 
 class Tally(nn.Module):
