@@ -43,7 +43,7 @@ from tensorpier_server.ops.precompile import usable_cache
 from tensorpier_server.registry.catalogue import Catalogue
 from tensorpier_server.registry.model_control import ModelControl
 from tensorpier_server.registry.ops.builtin import OpLoadContext
-from tensorpier_server.registry.ops.catalogue import OpCatalogue
+from tensorpier_server.registry.ops.catalogue import OpCatalogue, OpWorker
 from tensorpier_server.registry.ops.compiling import Compiler
 from tensorpier_server.registry.repository import Repository
 from tensorpier_server.registry.snapshots import Snapshots
@@ -203,7 +203,12 @@ def _wire(
     op_context = OpLoadContext(
         workers.host, workers.devices, workers.all_on_torch, Compiler(kernels), settings.max_response
     )
-    ops = OpCatalogue(op_context, plugin_loader, settings.user_op)
+
+    def start_op_worker(label: str) -> OpWorker:
+        pool = scheduler.pool_for_op()
+        return OpWorker(workers.start_for_op(label, pool.members[0]), pool)
+
+    ops = OpCatalogue(op_context, plugin_loader, settings.user_op, start_op_worker)
     residents = ResidentTensors(arena, workers.device_contexts, settings.lease_seconds)
     submitter = JobSubmitter(residents, workers, scheduler, drain)
     builder = Builder(submitter, ops, load_context)

@@ -33,7 +33,7 @@ from tests.fuzz.mutations import EDGE_FLOATS, EDGE_INTEGERS, fuzz, mutate_bytes,
 from tests.ops.vector_cases import load_cases
 
 MAX_RESPONSE = 2**28
-OPS = OpCatalogue(OpLoadContext(None, None, False, None, MAX_RESPONSE), None, [])
+OPS = OpCatalogue(OpLoadContext(None, None, False, None, MAX_RESPONSE), None, [], None)
 OP_NAMES = [each.name for each in OPS]
 FIELDS = [name for part in (document.Computation, document.Step, document.Argument) for name in part.__struct_fields__]
 VALUES = ["x", "y", "w", "v", "i", "0", "1", "2", "out0"]

@@ -43,7 +43,7 @@ def process(inputs, params):
 '''
     + _PASS_THROUGH,
     "naughty": """
-import os, sys, threading
+import ctypes, os, sys, threading
 from dataclasses import dataclass
 
 KEPT = {}
@@ -64,6 +64,7 @@ def process(inputs, params):
         case 7: return [KEPT.setdefault("first", x)]
         case 8: return [x[99]]
         case 9: threading.Thread(target=sys.exit).start()
+        case 20: print("holding the GIL in", os.getpid(), "now"); ctypes.PyDLL(None).sleep(600)
     return [x]
 """
     + _PASS_THROUGH,

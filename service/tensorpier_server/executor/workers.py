@@ -24,7 +24,7 @@ class Workers:
     """Every worker of a server, with the scheduler that feeds it and the budget for its memory.
 
     The host worker runs the ops that have no device kernel, and the models of a `HostFallback`. Where no device is
-    driven by torch, `host` and `devices` are the same pool.
+    driven by torch, `host` and `devices` are the same pool. User ops have workers apart from both.
     """
 
     def __init__(
@@ -40,6 +40,10 @@ class Workers:
         on_torch = [device.on_torch for device in devices]
         self.any_on_torch, self.all_on_torch = any(on_torch), all(on_torch)
         self._on_outage = on_outage
+        self._op_setup = Setup(host, settings.max_response, runs_models=False)
+        self._arena, self._standby = arena, settings.standby_worker
+        self._for_ops: list[Supervisor] = []
+        self._tasks = asyncio.TaskGroup()
         self._schedulers: dict[Supervisor, WorkerScheduler] = {}
 
         def pool(setups: Sequence[Setup], schedulers: Sequence[WorkerScheduler]) -> WorkerPool:
@@ -67,7 +71,7 @@ class Workers:
 
     @property
     def restarts(self) -> int:
-        return sum(supervisor.restarts for supervisor in self._schedulers)
+        return sum(supervisor.restarts for supervisor in (*self._schedulers, *self._for_ops))
 
     def why_not_serving(self) -> str:
         """Why some kind of job has no worker now. Empty if all have one."""
@@ -78,9 +82,17 @@ class Workers:
 
     async def run(self) -> None:
         """Supervises every worker, until cancelled."""
-        async with asyncio.TaskGroup() as tasks:
+        async with self._tasks:
             for supervisor in self._schedulers:
-                tasks.create_task(supervisor.run())
+                self._tasks.create_task(supervisor.run())
+
+    def start_for_op(self, label: str, scheduler: WorkerScheduler) -> WorkerPool:
+        """One more worker on the host, while `run` is under way."""
+        setup = self._op_setup._replace(device=self._op_setup.device._replace(name=label))
+        self._for_ops.append(supervisor := Supervisor(setup, self._arena, scheduler, self._standby))
+        supervisor.on_outage = lambda: scheduler.fail_waiting(Cause.OUT_OF_SERVICE, supervisor.outage, all_of_them=True)
+        self._tasks.create_task(supervisor.run())
+        return WorkerPool([supervisor])
 
     async def wait_until_ready(self) -> None:
         for supervisor in self._schedulers:

@@ -171,8 +171,10 @@ class InstancePool:
 
     def _may_follow(self, member: InstanceScheduler, first: Entry) -> bool:
         runs, now = member.runs, self.context.clock()
-        # A batch must be as large as the last, or they would shrink to a request or two.
-        if len(runs) >= _MOST_IN_FLIGHT or (first.group is not None and len(self.queue) <= len(runs[-1].entries)):
+        if len(runs) >= _MOST_IN_FLIGHT:
+            return False
+        # Requests that could share a batch go ahead only as a full one, or batches would shrink to a request or two.
+        if first.group is not None and len(self.queue) * first.item.job.rows < first.item.job.target.max_batch_size:
             return False
         most = _AHEAD_SECONDS_AMONG_RIVALS if self._has_rivals(first, now) else _AHEAD_SECONDS_ALONE
         return sum([run.predicted for run in runs]) < most and now - runs[0].started < _AHEAD_SECONDS_ALONE

@@ -118,6 +118,7 @@ class Scheduler:
         self.host = DevicePool(1, self) if own_host else self.devices
         self.device_schedulers = self.devices.members + self.host.members * own_host
         self._instance_pools: WeakSet[InstancePool] = WeakSet()
+        self._op_pools: list[DevicePool] = []
         self._arena = arena
         self._loop = asyncio.get_running_loop()
         self._unanswered: set[Request] = set()
@@ -137,6 +138,11 @@ class Scheduler:
         """A queue for a Python model, to be its target's `pool`."""
         pool = group.listener = InstancePool(group, self, self.devices.members)
         self._instance_pools.add(pool)
+        return pool
+
+    def pool_for_op(self) -> DevicePool:
+        """A queue for a user op's worker, to be its targets' `pool`."""
+        self._op_pools.append(pool := DevicePool(1, self))
         return pool
 
     async def stop_instances(self) -> None:
@@ -228,7 +234,9 @@ class Scheduler:
         return {target.pool} if target.pool else {self.devices, self.host}
 
     def _queues(self) -> list[FairQueue[Request]]:
-        return [pool.queue for pool in {self.devices, self.host}] + [pool.queue for pool in self._instance_pools]
+        return [pool.queue for pool in {self.devices, self.host, *self._op_pools}] + [
+            pool.queue for pool in self._instance_pools
+        ]
 
 
 def _fail_if_still_queued(entry: Entry) -> None:

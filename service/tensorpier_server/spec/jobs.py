@@ -73,7 +73,7 @@ class Target:
     uploaded: bool = False  # by a tenant, who chose that name
     queue_limit: QueueLimit | None = None
     is_model: bool = False  # or a computation; an op may have the same name
-    pool: Any = None  # a Python model's own queue, which the scheduler has made
+    pool: Any = None  # the queue of a Python model's or a user op's own processes, which the scheduler has made
 
 
 class SequenceStep(NamedTuple):

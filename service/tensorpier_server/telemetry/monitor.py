@@ -69,7 +69,9 @@ class Monitor(Meter):
             self.activities.of(caller, then).waits.extend(waits)
         for (caller, target), seconds in self._charges.items():
             self._series_of(caller.tenant.name, target).device_seconds += seconds
-            if target.pool or not (self._own_host and target.on_host):  # a Python model pays only for a device
+            if (target.is_model and target.pool) or not (
+                self._own_host and target.on_host
+            ):  # a Python model pays only for a device
                 self.activities.of(caller, then).charge(seconds, then)
         for (tenant, target), sizes in self._batch_sizes.items():
             series = self._series_of(tenant.name, target)

@@ -8,7 +8,7 @@ import pytest
 import tensorpier
 from tensorpier import OdlaStatus
 from tests.support import plugins
-from tests.support.server import Server
+from tests.support.server import Server, wait_until
 
 X = np.float32([-2, 0, 3])
 FAILURES = {
@@ -84,3 +84,15 @@ def test_a_plugin_that_crashes_costs_only_its_request(server):
         assert failure_of(lambda: pier.run_op("naughty", [X], {"sin": 5})).status is OdlaStatus.PARTITION_RESET
         assert pier.run_op("naughty", [X])[0].tolist() == X.tolist()
         assert pier.run_op("topk", [X], {"k": 1})[0].tolist() == [3]
+
+
+@pytest.mark.slow
+def test_a_slow_plugin_holds_up_no_other_op(tmp_path, threads):
+    flags = [f"--user-op={path}" for path in plugins.write(tmp_path, plugins.SOURCES)]
+    with Server(*flags, "--example", "--drain-seconds=0.1") as server, server.client("http", retries=0) as pier:
+        slow = threads.submit(pier.run_op, "naughty", [X], {"sin": 20})
+        wait_until(lambda: "holding the GIL" in server.log())
+        assert pier.run_op("topk", [X], {"k": 1})[0].tolist() == [3]
+        assert pier.run_op("clip", [X], {"limits": [-1, 1]})[0].tolist() == [-1, 0, 1]
+        assert not slow.done()
+        assert pier.status()["worker_restarts"] == 0

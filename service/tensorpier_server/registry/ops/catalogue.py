@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tensorpier.protocol.errors import OdlaError
 from tensorpier_server.common.json_text import encode
@@ -12,15 +13,31 @@ from tensorpier_server.ops.registry import OpRegistry, builtin_ops
 from tensorpier_server.registry.ops.builtin import BuiltinOp, OpLoadContext
 from tensorpier_server.registry.ops.served import ServedOp, target_for
 from tensorpier_server.registry.ops.user import ServedUserOp
-from tensorpier_server.spec.load_specs import UntrustedLoader, UserOpSpec
+from tensorpier_server.spec.load_specs import RunnerLoader, UntrustedLoader, UserOpSpec
+
+# Each is a process. Further user ops share these.
+MAX_OP_WORKERS = 8
 
 log = logging.getLogger(__name__)
+
+
+class OpWorker(NamedTuple):
+    """A worker for a user op, with its queue. Code that holds the GIL or cannot be stopped delays nothing else."""
+
+    loader: RunnerLoader
+    pool: object
 
 
 class OpCatalogue(OpRegistry[ServedOp]):
     """The built-in and user ops by name and number. User ops are added once they pass a trial import."""
 
-    def __init__(self, load_context: OpLoadContext, trials: UntrustedLoader, user_sources: Sequence[str]) -> None:
+    def __init__(
+        self,
+        load_context: OpLoadContext,
+        trials: UntrustedLoader,
+        user_sources: Sequence[str],
+        start_worker: Callable[[str], OpWorker],
+    ) -> None:
         self.revision = 0  # it rises whenever an op is added or given up
         self._schemas: dict[str, bytes] = {}
         self._builtin = [BuiltinOp(op, load_context) for op in builtin_ops()]
@@ -29,6 +46,8 @@ class OpCatalogue(OpRegistry[ServedOp]):
         self._load_context = load_context
         self._trials = trials
         self._user_sources = user_sources
+        self._start_worker = start_worker
+        self._workers: list[OpWorker] = []  # by user op
         self.complete = asyncio.Event()  # each user op has been added or given up
 
     def add(self, op: ServedOp) -> None:
@@ -52,17 +71,22 @@ class OpCatalogue(OpRegistry[ServedOp]):
         self.complete.set()
 
     async def _load_user_op(self, source: str) -> None:
-        host, key = self._load_context.host, target_for(name_of(source)).key
+        key = target_for(name_of(source)).key
+        worker: OpWorker | None = None
         spec = UserOpSpec(source, self._load_context.max_result_bytes)
 
         def lost(reason: OdlaError) -> None:
-            host.unload(key)
+            if worker is not None:
+                worker.loader.unload(key)
             self.give_up(source, reason)
             log.error("%s", self.unavailable[name_of(source)], extra=fault("failed_load"))
 
         try:
             # An import can crash or hang as well as raise.
             await self._trials.try_out(spec, 0)
-            self.add(ServedUserOp(await host.load(key, spec, lost, proven=True, urgent=False)))
+            shares = len(self._workers) >= MAX_OP_WORKERS
+            self._workers.append(worker := self._workers[-MAX_OP_WORKERS] if shares else self._start_worker(key))
+            schema = await worker.loader.load(key, spec, lost, proven=True, urgent=False)
+            self.add(ServedUserOp(schema, worker.pool))
         except OdlaError as reason:
             lost(reason)

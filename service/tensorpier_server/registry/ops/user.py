@@ -12,19 +12,21 @@ from tensorpier_server.spec.op_jobs import Step, UserJob
 
 
 class ServedUserOp:
-    """A plug-in op as a `ServedOp`. Even its shape and type inference runs in the host worker, through the queue."""
+    """A plug-in op as a `ServedOp`. Even its shape and type inference runs in its worker, through the queue."""
 
     number: int | None = None
     loaded = True
     on_device = False
     modified: Container[int] = ()
 
-    def __init__(self, schema: OpSchema) -> None:
+    def __init__(self, schema: OpSchema, pool: object) -> None:
+        """`pool` is the queue of its worker."""
         self.name, self.sub_op = schema["name"], schema.get("sub_op")
         self._schema = schema
         self._target = target_for(self.name)
         # A second target, so that the cost of shape and type inference is learned apart from that of runs.
         self._questions = target_for(self.name)
+        self._target.pool = self._questions.pool = pool
 
     def schema(self) -> OpSchema:
         return self._schema
