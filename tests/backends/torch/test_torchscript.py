@@ -233,12 +233,16 @@ def test_a_run_sees_its_own_writes_and_no_others(load, tmp_path, statement):
 
 
 def test_a_write_that_the_ops_schema_does_not_announce_is_not_shared(load):
-    class Filling(Holder):
-        def forward(self, x):
-            return nn.init.ones_(self.c) if bool(x > 0) else self.c
+    library = torch.library.Library("quiet", "DEF")
+    library.define("bump_(Tensor count) -> Tensor")
+    library.impl("bump_", lambda count: count.add_(1).clone(), "CPU")
 
-    model = load(Filling(c=torch.zeros(1)), ONE_TO_ONE)
-    assert [model({"x": number(value)})["y"].item() for value in (1, 0)] == [1, 0]
+    class Bumping(Holder):
+        def forward(self, x):
+            return torch.ops.quiet.bump_(self.c) + x
+
+    model = load(Bumping(c=torch.zeros(1)), ONE_TO_ONE)
+    assert [model({"x": number(0)})["y"].item() for _ in range(2)] == [1, 1]
 
 
 class Tally(nn.Module):
