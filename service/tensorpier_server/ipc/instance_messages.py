@@ -120,7 +120,6 @@ class Ready(NamedTuple):
     """The model is set up."""
 
     config: dict[str, Any] | None = None  # if the model has completed it
-    is_plain: bool = False  # a class with `predict`
     device_bytes: int = 0  # what torch holds on a GPU
 
 

@@ -114,7 +114,8 @@ class Calls:
             self._answer(call, was_suspended=False)
 
     def drop(self, number: int) -> None:
-        self.by_number.pop(number).task.cancel()
+        self.fail(self.by_number[number], CANCELLED)  # another of the model's threads may be waiting for it
+        del self.by_number[number]
 
     def fail(self, call: Call, error: OdlaError) -> None:
         call.task.cancel()
@@ -125,13 +126,13 @@ class Calls:
             self._cancel_if_unwanted(call)
 
     def close(self) -> None:
-        for number in list(self.by_number):
-            self.drop(number)
+        while self.by_number:
+            self.by_number.popitem()[1].task.cancel()
 
     def _cancel_if_unwanted(self, call: Call) -> None:
         if call.run is not None and call.run.must_split:
             self.fail(call, Cause.UNAVAILABLE.error("a call has one caller, so this batch is run again in parts"))
-        elif call.owners and all(each.is_cancelled and not each.entry.item.must_run for each in call.owners):
+        elif call.owners and all(each.is_cancelled for each in call.owners):
             self.fail(call, CANCELLED)
 
     async def _run(self, call: Call, work: Callable[[], Awaitable[Tensors]]) -> None:

@@ -46,7 +46,7 @@ class InstancePool:
         self.members: list[InstanceScheduler] = []
         self.has_called = False  # another model, so each batch needs one caller
         self._devices = devices
-        self._is_paused = False
+        self.is_paused = False
         self._lightest, self._lightest_until = math.inf, -math.inf
         self._in_cycle_since: dict[Call, float] = {}
 
@@ -83,7 +83,7 @@ class InstancePool:
             self.queue.remove(entry)
 
     def set_paused(self, target: Target, is_paused: bool) -> None:
-        self._is_paused = is_paused
+        self.is_paused = is_paused
         self.dispatch()
 
     # What its group calls
@@ -98,7 +98,7 @@ class InstancePool:
         return any(member.calls.by_number for member in self.members)
 
     def dispatch(self) -> None:
-        if self._is_paused or not self.queue:
+        if self.is_paused or not self.queue:
             return
         is_down = len(self.members) < len(self.group.specs)
         for member in self.members:

@@ -80,5 +80,5 @@ class OpenRequest(Struct, eq=False):
     quiet_seconds: float = 0.0  # since its run returned, or since its latest response
     reader: asyncio.Future[Any] | None = None  # ends when that has caught up
     is_stalled: bool = False  # its sender waits for the reader
-    stalls_others: bool = False  # which are served by the same thread
+    on_own_thread: bool = False  # its sender is, and serves nobody else
     stalled_others_seconds: float = 0.0

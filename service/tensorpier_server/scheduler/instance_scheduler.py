@@ -172,6 +172,8 @@ class InstanceScheduler:
             entry.item.started_at = run.started
             opened = OpenRequest(number, entry, run, entry.item.job.size / run.size)
             self.open[number] = self._by_entry[entry] = opened
+            if entry.item.reply.done():  # a suspect, which runs though its caller has left
+                self.abandon(entry)
         self.has_had_work, self.calls.latest_caller = True, first.item.caller
 
     def _messages_for(self, request: Request, run: Run, position: int) -> list[messages.Request]:
@@ -211,7 +213,7 @@ class InstanceScheduler:
                 request.device_seconds += run.device_seconds * opened.share
             self._close(opened)
         elif message.waits:
-            self._stall(opened, not message.on_own_thread)
+            self._stall(opened, message.on_own_thread)
 
     def _deliver(self, message: Respond) -> OpenRequest | None:
         arrays, unread = self._process.unpack(message.outputs)
@@ -235,14 +237,22 @@ class InstanceScheduler:
             request.fail(to_client_error(failure))
         return opened
 
-    def _stall(self, opened: OpenRequest, stalls_others: bool) -> None:
-        reader, is_excused = opened.reader, stalls_others and opened.stalled_others_seconds > _STALL_SECONDS
+    def _stall(self, opened: OpenRequest, on_own_thread: bool) -> None:
+        opened.on_own_thread = on_own_thread
+        reader, is_excused = (
+            opened.reader,
+            self._stalls_others(opened) and opened.stalled_others_seconds > _STALL_SECONDS,
+        )
         if reader is None or reader.done() or is_excused or opened.is_stalled or opened.is_cancelled:
             self._process.tell(messages.Proceed(opened.id))
             return
-        opened.is_stalled, opened.stalls_others = True, stalls_others
+        opened.is_stalled = True
         opened.run.suspend()
         reader.add_done_callback(lambda _: self._proceed(opened))
+
+    def _stalls_others(self, opened: OpenRequest) -> bool:
+        """Whether others could be served only once its sender goes on."""
+        return not opened.on_own_thread or opened.run.timing is None or self._pool.is_paused
 
     def _proceed(self, opened: OpenRequest) -> None:
         if opened.is_stalled:
@@ -322,14 +332,14 @@ class InstanceScheduler:
 
     def abandon(self, entry: Entry) -> None:
         """The model sees it as cancelled. It stays open meanwhile, so that the model's calls for it are refused."""
-        if (opened := self._by_entry.get(entry)) is None or opened.id not in self.open or entry.item.must_run:
+        if (opened := self._by_entry.get(entry)) is None or opened.id not in self.open:
             return
         opened.is_cancelled = True
         self._process.tell(messages.Cancel(opened.id))
         self._proceed(opened)
         self.calls.cancel_unwanted()
         if opened.run.timing is not None:
-            self._settle(opened, entry.charged)
+            self._conclude(opened, entry.charged)
             self._pool.dispatch()
 
     def _watch(self) -> None:
@@ -340,15 +350,16 @@ class InstanceScheduler:
         asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._watch)
         elapsed, self._watched_at = running_time() - self._watched_at, running_time()
         limit = self._context.limits.max_run_seconds
-        others_wait = len(self._by_entry) > 1 or self._pool.has_waiting_for(self)
+        others_wait = len(self._by_entry) > 1 or self._pool.has_waiting_for(self) or self._pool.is_paused
         if self.runs and self.runs[0].was_sent:
             self._watch_run(self.runs[0], elapsed, limit)
         called_for = {each for call in self.calls.by_number.values() if call.asked_at for each in call.owners}
         for opened in list(self.open.values()):
             if opened.is_stalled:
-                opened.stalled_others_seconds += elapsed * (opened.stalls_others and others_wait)
-                if opened.stalls_others and opened.stalled_others_seconds > _STALL_SECONDS:
-                    self._proceed(opened)
+                if others_wait and self._stalls_others(opened):
+                    opened.stalled_others_seconds += elapsed
+                    if opened.stalled_others_seconds > _STALL_SECONDS:
+                        self._proceed(opened)
             elif opened.run.timing is not None and opened not in called_for:
                 opened.quiet_seconds += elapsed
                 if opened.quiet_seconds > limit:
@@ -359,7 +370,7 @@ class InstanceScheduler:
             self._pool.break_cycle(self)
             return
         run.own_seconds += min(elapsed, self._clock() - run.started)
-        if not any(entry.item.must_run for entry in run.entries):
+        if all(entry.item.reply.done() for entry in run.entries):
             run.unwanted_seconds += elapsed
         first = run.entries[0].item
         if run.own_seconds > limit and run.overdue_at is None:
@@ -372,6 +383,12 @@ class InstanceScheduler:
         patience = max(_UNWANTED_SECONDS + 2 * self._seconds_to_load, 3 * run.predicted)
         has_next = len(self.runs) > 1 or self._pool.has_waiting_for(self)
         if run.unwanted_seconds > patience and has_next and is_harmless:
+            for entry in run.entries:
+                entry.item.clear_suspicion()
+            # Not for callers without a key, where the innocent may share a name with the one that hangs.
+            if len(run.entries) == 1 and first.caller.tenant.keyed:
+                self._context.count_offence(first, proven=False)
+            run.unwanted_seconds = 0.0
             self._process.kill(ExitReason.HUNG, "a run that nobody wanted would not end")
 
     def _give_up_on(self, opened: OpenRequest, limit: float) -> None:

@@ -10,5 +10,8 @@ def defines_a_model(path: Path) -> bool:
         classes = [node for node in ast.parse(path.read_bytes()).body if isinstance(node, ast.ClassDef)]
     except (OSError, SyntaxError, ValueError):
         return False
-    methods = [{node.name for node in each.body if isinstance(node, ast.FunctionDef)} for each in classes]
+    methods = [
+        {node.name for node in each.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
+        for each in classes
+    ]
     return any(each.name == "TritonPythonModel" for each in classes) or any("predict" in each for each in methods)

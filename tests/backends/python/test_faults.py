@@ -221,3 +221,10 @@ def test_models_are_evicted_even_by_one_that_they_call(tmp_path):
         assert pier.infer("first", flat(1))["y"][0] != first.pid
         wait_until(lambda: len(server.instances()) == 1)
         assert pier.infer("first", flat(0))["y"][0] != first.pid
+
+
+def test_an_endless_run_that_nobody_wants_is_ended_for_those_who_wait(tmp_path):
+    write(tmp_path, "bad", _MISBEHAVES, BATCHED)
+    with Server("--models", tmp_path, "--max-run-seconds=600") as server, server.client("http") as pier:
+        refusal(OdlaStatus.TIMEOUT, pier.infer, "bad", row(LOOP), timeout=0.5)
+        assert pier.infer("bad", row(1))["y"][0, 0] == 1

@@ -102,6 +102,27 @@ async def execute(self, requests):
     counted = [y_of(each)[0] for each in call("counts", x[:1]).exec(decoupled=True) if each.output_tensors()]
     return [reply(y_of(first) + y_of(second) + sum(counted))]
 """
+_CALLS_EARLY = """
+def initialize(self, args):
+    asyncio.run(asyncio.sleep(0))
+    self.early = y_of(call("doubles", np.ones(1, np.float32)).exec())
+
+async def execute(self, requests):
+    for request in requests:
+        for _ in range(2):
+            doubled = y_of(await call("doubles", x_of(request)).async_exec())
+            request.get_response_sender().send(reply(self.early + doubled))
+        request.get_response_sender().send(flags=FINAL)
+"""
+_JOINS = """
+class Joins:
+    def load(self, path="1.txt"):
+        self.offset = float(open(path).read())
+
+    async def predict(self, inputs):
+        time.sleep(0.02)
+        return {"y": inputs["x"] + self.offset, "rows": np.full(len(inputs["x"]), len(inputs["x"]))}
+"""
 _TELLS_BATCH = """
 def execute(self, requests):
     time.sleep(0.02)
@@ -156,6 +177,9 @@ def folder(tmp_path_factory):
     write(folder, "fails", _FAILS)
     write(folder, "counts", _COUNTS, DECOUPLED)
     write(folder, "calls", _CALLS)
+    write(folder, "calls_early", _CALLS_EARLY, DECOUPLED)
+    joins = write(folder, "joins", "", "max_batch_size: 16 dynamic_batching {}", **{"1_txt": "1"})
+    (joins / "model.py").write_text("import time, numpy as np" + _JOINS)
     write(folder, "even", _TELLS_BATCH, BATCHED)
     write(folder, "ragged", _TELLS_BATCH, BATCHED.replace("dims: [-1]", "dims: [-1] allow_ragged_batch: true", 1))
     write(folder, "sums", _ACCUMULATES, TENSORS + _SEQUENCES)
@@ -284,6 +308,18 @@ def test_a_model_calls_others(pier):
     for width in (1, 50_000):
         assert (pier.infer("calls", flat(*[40] * width))["y"] == 80 + 82 + sum(range(40))).all()
     assert "'absent'" in refusal(OdlaStatus.FILE_NOT_EXIST, pier.infer, "calls", flat(-1))
+
+
+def test_a_model_calls_others_while_it_loads_and_from_its_coroutines(server, pier):
+    assert [each["y"].item() for each in pier.stream("calls_early", flat(5))] == [12, 12]
+    assert [server.http("GET", path).code for path in ("/metrics", "/v1/overview", "/v1/usage")] == [200] * 3
+
+
+def test_a_plain_class_gets_a_batchs_rows_joined(server, threads):
+    with server.client("http") as pier:
+        replies = list(threads.map(lambda n: pier.infer("joins", row(n)), range(48)))
+    assert [each["y"].tolist() for each in replies] == [[[n + 1]] for n in range(48)]
+    assert max(each["rows"].item() for each in replies) > 1
 
 
 @pytest.mark.parametrize(("model", "mixes"), [("even", False), ("ragged", True)])

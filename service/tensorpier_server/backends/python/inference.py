@@ -13,6 +13,7 @@ import numpy as np
 
 from tensorpier_server.backends.python import dlpack, link
 from tensorpier_server.backends.python.link import Exchange
+from tensorpier_server.backends.python.threads import serving
 from tensorpier_server.ipc import instance_messages as messages
 from tensorpier_server.ipc.instance_messages import CallReply, Extras, Failure
 
@@ -290,7 +291,7 @@ class InferenceRequest:
     def _message(self, streamed: bool) -> messages.Call:
         owners = tuple({each.made_for for each in self._inputs if each.made_for is not None})
         inputs = link.current.codec.pack([(each.name(), each.as_numpy()) for each in self._inputs])
-        number, batch = next(link.current.call_numbers), link.serving.get()
+        number, batch = next(link.current.call_numbers), serving.get()
         # An input that the model has kept from an earlier batch does not say whom the call is for.
         on_behalf_of = tuple(each for each in owners if each in batch or not batch) or batch
         return messages.Call(

@@ -24,6 +24,7 @@ from tensorpier_server.backends.python.inference import InferenceRequest, Infere
 from tensorpier_server.backends.python.link import Exchange, Link
 from tensorpier_server.backends.python.plain import PlainModel
 from tensorpier_server.backends.python.tensors import Codec, StatusError
+from tensorpier_server.backends.python.threads import event_loop, follow_threads, serving
 from tensorpier_server.ipc import instance_messages as messages
 from tensorpier_server.ipc.instance_messages import UNHEARD, Executed, Failure, Ready, Respond
 
@@ -39,7 +40,7 @@ class _Instance:
         self._name = load.args["model_name"]
         self._loop: Any = None  # for an `async def execute`
         module, args, completed = _import(Path(load.file), load.args["model_repository"]), load.args, None
-        if is_plain := not hasattr(module, "TritonPythonModel"):
+        if not hasattr(module, "TritonPythonModel"):
             model: Any = PlainModel(_plain_class(module)())
         else:
             model = module.TritonPythonModel()
@@ -56,12 +57,12 @@ class _Instance:
         if hasattr(model, "initialize"):
             model.initialize(args)
         self.model = model
-        self.ready = Ready(completed, is_plain, _device_bytes())
+        self.ready = Ready(completed, _device_bytes())
 
     def execute(self, batch: list[messages.Request]) -> tuple[Executed, list[Exchange]]:
         began = called = time.perf_counter()
         exchanges = [self._link.open(request) for request in batch]
-        link.serving.set(tuple([request.id for request in batch]))
+        serving.set(tuple([request.id for request in batch]))
         try:
             requests = [InferenceRequest.received(each, exchanges[at], self._name) for at, each in enumerate(batch)]
             called = time.perf_counter()
@@ -111,12 +112,11 @@ class _Instance:
         import asyncio  # it is slow to import, and few models need it
 
         if self._loop is None:
-            # The model may have made locks and queues on the main thread's loop.
-            self._loop = asyncio.get_event_loop_policy().get_event_loop()
+            self._loop = event_loop()
             if self._link.decoupled:
-                batch = link.serving.set(())
+                batch = serving.set(())
                 threading.Thread(target=self._loop.run_forever, daemon=True).start()
-                link.serving.reset(batch)
+                serving.reset(batch)
         if not self._link.decoupled:
             return self._loop.run_until_complete(coroutine)
         running = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
@@ -137,7 +137,7 @@ def serve(work: int, control: int, inputs: int, outputs: int) -> None:
     orders = link.receive_all(work)
     load = next(orders)
     engine.codec, engine.model_dir = Codec(load, inputs, outputs), str(Path(load.file).parent)
-    link.follow_threads()
+    follow_threads()
     sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
     try:
         instance = _Instance(load)
@@ -153,7 +153,7 @@ def serve(work: int, control: int, inputs: int, outputs: int) -> None:
         elif isinstance(order, messages.WarmUp):
             engine.send(instance.warm_up(order))
         else:
-            link.serving.set(())
+            serving.set(())
             try:
                 getattr(instance.model, "finalize", lambda: None)()
             except Exception as error:
@@ -163,6 +163,8 @@ def serve(work: int, control: int, inputs: int, outputs: int) -> None:
 
 def _import(file: Path, model_folder: str) -> ModuleType:
     """As in Triton, the model is in a package of its folder, so both `import x` and `from . import x` find a file."""
+    if b"TritonPythonModel" not in file.read_bytes():  # Triton's models expect the server's directory
+        os.chdir(file.parent)
     sys.path[:0] = dict.fromkeys([str(file.parent), model_folder])
     package = sys.modules["_model_folder"] = ModuleType("_model_folder")
     package.__path__ = [str(file.parent)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import itertools
 import os
 import pickle
@@ -10,11 +9,12 @@ import signal
 import socket
 import struct
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from tensorpier_server.backends.python.tensors import Codec
+from tensorpier_server.backends.python.threads import was_started_for
 from tensorpier_server.ipc import instance_messages as messages
 from tensorpier_server.ipc.instance_messages import UNHEARD, CallReply, Failure, Respond
 
@@ -26,48 +26,11 @@ _PICKLE_PROTOCOL = 5
 # A sender asks whether its reader is keeping up after this many responses, or this many bytes.
 _UNASKED_RESPONSES, _UNASKED_BYTES = 16, 256 * 1024
 
-# The ids of the batch that the running code works for. The threads and tasks that it starts inherit them.
-serving: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("serving", default=())
-_this_thread = threading.local()
-
 
 def receive_all(descriptor: int) -> Iterator[Any]:
     with open(descriptor, "rb", closefd=False) as stream:
         while header := stream.read(_LENGTH.size):
             yield pickle.loads(stream.read(_LENGTH.unpack(header)[0]))
-
-
-def follow_threads() -> None:
-    """Hands `serving` on to new threads and to a thread pool's tasks, so that their calls have the right caller."""
-    start, submit = threading.Thread.start, ThreadPoolExecutor.submit
-
-    def start_for_batch(thread: Any) -> None:
-        run, batch = thread.run, serving.get()
-
-        def run_for_batch() -> None:
-            del thread.run
-            serving.set(batch)
-            _this_thread.started_for = batch
-            run()
-
-        thread.run = run_for_batch
-        start(thread)
-
-    def submit_for_batch(pool: ThreadPoolExecutor, task: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
-        batch = serving.get()
-        token = serving.set(())  # a pool's threads belong to no batch
-        try:
-            return submit(pool, _run_for, batch, task, args, named)
-        finally:
-            serving.reset(token)
-
-    threading.Thread.start = start_for_batch  # type: ignore[method-assign, assignment]
-    ThreadPoolExecutor.submit = submit_for_batch  # type: ignore[method-assign, assignment]
-
-
-def _run_for(batch: tuple[int, ...], task: Callable[..., Any], args: Any, named: Any) -> Any:
-    serving.set(batch)
-    return task(*args, **named)
 
 
 class Exchange:
@@ -159,7 +122,7 @@ class Link:
         with self._opening:
             proceed = exchange.proceed = exchange.proceed or threading.Semaphore(0)
         exchange.unasked = 0.0
-        self.send(message._replace(waits=True, on_own_thread=exchange.id in getattr(_this_thread, "started_for", ())))
+        self.send(message._replace(waits=True, on_own_thread=was_started_for(exchange.id)))
         while not (exchange.closed or exchange.cancelled or proceed.acquire(timeout=1)):  # another thread may close it
             pass
 

@@ -19,6 +19,7 @@ from tensorpier_server.backends.python.inference import (
     Tensor,
 )
 from tensorpier_server.backends.python.tensors import StatusError
+from tensorpier_server.backends.python.threads import event_loop
 
 if TYPE_CHECKING:
     from tensorpier.protocol.tensors import Array
@@ -45,7 +46,8 @@ class PlainModel:
 
     def initialize(self, args: dict[str, str]) -> None:
         if (load := getattr(self._model, "load", None)) is not None:
-            load(*[Path(link.current.model_dir)][: len(inspect.signature(load).parameters)])
+            needed = [each for each in inspect.signature(load).parameters.values() if each.default is each.empty]
+            load(*[Path(link.current.model_dir)] * any(each.kind <= each.POSITIONAL_OR_KEYWORD for each in needed))
 
     def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse] | None:
         members = [_Inputs((each.name(), each.as_numpy()) for each in request.inputs()) for request in requests]
@@ -61,9 +63,7 @@ class PlainModel:
     def _predict(self, inputs: _Inputs) -> dict[str, Array]:
         outputs = self._model.predict(inputs)
         if inspect.iscoroutine(outputs):
-            import asyncio
-
-            outputs = asyncio.get_event_loop().run_until_complete(outputs)
+            outputs = event_loop().run_until_complete(outputs)
         return _arrays(outputs)
 
     def _predict_together(self, members: list[_Inputs]) -> list[dict[str, Array]]:
