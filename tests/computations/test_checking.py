@@ -47,7 +47,7 @@ MISTAKES = [
     (body(RELU | {"inputs": {"x": "x"}}), PARAM, "step 's': an op's inputs and outputs are lists"),
     (body(model("m", ["x"], ["y"])), PARAM, "step 'm': a model's inputs and outputs are objects"),
     (body(model("m", {"x": "x"}, {"y": "y"}, "nope")), OdlaStatus.FILE_NOT_EXIST, "unknown model: 'nope'"),
-    (body(model("m", {"x": "x"}, {"y": "y"}, version=7)), OdlaStatus.FILE_NOT_EXIST, "step 'm': model 'rows' has no"),
+    (body(model("m", {"x": "x"}, {"y": "y"}, version=7)), OdlaStatus.FILE_NOT_EXIST, "'rows' version 7 is not found"),
     (body(model("m", {"z": "x"}, {"y": "y"})), PARAM, "step 'm': input 'z' is unknown"),
     (body(model("m", {}, {"y": "y"})), PARAM, "step 'm': input 'x' is missing"),
     (body(model("m", {"x": "x"}, {"z": "y"})), PARAM, "step 'm': output 'z' is unknown"),

@@ -145,6 +145,42 @@ def test_weights_that_are_being_written_are_not_loaded(server, pier, folder, tmp
     pier.unload(folder.name)
 
 
+def test_a_retry_that_caught_the_new_graph_with_the_old_weights_follows_the_weights_too(server, pier, folder, tmp_path):
+    weights, graph = write_table(folder / "1", 1), (folder / "1/model.onnx").read_bytes()
+    (folder / "1/model.onnx").write_bytes(graph[:20])
+    assert server.http("POST", f"/v2/repository/models/{folder.name}/load").code != 200
+    (folder / "1/model.onnx").write_bytes(graph)
+    wait_until(lambda: is_ready(server, folder.name))
+    write_table(tmp_path / "new", 2).rename(weights)
+    wait_until(lambda: answer(pier, folder.name) == [2, 2])
+    pier.unload(folder.name)
+
+
+def test_a_failed_model_that_is_removed_and_copied_in_again_serves(server, pier, folder):
+    write_table(folder / "1", 1).unlink()
+    assert server.http("POST", f"/v2/repository/models/{folder.name}/load").code != 200
+    shutil.rmtree(folder)
+    wait_until(lambda: f"model '{folder.name}' failed to load" in server.log())
+    assert folder.name not in server.http("POST", "/v2/repository/index").body.decode()
+    write_table(folder / "1", 2)
+    wait_until(lambda: is_ready(server, folder.name))
+    pier.unload(folder.name)
+
+
+def test_a_rollback_that_failed_is_retried_as_a_rollback(server, pier, folder):
+    weights = write_table(folder / "1", 1)
+    write_table(folder / "2", 2)
+    pier.load(folder.name)
+    pier.unload(folder.name)
+    weights.rename(folder / "aside")
+    body = {"parameters": {"config": '{"version_policy": {"specific": {"versions": [1]}}}'}}
+    assert server.http("POST", f"/v2/repository/models/{folder.name}/load", body).code != 200
+    (folder / "aside").rename(weights)
+    wait_until(lambda: is_ready(server, folder.name))
+    assert answer(pier, folder.name) == [1, 1]
+    pier.unload(folder.name)
+
+
 def test_a_cleaner_that_removes_the_copy_costs_only_a_new_one(server, pier, folder):
     write_table(folder / "1", 1)
     pier.load(folder.name)
@@ -199,3 +235,7 @@ def test_an_ensemble_is_ready_only_while_its_steps_are(server, pier, folder):
     assert folder.name in server.http("GET", "/v2/models/outer/ready").body.decode()
     pier.load(folder.name)
     assert states() == {(True, "READY")}
+
+    save(onnx_models.scale(2), folder / "1/model.onnx")
+    pier.load(folder.name)
+    assert states() == {(False, "UNAVAILABLE")}

@@ -109,7 +109,7 @@ class Sequences:
             try:
                 state = inputs.initial if start else sequence.state
                 supplied = inputs.supplied(sequence.own_id, start, end, state)
-                job = pinned.job([*given, *supplied.items()], [*shown, *inputs.state_outputs])
+                job = pinned.job([*given, *supplied.items()], [*shown, *inputs.state_outputs] if shown else ())
                 latest: Tensors = {}  # a decoupled model may send its state with any response
                 if on_partial is not None:
                     job.on_partial = lambda outputs: on_partial(inputs.split(outputs, shown, latest))

@@ -80,32 +80,32 @@ def report(name: str, description: Description, config: ModelConfig, batches: bo
                 tensors[listed.name]["reshape"] = {"shape": [*rows, *listed.reshape]}
     for given in written.input:
         if given.format and given.name in inputs:
-            inputs[given.name]["format"] = _plain(given)["format"]
+            inputs[given.name]["format"] = plain_message(given)["format"]
         if given.allow_ragged_batch and given.name in inputs and description.backend.own_processes:
             inputs[given.name]["allow_ragged_batch"] = True
     for output in written.output:
         if output.label_filename and output.name in outputs:
             outputs[output.name]["label_filename"] = output.label_filename
     if written.version_policy.ListFields():
-        reported["version_policy"] = _plain(written.version_policy)
+        reported["version_policy"] = plain_message(written.version_policy)
     if written.default_model_filename:
         reported["default_model_filename"] = written.default_model_filename
     if decoupled:
         reported["model_transaction_policy"] = {"decoupled": True}
     if description.backend.own_processes and written.instance_group:
-        reported["instance_group"] = [_plain(group) for group in written.instance_group]
+        reported["instance_group"] = [plain_message(group) for group in written.instance_group]
     if config.sequences is not None:
         idle = {"max_sequence_idle_microseconds": round(config.sequences.idle_seconds * 1e6)}
         strategy: dict[str, Any] = {"direct": {}} if config.sequences.positional else {}
-        reported["sequence_batching"] = _plain(written.sequence_batching) | idle | strategy
+        reported["sequence_batching"] = plain_message(written.sequence_batching) | idle | strategy
     elif config.queue_limit is not None:
-        reported["dynamic_batching"] = _plain(written.dynamic_batching)
+        reported["dynamic_batching"] = plain_message(written.dynamic_batching)
     elif batches and written.max_batch_size:
         reported["dynamic_batching"] = {}
     if description.backend == ENSEMBLE:
-        reported["ensemble_scheduling"] = _plain(written.ensemble_scheduling)
+        reported["ensemble_scheduling"] = plain_message(written.ensemble_scheduling)
     if config.samples:
-        reported["model_warmup"] = [_plain(sample) for sample in written.model_warmup]
+        reported["model_warmup"] = [plain_message(sample) for sample in written.model_warmup]
     return reported
 
 
@@ -115,7 +115,7 @@ def _tensor(spec: TensorSpec, max_batch_size: int) -> ConfigTensor:
     return {"name": spec.name, "data_type": data_type, "dims": spec.dims()[1 if max_batch_size else 0 :]}
 
 
-def _plain(message: Any) -> dict[str, Any]:
+def plain_message(message: Any) -> dict[str, Any]:
     """A message as a dict. protobuf's own printer quotes 64-bit numbers, which Triton's clients read as numbers."""
     fields = [field for field in message.DESCRIPTOR.fields if not field.has_presence or message.HasField(field.name)]
     return {field.name: _plain_field(field, getattr(message, field.name)) for field in fields}
@@ -125,7 +125,7 @@ def _plain_field(field: Any, value: Any) -> Any:
     def plain(item: Any) -> Any:
         if field.enum_type is not None and item in field.enum_type.values_by_number:
             return field.enum_type.values_by_number[item].name
-        return _plain(item) if isinstance(item, Message) else item
+        return plain_message(item) if isinstance(item, Message) else item
 
     if field.message_type is not None and field.message_type.GetOptions().map_entry:
         return {key: plain(item) for key, item in sorted(value.items())}

@@ -28,6 +28,10 @@ def stamp(path: Path) -> Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def changed_at(found: Stamp) -> float:
+    return 0.0 if found is None else found[3] / 1e9
+
+
 def stamps_under(paths: Iterable[Path]) -> Stamps:
     """Of these files and folders, and of all that the folders hold."""
     return {found: stamp(found) for path in paths for found in _tree(path, _DEPTH)}

@@ -1,5 +1,6 @@
 """What the server process knows of a model once it has been loaded: how to check a request, and how it may run."""
 
+import dataclasses
 import logging
 import math
 import operator
@@ -239,14 +240,15 @@ def _for_clients(signature: Signature, config: ModelConfig) -> Signature:
     if config.sequences is None or config.message is None:
         return signature
     supplied, states = ({each.name for each in side} for side in (config.sequences.inputs, config.sequences.outputs))
-    if missing := states - signature.outputs.keys():
+    if (missing := states - signature.outputs.keys()) and not signature.any_outputs:
         raise Cause.BAD_REQUEST.error(f"its sequence_batching names the output {quoted(min(missing))}, which it lacks")
     for state in config.sequences.states:
         state.initial()  # a data file of the wrong size fails the load
     hidden = states - {each.name for each in config.message.output}
-    return Signature(
-        {name: spec for name, spec in signature.inputs.items() if name not in supplied},
-        {name: spec for name, spec in signature.outputs.items() if name not in hidden},
+    return dataclasses.replace(
+        signature,
+        inputs={name: spec for name, spec in signature.inputs.items() if name not in supplied},
+        outputs={name: spec for name, spec in signature.outputs.items() if name not in hidden},
     )
 
 

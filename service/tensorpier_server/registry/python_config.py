@@ -9,7 +9,7 @@ import msgspec
 from tensorpier.protocol import inference_pb
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.ipc.instance_messages import INPUT_DEFAULTS, OUTPUT_DEFAULTS
-from tensorpier_server.registry.config_report import _plain
+from tensorpier_server.registry.config_report import plain_message
 from tensorpier_server.registry.config_syntax import Parsed, parse_json
 from tensorpier_server.registry.model_config import ModelConfig, read_model_config
 from tensorpier_server.spec.device import Device
@@ -74,10 +74,10 @@ def placements(name: str, config: ModelConfig, devices: Sequence[Device]) -> lis
 
 
 def as_triton_json(name: str, file: Path, config: ModelConfig, devices: Sequence[Device]) -> str:
-    written = _plain(config.message or inference_pb.ModelConfig())
+    written = plain_message(config.message or inference_pb.ModelConfig())
     whole: dict[str, Any] = _DEFAULTS | written | {"name": name, "backend": "python"}
     whole["default_model_filename"] = config.file_name or file.name
-    whole["instance_group"] = [_GROUP_DEFAULTS | _plain(group) for group in _groups(name, config, devices)]
+    whole["instance_group"] = [_GROUP_DEFAULTS | plain_message(group) for group in _groups(name, config, devices)]
     whole["input"] = [INPUT_DEFAULTS | each for each in written["input"]]
     whole["output"] = [OUTPUT_DEFAULTS | each for each in written["output"]]
     if config.dynamic_batching:

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Container, Iterable
+import time
+from collections.abc import Callable, Container
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -13,9 +13,10 @@ from typing import NamedTuple, TypeAlias
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.common.shared_calls import SharedCalls
 from tensorpier_server.common.tracing import fault
+from tensorpier_server.registry.attempts import Attempt
 from tensorpier_server.registry.config_syntax import parse_json
 from tensorpier_server.registry.entry import ModelEntry
-from tensorpier_server.registry.file_changes import Stamps, stamp, stamps_under
+from tensorpier_server.registry.file_changes import stamp, stamps_under
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.python_version import version_for
 from tensorpier_server.registry.snapshots import Original, Snapshots
@@ -27,8 +28,8 @@ from tensorpier_server.store.database import Database, ModelChoice
 
 _PARALLEL_LOADS = 8
 _WATCH_SECONDS = 0.5
-# A load that failed for a passing reason, such as a full disk, is tried again after this many looks at its files.
-_LOOKS_BETWEEN_RETRIES = 10
+# A model that failed and has left its folder is looked for this long, as it may be on its way back.
+_RETURN_SECONDS = 600
 
 log = logging.getLogger(__name__)
 
@@ -46,26 +47,6 @@ class ComputedSource(NamedTuple):
 MakeComputed: TypeAlias = Callable[["Repository", ComputedSource, Counters], Version]
 
 
-@dataclass
-class _Attempt:
-    """What a model's latest load read, so that a failed one can be repeated once that has changed."""
-
-    stamps: Stamps = field(default_factory=dict)  # from before the load
-    originals: list[Original] = field(default_factory=list)
-    error: OdlaError | None = None  # where no version was found
-    calls_models: bool = False
-    last_seen: Stamps | None = None
-    looks: int = 0
-
-    def is_worth_repeating(self, failures: Iterable[OdlaError]) -> bool:
-        """Whether its files have changed and then come to rest. This blocks."""
-        tried = {path: found for original in self.originals for path, found in original.stamps.items()} | self.stamps
-        before, self.last_seen = self.last_seen, {path: stamp(path) for path in tried}
-        self.looks += 1
-        is_due = self.looks >= _LOOKS_BETWEEN_RETRIES and any(each.cause is Cause.UNAVAILABLE for each in failures)
-        return self.last_seen == before and (before != tried or is_due)
-
-
 class Repository:
     """The operator's models by name. It loads and unloads them, and remembers across restarts what an admin chose."""
 
@@ -79,13 +60,14 @@ class Repository:
     ) -> None:
         self.entries = {name: ModelEntry(name) for name in sources.known_names()}
         self.choices = database.model_choices()
+        self._first_start = database.created()
         self._only: Container[str] | None = None
         self._computed_version = partial(computed, self)
         self._sources = sources
         self._load_context = load_context
         self._snapshots = snapshots
         self._database = database
-        self._attempts: dict[str, _Attempt] = {}
+        self._attempts: dict[str, Attempt] = {}
         self._listings = SharedCalls[None]()
         self._load_slots = asyncio.Semaphore(_PARALLEL_LOADS)
         # Downloads are long, and must not take the threads that decode requests.
@@ -112,13 +94,17 @@ class Repository:
                 self._start_load(entry, None)
 
     async def retry_failed_for_ever(self) -> None:
-        """Tries a version that failed again when its files change, as when it was caught half copied."""
+        """Repeats a load that caught its files half copied, once they have changed."""
+
+        def look(attempts: list[Attempt]) -> list[Attempt]:
+            return [each for each in attempts if not each.entry.changes and each.is_worth_repeating(self._first_start)]
+
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
-            if failed := self._failed():
-                for entry in await asyncio.to_thread(_worth_repeating, failed):
-                    if not entry.changes:
-                        self._start_load(entry, None)
+            for attempt in await asyncio.to_thread(look, list(self._attempts.values())):
+                is_latest = self._attempts.get(name := attempt.entry.name) is attempt
+                if is_latest and not (entry := self.entries.setdefault(name, attempt.entry)).changes:
+                    self._start_load(entry, None)
 
     async def discover(self) -> None:
         """Brings the entries in line with the folder. Callers that wait for one listing share the next."""
@@ -131,7 +117,9 @@ class Repository:
         for name in self.entries.keys() - names:
             if not self.entries[name].serving and not self.entries[name].changes:
                 del self.entries[name]
-                self._attempts.pop(name, None)
+        for name in self._attempts.keys() - self.entries.keys():
+            if time.monotonic() - self._attempts[name].began > _RETURN_SECONDS:
+                del self._attempts[name]
 
     def choice(self, entry: ModelEntry) -> ModelChoice:
         return self.choices.get(entry.name, self._default_choice(entry))
@@ -148,14 +136,6 @@ class Repository:
         else:
             await self._database.save_model_choice(entry.name, choice)
             self.choices[entry.name] = choice
-
-    def _failed(self) -> list[tuple[ModelEntry, _Attempt, list[OdlaError]]]:
-        idle = [(self.entries[name], attempt) for name, attempt in self._attempts.items()]
-        return [
-            (entry, attempt, [attempt.error] if attempt.error else list(entry.failures.values()))
-            for entry, attempt in idle
-            if (entry.failures or attempt.error) and not entry.changes
-        ]
 
     async def _unload(self, entry: ModelEntry) -> None:
         async with entry.lock:
@@ -179,27 +159,27 @@ class Repository:
 
     async def _load(self, entry: ModelEntry, asked: ModelChoice | None) -> None:
         async with entry.lock:
-            if (choice := asked or self.choice(entry)).unloaded:
+            earlier = None if asked else self._attempts.get(entry.name)
+            owed = earlier.choice if earlier is not None and earlier.is_owed else asked
+            if (choice := owed or self.choice(entry)).unloaded:
                 return
-            earlier = self._attempts.get(entry.name)
-            attempt = self._attempts[entry.name] = _Attempt()
-            replaces_all = asked is not None or (earlier is not None and earlier.error is not None)
+            attempt = self._attempts[entry.name] = Attempt(entry, choice, asked is not None, owed is not None)
+            replaces_all = owed or (earlier is not None and (earlier.error or earlier.is_outdated))
             try:
                 located = await asyncio.get_running_loop().run_in_executor(
                     self._finders, self._stamp_and_locate, attempt, entry.name, choice, asked is not None
                 )
             except Exception as failure:
-                error = failed_to_load(f"model {entry.name!r}", failure)
-                if choice == self.choice(entry) or choice.config is None:
-                    attempt.error = error
+                attempt.error = error = failed_to_load(f"model {entry.name!r}", failure)
                 entry.failures = entry.failures if entry.serving else {"": error}
                 raise error.cause.error(str(error)) from None
             kept = {} if replaces_all else {n: each for n, each in entry.serving.items() if n not in entry.failures}
             with entry.replacing():
                 loaded, errors = await self._load_versions(entry, located, kept, attempt, choice, asked is not None)
                 try:
-                    # A load that has brought nothing back still ends an unload, so that it is tried again.
-                    await self._save(entry, choice if loaded else self.choice(entry)._replace(unloaded=False))
+                    if loaded:
+                        await self._save(entry, choice)
+                        attempt.is_owed = False
                 except OdlaError:
                     for version in loaded.values():
                         version.retire()
@@ -211,8 +191,8 @@ class Repository:
         if errors:
             raise next(iter(errors.values())).cause.error("; ".join(map(str, errors.values())))
 
-    def _stamp_and_locate(self, attempt: _Attempt, name: str, choice: ModelChoice, refresh: bool) -> Located:
-        attempt.stamps = stamps_under(self._sources.paths(name))
+    def _stamp_and_locate(self, attempt: Attempt, name: str, choice: ModelChoice, refresh: bool) -> Located:
+        attempt.stamps = stamps_under(self._sources.paths(name)) or {at: stamp(at) for at in self._sources.folders}
         return self._locate(name, choice, refresh)
 
     def _locate(self, name: str, choice: ModelChoice, refresh: bool = False) -> Located:
@@ -223,7 +203,7 @@ class Repository:
         entry: ModelEntry,
         located: Located,
         kept: dict[str, Version],
-        attempt: _Attempt,
+        attempt: Attempt,
         choice: ModelChoice,
         on_request: bool,
     ) -> tuple[dict[str, Version], dict[str, OdlaError]]:
@@ -258,13 +238,10 @@ class Repository:
 
     def _retry_computations(self) -> None:
         """An ensemble or a saved computation may have failed only for want of a model that has just loaded."""
-        for entry, attempt, _ in self._failed():
-            if attempt.calls_models and not entry.serving:
+        for name, attempt in self._attempts.items():
+            entry = attempt.entry
+            if attempt.calls_models and self.entries.get(name) is entry and not (entry.serving or entry.changes):
                 self._start_load(entry, None)
-
-
-def _worth_repeating(failed: list[tuple[ModelEntry, _Attempt, list[OdlaError]]]) -> list[ModelEntry]:
-    return [entry for entry, attempt, failures in failed if attempt.is_worth_repeating(failures)]
 
 
 def _is_computed(file: Path, config: ModelConfig) -> bool:

@@ -47,7 +47,7 @@ class Sources:
         """`downloads` gives the folder for copies from object storage, which is not contacted yet."""
         self.named = {name: table.source for name, table in tables.items() if table.source is not None}
         self._given = folders
-        self._folders = [folder for folder in folders if isinstance(folder, Path)]
+        self.folders = [folder for folder in folders if isinstance(folder, Path)]
         self._tables = tables
         self._stored = StoredModels(
             [url for url in folders if isinstance(url, StoreUrl)],
@@ -66,7 +66,7 @@ class Sources:
 
     def unreachable(self) -> list[str]:
         """Why some repositories cannot be listed now."""
-        absent = [f"there is no folder {folder}" for folder in self._folders if _identity(folder) is None]
+        absent = [f"there is no folder {folder}" for folder in self.folders if _identity(folder) is None]
         return absent + list(self._stored.failures.values())
 
     def named_paths(self) -> list[Path]:
@@ -156,7 +156,7 @@ class Sources:
 
     def _listed(self, prefix: str = "") -> Iterator[tuple[str, str]]:
         """The name and path of each model in the local folders."""
-        for identity, folder in {_identity(folder): folder for folder in self._folders}.items():
+        for identity, folder in {_identity(folder): folder for folder in self.folders}.items():
             if identity is None:
                 continue
             with os.scandir(folder) as entries:

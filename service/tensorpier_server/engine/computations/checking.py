@@ -1,6 +1,7 @@
 """Follows types and shapes through a computation, and refuses it at the first step that they do not fit."""
 
 import asyncio
+import dataclasses
 import math
 import operator
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -11,7 +12,7 @@ from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.tensors import Shape, element_count
 from tensorpier_server.engine.computations import document
 from tensorpier_server.engine.computations.computation import MAX_DEPTH, Computation
-from tensorpier_server.engine.computations.shapes import Kind, ShapeFinder
+from tensorpier_server.engine.computations.shapes import UNTYPED, Kind, ShapeFinder
 from tensorpier_server.engine.computations.steps import Graph, ModelStep, OpStep, Step
 from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.ops.builtin import BuiltinOp
@@ -55,7 +56,9 @@ async def check(
         if value in optional:
             raise Cause.BAD_REQUEST.error(f"output {name!r} is the optional argument {value!r}")
     results = {name: kinds[value]._replace(constant=None) for name, value in described.outputs.items()}
-    outputs = {name: TensorSpec(name, ElementType.of(kind.dtype), kind.shape) for name, kind in results.items()}
+    typed = {name: kind for name, kind in results.items() if not (is_ensemble and kind.dtype == UNTYPED)}
+    _require_typed({described.outputs[name]: kind for name, kind in typed.items()})  # an ensemble states its own
+    outputs = {name: TensorSpec(name, ElementType.of(kind.dtype), kind.shape) for name, kind in typed.items()}
     labels = {name: checker.labels[value] for name, value in described.outputs.items() if value in checker.labels}
     graph = Graph(_streams_last(steps), results, described.outputs, checker.all_steps, checker.depth, labels)
     return graph, Signature(arguments, outputs)
@@ -125,6 +128,7 @@ class _Checker:
             raise Cause.BAD_REQUEST.error("an op's inputs and outputs are lists of values")
         if optional := self._optional.intersection(step.inputs):
             raise Cause.BAD_REQUEST.error(f"only a model can take the optional argument {min(optional)!r}")
+        _require_typed({name: self._kinds[name] for name in step.inputs})
         call = op_call(str(step.op), bytes(step.params), step.param_struct)
         op, kinds, ask = self._lookups.ops.resolve(call), [self._kinds[name] for name in step.inputs], self._lookups.ask
         dtypes, shapes, params = await op.dtype([kind.dtype for kind in kinds], call, ask), None, None
@@ -172,13 +176,15 @@ class _Checker:
                 kind, ranks[input_name] = fitted, len(fitted.shape or ())
             if spec is not None:
                 require_fit(f"input {input_name!r} of {label}", kind, spec)
-            samples.append((input_name, meta_tensor((), kind.dtype)))
+            samples.append((input_name, meta_tensor((), kind.dtype if spec is None else spec.element.dtype)))
             rows.add(kind.shape[0] if kind.shape else FREE)
         by_names = {name: spec._replace(shape=None) for name, spec in signature.inputs.items()}
-        Signature(by_names, signature.outputs).check_inputs(label, samples)
+        dataclasses.replace(signature, inputs=by_names).check_inputs(label, samples)
         signature.check_outputs(label, list(step.outputs))
         for output_name, value in step.outputs.items():
-            spec = signature.outputs[output_name]
+            if (spec := signature.outputs.get(output_name)) is None:
+                self._kinds[value] = Kind(UNTYPED, None)
+                continue
             if value in self._used and (spec.sequence or spec.optional):
                 raise Cause.NOT_OFFERED.error(f"output {output_name!r} of {label} is not a plain tensor")
             shape = spec.shape
@@ -194,8 +200,14 @@ class _Checker:
         )
 
 
+def _require_typed(kinds: Mapping[str, Kind]) -> None:
+    for value, kind in kinds.items():
+        if kind.dtype == UNTYPED:
+            raise Cause.BAD_DTYPE.error(f"the type of {value!r} must be known; list it in the config of its model")
+
+
 def require_fit(label: str, kind: Kind, spec: TensorSpec) -> None:
-    if kind.dtype != spec.element.dtype:
+    if kind.dtype not in (spec.element.dtype, UNTYPED):
         raise Cause.BAD_DTYPE.error(f"{label} must be {spec.element.name}, but is {ElementType.of(kind.dtype).name}")
     if kind.shape is not None and spec.shape is not None and not may_match(kind.shape, spec.shape):
         raise Cause.BAD_SHAPE.error(

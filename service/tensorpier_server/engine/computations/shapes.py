@@ -9,6 +9,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+
 from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.engine.computations.free_sizes import FreeSize
@@ -21,6 +23,10 @@ _LARGE_SIZE = 840  # with many divisors
 _MOST_SIZES = 24
 _TRIALS_OF_A_STEP = 256
 _TRIALS_OF_A_COMPUTATION = 16_384
+
+
+# The type of a value that a Python model without a config makes. Only a run tells it.
+UNTYPED = np.dtype("V0")
 
 
 class Kind(NamedTuple):
