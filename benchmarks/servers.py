@@ -56,17 +56,21 @@ def _running(command, env, ports, ready_path):
             process.terminate()
 
 
+@contextlib.contextmanager
 def serving(command, env=None):
     ports = _free_ports("http", "grpc")
     flags = [f"--{door}-port={port}" for door, port in ports.items()]
-    return _running([*command, *flags], env, ports, "/v2/health/ready")
-
-
-@contextlib.contextmanager
-def tensorpier(*arguments):
-    command = [sys.executable, "-P", "-m", "tensorpier_server", *arguments]
-    with tempfile.TemporaryDirectory() as state, serving(command, os.environ | {"XDG_STATE_HOME": state}) as server:
+    with (
+        tempfile.TemporaryDirectory() as state,
+        _running(
+            [*command, *flags], {**(env or os.environ), "XDG_STATE_HOME": state}, ports, "/v2/health/ready"
+        ) as server,
+    ):
         yield server
+
+
+def tensorpier(*arguments):
+    return serving([sys.executable, "-P", "-m", "tensorpier_server", *arguments])
 
 
 def floor(*arguments):

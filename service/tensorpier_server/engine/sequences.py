@@ -97,11 +97,17 @@ class Sequences:
         context: RequestContext,
         on_partial: OnPartial | None,
         run_job: Callable[[Job], Awaitable[JobResult]],
+        may_start: bool = True,
+        may_end: bool = True,
     ) -> tuple[Job, JobResult]:
-        """Runs one request of a sequence. A request that fails leaves the state that the server holds as it was."""
+        """Runs one request of a sequence. A request that fails leaves the state that the server holds as it was.
+
+        An ensemble's request may run a step several times, of which only the first `may_start` the sequence.
+        """
         model, tenant = pinned.model, context.caller.tenant
         extras, inputs = _extras_of(model.name, context), self._inputs_of(model)
-        key, start, end = (model.name, extras.sequence_id), extras.sequence_start, extras.sequence_end
+        key = model.name, extras.sequence_id
+        start, end = extras.sequence_start and may_start, extras.sequence_end and may_end
         shown = inputs.check(given, wanted, extras.sequence_id)
         # An ensemble's request and a direct one may name the same sequence.
         async with self._turn(("step", tenant, key), context):

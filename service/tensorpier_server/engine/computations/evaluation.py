@@ -53,9 +53,12 @@ async def evaluate(
         try:
             evaluation = _Evaluation(submitter, jobs, holds, tally, computation, 1)
             outputs, ids = await evaluation.run(arguments, whole, context.keep)
+            if jobs.streams and context.extras is not None and context.extras.sequence_end:
+                for name in jobs.advanced:  # no run was known to be the last
+                    sequences.close(name, context)
             return replace(jobs.spent, outputs=outputs), ids
         except OdlaError as error:
-            if jobs.has_advanced and error.cause in NOT_RUN:
+            if jobs.advanced and error.cause in NOT_RUN:
                 raise Cause.WORKER_LOST.error(
                     f"its sequence has moved on, so it cannot be sent again: {error}"
                 ) from None
@@ -131,7 +134,8 @@ class _Evaluation:
             async for response in responses:
                 if not response.outputs:
                     continue
-                self._context.under_way, branch = True, copy.copy(self)
+                self._context.under_way = self._jobs.streams = True
+                branch = copy.copy(self)
                 with Values(self._tally, self._values) as branch._values:
                     branch._advance(dict(response.outputs), stage.spent)
                     outputs, _ = await branch._run_from(rest, request, None)
@@ -229,12 +233,14 @@ class _Evaluation:
                 await self._submitter.gather(pinned, self._context, model.reads_in_place)
             sink = send if step.streams else None
             if model.sequences is not None:
-                self._jobs.wrote = True
-                job, result = await self._jobs.sequences.run(
-                    use, pinned.inputs, wanted, self._context, sink, self._jobs.submit
+                jobs = self._jobs
+                jobs.wrote = True
+                flags = model.name not in jobs.advanced, not jobs.streams
+                job, result = await jobs.sequences.run(
+                    use, pinned.inputs, wanted, self._context, sink, jobs.submit, *flags
                 )
                 made: Made = dict(result.outputs)
-                self._jobs.has_advanced = True
+                self._jobs.advanced.add(model.name)
             elif isinstance(model, Computation):
                 job = use.job(pinned.inputs, wanted, on_partial=sink)
                 job.outputs = tuple(wanted)  # none, if it runs only for what it writes

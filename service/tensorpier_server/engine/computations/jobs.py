@@ -32,7 +32,8 @@ class JobSequence:
         self.spent = JobResult({}, 0.0, 0.0, Timing(0.0, 0.0, 0.0))
         self.cautious = False  # results go to the server, where they outlast a worker
         self.wrote = False  # to a resident tensor, a sequence or its reader, so that the request cannot start again
-        self.has_advanced = False  # a sequence
+        self.advanced: set[str] = set()  # the models whose sequences it has moved on
+        self.streams = False  # a step has begun to send responses, so any later one may run again
         self._submitter = submitter
         self._at_risk = False
 
