@@ -65,3 +65,24 @@ def test_a_few_greedy_tenants_leave_room_in_flight_for_another(requests):
     for reservation in claims * 2:
         reservation.release()
     ByteReservation(ledger, greedy[0], 2**26)  # with nothing else in flight, any one request may pass
+
+
+@pytest.mark.parametrize(("rank", "asked"), [(EvictionPriority.MODEL, True), (EvictionPriority.PINNED, False)])
+def test_a_busy_model_makes_way_only_for_another_model(monkeypatch, rank, asked):
+    """It could not come back for its queued requests once a tensor had its room."""
+    monkeypatch.setattr("tensorpier_server.executor.budget.TURN_SECONDS", 0)
+
+    async def scenario():
+        budget, made_way = Budget(100), []
+        busy = Thing(budget, 60, EvictionPriority.MODEL)
+        busy.make_way = lambda: made_way.append(busy)
+        budget.add(busy)
+        busy.pin()
+        entering = asyncio.create_task(budget.enter(Thing(budget, 60, rank)))
+        await asyncio.sleep(0)
+        assert busy.closing
+        busy.unpin()
+        await entering
+        return bool(made_way)
+
+    assert asyncio.run(scenario()) == asked

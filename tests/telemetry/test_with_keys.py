@@ -145,7 +145,8 @@ def test_whatever_a_worker_prints_becomes_json(watched):
         for sin in (10, 11):
             pier.run_op("noisy", [X], {"sin": sin})
     (line,) = wait_until(lambda: entries(watched, message="two\nlines"))
-    assert (line["logger"], line["pid"]) == ("noisy", watched.worker().pid)
+    assert line["logger"] == "noisy"
+    assert entries(watched, message=f"worker {line['pid']} is up on op noisy")
     printed = {line["message"] for line in entries(watched, logger="tensorpier_server.output")}
     assert {'native \\xff "noise"', '{"level": 1}', "printed"} <= printed
 
@@ -168,7 +169,7 @@ def test_crashes_and_the_quarantine_show_everywhere(watched):
             refusal(OdlaStatus.PARTITION_RESET, pier.run_op, "noisy", [X], {"sin": 5})
         pier.infer("private", {"x": X})
         assert {"worker_death", "offence", "quarantine"} <= {fault["kind"] for fault in pier.overview()["faults"]}
-    assert grown("worker_restarts_total", device="cpu") == grown("faults_total", kind="worker_death") >= 3
+    assert grown("worker_restarts_total", device="op noisy") == grown("faults_total", kind="worker_death") >= 3
     assert grown("tenant_quarantines", tenant="search") == 1
     (quarantine,) = entries(watched, fault="quarantine")
     line = {"request_id": quarantine["request_id"], "status": "ODLA_PARTITION_RESET", "level": "ERROR"}

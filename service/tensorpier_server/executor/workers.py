@@ -42,7 +42,7 @@ class Workers:
         self._on_outage = on_outage
         self._op_setup = Setup(host, settings.max_response, runs_models=False)
         self._arena, self._standby = arena, settings.standby_worker
-        self._for_ops: list[Supervisor] = []
+        self.for_ops: list[Supervisor] = []
         self._tasks = asyncio.TaskGroup()
         self._schedulers: dict[Supervisor, WorkerScheduler] = {}
 
@@ -71,7 +71,7 @@ class Workers:
 
     @property
     def restarts(self) -> int:
-        return sum(supervisor.restarts for supervisor in (*self._schedulers, *self._for_ops))
+        return sum(supervisor.restarts for supervisor in (*self._schedulers, *self.for_ops))
 
     def why_not_serving(self) -> str:
         """Why some kind of job has no worker now. Empty if all have one."""
@@ -89,7 +89,7 @@ class Workers:
     def start_for_op(self, label: str, scheduler: WorkerScheduler) -> WorkerPool:
         """One more worker on the host, while `run` is under way."""
         setup = self._op_setup._replace(device=self._op_setup.device._replace(name=label))
-        self._for_ops.append(supervisor := Supervisor(setup, self._arena, scheduler, self._standby))
+        self.for_ops.append(supervisor := Supervisor(setup, self._arena, scheduler, self._standby))
         supervisor.on_outage = lambda: scheduler.fail_waiting(Cause.OUT_OF_SERVICE, supervisor.outage, all_of_them=True)
         self._tasks.create_task(supervisor.run())
         return WorkerPool([supervisor])

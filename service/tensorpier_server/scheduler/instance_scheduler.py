@@ -264,7 +264,7 @@ class InstanceScheduler:
         if self.runs:
             self.runs[0].started = now
         run.timing, run.in_use = Timing(*executed.timing), []
-        seconds, first, alone = sum(executed.timing), run.entries[0].item, len(run.entries) == 1
+        seconds, first = sum(executed.timing), run.entries[0].item
         members = [self._by_entry[entry] for entry in run.entries]
         for entry in run.entries:
             entry.item.timing, entry.item.run_seconds = run.timing, seconds
@@ -273,7 +273,15 @@ class InstanceScheduler:
             self.open.pop(response.request, None)
         if executed.raised is not None:
             self._fail(run, members, error_of(executed.raised, f"{first.job.target.label} failed: "))
-        elif not run.must_split:
+        if self.open or self._pool.queue or self.device is not None or not first.reply.done() or len(members) > 1:
+            self._account(run, members, seconds, executed.raised is None)
+        else:  # no turn depends on it, so a lone caller's response need not wait for it
+            asyncio.get_running_loop().call_soon(self._account, run, members, seconds, executed.raised is None)
+
+    def _account(self, run: Run, members: list[OpenRequest], seconds: float, has_returned: bool) -> None:
+        assert run.timing is not None
+        if has_returned and not run.must_split:
+            first, alone = run.entries[0].item, len(run.entries) == 1
             rows = sum([entry.item.job.rows for entry in run.entries])
             first.costs.learn(run.size, seconds, first.principal if alone else None)
             self._context.meter.ran(first.caller, first.job.target, rows)

@@ -136,7 +136,8 @@ def _of_server(state: ServerState, only: Tenant | None, is_ready: bool) -> Itera
     ready = {key: worker["ready"] for key, worker in workers.items()}
     yield from gauge("worker_ready", "1 while the device's worker serves.", ready, _BY_DEVICE)
     restarts = {key: worker["worker_restarts"] for key, worker in workers.items()}
-    yield from counter("worker_restarts", "Deaths of the device's worker.", restarts, _BY_DEVICE)
+    restarts |= {(each.device.name,): each.restarts for each in state.workers.for_ops}
+    yield from counter("worker_restarts", "Deaths of a device's or a user op's worker.", restarts, _BY_DEVICE)
     count = state.frontend_count
     yield from gauge("frontends", "Front ends that the server should have.", {(): count})
     yield from gauge("frontends_up", "Front ends that serve.", {(): len(state.frontend_pids) if count > 1 else 1})
