@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tensorpier import OdlaError
 from tensorpier_server.backends import background
 from tests.support import onnx_models
 from tests.support.onnx_models import FLOAT, node, value
@@ -39,3 +40,17 @@ def test_a_large_model_has_one_from_the_start(tmp_path):
     nodes, weights = [node("MatMul", ["x", "w"], ["y"])], np.eye(1024, dtype=np.float32)
     large = onnx_models.model(nodes, [value("x", FLOAT, ["n", 1024])], [value("y", FLOAT, ["n", 1024])], w=weights)
     assert threads_of(load_model(large, tmp_path, CPU._replace(threads=3))) == 3
+
+
+@pytest.mark.parametrize("torch_device", [None, "cpu"])
+def test_its_guards_hold_in_the_session_with_a_pool(tmp_path, torch_device):
+    import torch
+
+    def look_up(index):
+        return run(runner, ids=(torch.tensor if torch_device else np.array)([index]))["vectors"].tolist()
+
+    runner = load_model(onnx_models.lookup(), tmp_path, CPU._replace(threads=3, torch_device=torch_device))
+    runner._open_with_a_pool()
+    assert (threads_of(runner), look_up(1)) == (3, [[4, 5, 6, 7]])
+    with pytest.raises(OdlaError, match="input 'ids'"):
+        look_up(10)

@@ -13,9 +13,10 @@ from onnx import helper, inliner, numpy_helper
 class NodeWriter:
     """Collects the nodes of one graph in order, and makes new ones whose names cannot clash with the model's."""
 
-    def __init__(self) -> None:
+    def __init__(self, secret: str = "") -> None:
+        """The same `secret` gives the same names."""
         self.nodes: list[onnx.NodeProto] = []
-        self._prefix = f"tensorpier_{secrets.token_hex(6)}"
+        self._prefix = f"tensorpier_{secret or secrets.token_hex(6)}"
 
     def new_name(self) -> str:
         """For the next of `nodes`."""

@@ -6,9 +6,10 @@ device, and so it works in a CUDA graph. A subgraph cannot add an output, so the
 So do the guards of shapes on which a kernel would crash, or read beyond a table.
 """
 
+import itertools
 import re
 from collections import ChainMap
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -144,22 +145,29 @@ def has_lookups(nodes: Sequence[onnx.NodeProto], opset: int) -> bool:
     return opset >= _OLDEST_OPSET and not _GUARDED.isdisjoint(map(_op_of, nodes))
 
 
-def add_guards(model: onnx.ModelProto, overrides: Container[str] = ()) -> Guards:
-    """Guards each lookup whose indices depend on a request, which may replace `overrides`. It reads no weights."""
+def add_guards(model: onnx.ModelProto, secret: str, overrides: Container[str] = ()) -> Guards:
+    """Guards each lookup whose indices depend on a request, which may replace `overrides`. It reads no weights.
+
+    The guards' names follow from `secret`, so that one session of a model can take another's place.
+    """
     opset = editing.opset_of(model)
     if any(has_lookups(list(editing.all_nodes(function.node)), opset) for function in model.functions):
         editing.inline_functions(model)
     guards, graph = Guards(), model.graph
     inputs = {value.name: _Tensor(_Origin(frozenset([value.name]))) for value in graph.input}
-    _GuardWriter(guards, opset, ChainMap(inputs), in_subgraph=False).rewrite(graph, overrides)
+    secrets = (f"{secret}_{number}" for number in itertools.count())
+    _GuardWriter(guards, secrets, opset, ChainMap(inputs), in_subgraph=False).rewrite(graph, overrides)
     return guards
 
 
 class _GuardWriter(NodeWriter):
     """Rewrites one graph. It uses only operators that CUDA's provider has at every opset, and no copy to the host."""
 
-    def __init__(self, guards: Guards, opset: int, tensors: ChainMap[str, _Tensor], in_subgraph: bool) -> None:
-        super().__init__()
+    def __init__(
+        self, guards: Guards, secrets: Iterator[str], opset: int, tensors: ChainMap[str, _Tensor], in_subgraph: bool
+    ) -> None:
+        super().__init__(next(secrets))
+        self._secrets = secrets
         self._guards = guards
         self._opset = opset
         self._tensors = tensors
@@ -178,7 +186,7 @@ class _GuardWriter(NodeWriter):
             for body in editing.subgraphs(node):
                 # A loop may carry into its inputs anything that it reads.
                 tensors = self._tensors.new_child({value.name: made for value in body.input})
-                _GuardWriter(self._guards, self._opset, tensors, in_subgraph=True).rewrite(body)
+                _GuardWriter(self._guards, self._secrets, self._opset, tensors, in_subgraph=True).rewrite(body)
             self._guard(node)
             self.nodes.append(node)
             self._tensors.update({name: made for name in node.output if name})

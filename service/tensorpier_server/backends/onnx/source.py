@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -27,6 +28,7 @@ class ModelSource(NamedTuple):
     has_lookups: bool
     has_control_flow: bool
     edits: tuple[Callable[[onnx.ModelProto], object], ...]  # change the graph before each load
+    secret: str  # in the names of its guards
     overrides: frozenset[str] = frozenset()  # a request may replace the initializers among these inputs
     op_libraries: Sequence[str] = ()
     owner: object = None  # keeps temporary files in place
@@ -49,6 +51,7 @@ class ModelSource(NamedTuple):
             guards.has_lookups(nodes, editing.opset_of(outline)),
             any(map(editing.subgraphs, nodes)),
             edits,
+            secrets.token_hex(6),
         )
 
     @property
@@ -65,7 +68,7 @@ class ModelSource(NamedTuple):
         editable = onnx_outline.EditableModel(path)
         for edit in self.edits:
             edit(editable.model)
-        added = guards.add_guards(editable.model, self.overrides) if guarded else Guards()
+        added = guards.add_guards(editable.model, self.secret, self.overrides) if guarded else Guards()
         if not self.edits and not (added.flagged or added.traps or added.lookups or added.shape_checks):
             yield path, added
             return
