@@ -19,7 +19,15 @@ def name_of(source: str) -> str:
     return (Path(source).stem if is_file(source) else re.split("[.:/]", source)[-1]).lower()
 
 
-def import_source(source: str) -> object:
+def read_source(source: str) -> bytes | None:
+    """A file's code as it is now. None for another kind of source, or a file that its import will find unreadable."""
+    try:
+        return Path(source).expanduser().read_bytes() if is_file(source) else None
+    except OSError:
+        return None
+
+
+def import_source(source: str, code: bytes | None = None) -> object:
     if not is_file(source):
         for entry_point in entry_points(group=ENTRY_POINT_GROUP, name=source):
             return entry_point.load()
@@ -29,8 +37,8 @@ def import_source(source: str) -> object:
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     spec = importlib.util.spec_from_file_location(f"tensorpier_user_op_{name_of(source)}", path)
-    assert spec is not None and spec.loader is not None  # as it is for any name that ends in .py
+    assert spec is not None  # as it is for any name that ends in .py
     # Dataclasses look their module up while it is being run.
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    exec(compile(path.read_bytes() if code is None else code, path, "exec", dont_inherit=True), vars(module))
     return module

@@ -94,6 +94,7 @@ class UserOpSpec(NamedTuple):
 
     source: str
     max_result_bytes: int
+    code: bytes | None  # of a file, as it was at the start, so that an edit does not take effect at a worker's death
 
 
 LoadSpec: TypeAlias = ModelSpec | DeviceSupportQuery | BuiltinOpSpec | UserOpSpec

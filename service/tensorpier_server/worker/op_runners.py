@@ -78,7 +78,7 @@ def load_builtin(spec: BuiltinOpSpec, device: Device) -> Runner:
 
 
 def load_user(spec: UserOpSpec, device: Device) -> tuple[Runner, object]:
-    op = load_user_op(spec.source)
+    op = load_user_op(spec.source, spec.code)
     return UserOpRunner(op, device, spec.max_result_bytes), op.schema()
 
 

@@ -33,10 +33,10 @@ class UserOp(Op):
         return super().parse_params(named, struct and struct[: self.definition.layout.struct_size])
 
 
-def load_user_op(source: str) -> Op:
+def load_user_op(source: str, code: bytes | None = None) -> Op:
     """Raises only DL_ERROR, with the reason."""
     try:
-        plugin = import_source(source)
+        plugin = import_source(source, code)
         return UserOp(_Plugin(name_of(source), plugin() if isinstance(plugin, type) else plugin))
     except (Exception, SystemExit) as failure:
         frames = [frame for frame in traceback.extract_tb(failure.__traceback__) if frame.name == "<module>"]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tensorpier.protocol.errors import OdlaError
 from tensorpier_server.common.json_text import encode
-from tensorpier_server.common.plugin_sources import name_of
+from tensorpier_server.common.plugin_sources import name_of, read_source
 from tensorpier_server.common.tracing import fault
 from tensorpier_server.ops.registry import OpRegistry, builtin_ops
 from tensorpier_server.registry.ops.builtin import BuiltinOp, OpLoadContext
@@ -73,7 +73,7 @@ class OpCatalogue(OpRegistry[ServedOp]):
     async def _load_user_op(self, source: str) -> None:
         key = target_for(name_of(source)).key
         worker: OpWorker | None = None
-        spec = UserOpSpec(source, self._load_context.max_result_bytes)
+        spec = UserOpSpec(source, self._load_context.max_result_bytes, await asyncio.to_thread(read_source, source))
 
         def lost(reason: OdlaError) -> None:
             if worker is not None:
