@@ -6,6 +6,7 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from tensorpier.protocol.tensors import Array
+from tensorpier.protocol.text import Task
 from tensorpier_server.spec.signature import Signature
 from tensorpier_server.spec.tensors import Tensors
 
@@ -32,6 +33,7 @@ class ModelInfo(Struct, frozen=True, weakref=True):
     has_rows: bool  # the first axis of its inputs is a batch dimension
     batched_from_rank: float  # classification takes an output of this rank or more to have a batch dimension
     decoupled: bool = False  # it sends any number of responses, and the final one may have no outputs
+    task: Task | None = None  # of a Hugging Face model
 
 
 class Response(Struct):

@@ -8,6 +8,7 @@ from tensorpier_server.spec.backends import Backend
 from tensorpier_server.spec.config_tensors import Links
 from tensorpier_server.spec.shape_rules import ShapeRules
 from tensorpier_server.spec.signature import Signature
+from tensorpier_server.spec.text import TextDescription
 
 
 class RowVerdict(enum.Enum):
@@ -38,3 +39,4 @@ class Description(NamedTuple):
     labels: Mapping[str, Sequence[str]] = {}  # by output, the names of its classes that the model itself holds
     # Optional inputs that replace a weight. They have no rows, and a request that gives one runs alone and whole.
     overrides: frozenset[str] = frozenset()
+    text: TextDescription | None = None  # of a Hugging Face model

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.tensors import Shape
+from tensorpier.protocol.text import Task
 from tensorpier_server.spec.backends import Backend
 from tensorpier_server.spec.config_tensors import Listing
 
@@ -58,6 +59,9 @@ class ModelOptions(NamedTuple):
     trim_outputs: str | None = None
     op_libraries: tuple[str, ...] = ()  # shared libraries with custom ops, which only the operator can name
     inference_mode: bool = True  # Triton's parameter INFERENCE_MODE, for TorchScript
+    task: Task | None = None  # of a Hugging Face model, whose files tell it otherwise
+    trust_remote_code: bool = False  # its repository's own code may run
+    kv_cache_memory: int = 0  # the most bytes for a decoder's pages
     # The worker copies these from the `ModelSpec`.
     label: str = "a model"
     listing: Listing = Listing()

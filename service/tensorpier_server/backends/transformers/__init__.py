@@ -1,0 +1,1 @@
+"""Hugging Face models, on the model code of the transformers library."""
