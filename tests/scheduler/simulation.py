@@ -202,7 +202,7 @@ class World:
         limits = Limits(max_run_seconds, 2**30, 300.0, short_lane)
         # The fake clock cannot wait for a thread, so nothing is moved to shared memory.
         arena = SimpleNamespace(needs_copy=lambda _: False)
-        meter = SimpleNamespace(**dict.fromkeys(("waited", "charged", "ran"), lambda *_: None))
+        meter = SimpleNamespace(**dict.fromkeys(("waited", "charged", "ran", "used_tokens"), lambda *_: None))
         self.scheduler = Scheduler(
             limits, self.now, meter, arena, devices, is_frozen=lambda pid: self.workers[pid].frozen
         )

@@ -35,6 +35,17 @@ def test_a_model_an_upload_and_an_op_of_one_name_are_counted_apart():
     assert len(monitor.batches) == 3
 
 
+def test_tokens_add_up_by_tenant_and_by_model():
+    monitor, tenant = Monitor(own_host=False), Tenant("a", TenantPolicy(1, 1))
+    chat, embedder = (Target("", "", name=name, is_model=True) for name in ("chat", "embedder"))
+    monitor.used_tokens(Caller(tenant, "one"), chat, 7, 1)
+    monitor.used_tokens(Caller(tenant, "two"), chat, 0, 1)
+    monitor.used_tokens(Caller(tenant, "two"), embedder, 30, 0)
+    assert (tenant.prompt_tokens, tenant.generated_tokens) == (37, 2)
+    counts = {each.name: (each.prompt_tokens, each.generated_tokens) for each in monitor.all_series(tenant)}
+    assert counts == {"chat": (7, 2), "embedder": (30, 0)}
+
+
 @given(st.text(st.characters() | st.sampled_from('\\n"\n{},=')), st.lists(st.floats(0, 100), min_size=1, max_size=5))
 def test_prometheus_reads_back_any_label_and_value(name, values):
     seconds = Histogram(SECONDS)

@@ -39,7 +39,8 @@ def print_op(op: OpSchema) -> None:
 
 
 def print_usage(tenants: Iterable[TenantUsage]) -> None:
-    _print_table(["tenant", "requests", "failed", "device", "waited", "memory", "holds"], map(_usage_row, tenants))
+    columns = ["tenant", "requests", "failed", "device", "waited", "tokens", "memory", "holds"]
+    _print_table(columns, map(_usage_row, tenants))
 
 
 def _usage_row(used: TenantUsage) -> list[object]:
@@ -52,7 +53,9 @@ def _usage_row(used: TenantUsage) -> list[object]:
         *(f"quarantined: {target}" for target in used["quarantined"]),
     ]
     seconds = [f"{spent:.2f} s" for spent in (used["device_seconds"], used["queue_seconds"])]
-    return [used["tenant"], used["requests"], used["failures"], *seconds, f"{memory} MiB", "\n".join(holds)]
+    prompt, generated = used["prompt_tokens"], used["generated_tokens"]
+    tokens = f"{prompt} in\n{generated} out" if prompt or generated else 0
+    return [used["tenant"], used["requests"], used["failures"], *seconds, tokens, f"{memory} MiB", "\n".join(holds)]
 
 
 def _tensors(role: str, specs: Iterable[TensorMetadata]) -> list[str]:

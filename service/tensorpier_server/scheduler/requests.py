@@ -138,6 +138,9 @@ class Meter(Protocol):
     def ran(self, caller: Caller, target: Target, rows: int) -> None:
         """Once for a batch, with the caller of its first member."""
 
+    def used_tokens(self, caller: Caller, target: Target, prompt: int, generated: int) -> None:
+        """Adds to the tenant's totals too. It is cheap enough to call for each token."""
+
 
 class Limits(NamedTuple):
     """The settings that the scheduler obeys, which a reload may change."""

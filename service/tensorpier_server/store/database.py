@@ -25,6 +25,10 @@ _MIGRATIONS = (
         requests INTEGER NOT NULL, failures INTEGER NOT NULL, device_seconds REAL NOT NULL, queue_seconds REAL NOT NULL
     );
     """,
+    """
+    ALTER TABLE usage ADD COLUMN prompt_tokens INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE usage ADD COLUMN generated_tokens INTEGER NOT NULL DEFAULT 0;
+    """,
 )
 FORMAT = len(_MIGRATIONS)
 # The journal keeps this much disk, so that an upload can still be removed once the disk is full.
@@ -51,12 +55,14 @@ class UploadRecord(msgspec.Struct, frozen=True):
 
 
 class Usage(NamedTuple):
-    """A tenant's totals."""
+    """A tenant's totals, under the names of `Tenant`'s fields and in the order of the table's columns."""
 
     requests: int = 0
     failures: int = 0
     device_seconds: float = 0.0
     queue_seconds: float = 0.0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
 
 
 class Database:
@@ -113,7 +119,8 @@ class Database:
         await self._write("DELETE FROM uploads WHERE tenant = ? AND name = ?", [(tenant, name)])
 
     async def save_usage(self, totals: Mapping[str, Usage]) -> None:
-        await self._write("REPLACE INTO usage VALUES (?, ?, ?, ?, ?)", [(name, *each) for name, each in totals.items()])
+        rows = [(name, *each) for name, each in totals.items()]
+        await self._write("REPLACE INTO usage VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
     def _prepare(self) -> None:
         # Unlike a write-ahead log, this journal lets the database be read on a full disk.

@@ -72,7 +72,7 @@ def _unique(labels: Labels, kind: Kind, taken: set[Labels]) -> Labels:
 
 
 def _of_requests(state: ServerState, only: Tenant | None) -> Iterator[bytes | None]:
-    requests, cancelled, charges = (defaultdict[Labels, float](float) for _ in range(3))
+    requests, cancelled, charges, prompts, generated = (defaultdict[Labels, float](float) for _ in range(5))
     latencies, waits = (defaultdict[Labels, Histogram](lambda: Histogram(SECONDS)) for _ in range(2))
     for series, counted, timed, is_own in _labelled(state.monitor.all_series(only), bounded=only is None):
         for status, count in series.requests.items():
@@ -81,6 +81,9 @@ def _of_requests(state: ServerState, only: Tenant | None) -> Iterator[bytes | No
             cancelled[counted] += series.cancelled
         if series.device_seconds:
             charges[counted] += series.device_seconds
+        if series.prompt_tokens or series.generated_tokens:
+            prompts[counted] += series.prompt_tokens
+            generated[counted] += series.generated_tokens
         for histograms, own in ((latencies, series.latency), (waits, series.queue)):
             if own and is_own:
                 histograms[timed] = own
@@ -92,6 +95,8 @@ def _of_requests(state: ServerState, only: Tenant | None) -> Iterator[bytes | No
     yield from histogram("request_seconds", "From a successful request's arrival to its reply.", latencies, _BY_USE)
     yield from histogram("queue_seconds", "How long each job waited for the device.", waits, _BY_USE)
     yield from counter("device_seconds", "Device time that was charged.", charges, _BY_USE)
+    yield from counter("prompt_tokens", "Tokens of the texts that models were given.", prompts, _BY_USE)
+    yield from counter("generated_tokens", "Tokens that models generated.", generated, _BY_USE)
 
 
 def _of_batches(state: ServerState, only: Tenant | None) -> Iterator[bytes | None]:

@@ -94,6 +94,15 @@ class Monitor(Meter):
     def ran(self, caller: Caller, target: Target, rows: int) -> None:
         self._batch_sizes[caller.tenant, target].append(rows)
 
+    def used_tokens(self, caller: Caller, target: Target, prompt: int, generated: int) -> None:
+        """Counted at once, as finding a series costs no more than buffering would."""
+        tenant = caller.tenant
+        tenant.prompt_tokens += prompt
+        tenant.generated_tokens += generated
+        series = self._series_of(tenant.name, target)
+        series.prompt_tokens += prompt
+        series.generated_tokens += generated
+
     def _series_of(self, tenant: str, target: Target) -> Series:
         if target.uploaded:
             return self.upload_series(tenant, target.name)

@@ -52,7 +52,19 @@ class Kind(enum.StrEnum):
 class Series:
     """The counters of one tenant's use of one target, which is called `name`."""
 
-    __slots__ = ("cancelled", "device_seconds", "kind", "latency", "name", "queue", "recent", "requests", "tenant")
+    __slots__ = (
+        "cancelled",
+        "device_seconds",
+        "generated_tokens",
+        "kind",
+        "latency",
+        "name",
+        "prompt_tokens",
+        "queue",
+        "recent",
+        "requests",
+        "tenant",
+    )
 
     def __init__(self, tenant: str, name: str, kind: Kind) -> None:
         self.tenant = tenant
@@ -61,6 +73,7 @@ class Series:
         self.requests: defaultdict[OdlaStatus, int] = defaultdict(int)
         self.cancelled = 0
         self.device_seconds = 0.0
+        self.prompt_tokens = self.generated_tokens = 0
         self.latency = Histogram(SECONDS)
         self.queue = Histogram(SECONDS)
         self.recent = Latencies()

@@ -51,6 +51,8 @@ class ServerState:
                 "failures": tenant.failures,
                 "device_seconds": tenant.device_seconds,
                 "queue_seconds": tenant.queue_seconds,
+                "prompt_tokens": tenant.prompt_tokens,
+                "generated_tokens": tenant.generated_tokens,
                 "queued": self.scheduler.queued(tenant),
                 "memory_bytes": tenant.memory_bytes,
                 "memory_quota": tenant.policy.memory,

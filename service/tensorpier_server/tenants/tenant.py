@@ -40,6 +40,8 @@ class Tenant:
     failures: int = 0
     device_seconds: float = 0.0
     queue_seconds: float = 0.0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
     memory_bytes: int = 0
     # Caches that count in `memory_bytes`, each with the call that gives it up.
     caches: dict[Hashable, Callable[[], None]] = field(default_factory=dict)

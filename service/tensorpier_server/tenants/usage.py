@@ -1,6 +1,7 @@
 """Keeps the tenants' usage totals across restarts."""
 
 import logging
+from operator import attrgetter
 
 from tensorpier.protocol.errors import OdlaError
 from tensorpier_server.store.database import Database, Usage
@@ -8,6 +9,8 @@ from tensorpier_server.tenants.registry import TenantRegistry
 from tensorpier_server.tenants.tenant import Tenant
 
 log = logging.getLogger(__name__)
+
+_read_totals = attrgetter(*Usage._fields)
 
 
 class UsageKeeper:
@@ -29,8 +32,8 @@ class UsageKeeper:
         """Call it whenever the tenants have been configured. One that a reload has removed loses its totals."""
         for tenant in self._registry:
             if tenant.name not in self._tenants:
-                totals = self._saved.get(tenant.name, Usage())
-                tenant.requests, tenant.failures, tenant.device_seconds, tenant.queue_seconds = totals
+                for name, total in self._saved.get(tenant.name, Usage())._asdict().items():
+                    setattr(tenant, name, total)
             self._tenants[tenant.name] = tenant
 
     async def save(self) -> None:
@@ -50,6 +53,4 @@ class UsageKeeper:
 
 
 def _totals_of(tenant: Tenant) -> Usage:
-    if tenant.removed:
-        return Usage()
-    return Usage(tenant.requests, tenant.failures, tenant.device_seconds, tenant.queue_seconds)
+    return Usage() if tenant.removed else Usage(*_read_totals(tenant))

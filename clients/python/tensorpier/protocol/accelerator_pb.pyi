@@ -438,7 +438,7 @@ class UsageRequest(_message.Message):
 class UsageResponse(_message.Message):
     __slots__ = ("tenants",)
     class Tenant(_message.Message):
-        __slots__ = ("tenant", "weight", "requests", "failures", "device_seconds", "queue_seconds", "queued", "memory_bytes", "memory_quota", "tensors", "uploads", "quarantined")
+        __slots__ = ("tenant", "weight", "requests", "failures", "device_seconds", "queue_seconds", "queued", "memory_bytes", "memory_quota", "tensors", "uploads", "quarantined", "prompt_tokens", "generated_tokens")
         TENANT_FIELD_NUMBER: _ClassVar[int]
         WEIGHT_FIELD_NUMBER: _ClassVar[int]
         REQUESTS_FIELD_NUMBER: _ClassVar[int]
@@ -451,6 +451,8 @@ class UsageResponse(_message.Message):
         TENSORS_FIELD_NUMBER: _ClassVar[int]
         UPLOADS_FIELD_NUMBER: _ClassVar[int]
         QUARANTINED_FIELD_NUMBER: _ClassVar[int]
+        PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
         tenant: str
         weight: float
         requests: int
@@ -463,7 +465,9 @@ class UsageResponse(_message.Message):
         tensors: int
         uploads: _containers.RepeatedScalarFieldContainer[str]
         quarantined: _containers.RepeatedScalarFieldContainer[str]
-        def __init__(self, tenant: _Optional[str] = ..., weight: _Optional[float] = ..., requests: _Optional[int] = ..., failures: _Optional[int] = ..., device_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., queued: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., memory_quota: _Optional[int] = ..., tensors: _Optional[int] = ..., uploads: _Optional[_Iterable[str]] = ..., quarantined: _Optional[_Iterable[str]] = ...) -> None: ...
+        prompt_tokens: int
+        generated_tokens: int
+        def __init__(self, tenant: _Optional[str] = ..., weight: _Optional[float] = ..., requests: _Optional[int] = ..., failures: _Optional[int] = ..., device_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., queued: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., memory_quota: _Optional[int] = ..., tensors: _Optional[int] = ..., uploads: _Optional[_Iterable[str]] = ..., quarantined: _Optional[_Iterable[str]] = ..., prompt_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ...) -> None: ...
     TENANTS_FIELD_NUMBER: _ClassVar[int]
     tenants: _containers.RepeatedCompositeFieldContainer[UsageResponse.Tenant]
     def __init__(self, tenants: _Optional[_Iterable[_Union[UsageResponse.Tenant, _Mapping]]] = ...) -> None: ...

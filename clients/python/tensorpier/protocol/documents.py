@@ -119,6 +119,8 @@ class TenantUsage(TypedDict):
     failures: int
     device_seconds: float
     queue_seconds: float
+    prompt_tokens: int
+    generated_tokens: int
     queued: int
     memory_bytes: int
     memory_quota: int | None
