@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -82,7 +83,9 @@ def write(folder, built, config, name="model.onnx"):
 
 @pytest.fixture(scope="module")
 def library():
-    return pytest.importorskip("onnxruntime_extensions").get_library_path()
+    # Its import changes the environment, and with it the protobuf implementation of every later process.
+    with mock.patch.dict(os.environ):
+        return pytest.importorskip("onnxruntime_extensions").get_library_path()
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("torch-cpu", marks=pytest.mark.slow)])
