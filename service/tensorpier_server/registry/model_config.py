@@ -12,11 +12,11 @@ from tensorpier_server.registry.config_syntax import FILE_NAME, Parsed, parse_fi
 from tensorpier_server.registry.labels import inside, read_labels
 from tensorpier_server.registry.sequence_config import SequenceConfig, read_sequence_config
 from tensorpier_server.registry.warmup_config import read_samples
-from tensorpier_server.spec.backends import BY_NAME, ENSEMBLE, Backend
+from tensorpier_server.spec.backends import BY_NAME, ENSEMBLE, TRANSFORMERS, Backend
 from tensorpier_server.spec.config_tensors import Listed, Listing, read_listed
 from tensorpier_server.spec.jobs import QueueLimit
 from tensorpier_server.spec.load_specs import DEFAULT_BATCH_SIZE, ModelOptions, Sample
-from tensorpier_server.spec.model_settings import ModelSettings
+from tensorpier_server.spec.model_settings import OF_CHECKPOINTS, ModelSettings
 
 _INFERENCE_MODE = "INFERENCE_MODE"
 
@@ -93,6 +93,25 @@ class ModelConfig(NamedTuple):
         reduced = self._replace(listing=listing, samples=(), queue_limit=None, ignored=ignored)
         return reduced._without_settings(ModelSettings.model_fields)
 
+    def for_a_checkpoint(self) -> "ModelConfig":
+        """With the settings of a Hugging Face model, and without the fields on tensors, which its task sets."""
+        if self.sequences is not None or self.decoupled:
+            field = "a decoupled model_transaction_policy" if self.decoupled else "sequence_batching"
+            raise Cause.NOT_OFFERED.error(
+                f"its config has {field}, which {TRANSFORMERS.title} models do not take; they stream without it"
+            )
+        message = self.message or inference_pb.ModelConfig()
+        parameters = {key: each.string_value for key, each in message.parameters.items()}
+        settings = ModelSettings.from_parameters(parameters, "its config", of_checkpoint=True)
+        idle = {"input": message.input, "output": message.output, "model_warmup": message.model_warmup}
+        return self._replace(
+            backend=TRANSFORMERS,
+            listing=Listing(),
+            samples=(),
+            settings=settings.overridden_by(self.settings),
+            ignored=list(dict.fromkeys([*self.ignored, *filter(idle.get, idle)])),
+        )
+
     def _without_settings(self, keys: Container[str]) -> "ModelConfig":
         given = self.settings.given()
         return self._replace(
@@ -104,6 +123,7 @@ class ModelConfig(NamedTuple):
         """The fields that it has, and that only a Python model honours. Clients may still read its `parameters`."""
         message = self.message or inference_pb.ModelConfig()
         ours = {*ModelSettings.model_fields, _INFERENCE_MODE.lower()}
+        ours.difference_update(() if self.backend == TRANSFORMERS else OF_CHECKPOINTS)
         has = {
             "instance_group": message.instance_group,
             "input.allow_ragged_batch": any(each.allow_ragged_batch for each in message.input),
@@ -113,6 +133,8 @@ class ModelConfig(NamedTuple):
 
     def log_ignored(self, name: str, is_python: bool = False) -> None:
         fields = [*self.ignored, *(() if is_python else self._only_for_python())]
+        if self.backend != TRANSFORMERS:
+            fields += [key for key in self.settings.given() if key in OF_CHECKPOINTS]
         if self.message is not None and self.message.name not in ("", name):
             fields.append("name")
         if fields:

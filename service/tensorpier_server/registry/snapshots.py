@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
-from tensorpier_server.registry import foreign
+from tensorpier_server.registry import checkpoints, foreign
 from tensorpier_server.registry.config_syntax import FILE_NAME
 from tensorpier_server.registry.file_changes import Stamps, is_being_written, stamp
 from tensorpier_server.registry.lfs import refuse_pointer
@@ -128,6 +128,8 @@ class Original:
             foreign.refuse_contents(path.parent)
         if backend.own_processes:
             return self._copy_folder(folder, spare)
+        if backend.file_name:
+            return self._copy_checkpoint(folder, spare, most_bytes)
         if (size := self._measure(path)) > most_bytes:
             raise DoesNotFitError(size)
         if (
@@ -175,6 +177,37 @@ class Original:
         data = {source: root / place for place, source in layout.copies.items()}
         return Snapshot(file, _with_data(config, data), folder, root / layout.home)
 
+    def _copy_checkpoint(self, folder: Path, spare: int, most_bytes: int) -> Snapshot:
+        """Only the files that a Hugging Face model needs. Its size is that of its weights."""
+        home, config, root = self.path.parent, self.config.for_a_checkpoint(), folder / "model"
+
+        def settled(name: str) -> Path:
+            self._measure(home / name)
+            return home / name
+
+        def needed() -> list[str]:
+            try:
+                return checkpoints.needed_files(checkpoints.files_in(home), settled, config.settings.trust_remote_code)
+            except OSError as failure:
+                raise _unreadable(Path(failure.filename or home), failure) from None
+
+        sizes = {name: self._measure(home / name) for name in needed()}
+        if (size := sum(sizes[name] for name in sizes if checkpoints.is_weights(name))) > most_bytes:
+            raise DoesNotFitError(size)
+        if self._located.immutable:
+            self.stamps = {}  # a new link changes a file's stamp
+        before = dict(self.stamps)
+        for name in sizes:
+            (_link_file if self._located.immutable else _copy_file)(home / name, root / name, spare)
+        if set(needed()) != sizes.keys():
+            raise _ChangingError("its folder")
+        self.stamps = before
+        self._require_settled(list(before))
+        self._require_same_config()
+        return Snapshot(
+            ModelFile(self.backend, root / checkpoints.CONFIG, size, None, str(home.absolute())), config, folder
+        )
+
     def _measure(self, file: Path) -> int:
         self.stamps[file] = stamp(file)
         self._require_settled([file])
@@ -221,6 +254,15 @@ def _copy_file(source: Path, copy: Path, spare: int) -> None:
         if failure.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise _unreadable(source, failure) from None
+
+
+def _link_file(source: Path, link: Path, spare: int) -> None:
+    """Copies it where it is on another file system, or is another user's."""
+    link.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        link.hardlink_to(source.resolve())
+    except OSError:
+        _copy_file(source, link, spare)
 
 
 def _unreadable(file: Path, failure: OSError) -> OdlaError:

@@ -10,14 +10,22 @@ from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.common.store_urls import StoreUrl, is_store_url, parse_store_url
-from tensorpier_server.registry import foreign, hub
+from tensorpier_server.registry import checkpoints, foreign, hub
 from tensorpier_server.registry.client_configs import require_operators_choice
 from tensorpier_server.registry.config_syntax import Parsed
 from tensorpier_server.registry.lfs import refuse_pointer
 from tensorpier_server.registry.model_config import ModelConfig, read_model_config
 from tensorpier_server.registry.model_names import model_name
 from tensorpier_server.registry.stored_models import StoredModels
-from tensorpier_server.spec.backends import BY_SUFFIX, ENSEMBLE, OTHER_SUFFIXES, Backend, backend_for
+from tensorpier_server.spec.backends import (
+    BY_SUFFIX,
+    ENSEMBLE,
+    OTHER_SUFFIXES,
+    TRANSFORMERS,
+    Backend,
+    backend_for,
+    is_model_file,
+)
 from tensorpier_server.spec.model_settings import ModelTable
 from tensorpier_server.store.scratch import ScratchFolder
 
@@ -33,6 +41,7 @@ class Located(NamedTuple):
     files: dict[str, Path]  # by version
     config: ModelConfig
     folder: Path | None = None  # where its config is, unless it is a lone file
+    immutable: bool = False  # its files are in the hub's cache, which only ever replaces them whole
 
 
 class Sources:
@@ -96,10 +105,12 @@ class Sources:
         located = self._locate(name, refresh, override)
         if override is not None:
             require_operators_choice(located.files.values(), located.config.backend, on_disk)
+            if _trusts_code(located) and not _trusts_code(self._locate(name, False, None)):
+                raise Cause.NOT_PERMITTED.error("only the server's own settings may set trust_remote_code")
         for file in located.files.values():
             if not backend_for(file).package:  # any other is checked as its snapshot is taken
                 refuse_pointer(file)
-        return located._replace(config=located.config.with_settings(self._tables.get(name, ModelTable())))
+        return located
 
     def paths(self, name: str) -> list[Path]:
         """The files or folders that claim this name, whether or not they exist. None for the hub's. This blocks."""
@@ -107,11 +118,25 @@ class Sources:
             return _preferred(self._scan(name).get(name, []) + self._stored.paths(name))
         if _is_on_hub(source):
             return []
-        return self._within(self._stored.paths(name)[0] if is_store_url(source) else Path(source).expanduser(), name)
+        path = self._stored.paths(name)[0] if is_store_url(source) else Path(source).expanduser()
+        within = self._within(path, name)
+        # A clone from the hub may hold an export, which serves unless a task is set. Its other folders are no models.
+        is_export = all(
+            each.is_file() or (each / "config.pbtxt").exists() or _holds_a_model_file(each) for each in within
+        )
+        return [path] if checkpoints.is_checkpoint(path) and (self._tables[name].task or not is_export) else within
 
     def _locate(self, name: str, refresh: bool, override: Parsed | None) -> Located:
+        located = self._find(name, refresh, override, self._tables.get(name, ModelTable()))
+        return located._replace(config=located.config.for_a_checkpoint()) if all(_are_checkpoints(located)) else located
+
+    def _find(self, name: str, refresh: bool, override: Parsed | None, table: ModelTable) -> Located:
+        def config(folder: Path | None) -> ModelConfig:
+            return read_model_config(folder, override).with_settings(table)
+
         if _is_on_hub(source := self.named.get(name, "")):
-            return Located({_ONLY_VERSION: hub.fetch(source, refresh)}, read_model_config(None, override))
+            file = hub.fetch(source, refresh, table.trust_remote_code)
+            return Located({_ONLY_VERSION: file}, config(None), immutable=True)
         self.fetch(name, refresh)
         paths = self.paths(name)
         if not paths:
@@ -121,13 +146,11 @@ class Sources:
             raise Cause.BAD_REQUEST.error(f"both {first} and {second} claim its name; rename one")
         try:
             if paths[0].is_dir():
-                return _locate_versions(
-                    paths[0], self._version_folders(name, paths[0]), read_model_config(paths[0], override)
-                )
+                return _locate_versions(paths[0], self._version_folders(name, paths[0]), config(paths[0]))
         except OSError as failure:
             path = quoted(str(failure.filename), _LONGEST_PATH)
             raise Cause.NOT_FOUND.error(f"cannot read {path}: {failure.strerror}") from None
-        return Located({_ONLY_VERSION: paths[0]}, read_model_config(None, override))
+        return Located({_ONLY_VERSION: paths[0]}, config(None))
 
     @classmethod
     def _within(cls, source: Path, name: str) -> list[Path]:
@@ -136,10 +159,9 @@ class Sources:
         KServe gives one folder, whatever it fetched: a model's folder, a file, or a folder of models.
         """
         with contextlib.suppress(OSError):
-            found = {
-                key: paths
-                for key, paths in cls([source], {})._scan().items()
-                if key.isdecimal() or _may_be_a_model(paths[0])
+            listed = cls([source], {})._scan()
+            found = {key: paths for key, paths in listed.items() if key.isdecimal() or _may_be_a_model(paths[0])} or {
+                key: paths for key, paths in listed.items() if checkpoints.is_checkpoint(paths[0])
             }
             if not (source / "config.pbtxt").exists() and not any(key == "model" or key.isdecimal() for key in found):
                 usual = _preferred([path for paths in found.values() for path in paths])
@@ -211,24 +233,41 @@ def _is_on_hub(source: str) -> bool:
     return source.lower().startswith(hub.SCHEME)
 
 
+def _are_checkpoints(located: Located) -> list[bool]:
+    return [backend_for(file, located.config.backend) == TRANSFORMERS for file in located.files.values()]
+
+
+def _trusts_code(located: Located) -> bool:
+    return any(_are_checkpoints(located)) and located.config.for_a_checkpoint().settings.trust_remote_code
+
+
 def _locate_versions(folder: Path, versions: dict[int, Path], config: ModelConfig) -> Located:
     if config.backend == ENSEMBLE:  # its version folders are empty, so git and some copies leave them out
         return Located({str(version): folder for version in config.serves(list(versions) or [1])}, config, folder)
     usual = [f"model{suffix}" for suffix, backend in BY_SUFFIX.items() if config.backend in (None, backend)]
-    names = [config.file_name] if config.file_name else usual
-    if not versions and _first_present(folder, names).exists():
+    names = [config.file_name] if config.file_name else usual or [checkpoints.CONFIG]
+    if not versions and (_model_in(folder, names, config).exists() or _means_checkpoint(folder, config)):
         versions = {int(_ONLY_VERSION): folder}
     if not versions:
         foreign.refuse_contents(folder)
         raise Cause.NOT_FOUND.error(f"its folder holds no VERSION/{' or '.join(names)}")
     files = {}
     for version in config.serves(list(versions)):
-        file = _first_present(versions.get(version, folder / str(version)), names)
+        file = _model_in(versions.get(version, folder / str(version)), names, config)
         if file.is_dir():  # Triton's form for a model of many files
-            file /= f"model{backend_for(file, config.backend).suffix}"
+            backend = backend_for(file, config.backend)
+            file /= backend.file_name or f"model{backend.suffix}"
         files[str(version)] = file
     return Located(files, config, folder)
 
 
-def _first_present(folder: Path, names: list[str]) -> Path:
-    return next((folder / name for name in names if (folder / name).exists()), folder / names[0])
+def _model_in(folder: Path, names: list[str], config: ModelConfig) -> Path:
+    """A model's file comes before the checkpoint beside it, which it often reads or was exported from."""
+    file = next((folder / name for name in names if (folder / name).exists()), folder / names[0])
+    if _means_checkpoint(folder, config) and (config.settings.task or not (file.exists() and is_model_file(file))):
+        return folder / checkpoints.CONFIG
+    return file
+
+
+def _means_checkpoint(folder: Path, config: ModelConfig) -> bool:
+    return config.backend in (None, TRANSFORMERS) and not config.file_name and checkpoints.is_checkpoint(folder)

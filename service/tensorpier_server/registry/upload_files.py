@@ -20,7 +20,7 @@ _MODEL_SUFFIXES = tuple(backend.suffix for backend in BACKENDS if backend.takes_
 _MODEL_KINDS = " or ".join(backend.title for backend in BACKENDS if backend.takes_uploads)
 _CODE_SUFFIXES = (
     *(".py", ".pyc", ".pth", ".pkl", ".pickle", ".so"),
-    *(backend.suffix for backend in BACKENDS if backend.runs_code),
+    *(backend.suffix for backend in BACKENDS if backend.runs_code and backend.suffix),
     *OTHER_SUFFIXES,
 )
 

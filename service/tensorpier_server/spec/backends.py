@@ -30,6 +30,7 @@ class Backend(NamedTuple):
     own_processes: bool = False  # each instance is a process, and a snapshot holds the model's whole folder
     prepares: bool = False  # its loads are slow, and its loader's `prepare` lets a standby worker do most of one ahead
     other_suffixes: tuple[str, ...] = ()  # of further formats, which its loader tells by their contents
+    file_name: str = ""  # its models are folders, for each of which the file of this name stands
 
     @property
     def runs_code(self) -> bool:
@@ -69,10 +70,13 @@ TORCHSCRIPT = PYTORCH._replace(
     platform="pytorch_libtorch", title="TorchScript", names_by_position=False, compiles=False
 )
 PYTHON = Backend("python", "python", ".py", "python", "Python", own_processes=True)
+TRANSFORMERS = Backend(
+    "transformers", "transformers", "", "transformers", "Hugging Face", prepares=True, file_name="config.json"
+)
 ENSEMBLE = Backend("ensemble", "")
 COMPUTATION = Backend("tensorpier_computation", "", computations.SUFFIX)
 
-BACKENDS = (ONNX_RUNTIME, PYTORCH, PYTHON, COMPUTATION, ENSEMBLE)
+BACKENDS = (ONNX_RUNTIME, PYTORCH, PYTHON, TRANSFORMERS, COMPUTATION, ENSEMBLE)
 # It takes the files whose suffix is no backend's.
 DEFAULT_BACKEND = BACKENDS[0]
 BY_NAME = {name: each for each in BACKENDS for name in (each.platform, each.name, *each.aliases) if name}
@@ -80,11 +84,12 @@ BY_NAME = {name: each for each in BACKENDS for name in (each.platform, each.name
 OTHER_SUFFIXES = {suffix: each for each in BACKENDS for suffix in each.other_suffixes}
 # In order of preference.
 BY_SUFFIX = {each.suffix: each for each in BACKENDS if each.suffix} | OTHER_SUFFIXES
+_BY_FILE_NAME = {each.file_name: each for each in BACKENDS if each.file_name}
 
 
 def backend_for(file: Path, configured: Backend | None = None) -> Backend:
-    """The backend that loads a file: the one that its config names, or else its suffix, or else the default."""
-    return configured or BY_SUFFIX.get(file.suffix.lower(), DEFAULT_BACKEND)
+    """The backend that loads a file: the one that its config names, or else its name or suffix, or else the default."""
+    return configured or _BY_FILE_NAME.get(file.name) or BY_SUFFIX.get(file.suffix.lower(), DEFAULT_BACKEND)
 
 
 def is_model_file(file: Path) -> bool:

@@ -6,14 +6,31 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.text import Task
 from tensorpier_server.common.sizes import Bytes
 
 _LARGEST_BATCH_SIZE = 2**31 - 1  # as in Triton's config
 _OF_PROCESSES = ("interpreter", "instance_memory")
+# Python models often have `parameters` of these names, with meanings of their own.
+OF_CHECKPOINTS = ("task", "trust_remote_code", "kv_cache_memory")
+_TASK_ALIASES = {
+    **dict.fromkeys(["feature-extraction", "sentence-similarity", "embeddings", "embed"], Task.EMBEDDING),
+    **dict.fromkeys(["text-ranking", "reranking", "reranker"], Task.RERANK),
+    **dict.fromkeys(["sentiment-analysis", "sequence-classification"], Task.TEXT_CLASSIFICATION),
+    **dict.fromkeys(["generation", "generate", "chat", "conversational"], Task.GENERATION),
+    **dict.fromkeys(["speech-to-text", "transcription", "asr"], Task.SPEECH_TO_TEXT),
+    "ner": Task.TOKEN_CLASSIFICATION,
+    "text2text-generation": Task.TRANSLATION,
+}
 
 
 def _lowered(given: object) -> object:
     return given.strip().lower() if isinstance(given, str) else given
+
+
+def _task_named(given: object) -> object:
+    name = str(_lowered(given)).replace("_", "-")
+    return _TASK_ALIASES.get(name, name)
 
 
 def _not_a_switch(given: object) -> object:
@@ -47,11 +64,15 @@ class ModelSettings(BaseModel):
     trim_outputs: _Names | None = None
     interpreter: str = ""
     instance_memory: Annotated[Bytes, Field(gt=0)] | None = None
+    task: Annotated[Task, BeforeValidator(_task_named)] | None = None
+    trust_remote_code: _Switch = False
+    kv_cache_memory: Annotated[Bytes, Field(ge=0)] | None = None
 
     @classmethod
-    def from_parameters(cls, parameters: Mapping[str, str], origin: str) -> Self:
+    def from_parameters(cls, parameters: Mapping[str, str], origin: str, of_checkpoint: bool = False) -> Self:
         """Reads our keys among a config's `parameters`, in any case. The rest are other servers'."""
-        ours = {key.lower(): value for key, value in parameters.items() if key.lower() in cls.model_fields}
+        keys = cls.model_fields.keys() - (() if of_checkpoint else OF_CHECKPOINTS)
+        ours = {key.lower(): value for key, value in parameters.items() if key.lower() in keys}
         try:
             return cls.model_validate(ours)
         except ValidationError as failure:

@@ -14,7 +14,7 @@ from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
 from tensorpier_server.spec.runners import FinishLoad, Runner
 
 # torch reads one program at a time, and its modules cannot be imported from two threads at once.
-_loading = threading.Lock()
+loading_lock = threading.Lock()
 
 
 def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner, Description]:
@@ -32,7 +32,7 @@ def _read(file: ModelFile, options: ModelOptions, device: Device, in_place: bool
             f"{file.path.name} is a pickled checkpoint or state_dict, not a model that can run without its source; "
             "save the model with torch.export.save or torch.jit.save"
         )
-    with _loading:
+    with loading_lock:
         _import_torch(file.path, options.op_libraries)
         if found is Format.TORCHSCRIPT:
             from tensorpier_server.backends.torch.script import loading
