@@ -125,7 +125,7 @@ class TestFetching:
         assert len(weights_of(fetch(f"{written}/onnx/model.onnx", False))) == 700
         assert "Bearer hf_example" in hub.tokens
 
-    @pytest.mark.parametrize("written", ["owner/repo", "own er/repo/m.onnx", "owner/repo/../m.onnx", "buckets/a/b/m"])
+    @pytest.mark.parametrize("written", ["owner", "own er/repo/m.onnx", "owner/repo/../m.onnx", "buckets/a/b/m"])
     def test_a_malformed_source_is_refused(self, written):
         refusal(OdlaStatus.INVALID_PARAM, fetch, f"hf://{written}", False)
 
