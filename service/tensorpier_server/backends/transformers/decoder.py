@@ -1,0 +1,94 @@
+"""Loads a decoder for generation: transformers' model code over a pool of paged keys and values."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.text import Task
+from tensorpier_server.backends.torch.archive import first_line
+from tensorpier_server.backends.transformers.checkpoint import Checkpoint, tokenizer_json, weight_bytes
+from tensorpier_server.backends.transformers.decoding import architecture, probe
+from tensorpier_server.backends.transformers.decoding.grammar import Grammars
+from tensorpier_server.backends.transformers.decoding.packed_model import PackedModel
+from tensorpier_server.backends.transformers.decoding.probe import Probe
+from tensorpier_server.backends.transformers.decoding.runner import DecoderRunner
+from tensorpier_server.backends.transformers.loaded import Loaded
+from tensorpier_server.devices.torch_errors import device_fault
+from tensorpier_server.spec.text import PAGE_TOKENS, Decoding, Sampling, TextDescription
+
+DEFAULT_POOL_BYTES = 2**30
+MOST_CONTEXTS = 256
+STEP_TOKENS, CPU_STEP_TOKENS = 2048, 256
+
+
+def load(checkpoint: Checkpoint, task: Task) -> Loaded:
+    config, device, options = checkpoint.config, checkpoint.device, checkpoint.options
+    architecture.check_config(config)
+    if not device.on_torch:
+        torch.set_num_threads(device.threads)
+    tokenizer = checkpoint.tokenizer()
+    serialized = tokenizer_json(tokenizer)
+    # The probe's reference: transformers' other forms of attention leave out soft caps.
+    model = checkpoint.model(transformers.AutoModelForCausalLM, attn_implementation="eager")
+    vocabulary, weights = model.get_input_embeddings().weight.shape[0], weight_bytes(model)
+    packed, check = _pack(model, vocabulary, checkpoint.torch_device)
+    context = architecture.context_of(config, packed.layers)
+    pages = _count_pages(options.kv_cache_memory or DEFAULT_POOL_BYTES, packed.page_bytes, context)
+    packed.allocate(pages + 1)
+    decoding = Decoding(
+        pages,
+        packed.page_bytes,
+        CPU_STEP_TOKENS if checkpoint.torch_device.type == "cpu" else STEP_TOKENS,
+        _end_tokens(model, tokenizer),
+        _defaults(model.generation_config),
+        _chat_template(tokenizer),
+        {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
+    )
+    text = TextDescription(task, serialized, vocabulary, min(context, pages * PAGE_TOKENS), decoding=decoding)
+    grammars = Grammars(serialized, check.width, decoding.end_tokens, options.label)
+    return Loaded(DecoderRunner(packed.logits, grammars, text, device), text, weights + (pages + 1) * packed.page_bytes)
+
+
+def _pack(model: Any, vocabulary: int, device: torch.device) -> tuple[PackedModel, Probe]:
+    """Refuses a model whose packed sequences do not get the logits that they get alone."""
+    try:
+        check = Probe(model, vocabulary, architecture.context_of(model.config, ()), device)
+        packed = PackedModel(model, device)
+        architecture.check_layers(model, packed.layers)
+        packed.allocate(probe.PAGES, fill=torch.nan)
+        check.check(packed.logits)
+    except OdlaError:
+        raise
+    except Exception as failure:
+        reason = f"it fails the self-check of sequences that share a batch: {first_line(failure)}"
+        raise device_fault(failure) or architecture.refusal(model.config, reason) from failure
+    return packed, check
+
+
+def _count_pages(memory: int, page_bytes: int, context: int) -> int:
+    """One more is spare, for the padding of graphs."""
+    if memory < 2 * page_bytes:
+        raise Cause.TOO_LARGE.error(f"kv_cache_memory is {memory} bytes, and the model needs {2 * page_bytes} or more")
+    return min(memory // page_bytes - 1, MOST_CONTEXTS * -(-context // PAGE_TOKENS))
+
+
+def _end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
+    sources = model.generation_config, model.config.get_text_config(), tokenizer
+    stated = [getattr(source, "eos_token_id", None) for source in sources]
+    tokens = [token for each in stated for token in (each if isinstance(each, list | tuple) else [each])]
+    return frozenset(token for token in tokens if token is not None and token >= 0)
+
+
+def _defaults(generation: Any) -> Sampling:
+    names = ("repetition_penalty", *(("temperature", "top_p", "top_k") if generation.do_sample else ()))
+    stated = {name: value for name in names if (value := getattr(generation, name, None)) is not None}
+    if "top_k" in stated:
+        stated["top_k"] = max(0, stated["top_k"])  # some write -1 for all
+    return Sampling(**stated)
+
+
+def _chat_template(tokenizer: Any) -> str:
+    template = tokenizer.chat_template or ""
+    return str(template.get("default", "") if isinstance(template, dict) else template)

@@ -1,0 +1,1 @@
+"""The parts of a decoder's step: paged attention, graphs and sampling."""
