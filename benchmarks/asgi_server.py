@@ -34,7 +34,7 @@ async def application(handler, scope, receive, send):
             message = await receive()
             request.feed(message.get("body", b""))
         request.finish()
-        if request.head.tensor_route is None:
+        if not request.head.skips_asgi:
             await handler.app({**scope, "request": request}, receive, send)
             if request.refusal is not None:
                 await send({"type": "http.response.start", "status": request.refusal.cause.http_code})

@@ -92,3 +92,12 @@ def pier(server, door):
 def threads():
     with ThreadPoolExecutor(64) as pool:
         yield pool
+
+
+@pytest.fixture(scope="session")
+def text_server(tmp_path_factory):
+    """Has the tiny Hugging Face models chat, embedder and ranker. Only slow tests may use it."""
+    from tests.support.text_server import TextServer
+
+    with TextServer(tmp_path_factory.mktemp("text")) as running:
+        yield running

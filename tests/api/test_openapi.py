@@ -61,6 +61,8 @@ def test_every_operation_answers_as_described(server, described_object):
     paths = sorted(document["paths"].items(), key=lambda item: turns.get(item[0].rpartition("/")[2], 0))
     for path, operations in paths:
         ((method, operation),) = operations.items()
+        if operation["tags"] == ["OpenAI"] and method == "post":  # these need the models of test_openai.py
+            continue
         names = re.findall(r"{(\w+)}", path)
         assert [parameter["name"] for parameter in operation["parameters"] if parameter["in"] == "path"] == names
         body = BODIES.get(path.rpartition("/")[2])

@@ -159,6 +159,8 @@ def test_every_answer_is_as_described_and_none_is_a_bug(server):
         session.trust_env = False  # no proxy
         for found in schemathesis.openapi.from_dict(document).get_all_operations():
             operation = found.ok()
+            if operation.tags == ["OpenAI"] and operation.method == "post":  # test_openai_bodies.py has these
+                continue
             # An earlier operation may have taken these away.
             server.http("POST", f"/v2/repository/models/{example.NAME}/load")
             server.http("POST", "/v2/systemsharedmemory/region/region/register", BODIES["RegisterRequest"][0])

@@ -46,5 +46,5 @@ def decode_body(*arguments):
 @contextlib.contextmanager
 def in_pieces_of(size):
     """Short texts are then read as long ones are."""
-    with mock.patch.object(json_text, "PIECE_BYTES", size), mock.patch.object(bodies, "_PARSED_AT_ONCE_BYTES", size):
+    with mock.patch.object(json_text, "PIECE_BYTES", size), mock.patch.object(bodies, "PARSED_AT_ONCE_BYTES", size):
         yield

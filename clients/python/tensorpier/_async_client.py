@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, Unpack, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensorpier import _computations, _requests, _uploads
+from tensorpier import _computations, _requests, _text, _uploads
 from tensorpier._base_client import BaseClient
 from tensorpier._calls import Call, Result
 from tensorpier._computations import AsyncComputation, Source
@@ -25,6 +25,7 @@ from tensorpier._results import OutputList, Outputs
 from tensorpier._retries import Timeout
 from tensorpier._sequences import AsyncSequence
 from tensorpier._streams import Stream
+from tensorpier._text import Prompt, Sampling
 from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerDevices, ServerStatus, TenantUsage
 from tensorpier.protocol.op_call import Params
 from tensorpier.protocol.overview import Overview
@@ -80,6 +81,52 @@ class AsyncClient(BaseClient):
         """For `async for`."""
         custom = _requests.custom_parameters(parameters)
         return self._read(self._stream(model, inputs, outputs, version, priority, custom, timeout))
+
+    async def embed(
+        self,
+        model: str,
+        texts: str | Iterable[str],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+        version: Version = None,
+        priority: int = 0,
+        timeout: Timeout = ...,
+    ) -> Array:
+        call = _text.embed(texts, dimensions, prompt_name, truncate)
+        return await self._follow(self._infer_text(model, call, version, priority, timeout))
+
+    async def rerank(
+        self,
+        model: str,
+        query: str,
+        documents: str | Iterable[str],
+        *,
+        truncate: bool = False,
+        version: Version = None,
+        priority: int = 0,
+        timeout: Timeout = ...,
+    ) -> Array:
+        call = _text.rerank(query, documents, truncate)
+        return await self._follow(self._infer_text(model, call, version, priority, timeout))
+
+    def generate(
+        self,
+        model: str,
+        prompt: Prompt,
+        *,
+        version: Version = None,
+        priority: int = 0,
+        timeout: float | None = None,
+        **sampling: Unpack[Sampling],
+    ) -> AsyncGenerator[str, None]:
+        """For `async for`."""
+        call = _text.generate(prompt, sampling)
+        responses = self.stream(
+            model, call.inputs, outputs=[call.output], version=version, priority=priority, timeout=timeout
+        )
+        return _text.pieces_async(responses)
 
     def sequence(self, model: str, *, version: Version = None, id: int | str | None = None) -> AsyncSequence:
         """For `async with`."""

@@ -20,8 +20,10 @@ from tensorpier._results import Outputs
 from tensorpier._retries import Attempts, Timeout
 from tensorpier._routes import Routes
 from tensorpier._streams import Stream
+from tensorpier._text import TextCall
 from tensorpier._tls import File
 from tensorpier._work import Work
+from tensorpier.protocol.tensors import Array
 
 CLOSING_SECONDS = 1.0
 _YEAR_SECONDS = 365 * 24 * 3600  # timers overflow not far beyond
@@ -113,6 +115,14 @@ class BaseClient(ABC):
         work = yield from self._work(model, inputs, outputs, version, priority, False, parameters, attempts)
         attempts.at_most_once = work.in_sequence or not self._routes.resending.is_safe(work)
         return Stream(*self._dialect.stream(work), attempts, is_timed=timeout is not None)
+
+    def _infer_text(self, model: str, call: TextCall, version: Version, priority: int, timeout: Timeout) -> Plan[Array]:
+        attempts = self._attempts(timeout)
+        outputs = yield from self._infer(
+            model, call.inputs, [call.output], version, priority, False, call.parameters, attempts
+        )
+        values: Array = outputs[call.output][0] if call.is_lone else outputs[call.output]
+        return values
 
     def _carry(self, work: Work, attempts: Attempts) -> Plan[Outputs[Any]]:
         if not work.keep:

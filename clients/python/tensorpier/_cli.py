@@ -10,9 +10,21 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from tensorpier import AsyncClient, Client, OdlaError, __version__, _bench, _bench_inputs, _requests, _tables, _top
+from tensorpier import (
+    AsyncClient,
+    Client,
+    OdlaError,
+    __version__,
+    _bench,
+    _bench_inputs,
+    _chat,
+    _requests,
+    _tables,
+    _top,
+)
 from tensorpier._array_files import name_arrays, read_arrays, show_arrays, write_arrays
 from tensorpier._connect import DEFAULT_TIMEOUT, DEFAULT_URL
+from tensorpier._text import Sampling
 from tensorpier.protocol.device_listing import device_listing
 from tensorpier.protocol.documents import OpSchema
 
@@ -143,6 +155,29 @@ def infer(
         names = [spec["name"] for spec in pier.model_metadata(model, version=version)["inputs"]]
         results = pier.infer(model, name_arrays(arrays, names), version=version)
     _deliver(results, output)
+
+
+@_command
+def chat(
+    connection: Connection,
+    model: Annotated[str | None, typer.Argument(help="By default, the only one that can chat.")] = None,
+    prompt: Annotated[
+        list[str] | None, typer.Argument(help="Answer this, followed by any piped text, and exit.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Of each answer.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy. The model's own by default.")] = None,
+    seed: Annotated[int | None, typer.Option(help="For answers that repeat.")] = None,
+    timeout: Annotated[float | None, typer.Option(help="In seconds, for each answer.")] = None,
+) -> None:
+    """Chat with a model. Ctrl-C stops an answer, and Ctrl-D leaves."""
+    sampling = Sampling(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    with connection.client(retries=0) as pier:
+        conversation = _chat.Chat(pier, model or _chat.only_chat_model(pier), system, sampling, timeout)
+        if (question := _chat.given_question(prompt or [])) is None:
+            conversation.converse()
+        else:
+            conversation.ask(question)
 
 
 @_command

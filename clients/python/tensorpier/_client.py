@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, Unpack, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensorpier import _computations, _requests, _uploads
+from tensorpier import _computations, _requests, _text, _uploads
 from tensorpier._base_client import CLOSING_SECONDS, BaseClient
 from tensorpier._calls import Call, Result
 from tensorpier._computations import Computation, Source
@@ -24,6 +24,7 @@ from tensorpier._results import OutputList, Outputs
 from tensorpier._retries import Timeout
 from tensorpier._sequences import Sequence as ModelSequence
 from tensorpier._streams import Stream
+from tensorpier._text import Prompt, Sampling
 from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerDevices, ServerStatus, TenantUsage
 from tensorpier.protocol.op_call import Params
 from tensorpier.protocol.overview import Overview
@@ -94,6 +95,57 @@ class Client(BaseClient):
         """
         custom = _requests.custom_parameters(parameters)
         return self._read(self._stream(model, inputs, outputs, version, priority, custom, timeout))
+
+    def embed(
+        self,
+        model: str,
+        texts: str | Iterable[str],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+        version: Version = None,
+        priority: int = 0,
+        timeout: Timeout = ...,
+    ) -> Array:
+        """The texts' embeddings, as float32 of [n, width]. A lone string gives [width]."""
+        call = _text.embed(texts, dimensions, prompt_name, truncate)
+        return self._follow(self._infer_text(model, call, version, priority, timeout))
+
+    def rerank(
+        self,
+        model: str,
+        query: str,
+        documents: str | Iterable[str],
+        *,
+        truncate: bool = False,
+        version: Version = None,
+        priority: int = 0,
+        timeout: Timeout = ...,
+    ) -> Array:
+        """Each document's score for the query, as float32 of [n] in the documents' order. Higher is better."""
+        call = _text.rerank(query, documents, truncate)
+        return self._follow(self._infer_text(model, call, version, priority, timeout))
+
+    def generate(
+        self,
+        model: str,
+        prompt: Prompt,
+        *,
+        version: Version = None,
+        priority: int = 0,
+        timeout: float | None = None,
+        **sampling: Unpack[Sampling],
+    ) -> Generator[str, None, None]:
+        """Yield the pieces of a text as they come. Leaving the loop cancels the request.
+
+        A list of messages is a chat to answer. A string is continued as it is, without the chat template.
+        """
+        call = _text.generate(prompt, sampling)
+        responses = self.stream(
+            model, call.inputs, outputs=[call.output], version=version, priority=priority, timeout=timeout
+        )
+        return _text.pieces(responses)
 
     def sequence(self, model: str, *, version: Version = None, id: int | str | None = None) -> ModelSequence:
         """A sequence of calls to a stateful model, for a `with` block. Its id is random unless one is given."""

@@ -1,5 +1,6 @@
 """The control plane, as the front ends see it: health, metadata, the model repository, uploads and monitoring."""
 
+import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -82,6 +83,7 @@ class Admin:
         self.started = False  # the models that load at start-up have done so, or failed
         self.leaving = False  # it reports not ready but still serves, so that gateways have time to notice
         self._state = state
+        self._started_at = int(time.time())
         self._models, self._uploads, self._workers = state.models, state.models.uploads, state.workers
         self._submitter, self._drain = submitter, submitter.drain
         self._metadata, self._configs = _ModelDocuments(), _ModelDocuments()
@@ -168,6 +170,15 @@ class Admin:
     async def index(self, tenant: Tenant, ready_only: bool) -> list[bytes]:
         await self._models.repository.discover()
         return await collect(encode_each(self._models.index(tenant, ready_only)))
+
+    async def callable_models(self, tenant: Tenant, name: str) -> tuple[list[str], int]:
+        """The names of the models that the tenant can call, or only `name`, and the Unix time of the server's start."""
+        await self._models.repository.discover()
+        if name:
+            self._models.entry(tenant, name).find()  # or why it cannot be called
+            return [name], self._started_at
+        names = await collect(state["name"] for state in self._models.index(tenant, ready_only=True))
+        return list(dict.fromkeys(names)), self._started_at
 
     async def load(self, tenant: Tenant, name: str, config: str | None, files: Mapping[str, bytes]) -> None:
         """With `files` it is an upload. Without, it loads the tenant's upload of this name, or the operator's."""

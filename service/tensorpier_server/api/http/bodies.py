@@ -26,7 +26,7 @@ _Figures = Annotated[
     Meta(description="`queue_time_us` and `device_time_us` of a run, and `lease_seconds` of resident outputs."),
 ]
 
-_PARSED_AT_ONCE_BYTES = 64 * 1024
+PARSED_AT_ONCE_BYTES = 64 * 1024
 _SHORT_BULK_BYTES = 256
 FILE = "file:"  # the start of a load's parameter that holds a file
 
@@ -259,7 +259,7 @@ _TENSORS_KEY: dict[type, str] = {
 
 async def parse(text: Buffer, kind: type[_Body]) -> _Body:
     """Decode a request's JSON as `kind`. Tensors' `data` and a load's files stay text, which may be unchecked."""
-    if len(text) <= _PARSED_AT_ONCE_BYTES:
+    if len(text) <= PARSED_AT_ONCE_BYTES:
         return _decode_body(json_text.as_strict_json(bytes(text)), kind)
     outline = json_text.Outline(partial(_is_bulk, kind), partial(_is_ignored, kind), _is_raw)
     await outline.read(memoryview(text))
@@ -291,7 +291,7 @@ async def parse(text: Buffer, kind: type[_Body]) -> _Body:
 
 async def parse_optional(text: bytes, kind: type[_Body]) -> _Body:
     """As `parse`, for a body that may be left out."""
-    return await parse(text if len(text) > _PARSED_AT_ONCE_BYTES else text.strip() or b"{}", kind)
+    return await parse(text if len(text) > PARSED_AT_ONCE_BYTES else text.strip() or b"{}", kind)
 
 
 async def parse_fields(
@@ -299,7 +299,7 @@ async def parse_fields(
 ) -> tuple[dict[str, memoryview], dict[str, Raw]]:
     """The JSON of the fields of an object, and of the object in its `parameters`: first tensors, and then the rest."""
     outline = None
-    if len(text) > _PARSED_AT_ONCE_BYTES:
+    if len(text) > PARSED_AT_ONCE_BYTES:
         await (outline := json_text.Outline(is_tensor, lambda _: False, lambda _: False)).read(memoryview(text))
     outer = decode(json_text.as_strict_json(text) if outline is None else outline.text, dict[str, Raw])
     inner = b"null" if is_tensor(["parameters"]) else bytes(outer.pop("parameters", b"null"))

@@ -18,8 +18,8 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from uvicorn.server import ServerState
 
 from tensorpier.protocol.errors import OdlaError
-from tensorpier_server.api.http.exchange import Reply, Request, error_reply, header_pairs
-from tensorpier_server.api.http.handler import HttpHandler
+from tensorpier_server.api.http.exchange import Reply, Request, header_pairs
+from tensorpier_server.api.http.handler import HttpHandler, error_reply
 from tensorpier_server.api.http.pace import Pace
 from tensorpier_server.api.http.request_reader import SYSTEM_CALL_BYTES, RequestReader
 from tensorpier_server.tenants.turns import TURNS, next_turn
@@ -71,7 +71,7 @@ class Connection(HttpToolsProtocol):
         reader = self._reader
         is_owed = not reader.request.has_reply if reader.request else reader.is_mid_request or not self._replies
         if is_owed and not self.busy and not self.transport.is_closing():
-            self._write(request := reader.give_up(reason), error_reply(request.refusal or reason))
+            self._write(request := reader.give_up(reason), error_reply(request.head, request.refusal or reason))
         self.connections.discard(self)
         self.transport.abort()
 
@@ -123,7 +123,7 @@ class Connection(HttpToolsProtocol):
                 self.transport.abort()
                 return
             started = time.perf_counter()
-            self._write(request, error_reply(request.refusal))
+            self._write(request, error_reply(request.head, request.refusal))
             TURNS.charge(request.context.caller, time.perf_counter() - started)
         request.drop_body()
         if self.flow.write_paused:
@@ -132,7 +132,7 @@ class Connection(HttpToolsProtocol):
         request.scope.close()
 
     async def _respond(self, request: Request) -> None:
-        if request.head.tensor_route is None:
+        if not request.head.skips_asgi:
             # From this version of ASGI on, Starlette streams in the request's own task, and so in its turns.
             scope = {**self.scope, "request": request, "asgi": {"version": "3.0", "spec_version": "2.4"}}
             await self.app(scope, self._use_cycle().receive, partial(self._send, request))

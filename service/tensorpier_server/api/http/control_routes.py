@@ -23,7 +23,7 @@ def create_app(engine: Engine, admin: Admin, shared_memory: Regions, passes: Loc
     app = FastAPI(
         title="tensorpier",
         version=__version__,
-        summary="/v2 is the Open Inference Protocol. /v1 adds ops, resident tensors, uploads and more element types.",
+        summary="/v2 is the Open Inference Protocol. /v1 adds OpenAI's routes, ops, resident tensors and uploads.",
         openapi_url=None,  # openapi.py serves it
         redirect_slashes=False,
         exception_handlers={HTTPException: _refuse_route},

@@ -14,6 +14,7 @@ from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier.protocol.tensors import Buffer
 from tensorpier_server.api import rules
+from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.common.diagnostics import to_client_error
 from tensorpier_server.tenants.in_flight import ByteReservation
@@ -36,12 +37,17 @@ class Head(msgspec.Struct, gc=False):
     client: str = ""
     request_id: str = ""
     tensor_route: re.Match[str] | None = None
+    is_openai: bool = False  # its route is one of OpenAI's, and so is the shape of its errors
     model: str = ""
     op: str = ""
     is_probe: bool = False
     is_http_1_0: bool = False  # or any other version that is not 1.1
     json_bytes: int | None = None  # where the binary part of the body begins, if that is to be staged
     stage: Callable[[int], memoryview] | None = None
+
+    @property
+    def skips_asgi(self) -> bool:
+        return self.tensor_route is not None or self.is_openai
 
 
 class Request:
@@ -105,6 +111,12 @@ class Request:
     def drop_body(self) -> None:
         self.body = b""
         self._pieces = self.staged = self.unfilled = None
+
+    def release_long_body(self) -> None:
+        """Once a body has been decoded into copies, it need not wait in the queue too."""
+        if (size := len(self.body)) > LOOP_BYTES:
+            self.drop_body()
+            self.context.reservation.shrink(size)
 
     def _store(self, data: Buffer) -> None:
         head, reserved = self.head, self.context.reservation.size
@@ -205,11 +217,14 @@ def error_body(error: OdlaError) -> ErrorBody:
     }
 
 
-def error_reply(error: OdlaError) -> Reply:
-    body = error_body(error)
-    status = header(headers.ODLA_STATUS, body["odla_status"])
+def error_headers(error: OdlaError) -> bytes:
+    status = header(headers.ODLA_STATUS, error.status.wire_name)
     if error.cause is Cause.UNAUTHENTICATED:
         status += header("www-authenticate", "Bearer")
     if isinstance(error, WrongMethodError):
         status += header("allow", error.allowed)
-    return json_reply(body, error.cause.http_code, status)
+    return status
+
+
+def error_reply(error: OdlaError) -> Reply:
+    return json_reply(error_body(error), error.cause.http_code, error_headers(error))

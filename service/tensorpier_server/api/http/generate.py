@@ -12,15 +12,16 @@ from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.parameters import is_reserved
 from tensorpier.protocol.tensors import Array, Buffer
+from tensorpier.protocol.text import Task
 from tensorpier_server.api import rules
 from tensorpier_server.api.decoding import reserve_decoded
-from tensorpier_server.api.http import bodies, json_tensors, json_text, tensor_codec
+from tensorpier_server.api.http import bodies, generate_text, json_tensors, json_text, tensor_codec
 from tensorpier_server.api.http.exchange import JSON, SUCCESS, Reply, Request
 from tensorpier_server.api.http.parameters import set_model_parameters
 from tensorpier_server.api.http.running_replies import Item, event_stream
 from tensorpier_server.engine.engine import Engine
-from tensorpier_server.engine.messages import ModelRequest, Response
-from tensorpier_server.spec.signature import FREE, Signature, TensorSpec
+from tensorpier_server.engine.messages import ModelInfo, ModelRequest, Response
+from tensorpier_server.spec.signature import FREE, TensorSpec
 from tensorpier_server.spec.tensors import Tensors
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.turns import next_turn
@@ -32,7 +33,7 @@ _ELEMENTS = {b'"': ElementType.BYTES, b"t": ElementType.BOOL, b"f": ElementType.
 
 async def generate(engine: Engine, name: str, version: str, request: Request) -> Reply:
     context, only = request.context, None
-    decoded, request_id = await _decode(engine, name, version, request)
+    decoded, request_id = await _decode(engine, name, version, request, can_stream=False)
     with engine.stream(decoded, context) as responses:
         async for response in responses:
             if _is_only_the_end(response):
@@ -47,7 +48,7 @@ async def generate(engine: Engine, name: str, version: str, request: Request) ->
 
 async def generate_stream(engine: Engine, name: str, version: str, request: Request) -> Reply:
     context = request.context
-    decoded, request_id = await _decode(engine, name, version, request)
+    decoded, request_id = await _decode(engine, name, version, request, can_stream=True)
 
     async def events() -> AsyncGenerator[Item, None]:
         with engine.stream(decoded, context) as responses:
@@ -69,26 +70,33 @@ def _not_one(name: str, count: str) -> Exception:
     )
 
 
-async def _decode(engine: Engine, name: str, version: str, request: Request) -> tuple[ModelRequest, str | int | None]:
+async def _decode(
+    engine: Engine, name: str, version: str, request: Request, can_stream: bool
+) -> tuple[ModelRequest, str | int | None]:
     """The request and its id. A field is an input if the model has one of that name, and otherwise a parameter."""
     context = request.context
-    signature = (await engine.describe(context.caller.tenant, name, version)).signature
-    given, others = await bodies.parse_fields(request.body, partial(_is_input, signature))
+    model = await engine.describe(context.caller.tenant, name, version)
+    given, others = await bodies.parse_fields(request.body, partial(_is_input, model))
+    text_fields = generate_text.take_fields(others) if model.task is Task.GENERATION else None
     body = _infer_request(others)
     if set_model_parameters(context, body).keep:
         raise Cause.BAD_REQUEST.error("generate cannot keep its outputs; use infer")
     inputs = []
     for key, text in given.items():
         if bytes(text[:_SHORT_BYTES]).strip() != b"null":
-            spec = signature.inputs.get(key) or TensorSpec(key, await _element_of(text), None)
+            spec = model.signature.inputs.get(key) or TensorSpec(key, await _element_of(text), None)
             inputs.append((key, await _tensor(engine, spec, text, context)))
             await next_turn()
+    if text_fields is not None:
+        return ModelRequest(name, version, *generate_text.tensors(inputs, text_fields, can_stream)), body.id
     return ModelRequest(name, version, inputs, ()), body.id
 
 
-def _is_input(signature: Signature, path: json_text.Path) -> bool:
+def _is_input(model: ModelInfo, path: json_text.Path) -> bool:
     """A model that takes any inputs gets every field at the top that means nothing to the server."""
-    *outer, name = path
+    signature, (*outer, name) = model.signature, path
+    if model.task is Task.GENERATION and name in generate_text.JSON_INPUTS:
+        return False
     if name in signature.inputs:
         return outer in ([], ["parameters"])
     return signature.any_inputs and not outer and name not in (None, "id", "parameters") and not is_reserved(name or "")

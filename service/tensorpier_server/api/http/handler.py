@@ -7,8 +7,18 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.headers import CLIENT, REQUEST_ID, TIMEOUT
-from tensorpier_server.api.http import compression, control_routes, monitoring_routes, openapi, origins, tensor_codec
+from tensorpier_server.api.http import (
+    compression,
+    control_routes,
+    exchange,
+    monitoring_routes,
+    openapi,
+    origins,
+    tensor_codec,
+)
 from tensorpier_server.api.http.exchange import SUCCESS, Head, Reply, Request, WrongMethodError, header, header_pairs
+from tensorpier_server.api.http.openai import errors as openai_errors
+from tensorpier_server.api.http.openai.routes import OpenAiRoutes, is_openai_path
 from tensorpier_server.api.http.tensor_routes import PUT, ROUTE, TensorRoutes
 from tensorpier_server.api.local.passes import LocalPasses
 from tensorpier_server.api.regions import Regions
@@ -24,11 +34,12 @@ _REQUEST_ID = REQUEST_ID.encode()
 
 
 class HttpHandler:
-    """Admits requests, and answers those with tensors by `TensorRoutes`. `app`, which is FastAPI, answers the rest."""
+    """Admits requests, and answers the tensor routes and OpenAI's. `app`, which is FastAPI, answers the rest."""
 
     def __init__(self, engine: Engine, admin: Admin, regions: Regions, passes: LocalPasses) -> None:
         self.engine = engine
         self._tensor_routes = TensorRoutes(engine, regions)
+        self._openai_routes = OpenAiRoutes(engine, admin)
         self._on_loopback = engine.settings.on_loopback
         # With TLS, a browser checks the name against the certificate.
         self._can_be_rebound = self._on_loopback and engine.settings.tls_cert is None
@@ -41,7 +52,9 @@ class HttpHandler:
         client = headers.get(_CLIENT, b"").decode("latin-1") or (scope["client"] or ("",))[0]
         size = int(headers.get(b"content-length", b"").lstrip(b"0") or 0)  # the parser bounds it, but not its zeros
         request_id = headers.get(_REQUEST_ID, b"").decode("latin-1")
-        head = Head(scope["method"], path, headers, size, client, request_id, route := ROUTE.fullmatch(path))
+        is_openai = is_openai_path(scope["raw_path"])
+        route = None if is_openai else ROUTE.fullmatch(path)
+        head = Head(scope["method"], path, headers, size, client, request_id, route, is_openai)
         head.is_http_1_0 = scope["http_version"] != "1.1"
         if route is None:
             head.is_probe = path in control_routes.PROBE_PATHS
@@ -78,13 +91,14 @@ class HttpHandler:
             request.refuse(refusal)
 
     def respond(self, request: Request) -> Awaitable[Reply]:
-        """The reply to a request on a tensor route."""
+        """The reply to a request whose route `skips_asgi`."""
         head = request.head
-        if head.method != "POST":
+        routes = self._openai_routes if head.is_openai else self._tensor_routes
+        if head.method != "POST" and not head.is_openai:
             raise WrongMethodError(head.path, head.method, "POST")
         if b"content-encoding" in head.headers:
-            return self._respond_to_compressed(request)
-        return self._tensor_routes.respond(request)
+            return self._respond_to_compressed(routes, request)
+        return routes.respond(request)
 
     def id_line(self, request: Request) -> bytes:
         """The header with the request's id, if it has or needs one."""
@@ -93,9 +107,9 @@ class HttpHandler:
             return header(REQUEST_ID, context.id)
         return b""
 
-    async def _respond_to_compressed(self, request: Request) -> Reply:
+    async def _respond_to_compressed(self, routes: TensorRoutes | OpenAiRoutes, request: Request) -> Reply:
         await compression.inflate(request, self.engine.max_request)
-        return await self._tensor_routes.respond(request)
+        return await routes.respond(request)
 
     def _is_open(self, head: Head) -> bool:
         if head.size or b"transfer-encoding" in head.headers:
@@ -130,6 +144,10 @@ class HttpHandler:
             await routes(scope, receive_body, send_with_status)
         except Exception as failure:
             request.refuse(failure)
+
+
+def error_reply(head: Head, error: OdlaError) -> Reply:
+    return openai_errors.error_reply(error) if head.is_openai else exchange.error_reply(error)
 
 
 def _seconds_in(timeout: bytes) -> float:

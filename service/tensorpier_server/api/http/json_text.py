@@ -92,13 +92,16 @@ class Outline:
 
     Each value at a path that `is_bulk` is replaced by its index in `bulk`, unchecked. Long runs of white space are left
     out, and so is most of a long string at a path that `is_ignored`. The parser only scans what is ignored or `is_raw`,
-    so that may hold more values.
+    so that may hold more values. Unless the text `quotes_numbers`, its strings may hold any run of digits.
     """
 
-    def __init__(self, is_bulk: _PathTest, is_ignored: _PathTest, is_raw: _PathTest) -> None:
+    def __init__(
+        self, is_bulk: _PathTest, is_ignored: _PathTest, is_raw: _PathTest, quotes_numbers: bool = True
+    ) -> None:
         self.text = bytearray()
         self.bulk: list[memoryview] = []
         self._is_bulk, self._is_ignored, self._is_raw = is_bulk, is_ignored, is_raw
+        self._quotes_numbers = quotes_numbers
         self._path: list[str | None] = []
         self._value_start = self._commas = self._decoded = self._tokens = 0
         self._is_in_decoded = True
@@ -132,7 +135,7 @@ class Outline:
             text = b" "
         elif len(text) >= len(_LONG_NUMBER):
             if not self._is_ignored(self._path[:_DEEPEST_KEY]):
-                if _LONG_NUMBER in text.translate(_DIGITS_AS_ZEROS):
+                if _LONG_NUMBER in (text if self._quotes_numbers else mask).translate(_DIGITS_AS_ZEROS):
                     raise Cause.BAD_REQUEST.error(f"the request's JSON has a run of {len(_LONG_NUMBER)} or more digits")
             elif is_whole and mask.count(0) == len(mask):
                 return

@@ -14,6 +14,8 @@ from tensorpier_server import example
 from tensorpier_server.api.http import bodies
 from tensorpier_server.api.http.control.documents import Document
 from tensorpier_server.api.http.control_routes import OPEN_PATHS
+from tensorpier_server.api.http.openai import documents
+from tensorpier_server.api.http.openai.errors import OpenAiErrorBody
 from tensorpier_server.engine.computations.document import Computation
 
 _TENSOR_ROUTES = {
@@ -29,6 +31,20 @@ _TENSOR_ROUTES = {
     "/v1/tensors/{tensor}/read": ("resident tensors", "Read a tensor", bodies.ReadRequest, bodies.TensorsResponse),
 }
 _BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+_EVENTS = {"text/event-stream": {"schema": {"type": "object", "properties": {"data": {"type": "string"}}}}}
+_TEXT = {"text/plain": {"schema": {"type": "string"}}}
+_OPENAI = "OpenAI"
+# A summary, the body if there is one, the JSON reply, and what the reply may be instead.
+_OPENAI_ROUTES: dict[str, tuple[str, type | None, type, dict[str, Any]]] = {
+    "/v1/models": ("List the models that the caller may use", None, documents.ModelList, {}),
+    "/v1/models/{name}": ("Find one of them", None, documents.ModelCard, {}),
+    "/v1/embeddings": ("Embed texts", documents.EmbeddingRequest, documents.EmbeddingList, {}),
+    "/v1/rerank": ("Rank documents for a query", documents.RerankRequest, documents.Ranking, {}),
+    "/v2/rerank": ("Rank documents, at Cohere's newer path", documents.RerankRequest, documents.Ranking, {}),
+    "/v1/chat/completions": ("Answer a chat", documents.ChatRequest, documents.Completion, _EVENTS),
+    "/v1/completions": ("Continue prompts", documents.CompletionRequest, documents.Completion, _EVENTS),
+    "/v1/audio/transcriptions": ("Transcribe speech", documents.TranscriptionRequest, documents.Transcription, _TEXT),
+}
 _GENERATE = bodies.GenerateRequest
 # By the end of the path: a summary, the body, the reply's content if it is not JSON, and what the reply holds.
 _RESPONSE_ROUTES: dict[tuple[str, str], tuple[str, type, dict[str, Any] | None, str]] = {
@@ -36,7 +52,7 @@ _RESPONSE_ROUTES: dict[tuple[str, str], tuple[str, type, dict[str, Any] | None, 
     ("v2", "generate_stream"): (
         "Generate, with any number of responses",
         _GENERATE,
-        {"text/event-stream": {"schema": {"type": "object", "properties": {"data": {"type": "string"}}}}},
+        _EVENTS,
         "An event for each response, whose data is as for generate. A late failure is an event that holds `error`.",
     ),
     ("v1", "stream"): (
@@ -66,6 +82,10 @@ _BODY_EXAMPLES = {
     "OpShapesRequest": {"shapes": [[2, 6]], "params": {"k": 2}},
     "OpDtypesRequest": {"datatypes": ["FP32"], "params": {"k": 2}},
     "PutRequest": {"inputs": [_SCORES]},
+    "EmbeddingRequest": {"model": "embedder", "input": ["a text", "another"]},
+    "RerankRequest": {"model": "ranker", "query": "a question", "documents": ["an answer", "a remark"]},
+    "ChatRequest": {"model": "chat", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20},
+    "CompletionRequest": {"model": "chat", "prompt": "Once upon a time", "max_tokens": 20},
     "CreateRequest": {
         "computation": {
             "arguments": [{"name": "rgb", "datatype": "FP32"}],
@@ -136,14 +156,28 @@ def _describe(app: FastAPI) -> dict[str, Any]:
                     "responses": {"200": {"description": description, "content": content}},
                 }
             }
+    for path, (summary, taken, reply, instead) in _OPENAI_ROUTES.items():
+        operation: dict[str, Any] = {
+            "tags": [_OPENAI],
+            "summary": summary,
+            "parameters": [{"name": headers.CLIENT, "in": "header", **_CLIENT}],
+            "responses": {"200": {"description": "The reply", "content": as_json(reply) | instead}},
+        }
+        if taken is not None:
+            media_type = "multipart/form-data" if taken is documents.TranscriptionRequest else "application/json"
+            operation["requestBody"] = {"required": True, "content": {media_type: as_json(taken)["application/json"]}}
+        paths[path] = {"get" if taken is None else "post": operation}
+    choices = documents.ChatChoice, documents.ChatChunkChoice, documents.TextChoice
+    any_choice = [as_json(kind)["application/json"]["schema"] for kind in choices]
+    components["Completion"]["properties"]["choices"] = {"type": "array", "items": {"anyOf": any_choice}}
     for path, (request, required) in _CONTROL_BODIES.items():
         paths[path]["post"]["requestBody"] = {"required": required, "content": as_json(request)}
     paths["/v1/uploads/{upload}/files/{position}/{offset}"]["put"]["requestBody"] = {"content": _BINARY}
     document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-    error_content = as_json(ErrorBody)
+    error_content, openai_error_content = as_json(ErrorBody), as_json(OpenAiErrorBody)
     for path, operations in paths.items():
         for operation in operations.values():
-            _complete(path, operation, error_content)
+            _complete(path, operation, openai_error_content if path in _OPENAI_ROUTES else error_content)
     # These are read in a second step, so their bodies' types do not describe them.
     components["CreateRequest"]["properties"]["computation"] = computation
     for name in ("RunOpRequest", "OpShapesRequest", "OpDtypesRequest", "Step"):

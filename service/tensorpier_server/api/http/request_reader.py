@@ -16,6 +16,7 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api.connection_limits import MAX_HEAD_BYTES
 from tensorpier_server.api.http.exchange import Head, Request
 from tensorpier_server.api.http.handler import HttpHandler
+from tensorpier_server.api.http.openai.routes import is_openai_path
 from tensorpier_server.tenants.tenant import NOBODY, Caller
 from tensorpier_server.tenants.turns import TURNS
 
@@ -82,7 +83,8 @@ class RequestReader:
     def give_up(self, error: OdlaError) -> Request:
         """Refuse the request that is arriving, and read no more."""
         if self.request is None:
-            self.request = self._handler.open(Head())
+            target = getattr(self._protocol, "url", b"")  # as far as it has been parsed
+            self.request = self._handler.open(Head(is_openai=is_openai_path(target.partition(b"?")[0])))
         self.request.refuse(error)
         self._body_due, self._chunks, self.keep_alive = 0, None, False
         return self.request
@@ -160,7 +162,7 @@ class RequestReader:
             self.give_up(Cause.TOO_LARGE.error(f"the request's headers are over {limits}"))
         elif self.request is None and protocol.cycle is not None:
             head = self._handler.read_head(protocol.scope)  # type: ignore[arg-type]
-            if head.tensor_route and head.size and self._framing_bytes == len(piece):
+            if head.skips_asgi and head.size and self._framing_bytes == len(piece):
                 self.repeated = piece, head
             protocol.parser = httptools.HttpRequestParser(protocol)  # the old one waits for the body
             self._framing_bytes, self._parsed_end = 0, b""

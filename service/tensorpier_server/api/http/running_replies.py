@@ -13,6 +13,9 @@ from tensorpier_server.api.http.exchange import SUCCESS, Reply, Request, error_b
 # One event or frame, in parts that need not be joined.
 Item: TypeAlias = Sequence[Buffer]
 
+EVENT_STREAM = "text/event-stream; charset=utf-8"
+EVENT = b"data: %b\n\n"
+
 _JOINED_BYTES = 64 * 1024
 # The second header keeps nginx from holding pieces back.
 _UNBUFFERED = header("cache-control", "no-cache") + header("x-accel-buffering", "no")
@@ -44,10 +47,8 @@ async def running_reply(
     return Reply(200, header("content-type", content_type) + _UNBUFFERED + SUCCESS, [], None, rest, is_running=True)
 
 
-async def event_stream(
-    request: Request, data: AsyncGenerator[Item, None], describe: Callable[[OdlaError], object] = error_body
-) -> Reply:
-    """Server-sent events, whose `data` must hold no line break. A late failure is an event with `describe`'s JSON."""
+async def event_stream(request: Request, data: AsyncGenerator[Item, None]) -> Reply:
+    """Server-sent events, whose `data` must hold no line break. A late failure is an event with the error's body."""
 
     async def events() -> AsyncGenerator[Item, None]:
         async with aclosing(data):
@@ -55,9 +56,9 @@ async def event_stream(
                 yield _event(item)
 
     def failed(error: OdlaError) -> Item:
-        return _event([msgspec.json.encode(describe(error))])
+        return _event([msgspec.json.encode(error_body(error))])
 
-    return await running_reply(request, "text/event-stream; charset=utf-8", events(), failed)
+    return await running_reply(request, EVENT_STREAM, events(), failed)
 
 
 def _event(data: Item) -> Item:

@@ -19,7 +19,6 @@ from tensorpier_server.api.http.parameters import (
     set_model_parameters,
     set_parameters,
 )
-from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.api.regions import Regions
 from tensorpier_server.api.staging import on_heap
 from tensorpier_server.engine.engine import Engine
@@ -147,9 +146,8 @@ class TensorRoutes:
         (text, binary), context = tensor_codec.split(request), request.context
         stage = on_heap if kind is bodies.CreateRequest else self._stage[kind is bodies.PutRequest]
         decoded = await tensor_codec.decode(text, binary, kind, open_protocol, stage, context, self._engine.max_request)
-        if len(text) > LOOP_BYTES and not binary:  # the text need not wait in the queue too
-            request.drop_body()
-            context.reservation.shrink(len(text))
+        if not binary:
+            request.release_long_body()
         return decoded
 
 

@@ -1,0 +1,1 @@
+"""OpenAI's routes, and Cohere's for reranking, as calls of Hugging Face models."""
