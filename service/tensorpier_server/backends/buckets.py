@@ -52,11 +52,11 @@ class Buckets:
         if 0 < (rows := self.rows_of(shapes)) <= self._max_rows and self._were_traced(shapes):
             if length := self.length_of(shapes):
                 # Coarser steps, since there is a graph for each pair of a batch size and a length.
-                longer = max(_SHORTEST_LENGTH, _round_up(length, 2))
-                more_rows = _round_up(rows, 2) if self._pads_rows else rows
+                longer = max(_SHORTEST_LENGTH, round_up(length, 2))
+                more_rows = round_up(rows, 2) if self._pads_rows else rows
                 found.append(Bucket(self._grown(shapes, more_rows, longer), self._pads_rows, True))
             if self._pads_rows:
-                found.append(Bucket(self._grown(shapes, _round_up(rows, 3), length), True))
+                found.append(Bucket(self._grown(shapes, round_up(rows, 3), length), True))
         return [*found, Bucket(shapes)]
 
     def fits(self, shapes: InputShapes, bucket: Bucket) -> bool:
@@ -122,7 +122,7 @@ class Buckets:
         return self._rules is None or self._rules.were_traced(dict(zip(self.names, shapes, strict=True)))
 
 
-def _round_up(size: int, bits: int) -> int:
+def round_up(size: int, bits: int) -> int:
     """To this many significant bits: 3 adds under a quarter, and 2 under a half."""
     step = 1 << max(0, size.bit_length() - bits)
     return -(-size // step) * step

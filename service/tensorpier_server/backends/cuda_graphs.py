@@ -25,6 +25,8 @@ from tensorpier_server.devices.torch_errors import device_fault
 from tensorpier_server.spec.description import Description
 from tensorpier_server.spec.device import CrowdedOutError, Device
 from tensorpier_server.spec.load_specs import ModelOptions
+from tensorpier_server.spec.shape_rules import Shapes
+from tensorpier_server.spec.tensors import Tensors
 
 RECURRENCES = 3  # the batches that ask for a bucket before it is captured
 MOST_GRAPHS = 160
@@ -116,10 +118,12 @@ class BucketGraphs:
         new_recorder: Callable[[], Recorder],
         plain: DeviceRun,
         tolerance: float,
+        probe: Callable[[Shapes, int], Tensors] | None = None,
     ) -> None:
         """`plain` is the run without a graph. Both callables run on the background thread, on a stream of its own.
 
         Neither should refer to the object that holds this one: the cycle would keep an unloaded model's memory.
+        `probe` draws inputs from shapes and a seed, for a model that would not take those of the self-check.
         """
         self._label = options.label
         self._signature = description.signature
@@ -130,6 +134,7 @@ class BucketGraphs:
         self._new_recorder = new_recorder
         self._plain = plain
         self._tolerance = tolerance
+        self._draw = probe or partial(self_check.probe, description.signature)
         self._pool = _Pool(self._device)
         device_runs.background_stream(self._device)
         with _models_lock:
@@ -273,7 +278,7 @@ class BucketGraphs:
         self_check.check(fast, plain, probes, self._tolerance)
 
     def _probe(self, shapes: InputShapes, seed: int) -> dict[str, Any]:
-        return self_check.probe(self._signature, dict(zip(self._buckets.names, shapes, strict=True)), seed)
+        return self._draw(dict(zip(self._buckets.names, shapes, strict=True)), seed)
 
 
 def make_room(device: Device) -> bool:

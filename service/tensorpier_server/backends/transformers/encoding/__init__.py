@@ -1,0 +1,1 @@
+"""Embedders, rerankers and text classifiers: models that give one row of values for each text."""
