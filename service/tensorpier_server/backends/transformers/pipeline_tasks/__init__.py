@@ -1,0 +1,1 @@
+"""The tasks of `pipelines.py`, and the decoding of their files."""
