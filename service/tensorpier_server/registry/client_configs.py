@@ -8,7 +8,7 @@ from pathlib import Path
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.registry.config_syntax import FILE_NAME, Parsed, parse_file
 from tensorpier_server.registry.lfs import refuse_pointer
-from tensorpier_server.spec.backends import Backend, backend_for, is_model_file
+from tensorpier_server.spec.backends import Backend, backend_for
 
 
 def require_operators_choice(
@@ -17,7 +17,7 @@ def require_operators_choice(
     """Checks the files and the backend that a client's config selects. `on_disk` gives the operator's selection."""
     for file in files:
         backend = backend_for(file, asked)
-        if not backend.runs_code or not file.exists() or (backend == backend_for(file) and is_model_file(file)):
+        if not backend.runs_code or not file.exists():
             continue
         with contextlib.suppress(OdlaError):
             own_files, own_backend = on_disk()

@@ -219,6 +219,16 @@ def test_a_clients_config_cannot_have_a_file_run(served, backend, name):
     assert not (served.models / ".mark").exists()
 
 
+@pytest.mark.parametrize(
+    ("name", "config"), [("export.py", {"default_model_filename": "export.py"}), ("model.py", {"backend": "python"})]
+)
+def test_a_clients_config_cannot_choose_a_script_that_looks_like_a_model(served, name, config):
+    mark = served.models / ".mark"
+    (served.models / "unlisted/1" / name).write_text(f"open({str(mark)!r}, 'w')\nclass Net:\n  def predict(self): ...")
+    assert load_with(served, "unlisted", **config).code == 403
+    assert not mark.exists()
+
+
 def test_only_the_operator_names_op_libraries(served, pier, library, tmp_path):
     hello = {"x": np.array([b"hello"], np.object_)}
     shutil.copy(library, write(served.models / "shouting", shouting(), EXTENSIONS) / "ops.so")
