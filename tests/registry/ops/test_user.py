@@ -1,5 +1,7 @@
 """User ops in a real server."""
 
+import os
+import signal
 import struct
 
 import numpy as np
@@ -84,6 +86,20 @@ def test_a_plugin_that_crashes_costs_only_its_request(server):
         assert failure_of(lambda: pier.run_op("naughty", [X], {"sin": 5})).status is OdlaStatus.PARTITION_RESET
         assert pier.run_op("naughty", [X])[0].tolist() == X.tolist()
         assert pier.run_op("topk", [X], {"k": 1})[0].tolist() == [3]
+
+
+@pytest.mark.slow
+def test_a_new_worker_runs_the_source_that_was_read_at_the_load(tmp_path):
+    source = plugins.SOURCES["naughty"].replace("    return [x]\n", "    return [x * 0 + [1, os.getpid()]]\n")
+    (file,) = plugins.write(tmp_path, {"edited": source})
+    with Server(f"--user-op={file}") as server, server.client("http") as pier:
+        answer, worker = pier.run_op("edited", [np.int64([0, 0])])[0].tolist()
+        file.write_text(source.replace("[1, os", "[22, os"))
+        os.kill(worker, signal.SIGKILL)
+        wait_until(lambda: pier.status()["worker_restarts"])
+        later_answer, later_worker = pier.run_op("edited", [np.int64([0, 0])])[0].tolist()
+    assert later_worker != worker
+    assert later_answer == answer == 1
 
 
 @pytest.mark.slow
