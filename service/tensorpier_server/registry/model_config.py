@@ -59,6 +59,13 @@ class ModelConfig(NamedTuple):
     def decoupled(self) -> bool:
         return self.message is not None and self.message.model_transaction_policy.decoupled
 
+    def with_parameters_read(self, is_python: bool, override: Parsed | None) -> "ModelConfig":
+        """With the settings among its `parameters`. Which keys those are depends on the model's files."""
+        written = {} if self.message is None else self.message.parameters
+        parameters = {key: each.string_value for key, each in written.items()}
+        origin = FILE_NAME if override is None else override.origin
+        return self._replace(settings=ModelSettings.from_parameters(parameters, origin, is_python=is_python))
+
     def with_settings(self, overriding: ModelSettings) -> "ModelConfig":
         return self._replace(settings=self.settings.overridden_by(overriding))
 
@@ -142,7 +149,12 @@ class ModelConfig(NamedTuple):
 
 
 def read_model_config(folder: Path | None, override: Parsed | None = None) -> ModelConfig:
-    """Reads a client's config (`override`), or else the folder's.
+    """The config with its settings, for a model that is not in Python."""
+    return read_config_fields(folder, override).with_parameters_read(False, override)
+
+
+def read_config_fields(folder: Path | None, override: Parsed | None = None) -> ModelConfig:
+    """Reads a client's config (`override`), or else the folder's, and leaves the settings to `with_parameters_read`.
 
     A model that is a lone file has no folder. This blocks.
     """
@@ -176,7 +188,6 @@ def read_model_config(folder: Path | None, override: Parsed | None = None) -> Mo
         inference_mode=parameters.get(_INFERENCE_MODE, "").lower() not in ("false", "0", "off"),
         samples=read_samples(folder, message),
         queue_limit=_queue_limit(message.dynamic_batching.default_queue_policy),
-        settings=ModelSettings.from_parameters(parameters, origin),
     )
     return config._replace(ignored=list(dict.fromkeys([*parsed.unknown, *_without_effect(message, config)])))
 

@@ -11,7 +11,7 @@ from tensorpier.protocol.errors import Cause
 from tensorpier_server.ipc.instance_messages import INPUT_DEFAULTS, OUTPUT_DEFAULTS
 from tensorpier_server.registry.config_report import plain_message
 from tensorpier_server.registry.config_syntax import Parsed, parse_json
-from tensorpier_server.registry.model_config import ModelConfig, read_model_config
+from tensorpier_server.registry.model_config import ModelConfig, read_config_fields
 from tensorpier_server.spec.device import Device
 
 MAX_INSTANCES = 256
@@ -99,7 +99,7 @@ def completed(config: ModelConfig, home: Path, additions: dict[str, Any]) -> Mod
     for key in given:
         message.ClearField(key)
     message.MergeFrom(parse_json(msgspec.json.encode(given).decode()).message)
-    read = read_model_config(home, Parsed(message, (), "the config from auto_complete_config"))
+    read = read_config_fields(home, Parsed(message, (), "the config from auto_complete_config"))
     return read._replace(settings=config.settings, samples=config.samples, ignored=config.ignored)
 
 

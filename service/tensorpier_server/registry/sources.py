@@ -14,7 +14,7 @@ from tensorpier_server.registry import checkpoints, foreign, hub
 from tensorpier_server.registry.client_configs import require_operators_choice
 from tensorpier_server.registry.config_syntax import Parsed
 from tensorpier_server.registry.lfs import refuse_pointer
-from tensorpier_server.registry.model_config import ModelConfig, read_model_config
+from tensorpier_server.registry.model_config import ModelConfig, read_config_fields
 from tensorpier_server.registry.model_names import model_name
 from tensorpier_server.registry.stored_models import StoredModels
 from tensorpier_server.spec.backends import (
@@ -127,12 +127,14 @@ class Sources:
         return [path] if checkpoints.is_checkpoint(path) and (self._tables[name].task or not is_export) else within
 
     def _locate(self, name: str, refresh: bool, override: Parsed | None) -> Located:
-        located = self._find(name, refresh, override, self._tables.get(name, ModelTable()))
+        located = self._find(name, refresh, override, table := self._tables.get(name, ModelTable()))
+        is_python = all(backend_for(file, located.config.backend).own_processes for file in located.files.values())
+        located = located._replace(config=located.config.with_parameters_read(is_python, override).with_settings(table))
         return located._replace(config=located.config.for_a_checkpoint()) if all(_are_checkpoints(located)) else located
 
     def _find(self, name: str, refresh: bool, override: Parsed | None, table: ModelTable) -> Located:
         def config(folder: Path | None) -> ModelConfig:
-            return read_model_config(folder, override).with_settings(table)
+            return read_config_fields(folder, override).with_settings(table)
 
         if _is_on_hub(source := self.named.get(name, "")):
             file = hub.fetch(source, refresh, table.trust_remote_code)

@@ -11,6 +11,8 @@ from tensorpier_server.common.sizes import Bytes
 
 _LARGEST_BATCH_SIZE = 2**31 - 1  # as in Triton's config
 _OF_PROCESSES = ("interpreter", "instance_memory")
+# A Python model reads its `parameters` itself, where a key such as `precision` or `max_batch_size` has its own meaning.
+_OF_PYTHON = (*_OF_PROCESSES, "batch_across_tenants")
 # Python models often have `parameters` of these names, with meanings of their own.
 OF_CHECKPOINTS = ("task", "trust_remote_code", "kv_cache_memory")
 _TASK_ALIASES = {
@@ -69,9 +71,11 @@ class ModelSettings(BaseModel):
     kv_cache_memory: Annotated[Bytes, Field(ge=0)] | None = None
 
     @classmethod
-    def from_parameters(cls, parameters: Mapping[str, str], origin: str, of_checkpoint: bool = False) -> Self:
-        """Reads our keys among a config's `parameters`, in any case. The rest are other servers'."""
-        keys = cls.model_fields.keys() - (() if of_checkpoint else OF_CHECKPOINTS)
+    def from_parameters(
+        cls, parameters: Mapping[str, str], origin: str, of_checkpoint: bool = False, is_python: bool = False
+    ) -> Self:
+        """Reads our keys among a config's `parameters`, in any case. The rest are the model's, or other servers'."""
+        keys = _OF_PYTHON if is_python else cls.model_fields.keys() - (() if of_checkpoint else OF_CHECKPOINTS)
         ours = {key.lower(): value for key, value in parameters.items() if key.lower() in keys}
         try:
             return cls.model_validate(ours)

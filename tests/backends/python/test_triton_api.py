@@ -154,6 +154,13 @@ def execute(self, requests):
     self.seen.append(x_of(requests[0]).shape)
     return [note(self.seen)]
 """
+_SHADOWS = """
+def execute(self, requests):
+    import statistics
+    from .statistics import MEAN
+    return [reply([statistics.mean([1, MEAN])])]
+"""
+_OWN_KEYS = {"PRECISION": "int8", "compile": "reduce-overhead", "max_batch_size": "${size}", "pad_inputs": "True"}
 _PLAIN = """
 from scaling import FACTOR
 
@@ -172,6 +179,8 @@ def folder(tmp_path_factory):
     own = 'parameters {key: "k" value {string_value: "v"}}'
     write(folder, "tells", _TELLS, TENSORS + own, helper_py="VALUE = 7", words_txt="words")
     write(folder, "doubles", DOUBLES)
+    listed = (f'parameters {{key: "{key}" value {{string_value: "{value}"}}}}' for key, value in _OWN_KEYS.items())
+    write(folder, "shadows", _SHADOWS, TENSORS + " ".join(listed), statistics_py="MEAN = 3")
     write(folder, "echoes", _ECHOES, None)
     write(folder, "completes", _COMPLETES, None)
     write(folder, "fails", _FAILS)
@@ -232,6 +241,15 @@ def test_a_model_is_told_what_triton_would_tell_it(server):
     assert config["instance_group"][0].items() >= {"kind": "KIND_CPU", "count": 1}.items()
     assert "model 'tells' version 1: a logged line" in server.log()
     assert "a printed line" in server.log()
+
+
+def test_a_models_own_parameters_may_have_the_names_of_settings(server):
+    reported = server.http("GET", "/v2/models/shadows/config").json()["parameters"]
+    assert {key: each["string_value"] for key, each in reported.items()} == _OWN_KEYS
+
+
+def test_a_file_beside_the_model_hides_no_installed_module(pier):
+    assert pier.infer("shadows", flat(1))["y"] == 2
 
 
 def test_a_reload_finalizes_the_old_instance_and_reads_the_new_files(server, folder):

@@ -165,7 +165,7 @@ def _import(file: Path, model_folder: str) -> ModuleType:
     """As in Triton, the model is in a package of its folder, so both `import x` and `from . import x` find a file."""
     if b"TritonPythonModel" not in file.read_bytes():  # Triton's models expect the server's directory
         os.chdir(file.parent)
-    sys.path[:0] = dict.fromkeys([str(file.parent), model_folder])
+    sys.path += dict.fromkeys([str(file.parent), model_folder])  # last, so that no file hides an installed module
     package = sys.modules["_model_folder"] = ModuleType("_model_folder")
     package.__path__ = [str(file.parent)]
     name = f"{package.__name__}.{file.stem.replace('.', '_')}"
