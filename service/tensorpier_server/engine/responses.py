@@ -60,11 +60,22 @@ class ResponseStream:
     sender is made to wait for a slow reader. If it goes on regardless, the request fails at about `max_unread` bytes.
     """
 
-    __slots__ = ("_backlog", "_ended", "_max_unread", "_reservation", "_taken", "_task", "_unread", "_waiter")
+    __slots__ = (
+        "_backlog",
+        "_ended",
+        "_max_unread",
+        "_reservation",
+        "_taken",
+        "_task",
+        "_unread",
+        "_waiter",
+        "on_arrival",
+    )
 
     def __init__(
         self, run: Callable[[OnEarlier], Awaitable[Response]], reservation: ByteReservation, max_unread: int
     ) -> None:
+        self.on_arrival: Callable[[], None] | None = None  # of each response, or of the failure
         self._reservation = reservation
         self._max_unread = max_unread
         self._unread: deque[tuple[Response | Exception, int]] = deque()  # with the bytes reserved for each
@@ -128,5 +139,7 @@ class ResponseStream:
         if not self._ended:
             self._ended = not size
             self._unread.append((response, size))
+            if self.on_arrival is not None:
+                self.on_arrival()
             if self._waiter is not None and not self._waiter.done():
                 self._waiter.set_result(None)

@@ -5,6 +5,8 @@ import contextlib
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from msgspec.structs import replace
@@ -12,11 +14,12 @@ from msgspec.structs import replace
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.engine.sequence_inputs import SequenceInputs
+from tensorpier_server.engine.sequence_order import LastResponse, ReadingOrder, SendingOrder
 from tensorpier_server.engine.sequence_slots import Slots
 from tensorpier_server.engine.submitter import JobSubmitter, PinnedModel
 from tensorpier_server.executor.resident_tensors import resident_size
 from tensorpier_server.registry.model import Model
-from tensorpier_server.spec.jobs import Job, JobResult, OnPartial, SequenceSlot, SequenceStep
+from tensorpier_server.spec.jobs import Job, JobResult, OnPartial, Overlap, SequenceSlot, SequenceStep
 from tensorpier_server.spec.tensors import Tensors
 from tensorpier_server.tenants.request_context import RequestContext, RequestExtras
 from tensorpier_server.tenants.tenant import Tenant
@@ -40,6 +43,15 @@ class _Sequence:
     state_bytes: int = 0
     expires_at: float = 0.0
     timer: asyncio.TimerHandle | None = None
+    reached_by: set[str] = field(default_factory=set)  # the names of its model and of the ensembles that have run it
+    responses: SendingOrder = field(default_factory=SendingOrder)
+
+
+class _Request(NamedTuple):
+    """A request whose turn it is in its sequence."""
+
+    name: str  # of the model or ensemble that it is for
+    end_turn: Callable[[], None]
 
 
 @dataclass
@@ -48,7 +60,8 @@ class _Account:
 
     live: dict[_Key, _Sequence] = field(default_factory=dict)
     lost: dict[_Key, str] = field(default_factory=dict)  # with the reason
-    busy: Counter[int | str] = field(default_factory=Counter)  # accepted requests, by id
+    unstarted: dict[_Key, None] = field(default_factory=dict)  # an ensemble's first request did not reach the model
+    busy: Counter[_Key] = field(default_factory=Counter)  # accepted requests, by what they name
     state_bytes: int = 0
 
 
@@ -60,6 +73,8 @@ class Sequences:
         self._clock = submitter.residents.lease_time
         self._accounts: dict[Tenant, _Account] = {}
         self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+        self._requests: dict[RequestContext, _Request] = {}
+        self._reading_orders: WeakValueDictionary[Hashable, ReadingOrder] = WeakValueDictionary()
         self._inputs: WeakKeyDictionary[Model, SequenceInputs] = WeakKeyDictionary()
         self._slots: WeakKeyDictionary[Model, Slots] = WeakKeyDictionary()
 
@@ -72,20 +87,39 @@ class Sequences:
                 raise Cause.BAD_REQUEST.error("sequence_start and sequence_end need a sequence_id")
             yield
             return
-        busy, sequence_id = self._account(tenant).busy, extras.sequence_id
-        busy[sequence_id] += 1
+        busy, key = self._account(tenant).busy, (name, extras.sequence_id)
+        busy[key] += 1
         try:
-            async with self._turn(("request", tenant, name, sequence_id), context):
+            async with self._turn(("request", tenant, key), context) as end_turn:
+                self._requests[context] = _Request(name, end_turn)
                 yield
         finally:
-            busy[sequence_id] -= 1
-            if not busy[sequence_id]:
-                del busy[sequence_id]
+            self._requests.pop(context, None)
+            busy[key] -= 1
+            if not busy[key]:
+                del busy[key]
+
+    def reading_order(self, step: Hashable, context: RequestContext) -> ReadingOrder:
+        """For the responses of an ensemble's step. The requests of one sequence share it."""
+        if context not in self._requests:
+            return ReadingOrder()
+        name = self._requests[context].name
+        key = context.caller.tenant, name, _extras_of(name, context).sequence_id, step
+        return self._reading_orders.setdefault(key, ReadingOrder())
+
+    def start_later(self, name: str, context: RequestContext) -> None:
+        """The request starts a sequence but has not run this model, so the model's next run gets the START flag."""
+        self.close(name, context)
+        unstarted = self._account(context.caller.tenant).unstarted
+        unstarted[name, _extras_of(name, context).sequence_id] = None
+        if len(unstarted) > MAX_SEQUENCES:
+            del unstarted[next(iter(unstarted))]
 
     def close(self, name: str, context: RequestContext) -> None:
         """Ends the request's sequence on this model, if it has one, without running anything."""
         account, key = self._account(context.caller.tenant), (name, _extras_of(name, context).sequence_id)
         account.lost.pop(key, None)
+        account.unstarted.pop(key, None)
         if (sequence := account.live.get(key)) is not None:
             self._end(sequence)
 
@@ -99,19 +133,31 @@ class Sequences:
         run_job: Callable[[Job], Awaitable[JobResult]],
         may_start: bool = True,
         may_end: bool = True,
+        may_overlap: bool = True,
     ) -> tuple[Job, JobResult]:
         """Runs one request of a sequence. A request that fails leaves the state that the server holds as it was.
 
-        An ensemble's request may run a step several times, of which only the first `may_start` the sequence.
+        An ensemble's request may run a step several times, of which only the first `may_start` the sequence, and
+        only the last `may_end` it. Only its last stateful run `may_overlap` with its next request.
         """
         model, tenant = pinned.model, context.caller.tenant
         extras, inputs = _extras_of(model.name, context), self._inputs_of(model)
         key = model.name, extras.sequence_id
-        start, end = extras.sequence_start and may_start, extras.sequence_end and may_end
+        end = extras.sequence_end and may_end
         shown = inputs.check(given, wanted, extras.sequence_id)
         # An ensemble's request and a direct one may name the same sequence.
-        async with self._turn(("step", tenant, key), context):
+        async with self._turn(("step", tenant, key), context) as end_turn:
+            start = (extras.sequence_start and may_start) or key in self._account(tenant).unstarted
             sequence = await self._begin(model, key, context) if start else self._find(model, key, tenant)
+            request = self._requests[context]
+            sequence.reached_by.add(request.name)
+
+            def move_on() -> None:
+                if not end:  # or its slot and its id would be given away while the model still works on it
+                    end_turn()
+                    if may_overlap:
+                        request.end_turn()
+
             try:
                 state = inputs.initial if start else sequence.state
                 supplied = inputs.supplied(sequence.own_id, start, end, state)
@@ -121,7 +167,11 @@ class Sequences:
                     job.on_partial = lambda outputs: on_partial(inputs.split(outputs, shown, latest))
                 if sequence.slot is not None:
                     job.sequence = SequenceStep(sequence.own_id, start, end, sequence.slot, inputs.filler(job))
-                result = await run_job(job)
+                # As in Triton, unless the next request needs a state that may come with any response.
+                overlaps = model.decoupled and not inputs.state_outputs
+                result = await (
+                    _run_overlapping(job, run_job, sequence.responses, move_on) if overlaps else run_job(job)
+                )
                 result = replace(result, outputs=inputs.split(result.outputs, shown, latest))
                 if not end:
                     await self._keep(sequence, state | latest)
@@ -135,17 +185,17 @@ class Sequences:
         return job, result
 
     @contextlib.asynccontextmanager
-    async def _turn(self, key: Hashable, context: RequestContext) -> AsyncIterator[None]:
+    async def _turn(self, key: Hashable, context: RequestContext) -> AsyncIterator[Callable[[], None]]:
+        """Gives a function that ends the turn early."""
         lock = self._locks.get(key)
         if lock is None:
             lock = self._locks[key] = asyncio.Lock()
             await lock.acquire()
         else:
             await self._submitter.wait_outside_queue(lock.acquire, context)
-        try:
-            yield
-        finally:
-            lock.release()
+        with contextlib.ExitStack() as held:
+            held.callback(lock.release)
+            yield held.close
 
     def _account(self, tenant: Tenant) -> _Account:
         if (account := self._accounts.get(tenant)) is None:
@@ -175,6 +225,7 @@ class Sequences:
                 self._end(sequence)
                 raise
             sequence.own_id = slots.private_id(tenant, key[1])
+        account.unstarted.pop(key, None)
         return sequence
 
     def _find(self, model: Model, key: _Key, tenant: Tenant) -> _Sequence:
@@ -212,7 +263,7 @@ class Sequences:
     def _note_failure(self, sequence: _Sequence, failure: BaseException, end: bool) -> None:
         cause = failure.cause if isinstance(failure, OdlaError) else None
         in_instance = sequence.slot is not None and sequence.slot.process is not None
-        if in_instance and cause is Cause.WORKER_LOST:
+        if sequence.slot is not None and sequence.slot.is_lost:
             self._lose(sequence, "the process that held it has ended")
         elif not (in_instance or sequence.expires_at) or (end and in_instance and cause not in NOT_RUN):
             self._end(sequence)  # it never began, or its model has seen its end
@@ -221,7 +272,13 @@ class Sequences:
         else:
             self._renew(sequence)
 
+    def _is_live(self, sequence: _Sequence) -> bool:
+        """A request that overlaps with later ones may outlast its sequence."""
+        return self._account(sequence.owner).live.get(sequence.key) is sequence
+
     def _renew(self, sequence: _Sequence) -> None:
+        if not self._is_live(sequence):
+            return
         seconds = self._inputs_of(sequence.model).config.idle_seconds
         sequence.expires_at = self._clock() + seconds
         if sequence.timer is None:
@@ -229,7 +286,8 @@ class Sequences:
 
     def _expire_if_idle(self, sequence: _Sequence) -> None:
         seconds, left = self._inputs_of(sequence.model).config.idle_seconds, sequence.expires_at - self._clock()
-        is_busy = sequence.key[1] in self._account(sequence.owner).busy
+        busy = self._account(sequence.owner).busy
+        is_busy = any((name, sequence.key[1]) in busy for name in sequence.reached_by)
         if left > 0 or is_busy:
             wait = seconds if is_busy else min(left, seconds)
             sequence.timer = asyncio.get_running_loop().call_later(wait, self._expire_if_idle, sequence)
@@ -237,6 +295,8 @@ class Sequences:
             self._lose(sequence, f"it was idle for {seconds:g} s (max_sequence_idle_microseconds)")
 
     def _lose(self, sequence: _Sequence, reason: str) -> None:
+        if not self._is_live(sequence):
+            return
         self._end(sequence)
         lost = self._account(sequence.owner).lost
         lost[sequence.key] = reason
@@ -244,9 +304,9 @@ class Sequences:
             del lost[next(iter(lost))]
 
     def _end(self, sequence: _Sequence, told_the_model: bool = False) -> None:
-        account = self._account(sequence.owner)
-        if account.live.get(sequence.key) is not sequence:
+        if not self._is_live(sequence):
             return
+        account = self._account(sequence.owner)
         del account.live[sequence.key]
         account.state_bytes -= sequence.state_bytes
         sequence.owner.return_memory(sequence.state_bytes)
@@ -257,6 +317,18 @@ class Sequences:
             slots.release(sequence.owner, sequence.slot)
             if told_the_model:
                 slots.release_id(sequence.own_id)
+
+
+async def _run_overlapping(
+    job: Job, run_job: Callable[[Job], Awaitable[JobResult]], order: SendingOrder, on_returned: Callable[[], None]
+) -> JobResult:
+    """A decoupled model may keep a request open until it has had later ones, so they start once `execute` returns."""
+    assert job.sequence is not None
+    assert job.on_partial is not None
+    async with LastResponse(order) as last:
+        job.sequence = job.sequence._replace(overlap=Overlap(on_returned, last.has_come))
+        job.on_partial = partial(order.send, job.on_partial)
+        return await run_job(job)
 
 
 def _extras_of(name: str, context: RequestContext) -> RequestExtras:

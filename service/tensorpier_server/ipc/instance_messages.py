@@ -159,6 +159,7 @@ class IsReady(NamedTuple):
     """Asks whether a model can serve."""
 
     call: int
+    on_behalf_of: tuple[int, ...]
     model: str
     version: str
 

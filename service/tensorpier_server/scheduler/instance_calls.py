@@ -13,20 +13,19 @@ from tensorpier_server.executor.instance_process import InstanceProcess
 from tensorpier_server.executor.staging import in_shared_memory, read_strings
 from tensorpier_server.ipc import instance_messages as messages
 from tensorpier_server.ipc.instance_messages import SEQUENCE_END, SEQUENCE_START, CallReply, Failure
+from tensorpier_server.scheduler.instance_owners import SERVER
 from tensorpier_server.scheduler.instance_runs import OpenRequest, Run
 from tensorpier_server.scheduler.requests import Entry
 from tensorpier_server.spec.jobs import JobResult, OnPartial
 from tensorpier_server.spec.tensors import Tensors
 from tensorpier_server.tenants.request_context import CANCELLED, RequestContext, RequestExtras
-from tensorpier_server.tenants.tenant import Caller, Tenant, TenantPolicy
+from tensorpier_server.tenants.tenant import Caller, Tenant
 
 MAX_DEPTH = 16
 # A streamed call's model is made to wait once this many of its responses are unread.
 _UNREAD_RESPONSES = 16
 # A call counts toward its run's max_run_seconds for at most this long. Its model has a limit of its own.
 _MOST_COUNTED_SECONDS = 1.0
-# The caller of what a model calls before its first request, as in a warm-up.
-_SERVER = Caller(Tenant("(server)", TenantPolicy(max_queue=1, max_queue_bytes=1)), "")
 
 
 class Models(Protocol):
@@ -78,17 +77,22 @@ class Calls:
 
     def __init__(self, process: InstanceProcess, models: Models, clock: Callable[[], float]) -> None:
         self.by_number: dict[int, Call] = {}
-        self.latest_caller = _SERVER
         self._process = process
         self._models = models
         self._clock = clock
 
-    def start(self, message: messages.Call | messages.IsReady, owners: list[OpenRequest], run: Run | None) -> None:
-        """`owners` are the requests that it may be for, oldest first."""
+    def start(
+        self,
+        message: messages.Call | messages.IsReady,
+        owners: list[OpenRequest],
+        caller: Caller | None,
+        run: Run | None,
+    ) -> None:
+        """`owners` are the requests that it may be for, oldest first. Without a `caller`, it is refused."""
         wanting = [each.entry.item.context for each in owners if not each.entry.item.reply.done()]
         parents = wanting or [each.entry.item.context for each in owners]
         depth = 1 + max((parent.depth for parent in parents if isinstance(parent, CallContext)), default=0)
-        context = CallContext(parents[0].caller if parents else self.latest_caller, self._clock(), depth)
+        context = CallContext(parents[0].caller if parents else caller or SERVER, self._clock(), depth)
         if parents:
             latest = max(parents, key=lambda parent: parent.deadline)
             context.deadline, context.timeout = latest.deadline, latest.timeout
@@ -102,6 +106,8 @@ class Calls:
         call.task = asyncio.create_task(self._run(call, work))
         if not call.is_streamed:
             self.next(call.number)
+        if caller is None:
+            self.fail(call, Cause.UNAVAILABLE.error("a call has one caller, but this one could be several tenants'"))
         self._cancel_if_unwanted(call)
 
     def next(self, number: int) -> None:

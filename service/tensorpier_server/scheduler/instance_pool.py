@@ -45,6 +45,7 @@ class InstancePool:
         self.queue: FairQueue[Request] = FairQueue(context.clock)
         self.members: list[InstanceScheduler] = []
         self.has_called = False  # another model, so each batch needs one caller
+        self.serves_one_tenant_at_a_time = False  # in each instance, as its calls do not tell whom they are for
         self._devices = devices
         self.is_paused = False
         self._lightest, self._lightest_until = math.inf, -math.inf
@@ -111,7 +112,7 @@ class InstancePool:
         # One that answers from its own threads is free again at once, so the least loaded goes first.
         members = self.members if len(self.members) == 1 else sorted(self.members, key=lambda each: len(each.open))
         for member in members:
-            while member.has_room and (first := self._next_for(member)) is not None:
+            while member.is_serving and (first := self._next_for(member)) is not None:
                 member.start(first)
 
     # What its members call
@@ -123,7 +124,7 @@ class InstancePool:
     def has_waiting_for(self, member: InstanceScheduler) -> bool:
         return bool(self.queue.placed(None) or self.queue.placed(member.number))
 
-    def companions(self, first: Entry) -> list[Entry]:
+    def companions(self, first: Entry, member: InstanceScheduler) -> list[Entry]:
         request, job, now = first.item, first.item.job, self.context.clock()
         if first.charged <= self._lightest or now > self._lightest_until:
             self._lightest, self._lightest_until = first.charged, now + _LIGHTEST_KEPT_SECONDS
@@ -137,12 +138,12 @@ class InstancePool:
         budget = batching.BatchBudget(job, request.costs, seconds, may_explore=True)
         most = job.target.max_batch_size - job.rows
         if job.sequence is None:  # instances that are free take their part
-            most = min(most, len(self.queue) // (1 + sum(each.has_room and not each.runs for each in self.members)))
+            most = min(most, len(self.queue) // (1 + sum(each.is_serving and not each.runs for each in self.members)))
 
         def estimate(other: Request) -> float | None:
-            return (
-                None if self.has_called and other.caller.tenant is not request.caller.tenant else budget.take(other.job)
-            )
+            if self.has_called and other.caller.tenant is not request.caller.tenant:
+                return None
+            return budget.take(other.job) if member.has_room_for(other) else None
 
         return self.queue.take_companions(first, seconds, estimate, most)
 
@@ -163,10 +164,11 @@ class InstancePool:
         queue = self.queue
         if not queue or (member.runs and (member.device or self.has_called or len(self.members) > 1)):
             return None
-        first: Entry | None = queue.first()
-        if first is not None and first.device_index not in (None, member.number):
-            own = (entry for entry in queue.in_order() if entry.device_index in (None, member.number))
-            first = next(own) if self.has_waiting_for(member) else None
+        head = queue.first()
+        first: Entry | None = head
+        is_usual = head.device_index in (None, member.number) and not self.serves_one_tenant_at_a_time
+        if not (is_usual and member.has_room_for(head.item)):
+            first = member.in_turn(queue.in_order()) if self.has_waiting_for(member) else None
         return first if first is None or not member.runs or self._may_follow(member, first) else None
 
     def _may_follow(self, member: InstanceScheduler, first: Entry) -> bool:

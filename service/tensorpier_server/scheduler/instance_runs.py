@@ -23,9 +23,9 @@ class Run(Batch):
         default_factory=list
     )  # the instance reads these in place, even if their requests are cancelled
     timing: Timing | None = None  # once it has returned
-    own_seconds: float = 0.0  # toward max_run_seconds
+    own_seconds: float = 0.0  # toward max_run_seconds, since its latest response
     unwanted_seconds: float = 0.0  # since its last caller left
-    must_split: bool = False  # it holds several tenants, and has called a model
+    must_split: bool = False  # a call was refused that may have been its own or another tenant's
     waits: int = 0
     resumptions: list[Callable[[], None]] = field(default_factory=list)  # what its next turn is awaited for
 
@@ -82,3 +82,9 @@ class OpenRequest(Struct, eq=False):
     is_stalled: bool = False  # its sender waits for the reader
     on_own_thread: bool = False  # its sender is, and serves nobody else
     stalled_others_seconds: float = 0.0
+    holds_up: "OpenRequest | None" = None  # one that fell quiet while this was stalled, as if it waited for a lock
+
+    @property
+    def must_rerun(self) -> bool:
+        """Its responses are dropped, as they may come of a call that was refused."""
+        return self.run.must_split and not self.entry.item.runs_once

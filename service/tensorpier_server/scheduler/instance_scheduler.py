@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 import logging
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,18 +19,20 @@ from tensorpier_server.ipc.instance_messages import SEQUENCE_END, SEQUENCE_START
 from tensorpier_server.ipc.strings import finish
 from tensorpier_server.scheduler import faults, results
 from tensorpier_server.scheduler.device_scheduler import DeviceScheduler
-from tensorpier_server.scheduler.instance_calls import Calls
+from tensorpier_server.scheduler.instance_calls import CallContext, Calls
+from tensorpier_server.scheduler.instance_owners import SERVER, Callers
 from tensorpier_server.scheduler.instance_runs import OpenRequest, Run
 from tensorpier_server.scheduler.requests import Batch, Entry, Request, overdue
 from tensorpier_server.spec.config_tensors import Links
 from tensorpier_server.spec.jobs import Target, Timing
 from tensorpier_server.spec.tensors import Tensors
 from tensorpier_server.tenants.request_context import RequestContext, RequestExtras
+from tensorpier_server.tenants.tenant import Tenant
 
 if TYPE_CHECKING:
     from tensorpier_server.scheduler.instance_pool import InstancePool
 
-# A model that answers from threads of its own has at most this many requests at once. The rest wait their turns.
+# A model that answers from threads of its own has at most this many requests of one tenant at once.
 MAX_OPEN = 256
 _WATCH_SECONDS = 0.05
 # For this long in all, a reader that is behind may keep other requests waiting. Then its responses pile up instead.
@@ -58,12 +61,28 @@ class InstanceScheduler:
         self._process = process
         self._ids = itertools.count()
         self._by_entry: dict[Entry, OpenRequest] = {}  # those that are not settled
+        self._held: Counter[Tenant] = Counter()  # how many of those each has
+        self._callers = Callers()
         self._seconds_to_load = 0.0
         self._watched_at: float | None = None  # while the watchdog runs
 
-    @property
-    def has_room(self) -> bool:
-        return self.is_serving and len(self._by_entry) < MAX_OPEN
+    def has_room_for(self, request: Request) -> bool:
+        """The open requests of a sequence may be waiting for its next one, so that has more room."""
+        return self._held[request.caller.tenant] < MAX_OPEN * (1 + _continues(request))
+
+    def in_turn(self, waiting: Iterable[Entry]) -> Entry | None:
+        """The first that may start here, of entries in their fair order."""
+        own = (entry for entry in waiting if entry.device_index in (None, self.number))
+        fitting = (entry for entry in own if self.has_room_for(entry.item))
+        first = next(fitting, None)
+        if first is None or not self._pool.serves_one_tenant_at_a_time:
+            return first
+        holders = {each.entry.item.caller.tenant for each in self.open.values()}
+        if holders <= {first.item.caller.tenant}:
+            return first
+        # It is another tenant's turn, so the holder may start only what its open requests could be waiting for.
+        needed = (entry for entry in fitting if _continues(entry.item) or isinstance(entry.item.context, CallContext))
+        return next((entry for entry in needed if holders == {entry.item.caller.tenant}), None)
 
     def has_in_flight(self, target: Target) -> bool:
         return bool(self.runs or self._by_entry)
@@ -124,8 +143,11 @@ class InstanceScheduler:
             if not run.was_sent:
                 self._pool.queue.settle(run.entries[0], 0.0, run.entries[0].item.must_run)
         for each in list(self._by_entry.values()):
-            if (step := each.entry.item.job.sequence) is not None and step.start:
-                step.slot.process = None
+            if (step := each.entry.item.job.sequence) is not None:
+                if step.start and each.run in runs:
+                    step.slot.process = None
+                else:
+                    step.slot.is_lost = True
             if each.entry.item in culprits and self.device is not None:
                 self._bill(each.entry.item, each.run.device_seconds * each.share)
             self._settle(each, max(0.0, now - each.run.started) * each.share * (each.run not in unstarted))
@@ -145,7 +167,7 @@ class InstanceScheduler:
 
     def _send(self, run: Run) -> None:
         first, entries, requests = run.entries[0], [], list[messages.Request]()
-        members = [first, *self._pool.companions(first)] if first.item.must_run else [first]
+        members = [first, *self._pool.companions(first, self)] if first.item.must_run else [first]
         if len(members) > 1 and first.item.job.sequence is not None:
             members.sort(key=lambda entry: entry.item.job.sequence.slot.position if entry.item.job.sequence else 0)
         for entry in members:
@@ -172,9 +194,12 @@ class InstanceScheduler:
             entry.item.started_at = run.started
             opened = OpenRequest(number, entry, run, entry.item.job.size / run.size)
             self.open[number] = self._by_entry[entry] = opened
+            self._held[entry.item.caller.tenant] += 1
+            self._callers.note(number, entry.item.caller)
+            self._note_progress(opened)
             if entry.item.reply.done():  # a suspect, which runs though its caller has left
                 self.abandon(entry)
-        self.has_had_work, self.calls.latest_caller = True, first.item.caller
+        self.has_had_work = True
 
     def _messages_for(self, request: Request, run: Run, position: int) -> list[messages.Request]:
         """Its own, after those that fill the empty slots before it."""
@@ -182,6 +207,7 @@ class InstanceScheduler:
         extras = None if context.extras is None and context.timeout is None else _extras_of(context)
         if (step := job.sequence) is not None:
             if step.slot.process not in (None, self._process.identity):
+                step.slot.is_lost = True
                 raise Cause.WORKER_LOST.error(f"the sequence's state was lost with its instance of {job.target.label}")
             step.slot.process, flags = self._process.identity, SEQUENCE_START * step.start | SEQUENCE_END * step.end
             extras = (extras or messages.Extras())._replace(sequence_id=step.id, flags=flags)
@@ -191,13 +217,31 @@ class InstanceScheduler:
         return [*made, messages.Request(next(self._ids), pack(job.inputs.items(), run.in_use), job.outputs, extras)]
 
     def _call(self, message: messages.Call | messages.IsReady) -> None:
+        running = self.runs[0] if self.runs else None
+        owners, caller, is_anonymous = self._callers.owners(message.on_behalf_of, self.open, running)
+        run = running if any(each.run is running for each in owners) else None
+        if isinstance(message, messages.IsReady):  # it runs nothing, so it need not be any tenant's
+            self.calls.start(message, owners if caller else [], caller or SERVER, run)
+            return
         self._pool.has_called = True
-        named = message.on_behalf_of if isinstance(message, messages.Call) else ()
-        owners = [self.open[number] for number in named if number in self.open] or list(self._by_entry.values())
-        run = self.runs[0] if self.runs and any(each.run is self.runs[0] for each in owners) else None
-        if run is not None and len({each.entry.item.caller.tenant for each in owners if each.run is run}) > 1:
-            run.must_split = True
-        self.calls.start(message, owners, run)
+        if is_anonymous or (caller is None and len({each.run for each in owners}) > 1):
+            self._pool.serves_one_tenant_at_a_time = True
+        if caller is None:
+            for each in owners:
+                each.run.must_split = True
+        self.calls.start(message, owners, caller, run)
+
+    def _note_progress(self, opened: OpenRequest) -> None:
+        """A model may answer a whole sequence through one request's sender, so its requests are timed together."""
+        step, alike = opened.entry.item.job.sequence, [opened]
+        if step is not None and step.overlap is not None:
+            alike += [
+                each
+                for each in self.open.values()
+                if (other := each.entry.item.job.sequence) and other.slot is step.slot
+            ]
+        for each in alike:
+            each.quiet_seconds = each.run.own_seconds = 0.0
 
     # Responses
 
@@ -219,10 +263,16 @@ class InstanceScheduler:
         arrays, unread = self._process.unpack(message.outputs)
         if (opened := self.open.get(message.request)) is None:
             return None
-        request, run, opened.quiet_seconds = opened.entry.item, opened.run, 0.0
+        request = opened.entry.item
+        self._note_progress(opened)
+        if message.final and (step := request.job.sequence) and step.overlap and not request.reply.done():
+            step.overlap.on_answered()
         try:
-            if request.reply.done() or (run.must_split and not request.runs_once):
+            if request.reply.done():
                 pass
+            elif opened.must_rerun:
+                if not message.final:  # its responses might never end
+                    self._process.tell(messages.Cancel(opened.id))
             elif message.failure is not None:
                 request.fail(error_of(message.failure))
             elif message.final:
@@ -252,7 +302,12 @@ class InstanceScheduler:
 
     def _stalls_others(self, opened: OpenRequest) -> bool:
         """Whether others could be served only once its sender goes on."""
-        return not opened.on_own_thread or opened.run.timing is None or self._pool.is_paused
+        pool = self._pool
+        if not opened.on_own_thread or opened.run.timing is None or pool.is_paused:
+            return True
+        if opened.holds_up is not None and opened.holds_up.entry in self._by_entry:
+            return True
+        return pool.serves_one_tenant_at_a_time and pool.has_waiting_for(self)
 
     def _proceed(self, opened: OpenRequest) -> None:
         if opened.is_stalled:
@@ -292,6 +347,8 @@ class InstanceScheduler:
                 self._conclude(opened, seconds * opened.share)
             else:
                 self._pool.queue.raise_charge(opened.entry, seconds * opened.share)
+                if (step := opened.entry.item.job.sequence) and step.overlap and not opened.entry.item.reply.done():
+                    step.overlap.on_returned()
         self._pool.dispatch()  # before the turn ends, so that a tenant with more to run does not seem to have left
         if self.device is not None:
             run.end_turn()
@@ -311,15 +368,18 @@ class InstanceScheduler:
                 request.fail(error)
             elif request.runs_once:
                 why = f"in a batch with this request, which is not rerun{f': {error}' * of_one_tenant}"
-                request.fail(Cause.WORKER_LOST.error(f"{request.job.target.label} raised an exception {why}"))
+                # A sequence goes on, as the process still has its state.
+                cause = Cause.WORKER_LOST if request.job.sequence is None else Cause.LIBRARY_FAILED
+                request.fail(cause.error(f"{request.job.target.label} raised an exception {why}"))
             else:
                 request.was_in_failed_batch = not run.must_split
 
     def _close(self, opened: OpenRequest) -> None:
         del self.open[opened.id]
         self._proceed(opened)
-        if opened.run.timing is not None and opened.entry in self._by_entry:
-            self._conclude(opened, opened.entry.charged)
+        if opened.run.timing is not None:
+            if opened.entry in self._by_entry:
+                self._conclude(opened, opened.entry.charged)
             self._pool.dispatch()
 
     def _conclude(self, opened: OpenRequest, seconds: float) -> None:
@@ -330,6 +390,9 @@ class InstanceScheduler:
 
     def _settle(self, opened: OpenRequest, seconds: float) -> None:
         del self._by_entry[opened.entry]
+        self._held[tenant := opened.entry.item.caller.tenant] -= 1
+        if not self._held[tenant]:
+            del self._held[tenant]
         self._pool.queue.settle(opened.entry, seconds, opened.entry.item.must_run, seconds / opened.share)
 
     def _bill(self, request: Request, seconds: float) -> None:
@@ -362,8 +425,10 @@ class InstanceScheduler:
         if self.runs and self.runs[0].was_sent:
             self._watch_run(self.runs[0], elapsed, limit)
         called_for = {each for call in self.calls.by_number.values() if call.asked_at for each in call.owners}
+        quiet = next(filter(_is_quiet, self._by_entry.values()), None)
         for opened in list(self.open.values()):
             if opened.is_stalled:
+                opened.holds_up = quiet or opened.holds_up
                 if others_wait and self._stalls_others(opened):
                     opened.stalled_others_seconds += elapsed
                     if opened.stalled_others_seconds > _STALL_SECONDS:
@@ -402,9 +467,19 @@ class InstanceScheduler:
     def _give_up_on(self, opened: OpenRequest, limit: float) -> None:
         request = opened.entry.item
         label = request.job.target.label
-        request.fail(Cause.TIMEOUT.error(f"{label} sent no response for {limit:g} seconds (max_run_seconds)"))
+        if not opened.must_rerun:
+            request.fail(Cause.TIMEOUT.error(f"{label} sent no response for {limit:g} seconds (max_run_seconds)"))
         self._process.tell(messages.Cancel(opened.id))
         self._close(opened)
+
+
+def _continues(request: Request) -> bool:
+    return request.job.sequence is not None and not request.job.sequence.start
+
+
+def _is_quiet(opened: OpenRequest) -> bool:
+    seconds = opened.run.own_seconds if opened.run.timing is None else opened.quiet_seconds
+    return seconds > _STALL_SECONDS and not opened.is_stalled
 
 
 def _extras_of(context: RequestContext) -> messages.Extras:

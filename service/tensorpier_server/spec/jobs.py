@@ -76,6 +76,13 @@ class Target:
     pool: Any = None  # the queue of a Python model's or a user op's own processes, which the scheduler has made
 
 
+class Overlap(NamedTuple):
+    """What the scheduler calls for a job of a sequence whose next job may start before this one's last response."""
+
+    on_returned: Callable[[], None]  # `execute` has, and the job is still open
+    on_answered: Callable[[], None]  # its last response has come
+
+
 class SequenceStep(NamedTuple):
     """A job's place in a sequence, for a model whose instances hold the state."""
 
@@ -85,6 +92,7 @@ class SequenceStep(NamedTuple):
     slot: "SequenceSlot"
     # The inputs of a request that stands in for an empty slot before this one. None unless positions matter.
     filler: Tensors | None = None
+    overlap: Overlap | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -95,6 +103,7 @@ class SequenceSlot:
     position: int  # among that instance's slots
     # Set by the scheduler at the first job. A later job that finds another process there fails with WORKER_LOST.
     process: object = None
+    is_lost: bool = False  # the scheduler has found that this process has ended
 
 
 # Takes outputs that a model sends ahead of its last. If the reader is behind, the sender awaits what this returns.

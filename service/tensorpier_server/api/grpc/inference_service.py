@@ -96,11 +96,13 @@ class InferenceService:
             decoded, extensions = await self._decode(request, context)
         if request_id := request.id:
             context.extras = extras.with_id(context.extras, request_id)
-        if context.extras is not None and context.extras.sequence_id:
+        if sequence_id := context.extras is not None and context.extras.sequence_id:
             await streamed.wait_for_earlier()
         streamed.let_later_pass()
         model, asking = (decoded.model, decoded.version), None
         with self._engine.stream(decoded, context) as responses:
+            if sequence_id:
+                streamed.join_sequence((decoded.model, sequence_id), responses)
             if (decoupled := streamed.decoupled_models.get(model)) is None:
                 asking = asyncio.create_task(self._ask_if_decoupled(model, context, streamed))
             elif decoupled:

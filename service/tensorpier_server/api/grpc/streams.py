@@ -1,13 +1,15 @@
 """Streams that carry many requests: each is admitted alone, and they run together.
 
 Responses keep the order of their requests, except for those of decoupled models, which leave as they come.
+Those of one sequence leave in the order in which they came.
 """
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from google.protobuf import message_factory
 from google.protobuf.descriptor import ServiceDescriptor
@@ -20,6 +22,8 @@ from tensorpier_server.api.grpc.stream_window import Window
 from tensorpier_server.api.ordering import Line
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.common.diagnostics import to_client_error
+from tensorpier_server.engine.responses import ResponseStream
+from tensorpier_server.engine.sequence_order import ReadingOrder
 from tensorpier_server.tenants.request_context import CANCELLED, RequestContext
 from tensorpier_server.tenants.turns import TURNS
 
@@ -38,7 +42,16 @@ class StreamMethod(NamedTuple):
 class StreamedRequest:
     """One request of a stream, from when it is read until its last response has been written."""
 
-    __slots__ = ("_stream", "decoupled_models", "expected_size", "reply", "scope", "task", "unreserved_size")
+    __slots__ = (
+        "_stream",
+        "decoupled_models",
+        "expected_size",
+        "reply",
+        "scope",
+        "sequence",
+        "task",
+        "unreserved_size",
+    )
 
     task: asyncio.Task[None]
 
@@ -46,6 +59,7 @@ class StreamedRequest:
         self._stream, self.scope = stream, scope
         self.expected_size, self.unreserved_size = expected_size, unreserved_size
         self.decoupled_models = stream.decoupled_models
+        self.sequence: ReadingOrder | None = None
         # Its last response, or an error that ends the stream, or None once it has left the order.
         self.reply: asyncio.Future[bytes | OdlaError | None] = stream.loop.create_future()
 
@@ -57,6 +71,11 @@ class StreamedRequest:
         """Call this just before the engine, with no wait in between."""
         self._stream.line.leave(self.scope.context)
 
+    def join_sequence(self, key: Hashable, responses: ResponseStream) -> None:
+        """Once it has left the stream's order, its responses keep that of the requests with this key."""
+        self.sequence = self._stream.sequences.setdefault(key, ReadingOrder())
+        responses.on_arrival = self.sequence.note_for(self)
+
     def leave_order(self) -> None:
         """From now on its responses neither wait for those of other requests, nor hold them up."""
         if not self.reply.done():
@@ -66,7 +85,11 @@ class StreamedRequest:
     async def write(self, reply: Reply) -> None:
         """Write a response that is not the last."""
         self.leave_order()
+        if self.sequence is not None:
+            await self.sequence.wait_for_turn(self)
         await self._stream.write(reply.SerializeToString())
+        if self.sequence is not None:
+            self.sequence.end_turn()
 
 
 class Streams:
@@ -107,6 +130,7 @@ class Stream:
         self.loop = asyncio.get_running_loop()
         self.line = Line()
         self.decoupled_models: dict[tuple[str, str], bool] = {}  # by name and version, as far as is known
+        self.sequences: WeakValueDictionary[Hashable, ReadingOrder] = WeakValueDictionary()
         self._method = method
         self._request_class = request_class
         self._call = call
@@ -254,6 +278,13 @@ class Stream:
 
     async def _respond(self, message: list[bytes], streamed: StreamedRequest, refusal: OdlaError | None) -> None:
         """The message comes in a list, from which it is taken so that it can be freed once it is decoded."""
+        try:
+            await self._run(message, streamed, refusal)
+        finally:
+            if streamed.sequence is not None:
+                streamed.sequence.leave(streamed)
+
+    async def _run(self, message: list[bytes], streamed: StreamedRequest, refusal: OdlaError | None) -> None:
         scope = streamed.scope
         scope.context.on_stream = True
         self._call.apply_deadline(scope.activate())
@@ -265,9 +296,12 @@ class Stream:
             streamed.let_later_pass()
         if not streamed.reply.done():
             streamed.reply.set_result(reply)
-        elif streamed.reply.cancelled():  # the stream is ending
             return
-        elif isinstance(reply, bytes):
+        if streamed.reply.cancelled():  # the stream is ending
+            return
+        if streamed.sequence is not None:
+            await streamed.sequence.wait_for_turn(streamed)
+        if isinstance(reply, bytes):
             await self.write(reply)
         elif reply is not None:  # it goes back to the writer, which ends the stream
             self._unordered.remove(streamed)

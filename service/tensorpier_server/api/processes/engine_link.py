@@ -7,7 +7,8 @@ import os
 import pickle
 import socket
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -22,6 +23,7 @@ from tensorpier_server.common import tracing
 from tensorpier_server.common.lull import CROWDED_SECONDS
 from tensorpier_server.engine.messages import ModelInfo, ModelRequest, Response
 from tensorpier_server.engine.responses import OnEarlier
+from tensorpier_server.engine.sequence_order import LastResponse, SendingOrder
 from tensorpier_server.executor.staging import in_shared_memory, read_strings
 from tensorpier_server.ipc.arena import Arena, Place
 from tensorpier_server.ipc.strings import Steps, finish
@@ -39,6 +41,7 @@ class _Pending(NamedTuple):
     result: asyncio.Future[Any]
     context: RequestContext | None
     on_earlier: OnEarlier | None
+    last: LastResponse | None  # where it is part of a sequence, and takes earlier responses
 
 
 class SharedObjects(dict[int, Any]):
@@ -72,6 +75,7 @@ class EngineLink(Link):
         self._ids = itertools.count()
         self._pending: dict[int, _Pending] = {}
         self._sequences = SequenceLines()
+        self._responses = SendingOrder()  # of all sequences
         self._crowded_until = 0.0
         self._ended: dict[Hashable, messages.Ended] = {}
         self._by_number: References = {ModelInfo: shared.__getitem__, Region: shared.__getitem__}
@@ -151,15 +155,32 @@ class EngineLink(Link):
         finally:
             line.leave(context)
 
-    async def _result_of(
+    def _result_of(
         self, call: messages.Infer | messages.Call, context: RequestContext | None, on_earlier: OnEarlier | None
+    ) -> Awaitable[Any]:
+        if on_earlier is None or context is None or context.extras is None or not context.extras.sequence_id:
+            return self._send_and_wait(call, context, on_earlier, None)
+        return self._result_in_order(call, context, on_earlier)
+
+    async def _result_in_order(
+        self, call: messages.Infer | messages.Call, context: RequestContext, on_earlier: OnEarlier
+    ) -> Any:
+        async with LastResponse(self._responses) as last:
+            return await self._send_and_wait(call, context, partial(self._responses.send, on_earlier), last)
+
+    async def _send_and_wait(
+        self,
+        call: messages.Infer | messages.Call,
+        context: RequestContext | None,
+        on_earlier: OnEarlier | None,
+        last: LastResponse | None,
     ) -> Any:
         # A turn of the loop reads every HTTP request that has come, but brings in only one gRPC call.
         if context is not None and context.frontend == "grpc" and self._is_crowded():
             self.send_with_others(call)
         else:
             self.send(call)
-        self._pending[call.id] = _Pending(result := self._loop.create_future(), context, on_earlier)
+        self._pending[call.id] = _Pending(result := self._loop.create_future(), context, on_earlier, last)
         try:
             value, unread = await result
         except asyncio.CancelledError:
@@ -217,12 +238,14 @@ class EngineLink(Link):
             self.send(messages.Cancel(reply.id))
 
     def _finish(self, call_id: int, outcome: messages.Outcome | None, value: object, unread: list[Steps[None]]) -> None:
-        result, context, _ = self._pending.pop(call_id)
+        result, context, _, last = self._pending.pop(call_id)
         if outcome is not None and context is not None:
             context.reservation.take_over(outcome.reserved_more)
             context.known_id, context.op = context.known_id or outcome.known_id, outcome.op or context.op
         if result.done():
             return
+        if last is not None:
+            last.has_come()
         if isinstance(value, OdlaError):
             result.set_exception(value)
         else:

@@ -24,7 +24,7 @@ from tensorpier_server.backends.python.inference import InferenceRequest, Infere
 from tensorpier_server.backends.python.link import Exchange, Link
 from tensorpier_server.backends.python.plain import PlainModel
 from tensorpier_server.backends.python.tensors import Codec, StatusError
-from tensorpier_server.backends.python.threads import event_loop, follow_threads, serving
+from tensorpier_server.backends.python.threads import event_loop, follow_async_queues, follow_threads, serving
 from tensorpier_server.ipc import instance_messages as messages
 from tensorpier_server.ipc.instance_messages import UNHEARD, Executed, Failure, Ready, Respond
 
@@ -114,6 +114,7 @@ class _Instance:
         if self._loop is None:
             self._loop = event_loop()
             if self._link.decoupled:
+                follow_async_queues()
                 batch = serving.set(())
                 threading.Thread(target=self._loop.run_forever, daemon=True).start()
                 serving.reset(batch)

@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from tensorpier_server.backends.python.tensors import Codec
-from tensorpier_server.backends.python.threads import was_started_for
+from tensorpier_server.backends.python.threads import note_response_to, was_started_for
 from tensorpier_server.ipc import instance_messages as messages
 from tensorpier_server.ipc.instance_messages import UNHEARD, CallReply, Failure, Respond
 
@@ -112,6 +112,7 @@ class Link:
 
     def respond(self, exchange: Exchange, outputs: dict[str, Array], failure: Failure | None, final: bool) -> None:
         """Send a response now. It blocks while the reader is behind."""
+        note_response_to(exchange.id)
         if (message := self.response(exchange, outputs, failure, final)) is None:
             return
         size = sum(map(_size_of, message.outputs))

@@ -23,6 +23,7 @@ from tensorpier_server.backends.python.inference import TritonError as TritonErr
 from tensorpier_server.backends.python.inference import TritonModelException as TritonModelException
 from tensorpier_server.backends.python.inference import numpy_to_triton_type as numpy_to_triton_type
 from tensorpier_server.backends.python.tensors import as_bytes, dtype_named
+from tensorpier_server.backends.python.threads import serving
 from tensorpier_server.ipc import instance_messages as messages
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ def get_model_dir() -> str:
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    question = messages.IsReady(next(link.current.call_numbers), str(model_name), str(model_version))
+    question = messages.IsReady(next(link.current.call_numbers), serving.get(), str(model_name), str(model_version))
     return link.current.ask(question).result().failure is None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import queue
 import threading
 import warnings
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from typing import Any
 # The ids of the batch that the running code works for. The threads and tasks that it starts inherit them.
 serving: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("serving", default=())
 _this_thread = threading.local()
+_IDS_REMEMBERED = 1024
 
 
 def follow_threads() -> None:
@@ -41,6 +43,42 @@ def follow_threads() -> None:
 
     threading.Thread.start = start_for_batch  # type: ignore[method-assign, assignment]
     ThreadPoolExecutor.submit = submit_for_batch  # type: ignore[method-assign, assignment]
+    _follow_queue(queue.Queue, "put", "get")
+
+
+def _follow_queue(kind: type, put_name: str, get_name: str) -> None:
+    """A worker that one batch has started also works for the batches that feed its queue."""
+    put, get, lock = getattr(kind, put_name), getattr(kind, get_name), threading.RLock()
+
+    def put_for_batch(self: Any, *args: Any, **named: Any) -> Any:
+        if batch := serving.get():
+            with lock:
+                self._fed_by = _joined(getattr(self, "_fed_by", ()), batch)
+        return put(self, *args, **named)
+
+    def get_for_batch(self: Any, *args: Any, **named: Any) -> Any:
+        item = get(self, *args, **named)
+        if _is_a_worker():
+            serving.set(_joined(serving.get(), getattr(self, "_fed_by", ())))
+        return item
+
+    setattr(kind, put_name, put_for_batch)
+    setattr(kind, get_name, get_for_batch)
+
+
+def _joined(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
+    return first if first == second else tuple(sorted({*first, *second})[-_IDS_REMEMBERED:])
+
+
+def _is_a_worker() -> bool:
+    """Whether the running code has inherited a batch. The main thread's is never in doubt."""
+    return bool(serving.get()) and threading.current_thread() is not threading.main_thread()
+
+
+def note_response_to(request: int) -> None:
+    """A worker that answers a request from outside its batches is fed by other means, and could work for any."""
+    if request not in serving.get() and _is_a_worker():
+        serving.set(())
 
 
 def _run_for(batch: tuple[int, ...], task: Callable[..., Any], args: Any, named: Any) -> Any:
@@ -51,6 +89,12 @@ def _run_for(batch: tuple[int, ...], task: Callable[..., Any], args: Any, named:
 def was_started_for(request: int) -> bool:
     """Whether this thread was started by that request's batch."""
     return request in getattr(_this_thread, "started_for", ())
+
+
+def follow_async_queues() -> None:
+    import asyncio  # it is slow to import, and few models need it
+
+    _follow_queue(asyncio.Queue, "put_nowait", "get_nowait")
 
 
 def event_loop() -> Any:

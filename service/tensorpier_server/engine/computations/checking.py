@@ -195,8 +195,19 @@ class _Checker:
                 self.labels[value] = model.labels[output_name]
         changed = tuple(position for position, input_name in enumerate(step.inputs) if input_name in written)
         version = str(step.version)
+        stateful = model.graph.stateful if isinstance(model, Computation) else frozenset([model.name] * writes)
         return ModelStep(
-            step.name, name, version, step.inputs, step.outputs, ranks, changed, writes, model.decoupled, signature
+            step.name,
+            name,
+            version,
+            step.inputs,
+            step.outputs,
+            ranks,
+            changed,
+            writes,
+            model.decoupled,
+            signature,
+            stateful,
         )
 
 

@@ -4,7 +4,7 @@ import asyncio
 import copy
 import itertools
 import operator
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping
 from typing import TypeVar, cast
 
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from tensorpier_server.engine.computations.computation import MAX_DEPTH, Computa
 from tensorpier_server.engine.computations.document import in_step
 from tensorpier_server.engine.computations.jobs import JobSequence, Made, combined
 from tensorpier_server.engine.computations.planning import OpSegment, Plan, SingleStep
-from tensorpier_server.engine.computations.steps import ModelStep, OpStep, with_rank
+from tensorpier_server.engine.computations.steps import ModelStep, OpStep, stateful_among, with_rank
 from tensorpier_server.engine.computations.values import MemoryTally, Values
 from tensorpier_server.engine.holds import Holds
 from tensorpier_server.engine.messages import Response
@@ -53,9 +53,7 @@ async def evaluate(
         try:
             evaluation = _Evaluation(submitter, jobs, holds, tally, computation, 1)
             outputs, ids = await evaluation.run(arguments, whole, context.keep)
-            if jobs.streams and context.extras is not None and context.extras.sequence_end:
-                for name in jobs.advanced:  # no run was known to be the last
-                    sequences.close(name, context)
+            _pass_on_unused_flags(jobs, computation)
             return replace(jobs.spent, outputs=outputs), ids
         except OdlaError as error:
             if jobs.advanced and error.cause in NOT_RUN:
@@ -69,11 +67,25 @@ async def evaluate(
             jobs.cautious = True
 
 
+def _pass_on_unused_flags(jobs: JobSequence, computation: Computation) -> None:
+    """The steps after one that streams do not run if it sends nothing."""
+    if (extras := jobs.context.extras) is None:
+        return
+    if extras.sequence_end:
+        for name in (computation.graph.stateful | jobs.advanced) - jobs.ended:
+            jobs.sequences.close(name, jobs.context)
+    elif extras.sequence_start:
+        for name in computation.graph.stateful - jobs.advanced:
+            jobs.sequences.start_later(name, jobs.context)
+
+
 class _Evaluation:
     """One pass over a computation's plan. A step that is itself a computation gets another."""
 
     _plan: Plan
     _values: Values
+    _position = 0  # of the running stage
+    _run_afterwards: frozenset[str] = frozenset()  # the stateful models that the request may run after this pass
 
     def __init__(
         self,
@@ -114,6 +126,7 @@ class _Evaluation:
     ) -> tuple[Tensors, dict[str, str] | None]:
         """Past a step that streams, the results go to the request's `on_partial`, and none are returned."""
         for position, stage in enumerate(self._plan.stages[start:], start):
+            self._position = position
             if isinstance(stage, OpSegment):
                 await self._run_segment(stage)
             elif isinstance(stage.step, ModelStep) and stage.step.streams:
@@ -128,19 +141,42 @@ class _Evaluation:
             last = await self._run_single(stage, lambda outputs: on_earlier(Response(outputs, final=False)))
             return Response(cast(Tensors, last))  # such a step leaves nothing on a device
 
-        assert request.on_partial is not None
-        self._jobs.wrote = True
+        async def run_rest(made: Tensors, is_last: bool) -> Awaitable[None] | None:
+            assert request.on_partial is not None
+            self._context.under_way = True
+            branch = copy.copy(self)
+            if not is_last:
+                branch._run_afterwards = self._stateful_later()
+            with Values(self._tally, self._values) as branch._values:
+                branch._advance(dict(made), stage.spent)
+                outputs, _ = await branch._run_from(rest, request, None)
+            return request.on_partial(outputs) if outputs else None
+
+        self._jobs.wrote, extras = True, self._context.extras
         with ResponseStream(run, self._context.reservation, self._computation.max_result_bytes) as responses:
-            async for response in responses:
-                if not response.outputs:
-                    continue
-                self._context.under_way = self._jobs.streams = True
-                branch = copy.copy(self)
-                with Values(self._tally, self._values) as branch._values:
-                    branch._advance(dict(response.outputs), stage.spent)
-                    outputs, _ = await branch._run_from(rest, request, None)
-                if outputs and (room := request.on_partial(outputs)) is not None:
-                    await room
+            if extras is not None and extras.sequence_end and self._stateful_later() - self._run_afterwards:
+                async for made, is_last in _one_behind(responses):
+                    if (room := await run_rest(made, is_last)) is not None:
+                        await room
+                return
+            order = self._jobs.sequences.reading_order((self._computation, stage.step.name), self._context)
+            responses.on_arrival = order.note_for(responses)
+            try:
+                async for response in responses:
+                    await order.wait_for_turn(responses)
+                    room = await run_rest(response.outputs, False) if response.outputs else None
+                    order.end_turn()
+                    if room is not None:
+                        await room
+            finally:
+                order.leave(responses)
+
+    def _stateful_later(self) -> frozenset[str]:
+        """The stateful models that the request may run after the running stage."""
+        if self._context.extras is None or not self._context.extras.sequence_id:
+            return frozenset()
+        stages = self._plan.stages[self._position + 1 :]
+        return self._run_afterwards | stateful_among(each.step for each in stages if isinstance(each, SingleStep))
 
     async def _reshape_arguments(self) -> None:
         reshapes = self._computation.graph.reshape_argument
@@ -235,12 +271,15 @@ class _Evaluation:
             if model.sequences is not None:
                 jobs = self._jobs
                 jobs.wrote = True
-                flags = model.name not in jobs.advanced, not jobs.streams
+                later = self._stateful_later()
+                flags = model.name not in jobs.advanced, model.name not in later, not later
                 job, result = await jobs.sequences.run(
                     use, pinned.inputs, wanted, self._context, sink, jobs.submit, *flags
                 )
                 made: Made = dict(result.outputs)
-                self._jobs.advanced.add(model.name)
+                jobs.advanced.add(model.name)
+                if model.name not in later:
+                    jobs.ended.add(model.name)
             elif isinstance(model, Computation):
                 job = use.job(pinned.inputs, wanted, on_partial=sink)
                 job.outputs = tuple(wanted)  # none, if it runs only for what it writes
@@ -267,6 +306,7 @@ class _Evaluation:
             raise Cause.TOO_LARGE.error(f"computations may call one another {MAX_DEPTH} deep")
         await asyncio.sleep(0)  # it may have no step that waits
         evaluation = _Evaluation(self._submitter, self._jobs, self._holds, self._tally, inner, self._depth + 1)
+        evaluation._run_afterwards = self._stateful_later()
         return dict((await evaluation.run(arguments, job, None))[0])
 
     def _pin(self, named: Iterable[tuple[str, str]], on_device: bool) -> PinnedInputs:
@@ -333,3 +373,20 @@ class _Evaluation:
             for tensor_id in ids.values():
                 self._store.free(caller.tenant, tensor_id)
             raise
+
+
+async def _one_behind(responses: ResponseStream) -> AsyncIterator[tuple[Tensors, bool]]:
+    """The outputs of each response and whether they are the last, which only the next response or the end tells."""
+    held: Tensors = {}
+    try:
+        async for response in responses:
+            if response.outputs:
+                if held:
+                    yield held, False
+                held = response.outputs
+    except OdlaError:
+        if held:
+            yield held, False
+        raise
+    if held:
+        yield held, True

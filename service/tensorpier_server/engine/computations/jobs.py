@@ -33,7 +33,7 @@ class JobSequence:
         self.cautious = False  # results go to the server, where they outlast a worker
         self.wrote = False  # to a resident tensor, a sequence or its reader, so that the request cannot start again
         self.advanced: set[str] = set()  # the models whose sequences it has moved on
-        self.streams = False  # a step has begun to send responses, so any later one may run again
+        self.ended: set[str] = set()  # those of them that it has run for the last time
         self._submitter = submitter
         self._at_risk = False
 

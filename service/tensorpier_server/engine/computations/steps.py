@@ -1,6 +1,6 @@
 """A computation that has passed its checks."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tensorpier.protocol.errors import Cause
@@ -40,6 +40,7 @@ class ModelStep(NamedTuple):
     writes: bool  # to those, or to resident tensors of its own, or to the state of a sequence
     streams: bool  # the model is decoupled, and the steps after it run for each of its responses
     signature: Signature  # the model's, when the step was checked
+    stateful: frozenset[str]  # the names of the models with sequences that it runs, itself or through its own steps
 
     @property
     def reads(self) -> Collection[str]:
@@ -67,9 +68,17 @@ class Graph(NamedTuple):
     reshape_output: Mapping[str, Callable[[Array], Array]] = {}
 
     @property
+    def stateful(self) -> frozenset[str]:
+        return stateful_among(self.steps)
+
+    @property
     def changed(self) -> set[str]:
         """The values that its steps write to."""
         return {[*step.reads][position] for step in self.steps for position in step.changed}
+
+
+def stateful_among(steps: Iterable[Step]) -> frozenset[str]:
+    return frozenset(name for step in steps if isinstance(step, ModelStep) for name in step.stateful)
 
 
 def with_rank(array: Array, rank: int | None) -> Array:
