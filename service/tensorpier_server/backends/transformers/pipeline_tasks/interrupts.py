@@ -6,8 +6,7 @@ A stopping criterion would not do: Whisper goes on to its next window, and other
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
-
-import torch
+from typing import Any
 
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.spec.runners import Interrupt
@@ -15,7 +14,9 @@ from tensorpier_server.spec.runners import Interrupt
 _current: ContextVar[Interrupt | None] = ContextVar("interrupt", default=None)
 
 
-def add_checks(model: torch.nn.Module) -> None:
+def add_checks(model: Any) -> None:
+    import torch  # the decoders of files do without it
+
     for module in model.modules():
         if isinstance(module, torch.nn.ModuleList | torch.nn.Sequential):
             for layer in module:
