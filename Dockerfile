@@ -1,5 +1,6 @@
 # docker build --tag tensorpier .                          for the CPU
 # docker build --tag tensorpier:nvidia --target nvidia .   for NVIDIA GPUs
+# Add --build-arg EXTRAS=s3,transformers to the first for Hugging Face models, which the second always serves.
 # docs/deployment.md says how to run them.
 
 # Any Debian or Ubuntu whose python3 is 3.11 or newer.
@@ -31,6 +32,8 @@ CMD ["--example"]
 FROM runtime AS build-cpu
 # With gcs too, the CPU image would pass 700 MB.
 ARG EXTRAS=s3
+# The default index's torch brings gigabytes of CUDA. If this is empty, torch comes from that index all the same.
+ARG CPU_TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends python3-pip python3-venv \
     && python3 -m venv --without-pip /opt/tensorpier
@@ -39,7 +42,11 @@ COPY clients/python/tensorpier /source/clients/python/tensorpier
 COPY service /source/service
 RUN --mount=type=secret,id=pip,target=/etc/pip.conf \
     --mount=type=secret,id=ca,target=/etc/ssl/certs/ca-certificates.crt \
-    pip --python /opt/tensorpier/bin/python install --no-cache-dir --constraint /source/constraints.txt "/source[${EXTRAS}]" \
+    install="pip --python /opt/tensorpier/bin/python install --no-cache-dir --constraint /source/constraints.txt" \
+    && case "${EXTRAS}" in *torch* | *transformers*) \
+        [ -z "${CPU_TORCH_INDEX}" ] || $install --no-deps --index-url "${CPU_TORCH_INDEX}" torch ;; \
+    esac \
+    && $install "/source[${EXTRAS}]" \
     && find /opt/tensorpier -type d -name tests -prune -exec rm -r {} + \
     && tensorpier-server compile
 
@@ -51,12 +58,16 @@ RUN --mount=type=secret,id=pip,target=/etc/pip.conf \
     --mount=type=secret,id=ca,target=/etc/ssl/certs/ca-certificates.crt \
     pinned() { sed -n "s/^$1==//p" /source/constraints.txt; } \
     && pip="pip --python /opt/tensorpier/bin/python --no-cache-dir" \
-    && $pip install --constraint /source/constraints.txt "torch===$(pinned torch)" gcsfs \
+    && $pip install --constraint /source/constraints.txt "torch===$(pinned torch)" "/source[gcs,transformers]" \
     && $pip uninstall --yes onnxruntime \
     && $pip install --no-deps "onnxruntime-gpu==$(pinned onnxruntime)"
 
 
 FROM runtime AS nvidia
+# Triton builds each kernel's launcher with a C compiler and Python's headers, and `compile` needs C++.
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends g++ gcc libc6-dev python3-dev \
+    && rm -rf /var/lib/apt/lists/* /var/cache/apt/*
 COPY --from=build-nvidia /opt/tensorpier /opt/tensorpier
 # The driver comes from the host: through NVIDIA's container toolkit or, on GKE, mounted at this path.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \

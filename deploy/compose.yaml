@@ -8,6 +8,8 @@ services:
     build:
       context: ..
       target: cpu
+      args:
+        EXTRAS: ${EXTRAS:-s3}
     image: tensorpier
     command: [--example, --models=/models]
     environment:

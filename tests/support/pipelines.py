@@ -15,12 +15,13 @@ from tensorpier_server.spec.text import signature_of
 
 
 class Pipeline:
-    def __init__(self, folder, **options):
+    def __init__(self, folder, kind="cpu", **options):
+        """It runs on the CPU whatever the `kind`, which only decides how rows are grouped."""
         from tensorpier_server.backends.transformers import pipelines
         from tensorpier_server.backends.transformers.checkpoint import Checkpoint
         from tensorpier_server.backends.transformers.tasks import task_of
 
-        checkpoint = Checkpoint(folder, ModelOptions(**options), Device("cpu", "cpu", 2, 2**33, 2**31))
+        checkpoint = Checkpoint(folder, ModelOptions(**options), Device("cpu", kind, 2, 2**33, 2**31))
         self._loaded = pipelines.load(checkpoint, task_of(checkpoint))
 
     def __call__(self, rows, interrupt=None, **parameters):

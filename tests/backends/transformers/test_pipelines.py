@@ -127,12 +127,13 @@ def test_a_translation_is_cut_only_on_request(loaded):
 
 
 @pytest.mark.parametrize("name", [WHISPER, WAV2VEC])
-def test_speech_is_transcribed_as_by_the_pipeline(loaded, name):
+def test_speech_is_transcribed_as_by_the_pipeline(name):
     clips = [media.speech(), media.speech()[: 2 * media.RATE]]
     pipeline = reference("automatic-speech-recognition", name)
     expected = [pipeline(clip)["text"] for clip in clips]
     assert "walk to the" in expected[0].lower()
-    assert loaded(name)([media.audio_file(clip, "wav", "pcm_f32le") for clip in clips]) == expected
+    files = [media.audio_file(clip, "wav", "pcm_f32le") for clip in clips]
+    assert Pipeline(folder(name), kind="nvidia")(files) == expected
 
 
 def repeated_speech(seconds):

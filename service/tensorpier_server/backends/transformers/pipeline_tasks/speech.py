@@ -20,7 +20,7 @@ from tensorpier_server.backends.transformers.pipeline_tasks.pace import Pace
 MAX_SECONDS = 1800
 _BYTES_PER_SAMPLE = 40  # of the samples and their spectrogram
 _WINDOW_SECONDS = 30
-_GROUP_CLIPS = 8
+_GROUP_CLIPS = 8  # on an accelerator; a CPU is no faster for it
 _WHISPER_PROMPT_TOKENS = 4
 _MAX_WINDOW_TOKENS = 448  # for an encoder-decoder model that states no limit
 
@@ -31,7 +31,7 @@ class SpeechParameters(Parameters, frozen=True):
 
 
 class SpeechToText:
-    """The whole text of each recording. Whisper's short ones run together, as it pads each to one length anyway."""
+    """The whole text of each recording. Whisper's short ones may run together, as it pads each to one length anyway."""
 
     parameters = SpeechParameters
 
@@ -47,6 +47,7 @@ class SpeechToText:
         pipeline: Any = transformers.AutomaticSpeechRecognitionPipeline
         self._steps = pipeline(self.model, extractor, checkpoint.tokenizer(), device=checkpoint.torch_device)
         self._tokenizer_lock = threading.Lock()
+        self._group_clips = _GROUP_CLIPS if checkpoint.device.is_accelerator else 1
         self._rate: int = extractor.sampling_rate
         self._max_seconds = min(MAX_SECONDS, checkpoint.device.run_memory // (_BYTES_PER_SAMPLE * self._rate))
         self._max_run_seconds = checkpoint.options.max_run_seconds
@@ -67,7 +68,7 @@ class SpeechToText:
                 texts[position] = self._by_timestamps(row, samples, search)
             else:
                 clips[position] = samples
-            if clips and (len(clips) == _GROUP_CLIPS or position == len(rows) - 1):
+            if clips and (len(clips) == self._group_clips or position == len(rows) - 1):
                 for (place, clip), text in zip(clips.items(), self._clips(list(clips.values()), search), strict=True):
                     texts[place] = self._by_timestamps(rows[place], clip, search) if text is None else text
                 clips = {}
