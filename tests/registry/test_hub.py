@@ -1,6 +1,8 @@
 """`hf://` sources, against a stand-in hub on loopback. The example's test downloads from the real one."""
 
 import hashlib
+import json
+import shutil
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,8 +13,9 @@ import onnx
 import pytest
 from huggingface_hub import constants
 
-from tensorpier import OdlaStatus
+from tensorpier import OdlaError, OdlaStatus
 from tensorpier_server.registry.hub import fetch
+from tests.registry.test_checkpoints import BARE, CLONE, NEEDED, contents, snapshot
 from tests.support.arrays import floats
 from tests.support.keyed_server import refusal
 from tests.support.onnx_models import FLOAT, model, node, value
@@ -29,6 +32,7 @@ class Hub(ThreadingHTTPServer):
         self.refusals = []  # a status and its headers, for each of the next requests
         self.cuts = 0  # how many of the next downloads end early
         self.tokens = []
+        self.documents = {}  # of its API, by path
         self._scratch = scratch
 
     def publish(self, weights, branch="main", repository="owner/repo"):
@@ -41,6 +45,15 @@ class Hub(ThreadingHTTPServer):
                 path = f"/{repository}/resolve/{revision}/onnx/{file.name}"
                 self.files[path], self.commits[path] = file.read_bytes(), commit
 
+    def publish_files(self, files, branch="main"):
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        listing = [{"type": "file", "path": name, "size": len(text), "oid": commit} for name, text in files.items()]
+        self.documents[f"/api/models/owner/whole/tree/{commit}"] = listing
+        self.documents[f"/api/models/owner/whole/revision/{branch}"] = {"id": "owner/whole", "sha": commit}
+        for name, text in files.items():
+            path = f"/owner/whole/resolve/{commit}/{name}"
+            self.files[path], self.commits[path] = text.encode(), commit
+
 
 class HubHandler(BaseHTTPRequestHandler):
     def do_HEAD(self):
@@ -49,6 +62,8 @@ class HubHandler(BaseHTTPRequestHandler):
         content, status, headers = b"", 404, {"X-Error-Code": "EntryNotFound"}
         if "/resolve/" in path and hub.refusals:
             status, headers = hub.refusals.pop(0)
+        elif (document := hub.documents.get(path.partition("?")[0])) is not None:
+            content, status, headers = json.dumps(document).encode(), 200, {}
         elif path in hub.files:
             content, status = hub.files[path], 200
             headers = {"X-Repo-Commit": hub.commits[path], "ETag": hashlib.sha256(content).hexdigest()}
@@ -179,3 +194,59 @@ class TestFetching:
     def test_a_cache_that_cannot_be_written_is_named(self, tmp_path):
         (tmp_path / "cache").touch()
         assert str(tmp_path / "cache") in refusal(OdlaStatus.UNRECOVERABLE_ERR, fetch, SOURCE, False)
+
+
+@pytest.mark.usefixtures("fetching")
+class TestWholeModels:
+    @staticmethod
+    def cached(config):
+        return {str(file.relative_to(config.parent)) for file in config.parent.rglob("*") if file.is_file()}
+
+    def test_only_what_is_needed_is_downloaded_and_a_snapshot_links_to_it(self, hub, tmp_path):
+        hub.publish_files({**CLONE, "onnx/model.onnx": "x"})
+        config = fetch("hf://owner/whole", False)
+        assert self.cached(config) == set(NEEDED)
+        taken = snapshot("hf://owner/whole", tmp_path)
+        assert taken.file.path.with_name("model.safetensors").samefile(config.with_name("model.safetensors"))
+        assert "tokenizer_x.py" in self.cached(fetch("hf://owner/whole", False, with_code=True))
+        shutil.rmtree(tmp_path / "cache")
+        assert contents(taken) == NEEDED
+
+    @pytest.mark.parametrize("written", ["@v2/small/", "@v2/small/config.json"])
+    def test_a_folder_of_a_revision(self, hub, written):
+        hub.publish_files({"config.json": "{}", **{f"small/{name}": text for name, text in CLONE.items()}}, "v2")
+        assert self.cached(fetch(f"hf://owner/whole{written}", False)) == set(NEEDED)
+
+    def test_the_cache_serves_until_a_load_request_finds_a_newer_commit(self, hub):
+        hub.publish_files(BARE)
+        first = fetch("hf://owner/whole", False)
+        hub.publish_files({**BARE, "model.safetensors": "newer"})
+        hub.tokens.clear()
+        assert (fetch("hf://owner/whole", False), hub.tokens) == (first, [])
+        newer = fetch("hf://owner/whole", True)
+        assert newer.with_name("model.safetensors").read_text() == "newer"
+        assert fetch("hf://owner/whole", False) == newer
+
+    def test_a_partial_download_is_completed(self, hub):
+        hub.publish_files(CLONE)
+        (fetch("hf://owner/whole", False).parent / "1_Pooling/config.json").unlink()
+        assert self.cached(fetch("hf://owner/whole", False)) == set(NEEDED)
+
+    @pytest.mark.parametrize("refresh", [False, True])
+    def test_offline_the_cache_serves_whoever_filled_it(self, hub, tmp_path, monkeypatch, refresh):
+        hub.publish_files(CLONE)
+        config = fetch("hf://owner/whole", False)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert fetch("hf://owner/whole", refresh) == config
+        shutil.rmtree(tmp_path / "cache/models--owner--whole/trees")
+        assert fetch("hf://owner/whole", refresh) == config
+        assert "HF_HUB_OFFLINE" in refusal(OdlaStatus.FILE_NOT_EXIST, fetch, "hf://owner/other", refresh)
+
+    @pytest.mark.parametrize(
+        ("files", "words"),
+        [({"config.json": "{}", "onnx/model.onnx": "x"}, "'onnx/model.onnx'"), ({"q4.gguf": "x"}, "GGUF")],
+    )
+    def test_a_repository_without_weights_says_what_it_has(self, hub, files, words):
+        hub.publish_files(files)
+        with pytest.raises(OdlaError, match=words):
+            fetch("hf://owner/whole", False)
