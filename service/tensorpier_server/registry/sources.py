@@ -20,6 +20,7 @@ from tensorpier_server.registry.stored_models import StoredModels
 from tensorpier_server.spec.backends import (
     BY_SUFFIX,
     ENSEMBLE,
+    ONNX_RUNTIME,
     OTHER_SUFFIXES,
     TRANSFORMERS,
     Backend,
@@ -110,6 +111,7 @@ class Sources:
         for file in located.files.values():
             if not backend_for(file).package:  # any other is checked as its snapshot is taken
                 refuse_pointer(file)
+            self._mention_checkpoint(name, file, located.config)
         return located
 
     def paths(self, name: str) -> list[Path]:
@@ -153,6 +155,14 @@ class Sources:
             path = quoted(str(failure.filename), _LONGEST_PATH)
             raise Cause.NOT_FOUND.error(f"cannot read {path}: {failure.strerror}") from None
         return Located({_ONLY_VERSION: paths[0]}, config(None))
+
+    def _mention_checkpoint(self, name: str, file: Path, config: ModelConfig) -> None:
+        """Someone who has cloned a model from the hub may not expect to get its export."""
+        if backend_for(file, config.backend) != ONNX_RUNTIME or config.message is not None or file in self._skipped:
+            return
+        if any(map(checkpoints.is_checkpoint, file.parents[:2])):
+            self._skipped.add(file)
+            log.warning("model %r is %s; to serve the Hugging Face model beside that, set `task`", name, file)
 
     @classmethod
     def _within(cls, source: Path, name: str) -> list[Path]:

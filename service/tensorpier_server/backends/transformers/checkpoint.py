@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from tensorpier_server.spec.load_specs import ModelOptions
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _LONGEST_REASON = 400
+
+log = logging.getLogger(__name__)
 
 
 class Checkpoint:
@@ -93,11 +96,13 @@ class Checkpoint:
             hasattr(transformers, name) for name in written.get("architectures") or []
         )
         repositories = {str(each).partition("--")[0] for each in (own or {}).values() if "--" in str(each)}
-        if own and not self.options.trust_remote_code and (repositories or not is_built_in):
-            raise Cause.NOT_PERMITTED.error(
-                "it needs its repository's own code (auto_map); if you trust that, set trust_remote_code = true"
-            )
-        if repositories:
+        if own and not self.options.trust_remote_code:
+            if not is_built_in:
+                raise Cause.NOT_PERMITTED.error(
+                    "it needs its repository's own code (auto_map); if you trust that, set trust_remote_code = true"
+                )
+            log.warning("%s runs transformers' code and not its own, as trust_remote_code is off", self.options.label)
+        elif repositories:
             raise Cause.NOT_OFFERED.error(
                 f"its auto_map takes code from another repository, {quoted(min(repositories))}, which is not fetched; "
                 "copy the model and that code into one folder, and name the code there"
