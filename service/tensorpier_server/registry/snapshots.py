@@ -181,28 +181,29 @@ class Original:
         """Only the files that a Hugging Face model needs. Its size is that of its weights."""
         home, config, root = self.path.parent, self.config.for_a_checkpoint(), folder / "model"
 
+        # The hub's files need no watching, and a new link to one would look like a change.
+        is_linked = self._located.immutable
+
+        def measure(name: str) -> int:
+            return (home / name).stat().st_size if is_linked else self._measure(home / name)
+
         def settled(name: str) -> Path:
-            self._measure(home / name)
+            measure(name)
             return home / name
 
-        def needed() -> list[str]:
-            try:
-                return checkpoints.needed_files(checkpoints.files_in(home), settled, config.settings.trust_remote_code)
-            except OSError as failure:
-                raise _unreadable(Path(failure.filename or home), failure) from None
-
-        sizes = {name: self._measure(home / name) for name in needed()}
-        if (size := sum(sizes[name] for name in sizes if checkpoints.is_weights(name))) > most_bytes:
+        try:
+            names = checkpoints.files_in(home)
+            needed = checkpoints.needed_files(names, settled, config.settings.trust_remote_code)
+            size = sum(measure(name) * checkpoints.is_weights(name) for name in needed)
+        except OSError as failure:
+            raise _unreadable(Path(failure.filename or home), failure) from None
+        if size > most_bytes:
             raise DoesNotFitError(size)
-        if self._located.immutable:
-            self.stamps = {}  # a new link changes a file's stamp
-        before = dict(self.stamps)
-        for name in sizes:
-            (_link_file if self._located.immutable else _copy_file)(home / name, root / name, spare)
-        if set(needed()) != sizes.keys():
+        for name in needed:
+            (_link_file if is_linked else _copy_file)(home / name, root / name, spare)
+        self._require_settled(list(self.stamps))
+        if not is_linked and set(checkpoints.files_in(home)) != set(names):
             raise _ChangingError("its folder")
-        self.stamps = before
-        self._require_settled(list(before))
         self._require_same_config()
         return Snapshot(
             ModelFile(self.backend, root / checkpoints.CONFIG, size, None, str(home.absolute())), config, folder
