@@ -47,6 +47,7 @@ class EncoderRunner:
                     values = values.index_select(0, on_device(np.argsort(order), values.device))
         except RuntimeError as failure:
             raise device_fault(failure) or failure from None
+        scope.checks.append(self._outlive_the_run)
         return {VALUES: values if self._device.is_accelerator else values.contiguous().numpy()}
 
     def values(self, texts: Texts, scope: Scope | None = None) -> torch.Tensor:
@@ -68,6 +69,9 @@ class EncoderRunner:
 
     def trim(self) -> None:
         self._batching.trim()
+
+    def _outlive_the_run(self) -> None:
+        """As a check, it keeps the weights that queued work reads, should the model be unloaded meanwhile."""
 
     def _check(self, texts: Texts) -> None:
         """The engine has done so too, but an index beyond a table would cost an accelerator its worker."""
