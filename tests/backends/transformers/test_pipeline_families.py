@@ -2,8 +2,10 @@
 
 import json
 
+import numpy as np
 import pytest
 
+from tests.support import media
 from tests.support.pipelines import Pipeline, refusal
 
 pytestmark = pytest.mark.slow
@@ -89,3 +91,28 @@ def test_marian_takes_its_own_languages_and_its_forced_end_hides_no_cut(tmp_path
     assert pipeline(TEXTS, source_language="en", target_language="fr", max_tokens=8, truncate=True) == expected
     assert "cannot be 'de'" in refusal(pipeline, TEXTS, target_language="de")
     assert "more than 2 tokens" in refusal(pipeline, TEXTS, target_language="fr", max_tokens=2)
+
+
+def test_another_encoder_decoder_transcribes_in_chunks_and_hides_no_cut(tmp_path):
+    import torch
+    import transformers
+
+    from tests.support import text_models
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "encoder_num_hidden_layers": 1, "decoder_num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(
+        "moonshine", vocab_size=text_models.VOCABULARY, max_position_embeddings=16, **sizes
+    )
+    text_models.save(tmp_path, transformers.AutoModelForSpeechSeq2Seq, config, text_models.tokenizer())
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path)
+    clip, long = (np.resize(media.speech(), seconds * media.RATE) for seconds in (1, 35))
+    files = [media.audio_file(samples, "wav", "pcm_f32le") for samples in (clip, long)]
+    assert "limit of 16 tokens" in refusal(Pipeline(tmp_path), files[:1], num_beams=1)
+
+    ends_soon = transformers.GenerationConfig.from_pretrained(tmp_path)
+    ends_soon.exponential_decay_length_penalty = (3, 10.0)
+    ends_soon.save_pretrained(tmp_path)
+    reference = transformers.pipeline("automatic-speech-recognition", str(tmp_path), device="cpu", dtype=torch.float32)
+    expected = [reference(clip)["text"], reference(long, chunk_length_s=30, ignore_warning=True)["text"]]
+    assert all(expected)
+    assert Pipeline(tmp_path)(files) == expected
