@@ -10,7 +10,7 @@ import pytest
 import uvloop
 
 from tensorpier.protocol.errors import Cause, OdlaError
-from tensorpier_server.api.offloading import off_loop_if
+from tensorpier_server.tenants.offloading import off_loop_if
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Caller, Tenant, TenantPolicy
 from tensorpier_server.tenants.turns import PAUSE_SECONDS, QUANTUM_SECONDS, Turns, next_turn

@@ -8,9 +8,9 @@ import numpy as np
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import MAX_STRINGS, Array, Shape
-from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.spec.tensors import result_too_large
 from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.tenants.offloading import off_loop_if
 from tensorpier_server.tenants.turns import next_turn
 
 # A sort takes many times the memory of what it sorts, so it is given this many values at a time.

@@ -9,8 +9,8 @@ from tensorpier.protocol import tensors
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.tensors import Array, Buffer
 from tensorpier_server.api import rules
-from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES
+from tensorpier_server.tenants.offloading import off_loop_if
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.turns import next_turn
 

@@ -10,9 +10,9 @@ from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.api import rules, tensor_calls
 from tensorpier_server.api.decoding import read_raw
-from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.api.tensor_calls import TensorCalls
 from tensorpier_server.engine.messages import Response
+from tensorpier_server.tenants.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.tenants.request_context import RequestContext
 
 

@@ -11,7 +11,6 @@ from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.api import classification, rules
-from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.api.region import Region
 from tensorpier_server.api.regions import Regions
 from tensorpier_server.api.staging import Stage
@@ -19,6 +18,7 @@ from tensorpier_server.engine.engine import Engine
 from tensorpier_server.engine.messages import Inputs, ModelInfo, Response
 from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES
 from tensorpier_server.spec.tensors import Tensors
+from tensorpier_server.tenants.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.tenants.request_context import RequestContext
 
 REGION, _SIZE, _OFFSET = "shared_memory_region", "shared_memory_byte_size", "shared_memory_offset"

@@ -5,8 +5,8 @@ import zlib
 
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.api import rules
-from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.tenants.offloading import off_loop_if
 
 WINDOW_BITS = {"gzip": 31, "deflate": 15}
 _STEP_BYTES = 1024 * 1024

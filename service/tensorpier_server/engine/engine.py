@@ -280,7 +280,7 @@ class Engine:
             on_device = context.keep is not None and self._workers.any_on_torch and not pinned.version.on_host
             bindings = inputs.bindings_for(job, Keep.TENSORS if on_device else Keep.NONE)
             with closing_on_failure(bindings):
-                result = await self._scheduler.run(job, context, inputs.resident_bytes, bindings)
+                result = await self._submitter.run(job, context, inputs.resident_bytes, bindings)
                 pinned.succeeded(job, result, context.stacked)
         # Keeping the outputs may need the room of the model or the inputs, so they are unpinned first.
         response = await self._respond(result, context, inputs, bindings)
@@ -309,7 +309,14 @@ class Engine:
     def _info(self, model: Model) -> ModelInfo:
         rank = next(filter(model.classifies_by_rows, range(3)), math.inf)
         info = ModelInfo(
-            model.name, model.version, model.client_signature, model.labels, model.has_rows, rank, model.decoupled
+            model.name,
+            model.version,
+            model.client_signature,
+            model.labels,
+            model.has_rows,
+            rank,
+            model.decoupled,
+            model.task,
         )
         return self._infos.setdefault(model, info)
 

@@ -12,6 +12,7 @@ from typing import TypeVar
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.engine.drain import DrainTracker
+from tensorpier_server.engine.text.requests import TextRequests
 from tensorpier_server.executor.pinned_inputs import PinnedInputs
 from tensorpier_server.executor.resident import Resident
 from tensorpier_server.executor.resident_tensors import ResidentTensors
@@ -21,6 +22,7 @@ from tensorpier_server.ipc.bindings import READ
 from tensorpier_server.registry.entry import ModelEntry
 from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.ops.served import ServedOp
+from tensorpier_server.registry.text.model import TextModel
 from tensorpier_server.registry.version import Version
 from tensorpier_server.scheduler.scheduler import Scheduler
 from tensorpier_server.spec.device import Device
@@ -78,7 +80,15 @@ class JobSubmitter:
         self.scheduler = scheduler
         self.drain = drain
         self._waiting_outside: Counter[Hashable] = Counter()  # requests, by principal
+        self._text = TextRequests(workers, scheduler, drain)
         self._reader = Target(READ, "the read of a resident tensor")
+
+    def run(
+        self, job: Job, context: RequestContext, resident_bytes: int = 0, bindings: TensorBindings | None = None
+    ) -> Awaitable[JobResult]:
+        if isinstance(job.params, TextModel):
+            return self._text.run(job.params, job, context)
+        return self.scheduler.run(job, context, resident_bytes, bindings)
 
     def pin_if_loaded(self, entry: ModelEntry, version: str) -> PinnedModel | None:
         found = None if entry.changes else entry.find(version)

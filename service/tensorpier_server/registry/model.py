@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier.protocol.tensors import Array
+from tensorpier.protocol.text import Task
 from tensorpier_server.registry import config_report
 from tensorpier_server.registry.batchability import batchability
 from tensorpier_server.registry.config_report import ReportedConfig
@@ -49,6 +50,7 @@ class Model:
     """A loaded model in the server process. It checks each request, and turns it into a job for the scheduler."""
 
     instance_count = 1  # of processes that are its own
+    task: Task | None = None  # of a Hugging Face model
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ from tensorpier_server.executor.budget import TURN_SECONDS, EvictionPriority
 from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.snapshots import DoesNotFitError, Original, Snapshot
 from tensorpier_server.registry.statistics import Counters
+from tensorpier_server.registry.text.model import TextModel
 from tensorpier_server.registry.version import ModelLoadContext, Version
 from tensorpier_server.spec.backends import Backend
 from tensorpier_server.spec.load_specs import ModelSpec
@@ -33,6 +34,7 @@ class ModelVersion(Version):
         self._workers = load_context.devices
         self._source = source
         self._snapshot = source if isinstance(source, Snapshot) else None
+        self._kv_cache_memory = 0  # the same at each load, as sequences keep their page numbers
         self._turn_ends = 0.0
         self._making_way: asyncio.Task[None] | None = None
 
@@ -127,11 +129,13 @@ class ModelVersion(Version):
         """Loads it, and sets `known`. Returns the bytes that it takes, or 0 if those are its files'."""
         load_context = self._load_context
         spec = spec_for(load_context, self.label, snapshot)
+        if not spec.options.kv_cache_memory:
+            self._kv_cache_memory = self._kv_cache_memory or _kv_cache_memory(self.budget.capacity, spec.file.size)
+            spec = spec._replace(options=spec.options._replace(kv_cache_memory=self._kv_cache_memory))
         description = await self._workers.load(key, spec, self._lost, proven=self.known is not None)
         if self.known is None:
-            self.known = Model(
-                self.name, self.number, description, snapshot.config, self.counters, load_context.max_result_bytes
-            )
+            parts = self.name, self.number, description, snapshot.config, self.counters, load_context.max_result_bytes
+            self.known = Model(*parts) if description.text is None else await asyncio.to_thread(TextModel, *parts)
             self.known.target.uploaded = isinstance(self._source, Snapshot)
         return int(description.loaded_bytes)
 
@@ -177,6 +181,11 @@ class ModelVersion(Version):
         log.error("%s was lost with the worker: %s", self.label, error, extra=fault("failed_load"))
         self._unload()
         self.known = None
+
+
+def _kv_cache_memory(capacity: int, file_bytes: int) -> int:
+    """A decoder's default leaves room for other models, and for weights that double as they load."""
+    return max(1, min(capacity // 4, max(capacity - 2 * file_bytes, (capacity - file_bytes) // 8)))
 
 
 def spec_for(load_context: ModelLoadContext, label: str, snapshot: Snapshot) -> ModelSpec:

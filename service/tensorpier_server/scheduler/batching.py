@@ -174,7 +174,7 @@ def rows_of_a_chunk(job: Job, costs: CostModel, rows: int, seconds: float, conte
 
 def cut(job: Job, start: int, rows: int) -> Job:
     inputs = {name: array[start : start + rows] for name, array in job.inputs.items()}
-    return replace(job, inputs=inputs, size=job.size * rows // job.rows, rows=rows)
+    return replace(job, inputs=inputs, size=size_of(inputs), rows=rows)
 
 
 class Chunks:

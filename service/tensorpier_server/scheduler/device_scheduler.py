@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Protocol
 
@@ -17,7 +17,7 @@ from tensorpier_server.executor.worker_process import WorkerProcess
 from tensorpier_server.ipc.exits import ExitReason, WorkerExit
 from tensorpier_server.ipc.messages import LANES, MAIN, SHORT, State
 from tensorpier_server.ipc.strings import finish
-from tensorpier_server.scheduler import batching, faults, results, waits
+from tensorpier_server.scheduler import batching, faults, results, steps, waits
 from tensorpier_server.scheduler.fair_queue import FairQueue
 from tensorpier_server.scheduler.policy import LONG_SECONDS, BatchPolicy
 from tensorpier_server.scheduler.requests import Batch, Entry, Limits, Meter, Request, overdue
@@ -88,7 +88,7 @@ class DeviceScheduler:
         self.device_seconds = 0.0
         self.is_accelerator = False
         self.waits = waits.Waits(queue, dispatch, context.clock)
-        self._policy = BatchPolicy(queue, device_index, one_of_several, context.clock)
+        self._policy = BatchPolicy(queue, device_index, one_of_several, context.clock, self._all_in_flight)
         self._queue = queue
         self._context = context
         self._clock = context.clock
@@ -116,13 +116,14 @@ class DeviceScheduler:
         return self._worker is not None and self._context.is_frozen(self._worker.pid)
 
     def has_in_flight(self, target: Target) -> bool:
-        return any(batch.entries[0].item.job.target is target for batch in itertools.chain(*self._in_flight))
+        return any(batch.entries[0].item.job.target is target for batch in self._all_in_flight())
 
     # What the supervisor calls
 
     def worker_ready(self, worker: WorkerProcess) -> None:
         self._worker, self.is_accelerator, self._shapes_seen = worker, worker.device.is_accelerator, set()
-        self._policy.absent = worker.restoring
+        self._policy.absent, self._policy.is_accelerator = worker.restoring, self.is_accelerator
+        self._policy.workers += 1
         for lane in LANES:
             worker.lanes[lane].on_result = partial(self._finish, lane)
         while self._culprits:
@@ -149,7 +150,7 @@ class DeviceScheduler:
         """Requeue what was in flight, all but a culprit. Returns whether there was one."""
         self._worker, self._lost_at = None, self._clock()
         self._skip_own_freeze(self._lost_at)
-        running, batches = self._running(), list(itertools.chain(*self._in_flight))
+        running, batches = self._running(), list(self._all_in_flight())
         self._in_flight, self._policy.overrun, self._frozen_for = [deque() for _ in LANES], None, 0.0
         if (blocker := self._lane_blocker) in running:
             self._charge_for_blocking(blocker, running)
@@ -166,7 +167,8 @@ class DeviceScheduler:
             if request.deaths:
                 # If it is the cause, it should not bring a second device down too.
                 entry.group, entry.device_index = None, self.device_index
-                self._policy.suspect(entry)
+                if request.decoding is None:  # its whole context is recomputed, which is too long to go out of turn
+                    self._policy.suspect(entry)
             # Do not bill the lost run, but keep it in the virtual time, so that co-running tenants are not pushed back.
             self._queue.settle(entry, min(entry.charged, request.lost_seconds), request.must_run)
         for culprit in culprits:
@@ -290,6 +292,8 @@ class DeviceScheduler:
         on_course = now - running.started < 2 * running.predicted + _LEAD_SECONDS <= 4 * batching.BATCH_SECONDS
         if not on_course or running.shape not in self._shapes_seen or first.exclusive_seconds or first.runs_once:
             return False
+        if first.decoding is not None:  # its sequences are about to return, and the next turn may be theirs
+            return False
         # It must be at least half as large as the running one, or batches would shrink to a request or two.
         if 2 * len(self._queue) < len(running.entries) or (next_up := self._policy.next_in_turn()) is None:
             return False
@@ -310,7 +314,8 @@ class DeviceScheduler:
 
     def _note_start(self, lane: int, entries: list[Entry], size: int, shape: Hashable) -> None:
         now, first = self._clock(), entries[0]
-        predicted = first.charged if len(entries) == 1 else first.item.costs.predict(size)
+        is_lone_job = len(entries) == 1 and first.item.decoding is None
+        predicted = first.charged if is_lone_job else first.item.costs.predict(size)
         for entry in entries:
             entry.item.started_at = now
         self._in_flight[lane].append(Batch(entries, size, predicted, now, shape, predicted >= LONG_SECONDS))
@@ -325,8 +330,8 @@ class DeviceScheduler:
             return
         if result.state is State.PARTIAL:
             assert not isinstance(result.outputs, OdlaError)
-            for steps in result.unread:
-                finish(steps)
+            for unread in result.unread:
+                finish(unread)
             results.deliver_partial(in_flight[0], result.outputs)
             self.interrupt_if_unwanted()
             return
@@ -359,7 +364,8 @@ class DeviceScheduler:
         self.device_seconds += seconds
         if result.bindings is not None and first.bindings is not None:
             first.bindings.ran(self.device_index, result.bindings)
-        if first.deaths and not batch.overran:  # a suspect runs alone, and the worker has survived it
+        is_step = first.decoding is not None
+        if first.deaths and not (batch.overran or is_step):  # a suspect runs alone, and the worker has survived it
             first.clear_suspicion()
         warm_up = 0.0 if batch.shape in self._shapes_seen else self._warm_up_in(batch, seconds, now)
         if alone:
@@ -368,7 +374,7 @@ class DeviceScheduler:
         else:
             parts = [entry.item.part for entry in entries]
             rows, size = sum([part.rows for part in parts]), sum([part.size for part in parts])
-            shares = [part.size / size for part in parts]
+            shares = steps.shares(batch, seconds - warm_up) if is_step else [part.size / size for part in parts]
             for entry, share in zip(entries, shares, strict=True):
                 entry.item.device_seconds += (seconds - warm_up) * share
         succeeded = False
@@ -380,6 +386,9 @@ class DeviceScheduler:
             # Not for callers without a key, where the innocent may share a name with the one that hangs.
             if alone and batch.overdue_at is not None and first.caller.tenant.keyed:
                 self._context.count_offence(first, proven=False)
+        elif is_step:
+            succeeded, rows = True, len(entries)
+            steps.deliver(self._queue, batch, outputs, result.timing)
         else:
             succeeded = results.deliver(batch, rows, outputs, result.timing, limits)
             if succeeded and result.unread:
@@ -444,6 +453,9 @@ class DeviceScheduler:
         batch.unwanted_at = min(batch.unwanted_at, self._clock())
         worker.lanes[lane].interrupt()
 
+    def _all_in_flight(self) -> Iterator[Batch]:
+        return itertools.chain(*self._in_flight)
+
     def _running(self) -> list[Batch]:
         """The batches that may have begun: all those in flight on an accelerator, and each lane's oldest on a CPU."""
         most = None if self.is_accelerator else 1
@@ -498,7 +510,7 @@ class DeviceScheduler:
             self._watched_at = now - _WATCH_SECONDS
 
     def _skip(self, since: float, now: float) -> None:
-        for batch in itertools.chain(*self._in_flight):
+        for batch in self._all_in_flight():
             batch.skip(now - max(since, batch.started))
 
     def _blocks_others(self, short: Batch, now: float) -> bool:
@@ -550,6 +562,8 @@ def _leave_out_freeze(batch: Batch, result: BatchResult, now: float) -> None:
 
 
 def _call_for(entries: list[Entry]) -> tuple[BatchCall, int, Hashable]:
+    if entries[0].item.decoding is not None:
+        return steps.call_for(entries)
     call, size, shape = batching.call_for([entry.item.part for entry in entries])
     if (bindings := entries[0].item.bindings) is not None:
         bindings.attach(call)

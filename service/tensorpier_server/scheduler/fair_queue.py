@@ -24,7 +24,7 @@ Item = TypeVar("Item")
 MAX_CLIENTS = 1024
 _OVERFLOW_CLIENT = "(other clients)"
 # 1 is the most urgent level. A request that names none yields to those and to nobody else.
-_DEFAULT_PRIORITY = 2
+DEFAULT_PRIORITY = 2
 # Work that is under way holds memory, so it goes before any that its client has yet to start.
 _HEAD_START = 1 << 62
 # No wait is expected of a client with fewer requests waiting, so that no wrong estimate can harm a light caller.
@@ -131,7 +131,7 @@ class FairQueue(Generic[Item]):
         # It also gets whatever the others have lately been leaving unused.
         now = self._clock()
         devices = max(devices, self.devices - max(0.0, self._usage.rate(now) - client.usage.rate(now)))
-        wait = self._seconds_ahead(client, priority or _DEFAULT_PRIORITY, self._groups.get(group)) / devices
+        wait = self._seconds_ahead(client, priority or DEFAULT_PRIORITY, self._groups.get(group)) / devices
         return wait if wait > limit else None
 
     def push(
@@ -144,20 +144,22 @@ class FairQueue(Generic[Item]):
         device_index: int | None = None,
         under_way: bool = False,
         least_seconds: float = 0.0,
+        is_admitted: bool = False,
     ) -> QueueEntry[Item]:
+        """One that `is_admitted` is never refused, like one that is `under_way`, but has no head start."""
         tenant = self._tenants.get(caller.tenant) or self._admit_tenant(caller.tenant)
         clients, policy = tenant.holder, caller.tenant.policy
         client = clients.by_name.get(caller.client)
         if client is None or len(clients.rivals.active) >= MAX_CLIENTS:
             client = _admit_client(clients, caller.client)
         bounded = tenant if caller.tenant.keyed else client
-        if not under_way and (
+        if not (under_way or is_admitted) and (
             bounded.waiting + bounded.parked >= policy.max_queue
             or bounded.waiting_bytes + bounded.parked_bytes + size > policy.max_queue_bytes
         ):
             _check_bounds(caller, bounded, size)
         tenant.weight = policy.weight
-        order = priority or _DEFAULT_PRIORITY, next(self._counter) - under_way * _HEAD_START
+        order = priority or DEFAULT_PRIORITY, next(self._counter) - under_way * _HEAD_START
         entry = QueueEntry(tenant, client, item, size, group, order, device_index, least_seconds)
         if self._must_park is not None and self._must_park(item):
             self._set_parked(entry, True)
@@ -277,6 +279,10 @@ class FairQueue(Generic[Item]):
             client.usage.add(seconds, now)
         if not client.running and not client.waiting:
             self._leave(entry, run_seconds)
+
+    def move_to_back(self, entry: QueueEntry[Item]) -> None:
+        """Of its client's requests of that priority, for an entry that is taken and will be queued again."""
+        entry.order = entry.order[0], next(self._counter)
 
     def remove(self, entry: QueueEntry[Item]) -> None:
         """Withdraw a waiting or parked entry."""

@@ -3,10 +3,10 @@
 import itertools
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Hashable, Iterator, Set
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Set
 
 from tensorpier.protocol.errors import Cause
-from tensorpier_server.scheduler import batching
+from tensorpier_server.scheduler import batching, steps
 from tensorpier_server.scheduler.batching import BATCH_SECONDS
 from tensorpier_server.scheduler.fair_queue import FairQueue
 from tensorpier_server.scheduler.requests import TINY_SECONDS, Batch, Entry, Request
@@ -50,8 +50,16 @@ class BatchPolicy:
     """Takes one device's batches from the fair queue. It passes over requests for other devices or `absent` runners."""
 
     def __init__(
-        self, queue: FairQueue[Request], device_index: int, one_of_several: bool, clock: Callable[[], float]
+        self,
+        queue: FairQueue[Request],
+        device_index: int,
+        one_of_several: bool,
+        clock: Callable[[], float],
+        in_flight: Callable[[], Iterable[Batch]],
     ) -> None:
+        self.is_accelerator = False
+        self.workers = 0  # that the device has had
+        self._in_flight = in_flight
         self.absent: Set[str] = frozenset()
         self.suspects: list[Entry] = []
         self.overrun: Batch | None = None  # in the short lane, where it may stay
@@ -99,7 +107,7 @@ class BatchPolicy:
             if self._starvation_guard is not None:
                 self._starvation_guard.served(first)
                 queue.taken_at(first, self._device_index)
-            if is_exclusive or request.runs_once:  # nothing may be stuck behind one that cannot make way
+            if is_exclusive or request.runs_once or request.decoding:  # nothing may wait behind one that won't make way
                 break
             predicted += sum([entry.charged for entry in batches[-1]])
         return batches
@@ -125,6 +133,8 @@ class BatchPolicy:
             if runs and min(runs)[0] <= limit:
                 seconds, _, rows, entry = min(runs)
                 self._queue.take(entry, seconds, in_turn=False)
+                if entry.item.decoding is not None:
+                    return [steps.take(self._queue, entry, self.workers, self.is_accelerator, limit)]
                 _cut(entry, rows)
                 return [[entry, *self._companions(entry, min(limit, BATCH_SECONDS), now, may_explore=False)]]
         return []
@@ -170,6 +180,10 @@ class BatchPolicy:
             return False
         if self.overrun is not None and not self._is_safe_beside(entry, self.overrun, self._clock()):
             return False
+        if (own := entry.item.decoding) is not None:  # a page that one step has given up may be another's in the next
+            for batch in self._in_flight():
+                if (other := batch.entries[0].item.decoding) is not None and other.admission is own.admission:
+                    return False
         target, absent = entry.item.job.target, self.absent
         return not absent or (target.key not in absent and absent.isdisjoint(target.needs))
 
@@ -200,6 +214,9 @@ class BatchPolicy:
 
     def _take_batch(self, first: Entry, seconds: float, now: float, in_turn: bool) -> list[Entry]:
         request, job, queue = first.item, first.item.job, self._queue
+        if request.decoding is not None:
+            queue.take(first, seconds, in_turn)
+            return steps.take(queue, first, self.workers, self.is_accelerator, math.inf)
         rows = left = request.rows_left
         if left > 1 and request.may_chunk:
             if seconds > batching.SHORTEST_CHUNKED_SECONDS:
@@ -301,7 +318,7 @@ def _is_late(entry: Entry, now: float, run_seconds: float) -> bool:
     if now >= entry.client.overloaded_until:
         return False
     # Passing over a request that is half done would waste that half.
-    if context.timeout is None or request.chunks is not None or context.under_way:
+    if context.timeout is None or request.is_half_done or context.under_way:
         return False
     return context.deadline - now < _PART_TO_SPARE * context.timeout + _RUNS_NEEDED * run_seconds
 

@@ -10,9 +10,11 @@ from msgspec import Struct
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.executor.tensor_bindings import TensorBindings
 from tensorpier_server.ipc.strings import Steps
+from tensorpier_server.scheduler.admission import Admission
 from tensorpier_server.scheduler.batching import Chunks
 from tensorpier_server.scheduler.costs import CostModel
 from tensorpier_server.scheduler.fair_queue import QueueEntry
+from tensorpier_server.scheduler.pages import Generation
 from tensorpier_server.spec.jobs import Job, Target, Timing
 from tensorpier_server.spec.tensors import Tensors
 from tensorpier_server.tenants.request_context import RequestContext
@@ -23,6 +25,18 @@ TINY_SECONDS = 0.001
 _NO_TIME = Timing(0.0, 0.0, 0.0)
 # A rerun starts with the worker to itself. After that others go on beside it, as it may be endless.
 _EXCLUSIVE_SECONDS = 0.5
+
+
+class AdmittedSequence(NamedTuple):
+    """A decoder's sequence, and the admission that has given it pages."""
+
+    generation: Generation
+    admission: Admission
+
+    def group(self, job: Job) -> Hashable | None:
+        if job.target.max_batch_size < 2:
+            return None
+        return (self.admission, self.generation.caller.tenant) if job.private else self.admission
 
 
 class Request(Struct, eq=False):
@@ -36,6 +50,7 @@ class Request(Struct, eq=False):
     context: RequestContext
     costs: CostModel  # its target's
     bindings: TensorBindings | None = None
+    decoding: AdmittedSequence | None = None  # it then runs a step at a time, and `part` is its piece of one
     chunks: Chunks | None = None
     device_seconds: float = 0.0  # what it is billed
     timing: Timing = _NO_TIME  # of all the batches that answered it
@@ -52,8 +67,11 @@ class Request(Struct, eq=False):
 
     @property
     def must_run(self) -> bool:
-        """One that saw a crash is rerun even if its caller has left, or leaving would escape the blame."""
-        return self.crashes > 0 or not self.reply.done()
+        """One that saw a crash is rerun even if its caller has left, or leaving would escape the blame.
+
+        A decoder's sequence cannot be, as its pages have gone with its caller.
+        """
+        return (self.crashes > 0 and self.decoding is None) or not self.reply.done()
 
     @property
     def runs_once(self) -> bool:
@@ -73,6 +91,10 @@ class Request(Struct, eq=False):
         return job.by_rows and job.may_chunk and job.target.max_batch_size > 0
 
     @property
+    def is_half_done(self) -> bool:
+        return self.chunks is not None or (self.decoding is not None and self.decoding.generation.has_begun)
+
+    @property
     def rows_left(self) -> int:
         return self.job.rows if self.chunks is None else self.job.rows - self.chunks.rows
 
@@ -82,6 +104,8 @@ class Request(Struct, eq=False):
     def predict(self) -> float:
         """The device time of what is left of it."""
         job = self.job
+        if self.decoding is not None:  # the least that a step takes
+            return self.costs.predict(job.size)
         size = job.size if self.chunks is None else job.size * self.rows_left // job.rows
         return self.costs.predict(size, self.principal)
 

@@ -21,7 +21,7 @@ from tensorpier_server.scheduler.faults import Quarantine
 from tensorpier_server.scheduler.instance_calls import Models
 from tensorpier_server.scheduler.instance_pool import InstancePool
 from tensorpier_server.scheduler.policy import check_wait, note_failure
-from tensorpier_server.scheduler.requests import Entry, Limits, Meter, Request
+from tensorpier_server.scheduler.requests import AdmittedSequence, Entry, Limits, Meter, Request
 from tensorpier_server.spec.jobs import Job, JobResult, Target
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Tenant
@@ -48,6 +48,8 @@ class DevicePool:
     def enter(self, request: Request, carried: int, separate: bool, now: float) -> Entry:
         """`carried` is the bytes that it holds while it waits. If `separate`, only its principal shares its batch."""
         first, context, bindings = self.members[0], request.context, request.bindings
+        if request.decoding is not None:
+            return self._enter_sequence(request, request.decoding, now)
         sent = first.send_if_idle(request) if len(self.members) == 1 and not self._paused else None
         # An accelerator's fixed cost for a batch is large, and padding is cheap there.
         group = batching.group_of(request.job, first.is_accelerator)
@@ -65,6 +67,20 @@ class DevicePool:
         if sent is not None:
             first.was_sent(entry, *sent)
             return entry
+        return self._offer(entry, now)
+
+    def _enter_sequence(self, request: Request, sequence: AdmittedSequence, now: float) -> Entry:
+        def withdraw() -> None:
+            request.succeed({})
+            self.abandon(entry)
+
+        generation, admission = sequence
+        group, priority = sequence.group(request.job), request.context.priority
+        entry = self.queue.push(request.caller, request, 0, priority, group, admission.device_index, is_admitted=True)
+        admission.running[generation] = withdraw
+        return self._offer(entry, now)
+
+    def _offer(self, entry: Entry, now: float) -> Entry:
         if entry.parked:
             return entry
         may_start = False
@@ -149,9 +165,17 @@ class Scheduler:
         await asyncio.gather(*(pool.group.close() for pool in list(self._instance_pools)))
 
     async def run(
-        self, job: Job, context: RequestContext, resident_bytes: int = 0, bindings: TensorBindings | None = None
+        self,
+        job: Job,
+        context: RequestContext,
+        resident_bytes: int = 0,
+        bindings: TensorBindings | None = None,
+        decoding: AdmittedSequence | None = None,
     ) -> JobResult:
-        """Queue the job and wait for its result. Cancelling the wait drops the job."""
+        """Queue the job and wait for its result. Cancelling the wait drops the job.
+
+        A decoder's sequence stays in the queue until its `on_token` says otherwise, or it is set aside.
+        """
         if job.size >= SHARED_BYTES:
             sent = job.inputs if bindings is None else bindings.sent(job.inputs)
             job.inputs = job.inputs | dict(await in_shared_memory(list(sent.items()), self._arena))
@@ -159,10 +183,10 @@ class Scheduler:
         if self.quarantine and (refusal := self.quarantine.refusal(caller, target)):
             raise refusal
         now, principal = self.clock(), caller.principal
-        arrived = now if context.under_way else context.arrived
+        arrived = now if context.under_way or (decoding and decoding.generation.has_begun) else context.arrived
         if (costs := self._costs.get(target)) is None:
             costs = self._costs[target] = CostModel()
-        request = Request(job, job, caller, principal, self._loop.create_future(), context, costs, bindings)
+        request = Request(job, job, caller, principal, self._loop.create_future(), context, costs, bindings, decoding)
         pool: DevicePool | InstancePool = target.pool or (self.host if target.on_host else self.devices)
         separate = bool(self._separated_until) and now < self._separated_until.get((principal, target.key), now)
         entry = pool.enter(request, job.size - resident_bytes if job.size > resident_bytes else 0, separate, now)
@@ -241,7 +265,7 @@ class Scheduler:
 
 def _fail_if_still_queued(entry: Entry) -> None:
     request = entry.item
-    if (entry.waiting or entry.parked) and request.chunks is None and (limit := request.job.target.queue_limit):
+    if (entry.waiting or entry.parked) and not request.is_half_done and (limit := request.job.target.queue_limit):
         request.fail(
             Cause.TIMEOUT.error(
                 f"the queue timeout of {request.job.target.label}, {round(limit.seconds * 1e6)} microseconds, ran out "

@@ -50,7 +50,7 @@ class Waits:
         self._group, self._tiny, self._wanted = first.group, seconds < TINY_SECONDS, 0
         if (company := len(entries) + len(self._queue)) > 1:
             self._crowded_until = now + CROWDED_SECONDS
-        if first.group is not None and now < self._crowded_until:
+        if first.group is not None and first.item.decoding is None and now < self._crowded_until:
             most = first.item.job.target.max_batch_size // first.item.job.rows
             if self._tiny:
                 self._wanted = most

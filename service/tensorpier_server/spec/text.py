@@ -30,6 +30,7 @@ SAMPLED, LIKELY_TOKENS, LIKELY_LOGPROBS = "sampled", "likely_tokens", "likely_lo
 # In SAMPLED, for a sequence that cannot go on. The others in its step are not affected.
 NOT_FINITE, GRAMMAR_FAILED = -1, -2
 PAGE_TOKENS = 16
+MAX_STEP_SEQUENCES = 256
 
 
 class Sampling(Struct, frozen=True, array_like=True, gc=False):

@@ -43,6 +43,7 @@ class Tenant:
     prompt_tokens: int = 0
     generated_tokens: int = 0
     memory_bytes: int = 0
+    page_bytes: int = 0  # the part of that which its sequences' keys and values take
     # Caches that count in `memory_bytes`, each with the call that gives it up.
     caches: dict[Hashable, Callable[[], None]] = field(default_factory=dict)
 
@@ -62,15 +63,18 @@ class Tenant:
     def memory_left(self) -> float:
         return math.inf if self.policy.memory is None else self.policy.memory - self.memory_bytes
 
+    def free_caches_for(self, size: int) -> bool:
+        """Whether its quota has room for `size` more bytes, once it has given up the caches that were in the way."""
+        while self.caches and size > self.memory_left:
+            self.caches.popitem()[1]()
+        return size <= self.memory_left
+
     def take_memory(self, what: str, size: int, replacing: int = 0) -> None:
         """Count `size` bytes against the quota. `replacing` is what they will free if all goes well."""
-        quota = self.policy.memory
-        while quota is not None and self.caches and self.memory_bytes - replacing + size > quota:
-            self.caches.popitem()[1]()
-        if quota is not None and self.memory_bytes - replacing + size > quota:
+        if not self.free_caches_for(size - replacing):
             raise Cause.OVER_QUOTA.error(
                 f"{what} needs {size} bytes, but tenant {self.name!r} holds {self.memory_bytes} "
-                f"and its quota is {quota} (memory)"
+                f"and its quota is {self.policy.memory} (memory)"
             )
         self.memory_bytes += size
 

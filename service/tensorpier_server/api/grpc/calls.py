@@ -14,10 +14,10 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier_server.api import inflating
 from tensorpier_server.api.grpc.connections import UNKNOWN_BYTES, Connection
-from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.tenants.in_flight import UNCOUNTED
+from tensorpier_server.tenants.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import NOBODY
 from tensorpier_server.tenants.turns import TURNS

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.api.connection_limits import connections_to_drop, most_connections
 from tensorpier_server.api.grpc.sockets import LibrarySocket, Peer, SocketFinder, count_descriptors, peer_named
-from tensorpier_server.api.offloading import LOOP_BYTES
+from tensorpier_server.tenants.offloading import LOOP_BYTES
 from tensorpier_server.tenants.tenant import NOBODY, Caller, Tenant
 
 if TYPE_CHECKING:

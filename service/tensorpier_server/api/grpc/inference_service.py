@@ -16,11 +16,11 @@ from tensorpier_server.api.grpc.layouts import LayoutCache
 from tensorpier_server.api.grpc.listings import Listings
 from tensorpier_server.api.grpc.replies import FINAL, SerializedReply, infer_reply
 from tensorpier_server.api.grpc.streams import StreamedRequest, StreamMethod
-from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.api.regions import Regions
 from tensorpier_server.engine.admin import Admin
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.engine.messages import ModelRequest
+from tensorpier_server.tenants.offloading import LOOP_BYTES
 from tensorpier_server.tenants.request_context import RequestContext
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]

@@ -15,11 +15,11 @@ from tensorpier.protocol.tensors import MAX_GRPC_TENSOR_BYTES, Array, Buffer, Sh
 from tensorpier_server.api import rules
 from tensorpier_server.api.extensions import Extensions
 from tensorpier_server.api.grpc.message_fields import as_field
-from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.engine.messages import Response
 from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES
 from tensorpier_server.ops.operands import DType
 from tensorpier_server.spec.tensors import size_of
+from tensorpier_server.tenants.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.tenants.tenant import Caller
 
 FINAL = "triton_final_response"

@@ -11,10 +11,10 @@ from tensorpier_server.api.decoding import TENSORS_IN_A_TURN, read_raw, reserve_
 from tensorpier_server.api.extensions import REGION
 from tensorpier_server.api.grpc.message_fields import payload
 from tensorpier_server.api.grpc.typed_contents import TypedContents
-from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.api.staging import Stage
 from tensorpier_server.engine.messages import Inputs
 from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES, SHARED_BYTES
+from tensorpier_server.tenants.offloading import off_loop_if
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.turns import next_turn
 

@@ -11,12 +11,12 @@ from tensorpier_server.api.detached import DetachedCall
 from tensorpier_server.api.grpc.calls import SUCCESS, Call, Handler
 from tensorpier_server.api.grpc.message_fields import parse_request, payload
 from tensorpier_server.api.grpc.replies import chunk_messages
-from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.api.stalls import stall_timeout
 from tensorpier_server.api.tensor_calls import TensorCalls
 from tensorpier_server.common.running_time import running_time
 from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES
+from tensorpier_server.tenants.offloading import off_loop_if
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.turns import TURNS
 

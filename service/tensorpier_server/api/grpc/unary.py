@@ -14,10 +14,10 @@ from tensorpier_server.api.connection_limits import HANDSHAKE_SECONDS
 from tensorpier_server.api.grpc.buffered import WINDOW_BYTES
 from tensorpier_server.api.grpc.calls import SUCCESS, Call, Handler, Method
 from tensorpier_server.api.grpc.message_fields import SMALL_MESSAGE_BYTES, parse, parse_request
-from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.common.running_time import running_time
 from tensorpier_server.engine.engine import Engine
+from tensorpier_server.tenants.offloading import LOOP_BYTES
 from tensorpier_server.tenants.tenant import Caller
 from tensorpier_server.tenants.turns import TURNS
 

@@ -9,7 +9,7 @@ from tensorpier.protocol.errors import Cause, quoted
 from tensorpier.protocol.tensors import Buffer
 from tensorpier_server.api import inflating
 from tensorpier_server.api.http.exchange import Reply, Request, gather, header
-from tensorpier_server.api.offloading import LOOP_BYTES, off_loop_if
+from tensorpier_server.tenants.offloading import LOOP_BYTES, off_loop_if
 from tensorpier_server.tenants.request_context import RequestContext
 
 # tritonclient will not inflate more than this.

@@ -14,10 +14,10 @@ from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier.protocol.tensors import Buffer
 from tensorpier_server.api import rules
-from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.common.diagnostics import to_client_error
 from tensorpier_server.tenants.in_flight import ByteReservation
+from tensorpier_server.tenants.offloading import LOOP_BYTES
 
 # A body without a key is reserved only as it arrives. It gets its memory once this share of it has, so that headers
 # alone cannot fill the address space.

@@ -16,10 +16,10 @@ from tensorpier_server.api import rules
 from tensorpier_server.api.decoding import TENSORS_IN_A_TURN, copy_in_turns, read_raw, reserve_decoded
 from tensorpier_server.api.http import bodies, compression, json_tensors
 from tensorpier_server.api.http.exchange import JSON, SUCCESS, Reply, Request, gather, header
-from tensorpier_server.api.offloading import LOOP_BYTES
 from tensorpier_server.api.staging import Stage
 from tensorpier_server.engine.messages import Inputs, ModelInfo, Response
 from tensorpier_server.spec.signature import FREE
+from tensorpier_server.tenants.offloading import LOOP_BYTES
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.turns import next_turn
 

@@ -13,11 +13,11 @@ from tensorpier_server.api.detached import DetachedCall, DetachedReply
 from tensorpier_server.api.grpc.message_fields import parse_request
 from tensorpier_server.api.local.buffers import KeptBytes, SharedBuffer, create_file
 from tensorpier_server.api.local.passes import Pass
-from tensorpier_server.api.offloading import off_loop_if
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.api.stalls import stall_timeout
 from tensorpier_server.api.tensor_calls import TensorCalls, failure_of
 from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES
+from tensorpier_server.tenants.offloading import off_loop_if
 from tensorpier_server.tenants.request_context import RequestContext
 
 _SLOWEST_COPY_BYTES_A_SECOND = 64 * 1024 * 1024

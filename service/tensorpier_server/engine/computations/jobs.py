@@ -62,7 +62,7 @@ class JobSequence:
         limit = self._submitter.scheduler.limits.max_run_seconds
         if self.spent.device_seconds > limit:
             raise overdue(self.whole, limit)
-        result = await self._submitter.scheduler.run(job, self.context, resident_bytes, bindings)
+        result = await self._submitter.run(job, self.context, resident_bytes, bindings)
         self.context.under_way, self.spent = True, combined(self.spent, result, operator.add)
         return result
 

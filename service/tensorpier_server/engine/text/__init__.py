@@ -1,0 +1,1 @@
+"""Runs the requests of Hugging Face models: text in, jobs to the scheduler, text or vectors out."""

@@ -1,0 +1,90 @@
+"""The prompts of a request for generation, as token ids that leave room for their completions."""
+
+from array import array
+from typing import NamedTuple
+
+from tensorpier.protocol import text
+from tensorpier.protocol.errors import Cause
+from tensorpier_server.engine.text import inputs
+from tensorpier_server.engine.text.sampling import MAX_CHOICES, Fields
+from tensorpier_server.registry.text.model import TextModel
+from tensorpier_server.registry.text.tokenizer import Tokenized
+from tensorpier_server.spec.tensors import Tensors
+from tensorpier_server.spec.text import PAGE_TOKENS
+from tensorpier_server.tenants.tenant import Tenant
+
+# JSON may spell a character in this many bytes.
+_ESCAPED_BYTES = 6
+
+
+class Prompt(NamedTuple):
+    """A prompt's tokens, and the most that may be generated after them."""
+
+    ids: "array[int]"
+    most_tokens: int
+
+
+def read_prompts(model: TextModel, given: Tensors, fields: Fields) -> list["array[int]"]:
+    """This blocks for as long as tokenizing takes."""
+    assert model.tokenizer is not None
+    tokenizer, label = model.tokenizer, model.target.label
+    name = inputs.one_of(given, (text.TEXT_INPUT, text.MESSAGES, text.INPUT_IDS), label)
+    if not 0 < (choices := inputs.count_of(given, name, MAX_CHOICES) * fields.n) <= MAX_CHOICES:
+        raise Cause.BAD_REQUEST.error(f"the request asks for {choices} completions, and may have 1 to {MAX_CHOICES}")
+    if name == text.INPUT_IDS:
+        most = model.text.max_tokens
+        if not fields.truncate and (longest := max(map(len, inputs.given_ids(model, given)))) > most:
+            raise _too_long(model, longest, fields, Tokenized([]))
+        return [_fitted(model, [], Tokenized(ids[-most:].tolist()), fields) for ids in inputs.given_ids(model, given)]
+    if name == text.TEXT_INPUT:
+        before, after = tokenizer.single.gaps
+        texts = (inputs.decoded(each, "a prompt") for each in given[name])
+    elif model.template is None:
+        raise Cause.BAD_REQUEST.error(f"{label} has no chat template; send it a plain prompt, as to /v1/completions")
+    elif len(chat := given[name][0]) > (most := _ESCAPED_BYTES * tokenizer.most_characters):
+        raise Cause.TOO_LARGE.error(f"messages is {len(chat)} bytes, and the limit for {label} is {most}")
+    else:
+        before, after, texts = [], [], (model.template.render(each) for each in [chat])  # it adds the special tokens
+    prompts = []
+    for each in texts:
+        ((ids, is_whole),) = tokenizer.encode([each], fields.truncate, keep_end=True)
+        prompts.append(_fitted(model, before, Tokenized(ids + after, is_whole), fields))
+    return prompts
+
+
+def within_quota(model: TextModel, ids: "array[int]", fields: Fields, tenant: Tenant) -> Prompt:
+    """A sequence must fit its tenant's quota when it has that to itself, or it could never end."""
+    assert model.text.decoding is not None
+    most, page_bytes = fields.max_tokens or model.text.max_tokens - len(ids), model.text.decoding.page_bytes
+    if tenant.policy.memory is None:
+        return Prompt(ids, most)
+    room = int(tenant.memory_left + tenant.page_bytes) // page_bytes * PAGE_TOKENS
+    if len(ids) + most > room and tenant.caches:
+        tenant.free_caches_for(tenant.policy.memory)
+        return within_quota(model, ids, fields, tenant)
+    if (needed := len(ids) + (fields.max_tokens or 1)) > room:
+        raise Cause.OVER_QUOTA.error(
+            f"the prompt and max_tokens come to {needed} tokens, but the quota of tenant {tenant.name!r} has room for "
+            f"the keys and values of {max(room, 0)} (memory)"
+        )
+    return Prompt(ids, min(most, room - len(ids)))
+
+
+def _fitted(model: TextModel, before: list[int], prompt: Tokenized, fields: Fields) -> "array[int]":
+    """Truncation keeps the special tokens at the start, and the end of the rest."""
+    ids, room = prompt.ids, model.text.max_tokens - (fields.max_tokens or 1) - len(before)
+    if len(ids) > room:
+        if not fields.truncate or room < 1:
+            raise _too_long(model, len(before) + len(ids), fields, prompt)
+        ids = ids[-room:]
+    if not before and not ids:
+        raise Cause.BAD_REQUEST.error("the prompt has no tokens")
+    return array("i", before + ids)
+
+
+def _too_long(model: TextModel, tokens: int, fields: Fields, prompt: Tokenized) -> Exception:
+    asked = f"max_tokens is {fields.max_tokens}" if fields.max_tokens else "a completion needs 1 more"
+    return Cause.BAD_REQUEST.error(
+        f"the prompt has {'' if prompt.is_whole else 'over '}{tokens} tokens and {asked}, but the maximum context "
+        f"length of {model.target.label} is {model.text.max_tokens} tokens; ask for less, or set truncate to true"
+    )

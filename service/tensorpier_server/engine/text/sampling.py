@@ -1,0 +1,141 @@
+"""The sampling fields of a request for generation, under OpenAI's names."""
+
+import contextlib
+import secrets
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from tensorpier.protocol import text
+from tensorpier.protocol.errors import Cause
+from tensorpier_server.engine.text.inputs import fields_of
+from tensorpier_server.registry.text.model import TextModel
+from tensorpier_server.spec.tensors import Tensors
+from tensorpier_server.spec.text import Sampling
+from tensorpier_server.tenants.request_context import RequestContext
+
+MAX_FIELD_BYTES = 64 * 1024
+MAX_CHOICES = 128
+_SEEDS = 2**63
+# Free white space lets a small model pad its JSON for ever.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LONGEST_REASON = 300
+
+_Positive = Annotated[int, Meta(gt=0)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Stop = Annotated[str, Meta(max_length=256)]
+
+
+class _NamedSchema(msgspec.Struct):
+    schema: dict[str, Any]
+
+
+class _ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+
+class Fields(msgspec.Struct):
+    """None leaves a field to the model's generation_config.json."""
+
+    max_tokens: _Positive | None = None
+    max_completion_tokens: _Positive | None = None
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    logit_bias: Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)] = {}
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] = []
+    seed: int | None = None
+    n: Annotated[int, Meta(gt=0, le=MAX_CHOICES)] = 1
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
+    response_format: _ResponseFormat | None = None
+    ignore_eos: bool = False
+    truncate: bool = False
+    stream: bool = False
+
+    @property
+    def stops(self) -> list[str]:
+        return [each for each in ([self.stop] if isinstance(self.stop, str) else self.stop) if each]
+
+    @property
+    def schema(self) -> dict[str, Any] | None:
+        if (wanted := self.response_format) is None or wanted.type == "text":
+            return None
+        if wanted.type == "json_object":
+            return {"type": "object"}
+        if wanted.json_schema is None:
+            raise Cause.BAD_REQUEST.error("a response_format of type json_schema needs json_schema, with a schema")
+        return wanted.json_schema.schema
+
+
+def read_fields(model: TextModel, inputs: Tensors, context: RequestContext) -> Fields:
+    """From the request's parameters and its inputs, which go first."""
+    given: dict[str, Any] = dict(context.extras.parameters) if context.extras else {}
+    for name in ("logit_bias", "response_format", "stop"):  # a parameter can hold a list or an object only as JSON
+        if isinstance(value := given.get(name), str) and value.startswith("[" if name == "stop" else "{"):
+            with contextlib.suppress(msgspec.DecodeError, RecursionError):
+                given[name] = msgspec.json.decode(value, type=list[str] if name == "stop" else dict)
+    if text.SAMPLING_PARAMETERS in inputs:
+        if len(written := inputs[text.SAMPLING_PARAMETERS][0]) > MAX_FIELD_BYTES:
+            raise Cause.TOO_LARGE.error(f"the sampling fields are {len(written)} bytes; the limit is {MAX_FIELD_BYTES}")
+        try:
+            given |= msgspec.json.decode(written or b"{}", type=dict)
+        except (msgspec.DecodeError, ValueError, RecursionError) as failure:
+            raise Cause.BAD_REQUEST.error(f"{text.SAMPLING_PARAMETERS} is not a JSON object: {failure}") from None
+    if text.STREAM in inputs:
+        given["stream"] = bool(inputs[text.STREAM][0])
+    fields = fields_of(given, Fields, model.target.label)
+    if len({fields.max_tokens, fields.max_completion_tokens} - {None}) > 1:
+        raise Cause.BAD_REQUEST.error("max_tokens and max_completion_tokens differ; give one of them")
+    fields.max_tokens = fields.max_tokens or fields.max_completion_tokens
+    if fields.top_logprobs and not fields.logprobs:
+        raise Cause.BAD_REQUEST.error("top_logprobs needs logprobs to be true")
+    if fields.ignore_eos and fields.schema is not None:
+        raise Cause.BAD_REQUEST.error("ignore_eos cannot go with a response_format, as JSON has an end")
+    if wrong := [token for token in fields.logit_bias if not 0 <= token < model.text.vocabulary]:
+        raise Cause.BAD_REQUEST.error(
+            f"logit_bias names the token {wrong[0]}, but {model.target.label} has 0 to {model.text.vocabulary - 1}"
+        )
+    return fields
+
+
+def sampling_for(model: TextModel, fields: Fields, grammar: str, choice: int) -> Sampling:
+    """Each of a prompt's choices has the seed after that of the one before."""
+    assert model.text.decoding is not None
+    defaults = model.text.decoding.defaults
+    temperature = defaults.temperature if fields.temperature is None else fields.temperature
+    top_p = defaults.top_p if fields.top_p is None else fields.top_p
+    top_k = defaults.top_k if fields.top_k is None else fields.top_k
+    return Sampling(
+        temperature if top_p else 0.0,
+        top_p or 1.0,
+        top_k if 0 < top_k < model.text.vocabulary else 0,
+        secrets.randbelow(_SEEDS) if fields.seed is None else (fields.seed + choice) % _SEEDS,
+        fields.presence_penalty,
+        fields.frequency_penalty,
+        fields.repetition_penalty or defaults.repetition_penalty,
+        fields.logit_bias,
+        fields.top_logprobs if fields.logprobs else None,
+        grammar,
+    )
+
+
+def grammar_for(schema: dict[str, Any]) -> str:
+    """This can take tens of milliseconds, without the GIL."""
+    from llguidance import LLMatcher  # of the `transformers` extra
+
+    own = {key: value for key, value in schema.items() if key != "x-guidance"}  # which could have keywords ignored
+    try:
+        grammar = LLMatcher.grammar_from_json_schema(msgspec.json.encode(own).decode(), _JSON_LAYOUT)  # type: ignore[arg-type]
+        is_wrong, reasons = LLMatcher.validate_grammar_with_warnings(grammar)
+    except (ValueError, OverflowError, RecursionError) as failure:
+        is_wrong, reasons = True, [str(failure)]
+    if is_wrong:
+        reason = reasons[0].partition("\n")[0][:_LONGEST_REASON]
+        raise Cause.BAD_REQUEST.error(f"the schema of response_format is not supported: {reason!r}")
+    return grammar

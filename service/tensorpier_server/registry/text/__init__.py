@@ -1,0 +1,1 @@
+"""Hugging Face models in the server process, which imports neither torch nor transformers."""

@@ -1,0 +1,103 @@
+"""Checks a chat in OpenAI's form, and renders it with a model's template as transformers does."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+import msgspec
+
+from tensorpier.protocol.errors import Cause, quoted
+
+MAX_MESSAGES = 4096
+_LONGEST_REASON = 300
+
+
+class _Part(msgspec.Struct):
+    type: str
+    text: str = ""
+
+
+class _Message(msgspec.Struct):
+    """Clients send back the whole of an earlier answer, so fields that are not named here are ignored."""
+
+    role: str
+    content: str | list[_Part] | None = None
+    name: str | None = None
+    tool_calls: list[msgspec.Raw] | None = None
+    function_call: dict[str, msgspec.Raw] | None = None
+    audio: dict[str, msgspec.Raw] | None = None
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """Templates mark the assistant's text with it, for training."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class ChatTemplate:
+    """A model's Jinja template, in a sandbox."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        names = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        try:
+            self._template = environment.from_string(source, names | dict(special_tokens))
+        except jinja2.TemplateError as failure:
+            raise Cause.BAD_REQUEST.error(f"its chat template is malformed: {failure}") from None
+        self._system_role = "developer" if "developer" in source else "system"
+
+    def render(self, chat: bytes) -> str:
+        """The prompt for the assistant's next message."""
+        try:
+            messages = msgspec.json.decode(chat, type=list[_Message])
+        except (msgspec.DecodeError, ValueError, RecursionError) as failure:
+            raise Cause.BAD_REQUEST.error(f"messages is malformed: {failure}") from None
+        if not 0 < len(messages) <= MAX_MESSAGES:
+            raise Cause.BAD_REQUEST.error(f"messages must have from 1 to {MAX_MESSAGES}, but has {len(messages)}")
+        plain = [self._plain(message, f"messages[{at}]") for at, message in enumerate(messages)]
+        try:
+            return self._template.render(messages=plain, tools=None, documents=None, add_generation_prompt=True)
+        except Exception as failure:  # a template is a program, and may fail in any way on what it does not expect
+            reason = quoted(str(failure), _LONGEST_REASON)
+            raise Cause.BAD_REQUEST.error(f"the model's chat template refuses these messages: {reason}") from None
+
+    def _plain(self, message: _Message, label: str) -> dict[str, str]:
+        for field in ("tool_calls", "function_call", "audio"):
+            if getattr(message, field):
+                raise Cause.BAD_REQUEST.error(f"{label} has {field}, which is not supported")
+        role = self._system_role if message.role == "developer" else message.role
+        if role not in ("system", "developer", "user", "assistant"):
+            raise Cause.BAD_REQUEST.error(
+                f"{label} has the role {quoted(role)}, which is not supported; give system, user or assistant"
+            )
+        if (content := message.content) is None:
+            raise Cause.BAD_REQUEST.error(f"{label} has no content")
+        if isinstance(content, list):
+            if other := next((part for part in content if part.type != "text"), None):
+                raise Cause.BAD_REQUEST.error(
+                    f"{label} has a part of type {quoted(other.type)}; only text is supported"
+                )
+            content = "\n".join(part.text for part in content)
+        return {"role": role, "content": content} | ({"name": message.name} if message.name else {})
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise jinja2.TemplateError(reason)
