@@ -51,7 +51,7 @@ def check(fast: HostRun, plain: HostRun, probes: Sequence[Tensors], tolerance: f
     for theirs, ours in zip(due, got, strict=True):
         if _layout(theirs) != _layout(ours):
             raise Mismatch(f"its outputs are {_layout(ours)}, and the plain run's are {_layout(theirs)}")
-    errors = [_compare(name, [each[name] for each in got], [each[name] for each in due], tolerance) for name in due[0]]
+    errors = [compare(name, [each[name] for each in got], [each[name] for each in due], tolerance) for name in due[0]]
     return max(errors, default=0.0)
 
 
@@ -75,7 +75,8 @@ def _layout(outputs: Mapping[str, Array]) -> dict[str, str]:
     return {name: f"{array.dtype}{list(array.shape)}" for name, array in outputs.items()}
 
 
-def _compare(name: str, got: Sequence[Array], due: Sequence[Array], tolerance: float) -> float:
+def compare(name: str, got: Sequence[Array], due: Sequence[Array], tolerance: float) -> float:
+    """Returns one output's error over some runs, or raises `Mismatch`."""
     ours, theirs = (np.concatenate([array.reshape(-1) for array in arrays]) for arrays in (got, due))
     if theirs.dtype.kind in "iubO":
         if (flipped := np.count_nonzero(ours != theirs)) > _FLIPS * tolerance * theirs.size:

@@ -10,6 +10,7 @@ from tensorpier.protocol.text import Task
 from tensorpier_server.backends.torch.archive import first_line
 from tensorpier_server.backends.transformers.checkpoint import Checkpoint, tokenizer_json, weight_bytes
 from tensorpier_server.backends.transformers.decoding import architecture, probe
+from tensorpier_server.backends.transformers.decoding.fast_paths import FastPaths
 from tensorpier_server.backends.transformers.decoding.grammar import Grammars
 from tensorpier_server.backends.transformers.decoding.packed_model import PackedModel
 from tensorpier_server.backends.transformers.decoding.probe import Probe
@@ -26,17 +27,17 @@ STEP_TOKENS, CPU_STEP_TOKENS = 2048, 256
 def load(checkpoint: Checkpoint, task: Task) -> Loaded:
     config, device, options = checkpoint.config, checkpoint.device, checkpoint.options
     architecture.check_config(config)
-    if not device.on_torch:
-        torch.set_num_threads(device.threads)
     tokenizer = checkpoint.tokenizer()
     serialized = tokenizer_json(tokenizer)
     # The probe's reference: transformers' other forms of attention leave out soft caps.
     model = checkpoint.model(transformers.AutoModelForCausalLM, attn_implementation="eager")
-    vocabulary, weights = model.get_input_embeddings().weight.shape[0], weight_bytes(model)
+    vocabulary = model.get_input_embeddings().weight.shape[0]
     packed, check = _pack(model, vocabulary, checkpoint.torch_device)
     context = architecture.context_of(config, packed.layers)
     pages = _count_pages(options.kv_cache_memory or DEFAULT_POOL_BYTES, packed.page_bytes, context)
+    max_tokens = min(context, pages * PAGE_TOKENS)
     packed.allocate(pages + 1)
+    fast = FastPaths(packed, check, options, pages, -(-max_tokens // PAGE_TOKENS))
     decoding = Decoding(
         pages,
         packed.page_bytes,
@@ -46,9 +47,10 @@ def load(checkpoint: Checkpoint, task: Task) -> Loaded:
         _chat_template(tokenizer),
         {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
     )
-    text = TextDescription(task, serialized, vocabulary, min(context, pages * PAGE_TOKENS), decoding=decoding)
+    text = TextDescription(task, serialized, vocabulary, max_tokens, decoding=decoding)
     grammars = Grammars(serialized, check.width, decoding.end_tokens, options.label)
-    return Loaded(DecoderRunner(packed.logits, grammars, text, device), text, weights + (pages + 1) * packed.page_bytes)
+    size = weight_bytes(model) + (pages + 1) * packed.page_bytes + fast.graph_bytes
+    return Loaded(DecoderRunner(fast.logits, grammars, text, device), text, size, fast.parameters)
 
 
 def _pack(model: Any, vocabulary: int, device: torch.device) -> tuple[PackedModel, Probe]:
@@ -58,7 +60,7 @@ def _pack(model: Any, vocabulary: int, device: torch.device) -> tuple[PackedMode
         packed = PackedModel(model, device)
         architecture.check_layers(model, packed.layers)
         packed.allocate(probe.PAGES, fill=torch.nan)
-        check.check(packed.logits)
+        check.check(packed.logits, probe.PAGES)
     except OdlaError:
         raise
     except Exception as failure:

@@ -46,6 +46,6 @@ def context_of(config: Any, layers: Sequence[Layer]) -> int:
     # Some models tell only their mask of a window. Up to its size, that makes no difference.
     types = getattr(config, "layer_types", None)
     window = getattr(config, "sliding_window", None)
-    if window and (types is None or "sliding_attention" in types) and not any(layer.window for layer in layers):
+    if window and (types is None or "sliding_attention" in types) and not any(layer.scoring.window for layer in layers):
         limits.append(window)
     return int(min(limits))

@@ -41,8 +41,14 @@ class Layer(NamedTuple):
     key_width: int
     value_width: int
     dtype: torch.dtype
-    window: int
+    scoring: Scoring
     extras: frozenset[str]  # the names of the tensors that it was also given
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Equal for layers that share the kernel's code."""
+        sizes = self.heads, self.key_heads, self.key_width, self.value_width
+        return *sizes, self.dtype, bool(self.scoring.window), bool(self.scoring.softcap), self.scoring.sinks is None
 
     @property
     def token_bytes(self) -> int:
@@ -116,18 +122,17 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     query, key, value = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
+    scoring = query.shape[2] ** -0.5 if scaling is None else scaling, sliding_window or 0, softcap or 0.0, s_aux
     if not hasattr(module, "pooled_keys"):
         given = {"attention_mask": attention_mask, **others}
         extras = frozenset(name for name, each in given.items() if isinstance(each, Tensor))
         sizes = query.shape[1], key.shape[1], key.shape[2], value.shape[2]
-        _survey.get().append(Layer(module, *sizes, value.dtype, sliding_window or 0, extras))
+        _survey.get().append(Layer(module, *sizes, value.dtype, Scoring(*scoring), extras))
         return value.new_zeros(1, *query.shape[:2], value.shape[2]), None
     if key.dtype != value.dtype:  # some rotary embeddings leave FP32
         query, key = query.to(value.dtype), key.to(value.dtype)
-    scale = query.shape[2] ** -0.5 if scaling is None else scaling
     paged: Any = _paged_op if torch.compiler.is_compiling() else _paged
-    pool = module.pooled_keys, module.pooled_values
-    return paged(query, key, value, *pool, scale, sliding_window or 0, softcap or 0.0, s_aux)[None], None
+    return paged(query, key, value, module.pooled_keys, module.pooled_values, *scoring)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -15,6 +15,7 @@ from tensorpier_server.spec.text import PAGE_TOKENS, Piece, Sampling
 
 _TABLES = ([4, 0, 2], [3, 1], [5])
 PAGES = sum(map(len, _TABLES))
+_MOST_COMPARED = 2048  # of a row of logits
 _GREEDY = Sampling(temperature=0)
 
 
@@ -27,12 +28,18 @@ class Probe:
         self._tokens: list[list[int]] = [random.integers(vocabulary, size=length).tolist() for length in lengths]
         with torch.inference_mode():
             alone = (model(input_ids=torch.tensor([each], device=device), use_cache=False) for each in self._tokens)
-            self._logits = [output.logits[0].float().cpu() for output in alone]
-        self.width: int = self._logits[0].shape[1]
+            logits = [output.logits[0] for output in alone]
+        self.width: int = logits[0].shape[1]
+        self._stride = -(-self.width // _MOST_COMPARED)
+        self._logits = [each[:, :: self._stride].to("cpu", torch.float32, copy=True) for each in logits]
         self._tolerance = self_check.tolerance(None, ElementType.of(FROM_TORCH[model.dtype]))
 
-    def check(self, run: Callable[[Step], Tensor]) -> None:
-        """On prompts, a mixed step, decodes and a lone decode. It needs a pool of `PAGES`, and raises `Mismatch`."""
+    def check(self, run: Callable[[Step], Tensor], pages: int) -> None:
+        """On prompts, a mixed step, decodes and a lone decode, in the first `pages` of the pool. Raises `Mismatch`."""
+        if pages < PAGES:
+            self.check_decodes(run, 3, pages)
+            self.check_decodes(run, 1, pages)
+            return
         first, second, third = map(len, self._tokens)
         steps = [
             [(0, 0, first // 2), (1, 0, second - 2)],
@@ -62,7 +69,6 @@ class Probe:
                 for at, start, end in spans
             ]
             with torch.inference_mode():
-                got.append(run(Step(pieces)).to("cpu", torch.float32, copy=True))
+                got.append(run(Step(pieces))[:, :: self._stride].to("cpu", torch.float32, copy=True))
             due += [self._logits[at][end - 1] for at, _, end in spans]
-        ours, theirs = {"logits": torch.cat(got).numpy()}, {"logits": torch.stack(due).numpy()}
-        self_check.check(lambda _: ours, lambda _: theirs, [{}], self._tolerance)
+        self_check.compare("logits", [torch.cat(got).numpy()], [torch.stack(due).numpy()], self._tolerance)
