@@ -23,7 +23,7 @@ from tensorpier_server.devices.torch_errors import device_fault
 from tensorpier_server.spec.device import FatalDeviceError
 from tensorpier_server.spec.load_specs import ModelOptions
 
-KERNEL_DEVICES = {"cuda"}
+KERNEL_DEVICES, PREPACKING_DEVICES = {"cuda"}, {"cpu"}
 _RECOMPILES = 256  # torch counts them by function, and transformers wraps every family's layers in the same one
 
 log = logging.getLogger(__name__)
@@ -38,13 +38,15 @@ class FastPaths:
         self.graph_bytes = 0
         self.parameters = {"attention": "plain", "compiled": "false", "cuda_graphs": "0"}
         kind = packed.device.type
-        if kind == "cpu":
+        if kind in PREPACKING_DEVICES:
             with self._trying("prepacked weights"):
                 self._prepack()
         if kind in KERNEL_DEVICES:
             with self._trying("the attention kernel"):
                 self._use_kernel()
-        if options.compile:
+        if options.compile and kind in PREPACKING_DEVICES:
+            log.warning("%s is not compiled: on a CPU, prepacked weights gain more, and rule it out", self._label)
+        elif options.compile:
             with self._trying("compiled layers"):
                 self._compile()
         if options.cuda_graphs and kind in RECORDERS and self.parameters["attention"] == "kernel":

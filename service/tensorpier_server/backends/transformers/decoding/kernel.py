@@ -1,7 +1,5 @@
 """Paged attention as one kernel in the Triton language. It runs on CUDA, or on a CPU under TRITON_INTERPRET=1."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -11,19 +9,21 @@ from tensorpier_server.backends.transformers.decoding.attention import Scoring
 from tensorpier_server.spec.text import PAGE_TOKENS
 
 _SMALLEST_BLOCK = 16  # of a product
+_NO_WINDOW = 2**30
 
 
+# The compiler evaluates annotations, and knows only its own.
 @triton.jit(do_not_specialize=["window"])  # type: ignore[untyped-decorator]
-def _attend_tile(
-    queries: Any,
-    keys: Any,
-    values: Any,
-    results: Any,
-    layout: Any,
-    sinks: Any,
-    scale: Any,
-    softcap: Any,
-    window: Any,
+def attend_tile(  # type: ignore[no-untyped-def]
+    queries,
+    keys,
+    values,
+    results,
+    layout,
+    sinks,
+    scale,
+    softcap,
+    window,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
@@ -35,7 +35,7 @@ def _attend_tile(
     COLUMNS: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
-) -> None:
+):
     """A program's rows are a tile's tokens times the heads that share one head of keys. Its softmax is online."""
     tile, key_head = layout + 4 * tl.program_id(0), tl.program_id(1)
     table, first = layout + tl.load(tile), tl.load(tile + 1)
@@ -75,35 +75,37 @@ def _attend_tile(
 def attend(
     queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, layout: Tensor, tiles: int, tile_tokens: int
 ) -> Tensor:
-    (tokens, heads, key_width), (_, key_heads, value_width) = queries.shape, values.shape
-    results = queries.new_empty(tokens, heads, value_width)
-    rows, key_block, value_block = map(_block, (tile_tokens * heads // key_heads, key_width, value_width))
-    # Several blocks of keys and values are in shared memory at once.
-    columns = max(_SMALLEST_BLOCK, min(64, 16384 // (max(key_block, value_block) * keys.itemsize)))
+    results = queries.new_empty(*queries.shape[:2], values.shape[2])
+    sinks = queries if scoring.sinks is None else scoring.sinks
+    numbers = float(scoring.scale), float(scoring.softcap), min(scoring.window or _NO_WINDOW, _NO_WINDOW)
     with torch.cuda.device(queries.get_device()):  # -1 for the CPU, which changes nothing
-        _attend_tile[tiles, key_heads](
-            queries.contiguous(),
-            keys,
-            values,
-            results,
-            layout,
-            queries if scoring.sinks is None else scoring.sinks,
-            float(scoring.scale),
-            float(scoring.softcap),
-            min(scoring.window or 2**30, 2**30),
-            HEADS=heads,
-            KEY_HEADS=key_heads,
-            KEY_WIDTH=key_width,
-            VALUE_WIDTH=value_width,
-            PAGE=PAGE_TOKENS,
-            HAS_SINKS=scoring.sinks is not None,
-            HAS_SOFTCAP=bool(scoring.softcap),
-            ROWS=rows,
-            COLUMNS=columns,
-            KEY_BLOCK=key_block,
-            VALUE_BLOCK=value_block,
-        )
+        attend_tile[tiles, keys.shape[1]](
+            queries.contiguous(), keys, values, results, layout, sinks, *numbers,
+            **constants(queries, values, scoring, tile_tokens),
+        )  # fmt: skip
     return results
+
+
+def constants(queries: Tensor, values: Tensor, scoring: Scoring, tile_tokens: int) -> dict[str, int]:
+    """What the kernel is compiled for."""
+    (_, heads, key_width), (_, key_heads, value_width) = queries.shape, values.shape
+    rows, key_block, value_block = map(_block, (tile_tokens * heads // key_heads, key_width, value_width))
+    row_bytes = max(key_block, value_block) * values.itemsize
+    return {
+        "HEADS": heads,
+        "KEY_HEADS": key_heads,
+        "KEY_WIDTH": key_width,
+        "VALUE_WIDTH": value_width,
+        "PAGE": PAGE_TOKENS,
+        "HAS_SINKS": scoring.sinks is not None,
+        "HAS_SOFTCAP": bool(scoring.softcap),
+        "ROWS": rows,
+        # Several blocks of keys and values are in shared memory at once. FP32's products are in registers.
+        "COLUMNS": max(_SMALLEST_BLOCK, min(64, 16384 // row_bytes)) if values.itemsize == 2 else _SMALLEST_BLOCK,
+        "KEY_BLOCK": key_block,
+        "VALUE_BLOCK": value_block,
+        "num_warps": 8 if rows * row_bytes > 16384 else 4,  # with fewer, registers spill
+    }
 
 
 def _block(size: int) -> int:

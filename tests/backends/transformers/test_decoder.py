@@ -1,0 +1,191 @@
+"""Decoders, loaded and stepped in this process, against transformers' own run of each sequence alone."""
+
+import gc
+import json
+import weakref
+
+import numpy as np
+import pytest
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.spec.text import NOT_FINITE, PAGE_TOKENS, SAMPLED, Piece, Sampling
+
+pytestmark = pytest.mark.slow
+
+ROUNDING = 2e-4
+WINDOW = {"sliding_window": 12}
+ALTERNATING = {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES = {
+    "llama": {},
+    "mistral": WINDOW,
+    "qwen2": {**ALTERNATING, "use_sliding_window": True},
+    "qwen3": {"head_dim": 24},
+    "qwen3_moe": {},
+    "mixtral": WINDOW,
+    "gemma2": {**ALTERNATING, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4},
+    "gemma3_text": ALTERNATING,
+    "phi3": WINDOW,
+    "olmo2": {},
+    "granite": {"attention_multiplier": 0.2, "logits_scaling": 2.0},
+    "smollm3": {"no_rope_layer_interval": 2},
+    "gpt_oss": ALTERNATING,
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {},
+    "opt": {"init_std": 0.2},
+    # Its keys are wider than its values.
+    "deepseek_v3": {
+        **{"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 12, "v_head_dim": 6},
+        "num_key_value_heads": 4,
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def decoders():
+    from tests.support import decoders
+
+    return decoders
+
+
+@pytest.fixture(scope="module")
+def make(tmp_path_factory):
+    from tests.support import text_models
+
+    return lambda family="llama", **config: text_models.decoder(tmp_path_factory.mktemp(family), family, **config)
+
+
+@pytest.fixture(scope="module")
+def folder(make):
+    return make()
+
+
+@pytest.fixture(scope="module")
+def llama(decoders, folder):
+    return decoders.load(folder)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sequences_that_share_steps_get_their_own_logits(decoders, make, family, caplog):
+    folder = make(family, **FAMILIES[family])
+    loaded = decoders.load(folder)
+    assert loaded.text.max_tokens == 256
+    assert decoders.error_of_mixed_steps(loaded, folder) < ROUNDING
+    assert "self-check" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "reason"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of type conv"),
+        ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"]}, "layers of type linear_attention"),
+        ("bloom", {}, "AttentionInterface"),
+        ("mpt", {}, "AttentionInterface"),
+    ],
+)
+def test_a_model_that_cannot_be_packed_is_refused_by_name(decoders, make, family, config, reason):
+    with pytest.raises(OdlaError, match=f"{family} model: .*{reason}") as refused:
+        decoders.load(make(family, **config))
+    assert refused.value.cause is Cause.NOT_OFFERED
+
+
+def test_the_probe_finds_state_that_the_config_does_not_tell_of(decoders, make, monkeypatch):
+    from tensorpier_server.backends.transformers.decoding import architecture
+
+    monkeypatch.setattr(architecture, "check_config", lambda config: None)
+    monkeypatch.setattr(architecture, "check_layers", lambda model, layers: None)
+    with pytest.raises(OdlaError, match=r"lfm2 model: it fails the self-check.*differs"):
+        decoders.load(make("lfm2", layer_types=["conv", "full_attention"]))
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "limit"),
+    [
+        ("llama", {"max_position_embeddings": 80, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}, 80),
+        (
+            "phi3",
+            {
+                "original_max_position_embeddings": 64,
+                "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4},
+            },
+            64,
+        ),
+        ("phimoe", {"sliding_window": 50}, 50),  # only its mask is told of the window
+    ],
+)
+def test_the_context_ends_where_a_packed_answer_would_differ(decoders, make, family, config, limit):
+    folder = make(family, **config)
+    loaded = decoders.load(folder)
+    assert loaded.text.max_tokens == limit
+    assert decoders.error_of_mixed_steps(loaded, folder, (limit, 9)) < ROUNDING
+
+
+def test_groups_of_every_kind_agree(decoders, folder, llama, monkeypatch):
+    from tensorpier_server.backends.transformers.decoding import plain_plan
+
+    monkeypatch.setattr(plain_plan, "_GROUP_SLOTS", 100)
+    monkeypatch.setattr(plain_plan, "_GROUP_PADDING", 10)
+    monkeypatch.setattr(plain_plan, "_MOST_PAIRS", 500)
+    for seed in range(3):
+        assert decoders.error_of_mixed_steps(llama, folder, (200, 7, 30, 33, 8, 120, 31, 6), seed) < ROUNDING
+
+
+def test_pieces_may_share_pages_and_a_step_may_be_repeated(decoders, folder, llama):
+    decoders.fill_pool_with_nan(llama)
+    prefix, every = list(range(10, 10 + PAGE_TOKENS)), decoders.EVERY_LOGPROB
+    pieces = [Piece(at, 0, [*prefix, 40 + at, 7], decoders.int32([5, at]), every) for at in range(2)]
+    pieces.append(Piece(2, PAGE_TOKENS, [42, 7], decoders.int32([5, 2]), every))
+    due = [decoders.plain_logprobs(folder, [*prefix, 40 + at, 7])[-1] for at in range(3)]
+    for part in (slice(3), slice(3), slice(1), slice(1, 3)):
+        np.testing.assert_allclose(decoders.logprobs_of(decoders.run(llama, pieces[part])), due[part], atol=ROUNDING)
+
+
+def test_a_sequence_with_nan_in_its_pages_fails_alone(decoders, folder, llama):
+    decoders.fill_pool_with_nan(llama)
+    assert not len(decoders.run(llama, [Piece(0, 0, [5, 6, 7], decoders.int32([1]))])[SAMPLED])
+    pieces = [Piece(at, 3, [8], decoders.int32([1 + at]), Sampling(temperature=0)) for at in range(2)]
+    due = decoders.plain_logprobs(folder, [5, 6, 7, 8])[-1].argmax()
+    assert decoders.run(llama, pieces)[SAMPLED].tolist() == [due, NOT_FINITE]
+
+
+@pytest.mark.parametrize(
+    ("position", "token", "pages", "reason"),
+    [(0, 384, [0], "token"), (256, 1, [0] * 17, "position"), (0, 1, [10**6], "page"), (16, 1, [0], "too few pages")],
+)
+def test_an_index_out_of_range_never_reaches_the_device(decoders, llama, position, token, pages, reason):
+    with pytest.raises(ValueError, match=reason):
+        decoders.run(llama, [Piece(0, position, [token], decoders.int32(pages))])
+
+
+def test_the_pool_fits_its_memory_and_bounds_the_context(decoders, folder, llama):
+    page_bytes = llama.text.decoding.page_bytes
+    assert page_bytes == PAGE_TOKENS * 2 * 2 * 2 * 8 * 4
+    small = decoders.load(folder, kv_cache_memory=4 * page_bytes + 1)
+    assert (small.text.decoding.pages, small.text.max_tokens) == (3, 3 * PAGE_TOKENS)
+    assert llama.size - small.size == (llama.text.decoding.pages - 3) * page_bytes
+    assert decoders.error_of_mixed_steps(small, folder, (47,)) < ROUNDING
+    assert decoders.load(folder, kv_cache_memory=0).text.decoding.pages == 256 * 256 // PAGE_TOKENS
+    with pytest.raises(OdlaError, match="kv_cache_memory"):
+        decoders.load(folder, kv_cache_memory=page_bytes)
+
+
+@pytest.mark.parametrize("do_sample", [True, False])
+def test_defaults_and_end_tokens_come_from_its_files(decoders, make, do_sample):
+    folder, stated = make(), {"temperature": 0.6, "top_p": 0.9, "top_k": 20}
+    generation = {**stated, "do_sample": do_sample, "repetition_penalty": 1.1, "eos_token_id": [7, 9]}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    decoding = decoders.load(folder).text.decoding
+    assert decoding.defaults == Sampling(repetition_penalty=1.1, **stated if do_sample else {})
+    assert decoding.end_tokens == {2, 7, 9}
+    assert "add_generation_prompt" in decoding.chat_template
+    assert decoding.special_tokens["bos_token"] == "<s>"
+
+
+def test_an_unloaded_model_frees_its_pool_at_once(decoders, folder):
+    loaded = decoders.load(folder)
+    pool = weakref.ref(loaded.runner.logits.__self__.layers[0].module.pooled_keys)
+    gc.disable()
+    try:
+        del loaded
+        assert pool() is None
+    finally:
+        gc.enable()
