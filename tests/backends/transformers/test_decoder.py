@@ -65,11 +65,13 @@ def llama(decoders, folder):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_sequences_that_share_steps_get_their_own_logits(decoders, make, family, caplog):
+def test_sequences_that_share_steps_get_their_own_logits(decoders, make, family, caplog, monkeypatch):
     folder = make(family, **FAMILIES[family])
     loaded = decoders.load(folder)
     assert loaded.text.max_tokens == 256
     assert decoders.error_of_mixed_steps(loaded, folder) < ROUNDING
+    monkeypatch.setattr("tensorpier_server.backends.transformers.decoding.plain_plan._MOST_SPARSE", 0)
+    assert decoders.error_of_mixed_steps(loaded, folder, seed=1) < ROUNDING  # gathered, as on other devices
     assert "self-check" not in caplog.text
 
 
@@ -80,6 +82,8 @@ def test_sequences_that_share_steps_get_their_own_logits(decoders, make, family,
         ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"]}, "layers of type linear_attention"),
         ("bloom", {}, "AttentionInterface"),
         ("mpt", {}, "AttentionInterface"),
+        ("diffllama", {}, "attends more than once"),
+        ("blenderbot-small", {"decoder_layers": 1, "decoder_attention_heads": 4}, "no position_ids"),
     ],
 )
 def test_a_model_that_cannot_be_packed_is_refused_by_name(decoders, make, family, config, reason):
@@ -125,7 +129,8 @@ def test_groups_of_every_kind_agree(decoders, folder, llama, monkeypatch):
     monkeypatch.setattr(plain_plan, "_GROUP_SLOTS", 100)
     monkeypatch.setattr(plain_plan, "_GROUP_PADDING", 10)
     monkeypatch.setattr(plain_plan, "_MOST_PAIRS", 500)
-    for seed in range(3):
+    for seed, most_sparse in enumerate([0, 400, 2**20]):
+        monkeypatch.setattr(plain_plan, "_MOST_SPARSE", most_sparse)
         assert decoders.error_of_mixed_steps(llama, folder, (200, 7, 30, 33, 8, 120, 31, 6), seed) < ROUNDING
 
 
@@ -137,6 +142,14 @@ def test_pieces_may_share_pages_and_a_step_may_be_repeated(decoders, folder, lla
     due = [decoders.plain_logprobs(folder, [*prefix, 40 + at, 7])[-1] for at in range(3)]
     for part in (slice(3), slice(3), slice(1), slice(1, 3)):
         np.testing.assert_allclose(decoders.logprobs_of(decoders.run(llama, pieces[part])), due[part], atol=ROUNDING)
+
+
+def test_many_sequences_may_read_the_same_pages_of_a_small_pool(decoders, folder, llama):
+    small, tokens = decoders.load(folder, kv_cache_memory=3 * llama.text.decoding.page_bytes), list(range(10, 42))
+    decoders.run(small, [Piece(0, 0, tokens, decoders.int32([1, 0]))])
+    pieces = [Piece(at, at, [tokens[at]], decoders.int32([1, 0]), decoders.EVERY_LOGPROB) for at in range(32)]
+    due = decoders.plain_logprobs(folder, tokens)
+    np.testing.assert_allclose(decoders.logprobs_of(decoders.run(small, pieces)), due, atol=ROUNDING)
 
 
 def test_a_sequence_with_nan_in_its_pages_fails_alone(decoders, folder, llama):

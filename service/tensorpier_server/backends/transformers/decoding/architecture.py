@@ -1,5 +1,6 @@
 """What a decoder's config and layers say about whether its sequences can share a step, and how long they can be."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ def check_layers(model: Any, layers: Sequence[Layer]) -> None:
         raise refusal(model.config, "it keeps state outside attention, and so cannot keep sequences apart in a batch")
     if not layers:
         raise refusal(model.config, "its attention does not go through transformers' AttentionInterface")
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        raise refusal(model.config, "it takes no position_ids, and so cannot keep sequences apart in a batch")
     if len({id(layer.module) for layer in layers}) < len(layers):
         raise refusal(model.config, "one of its layers attends more than once")
     if extras := {name for layer in layers for name in layer.extras} - _HARMLESS_EXTRAS:

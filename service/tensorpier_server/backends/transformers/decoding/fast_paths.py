@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -97,6 +98,8 @@ class FastPaths:
         forwards = {layer: layer.forward for layer in modules if isinstance(layer, GradientCheckpointingLayer)}
         if not forwards:
             raise TypeError("its layers are not of transformers' usual class")
+        # These layers will refer to themselves, which would keep an unloaded model's memory.
+        restore = weakref.finalize(self._packed, _restore, list(forwards))
         try:
             for layer, forward in forwards.items():
                 layer.forward = torch.compile(forward, dynamic=True)
@@ -104,8 +107,7 @@ class FastPaths:
             with capture_lock, dynamo.config.patch(recompile_limit=_RECOMPILES):
                 self._check()
         except Exception:
-            for layer in forwards:
-                del layer.forward
+            restore()
             raise
         for layer, forward in forwards.items():  # from here on, a shape with no code runs eagerly and holds up nobody
             layer.forward = dynamo.run(forward)
@@ -121,3 +123,8 @@ class FastPaths:
             if graphs.buckets:
                 self.logits, self.graph_bytes = graphs.logits, graphs.size
                 self.parameters["cuda_graphs"] = str(len(graphs.buckets))
+
+
+def _restore(layers: list[Any]) -> None:
+    for layer in layers:
+        vars(layer).pop("forward", None)

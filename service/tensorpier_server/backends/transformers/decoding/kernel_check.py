@@ -5,12 +5,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from tensorpier.protocol.element_types import ElementType
 from tensorpier_server.backends import self_check
 from tensorpier_server.backends.transformers.decoding.attention import Layer, Plan, Scoring
 from tensorpier_server.backends.transformers.decoding.plain_plan import PlainPlan
+from tensorpier_server.backends.transformers.decoding.probe import tolerance
 from tensorpier_server.backends.transformers.decoding.step import Step
-from tensorpier_server.devices.torch_types import FROM_TORCH
 from tensorpier_server.spec.text import PAGE_TOKENS, Piece
 
 _TABLE_PAGES = 13
@@ -40,6 +39,5 @@ def check(new_plan: Callable[[Step, torch.device], Plan], layer: Layer, device: 
         queries = drawn(len(step.tokens), layer.heads, layer.key_width)
         for form in (new_plan, PlainPlan):
             results[form].append(form(step, device).attend(queries, pool[0], pool[1], scoring).float().cpu().numpy())
-    tolerance = self_check.tolerance(None, ElementType.of(FROM_TORCH[layer.dtype]))
     pairs = zip(results[new_plan], results[PlainPlan], strict=True)
-    return max(self_check.compare("attention", [got], [due], tolerance) for got, due in pairs)
+    return max(self_check.compare("attention", [got], [due], tolerance(layer.dtype)) for got, due in pairs)

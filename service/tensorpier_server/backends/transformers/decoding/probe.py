@@ -19,6 +19,11 @@ _MOST_COMPARED = 2048  # of a row of logits
 _GREEDY = Sampling(temperature=0)
 
 
+def tolerance(dtype: torch.dtype) -> float:
+    """A decoder's products are never rounded to TF32, so FP32 needs less room than in other models."""
+    return 1e-3 if dtype == torch.float32 else self_check.tolerance(None, ElementType.of(FROM_TORCH[dtype]))
+
+
 class Probe:
     """Three seeded sequences, with the logits that the model's own attention gives each."""
 
@@ -32,7 +37,7 @@ class Probe:
         self.width: int = logits[0].shape[1]
         self._stride = -(-self.width // _MOST_COMPARED)
         self._logits = [each[:, :: self._stride].to("cpu", torch.float32, copy=True) for each in logits]
-        self._tolerance = self_check.tolerance(None, ElementType.of(FROM_TORCH[model.dtype]))
+        self._tolerance = tolerance(model.dtype)
 
     def check(self, run: Callable[[Step], Tensor], pages: int) -> None:
         """On prompts, a mixed step, decodes and a lone decode, in the first `pages` of the pool. Raises `Mismatch`."""

@@ -39,7 +39,7 @@ def sample(logits: Tensor, pieces: Sequence[Piece], allowed: Mapping[int, bytes 
     `allowed` has a bit for each token, for the rows with a grammar, or None where the grammar has failed.
     """
     rows = [_Row(number, piece, piece.sampling) for number, piece in enumerate(pieces) if piece.sampling is not None]
-    best, tokens = logits.max(1)
+    best, tokens = _best(logits)
     finite = best.isfinite()  # NaN spreads to the maximum, and a logit of -inf only rules its token out
     scores = logits
     if changed := [row for row in rows if row.sampling.needs_history or row.sampling.logit_bias]:
@@ -47,7 +47,7 @@ def sample(logits: Tensor, pieces: Sequence[Piece], allowed: Mapping[int, bytes 
         _add_biases(scores, changed)
         _penalize(scores, changed)
         _forbid(scores, {number: bits for number, bits in allowed.items() if bits is not None})
-        best, tokens = scores.max(1)
+        best, tokens = _best(scores)
         finite &= best.isfinite()
     if drawn := [row for row in rows if row.sampling.temperature > 0 and row.sampling.top_k != 1]:
         if len(drawn) == len(rows):
@@ -63,6 +63,14 @@ def sample(logits: Tensor, pieces: Sequence[Piece], allowed: Mapping[int, bytes 
         likely = torch.cat([tokens[:, None], logprobs.topk(min(max(asked), logits.shape[1])).indices], 1)
         outputs |= {LIKELY_TOKENS: likely.int(), LIKELY_LOGPROBS: logprobs.gather(1, likely)}
     return outputs
+
+
+def _best(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's highest score, or a NaN if it has one, and the first token with that score."""
+    if scores.is_cpu and scores.dtype == torch.float32:  # numpy uses vector instructions, and torch does not
+        tokens = torch.from_numpy(scores.numpy().argmax(1))
+        return scores.gather(1, tokens[:, None])[:, 0], tokens
+    return scores.max(1)
 
 
 def _add_biases(scores: Tensor, rows: Sequence[_Row]) -> None:
@@ -134,7 +142,7 @@ def _highest(scores: Tensor, count: int) -> Tensor:
     """In descending order."""
     if count <= _LARGEST_PARTIAL_SORT:
         return scores.topk(count).values
-    if scores.device.type == "cpu":  # numpy's sort uses vector instructions, and torch's does not
+    if scores.is_cpu:
         return torch.from_numpy(np.sort(scores.neg().numpy())[:, :count]).neg()
     return scores.sort(descending=True).values[:, :count]
 
