@@ -100,4 +100,5 @@ def text_server(tmp_path_factory):
     from tests.support.text_server import TextServer
 
     with TextServer(tmp_path_factory.mktemp("text")) as running:
+        assert len(running.frontends()) == 3
         yield running

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.text_server import CHAT, GREEDY, PROMPT
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]  # of OpenAI's plain completions
 
 
 @pytest.fixture(scope="module")
@@ -54,8 +54,9 @@ def test_lists_and_objects_keep_their_types(text_server, due):
     answer = text_server.openai().chat.completions.create(model="chat", messages=CHAT, **GREEDY).choices[0].message
     assert generate(text_server, {"messages": CHAT, **GREEDY})["text_output"] == answer.content
     assert generate(text_server, {"text_input": PROMPT, "n": 2, **GREEDY})["index"] == [0, 1]
-    refused = text_server.http("POST", "/v2/models/chat/generate_stream", {"text_input": PROMPT, "best_of": 2})
-    assert (refused.code, "best_of" in refused.json()["error"]) == (400, True)
+    for name, value in ("best_of", 2), ("exclude_input_in_output", False):
+        refused = text_server.http("POST", "/v2/models/chat/generate_stream", {"text_input": PROMPT, name: value})
+        assert (refused.code, name in refused.json()["error"]) == (400, True)
 
 
 def test_tritonclient_gets_a_whole_reply_or_tokens(text_server, due):
@@ -63,6 +64,7 @@ def test_tritonclient_gets_a_whole_reply_or_tokens(text_server, due):
 
     key = {"authorization": f"Bearer {text_server.key}"}
     inputs = {"text_input": np.array([PROMPT], object), "sampling_parameters": np.array([json.dumps(GREEDY)], object)}
+    inputs["exclude_input_in_output"] = np.array([True])
     with StockStream(text_server, **key) as stream:
         tensors = [stream.stock.tensor(name, array) for name, array in inputs.items()]
         assert stream.client.infer("chat", tensors, headers=key).as_numpy("text_output").tolist() == [due.encode()]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import socket
 from typing import Literal
 
@@ -11,10 +12,10 @@ import pydantic
 import pytest
 
 from tests.support.metrics import Growth
-from tests.support.server import wait_until
+from tests.support.server import Server, wait_until
 from tests.support.text_server import CHAT, GREEDY, LONGEST, PROMPT, TEXTS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]  # of OpenAI's plain completions
 
 ENDLESS = {"model": "chat", "max_tokens": LONGEST, "extra_body": {"ignore_eos": True}}
 
@@ -92,7 +93,7 @@ def test_embeddings_equal_sentence_transformers(text_server, client, embedder, o
     many = [f"{count} {text}" for count in range(1000) for text in TEXTS]  # too long to parse or encode in one step
     for texts in TEXTS[0], TEXTS, many:
         reply = client.embeddings.create(model="embedder", input=texts, user="someone", **options)
-        np.testing.assert_allclose(vectors(reply), np.atleast_2d(embedder.encode(texts)), atol=1e-5)
+        np.testing.assert_allclose(vectors(reply), np.atleast_2d(embedder.encode(texts, batch_size=1000)), atol=1e-5)
     ids = embedder.tokenizer(TEXTS).input_ids
     reply = client.embeddings.create(model="embedder", input=ids, **options)
     np.testing.assert_allclose(vectors(reply), embedder.encode(TEXTS), atol=1e-5)
@@ -100,7 +101,7 @@ def test_embeddings_equal_sentence_transformers(text_server, client, embedder, o
     lone = client.embeddings.create(model="embedder", input=ids[0], **options)
     np.testing.assert_allclose(vectors(lone), vectors(reply)[:1], atol=1e-5)
     assert growth(target="embedder", tenant="ada", status="ODLA_SUCCESS") == 5
-    wait_until(lambda: lone._request_id and "'/v1/embeddings' from" in text_server.log())
+    wait_until(lambda: re.search(r"'/v1/embeddings' from .*ada.*: ODLA_SUCCESS", text_server.log()))
 
 
 def test_embedding_options_reach_the_model(client, embedder, openai):
@@ -162,7 +163,7 @@ def test_several_choices_with_logprobs(client):
     assert [choice.index for choice in whole.choices] == [0, 1, 2]
     assert len({choice.message.content for choice in whole.choices}) == 3
     with client.chat.completions.stream(**asked) as stream:
-        joined = stream.get_final_completion()
+        joined = stream.until_done().current_completion_snapshot
     for ours, streamed in zip(whole.choices, joined.choices, strict=True):
         assert (ours.message.content, ours.finish_reason) == (streamed.message.content, streamed.finish_reason)
         assert [each.bytes for each in ours.logprobs.content] == [each.bytes for each in streamed.logprobs.content]
@@ -255,6 +256,24 @@ def test_langchain(text_server, greedy, embedder, openai):
     # By default it sends the ids of OpenAI's tokenizer, whose tables it would download.
     with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
         embeddings.client.create(model="embedder", input=[[64, 293, 272]])
+
+
+def test_speech_is_transcribed(openai):
+    from tests.support import media
+
+    clip = {"model": "ears", "file": ("speech.flac", media.audio_file(media.speech(), "flac", "flac"))}
+    with Server("--model", "ears=hf://openai/whisper-tiny") as server:
+        transcriptions = openai.OpenAI(base_url=f"{server.url('http')}/v1", api_key="any").audio.transcriptions
+        spoken = transcriptions.create(**clip).text
+        assert "walk to the" in spoken.lower()
+        assert transcriptions.create(**clip, response_format="text", language="en", temperature=0) == spoken
+        for words, options in [
+            ("klingon", {"language": "klingon"}),
+            ("timestamp_granularities", {"timestamp_granularities": ["word", "segment"]}),
+            ("audio", {"file": b"not a sound"}),
+        ]:
+            with pytest.raises(openai.BadRequestError, match=words):
+                transcriptions.create(**clip | options)
 
 
 def test_the_openapi_examples_answer_as_described(text_server):

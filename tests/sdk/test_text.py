@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import signal
 import subprocess
 
@@ -11,7 +12,7 @@ import pytest
 import tensorpier
 from tensorpier import _chat
 from tests.support.either_client import KINDS, client_of
-from tests.support.server import BIN
+from tests.support.server import BIN, wait_until
 from tests.support.text_server import CHAT, GREEDY, LONGEST, PROMPT, TEXTS
 
 slow = pytest.mark.slow
@@ -56,7 +57,7 @@ def test_many_texts_take_the_local_socket(text_server):
     texts = [TEXTS[0] * 3] * 2600
     with text_server.tenant("ada") as pier:
         vectors = pier.embed("embedder", texts)
-        assert "local" in text_server.log()
+        wait_until(lambda: re.search(r"\blocal '.*ODLA_SUCCESS", text_server.log()))
         np.testing.assert_allclose(vectors, np.tile(pier.embed("embedder", texts[0]), (len(texts), 1)), atol=1e-5)
 
 

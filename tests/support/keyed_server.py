@@ -30,13 +30,13 @@ def usage(pier):
 class KeyedServer(Server):
     """`tenants` gives each tenant's settings but its key. The config file goes into `folder`."""
 
-    def __init__(self, folder, tenants, **settings):
+    def __init__(self, folder, tenants, *flags, **settings):
         lines = _assignments(settings)
         for name, own in tenants.items():
             lines += [f"[tenants.{json.dumps(name)}]", *_assignments({"key": key_of(name), **own})]
         config = folder / "config.toml"
         config.write_text("\n".join(lines))
-        super().__init__("--config", config)
+        super().__init__("--config", config, *flags)
         self.key = key_of(next(iter(tenants)))
 
     def tenant(self, name, /, door="grpc", kind=tensorpier.Client, **options):

@@ -24,7 +24,7 @@ class TextServer(KeyedServer):
         text_models.encoder(self.models / "ranker", labels=1)
         (self.models / "scale.onnx").write_bytes(onnx_models.scale(2).SerializeToString())
         tenants = {"ada": {}, "searcher": {"models": ["embedder", "ranker"]}}
-        super().__init__(folder, tenants, models=self.models, frontends=3, access_log=True)
+        super().__init__(folder, tenants, "--frontends=3", models=self.models, access_log=True)
 
     def openai(self, kind=None, tenant="ada", **options):
         import openai

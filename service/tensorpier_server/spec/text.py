@@ -124,7 +124,7 @@ def signature_of(description: TextDescription) -> Signature:
     chat = [
         strings(text.MESSAGES, 1, optional=True),
         strings(text.SAMPLING_PARAMETERS, 1, optional=True),
-        TensorSpec(text.STREAM, ElementType.BOOL, (1,), optional=True),
+        *(TensorSpec(name, ElementType.BOOL, (1,), optional=True) for name in (text.STREAM, text.EXCLUDE_INPUT)),
     ]
     choices = [strings(text.TEXT_OUTPUT), integers(text.INDEX), strings(text.FINISH_REASON), strings(text.LOGPROBS)]
     tensors: dict[Task, tuple[Sequence[TensorSpec], Sequence[TensorSpec]]] = {

@@ -24,6 +24,7 @@ QUERY, DOCUMENTS = "query", "documents"
 MESSAGES = "messages"  # a chat as JSON
 SAMPLING_PARAMETERS = "sampling_parameters"  # JSON, whose fields may also be the request's parameters
 STREAM = "stream"
+EXCLUDE_INPUT = "exclude_input_in_output"  # clients of Triton's vLLM backend send it
 IMAGE, AUDIO = "image", "audio"  # files
 
 # Outputs

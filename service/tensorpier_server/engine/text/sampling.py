@@ -57,6 +57,7 @@ class Fields(msgspec.Struct):
     ignore_eos: bool = False
     truncate: bool = False
     stream: bool = False
+    exclude_input_in_output: bool = True
 
     @property
     def stops(self) -> list[str]:
@@ -87,9 +88,10 @@ def read_fields(model: TextModel, inputs: Tensors, context: RequestContext) -> F
             given |= msgspec.json.decode(written or b"{}", type=dict)
         except (msgspec.DecodeError, ValueError, RecursionError) as failure:
             raise Cause.BAD_REQUEST.error(f"{text.SAMPLING_PARAMETERS} is not a JSON object: {failure}") from None
-    if text.STREAM in inputs:
-        given["stream"] = bool(inputs[text.STREAM][0])
+    given |= {name: bool(inputs[name][0]) for name in (text.STREAM, text.EXCLUDE_INPUT) if name in inputs}
     fields = fields_of(given, Fields, model.target.label)
+    if not fields.exclude_input_in_output:
+        raise Cause.BAD_REQUEST.error(f"{text.EXCLUDE_INPUT} must be true, as an output never repeats its prompt")
     if len({fields.max_tokens, fields.max_completion_tokens} - {None}) > 1:
         raise Cause.BAD_REQUEST.error("max_tokens and max_completion_tokens differ; give one of them")
     fields.max_tokens = fields.max_tokens or fields.max_completion_tokens

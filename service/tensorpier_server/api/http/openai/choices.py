@@ -56,7 +56,7 @@ class ChatChoices(Choices):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self) -> None:
-        self._begun: set[int] = set()
+        self._begun = 0
 
     def whole(self, row: Row) -> Struct:
         index, content, reason, logprobs = row
@@ -66,9 +66,9 @@ class ChatChoices(Choices):
     def chunks(self, row: Row) -> list[Struct]:
         index, content, reason, logprobs = row
         chunks: list[Struct] = []
-        if index not in self._begun:
-            self._begun.add(index)
-            chunks.append(ChatChunkChoice(index, Delta("", "assistant")))
+        while self._begun <= index:  # OpenAI's client fails unless the choices begin in order
+            chunks.append(ChatChunkChoice(self._begun, Delta("", "assistant")))
+            self._begun += 1
         if logprobs not in _NO_TOKENS:
             chunks.append(ChatChunkChoice(index, Delta(content.decode()), ChatLogprobs(Raw(logprobs))))
         elif content:
