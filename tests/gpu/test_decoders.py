@@ -45,10 +45,11 @@ def test_steps_give_each_sequence_its_own_logits(decoders, make, device, family,
         monkeypatch.setattr("tensorpier_server.backends.transformers.decoding.fast_paths.PREPACKING_DEVICES", set())
     folder = make(family, **config)
     loaded = decoders.load(folder, device, kv_cache_memory=2**25, **options)
-    assert loaded.parameters["compiled"] == str("compile" in options).lower()
+    passed = loaded.parameters.get("fast_paths", "")
+    assert ("compiled layers" in passed) == ("compile" in options)
     if device.startswith("nvidia"):
-        assert loaded.parameters["attention"] == "kernel"
-        assert loaded.parameters["cuda_graphs"] != "0" or family == "gpt_oss"  # its experts may wait for the device
+        assert "the attention kernel" in passed
+        assert "CUDA graphs" in passed or family == "gpt_oss"  # its experts may wait for the device
     assert decoders.error_of_mixed_steps(loaded, folder, LENGTHS) < limit
 
 

@@ -65,14 +65,14 @@ def llama(decoders, folder):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_sequences_that_share_steps_get_their_own_logits(decoders, make, family, caplog, monkeypatch):
+def test_sequences_that_share_steps_get_their_own_logits(decoders, make, family, monkeypatch):
     folder = make(family, **FAMILIES[family])
     loaded = decoders.load(folder)
     assert loaded.text.max_tokens == 256
     assert decoders.error_of_mixed_steps(loaded, folder) < ROUNDING
     monkeypatch.setattr("tensorpier_server.backends.transformers.decoding.plain_plan._MOST_SPARSE", 0)
     assert decoders.error_of_mixed_steps(loaded, folder, seed=1) < ROUNDING  # gathered, as on other devices
-    assert "self-check" not in caplog.text
+    assert loaded.parameters == {"fast_paths": "prepacked weights"}
 
 
 @pytest.mark.parametrize(
@@ -191,6 +191,14 @@ def test_defaults_and_end_tokens_come_from_its_files(decoders, make, do_sample):
     assert decoding.end_tokens == {2, 7, 9}
     assert "add_generation_prompt" in decoding.chat_template
     assert decoding.special_tokens["bos_token"] == "<s>"
+
+
+def test_prepacked_weights_that_fail_the_self_check_are_taken_back(decoders, folder, monkeypatch, caplog):
+    monkeypatch.setattr("torch.ops.mkldnn._linear_pointwise.default", lambda x, weight, *_: x @ -weight.to_dense().T)
+    loaded = decoders.load(folder)
+    assert loaded.parameters == {}
+    assert "runs without prepacked weights" in caplog.text
+    assert decoders.error_of_mixed_steps(loaded, folder) < ROUNDING
 
 
 def test_an_unloaded_model_frees_its_pool_at_once(decoders, folder):

@@ -29,8 +29,7 @@ def load(checkpoint: Checkpoint, task: Task) -> Loaded:
     architecture.check_config(config)
     tokenizer = checkpoint.tokenizer()
     serialized = tokenizer_json(tokenizer)
-    # The probe's reference: transformers' other forms of attention leave out soft caps.
-    model = checkpoint.model(transformers.AutoModelForCausalLM, attn_implementation="eager")
+    model = checkpoint.model(transformers.AutoModelForCausalLM, attn_implementation=architecture.reference_of(config))
     vocabulary = model.get_input_embeddings().weight.shape[0]
     packed, check = _pack(model, vocabulary, checkpoint.torch_device)
     context = architecture.context_of(config, packed.layers)
@@ -50,7 +49,8 @@ def load(checkpoint: Checkpoint, task: Task) -> Loaded:
     text = TextDescription(task, serialized, vocabulary, max_tokens, decoding=decoding)
     grammars = Grammars(serialized, check.width, decoding.end_tokens, options.label)
     size = weight_bytes(model) + (pages + 1) * packed.page_bytes + fast.graph_bytes
-    return Loaded(DecoderRunner(fast.logits, grammars, text, device), text, size, fast.parameters)
+    parameters = {"fast_paths": ", ".join(fast.passed)} if fast.passed else {}
+    return Loaded(DecoderRunner(fast.logits, grammars, text, device), text, size, parameters)
 
 
 def _pack(model: Any, vocabulary: int, device: torch.device) -> tuple[PackedModel, Probe]:

@@ -49,10 +49,11 @@ def test_the_kernel_equals_plain_attention(sizes, dtype, scoring, limit):
 
 def test_graphs_serve_decodes_and_pad_on_the_spare_page(folder, unchecked_kernel):
     loaded = decoders.load(folder)
-    assert loaded.parameters == {"attention": "kernel", "compiled": "false", "cuda_graphs": "2"}
+    assert loaded.parameters == {"fast_paths": "prepacked weights, the attention kernel, CUDA graphs"}
     assert decoders.error_of_mixed_steps(loaded, folder, (60, 30, 9, 6, 6)) < ROUNDING
 
     served = loaded.runner.logits.__self__
+    assert served.buckets == [1, 4]
     decoders.fill_pool_with_nan(loaded)
     served._packed.logits = None  # so that only a graph can answer
     decoders.run(loaded, [Piece(at, 0, [7], decoders.int32([3 + at]), decoders.EVERY_LOGPROB) for at in range(2)])
@@ -70,7 +71,7 @@ def test_a_model_without_sound_graphs_runs_eagerly(folder, unchecked_kernel, mon
 
     monkeypatch.setitem(fast_paths.RECORDERS, "cpu", Faulty)
     loaded = decoders.load(folder)
-    assert loaded.parameters["cuda_graphs"] == "0"
+    assert loaded.parameters == {"fast_paths": "prepacked weights, the attention kernel"}
     assert "has no CUDA graph for 4 sequences" in caplog.text
     assert decoders.error_of_mixed_steps(loaded, folder, (9, 6)) < ROUNDING
 
@@ -81,6 +82,6 @@ def test_a_kernel_that_is_wrong_only_on_long_contexts_is_left_out(folder, monkey
 
     monkeypatch.setattr(kernel, "attend", without_window)
     loaded = decoders.load(folder)
-    assert loaded.parameters == {"attention": "plain", "compiled": "false", "cuda_graphs": "0"}
+    assert loaded.parameters == {"fast_paths": "prepacked weights"}
     assert "runs without the attention kernel" in caplog.text
     assert decoders.error_of_mixed_steps(loaded, folder) < ROUNDING

@@ -1,6 +1,7 @@
 """What a decoder's config and layers say about whether its sequences can share a step, and how long they can be."""
 
 import inspect
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,15 @@ def check_config(config: Any) -> None:
     """A layer with state outside attention would read a packed step as one sequence, and so mix tenants' tokens."""
     if others := set(getattr(config.get_text_config(), "layer_types", None) or ()) - _PACKABLE_LAYERS:
         raise refusal(config, f"its layers of type {', '.join(sorted(others))} cannot keep sequences apart in a batch")
+
+
+def reference_of(config: Any) -> str | None:
+    """The attention to check ours against, or None for transformers' choice.
+
+    Its eager form rounds scores to 16 bits, which some models cannot bear, but only that form applies a soft cap.
+    """
+    stated = config.get_text_config().to_dict()
+    return "eager" if any(value for name, value in stated.items() if re.match(r"att.*_logit.*cap", name)) else None
 
 
 def check_layers(model: Any, layers: Sequence[Layer]) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tensorpier_server.backends import background, device_runs
+from tensorpier_server.backends import background, device_runs, self_check
 from tensorpier_server.backends.torch.archive import first_line
 from tensorpier_server.backends.torch.fast_paths import RECORDERS
 from tensorpier_server.backends.transformers.decoding import kernel_check
@@ -25,32 +25,33 @@ from tensorpier_server.spec.device import FatalDeviceError
 from tensorpier_server.spec.load_specs import ModelOptions
 
 KERNEL_DEVICES, PREPACKING_DEVICES = {"cuda"}, {"cpu"}
+_PREPACKED, _KERNEL, _COMPILED, _GRAPHS = "prepacked weights", "the attention kernel", "compiled layers", "CUDA graphs"
 _RECOMPILES = 256  # torch counts them by function, and transformers wraps every family's layers in the same one
 
 log = logging.getLogger(__name__)
 
 
 class FastPaths:
-    """`logits` runs a step in the fastest form that has passed. `parameters` says which that is."""
+    """`logits` runs a step in the fastest form that has passed. `passed` names those that have."""
 
     def __init__(self, packed: PackedModel, probe: Probe, options: ModelOptions, pages: int, table_pages: int) -> None:
         self._packed, self._probe, self._label, self._pages = packed, probe, options.label, pages
         self.logits: Callable[[Step], Tensor] = packed.logits
         self.graph_bytes = 0
-        self.parameters = {"attention": "plain", "compiled": "false", "cuda_graphs": "0"}
+        self.passed: list[str] = []
         kind = packed.device.type
         if kind in PREPACKING_DEVICES:
-            with self._trying("prepacked weights"):
+            with self._trying(_PREPACKED):
                 self._prepack()
         if kind in KERNEL_DEVICES:
-            with self._trying("the attention kernel"):
+            with self._trying(_KERNEL):
                 self._use_kernel()
         if options.compile and kind in PREPACKING_DEVICES:
             log.warning("%s is not compiled: on a CPU, prepacked weights gain more, and rule it out", self._label)
         elif options.compile:
-            with self._trying("compiled layers"):
+            with self._trying(_COMPILED):
                 self._compile()
-        if options.cuda_graphs and kind in RECORDERS and self.parameters["attention"] == "kernel":
+        if options.cuda_graphs and kind in RECORDERS and _KERNEL in self.passed:
             background.submit(partial(self._capture, table_pages))
             background.wait()
             self._check()  # a failed capture must have left the model and the device sound
@@ -63,6 +64,8 @@ class FastPaths:
             if isinstance(fault := device_fault(failure), FatalDeviceError):
                 raise fault from failure
             log.warning("%s runs without %s, which failed the self-check: %s", self._label, form, first_line(failure))
+        else:
+            self.passed.append(form)
 
     def _check(self) -> None:
         self._probe.check(self.logits, self._pages)
@@ -89,7 +92,6 @@ class FastPaths:
         except Exception:
             packed.new_plan = plain
             raise
-        self.parameters["attention"] = "kernel"
 
     def _compile(self) -> None:
         """The layers share their compiled code, so a deep model takes no longer than a shallow one."""
@@ -111,18 +113,18 @@ class FastPaths:
             raise
         for layer, forward in forwards.items():  # from here on, a shape with no code runs eagerly and holds up nobody
             layer.forward = dynamo.run(forward)
-        self.parameters["compiled"] = "true"
 
     def _capture(self, table_pages: int) -> None:
         from tensorpier_server.backends.transformers.decoding.graphs import DecodeGraphs
 
         device = self._packed.device
-        with self._trying("CUDA graphs"), device_runs.on_background_stream(device):
+        with self._trying(_GRAPHS), device_runs.on_background_stream(device):
             graphs = DecodeGraphs(self._packed, self._pages, table_pages, RECORDERS[device.type])
             graphs.capture(self._probe, self._label)
-            if graphs.buckets:
-                self.logits, self.graph_bytes = graphs.logits, graphs.size
-                self.parameters["cuda_graphs"] = str(len(graphs.buckets))
+            if not graphs.buckets:
+                raise self_check.Mismatch("no bucket has a graph")
+            self._probe.check(graphs.logits, self._pages)  # between eager steps, and with all graphs in their pool
+            self.logits, self.graph_bytes = graphs.logits, graphs.size
 
 
 def _restore(layers: list[Any]) -> None:
