@@ -78,7 +78,7 @@ def test_upload_and_usage(server, run, tmp_path):
 def test_mistakes_get_one_clear_line(run, tmp_path):
     np.save(tmp_path / "x.npy", floats(3))
     np.save(tmp_path / "pickle.npy", np.array([{}]))
-    assert "ODLA_FILE_NOT_EXIST: unknown model: 'nope'" in run("infer", "nope", "x.npy", fails=True)
+    assert "ODLA_FILE_NOT_EXIST: Request for unknown model: 'nope'" in run("infer", "nope", "x.npy", fails=True)
     assert "absent.npy" in run("infer", "rows", "absent.npy", fails=True)
     assert "pickle.npy is not" in run("infer", "rows", "pickle.npy", fails=True)
     assert "2 arrays were given" in run("infer", "rows", "x.npy", "x.npy", fails=True)
