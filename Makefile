@@ -88,9 +88,9 @@ proto: .venv/.tests
 reference: .venv/.tests
 	$(BIN)/python -m tensorpier_server.ops.reference > docs/op-reference.md
 
-# Records the versions that are installed now. torch's CUDA build chooses its own triton, so that is left out.
+# Records the versions that are installed now. triton's must be the one that torch's CUDA build requires.
 constraints: .venv/.tests
-	$(BIN)/python -m pip freeze --exclude-editable --exclude triton | sed 's/+.*//' > constraints.txt
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

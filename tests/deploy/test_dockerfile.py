@@ -44,7 +44,6 @@ def test_the_nvidia_image_has_the_extra_and_a_compiler(tmp_path):
     assert {"gcc", "libc6-dev", "python3-dev"} <= set(calls("nvidia", "apt-get", tmp_path)[-1].split())
 
 
-def test_the_extra_is_pinned_and_triton_is_left_to_torch():
+def test_the_extra_is_pinned():
     pinned = {line.partition("==")[0].lower() for line in (ROOT / "constraints.txt").read_text().splitlines()}
     assert {re.match(r"[\w-]+", each)[0] for each in EXTRAS["transformers"]} - pinned == {"tensorpier"}
-    assert "triton" not in pinned
