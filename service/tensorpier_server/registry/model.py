@@ -120,7 +120,8 @@ class Model:
             log.warning(
                 "%s: 'compile' is ignored, as %s models are not compiled", self._label, description.backend.title
             )
-        runtime = ", ".join([self.platform, *description.parameters.values()])
+        facts = (f"{name} {value}" if value.isdigit() else value for name, value in description.parameters.items())
+        runtime = ", ".join([self.platform, *facts])
         how = (
             f"are batched: {reason}"
             if batched

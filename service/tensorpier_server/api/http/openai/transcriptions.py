@@ -45,7 +45,7 @@ async def transcribe(engine: Engine, request: Request) -> Reply:
             raise not_offered(name)
     inputs, parameters = [(text.AUDIO, strings([audio]))], {"language": language} if language else None
     response = await ModelCall.of(engine, request, Task.SPEECH_TO_TEXT, inputs, [text.TEXT_OUTPUT], parameters).infer()
-    spoken: bytes = response.outputs[text.TEXT_OUTPUT][0]
+    spoken: bytes = response.outputs[text.TEXT_OUTPUT][0].strip()  # Whisper starts with a space
     if response_format == "text":
         return Reply(200, _PLAIN_TEXT + SUCCESS, [spoken], len(spoken))
     return json_reply(Transcription(spoken.decode()))

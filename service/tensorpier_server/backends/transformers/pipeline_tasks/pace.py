@@ -16,13 +16,18 @@ class Pace:
         self._row = row
         self._audio_seconds = audio_seconds
         self._limit = max_run_seconds
-        self._started = time.monotonic()
+        self._started = self._prepared = time.monotonic()
 
     def check(self, share_done: float) -> None:
-        elapsed = time.monotonic() - self._started
-        if share_done and elapsed > _WATCHED_SHARE * self._limit and elapsed / share_done > _MARGIN * self._limit:
+        now = time.monotonic()
+        if not share_done:  # the features of the whole recording come first, and say nothing of the pace
+            self._prepared = now
+            return
+        watched = now - self._prepared
+        predicted = self._prepared - self._started + watched / share_done
+        if watched > _WATCHED_SHARE * self._limit and predicted > _MARGIN * self._limit:
             raise self._row.refusal(
-                f"has {self._audio_seconds:.0f} seconds of audio, which would take about {elapsed / share_done:.0f} "
+                f"has {self._audio_seconds:.0f} seconds of audio, which would take about {predicted:.0f} "
                 f"seconds, and the limit is {self._limit:g} (max_run_seconds); send it in pieces",
                 Cause.TOO_LARGE,
             )
