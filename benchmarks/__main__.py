@@ -6,6 +6,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 from benchmarks import (
     asgi,
     chain,
+    chat_flood,
     compiled,
     control_flood,
     conv,
@@ -44,6 +45,7 @@ SECTIONS = {
     "sdk": sdk.run,
     "sdk-http": sdk_http.run,
     "flood": flood.run,
+    "chat-flood": chat_flood.run,
     "frontend-flood": frontend_flood.run,
     "control-flood": control_flood.run,
     "weights": weights.run,

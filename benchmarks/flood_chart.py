@@ -1,5 +1,6 @@
-"""The flood's latencies as an SVG: a row for each figure, on a log axis."""
+"""A flood's latencies as an SVG: a row for each figure, on a log axis."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -20,6 +21,14 @@ class Latency(NamedTuple):
     flooded_samples: int
 
 
+class Group(NamedTuple):
+    """Bars under one name."""
+
+    name: str
+    note: str
+    bars: list  # a label, a colour and milliseconds for each
+
+
 class _LogAxis:
     def __init__(self, values):
         self._low, self._high = math.ceil(math.log10(min(values))) - 1, math.ceil(math.log10(max(values)))
@@ -31,23 +40,30 @@ class _LogAxis:
 
 def draw(subtitle, latencies):
     """`latencies` holds a Latency for each server's name."""
-    axis = _LogAxis([value for latency in latencies.values() for value in latency[: len(_SERIES)]])
-    group_height = len(_SERIES) * _ROW + _GAP
-    bottom = _PLOT_TOP + len(latencies) * group_height - _GAP
+    groups = []
+    for name, (*values, samples) in latencies.items():
+        bars = [(*series, value) for series, value in zip(_SERIES, values, strict=True)]
+        groups.append(Group(name, f"{samples} samples under the flood", bars))
+    return draw_groups(_TITLE, subtitle, groups)
+
+
+def draw_groups(title, subtitle, groups):
+    axis = _LogAxis([value for group in groups for _, _, value in group.bars])
+    *tops, end = itertools.accumulate((len(group.bars) * _ROW + _GAP for group in groups), initial=_PLOT_TOP)
+    bottom = end - _GAP
     parts = [text((_AXIS_LEFT + _AXIS_RIGHT) / 2, bottom + 38, "log scale; shorter is better", FAINT_INK, "middle")]
     for tick in axis.ticks:
         parts.append(line((axis.x(tick), _PLOT_TOP), (axis.x(tick), bottom + 4), GRID))
         parts.append(text(axis.x(tick), bottom + 16, _duration(tick), FAINT_INK, "middle"))
-    for index, (name, latency) in enumerate(latencies.items()):
-        parts += _group(name, latency, axis, _PLOT_TOP + index * group_height + _ROW / 2)
-    return document(_TITLE, subtitle, bottom + 56, parts)
+    for group, top in zip(groups, tops, strict=True):
+        parts += _group(group, axis, top + _ROW / 2)
+    return document(title, subtitle, bottom + 56, parts)
 
 
-def _group(name, latency, axis, top):
-    *values, samples = latency
-    yield text(MARGIN, top, name, weight="bold")
-    yield text(MARGIN, top + _ROW, f"{samples} samples under the flood", FAINT_INK, size=12)
-    for row, ((label, colour), value) in enumerate(zip(_SERIES, values, strict=True)):
+def _group(group, axis, top):
+    yield text(MARGIN, top, group.name, weight="bold")
+    yield text(MARGIN, top + _ROW, group.note, FAINT_INK, size=12)
+    for row, (label, colour, value) in enumerate(group.bars):
         y = top + row * _ROW
         yield text(_AXIS_LEFT - 8, y, label, FAINT_INK, "end", size=12)
         yield line((_AXIS_LEFT, y), (axis.x(value), y), colour, _ROW - 6)
