@@ -45,10 +45,10 @@ class FakeTimeLoop(asyncio.SelectorEventLoop):
         return self._selector.now
 
 
-def simulate(scenario, **limits):
+def simulate(scenario, world=None, **limits):
     async def main():
         asyncio.get_running_loop().set_exception_handler(note)
-        result = await scenario(World(**limits))
+        result = await scenario((world or World)(**limits))
         if raised_in_callbacks:
             raise raised_in_callbacks[0]
         return result
@@ -99,7 +99,7 @@ class _Lane:
 
     def begin(self):
         world, call = self.worker.world, self.runs[0]
-        self.x = join([inputs["x"] for inputs in call.members], 0)
+        self.x = world.rows_of(call)
         self.left, self.spent, self.began, self.stopped = self.x[:, 0].sum() + world.fixed, 0.0, world.now(), False
         if (call.key, self.x.shape) not in self.worker.shapes:
             self.worker.shapes.add((call.key, self.x.shape))
@@ -123,6 +123,8 @@ class _Lane:
             outputs = Cause.TOO_LARGE.error("too many rows for its memory")
         elif overlapped and (self.x[:, 1] == NEEDS_ALL_MEMORY).any():
             outputs = CrowdedOutError(Cause.TOO_LARGE, "out of memory")
+        elif self.runs[0].params is not None:
+            outputs = world.step(self.worker, self.runs[0].params)
         results = [BatchResult(State.FINISHED, outputs, Timing(0, wall, 0), self.spent, overlapped)]
         del self.runs[0]
         if wall > HAND_BACK_SECONDS and not self.worker.device.is_accelerator:
@@ -220,6 +222,9 @@ class World:
     @property
     def worker(self):
         return self.workers[0]
+
+    def rows_of(self, call):
+        return join([inputs["x"] for inputs in call.members], 0)
 
     def pass_time(self, seconds):
         """As if the loop had been busy for this long."""

@@ -93,10 +93,10 @@ class Admission:
                 self.table.extend(head)
                 self.running[head] = None
                 shares.add(head)
-                if head.has_begun:
+                if head.was_set_aside:
                     self._protected_until[head] = self._clock() + _PROTECTED_SECONDS
                 admitted.set_result(None)
-            elif self._make_way_for(head, pages, shares):
+            elif self._make_way_for(head, shares):
                 shares = _Shares(self.running)
             else:
                 break
@@ -107,9 +107,9 @@ class Admission:
         self._retry = None
         self._admit()
 
-    def _make_way_for(self, newcomer: Generation, pages: int, shares: "_Shares") -> bool:
+    def _make_way_for(self, newcomer: Generation, shares: "_Shares") -> bool:
         """Sets one aside, of a caller that holds more than the newcomer's would."""
-        now, caller = self._clock(), newcomer.caller
+        now, caller, pages = self._clock(), newcomer.caller, pages_for(len(newcomer.tokens))
         by_tenant, by_client = shares.of(caller)
         richer = [
             each
@@ -126,7 +126,7 @@ class Admission:
         return bool(richer)
 
     def _set_aside(self, generation: Generation) -> None:
-        withdraw = self.running[generation]
+        withdraw, generation.was_set_aside = self.running[generation], True
         self._release(generation)
         if withdraw is not None:
             withdraw()

@@ -39,7 +39,7 @@ class Generation:
         self.indexed = 0  # leading pages whose tokens the prefix cache knows
         self.prefix = 0  # the serial number of those
         self.cached_tokens = 0  # of its prompt, which it did not have to compute
-        self.has_begun = False
+        self.has_begun = self.was_set_aside = False
 
     @property
     def pending(self) -> int:

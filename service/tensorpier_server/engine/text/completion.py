@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from tensorpier_server.registry.text.tokenizer import TextTokenizer
 
 _REPLACEMENT = "\ufffd"
-# A decoder shows an unfinished character as up to this many replacement characters.
-_UNFINISHED = 3
-_CONTEXT_TOKENS = 4
+_CONTEXT_TOKENS = 16
+# After this many tokens without a whole character, they are taken to be invalid.
+_UNFINISHED_TOKENS = 64
 
 
 class Completion:
@@ -16,21 +16,25 @@ class Completion:
     def __init__(self, tokenizer: TextTokenizer, before: Sequence[int], stops: Sequence[str]) -> None:
         """The text continues that of the tokens `before`, which decide whether it starts with a space."""
         self.has_stopped = False
-        self._decode = tokenizer.decode
+        self._decode, self._special = tokenizer.decode, tokenizer.special
         self._stops = stops
         self._held = ""
         # The latest tokens. Those before `_settled` only give the others their context.
-        self._window = list(before[-_CONTEXT_TOKENS:])
-        text = self._decode(self._window)
-        self._settled, self._shown = len(self._window), len(_finished(text))
+        self._window = [token for token in before[-_CONTEXT_TOKENS:] if token not in self._special]
+        while (text := self._decode(self._window)).startswith(_REPLACEMENT):
+            del self._window[0]
+        self._settled, self._shown = len(self._window), len(text.rstrip(_REPLACEMENT))
 
     def add(self, token: int) -> str:
         """The text that can now be sent."""
+        if token in self._special:
+            return ""
         self._window.append(token)
-        text = self._decode(self._window)
-        finished = _finished(text)
+        finished = text = self._decode(self._window)
+        if may_wait := len(self._window) < self._settled + _UNFINISHED_TOKENS:
+            finished = text.rstrip(_REPLACEMENT)
         new, self._shown = finished[self._shown :], max(self._shown, len(finished))
-        if new and finished == text:
+        if (new and finished == text) or not may_wait:
             del self._window[: self._settled]
             self._settled, self._shown = len(self._window), len(self._decode(self._window))
         return self._up_to_a_stop(new) if self._stops else new
@@ -50,7 +54,3 @@ class Completion:
         starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         self._held = text[next(starts, len(text)) :]
         return text[: len(text) - len(self._held)]
-
-
-def _finished(text: str) -> str:
-    return text[: max(len(text.rstrip(_REPLACEMENT)), len(text) - _UNFINISHED)] if text[-1:] == _REPLACEMENT else text

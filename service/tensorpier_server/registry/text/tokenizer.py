@@ -53,6 +53,7 @@ class TextTokenizer:
         self._tokenizer = Tokenizer.from_str(description.tokenizer)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
+        self.special = {token for token, added in self._tokenizer.get_added_tokens_decoder().items() if added.special}
         self._max_tokens = description.max_tokens
         self.most_characters = max(_CHARACTERS_COUNTED, _CHARACTERS_A_TOKEN * description.max_tokens)
         self.single, self.pair = self._frame(None), self._frame("a")
