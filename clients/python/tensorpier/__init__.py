@@ -4,6 +4,7 @@ from tensorpier._async_client import AsyncClient
 from tensorpier._client import Client
 from tensorpier._computations import AsyncComputation, Computation
 from tensorpier._graphs import Graph, Value
+from tensorpier._remote.modules import AsyncRemoteModule, RemoteModule
 from tensorpier._resident import AsyncResidentTensor, ResidentTensor
 from tensorpier._sequences import AsyncSequence, Sequence
 from tensorpier._version import __version__
@@ -22,6 +23,7 @@ from tensorpier.protocol.statuses import InfiniStatus, OdlaStatus
 __all__ = [
     "AsyncClient",
     "AsyncComputation",
+    "AsyncRemoteModule",
     "AsyncResidentTensor",
     "AsyncSequence",
     "Client",
@@ -34,6 +36,7 @@ __all__ = [
     "NotFoundError",
     "OdlaError",
     "OdlaStatus",
+    "RemoteModule",
     "Residency",
     "ResidentTensor",
     "Sequence",

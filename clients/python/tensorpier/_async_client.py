@@ -19,6 +19,7 @@ from tensorpier._following import follow_async, send_async
 from tensorpier._leases import Leases
 from tensorpier._map.maps import DEFAULT_WINDOW, Items, Map
 from tensorpier._plans import Plan
+from tensorpier._remote.modules import AsyncRemoteModule, BatchAxis, FreeAxes, create_module
 from tensorpier._requests import InferOptions, OpOptions, Parameters, Version
 from tensorpier._resident import AsyncResidentTensor
 from tensorpier._results import OutputList, Outputs
@@ -272,6 +273,19 @@ class AsyncClient(BaseClient):
         return await self._follow(
             _uploads.upload(self._dialect, path, name, progress, partial(self._attempts, timeout))
         )
+
+    async def remote(
+        self,
+        module: Any,
+        example: Any,
+        *,
+        batch_axis: BatchAxis = 0,
+        free_axes: FreeAxes = (),
+        progress: bool = True,
+        timeout: Timeout = ...,
+    ) -> AsyncRemoteModule:
+        plan = create_module(AsyncRemoteModule, self, module, example, batch_axis, free_axes, progress, timeout)
+        return await self._follow(plan)
 
     async def unload(self, model: str, *, timeout: Timeout = ...) -> None:
         await self._call(self._dialect.unload(model), timeout)

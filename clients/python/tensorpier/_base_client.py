@@ -150,10 +150,11 @@ class BaseClient(ABC):
         self._routes.local.disconnect()
 
     def _end_leases(self) -> Plan[None]:
-        """Stop renewing, and free only what was already dropped."""
+        """Stop renewing, and free only remote modules and what was already dropped."""
         leases = self._own_leases()
         if not leases.closed.is_set():
             leases.closed.set()
+            leases.drop_modules()
             yield from leases.free_dropped(CLOSING_SECONDS, limit=math.inf)
 
     def _own_leases(self) -> Leases:

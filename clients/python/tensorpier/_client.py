@@ -18,6 +18,7 @@ from tensorpier._following import follow, send
 from tensorpier._leases import Leases
 from tensorpier._map.maps import DEFAULT_WINDOW, Items, Map
 from tensorpier._plans import Plan
+from tensorpier._remote.modules import BatchAxis, FreeAxes, RemoteModule, create_module
 from tensorpier._requests import InferOptions, OpOptions, Parameters, Version
 from tensorpier._resident import ResidentTensor
 from tensorpier._results import OutputList, Outputs
@@ -299,6 +300,25 @@ class Client(BaseClient):
     ) -> str:
         """Send an .onnx file or a model's folder, and return its name once it serves. `timeout` is for each step."""
         return self._follow(_uploads.upload(self._dialect, path, name, progress, partial(self._attempts, timeout)))
+
+    def remote(
+        self,
+        module: Any,
+        example: Any,
+        *,
+        batch_axis: BatchAxis = 0,
+        free_axes: FreeAxes = (),
+        progress: bool = True,
+        timeout: Timeout = ...,
+    ) -> RemoteModule:
+        """Export a torch module to ONNX, upload it, check it, and return a callable that stands for it.
+
+        `example` is a tensor, a tuple of arguments or a dict of keyword arguments. Calls may change the sizes of
+        `batch_axis` and `free_axes`, each of which may also be a dict by input. `timeout` is for each step.
+        """
+        return self._follow(
+            create_module(RemoteModule, self, module, example, batch_axis, free_axes, progress, timeout)
+        )
 
     def unload(self, model: str, *, timeout: Timeout = ...) -> None:
         """Unload a model, or delete an upload."""

@@ -1,4 +1,4 @@
-"""The tensors and computations that one client holds: renews those in use and frees those that were dropped."""
+"""The tensors, computations and modules that a client holds: renews those in use and frees those that were dropped."""
 
 import math
 import os
@@ -12,6 +12,7 @@ from tensorpier._retries import Attempts
 from tensorpier.protocol.computations import is_computation_id
 from tensorpier.protocol.documents import Renewal
 from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.leased_uploads import is_leased_name
 from tensorpier.protocol.residency import MAX_RENEWALS
 
 _RENEWALS_PER_LEASE = 3
@@ -50,6 +51,10 @@ class Leases:
         if handle in self._held:
             self._dropped.append(handle)
 
+    def drop_modules(self) -> None:
+        """No other client can call them, so they end with this one."""
+        self._dropped.extend(filter(is_leased_name, self._held.copy()))
+
     def keeper_is_needed(self) -> bool:
         """Whether any lease is left. If not, the keeper must end, so that an unclosed client can be collected."""
         with self._lock:
@@ -70,7 +75,7 @@ class Leases:
         self._held.discard(handle)
         try:
             free = self._dialect.free_computation if is_computation_id(handle) else self._dialect.free_tensor
-            yield Send(free(handle), attempts)
+            yield Send(self._dialect.unload(handle) if is_leased_name(handle) else free(handle), attempts)
         except OdlaError as error:
             if error.cause not in _GONE:
                 raise

@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 from tensorpier.protocol import __version__
 from tensorpier.protocol.documents import DeviceInUse, ModelMetadata, ServerStatus, UploadTicket
 from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.leased_uploads import is_leased_name
 from tensorpier_server.common.json_text import encode, encode_each
 from tensorpier_server.engine.submitter import JobSubmitter
 from tensorpier_server.registry.config_syntax import parse_json
@@ -205,7 +206,7 @@ class Admin:
             self._state.scheduler.quarantine.lift(label_for(name), tenant if files or own is not None else None)
 
     async def unload(self, tenant: Tenant, name: str) -> None:
-        if self._uploads.find(tenant, name) is not None:
+        if is_leased_name(name) or self._uploads.find(tenant, name) is not None:
             await self._uploads.remove(tenant, name)
             return
         _require_admin(tenant)

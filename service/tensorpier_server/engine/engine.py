@@ -178,11 +178,11 @@ class Engine:
         self._computations.free(tenant, computation_id)
 
     async def renew(self, tenant: Tenant, ids: Sequence[str]) -> Renewal:
-        """Renew the leases of resident tensors and computations."""
+        """Renew the leases of resident tensors, computations and leased uploads."""
         if len(ids) > MAX_RENEWALS:
             raise Cause.BAD_REQUEST.error(f"the request renews {len(ids)} tensors; the limit is {MAX_RENEWALS}")
         gone = self._computations.renew(tenant, self._residents.renew(tenant, ids))
-        return {"lease_seconds": self._residents.lease_seconds, "gone": gone}
+        return {"lease_seconds": self._residents.lease_seconds, "gone": self._models.uploads.renew(tenant, gone)}
 
     def _accept(self, context: RequestContext) -> None:
         context.arrived = self._scheduler.clock()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from tensorpier.protocol.computations import is_computation_id
 from tensorpier.protocol.documents import ModelState
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
+from tensorpier.protocol.leased_uploads import is_leased_name
 from tensorpier_server.registry.entry import ModelEntry, unknown_model
 from tensorpier_server.registry.repository import Repository
 from tensorpier_server.registry.statistics import ModelStatistics
@@ -28,7 +29,10 @@ class Catalogue:
 
     def entry(self, tenant: Tenant, name: str) -> ModelEntry:
         if (own := self.uploads.find(tenant, name)) is not None:
+            self.uploads.renew(tenant, [name])
             return own
+        if is_leased_name(name):
+            raise unknown_model(name, "is not found; it was freed, its lease ran out, or the server restarted")
         if is_computation_id(name):
             return self._computation(tenant, name)
         return self.operators_entry(tenant, name)

@@ -11,6 +11,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
+from tensorpier.protocol.leased_uploads import is_leased_name
 from tensorpier_server.common.running_time import running_time
 from tensorpier_server.common.tracing import fault
 from tensorpier_server.registry import upload_files
@@ -34,7 +35,10 @@ log = logging.getLogger(__name__)
 
 
 class Uploads:
-    """Every tenant's uploads, both those being received and those that serve. The latter outlast a restart."""
+    """Every tenant's uploads, both those being received and those that serve. The latter outlast a restart.
+
+    One with a leased name does not: it is never saved, and goes when it is neither used nor renewed.
+    """
 
     def __init__(
         self,
@@ -64,6 +68,16 @@ class Uploads:
 
     def entries(self, owner: Tenant) -> dict[str, ModelEntry]:
         return {name: upload.entry for name, upload in self._finished.get(owner, {}).items()}
+
+    def renew(self, owner: Tenant, names: Iterable[str]) -> list[str]:
+        """Returns the names that are not of the owner's leased uploads."""
+        owned, gone = self._finished.get(owner, {}), []
+        for name in names:
+            if name in owned and is_leased_name(name):
+                owned[name].touched_at = running_time()
+            else:
+                gone.append(name)
+        return gone
 
     def restore(self, tenants: Iterable[Tenant]) -> list[asyncio.Task[None]]:
         """Gives these tenants their stored uploads at once, whatever their quotas, and starts loading those."""
@@ -176,17 +190,22 @@ class Uploads:
         async def delete() -> None:
             async with self._saving:
                 if name in self._finished.get(owner, {}):
-                    await self._state.database.delete_upload(owner.name, name)
+                    if not is_leased_name(name):
+                        await self._state.database.delete_upload(owner.name, name)
                     self._finished[owner].pop(name).discard()
 
         await _to_the_end(delete())
 
     async def expire(self) -> None:
-        """Discard what was abandoned half-way, and all that a removed tenant left."""
+        """Discard what was abandoned half-way or has outlived its lease, and all that a removed tenant left."""
         touched_before = running_time() - self.lease_seconds
         for upload_id, upload in list(self._unfinished.items()):
             if (upload.owner.removed or upload.touched_at < touched_before) and not upload.lock.locked():
                 self._unfinished.pop(upload_id).discard()
+        for owned in self._finished.values():
+            for name, upload in list(owned.items()):
+                if upload.touched_at < touched_before and is_leased_name(name):
+                    owned.pop(name).discard()
         for owner in [owner for owner in self._finished if owner.removed]:
             with contextlib.suppress(OdlaError):  # the next sweep tries again
                 for name in list(self._finished.get(owner, ())):
@@ -221,7 +240,7 @@ class Uploads:
     async def _commit(self, is_new: bool, upload: Upload, tried: Tried, switch: Callable[[], None]) -> None:
         """Saves a loaded upload, and then lets it serve in the place of any other of its name."""
         owner, name, folder = upload.owner, upload.entry.name, self._state.relative(upload.folder)
-        files = [(path, size) for path, size in upload.files]
+        files, is_kept = [(path, size) for path, size in upload.files], not is_leased_name(name)
         record = UploadRecord(folder, files, upload.size, upload.config, tried.override, self._tried_with, tried.sizes)
 
         async def save() -> None:
@@ -229,14 +248,16 @@ class Uploads:
                 upload.require_wanted()
                 if is_new:
                     require_right(owner)
-                await self._state.database.save_upload(owner.name, name, record)
+                if is_kept:
+                    await self._state.database.save_upload(owner.name, name, record)
                 switch()
+                upload.touched_at = running_time()
                 owned = self._finished.setdefault(owner, {})
                 if (earlier := owned.get(name)) is not None and earlier is not upload:
                     earlier.discard()
                 owned[name] = upload
 
-        if is_new and self._state.path is not None:
+        if is_new and is_kept and self._state.path is not None:
             await asyncio.to_thread(upload_files.make_durable, upload.folder)
         await _to_the_end(save())
 
