@@ -201,7 +201,13 @@ def _wire(
         Host(host, workers.host_budgets, arena, devices),
     )
     op_context = OpLoadContext(
-        workers.host, workers.devices, workers.all_on_torch, Compiler(kernels), settings.max_response
+        workers.host,
+        workers.devices,
+        workers.all_on_torch,
+        Compiler(kernels),
+        settings.max_response,
+        kernels.folder,
+        workers.host_fallback,
     )
 
     def start_op_worker(label: str) -> OpWorker:

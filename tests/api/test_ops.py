@@ -40,7 +40,7 @@ def test_shapes_and_dtypes(pier):
 
 def test_the_listing_gives_each_schema(server, pier):
     listing = pier.ops()
-    by_name = {op["name"]: op for op in listing}
+    by_name = {op["name"]: op for op in listing if not op["name"].startswith("onnx.")}
     assert list(by_name) == sorted({case.op for case in load_cases()} | {op.name for op in nn.DEFINITIONS})
     assert by_name["topk"] == server.http("GET", "/v1/ops/17").json()
     assert [(param["name"], param["default"]) for param in by_name["gather"]["params"]] == [("axis", 0)]

@@ -106,7 +106,7 @@ def test_the_form_gives_results_and_errors(browser, server):
 
 
 def test_one_click_runs_each_op_and_ordinary_models(browser, server):
-    ops = [f"op:{op['name']}" for op in server.http("GET", "/v1/ops").json()]
+    ops = [f"op:{op['name']}" for op in server.http("GET", "/v1/ops").json() if "." not in op["name"]]
     models = ("colours", "pair", "lookup", "detector", "spin", "identity_bytes", "identity_bool", "identity_bf16")
     with opened(browser, server) as page:
         targets = [*ops, *(f"model:{name}" for name in models)]

@@ -272,7 +272,7 @@ def top(
 
 def _find_op(schemas: Sequence[OpSchema], name: str) -> OpSchema | None:
     for schema in schemas:
-        if name.lower() in (schema["name"], str(schema.get("number"))):
+        if name.lower() in (schema["name"].lower(), str(schema.get("number"))):
             return schema
     return None
 

@@ -21,7 +21,7 @@ from tensorpier.protocol.computations import FORMAT
 from tensorpier.protocol.documents import ModelMetadata
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError
-from tensorpier.protocol.op_call import Params, labelled_inputs, op_call
+from tensorpier.protocol.op_call import Params, labelled_inputs, op_call, without_absent
 from tensorpier.protocol.tensors import Array, to_raw
 
 Build: TypeAlias = Callable[["Graph"], Mapping[str, "Value"]]
@@ -99,10 +99,12 @@ class Graph:
         **ignored: Unpack[_OfOneCall],
     ) -> list[Value]:
         with self._step(name, op, ignored) as step:
-            call, values = op_call(op, params, extras), [self._value(*given) for given in labelled_inputs(inputs)]
+            call, present = without_absent(op_call(op, params, extras), inputs)
+            values = [self._value(*given) for given in labelled_inputs(present)]
             dtypes = [value.dtype for value in values]
             if (question := repr((call, dtypes))) not in self._dtypes:
-                self._dtypes[question] = self._ask(_requests.op_dtypes(self._dialect, op, dtypes, params, extras))
+                asked = _requests.op_dtypes(self._dialect, op, dtypes, call.struct, call.params)
+                self._dtypes[question] = self._ask(asked)
             results = [self._result(step, position, dtype) for position, dtype in enumerate(self._dtypes[question])]
             step |= {"op": call.op, "params": call.params}
             if call.struct is not None:

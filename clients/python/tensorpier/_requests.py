@@ -16,7 +16,7 @@ from tensorpier.protocol.arrays import is_untyped, to_array
 from tensorpier.protocol.documents import ModelMetadata
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
-from tensorpier.protocol.op_call import Params, checked_shapes, labelled_inputs, op_call
+from tensorpier.protocol.op_call import Params, checked_shapes, labelled_inputs, op_call, without_absent
 from tensorpier.protocol.parameters import ParameterValue, is_reserved
 from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Shape, byte_size
@@ -117,8 +117,9 @@ def run_op(
     call, kept_as, priority = op_call(op, params, extras), _kept_as(keep), _checked(priority)
 
     def with_inputs(inputs: Sequence[Any]) -> Work:
+        own, inputs = without_absent(call, inputs)
         tensors = [("", _input(label, value)) for label, value in labelled_inputs(inputs)]
-        return Work("run_op", call.op, tensors, _size_of(tensors), kept_as, priority, op=call)
+        return Work("run_op", call.op, tensors, _size_of(tensors), kept_as, priority, op=own)
 
     return with_inputs
 
@@ -133,14 +134,16 @@ def put(array: Any, residency: str) -> Work:
 def op_shapes(
     dialect: Dialect, op: str | int, shapes: Iterable[Iterable[int]], params: Params, extras: Params
 ) -> Call[list[Shape]]:
-    return dialect.op_shapes(op_call(op, params, extras), checked_shapes(shapes))
+    call, shapes = without_absent(op_call(op, params, extras), shapes)
+    return dialect.op_shapes(call, checked_shapes(shapes))
 
 
 def op_dtypes(
     dialect: Dialect, op: str | int, dtypes: Iterable[DTypeLike], params: Params, extras: Params
 ) -> Call[list[np.dtype[Any]]]:
+    asked, dtypes = without_absent(op_call(op, params, extras), dtypes)
     datatypes = [ElementType.of(np.dtype(dtype)).name for dtype in dtypes]
-    call = dialect.op_dtypes(op_call(op, params, extras), datatypes)
+    call = dialect.op_dtypes(asked, datatypes)
     return call.then(lambda names: [ElementType.named(name).dtype for name in names])
 
 

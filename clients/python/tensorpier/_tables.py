@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, TenantUsage, TensorMetadata
+from tensorpier.protocol.op_call import is_onnx
 
 
 def print_models(models: Iterable[tuple[ModelState, ModelMetadata | None]]) -> None:
@@ -21,7 +22,11 @@ def print_models(models: Iterable[tuple[ModelState, ModelMetadata | None]]) -> N
 
 
 def print_ops(schemas: Iterable[OpSchema]) -> None:
-    _print_table(["op", "number", "summary"], [[op["name"], op.get("number", ""), op["summary"]] for op in schemas])
+    schemas = list(schemas)
+    own = [op for op in schemas if not is_onnx(op["name"])]
+    _print_table(["op", "number", "summary"], [[op["name"], op.get("number", ""), op["summary"]] for op in own])
+    if len(own) < len(schemas):
+        print(f"and {len(schemas) - len(own)} of ONNX's, such as onnx.Add; name one to see it, or use --json")
 
 
 def print_op(op: OpSchema) -> None:

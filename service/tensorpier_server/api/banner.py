@@ -103,7 +103,9 @@ def banner(
                 [state["reason"] for state in states if state["state"] != "READY" and state["reason"] != UNLOADED]
             ),
             *batching_notes(models),
-            f"  ops     {len(server.ops) - len(user_ops)} built in" + "".join(f", {name}" for name in user_ops),
+            f"  ops     {len(server.ops) - len(user_ops)} built in"
+            + "".join(f", {name}" for name in user_ops)
+            + "; and ONNX's, as onnx.NAME",
             *(f"  failed  {reason}" for reason in server.ops.unavailable.values()),
             f"  callers {_listed(tenants)}",
             *_restored(server, state_dir, tenants_with_usage),

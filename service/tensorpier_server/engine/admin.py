@@ -141,10 +141,10 @@ class Admin:
     async def op_schemas(self, unless_revision: int | None) -> OpSchemas | None:
         """None if the list is still at the revision that the caller has."""
         ops = self._state.ops
-        return None if ops.revision == unless_revision else OpSchemas(ops.revision, list(map(ops.schema_json, ops)))
+        return None if ops.revision == unless_revision else OpSchemas(ops.revision, await ops.all_schemas_json())
 
     async def op_schema(self, name: str) -> bytes:
-        return self._state.ops.schema_json(self._state.ops.find(name))
+        return await self._state.ops.schema_json(name)
 
     # Models
 

@@ -115,7 +115,7 @@ class Engine:
         tenant, submitter = context.caller.tenant, self._submitter
         with self._drain, tenant:
             self._accept(context)
-            op = self._ops.resolve(call)
+            op = await self._ops.resolve_for(tenant, call)
             context.op = op.name
             (self._workers.devices if op.on_device else self._workers.host).check_available()
             with PinnedInputs(self._residents, tenant, inputs) as pinned:
@@ -133,11 +133,13 @@ class Engine:
 
     async def op_shapes(self, call: OpCall, shapes: Sequence[Sequence[int]], context: RequestContext) -> list[Shape]:
         checked = checked_shapes(shapes)
-        return await self._ops.resolve(call).reshape(checked, call, partial(self._submitter.query, context))
+        op = await self._ops.resolve_for(context.caller.tenant, call)
+        return await op.reshape(checked, call, partial(self._submitter.query, context))
 
     async def op_datatypes(self, call: OpCall, datatypes: Sequence[str], context: RequestContext) -> list[str]:
         dtypes = [ElementType.named(datatype).dtype for datatype in datatypes]
-        results = await self._ops.resolve(call).dtype(dtypes, call, partial(self._submitter.query, context))
+        op = await self._ops.resolve_for(context.caller.tenant, call)
+        results = await op.dtype(dtypes, call, partial(self._submitter.query, context))
         return [ElementType.of(dtype).name for dtype in results]
 
     # Resident tensors and computations

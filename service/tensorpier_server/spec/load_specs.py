@@ -101,7 +101,13 @@ class UserOpSpec(NamedTuple):
     code: bytes | None  # of a file, as it was at the start, so that an edit does not take effect at a worker's death
 
 
-LoadSpec: TypeAlias = ModelSpec | DeviceSupportQuery | BuiltinOpSpec | UserOpSpec
+class OnnxOpsSpec(NamedTuple):
+    """Loads the runner of all ONNX's ops or, without a limit on results, the one that only infers their shapes."""
+
+    max_result_bytes: int | None
+
+
+LoadSpec: TypeAlias = ModelSpec | DeviceSupportQuery | BuiltinOpSpec | UserOpSpec | OnnxOpsSpec
 
 
 class RunnerLoader(Protocol):

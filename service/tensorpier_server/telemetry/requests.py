@@ -71,8 +71,8 @@ class RequestRecorder:
             return monitor.series(UNKNOWN, NO_TARGET)
         tenant, name = context.caller.tenant, context.model
         if context.op:
-            op = self._state.ops.get(context.op)
-            return monitor.series(tenant.name, UNKNOWN) if op is None else monitor.series(tenant.name, op.name, _OP)
+            op = self._state.ops.label(context.op)
+            return monitor.series(tenant.name, UNKNOWN) if op is None else monitor.series(tenant.name, op, _OP)
         if not name:
             return monitor.series(tenant.name, NO_TARGET)
         if models.uploads.find(tenant, name) is not None:

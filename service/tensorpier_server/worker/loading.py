@@ -18,6 +18,7 @@ from tensorpier_server.spec.load_specs import (
     LoadSpec,
     ModelOptions,
     ModelSpec,
+    OnnxOpsSpec,
     UserOpSpec,
 )
 from tensorpier_server.spec.runners import BackendLoader, FinishLoad, Runner, Scope
@@ -50,6 +51,8 @@ def load(
             return op_runners.load_builtin(spec, device), None
         case UserOpSpec():
             return op_runners.load_user(spec, device)
+        case OnnxOpsSpec():
+            return op_runners.load_onnx(spec, device), None
 
 
 def prepare(spec: LoadSpec, device: Device) -> FinishLoad | None:

@@ -15,7 +15,7 @@ from tensorpier_server.ops.registry import builtin_ops
 from tensorpier_server.ops.run_context import RunContext
 from tensorpier_server.ops.user.definition import load_user_op
 from tensorpier_server.spec.device import Device
-from tensorpier_server.spec.load_specs import BuiltinOpSpec, UserOpSpec
+from tensorpier_server.spec.load_specs import BuiltinOpSpec, OnnxOpsSpec, UserOpSpec
 from tensorpier_server.spec.op_jobs import Step, UserJob
 from tensorpier_server.spec.runners import Runner, Scope
 from tensorpier_server.spec.tensors import DeviceTensors, Tensors
@@ -80,6 +80,16 @@ def load_builtin(spec: BuiltinOpSpec, device: Device) -> Runner:
 def load_user(spec: UserOpSpec, device: Device) -> tuple[Runner, object]:
     op = load_user_op(spec.source, spec.code)
     return UserOpRunner(op, device, spec.max_result_bytes), op.schema()
+
+
+def load_onnx(spec: OnnxOpsSpec, device: Device) -> Runner:
+    if spec.max_result_bytes is None:
+        from tensorpier_server.backends.onnx.ops.inference import InferenceRunner
+
+        return InferenceRunner()
+    from tensorpier_server.backends.onnx.ops.runner import ProgramRunner
+
+    return ProgramRunner(device, spec.max_result_bytes)
 
 
 def _numbered(arrays: Sequence[Any]) -> Tensors:

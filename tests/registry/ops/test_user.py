@@ -49,7 +49,7 @@ def test_all_three_functions_answer_by_name_and_by_sub_op_number(pier, op, param
 
 def test_a_user_op_is_listed_and_works_on_resident_tensors(server, pier):
     assert [op["sub_op"] for op in pier.ops() if "sub_op" in op] == [7, 0]
-    assert " built in, clip, exp, naughty\n" in server.log()
+    assert " built in, clip, exp, naughty;" in server.log()
     results = pier.run_op("clip", [pier.put(X), X * 2], {"limits": [-1, 4]}, keep=True)
     assert [result.numpy().tolist() for result in results] == [[-1, 0, 3], [-1, 0, 4]]
 

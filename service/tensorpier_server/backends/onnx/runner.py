@@ -77,7 +77,14 @@ log = logging.getLogger(__name__)
 class OnnxRunner:
     """One session of a model, with index guards in its graph. Both lanes may run it at once."""
 
-    def __init__(self, source: ModelSource, device: Device, tuning: Mapping[str, str], stream: Any = None) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        device: Device,
+        tuning: Mapping[str, str],
+        stream: Any = None,
+        wants_a_pool: bool = False,
+    ) -> None:
         """`tuning` adds to the provider's options. A provider that takes a stream gets `stream`, or a shared one."""
         self.source, self.tuning, self._device = source, tuning, device
         self.provider = provider = provider_for(device)
@@ -93,6 +100,8 @@ class OnnxRunner:
         is_small = source.size <= _SMALL_MODEL_BYTES
         if device.is_accelerator:
             is_small = is_small and not any(op.startswith(_HOST_OPS) for op in source.ops)
+        elif wants_a_pool:
+            is_small = False
         self._threads = 1 if is_small else device.threads
         self._may_get_a_pool = self._threads < device.threads and not device.is_accelerator
         self._lost_seconds = 0.0
@@ -120,6 +129,7 @@ class OnnxRunner:
         specs = [*inputs.values(), *overrides.values(), *outputs.values()]
         only_numbers = not any(spec.element is ElementType.BYTES or spec.sequence or spec.optional for spec in specs)
         self._all_in_numpy = only_numbers and not any(spec.element in _NOT_IN_NUMPY for spec in specs)
+        self.can_write_in_place = self._all_in_numpy and not device.is_accelerator
         self._gives_ort_values = any(spec.element in _NOT_IN_NUMPY for spec in self.signature.outputs.values())
         if self._gives_ort_values and any(spec.element is ElementType.BYTES or spec.sequence for spec in specs):
             raise Cause.BAD_DTYPE.error("a model with BF16 or FP8 outputs cannot also have strings or sequences")
@@ -140,6 +150,26 @@ class OnnxRunner:
         for name in self.flags:
             self.guards.check(results.pop(name))
         return results
+
+    def run_into(self, inputs: Tensors, places: Tensors, interrupt: Interrupt) -> Tensors:
+        """Writes each output into its place, which has its shape and type. Only if it `can_write_in_place`."""
+
+        def run(inputs: Tensors, _: tuple[str, ...], options: Any) -> Tensors:
+            binding = self._session.io_binding()
+            for name in self.flags:
+                binding.bind_output(name)
+            for name, array in inputs.items():
+                binding.bind_cpu_input(name, array)
+            for name, place in places.items():
+                binding.bind_output(name, "cpu", 0, place.dtype, place.shape, place.ctypes.data)
+            self._session.run_with_iobinding(binding, options)
+            return {name: binding.get_outputs()[0].numpy() for name in self.flags}
+
+        for flags in self.fetch(
+            run, {name: np.require(each, None, "C") for name, each in inputs.items()}, (), interrupt
+        ).values():
+            self.guards.check(flags)
+        return places
 
     def fetch(self, run: _Run, inputs: DeviceTensors, outputs: tuple[str, ...], interrupt: Interrupt) -> DeviceTensors:
         """Calls `run` for the outputs and the guards' flags, and once more if freeing memory may help."""

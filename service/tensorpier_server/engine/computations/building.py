@@ -63,7 +63,7 @@ class Builder:
         turns = self._turns.setdefault(owner.principal, asyncio.Lock())
         context = RequestContext(owner, self.submitter.scheduler.clock())
         context.known_id, query = current_id(), partial(self.submitter.query, context)
-        lookups = Lookups(self.ops, partial(self._describe, spec, context), query, limit, turns)
+        lookups = Lookups(self.ops, partial(self._describe, spec, context), query, limit, turns, owner.tenant)
         graph, signature = await check(spec.described, kinds, lookups, is_ensemble)
         if is_ensemble:
             graph, signature = ensembles.as_declared(graph, config)

@@ -9,18 +9,22 @@ from typing import NamedTuple
 
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
+from tensorpier.protocol.op_call import is_onnx
 from tensorpier.protocol.tensors import Shape, element_count
 from tensorpier_server.engine.computations import document
 from tensorpier_server.engine.computations.computation import MAX_DEPTH, Computation
 from tensorpier_server.engine.computations.shapes import UNTYPED, Kind, ShapeFinder
-from tensorpier_server.engine.computations.steps import Graph, ModelStep, OpStep, Step
+from tensorpier_server.engine.computations.steps import Graph, ModelStep, OnnxStep, OpStep, Step
 from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.ops.builtin import BuiltinOp
 from tensorpier_server.registry.ops.calls import op_call
 from tensorpier_server.registry.ops.catalogue import OpCatalogue
+from tensorpier_server.registry.ops.onnx.served import OnnxOp
 from tensorpier_server.registry.ops.served import RunJob
+from tensorpier_server.spec.onnx_programs import Operand, ProgramQuery, every_node, is_small, values_read
 from tensorpier_server.spec.signature import FREE, Signature, TensorSpec
 from tensorpier_server.spec.tensors import meta_tensor, result_too_large
+from tensorpier_server.tenants.tenant import NOBODY, Tenant
 
 _MAX_NESTED_STEPS = 4 * document.MAX_STEPS
 
@@ -33,6 +37,7 @@ class Lookups(NamedTuple):
     ask: RunJob
     max_result_bytes: int
     turns: asyncio.Lock  # one for all the checks of a principal
+    tenant: Tenant = NOBODY.tenant  # whose rights the steps have
 
 
 async def check(
@@ -48,10 +53,13 @@ async def check(
     checker, steps = _Checker(lookups, kinds, used, optional, is_ensemble), []
     for step in listed:
         await _take_turn(lookups.turns)
+        if not is_onnx(str(step.op)):
+            await checker.infer_onnx_steps()
         try:
             steps.append(await checker.check(step))
         except OdlaError as error:
             raise document.in_step(step.name, error) from None
+    await checker.infer_onnx_steps()
     for name, value in described.outputs.items():
         if value in optional:
             raise Cause.BAD_REQUEST.error(f"output {name!r} is the optional argument {value!r}")
@@ -88,6 +96,11 @@ async def _take_turn(turns: asyncio.Lock) -> None:
         await asyncio.sleep(0)
 
 
+def _operand(kind: Kind) -> Operand:
+    values = kind.constant if kind.constant is not None and is_small(kind.constant) else None
+    return Operand(kind.dtype, kind.shape, values)
+
+
 def _spec_of(argument: document.Argument) -> TensorSpec:
     label = f"argument {argument.name!r}"
     try:
@@ -111,26 +124,42 @@ class _Checker:
         self._optional = optional
         self._is_ensemble = is_ensemble
         self._shapes = ShapeFinder()
+        self._uninferred: list[OnnxStep] = []
 
     async def check(self, step: document.Step) -> Step:
         if (step.op is None) == (step.model is None):
             raise Cause.BAD_REQUEST.error("it needs either an op or a model")
         checked = await (self._op(step) if step.model is None else self._model(step, step.model))
-        self.all_steps += 1
+        self.all_steps += sum(1 for _ in every_node(checked.nodes)) if isinstance(checked, OnnxStep) else 1
         if self.all_steps > _MAX_NESTED_STEPS or self.depth > MAX_DEPTH:
             raise Cause.TOO_LARGE.error(
                 f"computations may call one another {MAX_DEPTH} deep, with {_MAX_NESTED_STEPS} steps in all"
             )
         return checked
 
-    async def _op(self, step: document.Step) -> OpStep:
+    async def infer_onnx_steps(self) -> None:
+        """Consecutive ones are one job for a worker, as ONNX's inference can crash."""
+        steps, self._uninferred = self._uninferred, []
+        if not steps:
+            return
+        nodes, made = [node for step in steps for node in step.nodes], [name for step in steps for name in step.makes]
+        inputs = {name: _operand(self._kinds[name]) for name in values_read(nodes)}
+        results = await steps[0].ops.infer(ProgramQuery(nodes, inputs, made), self._lookups.ask)
+        self._kinds.update((name, Kind(each.dtype, each.shape)) for name, each in zip(made, results, strict=True))
+
+    async def _op(self, step: document.Step) -> OpStep | OnnxStep:
         if isinstance(step.inputs, dict) or isinstance(step.outputs, dict):
             raise Cause.BAD_REQUEST.error("an op's inputs and outputs are lists of values")
         if optional := self._optional.intersection(step.inputs):
             raise Cause.BAD_REQUEST.error(f"only a model can take the optional argument {min(optional)!r}")
-        _require_typed({name: self._kinds[name] for name in step.inputs})
+        _require_typed({name: self._kinds[name] for name in step.inputs if name in self._kinds})
         call = op_call(str(step.op), bytes(step.params), step.param_struct)
-        op, kinds, ask = self._lookups.ops.resolve(call), [self._kinds[name] for name in step.inputs], self._lookups.ask
+        op = await self._lookups.ops.resolve_for(self._lookups.tenant, call)
+        if isinstance(op, OnnxOp):
+            nodes = op.nodes(call, step.inputs, step.outputs, step.name)
+            self._uninferred.append(OnnxStep(step.name, op.shared, nodes, tuple(step.inputs), tuple(step.outputs)))
+            return self._uninferred[-1]
+        kinds, ask = [self._kinds[name] for name in step.inputs], self._lookups.ask
         dtypes, shapes, params = await op.dtype([kind.dtype for kind in kinds], call, ask), None, None
         if len(dtypes) != len(step.outputs):
             raise Cause.BAD_REQUEST.error(

@@ -69,10 +69,10 @@ class Computation(Model):
         self.max_result_bytes = max_result_bytes
         self.is_plain = False
         self.decoupled = any(isinstance(step, ModelStep) and step.streams for step in self.graph.steps)
-        graph, whole = self.graph, self.target
+        graph, whole, arrays = self.graph, self.target, self.constants.arrays
 
         @lru_cache(_PLANS_KEPT)
         def plan_for(outputs: frozenset[str], keep: bool, on_torch: bool) -> Plan:
-            return plan(graph, whole, {graph.outputs[name] for name in outputs}, keep, on_torch)
+            return plan(graph, whole, {graph.outputs[name] for name in outputs}, keep, on_torch, arrays)
 
         self.plan_for = plan_for

@@ -9,13 +9,14 @@ from typing import TypeVar, cast
 
 from msgspec.structs import replace
 
+from tensorpier.protocol.computations import is_computation_id
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.residency import Residency
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.engine.computations.computation import MAX_DEPTH, Computation
 from tensorpier_server.engine.computations.document import in_step
 from tensorpier_server.engine.computations.jobs import JobSequence, Made, combined
-from tensorpier_server.engine.computations.planning import OpSegment, Plan, SingleStep
+from tensorpier_server.engine.computations.planning import OnnxSegment, OpSegment, Plan, SingleStep
 from tensorpier_server.engine.computations.steps import ModelStep, OpStep, stateful_among, with_rank
 from tensorpier_server.engine.computations.values import MemoryTally, Values
 from tensorpier_server.engine.holds import Holds
@@ -26,7 +27,9 @@ from tensorpier_server.engine.submitter import JobSubmitter, PinnedModel
 from tensorpier_server.executor.pinned_inputs import PinnedInputs, Value
 from tensorpier_server.executor.resident import DeviceContext, Resident
 from tensorpier_server.ipc.bindings import Keep
+from tensorpier_server.registry.ops.onnx.served import require_right
 from tensorpier_server.spec.jobs import Job, JobResult, OnPartial
+from tensorpier_server.spec.onnx_programs import ProgramRun
 from tensorpier_server.spec.op_jobs import PROGRESS, SegmentParams
 from tensorpier_server.spec.tensors import Tensors, result_too_large, size_of
 from tensorpier_server.tenants.request_context import RequestContext
@@ -129,6 +132,8 @@ class _Evaluation:
             self._position = position
             if isinstance(stage, OpSegment):
                 await self._run_segment(stage)
+            elif isinstance(stage, OnnxSegment):
+                await self._run_onnx_segment(stage)
             elif isinstance(stage.step, ModelStep) and stage.step.streams:
                 await self._run_for_each_response(stage, position + 1, request)
                 return {}, None
@@ -211,6 +216,23 @@ class _Evaluation:
         segment.ran(start, count, seconds)
         self._advance(made, (name for op in segment.ops[start : start + count] for name in op.spent))
         return count
+
+    async def _run_onnx_segment(self, segment: OnnxSegment) -> None:
+        tenant, on_device = self._context.caller.tenant, segment.ops.on_device
+        if is_computation_id(self._computation.name):  # otherwise its steps are the operator's
+            require_right(tenant)
+        self._workers.pool_for(not on_device).check_available()
+        if not segment.ops.runs.done:
+            await self._submitter.wait_outside_queue(segment.ops.runs.wait, self._context)
+        with self._pin(zip(segment.reads, segment.reads, strict=True), on_device) as pinned:
+            await self._submitter.gather(pinned, self._context, lambda _: on_device)
+            inputs = dict(pinned.inputs)
+            job = Job(
+                segment.target, inputs, segment.makes, size_of(inputs), ProgramRun(tenant.number, segment.pickled)
+            )
+            stays = on_device and not self._plan.returned.issuperset(segment.makes)
+            made, _ = await self._jobs.run(job, pinned, Keep.ALL if stays else Keep.NONE, self._plan.returned)
+        self._advance(made, segment.spent)
 
     async def _run_single(self, stage: SingleStep, on_partial: OnPartial | None = None) -> Made:
         step = stage.step

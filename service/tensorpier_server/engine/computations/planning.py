@@ -5,10 +5,13 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from tensorpier_server.engine.computations.steps import Graph, ModelStep, OpStep, Step
+from tensorpier_server.engine.computations.steps import Graph, ModelStep, OnnxStep, OpStep, Step
 from tensorpier_server.registry.ops.builtin import BuiltinOp
+from tensorpier_server.registry.ops.onnx.served import OnnxOps
 from tensorpier_server.spec.jobs import Target
+from tensorpier_server.spec.onnx_programs import Program, is_small, values_read
 from tensorpier_server.spec.op_jobs import SEGMENT, TURN_SECONDS, SegmentOp
+from tensorpier_server.spec.tensors import Tensors
 
 _OPS_OF_A_CHUNK = 64
 
@@ -16,7 +19,7 @@ _OPS_OF_A_CHUNK = 64
 class SingleStep(NamedTuple):
     """A stage of one model or user op. It is a job of its own, batched and counted as if it were called alone."""
 
-    step: Step
+    step: OpStep | ModelStep
     makes: frozenset[str]  # those of its results that something needs
     spent: tuple[str, ...]
     on_device: bool
@@ -69,7 +72,19 @@ class OpSegment:
         return chunk
 
 
-Stage: TypeAlias = SingleStep | OpSegment
+class OnnxSegment(NamedTuple):
+    """A stage of consecutive ONNX ops. It is one job, and its other values never leave ONNX Runtime."""
+
+    ops: OnnxOps
+    target: Target
+    pickled: bytes
+    reads: tuple[str, ...]
+    makes: tuple[str, ...]
+    spent: tuple[str, ...]
+
+
+_Needed: TypeAlias = tuple[Step, frozenset[str], tuple[str, ...]]  # with what it makes for others, and what it spends
+Stage: TypeAlias = SingleStep | OpSegment | OnnxSegment
 
 
 class Plan(NamedTuple):
@@ -79,15 +94,17 @@ class Plan(NamedTuple):
     returned: frozenset[str]  # the values that the server needs; the others stay on the device
 
 
-def plan(graph: Graph, whole: Target, wanted: Collection[str], keep: bool, on_torch: bool) -> Plan:
+def plan(graph: Graph, whole: Target, wanted: Collection[str], keep: bool, on_torch: bool, constants: Tensors) -> Plan:
     """The stages that make the `wanted` values, which come to the server unless the request is to `keep` them."""
 
     def on_device(step: Step) -> bool:
         if isinstance(step, ModelStep):
             return on_torch and not (step.ranks or step.streams)
+        if isinstance(step, OnnxStep):
+            return step.ops.on_device
         return isinstance(step.op, BuiltinOp) and (step.op.on_device or not on_torch)
 
-    needed, steps = set(wanted), list[tuple[Step, frozenset[str], tuple[str, ...]]]()
+    needed, steps = set(wanted), list[_Needed]()
     for step in reversed(graph.steps):
         if step.writes or needed.intersection(step.makes):
             spent = tuple({*step.reads, *step.makes} - needed)
@@ -107,7 +124,15 @@ def plan(graph: Graph, whole: Target, wanted: Collection[str], keep: bool, on_to
         del builtins[:], ops[:]
         read.clear()
 
-    for step, makes, spent in reversed(steps):
+    fused: list[_Needed] = []
+    for at, (step, makes, spent) in reversed(list(enumerate(steps))):
+        if isinstance(step, OnnxStep):
+            end_segment()
+            fused.append(steps[at])
+            if not at or not isinstance(steps[at - 1][0], OnnxStep):
+                stages.append(_fuse(step.ops, fused, whole, constants))
+                fused = []
+            continue
         if not (isinstance(step, OpStep) and isinstance(op := step.op, BuiltinOp)):
             end_segment()
             stages.append(SingleStep(step, makes, spent, on_device(step)))
@@ -121,3 +146,14 @@ def plan(graph: Graph, whole: Target, wanted: Collection[str], keep: bool, on_to
         ops.append(SegmentOp(step.name, op.target.key, step.params, step.reads, step.makes, step.changed, spent))
     end_segment()
     return Plan(stages, returned)
+
+
+def _fuse(ops: OnnxOps, steps: Sequence[_Needed], whole: Target, constants: Tensors) -> OnnxSegment:
+    nodes = [node for step, _, _ in steps if isinstance(step, OnnxStep) for node in step.nodes]
+    spent = {value for _, _, values in steps for value in values}
+    makes = tuple(value for step, _, _ in steps for value in step.makes if value not in spent)
+    read = values_read(nodes)
+    held = {value: constants[value] for value in read if value in constants and is_small(constants[value])}
+    target = ops.target(nodes, whole.label, whole.name, is_model=True)
+    reads = tuple(value for value in read if value not in held)
+    return OnnxSegment(ops, target, pickle.dumps(Program(nodes, held, makes)), reads, makes, tuple(spent))

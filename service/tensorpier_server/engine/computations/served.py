@@ -30,7 +30,7 @@ class ServedComputations:
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self._operator = Caller(Tenant("(operator)", TenantPolicy(_NO_LIMIT, _NO_LIMIT, admin=True)), "")
+        self._operator = Caller(Tenant("(operator)", TenantPolicy(_NO_LIMIT, _NO_LIMIT, upload=True, admin=True)), "")
         self._being_checked: dict[str, set[str]] = {}  # with the models that each calls
 
     def version(self, repository: Repository, source: ComputedSource, counters: Counters) -> Version:

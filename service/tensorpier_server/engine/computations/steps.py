@@ -7,7 +7,9 @@ from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.op_call import OpCall
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.engine.computations.shapes import Kind
+from tensorpier_server.registry.ops.onnx.served import OnnxOps
 from tensorpier_server.registry.ops.served import ServedOp
+from tensorpier_server.spec.onnx_programs import Node
 from tensorpier_server.spec.signature import Signature
 
 
@@ -25,6 +27,18 @@ class OpStep(NamedTuple):
     @property
     def writes(self) -> bool:
         return bool(self.changed)
+
+
+class OnnxStep(NamedTuple):
+    """A step that runs one of ONNX's ops. Consecutive ones run as one graph."""
+
+    name: str
+    ops: OnnxOps
+    nodes: Sequence[Node]
+    reads: tuple[str, ...]
+    makes: tuple[str, ...]
+    changed: tuple[int, ...] = ()
+    writes: bool = False
 
 
 class ModelStep(NamedTuple):
@@ -51,7 +65,7 @@ class ModelStep(NamedTuple):
         return self.outputs.values()
 
 
-Step: TypeAlias = OpStep | ModelStep
+Step: TypeAlias = OpStep | OnnxStep | ModelStep
 
 
 class Graph(NamedTuple):

@@ -1,16 +1,17 @@
 """A built-in op: checked in the server process, and loaded into the worker on its first use."""
 
-import asyncio
 from collections.abc import Container, Hashable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.op_call import OpCall
 from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.executor.host_fallback import HostFallback
 from tensorpier_server.ops.nn.definition import DeviceOpDefinition
 from tensorpier_server.ops.op import Op
 from tensorpier_server.ops.operands import DType
 from tensorpier_server.registry.ops.compiling import Compiler
+from tensorpier_server.registry.ops.loads import OpLoad
 from tensorpier_server.registry.ops.served import RunJob, job_on, target_for
 from tensorpier_server.spec.jobs import Job
 from tensorpier_server.spec.load_specs import BuiltinOpSpec, RunnerLoader
@@ -25,6 +26,8 @@ class OpLoadContext(NamedTuple):
     all_on_torch: bool  # so that the device ops need no kernels of ours
     compiler: Compiler
     max_result_bytes: int
+    kernel_cache: Path = Path()
+    host_fallback: HostFallback | None = None
 
 
 class BuiltinOp:
@@ -33,14 +36,18 @@ class BuiltinOp:
     def __init__(self, op: Op, load_context: OpLoadContext) -> None:
         self.name, self.number, self.sub_op = op.name, op.number, op.sub_op
         self.schema = op.schema
-        self.loaded = False
         self.on_device = isinstance(op.definition, DeviceOpDefinition)
         self.needs_kernels = not (self.on_device and load_context.all_on_torch)
         self.modified: Container[int] = [at for at, declared in enumerate(op.definition.inputs) if declared.modified]
         self.op = op
         self._load_context = load_context
         self.target = target_for(op.name, self.on_device)
-        self._loading: asyncio.Task[OdlaError | None] | None = None
+        spec = BuiltinOpSpec(self.name, load_context.kernel_cache, load_context.max_result_bytes)
+        self._load = OpLoad(load_context.devices if self.on_device else load_context.host, self.target.key, spec)
+
+    @property
+    def loaded(self) -> bool:
+        return self._load.done
 
     def job(self, inputs: Sequence[Array], call: OpCall) -> Job:
         params = self.op.parse_params(call.params, call.struct)
@@ -54,32 +61,10 @@ class BuiltinOp:
     async def load(self, principal: Hashable) -> None:
         if self.needs_kernels:
             await self._load_context.compiler.compile(self.op, principal)
-        if self.loaded:
-            return
-        if self._loading is None:
-            self._loading = asyncio.create_task(self._load_into_worker())
-        if failure := await asyncio.shield(self._loading):
-            raise failure.cause.error(f"op {self.name} could not be loaded: {failure}")
+        await self._load.wait()
 
     async def reshape(self, shapes: Sequence[Shape], call: OpCall, run: RunJob) -> list[Shape]:
         return self.op.reshape(shapes, self.op.parse_params(call.params, call.struct))
 
     async def dtype(self, dtypes: Sequence[DType], call: OpCall, run: RunJob) -> list[DType]:
         return self.op.dtype(dtypes, self.op.parse_params(call.params, call.struct))
-
-    async def _load_into_worker(self) -> OdlaError | None:
-        load_context = self._load_context
-        host = load_context.devices if self.on_device else load_context.host
-        spec = BuiltinOpSpec(self.name, load_context.compiler.cache.folder, load_context.max_result_bytes)
-        try:
-            await host.load(self.target.key, spec, self._lost, proven=True, urgent=False)
-        except OdlaError as failure:
-            return failure
-        finally:
-            self._loading = None
-        self.loaded = True
-        return None
-
-    def _lost(self, reason: OdlaError) -> None:
-        """Marks it unloaded after a restart could not restore it, so that the next request loads it again."""
-        self.loaded = False

@@ -6,14 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tensorpier.protocol.errors import OdlaError
+from tensorpier.protocol.op_call import OpCall, is_onnx
 from tensorpier_server.common.json_text import encode
 from tensorpier_server.common.plugin_sources import name_of, read_source
 from tensorpier_server.common.tracing import fault
 from tensorpier_server.ops.registry import OpRegistry, builtin_ops
 from tensorpier_server.registry.ops.builtin import BuiltinOp, OpLoadContext
+from tensorpier_server.registry.ops.onnx.served import OnnxOps
 from tensorpier_server.registry.ops.served import ServedOp, target_for
 from tensorpier_server.registry.ops.user import ServedUserOp
 from tensorpier_server.spec.load_specs import RunnerLoader, UntrustedLoader, UserOpSpec
+from tensorpier_server.tenants.tenant import Tenant
 
 # Each is a process. Further user ops share these.
 MAX_OP_WORKERS = 8
@@ -40,6 +43,7 @@ class OpCatalogue(OpRegistry[ServedOp]):
     ) -> None:
         self.revision = 0  # it rises whenever an op is added or given up
         self._schemas: dict[str, bytes] = {}
+        self.onnx = OnnxOps(load_context)
         self._builtin = [BuiltinOp(op, load_context) for op in builtin_ops()]
         super().__init__(self._builtin)
         self.expect(user_sources)
@@ -59,8 +63,21 @@ class OpCatalogue(OpRegistry[ServedOp]):
         super().give_up(source, reason)
         self.revision += 1
 
-    def schema_json(self, op: ServedOp) -> bytes:
-        return self._schemas[op.name]
+    async def resolve_for(self, tenant: Tenant, call: OpCall) -> ServedOp:
+        """As `resolve`, but it also finds ONNX's ops, which need a right."""
+        return await self.onnx.find(tenant, call.op) if is_onnx(call.op) else self.resolve(call)
+
+    def label(self, name: str) -> str | None:
+        """An op's own spelling of its name, if there is such an op."""
+        return self.onnx.label(name) if (op := self.get(name)) is None else op.name
+
+    async def schema_json(self, name: str) -> bytes:
+        return await self.onnx.schema_json(name) if is_onnx(name) else self._schemas[self.find(name).name]
+
+    async def all_schemas_json(self) -> list[bytes]:
+        """ONNX's come last."""
+        of_onnx = await self.onnx.listing()
+        return [*(self._schemas[op.name] for op in self), *of_onnx.values()]
 
     async def compile_missing(self) -> None:
         await self._load_context.compiler.compile_in_background(each.op for each in self._builtin if each.needs_kernels)

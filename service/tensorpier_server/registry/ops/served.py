@@ -18,9 +18,11 @@ RunJob: TypeAlias = Callable[[Job], Awaitable[JobResult]]
 class ServedOp(Findable, Protocol):
     """An op in the server process: it describes itself, checks a call, and makes its job."""
 
-    loaded: bool
     on_device: bool  # otherwise it runs on the host
     modified: Container[int]  # the positions of the inputs that it changes
+
+    @property
+    def loaded(self) -> bool: ...
 
     def schema(self) -> OpSchema: ...
 

@@ -18,7 +18,9 @@ export async function offerTargets(models) {
   if (offered === JSON.stringify(names)) return;
   offered = JSON.stringify(names);
   try {
-    schemas = new Map((await call("v1/ops")).map((schema) => [schema.name, schema]));
+    // ONNX's operators are too many for a menu, and their schemas give no example to fill a form with.
+    const own = (await call("v1/ops")).filter((schema) => !schema.name.startsWith("onnx."));
+    schemas = new Map(own.map((schema) => [schema.name, schema]));
   } catch {
     offered = ""; // the next overview tries again
     return;

@@ -1,0 +1,1 @@
+"""Runs ONNX's operators, alone or as consecutive steps of a computation."""

@@ -1,0 +1,86 @@
+"""Checks a program against one call's inputs, and says which graph to run."""
+
+import math
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import onnx
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.tensors import string_count
+from tensorpier_server.backends.onnx.ops import rules
+from tensorpier_server.backends.onnx.ops.inference import follow
+from tensorpier_server.spec.onnx_programs import Node, Operand, Program, every_node, values_read
+from tensorpier_server.spec.signature import FREE
+from tensorpier_server.spec.tensors import result_too_large
+
+
+class Limits(NamedTuple):
+    """The most bytes of a call's results, and of any one value."""
+
+    results: int
+    run_memory: int
+
+
+class Checked(NamedTuple):
+    """The leading nodes of a program that can run as one graph."""
+
+    program: Program
+    protos: Sequence[onnx.NodeProto]
+    known: Mapping[str, Operand]
+    opsets: Mapping[str, int]
+    working_bytes: int | None  # of all its values, if shapes tell
+    rest: bytes | None  # the pickled program of the other nodes
+
+
+def check(program: Program, inputs: Mapping[str, Operand], longest_string: int, limits: Limits) -> Checked:
+    """A graph ends before a node of another opset, and before one whose checks need results of that graph."""
+    known = {name: Operand(array.dtype, array.shape, array) for name, array in program.constants.items()} | dict(inputs)
+    protos, opsets, made = list[onnx.NodeProto](), dict[str, int](), dict[str, int | None]()
+    for node in program.nodes:
+        needed = {each.domain: each.opset for each in every_node([node])}
+        if protos and (needed | opsets != opsets | needed or _must_wait(node, known, inputs)):
+            break
+        opsets |= needed
+        protos.append(follow(node, known))
+        try:
+            made |= {name: _size(known[name], longest_string, limits) for name in node.outputs}
+            if (size := sum(made[name] or 0 for name in node.outputs if name in program.outputs)) > limits.results:
+                raise result_too_large(str(size), limits.results)
+        except OdlaError as error:
+            raise node.blamed(error) from None
+    if (size := sum(made.get(name) or 0 for name in program.outputs)) > limits.results:
+        raise result_too_large(str(size), limits.results)
+    head, tail = program.nodes[: len(protos)], program.nodes[len(protos) :]
+    wanted = {*program.outputs, *values_read(tail)}
+    outputs = tuple(name for name in made if name in wanted) or head[-1].outputs
+    sizes = [*made.values(), *(_size(each, 0, None) for each in inputs.values())]
+    working = None if None in sizes or any(node.bodies for node in head) else sum(filter(None, sizes))
+    rest = pickle.dumps(program._replace(nodes=tail)) if tail else None
+    return Checked(Program(head, program.constants, outputs), protos, known, opsets, working, rest)
+
+
+def is_definite(operand: Operand) -> bool:
+    return operand.shape is not None and FREE not in operand.shape
+
+
+def _must_wait(node: Node, known: Mapping[str, Operand], inputs: Mapping[str, Operand]) -> bool:
+    names = [name for name in node.inputs if name and name not in inputs]
+    # No allocator sees strings, so their lengths are checked before each node.
+    if any(known[name].dtype.hasobject for name in names):
+        return True
+    return rules.needs_definite_inputs(node) and (
+        not all(is_definite(known[name]) for name in names) or any(known[x].values is None for x in rules.sizing(node))
+    )
+
+
+def _size(operand: Operand, longest_string: int, limits: Limits | None) -> int | None:
+    if operand.shape is None or FREE in operand.shape:
+        return None
+    size = math.prod(operand.shape) * operand.dtype.itemsize
+    if operand.dtype.hasobject:
+        size += string_count("a result", operand.shape) * longest_string
+    if limits is not None and size > limits.run_memory:
+        raise Cause.TOO_LARGE.error(f"a result is {size} bytes, over the limit of {limits.run_memory} (run_memory)")
+    return size

@@ -1,0 +1,106 @@
+"""A session of ONNX Runtime for a checked program."""
+
+import contextlib
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.backends.onnx import adapting, editing, guards
+from tensorpier_server.backends.onnx.guards import Guards
+from tensorpier_server.backends.onnx.ops.inference import tensor_of, type_names, value_info
+from tensorpier_server.backends.onnx.ops.planning import Checked
+from tensorpier_server.backends.onnx.runner import OnnxRunner
+from tensorpier_server.backends.onnx.source import ModelSource
+from tensorpier_server.spec.backends import ONNX_RUNTIME
+from tensorpier_server.spec.device import Device
+from tensorpier_server.spec.load_specs import ModelFile
+from tensorpier_server.spec.onnx_programs import Operand, every_node, values_read
+from tensorpier_server.spec.signature import FREE
+
+_IR_VERSION = 10
+_RANDOM = re.compile(r"Bernoulli|Multinomial|Random.*")
+# The first computes without bounds and cannot be interrupted. The second takes a MaxPool's padding for zeros.
+_UNSAFE_OPTIMIZERS = "ConstantFolding,Pad_Fusion"
+_NODE = re.compile(r"node_(\d+)_")
+_SOURCE_LINE = re.compile(r"/\S+\.(?:cc|h):\d+ .*?\)(?: const)?(?: \[with .*?\])? |\b\w+\.(?:cc|h):\d+ \w+ ")
+_FAILED_NODE = re.compile(r"Non-zero status code returned while running \w+ node\. Name:'.*?' Status Message: ")
+
+
+class ProgramSession:
+    """Takes inputs of any size, with the types and ranks that it was made for."""
+
+    def __init__(self, checked: Checked, inputs: Mapping[str, Operand], device: Device, is_large: bool) -> None:
+        """Threads and ONNX Runtime's optimizers take longer to start than a small run does, so `is_large` asks."""
+        program = checked.program
+        self._nodes = list(every_node(program.nodes))
+        self._dtypes = {name: operand.dtype for name, operand in checked.known.items()}
+        read = values_read(program.nodes)
+        self.inputs = [name for name in read if name not in program.constants]
+        # A session's generator would go on from where the last call left it.
+        self.is_reusable = not any("seed" in node.attributes for node in self._nodes)
+        graph = helper.make_graph(
+            checked.protos,
+            "ops",
+            [value_info(name, inputs[name].dtype, (FREE,) * len(inputs[name].shape or ())) for name in self.inputs],
+            [value_info(name, self._dtypes[name], None) for name in program.outputs],
+            [tensor_of(program.constants[name], name) for name in read if name in program.constants],
+        )
+        self._adapt(graph)
+        opsets = [helper.make_opsetid(*each) for each in checked.opsets.items()]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+        adapting.replace_missing_locales(model)
+        try:
+            self.runner = OnnxRunner(_source(model, is_large), device, {}, wants_a_pool=is_large)
+        except OdlaError as error:
+            raise self.explain(error) from None
+
+    def explain(self, error: OdlaError) -> OdlaError:
+        """Names the step, and leaves out ONNX Runtime's own names."""
+        text = str(error)
+        found = [int(number) for number in _NODE.findall(text) if int(number) < len(self._nodes)]
+        text = _SOURCE_LINE.sub("", _FAILED_NODE.sub("", text))
+        error = type(error)(error.cause, re.sub(r" '?node_\d+_'?", "", text)[:1000])
+        if not found and len(self._nodes) > 1:
+            first, last = self._nodes[0].step, self._nodes[-1].step
+            return type(error)(error.cause, f"one of the steps from {first!r} to {last!r}: {error}")
+        node = self._nodes[found[-1] if found else 0]
+        if error.cause is Cause.NOT_OFFERED and "Could not find an implementation" in text:
+            types = type_names(self._dtypes[name] for name in (*node.inputs, *node.outputs) if name)
+            error = Cause.BAD_DTYPE.error(f"ONNX Runtime has no kernel for it with {types} at opset {node.opset}")
+        return node.blamed(error)
+
+    def _adapt(self, graph: onnx.GraphProto) -> None:
+        numbers = {node.outputs[0]: number for number, node in enumerate(self._nodes)}
+        for proto in editing.all_nodes(graph.node):
+            node = self._nodes[number := numbers[proto.output[0]]]
+            proto.name = f"node_{number}_"
+            # ONNX Runtime has one default seed for the whole process, so tenants would draw the same numbers.
+            takes_a_seed = _RANDOM.fullmatch(node.op) or (node.op == "Dropout" and node.opset >= 12)
+            if takes_a_seed and "seed" not in node.attributes:
+                seed = secrets.randbits(31)
+                proto.attribute.append(helper.make_attribute("seed", seed if node.op == "Dropout" else float(seed)))
+
+
+def _source(model: onnx.ModelProto, optimizes: bool) -> ModelSource:
+    nodes = editing.every_node(model)
+    added = Guards()
+    if guards.has_lookups(nodes, editing.opset_of(model)):
+        added = guards.add_guards(model, secrets.token_hex(6))
+    data = model.SerializeToString()
+
+    class InMemory(ModelSource):
+        @contextlib.contextmanager
+        def opened(self, options: Any, guarded: bool) -> Iterator[tuple[Path | bytes, Guards]]:
+            options.add_session_config_entry("optimization.disable_specified_optimizers", _UNSAFE_OPTIMIZERS)
+            if not optimizes:
+                options.graph_optimization_level = type(options.graph_optimization_level).ORT_DISABLE_ALL
+            yield data, added
+
+    file = ModelFile(ONNX_RUNTIME, Path("a graph of ops"), len(data))
+    return InMemory(file, (), frozenset(), frozenset(node.op_type for node in nodes), False, False, (), "")

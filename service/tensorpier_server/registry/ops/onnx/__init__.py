@@ -1,0 +1,1 @@
+"""ONNX's operators as ops. The engine reads their schemas, and gives no client's value to native code."""
