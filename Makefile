@@ -63,7 +63,7 @@ lint: .venv/.tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: install .venv-triton/.installed .venv-mlserver/.installed
+bench: install .venv-triton/.installed .venv-mlserver/.installed .venv-text-peers/.fetched .venv-llama/.fetched
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: install
@@ -119,6 +119,14 @@ $(BIN)/python:
 .venv-tools/.fetched:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge \
 		docker-compose etcd grpcurl kubernetes-client kubernetes-helm kubernetes-server
+	@touch $@
+
+.venv-llama/.fetched:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge 'llama.cpp=9222=cpu*'
+	@touch $@
+
+.venv-text-peers/.fetched: benchmarks/text-peers-requirements.txt | $(BIN)/python
+	$(PIP) --upgrade --no-deps --target $(@D) --requirement $<
 	@touch $@
 
 # Each peer runs its models on the same onnxruntime as we do.

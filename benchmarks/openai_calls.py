@@ -5,6 +5,7 @@ import base64
 import contextlib
 import itertools
 import random
+import statistics
 import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import httptools
 import msgspec
 import numpy as np
+import uvloop
 
 from benchmarks import servers
 from benchmarks.measuring import Span
@@ -139,8 +141,35 @@ async def chat(endpoint, messages, tokens, streams=None):
     return stream
 
 
-async def chat_at_once(endpoint, chats, tokens):
-    return await asyncio.gather(*(chat(endpoint, messages, tokens) for messages in chats))
+class Turn(NamedTuple):
+    """Chats that began together. Tokens are as their replies count them."""
+
+    texts: list[str]
+    prompt_tokens: float  # the mean
+    output_tokens: int  # of all
+    seconds: float  # until the last has ended
+    first_token_seconds: float  # the median
+
+    @property
+    def tokens_per_second(self):
+        return self.output_tokens / self.seconds
+
+
+def chat_at_once(endpoint, chats, tokens):
+    async def gather():
+        return await asyncio.gather(*(chat(endpoint, messages, tokens) for messages in chats))
+
+    streams = uvloop.run(gather())
+    usages = [stream.usage for stream in streams]
+    if any((usage.get("prompt_tokens_details") or {}).get("cached_tokens") for usage in usages):
+        raise RuntimeError("a prefix cache had a part of a prompt")
+    return Turn(
+        [stream.text for stream in streams],
+        statistics.mean(usage["prompt_tokens"] for usage in usages),
+        sum(usage["completion_tokens"] for usage in usages),
+        max(stream.ended for stream in streams) - min(stream.began for stream in streams),
+        statistics.median(stream.first_token.seconds for stream in streams),
+    )
 
 
 async def keep_chatting(endpoint, chats, tokens, streams):
@@ -171,6 +200,12 @@ async def keep_embedding(endpoint, requests, spans, pace=None, until=np.inf):
             if pace:
                 # Jitter keeps the calls from falling into step with the server's runs.
                 await asyncio.sleep(random.uniform(0.5, 1.5) / pace - spans[-1].seconds)
+
+
+async def embedding_calls_per_second(endpoint, requests, callers, seconds):
+    began, spans = time.perf_counter(), []
+    await asyncio.gather(*(keep_embedding(endpoint, requests, spans, until=began + seconds) for _ in range(callers)))
+    return len(spans) / (spans[-1].ended - began)
 
 
 @contextlib.asynccontextmanager

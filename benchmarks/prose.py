@@ -31,6 +31,6 @@ def chats(words, seed=0):
     numbers, told = random.Random(seed), (word for sentence in sentences(seed) for word in sentence.split())
     while True:
         yield [
-            {"role": "system", "content": f"{numbers.randrange(10**5, 10**6)} is your number."},
+            {"role": "system", "content": f"{numbers.randrange(10**8, 10**9)} is your number."},
             {"role": "user", "content": f"Write a very long story from these notes. {' '.join(take(told, words))}"},
         ]

@@ -18,6 +18,9 @@ TRITON_PACKAGES = Path(sysconfig.get_path("purelib", vars={"base": TRITON_VENV})
 TRITON_LIBRARIES = TRITON_PACKAGES / "nvidia_pytriton.libs"
 PERF_ANALYZER = TRITON_VENV / "bin/perf_analyzer"
 _MLSERVER = Path(__file__).parents[1] / ".venv-mlserver/bin/mlserver"
+_LLAMA_SERVER = Path(__file__).parents[1] / ".venv-llama/bin/llama-server"
+_TEXT_PEERS = Path(__file__).parents[1] / ".venv-text-peers"
+_MOST_SECONDS_TO_READY = 600  # a large decoder is compiled as it loads
 
 
 class Running(NamedTuple):
@@ -48,7 +51,7 @@ def _running(command, env, ports, ready_path):
     with tempfile.NamedTemporaryFile("a") as log, subprocess.Popen(command, env=env, stdout=log, stderr=log) as process:
         try:
             while not _is_ready(addresses["http"], ready_path):
-                if process.poll() is not None or time.perf_counter() > began + 240:
+                if process.poll() is not None or time.perf_counter() > began + _MOST_SECONDS_TO_READY:
                     raise RuntimeError(f"{command[0]} did not start:\n{Path(log.name).read_text()}")
                 time.sleep(0.02)
             yield Running(process.pid, addresses, time.perf_counter() - began, Path(log.name))
@@ -105,3 +108,25 @@ def mlserver(models, model_name):
     env = {**os.environ, **{f"MLSERVER_{name.upper()}": str(value) for name, value in settings.items()}}
     # The server says that it is ready before it has found its models.
     return _running([_MLSERVER, "start", models], env, ports, f"/v2/models/{model_name}/ready")
+
+
+def with_text_peers():
+    """This environment, with the packages that only the peers of text models need."""
+    return {**os.environ, "PYTHONPATH": ":".join(filter(None, [os.environ.get("PYTHONPATH"), str(_TEXT_PEERS)]))}
+
+
+def _http_only(*command, env=None):
+    ports = _free_ports("http")
+    return _running([*command, "--host", "127.0.0.1", "--port", str(ports["http"])], env, ports, "/health")
+
+
+def transformers_serve(*arguments):
+    return _http_only(Path(sys.executable).with_name("transformers"), "serve", *arguments, env=with_text_peers())
+
+
+def llama_cpp(*arguments):
+    return _http_only(_LLAMA_SERVER, *arguments)
+
+
+def fastapi_embedder():
+    return _http_only(sys.executable, "-m", "uvicorn", "benchmarks.fastapi_embedder:app", "--no-access-log")

@@ -22,7 +22,7 @@ def key_of(tenant):
 
 
 @contextlib.contextmanager
-def start(weights, *arguments, keyless=False):
+def start(weights, *arguments, keyless=False, more_tables=()):
     """Serves the tenants that `weights` names, an admin, and if `keyless` also callers without a key."""
     tables = [f'[tenants.{name}]\nkey = "{key_of(name)}"\nweight = {weight}\n' for name, weight in weights.items()]
     tables.append(f'[tenants.{_ADMIN}]\nkey = "{key_of(_ADMIN)}"\nadmin = true\n')
@@ -30,7 +30,7 @@ def start(weights, *arguments, keyless=False):
         tables = ["allow_anonymous = true\n", "[tenants.anonymous]\n", *tables]
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "tensorpier.toml")
-        config.write_text("\n".join(tables))
+        config.write_text("\n".join([*tables, *more_tables]))
         with servers.tensorpier("--config", config, *arguments) as server:
             yield server
 

@@ -4,10 +4,16 @@ import sys
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-from benchmarks.gpu import models, ops, recovery, small_calls
+from benchmarks.gpu import models, ops, recovery, small_calls, text
 from benchmarks.gpu.report import Report
 
-SECTIONS = {"small-calls": small_calls.run, "models": models.run, "ops": ops.run, "recovery": recovery.run}
+SECTIONS = {
+    "small-calls": small_calls.run,
+    "models": models.run,
+    "text": text.run,
+    "ops": ops.run,
+    "recovery": recovery.run,
+}
 
 parser = argparse.ArgumentParser("python -m benchmarks.gpu")
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
