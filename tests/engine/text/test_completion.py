@@ -81,3 +81,9 @@ def test_no_part_of_a_stop_string_is_sent(pair):
 def test_the_bytes_of_the_tokens_make_the_text(pair):
     plain, ours = pair
     assert b"".join(map(ours.bytes_of, plain.encode(TEXT).ids)).decode().removeprefix(" ") == TEXT
+
+
+def test_a_stop_string_may_spell_a_special_token(pair):
+    plain, ours = pair
+    ids = [*plain.encode("the").ids, plain.token_to_id("<s>"), *plain.encode(" end").ids]
+    assert "".join(pieces_of(ours, [], ids, ["<s>", "the bay"])) == "the"

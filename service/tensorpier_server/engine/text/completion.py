@@ -28,7 +28,7 @@ class Completion:
     def add(self, token: int) -> str:
         """The text that can now be sent."""
         if token in self._special:
-            return ""
+            return self._stop_here() if self._special[token] in self._stops else ""
         self._window.append(token)
         finished = text = self._decode(self._window)
         if may_wait := len(self._window) < self._settled + _UNFINISHED_TOKENS:
@@ -44,6 +44,11 @@ class Completion:
         if self.has_stopped:
             return ""
         return self._up_to_a_stop(self._decode(self._window)[self._shown :]) + self._held
+
+    def _stop_here(self) -> str:
+        """A special token has no text, so a stop string that spells one is not found in the text."""
+        rest, self.has_stopped = self.finish(), True
+        return rest
 
     def _up_to_a_stop(self, new: str) -> str:
         text = self._held + new

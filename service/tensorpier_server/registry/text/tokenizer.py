@@ -53,7 +53,8 @@ class TextTokenizer:
         self._tokenizer = Tokenizer.from_str(description.tokenizer)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
-        self.special = {token for token, added in self._tokenizer.get_added_tokens_decoder().items() if added.special}
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special: dict[int, str] = {token: each.content for token, each in added.items() if each.special}
         self._max_tokens = description.max_tokens
         self.most_characters = max(_CHARACTERS_COUNTED, _CHARACTERS_A_TOKEN * description.max_tokens)
         self.single, self.pair = self._frame(None), self._frame("a")
