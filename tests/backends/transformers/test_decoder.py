@@ -3,6 +3,7 @@
 import gc
 import json
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -210,3 +211,23 @@ def test_an_unloaded_model_frees_its_pool_at_once(decoders, folder):
         assert pool() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt_oss", "gpt2", "deepseek_v3"])
+def test_a_16_bit_load_leaves_other_threads_their_default_type(decoders, make, family):
+    import torch
+    import transformers
+
+    def types_of(model):
+        return {name: tensor.dtype for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+
+    def note_another_threads_types(*_):
+        seen.update(other.submit(lambda: [(torch.arange(2) / 3).dtype, torch.get_default_dtype()]).result())
+
+    folder, seen, auto = make(family, **FAMILIES[family]), set(), transformers.AutoModelForCausalLM
+    checkpoint = decoders.Checkpoint(folder, decoders.ModelOptions(precision="bf16"), decoders.device_named("cpu"))
+    hook = torch.nn.modules.module.register_module_parameter_registration_hook
+    with ThreadPoolExecutor(1) as other, hook(note_another_threads_types):
+        model = checkpoint.model(auto)
+    assert seen == {torch.float32}
+    assert types_of(model) == types_of(auto.from_pretrained(folder, dtype=torch.bfloat16))

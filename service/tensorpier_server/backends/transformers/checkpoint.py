@@ -12,6 +12,7 @@ import transformers
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.backends.torch.loader import loading_lock
+from tensorpier_server.backends.transformers import default_dtype
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import ModelOptions
 
@@ -63,8 +64,8 @@ class Checkpoint:
 
     def model(self, auto_class: Any, unused: Collection[str] = (), **arguments: Any) -> Any:
         """`unused` names the modules whose weights may be missing, as nothing reads their results."""
-        # While it builds a model, transformers changes torch's default type and replaces functions of torch.
-        with loading_lock, reading("its weights"):
+        # While it builds a model, transformers replaces functions of torch.
+        with loading_lock, default_dtype.for_this_thread(), reading("its weights"):
             model, report = auto_class.from_pretrained(
                 self.folder, dtype=self.dtype, output_loading_info=True, **self.reading, **arguments
             )
