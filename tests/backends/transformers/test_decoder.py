@@ -194,6 +194,16 @@ def test_defaults_and_end_tokens_come_from_its_files(decoders, make, do_sample):
     assert decoding.special_tokens["bos_token"] == "<s>"
 
 
+def test_forbidden_tokens_come_from_its_files_and_other_settings_are_reported(decoders, make, caplog):
+    folder, forbidding = make(), {"suppress_tokens": [7], "bad_words_ids": [[2], [8], [9, 10]], "eos_token_id": 2}
+    others = {"no_repeat_ngram_size": 3, "num_beams": 1, "do_sample": True, "min_p": 0.1, "typical_p": 1.0}
+    (folder / "generation_config.json").write_text(json.dumps(forbidding | others))
+    loaded, lacked = decoders.load(folder), "no_repeat_ngram_size, min_p, bad_words_ids of several tokens"
+    assert loaded.text.decoding.defaults.logit_bias == {7: -np.inf, 8: -np.inf}
+    assert loaded.parameters["generation_config_not_applied"] == lacked
+    assert lacked in caplog.text
+
+
 def test_prepacked_weights_that_fail_the_self_check_are_taken_back(decoders, folder, monkeypatch, caplog):
     monkeypatch.setattr("torch.ops.mkldnn._linear_pointwise.default", lambda x, weight, *_: x @ -weight.to_dense().T)
     loaded = decoders.load(folder)

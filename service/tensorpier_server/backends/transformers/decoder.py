@@ -1,5 +1,6 @@
 """Loads a decoder for generation: transformers' model code over a pool of paged keys and values."""
 
+import logging
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.text import Task
 from tensorpier_server.backends.torch.archive import first_line
 from tensorpier_server.backends.transformers.checkpoint import Checkpoint, tokenizer_json, weight_bytes
-from tensorpier_server.backends.transformers.decoding import architecture, probe
+from tensorpier_server.backends.transformers.decoding import architecture, defaults, probe
 from tensorpier_server.backends.transformers.decoding.fast_paths import FastPaths
 from tensorpier_server.backends.transformers.decoding.grammar import Grammars
 from tensorpier_server.backends.transformers.decoding.packed_model import PackedModel
@@ -17,11 +18,13 @@ from tensorpier_server.backends.transformers.decoding.probe import Probe
 from tensorpier_server.backends.transformers.decoding.runner import DecoderRunner
 from tensorpier_server.backends.transformers.loaded import Loaded
 from tensorpier_server.devices.torch_errors import device_fault
-from tensorpier_server.spec.text import PAGE_TOKENS, Decoding, Sampling, TextDescription
+from tensorpier_server.spec.text import PAGE_TOKENS, Decoding, TextDescription
 
 DEFAULT_POOL_BYTES = 2**30
 MOST_CONTEXTS = 256
 STEP_TOKENS, CPU_STEP_TOKENS = 2048, 256
+
+log = logging.getLogger(__name__)
 
 
 def load(checkpoint: Checkpoint, task: Task) -> Loaded:
@@ -42,7 +45,7 @@ def load(checkpoint: Checkpoint, task: Task) -> Loaded:
         packed.page_bytes,
         CPU_STEP_TOKENS if checkpoint.torch_device.type == "cpu" else STEP_TOKENS,
         _end_tokens(model, tokenizer),
-        _defaults(model.generation_config),
+        defaults.defaults_of(model.generation_config),
         _chat_template(tokenizer),
         {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
     )
@@ -50,6 +53,9 @@ def load(checkpoint: Checkpoint, task: Task) -> Loaded:
     grammars = Grammars(serialized, check.width, decoding.end_tokens, options.label)
     size = weight_bytes(model) + (pages + 1) * packed.page_bytes + fast.graph_bytes
     parameters = {"fast_paths": ", ".join(fast.passed)} if fast.passed else {}
+    if lacked := ", ".join(defaults.not_applied(model.generation_config)):
+        log.warning("%s generates without these settings of its generation_config.json: %s", options.label, lacked)
+        parameters["generation_config_not_applied"] = lacked
     return Loaded(DecoderRunner(fast.logits, grammars, text, device), text, size, parameters)
 
 
@@ -81,14 +87,6 @@ def _end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
     stated = [getattr(source, "eos_token_id", None) for source in sources]
     tokens = [token for each in stated for token in (each if isinstance(each, list | tuple) else [each])]
     return frozenset(token for token in tokens if token is not None and token >= 0)
-
-
-def _defaults(generation: Any) -> Sampling:
-    names = ("repetition_penalty", *(("temperature", "top_p", "top_k") if generation.do_sample else ()))
-    stated = {name: value for name in names if (value := getattr(generation, name, None)) is not None}
-    if "top_k" in stated:
-        stated["top_k"] = max(0, stated["top_k"])  # some write -1 for all
-    return Sampling(**stated)
 
 
 def _chat_template(tokenizer: Any) -> str:

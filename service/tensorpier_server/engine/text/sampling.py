@@ -121,7 +121,7 @@ def sampling_for(model: TextModel, fields: Fields, grammar: str, choice: int) ->
         fields.presence_penalty,
         fields.frequency_penalty,
         fields.repetition_penalty or defaults.repetition_penalty,
-        fields.logit_bias,
+        fields.logit_bias | defaults.logit_bias,
         fields.top_logprobs if fields.logprobs else None,
         grammar,
     )

@@ -1,0 +1,32 @@
+"""What a decoder's generation_config.json asks of its sampling."""
+
+import math
+from typing import Any
+
+from tensorpier_server.spec.text import Sampling
+
+# Settings that change `generate`'s text and are not applied here, each with the value that asks for nothing.
+_LACKED: dict[str, object] = {
+    **dict.fromkeys(["num_beams", "guidance_scale", "encoder_repetition_penalty"], 1),
+    **dict.fromkeys(["min_length", "min_new_tokens", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"], 0),
+    **dict.fromkeys(["penalty_alpha", "sequence_bias", "begin_suppress_tokens", "stop_strings", "dola_layers"]),
+    **dict.fromkeys(["forced_bos_token_id", "exponential_decay_length_penalty", "watermarking_config"]),
+}
+_LACKED_IN_DRAWS: dict[str, object] = {"min_p": 0, "top_h": 1, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
+
+
+def defaults_of(generation: Any) -> Sampling:
+    names = ("repetition_penalty", *(("temperature", "top_p", "top_k") if generation.do_sample else ()))
+    stated = {name: value for name in names if (value := getattr(generation, name, None)) is not None}
+    if "top_k" in stated:
+        stated["top_k"] = max(0, stated["top_k"])  # some write -1 for all
+    # `generate` never forbids the end token as a bad word.
+    ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    words = [word[0] for word in generation.bad_words_ids or () if len(word) == 1 and word[0] not in ends]
+    return Sampling(**stated, logit_bias=dict.fromkeys([*(generation.suppress_tokens or ()), *words], -math.inf))
+
+
+def not_applied(generation: Any) -> list[str]:
+    lacked = _LACKED | (_LACKED_IN_DRAWS if generation.do_sample else {})
+    names = [name for name, neutral in lacked.items() if (getattr(generation, name, None) or neutral) != neutral]
+    return names + ["bad_words_ids of several tokens"] * any(len(word) > 1 for word in generation.bad_words_ids or ())
