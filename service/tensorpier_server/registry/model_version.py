@@ -67,7 +67,7 @@ class ModelVersion(Version):
     async def _leave_for_a_turn(self) -> None:
         """Leaves the device while its requests stay queued, so that another model need not wait for all of them."""
         queues = self._load_context.queues
-        while self.closing and (self.loaded is None or time.monotonic() < self._turn_ends):  # noqa: ASYNC110
+        while self.closing and not self._has_had_its_turn():  # noqa: ASYNC110
             await asyncio.sleep(TURN_SECONDS / 20)
         if not self.closing or (model := self.loaded) is None:
             return
@@ -85,6 +85,13 @@ class ModelVersion(Version):
                     self.unpin()
         finally:
             queues.resume(model.target)
+
+    def _has_had_its_turn(self) -> bool:
+        """An eviction empties a decoder's pages, so a turn that ends before they are refilled achieves nothing."""
+        now, model = time.monotonic(), self.loaded
+        if isinstance(model, TextModel) and (seconds := max((each() for each in model.recomputing), default=0.0)):
+            self._turn_ends = max(self._turn_ends, now + max(TURN_SECONDS, seconds))
+        return model is not None and now >= self._turn_ends
 
     async def _drain(self, model: Model) -> None:
         await self._load_context.queues.pause(model.target)

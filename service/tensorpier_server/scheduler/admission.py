@@ -36,6 +36,8 @@ class Admission:
         self._admitted: dict[Generation, asyncio.Future[None]] = {}  # for those that wait
         self._protected_until: dict[Generation, float] = {}
         self._holder: Hashable = None  # of the keys and values
+        self._restarted_at = 0.0
+        self._restarted: dict[Generation, int] = {}  # those that ran then and still do, with their lengths then
         self._retry: asyncio.TimerHandle | None = None
 
     def __len__(self) -> int:
@@ -73,6 +75,12 @@ class Admission:
             self.table.clear_cache()
             for generation in self.running:
                 self.table.restart(generation)
+            self._restarted_at, self._restarted = self._clock(), {each: len(each.tokens) for each in self.running}
+
+    def seconds_recomputing(self) -> float:
+        """Since the pages were found empty, or 0 once each sequence that ran then has had a token or has left."""
+        is_behind = any(len(generation.tokens) == length for generation, length in self._restarted.items())
+        return self._clock() - self._restarted_at if is_behind else 0.0
 
     def _admit(self) -> None:
         barred: set[Tenant] = set()  # by their quotas
@@ -134,6 +142,7 @@ class Admission:
     def _release(self, generation: Generation) -> None:
         self.running.pop(generation, None)
         self._protected_until.pop(generation, None)
+        self._restarted.pop(generation, None)
         self.table.release(generation)
 
     def _stop_waiting(self, generation: Generation) -> None:

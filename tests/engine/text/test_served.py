@@ -84,7 +84,24 @@ def test_sequences_that_outgrow_the_pages_are_set_aside_and_get_the_same_text(se
 
     with ThreadPoolExecutor(6) as threads:
         assert list(threads.map(text, tiny.SENTENCES)) == list(map(text, tiny.SENTENCES))
-    assert "192 tokens" in refusal(INVALID, list, greedy(pier, "cramped", "Boats", 200))
+    assert "192 tokens, by its kv_cache_memory" in refusal(INVALID, list, greedy(pier, "cramped", "Boats", 200))
+
+
+def test_decoders_that_take_turns_finish_prompts_that_outlast_a_turn(tmp_path, tiny):
+    tokens = 12000
+    pool = PAGE_BYTES * (tokens // 16 + 9)
+    for name in "ab":
+        tiny.decoder(tmp_path / "models" / name, max_position_embeddings=tokens + 100, num_attention_heads=16)
+    settings = {"device_memory": pool * 3 // 2, "model.a.kv_cache_memory": pool, "model.b.kv_cache_memory": pool}
+
+    def answer(model):
+        with server.tenant("ada") as pier:
+            inputs, fields = {"input_ids": np.full(tokens, 50, np.int32)}, {"max_tokens": 5, "temperature": 0}
+            return pier.infer(model, inputs, parameters=fields, timeout=120)["text_output"][0]
+
+    server = KeyedServer(tmp_path, {"ada": {}}, models=tmp_path / "models", device="cpu", **settings)
+    with server, ThreadPoolExecutor(2) as threads:
+        assert len(set(threads.map(answer, "ab"))) == 1
 
 
 def test_a_prefix_is_cached_for_its_own_tenant_alone(served, pier, tiny):

@@ -70,6 +70,7 @@ class TextRequests:
         if (admissions := self._admissions.get(model)) is None:
             admissions = [Admission(model.text.decoding, at, self._scheduler.clock) for at in range(len(supervisors))]
             self._admissions[model] = admissions
+            model.recomputing = [each.seconds_recomputing for each in admissions]
         return min(
             admissions,
             key=lambda each: (bool((worker := supervisors[each.device_index]).outage), not worker.ready, len(each)),

@@ -1,6 +1,6 @@
 """What the server process knows of a Hugging Face model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from tensorpier.protocol.tensors import Array
@@ -38,6 +38,7 @@ class TextModel(Model):
         self.text = text = description.text
         self.tokenizer = TextTokenizer(text) if text.tokenizer else None
         self.template: ChatTemplate | None = None
+        self.recomputing: list[Callable[[], float]] = []  # for each device: how long a decoder has been at that
         if text.decoding is not None and text.decoding.chat_template:
             from tensorpier_server.registry.text import chat  # it needs the `transformers` extra
 
