@@ -55,8 +55,15 @@ def test_lists_and_objects_keep_their_types(text_server, due):
     assert generate(text_server, {"messages": CHAT, **GREEDY})["text_output"] == answer.content
     assert generate(text_server, {"text_input": PROMPT, "n": 2, **GREEDY})["index"] == [0, 1]
     for name, value in ("best_of", 2), ("exclude_input_in_output", False):
-        refused = text_server.http("POST", "/v2/models/chat/generate_stream", {"text_input": PROMPT, name: value})
+        refused = text_server.http("POST", "/v2/models/chat/generate_stream", {"messages": CHAT, name: value})
         assert (refused.code, name in refused.json()["error"]) == (400, True)
+
+
+def test_an_output_repeats_its_prompt_if_asked(text_server, due):
+    body = {"text_input": PROMPT, "exclude_input_in_output": False, **GREEDY}
+    assert "".join(piece["text_output"] for piece in events(text_server, body)) == PROMPT + due
+    texts = generate(text_server, body | {"text_input": ["Boats", PROMPT], "n": 2})["text_output"]
+    assert ([each[:5] for each in texts[:2]], texts[2:]) == (["Boats"] * 2, [PROMPT + due] * 2)
 
 
 def test_tritonclient_gets_a_whole_reply_or_tokens(text_server, due):

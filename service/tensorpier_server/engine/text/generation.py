@@ -100,6 +100,8 @@ class GenerationRequest:
             runs += [partial(self._run_choice, choice, admission()) for choice in self._choices[-fields.n :]]
         self._unfinished, self._job.rows = len(runs), len(runs)
         try:
+            if not fields.exclude_input_in_output:
+                self._repeat_prompts()
             if len(runs) == 1:
                 await runs[0]()
             else:
@@ -111,6 +113,13 @@ class GenerationRequest:
             for choice in self._choices:
                 del choice.generation  # it refers back to the choice
         return self._spent
+
+    def _repeat_prompts(self) -> None:
+        given, repeats = self._job.inputs[text.TEXT_INPUT].tolist(), self._fields.n
+        self._hold(repeats * sum(map(len, given)))
+        for at, prompt in enumerate(map(bytes.decode, given)):
+            for choice in self._choices[at * repeats : (at + 1) * repeats]:
+                choice.texts.append(prompt)
 
     async def _run_choice(self, choice: _Choice, admission: Admission) -> None:
         generation, spent = choice.generation, self._spent
@@ -154,7 +163,9 @@ class GenerationRequest:
             if not (has_ended := token in self._end_tokens):
                 new = completion.add(token)
                 if likely is not None:
-                    choice.logprobs.append(self._held(self._logprobs(*likely)))
+                    choice.logprobs.append(logprobs := self._logprobs(*likely))
+                    if self._send is None:
+                        self._hold(len(logprobs))
             if has_ended or completion.has_stopped or not choice.tokens_left:
                 new += completion.finish()
                 choice.finish_reason = b"stop" if has_ended or completion.has_stopped else b"length"
@@ -168,14 +179,12 @@ class GenerationRequest:
             return False
         return not choice.finish_reason and choice.reader is None
 
-    def _held(self, logprobs: bytes) -> bytes:
-        """Unlike text, these can outgrow a response."""
-        if self._send is None:
-            self._held_bytes += len(logprobs)
-            self._context.reservation.grow(len(logprobs), has_run=True)
-            if self._held_bytes > self._model.max_result_bytes:
-                raise result_too_large(f"at least {self._held_bytes}", self._model.max_result_bytes)
-        return logprobs
+    def _hold(self, size: int) -> None:
+        """Unlike generated text, log-probabilities and repeated prompts can outgrow a response."""
+        if (total := self._held_bytes + size) > self._model.max_result_bytes:
+            raise result_too_large(f"at least {total}", self._model.max_result_bytes)
+        self._context.reservation.grow(size, has_run=True)
+        self._held_bytes = total
 
     def _logprobs(self, tokens: Array, logprobs: Array) -> bytes:
         def entry(token: int, logprob: float) -> dict[str, object]:

@@ -90,8 +90,8 @@ def read_fields(model: TextModel, inputs: Tensors, context: RequestContext) -> F
             raise Cause.BAD_REQUEST.error(f"{text.SAMPLING_PARAMETERS} is not a JSON object: {failure}") from None
     given |= {name: bool(inputs[name][0]) for name in (text.STREAM, text.EXCLUDE_INPUT) if name in inputs}
     fields = fields_of(given, Fields, model.target.label)
-    if not fields.exclude_input_in_output:
-        raise Cause.BAD_REQUEST.error(f"{text.EXCLUDE_INPUT} must be true, as an output never repeats its prompt")
+    if not fields.exclude_input_in_output and text.TEXT_INPUT not in inputs:
+        raise Cause.BAD_REQUEST.error(f"{text.EXCLUDE_INPUT} is false, but only a {text.TEXT_INPUT} can be repeated")
     if len({fields.max_tokens, fields.max_completion_tokens} - {None}) > 1:
         raise Cause.BAD_REQUEST.error("max_tokens and max_completion_tokens differ; give one of them")
     fields.max_tokens = fields.max_tokens or fields.max_completion_tokens
