@@ -152,6 +152,20 @@ def test_a_text_that_is_too_long_is_refused_with_both_lengths_or_truncated(serve
     assert tokens_used(pier, long * 10, truncate=True, max_tokens=48, ignore_eos=True)[:2] == [2000, 48]
 
 
+@pytest.mark.parametrize("repeats", [3, 300])
+def test_a_truncated_prompt_keeps_its_first_special_token_and_leaves_room_for_an_answer(pier, tiny, repeats):
+    def answer(**inputs):
+        fields = {"truncate": True, "temperature": 0, "ignore_eos": True}
+        outputs = pier.infer("short", inputs, outputs=["text_output", "usage"], parameters=fields)
+        return outputs["text_output"][0], outputs["usage"].tolist()[:2]
+
+    chat = [{"role": "user", "content": tiny.SENTENCES[5] * repeats}]
+    ids = np.array(tiny.tokenizer().apply_chat_template(chat, add_generation_prompt=True).input_ids, np.int32)
+    due = answer(input_ids=np.concatenate([ids[:1], ids[-29:]]))
+    assert due[1] == [30, 10]
+    assert answer(messages=np.array([json.dumps(chat)], object)) == answer(input_ids=ids) == due
+
+
 def test_many_texts_keep_their_order(pier, tiny):
     alone = pier.embed("embedder", tiny.SENTENCES)
     np.testing.assert_allclose(pier.embed("embedder", tiny.SENTENCES * 700), np.tile(alone, (700, 1)), atol=1e-5)

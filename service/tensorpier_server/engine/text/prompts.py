@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tensorpier.protocol import text
 from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.tensors import Array
 from tensorpier_server.engine.text import inputs
 from tensorpier_server.engine.text.sampling import MAX_CHOICES, Fields
 from tensorpier_server.registry.text.model import TextModel
@@ -15,6 +16,9 @@ from tensorpier_server.tenants.tenant import Tenant
 
 # JSON may spell a character in this many bytes.
 _ESCAPED_BYTES = 6
+_FIRST_TOKEN_CHARACTERS = 256
+# Without max_tokens, truncation leaves one part in this many of the context for the completion.
+_LEFT_BY_TRUNCATION = 4
 
 
 class Prompt(NamedTuple):
@@ -35,21 +39,14 @@ def read_prompts(model: TextModel, given: Tensors, fields: Fields) -> list["arra
         most = model.text.max_tokens
         if not fields.truncate and (longest := max(map(len, inputs.given_ids(model, given)))) > most:
             raise _too_long(model, longest, fields, Tokenized([]))
-        return [_fitted(model, [], Tokenized(ids[-most:].tolist()), fields) for ids in inputs.given_ids(model, given)]
+        return [_from_ids(model, ids, fields) for ids in inputs.given_ids(model, given)]
     if name == text.TEXT_INPUT:
-        before, after = tokenizer.single.gaps
-        texts = (inputs.decoded(each, "a prompt") for each in given[name])
-    elif model.template is None:
+        return [_from_text(model, inputs.decoded(each, "a prompt"), fields) for each in given[name]]
+    if model.template is None:
         raise Cause.BAD_REQUEST.error(f"{label} has no chat template; send it a plain prompt, as to /v1/completions")
-    elif len(chat := given[name][0]) > (most := _ESCAPED_BYTES * tokenizer.most_characters):
+    if len(chat := given[name][0]) > (most := _ESCAPED_BYTES * tokenizer.most_characters):
         raise Cause.TOO_LARGE.error(f"messages is {len(chat)} bytes, and the limit for {label} is {most}")
-    else:
-        before, after, texts = [], [], (model.template.render(each) for each in [chat])  # it adds the special tokens
-    prompts = []
-    for each in texts:
-        ((ids, is_whole),) = tokenizer.encode([each], fields.truncate, keep_end=True)
-        prompts.append(_fitted(model, before, Tokenized(ids + after, is_whole), fields))
-    return prompts
+    return [_from_chat(model, model.template.render(chat), fields)]
 
 
 def within_quota(model: TextModel, ids: "array[int]", fields: Fields, tenant: Tenant) -> Prompt:
@@ -70,13 +67,35 @@ def within_quota(model: TextModel, ids: "array[int]", fields: Fields, tenant: Te
     return Prompt(ids, min(most, room - len(ids)))
 
 
+def _from_text(model: TextModel, prompt: str, fields: Fields) -> "array[int]":
+    assert model.tokenizer is not None
+    before, after = model.tokenizer.single.gaps
+    ((ids, is_whole),) = model.tokenizer.encode([prompt], fields.truncate, keep_end=True)
+    return _fitted(model, before, Tokenized(ids + after, is_whole), fields)
+
+
+def _from_chat(model: TextModel, rendered: str, fields: Fields) -> "array[int]":
+    """The template has added the special tokens."""
+    assert model.tokenizer is not None
+    ((ids, is_whole),) = model.tokenizer.encode([rendered], fields.truncate, keep_end=True)
+    start = ids if is_whole else model.tokenizer.encode([rendered[:_FIRST_TOKEN_CHARACTERS]], False)[0].ids
+    before = [token for token in start[:1] if token in model.tokenizer.special]
+    return _fitted(model, before, Tokenized(ids[len(before) :], is_whole), fields)
+
+
+def _from_ids(model: TextModel, ids: Array, fields: Fields) -> "array[int]":
+    assert model.tokenizer is not None
+    before = [token for token in ids[:1].tolist() if token in model.tokenizer.special]
+    return _fitted(model, before, Tokenized(ids[len(before) :][-model.text.max_tokens :].tolist()), fields)
+
+
 def _fitted(model: TextModel, before: list[int], prompt: Tokenized, fields: Fields) -> "array[int]":
-    """Truncation keeps the special tokens at the start, and the end of the rest."""
+    """Truncation keeps `before`, without which some models write nonsense, and the end of the rest."""
     ids, room = prompt.ids, model.text.max_tokens - (fields.max_tokens or 1) - len(before)
     if len(ids) > room:
         if not fields.truncate or room < 1:
             raise _too_long(model, len(before) + len(ids), fields, prompt)
-        ids = ids[-room:]
+        ids = ids[-(room if fields.max_tokens else room - room // _LEFT_BY_TRUNCATION) :]
     if not before and not ids:
         raise Cause.BAD_REQUEST.error("the prompt has no tokens")
     return array("i", before + ids)
@@ -84,7 +103,10 @@ def _fitted(model: TextModel, before: list[int], prompt: Tokenized, fields: Fiel
 
 def _too_long(model: TextModel, tokens: int, fields: Fields, prompt: Tokenized) -> Exception:
     asked = f"max_tokens is {fields.max_tokens}" if fields.max_tokens else "a completion needs 1 more"
+    assert model.text.decoding is not None
+    why = ", by its kv_cache_memory" * (model.text.max_tokens == model.text.decoding.pages * PAGE_TOKENS)
     return Cause.BAD_REQUEST.error(
         f"the prompt has {'' if prompt.is_whole else 'over '}{tokens} tokens and {asked}, but the maximum context "
-        f"length of {model.target.label} is {model.text.max_tokens} tokens; ask for less, or set truncate to true"
+        f"length of {model.target.label} is {model.text.max_tokens} tokens{why}; "
+        "ask for less, or set truncate to true"
     )
