@@ -182,6 +182,8 @@ def test_many_texts_keep_their_order(pier, tiny):
         ({"messages": [b"[]"]}, "from 1 to"),
         ({"messages": [b'[{"role": "tool", "content": "x"}]']}, "role 'tool'"),
         ({"messages": [b'[{"role": "user", "content": [{"type": "image_url"}]}]']}, "image_url"),
+        ({"messages": [b'[{"role": "user", "content": [{"type": "text", "content": "x"}]}]']}, "without the field"),
+        ({"messages": [b'[{"role": "user", "content": "x", "images": ["AA=="]}]']}, "has images"),
         *(
             ({"text_input": [b"a"], "sampling_parameters": [json.dumps(fields).encode()]}, phrase)
             for fields, phrase in [
@@ -190,6 +192,8 @@ def test_many_texts_keep_their_order(pier, tiny):
                 ({"logit_bias": {"9999": 1}}, "token 9999"),
                 ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
                 ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}, "schema"),
+                ({"response_format": {"type": "json_object", "schema": {}}}, "unknown field `schema`"),
+                ({"response_format": {"type": "json_object", "json_schema": {"schema": {}}}}, "or neither"),
             ]
         ),
     ],

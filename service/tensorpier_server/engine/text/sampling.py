@@ -31,7 +31,7 @@ class _NamedSchema(msgspec.Struct):
     schema: dict[str, Any]
 
 
-class _ResponseFormat(msgspec.Struct):
+class _ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _NamedSchema | None = None
 
@@ -65,13 +65,15 @@ class Fields(msgspec.Struct):
 
     @property
     def schema(self) -> dict[str, Any] | None:
-        if (wanted := self.response_format) is None or wanted.type == "text":
+        if (wanted := self.response_format) is None:
             return None
-        if wanted.type == "json_object":
-            return {"type": "object"}
-        if wanted.json_schema is None:
-            raise Cause.BAD_REQUEST.error("a response_format of type json_schema needs json_schema, with a schema")
-        return wanted.json_schema.schema
+        if (wanted.type == "json_schema") != (wanted.json_schema is not None):
+            raise Cause.BAD_REQUEST.error(
+                "a response_format needs both the type json_schema and a json_schema, or neither"
+            )
+        if wanted.json_schema is not None:
+            return wanted.json_schema.schema
+        return {"type": "object"} if wanted.type == "json_object" else None
 
 
 def read_fields(model: TextModel, inputs: Tensors, context: RequestContext) -> Fields:

@@ -20,7 +20,7 @@ _LONGEST_REASON = 300
 
 class _Part(msgspec.Struct):
     type: str
-    text: str = ""
+    text: str | None = None
 
 
 class _Message(msgspec.Struct):
@@ -32,6 +32,7 @@ class _Message(msgspec.Struct):
     tool_calls: list[msgspec.Raw] | None = None
     function_call: dict[str, msgspec.Raw] | None = None
     audio: dict[str, msgspec.Raw] | None = None
+    images: list[msgspec.Raw] | None = None  # as Ollama takes them
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -75,7 +76,7 @@ class ChatTemplate:
             raise Cause.BAD_REQUEST.error(f"the model's chat template refuses these messages: {reason}") from None
 
     def _plain(self, message: _Message, label: str) -> dict[str, str]:
-        for field in ("tool_calls", "function_call", "audio"):
+        for field in ("tool_calls", "function_call", "audio", "images"):
             if getattr(message, field):
                 raise Cause.BAD_REQUEST.error(f"{label} has {field}, which is not supported")
         role = self._system_role if message.role == "developer" else message.role
@@ -90,7 +91,9 @@ class ChatTemplate:
                 raise Cause.BAD_REQUEST.error(
                     f"{label} has a part of type {quoted(other.type)}; only text is supported"
                 )
-            content = "\n".join(part.text for part in content)
+            if any(part.text is None for part in content):
+                raise Cause.BAD_REQUEST.error(f"{label} has a part of type 'text' without the field 'text'")
+            content = "\n".join(part.text or "" for part in content)
         return {"role": role, "content": content} | ({"name": message.name} if message.name else {})
 
 
