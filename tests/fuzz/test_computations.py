@@ -18,7 +18,7 @@ from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.engine.computations import document
 from tensorpier_server.engine.computations.checking import Lookups, check
-from tensorpier_server.engine.computations.computation import Computation, Parts
+from tensorpier_server.engine.computations.computation import Computation, Constants, Parts
 from tensorpier_server.engine.computations.planning import OpSegment
 from tensorpier_server.engine.computations.shapes import Kind
 from tensorpier_server.registry.model import Model
@@ -167,7 +167,7 @@ async def build(text, constants, turns=None):
     kinds = {name: Kind(array.dtype, array.shape, array) for name, array in constants.items()}
     lookups = Lookups(OPS, find_model, None, MAX_RESPONSE, turns or asyncio.Lock())
     graph, signature = await check(document.parse(text), kinds, lookups, False)
-    description, parts = Description(signature, RowVerdict.MIXED, "", COMPUTATION, {}), Parts(graph, None, {}, None)
+    description, parts = Description(signature, RowVerdict.MIXED, "", COMPUTATION, {}), Parts(graph, Constants(None, None, {}), {}, None)
     return Computation("it", "1", description, ModelConfig(), Counters(), MAX_RESPONSE, "a computation", parts)
 
 
