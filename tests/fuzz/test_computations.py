@@ -167,7 +167,10 @@ async def build(text, constants, turns=None):
     kinds = {name: Kind(array.dtype, array.shape, array) for name, array in constants.items()}
     lookups = Lookups(OPS, find_model, None, MAX_RESPONSE, turns or asyncio.Lock())
     graph, signature = await check(document.parse(text), kinds, lookups, False)
-    description, parts = Description(signature, RowVerdict.MIXED, "", COMPUTATION, {}), Parts(graph, Constants(None, None, {}), {}, None)
+    description, parts = (
+        Description(signature, RowVerdict.MIXED, "", COMPUTATION, {}),
+        Parts(graph, Constants(None, None, {}), {}, None),
+    )
     return Computation("it", "1", description, ModelConfig(), Counters(), MAX_RESPONSE, "a computation", parts)
 
 

@@ -33,6 +33,7 @@ def test_a_leased_upload_lasts_while_it_is_used_or_renewed_and_never_through_a_r
             assert renew([name, "kept"]) == ["kept"]
             wait_until(lambda: usage(pier)["uploads"] == ["kept"])
         assert "its lease ran out" in refusal(OdlaStatus.FILE_NOT_EXIST, pier.infer, used, ONE)
+        assert "leased-" not in server.http("GET", "/metrics").body.decode()
         pier.unload(used)
         pier.upload(path, name=left)
 

@@ -130,6 +130,17 @@ def test_the_batch_may_be_on_another_axis_and_the_length_free(pier, kind):
         assert_close(remote(x), module(x))
 
 
+def test_a_query_that_may_attend_to_nothing_gives_zeros_as_in_torch(pier):
+    def attend(x, mask):
+        masks = mask, torch.where(mask, 0.0, -torch.inf)
+        return [nn.functional.scaled_dot_product_attention(x, x, x, each) for each in masks]
+
+    causal = torch.ones(1, 1, 5, 5, dtype=torch.bool).tril()
+    with pier.remote(Calling(attend), (torch.randn(1, 2, 5, 4), causal)) as remote:
+        x, left_padded = torch.randn(2, 2, 5, 4), torch.cat([causal, causal & (torch.arange(5) >= 2)])
+        assert_close(remote(x, left_padded), attend(x, left_padded))
+
+
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()

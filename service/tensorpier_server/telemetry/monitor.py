@@ -4,6 +4,7 @@ import time
 from collections import Counter, defaultdict
 
 from tensorpier.protocol.computations import is_computation_id
+from tensorpier.protocol.leased_uploads import is_leased_name
 from tensorpier_server.scheduler.requests import Meter
 from tensorpier_server.spec.jobs import Target
 from tensorpier_server.telemetry.activity import Activities
@@ -53,9 +54,9 @@ class Monitor(Meter):
         return series
 
     def upload_series(self, tenant: str, name: str) -> Series:
-        """A tenant names its uploads, so those after its first few share one series."""
+        """A tenant names its uploads, so those after its first few share one series, as do all leased ones."""
         if (name, Kind.UPLOAD) not in self._by_tenant[tenant]:
-            if self._upload_names[tenant] >= MAX_UPLOAD_NAMES:
+            if self._upload_names[tenant] >= MAX_UPLOAD_NAMES or is_leased_name(name):
                 return self.series(tenant, OTHER_UPLOADS)
             self._upload_names[tenant] += 1
         return self.series(tenant, name, Kind.UPLOAD)

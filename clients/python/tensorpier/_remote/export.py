@@ -14,6 +14,7 @@ from torch.export._patches import register_gru_while_loop_decomposition, registe
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from tensorpier._remote.arguments import Example, Structure, Tensors, tensors_of
+from tensorpier._remote.attention import TRANSLATIONS
 from tensorpier._remote.interface import Interface, output_names
 from tensorpier._remote.modules import BatchAxis, FreeAxes
 from tensorpier._remote.onnx_files import coarsest_type, write
@@ -107,7 +108,9 @@ def _trace(module: torch.nn.Module, example: Example, axes: Axes) -> torch.onnx.
     try:
         with _recurrent_layers_of_any_length():
             flat, args = _Flat(module, example).eval(), tuple(tensors.values())
-            program = torch.onnx.export(flat, args, dynamic_shapes=(free,), optimize=False, verbose=False)
+            program = torch.onnx.export(
+                flat, args, dynamic_shapes=(free,), custom_translation_table=TRANSLATIONS, optimize=False, verbose=False
+            )
     except torch.onnx.OnnxExporterError as failure:
         cause: BaseException = failure.__cause__ or failure
         if static := re.search(r"static shape of \d+ for dimension \D*\[(\d+)\]\.shape\[(\d+)\]", str(cause)):

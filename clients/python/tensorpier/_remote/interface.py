@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from tensorpier._remote.arguments import Example, Structure, Tensors, is_same_constant, leaves_by_name, require_plain
@@ -64,7 +65,7 @@ class Interface:
 
     def decode(self, outputs: Mapping[str, Array]) -> list[torch.Tensor]:
         arrays = [outputs[name] for name in output_names(len(self.structure.dtypes))]
-        tensors = [torch.from_numpy(array if array.flags.writeable else array.copy()) for array in arrays]
+        tensors = [torch.from_numpy(np.require(array, requirements=("A", "W"))) for array in arrays]
         return [tensor.to(dtype) for tensor, dtype in zip(tensors, self.structure.dtypes, strict=True)]
 
     def give(self, outputs: Mapping[str, Array], inputs: Tensors) -> Any:
