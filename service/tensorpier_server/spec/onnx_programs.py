@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.spec.signature import FREE
 
 # The keys of the two runners: one runs programs, and one infers their results' types and shapes.
 RUNS, INFERENCE = "onnx ops", "onnx inference"
@@ -19,6 +20,10 @@ class Operand(NamedTuple):
     dtype: np.dtype[Any]
     shape: Shape | None  # None where even the rank is free
     values: Array | None = None
+
+    @property
+    def is_definite(self) -> bool:
+        return self.shape is not None and FREE not in self.shape
 
 
 class Node(NamedTuple):

@@ -74,7 +74,7 @@ def _plain_value(value: object, keeps_types: bool = False) -> Any:
         return value
     if isinstance(value, (np.ndarray, np.generic)):
         if keeps_types:  # a tensor attribute has one
-            data = _plain_value(value.tolist(), keeps_types)
+            data = _plain_value((value.ravel() if value.ndim else value).tolist(), keeps_types)
             return {"datatype": ElementType.of(value.dtype).name, "shape": list(value.shape), "data": data}
         value = value.tolist()
     if keeps_types and isinstance(value, bytes):

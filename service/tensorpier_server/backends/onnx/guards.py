@@ -114,6 +114,7 @@ class Guards:
 
     def __init__(self) -> None:
         self.output: str | None = None  # for each of `flagged`, the number of bad indices and their sum
+        self.trusts_constants = True  # otherwise indices that depend on no input are checked too
         self.flagged: list[_Guard] = []
         self.traps: dict[int, _Guard] = {}  # the guards in subgraphs, by the size in their error
         self.lookups: dict[str, _Origin] = {}  # the model's own nodes that may fail on an index, by name
@@ -145,7 +146,9 @@ def has_lookups(nodes: Sequence[onnx.NodeProto], opset: int) -> bool:
     return opset >= _OLDEST_OPSET and not _GUARDED.isdisjoint(map(_op_of, nodes))
 
 
-def add_guards(model: onnx.ModelProto, secret: str, overrides: Container[str] = ()) -> Guards:
+def add_guards(
+    model: onnx.ModelProto, secret: str, overrides: Container[str] = (), trusts_constants: bool = True
+) -> Guards:
     """Guards each lookup whose indices depend on a request, which may replace `overrides`. It reads no weights.
 
     The guards' names follow from `secret`, so that one session of a model can take another's place.
@@ -154,6 +157,7 @@ def add_guards(model: onnx.ModelProto, secret: str, overrides: Container[str] = 
     if any(has_lookups(list(editing.all_nodes(function.node)), opset) for function in model.functions):
         editing.inline_functions(model)
     guards, graph = Guards(), model.graph
+    guards.trusts_constants = trusts_constants
     inputs = {value.name: _Tensor(_Origin(frozenset([value.name]))) for value in graph.input}
     secrets = (f"{secret}_{number}" for number in itertools.count())
     _GuardWriter(guards, secrets, opset, ChainMap(inputs), in_subgraph=False).rewrite(graph, overrides)
@@ -196,7 +200,10 @@ class _GuardWriter(NodeWriter):
         self.replace_nodes(graph)
 
     def _tensor(self, name: str) -> _Tensor:
-        return self._tensors.get(name, _UNKNOWN)
+        tensor = self._tensors.get(name, _UNKNOWN)
+        if self._guards.trusts_constants or any(tensor.origin) or not name:
+            return tensor
+        return tensor._replace(origin=_Origin(frozenset([name])))
 
     def _follow(self, node: onnx.NodeProto) -> _Tensor:
         """What is known of a node's outputs."""

@@ -69,7 +69,7 @@ def follow(node: Node, known: dict[str, Operand]) -> onnx.NodeProto:
         )
         for name, value in node.attributes.items():
             if isinstance(value, Body):
-                value = _graph(value, known)
+                value = _graph(value, known, scalars=2 * (node.op == "Loop"))
             elif isinstance(value, np.ndarray):
                 value = tensor_of(value.reshape(-1) if node.op == "ConstantOfShape" else value)
             proto.attribute.append(helper.make_attribute(name, value, attr_type=operator.attribute_types[name]))
@@ -126,10 +126,12 @@ def _check_types(node: Node, operator: _Operator, known: dict[str, Operand]) -> 
             )
 
 
-def _graph(body: Body, known: dict[str, Operand]) -> onnx.GraphProto:
-    known.update(body.arguments)
+def _graph(body: Body, known: dict[str, Operand], scalars: int) -> onnx.GraphProto:
+    """So many of its first arguments are `scalars` unless they state a shape."""
+    for position, (name, each) in enumerate(body.arguments.items()):
+        known[name] = each._replace(shape=()) if position < scalars and each.shape is None else each
     nodes = [follow(node, known) for node in body.nodes]
-    inputs = [value_info(name, each.dtype, each.shape) for name, each in body.arguments.items()]
+    inputs = [value_info(name, known[name].dtype, known[name].shape) for name in body.arguments]
     outputs = [value_info(name, known[name].dtype, None) for name in body.outputs]
     return helper.make_graph(nodes, "body", inputs, outputs)
 
@@ -137,7 +139,9 @@ def _graph(body: Body, known: dict[str, Operand]) -> onnx.GraphProto:
 def _infer(node: Node, proto: onnx.NodeProto, operator: _Operator, known: Mapping[str, Operand]) -> dict[str, Operand]:
     read = values_read([node]) if node.bodies else filter(None, node.inputs)
     types = {name: _type_of(known[name].dtype, known[name].shape) for name in read}
-    values = {name: tensor_of(each) for name in rules.sizing(node) if (each := known[name].values) is not None}
+    arrays = {name: each for name in rules.sizing(node) if (each := known[name].values) is not None}
+    # Pad takes INT32 axes, which its inference cannot read.
+    values = {name: tensor_of(each.astype(np.int64) if node.op == "Pad" else each) for name, each in arrays.items()}
     try:
         inferred = onnx.shape_inference.infer_node_outputs(
             operator.schema, proto, types, values, opset_imports=operator.opsets

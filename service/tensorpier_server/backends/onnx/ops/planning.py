@@ -3,17 +3,21 @@
 import math
 import pickle
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 
 from tensorpier.protocol.errors import Cause, OdlaError
-from tensorpier.protocol.tensors import string_count
+from tensorpier.protocol.tensors import Shape, string_count
 from tensorpier_server.backends.onnx.ops import rules
 from tensorpier_server.backends.onnx.ops.inference import follow
 from tensorpier_server.spec.onnx_programs import Node, Operand, Program, every_node, values_read
 from tensorpier_server.spec.signature import FREE
 from tensorpier_server.spec.tensors import result_too_large
+
+# ONNX defines them by graphs whose attributes follow from sizes.
+_NEED_FIXED_SIZES = ("CausalConvWithState",)
 
 
 class Limits(NamedTuple):
@@ -29,6 +33,7 @@ class Checked(NamedTuple):
     program: Program
     protos: Sequence[onnx.NodeProto]
     known: Mapping[str, Operand]
+    declared: tuple[tuple[str, np.dtype[Any], Shape], ...]  # its inputs, as its session is to know them
     opsets: Mapping[str, int]
     working_bytes: int | None  # of all its values, if shapes tell
     rest: bytes | None  # the pickled program of the other nodes
@@ -58,11 +63,13 @@ def check(program: Program, inputs: Mapping[str, Operand], longest_string: int, 
     sizes = [*made.values(), *(_size(each, 0, None) for each in inputs.values())]
     working = None if None in sizes or any(node.bodies for node in head) else sum(filter(None, sizes))
     rest = pickle.dumps(program._replace(nodes=tail)) if tail else None
-    return Checked(Program(head, program.constants, outputs), protos, known, opsets, working, rest)
-
-
-def is_definite(operand: Operand) -> bool:
-    return operand.shape is not None and FREE not in operand.shape
+    exact = any(node.op in _NEED_FIXED_SIZES for node in every_node(head))
+    declared = tuple(
+        (name, each.dtype, each.shape or () if exact or each.values is not None else (FREE,) * len(each.shape or ()))
+        for name in values_read(head)
+        if (each := inputs.get(name))
+    )
+    return Checked(Program(head, program.constants, outputs), protos, known, declared, opsets, working, rest)
 
 
 def _must_wait(node: Node, known: Mapping[str, Operand], inputs: Mapping[str, Operand]) -> bool:
@@ -71,7 +78,7 @@ def _must_wait(node: Node, known: Mapping[str, Operand], inputs: Mapping[str, Op
     if any(known[name].dtype.hasobject for name in names):
         return True
     return rules.needs_definite_inputs(node) and (
-        not all(is_definite(known[name]) for name in names) or any(known[x].values is None for x in rules.sizing(node))
+        not all(known[name].is_definite for name in names) or any(known[x].values is None for x in rules.sizing(node))
     )
 
 

@@ -101,7 +101,7 @@ class ProgramRunner:
                 self._between_graphs(values, scope)
             operands = {name: self._operand(values[name], name in parsed.sizing) for name in parsed.inputs}
             checked = self._check(tenant, pickled, parsed, operands, values)
-            values |= self._run_graph(tenant, pickled, parsed, checked, operands, values, scope)
+            values |= self._run_graph(tenant, pickled, parsed, checked, values, scope)
             pickled = checked.rest
         return {name: values[name] for name in outputs}
 
@@ -157,20 +157,14 @@ class ProgramRunner:
         pickled: bytes,
         parsed: _Parsed,
         checked: Checked,
-        operands: dict[str, Operand],
         values: DeviceTensors,
         scope: Scope,
     ) -> DeviceTensors:
         given = size_of(values)
         is_large = max(checked.working_bytes or 0, given) >= _LARGE_BYTES * max(1, len(checked.protos) // 8)
-        key = (
-            pickled,
-            len(checked.protos),
-            is_large,
-            *[(each.dtype, len(each.shape or ())) for each in operands.values()],
-        )
+        key = pickled, len(checked.protos), is_large, checked.declared
         if (session := self._sessions.get(tenant, key)) is None:
-            session = ProgramSession(checked, operands, self._device, is_large)
+            session = ProgramSession(checked, self._device, is_large)
             if session.is_reusable:
                 self._sessions.put(
                     tenant, key, session, parsed.weight + _NODES_OF_A_SESSION + is_large * _NODES_OF_A_POOL
@@ -195,7 +189,7 @@ class ProgramRunner:
             return runner.run(on_device, outputs, None, scope)
         arrays = {name: _on_host(tensor) for name, tensor in inputs.items()}
         results = [checked.known[name] for name in outputs]
-        if is_large and runner.can_write_in_place and all(map(planning.is_definite, results)):
+        if is_large and runner.can_write_in_place and all(each.is_definite for each in results):
             places = {
                 name: scope.allocate(each.shape or (), each.dtype) for name, each in zip(outputs, results, strict=True)
             }

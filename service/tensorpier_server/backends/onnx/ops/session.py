@@ -3,7 +3,7 @@
 import contextlib
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from onnx import helper
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.backends.onnx import adapting, editing, guards
 from tensorpier_server.backends.onnx.guards import Guards
+from tensorpier_server.backends.onnx.ops.hardening import BY_ZERO, harden
 from tensorpier_server.backends.onnx.ops.inference import tensor_of, type_names, value_info
 from tensorpier_server.backends.onnx.ops.planning import Checked
 from tensorpier_server.backends.onnx.runner import OnnxRunner
@@ -21,12 +22,11 @@ from tensorpier_server.spec.backends import ONNX_RUNTIME
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import ModelFile
 from tensorpier_server.spec.onnx_programs import Operand, every_node, values_read
-from tensorpier_server.spec.signature import FREE
 
 _IR_VERSION = 10
-_RANDOM = re.compile(r"Bernoulli|Multinomial|Random.*")
 # The first computes without bounds and cannot be interrupted. The second takes a MaxPool's padding for zeros.
 _UNSAFE_OPTIMIZERS = "ConstantFolding,Pad_Fusion"
+_NO_KERNEL = re.compile(r"Could not find an implementation|Failed to find kernel")
 _NODE = re.compile(r"node_(\d+)_")
 _SOURCE_LINE = re.compile(r"/\S+\.(?:cc|h):\d+ .*?\)(?: const)?(?: \[with .*?\])? |\b\w+\.(?:cc|h):\d+ \w+ ")
 _FAILED_NODE = re.compile(r"Non-zero status code returned while running \w+ node\. Name:'.*?' Status Message: ")
@@ -35,23 +35,31 @@ _FAILED_NODE = re.compile(r"Non-zero status code returned while running \w+ node
 class ProgramSession:
     """Takes inputs of any size, with the types and ranks that it was made for."""
 
-    def __init__(self, checked: Checked, inputs: Mapping[str, Operand], device: Device, is_large: bool) -> None:
+    def __init__(self, checked: Checked, device: Device, is_large: bool) -> None:
         """Threads and ONNX Runtime's optimizers take longer to start than a small run does, so `is_large` asks."""
         program = checked.program
         self._nodes = list(every_node(program.nodes))
         self._dtypes = {name: operand.dtype for name, operand in checked.known.items()}
         read = values_read(program.nodes)
-        self.inputs = [name for name in read if name not in program.constants]
+        self.inputs = [name for name, _, _ in checked.declared]
         # A session's generator would go on from where the last call left it.
         self.is_reusable = not any("seed" in node.attributes for node in self._nodes)
         graph = helper.make_graph(
             checked.protos,
             "ops",
-            [value_info(name, inputs[name].dtype, (FREE,) * len(inputs[name].shape or ())) for name in self.inputs],
+            [value_info(*each) for each in checked.declared],
             [value_info(name, self._dtypes[name], None) for name in program.outputs],
             [tensor_of(program.constants[name], name) for name in read if name in program.constants],
         )
-        self._adapt(graph)
+        numbers = {node.outputs[0]: number for number, node in enumerate(self._nodes)}
+        for proto in editing.all_nodes(graph.node):
+            proto.name = f"node_{numbers[proto.output[0]]}_"
+        # The session also serves other values of its inputs.
+        harden(
+            graph,
+            {**checked.known, **{name: Operand(dtype, None) for name, dtype, _ in checked.declared}},
+            checked.opsets.get("", 0),
+        )
         opsets = [helper.make_opsetid(*each) for each in checked.opsets.items()]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
         adapting.replace_missing_locales(model)
@@ -64,34 +72,25 @@ class ProgramSession:
         """Names the step, and leaves out ONNX Runtime's own names."""
         text = str(error)
         found = [int(number) for number in _NODE.findall(text) if int(number) < len(self._nodes)]
-        text = _SOURCE_LINE.sub("", _FAILED_NODE.sub("", text))
-        error = type(error)(error.cause, re.sub(r" '?node_\d+_'?", "", text)[:1000])
+        plain = _SOURCE_LINE.sub("", _FAILED_NODE.sub("", text))
+        error = type(error)(error.cause, re.sub(r" '?node_\d+_'?", "", plain)[:1000])
         if not found and len(self._nodes) > 1:
             first, last = self._nodes[0].step, self._nodes[-1].step
             return type(error)(error.cause, f"one of the steps from {first!r} to {last!r}: {error}")
         node = self._nodes[found[-1] if found else 0]
-        if error.cause is Cause.NOT_OFFERED and "Could not find an implementation" in text:
+        if BY_ZERO in text:
+            error = Cause.BAD_REQUEST.error("an integer is divided by zero")
+        elif _NO_KERNEL.search(text):
             types = type_names(self._dtypes[name] for name in (*node.inputs, *node.outputs) if name)
             error = Cause.BAD_DTYPE.error(f"ONNX Runtime has no kernel for it with {types} at opset {node.opset}")
         return node.blamed(error)
-
-    def _adapt(self, graph: onnx.GraphProto) -> None:
-        numbers = {node.outputs[0]: number for number, node in enumerate(self._nodes)}
-        for proto in editing.all_nodes(graph.node):
-            node = self._nodes[number := numbers[proto.output[0]]]
-            proto.name = f"node_{number}_"
-            # ONNX Runtime has one default seed for the whole process, so tenants would draw the same numbers.
-            takes_a_seed = _RANDOM.fullmatch(node.op) or (node.op == "Dropout" and node.opset >= 12)
-            if takes_a_seed and "seed" not in node.attributes:
-                seed = secrets.randbits(31)
-                proto.attribute.append(helper.make_attribute("seed", seed if node.op == "Dropout" else float(seed)))
 
 
 def _source(model: onnx.ModelProto, optimizes: bool) -> ModelSource:
     nodes = editing.every_node(model)
     added = Guards()
     if guards.has_lookups(nodes, editing.opset_of(model)):
-        added = guards.add_guards(model, secrets.token_hex(6))
+        added = guards.add_guards(model, secrets.token_hex(6), trusts_constants=False)
     data = model.SerializeToString()
 
     class InMemory(ModelSource):
