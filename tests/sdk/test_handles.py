@@ -43,7 +43,7 @@ def exists(server, tensor_id):
 def test_a_handle_frees_once_and_then_the_server_refuses_it(pier):
     with pier.put([[1.0, 2.0]]) as tensor:
         assert isinstance(tensor, tensorpier.ResidentTensor)
-        assert repr(tensor) == "<ResidentTensor FP32 [1, 2]>"
+        assert repr(tensor) == "<ResidentTensor FP32 [1, 2] [[1., 2.]]>"
     tensor.free()
     assert refusal(MISSING, tensor.numpy) == refusal(MISSING, pier.infer, "scale", {"x": tensor})
 
@@ -60,7 +60,7 @@ def test_a_handle_mixes_with_python_lists(pier):
 
 def test_a_handle_is_never_taken_for_its_values(pier):
     tensor = pier.put(floats(2))
-    for misuse in (np.asarray, np.sum, floats(2).__add__):
+    for misuse in (np.asarray, np.sum, floats(2).__iadd__):
         with pytest.raises(TypeError, match=r"\.numpy\(\)"):
             misuse(tensor)
     for duplicate in (pickle.dumps, copy.copy):

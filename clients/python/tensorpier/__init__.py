@@ -5,9 +5,10 @@ from tensorpier._client import Client
 from tensorpier._computations import AsyncComputation, Computation
 from tensorpier._graphs import Graph, Value
 from tensorpier._remote.modules import AsyncRemoteModule, RemoteModule
-from tensorpier._resident import AsyncResidentTensor, ResidentTensor
+from tensorpier._resident import AsyncResidentTensor
 from tensorpier._sequences import AsyncSequence, Sequence
 from tensorpier._version import __version__
+from tensorpier._xp.tensor import ResidentTensor
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import (
     DeadlineError,

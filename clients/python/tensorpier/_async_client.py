@@ -5,14 +5,14 @@ import contextlib
 import os
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, Self, Unpack, overload
+from typing import Any, Literal, NoReturn, Self, Unpack, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tensorpier import _computations, _requests, _text, _uploads
 from tensorpier._base_client import BaseClient
-from tensorpier._calls import Call, Result
+from tensorpier._calls import Call, Kept, Result
 from tensorpier._computations import AsyncComputation, Source
 from tensorpier._connect import Wire
 from tensorpier._following import follow_async, send_async
@@ -37,8 +37,11 @@ from tensorpier.protocol.tensors import Array, Shape
 class AsyncClient(BaseClient):
     """`Client` for asyncio, with the same arguments and calls. Cancelling a call drops its work on the server."""
 
-    _handle_type = AsyncResidentTensor
     _keeper: asyncio.Task[None] | None = None
+
+    @property
+    def xp(self) -> NoReturn:
+        raise AttributeError("only a Client has xp: the array API's calls, such as bool(x), cannot be awaited")
 
     @overload
     async def infer(
@@ -318,6 +321,9 @@ class AsyncClient(BaseClient):
         async with contextlib.aclosing((await self._follow(plan)).read_async(self._transport)) as responses:
             async for outputs in responses:
                 yield outputs
+
+    def _handle(self, kept: Kept, leases: Leases, residency: str) -> AsyncResidentTensor:
+        return AsyncResidentTensor(kept, self, leases)
 
     def _start_keeper(self, leases: Leases) -> None:
         self._keeper = asyncio.create_task(self._keep_leases(leases), name="tensorpier-leases")

@@ -32,8 +32,6 @@ _YEAR_SECONDS = 365 * 24 * 3600  # timers overflow not far beyond
 class BaseClient(ABC):
     """A client's settings, and its calls as plans, which a subclass runs by blocking or by awaiting."""
 
-    _handle_type: type[Handle[Any]]
-
     def __init__(
         self,
         url: str = DEFAULT_URL,
@@ -61,6 +59,9 @@ class BaseClient(ABC):
 
     @abstractmethod
     def _start_keeper(self, leases: Leases) -> None: ...
+
+    @abstractmethod
+    def _handle(self, kept: Kept, leases: Leases, residency: str) -> Handle: ...
 
     def _attempts(self, timeout: Timeout) -> Attempts:
         return Attempts(self._seconds(timeout), self._retries)
@@ -128,18 +129,18 @@ class BaseClient(ABC):
         if not work.keep:
             return (yield from self._routes.carry(work, attempts))
         yield from self._before_keeping(attempts)
-        return self._adopt((yield from self._routes.carry(work, attempts)))
+        return self._adopt(work.keep, (yield from self._routes.carry(work, attempts)))
 
     def _before_keeping(self, attempts: Attempts) -> Plan[None]:
         """Free dropped tensors first, or a loop that makes and drops them could fill its quota between upkeeps."""
         yield from self._own_leases().free_dropped(attempts.time_left())
 
-    def _adopt(self, outputs: Outputs[Any]) -> Outputs[Any]:
+    def _adopt(self, residency: str, outputs: Outputs[Any]) -> Outputs[Any]:
         """Give each output that stayed on the server its handle."""
         leases = self._own_leases()
         kept: Kept
         for name, kept in outputs.items():
-            outputs[name] = self._handle_type(kept, self, leases)
+            outputs[name] = self._handle(kept, leases, residency)
             if leases.hold(kept.id, kept.lease_seconds):
                 self._start_keeper(leases)
         return outputs

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from tensorpier import _computations, _requests, _text, _uploads
 from tensorpier._base_client import CLOSING_SECONDS, BaseClient
-from tensorpier._calls import Call, Result
+from tensorpier._calls import Call, Kept, Result
 from tensorpier._computations import Computation, Source
 from tensorpier._connect import Wire
 from tensorpier._following import follow, send
@@ -20,12 +20,14 @@ from tensorpier._map.maps import DEFAULT_WINDOW, Items, Map
 from tensorpier._plans import Plan
 from tensorpier._remote.modules import BatchAxis, FreeAxes, RemoteModule, create_module
 from tensorpier._requests import InferOptions, OpOptions, Parameters, Version
-from tensorpier._resident import ResidentTensor
+from tensorpier._resident import Leased
 from tensorpier._results import OutputList, Outputs
 from tensorpier._retries import Timeout
 from tensorpier._sequences import Sequence as ModelSequence
 from tensorpier._streams import Stream
 from tensorpier._text import Prompt, Sampling
+from tensorpier._xp.namespace import Namespace, namespace_of
+from tensorpier._xp.tensor import ResidentTensor
 from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerDevices, ServerStatus, TenantUsage
 from tensorpier.protocol.op_call import Params
 from tensorpier.protocol.overview import Overview
@@ -43,8 +45,12 @@ class Client(BaseClient):
     where the server is on this host. A failed call raises `OdlaError`.
     """
 
-    _handle_type = ResidentTensor
     _keeper: threading.Thread | None = None
+
+    @property
+    def xp(self) -> Namespace:
+        """The Python array API over resident tensors. Its calls run as one graph, when a value is needed."""
+        return namespace_of(self)
 
     @overload
     def infer(
@@ -349,6 +355,9 @@ class Client(BaseClient):
 
     def _read(self, plan: Plan[Stream]) -> Generator[Outputs[Any], None, None]:
         yield from self._follow(plan).read(self._transport)
+
+    def _handle(self, kept: Kept, leases: Leases, residency: str) -> ResidentTensor:
+        return ResidentTensor._of(self.xp, Leased(kept, self, leases), residency == Residency.NOT_KEPT)
 
     def _start_keeper(self, leases: Leases) -> None:
         keeper = threading.Thread(target=self._keep_leases, args=(leases,), name="tensorpier-leases", daemon=True)

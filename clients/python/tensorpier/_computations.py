@@ -166,6 +166,9 @@ def create(
     constants = {name: each.id if isinstance(each, Handle) else each for name, each in blueprint.constants.items()}
     created: CreatedComputation = yield Send(dialect.create_computation(blueprint.description, constants), attempts)
     handle = kind(created, blueprint, client, leases)
+    for name, each in blueprint.constants.items():
+        if isinstance(each, Handle):
+            each._become_constant(name in created["changed"])
     # What a step that is another computation does to that one's own constants is not in `changed`.
     if not created["changed"] and not _called_computations(blueprint):
         client._routes.resending.read_only[handle.id] = handle

@@ -37,7 +37,7 @@ class Blueprint(NamedTuple):
     """A recorded computation, ready to send: its JSON description and its constants."""
 
     description: bytes
-    constants: Mapping[str, Array | Handle[Any]]
+    constants: Mapping[str, Array | Handle]
 
 
 class Value:
@@ -70,7 +70,7 @@ class Graph:
         self._ask = ask
         self._arguments: list[dict[str, Any]] = []
         self._steps: list[dict[str, Any]] = []
-        self._constants: dict[str, Array | Handle[Any]] = {}
+        self._constants: dict[str, Array | Handle] = {}
         self._by_content: dict[Hashable, Value] = {}  # so that a loop's weights are stored once
         self._dtypes: dict[str, list[np.dtype[Any]]] = {}  # by question, as each costs a round trip
 
@@ -178,7 +178,7 @@ def trace(build: Build, dialect: Dialect, ask: Callable[[Call[Any]], Any]) -> Bl
     return Blueprint(json.dumps(description).encode(), graph._constants)
 
 
-def _content(constant: Array | Handle[Any]) -> Hashable:
+def _content(constant: Array | Handle) -> Hashable:
     if isinstance(constant, Handle):
         return constant.id
     return constant.dtype, constant.shape, hashlib.sha256(to_raw(constant)).digest()

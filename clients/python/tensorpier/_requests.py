@@ -77,7 +77,7 @@ def infer(
     """Checks the options once, and gives what makes the work from some inputs. `run_op` does likewise."""
     require_name(model)
     wanted = [outputs] if isinstance(outputs, str) else list(outputs or ())
-    options = _kept_as(keep), _checked(priority), version_text(version), wanted, parameters or {}
+    options = kept_as(keep), _checked(priority), version_text(version), wanted, parameters or {}
 
     def with_inputs(inputs: Mapping[str, Any], metadata: ModelMetadata | None) -> Work:
         types = {spec["name"]: ElementType.named(spec["datatype"]) for spec in metadata["inputs"]} if metadata else {}
@@ -114,12 +114,12 @@ def custom_parameters(parameters: Parameters) -> dict[str, ParameterValue]:
 def run_op(
     op: str | int, params: Params, extras: Params, priority: int, keep: bool | str
 ) -> Callable[[Sequence[Any]], Work]:
-    call, kept_as, priority = op_call(op, params, extras), _kept_as(keep), _checked(priority)
+    call, residency, priority = op_call(op, params, extras), kept_as(keep), _checked(priority)
 
     def with_inputs(inputs: Sequence[Any]) -> Work:
         own, inputs = without_absent(call, inputs)
         tensors = [("", _input(label, value)) for label, value in labelled_inputs(inputs)]
-        return Work("run_op", call.op, tensors, _size_of(tensors), kept_as, priority, op=own)
+        return Work("run_op", call.op, tensors, _size_of(tensors), residency, priority, op=own)
 
     return with_inputs
 
@@ -155,7 +155,7 @@ def _size_of(tensors: Sequence[tuple[str, Input]]) -> int:
     return sum([byte_size(given) for _, given in tensors if not isinstance(given, str)])
 
 
-def _kept_as(keep: bool | str) -> str:
+def kept_as(keep: bool | str) -> str:
     if not keep:
         return ""
     if keep is True:

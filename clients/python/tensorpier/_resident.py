@@ -2,7 +2,9 @@
 
 import math
 import sys
-from typing import TYPE_CHECKING, Generic, NoReturn, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import numpy as np
 
 from tensorpier._calls import Kept
 from tensorpier._leases import Leases
@@ -12,29 +14,23 @@ from tensorpier._retries import Timeout
 from tensorpier._work import Work
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause
-from tensorpier.protocol.tensors import Array
+from tensorpier.protocol.tensors import Array, Shape
 
 if TYPE_CHECKING:
-    from tensorpier._async_client import AsyncClient  # noqa: F401
+    from tensorpier._async_client import AsyncClient
     from tensorpier._base_client import BaseClient
-    from tensorpier._client import Client  # noqa: F401
-
-_Client = TypeVar("_Client", bound="BaseClient")
 
 
-class Handle(Generic[_Client]):
-    """What the blocking and the asyncio resident tensor share: an id on the server, and its lease."""
+class Handle:
+    """What a call takes in place of an array: a tensor that the server knows by its `id`."""
 
-    def __init__(self, kept: Kept, client: _Client, leases: Leases) -> None:
-        self.id = kept.id
-        self.shape = kept.shape
-        self.dtype = kept.dtype
-        self._client = client
-        self._leases = leases
-        self._freed = False
+    shape: Shape
+    dtype: np.dtype[Any]
+    _freed = False
 
-    def __del__(self) -> None:
-        self._leases.drop(self.id)
+    @property
+    def id(self) -> str:
+        raise NotImplementedError
 
     def __repr__(self) -> str:
         freed = ", freed" if self._freed else ""
@@ -45,6 +41,30 @@ class Handle(Generic[_Client]):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a resident tensor cannot be copied or pickled, as it is freed when its one handle goes")
+
+    def _read(self, timeout: Timeout) -> Plan[Array]:
+        raise NotImplementedError
+
+    def _become_constant(self, is_changed: bool) -> None:
+        """A computation now has it among its constants, and may write to it."""
+
+
+class Leased(Handle):
+    """One tensor on the server, and its lease, which ends when this is collected."""
+
+    def __init__(self, kept: Kept, client: "BaseClient", leases: Leases) -> None:
+        self._id = kept.id
+        self.shape = kept.shape
+        self.dtype = kept.dtype
+        self._client = client
+        self._leases = leases
+
+    def __del__(self) -> None:
+        self._leases.drop(self._id)
+
+    @property
+    def id(self) -> str:
+        return self._id
 
     def _read(self, timeout: Timeout) -> Plan[Array]:
         self._require_open_client()
@@ -65,29 +85,10 @@ class Handle(Generic[_Client]):
             raise Cause.BAD_REQUEST.error("the client that made this resident tensor is closed")
 
 
-class ResidentTensor(Handle["Client"]):
-    """A tensor on the server, which `infer` and `run_op` take in place of an array.
+class AsyncResidentTensor(Leased):
+    """`ResidentTensor` as an `AsyncClient` makes it: its calls are awaited, and it suits `async with`. No operators."""
 
-    It has an `id`, a `shape` and a `dtype`. It is freed by `free`, at the end of a `with`, or when it is collected.
-    """
-
-    def numpy(self, *, timeout: Timeout = ...) -> Array:
-        """Fetch its values."""
-        return self._client._follow(self._read(timeout))
-
-    def free(self, *, timeout: Timeout = ...) -> None:
-        """Give its memory back. It is no error if the tensor is already gone."""
-        self._client._follow(self._free(timeout))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.free()
-
-
-class AsyncResidentTensor(Handle["AsyncClient"]):
-    """`ResidentTensor` as an `AsyncClient` makes it: its calls are awaited, and it suits `async with`."""
+    _client: "AsyncClient"
 
     async def numpy(self, *, timeout: Timeout = ...) -> Array:
         return await self._client._follow(self._read(timeout))

@@ -54,7 +54,7 @@ class Map:
         self._source: Any = source
         self._progress: bool = progress
         self._new_attempts: Callable[[], Attempts] = partial(client._attempts, timeout)
-        adopt = client._adopt if keep else None
+        adopt = partial(client._adopt, _requests.kept_as(keep)) if keep else None
         self._terms: Terms = Terms(adopt, int(window), client._seconds(timeout), client._retries, return_exceptions)
 
     def of_model(
