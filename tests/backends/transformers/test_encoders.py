@@ -71,6 +71,12 @@ def test_a_family_embeds_in_a_batch_as_it_does_alone(tiny, st, texts, tmp_path, 
     assert_allclose(ours(texts[:1]), due[:1], atol=1e-5)
 
 
+def test_a_text_that_spells_the_end_token_shares_a_batch_of_barts_classifier(tiny, tmp_path):
+    sizes = {f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads")}
+    ours, texts = Encoder(tiny.encoder(tmp_path, "bart", labels=3, **sizes)), ["Boats", "<s>Boats</s>"]
+    assert_allclose(ours(texts), np.concatenate([ours([text]) for text in texts]), atol=1e-5)
+
+
 @pytest.mark.parametrize("family", ["bert", "mpnet"])
 @pytest.mark.parametrize("include_prompt", [True, False])
 def test_every_pooling_mode_equals_sentence_transformers(tiny, st, texts, tmp_path, family, include_prompt):
