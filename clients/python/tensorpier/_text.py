@@ -34,6 +34,7 @@ class Sampling(TypedDict, total=False):
     repetition_penalty: float | None
     logit_bias: Mapping[int, float] | None
     response_format: Mapping[str, Any] | None
+    chat_template_kwargs: Mapping[str, bool | int | str] | None
     ignore_eos: bool | None
     truncate: bool | None
 

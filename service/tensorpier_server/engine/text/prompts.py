@@ -46,7 +46,7 @@ def read_prompts(model: TextModel, given: Tensors, fields: Fields) -> list["arra
         raise Cause.BAD_REQUEST.error(f"{label} has no chat template; send it a plain prompt, as to /v1/completions")
     if len(chat := given[name][0]) > (most := _ESCAPED_BYTES * tokenizer.most_characters):
         raise Cause.TOO_LARGE.error(f"messages is {len(chat)} bytes, and the limit for {label} is {most}")
-    return [_from_chat(model, model.template.render(chat), fields)]
+    return [_from_chat(model, model.template.render(chat, fields.chat_template_kwargs), fields)]
 
 
 def within_quota(model: TextModel, ids: "array[int]", fields: Fields, tenant: Tenant) -> Prompt:

@@ -21,6 +21,8 @@ _SEEDS = 2**63
 # Free white space lets a small model pad its JSON for ever.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LONGEST_REASON = 300
+# A parameter can hold a list or an object only as JSON.
+_AS_JSON = ("logit_bias", "response_format", "stop", "chat_template_kwargs")
 
 _Positive = Annotated[int, Meta(gt=0)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -54,6 +56,7 @@ class Fields(msgspec.Struct):
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
     response_format: _ResponseFormat | None = None
+    chat_template_kwargs: dict[str, bool | int | str] = {}
     ignore_eos: bool = False
     truncate: bool = False
     stream: bool = False
@@ -79,7 +82,7 @@ class Fields(msgspec.Struct):
 def read_fields(model: TextModel, inputs: Tensors, context: RequestContext) -> Fields:
     """From the request's parameters and its inputs, which go first."""
     given: dict[str, Any] = dict(context.extras.parameters) if context.extras else {}
-    for name in ("logit_bias", "response_format", "stop"):  # a parameter can hold a list or an object only as JSON
+    for name in _AS_JSON:
         if isinstance(value := given.get(name), str) and value.startswith("[" if name == "stop" else "{"):
             with contextlib.suppress(msgspec.DecodeError, RecursionError):
                 given[name] = msgspec.json.decode(value, type=list[str] if name == "stop" else dict)
@@ -94,6 +97,8 @@ def read_fields(model: TextModel, inputs: Tensors, context: RequestContext) -> F
     fields = fields_of(given, Fields, model.target.label)
     if not fields.exclude_input_in_output and text.TEXT_INPUT not in inputs:
         raise Cause.BAD_REQUEST.error(f"{text.EXCLUDE_INPUT} is false, but only a {text.TEXT_INPUT} can be repeated")
+    if fields.chat_template_kwargs and text.MESSAGES not in inputs:
+        raise Cause.BAD_REQUEST.error(f"chat_template_kwargs needs {text.MESSAGES}")
     if len({fields.max_tokens, fields.max_completion_tokens} - {None}) > 1:
         raise Cause.BAD_REQUEST.error("max_tokens and max_completion_tokens differ; give one of them")
     fields.max_tokens = fields.max_tokens or fields.max_completion_tokens

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
@@ -16,6 +17,7 @@ from tensorpier.protocol.errors import Cause, quoted
 
 MAX_MESSAGES = 4096
 _LONGEST_REASON = 300
+_FIXED = {"tools": None, "documents": None, "add_generation_prompt": True}
 
 
 class _Part(msgspec.Struct):
@@ -56,12 +58,18 @@ class ChatTemplate:
         names = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:
             self._template = environment.from_string(source, names | dict(special_tokens))
+            read = jinja2.meta.find_undeclared_variables(environment.parse(source))
         except jinja2.TemplateError as failure:
             raise Cause.BAD_REQUEST.error(f"its chat template is malformed: {failure}") from None
+        self._options = read - {"messages", *_FIXED, *names, *special_tokens}
         self._system_role = "developer" if "developer" in source else "system"
 
-    def render(self, chat: bytes) -> str:
-        """The prompt for the assistant's next message."""
+    def render(self, chat: bytes, options: Mapping[str, object]) -> str:
+        """The prompt for the assistant's next message. `options` are variables of the template."""
+        if unread := options.keys() - self._options:
+            raise Cause.BAD_REQUEST.error(
+                f"chat_template_kwargs has {quoted(min(unread))}, which is not an option of the model's chat template"
+            )
         try:
             messages = msgspec.json.decode(chat, type=list[_Message])
         except (msgspec.DecodeError, ValueError, RecursionError) as failure:
@@ -70,7 +78,7 @@ class ChatTemplate:
             raise Cause.BAD_REQUEST.error(f"messages must have from 1 to {MAX_MESSAGES}, but has {len(messages)}")
         plain = [self._plain(message, f"messages[{at}]") for at, message in enumerate(messages)]
         try:
-            return self._template.render(messages=plain, tools=None, documents=None, add_generation_prompt=True)
+            return self._template.render(messages=plain, **_FIXED, **options)
         except Exception as failure:  # a template is a program, and may fail in any way on what it does not expect
             reason = quoted(str(failure), _LONGEST_REASON)
             raise Cause.BAD_REQUEST.error(f"the model's chat template refuses these messages: {reason}") from None

@@ -121,6 +121,7 @@ class ChatRequest(_Sampled, kw_only=True):
 
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = None
+    chat_template_kwargs: dict[str, bool | int | str] | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
 
