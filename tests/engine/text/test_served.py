@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tensorpier import OdlaStatus
 from tests.support.keyed_server import KeyedServer, refusal, usage
@@ -41,8 +42,13 @@ def served(tmp_path_factory, tiny):
     tiny.decoder(models / "chat", max_position_embeddings=2048)
     tiny.decoder(models / "short", max_position_embeddings=40)
     tiny.decoder(models / "cramped")
+    thinking = "{% if enable_thinking is not defined %}{% set enable_thinking = true %}{% endif %}"
+    (models / "chat/chat_template.jinja").write_text(thinking + tiny.CHAT_TEMPLATE + "{{ '?' * enable_thinking }}")
     tiny.embedder(models / "embedder")
     tiny.encoder(models / "ranker", labels=1)
+    weights = load_file(path := tiny.embedder(models / "overflowing") / "model.safetensors")
+    weights["embeddings.word_embeddings.weight"][tiny.UNKNOWN] = np.inf
+    save_file(weights, path, {"format": "pt"})
     (models / "both").mkdir()
     (models / "both/config.pbtxt").write_text(ENSEMBLE)
     tenants = {"ada": {}, "bob": {}, "small": {"memory": 4 * PAGE_BYTES}, "few": {"max_queue": 2}}
@@ -164,6 +170,21 @@ def test_a_truncated_prompt_keeps_its_first_special_token_and_leaves_room_for_an
     due = answer(input_ids=np.concatenate([ids[:1], ids[-29:]]))
     assert due[1] == [30, 10]
     assert answer(messages=np.array([json.dumps(chat)], object)) == answer(input_ids=ids) == due
+
+
+def test_a_request_may_set_the_variables_that_a_chat_template_reads(pier):
+    def prompt_tokens(**options):
+        inputs = {"messages": np.array(['[{"role": "user", "content": "Boats"}]'], object)}
+        fields = {"max_tokens": 1, "chat_template_kwargs": json.dumps(options)}
+        return pier.infer("chat", inputs, outputs=["usage"], parameters=fields)["usage"][0]
+
+    assert prompt_tokens(enable_thinking=False) == prompt_tokens() - 1
+    for name in "enable_thought", "messages", "bos_token":
+        assert name in refusal(INVALID, prompt_tokens, **{name: "x"})
+
+
+def test_values_that_are_not_finite_are_an_error(pier):
+    assert "not finite for text 1" in refusal(OdlaStatus.DL_ERROR, pier.embed, "overflowing", ["Boats", "<unk>"])
 
 
 def test_many_texts_keep_their_order(pier, tiny):

@@ -61,6 +61,7 @@ class EncoderRequest:
         else:
             result = JobResult({VALUES: np.empty((0, self._width), np.float32)}, 0.0, 0.0, Timing(0.0, 0.0, 0.0))
         scheduler.meter.used_tokens(context.caller, model.target, tokens, 0)
+        self._require_finite(result.outputs[VALUES])
         made = self._named(result.outputs[VALUES])
         if text.USAGE in job.outputs:
             made[text.USAGE] = np.array([tokens, 0, 0], np.int32)
@@ -149,6 +150,14 @@ class EncoderRequest:
 
     def _cut(self, ids: list[int], length: int) -> list[int]:
         return ids[len(ids) - length :] if self._model.text.truncates_left else ids[:length]
+
+    def _require_finite(self, values: Array) -> None:
+        """JSON would have nulls for them, and a classifier would name its first label."""
+        if not (is_finite := np.isfinite(values)).all():
+            raise Cause.LIBRARY_FAILED.error(
+                f"{self._model.target.label} gave values that are not finite for text {is_finite.all(1).argmin()}; "
+                "its precision may be too low"
+            )
 
     def _named(self, values: Array) -> Tensors:
         if self._model.task is Task.RERANK:
