@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import transformers
 import uvloop
 from sentence_transformers import SentenceTransformer
 
@@ -49,6 +50,7 @@ def _in_process(model, case, seconds):
 
 
 def run(rounds, seconds):
+    transformers.utils.logging.disable_progress_bar()
     model = SentenceTransformer(prose.EMBEDDER_REPO, device="cpu")
     with (
         shared_server.start({"caller": 1}, f"--model=minilm=hf://{prose.EMBEDDER_REPO}") as ours,

@@ -23,8 +23,7 @@ _OURS, _SERVE, _LLAMA_CPP, _GENERATE = _NAMES = "tensorpier", "`transformers ser
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
 _SLOTS, _SLOT_TOKENS, _BLOCK_TOKENS = 16, 512, 32
 _SECONDS_UNTIL_IDLE = 0.2  # threads spin on for a while, and would slow the next contender
-# Rounding decides a near tie now and then, and the texts differ from there on. Other weights differ at once.
-_SAME_START, _LEAST_AGREEMENT = 8, 0.5
+_PLAIN_QUESTION = [{"role": "user", "content": "What is the capital of France?"}]  # its answer has no near tie
 
 
 class _Case(NamedTuple):
@@ -87,14 +86,10 @@ def _turn(contender, chats, case, seconds):
     return contender(prose.take(chats, case.streams), round(case.tokens * seconds))
 
 
-def _agreement(name, own, peers):
+def _agreement(own, peers):
     """How many of a peer's texts equal ours."""
-    pairs = [
-        pair for turns in zip(own, peers, strict=True) for pair in zip(*(turn.texts for turn in turns), strict=True)
-    ]
-    if statistics.mean(ours[:_SAME_START] == theirs[:_SAME_START] for ours, theirs in pairs) < _LEAST_AGREEMENT:
-        raise RuntimeError(f"{name} does not write what we do: {pairs[:4]}")
-    return f"{sum(ours == theirs for ours, theirs in pairs)} of {len(pairs)}"
+    ours, theirs = ([text for turn in turns for text in turn.texts] for turns in (own, peers))
+    return f"{sum(one == other for one, other in zip(ours, theirs, strict=True))} of {len(ours)}"
 
 
 def _compare(contenders, case, rounds, seconds, judged):
@@ -116,7 +111,7 @@ def _compare(contenders, case, rounds, seconds, judged):
             print_row(*cells, "", "")
         else:
             ours_over = judged_ratio(rates[_OURS], rates[name], case.targets.get(name) if judged else None)
-            print_row(*cells, ours_over, _agreement(name, results[_OURS], own))
+            print_row(*cells, ours_over, _agreement(results[_OURS], own))
 
 
 def run(rounds, seconds, precision="fp32"):
@@ -132,8 +127,9 @@ def run(rounds, seconds, precision="fp32"):
         served = [partial(openai_calls.chat_at_once, each) for each in (*endpoints, Endpoint(llama_cpp, "chat"))]
         in_process = partial(_generate, model, transformers.AutoTokenizer.from_pretrained(folder))
         contenders = dict(zip(_NAMES, [*served, in_process], strict=True))
-        for contender in contenders.values():
-            contender(prose.take(prose.chats(words=8), 1), 8)
+        answers = {name: contender([_PLAIN_QUESTION], 7).texts[0] for name, contender in contenders.items()}
+        if len(set(answers.values())) > 1:
+            raise RuntimeError(f"the contenders do not run the same model: {answers}")
         columns = ["Streams x (prompt + output)", "Server", "First token", "Output tokens a second", "Ours over it"]
         print_header(f"SmolLM2-135M-Instruct in {precision.upper()}", *columns, "Texts equal to ours")
         for case in _CASES:
