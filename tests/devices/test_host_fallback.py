@@ -86,6 +86,16 @@ def test_resident_tensors_cross_between_the_card_and_the_host(pier):
         np.testing.assert_array_equal(pier.run_op("gemm", [kept, put])[0], 2 * X @ X @ X)
 
 
+def test_onnx_ops_run_on_the_host_too(pier):
+    def build(graph):
+        (square,) = graph.run_op("gemm", [graph.argument("x", np.float32, (2, 2)), X])
+        return {"y": graph.run_op("gemm", [graph.run_op("onnx.Neg", [square])[0], X])[0]}
+
+    (on_the_card,) = pier.run_op("gemm", [X, X], keep=True)
+    with on_the_card, pier.run_op("onnx.Add", [on_the_card, X], keep=True)[0] as kept, pier.computation(build) as made:
+        np.testing.assert_array_equal(made.run({"x": kept})["y"], -(X @ X + X) @ X @ X)
+
+
 def test_computations_and_ensembles_mix_the_two(pier):
     def build(graph):
         (square,) = graph.run_op("gemm", [graph.argument("x", np.float32, (2, 2)), X])

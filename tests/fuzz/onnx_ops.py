@@ -7,6 +7,7 @@ or run cleanly. Each tensor ends at a page that cannot be touched, so that a rea
 import contextlib
 import ctypes
 import faulthandler
+import math
 import mmap
 import os
 import pickle
@@ -15,6 +16,7 @@ import resource
 import signal
 import sys
 from collections import defaultdict
+from functools import cache
 
 import numpy as np
 
@@ -107,7 +109,7 @@ def spoiled(cases, rng):
     op, inputs, params = schemas.find(case.op), list(case.inputs), dict(case.params)
     if params.get("opset", 0) > schemas.default_opset(op):
         del params["opset"]
-    declared = [each for each in schemas.describe(op)["params"] if each["name"] not in ("opset", "outputs", "absent")]
+    declared = _attributes_of(op)
     for _ in range(rng.choice([1, 1, 2, 2, 3])):
         present, choice = [at for at, each in enumerate(inputs) if each is not None], rng.random()
         if choice < 0.35 and declared:
@@ -139,10 +141,17 @@ def spoiled(cases, rng):
     return case.op, inputs, params
 
 
+@cache
+def _attributes_of(op):
+    return [each for each in schemas.describe(op)["params"] if each["name"] not in ("opset", "outputs", "absent")]
+
+
 def _attribute(kind, old, rng):
     pool = {"int": INTEGERS, "float": FLOATS, "string": STRINGS}.get(kind.removesuffix("s"))
     if kind == "tensor" and old is not None:
         return rng.choice([_reshaped, _revalued])(old, rng)
+    if kind == "graph" and old is not None:
+        return _body(old, rng)
     if pool is None or rng.random() < 0.05:
         return None
     if not kind.endswith("s"):
@@ -156,7 +165,22 @@ def _attribute(kind, old, rng):
     ]
 
 
+def _body(old, rng):
+    part = rng.choice(["arguments", "outputs"])
+    items = list(old[part])
+    at = rng.randrange(len(items) + 1)
+    if part == "outputs":
+        new = rng.choice([*old["outputs"], *(each["name"] for each in old["arguments"]), "y"])
+    else:
+        new = dict(items[at % len(items)]) if items else {"name": "more", "datatype": "FP32"}
+        new |= rng.choice([{"datatype": "INT64"}, {"shape": []}, {"shape": [0]}, {"shape": [7, None]}])
+    items[at : at + 1] = rng.choice([[new], [new], [], [new, new]])
+    return old | {part: items}
+
+
 def _resized(array, shape):
+    if math.prod(shape) > 2**15:
+        return array
     return np.resize(array, shape) if array.size else np.full(shape, "" if array.dtype.hasobject else 0, array.dtype)
 
 
@@ -214,8 +238,8 @@ def attempt(programs, op, inputs, params):
                 with contextlib.suppress(OdlaError):
                     InferenceRunner().run({}, (), ProgramQuery(nodes, operands, outputs), scope)
             results = programs.run(given, outputs, ProgramRun(0, pickle.dumps(Program(nodes, {}, outputs))), scope)
-    except OdlaError:
-        return ""
+    except OdlaError as error:
+        return "memory" if "bad_alloc" in str(error) else ""  # which only this process's own limit has refused
     except Exception as failure:
         return repr(failure)[:200]
     if before != [x.tobytes() for x in given.values()]:
@@ -285,9 +309,11 @@ def _extremes(array):
 
 
 def main(seed, count, *ops):
-    for op, cases in sorted(seeds().items()):
-        for fault, (_, inputs, params) in faults(cases, seed, int(count)) if not ops or op[5:] in ops else ():
+    chosen = {op: cases for op, cases in sorted(seeds().items()) if not ops or op.removeprefix("onnx.") in ops}
+    for op, cases in chosen.items():
+        for fault, (_, inputs, params) in faults(cases, seed, int(count)):
             print(op, fault, *map(shown, inputs), str(params)[:700], flush=True)
+    print(len(chosen) * int(count), "calls")
 
 
 if __name__ == "__main__":

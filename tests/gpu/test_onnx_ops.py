@@ -1,5 +1,7 @@
 """ONNX's ops on a real server on each device. `make test-slow` runs this on the CPU, and `make test-gpu` on a GPU."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -64,4 +66,4 @@ def test_bad_indices_and_divisors_are_refused_on_any_device(pier):
     assert "out of range" in refusal(invalid, pier.run_op, "onnx.Gather", [floats(4, 2), [10**9]])
     assert "by zero" in refusal(invalid, pier.run_op, "onnx.Div", [[1, 2], [1, 0]])
     with pier.computation(of_constants) as made:
-        assert "out of range" in refusal(invalid, made.run, {})
+        assert re.match(r"step 'onnx.ScatterElements#1': .* out of range", refusal(invalid, made.run, {}))

@@ -98,6 +98,13 @@ FILE = {"datatype": "FP32", "shape": [1], "data": [0], "external_data": [{"key":
         ("Tile", [["x" * 10**5], [10**5]], {}, MEMORY, "run_memory"),
         ("MaxPool", [X[None]], {"kernel_shape": [1], "strides": [0]}, INVALID, "strides"),
         ("Loop", [np.int64(2**62), None, np.int64(0)], counting_loop(), OdlaStatus.TIMEOUT, "max_run_seconds"),
+        ("AveragePool", [X[None]], {"kernel_shape": [2**32], "auto_pad": "SAME_UPPER"}, INVALID, "kernel_shape"),
+        ("InstanceNormalization", [X[None, :, :0], X[:, 0], X[:, 0]], {}, INVALID, "must not be empty"),
+        ("Loop", [np.int64([]), None, np.int64(0)], counting_loop(), INVALID, "must hold one element"),
+        ("RandomUniform", [], {"shape": [1], "low": np.nan}, INVALID, "low must not be above high"),
+        ("Cast", [X], {"to": "FP16", "saturate": 2}, INVALID, "saturate must be from 0 to 1"),
+        ("StringNormalizer", [["a"]], {"locale": "../locale"}, INVALID, "locale must be a name"),
+        ("Unique", [np.empty((2**33, 0), np.float32)], {"axis": 0}, INVALID, "an empty tensor's other sizes"),
         ("Graph", [], {"body": {"steps": [step("Neg", "x", "y")], "outputs": ["y"]}}, INVALID, "'x' is no argument"),
     ],
 )

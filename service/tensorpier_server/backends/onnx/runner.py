@@ -83,7 +83,7 @@ class OnnxRunner:
         device: Device,
         tuning: Mapping[str, str],
         stream: Any = None,
-        wants_a_pool: bool = False,
+        wants_a_pool: bool | None = None,
     ) -> None:
         """`tuning` adds to the provider's options. A provider that takes a stream gets `stream`, or a shared one."""
         self.source, self.tuning, self._device = source, tuning, device
@@ -100,10 +100,10 @@ class OnnxRunner:
         is_small = source.size <= _SMALL_MODEL_BYTES
         if device.is_accelerator:
             is_small = is_small and not any(op.startswith(_HOST_OPS) for op in source.ops)
-        elif wants_a_pool:
-            is_small = False
+        elif wants_a_pool is not None:
+            is_small = not wants_a_pool
         self._threads = 1 if is_small else device.threads
-        self._may_get_a_pool = self._threads < device.threads and not device.is_accelerator
+        self._may_get_a_pool = self._threads < device.threads and not device.is_accelerator and wants_a_pool is None
         self._lost_seconds = 0.0
         self._provider_options, self._stream = provider_options, stream
         try:

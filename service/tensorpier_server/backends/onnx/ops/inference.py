@@ -131,6 +131,8 @@ def _graph(body: Body, known: dict[str, Operand], scalars: int) -> onnx.GraphPro
     for position, (name, each) in enumerate(body.arguments.items()):
         known[name] = each._replace(shape=()) if position < scalars and each.shape is None else each
     nodes = [follow(node, known) for node in body.nodes]
+    if any(known[name].dtype.hasobject for node in body.nodes for name in node.outputs):
+        raise Cause.BAD_DTYPE.error("a body cannot make strings, as no limit would bound them")
     inputs = [value_info(name, known[name].dtype, known[name].shape) for name in body.arguments]
     outputs = [value_info(name, known[name].dtype, None) for name in body.outputs]
     return helper.make_graph(nodes, "body", inputs, outputs)

@@ -20,6 +20,9 @@ from tensorpier_server.spec.tensors import result_too_large
 _NEED_FIXED_SIZES = ("CausalConvWithState",)
 
 
+_BYTES_OF_A_STRING = 64
+
+
 class Limits(NamedTuple):
     """The most bytes of a call's results, and of any one value."""
 
@@ -35,7 +38,8 @@ class Checked(NamedTuple):
     known: Mapping[str, Operand]
     declared: tuple[tuple[str, np.dtype[Any], Shape], ...]  # its inputs, as its session is to know them
     opsets: Mapping[str, int]
-    working_bytes: int | None  # of all its values, if shapes tell
+    known_bytes: int  # of all its values, as far as shapes tell
+    knows_all_sizes: bool
     rest: bytes | None  # the pickled program of the other nodes
 
 
@@ -50,7 +54,10 @@ def check(program: Program, inputs: Mapping[str, Operand], longest_string: int, 
         opsets |= needed
         protos.append(follow(node, known))
         try:
-            made |= {name: _size(known[name], longest_string, limits) for name in node.outputs}
+            longest = longest_string + max(map(len, _strings_of(node)), default=0)
+            made |= {name: _size(known[name], longest, limits) for name in node.outputs}
+            if node.op == "StringSplit":  # every row is as long as the one with most parts
+                _size(known[node.inputs[0]], longest * _BYTES_OF_A_STRING, limits)
             if (size := sum(made[name] or 0 for name in node.outputs if name in program.outputs)) > limits.results:
                 raise result_too_large(str(size), limits.results)
         except OdlaError as error:
@@ -61,7 +68,7 @@ def check(program: Program, inputs: Mapping[str, Operand], longest_string: int, 
     wanted = {*program.outputs, *values_read(tail)}
     outputs = tuple(name for name in made if name in wanted) or head[-1].outputs
     sizes = [*made.values(), *(_size(each, 0, None) for each in inputs.values())]
-    working = None if None in sizes or any(node.bodies for node in head) else sum(filter(None, sizes))
+    knows_all = None not in sizes and not any(node.bodies for node in head)
     rest = pickle.dumps(program._replace(nodes=tail)) if tail else None
     exact = any(node.op in _NEED_FIXED_SIZES for node in every_node(head))
     declared = tuple(
@@ -69,17 +76,39 @@ def check(program: Program, inputs: Mapping[str, Operand], longest_string: int, 
         for name in values_read(head)
         if (each := inputs.get(name))
     )
-    return Checked(Program(head, program.constants, outputs), protos, known, declared, opsets, working, rest)
+    return Checked(
+        Program(head, program.constants, outputs),
+        protos,
+        known,
+        declared,
+        opsets,
+        sum(filter(None, sizes)),
+        knows_all,
+        rest,
+    )
 
 
 def _must_wait(node: Node, known: Mapping[str, Operand], inputs: Mapping[str, Operand]) -> bool:
     names = [name for name in node.inputs if name and name not in inputs]
     # No allocator sees strings, so their lengths are checked before each node.
-    if any(known[name].dtype.hasobject for name in names):
+    strings = [name for name in node.inputs if name and known[name].dtype.hasobject]
+    if any(name not in inputs for name in strings):
         return True
-    return rules.needs_definite_inputs(node) and (
+    has_strings = bool(strings or _strings_of(node)) or node.attributes.get("to") == onnx.TensorProto.STRING
+    return (has_strings or rules.needs_definite_inputs(node)) and (
         not all(known[name].is_definite for name in names) or any(known[x].values is None for x in rules.sizing(node))
     )
+
+
+def _strings_of(node: Node) -> list[str | bytes]:
+    """Those that a classifier or an encoder may copy to its result."""
+    values = node.attributes.values() if node.domain else ()
+    items = (
+        item
+        for each in values
+        for item in (each.flat if isinstance(each, np.ndarray) else each if isinstance(each, list) else [each])
+    )
+    return [item for item in items if isinstance(item, str | bytes)]
 
 
 def _size(operand: Operand, longest_string: int, limits: Limits | None) -> int | None:

@@ -1,6 +1,8 @@
 """Refuses the attributes, shapes and sizes that ONNX's inference or ONNX Runtime's kernels would crash on."""
 
+import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -32,10 +34,13 @@ _MOST_OF_AN_EMPTY = 2**24
 # Inputs that must not be empty, and those that must hold one element, by position.
 _ALL = range(1024)
 _NOT_EMPTY: dict[str, Sequence[int]] = {
-    **dict.fromkeys(("ConvTranspose", "FeatureVectorizer", "MatMulInteger", "QLinearMatMul", "Scan"), _ALL),
-    "RoiAlign": (0,),
+    **dict.fromkeys(
+        ("CausalConvWithState", "ConvTranspose", "FeatureVectorizer", "MatMulInteger", "QLinearMatMul", "Scan"), _ALL
+    ),
+    **dict.fromkeys(("InstanceNormalization", "RoiAlign"), (0,)),
 }
 _SCALARS: dict[str, Sequence[int]] = {"Loop": (0, 1), "NonMaxSuppression": (2, 3, 4)}
+_LOCALE = re.compile(r"(\w[\w.@-]*)?", re.ASCII)
 # The least and the most of an attribute, or of each of its elements, in whichever operator has it.
 _BOUNDS: dict[str, tuple[float, float]] = {
     "inputdimensions": (1, 2**31 - 1),
@@ -82,10 +87,35 @@ def _check_attributes(node: Node) -> None:
         (least, most), value = _BOUNDS[name], attributes[name]
         if not all(least <= each <= most for each in (value if isinstance(value, list) else [value])):
             raise Cause.BAD_REQUEST.error(f"param {name} must be from {least} to {most}")
+    if not _LOCALE.fullmatch(attributes.get("locale", "")):  # libc would read any other as a path
+        raise Cause.BAD_REQUEST.error("param locale must be a name such as en_US.UTF-8")
+    if node.op == "TfIdfVectorizer":
+        ends = [*attributes["ngram_counts"], len(attributes.get("pool_strings") or attributes.get("pool_int64s", ()))]
+        grams = sum(max(end - start, 0) // n for n, (start, end) in enumerate(itertools.pairwise(ends), 1))
+        if len(attributes["ngram_indexes"]) < grams:
+            raise Cause.BAD_REQUEST.error(f"param ngram_indexes needs an entry for each of the {grams} n-grams")
     if node.op.startswith("RandomNormal") and not np.float32(attributes.get("scale", 1)) > 0:
         raise Cause.BAD_REQUEST.error("param scale must be above 0")
     if node.op.startswith("RandomUniform") and not attributes.get("low", 0) <= attributes.get("high", 1):
         raise Cause.BAD_REQUEST.error("param low must not be above high")
 
 
-_SHAPE_RULES: dict[str, Callable[[Node, Inputs], None]] = {}
+def _check_window(node: Node, inputs: Inputs) -> None:
+    """A kernel visits the padding too, and cannot be interrupted."""
+    sizes = inputs[0].shape[2:] if inputs[0] and inputs[0].shape else ()
+    if any(window > 2 * size + 64 for window, size in zip(node.attributes["kernel_shape"], sizes, strict=False)):
+        raise Cause.BAD_SHAPE.error(f"param kernel_shape is more than twice the input's {list(sizes)}")
+
+
+def _check_pairs(node: Node, inputs: Inputs) -> None:
+    """The kernel would leave the odd element unwritten."""
+    shape = (inputs[0] and inputs[0].shape) or (0,)
+    head = shape[-1] // max(node.attributes.get("num_heads", 1), 1) if len(shape) == 3 else shape[-1]
+    if (width := node.attributes.get("rotary_embedding_dim") or head) % 2:
+        raise Cause.BAD_SHAPE.error(f"it rotates pairs, and cannot rotate {width} elements of a head")
+
+
+_SHAPE_RULES: dict[str, Callable[[Node, Inputs], None]] = {
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _check_window),
+    "RotaryEmbedding": _check_pairs,
+}

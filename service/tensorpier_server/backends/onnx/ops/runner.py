@@ -1,75 +1,34 @@
 """Runs programs in cached sessions."""
 
+import contextlib
 import math
 import pickle
-import threading
 import time
 import weakref
-from collections import Counter, OrderedDict
-from collections.abc import Hashable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from tensorpier.protocol.errors import Cause, OdlaError
-from tensorpier.protocol.tensors import Array
+from tensorpier.protocol.errors import Cause
 from tensorpier_server.backends.onnx.ops import planning, rules
+from tensorpier_server.backends.onnx.ops.cache import TenantCache
 from tensorpier_server.backends.onnx.ops.planning import Checked, Limits
 from tensorpier_server.backends.onnx.ops.session import ProgramSession
+from tensorpier_server.backends.onnx.ops.tensors import dtype_of, on_host
+from tensorpier_server.devices.capture_mode import between_captures
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.onnx_programs import Operand, Program, ProgramRun, every_node, values_read
 from tensorpier_server.spec.runners import Scope
 from tensorpier_server.spec.tensors import DeviceTensors, size_of
 
-# What is cached counts by its nodes, with some for itself and for the bytes of its attributes and constants.
+# What is cached counts in nodes, with some for itself. A session with threads or a device's handles counts for more.
 _NODES_KEPT = 16_384
-_NODES_OF_A_SESSION, _NODES_OF_A_POOL, _NODES_OF_A_CHECK, _BYTES_OF_A_NODE = 64, 448, 8, 1024
-_LARGE_BYTES = 2**20
+_NODES_OF_A_CHECK, _NODES_OF_A_SESSION, _NODES_OF_A_LARGE_SESSION = 8, 64, 512
+_BYTES_OF_A_NODE = 1024
+# The time that a session took to make tells of the nodes that ONNX Runtime put in place of a function.
+_SECONDS_OF_A_NODE = 1e-4
+# Threads and optimizers pay from about so many bytes of values for each node, and for no fewer than eight nodes.
+_LARGE_BYTES = 2**17
 # About how fast a run can fill new memory. It bounds the scratch space that shapes do not tell of.
 _BYTES_A_SECOND = 2e9
-
-T = TypeVar("T")
-
-
-class _Cache(Generic[T]):
-    """Holds values up to a total weight. The tenant with most gives up its longest unused."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._lock = threading.Lock()
-        self._entries: dict[int, OrderedDict[Hashable, tuple[T, int]]] = {}
-        self._weights: Counter[int] = Counter()
-
-    def get(self, tenant: int, key: Hashable) -> T | None:
-        with self._lock:
-            if (entry := self._entries.get(tenant, _NONE).get(key)) is None:
-                return None
-            self._entries[tenant].move_to_end(key)
-            return entry[0]
-
-    def put(self, tenant: int, key: Hashable, value: T, weight: int) -> list[T]:
-        """Returns those that it displaced. A weight never falls."""
-        with self._lock:
-            own, displaced = self._entries.setdefault(tenant, OrderedDict()), []
-            earlier = own.pop(key, (value, 0))[1]
-            own[key] = value, max(min(weight, self._capacity), earlier)
-            self._weights[tenant] += own[key][1] - earlier
-            while self._weights.total() > self._capacity:
-                [(heaviest, _)] = self._weights.most_common(1)
-                _, (value, weight) = self._entries[heaviest].popitem(last=False)
-                self._weights[heaviest] -= weight
-                displaced.append(value)
-                if not self._entries[heaviest]:
-                    del self._entries[heaviest], self._weights[heaviest]
-            return displaced
-
-    def drain(self) -> list[T]:
-        with self._lock:
-            entries, self._entries, self._weights = self._entries, {}, Counter()
-        return [value for own in entries.values() for value, _ in own.values()]
-
-
-_NONE: dict[Hashable, Any] = {}
 
 
 class _Parsed(NamedTuple):
@@ -80,28 +39,27 @@ class _Parsed(NamedTuple):
 
 
 class ProgramRunner:
-    """The runner of all ONNX's ops. Making a session is part of the run that needs it, and is billed with that."""
+    """The runner of all ONNX's ops. Making a session is part of the run that needs it."""
 
     def __init__(self, device: Device, max_result_bytes: int) -> None:
         self.on_device = device.on_torch
         self._device = device
         self._limits = Limits(max_result_bytes, device.run_memory)
-        self._checks: _Cache[Any] = _Cache(_NODES_KEPT)
-        self._sessions: _Cache[ProgramSession] = _Cache(_NODES_KEPT)
-        # Each session has an arena. Those that hold working memory share one `run_memory` between their runs.
-        self._untrimmed: _Cache[weakref.ref[ProgramSession]] = _Cache(device.run_memory)
+        self._checks = TenantCache[Any](_NODES_KEPT)
+        self._sessions = TenantCache[ProgramSession](_NODES_KEPT)
+        # Each session has an arena. Those that hold working memory between their runs share one `run_memory`.
+        self._untrimmed = TenantCache[weakref.ref[ProgramSession]](device.run_memory)
 
     def run(self, inputs: DeviceTensors, outputs: tuple[str, ...], params: ProgramRun, scope: Scope) -> DeviceTensors:
         tenant, values = params.tenant, dict(inputs)
         pickled: bytes | None = params.pickled
         while pickled is not None:
             parsed = self._parse(tenant, pickled)
-            values = {name: values[name] for name in (*parsed.inputs, *outputs) if name in values}
             if pickled is not params.pickled:
-                self._between_graphs(values, scope)
-            operands = {name: self._operand(values[name], name in parsed.sizing) for name in parsed.inputs}
-            checked = self._check(tenant, pickled, parsed, operands, values)
-            values |= self._run_graph(tenant, pickled, parsed, checked, values, scope)
+                values = {name: values[name] for name in (*parsed.inputs, *outputs) if name in values}
+                self._between_graphs({name: each for name, each in values.items() if name not in inputs}, scope)
+            checked = self._check(tenant, pickled, parsed, values)
+            values |= self._run_graph(self._session(tenant, pickled, parsed, checked, scope), checked, values, scope)
             pickled = checked.rest
         return {name: values[name] for name in outputs}
 
@@ -119,111 +77,58 @@ class ProgramRunner:
             self._checks.put(tenant, pickled, parsed, parsed.weight + _NODES_OF_A_CHECK)
         return parsed
 
-    def _between_graphs(self, values: DeviceTensors, scope: Scope) -> None:
+    def _between_graphs(self, made: DeviceTensors, scope: Scope) -> None:
         if scope.interrupt.requested:
             raise Cause.TIMEOUT.error("it was interrupted")
-        made = size_of(values)
-        if made > self._limits.run_memory:
-            raise Cause.TOO_LARGE.error(
-                f"its steps hold {made} bytes of values at once; the limit is {self._limits.run_memory} (run_memory)"
-            )
+        if (size := size_of(made)) > (limit := self._limits.run_memory):
+            raise Cause.TOO_LARGE.error(f"its steps hold {size} bytes at once; the limit is {limit} (run_memory)")
 
-    def _operand(self, tensor: Any, is_sizing: bool) -> Operand:
-        shape = tuple(tensor.shape)
-        if is_sizing and math.prod(shape) <= rules.MOST_SIZES:
-            array = _on_host(tensor).copy()
-            return Operand(array.dtype, shape, array)
-        return Operand(tensor.dtype if isinstance(tensor, np.ndarray) else _from_torch()[tensor.dtype], shape)
-
-    def _check(
-        self, tenant: int, pickled: bytes, parsed: _Parsed, operands: dict[str, Operand], values: DeviceTensors
-    ) -> Checked:
-        strings = [values[name] for name, each in operands.items() if each.dtype.hasobject]
-        longest = sum(max(map(len, array.flat), default=0) for array in strings)
-        key = (
-            pickled,
-            longest,
-            *[(*each[:2], each.values is not None and each.values.tobytes()) for each in operands.values()],
-        )
-        checked: Checked | None = self._checks.get(tenant, key)
+    def _check(self, tenant: int, pickled: bytes, parsed: _Parsed, values: DeviceTensors) -> Checked:
+        operands, key, string_bytes = {}, list[object](), 0
+        for name in parsed.inputs:
+            tensor, read = values[name], None
+            dtype, shape = dtype_of(tensor), tuple(tensor.shape)
+            if dtype.hasobject:
+                string_bytes += max(map(len, tensor.flat), default=0)
+            elif name in parsed.sizing and math.prod(shape) <= rules.MOST_SIZES:
+                # The kernel gets the copy, as a client may still be writing to the original.
+                read = values[name] = on_host(tensor).copy()
+            operands[name] = Operand(dtype, shape, read)
+            key += dtype, shape, read is None or read.tobytes()
+        checked: Checked | None = self._checks.get(tenant, (pickled, string_bytes, *key))
         if checked is None:
-            checked = planning.check(parsed.program, operands, longest, self._limits)
-            self._checks.put(tenant, key, checked, parsed.weight + len(operands) + _NODES_OF_A_CHECK)
+            checked = planning.check(parsed.program, operands, string_bytes, self._limits)
+            weight = parsed.weight + len(operands) + _NODES_OF_A_CHECK
+            self._checks.put(tenant, (pickled, string_bytes, *key), checked, weight)
         return checked
 
-    def _run_graph(
-        self,
-        tenant: int,
-        pickled: bytes,
-        parsed: _Parsed,
-        checked: Checked,
-        values: DeviceTensors,
-        scope: Scope,
-    ) -> DeviceTensors:
-        given = size_of(values)
-        is_large = max(checked.working_bytes or 0, given) >= _LARGE_BYTES * max(1, len(checked.protos) // 8)
+    def _session(self, tenant: int, pickled: bytes, parsed: _Parsed, checked: Checked, scope: Scope) -> ProgramSession:
+        is_large = checked.known_bytes >= _LARGE_BYTES * max(len(checked.protos), 8)
         key = pickled, len(checked.protos), is_large, checked.declared
         if (session := self._sessions.get(tenant, key)) is None:
-            session = ProgramSession(checked, self._device, is_large)
+            began, is_accelerator = time.thread_time(), self._device.is_accelerator
+            session = ProgramSession(checked, self._device, is_large, scope.interrupt)
+            weight = max(parsed.weight, int((time.thread_time() - began) / _SECONDS_OF_A_NODE))
+            weight += _NODES_OF_A_LARGE_SESSION if is_large or is_accelerator else _NODES_OF_A_SESSION
             if session.is_reusable:
-                self._sessions.put(
-                    tenant, key, session, parsed.weight + _NODES_OF_A_SESSION + is_large * _NODES_OF_A_POOL
-                )
+                with between_captures() if is_accelerator else contextlib.nullcontext():
+                    self._sessions.put(tenant, key, session, weight)
+        return session
+
+    def _run_graph(
+        self, session: ProgramSession, checked: Checked, values: DeviceTensors, scope: Scope
+    ) -> DeviceTensors:
         began = time.perf_counter()
         try:
-            return self._call(session, checked, {name: values[name] for name in session.inputs}, is_large, scope)
-        except OdlaError as error:
-            raise session.explain(error) from None
+            return session.run(checked, values, scope)
         finally:
-            held = max(checked.working_bytes or 0, int((time.perf_counter() - began) * _BYTES_A_SECOND))
-            if checked.working_bytes is None and self._device.is_accelerator:
+            held = max(checked.known_bytes, int((time.perf_counter() - began) * _BYTES_A_SECOND))
+            if self._device.is_accelerator and not checked.knows_all_sizes:
                 held = self._device.run_memory
-            _trim(self._untrimmed.put(0, id(session), weakref.ref(session), min(held, self._device.run_memory // 2)))
-
-    def _call(
-        self, session: ProgramSession, checked: Checked, inputs: DeviceTensors, is_large: bool, scope: Scope
-    ) -> DeviceTensors:
-        runner, outputs = session.runner, checked.program.outputs
-        if runner.on_device:
-            on_device = {name: _on_device(tensor, self._device) for name, tensor in inputs.items()}
-            return runner.run(on_device, outputs, None, scope)
-        arrays = {name: _on_host(tensor) for name, tensor in inputs.items()}
-        results = [checked.known[name] for name in outputs]
-        if is_large and runner.can_write_in_place and all(each.is_definite for each in results):
-            places = {
-                name: scope.allocate(each.shape or (), each.dtype) for name, each in zip(outputs, results, strict=True)
-            }
-            try:
-                return runner.run_into(arrays, places, scope.interrupt)
-            except OdlaError as error:
-                if "shape verification failed" not in str(error):  # a kernel may disagree with ONNX's inference
-                    raise
-        return runner.run_on_host(arrays, outputs, scope.interrupt)
+            _trim(self._untrimmed.put(0, reference := weakref.ref(session), reference, held))
 
 
 def _trim(sessions: list[weakref.ref[ProgramSession]]) -> None:
     for each in sessions:
         if (session := each()) is not None:
             session.runner.trim()
-
-
-def _from_torch() -> dict[Any, np.dtype[Any]]:
-    from tensorpier_server.devices.torch_types import FROM_TORCH
-
-    return FROM_TORCH
-
-
-def _on_host(tensor: Any) -> Array:
-    if isinstance(tensor, np.ndarray):
-        return tensor
-    from tensorpier_server.backends.device_runs import to_numpy
-
-    return to_numpy(tensor.cpu())
-
-
-def _on_device(tensor: Any, device: Device) -> Any:
-    if not isinstance(tensor, np.ndarray):
-        return tensor
-    from tensorpier_server.backends.device_runs import to_torch
-
-    return to_torch(tensor).to(str(device.torch_device))

@@ -117,7 +117,8 @@ class OnnxOps:
             self.runs = OpLoad(context.host if on_host else context.devices, RUNS, self._spec)
             self.on_device, self._is_placed = not on_host, True
 
-    def _check_call(self, op: str, count: int, pickled_params: bytes) -> _Call:
+    def _check_call(self, tenant: int, op: str, count: int, pickled_params: bytes) -> _Call:
+        """`tenant` keeps one tenant from finding, by its timing, what another has called."""
         nodes, outputs = _parse(op, pickle.loads(pickled_params), list(map(str, range(count))))
         target = self.target(nodes, f"op {ONNX_PREFIX}{op}", ONNX_PREFIX + op)
         return _Call(target, pickle.dumps(Program(nodes, {}, outputs)), outputs)
@@ -141,7 +142,9 @@ class OnnxOp:
         return schemas.describe(self._op)
 
     def job(self, inputs: Sequence[Array], call: OpCall) -> Job:
-        target, pickled, outputs = self.shared.checked_call(self._op, len(inputs), pickle.dumps(self._params(call)))
+        target, pickled, outputs = self.shared.checked_call(
+            self._tenant.number, self._op, len(inputs), pickle.dumps(self._params(call))
+        )
         return job_on(target, inputs, outputs, ProgramRun(self._tenant.number, pickled))
 
     def nodes(self, call: OpCall, inputs: Sequence[str], outputs: Sequence[str], step: str) -> list[Node]:
