@@ -4,6 +4,7 @@ import os
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from benchmarks import (
+    arrays,
     asgi,
     chain,
     chat_flood,
@@ -62,6 +63,7 @@ SECTIONS = {
     "conv": conv.run,
     "chain": chain.run,
     "detector": detector.run,
+    "arrays": arrays.run,
 }
 
 parser = argparse.ArgumentParser("python -m benchmarks")
