@@ -13,7 +13,7 @@ from tensorpier._xp.elementwise import RULES
 INTEGERS = ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]
 DTYPES = [np.dtype(code) for code in ["?", *INTEGERS, "f2", "f4", "f8"]]
 FLOATS = [0.0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, -2.5, 0.1, 3, 8, 1000, 1e-8, -1e-8, 1e-30, 1e-200, 0.999999, 1.000001]
-FLOATS += [-21, 88, 710, -740, 1e10, -1e30, 1e300, np.inf, -np.inf, np.nan]
+FLOATS += [-21, 88, 710, -740, 1e10, -1e30, 1e300, np.pi / 2, -3 * np.pi, 1e6 * np.pi, np.inf, -np.inf, np.nan]
 WHOLES = [0, 1, -1, 2, -2, 3, -7, 8, 31, 32, 63, 64, 2**31, -(2**31) - 1, 2**32 - 1, 2**32 + 5, 2**53 + 1, -(2**62) - 3]
 REFUSALS = (TypeError, ValueError, IndexError, OverflowError)
 

@@ -7,12 +7,15 @@ from functools import partial
 from tensorpier._xp.kernels import bits_of, cast, from_bits, is_nan, select
 from tensorpier._xp.nodes import FLOAT32, Node, apply, constant
 
-absolute, exp, log, sqrt, sin, cos, floor, is_inf, larger, smaller = (
-    partial(apply, name) for name in ("Abs", "Exp", "Log", "Sqrt", "Sin", "Cos", "Floor", "IsInf", "Max", "Min")
+absolute, exp, log, sqrt, floor, is_inf, larger, smaller = (
+    partial(apply, name) for name in ("Abs", "Exp", "Log", "Sqrt", "Floor", "IsInf", "Max", "Min")
 )
 _LN2 = math.log(2)
 # Beyond these, exp(-x) vanishes beside exp(x), and 1 beside x * x.
 _LARGE_EXPONENT, _LARGE = 20, 1e9
+# Their sum is pi. The first three have 26 bits, so their products with up to 2**26 half turns are exact.
+_PARTS_OF_PI = (3.1415926218032837, 3.1786509424591713e-08, 1.2246467864107189e-16, 1.27366343270219e-24)
+_LARGEST_REDUCED = 2e8
 
 
 def _in_fp32(name: str) -> Callable[[Callable[[Node], Node]], Callable[[Node], Node]]:
@@ -76,6 +79,27 @@ def hypot(x: Node, y: Node) -> Node:
     return select(is_inf(x) | is_inf(y), math.inf, select(long.equals(0), 0, long * sqrt(ratio * ratio + 1)))
 
 
+def _wave(name: str, x: Node, phase: float) -> Node:
+    """sin(x + phase * pi). Near a zero, ONNX Runtime's FP64 kernels lose all digits, so Cody and Waite's reduction goes first."""
+    turns = apply("Round", x / math.pi + phase)
+    multiple, rest = turns - phase, x
+    for part in _PARTS_OF_PI:
+        rest -= multiple * part
+    sign = 1 - (turns - floor(turns / 2) * 2) * 2
+    a = absolute(x)
+    return select((a > 1) & (a < _LARGEST_REDUCED), apply("Sin", rest) * sign, apply(name, x))
+
+
+@_in_fp32("Sin")
+def sin(x: Node) -> Node:
+    return _wave("Sin", x, 0)
+
+
+@_in_fp32("Cos")
+def cos(x: Node) -> Node:
+    return _wave("Cos", x, 0.5)
+
+
 @_in_fp32("Tan")
 def tan(x: Node) -> Node:
     return sin(x) / cos(x)
@@ -86,7 +110,7 @@ def atan(x: Node) -> Node:
     """FP32 gives a first guess. Adding the tangent of its error leaves a third of that error's cube, under 1e-21."""
     a = smaller(absolute(x), 1e30)
     guess = cast(apply("Atan", cast(a, FLOAT32)), x.dtype)
-    s, c = sin(guess), cos(guess)
+    s, c = apply("Sin", guess), apply("Cos", guess)
     return copysign(guess + (a * c - s) / (c + a * s), x)
 
 
