@@ -212,7 +212,26 @@ def test_casts_and_choices(compare, random):
         compare.add("where", random.random((3, 1)) < 0.5, values, any_array(random, (3, values.size)))
         compare.add("where", values, 1, values)
         compare.add("clip", values, 1, 300)
+    compare.add("astype", np.array([1 + 2**-11 + 2**-30, 1 + 3 * 2**-11 - 2**-30]), np.dtype("f2"))
     compare.check(signed_zeros=True)
+
+
+@pytest.mark.slow
+def test_large_arrays_pass_through_the_optimizers_unchanged(xp, random):
+    def script(xp, x, n):
+        narrow = xp.astype(xp.astype(x, xp.float32), xp.float64)
+        wrapped = xp.astype(xp.astype(n, xp.int8), xp.int64)
+        truth = xp.astype(xp.astype(n, xp.bool), xp.int32)
+        values, counts = xp.unique_counts(n % 1000)
+        scaled = (x / 3) @ x[:4].T * 0.1
+        found = xp.nonzero(x > 1)[0]
+        return narrow, wrapped, truth, 1 / x * x, n // 7, xp.sum(n, axis=0), x[x > 0], found, values, counts, scaled
+
+    x, n = random.standard_normal((2**18, 4)), random.integers(-(2**62), 2**62, (2**18, 4))
+    *exact, scaled = zip(script(xp, xp.asarray(x), xp.asarray(n)), script(np, x, n), strict=True)
+    for ours, theirs in exact:
+        np.testing.assert_array_equal(ours.numpy(), theirs, strict=True)
+    np.testing.assert_allclose(scaled[0].numpy(), scaled[1], atol=1e-14)
 
 
 def any_index(random, shape, arrays):

@@ -118,6 +118,16 @@ def test_a_long_loop_neither_piles_up_nor_makes_ever_new_graphs(link, size):
     assert sum(type(each).__name__ == "Node" for each in gc.get_objects()) < 2000
 
 
+def test_a_history_of_results_is_computed_as_the_loop_goes(link):
+    x, history = link.xp.zeros(3), []
+    for _ in range(403):
+        x = x + 1
+        history.append(link.xp.sum(x))
+    link.requests()
+    assert [float(each) for each in history] == [3 * step for step in range(1, 404)]
+    assert len(link.requests()) <= 3
+
+
 def test_a_loop_of_views_does_not_pile_up(xp):
     x = xp.asarray([[1, 2], [3, 4]])
     for _ in range(1001):

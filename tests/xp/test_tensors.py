@@ -113,7 +113,12 @@ def test_writes_reach_aliases_and_views_as_in_numpy(client):
         chosen[...] = 9
         alone = xp.reshape(x * 2, (-1,))
         alone[::5] = 0
-        return alias, row, column, scalar, earlier, copy, chosen, alone
+        total = before = xp.sum(x)
+        total += 1
+        x[xp.argmax(x[:, 0])][2] = 7
+        counter = same = xp.asarray(0)
+        counter += 1
+        return total, before, same, alias, row, column, scalar, earlier, copy, chosen, alone
 
     for ours, theirs in zip(script(client.put(GRID), client.xp), script(GRID.copy(), np), strict=True):
         assert_array_equal(ours.numpy(), theirs, strict=True)
@@ -121,17 +126,19 @@ def test_writes_reach_aliases_and_views_as_in_numpy(client):
 
 def test_results_outlive_the_tensors_that_they_were_made_from(client):
     with client.put(GRID) as a:
-        doubled, view = a * 2, a[0]
+        doubled, view, written = a * 2, a[0], client.xp.zeros((2, 4), dtype=a.dtype)
+        row = written[0]
+        row += a[1]
     once = client.put(GRID, residency="not_kept")
     negated = -once
     with pytest.raises(NotFoundError):
         once.numpy()
-    assert [each.numpy().sum() for each in (doubled, view, negated)] == [132, 6, -66]
+    assert [each.numpy().sum() for each in (doubled, view, written, negated)] == [132, 6, 22, -66]
 
 
 def test_an_op_that_writes_to_a_tensor_does_not_change_earlier_results(client):
     xp, step = client.xp, np.ones((1, 1, 4), np.float32)
-    keys = xp.zeros((1, 2, 4), dtype=xp.float32)
+    keys = client.put(np.zeros((1, 2, 4), np.float32))
     values = xp.asarray(keys, copy=True)
     before = xp.sum(keys)
     client.run_op("attention", [step, step, 2 * step, keys, values], {"pos": 0})
@@ -146,6 +153,16 @@ def test_an_op_that_writes_to_a_tensor_does_not_change_earlier_results(client):
         assert [float(before), float(xp.sum(keys))] == [4, 8]
         with pytest.raises(ValueError, match="constant"):
             keys += 1
+
+
+def test_a_map_takes_an_array_that_changes_between_its_items(client):
+    def items(x):
+        for _ in range(20):
+            x += 1
+            yield [x]
+
+    results = client.map_op("relu", items(client.put(GRID)), progress=False)
+    assert [each[0, 0] for [each] in results] == list(range(1, 21))
 
 
 def test_an_async_client_says_that_it_has_no_xp():

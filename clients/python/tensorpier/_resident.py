@@ -45,6 +45,10 @@ class Handle:
     def _read(self, timeout: Timeout) -> Plan[Array]:
         raise NotImplementedError
 
+    def _anchor(self) -> object:
+        """What keeps its present `id` alive."""
+        return self
+
     def _become_constant(self, is_changed: bool) -> None:
         """A computation now has it among its constants, and may write to it."""
 

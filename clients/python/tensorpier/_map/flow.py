@@ -177,7 +177,7 @@ class Flow:
         for _, each in work.inputs:
             if isinstance(each, str):
                 values = given.values() if work.kind == "infer" else given
-                item.handles = [value for value in values if isinstance(value, Handle)]
+                item.handles = [value._anchor() for value in values if isinstance(value, Handle)]
         item.work = work.with_own_inputs() if self._may_reuse else work
 
     def _start(self, item: Item) -> None:

@@ -24,13 +24,14 @@ _OF_ONE_ARRAY = (InvalidRequestError, NotFoundError, TooLargeError)
 
 
 class Hold:
-    """Marks a node as the value of a user's array, for as long as it lives."""
+    """Marks a node as the value of a user's array or, without `is_array`, as one that views may yet be made from."""
 
     __slots__ = ("__weakref__", "node")
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, is_array: bool = True) -> None:
         self.node = node
-        node.hold = weakref.ref(self)
+        if is_array:
+            node.hold = weakref.ref(self)
         if node.is_pending:
             _pending[id(self)] = self
 
@@ -81,6 +82,12 @@ def _reading(nodes: Iterable[Node], candidates: Sequence[Node]) -> list[Node]:
     return [node for node in candidates if node in reached]
 
 
+def _small_beside(steps: dict[Node, Step], newest: int) -> list[Node]:
+    """The user's small arrays that share some of these steps, and would repeat them later."""
+    recent = [each for each in islice(_held_and_pending(), newest) if each.is_held and each.is_small]
+    return _reading(steps, [each for each in reversed(recent) if each not in steps])
+
+
 def _resolve(node: Node, expected: Source, result: Source) -> None:
     with _changing:
         if node.source is expected:
@@ -112,15 +119,26 @@ class Evaluator:
         if node.is_pending:
             node.backlog += 1
             if node.backlog > MAX_BACKLOG:
-                self._settle([node], self._attempts(...))
+                self.settle(node)
         return node
+
+    def settle(self, node: Node) -> None:
+        """Compute it now, so that nothing has to be recorded or computed from before it."""
+        if not node.is_pending:
+            return
+        attempts = self._attempts(...)
+        with suppress(*_OF_ONE_ARRAY):
+            if beside := _small_beside(_steps([node]), 2 * MAX_BACKLOG):
+                self._settle([*beside, node], attempts)
+        self._settle([node], attempts)
 
     def fetch(self, node: Node, timeout: Timeout = ...) -> Array:
         if node.is_pending:
             attempts = self._attempts(timeout)
             piece = self._last_piece([node], attempts)
             if any(each.was_run and not each.is_small for each in piece):
-                self._run([each for each in piece if each.is_held and not each.is_small], True, attempts)
+                with suppress(TooLargeError):  # without room for them, they are computed each time
+                    self._run([each for each in piece if each.is_held and not each.is_small], True, attempts)
             if steps := _steps([node]):
                 values = self._fetch_with_companions(node, steps, attempts)
                 if values is not None and not node.is_small:
@@ -146,7 +164,7 @@ class Evaluator:
         """Compute the user's arrays that still have to read this tensor."""
         if not node.was_read or self.client._own_leases().closed.is_set():
             return
-        if readers := _reading([node], [*_held_and_pending()][::-1]):
+        if readers := _reading([node], [*dict.fromkeys(_held_and_pending())][::-1]):
             attempts = self._attempts(timeout)
             try:
                 self._settle(readers, attempts)
@@ -167,10 +185,9 @@ class Evaluator:
         return tensor
 
     def _fetch_with_companions(self, node: Node, steps: dict[Node, Step], attempts: Attempts) -> Array | None:
-        """Companions are small arrays of the user's that share steps with the node, and would repeat them later."""
-        recent = [each for each in islice(_held_and_pending(), 2 * _MAX_COMPANIONS) if each.is_small]
+        """Companions are the user's small arrays on the way to the node, or beside it."""
         within = [each for each in steps if each.is_held and each.is_small]
-        beside = _reading(steps, [each for each in recent if each not in steps][::-1])
+        beside = _small_beside(steps, 2 * _MAX_COMPANIONS)
         companions = [each for each in within[-_MAX_COMPANIONS:] + beside[-_MAX_COMPANIONS:] if each is not node]
         if beside and len([*programs.pieces(_steps([node, *companions]))]) > 1:
             companions = [each for each in companions if each in steps]

@@ -80,7 +80,7 @@ def hypot(x: Node, y: Node) -> Node:
 
 
 def _wave(name: str, x: Node, phase: float) -> Node:
-    """sin(x + phase * pi). Near a zero, ONNX Runtime's FP64 kernels lose all digits, so Cody and Waite's reduction goes first."""
+    """sin(x + phase * pi), by Cody and Waite's reduction. Near a zero, the FP64 kernels alone lose all digits."""
     turns = apply("Round", x / math.pi + phase)
     multiple, rest = turns - phase, x
     for part in _PARTS_OF_PI:

@@ -8,6 +8,7 @@ import numpy as np
 from tensorpier._xp.nodes import (
     BOOL,
     FLOAT32,
+    FLOAT64,
     HALVES,
     INT32,
     INT64,
@@ -48,7 +49,17 @@ def cast(x: Node, dtype: DType) -> Node:
     ):
         with np.errstate(all="ignore"):
             return argument(known.astype(supported(dtype)))
+    if x.dtype == FLOAT64 and dtype == HALVES[0]:
+        x = _rounded_to_odd(x)
     return op("Cast", [x], x.shape, dtype, to=ONNX_TYPES[supported(dtype)])
+
+
+def _rounded_to_odd(x: Node) -> Node:
+    """ONNX Runtime goes from FP64 to FP16 by way of FP32. From this FP32, the second rounding is the only one."""
+    near = cast(x, FLOAT32)
+    back = cast(near, FLOAT64)
+    bits = bits_of(near) - cast(apply("Abs", back) > apply("Abs", x), INT32)
+    return from_bits(bits | cast(~back.equals(x), INT32), FLOAT32)
 
 
 def widened(x: Node) -> Node:

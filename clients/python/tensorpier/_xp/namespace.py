@@ -36,6 +36,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _VIEWS = ("broadcast_to", "expand_dims", "flip", "matrix_transpose", "moveaxis", "permute_dims", "real", "squeeze")
 _TAKE_A_DEVICE = ("arange", "empty", "eye", "full", "linspace", "ones", "zeros")
+_NEVER_SCALAR = ("roll", "tensordot", "tile", "where")
 _VALUES: dict[str, Any] = {
     **{dtype.name: dtype for dtype in (*ONNX_TYPES, np.dtype("c8"), np.dtype("c16"))},
     **{"e": math.e, "inf": math.inf, "nan": math.nan, "pi": math.pi, "newaxis": None},
@@ -120,6 +121,8 @@ class Namespace:
         """A host array is copied as it is now."""
         self._require_device(device)
         if isinstance(obj, ResidentTensor) and not copy and (dtype is None or obj.dtype == dtype):
+            if obj._is_scalar and copy is None:
+                return ResidentTensor(self, obj._operand())
             if obj._xp is self or copy is False:
                 return obj
             view = obj._view(shaping.real)
@@ -133,7 +136,9 @@ class Namespace:
         return self.asarray(x, device=device, copy=copy)
 
     def astype(self, x: Any, dtype: Any, /, *, copy: bool = True, device: Device | None = None) -> ResidentTensor:
-        return self.asarray(x, dtype=np.dtype(dtype), device=device, copy=copy or None)
+        result = self.asarray(x, dtype=np.dtype(dtype), device=device, copy=copy or None)
+        result._is_scalar = isinstance(x, ResidentTensor) and x._is_scalar
+        return result
 
     def reshape(self, x: Any, /, shape: shaping.Sizes, *, copy: bool | None = None) -> ResidentTensor:
         x = self.asarray(x)
@@ -184,9 +189,9 @@ class Namespace:
             return operand_of(evaluator, value)
         return value.numpy()[()] if isinstance(value, ResidentTensor) else value
 
-    def _tensors(self, result: Any) -> Any:
+    def _tensors(self, result: Any, may_be_scalar: bool = False) -> Any:
         if isinstance(result, Node):
-            return ResidentTensor(self, result)
+            return ResidentTensor(self, result, may_be_scalar)
         return getattr(result, "_make", type(result))(map(self._tensors, result))
 
 
@@ -205,7 +210,8 @@ def namespace_of(client: "Client") -> Namespace:
 
 def _elementwise(name: str) -> Callable[..., ResidentTensor]:
     def method(xp: Namespace, /, *operands: Any) -> ResidentTensor:
-        return ResidentTensor(xp, elementwise.compute(name, *[operand_of(xp._evaluator, each) for each in operands]))
+        inputs = [operand_of(xp._evaluator, each) for each in operands]
+        return ResidentTensor(xp, elementwise.compute(name, *inputs), may_be_scalar=True)
 
     return method
 
@@ -233,7 +239,7 @@ def _lowered(name: str) -> Callable[..., Any]:
             raise TypeError(f"{name}: {error}") from None
         for key, value in bound.arguments.items():
             bound.arguments[key] = xp._converted(signature.parameters[key], value)
-        return xp._tensors(lowering(*bound.args, **bound.kwargs))
+        return xp._tensors(lowering(*bound.args, **bound.kwargs), not takes_device and name not in _NEVER_SCALAR)
 
     return method
 

@@ -81,10 +81,12 @@ def searchsorted(x1: Node, x2: Node, /, *, side: str = "left", sorter: Node | No
 
 def true_positions(evaluator: Evaluator, x: Node) -> Node:
     """Where the flattened array is not zero."""
+    x = cast(x, BOOL)
+    evaluator.settle(x)  # computed again, it might round differently and have another count
     if (known := x.known) is not None:
         return evaluator.snapshot(np.flatnonzero(known))
     count = int(evaluator.fetch(count_nonzero(x)))
-    return reshaped(op("NonZero", [flat(cast(x, BOOL))], [1, count], INT64), [count])
+    return reshaped(op("NonZero", [flat(x)], [1, count], INT64), [count])
 
 
 def nonzero(evaluator: Evaluator, x: Node, /) -> tuple[Node, ...]:
@@ -98,7 +100,8 @@ def nonzero(evaluator: Evaluator, x: Node, /) -> tuple[Node, ...]:
 
 
 def unique_all(evaluator: Evaluator, x: Node, /) -> UniqueAllResult:
-    order = argsort(flat(x))
+    evaluator.settle(x)
+    evaluator.settle(order := argsort(flat(x)))
     values = gathered(flat(x), order)
     keys = ordered(values)
     differs = ~part(keys, 0, 1, None).equals(part(keys, 0, None, -1))
@@ -134,6 +137,7 @@ def repeat(evaluator: Evaluator, x: Node, repeats: Node, /, *, axis: int | None 
     if not size:
         return x
     if known is None:
+        evaluator.settle(counts)
         total = int(evaluator.fetch(select(min(counts) < 0, -1, sum(counts))))
     else:
         total = -1 if (known < 0).any() else int(np.broadcast_to(known, size).sum())

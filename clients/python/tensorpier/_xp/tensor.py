@@ -41,11 +41,12 @@ _DLPACK_CPU, _DLPACK_EXTENSION = 1, 12
 class _Storage:
     """The elements that an array shares with its views. A write replaces the node."""
 
-    __slots__ = ("is_constant", "node", "sharers")
+    __slots__ = ("hold", "is_constant", "node", "sharers")
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, is_constant: bool = False) -> None:
         self.node = node
-        self.is_constant = False  # of a computation, which would not see a new node
+        self.hold: Hold | None = None  # once it has views
+        self.is_constant = is_constant  # of a computation, which would not see a new node
         self.sharers: WeakValueDictionary[int, ResidentTensor] | None = None
 
 
@@ -77,6 +78,13 @@ def _has_tensors(given: list[Any] | tuple[Any, ...]) -> bool:
     return ResidentTensor in kinds or any(map(_has_tensors, nested))
 
 
+def _is_integer(given: Any) -> bool:
+    """Whether numpy would index by it as by a number, which gives a view, and not as by an array."""
+    if isinstance(given, ResidentTensor):
+        return given._is_scalar and given.dtype.kind in "iu"
+    return isinstance(given, int | np.integer) and not isinstance(given, bool)
+
+
 def _is_operand(given: Any) -> bool:
     return isinstance(given, ResidentTensor | int | float | complex | list | tuple) or hasattr(given, "__array__")
 
@@ -94,6 +102,8 @@ def _operators(ufunc: np.ufunc) -> tuple[_Operator, _Operator, _Operator]:
     """The plain, the reflected and the in-place one."""
 
     def in_place(self: "ResidentTensor", other: Any) -> "ResidentTensor":
+        if self._is_scalar:
+            return self._apply(ufunc, self, other)
         result = _BY_UFUNC[ufunc](node_of(self._evaluator, self), operand_of(self._evaluator, other))
         if not np.can_cast(result.dtype, self.dtype, "same_kind"):
             raise TypeError(
@@ -117,8 +127,10 @@ class ResidentTensor(Handle):
     _moves: tuple[Move, ...] = ()  # from the storage's elements to a view's
     _is_read_only = _is_reshaped = _is_read_once = False
 
-    def __init__(self, xp: "Namespace", node: Node) -> None:
+    def __init__(self, xp: "Namespace", node: Node, may_be_scalar: bool = False) -> None:
+        """`may_be_scalar` is for a call that gives a scalar in numpy, where the result has no dimensions."""
         self._xp = xp
+        self._is_scalar = may_be_scalar and not node.shape
         self._hold = Hold(node := xp._evaluator.own(node))
         self._storage = _Storage(node)
         self._seen = node  # the storage's node that the held one was made from
@@ -254,11 +266,16 @@ class ResidentTensor(Handle):
 
     def __getitem__(self, key: Any) -> "ResidentTensor":
         index = self._index(key)
-        if not indexing.is_basic(index):
-            return ResidentTensor(self._xp, indexing.advanced(self._evaluator, self._operand(), index))
-        if len(index) == self.ndim and all(type(each) is int for each in index):  # numpy gives a scalar, and no view
-            return ResidentTensor(self._xp, indexing.basic(self._operand(), index))
-        return self._view(partial(indexing.basic, index=index))
+        if indexing.is_basic(index):
+            move = partial(indexing.basic, index=index)
+        else:
+            move = partial(indexing.advanced, self._evaluator, index=index)
+        entries = key if isinstance(key, tuple) else (key,)
+        integers = sum(map(_is_integer, entries))
+        slices = sum(each is None or each is Ellipsis or isinstance(each, slice) for each in entries)
+        if integers + slices == len(entries) and (slices or integers < self.ndim):
+            return self._view(move)
+        return ResidentTensor(self._xp, move(self._operand()), may_be_scalar=not slices)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         evaluator, node, index = self._evaluator, self._operand(), self._index(key)
@@ -314,6 +331,9 @@ class ResidentTensor(Handle):
         values: Array = yield partial(self.numpy, timeout=timeout)
         return values
 
+    def _anchor(self) -> object:
+        return self._hold
+
     def _become_constant(self, is_changed: bool) -> None:
         self._storage.is_constant = True
         if is_changed:  # a run may come at any time, so nothing that reads it can wait
@@ -340,13 +360,15 @@ class ResidentTensor(Handle):
 
     def _apply(self, ufunc: np.ufunc, *operands: Any) -> "ResidentTensor":
         evaluator = self._evaluator
-        return ResidentTensor(self._xp, _BY_UFUNC[ufunc](*[operand_of(evaluator, each) for each in operands]))
+        return ResidentTensor(
+            self._xp, _BY_UFUNC[ufunc](*[operand_of(evaluator, each) for each in operands]), may_be_scalar=True
+        )
 
     def _view(self, move: Move, is_read_only: bool = False, is_reshaped: bool = False) -> "ResidentTensor":
         view = ResidentTensor(self._xp, move(self._operand()))
         storage = self._detached_if_alone()
         if storage.sharers is None:
-            storage.sharers = WeakValueDictionary({id(self): self})
+            storage.sharers, storage.hold = WeakValueDictionary({id(self): self}), Hold(storage.node, is_array=False)
         storage.sharers[id(view)] = view
         view._storage, view._seen, view._moves = storage, storage.node, (*self._moves, move)
         view._is_read_only, view._is_reshaped = self._is_read_only or is_read_only, self._is_reshaped or is_reshaped
@@ -356,7 +378,7 @@ class ResidentTensor(Handle):
         """A view that has outlived its sharers needs nothing of theirs. So `x = x[1:]` in a loop does not pile up."""
         if self._moves and len(self._storage.sharers or ()) == 1:
             self._seen = self._node()
-            self._storage, self._moves, self._is_reshaped = _Storage(self._seen), (), False
+            self._storage, self._moves, self._is_reshaped = _Storage(self._seen, self._storage.is_constant), (), False
         return self._storage
 
     def _write(self, node: Node) -> None:
@@ -372,6 +394,8 @@ class ResidentTensor(Handle):
             node = scattered(storage.node, positions, node)
         storage.node = self._evaluator.own(node)
         hold = Hold(storage.node)
+        if storage.sharers is not None:
+            storage.hold = Hold(storage.node, is_array=False)
         if not self._moves:
             self._hold, self._seen, self._is_read_once = hold, storage.node, False
 
@@ -382,7 +406,7 @@ class ResidentTensor(Handle):
             if isinstance(given, slice):
                 bounds = given.start, given.stop, given.step
                 return slice(*(None if each is None else operator.index(each) for each in bounds))
-            if isinstance(given, int | np.integer) and not isinstance(given, bool):
+            if _is_integer(given) and not isinstance(given, ResidentTensor):
                 return int(given)
             if isinstance(given, float | str):
                 raise IndexError(f"an index must be an integer, a slice, None, ... or an array, but is {given!r}")
