@@ -77,7 +77,7 @@ class DecodingWorld(World):
         ]
         return {SAMPLED: np.array(list(map(next_token, contexts)), np.int64)}
 
-    async def generate(self, who, prompt, count, on_text=lambda: None, timeout=None):
+    async def generate(self, who, prompt, count, on_text=lambda: None, timeout=None, grammar=""):
         """Checks the text. Returns the seconds to its first token, and its usage. `on_text` may hold it back."""
         began, pieces, times = self.now(), [], []
 
@@ -92,6 +92,6 @@ class DecodingWorld(World):
         job = Job(self.model.target, {}, ("text_output", "usage"), 0, on_partial=on_partial)
         request = GenerationRequest(self.model, job, context, fields, self.scheduler, DrainTracker())
         fitted = within_quota(self.model, array("i", prompt), fields, who.tenant)
-        last = (await request.run([fitted], "", lambda: self.admission)).outputs
+        last = (await request.run([fitted], grammar, lambda: self.admission)).outputs
         assert b"".join([*pieces, *last["text_output"]]) == text_after(prompt, count)
         return min(times, default=self.now()) - began, last["usage"].tolist()

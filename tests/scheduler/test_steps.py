@@ -146,6 +146,18 @@ def test_a_flood_of_long_prompts_holds_up_nobody(accelerator, pages):
     simulate(scenario, pages=pages, accelerator=accelerator)
 
 
+@pytest.mark.parametrize("length", [2, 17], ids=["short", "cached but for one token"])
+def test_a_step_compiles_one_large_grammar_at_most(length):
+    async def scenario(world):
+        own, shared = caller("a"), prompt(length)
+        await world.generate(own, shared, 1)
+        world.steps.clear()
+        await asyncio.gather(*(world.generate(own, shared, 1, grammar="x" * 60_000) for _ in range(6)))
+        assert list(map(len, world.steps)) == [1] * 6
+
+    simulate(scenario)
+
+
 def test_a_clients_other_requests_do_not_wait_for_its_stream():
     async def scenario(world):
         own = caller("a")

@@ -39,12 +39,18 @@ class Generation:
         self.indexed = 0  # leading pages whose tokens the prefix cache knows
         self.prefix = 0  # the serial number of those
         self.cached_tokens = 0  # of its prompt, which it did not have to compute
+        self.uncompiled = 0  # the bytes of its grammar, until the worker has compiled that for a first token
         self.has_begun = self.was_set_aside = False
 
     @property
     def pending(self) -> int:
         """The tokens to compute before the next can be sampled."""
         return len(self.tokens) - self.computed
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether its next token costs no more than a token."""
+        return len(self.tokens) - self.computed == 1 and not self.uncompiled
 
 
 class _Cached(NamedTuple):
@@ -116,6 +122,7 @@ class PageTable:
 
     def restart(self, generation: Generation) -> None:
         generation.computed = generation.indexed = 0
+        generation.uncompiled = len(generation.sampling.grammar)
         generation.prefix = _root(generation.caller.tenant)
         if len(generation.tokens) == generation.prompt_length:
             generation.cached_tokens = 0

@@ -57,7 +57,7 @@ def take(queue: FairQueue[Request], first: Entry, restarts: int, on_accelerator:
         if room <= 0:
             return None
         part = _cut(request, room)
-        room -= part.rows
+        room -= part.rows + _grammar_size(request) // TOKEN_SIZE
         return rate * part.size
 
     leads_with_prompt = _has_prompt(first)
@@ -132,6 +132,7 @@ def deliver(queue: FairQueue[Request], batch: Batch, outputs: Tensors, timing: T
         entry.group = request.decoding.group(request.job)
         queue.move_to_back(entry)  # or its client's other requests would wait for its last token
         generation.tokens.append(token)
+        generation.uncompiled = 0
         likely = None
         if (count := generation.sampling.logprobs) is not None:
             likely = outputs[text.LIKELY_TOKENS][row, : 1 + count], outputs[text.LIKELY_LOGPROBS][row, : 1 + count]
@@ -146,11 +147,11 @@ def _has_prompt(entry: Entry) -> bool:
     generation, admission = entry.item.decoding
     if generation.pending > 1:
         admission.table.skip_cached(generation)
-    return generation.pending > 1
+    return not generation.is_decoding
 
 
 def _decoding(entries: Collection[Entry]) -> Iterator[Entry]:
-    return iter([entry for entry in entries if (own := entry.item.decoding) and own.generation.pending == 1])
+    return iter([entry for entry in entries if (own := entry.item.decoding) and own.generation.is_decoding])
 
 
 def _with_prompts(entries: Collection[Entry]) -> Iterator[Entry]:
@@ -186,4 +187,13 @@ def _cut(request: Request, most: int) -> Job:
             piece.history = generation.tokens.tobytes()
     generation.has_begun = True
     request.part = Job(request.job.target, {}, (), _size(len(tokens), start), piece, len(tokens))
+    request.part.size += _grammar_size(request)
     return request.part
+
+
+def _grammar_size(request: Request) -> int:
+    """Compiling a byte of a grammar takes microseconds, within the step that first needs it."""
+    assert request.decoding is not None
+    piece = request.part.params
+    assert isinstance(piece, Piece)
+    return 0 if piece.sampling is None else request.decoding.generation.uncompiled
