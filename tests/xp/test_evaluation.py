@@ -100,6 +100,15 @@ def test_a_large_array_that_is_needed_again_is_kept(link):
     assert float(y[2]) == 3
 
 
+def test_a_loop_keeps_only_what_it_reads_again(link):
+    doubled = link.xp.asarray(LARGE) * 2
+    for turn in range(5):
+        moved = doubled + turn
+        assert float(moved[1]) == 2 + turn
+    assert [each for each in link.requests() if each != "DELETE"] == ["put"] + ["run"] * 6
+    assert moved._node().is_pending and not doubled._node().is_pending
+
+
 def test_small_arrays_beside_the_wanted_one_come_with_it(link):
     y = link.xp.asarray(LARGE) * 2
     least, most = link.xp.min(y), link.xp.max(y)

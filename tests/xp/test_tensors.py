@@ -72,6 +72,7 @@ def test_repr_shows_values_and_fetches_only_the_corners(client):
         ("xp.max(x[:0])", ValueError, "empty"),
         ("xp.reshape(x, (5, -1))", ValueError, "size 12"),
         ("xp.zeros((2**20, 2**20))", ValueError, "too large"),
+        ("x[(None,) * 31]", ValueError, "32 dimensions"),
         ("xp.zeros(3, device='cpu')", ValueError, "device"),
         ("xp.asarray(GRID, copy=False)", ValueError, "copy=False"),
         ("bool(x)", ValueError, "ambiguous"),
@@ -122,6 +123,34 @@ def test_writes_reach_aliases_and_views_as_in_numpy(client):
 
     for ours, theirs in zip(script(client.put(GRID), client.xp), script(GRID.copy(), np), strict=True):
         assert_array_equal(ours.numpy(), theirs, strict=True)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_views_writes_and_fetches_agree_with_numpy(client, seed):
+    random, xp = np.random.default_rng(seed), client.xp
+    lines = ["c = a[::-1]", "c = a.T", "c = a[:, ::-1]", "c = a + b", "c = a[[0, 0, 2]]", "c = xp.flip(a)", "c = +a"]
+    lines += ["a += b", "a[1] = b[:, 0]", "a[a > 4] = 1", "a[0][1:] -= 2", "a[...] = b.T", "a[[0, 2], [1, 1]] = 5"]
+    pairs = [(client.put(GRID[:, :3]), GRID[:, :3].copy())]
+    for _ in range(60):
+        line, (a, b) = random.choice(lines), (pairs[each] for each in random.integers(len(pairs), size=2))
+        scopes = [{"xp": module, "a": a[side], "b": b[side]} for side, module in enumerate((xp, np))]
+        for scope in scopes:
+            exec(line, scope)
+        if "c" in scopes[0]:
+            pairs = [*pairs[-3:], (scopes[0]["c"], scopes[1]["c"])]
+        if random.random() < 0.15:
+            assert_array_equal(a[0].numpy(), a[1], line)
+    for ours, theirs in pairs:
+        assert_array_equal(ours.numpy(), theirs)
+
+
+@pytest.mark.slow
+def test_on_each_backend(on_device):
+    xp = on_device.xp
+    x = on_device.put(GRID) * 2
+    [y] = on_device.run_op("relu", [x - 9], keep=True)
+    expected = np.maximum(GRID * 2 - 9, 0)
+    assert_array_equal(xp.where(y > 2, y, -x)[:, ::-1].numpy(), np.where(expected > 2, expected, -2 * GRID)[:, ::-1])
 
 
 def test_results_outlive_the_tensors_that_they_were_made_from(client):

@@ -1,1 +1,1 @@
-"""`Client.xp`: the Python array API, recorded as ONNX ops and run as computations."""
+"""`Client.xp`: the Python array API, recorded as ONNX ops and run as graphs."""

@@ -135,10 +135,7 @@ class Evaluator:
     def fetch(self, node: Node, timeout: Timeout = ...) -> Array:
         if node.is_pending:
             attempts = self._attempts(timeout)
-            piece = self._last_piece([node], attempts)
-            if any(each.was_run and not each.is_small for each in piece):
-                with suppress(TooLargeError):  # without room for them, they are computed each time
-                    self._run([each for each in piece if each.is_held and not each.is_small], True, attempts)
+            self._keep_what_repeats(self._last_piece([node], attempts), node, attempts)
             if steps := _steps([node]):
                 values = self._fetch_with_companions(node, steps, attempts)
                 if values is not None and not node.is_small:
@@ -183,6 +180,16 @@ class Evaluator:
         tensor = self.client.put(array)._node().source
         assert isinstance(tensor, Leased)
         return tensor
+
+    def _keep_what_repeats(self, steps: Iterable[Node], node: Node, attempts: Attempts) -> None:
+        """Keep the user's large arrays that have run before. If other large steps would still repeat, keep all."""
+        large = [each for each in steps if not each.is_small]
+        with suppress(TooLargeError):  # without room for them, they are computed each time
+            if repeated := [each for each in large if each.was_run and each.is_held]:
+                self._run(repeated, True, attempts)
+                large = [each for each in _steps([node]) if not each.is_small]
+            if any(each.was_run for each in large):
+                self._run([each for each in large if each.is_held], True, attempts)
 
     def _fetch_with_companions(self, node: Node, steps: dict[Node, Step], attempts: Attempts) -> Array | None:
         """Companions are the user's small arrays on the way to the node, or beside it."""

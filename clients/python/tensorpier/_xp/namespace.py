@@ -13,13 +13,12 @@ import numpy as np
 
 from tensorpier._xp import elementwise, indexing, reductions, searching, shaping
 from tensorpier._xp.evaluation import Evaluator
-from tensorpier._xp.nodes import HALVES, ONNX_TYPES, DType, Node, Operand
+from tensorpier._xp.nodes import HALVES, MAX_DIMENSIONS, ONNX_TYPES, DType, Node, Operand
 from tensorpier._xp.tensor import API_VERSIONS, ResidentTensor, node_of, operand_of
 
 if TYPE_CHECKING:
     from tensorpier._client import Client
 
-_MAX_DIMENSIONS = 32
 _LOWERED = {
     elementwise: "clip imag round where",
     indexing: "take take_along_axis",
@@ -66,7 +65,7 @@ class Inspection:
         self._xp = xp
 
     def capabilities(self) -> dict[str, Any]:
-        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": _MAX_DIMENSIONS}
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_DIMENSIONS}
 
     def default_device(self) -> Device:
         return self._xp.device

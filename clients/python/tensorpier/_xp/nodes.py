@@ -25,7 +25,7 @@ SMALL_BYTES = 64 * 1024
 # The calls that may wait in one chain. A resident tensor that the chain keeps alive counts as several.
 MAX_BACKLOG = 200
 _BYTES_OF_A_CALL, _MOST_CALLS_OF_A_TENSOR = 2**21, 40
-_MAX_ELEMENTS = 2**31
+MAX_DIMENSIONS, _MAX_ELEMENTS = 32, 2**31
 _COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf")
 
 
@@ -167,6 +167,8 @@ def resident(tensor: Leased) -> Node:
 def record(step: Step, shape: Iterable[int], dtype: DType) -> Node:
     """An empty result needs no step, so ONNX Runtime never meets its many special cases for those."""
     shape = tuple(shape)
+    if len(shape) > MAX_DIMENSIONS:
+        raise ValueError(f"an array may have {MAX_DIMENSIONS} dimensions, but this one would have {len(shape)}")
     if 0 in shape:
         return argument(np.empty(shape, supported(dtype)))
     if math.prod(shape) >= _MAX_ELEMENTS:
