@@ -138,7 +138,8 @@ def spoiled(cases, rng):
         else:
             at = rng.choice(present)
             inputs[at] = (_reshaped if choice < 0.82 else _revalued)(inputs[at], rng)
-    return case.op, inputs, params
+    constants = rng.choice([(), (), range(1, 99), range(99)])  # which ONNX Runtime reads as it makes the session
+    return case.op, inputs, params, constants
 
 
 @cache
@@ -224,7 +225,7 @@ def _guarded(array):
     return place
 
 
-def attempt(programs, op, inputs, params):
+def attempt(programs, op, inputs, params, constants):
     """What is wrong with the outcome, if anything."""
     try:
         call, inputs = without_absent(op_call(op, params, None), inputs)
@@ -237,7 +238,9 @@ def attempt(programs, op, inputs, params):
                 operands = {k: Operand(x.dtype, free and (free,) * x.ndim) for k, x in given.items()}
                 with contextlib.suppress(OdlaError):
                     InferenceRunner().run({}, (), ProgramQuery(nodes, operands, outputs), scope)
-            results = programs.run(given, outputs, ProgramRun(0, pickle.dumps(Program(nodes, {}, outputs))), scope)
+            held = {name: x for name, x in given.items() if int(name) in constants and not x.dtype.hasobject}
+            run = ProgramRun(0, pickle.dumps(Program(nodes, held, outputs)))
+            results = programs.run({name: x for name, x in given.items() if name not in held}, outputs, run, scope)
     except OdlaError as error:
         return "memory" if "bad_alloc" in str(error) else ""  # which only this process's own limit has refused
     except Exception as failure:
@@ -311,8 +314,8 @@ def _extremes(array):
 def main(seed, count, *ops):
     chosen = {op: cases for op, cases in sorted(seeds().items()) if not ops or op.removeprefix("onnx.") in ops}
     for op, cases in chosen.items():
-        for fault, (_, inputs, params) in faults(cases, seed, int(count)):
-            print(op, fault, *map(shown, inputs), str(params)[:700], flush=True)
+        for fault, (_, inputs, params, constants) in faults(cases, seed, int(count)):
+            print(op, fault, constants, *map(shown, inputs), str(params)[:700], flush=True)
     print(len(chosen) * int(count), "calls")
 
 

@@ -20,6 +20,18 @@ def counting_loop():
     return {"body": {"arguments": arguments, "steps": [step("Add", "sum i", "next")], "outputs": ["on", "next"]}}
 
 
+def emptying_loop(shape):
+    """Its second round would give an empty tensor to a kernel that crashes on one."""
+    arguments = [*counting_loop()["body"]["arguments"][:2], {"name": "x", "datatype": "FP32", "shape": shape}]
+    steps = [
+        step("Constant", "", "one", value=[1.0]),
+        step("InstanceNormalization", "x one one", "y"),
+        step("Constant", "", "none", value=[False]),
+        step("Compress", "y none", "next", axis=2),
+    ]
+    return {"body": {"arguments": arguments, "steps": steps, "outputs": ["on", "next"]}}
+
+
 @pytest.fixture(scope="module")
 def keyed(tmp_path_factory):
     tenants = {"ada": {"upload": True}, "bob": {"upload": True}, "guest": {}}
@@ -101,6 +113,8 @@ FILE = {"datatype": "FP32", "shape": [1], "data": [0], "external_data": [{"key":
         ("AveragePool", [X[None]], {"kernel_shape": [2**32], "auto_pad": "SAME_UPPER"}, INVALID, "kernel_shape"),
         ("InstanceNormalization", [X[None, :, :0], X[:, 0], X[:, 0]], {}, INVALID, "must not be empty"),
         ("Loop", [np.int64([]), None, np.int64(0)], counting_loop(), INVALID, "must hold one element"),
+        ("Loop", [np.int64(2), None, X[None, :1]], emptying_loop(None), INVALID, "shapes must be known"),
+        ("Loop", [np.int64(2), None, X[None, :1]], emptying_loop([1, 1, 3]), INVALID, "{1,1,0}"),
         ("RandomUniform", [], {"shape": [1], "low": np.nan}, INVALID, "low must not be above high"),
         ("Cast", [X], {"to": "FP16", "saturate": 2}, INVALID, "saturate must be from 0 to 1"),
         ("StringNormalizer", [["a"]], {"locale": "../locale"}, INVALID, "locale must be a name"),
@@ -198,3 +212,20 @@ def test_a_saved_computation_is_served_to_a_tenant_without_the_right(pier, tmp_p
         made.save(models / "chain.computation")
     with KeyedServer(tmp_path, {"guest": {}}, "--models", models) as served, served.tenant("guest") as guest:
         np.testing.assert_array_equal(guest.infer("chain", {"x": X})["y"], X + 20)
+
+
+@pytest.mark.slow
+def test_a_kernel_that_cannot_be_interrupted_is_quarantined_for_its_sender_alone(tmp_path):
+    image, params = np.ones((1, 1, 700, 700)), {"kernel_shape": [700, 700], "pads": [349] * 4}
+    in_a_graph = {
+        "body": {"arguments": ["x"], "steps": [step("MaxPool", "x", "y", kernel_shape=[1])], "outputs": ["y"]}
+    }
+    tenants = {"ada": {"upload": True}, "bob": {"upload": True}}
+    with KeyedServer(tmp_path, tenants, "--max-run-seconds=0.3") as served, served.tenant("ada") as ada:
+        for _ in range(3):
+            refusal(OdlaStatus.TIMEOUT, ada.run_op, "onnx.MaxPool", [image], params)
+        barred = refusal(OdlaStatus.UNRECOVERABLE_ERR, ada.run_op, "onnx.Graph", [X[None]], in_a_graph)
+        assert "op onnx.MaxPool is quarantined" in barred
+        np.testing.assert_array_equal(ada.run_op("onnx.Neg", [X]), [-X])
+        with served.tenant("bob") as bob:
+            np.testing.assert_array_equal(bob.run_op("onnx.Graph", [X[None]], in_a_graph), [X[None]])

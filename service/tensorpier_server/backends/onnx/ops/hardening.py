@@ -25,6 +25,7 @@ def harden(graph: onnx.GraphProto, known: Mapping[str, Operand], opset: int) -> 
         writer = NodeWriter(node.name)
         for body in editing.subgraphs(node):
             harden(body, known, opset)
+            _enforce_shapes(NodeWriter(node.name + "arguments"), body)
         if node.op_type in ("Div", "Mod") and known[node.input[1]].dtype.kind in "iu":
             node.input[1] = _safe_divisor(writer, node, known[node.input[1]])
         elif node.op_type == "Loop":
@@ -56,6 +57,17 @@ def _safe_divisor(writer: NodeWriter, node: onnx.NodeProto, operand: Operand) ->
     return add(
         "Add", divisor, add("Mul", add("Cast", overflows, to=helper.np_dtype_to_tensor_dtype(dtype)), constant(2))
     )
+
+
+def _enforce_shapes(writer: NodeWriter, body: onnx.GraphProto) -> None:
+    """The checks of a body's nodes rest on the shapes that its arguments state, and a loop may carry any."""
+    for value in body.input:
+        if value.type.tensor_type.HasField("shape"):
+            shape = writer.constant([dim.dim_value for dim in value.type.tensor_type.shape.dim])  # 0 for a free size
+            name, value.name = value.name, writer.new_name()
+            writer.nodes.append(helper.make_node("Reshape", [value.name, shape], [name], value.name))
+    writer.nodes += body.node
+    writer.replace_nodes(body)
 
 
 def _require_one_condition(writer: NodeWriter, body: onnx.GraphProto) -> None:

@@ -129,7 +129,8 @@ def _check_types(node: Node, operator: _Operator, known: dict[str, Operand]) -> 
 def _graph(body: Body, known: dict[str, Operand], scalars: int) -> onnx.GraphProto:
     """So many of its first arguments are `scalars` unless they state a shape."""
     for position, (name, each) in enumerate(body.arguments.items()):
-        known[name] = each._replace(shape=()) if position < scalars and each.shape is None else each
+        shape = () if position < scalars and each.shape is None else each.shape
+        known[name] = Operand(each.dtype, shape and tuple(size or FREE for size in shape))  # no Reshape enforces a 0
     nodes = [follow(node, known) for node in body.nodes]
     if any(known[name].dtype.hasobject for node in body.nodes for name in node.outputs):
         raise Cause.BAD_DTYPE.error("a body cannot make strings, as no limit would bound them")

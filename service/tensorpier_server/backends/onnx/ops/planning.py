@@ -2,7 +2,7 @@
 
 import math
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +53,10 @@ def check(program: Program, inputs: Mapping[str, Operand], longest_string: int, 
             break
         opsets |= needed
         protos.append(follow(node, known))
+        for inner in every_node(each for body in node.bodies for each in body.nodes):
+            if not all(known[name].is_definite for name in rules.shapes_needed(inner)):
+                reason = "in a body, its inputs' shapes must be known; state those of the body's arguments"
+                raise inner.blamed(Cause.BAD_SHAPE.error(reason))
         try:
             longest = longest_string + max(map(len, _strings_of(node)), default=0)
             made |= {name: _size(known[name], longest, limits) for name in node.outputs}
@@ -89,15 +93,18 @@ def check(program: Program, inputs: Mapping[str, Operand], longest_string: int, 
 
 
 def _must_wait(node: Node, known: Mapping[str, Operand], inputs: Mapping[str, Operand]) -> bool:
-    names = [name for name in node.inputs if name and name not in inputs]
     # No allocator sees strings, so their lengths are checked before each node.
     strings = [name for name in node.inputs if name and known[name].dtype.hasobject]
     if any(name not in inputs for name in strings):
         return True
-    has_strings = bool(strings or _strings_of(node)) or node.attributes.get("to") == onnx.TensorProto.STRING
-    return (has_strings or rules.needs_definite_inputs(node)) and (
-        not all(known[name].is_definite for name in names) or any(known[x].values is None for x in rules.sizing(node))
-    )
+    needed: Iterable[str] = [name for each in every_node([node]) for name in rules.shapes_needed(each)]
+    if strings or _strings_of(node) or node.attributes.get("to") == onnx.TensorProto.STRING:
+        if any(known[name].values is None for name in rules.sizing(node) if name not in inputs):
+            return True
+        needed = filter(None, node.inputs)
+    elif needed and node.bodies:
+        needed = values_read([node])
+    return not all(known[name].is_definite for name in needed)
 
 
 def _strings_of(node: Node) -> list[str | bytes]:

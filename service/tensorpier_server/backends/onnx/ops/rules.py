@@ -56,9 +56,10 @@ def sizing(node: Node) -> list[str]:
     return [node.inputs[at] for at in positions if at < len(node.inputs) and node.inputs[at]]
 
 
-def needs_definite_inputs(node: Node) -> bool:
-    """Whether its rules must see its inputs' shapes, and the values of those that are `sizing`."""
-    return node.op in _NOT_EMPTY or node.op in _SCALARS or node.op in _SHAPE_RULES
+def shapes_needed(node: Node) -> list[str]:
+    """The inputs whose shapes its checks must have seen before it runs."""
+    positions = _ALL if node.op in _SHAPE_RULES else _NOT_EMPTY.get(node.op) or _SCALARS.get(node.op, ())
+    return [name for position, name in enumerate(node.inputs) if name and position in positions] if positions else []
 
 
 def check(node: Node, inputs: Inputs) -> None:
@@ -115,7 +116,19 @@ def _check_pairs(node: Node, inputs: Inputs) -> None:
         raise Cause.BAD_SHAPE.error(f"it rotates pairs, and cannot rotate {width} elements of a head")
 
 
+def _check_features(node: Node, inputs: Inputs) -> None:
+    if not ((inputs[0] and inputs[0].shape) or (0,))[-1]:
+        raise Cause.BAD_SHAPE.error("its input has no features")
+
+
+def _check_slices(node: Node, inputs: Inputs) -> None:
+    if "axis" in node.attributes and inputs[0] and 0 in (inputs[0].shape or ()):
+        raise Cause.BAD_SHAPE.error("with param axis, its input must not be empty")
+
+
 _SHAPE_RULES: dict[str, Callable[[Node, Inputs], None]] = {
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _check_window),
+    **dict.fromkeys(("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"), _check_features),
     "RotaryEmbedding": _check_pairs,
+    "Unique": _check_slices,
 }
