@@ -229,3 +229,16 @@ def test_a_kernel_that_cannot_be_interrupted_is_quarantined_for_its_sender_alone
         np.testing.assert_array_equal(ada.run_op("onnx.Neg", [X]), [-X])
         with served.tenant("bob") as bob:
             np.testing.assert_array_equal(bob.run_op("onnx.Graph", [X[None]], in_a_graph), [X[None]])
+
+
+def test_optimizers_neither_change_a_result_nor_compute_constants(keyed):
+    def run(steps, x):
+        return pier.run_op("onnx.Graph", [x], {"body": {"arguments": ["x"], "steps": steps, "outputs": ["y"]}})[0]
+
+    large = np.full(2**18, 2)
+    reciprocal = [step("Constant", "", "one", value=1), step("Div", "one x", "zero"), step("Mul", "zero x", "y")]
+    vast = [step("Constant", "", "n", value=[2**27]), step("Abs", "n", "size"), step("ConstantOfShape", "size", "big")]
+    with keyed.tenant("ada") as pier:
+        assert not run(reciprocal, large).any()
+        steps = [*vast, step("ReduceSum", "big", "sum"), step("CastLike", "sum x", "z"), step("Add", "x z", "y")]
+        assert "run_memory" in refusal(MEMORY, run, steps, large)

@@ -37,6 +37,7 @@ _NOT_EMPTY: dict[str, Sequence[int]] = {
     **dict.fromkeys(
         ("CausalConvWithState", "ConvTranspose", "FeatureVectorizer", "MatMulInteger", "QLinearMatMul", "Scan"), _ALL
     ),
+    "QLinearConv": (3,),
     **dict.fromkeys(("InstanceNormalization", "RoiAlign"), (0,)),
 }
 _SCALARS: dict[str, Sequence[int]] = {"Loop": (0, 1), "NonMaxSuppression": (2, 3, 4)}
@@ -45,6 +46,7 @@ _LOCALE = re.compile(r"(\w[\w.@-]*)?", re.ASCII)
 _BOUNDS: dict[str, tuple[float, float]] = {
     "inputdimensions": (1, 2**31 - 1),
     "max_skip_count": (0, 1024),
+    "qk_matmul_output_mode": (0, 3),
     "sampling_ratio": (0, 1024),
     "saturate": (0, 1),
     "training_mode": (0, 1),

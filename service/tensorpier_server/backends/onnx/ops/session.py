@@ -28,8 +28,8 @@ from tensorpier_server.spec.runners import Interrupt, Scope
 from tensorpier_server.spec.tensors import DeviceTensors
 
 _IR_VERSION = 10
-# The first computes without bounds and cannot be interrupted. The second takes a MaxPool's padding for zeros.
-_UNSAFE_OPTIMIZERS = "ConstantFolding,Pad_Fusion"
+# No limit or interrupt reaches the first. The second turns 1 / x * y into y / x, for integers too.
+_UNSAFE_OPTIMIZERS = "ConstantFolding;DivMulFusion"
 _NO_KERNEL = re.compile(r"Could not find an implementation|Failed to find kernel")
 _NODE = re.compile(r"node_(\d+)_")
 _SOURCE_LINE = re.compile(r"/\S+\.(?:cc|h):\d+ .*?\)(?: const)?(?: \[with .*?\])? |\b\w+\.(?:cc|h):\d+ \w+ ")
