@@ -29,16 +29,19 @@ class OnlyDlpack:
 
 def test_the_public_names():
     assert " ".join(tensorpier.__all__) == (
-        "AsyncClient AsyncComputation AsyncResidentTensor AsyncSequence Client Computation DeadlineError ElementType "
-        "Graph InfiniStatus InvalidRequestError NotFoundError OdlaError OdlaStatus Residency ResidentTensor Sequence "
-        "TooLargeError UnavailableError Value __version__"
+        "AsyncClient AsyncComputation AsyncRemoteModule AsyncResidentTensor AsyncSequence Client Computation "
+        "DeadlineError ElementType Graph InfiniStatus InvalidRequestError NotFoundError OdlaError OdlaStatus "
+        "RemoteModule Residency ResidentTensor Sequence TooLargeError UnavailableError Value __version__"
     )
 
 
 def test_both_clients_have_the_same_calls():
+    """But for the array API, which only the blocking one has."""
+
     def calls(client):
         public = {name: method for name, method in vars(client).items() if not name.startswith("_")}
-        return {name: list(inspect.signature(method).parameters.values()) for name, method in public.items()}
+        methods = {name: method for name, method in public.items() if callable(method) and name != "to_device"}
+        return {name: list(inspect.signature(method).parameters.values()) for name, method in methods.items()}
 
     assert calls(tensorpier.Client) == calls(tensorpier.AsyncClient) != {}
     assert calls(tensorpier.ResidentTensor) == calls(tensorpier.AsyncResidentTensor) != {}
