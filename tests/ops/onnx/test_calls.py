@@ -20,6 +20,15 @@ def counting_loop():
     return {"body": {"arguments": arguments, "steps": [step("Add", "sum i", "next")], "outputs": ["on", "next"]}}
 
 
+def vast_rank():
+    steps = [
+        step("Constant", "", "rank", value_ints=[2**22]),
+        step("ConstantOfShape", "rank", "shape", value=1),
+        step("ConstantOfShape", "shape", "y"),
+    ]
+    return {"body": {"steps": steps, "outputs": ["y"]}}
+
+
 def emptying_loop(shape):
     """Its second round would give an empty tensor to a kernel that crashes on one."""
     arguments = [*counting_loop()["body"]["arguments"][:2], {"name": "x", "datatype": "FP32", "shape": shape}]
@@ -115,6 +124,8 @@ FILE = {"datatype": "FP32", "shape": [1], "data": [0], "external_data": [{"key":
         ("Loop", [np.int64([]), None, np.int64(0)], counting_loop(), INVALID, "must hold one element"),
         ("Loop", [np.int64(2), None, X[None, :1]], emptying_loop(None), INVALID, "shapes must be known"),
         ("Loop", [np.int64(2), None, X[None, :1]], emptying_loop([1, 1, 3]), INVALID, "{1,1,0}"),
+        ("Split", [X], {"num_outputs": 2**32, "outputs": 2}, INVALID, "num_outputs must be"),
+        ("Graph", [], vast_rank(), INVALID, "too large for sizes or axes"),
         ("RandomUniform", [], {"shape": [1], "low": np.nan}, INVALID, "low must not be above high"),
         ("Cast", [X], {"to": "FP16", "saturate": 2}, INVALID, "saturate must be from 0 to 1"),
         ("StringNormalizer", [["a"]], {"locale": "../locale"}, INVALID, "locale must be a name"),

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError
-from tensorpier.protocol.tensors import Shape, element_count
+from tensorpier.protocol.tensors import Array, Shape, element_count
 from tensorpier_server.backends.onnx.ops import rules
 from tensorpier_server.spec.onnx_programs import Body, Node, Operand, ProgramQuery, values_read
 from tensorpier_server.spec.runners import Scope
@@ -166,8 +166,13 @@ def _infer(node: Node, proto: onnx.NodeProto, operator: _Operator, known: Mappin
             sizes = [dim.dim_value if dim.HasField("dim_value") else None for dim in tensor.shape.dim]
             element_count(f"output {position}", [1 if size is None else size for size in sizes])
             shape = tuple(FREE if size is None else size for size in sizes)
-        results[name] = Operand(dtype, shape, node.attributes.get("value") if node.op == "Constant" else None)
+        results[name] = Operand(dtype, shape, _constant(node, dtype) if node.op == "Constant" else None)
     return results
+
+
+def _constant(node: Node, dtype: np.dtype[Any]) -> Array | None:
+    [value] = node.attributes.values()  # inference has refused any other number
+    return None if dtype.hasobject else np.asarray(value, dtype)
 
 
 def _undeclared_type(node: Node, position: int, known: Mapping[str, Operand]) -> np.dtype[Any] | None:

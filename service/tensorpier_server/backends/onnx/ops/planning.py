@@ -18,8 +18,6 @@ from tensorpier_server.spec.tensors import result_too_large
 
 # ONNX defines them by graphs whose attributes follow from sizes.
 _NEED_FIXED_SIZES = ("CausalConvWithState",)
-
-
 _BYTES_OF_A_STRING = 64
 
 

@@ -61,7 +61,7 @@ def sizing(node: Node) -> list[str]:
 def shapes_needed(node: Node) -> list[str]:
     """The inputs whose shapes its checks must have seen before it runs."""
     positions = _ALL if node.op in _SHAPE_RULES else _NOT_EMPTY.get(node.op) or _SCALARS.get(node.op, ())
-    return [name for position, name in enumerate(node.inputs) if name and position in positions] if positions else []
+    return [*sizing(node), *(name for at, name in enumerate(node.inputs) if name and at in positions)]
 
 
 def check(node: Node, inputs: Inputs) -> None:
@@ -92,6 +92,8 @@ def _check_attributes(node: Node) -> None:
             raise Cause.BAD_REQUEST.error(f"param {name} must be from {least} to {most}")
     if not _LOCALE.fullmatch(attributes.get("locale", "")):  # libc would read any other as a path
         raise Cause.BAD_REQUEST.error("param locale must be a name such as en_US.UTF-8")
+    if attributes.get("num_outputs", len(node.outputs)) != len(node.outputs):
+        raise Cause.BAD_REQUEST.error(f"param num_outputs must be the number of outputs, {len(node.outputs)}")
     if node.op == "TfIdfVectorizer":
         ends = [*attributes["ngram_counts"], len(attributes.get("pool_strings") or attributes.get("pool_int64s", ()))]
         grams = sum(max(end - start, 0) // n for n, (start, end) in enumerate(itertools.pairwise(ends), 1))
