@@ -119,7 +119,7 @@ async def ensemble_of(declared):
 
 
 def load(folder, config=None):
-    files, declared, _ = Sources([folder.parent], {}).locate(folder.name, False, config)
+    files, declared, *_ = Sources([folder.parent], {}).locate(folder.name, False, config)
     assert files
     if config is not None:
         assert all(path.is_relative_to(folder) for path in [*files.values(), *declared.named_files(folder)])
