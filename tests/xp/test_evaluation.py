@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tensorpier
 from tensorpier import OdlaError, OdlaStatus
+from tests.support.keyed_server import KeyedServer, refusal
 from tests.support.relays import Relay
 from tests.support.server import ROOT, Server, wait_until
 
@@ -201,6 +202,24 @@ def test_freeing_the_end_of_a_lease_and_a_restart():
             float(old[1])
         assert refused.value.status is OdlaStatus.FULL_RESET
         assert "not readable" in repr(old)
+
+
+@pytest.mark.slow
+def test_an_array_that_cannot_be_computed_fails_alone_and_never_sees_a_later_write(tmp_path):
+    tenants = {"plain": {}, "small": {"upload": True, "memory": 3 * 2**20}}
+    with KeyedServer(tmp_path, tenants) as server, server.tenant("plain") as plain, server.tenant("small") as small:
+        with plain.put(LARGE) as x:
+            refused = x + 1
+            assert_array_equal(plain.run_op("relu", [x])[0], LARGE)
+        assert "(upload)" in refusal(OdlaStatus.FAILURE, refused.numpy) and "(upload)" in repr(refused)
+
+        step, shape = np.ones((1, 1, 4), np.float32), (1, 2**16, 4)
+        keys, values = (small.put(np.zeros(shape, np.float32)) for _ in range(2))
+        no_room = small.xp.stack([keys, keys])
+        total = small.xp.sum(no_room)
+        small.run_op("attention", [step, step, step, keys, values], {"pos": 0})
+        assert float(total) == 0
+        assert "given to a call" in refusal(OdlaStatus.MEM_ERROR, small.xp.max, no_room)
 
 
 def test_the_sdk_needs_neither_onnx_nor_torch(server):

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -12,15 +12,14 @@ import numpy as np
 from tensorpier._resident import Leased
 from tensorpier._retries import Attempts, Timeout
 from tensorpier._xp import programs
-from tensorpier._xp.nodes import MAX_BACKLOG, SMALL_BYTES, Constant, Node, Source, Step, argument, op, resident
-from tensorpier.protocol.errors import Cause, InvalidRequestError, NotFoundError, OdlaError, TooLargeError
+from tensorpier._xp.nodes import MAX_BACKLOG, SMALL_BYTES, Constant, Failure, Node, Source, Step, argument, op, resident
+from tensorpier.protocol.errors import Cause, OdlaError, TooLargeError
 from tensorpier.protocol.tensors import Array
 
 if TYPE_CHECKING:
     from tensorpier._client import Client
 
 _MAX_COMPANIONS = 32
-_OF_ONE_ARRAY = (InvalidRequestError, NotFoundError, TooLargeError)
 
 
 class Hold:
@@ -45,7 +44,7 @@ def _held_and_pending() -> Iterable[Node]:
     """The newest first."""
     for reference in reversed(_pending.valuerefs()):
         if (hold := reference()) is not None:
-            if hold.node.is_pending:
+            if hold.node.is_pending and hold.node.failure is None:
                 yield hold.node
             else:
                 _pending.pop(id(hold), None)
@@ -88,6 +87,23 @@ def _small_beside(steps: dict[Node, Step], newest: int) -> list[Node]:
     return _reading(steps, [each for each in reversed(recent) if each not in steps])
 
 
+def _is_of_the_arrays(error: OdlaError) -> bool:
+    """Whether a run of other arrays could succeed, as it could not with a server that is slow or out of reach."""
+    return isinstance(error, TooLargeError) or not (error.retryable or error.cause is Cause.TIMEOUT)
+
+
+def _failure_of(
+    run: Callable[[Sequence[Node], Attempts], None], nodes: Sequence[Node], attempts: Attempts
+) -> Failure | None:
+    try:
+        run(nodes, attempts)
+    except OdlaError as error:
+        if not _is_of_the_arrays(error):
+            raise
+        return error.cause, str(error)
+    return None
+
+
 def _resolve(node: Node, expected: Source, result: Source) -> None:
     with _changing:
         if node.source is expected:
@@ -127,9 +143,8 @@ class Evaluator:
         if not node.is_pending:
             return
         attempts = self._attempts(...)
-        with suppress(*_OF_ONE_ARRAY):
-            if beside := _small_beside(_steps([node]), 2 * MAX_BACKLOG):
-                self._settle([*beside, node], attempts)
+        if beside := _small_beside(_steps([node]), 2 * MAX_BACKLOG):
+            _failure_of(self._settle, [*beside, node], attempts)
         self._settle([node], attempts)
 
     def fetch(self, node: Node, timeout: Timeout = ...) -> Array:
@@ -158,17 +173,17 @@ class Evaluator:
         return source
 
     def release(self, node: Node, timeout: Timeout) -> None:
-        """Compute the user's arrays that still have to read this tensor."""
+        """Compute the user's arrays that still have to read this tensor.
+
+        One that cannot be computed does not fail the caller. It fails from then on, as the tensor may have changed.
+        """
         if not node.was_read or self.client._own_leases().closed.is_set():
             return
         if readers := _reading([node], [*dict.fromkeys(_held_and_pending())][::-1]):
             attempts = self._attempts(timeout)
-            try:
-                self._settle(readers, attempts)
-            except _OF_ONE_ARRAY:
+            if _failure_of(self._settle, readers, attempts):
                 for reader in readers:
-                    with suppress(*_OF_ONE_ARRAY):  # it fails again for whoever asks for it
-                        self._settle([reader], attempts)
+                    reader.failure = _failure_of(self._settle_alone, [reader], attempts)
         node.was_read = False
 
     def _attempts(self, timeout: Timeout) -> Attempts:
@@ -201,7 +216,7 @@ class Evaluator:
         try:
             return self._run([node, *companions], False, attempts).get(node)
         except OdlaError as error:
-            if not beside or error.retryable or error.cause is Cause.TIMEOUT:
+            if not beside or not _is_of_the_arrays(error):
                 raise
         return self._run([node], False, attempts).get(node)
 
@@ -211,6 +226,11 @@ class Evaluator:
         self._finish(
             [each for each in self._last_piece(nodes, attempts) if each in wanted or each.is_held], attempts, keep
         )
+
+    def _settle_alone(self, nodes: Sequence[Node], attempts: Attempts) -> None:
+        """Without the user's arrays on the way there, for which there may be no room."""
+        self._last_piece(nodes, attempts)
+        self._finish(nodes, attempts)
 
     def _finish(self, nodes: Sequence[Node], attempts: Attempts, keep: bool = False) -> None:
         self._run(nodes, keep or not all(each.is_small for each in nodes), attempts)

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from tensorpier._resident import Leased
+from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
 
 DType: TypeAlias = np.dtype[Any]
@@ -51,6 +52,7 @@ class Constant(NamedTuple):
 
 
 Source: TypeAlias = Step | Constant | Array | Leased
+Failure: TypeAlias = tuple[Cause, str]  # not the error, whose traceback would keep tensors alive
 
 
 class Node:
@@ -59,7 +61,7 @@ class Node:
     Its operators are ONNX's own, on one type: they do not promote, and a Python number becomes a constant.
     """
 
-    __slots__ = ("backlog", "dtype", "hold", "shape", "source", "was_read", "was_run")
+    __slots__ = ("backlog", "dtype", "failure", "hold", "shape", "source", "was_read", "was_run")
 
     def __init__(self, source: Source, shape: Shape, dtype: DType, backlog: int = 0) -> None:
         self.source = source
@@ -67,6 +69,7 @@ class Node:
         self.dtype = dtype
         self.backlog = backlog
         self.hold: weakref.ref[Any] | None = None  # alive while an array of the user's has this value
+        self.failure: Failure | None = None  # why it could not be computed while its inputs lasted
         self.was_read = self.was_run = False
 
     @property

@@ -72,6 +72,12 @@ def operand_of(evaluator: Evaluator, given: Any) -> Operand:
     return given if type(given) in (bool, int, float) else node_of(evaluator, given)
 
 
+def _require_values(node: Node) -> None:
+    if node.failure is not None:
+        cause, reason = node.failure
+        raise cause.error(f"this array could not be computed before its input was freed or given to a call: {reason}")
+
+
 def _has_tensors(given: list[Any] | tuple[Any, ...]) -> bool:
     kinds = {*map(type, given)}
     nested = (each for each in given if isinstance(each, list | tuple)) if kinds & {list, tuple} else ()
@@ -347,8 +353,10 @@ class ResidentTensor(Handle):
         if self._seen is not (stored := self._storage.node):
             if self._is_reshaped:
                 raise ValueError(f"this array was reshaped from one that has changed since, and {_RESHAPED}")
+            _require_values(stored)
             self._hold, self._seen = Hold(self._evaluator.own(self._moved(stored)) if self._moves else stored), stored
-        return self._hold.node
+        _require_values(node := self._hold.node)
+        return node
 
     def _operand(self) -> Node:
         return node_of(self._evaluator, self)
