@@ -165,6 +165,19 @@ def test_results_outlive_the_tensors_that_they_were_made_from(client):
     assert [each.numpy().sum() for each in (doubled, view, written, negated)] == [132, 6, 22, -66]
 
 
+def test_views_of_a_freed_tensor_have_its_last_values(client):
+    with client.put(GRID) as a:
+        first, second = a[0], a[1]
+        a += 1
+        client.run_op("relu", [a])
+    with pytest.raises(ValueError, match="freed tensor"):
+        first += 1
+    assert_array_equal(second.numpy(), GRID[1] + 1)
+    del second
+    first += 1
+    assert_array_equal(first.numpy(), GRID[0] + 2)
+
+
 def test_an_op_that_writes_to_a_tensor_does_not_change_earlier_results(client):
     xp, step = client.xp, np.ones((1, 1, 4), np.float32)
     keys = client.put(np.zeros((1, 2, 4), np.float32))

@@ -41,12 +41,13 @@ _DLPACK_CPU, _DLPACK_EXTENSION = 1, 12
 class _Storage:
     """The elements that an array shares with its views. A write replaces the node."""
 
-    __slots__ = ("hold", "is_constant", "node", "sharers")
+    __slots__ = ("hold", "is_constant", "is_freed", "node", "sharers")
 
     def __init__(self, node: Node, is_constant: bool = False) -> None:
         self.node = node
         self.hold: Hold | None = None  # once it has views
         self.is_constant = is_constant  # of a computation, which would not see a new node
+        self.is_freed = False  # its views then have only their own elements
         self.sharers: WeakValueDictionary[int, ResidentTensor] | None = None
 
 
@@ -188,6 +189,7 @@ class ResidentTensor(Handle):
         node = self._hold.node
         if isinstance(tensor := node.source, Leased):
             if not self._freed:
+                self._leave_views(node)
                 self._evaluator.release(node, timeout)
             self._evaluator.client._follow(tensor._free(timeout))
         else:
@@ -389,6 +391,14 @@ class ResidentTensor(Handle):
             self._storage, self._moves, self._is_reshaped = _Storage(self._seen, self._storage.is_constant), (), False
         return self._storage
 
+    def _leave_views(self, freed: Node) -> None:
+        """A view catches up with writes only when it is used, which would be too late."""
+        if (storage := self._storage).node is freed and storage.sharers is not None:
+            for view in [*storage.sharers.values()]:
+                if not view._is_reshaped and view._seen is not freed:
+                    view._node()
+            storage.is_freed = True
+
     def _write(self, node: Node) -> None:
         storage = self._detached_if_alone()
         if self._is_read_only:
@@ -398,6 +408,8 @@ class ResidentTensor(Handle):
         if storage.is_constant:
             raise ValueError("a computation's constant cannot be written; make the tensor an argument")
         if self._moves:
+            if storage.is_freed:
+                raise ValueError("views of a freed tensor cannot be written beside each other; write to a copy")
             positions = self._moved(reshaped(counting(storage.node.size), storage.node.shape))
             node = scattered(storage.node, positions, node)
         storage.node = self._evaluator.own(node)
