@@ -43,6 +43,8 @@ _VALUES: dict[str, Any] = {
 
 
 class FloatInfo(NamedTuple):
+    """The limits of a floating-point type, as `finfo` gives them."""
+
     bits: int
     eps: float
     max: float

@@ -28,6 +28,8 @@ from tensorpier._xp.reductions import count_nonzero, cumulative_sum, diff, min, 
 
 
 class UniqueAllResult(NamedTuple):
+    """What `unique_all` returns."""
+
     values: Any
     indices: Any
     inverse_indices: Any
@@ -35,11 +37,15 @@ class UniqueAllResult(NamedTuple):
 
 
 class UniqueCountsResult(NamedTuple):
+    """What `unique_counts` returns."""
+
     values: Any
     counts: Any
 
 
 class UniqueInverseResult(NamedTuple):
+    """What `unique_inverse` returns."""
+
     values: Any
     inverse_indices: Any
 

@@ -26,6 +26,8 @@ _MAX_WINDOW_TOKENS = 448  # for an encoder-decoder model that states no limit
 
 
 class SpeechParameters(Parameters, frozen=True):
+    """The parameters of a request for a transcription."""
+
     language: str | None = None
     num_beams: Annotated[int, Meta(ge=1, le=8)] | None = None
 

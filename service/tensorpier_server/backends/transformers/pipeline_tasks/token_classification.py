@@ -19,6 +19,8 @@ _MASKING = {"albert", "bert", "camembert", "deberta", "distilbert", "electra", "
 
 
 class TokenParameters(Parameters, frozen=True):
+    """The parameters of a request for token classification."""
+
     aggregation_strategy: Literal["none", "simple", "first", "average", "max"] = "none"
     truncate: bool = False
 

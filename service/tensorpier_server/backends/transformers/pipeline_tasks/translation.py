@@ -16,6 +16,8 @@ _GROUP_TEXTS, _GROUP_TOKENS = 16, 1024
 
 
 class TranslationParameters(Parameters, frozen=True):
+    """The parameters of a request for a translation."""
+
     source_language: str | None = None
     target_language: str | None = None
     max_tokens: Annotated[int, Meta(ge=1)] | None = None

@@ -23,11 +23,15 @@ _CPU_GROUP_PIXELS = 4 * 224 * 224  # larger groups fall out of the caches
 
 
 class ClassificationParameters(Parameters, frozen=True):
+    """The parameters of a request for image classification."""
+
     top_k: Annotated[int, Meta(ge=1)] = 5
     function_to_apply: Literal["softmax", "sigmoid", "none"] | None = None
 
 
 class DetectionParameters(Parameters, frozen=True):
+    """The parameters of a request for object detection."""
+
     threshold: Annotated[float, Meta(ge=0, le=1)] = 0.5
 
 
