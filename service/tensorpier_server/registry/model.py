@@ -105,7 +105,7 @@ class Model:
                 self._label,
                 ", ".join(map(quoted, sorted(self._untrimmable))),
             )
-        self.target.queue_limit = config.queue_limit
+        self.target.queue_limit, self.target.takes_client_tensors = config.queue_limit, True
         self._output_bytes = {name: _known_bytes(spec, batched) for name, spec in self.signature.outputs.items()}
         self._all_output_bytes = sum(map(sum, self._output_bytes.values()))
         self._all_outputs = tuple(self.signature.outputs)

@@ -1,17 +1,21 @@
 """Hands a batch's outputs or its error to its members. One that is left without either runs again."""
 
+import itertools
 import logging
 import math
 import operator
 from collections.abc import Awaitable, Hashable
 
-from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.executor.lane import BatchResult
 from tensorpier_server.scheduler import batching
 from tensorpier_server.scheduler.requests import Batch, Entry, Limits, Request, overdue
 from tensorpier_server.spec.device import CrowdedOutError
-from tensorpier_server.spec.jobs import Timing
+from tensorpier_server.spec.jobs import Job, Timing
 from tensorpier_server.spec.tensors import Tensors, result_too_large
+
+_CAUSED_BY_INPUTS = Cause.BAD_REQUEST, Cause.BAD_SHAPE, Cause.TOO_LARGE
+_INPUTS_LISTED = 24
 
 log = logging.getLogger(__name__)
 
@@ -90,11 +94,21 @@ def deliver_error(batch: Batch, error: OdlaError, result: BatchResult, max_run_s
         request.costs.distrust(request.part.size, result.device_seconds, request.principal)
         request.fail(overdue(request.job, max_run_seconds))
     elif request.runs_once:
-        request.fail(error)
+        request.fail(_with_inputs(error, request.job))
     elif isinstance(error, CrowdedOutError) and result.overlapped and not request.main_lane_only:
         request.main_lane_only = True
     elif not batch.overran:
-        request.fail(error)
+        request.fail(_with_inputs(error, request.job))
+
+
+def _with_inputs(error: OdlaError, job: Job) -> OdlaError:
+    """A runtime speaks of its own nodes, and saw a chunk or a reshaped input. This adds what the client sent."""
+    if not (job.target.takes_client_tensors and job.inputs and error.cause in _CAUSED_BY_INPUTS):
+        return error
+    listed = itertools.islice(job.inputs.items(), _INPUTS_LISTED)
+    shapes = ", ".join(f"{quoted(name)} of shape {list(array.shape)}" for name, array in listed)
+    more = f", and {left} more" if (left := len(job.inputs) - _INPUTS_LISTED) > 0 else ""
+    return type(error)(error.cause, f"{str(error).rstrip('. ')}; {job.target.label} was given {shapes}{more}")
 
 
 def _note_too_large(batch: Batch, error: OdlaError, overlapped: bool) -> None:

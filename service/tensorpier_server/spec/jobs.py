@@ -73,6 +73,7 @@ class Target:
     uploaded: bool = False  # by a tenant, who chose that name
     queue_limit: QueueLimit | None = None
     is_model: bool = False  # or a computation; an op may have the same name
+    takes_client_tensors: bool = False  # a job's inputs are the request's own, so an error may list them
     pool: Any = None  # the queue of a Python model's or a user op's own processes, which the scheduler has made
 
 

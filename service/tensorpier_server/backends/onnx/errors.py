@@ -19,6 +19,13 @@ RUNTIME_ERRORS: tuple[type[Exception], ...] = (
 _PREAMBLE = re.compile(
     r"^.{,60}: Load model from .*? failed:|\[ONNXRuntimeError\] : \d+ : \w+ : |^Error in execution: "
 )
+_FAILED_NODE = re.compile(r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message: ")
+# A place in its source, with a function's name or whole signature, and the condition if it is an assertion's.
+_SOURCE_LINE = re.compile(
+    r"(?<!\S)\S+\.(?:cc|cpp|cuh?|h):\d+ "
+    r"(?:.*? was false\. ?|(?:\w+|operator\(\)) (?![\w:]+::)|.*?\)(?: const)?(?: \[with .*?\])? )"
+)
+_BROADCAST = re.compile(r"Attempting to broadcast an axis by a dimension other than 1\. (\d+) by (\d+)")
 _OVER_THE_ARENA = re.compile(r"Available memory of \d+ is smaller than requested bytes of (\d+)")
 _OUT_OF_MEMORY = re.compile(r"Failed to allocate memory|bad_alloc")
 _OVERFLOW = re.compile(r"storage size overflowed|SafeIntOnOverflow")
@@ -89,6 +96,13 @@ def _of_either(failure: Exception, device: Device) -> OdlaError | FatalDeviceErr
         return Cause.TOO_LARGE.error(text)
     if _OVERFLOW.search(text):
         return Cause.TOO_LARGE.error("the model asked for a tensor whose size overflows 64 bits")
-    if isinstance(failure, native.NotImplemented):
-        return Cause.NOT_OFFERED.error(text)
-    return Cause.BAD_REQUEST.error(text)
+    cause = Cause.NOT_OFFERED if isinstance(failure, native.NotImplemented) else Cause.BAD_REQUEST
+    return cause.error(_without_source(text))
+
+
+def _without_source(text: str) -> str:
+    """The node and the reason, without the C++ around them."""
+    text = _FAILED_NODE.sub(lambda found: f"the {found[1]} node '{found[2]}' failed: ".replace(" '' ", " "), text)
+    text = _BROADCAST.sub(r"it cannot combine an axis of length \1 with one of length \2", text)
+    text = " ".join(_SOURCE_LINE.sub("", text).split())
+    return f"{text} it does not take these shapes or values" if text.endswith("failed:") else text

@@ -71,7 +71,7 @@ _OLDEST_OPSET = 7  # which is ONNX Runtime's too
 _EXACT_IN_FP64 = 2**53
 _MOST_AXES = 64
 _FIRST_TRAP = 7_000_000_000_000
-_NODE_NAME = re.compile(r"Name:'(.*?)' Status Message")
+_NODE_NAME = re.compile(r" node '(.*?)' failed: ")
 
 
 class _Origin(NamedTuple):

@@ -6,6 +6,7 @@ import logging
 import re
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Container, Mapping
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -15,7 +16,7 @@ import onnx
 import onnxruntime
 
 from tensorpier.protocol.element_types import ElementType
-from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.backends import background
 from tensorpier_server.backends.onnx import errors, strings
@@ -183,7 +184,7 @@ class OnnxRunner:
             return run(inputs, outputs + self.flags, run_options(interrupt))
         except RUNTIME_ERRORS as failure:
             error = errors.of_a_run(failure, self._device)
-            raise (self.guards.explain(error) if isinstance(error, OdlaError) else error) from None
+            raise (self._explain(error, inputs) if isinstance(error, OdlaError) else error) from None
         finally:
             if began is not None:
                 self._ran_without_a_pool(time.thread_time() - began)
@@ -197,6 +198,23 @@ class OnnxRunner:
         with freeing, contextlib.suppress(MemoryError, *RUNTIME_ERRORS):
             blanks = {name: _blank(spec) for name, spec in self.signature.inputs.items() if not spec.optional}
             self._run(blanks, tuple(self.signature.outputs), options)
+
+    def _explain(self, error: OdlaError, inputs: DeviceTensors) -> OdlaError:
+        """Exporters give one name to dimensions that may differ, so a mismatch is told only of a run that has failed."""
+        error = self.guards.explain(error)
+        if error.cause is not Cause.BAD_REQUEST:
+            return error
+        lengths: defaultdict[str, dict[int, str]] = defaultdict(dict)  # each with the first input that has it
+        for value in self._session.get_inputs():
+            if value.name in inputs:
+                for dimension, length in zip(value.shape, inputs[value.name].shape, strict=False):
+                    if isinstance(dimension, str):
+                        lengths[dimension].setdefault(length, value.name)
+        for dimension, found in lengths.items():
+            if len(found) > 1:
+                listed = " but ".join(f"{length} in {quoted(name)}" for length, name in list(found.items())[:2])
+                return error.cause.error(f"the dimension {quoted(dimension)} is {listed}, and {error}")
+        return error
 
     def _bind(self, session: Any) -> "BoundSession | None":
         if not self.on_device:

@@ -45,6 +45,7 @@ class TextModel(Model):
             self.template = chat.ChatTemplate(text.decoding.chat_template, text.decoding.special_tokens)
         super().__init__(name, version, description, config, counters, max_result_bytes)
         self.task, self.is_plain, self.target.padding = text.task, False, None
+        self.target.takes_client_tensors = False
         self.max_result_bytes = max_result_bytes
         self.is_private = config.options.batch_across_tenants is False
         given = config.max_batch_size is not None or config.settings.max_batch_size is not None

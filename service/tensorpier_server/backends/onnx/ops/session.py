@@ -32,8 +32,7 @@ _IR_VERSION = 10
 _UNSAFE_OPTIMIZERS = "ConstantFolding;DivMulFusion"
 _NO_KERNEL = re.compile(r"Could not find an implementation|Failed to find kernel")
 _NODE = re.compile(r"node_(\d+)_")
-_SOURCE_LINE = re.compile(r"/\S+\.(?:cc|h):\d+ .*?\)(?: const)?(?: \[with .*?\])? |\b\w+\.(?:cc|h):\d+ \w+ ")
-_FAILED_NODE = re.compile(r"Non-zero status code returned while running \w+ node\. Name:'.*?' Status Message: ")
+_FAILED_NODE = re.compile(r"the \S+ node (?:'.*?' )?failed: ")
 
 T = TypeVar("T")
 
@@ -106,7 +105,7 @@ class ProgramSession:
         """Names the step, and leaves out ONNX Runtime's own names."""
         text = str(error)
         found = [int(number) for number in _NODE.findall(text) if int(number) < len(self._nodes)]
-        plain = _SOURCE_LINE.sub("", _FAILED_NODE.sub("", text))
+        plain = _FAILED_NODE.sub("", text)
         error = type(error)(error.cause, re.sub(r" '?node_\d+_'?", "", plain)[:1000])
         if not found and len(self._nodes) > 1:
             first, last = self._nodes[0].step, self._nodes[-1].step
