@@ -3,7 +3,6 @@
 import getpass
 import os
 import socket
-import string
 from collections.abc import Callable
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit
@@ -31,7 +30,7 @@ def wire_for(url: str, key: str | None, name: str | None, ca_file: File, cert_fi
         raise ValueError(f"{url!r} must start with grpc://, grpcs://, http:// or https://, and name a host")
     if key is not None and not (key.isascii() and key.strip().isprintable()):
         raise ValueError("the key must be printable ASCII")
-    sent = {headers.CLIENT: quote(name or _user_at_host(), safe=string.punctuation)}
+    sent = {headers.CLIENT: headers.encode_client(name or _user_at_host())}
     if key:
         sent["authorization"] = f"Bearer {key.strip()}"
     port = parts.port or _DEFAULT_PORTS[parts.scheme]

@@ -95,7 +95,7 @@ class Call:
             if key == "authorization":
                 self.authorization = value.encode()
             elif key == headers.CLIENT:
-                self.client = value or connection.peer[0]
+                self.client = headers.decode_client(value.encode()) or connection.peer[0]
             elif key == headers.REQUEST_ID:
                 self.given_id = self.given_id or value
 

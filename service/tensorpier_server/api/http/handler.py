@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
-from tensorpier.protocol.headers import CLIENT, REQUEST_ID, TIMEOUT
+from tensorpier.protocol.headers import CLIENT, REQUEST_ID, TIMEOUT, decode_client
 from tensorpier_server.api.http import (
     compression,
     control_routes,
@@ -49,7 +49,7 @@ class HttpHandler:
 
     def read_head(self, scope: Scope) -> Head:
         headers, path = dict(scope["headers"]), scope["path"].rstrip("/") or "/"
-        client = headers.get(_CLIENT, b"").decode("latin-1") or (scope["client"] or ("",))[0]
+        client = decode_client(headers.get(_CLIENT, b"")) or (scope["client"] or ("",))[0]
         size = int(headers.get(b"content-length", b"").lstrip(b"0") or 0)  # the parser bounds it, but not its zeros
         request_id = headers.get(_REQUEST_ID, b"").decode("latin-1")
         is_openai = is_openai_path(scope["raw_path"])
