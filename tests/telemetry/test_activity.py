@@ -23,6 +23,12 @@ def test_runs_are_spread_over_the_steps_that_they_took(runs):
     assert max(charges, default=0) <= STEP_SECONDS + 1e-9
 
 
+def test_a_run_that_shared_its_device_is_spread_since_its_start():
+    activity = Activity("a", "")
+    activity.charge(5.0, 1020.0, started=1000.0)
+    assert [activity.step_at(at).device_seconds for at in range(1000, 1020, 2)] == pytest.approx([0.5] * 10)
+
+
 def test_only_the_last_steps_are_kept():
     activity = Activity("a", "")
     for number in range(10 * STEPS):

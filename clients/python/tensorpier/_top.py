@@ -15,10 +15,9 @@ from tensorpier.protocol.overview import CallerActivity, Overview, Percentiles
 PATIENCE_SECONDS = 10.0
 _BARS = " ▁▂▃▄▅▆▇█"
 _ASCII_BARS = " .:-=+*#@"
-_COLOURS = ("blue", "yellow", "green", "magenta", "cyan", "red")
 _LONGEST_NAME = 28
 _LONGEST_HISTORY = 60
-_WIDTH_OF_FIGURES = 56
+_WIDTH_OF_FIGURES = 61
 _LINES_OF_A_HEADING = 2
 
 _Section = tuple[Sequence[str], list[list[str | Text]]]
@@ -86,6 +85,10 @@ def _head(overview: Overview, url: str) -> Iterator[Text]:
     holders = [tenant for tenant in overview["tenants"] if tenant["memory_bytes"]]
     if held := [f"{each['tenant']} {_size(each['memory_bytes'], each['memory_quota'])}" for each in holders]:
         yield _text(f"held by tenants: {', '.join(held)}")
+    if (refusals := overview.get("refusals")) and refusals["total"]:
+        rate = refusals["per_second"]
+        counts = f"{refusals['total']} since the start, {rate:.1f} a second now"
+        yield _text(f"refused for a bad key, or as garbled: {counts}", "red" if rate else "")
     if barred := [f"{what} for {each['tenant']}" for each in overview["tenants"] for what in each["quarantined"]]:
         yield _text(f"quarantined: {', '.join(barred)}", "red")
 
@@ -98,17 +101,18 @@ def _callers(overview: Overview, console: Console) -> _Section:
     steps = max(4, min(console.width - _WIDTH_OF_FIGURES - max(longest, len("tenant")), _LONGEST_HISTORY))
     bars = _ASCII_BARS if console.options.ascii_only else _BARS
     rows: list[list[str | Text]] = []
-    for position, caller in sorted(enumerate(overview["callers"]), key=lambda listed: -listed[1]["share"]):
+    for caller in sorted(overview["callers"], key=lambda each: (-each["share"], -each.get("running", 0))):
         levels = (max(round(min(share, 1) * (len(bars) - 1)), share > 0) for share in caller["history"][-steps:])
-        history = Text("".join(bars[level] for level in levels).rjust(steps), _COLOURS[position % len(_COLOURS)])
+        history = Text("".join(bars[level] for level in levels).rjust(steps), "blue")
         rates: list[str | Text] = [
             f"{caller['requests_per_second']:.1f}",
             _failures(caller["failures_per_second"], ".1f"),
         ]
-        figures = [f"{caller['share']:.1%}", *rates, str(caller["queued"]), *_latency(caller["latency"])]
+        counts = str(caller.get("running", "-")), str(caller["queued"])
+        figures = [f"{caller['share']:.1%}", *rates, *counts, *_latency(caller["latency"])]
         rows.append([name(caller), history, *figures])
     who, period = "tenant" if overview["has_keys"] else "caller", f"{steps * overview['step_seconds']:g} s"
-    return (f"<{who}", f"<{period}", "share", "req/s", "fail/s", "queued", "p50", "p99"), rows
+    return (f"<{who}", f"<{period}", "share", "req/s", "fail/s", "run", "queued", "p50", "p99"), rows
 
 
 def _targets(overview: Overview) -> _Section:

@@ -118,6 +118,16 @@ class DeviceScheduler:
     def has_in_flight(self, target: Target) -> bool:
         return any(batch.entries[0].item.job.target is target for batch in self._all_in_flight())
 
+    def unbilled(self) -> Iterator[tuple[Request, float]]:
+        """Each request in flight, with about the device time that it has had in this batch."""
+        now, oldest = self._clock(), [in_flight[0] for in_flight in self._in_flight if in_flight]
+        overlap = now - max(batch.started for batch in oldest) if len(oldest) > 1 else 0.0
+        for batch in self._all_in_flight():
+            seconds = max(0.0, now - batch.started - batch.shared_seconds - overlap / 2) if batch in oldest else 0.0
+            sizes = [entry.item.part.size or 1 for entry in batch.entries]
+            each_byte = seconds / sum(sizes)
+            yield from ((entry.item, each_byte * size) for entry, size in zip(batch.entries, sizes, strict=True))
+
     # What the supervisor calls
 
     def worker_ready(self, worker: WorkerProcess) -> None:
@@ -438,7 +448,7 @@ class DeviceScheduler:
         """What is unbilled still counts in the virtual time, as the device was not free for anyone else."""
         request = entry.item
         request.caller.tenant.device_seconds += seconds - unbilled
-        self._context.meter.charged(request.caller, request.job.target, seconds - unbilled)
+        self._context.meter.charged(request.caller, request.job.target, seconds - unbilled, request.started_at)
         self._queue.settle(entry, seconds, request.must_run, batch_seconds)
 
     # Stopping them

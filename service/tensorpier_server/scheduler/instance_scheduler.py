@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -86,6 +86,11 @@ class InstanceScheduler:
 
     def has_in_flight(self, target: Target) -> bool:
         return bool(self.runs or self._by_entry)
+
+    def unbilled(self) -> Iterator[tuple[Request, float]]:
+        """Each request that it holds, with the device time that it has had in a run that has yet to return."""
+        for each in self._by_entry.values():
+            yield each.entry.item, each.run.device_seconds * each.share if each.run.timing is None else 0.0
 
     def holds(self, entry: Entry) -> bool:
         """Whether the entry is in a batch that has yet to return."""
@@ -397,7 +402,7 @@ class InstanceScheduler:
 
     def _bill(self, request: Request, seconds: float) -> None:
         request.caller.tenant.device_seconds += seconds
-        self._context.meter.charged(request.caller, request.job.target, seconds)
+        self._context.meter.charged(request.caller, request.job.target, seconds, request.started_at)
 
     # Stopping them
 

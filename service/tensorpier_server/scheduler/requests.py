@@ -157,7 +157,8 @@ class Meter(Protocol):
 
     def waited(self, caller: Caller, target: Target, seconds: float) -> None: ...
 
-    def charged(self, caller: Caller, target: Target, seconds: float) -> None: ...
+    def charged(self, caller: Caller, target: Target, seconds: float, started: float) -> None:
+        """As a run ends. `started` is infinite if it never did start."""
 
     def ran(self, caller: Caller, target: Target, rows: int) -> None:
         """Once for a batch, with the caller of its first member."""

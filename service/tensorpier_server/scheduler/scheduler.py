@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from weakref import WeakKeyDictionary, WeakSet
 
 from tensorpier.protocol.errors import Cause
@@ -150,6 +150,12 @@ class Scheduler:
     def queued_by_client(self, tenant: Tenant) -> Counter[str]:
         return sum((Counter(queue.waiting_by_client(tenant)) for queue in self._queues()), Counter())
 
+    def running(self) -> Iterator[tuple[Request, float]]:
+        """Each request that a worker or an instance has, with the device time that it is yet to be charged."""
+        for pool in self._pools():
+            for member in pool.members:
+                yield from member.unbilled()
+
     def pool_for(self, group: InstanceGroup) -> InstancePool:
         """A queue for a Python model, to be its target's `pool`."""
         pool = group.listener = InstancePool(group, self, self.devices.members)
@@ -257,10 +263,11 @@ class Scheduler:
     def _pools_of(self, target: Target) -> set[DevicePool | InstancePool]:
         return {target.pool} if target.pool else {self.devices, self.host}
 
+    def _pools(self) -> set[DevicePool | InstancePool]:
+        return {self.devices, self.host, *self._op_pools, *self._instance_pools}
+
     def _queues(self) -> list[FairQueue[Request]]:
-        return [pool.queue for pool in {self.devices, self.host, *self._op_pools}] + [
-            pool.queue for pool in self._instance_pools
-        ]
+        return [pool.queue for pool in self._pools()]
 
 
 def _fail_if_still_queued(entry: Entry) -> None:

@@ -6,10 +6,11 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tensorpier_server.tenants.tenant import Caller
+from tensorpier_server.tenants.tenant import NOBODY, Caller
 
 STEP_SECONDS = 2
 STEPS = 300
+CURRENT_STEPS = 5  # shares and rates cover these, and the step under way
 _RECENT_SECONDS = 60
 _LATENCIES_KEPT = 512
 # Callers choose their own names. Beyond this many, the rest are shown as one.
@@ -66,13 +67,24 @@ class Activity:
             step = self.steps[number] = Step()
         return step
 
-    def charge(self, seconds: float, now: float) -> None:
-        """A run is charged when it ends, so a long one is spread back over the steps that it took."""
-        within = now % STEP_SECONDS
-        while seconds > within:
-            self.step_at(now).device_seconds += within
-            seconds, within, now = min(seconds - within, STEPS * STEP_SECONDS), STEP_SECONDS, now - STEP_SECONDS
-        self.step_at(now).device_seconds += seconds
+    def charge(self, seconds: float, now: float, started: float = math.inf) -> None:
+        """Spread device time back over the steps that it took: since `started`, if the run shared its device."""
+        left, within = max(seconds, now - started), now % STEP_SECONDS
+        share = seconds / left if left else 0.0
+        while left > within:
+            self.step_at(now).device_seconds += within * share
+            left, within, now = min(left - within, STEPS * STEP_SECONDS), STEP_SECONDS, now - STEP_SECONDS
+        self.step_at(now).device_seconds += left * share
+
+    def current(self, now: float) -> Step:
+        """The totals of the `CURRENT_STEPS`."""
+        latest = int(now / STEP_SECONDS)
+        steps = [self.steps[at] for at in range(latest - CURRENT_STEPS, latest + 1) if at in self.steps]
+        return Step(
+            sum(step.device_seconds for step in steps),
+            sum(step.requests for step in steps),
+            sum(step.failures for step in steps),
+        )
 
     def merge(self, other: "Activity", now: float) -> None:
         self.latencies.merge(other.latencies)
@@ -92,6 +104,8 @@ class Activities:
     """Every caller's `Activity`. Clients without a key choose their names, so only `MAX_CALLERS` are kept apart."""
 
     def __init__(self) -> None:
+        self.unidentified = Activity("", "")  # requests that were refused before their caller was known
+        self.unidentified_total = 0
         self._by_key: dict[str | tuple[str, str], Activity] = {}
         self._callers = 0
         self._full_until = -math.inf
@@ -112,13 +126,20 @@ class Activities:
             self._callers += 1
         return found
 
+    def failed(self, caller: Caller, count: int, now: float) -> None:
+        if caller is NOBODY:
+            self.unidentified_total += count
+        step = (self.unidentified if caller is NOBODY else self.of(caller, now)).step_at(now)
+        step.requests += count
+        step.failures += count
+
     def _make_room(self, now: float) -> bool:
         """Whether another client can be listed by name. Idle ones are folded into `OTHER_CALLERS` to make room."""
         if self._callers >= MAX_CALLERS and now >= self._full_until:
             self._full_until = now + STEP_SECONDS
             for key, activity in list(self._by_key.items()):
                 named = isinstance(key, tuple) and activity.client != OTHER_CALLERS
-                if named and activity.idle_steps(now) * STEP_SECONDS > _RECENT_SECONDS:
+                if named and activity.idle_steps(now) > CURRENT_STEPS:
                     del self._by_key[key]
                     others = activity.tenant, OTHER_CALLERS
                     self._callers -= others in self._by_key

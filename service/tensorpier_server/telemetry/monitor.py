@@ -1,5 +1,6 @@
 """The server's counters, by tenant and target. The scheduler reports each job's queue time and device time here."""
 
+import math
 import time
 from collections import Counter, defaultdict
 
@@ -61,21 +62,21 @@ class Monitor(Meter):
             self._upload_names[tenant] += 1
         return self.series(tenant, name, Kind.UPLOAD)
 
+    def takes_a_share(self, target: Target) -> bool:
+        """Whether the time that it is charged is a device's. A Python model is charged no other."""
+        return bool(target.is_model and target.pool) or not (self._own_host and target.on_host)
+
     def flush(self) -> None:
         """Add what the scheduler has reported to the counters. Call it before reading them."""
         now = time.perf_counter()
         then, self._flush_at = min(now, self._flush_at), now + _FLUSH_SECONDS
         for (caller, target), waits in self._waits.items():
-            self._series_of(caller.tenant.name, target).queue.add_each(seconds for _, seconds in waits)
+            self.series_of(caller.tenant.name, target).queue.add_each(seconds for _, seconds in waits)
             self.activities.of(caller, then).waits.extend(waits)
         for (caller, target), seconds in self._charges.items():
-            self._series_of(caller.tenant.name, target).device_seconds += seconds
-            if (target.is_model and target.pool) or not (
-                self._own_host and target.on_host
-            ):  # a Python model pays only for a device
-                self.activities.of(caller, then).charge(seconds, then)
+            self._charge(caller, target, seconds, then)
         for (tenant, target), sizes in self._batch_sizes.items():
-            series = self._series_of(tenant.name, target)
+            series = self.series_of(tenant.name, target)
             self.batches[series.name, series.kind, tenant.name if target.uploaded else ""].add_each(sizes)
         for reports in (self._waits, self._charges, self._batch_sizes):
             reports.clear()
@@ -87,10 +88,13 @@ class Monitor(Meter):
             self.flush()
         self._waits[caller, target].append((now, seconds))
 
-    def charged(self, caller: Caller, target: Target, seconds: float) -> None:
-        if time.perf_counter() > self._flush_at or len(self._charges) > _FLUSH_PAIRS:
+    def charged(self, caller: Caller, target: Target, seconds: float, started: float = math.inf) -> None:
+        if (now := time.perf_counter()) > self._flush_at or len(self._charges) > _FLUSH_PAIRS:
             self.flush()
-        self._charges[caller, target] += seconds
+        if now - started > _FLUSH_SECONDS:  # a sum would lose when it ran
+            self._charge(caller, target, seconds, now, started)
+        else:
+            self._charges[caller, target] += seconds
 
     def ran(self, caller: Caller, target: Target, rows: int) -> None:
         self._batch_sizes[caller.tenant, target].append(rows)
@@ -100,11 +104,16 @@ class Monitor(Meter):
         tenant = caller.tenant
         tenant.prompt_tokens += prompt
         tenant.generated_tokens += generated
-        series = self._series_of(tenant.name, target)
+        series = self.series_of(tenant.name, target)
         series.prompt_tokens += prompt
         series.generated_tokens += generated
 
-    def _series_of(self, tenant: str, target: Target) -> Series:
+    def _charge(self, caller: Caller, target: Target, seconds: float, now: float, started: float = math.inf) -> None:
+        self.series_of(caller.tenant.name, target).device_seconds += seconds
+        if self.takes_a_share(target):
+            self.activities.of(caller, now).charge(seconds, now, started)
+
+    def series_of(self, tenant: str, target: Target) -> Series:
         if target.uploaded:
             return self.upload_series(tenant, target.name)
         if not target.name or is_computation_id(target.name):

@@ -43,10 +43,10 @@ class RequestRecorder:
     def record_all(self, context: RequestContext, error: OdlaError | None, latencies: Sequence[float]) -> None:
         """For requests that have ended as this one has, one for each of `latencies`."""
         now, caller, series, count = time.perf_counter(), context.caller, self._series_of(context), len(latencies)
-        has_target = (context.model or context.op) and caller is not NOBODY
         if error is None:
             series.requests[_SUCCESS] += count * context.stacked
-            if has_target:  # only successes have a latency: refusals are quick, and would flatter an overloaded server
+            # Only successes have a latency: refusals are quick, and would flatter an overloaded server.
+            if (context.model or context.op) and caller is not NOBODY:
                 activity = self._monitor.activities.of(caller, now)
                 activity.step_at(now).requests += count * context.stacked
                 for seconds in latencies:
@@ -56,10 +56,9 @@ class RequestRecorder:
         else:
             series.requests[error.status] += count
             series.cancelled += count * (error is CANCELLED)
-            if has_target:
-                step = self._monitor.activities.of(caller, now).step_at(now)
-                step.requests += count
-                step.failures += count
+            # With or without a target: a request that is refused at its headers may not have named one yet.
+            if not (error is CANCELLED and caller is NOBODY):
+                self._monitor.activities.failed(caller, count, now)
         if is_logged(self._state.settings, error):
             for seconds in latencies:
                 _log_request(context, series.name, error, seconds)

@@ -17,7 +17,8 @@ class CallerActivity(TypedDict):
     """A tenant or, where `client` is not empty, one caller without a key.
 
     `share` is its part of all the devices' time, from 0 to 1. Like the rates, it covers about the last 10 seconds.
-    `history` has the share in each step, the oldest first. `latency` counts only successes.
+    `history` has the share in each step, the oldest first. Both include the requests that are still `running`.
+    `latency` counts only successes.
     """
 
     tenant: str
@@ -25,10 +26,18 @@ class CallerActivity(TypedDict):
     share: float
     history: list[float]
     queued: int
+    running: int
     requests_per_second: float
     failures_per_second: float
     latency: Percentiles | None
     queue_wait: Percentiles | None
+
+
+class Refusals(TypedDict):
+    """Requests of no known caller: their key was missing or wrong, or they were garbled. `total` is since the start."""
+
+    total: int
+    per_second: float
 
 
 class TargetActivity(TypedDict):
@@ -72,6 +81,7 @@ class Overview(TypedDict):
     devices: list[DeviceInUse]
     tenants: list[TenantUsage]
     callers: list[CallerActivity]
+    refusals: Refusals | None  # only if `sees_all`
     targets: list[TargetActivity]
     models: list[ModelInMemory]
     faults: list[Fault]
