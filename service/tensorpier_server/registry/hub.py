@@ -1,24 +1,31 @@
-"""Fetches `hf://OWNER/REPO[@REVISION][/PATH]` sources from the Hugging Face hub: a whole model, or a file."""
+"""Fetches `hf://OWNER/REPO[@REVISION][/PATH]` sources from the Hugging Face hub: a whole model, or a file.
+
+It uses only what huggingface_hub has had since 0.34, as transformers 4 and optimum hold that library below 1.0.
+"""
 
 import contextlib
 import glob
+import inspect
+import json
 import os
 import posixpath
+import re
 import sys
 from functools import partial
 from http import HTTPStatus
+from http.client import responses
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.registry import checkpoints
+from tensorpier_server.registry.hub_uri import HubUri, parse
 from tensorpier_server.spec.backends import backend_for
 
-if TYPE_CHECKING:
-    from huggingface_hub import HfUri
-
-SCHEME = "hf://"
+# Beside a repository's snapshots in the cache: for each commit, a JSON list of its files.
+_LISTINGS = "tensorpier-listings-1"
 _LOG_PROGRESS_SECONDS = 5.0
+_QUERY = re.compile(r"\?\S+")  # of an address
 
 
 def fetch(source: str, refresh: bool, with_code: bool = False) -> Path:
@@ -28,16 +35,7 @@ def fetch(source: str, refresh: bool, with_code: bool = False) -> Path:
     """
     # The shared store puts each file in another folder, and ONNX Runtime reads weights only from their model's.
     os.environ.setdefault("HF_HUB_DISABLE_SHARED_BLOBS", "1")
-    # These are slow to import, and most servers have no use for them.
-    from huggingface_hub import parse_hf_uri
-
-    malformed = f"{source!r} is not of the form hf://OWNER/REPO or hf://OWNER/REPO/PATH"
-    try:
-        uri = parse_hf_uri(SCHEME + source[len(SCHEME) :])
-    except ValueError as failure:
-        raise Cause.BAD_REQUEST.error(f"{malformed}: {failure}") from None
-    if uri.is_bucket:
-        raise Cause.BAD_REQUEST.error(f"{malformed}: it must name a repository, or a file in one")
+    uri = parse(source)
     folder, name = posixpath.split(uri.path_in_repo)
     if name == checkpoints.CONFIG:
         return _fetch_checkpoint(uri, folder, refresh, with_code)
@@ -46,7 +44,7 @@ def fetch(source: str, refresh: bool, with_code: bool = False) -> Path:
     return _fetch_at(uri, uri.revision, refresh)
 
 
-def _fetch_checkpoint(uri: "HfUri", folder: str, refresh: bool, with_code: bool) -> Path:
+def _fetch_checkpoint(uri: HubUri, folder: str, refresh: bool, with_code: bool) -> Path:
     prefix = f"{folder}/" if folder else ""
     snapshot, files = _list(uri, prefix, refresh)
 
@@ -59,29 +57,51 @@ def _fetch_checkpoint(uri: "HfUri", folder: str, refresh: bool, with_code: bool)
     return snapshot / prefix / checkpoints.CONFIG
 
 
-def _list(uri: "HfUri", prefix: str, refresh: bool) -> tuple[Path, list[str]]:
+def _list(uri: HubUri, prefix: str, refresh: bool) -> tuple[Path, list[str]]:
     """A commit's folder in the cache, and its files. The folder alone would not tell whether it has all of them."""
-    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+    # The library is slow to import, and most servers have no use for it.
+    from huggingface_hub import snapshot_download
 
-    def listed(only_cached: bool) -> tuple[Path, list[str]]:
-        where: dict[str, Any] = {"repo_id": uri.id, "repo_type": uri.type}
+    def find_snapshot(only_cached: bool) -> Path:
+        where: dict[str, Any] = {"repo_id": uri.id, "repo_type": uri.type, "revision": uri.revision}
         config = glob.escape(prefix + checkpoints.CONFIG)
-        found = snapshot_download(
-            **where, revision=uri.revision, allow_patterns=config, local_files_only=only_cached, tqdm_class=_no_bar()
+        return Path(
+            snapshot_download(**where, allow_patterns=config, local_files_only=only_cached, tqdm_class=_no_bar())
         )
-        return Path(found), [file.path for file in get_cached_repo_tree(**where, revision=Path(found).name)]
 
     try:
         if not refresh:
-            with contextlib.suppress(errors.LocalEntryNotFoundError, errors.CachedRepoTreeNotFoundError):
-                return listed(only_cached=True)
-        return listed(only_cached=False)
-    except errors.CachedRepoTreeNotFoundError:  # the hub is out of reach, and another library filled the cache
-        snapshot = Path(snapshot_download(uri.id, repo_type=uri.type, revision=uri.revision, local_files_only=True))
-        return snapshot, [prefix + name for name in checkpoints.files_in(snapshot / prefix)]
+            with contextlib.suppress(OSError, ValueError):
+                snapshot = find_snapshot(only_cached=True)
+                return snapshot, json.loads(_listing_of(snapshot).read_bytes())
+        snapshot = find_snapshot(only_cached=False)
+        return snapshot, _files_of(uri, snapshot, prefix)
     except Exception as failure:
         cause, reason = _explain(failure)
         raise cause.error(f"cannot download {uri.id}: {reason}") from None
+
+
+def _listing_of(snapshot: Path) -> Path:
+    return snapshot.parents[1] / _LISTINGS / snapshot.name
+
+
+def _files_of(uri: HubUri, snapshot: Path, prefix: str) -> list[str]:
+    from huggingface_hub import HfApi
+
+    listing = _listing_of(snapshot)
+    with contextlib.suppress(OSError, ValueError):
+        return list(json.loads(listing.read_bytes()))
+    try:
+        files = HfApi().list_repo_files(uri.id, repo_type=uri.type, revision=snapshot.name)
+    except Exception:
+        if not checkpoints.is_checkpoint(snapshot / prefix):
+            raise
+        # The hub is out of reach, and another library filled the cache.
+        return [prefix + name for name in checkpoints.files_in(snapshot / prefix)]
+    with contextlib.suppress(OSError):  # a cache that is read-only may still have every file
+        listing.parent.mkdir(parents=True, exist_ok=True)
+        listing.write_text(json.dumps(files))
+    return files
 
 
 def _no_bar() -> Any:
@@ -94,7 +114,7 @@ def _no_bar() -> Any:
     return Hidden
 
 
-def _fetch_at(uri: "HfUri", revision: str | None, refresh: bool) -> Path:
+def _fetch_at(uri: HubUri, revision: str | None, refresh: bool) -> Path:
     path = uri.path_in_repo
     model = _download(uri, path, revision, refresh)
     for name in backend_for(model).external_files(model):
@@ -109,19 +129,20 @@ def _commit_of(cached: Path, file: str) -> str:
     return cached.parents[len(PurePosixPath(file).parts) - 1].name
 
 
-def _download(uri: "HfUri", file: str, revision: str | None, refresh: bool) -> Path:
+def _download(uri: HubUri, file: str, revision: str | None, refresh: bool) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled
     from tqdm import tqdm
 
-    # The hub's own bar shows only on a terminal, and a container's log needs one as much.
+    # The hub's own bar shows only on a terminal, and a container's log needs one as much. Release 0.x takes none.
     interval = 0.1 if sys.stderr.isatty() else _LOG_PROGRESS_SECONDS
     progress: Any = partial(tqdm, mininterval=interval, disable=are_progress_bars_disabled())
+    bar = {"tqdm_class": progress} if "tqdm_class" in inspect.signature(hf_hub_download).parameters else {}
     try:
         cached = None if refresh else try_to_load_from_cache(uri.id, file, revision=revision, repo_type=uri.type)
         if isinstance(cached, str):
             return Path(cached)
-        return Path(hf_hub_download(uri.id, file, revision=revision, repo_type=uri.type, tqdm_class=progress))
+        return Path(hf_hub_download(uri.id, file, revision=revision, repo_type=uri.type, **bar))
     except Exception as failure:  # the hub's own errors, its HTTP library's and the file system's
         cause, reason = _explain(failure)
         raise cause.error(f"cannot download {file} from {uri.id}: {reason}") from None
@@ -148,11 +169,11 @@ def _explain(failure: BaseException) -> tuple[Cause, str]:
         case errors.RevisionNotFoundError():
             return Cause.NOT_FOUND, "there is no such revision"
         case errors.HfHubHTTPError(response=response):
-            if response.status_code == HTTPStatus.NOT_FOUND:
+            if (code := response.status_code) == HTTPStatus.NOT_FOUND:
                 return Cause.NOT_FOUND, "there is no such file"
-            refused = response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+            refused = code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
             advice = "; check the server's HF_TOKEN" if refused else ""
-            return Cause.OUT_OF_SERVICE, f"the hub answered {response.status_code} {response.reason_phrase}{advice}"
+            return Cause.OUT_OF_SERVICE, f"the hub answered {code} {responses.get(code, '')}{advice}"
         case ValueError():
             return Cause.BAD_REQUEST, str(failure)
-    return Cause.OUT_OF_SERVICE, f"{type(failure).__name__}: {failure}"
+    return Cause.OUT_OF_SERVICE, f"{type(failure).__name__}: {_QUERY.sub('', str(failure))}"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.common.store_urls import StoreUrl, is_store_url, parse_store_url
-from tensorpier_server.registry import checkpoints, foreign, hub
+from tensorpier_server.registry import checkpoints, foreign, hub, hub_uri
 from tensorpier_server.registry.client_configs import require_operators_choice
 from tensorpier_server.registry.config_syntax import Parsed
 from tensorpier_server.registry.lfs import refuse_pointer
@@ -242,7 +242,7 @@ def _may_be_a_model(path: Path) -> bool:
 
 
 def _is_on_hub(source: str) -> bool:
-    return source.lower().startswith(hub.SCHEME)
+    return source.lower().startswith(hub_uri.SCHEME)
 
 
 def _are_checkpoints(located: Located) -> list[bool]:
