@@ -12,6 +12,8 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED|b
 _POISONED = re.compile(r"device-side assert|illegal (memory access|instruction)|launch failure", re.IGNORECASE)
 _OVERFLOW = re.compile(r"Storage size calculation overflowed|numel: integer multiplication overflow")
 _UNSUITED = re.compile(r"no kernel image is available|PTX was compiled with an unsupported toolchain")
+# Before torch 2.8, the device's errors have no class of their own.
+_AcceleratorError = getattr(torch, "AcceleratorError", ())
 
 
 def device_fault(failure: Exception) -> OdlaError | FatalDeviceError | None:
@@ -28,6 +30,6 @@ def device_fault(failure: Exception) -> OdlaError | FatalDeviceError | None:
     reason, _, _ = str(failure).partition("\n")
     if _UNSUITED.search(reason):
         return Cause.LIBRARY_FAILED.error(f"torch {torch.__version__} is not built for this device: {reason}")
-    if isinstance(failure, torch.AcceleratorError):  # such as a launch that is too large
+    if isinstance(failure, _AcceleratorError):  # such as a launch that is too large
         return Cause.BAD_REQUEST.error(f"the device refused the work: {reason}")
     return None

@@ -14,6 +14,7 @@ from tensorpier_server.backends.cuda_graphs import BucketGraphs, Recording, free
 from tensorpier_server.backends.device_runs import INDEX_FLAGS
 from tensorpier_server.backends.onnx import binding, errors
 from tensorpier_server.backends.onnx.runner import OnnxRunner, run_options
+from tensorpier_server.common.releases import release_of
 from tensorpier_server.devices.capture_mode import ignore_other_threads_captures
 from tensorpier_server.spec.description import Description
 from tensorpier_server.spec.device import Device
@@ -35,7 +36,7 @@ for _number in range(binding.GRAPH_STREAMS):
 
 def obstacle(runner: OnnxRunner, device: Device) -> str | None:
     """Why the model can have no graphs, if that is known beforehand."""
-    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < _OLDEST_RELEASE:
+    if release_of(onnxruntime) < _OLDEST_RELEASE:
         return "they need ONNX Runtime {}.{} or later".format(*_OLDEST_RELEASE)
     if runner.source.has_control_flow:
         return "it has control flow"

@@ -15,13 +15,13 @@ from torch.export.pt2_archive.constants import ARCHIVE_VERSION_VALUE
 from torch.fx import Node
 
 from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.backends.torch.failures import first_line
 from tensorpier_server.devices.torch_errors import device_fault
 
 _PROGRAM = "models/model.json"
 _PROGRAM_BEFORE_2_8 = "serialized_exported_program.json"
 _WEIGHT = re.compile(r"/data/(weights|constants)/[^.]*$")
 _HOST = torch.device("cpu")
-_LONGEST_REASON = 400
 
 
 class Step(NamedTuple):
@@ -40,6 +40,7 @@ class Program(NamedTuple):
     exported: ExportedProgram
     input_paths: list[TreePath]  # the first step is to an argument
     output_paths: list[TreePath]
+    exported_on: str  # a type of device, such as `cuda`
 
 
 class _MappedRecords:
@@ -71,6 +72,7 @@ class _Reader(PT2ArchiveReader):
             self.archive_file = cast(Any, _MappedRecords(self.archive_file, path))
         self._device = device
         self.paths: tuple[list[TreePath], list[TreePath]] = ([], [])
+        self.exported_on = _HOST.type
 
     def read_bytes(self, name: str) -> bytes:
         if name.startswith("data/sample_inputs/"):
@@ -78,14 +80,17 @@ class _Reader(PT2ArchiveReader):
         content = super().read_bytes(name)
         if not name.endswith(".json"):
             return content
-        document = json.loads(content, object_hook=partial(_moved, self._device if name == _PROGRAM else _HOST))
+        document = json.loads(content, object_hook=partial(self._moved, self._device if name == _PROGRAM else _HOST))
         if name == _PROGRAM:
             self.paths = _take_paths(document["graph_module"])
         return json.dumps(document).encode()
 
-
-def _moved(device: torch.device, found: dict[str, Any]) -> Mapping[str, Any]:
-    return {"type": device.type, "index": device.index} if found.keys() == {"type", "index"} else found
+    def _moved(self, device: torch.device, found: dict[str, Any]) -> Mapping[str, Any]:
+        if found.keys() != {"type", "index"}:
+            return found
+        if found["type"] != _HOST.type:
+            self.exported_on = found["type"]
+        return {"type": device.type, "index": device.index}
 
 
 def read_program(path: Path, device: str) -> Program:
@@ -107,7 +112,7 @@ def read_program(path: Path, device: str) -> Program:
             raise Cause.NOT_OFFERED.error(
                 f"{path.name} holds no exported program; AOTInductor packages are not served, only torch.export.save's"
             )
-        return Program(_load_exported_programs(reader, [_PROGRAM], None)["model"], *reader.paths)
+        return Program(_load_exported_programs(reader, [_PROGRAM], None)["model"], *reader.paths, reader.exported_on)
     except (OdlaError, MemoryError):
         raise
     except Exception as failure:  # torch has no one class for a file that it cannot read
@@ -143,10 +148,6 @@ def _other_format(path: Path, which: str) -> OdlaError:
     return Cause.BAD_REQUEST.error(
         f"the archive format of {path.name} is {which}; export the model again with torch {torch.__version__}"
     )
-
-
-def first_line(failure: BaseException) -> str:
-    return str(failure).strip().partition("\n")[0][:_LONGEST_REASON] or type(failure).__name__
 
 
 def _take_paths(module: dict[str, Any]) -> tuple[list[TreePath], list[TreePath]]:

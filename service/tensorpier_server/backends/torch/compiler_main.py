@@ -22,8 +22,8 @@ def main() -> None:
     scratch = Path(sys.argv[1])
     threading.Thread(target=_end_with_worker, args=(scratch,), daemon=True).start()
     # Only now, since importing torch takes seconds.
-    from tensorpier_server.backends.torch.archive import first_line
     from tensorpier_server.backends.torch.compiler import compile_package
+    from tensorpier_server.backends.torch.failures import first_line
 
     try:
         compile_package(pickle.loads((scratch / JOB).read_bytes()), scratch / PACKAGE)

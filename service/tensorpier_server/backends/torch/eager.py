@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from tensorpier_server.backends.device_runs import INDEX_FLAGS
-from tensorpier_server.backends.torch import checkpoints, effects, index_guards, nodes, rewrites
+from tensorpier_server.backends.torch import autocast_blocks, checkpoints, effects, index_guards, nodes, rewrites
 from tensorpier_server.backends.torch.checkpoints import Progress
 from tensorpier_server.backends.torch.interface import Interface
 from tensorpier_server.backends.torch.rewrites import Rewrites
@@ -38,6 +38,7 @@ class EagerProgram:
         if any(applied):
             rewrites.drop_layout_asserts(module)
         self.guards = index_guards.add_guards(module, inputs)
+        autocast_blocks.port(module, interface.exported_on, device.type)
         # For each position that `Progress` reports: the node's name, and the inputs that feed it.
         self.nodes = [
             (node.name, (origins[node].names() if node in origins else []) or list(inputs))

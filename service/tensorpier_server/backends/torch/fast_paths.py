@@ -15,11 +15,11 @@ from tensorpier_server.backends import background, device_runs, self_check
 from tensorpier_server.backends.cuda_graphs import BucketGraphs, Recorder
 from tensorpier_server.backends.device_runs import DeviceRun
 from tensorpier_server.backends.torch import compile_cache, effects, nodes, rewrites
-from tensorpier_server.backends.torch.archive import first_line
 from tensorpier_server.backends.torch.compile_cache import CompileJob
 from tensorpier_server.backends.torch.compiled import CompiledProgram
 from tensorpier_server.backends.torch.cuda_recorder import CudaRecorder
 from tensorpier_server.backends.torch.eager import EagerProgram
+from tensorpier_server.backends.torch.failures import first_line
 from tensorpier_server.backends.torch.interface import Interface
 from tensorpier_server.backends.torch.rewrites import Rewrites
 from tensorpier_server.devices.torch_types import FROM_TORCH

@@ -27,6 +27,7 @@ class Interface:
     def __init__(self, program: Program) -> None:
         exported = program.exported
         self.module: GraphModule = exported.graph_module
+        self.exported_on = program.exported_on
         self.inputs: dict[str, Node] = {}
         self.fixed: dict[Node, Any] = {}  # weights, and the arguments that were constant at export
         self.outputs: dict[str, int] = {}  # positions among the graph's results

@@ -5,13 +5,17 @@ import threading
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.common.releases import require_release
 from tensorpier_server.spec.description import Description
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.file_formats import Format, format_of
 from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
 from tensorpier_server.spec.runners import FinishLoad, Runner
+
+_OLDEST_FOR_PROGRAMS = (2, 9)
 
 # torch reads one program at a time, and its modules cannot be imported from two threads at once.
 loading_lock = threading.Lock()
@@ -33,11 +37,12 @@ def _read(file: ModelFile, options: ModelOptions, device: Device, in_place: bool
             "save the model with torch.export.save or torch.jit.save"
         )
     with loading_lock:
-        _import_torch(file.path, options.op_libraries)
+        torch = _import_torch(file.path, options.op_libraries)
         if found is Format.TORCHSCRIPT:
             from tensorpier_server.backends.torch.script import loading
 
             return partial(loading.load, file.path, options, device)  # torch cannot read it without its weights
+        require_release(torch, _OLDEST_FOR_PROGRAMS, "a program from torch.export")
         from tensorpier_server.backends.torch.archive import placed, read_program
         from tensorpier_server.backends.torch.interface import Interface
         from tensorpier_server.backends.torch.rows import prove_rows
@@ -64,7 +69,7 @@ def _read(file: ModelFile, options: ModelOptions, device: Device, in_place: bool
     return finish
 
 
-def _import_torch(path: Path, op_libraries: Sequence[str]) -> None:
+def _import_torch(path: Path, op_libraries: Sequence[str]) -> ModuleType:
     try:
         torch = importlib.import_module("torch")
     except (ImportError, OSError) as failure:
@@ -78,3 +83,4 @@ def _import_torch(path: Path, op_libraries: Sequence[str]) -> None:
         except OSError as failure:
             reason = failure.__cause__ or failure
             raise Cause.LIBRARY_FAILED.error(f"its op library {library!r} cannot be loaded: {reason}") from None
+    return torch

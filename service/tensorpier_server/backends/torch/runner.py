@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,11 +12,10 @@ import torch
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.backends import cuda_graphs
 from tensorpier_server.backends.device_runs import INDEX_FLAGS, to_numpy, to_torch
-from tensorpier_server.backends.torch.archive import first_line
 from tensorpier_server.backends.torch.checkpoints import Progress
+from tensorpier_server.backends.torch.failures import REFUSALS, apart_from_captures, first_line
 from tensorpier_server.backends.torch.fast_paths import FastPaths, Forms
 from tensorpier_server.backends.torch.interface import Interface
-from tensorpier_server.devices.capture_mode import capture_lock
 from tensorpier_server.devices.torch_errors import device_fault
 from tensorpier_server.spec.description import Description
 from tensorpier_server.spec.device import Device
@@ -30,22 +29,8 @@ from tensorpier_server.spec.tensors import DeviceTensors
 LONG_RUN_BYTES = 512 * 2**20
 # On the CPU, a run is long if it is expected to take this share of `max_run_seconds`.
 _LONG_RUN_SHARE = 1 / 4
-# A capture on any thread takes over the device's random generator. A random op meanwhile fails with these words.
-_GENERATOR_IN_A_CAPTURE = "outside graph capture"
-REFUSALS = (RuntimeError, IndexError, ValueError, AssertionError, ArithmeticError)
 
 log = logging.getLogger(__name__)
-
-
-def apart_from_captures(run: Callable[..., Any], *arguments: object) -> Any:
-    """Calls `run`, and once more between captures if one of those got in its way."""
-    try:
-        return run(*arguments)
-    except RuntimeError as failure:
-        if _GENERATOR_IN_A_CAPTURE not in str(failure):
-            raise
-    with capture_lock:
-        return run(*arguments)
 
 
 class ProgramRunner:

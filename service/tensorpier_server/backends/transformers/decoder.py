@@ -8,7 +8,7 @@ import transformers
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.text import Task
-from tensorpier_server.backends.torch.archive import first_line
+from tensorpier_server.backends.torch.failures import first_line
 from tensorpier_server.backends.transformers.checkpoint import Checkpoint, tokenizer_json, weight_bytes
 from tensorpier_server.backends.transformers.decoding import architecture, defaults, probe
 from tensorpier_server.backends.transformers.decoding.fast_paths import FastPaths

@@ -8,6 +8,7 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.text import Task
 from tensorpier_server.backends.torch.loader import loading_lock
 from tensorpier_server.backends.transformers.loaded import Loaded
+from tensorpier_server.common.releases import require_release
 from tensorpier_server.spec.description import Description, RowVerdict
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import ModelFile, ModelOptions
@@ -15,6 +16,7 @@ from tensorpier_server.spec.runners import FinishLoad, Runner
 from tensorpier_server.spec.text import ENCODER_TASKS, signature_of
 
 _MODULES = {**dict.fromkeys(ENCODER_TASKS, "encoder"), Task.GENERATION: "decoder"}
+_OLDEST_TORCH, _OLDEST_TRANSFORMERS = (2, 9), (5, 17)
 
 
 def load(file: ModelFile, options: ModelOptions, device: Device) -> tuple[Runner, Description]:
@@ -61,6 +63,8 @@ def _import_libraries(device: Device) -> None:
         import transformers
     except (ImportError, OSError) as failure:
         raise _not_installed(failure) from None
+    require_release(torch, _OLDEST_TORCH, "a Hugging Face model")
+    require_release(transformers, _OLDEST_TRANSFORMERS, "a Hugging Face model")
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     if not device.on_torch:  # its driver has done so otherwise
         torch.set_num_threads(device.threads)

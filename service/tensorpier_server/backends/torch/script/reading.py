@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tensorpier.protocol.errors import Cause
-from tensorpier_server.backends.torch.archive import first_line
+from tensorpier_server.backends.torch.failures import first_line
 from tensorpier_server.devices.torch_errors import device_fault
 
 _WEIGHT = re.compile(r"[^/]+/(data|constants)/\d+")

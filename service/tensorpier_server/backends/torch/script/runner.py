@@ -13,7 +13,7 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import Shape
 from tensorpier_server.backends import cuda_graphs
 from tensorpier_server.backends.device_runs import to_numpy, to_torch
-from tensorpier_server.backends.torch.runner import REFUSALS, apart_from_captures
+from tensorpier_server.backends.torch.failures import REFUSALS, apart_from_captures
 from tensorpier_server.backends.torch.script import graph, outputs
 from tensorpier_server.backends.torch.script.inputs import Arguments
 from tensorpier_server.backends.torch.script.state import RunState

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tensorpier_server.backends import background, device_runs, self_check
-from tensorpier_server.backends.torch.archive import first_line
+from tensorpier_server.backends.torch.failures import first_line
 from tensorpier_server.backends.torch.fast_paths import RECORDERS
 from tensorpier_server.backends.transformers.decoding import kernel_check
 from tensorpier_server.backends.transformers.decoding.packed_model import PackedModel

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tensorpier_server.backends.cuda_graphs import MOST_FAILURES, Recorder, Recording
 from tensorpier_server.backends.device_runs import DeviceRun
-from tensorpier_server.backends.torch.archive import first_line
+from tensorpier_server.backends.torch.failures import first_line
 from tensorpier_server.backends.transformers.decoding import tiled_plan
 from tensorpier_server.backends.transformers.decoding.packed_model import PackedModel
 from tensorpier_server.backends.transformers.decoding.probe import Probe
