@@ -189,7 +189,7 @@ def test_a_buffer_is_sealed_and_is_emptied_though_its_client_keeps_it(keyed):
             with pytest.raises(PermissionError):
                 os.ftruncate(descriptor, size)
         with pytest.raises(PermissionError):
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE)
+            fcntl.fcntl(descriptor, 1033, 8)  # F_ADD_SEALS and F_SEAL_WRITE, which not every Python names
         os.pwrite(descriptor, message + b"\1" * 4 * MIB, len(MARK))
         reply, _ = ask(peer, packet._replace(kind=Kind.CALL))
         assert (reply.tensor_bytes, reply.last) == (4 * MIB, True)  # over a sixteenth of max_bytes_in_flight

@@ -212,7 +212,8 @@ def test_a_large_result_of_a_small_call_passes_a_gateway_in_that_call(server, ki
 def test_the_sdk_imports_without_what_only_linux_has():
     script = """
 import os, socket, sys
-del os.memfd_create, socket.MSG_CMSG_CLOEXEC, socket.MSG_NOSIGNAL
+vars(os).pop("memfd_create", None)
+del socket.MSG_CMSG_CLOEXEC, socket.MSG_NOSIGNAL
 import tensorpier
 tensorpier.Client("http://127.0.0.1:1")
 assert not {"grpc", "google.protobuf", "rich"} & set(sys.modules)

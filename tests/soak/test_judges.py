@@ -26,6 +26,7 @@ from benchmarks.soak.judging import (
 )
 from tensorpier._calls import ConnectionLostError
 from tensorpier.protocol.errors import Cause, UnavailableError
+from tensorpier_server.common.memory_files import create_memory_file
 
 ROWS = np.arange(6, dtype=np.float32).reshape(2, 3)
 LATE = caused_by(Cause.TIMEOUT)
@@ -100,7 +101,7 @@ def test_a_leak_of_shared_memory_and_descriptors_shows_and_steady_use_does_not(l
     with contextlib.ExitStack() as held:
         for _ in range(resources.FEWEST_SAMPLES):
             for _ in range(4):
-                held.callback(os.close, descriptor := os.memfd_create("leak"))
+                held.callback(os.close, descriptor := create_memory_file("leak"))
                 os.posix_fallocate(descriptor, 0, 2**20)
             samples.append(resources.sample(psutil.Process()))
             if not leaks:

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
+from tensorpier_server.common.memory_files import create_memory_file
 
 _FOLDER = b"/dev/shm/"
 _LONGEST_KEY = 255
@@ -24,7 +25,7 @@ class _Relay(threading.local):
     """A small in-memory file for each thread, through which its writes to regions pass."""
 
     def __init__(self) -> None:
-        self.descriptor = os.memfd_create("tensorpier-relay")
+        self.descriptor = create_memory_file("tensorpier-relay")
 
 
 _relay = _Relay()

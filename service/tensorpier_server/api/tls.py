@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import grpc
 
+from tensorpier_server.common.memory_files import create_memory_file
 from tensorpier_server.settings import Settings, SettingsError
 
 
@@ -53,7 +54,7 @@ class Certificates(NamedTuple):
 @contextmanager
 def _as_file(content: bytes) -> Iterator[str]:
     """The ssl module takes a key only by its path. This one is in memory."""
-    with os.fdopen(os.memfd_create("tensorpier-pem"), "wb", buffering=0) as file:
+    with os.fdopen(create_memory_file("tensorpier-pem"), "wb", buffering=0) as file:
         file.write(content)
         yield f"/proc/self/fd/{file.fileno()}"
 

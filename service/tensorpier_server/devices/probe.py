@@ -15,6 +15,7 @@ from functools import cache, reduce
 from typing import IO, Any, NamedTuple
 
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.common.memory_files import create_memory_file
 from tensorpier_server.common.process_tuning import end_with_parent
 from tensorpier_server.common.running_time import RunningTime
 from tensorpier_server.devices.device_types import ACCELERATORS, ATTRIBUTES
@@ -94,7 +95,7 @@ def _scratch_file() -> IO[bytes]:
 
     A plug-in could fill a pipe, or hold it open through a child of its own.
     """
-    return os.fdopen(os.memfd_create("probe"), "rb")
+    return os.fdopen(create_memory_file("probe"), "rb")
 
 
 def _last_words(printed: IO[bytes]) -> str:

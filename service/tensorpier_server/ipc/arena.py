@@ -23,6 +23,7 @@ import numpy as np
 from msgspec import Struct
 
 from tensorpier.protocol.tensors import Array, Shape
+from tensorpier_server.common.memory_files import create_memory_file
 
 # Below this, a tensor is cheaper inside a message than in shared memory.
 SHARED_BYTES = 16 * 1024
@@ -46,7 +47,7 @@ class Place(Struct, array_like=True, frozen=True, gc=False):
 
 
 def create_file() -> int:
-    return os.memfd_create("tensorpier")
+    return create_memory_file("tensorpier")
 
 
 def _largest_file() -> int:

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, Self, TypeAlias, get_args
 
 import numpy as np
 
+from tensorpier_server.common.memory_files import create_memory_file
 from tensorpier_server.tenants.tenant import Caller, Tenant
 
 TallyName: TypeAlias = Literal[
@@ -38,7 +39,7 @@ class TallyFile(NamedTuple):
 
     @classmethod
     def create(cls, columns: int) -> Self:
-        descriptor = os.memfd_create("tensorpier-tallies")
+        descriptor = create_memory_file("tensorpier-tallies")
         os.ftruncate(descriptor, len(_NAMES) * _ROWS * columns * _CELL_BYTES)
         return cls(descriptor, columns, secrets.token_bytes(16))
 

@@ -1,16 +1,14 @@
 """The memory that the server shares with local clients. It makes every buffer itself, and takes no descriptor."""
 
-import fcntl
 import mmap
 import os
 
 from tensorpier.protocol.local import MARK
+from tensorpier_server.common.memory_files import create_memory_file, seal_size
 from tensorpier_server.tenants.in_flight import BytesInFlight
 from tensorpier_server.tenants.tenant import Tenant
 
 _SMALLEST_BYTES = 1024 * 1024
-# A client can then neither shrink it under us, nor grow it, nor bar us from writing or emptying it.
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 # The parts of max_bytes_in_flight that may stay filled between calls: one tenant's, and everyone's.
 _TENANTS_PART, _WHOLE_PART = 16, 4
 
@@ -21,7 +19,7 @@ class SharedBuffer:
     def __init__(self, descriptor: int, needed: int) -> None:
         """Size the file to a power of two over `needed`. It is sparse, so the spare room costs nothing."""
         os.ftruncate(descriptor, size := max(_SMALLEST_BYTES, 1 << needed.bit_length()) + len(MARK))
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
+        seal_size(descriptor)
         self._mapping = mmap.mmap(descriptor, size)
         self._mapping[: len(MARK)] = MARK
         self.room = memoryview(self._mapping)[len(MARK) :]
@@ -33,7 +31,7 @@ class SharedBuffer:
 
 
 def create_file() -> int:
-    return os.memfd_create("tensorpier-local", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    return create_memory_file("tensorpier-local", sealable=True)
 
 
 class KeptBytes:

@@ -19,6 +19,7 @@ from onnx import TensorProto, external_data_helper, helper
 
 from tensorpier_server.backends.onnx import editing
 from tensorpier_server.backends.onnx.source import ModelSource
+from tensorpier_server.common.memory_files import create_memory_file
 from tensorpier_server.common.process_tuning import end_with_parent
 from tensorpier_server.spec import onnx_outline
 from tensorpier_server.spec.device import Device
@@ -67,7 +68,7 @@ def cpu_has_kernels(precision: str) -> bool:
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
-    with os.fdopen(os.memfd_create("optimized"), "rb") as file:
+    with os.fdopen(create_memory_file("optimized"), "rb") as file:
         options.optimized_model_filepath = f"/proc/self/fd/{file.fileno()}"
         try:
             onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])

@@ -11,6 +11,7 @@ import onnx
 
 from tensorpier_server.backends.onnx import adapting, editing, guards
 from tensorpier_server.backends.onnx.guards import Guards
+from tensorpier_server.common.memory_files import create_memory_file
 from tensorpier_server.spec import onnx_outline
 from tensorpier_server.spec.load_specs import ModelFile
 
@@ -73,7 +74,7 @@ class ModelSource(NamedTuple):
             yield path, added
             return
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
-        with os.fdopen(os.memfd_create("model"), "wb") as file:
+        with os.fdopen(create_memory_file("model"), "wb") as file:
             editable.write(file)
             copy = Path(f"/proc/self/fd/{file.fileno()}")
             # Older releases look for external weights in that folder only if the model comes as bytes.
