@@ -23,7 +23,7 @@ _SHORTEST_RUN_SHOWN_SECONDS = 0.1
 
 
 class _RunsUnderWay:
-    """What the counters lack, as a run is charged only when it ends. It is taken at one moment, so none counts twice."""
+    """What the counters lack, as a run is charged only when it ends. One snapshot, so no run counts twice."""
 
     def __init__(self, state: ServerState, now: float) -> None:
         monitor = state.monitor

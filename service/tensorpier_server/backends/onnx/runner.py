@@ -200,7 +200,7 @@ class OnnxRunner:
             self._run(blanks, tuple(self.signature.outputs), options)
 
     def _explain(self, error: OdlaError, inputs: DeviceTensors) -> OdlaError:
-        """Exporters give one name to dimensions that may differ, so a mismatch is told only of a run that has failed."""
+        """Exporters give one name to dimensions that may differ, so only a failed run reports a mismatch."""
         error = self.guards.explain(error)
         if error.cause is not Cause.BAD_REQUEST:
             return error
