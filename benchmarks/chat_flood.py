@@ -17,7 +17,7 @@ _WEIGHTS = {"flood": 1, "embedder": 1, "chatter": 1, "heavy": 3, "light": 1}
 _FLOOD_CONNECTIONS, _FLOOD_WORDS, _SHORT_WORDS, _TOKENS, _PACE = 8, 430, 8, 16, 20
 _ALONE_FACTOR, _FLOODED_FACTOR, _WEIGHTS_FACTOR = 2, 12, 2  # a prompt of the flood takes about a second
 _STREAMS, _ENDLESS_TOKENS, _CONNECTIONS, _ROWS = 8, 2000, 4, 16
-_REQUESTS, _MOST_TIMES_ALONE, _SHARE_TOLERANCE = 64, 5, 0.05
+_REQUESTS = 64
 _SETTLING_SECONDS = 1
 
 
@@ -85,10 +85,6 @@ async def _round(tenants, alone, flooded, seconds):
     return [stream for stream in flood if stream.first_token and stream.first_token.ended > span.began], flood
 
 
-def _verdict(met):
-    return "met" if met else "**missed**"
-
-
 def _print_latencies(setting, alone, flooded, flood):
     print_header(f"{setting}. In ms", "Wait", "p50 alone", "p99 alone", "p50 flooded", "p99 flooded", "Samples flooded")
     rows = {
@@ -100,21 +96,6 @@ def _print_latencies(setting, alone, flooded, flood):
     for name, sides in rows.items():
         cells = [f"{np.percentile(side, rank):.1f}" if side else "" for side in sides for rank in (50, 99)]
         print_row(name, *cells, str(len(sides[1])))
-
-    usual, worst = np.median(alone.embedding_milliseconds), np.percentile(flooded.embedding_milliseconds, 99)
-    steps = (worst - usual) / np.median(alone.next_token_milliseconds)
-    waited = np.median(flooded.first_token_milliseconds) / np.median(flood.first_token_milliseconds)
-    print_header("A decode step is the third's next token alone.", "Target", "Figure", "Verdict")
-    print_row(
-        f"The embedder's p99 is within {_MOST_TIMES_ALONE}x of its p50 alone, or within one decode step of it",
-        f"{worst / usual:.1f}x; {steps:.1f} steps",
-        _verdict(worst / usual <= _MOST_TIMES_ALONE or steps <= 1),
-    )
-    print_row(
-        f"The third's first token does not wait for the flood's queue: under 1/{_FLOOD_CONNECTIONS} of the flood's own",
-        f"{waited:.3f}",
-        _verdict(waited < 1 / _FLOOD_CONNECTIONS),
-    )
 
 
 def _draw(setting, alone, flooded, flood):
@@ -169,18 +150,15 @@ async def _weights(tenants, seconds):
         f"{_STREAMS} streams of chat beside {_CONNECTIONS} connections that embed {_ROWS} sentences a call. "
         f"Alone, they get {alone[0]:.0f} tokens and {alone[1]:.0f} sentences a second"
     )
-    columns = ["Tokens, of alone", "Sentences, of alone", "Chat's share of the work", "Of device time", "Target"]
+    columns = ["Tokens, of alone", "Sentences, of alone", "Chat's share of the work", "Of device time"]
     print_header(title, "Weights, chat : embeddings", *columns)
     for names in (("heavy", "light"), ("light", "heavy")):
         # Drift touches both tenants at once, so one long turn will do.
         rates, billed = await _work(tenants, *names, seconds)
         kept, weights = rates / alone, np.array([_WEIGHTS[name] for name in names])
-        work, device_time, target = (each[0] / each.sum() for each in (kept, billed, weights))
-        verdict = (
-            f"{target:.0%} +- {100 * _SHARE_TOLERANCE:.0f}, {_verdict(abs(device_time - target) <= _SHARE_TOLERANCE)}"
-        )
+        work, device_time = (each[0] / each.sum() for each in (kept, billed))
         shares = f"{work:.1%}", f"{device_time:.1%}"
-        print_row(" : ".join(map(str, weights)), *(f"{each:.2f}" for each in kept), *shares, verdict)
+        print_row(" : ".join(map(str, weights)), *(f"{each:.2f}" for each in kept), *shares)
 
 
 async def _measure(tenants, rounds, seconds):

@@ -17,7 +17,6 @@ _MODELS = {
 _LABELS = {"minilm": "MiniLM, 32 tokens", "resnet": "ResNet-50"}
 _CONFIG = repositories.BATCHING + repositories.parameters(compile="true", precision="bf16")
 _TURN_BY_CLIENTS = {1: 2, 16: 4}  # in units of --seconds; a turn must hold several batches
-_TARGET = 2
 _TOLERANCE = 0.05  # BF16 reaches about 0.015 on ResNet-50
 _COMPILE_SECONDS = 1200
 _SPINNING_SECONDS = 0.1
@@ -43,13 +42,11 @@ def run(rounds, seconds):
         _wait_until_compiled(ours)
         with repositories.triton(_MODELS, _DEVICE) as triton, Load() as load:
             title = "Responses a second over HTTP, each checked against the module in FP32"
-            print_header(title, "Model", "Clients", "tensorpier", "Triton, batching", "Ratio", "Target")
+            print_header(title, "Model", "Clients", "tensorpier", "Triton, batching", "Ratio")
             for model, label in _LABELS.items():
                 for clients, turn in _TURN_BY_CLIENTS.items():
                     contenders = [partial(_rate, load, server, model, clients) for server in (ours, triton)]
                     in_turns([partial(each, seconds * turn / 2) for each in contenders], rounds=1)
                     rates = in_turns([partial(each, seconds * turn) for each in contenders], rounds)
-                    met = statistics.median(own / other for own, other in zip(*rates, strict=True)) >= _TARGET
                     medians = [f"{statistics.median(each):.1f}" for each in rates]
-                    verdict = f"{_TARGET}, {'met' if met else '**missed**'}"
-                    print_row(label, str(clients), *medians, ratio(*rates), verdict)
+                    print_row(label, str(clients), *medians, ratio(*rates))

@@ -12,7 +12,7 @@ import uvloop
 from sentence_transformers import SentenceTransformer
 
 from benchmarks import openai_calls, prose, servers, shared_server
-from benchmarks.measuring import in_turns, judged_ratio, latencies, print_header, print_row
+from benchmarks.measuring import in_turns, latencies, print_header, print_row, ratio
 from benchmarks.openai_calls import Endpoint
 
 _SENTENCES, _BATCH, _TOLERANCE = 4096, 32, 1e-4
@@ -22,11 +22,9 @@ _SECONDS_UNTIL_IDLE = 0.2  # threads spin on for a while, and would slow the nex
 class _Case(NamedTuple):
     callers: int
     rows: int
-    over_fastapi: float | None = None  # the targets
-    over_encode: float | None = None
 
 
-_CASES = [_Case(32, 1, 2, 0.85), _Case(1, 1), _Case(1, 32), _Case(1, 512)]
+_CASES = [_Case(32, 1), _Case(1, 1), _Case(1, 32), _Case(1, 512)]
 
 
 def _batches(rows):
@@ -67,9 +65,9 @@ def run(rounds, seconds):
         for case in _CASES:
             contenders = [*(partial(_served, each, case) for each in endpoints), partial(_in_process, model, case)]
             in_turns([partial(contender, seconds / 3) for contender in contenders], rounds=1)
-            turn = seconds * (2 if case.over_fastapi else 1)
+            turn = seconds * (2 if case.callers > 1 else 1)
             own, *peers = in_turns([partial(contender, turn) for contender in contenders], rounds)
             cells = [str(case.callers), str(case.rows), f"{statistics.median(own):.0f}"]
-            for rates, target in zip(peers, (case.over_fastapi, case.over_encode), strict=True):
-                cells += [f"{statistics.median(rates):.0f}", judged_ratio(own, rates, target)]
+            for rates in peers:
+                cells += [f"{statistics.median(rates):.0f}", ratio(own, rates)]
             print_row(*cells)

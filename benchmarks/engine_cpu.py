@@ -15,7 +15,6 @@ from benchmarks.measuring import in_turns, print_header, print_row
 
 _AUTHORIZATION = f"Bearer {shared_server.key_of('caller')}"
 _CALLERS = (16, 64, 256)
-_TARGET_MICROSECONDS = 30
 
 
 def _counters(server):
@@ -37,7 +36,7 @@ def measure(server, protocol, callers, seconds):
 
 
 def run(rounds, seconds):
-    title = f"perf_analyzer on a 64 B identity model, with `frontends = 2`. The target is {_TARGET_MICROSECONDS} µs."
+    title = "perf_analyzer on a 64 B identity model, with `frontends = 2`"
     print_header(title, "Protocol", "Callers", "The engine's CPU time for a request", "Mean batch", "Rate")
     cases = [(protocol, callers) for protocol in ("http", "grpc") for callers in _CALLERS]
     with tempfile.TemporaryDirectory() as name:

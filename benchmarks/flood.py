@@ -95,7 +95,7 @@ def _latency(rounds):
 
 def _print_latencies(results):
     columns = ["Server", "Case", "Protocol", "p50 alone", "p50 flooded", "p99 flooded", "p99 / p50 alone", "Samples"]
-    print_header(f"{_SETTING}, up to {_PACE} times a second. Its latency in ms (target: a ratio within 5)", *columns)
+    print_header(f"{_SETTING}, up to {_PACE} times a second. Its latency in ms", *columns)
     for case, rounds in results:
         *milliseconds, samples = latency = _latency(rounds)
         figures = [f"{figure:.1f}" for figure in (*milliseconds, latency.p99_flooded / latency.p50_alone)]
@@ -104,7 +104,7 @@ def _print_latencies(results):
 
 def _print_flood_rates(results):
     columns = ["Case", "Light tenant", "Its device time alone", "Flood alone", "Flood beside it", "Kept"]
-    print_header("What the flood keeps of the device time that the light tenant leaves (target: 0.8)", *columns)
+    print_header("What the flood keeps of the device time that the light tenant leaves", *columns)
     for case, rounds in results:
         light_rates = np.array([len(one.flooded) / one.flooded_span.seconds for one in rounds])
         light_costs = np.array([statistics.mean(call.device_seconds for call in one.alone) for one in rounds])

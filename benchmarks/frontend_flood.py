@@ -25,7 +25,6 @@ from tensorpier.protocol import accelerator_pb, inference_pb
 from tests.support import onnx_models
 
 CALLERS = 512
-TARGET_SECONDS = 0.1
 TRANSPORTS = HTTP, UNARY, STREAM = "HTTP", "gRPC", "gRPC stream"
 _GRPC_CONNECTIONS = 16
 _PAUSE_SECONDS = 0.01  # between the light tenant's calls
@@ -221,7 +220,7 @@ def serving():
 
 def run(rounds, seconds, wanted=""):
     title = f"{CALLERS} callers flood the front end. A light tenant's p99 in ms, by its transport"
-    print_header(f"{title} (target: {1e3 * TARGET_SECONDS:.0f})", "Flood", "Served a second", "Refused", *TRANSPORTS)
+    print_header(title, "Flood", "Served a second", "Refused", *TRANSPORTS)
     for title, load in floods().items():
         if wanted not in title:
             continue

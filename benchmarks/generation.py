@@ -16,7 +16,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from benchmarks import openai_calls, prose, servers, shared_server
-from benchmarks.measuring import in_turns, judged_ratio, print_header, print_row
+from benchmarks.measuring import in_turns, print_header, print_row, ratio
 from benchmarks.openai_calls import Endpoint, Turn
 
 _OURS, _SERVE, _LLAMA_CPP, _GENERATE = _NAMES = "tensorpier", "`transformers serve`", "llama.cpp", "`generate`"
@@ -30,10 +30,9 @@ class _Case(NamedTuple):
     streams: int
     words: int
     tokens: int  # of each stream, in a turn of one second
-    targets: dict  # by peer
 
 
-_CASES = [_Case(1, 8, 32, {_GENERATE: 1}), _Case(16, 8, 32, {_SERVE: 2}), _Case(4, 250, 16, {})]
+_CASES = [_Case(1, 8, 32), _Case(16, 8, 32), _Case(4, 250, 16)]
 
 
 class _Clock(transformers.generation.BaseStreamer):
@@ -92,7 +91,7 @@ def _agreement(own, peers):
     return f"{sum(one == other for one, other in zip(ours, theirs, strict=True))} of {len(ours)}"
 
 
-def _compare(contenders, case, rounds, seconds, judged):
+def _compare(contenders, case, rounds, seconds):
     # Each has its own copy of one series of chats, so all get the same, and none gets a chat twice.
     turns = {
         name: partial(_turn, contender, prose.chats(case.words, seed=case.streams), case)
@@ -110,8 +109,7 @@ def _compare(contenders, case, rounds, seconds, judged):
         if name == _OURS:
             print_row(*cells, "", "")
         else:
-            ours_over = judged_ratio(rates[_OURS], rates[name], case.targets.get(name) if judged else None)
-            print_row(*cells, ours_over, _agreement(results[_OURS], own))
+            print_row(*cells, ratio(rates[_OURS], rates[name]), _agreement(results[_OURS], own))
 
 
 def run(rounds, seconds, precision="fp32"):
@@ -133,7 +131,7 @@ def run(rounds, seconds, precision="fp32"):
         columns = ["Streams x (prompt + output)", "Server", "First token", "Output tokens a second", "Ours over it"]
         print_header(f"SmolLM2-135M-Instruct in {precision.upper()}", *columns, "Texts equal to ours")
         for case in _CASES:
-            _compare(contenders, case, rounds, seconds, judged=precision == "fp32")
+            _compare(contenders, case, rounds, seconds)
 
 
 run_bf16 = partial(run, precision="bf16")

@@ -38,14 +38,6 @@ def ratio(numerators, denominators):
     return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def judged_ratio(numerators, denominators, target):
-    """`ratio`, and whether it reaches the target, if there is one."""
-    if target is None:
-        return ratio(numerators, denominators)
-    reached = statistics.median(above / below for above, below in zip(numerators, denominators, strict=True))
-    return f"{ratio(numerators, denominators)}; target {target:g}, {'met' if reached >= target else '**missed**'}"
-
-
 def latencies(call, seconds, warm_up=None):
     (warm_up or call)()
     taken = []

@@ -1,4 +1,4 @@
-"""Writes what a benchmark prints into its place on the performance page, with the machine that it ran on."""
+"""Writes what a benchmark prints into its place in results.md, with the machine that it ran on."""
 
 import contextlib
 import io
@@ -12,6 +12,7 @@ from pathlib import Path
 from tensorpier_server.devices.cpu import cpu_info
 
 DOCS = Path(__file__).parents[1] / "docs"
+RESULTS = Path(__file__).with_name("results.md")
 _LONG_TABLE = re.compile(r"(?:^\|.*\n){24,}", re.MULTILINE)
 
 
@@ -22,7 +23,7 @@ class _Tee(io.StringIO):
 
 
 @contextlib.contextmanager
-def recording(section, method, page=DOCS / "performance.md"):
+def recording(section, method, page=RESULTS):
     """The page is left alone if the benchmark fails."""
     opening, closing = f"<!-- measured: {section} -->\n", "<!-- end -->\n"
     if opening not in page.read_text():

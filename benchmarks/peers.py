@@ -29,7 +29,7 @@ _KEY = shared_server.key_of("caller")
 _MANY = perf_analyzer.CLIENTS
 _SMALL, _MEDIUM, _LARGE = 16, 150_000, 4 * 2**20
 _OURS, _TRITON, _BATCHING, _MLSERVER = _NAMES = "tensorpier", "Triton", "Triton, batching", "MLServer"
-_COLUMNS = "Case", "Protocol", _OURS, _TRITON, "Ratio", _BATCHING, "Ratio", "Target", _MLSERVER
+_COLUMNS = "Case", "Protocol", _OURS, _TRITON, "Ratio", _BATCHING, "Ratio", _MLSERVER
 
 
 class _Question(NamedTuple):
@@ -42,7 +42,6 @@ class _Question(NamedTuple):
 class _Case(NamedTuple):
     name: str
     door: str
-    target: float | None  # against Triton with batching
     measure: object  # gives a server's calls a second
     as_latency: bool = False
     without: str = ""  # a peer that cannot take part
@@ -80,28 +79,28 @@ def _analyzer_rate(options, door, seconds, name, server):
     return perf_analyzer.rate(server, "identity", _SMALL, seconds, door, "-H", f"authorization:Bearer {_KEY}", *options)
 
 
-def _one_client(name, question, door, target, seconds, without=""):
+def _one_client(name, question, door, seconds, without=""):
     measure = partial(_stock_rate, question, 1, door, seconds)
-    return _Case(f"{name}, one tritonclient", door, target, measure, as_latency=True, without=without)
+    return _Case(f"{name}, one tritonclient", door, measure, as_latency=True, without=without)
 
 
-def _many_clients(name, question, door, target, seconds):
-    return _Case(f"{name}, {_MANY} of tritonclient", door, target, partial(_stock_rate, question, _MANY, door, seconds))
+def _many_clients(name, question, door, seconds):
+    return _Case(f"{name}, {_MANY} of tritonclient", door, partial(_stock_rate, question, _MANY, door, seconds))
 
 
-def _analyzer(door, target, seconds, *options):
+def _analyzer(door, seconds, *options):
     name, shown = f"64 B, {_MANY} of perf_analyzer", "stream" if options else door
-    return _Case(name, shown, target, partial(_analyzer_rate, options, door, seconds), without=_MLSERVER)
+    return _Case(name, shown, partial(_analyzer_rate, options, door, seconds), without=_MLSERVER)
 
 
 def _identity_cases(seconds):
-    for door, alone, crowded in (("http", 1.0, 1.3), ("grpc", None, None)):
-        yield _one_client("64 B", _identity(_SMALL), door, alone, seconds)
-        yield _analyzer(door, crowded, seconds)
-        yield _many_clients("64 B", _identity(_SMALL), door, None, seconds)
-        yield _one_client("600 KB", _identity(_MEDIUM), door, alone, seconds)
-        yield _one_client("16 MiB", _identity(_LARGE), door, alone, seconds, _MLSERVER if door == "http" else "")
-    yield _analyzer("grpc", None, seconds, "--streaming")
+    for door in ("http", "grpc"):
+        yield _one_client("64 B", _identity(_SMALL), door, seconds)
+        yield _analyzer(door, seconds)
+        yield _many_clients("64 B", _identity(_SMALL), door, seconds)
+        yield _one_client("600 KB", _identity(_MEDIUM), door, seconds)
+        yield _one_client("16 MiB", _identity(_LARGE), door, seconds, _MLSERVER if door == "http" else "")
+    yield _analyzer("grpc", seconds, "--streaming")
 
 
 def _minilm_cases(seconds):
@@ -109,8 +108,8 @@ def _minilm_cases(seconds):
     [states] = onnxruntime.InferenceSession(minilm.download()).run(None, inputs)
     question = _Question(shared_server.MINILM, inputs, "last_hidden_state", states)
     for door in ("http", "grpc"):
-        yield _one_client("MiniLM", question, door, 1.0, seconds)
-        yield _many_clients("MiniLM", question, door, 1.0, 2 * seconds)
+        yield _one_client("MiniLM", question, door, seconds)
+        yield _many_clients("MiniLM", question, door, 2 * seconds)
 
 
 def _take_turns(case, contenders, rounds):
@@ -128,8 +127,6 @@ def _shown(case, rates):
 def _compare(case, contenders, rounds):
     """Returns the case's bar for the chart."""
     ours, triton, batching, mlserver = map(_take_turns(case, contenders, rounds).get, _NAMES)
-    reached = statistics.median(np.divide(ours, batching))
-    verdict = "" if case.target is None else f"{case.target}, {'met' if reached >= case.target else '**missed**'}"
     shown = partial(_shown, case)
     beside_batching = shown(batching), ratio(ours, batching)
     print_row(
@@ -139,10 +136,9 @@ def _compare(case, contenders, rounds):
         shown(triton),
         ratio(ours, triton),
         *beside_batching,
-        verdict,
         shown(mlserver),
     )
-    return f"{case.name}, {case.door}", reached, case.target
+    return f"{case.name}, {case.door}", statistics.median(np.divide(ours, batching))
 
 
 @contextlib.contextmanager
@@ -171,7 +167,7 @@ def run(rounds, seconds):
         for starts, cases in ((identities, _identity_cases), (minilms, _minilm_cases)):
             with _running(*starts) as started:
                 bars += [_compare(case, dict(zip(_NAMES, started, strict=True)), rounds) for case in cases(seconds)]
-    (page.DOCS / "peers.svg").write_text(ratio_chart.draw(bars))
+    page.RESULTS.with_name("peers.svg").write_text(ratio_chart.draw(bars))
 
 
 def run_floor(rounds, seconds):
@@ -185,9 +181,9 @@ def run_floor(rounds, seconds):
         with _running(servers.triton(folder / "triton"), servers.floor(), servers.floor("--relay"), ours) as started:
             for door in ("http", "grpc"):
                 for case in (
-                    _one_client("64 B", question, door, None, seconds),
-                    _analyzer(door, None, seconds),
-                    _many_clients("64 B", question, door, None, seconds),
+                    _one_client("64 B", question, door, seconds),
+                    _analyzer(door, seconds),
+                    _many_clients("64 B", question, door, seconds),
                 ):
                     triton, *others = _take_turns(case, dict(zip(names, started, strict=True)), rounds).values()
                     ratios = *(ratio(each, triton) for each in others), ratio(others[-1], others[-2])

@@ -78,7 +78,7 @@ def _kill_the_worker(server, bystanders, questions, seconds):
             kills.append(time.perf_counter())
             _wait_for_service(bystanders)
     outages = [_seconds_to_service(killed, calls) for killed in kills]
-    title = "From killing the worker until a MiniLM request sent after that is answered (target: 3 s)"
+    title = "From killing the worker until a MiniLM request sent after that is answered"
     print_header(title, "Kills", "Median", "Worst", *_TALLY)
     _print_with_tally([str(_KILLS), f"{statistics.median(outages):.2f} s", f"{max(outages):.2f} s"], server, calls)
 
@@ -112,9 +112,7 @@ def _send_an_endless_loop(server, bystanders, questions):
 
 
 def _kill_with_larger_loads():
-    title = (
-        f"From killing the worker until requests sent after that are answered (target: 1.5 s; {restarts.KILLS} kills)"
-    )
+    title = f"From killing the worker until requests sent after that are answered ({restarts.KILLS} kills)"
     programs, many = restarts.with_programs("torch-cpu"), restarts.with_many_models()
     print_header(title, "Served", "First answer, median", "All, median", "All, worst")
     print_row(f"{restarts.PROGRAMS} on `torch-cpu`, each called", *restarts.cells(programs))

@@ -55,7 +55,7 @@ def run(rounds, seconds):
             contenders.append(partial(_turn, server, names, _TURN_FACTOR * seconds))
         few, many = (zip(*turns, strict=True) for turns in in_turns(contenders, rounds))
 
-    title = f"Identity model, {_INPUTS['x'].nbytes} B, {_CONNECTIONS} HTTP connections (target: ratios within 20% of 1)"
+    title = f"Identity model, {_INPUTS['x'].nbytes} B, {_CONNECTIONS} HTTP connections"
     print_header(title, "Figure", f"{_FEW} tenants", f"{_MANY} tenants", "Ratio")
     figures = ("Requests a second", "CPU microseconds a request, server and worker")
     for figure, with_few, with_many in zip(figures, few, many, strict=True):

@@ -89,7 +89,7 @@ def run(rounds, seconds):
         server = stack.enter_context(shared_server.start(_WEIGHTS, "--models", models))
         heavy, light = stack.enter_context(Callers()), stack.enter_context(Callers())
 
-        title = "Weights 3:1 on MiniLM, as connections of rows x tokens: the share of weight 3 (target: 75% +- 5)"
+        title = "Weights 3:1 on MiniLM, as connections of rows x tokens: the share of weight 3"
         print_header(title, "Model", "Weight 3", "Weight 1", "Of device time", "Of rows", "Device time / wall time")
         for mix in _MIXES:
             # Drift touches both tenants at once, so one long turn will do.

@@ -32,7 +32,7 @@ def run(rounds, seconds):
             count = sum(map(len, expected.values()))
             print(f"\nAll {count} replies of the plain, calling, decoupled and sequence models are the same on both.")
             print_header(
-                "Answers a second, for perf_analyzer (target: 1x)",
+                "Answers a second, for perf_analyzer",
                 "Model",
                 "Clients",
                 "Protocol",

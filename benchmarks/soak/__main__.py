@@ -18,7 +18,7 @@ parser.add_argument("--frontends", type=int, help="the server's setting; with mo
 parser.add_argument("--seed", type=int, default=0, help="of the tenants' choices; timing still varies")
 parser.add_argument("--rounds", type=int, default=3, help="how often each overload is offered")
 parser.add_argument("--seconds", type=float, default=4, help="for how long")
-parser.add_argument("--record", action="store_true", help="write the tables into the performance page")
+parser.add_argument("--record", action="store_true", help="write the tables into benchmarks/results.md")
 arguments = parser.parse_args()
 
 
