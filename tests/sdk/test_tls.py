@@ -80,6 +80,63 @@ def test_a_server_that_cannot_be_trusted_is_not_tried_again(echo, url, files, tm
     assert unknown.value.cause is misnamed.value.cause is Cause.UNAUTHENTICATED
 
 
+@pytest.fixture
+def roots(authority, tmp_path, monkeypatch):
+    """Sets OpenSSL's two variables to names in a folder of good and bad places for authorities."""
+    ours, other = authority.ca_file.read_text(), Authority(tmp_path, "other").ca_file.read_text()
+    damaged = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n"
+    texts = {"bundle.pem": f"# Zoë's\n{other}\n{ours}", "damaged.pem": damaged, "unended.pem": other.strip()}
+    texts |= {"hashed/ca.pem": ours, "unhashed/ca.pem": ours, "bad/00000000.0": damaged}
+    for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "bad/00000001.0").symlink_to("absent")
+    subprocess.run(["openssl", "rehash", tmp_path / "hashed"], check=True)
+    monkeypatch.chdir(tmp_path)
+
+    def choose(file, folders):
+        monkeypatch.setenv("SSL_CERT_FILE", file)
+        monkeypatch.setenv("SSL_CERT_DIR", folders)
+
+    return choose
+
+
+def test_both_schemes_trust_openssls_roots(echo, url, authority, roots):
+    identity = authority.client("rooted")._asdict()
+    for file, folders in [
+        ("bundle.pem", ""),
+        ("", "hashed"),
+        ("unended.pem", "hashed"),
+        ("damaged.pem", "no:bad:hashed"),
+    ]:
+        roots(file, folders)
+        assert_same_bits(echo(url, floats(1), **identity), floats(1))
+
+
+def test_both_schemes_trust_no_other_roots(echo, url, authority, roots):
+    identity = authority.client("rooted")._asdict()
+    for file, folders, options in [
+        ("other.pem", "unhashed", {}),
+        ("absent.pem", "absent", {}),
+        ("damaged.pem", "", {}),
+        ("bundle.pem", "hashed", {"ca_file": "other.pem"}),
+    ]:
+        roots(file, folders)
+        with pytest.raises(tensorpier.OdlaError, match=r"CERTIFICATE_VERIFY_FAILED|SSL_CERT_FILE") as refused:
+            echo(url, floats(1), **identity, **options)
+        assert refused.value.cause is Cause.UNAUTHENTICATED
+
+
+def test_without_any_roots_grpc_does_not_fall_back_on_its_own(secured, files, roots, monkeypatch):
+    roots("absent.pem", "")
+    monkeypatch.setenv("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", str(files["ca_file"]))  # a process reads it once
+    options = [f"--cert-file={files['cert_file']}", f"--key-file={files['key_file']}", f"--key={key_of('alice')}"]
+    command = [BIN / "tensorpier", "usage", f"--url=grpcs://localhost:{secured.ports['grpc']}", *options]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode
+    assert "SSL_CERT_FILE" in done.stderr
+
+
 def test_a_server_that_hangs_up_gets_the_likely_reason(echo, url, files, tmp_path):
     stranger = Authority(tmp_path, "other").client()._asdict()
     for options in ({}, stranger):

@@ -2,10 +2,14 @@
 
 import os
 import ssl
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, NoReturn, TypeAlias
 
 File: TypeAlias = str | os.PathLike[str] | None
+
+# The names that `openssl rehash` gives. OpenSSL reads no other file of a folder.
+_HASHED_NAME = "[0-9a-f]" * 8 + ".[0-9]"
 
 
 class TlsFiles(NamedTuple):
@@ -29,6 +33,22 @@ class TlsFiles(NamedTuple):
                     f"{self.key_file or '(or else cert_file itself)'} that certificate's private key"
                 ) from None
         return context
+
+    def authorities(self) -> bytes:
+        """What `context` trusts, as PEM for gRPC, which would otherwise use a list of its own."""
+        if self.ca_file is not None:
+            return self.ca_file.read_bytes()
+        # A context cannot list them: it reads folders only during a handshake, and omits self-signed servers.
+        paths = ssl.get_default_verify_paths()
+        files = [Path(paths.cafile)] if paths.cafile else []
+        for folder in filter(None, os.environ.get(paths.openssl_capath_env, paths.openssl_capath).split(os.pathsep)):
+            files += Path(folder).glob(_HASHED_NAME)
+        checker, found = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), []
+        for file in files:
+            with suppress(OSError):  # OpenSSL skips a bad file, where gRPC would drop all that follow it
+                checker.load_verify_locations(file)
+                found.append(file.read_bytes())
+        return b"\n".join(found)
 
     def _refuse_password(self) -> NoReturn:
         """Refuse an encrypted key. OpenSSL would ask for its password on the terminal, and gRPC takes none."""

@@ -61,7 +61,10 @@ def _open(library: Any, endpoint: Endpoint, *more: tuple[str, int]) -> Any:
     options = [*_OPTIONS, *more, ("grpc.enable_http_proxy", int(not endpoint.is_this_host))]
     if endpoint.tls is None:
         return library.insecure_channel(endpoint.address, options)
-    authorities, chain, key = (None if file is None else file.read_bytes() for file in endpoint.tls)
+    tls = endpoint.tls
+    if not (authorities := tls.authorities()):  # gRPC would take that to mean its own list
+        raise tls_failed(endpoint.address, "no authority is trusted; give ca_file, or set SSL_CERT_FILE")
+    chain, key = (None if file is None else file.read_bytes() for file in (tls.cert_file, tls.key_file))
     credentials = grpc.ssl_channel_credentials(authorities, key or chain, chain)
     return library.secure_channel(endpoint.address, credentials, options)
 
@@ -284,5 +287,6 @@ class AsyncGrpcTransport:
 
     async def close(self) -> None:
         self._closed = True
-        await self._channel.close()
-        await asyncio.sleep(_LAST_EVENTS_SECONDS)
+        if "_channel" in vars(self):
+            await self._channel.close()
+            await asyncio.sleep(_LAST_EVENTS_SECONDS)
