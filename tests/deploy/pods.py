@@ -52,7 +52,6 @@ def start_pod(spec, objects, root, host, *, ports=(8000, 8001), env=None, edit=l
     """Each mount lies under `root`, and the paths in its arguments, variables and files are changed to match."""
     (container,) = spec["containers"]
     volumes = {volume["name"]: volume for volume in spec["volumes"]}
-    volumes.setdefault("state", {"emptyDir": {}})  # a StatefulSet's claim, which starts empty too
     mounts = {mount["mountPath"]: mount for mount in container["volumeMounts"]}
     mounted = re.compile(rf"(?<![\w/])({'|'.join(mounts)})\b")
 

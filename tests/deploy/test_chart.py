@@ -58,7 +58,12 @@ VALUES = {
 
 def pod_of(objects, kind):
     (workload,) = [each for (its_kind, _), each in objects.items() if its_kind == kind]
-    return workload["spec"]["template"]["spec"]
+    pod = workload["spec"]["template"]["spec"]
+    # The controller adds a volume for each claim, which starts empty.
+    claims = workload["spec"].get("volumeClaimTemplates", [])
+    return pod | {
+        "volumes": [*pod["volumes"], *({"name": each["metadata"]["name"], "emptyDir": {}} for each in claims)]
+    }
 
 
 def test_each_replica_claims_a_volume_for_its_state():
@@ -67,7 +72,7 @@ def test_each_replica_claims_a_volume_for_its_state():
     (mount,) = [each for each in pod["containers"][0]["volumeMounts"] if each["name"] == claim["metadata"]["name"]]
     assert f"--state-dir={mount['mountPath']}" in pod["containers"][0]["args"]
     assert (claim["spec"]["storageClassName"], claim["spec"]["resources"]["requests"]) == ("fast", {"storage": "1Ti"})
-    assert pod["volumes"][-1]["persistentVolumeClaim"] == {"claimName": "models", "readOnly": True}
+    assert {"name": "models", "persistentVolumeClaim": {"claimName": "models", "readOnly": True}} in pod["volumes"]
 
 
 def config_of(objects):
@@ -118,7 +123,7 @@ def test_numbers_and_odd_names_reach_the_server_as_they_were_written():
     config = config_of(render(VALUES["everything"]))
     for name, table in config["tenants"].items():
         table["key"] = name + table.pop("key_file")
-    settings = Settings(**{**config, "models": None})
+    settings = Settings(**{**config, "models": []})
     assert (settings.max_request, settings.drain_delay_seconds, settings.short_lane) == (100_000_000, 2.5, False)
     assert settings.tenants.keys() == {"admin", "search", "2024", "a.b"}
     assert (settings.tenants["search"].weight, settings.tenants["search"].max_queue) == (0.5, 5_000_000)
