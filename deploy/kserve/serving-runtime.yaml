@@ -42,7 +42,10 @@ spec:
         capabilities:
           drop: [ALL]
       volumeMounts:
+        - {name: state, mountPath: /var/lib/tensorpier}
         - {name: scratch, mountPath: /tmp}
   volumes:
+    - name: state
+      emptyDir: {}
     - name: scratch
       emptyDir: {}
