@@ -43,7 +43,7 @@ test-frontends: install
 fuzz: install
 	FUZZ_INPUTS=$${FUZZ_INPUTS:-100000} $(BIN)/pytest --numprocesses 2 --timeout 3600 -rP tests/fuzz $(ARGS)
 
-# It needs HAProxy and Prometheus on the PATH, and micromamba, which fetches the other programs.
+# It needs npm, the Debian packages that .ci/run names, and micromamba, which fetches the other programs.
 test-deploy: install .venv-tools/.fetched
 	PATH=$(CURDIR)/.venv-tools/bin:$$PATH $(BIN)/pytest -m deploy tests/deploy $(ARGS)
 

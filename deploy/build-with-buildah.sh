@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds the CPU image with no Docker engine and no image registry, as root, in the storage that is named:
-#   deploy/build-with-buildah.sh STORAGE_FOLDER TAG
+# Builds the image with no Docker engine and no image registry, as root, in the storage that is named:
+#   deploy/build-with-buildah.sh STORAGE_FOLDER TAG [--target nvidia] [--build-arg NAME=VALUE]
 set -euo pipefail
 storage=$(realpath --canonicalize-missing "$1") tag=$2
 cd "$(dirname "$0")/.."
@@ -31,6 +31,6 @@ if authorities=$(pip_setting cert); then secrets+=(--secret "id=ca,src=$authorit
 
 # The OCI format has no place for a health check.
 buildah bud --isolation chroot --format docker --pull-never --build-arg BASE_IMAGE=localhost/minbase \
-    "${secrets[@]}" --tag "$tag" .
+    "${secrets[@]}" --tag "$tag" "${@:3}" .
 buildah rm --all >/dev/null  # an interrupted build leaves its containers
 buildah rmi --prune >/dev/null
