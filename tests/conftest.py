@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -102,3 +103,13 @@ def text_server(tmp_path_factory):
     with TextServer(tmp_path_factory.mktemp("text")) as running:
         assert len(running.frontends()) == 3
         yield running
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    assert found, "these tests need Chromium on PATH; on Debian, apt-get install chromium"
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=found) as launched:
+        yield launched

@@ -18,7 +18,7 @@ from tensorpier_server.settings import Settings, SettingsError, load_settings, r
 from tensorpier_server.triton_flags import FlagError, translate
 
 _TRITONS_FLAGS = {"models": ("--model-repository", "--model-store")}
-_REPEATABLE = ("models", "model", "user_op", "device", "load_model")
+_REPEATABLE = ("models", "model", "user_op", "device", "load_model", "allowed_origins")
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from tensorpier_server.tenants.usage import UsageKeeper
 
 NEED_RESTART = (
     *("models", "model", "example", "device", "threads", "host", "http_port", "grpc_port"),
-    *("model_control_mode", "load_model", "repository_poll_secs", "log_level"),
+    *("model_control_mode", "load_model", "repository_poll_secs", "log_level", "idle_timeout_seconds"),
     *("max_request", "max_response", "run_memory", "state_dir", "upload_dir", "user_op", "kernel_cache"),
     *("portable_kernels", "local_shared_memory", "log_format", "exact_fp32", "frontends", "standby_worker"),
 )

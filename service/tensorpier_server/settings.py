@@ -9,8 +9,10 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     DirectoryPath,
     Field,
@@ -31,6 +33,7 @@ from tensorpier_server.tenants.config import Key, TenantSettings, environment, r
 from tensorpier_server.tenants.tenant import ANONYMOUS
 
 _MOST_FRONTENDS = 64
+_WEEK_SECONDS = 7 * 24 * 3600
 
 
 def _parse_frontends(given: object) -> int | str:
@@ -55,11 +58,24 @@ def _parse_repository(given: object) -> Path | StoreUrl:
     return folder
 
 
+def _parse_origin(given: str) -> str:
+    """As a browser writes it in the header `Origin`."""
+    if given == "*":
+        return given
+    if not re.fullmatch(r"[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:.]+\])(:[0-9]+)?/?", origin := given.lower()):
+        raise ValueError(f"each must be *, or a scheme and a host such as http://localhost:3000, but one is {given!r}")
+    parts = urlsplit(origin)
+    port = "" if parts.port in (None, {"http": 80, "https": 443}.get(parts.scheme)) else f":{parts.port}"
+    host = re.sub(r":[0-9]+$", "", parts.netloc)
+    return f"{parts.scheme}://{host.encode('idna').decode()}{port}"
+
+
 Port = Annotated[int, Field(ge=0, le=65535)]
 Size = Annotated[Bytes, Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Frontends = Annotated[int | Literal["auto"], PlainValidator(_parse_frontends)]
 Repository = Annotated[Path | StoreUrl, PlainValidator(_parse_repository)]
+Origin = Annotated[str, AfterValidator(_parse_origin)]
 _ANY_CASE = BeforeValidator(lambda given: str(given).lower())
 LogFormat = Annotated[Literal["text", "json"], _ANY_CASE]
 LogLevel = Annotated[Literal["info", "warning", "error"], _ANY_CASE]
@@ -121,6 +137,10 @@ class Settings(BaseSettings):
         {}, description="the [tenants.NAME] tables of the config file, as JSON"
     )
     allow_anonymous: bool = Field(False, description="serve callers without a key beside keys, or beyond loopback")
+    allowed_origins: Annotated[list[Origin], NoDecode] = Field(
+        [], description="a site whose web pages may call the server (CORS), or * for any; may be repeated"
+    )
+    idle_timeout_seconds: Seconds = Field(120, le=_WEEK_SECONDS, description="how long an idle connection is kept")
     tls_cert: FilePath | None = Field(None, description="a PEM certificate chain, which puts HTTP and gRPC on TLS")
     tls_key: FilePath | None = Field(None, description="its PEM private key")
     tls_client_ca: FilePath | None = Field(None, description="require client certificates that this PEM CA signed")
@@ -210,7 +230,7 @@ class Settings(BaseSettings):
     def _list_folders(cls, folders: object) -> list[object]:
         return _one_or_more(folders)
 
-    @field_validator("device", "load_model", mode="before")
+    @field_validator("device", "load_model", "allowed_origins", mode="before")
     @classmethod
     def _list_names(cls, names: object) -> list[str]:
         return [name for entry in _listed(names) for name in _listed(entry)]

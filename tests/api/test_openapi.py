@@ -85,12 +85,6 @@ def test_every_operation_answers_as_described(server, described_object):
     assert "422" not in str(document)
 
 
-def test_the_page_is_served(server):
-    reply = server.http("GET", "/docs")
-    assert (reply.code, reply.headers["odla-status"]) == (200, "ODLA_SUCCESS")
-    assert b"/openapi.json" in reply.body
-
-
 def test_another_method_is_told_which_one_is_allowed(server):
     for path, (method,) in server.http("GET", "/openapi.json").json()["paths"].items():
         reply = server.http("PATCH", re.sub("[{}]", "", path))

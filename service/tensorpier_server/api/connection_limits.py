@@ -8,8 +8,6 @@ from typing import Protocol, TypeVar
 
 MAX_HEAD_BYTES = 64 * 1024
 HANDSHAKE_SECONDS = 10
-# Longer than client pools keep an idle connection, so that they close it and we do not.
-IDLE_SECONDS = 120
 _MOST_CONNECTIONS = 16384
 # Choosing looks at every connection, so several go each time: this part of the limit, but few enough for one turn.
 _DROPPED_PART, _MOST_DROPPED = 16, 64

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -11,7 +12,7 @@ from typing import Any
 import grpc
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
-from tensorpier_server.api.connection_limits import HANDSHAKE_SECONDS, IDLE_SECONDS, MAX_HEAD_BYTES
+from tensorpier_server.api.connection_limits import HANDSHAKE_SECONDS, MAX_HEAD_BYTES
 from tensorpier_server.api.grpc import accelerator_service, inference_service
 from tensorpier_server.api.grpc.buffered import WINDOW_BYTES, BufferedBytes
 from tensorpier_server.api.grpc.calls import Call, Handler, Metadata, Route, Rpc
@@ -41,6 +42,7 @@ _PAUSE_PER_POLL = 8  # times its own length, so that polling a crowd takes littl
 # gRPC refuses a message over its own limit without our status, so that limit sits a little above ours.
 _HEADROOM = 64 * 1024 * 1024
 _LARGEST_MESSAGE = 2**31 - 1
+_IDLE_JITTER = 0.9  # the library may close an idle connection after this part of its limit
 _OPTIONS = {
     "grpc.max_send_message_length": _LARGEST_MESSAGE,
     "grpc.enable_channelz": 0,  # nothing reads its counts of every call
@@ -57,9 +59,8 @@ _OPTIONS = {
     "grpc.max_metadata_size": MAX_HEAD_BYTES,
     "grpc.absolute_max_metadata_size": MAX_HEAD_BYTES,
     "grpc.server_handshake_timeout_ms": HANDSHAKE_SECONDS * 1000,
-    "grpc.max_connection_idle_ms": IDLE_SECONDS * 1000,
     # By default, the calls of a client that has vanished keep their room for two hours.
-    "grpc.keepalive_time_ms": IDLE_SECONDS * 1000,
+    "grpc.keepalive_time_ms": 120_000,
     # By default, a client that pings more than once in five minutes is cut off, even in the middle of a run.
     "grpc.keepalive_permit_without_calls": 1,
     "grpc.http2.min_ping_interval_without_data_ms": 100,
@@ -180,6 +181,7 @@ class GrpcServer:
         options = _OPTIONS | {
             "grpc.so_reuseport": int(shared),
             "grpc.max_receive_message_length": largest,
+            "grpc.max_connection_idle_ms": math.ceil(engine.settings.idle_timeout_seconds * 1000 / _IDLE_JITTER),
             # The library closes new connections past this. It is reached only by a crowd that comes between two polls.
             "grpc.max_allowed_incoming_connections": connections.limit * 4 // 3,
         }

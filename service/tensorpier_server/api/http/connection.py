@@ -34,7 +34,8 @@ class Connection(HttpToolsProtocol):
 
     def __init__(self, config: Config, state: ServerState, handler: HttpHandler) -> None:
         super().__init__(config, state, {})
-        self._handler, self._reader, self._pace = handler, RequestReader(self, handler), Pace()
+        self._handler, self._reader = handler, RequestReader(self, handler)
+        self._pace = Pace(handler.engine.settings.idle_timeout_seconds)
         self._replies = self._sent_bytes = 0
 
     def buffered(self) -> Any:
@@ -141,7 +142,7 @@ class Connection(HttpToolsProtocol):
             return
         else:
             self._use_cycle()
-            reply = reply._replace(headers=reply.headers + self._handler.id_line(request))
+            reply = reply._replace(headers=reply.headers + self._handler.common_headers(request))
             if not reply.is_running:
                 request.scope.end()
             await reply.stream(partial(self._send, request))
@@ -149,10 +150,10 @@ class Connection(HttpToolsProtocol):
 
     def _write(self, request: Request, reply: Reply) -> None:
         """Write a whole reply at once."""
-        request.has_reply, size, id_line = True, reply.size or 0, self._handler.id_line(request)
+        request.has_reply, size, common = True, reply.size or 0, self._handler.common_headers(request)
         request.scope.end(request.refusal)
         fate = _CLOSE if not self._reader.keep_alive else _KEEP_ALIVE if request.head.is_http_1_0 else b""
-        head = b"%b%b%b%bcontent-length: %d\r\n\r\n" % (STATUS_LINE[reply.code], reply.headers, id_line, fate, size)
+        head = b"%b%b%b%bcontent-length: %d\r\n\r\n" % (STATUS_LINE[reply.code], reply.headers, common, fate, size)
         if not self.transport.is_closing():
             self._sent_bytes += size
             self.transport.writelines([head] if request.head.method == "HEAD" else [head, *reply.parts])

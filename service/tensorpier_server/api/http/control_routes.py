@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 
 from tensorpier.protocol import __version__
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier_server.api.http import monitoring_routes
+from tensorpier_server.api.http import docs_page, monitoring_routes
 from tensorpier_server.api.http.control import absent, leases, models, ops, regions, repository, server, uploads
 from tensorpier_server.api.http.exchange import WrongMethodError
 from tensorpier_server.api.local.passes import LocalPasses
@@ -15,7 +15,7 @@ from tensorpier_server.api.regions import Regions
 from tensorpier_server.engine.admin import Admin
 from tensorpier_server.engine.engine import Engine
 
-OPEN_PATHS = frozenset(("/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json", *monitoring_routes.FILES))
+OPEN_PATHS = {"/v2/health/live", "/v2/health/ready", "/openapi.json", *docs_page.PATHS, *monitoring_routes.FILES}
 PROBE_PATHS = OPEN_PATHS | {monitoring_routes.METRICS, "/v1/status", "/v1/overview"}
 
 
@@ -37,6 +37,7 @@ def create_app(engine: Engine, admin: Admin, shared_memory: Regions, passes: Loc
     regions.add_region_routes(app, shared_memory)
     absent.add_absent_routes(app)
     monitoring_routes.add_monitoring_routes(app, admin)
+    docs_page.add_docs_page(app)
     return app
 
 

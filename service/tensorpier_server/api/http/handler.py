@@ -16,7 +16,7 @@ from tensorpier_server.api.http import (
     origins,
     tensor_codec,
 )
-from tensorpier_server.api.http.exchange import SUCCESS, Head, Reply, Request, WrongMethodError, header, header_pairs
+from tensorpier_server.api.http.exchange import SUCCESS, Head, Reply, Request, WrongMethodError, header_pairs
 from tensorpier_server.api.http.openai import errors as openai_errors
 from tensorpier_server.api.http.openai.routes import OpenAiRoutes, is_openai_path
 from tensorpier_server.api.http.tensor_routes import PUT, ROUTE, TensorRoutes
@@ -52,6 +52,8 @@ class HttpHandler:
         client = decode_client(headers.get(_CLIENT, b"")) or (scope["client"] or ("",))[0]
         size = int(headers.get(b"content-length", b"").lstrip(b"0") or 0)  # the parser bounds it, but not its zeros
         request_id = headers.get(_REQUEST_ID, b"").decode("latin-1")
+        if _is_preflight(scope["method"], headers):
+            return Head(scope["method"], path, headers, size, client, request_id, is_probe=True)
         is_openai = is_openai_path(scope["raw_path"])
         route = None if is_openai else ROUTE.fullmatch(path)
         head = Head(scope["method"], path, headers, size, client, request_id, route, is_openai)
@@ -84,7 +86,7 @@ class HttpHandler:
             if not (head.is_probe and self._is_open(head)):
                 request.scope.admit(headers.get(b"authorization", b""), head.client, head.size, arrived=False)
             if b"origin" in headers and head.path not in monitoring_routes.FILES:
-                origins.require_own_origin(headers, self._on_loopback)
+                origins.require_allowed(headers, self.engine.settings.allowed_origins, self._on_loopback)
             if _TIMEOUT in headers and (seconds := _seconds_in(headers[_TIMEOUT])):
                 context.set_timeout(seconds, context.opened_at)
         except OdlaError as refusal:
@@ -100,12 +102,12 @@ class HttpHandler:
             return self._respond_to_compressed(routes, request)
         return routes.respond(request)
 
-    def id_line(self, request: Request) -> bytes:
-        """The header with the request's id, if it has or needs one."""
-        context = request.context
-        if request.refusal or context.known_id or (self.engine.settings.access_log and not context.is_probe):
-            return header(REQUEST_ID, context.id)
-        return b""
+    def common_headers(self, request: Request) -> bytes:
+        """The lines that every reply has: the request's id and, with `allowed_origins`, those of CORS."""
+        lines = b"%b: %b\r\n" % (_REQUEST_ID, request.context.id.encode())
+        if allowed := self.engine.settings.allowed_origins:
+            return lines + origins.cors_lines(request.head.headers, allowed)
+        return lines
 
     async def _respond_to_compressed(self, routes: TensorRoutes | OpenAiRoutes, request: Request) -> Reply:
         await compression.inflate(request, self.engine.max_request)
@@ -114,6 +116,8 @@ class HttpHandler:
     def _is_open(self, head: Head) -> bool:
         if head.size or b"transfer-encoding" in head.headers:
             return False
+        if _is_preflight(head.method, head.headers):  # a browser sends no key with it
+            return True
         if head.path == monitoring_routes.METRICS:
             return self.engine.settings.open_metrics
         return head.path in control_routes.OPEN_PATHS
@@ -132,7 +136,7 @@ class HttpHandler:
 
         async def send_with_status(message: Message) -> None:
             if "headers" in message:
-                message["headers"] = [*message["headers"], *header_pairs(SUCCESS + self.id_line(request))]
+                message["headers"] = [*message["headers"], *header_pairs(SUCCESS + self.common_headers(request))]
                 if any(name == b"content-length" for name, _ in message["headers"]):
                     request.scope.end()  # whoever has the id must find it in the log; a stream may yet fail
             await send(message)
@@ -141,6 +145,8 @@ class HttpHandler:
             await compression.inflate(request, self.engine.max_request)
             method = "GET" if request.head.method == "HEAD" else request.head.method
             scope.update(method=method, path=request.head.path, context=request.context)
+            if _is_preflight(method, request.head.headers):
+                routes = origins.preflight_reply(request.head.headers)
             await routes(scope, receive_body, send_with_status)
         except Exception as failure:
             request.refuse(failure)
@@ -148,6 +154,10 @@ class HttpHandler:
 
 def error_reply(head: Head, error: OdlaError) -> Reply:
     return openai_errors.error_reply(error) if head.is_openai else exchange.error_reply(error)
+
+
+def _is_preflight(method: str, headers: dict[bytes, bytes]) -> bool:
+    return method == "OPTIONS" and b"origin" in headers and b"access-control-request-method" in headers
 
 
 def _seconds_in(timeout: bytes) -> float:

@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 from fastapi import FastAPI
-from fastapi.openapi.docs import get_swagger_ui_html
 
 from tensorpier.protocol import headers
 from tensorpier.protocol.documents import CreatedComputation, ErrorBody
@@ -82,6 +81,14 @@ _BODY_EXAMPLES = {
     "OpShapesRequest": {"shapes": [[2, 6]], "params": {"k": 2}},
     "OpDtypesRequest": {"datatypes": ["FP32"], "params": {"k": 2}},
     "PutRequest": {"inputs": [_SCORES]},
+    "ReadRequest": {"parameters": {"binary_data_output": False}},
+    "RenewRequest": {"ids": []},
+    "IndexRequest": {"ready": False},
+    "LoadRequest": {"parameters": {}},
+    "LocalRequest": {"host": "elsewhere"},
+    "UploadRequest": {"name": "mine", "files": [{"path": "model.onnx", "size": 1024}]},
+    "RegisterRequest": {"key": "/inputs", "byte_size": 12},
+    "TranscriptionRequest": {"model": "speech", "language": "en", "response_format": "json"},
     "EmbeddingRequest": {"model": "embedder", "input": ["a text", "another"]},
     "RerankRequest": {"model": "ranker", "query": "a question", "documents": ["an answer", "a remark"]},
     "ChatRequest": {"model": "chat", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20},
@@ -95,13 +102,22 @@ _BODY_EXAMPLES = {
     },
 }
 _NUMBER = {"type": "integer", "minimum": 0}
-_PATH_SCHEMAS: dict[str, dict[str, Any]] = {
-    "name": {"type": "string", "examples": [example.NAME]},
-    "version": {"type": "string", "examples": ["1"]},
-    "op": {"type": "string", "examples": ["topk"]},
-    "position": _NUMBER,
-    "offset": _NUMBER,
+# Swagger UI fills a field from the parameter's `example`, and not from its schema's.
+_PATH_PARAMETERS: dict[str, dict[str, Any]] = {
+    "name": {"example": example.NAME},
+    "version": {"example": "1"},
+    "op": {"example": "topk"},
+    "region": {"example": "inputs"},
+    "position": {"example": 0, "schema": _NUMBER},
+    "offset": {"example": 0, "schema": _NUMBER},
+    "tensor": {"description": "An output's `resident`, from POST /v1/tensors"},
+    "computation": {"description": "The `id` from POST /v1/computations"},
+    "upload": {"description": "The `id` from POST /v1/uploads"},
 }
+_ABOUT_THE_EXAMPLES = (
+    f"The examples call the model `{example.NAME}`, which `--example` serves. "
+    "Those of OpenAI's routes call Hugging Face models named `embedder`, `ranker`, `chat` and `speech`."
+)
 _JSON_LENGTH = {
     "description": "With binary tensors: how many bytes of the body are JSON. The tensors' bytes follow, in order.",
     "schema": _NUMBER,
@@ -112,13 +128,13 @@ _STATUS = {"required": True, "schema": {"enum": [status.wire_name for status in 
 
 def add_documentation_routes(app: FastAPI) -> None:
     """Serve the description of the app's routes. It is built now, as that would hold the event loop for 50 ms."""
-    page = get_swagger_ui_html(openapi_url="/openapi.json", title=f"{app.title} - Swagger UI")
     app.add_route("/openapi.json", Document(msgspec.json.encode(_describe(app))).respond, include_in_schema=False)
-    app.add_route("/docs", Document(bytes(page.body), "text/html").respond, include_in_schema=False)
 
 
 def _describe(app: FastAPI) -> dict[str, Any]:
     document = app.openapi()
+    document["info"]["description"] = _ABOUT_THE_EXAMPLES
+    document["servers"] = [{"url": "."}]  # where the document is, which a gateway may put under a prefix
     components = document["components"]["schemas"]
     for never_sent in ("HTTPValidationError", "ValidationError"):
         components.pop(never_sent, None)
@@ -189,7 +205,7 @@ def _describe(app: FastAPI) -> dict[str, Any]:
 
 def _complete(path: str, operation: dict[str, Any], error_content: dict[str, Any]) -> None:
     in_path = [
-        {"name": name, "in": "path", "required": True, "schema": _PATH_SCHEMAS.get(name, {"type": "string"})}
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} | _PATH_PARAMETERS.get(name, {})
         for name in re.findall(r"{(\w+)}", path)
     ]
     operation["parameters"] = in_path + [other for other in operation.get("parameters", []) if other["in"] != "path"]

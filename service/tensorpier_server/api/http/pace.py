@@ -4,15 +4,16 @@ import time
 
 from tensorpier.protocol.detached import STALL_SECONDS
 from tensorpier.protocol.errors import Cause, OdlaError
-from tensorpier_server.api.connection_limits import IDLE_SECONDS
 
 _SLOWEST_BYTES_A_SECOND = 1024
+_SLOW_READER_SECONDS = 120
 
 
 class Pace:
     """How far one connection's client lags the slowest rate. It is sampled, so that no request reads the clock."""
 
-    def __init__(self) -> None:
+    def __init__(self, idle_seconds: float) -> None:
+        self._idle_seconds = idle_seconds
         self.active_at = time.monotonic()  # roughly
         self._stage, self._moved = (0, False), 0
         self._seconds_behind = 0.0
@@ -28,7 +29,8 @@ class Pace:
             return None
         earned = max(0, moved - moved_before) / _SLOWEST_BYTES_A_SECOND
         self._seconds_behind = max(0.0, self._seconds_behind + elapsed - earned)
-        if self._seconds_behind <= (STALL_SECONDS if is_receiving and not is_sending else IDLE_SECONDS):
+        allowed = _SLOW_READER_SECONDS if is_sending else STALL_SECONDS if is_receiving else self._idle_seconds
+        if self._seconds_behind <= allowed:
             return None
         pace = f"{STALL_SECONDS:g} s behind {_SLOWEST_BYTES_A_SECOND} bytes a second"
         return Cause.TIMEOUT.error(f"the request stalled: it fell {pace}")
