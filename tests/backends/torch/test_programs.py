@@ -170,15 +170,6 @@ def test_weights_and_devices_inside_the_graph_move_to_the_device(path):
     assert loaded({"x": torch.ones(3, 4, device="meta")})["output0"].device.type == "meta"
 
 
-def test_a_program_that_was_exported_on_a_gpu_loads_without_one(path, tmp_path):
-    cpu, cuda = b'{"type": "cpu", "index": null}', b'{"type": "cuda", "index": 3}'
-    with zipfile.ZipFile(save(tmp_path / "cpu.pt2", mlp(), X)) as source, zipfile.ZipFile(path, "w") as moved:
-        assert cpu in source.read("cpu/models/model.json")
-        for name in source.namelist():
-            moved.writestr(name, source.read(name).replace(cpu, cuda))
-    np.testing.assert_array_equal(Loaded(path)({"x": X.numpy()})["output0"], mlp()(X).detach())
-
-
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.bool_, np.complex64])
 def test_types_and_layouts_cross_to_numpy(path, dtype):

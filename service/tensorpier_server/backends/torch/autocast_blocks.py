@@ -4,6 +4,7 @@ A block holds its ops but not their casts, and each type of device casts other o
 every result, so an op whose types differ computes in FP32 here, and its result is cast to the recorded type.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,16 +13,23 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tensorpier_server.backends.torch import nodes
+from tensorpier_server.backends.torch.rewrites import PRODUCTS
 
 _NARROW = (torch.float16, torch.bfloat16)
 
 
 def port(module: GraphModule, exported_on: str, device: str) -> None:
     """Takes types of device, such as `cuda`. The caller recompiles the module."""
-    for node in list(nodes.calls(module)):
-        if node.target is torch.ops.higher_order.wrap_with_autocast:
-            _port_block(node, exported_on, device)
-        elif nodes.aten_name(node) in ("_softmax", "_log_softmax") and device != exported_on:
+    calls = list(nodes.calls(module))
+    blocks = [node for node in calls if node.target is torch.ops.higher_order.wrap_with_autocast]
+    inside = {node for block in blocks if block.args[2] for node in nodes.calls(*nodes.subgraphs(block))}
+    outside = [node for node in calls if node not in inside]
+    if any(map(_was_narrowed, outside)):  # the export itself ran under autocast, which leaves no block
+        _keep_recorded_types(outside)
+    for block in blocks:
+        _port_block(block, exported_on, device)
+    for node in calls:
+        if nodes.aten_name(node) in ("_softmax", "_log_softmax") and device != exported_on:
             _port_softmax(node)
 
 
@@ -30,9 +38,7 @@ def _port_block(block: Node, exported_on: str, device: str) -> None:
     if not enabled and device != exported_on:
         block.update_arg(0, device)  # this torch may not know the exporter's device
     elif enabled and not named == exported_on == device:
-        for node in nodes.calls(*nodes.subgraphs(block)):
-            if _mixes_types(node):
-                _compute_in_fp32(node)
+        _keep_recorded_types(nodes.calls(*nodes.subgraphs(block)))
         block.target, block.args = _call, tuple(body_and_operands)
 
 
@@ -40,6 +46,16 @@ def _port_softmax(node: Node) -> None:
     """A decomposed program has its casts spelled out, but for this one, which only CUDA's kernel makes."""
     if nodes.arguments(node)["half_to_float"]:
         nodes.set_argument(node, "half_to_float", False)
+        _compute_in_fp32(node)
+
+
+def _was_narrowed(node: Node) -> bool:
+    """Without autocast, a product with an FP32 operand has no 16-bit result."""
+    return nodes.aten_name(node) in PRODUCTS and _types_of(node)[0] in _NARROW and _mixes_types(node)
+
+
+def _keep_recorded_types(calls: Iterable[Node]) -> None:
+    for node in filter(_mixes_types, calls):
         _compute_in_fp32(node)
 
 

@@ -45,11 +45,18 @@ def _read(file: ModelFile, options: ModelOptions, device: Device, in_place: bool
         require_release(torch, _OLDEST_FOR_PROGRAMS, "a program from torch.export")
         from tensorpier_server.backends.torch.archive import placed, read_program
         from tensorpier_server.backends.torch.interface import Interface
+        from tensorpier_server.backends.torch.nodes import calls, lacks_cpu_kernel
         from tensorpier_server.backends.torch.rows import prove_rows
         from tensorpier_server.backends.torch.runner import ProgramRunner
 
         torch_device = device.torch_device or "cpu"
         interface = Interface(read_program(file.path, torch_device))
+        moved_to_cpu = torch_device == "cpu" != interface.exported_on
+        if moved_to_cpu and (node := next(filter(lacks_cpu_kernel, calls(interface.module)), None)):
+            raise Cause.NOT_OFFERED.error(
+                f"{file.path.name} was exported on {interface.exported_on} and calls {node.target}, which torch lacks "
+                "on the CPU; export it on the CPU, or without run_decompositions"
+            )
         proof = prove_rows(interface)
         description = Description(
             interface.signature,

@@ -1,7 +1,7 @@
 """Questions about the nodes of an exported graph."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch._ops import OpOverload
@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 # These run one subgraph once, on their last arguments.
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+_CPU_KEYS: tuple[Any, ...] = ("CPU", "SparseCPU", "SparseCsrCPU", "QuantizedCPU", "NestedTensorCPU")
 
 
 def names(text: str) -> frozenset[str]:
@@ -39,6 +40,13 @@ def aten_name(node: Node) -> str:
 
 def has_tag(node: Node, tag: torch.Tag) -> bool:
     return isinstance(node.target, OpOverload) and tag in node.target.tags
+
+
+def lacks_cpu_kernel(node: Node) -> bool:
+    """Decomposing a program on a GPU leaves such ops, as for attention."""
+    if not aten_name(node) or not torch._C._dispatch_has_kernel(name := cast(OpOverload, node.target).name()):
+        return False
+    return not any(torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, key) for key in _CPU_KEYS)
 
 
 def arguments(node: Node) -> dict[str, Any]:

@@ -13,7 +13,7 @@ aten = torch.ops.aten
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _CONVOLUTIONS = nodes.names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution")
 # Autocast runs these in 16 bits on every device.
-_PRODUCTS = _CONVOLUTIONS | nodes.names("linear matmul mm bmm addmm baddbmm")
+PRODUCTS = _CONVOLUTIONS | nodes.names("linear matmul mm bmm addmm baddbmm")
 _VIEWS = nodes.names("t permute transpose expand view")
 # The arguments that may hold an additive attention mask, which autocast would round to minus infinity.
 _MASKS = {"scaled_dot_product_attention": "attn_mask", "baddbmm": "self"}
@@ -50,7 +50,7 @@ def to_precision(module: GraphModule, weights: dict[Node, Any], dtype: torch.dty
     """Readies a program to run under autocast. Weights are cast now, so that autocast need not do so in each run."""
     _keep_positions_exact(module, weights, device)
     for node, weight in weights.items():
-        if isinstance(weight, torch.Tensor) and weight.dtype is torch.float32 and _feeds_only(node, _PRODUCTS):
+        if isinstance(weight, torch.Tensor) and weight.dtype is torch.float32 and _feeds_only(node, PRODUCTS):
             weights[node] = weight.to(dtype)
     masks: dict[Node, Node] = {}
     for node in list(nodes.calls(module)):
@@ -100,7 +100,7 @@ def _keep_positions_exact(module: GraphModule, weights: dict[Node, Any], device:
     """
     inputs = {node.name: node for node in nodes.placeholders(module) if node not in weights}
     for node, origin in nodes.origins(module, inputs).items():
-        if nodes.aten_name(node) in (*_PRODUCTS, "einsum") and origin.sizes and not origin.values and _is_fp32(node):
+        if nodes.aten_name(node) in (*PRODUCTS, "einsum") and origin.sizes and not origin.values and _is_fp32(node):
             op: Any = node.target
             node.target, node.args = _in_fp32, (device.type, op, *node.args)
 
