@@ -57,11 +57,11 @@ from tensorpier_server.spec.device import Device
 from tensorpier_server.store.state_dir import StateDir, open_state_dir
 from tensorpier_server.telemetry.monitor import Monitor
 from tensorpier_server.telemetry.state import ServerState
+from tensorpier_server.telemetry.usage import UsageKeeper
 from tensorpier_server.tenants.config import withhold
 from tensorpier_server.tenants.in_flight import BytesInFlight
 from tensorpier_server.tenants.registry import TenantRegistry
 from tensorpier_server.tenants.tally import Tallies, TallyFile
-from tensorpier_server.tenants.usage import UsageKeeper
 
 if TYPE_CHECKING:
     from tensorpier_server.api.frontend import FrontEnd
@@ -70,7 +70,6 @@ if TYPE_CHECKING:
 _FLUSH_SECONDS = 0.5
 _EXPIRIES_PER_LEASE = 10
 _LONGEST_EXPIRY_SECONDS = 2.0
-_SAVE_USAGE_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +121,7 @@ async def _serve_until(stop: asyncio.Event, server: _Server) -> None:
         ports = Ports.bind(state.settings)
         http, grpc = ports.addresses()
         frontends = _frontends_of(server, ports)
-        restored_usage = reloader.usage.restored
+        restored_usage = state.usage_keeper.restored
         repository, uploads = state.models.repository, state.models.uploads
         loads = asyncio.gather(state.ops.load_user_ops(), server.control.start(), *uploads.restore(state.tenants))
         await frontends.open()
@@ -140,7 +139,12 @@ async def _serve_until(stop: asyncio.Event, server: _Server) -> None:
                 print(text, flush=True)
             await state.ops.compile_missing()
 
-        chores = announce(), _expire_leases(reloader), _save_usage(reloader.usage), repository.retry_failed_for_ever()
+        chores = (
+            announce(),
+            _expire_leases(reloader),
+            state.usage_keeper.save_for_ever(),
+            repository.retry_failed_for_ever(),
+        )
         background += map(tasks.create_task, chores)
         await stop.wait()
         admin.leaving = True
@@ -152,7 +156,8 @@ async def _serve_until(stop: asyncio.Event, server: _Server) -> None:
         for task in background:
             task.cancel()
         left = max(deadline - time.monotonic(), 0.0)
-        await asyncio.gather(frontends.close(left), reloader.usage.save(), state.scheduler.stop_instances())
+        await asyncio.gather(frontends.close(left), state.usage_keeper.save(), state.scheduler.stop_instances())
+        await state.usage_keeper.save()  # for the requests that the close has ended
 
 
 def _frontends_of(server: _Server, ports: Ports) -> "FrontEnd | FrontEndPool":
@@ -229,9 +234,11 @@ def _wire(
     tallies = tally_file_for(frontends) if frontends > 1 else None
     tenants, in_flight = TenantRegistry(), BytesInFlight(bytes_in_flight_of(settings), Tallies(tallies))
     tenants.configure(settings)
-    usage = UsageKeeper(store.database, tenants)
+    usage = UsageKeeper(store.database, tenants, monitor.usage)
     usage.follow_tenants()
-    state = ServerState(settings, tenants, in_flight, models, ops, residents, workers, scheduler, monitor, frontends)
+    state = ServerState(
+        settings, tenants, in_flight, models, ops, residents, workers, scheduler, monitor, usage, frontends
+    )
     regions = Regions(settings.system_shared_memory)
     logging.getLogger("tensorpier_server").addHandler(monitor.faults)
 
@@ -242,8 +249,8 @@ def _wire(
         await computations.expire()
 
     tls = Tls(certificates) if certificates else None
+    engine, control = Engine(state, submitter, computations), ModelControl(repository, settings)
     reloader = Reloader(flags, state, regions, upload_loader, usage, tls, expire)
-    engine, control = Engine(state, submitter, computations), ModelControl(repository, sources, settings)
     scheduler.models = ModelCalls(engine, models)
     return _Server(state, engine, Admin(state, submitter), regions, reloader, control, store, arena, tallies)
 
@@ -252,12 +259,6 @@ def _describe_trials(devices: Iterable[Device]) -> str:
     """What an upload's trial depends on. ONNX Runtime's package has a name for each kind of device."""
     packages = {each.name for entry in sys.path for each in Path(entry).glob("onnxruntime*.dist-info")}
     return " ".join([__version__, *sorted(packages), *(device.kind for device in devices)])
-
-
-async def _save_usage(usage: UsageKeeper) -> None:
-    while True:
-        await asyncio.sleep(_SAVE_USAGE_SECONDS)
-        await usage.save()
 
 
 async def _expire_leases(reloader: Reloader) -> None:

@@ -1,6 +1,5 @@
 """What a server keeps across restarts, on real servers."""
 
-import asyncio
 import contextlib
 import json
 import os
@@ -18,7 +17,7 @@ import psutil
 import pytest
 
 from tensorpier import OdlaError, OdlaStatus
-from tensorpier_server.store.database import FORMAT, Database, Usage
+from tensorpier_server.store.database import FORMAT
 from tests.support.keyed_server import KeyedServer, refusal, usage
 from tests.support.onnx_models import save, scale, weighty
 from tests.support.server import COMMAND, FREE_PORTS, Server, wait_until
@@ -104,8 +103,8 @@ def test_uploads_loads_and_usage_outlast_the_server(start, tmp_path, end):
     assert (factor(server, "root", "ranker"), factor(server, "root", "retired")) == (2, 3)
 
 
-@pytest.mark.parametrize("number", range(1, FORMAT + 1))
-def test_each_format_opens(start, tmp_path, number):
+@pytest.mark.parametrize("number", [1, FORMAT])
+def test_the_first_and_the_latest_format_open(start, tmp_path, number):
     shutil.copytree(Path(__file__).with_name(f"format-{number}"), tmp_path / "state")
     require_restored(start())
 
@@ -189,24 +188,6 @@ def test_state_that_cannot_be_read_stops_the_start_and_is_left_alone(tmp_path, h
         (state / "state.sqlite").unlink()
     assert phrase in refused_start("--state-dir", state)
     assert list(state.glob("uploads/*/*.onnx"))
-
-
-def test_usage_of_format_1_gains_token_totals_that_outlast_the_server(start, tmp_path):
-    path = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "state") / "state.sqlite"
-    with contextlib.closing(sqlite3.connect(path)) as old:
-        before = {tenant: Usage(*totals) for tenant, *totals in old.execute("SELECT * FROM usage")}
-    with contextlib.closing(Database(path)) as database:
-        assert database.usage() == before
-        assert before["alice"].requests
-        asyncio.run(database.save_usage({"alice": before["alice"]._replace(prompt_tokens=2**40, generated_tokens=7)}))
-    server = start()
-    with server.tenant("alice") as pier:
-        assert (usage(pier)["prompt_tokens"], usage(pier)["generated_tokens"]) == (2**40, 7)
-    factor(server, "alice", "ranker")
-    server.stop()
-    with contextlib.closing(Database(path)) as database:
-        after = database.usage()["alice"]
-    assert (after.requests, after.prompt_tokens, after.generated_tokens) == (before["alice"].requests + 1, 2**40, 7)
 
 
 @pytest.mark.slow

@@ -27,7 +27,8 @@ from tensorpier._retries import Timeout
 from tensorpier._sequences import AsyncSequence
 from tensorpier._streams import Stream
 from tensorpier._text import Prompt, Sampling
-from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerDevices, ServerStatus, TenantUsage
+from tensorpier._usage import Moment, moment_text
+from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerDevices, ServerStatus, UsageReport
 from tensorpier.protocol.op_call import Params
 from tensorpier.protocol.overview import Overview
 from tensorpier.protocol.residency import Residency
@@ -255,8 +256,8 @@ class AsyncClient(BaseClient):
     async def devices(self, *, timeout: Timeout = ...) -> ServerDevices:
         return await self._call(self._dialect.devices(), timeout)
 
-    async def usage(self, *, timeout: Timeout = ...) -> list[TenantUsage]:
-        return await self._call(self._dialect.usage(), timeout)
+    async def usage(self, *, since: Moment = None, until: Moment = None, timeout: Timeout = ...) -> list[UsageReport]:
+        return await self._call(self._dialect.usage(moment_text("since", since), moment_text("until", until)), timeout)
 
     async def overview(self, *, timeout: Timeout = ...) -> Overview:
         return await self._call(self._dialect.overview(), timeout)
@@ -292,6 +293,12 @@ class AsyncClient(BaseClient):
 
     async def unload(self, model: str, *, timeout: Timeout = ...) -> None:
         await self._call(self._dialect.unload(model), timeout)
+
+    async def pin(self, model: str, version: int | str, *, timeout: Timeout = ...) -> None:
+        await self._call(_requests.pin(self._dialect, model, version), timeout)
+
+    async def unpin(self, model: str, *, timeout: Timeout = ...) -> None:
+        await self._call(self._dialect.unpin(model), timeout)
 
     async def close(self) -> None:
         self._end_calls()

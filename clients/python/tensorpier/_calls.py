@@ -22,8 +22,8 @@ from tensorpier.protocol.documents import (
     Renewal,
     ServerDevices,
     ServerStatus,
-    TenantUsage,
     UploadTicket,
+    UsageReport,
 )
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError, UnavailableError
@@ -110,6 +110,10 @@ class Dialect(Protocol):
 
     def unload(self, model: str) -> Call[None]: ...
 
+    def pin(self, model: str, version: str) -> Call[None]: ...
+
+    def unpin(self, model: str) -> Call[None]: ...
+
     def carry(self, work: Work) -> Call[Outputs[Any]]:
         """A call with its inputs inside it. Its outputs may be of any size."""
 
@@ -145,7 +149,7 @@ class Dialect(Protocol):
 
     def overview(self) -> Call[Overview]: ...
 
-    def usage(self) -> Call[list[TenantUsage]]: ...
+    def usage(self, since: str, until: str) -> Call[list[UsageReport]]: ...
 
 
 class Transport(Protocol):
@@ -202,7 +206,9 @@ def timed_out() -> OdlaError:
     return Cause.TIMEOUT.error("the call's timeout ran out")
 
 
-def reported_error(status: str, infini_status: str, code: int | str, message: str, request_id: str = "") -> OdlaError:
+def reported_error(
+    status: str, infini_status: str, code: int | str, message: str, request_id: str = "", retry_after_ms: int | str = 0
+) -> OdlaError:
     """The error that a server reported with these status names and this HTTP or gRPC code."""
 
     def likeness(cause: Cause) -> tuple[bool, ...]:
@@ -215,6 +221,7 @@ def reported_error(status: str, infini_status: str, code: int | str, message: st
 
     error = max(Cause, key=likeness).error(message)
     error.request_id = request_id or None
+    error.retry_after = int(retry_after_ms) / 1000 or None
     return error
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from tensorpier._client import Client
 from tensorpier._text import Sampling
+from tensorpier.protocol.documents import PINNED
 from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.text import MESSAGES
 
@@ -76,7 +77,7 @@ def only_chat_model(pier: Client) -> str:
     names = list(dict.fromkeys(state["name"] for state in ready))
     if len(names) == 1:
         return names[0]
-    loaded = dict.fromkeys(state["name"] for state in ready if not state["reason"])
+    loaded = dict.fromkeys(state["name"] for state in ready if state["reason"] in ("", PINNED))
     chats = [name for name in loaded if any(spec["name"] == MESSAGES for spec in pier.model_metadata(name)["inputs"])]
     if len(chats) != 1:
         raise ValueError(f"name the model to chat with; the server has: {', '.join(chats or names) or 'none'}")

@@ -21,6 +21,7 @@ from tensorpier import (
     _requests,
     _tables,
     _top,
+    _usage,
 )
 from tensorpier._array_files import name_arrays, read_arrays, show_arrays, write_arrays
 from tensorpier._connect import DEFAULT_TIMEOUT, DEFAULT_URL
@@ -243,11 +244,39 @@ def upload(
 
 
 @_command
-def usage(connection: Connection, as_json: AsJson = False) -> None:
+def pin(connection: Connection, model: str, version: str, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
+    """Serve only this version of a model, across loads, reloads and restarts, until unpin."""
+    with connection.client(timeout=timeout) as pier:
+        pier.pin(model, version)
+    print(f"{model} is pinned to version {version}")
+
+
+@_command
+def unpin(connection: Connection, model: str, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
+    """Go back to the versions that a model's version policy selects."""
+    with connection.client(timeout=timeout) as pier:
+        pier.unpin(model)
+    print(f"{model} is not pinned")
+
+
+@_command
+def usage(
+    connection: Connection,
+    since: Annotated[str | None, typer.Option(help="2026-03-01 or 2026-03-01T09:30Z; local without a zone.")] = None,
+    until: Annotated[str | None, typer.Option(help="The end, which is left out. A date means its start.")] = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print a row for each tenant and model.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """Show what your tenant has used or, for an admin, what each has."""
+    if as_csv and as_json:
+        raise ValueError("give only one of --csv and --json")
+    if as_csv and since is None and until is None:
+        since = "1970-01-01T00:00Z"  # only a period has the tenants that were removed
     with connection.client(retries=0) as pier:
-        tenants = pier.usage()
-    if as_json:
+        tenants = pier.usage(since=since, until=until)
+    if as_csv:
+        _usage.write_csv(tenants, sys.stdout)
+    elif as_json:
         print(json.dumps(tenants, indent=2))
     else:
         _tables.print_usage(tenants)

@@ -26,9 +26,10 @@ from tensorpier._retries import Timeout
 from tensorpier._sequences import Sequence as ModelSequence
 from tensorpier._streams import Stream
 from tensorpier._text import Prompt, Sampling
+from tensorpier._usage import Moment, moment_text
 from tensorpier._xp.namespace import Namespace, namespace_of
 from tensorpier._xp.tensor import ResidentTensor
-from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerDevices, ServerStatus, TenantUsage
+from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, ServerDevices, ServerStatus, UsageReport
 from tensorpier.protocol.op_call import Params
 from tensorpier.protocol.overview import Overview
 from tensorpier.protocol.residency import Residency
@@ -282,9 +283,9 @@ class Client(BaseClient):
         """What the server's machine has, why each other type is absent, and what the server uses."""
         return self._call(self._dialect.devices(), timeout)
 
-    def usage(self, *, timeout: Timeout = ...) -> list[TenantUsage]:
-        """What the caller's tenant has used or, for an admin, what each has."""
-        return self._call(self._dialect.usage(), timeout)
+    def usage(self, *, since: Moment = None, until: Moment = None, timeout: Timeout = ...) -> list[UsageReport]:
+        """What the caller's tenant has used or, for an admin, what each has. A time without a zone is local."""
+        return self._call(self._dialect.usage(moment_text("since", since), moment_text("until", until)), timeout)
 
     def overview(self, *, timeout: Timeout = ...) -> Overview:
         """Shares over time, queues, latency, memory, models and recent faults, as far as the key may see them."""
@@ -329,6 +330,14 @@ class Client(BaseClient):
     def unload(self, model: str, *, timeout: Timeout = ...) -> None:
         """Unload a model, or delete an upload."""
         self._call(self._dialect.unload(model), timeout)
+
+    def pin(self, model: str, version: int | str, *, timeout: Timeout = ...) -> None:
+        """Serve only this version, across loads, reloads and restarts, until `unpin`. It is for admins."""
+        self._call(_requests.pin(self._dialect, model, version), timeout)
+
+    def unpin(self, model: str, *, timeout: Timeout = ...) -> None:
+        """Go back to the versions that the model's version policy selects."""
+        self._call(self._dialect.unpin(model), timeout)
 
     def close(self) -> None:
         """Resident tensors are no longer renewed, and go when their leases run out."""

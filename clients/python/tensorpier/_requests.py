@@ -49,6 +49,12 @@ def version_text(version: Version) -> str:
     return "" if version is None else str(version)
 
 
+def pin(dialect: Dialect, model: str, version: int | str) -> Call[None]:
+    if not (text := version_text(version)):
+        raise Cause.BAD_REQUEST.error("a pin needs a version; unpin removes one")
+    return dialect.pin(model, text)
+
+
 def require_name(model: object) -> None:
     if not isinstance(model, str):
         raise Cause.BAD_REQUEST.error(f"a model goes by its name, and a computation by its .id, but {model!r} came")

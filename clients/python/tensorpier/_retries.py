@@ -29,6 +29,7 @@ class Attempts:
         self.paused_by: OdlaError | None = None  # between tries
         self.resends = True  # whether a request that got no reply is simply sent again
         self.lost_a_reply = False
+        self.was_rate_limited = False
         self.at_most_once = False  # only a request that has certainly not run is sent again
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._retries = math.inf if retries is None else retries
@@ -59,7 +60,8 @@ class Attempts:
         self._unreachable_since = min(self._unreachable_since, now) if unreachable else math.inf
         out_of_patience_at = self._unreachable_since + _UNREACHABLE_SECONDS + self.patience()
         # Jitter keeps refused clients from all coming back at once.
-        pause = self._pause * random.uniform(0.5, 1.0)
+        pause = (error.retry_after or 0.0) + self._pause * random.uniform(0.5, 1.0)
+        self.was_rate_limited |= error.retry_after is not None
         give_up_at = min(self._deadline - _FIRST_PAUSE_SECONDS, out_of_patience_at)
         if not error.retryable or self._retries <= 0 or now + pause >= give_up_at:
             raise error

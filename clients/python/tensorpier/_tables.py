@@ -7,17 +7,27 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tensorpier.protocol.documents import ModelMetadata, ModelState, OpSchema, TenantUsage, TensorMetadata
+from tensorpier.protocol.documents import (
+    PINNED,
+    ModelMetadata,
+    ModelState,
+    OpSchema,
+    TenantUsage,
+    TensorMetadata,
+    UsageReport,
+)
 from tensorpier.protocol.op_call import is_onnx
 
 
 def print_models(models: Iterable[tuple[ModelState, ModelMetadata | None]]) -> None:
     rows = []
     for state, metadata in models:
-        details = state["reason"]
+        details, version = state["reason"], state["version"]
+        if details == PINNED:
+            version += f" ({PINNED})"
         if metadata is not None:
             details = "\n".join([*_tensors("in ", metadata["inputs"]), *_tensors("out", metadata["outputs"])])
-        rows.append([state["name"], state["version"], state["state"], details])
+        rows.append([state["name"], version, state["state"], details])
     _print_table(["model", "version", "state", "details"], rows)
 
 
@@ -43,9 +53,16 @@ def print_op(op: OpSchema) -> None:
     _print_table(["", "name", "type", "meaning"], rows)
 
 
-def print_usage(tenants: Iterable[TenantUsage]) -> None:
+def print_usage(tenants: Sequence[UsageReport]) -> None:
     columns = ["tenant", "requests", "failed", "device", "waited", "tokens", "memory", "holds"]
     _print_table(columns, map(_usage_row, tenants))
+    periods: dict[tuple[str | None, str | None], list[str]] = {}
+    for used in tenants:
+        periods.setdefault((used["since"], used["until"]), []).append(used["tenant"])
+    for (since, until), names in periods.items():
+        if since or until:
+            whose = f", for {', '.join(names)}" if len(periods) > 1 else ""
+            print(f"from {since or 'the start'} until {until or 'now'}{whose}")
 
 
 def _usage_row(used: TenantUsage) -> list[object]:

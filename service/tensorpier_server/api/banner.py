@@ -62,6 +62,7 @@ def _restored(server: ServerState, state_dir: Path | None, tenants_with_usage: i
     lines = {
         "restored uploads": [f"{entry.name} ({tenant.name})" for tenant, entry in owned if entry.serving],
         "restored an admin's config of": [name for name, choice in choices if choice.config is not None],
+        "pinned": [f"{name} (version {choice.pinned})" for name, choice in choices if choice.pinned is not None],
         "left unloaded": [name for name, choice in choices if choice.unloaded],
         "kept for tenants that are not configured": [f"{name} ({tenant})" for tenant, name in sorted(uploads.dormant)],
     }

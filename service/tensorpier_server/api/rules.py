@@ -1,8 +1,10 @@
 """The checks and parameters that every transport treats in the same way."""
 
+import math
 import time
 from collections.abc import Sized
 
+from tensorpier.protocol import headers
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.residency import Residency
@@ -78,6 +80,18 @@ def output_type(name: str, array: Array, open_protocol: bool) -> ElementType:
     if open_protocol and not element.in_open_protocol:
         raise _only_on_v1(f"output {name!r}", element)
     return element
+
+
+def retry_after_ms(error: OdlaError) -> int:
+    return round((error.retry_after or 0) * 1000)
+
+
+def retry_headers(error: OdlaError) -> list[tuple[str, str]]:
+    """The HTTP headers or gRPC metadata that say how long to wait, if the error does."""
+    if error.retry_after is None:
+        return []
+    seconds, milliseconds = math.ceil(error.retry_after), retry_after_ms(error)
+    return [(headers.RETRY_AFTER, str(seconds)), (headers.RETRY_AFTER_MS, str(milliseconds))]
 
 
 def request_too_large(size: str, limit: int) -> OdlaError:

@@ -92,6 +92,7 @@ def failure_of(error: OdlaError, context: RequestContext) -> pb.Failure:
         infini_status=error.infini_status.wire_name,
         http_code=error.cause.http_code,
         request_id=context.id,
+        retry_after_ms=rules.retry_after_ms(error),
     )
 
 

@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from tensorpier.protocol import __version__
 from tensorpier.protocol.documents import DeviceInUse, ModelMetadata, ServerStatus, UploadTicket
-from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.errors import Cause, quoted
 from tensorpier.protocol.leased_uploads import is_leased_name
 from tensorpier_server.common.json_text import encode, encode_each
 from tensorpier_server.engine.submitter import JobSubmitter
@@ -20,6 +20,7 @@ from tensorpier_server.registry.uploads import require_right
 from tensorpier_server.telemetry.metrics import exposition
 from tensorpier_server.telemetry.overview import overview
 from tensorpier_server.telemetry.state import ServerState
+from tensorpier_server.telemetry.usage_report import usage_reports
 from tensorpier_server.tenants.pacing import collect
 from tensorpier_server.tenants.tenant import Tenant
 
@@ -129,8 +130,8 @@ class Admin:
     async def devices_in_use(self, tenant: Tenant) -> list[DeviceInUse]:
         return self._state.devices_in_use(with_load=tenant.policy.admin)
 
-    async def usage(self, tenant: Tenant) -> list[bytes]:
-        return await collect(encode_each(self._state.usage(tenant)))
+    async def usage(self, tenant: Tenant, since: str, until: str) -> list[bytes]:
+        return await collect(encode_each(await usage_reports(self._state, tenant, since, until)))
 
     async def overview(self, tenant: Tenant) -> bytes:
         return await overview(self._state, tenant, self._why_not_ready())
@@ -213,6 +214,21 @@ class Admin:
         async with self._drain.accepted_wait():
             await self._models.repository.unload(self._models.entry(tenant, name))
 
+    async def pin(self, tenant: Tenant, name: str, version: str) -> None:
+        _require_admin(tenant, "pin")
+        if not (version.isascii() and version.isdecimal() and len(version) < 20):
+            raise Cause.BAD_REQUEST.error(f"a version is a whole number, but this one is {quoted(version)}")
+        await self._set_pin(tenant, name, str(int(version)))
+
+    async def unpin(self, tenant: Tenant, name: str) -> None:
+        _require_admin(tenant, "unpin")
+        await self._set_pin(tenant, name, None)
+
+    async def _set_pin(self, tenant: Tenant, name: str, version: str | None) -> None:
+        async with self._drain.accepted_wait():
+            await self._models.repository.discover()
+            await self._models.repository.set_pin(self._models.operators_entry(tenant, name), version)
+
     # Uploads in chunks
 
     async def begin_upload(self, tenant: Tenant, name: str, files: list[File]) -> UploadTicket:
@@ -254,9 +270,9 @@ def _metadata(model: Model, name: str, versions: Iterable[str]) -> ModelMetadata
     }
 
 
-def _require_admin(tenant: Tenant) -> None:
+def _require_admin(tenant: Tenant, action: str = "load or unload") -> None:
     if tenant.policy.admin:
         return
     if tenant.keyed:
-        raise Cause.NOT_PERMITTED.error(f"tenant {tenant.name!r} may not load or unload models (admin)")
-    raise Cause.NOT_PERMITTED.error("anonymous callers may load and unload only on a loopback server without keys")
+        raise Cause.NOT_PERMITTED.error(f"tenant {tenant.name!r} may not {action} models (admin)")
+    raise Cause.NOT_PERMITTED.error(f"anonymous callers may {action} models only on a loopback server without keys")

@@ -31,6 +31,7 @@ from tensorpier_server.spec.jobs import Job, JobResult, OnPartial
 from tensorpier_server.spec.tensors import Tensors, size_of
 from tensorpier_server.telemetry.requests import RequestRecorder
 from tensorpier_server.telemetry.state import ServerState
+from tensorpier_server.tenants.rate_limit import burst_of, over_rate_limit
 from tensorpier_server.tenants.request_context import RequestContext, RequestExtras
 from tensorpier_server.tenants.tenant import Tenant
 
@@ -74,7 +75,7 @@ class Engine:
     ) -> Response:
         """The last response to a request. If the model sends earlier ones, the request fails without `on_earlier`."""
         tenant = context.caller.tenant
-        with self._drain, tenant:
+        with self._drain, self.recorder.counting(context, request.model, ""):
             self._accept(context)
             entry, inputs = self._models.entry(tenant, request.model), request.inputs
             pinned = None
@@ -91,11 +92,8 @@ class Engine:
                         pinned.succeeded(job, result, context.stacked)
                     response = _inline_response(result, context, _stackable(job, context))
                     response.model = info
-                    tenant.requests += context.stacked - 1
                     return response
-            response = await self._hold_and_run(entry, pinned, request, context, on_earlier)
-            tenant.requests += context.stacked - 1
-            return response
+            return await self._hold_and_run(entry, pinned, request, context, on_earlier)
 
     def stream(self, request: ModelRequest, context: RequestContext) -> ResponseStream:
         """Start a request, for a front end that can send any number of responses."""
@@ -113,7 +111,7 @@ class Engine:
 
     async def run_op(self, call: OpCall, inputs: Inputs, context: RequestContext) -> Response:
         tenant, submitter = context.caller.tenant, self._submitter
-        with self._drain, tenant:
+        with self._drain, self.recorder.counting(context, "", call.op):
             self._accept(context)
             op = await self._ops.resolve_for(tenant, call)
             context.op = op.name
@@ -190,6 +188,9 @@ class Engine:
         context.arrived = self._scheduler.clock()
         if self.in_flight.overdraft.total:
             self.in_flight.require_not_overdrawn(context.caller)
+        tenant = context.caller.tenant
+        if (rate := tenant.policy.rate_limit) and (wait := tenant.bucket.take(context.stacked, rate, context.arrived)):
+            raise over_rate_limit(tenant.name, rate, context.stacked, wait)
 
     async def _hold_and_run(
         self,
@@ -357,4 +358,5 @@ def _inline_response(result: JobResult, context: RequestContext, stackable: int 
 
 
 def _stackable(job: Job, context: RequestContext) -> int:
-    return job.target.max_batch_size * context.stacked // job.rows if job.by_rows else 0
+    most = job.target.max_batch_size * context.stacked // job.rows if job.by_rows else 0
+    return min(most, burst_of(rate)) if (rate := context.caller.tenant.policy.rate_limit) else most

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from tensorpier.protocol.documents import ModelState
+from tensorpier.protocol.documents import PINNED, ModelState
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.registry.version import Version, as_refusal
@@ -30,6 +30,7 @@ class ModelEntry:
     counters: dict[str, Counters] = field(default_factory=lambda: defaultdict(Counters))
     changes: set[asyncio.Task[None]] = field(default_factory=set)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    is_pinned: bool = False  # by an admin, to the version that it serves
     # The highest version, if it has served and then failed. A lower one must not answer in its place unasked.
     _lost: str = ""
     _replacing: bool = False
@@ -87,7 +88,8 @@ class ModelEntry:
 
     def states(self) -> list[ModelState]:
         reasons = {key: str(error) for key, error in self.failures.items()}
-        reasons |= {key: "" if found.loaded else ON_FIRST_USE for key, found in self.serving.items()}
+        when_loaded = PINNED if self.is_pinned else ""
+        reasons |= {key: when_loaded if found.loaded else ON_FIRST_USE for key, found in self.serving.items()}
         ready = set(self.serving)
         for key, found in self.serving.items():
             try:

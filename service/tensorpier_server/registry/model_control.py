@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import time
+from collections.abc import Awaitable, Container
 from pathlib import Path
 
 from tensorpier.protocol.errors import OdlaError, quoted
@@ -28,34 +29,71 @@ log = logging.getLogger(__name__)
 class ModelControl:
     """Carries out `model_control_mode`, and loads the models of a repository that was out of reach at the start."""
 
-    def __init__(self, repository: Repository, sources: Sources, settings: Settings) -> None:
+    def __init__(self, repository: Repository, settings: Settings) -> None:
         self._repository = repository
-        self._sources = sources
         self._settings = settings
         self._polls = settings.model_control_mode == "poll"
-        explicit = settings.model_control_mode == "explicit" and "*" not in settings.load_model
-        self._only = {*settings.load_model, *sources.named} if explicit else None
+        self._explicit = settings.model_control_mode == "explicit" and "*" not in settings.load_model
         self._stamps: dict[str, Stamps] = {}  # by model, from before its latest load
         self._known: set[str] = set()
-        self._complete = not sources.unreachable()  # every repository has been listed
+        self._gone: set[str] = set()  # the models that the latest reload found missing
+        self._complete = not repository.sources.unreachable()  # every repository has been listed
+        self._started, self._reconfiguring = asyncio.Event(), asyncio.Lock()
 
     async def start(self) -> None:
         """Returns once the models have loaded or failed to. Raises if the settings allow no such failure."""
         await self._wait_for_folders()
         await self._list()
-        unreachable = self._sources.unreachable()
+        unreachable = self._repository.sources.unreachable()
         if unreachable and self._settings.exit_on_error:
             raise SettingsError(f"{unreachable[0]}, and exit_on_error is set")
         if not unreachable:
             if not self._complete:
-                await asyncio.to_thread(self._sources.require_tables_to_have_models)
+                await asyncio.to_thread(self._repository.sources.require_tables_to_have_models)
             if absent := set(self._settings.load_model) - {"*"} - self._repository.entries.keys():
                 raise SettingsError(f"load_model: there is no model {quoted(min(absent))}")
         self._known, self._complete = set(self._repository.entries), not unreachable
         if self._polls:
             self._stamps = await self._look()
-        await self._repository.load_all(self._only)
+        await self._repository.load_all()
         self._require_loaded()
+        self._started.set()
+
+    async def reconfigure(self, sources: Sources) -> None:
+        """Loads the models that these sources add or change, files included, and unloads those that they lack.
+
+        It returns when all that is done. A model that fails to load is logged, and its old versions serve on.
+        """
+        repository = self._repository
+        async with self._reconfiguring:
+            await self._started.wait()
+            before, known = repository.sources, list(repository.entries)
+            differing = await asyncio.to_thread(set, (name for name in known if sources.differs_for(name, before)))
+            outdated = differing | await asyncio.to_thread(set, filter(repository.is_outdated, known))
+            only = await asyncio.to_thread(self._loaded_unasked, sources)
+            repository.sources, repository.only = sources, only
+            await repository.discover()
+            present = set(await asyncio.to_thread(sources.known_names))
+            # While a repository is out of reach, a model that is missing may be one of its own.
+            self._gone = (differing if sources.unreachable() else repository.entries.keys()) - present
+            if self._polls:
+                self._stamps |= await self._look(outdated | (present - self._stamps.keys()))
+            changes = [self._change_for(entry, name in outdated) for name, entry in repository.entries.items()]
+            done = asyncio.gather(*filter(None, changes), return_exceptions=True)
+        await done
+        await repository.discover()
+
+    def _change_for(self, entry: ModelEntry, is_outdated: bool) -> Awaitable[None] | None:
+        repository = self._repository
+
+        def is_wanted() -> bool:
+            return entry.name not in self._gone and not repository.choice(entry).unloaded
+
+        if not is_wanted():
+            return repository.withdraw(entry, is_wanted)
+        if is_outdated and (entry.serving or entry.failures or entry.changes):
+            return repository.load(entry, repository.choice(entry).config)
+        return None if entry.serving else repository.load_if_absent(entry)
 
     async def follow(self) -> None:
         while self._polls or not self._complete:
@@ -65,7 +103,7 @@ class ModelControl:
             except OSError as failure:
                 log.error("the models cannot be listed: %s", failure)
                 continue
-            reachable = not self._sources.unreachable()
+            reachable = not self._repository.sources.unreachable()
             self._complete |= reachable
             entries = self._repository.entries
             changed = await self._changed() if self._polls else entries.keys() - self._known
@@ -79,7 +117,7 @@ class ModelControl:
         folders = [folder for folder in settings.models if isinstance(folder, Path)]
         # Without these, a named model that is missing fails now, and loads once its files are there.
         needed = announced or settings.require_named_models or settings.exit_on_error
-        awaited = folders + (self._sources.named_paths() if needed else [])
+        awaited = folders + (self._repository.sources.named_paths() if needed else [])
         seconds = _ANNOUNCED_ARRIVAL_SECONDS if announced else _ARRIVAL_SECONDS
         give_up_at = time.monotonic() + seconds
         for path in awaited:
@@ -93,18 +131,24 @@ class ModelControl:
     async def _list(self) -> None:
         if self._polls or not self._complete:
             await self._repository.discover()
-        if self._only is not None:
-            await asyncio.to_thread(self._add_steps, self._only)
+        sources = self._repository.sources
+        only = await asyncio.to_thread(self._loaded_unasked, sources)
+        if sources is self._repository.sources:  # or a reload has come meanwhile
+            self._repository.only = only
 
-    def _add_steps(self, names: set[str]) -> None:
-        """An ensemble brings the models that it calls. This blocks."""
+    def _loaded_unasked(self, sources: Sources) -> set[str] | None:
+        """None for all models. An ensemble brings those that it calls. This blocks."""
+        if not self._explicit:
+            return None
+        names = {*self._settings.load_model, *sources.named}
         waiting = list(names)
         while waiting:
             with contextlib.suppress(Exception):  # its load will say what is wrong
-                if (config := self._sources.locate(waiting.pop(), refresh=False).config.message) is not None:
+                if (config := sources.locate(waiting.pop(), refresh=False).config.message) is not None:
                     steps = {step.model_name for step in config.ensemble_scheduling.step} - names
                     names |= steps
                     waiting += steps
+        return names
 
     def _require_loaded(self) -> None:
         """An admin's choice never stops the start, as only a running server can take it back."""
@@ -127,26 +171,26 @@ class ModelControl:
         self._stamps |= settled
         return set(settled)
 
-    async def _look(self) -> dict[str, Stamps]:
+    async def _look(self, among: Container[str] | None = None) -> dict[str, Stamps]:
         """Leaves out a model that an admin has unloaded, or whose repository is out of reach."""
 
         def look(names: list[str]) -> dict[str, Stamps]:
-            seen, in_doubt = {}, bool(self._sources.unreachable())
+            seen, in_doubt = {}, bool(self._repository.sources.unreachable())
             for name in names:
                 with contextlib.suppress(OdlaError, OSError):
-                    self._sources.fetch(name, refresh=True)
-                    if (paths := self._sources.paths(name)) or not in_doubt:
+                    self._repository.sources.fetch(name, refresh=True)
+                    if (paths := self._repository.sources.paths(name)) or not in_doubt:
                         seen[name] = stamps_under(paths)
             return seen
 
         repository = self._repository
         names = [name for name, entry in repository.entries.items() if not repository.choice(entry).unloaded]
-        return await asyncio.to_thread(look, names)
+        return await asyncio.to_thread(look, [name for name in names if among is None or name in among])
 
     async def _apply(self, entry: ModelEntry, reachable: bool) -> None:
         if (choice := self._repository.choice(entry)).unloaded:
             return
-        if not self._polls or self._stamps[entry.name] or entry.name in self._sources.named:
+        if not self._polls or self._stamps[entry.name] or entry.name in self._repository.sources.named:
             await self._repository.load(entry, choice.config)
         elif reachable and entry.serving:
             async with entry.lock:  # not an admin's unload, which would outlast the model's return

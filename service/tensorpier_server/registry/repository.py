@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -61,9 +61,9 @@ class Repository:
         self.entries = {name: ModelEntry(name) for name in sources.known_names()}
         self.choices = database.model_choices()
         self._first_start = database.created()
-        self._only: Container[str] | None = None
+        self.only: Container[str] | None = None  # the models that load unasked, if not all
         self._computed_version = partial(computed, self)
-        self._sources = sources
+        self.sources = sources
         self._load_context = load_context
         self._snapshots = snapshots
         self._database = database
@@ -73,9 +73,8 @@ class Repository:
         # Downloads are long, and must not take the threads that decode requests.
         self._finders = ThreadPoolExecutor(_PARALLEL_LOADS, "find-model")
 
-    def load_all(self, only: Container[str] | None = None) -> asyncio.Future[list[BaseException | None]]:
-        """Start loading as many models as fit. With `only`, others wait for an admin. Failures are logged."""
-        self._only = only
+    def load_all(self) -> asyncio.Future[list[BaseException | None]]:
+        """Start loading as many models as fit. Failures are logged."""
         loads = [self._start_load(entry, None) for entry in self.entries.values() if not self.choice(entry).unloaded]
         if (fallback := self._load_context.host_fallback) is not None:
             loads.append(asyncio.create_task(fallback.decide()))  # for the banner, even without models
@@ -87,6 +86,30 @@ class Repository:
 
     async def unload(self, entry: ModelEntry) -> None:
         await asyncio.shield(self._unload(entry))
+
+    async def set_pin(self, entry: ModelEntry, version: str | None) -> None:
+        """Serves only this version from now on or, for None, goes back to the version policy. All or nothing."""
+        await asyncio.shield(self._start_change(entry, self._set_pin(entry, version)))
+
+    def is_outdated(self, name: str) -> bool:
+        """Whether its local files have changed since its latest load, or that load is still owed. This blocks."""
+        if (attempt := self._attempts.get(name)) is None:
+            return False
+        paths = self.sources.local_paths(name)
+        return attempt.is_owed or (bool(paths) and stamps_under(paths) != attempt.stamps)
+
+    def load_if_absent(self, entry: ModelEntry) -> asyncio.Task[None]:
+        """As at the start: it waits for its first use if there is no room."""
+        return self._start_load(entry, None)
+
+    async def withdraw(self, entry: ModelEntry, is_wanted: Callable[[], bool]) -> None:
+        """Unloads a model that the settings no longer ask for. Unlike an admin's unload, this is not remembered."""
+        async with entry.lock:
+            if not is_wanted():  # a later reload may have brought it back
+                if entry.serving:
+                    log.info("model %r has left its repository or the settings, and is unloaded", entry.name)
+                entry.replace({}, {})
+                self._attempts.pop(entry.name, None)
 
     def retry_the_too_large(self) -> None:
         for entry in self.entries.values():
@@ -111,7 +134,7 @@ class Repository:
         await self._listings.call(None, self._discover)
 
     async def _discover(self) -> None:
-        names = set(await asyncio.to_thread(self._sources.names))
+        names = set(await asyncio.to_thread(self.sources.names))
         for name in names - self.entries.keys():
             self.entries[name] = ModelEntry(name)
         for name in self.entries.keys() - names:
@@ -125,7 +148,7 @@ class Repository:
         return self.choices.get(entry.name, self._default_choice(entry))
 
     def _default_choice(self, entry: ModelEntry) -> ModelChoice:
-        return ModelChoice(unloaded=self._only is not None and entry.name not in self._only)
+        return ModelChoice(unloaded=self.only is not None and entry.name not in self.only)
 
     async def _save(self, entry: ModelEntry, choice: ModelChoice) -> None:
         if choice == self.choice(entry):
@@ -139,20 +162,44 @@ class Repository:
 
     async def _unload(self, entry: ModelEntry) -> None:
         async with entry.lock:
-            await self._save(entry, ModelChoice(unloaded=True))
+            await self._save(entry, ModelChoice(unloaded=True, pinned=self.choice(entry).pinned))
             entry.replace({}, {})
             self._attempts.pop(entry.name, None)
         log.info("model %r is unloaded", entry.name)
 
+    async def _set_pin(self, entry: ModelEntry, version: str | None) -> None:
+        async with entry.lock:
+            before = self.choice(entry)
+            choice = before._replace(unloaded=before.unloaded and version is None, pinned=version)
+            if version is None and (before.unloaded or before.pinned is None):
+                await self._save(entry, choice)
+                return
+            attempt = Attempt(entry, choice, was_asked_for=True, is_owed=False)
+            located = await self._locate_for(attempt)
+            kept = {number: each for number, each in entry.serving.items() if number in located.files}
+            with entry.replacing():
+                loaded, errors = await self._load_versions(entry, located, kept, attempt, choice, on_request=True)
+                with _retiring_on_failure(loaded):
+                    _raise_any(errors)
+                    await self._save(entry, choice)
+                entry.replace(kept | loaded, {})
+            entry.is_pinned, self._attempts[entry.name] = version is not None, attempt
+        log.info(
+            "model %r is %s", entry.name, "no longer pinned" if version is None else f"pinned to version {version}"
+        )
+        self._retry_computations()
+
     def _start_load(self, entry: ModelEntry, asked: ModelChoice | None) -> asyncio.Task[None]:
         """What an admin has `asked` for replaces every version. Any other load leaves alone those that are well."""
+        return self._start_change(entry, self._load(entry, asked))
 
+    def _start_change(self, entry: ModelEntry, change: Coroutine[None, None, None]) -> asyncio.Task[None]:
         def finished(task: asyncio.Task[None]) -> None:
             entry.changes.discard(task)
             if not task.cancelled() and task.exception() is not None:
                 log.error("%s", task.exception(), extra=fault("failed_load"))
 
-        task = asyncio.create_task(self._load(entry, asked))
+        task = asyncio.create_task(change)
         entry.changes.add(task)
         task.add_done_callback(finished)
         return task
@@ -161,42 +208,40 @@ class Repository:
         async with entry.lock:
             earlier = None if asked else self._attempts.get(entry.name)
             owed = earlier.choice if earlier is not None and earlier.is_owed else asked
-            if (choice := owed or self.choice(entry)).unloaded:
+            if (choice := (owed or self.choice(entry))._replace(pinned=self.choice(entry).pinned)).unloaded:
                 return
             attempt = self._attempts[entry.name] = Attempt(entry, choice, asked is not None, owed is not None)
             replaces_all = owed or (earlier is not None and (earlier.error or earlier.is_outdated))
             try:
-                located = await asyncio.get_running_loop().run_in_executor(
-                    self._finders, self._stamp_and_locate, attempt, entry.name, choice, asked is not None
-                )
-            except Exception as failure:
-                attempt.error = error = failed_to_load(f"model {entry.name!r}", failure)
+                located = await self._locate_for(attempt)
+            except OdlaError as error:
+                attempt.error = error
                 entry.failures = entry.failures if entry.serving else {"": error}
                 raise error.cause.error(str(error)) from None
             kept = {} if replaces_all else {n: each for n, each in entry.serving.items() if n not in entry.failures}
             with entry.replacing():
                 loaded, errors = await self._load_versions(entry, located, kept, attempt, choice, asked is not None)
-                try:
-                    if loaded:
+                if loaded:
+                    with _retiring_on_failure(loaded):
                         await self._save(entry, choice)
-                        attempt.is_owed = False
-                except OdlaError:
-                    for version in loaded.values():
-                        version.retire()
-                    raise
+                    attempt.is_owed, entry.is_pinned = False, choice.pinned is not None
                 staying = {number: each for number, each in entry.serving.items() if number in located.files}
                 entry.replace((staying | loaded) if loaded or staying else entry.serving, errors)
         if loaded and (earlier or asked):
             self._retry_computations()
-        if errors:
-            raise next(iter(errors.values())).cause.error("; ".join(map(str, errors.values())))
+        _raise_any(errors)
 
-    def _stamp_and_locate(self, attempt: Attempt, name: str, choice: ModelChoice, refresh: bool) -> Located:
-        attempt.stamps = stamps_under(self._sources.paths(name)) or {at: stamp(at) for at in self._sources.folders}
-        return self._locate(name, choice, refresh)
+    async def _locate_for(self, attempt: Attempt) -> Located:
+        name, sources = attempt.entry.name, self.sources
 
-    def _locate(self, name: str, choice: ModelChoice, refresh: bool = False) -> Located:
-        return self._sources.locate(name, refresh, None if choice.config is None else parse_json(choice.config))
+        def stamp_and_locate() -> Located:
+            attempt.stamps = stamps_under(sources.paths(name)) or {at: stamp(at) for at in sources.folders}
+            return _locate(sources, name, attempt.choice, attempt.was_asked_for)
+
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._finders, stamp_and_locate)
+        except Exception as failure:
+            raise failed_to_load(f"model {name!r}", failure) from None
 
     async def _load_versions(
         self,
@@ -208,6 +253,7 @@ class Repository:
         on_request: bool,
     ) -> tuple[dict[str, Version], dict[str, OdlaError]]:
         name, config = entry.name, located.config
+        locate = partial(_locate, self.sources, name)  # a reload of the settings leaves a version its sources
         computed = {number for number, file in located.files.items() if _is_computed(file, config)}
         if computed == located.files.keys():
             config = config.for_a_computation()
@@ -221,9 +267,9 @@ class Repository:
                 source = ComputedSource(name, number, located.files[number], config, on_request)
                 version = self._computed_version(source, entry.counters[number])
             else:
-                original = Original(self._snapshots, number, located, partial(self._locate, name, choice))
+                original = Original(self._snapshots, number, located, partial(locate, choice))
                 attempt.originals.append(original)
-                on_disk = None if choice.config is None else lambda: self._locate(name, ModelChoice()).config
+                on_disk = None if choice.config is None else lambda: locate(ModelChoice()).config
                 version = version_for(self._load_context, name, number, original, entry.counters[number], on_disk)
             try:
                 # A computation waits for its models, which need the slots.
@@ -242,6 +288,25 @@ class Repository:
             entry = attempt.entry
             if attempt.calls_models and self.entries.get(name) is entry and not (entry.serving or entry.changes):
                 self._start_load(entry, None)
+
+
+def _locate(sources: Sources, name: str, choice: ModelChoice, refresh: bool = False) -> Located:
+    return sources.locate(name, refresh, None if choice.config is None else parse_json(choice.config), choice.pinned)
+
+
+def _raise_any(errors: dict[str, OdlaError]) -> None:
+    if errors:
+        raise next(iter(errors.values())).cause.error("; ".join(map(str, errors.values())))
+
+
+@contextlib.contextmanager
+def _retiring_on_failure(loaded: dict[str, Version]) -> Iterator[None]:
+    try:
+        yield
+    except OdlaError:
+        for version in loaded.values():
+            version.retire()
+        raise
 
 
 def _is_computed(file: Path, config: ModelConfig) -> bool:

@@ -53,20 +53,48 @@ class Sources:
         folders: Sequence[Path | StoreUrl],
         tables: Mapping[str, ModelTable],
         downloads: Callable[[], Path] | None = None,
+        earlier: StoredModels | None = None,
     ) -> None:
-        """`downloads` gives the folder for copies from object storage, which is not contacted yet."""
+        """`downloads` gives the folder for copies from object storage, which is not contacted yet at the start."""
         self.named = {name: table.source for name, table in tables.items() if table.source is not None}
         self._given = folders
         self.folders = [folder for folder in folders if isinstance(folder, Path)]
         self._tables = tables
+        self._downloads = downloads or ScratchFolder().path
         self._stored = StoredModels(
             [url for url in folders if isinstance(url, StoreUrl)],
             {name: parse_store_url(source) for name, source in self.named.items() if is_store_url(source)},
-            downloads or ScratchFolder().path,
+            self._downloads,
+            earlier,
         )
         self._skipped: set[Path] = set()
         if not self.unreachable():
             self.require_tables_to_have_models()
+
+    def changed_to(self, folders: Sequence[Path | StoreUrl], tables: Mapping[str, ModelTable]) -> "Sources":
+        """The sources after a reload. This blocks.
+
+        A new repository must be there already, or a slip in its name would unload every model of the old one.
+        """
+        if (folders, tables) == (self._given, self._tables):
+            return self
+        changed = Sources(folders, tables, self._downloads, self._stored)
+        for added in (each for each in folders if each not in self._given):
+            if isinstance(added, Path) and _identity(added) is None:
+                raise Cause.NOT_FOUND.error(f"models: there is no folder {added}")
+            if isinstance(added, StoreUrl) and added in changed._stored.failures:
+                raise Cause.NOT_FOUND.error(f"models: {changed._stored.failures[added]}")
+        return changed
+
+    def differs_for(self, name: str, other: "Sources") -> bool:
+        """Whether the other gives this model another source or other settings. This blocks."""
+        if self._tables.get(name, ModelTable()) != other._tables.get(name, ModelTable()):
+            return True
+        return self._given != other._given and name not in self.named and self.paths(name) != other.paths(name)
+
+    def local_paths(self, name: str) -> list[Path]:
+        """Its `paths`, unless they are copies from object storage. This blocks."""
+        return [] if self._stored.paths(name) else self.paths(name)
 
     def require_tables_to_have_models(self) -> None:
         if orphans := self._tables.keys() - self.known_names():
@@ -96,14 +124,21 @@ class Sources:
         if name not in self.named or is_store_url(self.named[name]):
             self._stored.fetch(name, refresh)
 
-    def locate(self, name: str, refresh: bool, override: Parsed | None = None) -> Located:
-        """Finds a model's files, downloading them if need be. `override` replaces the config on disk. This blocks."""
+    def locate(self, name: str, refresh: bool, override: Parsed | None = None, pinned: str | None = None) -> Located:
+        """Finds a model's files, downloading them if need be. This blocks.
+
+        `override` replaces the config on disk, and a `pinned` version the config's version policy.
+        """
 
         def on_disk() -> tuple[Collection[Path], Backend | None]:
             own = self._locate(name, False, None)
             return own.files.values(), own.config.backend
 
-        located = self._locate(name, refresh, override)
+        located = self._locate(name, refresh, override, pinned)
+        if pinned is not None and pinned not in located.files:
+            raise Cause.NOT_FOUND.error(
+                f"it has no version {pinned} to be pinned to, but only {', '.join(located.files)}"
+            )
         if override is not None:
             require_operators_choice(located.files.values(), located.config.backend, on_disk)
             if _trusts_code(located) and not _trusts_code(self._locate(name, False, None)):
@@ -128,13 +163,15 @@ class Sources:
         )
         return [path] if checkpoints.is_checkpoint(path) and (self._tables[name].task or not is_export) else within
 
-    def _locate(self, name: str, refresh: bool, override: Parsed | None) -> Located:
-        located = self._find(name, refresh, override, table := self._tables.get(name, ModelTable()))
+    def _locate(self, name: str, refresh: bool, override: Parsed | None, pinned: str | None = None) -> Located:
+        located = self._find(name, refresh, override, table := self._tables.get(name, ModelTable()), pinned)
         is_python = all(backend_for(file, located.config.backend).own_processes for file in located.files.values())
         located = located._replace(config=located.config.with_parameters_read(is_python, override).with_settings(table))
         return located._replace(config=located.config.for_a_checkpoint()) if all(_are_checkpoints(located)) else located
 
-    def _find(self, name: str, refresh: bool, override: Parsed | None, table: ModelTable) -> Located:
+    def _find(
+        self, name: str, refresh: bool, override: Parsed | None, table: ModelTable, pinned: str | None
+    ) -> Located:
         def config(folder: Path | None) -> ModelConfig:
             return read_config_fields(folder, override).with_settings(table)
 
@@ -150,7 +187,10 @@ class Sources:
             raise Cause.BAD_REQUEST.error(f"both {first} and {second} claim its name; rename one")
         try:
             if paths[0].is_dir():
-                return _locate_versions(paths[0], self._version_folders(name, paths[0]), config(paths[0]))
+                versions, own = self._version_folders(name, paths[0]), config(paths[0])
+                if pinned is not None:  # if it is missing, the caller lists those that are there
+                    own = own._replace(only_versions=tuple({int(pinned)} & versions.keys()), latest_versions=0)
+                return _locate_versions(paths[0], versions, own)
         except OSError as failure:
             path = quoted(str(failure.filename), _LONGEST_PATH)
             raise Cause.NOT_FOUND.error(f"cannot read {path}: {failure.strerror}") from None

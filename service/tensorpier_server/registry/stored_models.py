@@ -29,11 +29,18 @@ class StoredModels:
     """Lists repositories in buckets, and downloads a model when it loads. In an outage the last listing stands."""
 
     def __init__(
-        self, repositories: Sequence[StoreUrl], named: Mapping[str, StoreUrl], parent: Callable[[], Path]
+        self,
+        repositories: Sequence[StoreUrl],
+        named: Mapping[str, StoreUrl],
+        parent: Callable[[], Path],
+        earlier: "StoredModels | None" = None,
     ) -> None:
-        """`parent` gives the folder that holds the copies."""
-        self.failures = {url: f"{url} has not been listed yet" for url in repositories}
+        """`parent` gives the folder that holds the copies. Those of `earlier`, and its listings, are taken over."""
+        self.failures: dict[StoreUrl, str] = {url: f"{url} has not been listed yet" for url in repositories}
         buckets = {url: Bucket(url._replace(key=""), parent) for url in (*repositories, *named.values())}
+        self._buckets: dict[StoreUrl, Bucket] = buckets
+        if earlier is not None:
+            buckets |= earlier._buckets
         self._repositories = {url: buckets[url] for url in repositories}
         self._named = {name: _Place(buckets[url], url.key) for name, url in named.items()}
         self._listings: dict[StoreUrl, list[tuple[str, _Place]]] = {url: [] for url in repositories}
@@ -41,6 +48,14 @@ class StoredModels:
         self._failing: set[StoreUrl] = set()
         self._under_way: dict[StoreUrl, Future[None]] = {}
         self._threads = ThreadPoolExecutor(thread_name_prefix="list-bucket")
+        if earlier is not None:
+            self._copied = earlier._copied
+            for url in repositories:
+                if url not in earlier._listings:
+                    self._update(url)
+                elif url not in earlier.failures or earlier._listings[url]:
+                    self._listings[url] = earlier._listings[url]
+                    self.failures.pop(url, None)
 
     def list_again(self) -> None:
         """A store that failed last time is waited for only briefly, or its outage would hold up every index."""

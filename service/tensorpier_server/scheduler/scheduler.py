@@ -208,7 +208,8 @@ class Scheduler:
         except BaseException:
             # Those that give up in the queue count too, or the worst overload would show the least delay.
             until = self.clock() if entry.waiting or entry.parked else min(request.started_at, self.clock())
-            self.meter.waited(caller, job.target, max(0.0, until - arrived - request.run_seconds))
+            caller.tenant.queue_seconds += (waited := max(0.0, until - arrived - request.run_seconds))
+            self.meter.waited(caller, job.target, waited)
             note_failure(entry, self.clock())
             pool.abandon(entry)
             raise

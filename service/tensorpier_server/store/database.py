@@ -4,14 +4,18 @@ import asyncio
 import contextlib
 import os
 import sqlite3
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.store import usage_history
+from tensorpier_server.store.usage_history import Account, UsageRow
+
+_Result = TypeVar("_Result")
 
 # Script n takes a database of format n to format n + 1. A released script never changes.
 _MIGRATIONS = (
@@ -29,6 +33,22 @@ _MIGRATIONS = (
     ALTER TABLE usage ADD COLUMN prompt_tokens INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE usage ADD COLUMN generated_tokens INTEGER NOT NULL DEFAULT 0;
     """,
+    """
+    ALTER TABLE models ADD COLUMN pinned TEXT;
+    ALTER TABLE usage RENAME TO usage_by_tenant;
+    CREATE TABLE usage (
+        tenant TEXT, model TEXT, kind TEXT, requests INTEGER, failures INTEGER, device_seconds REAL, queue_seconds REAL,
+        prompt_tokens INTEGER, generated_tokens INTEGER, PRIMARY KEY (tenant, model, kind)
+    ) WITHOUT ROWID;
+    INSERT INTO usage SELECT tenant, '(unknown)', 'other', requests, failures, device_seconds, queue_seconds,
+        prompt_tokens, generated_tokens FROM usage_by_tenant;
+    DROP TABLE usage_by_tenant;
+    CREATE TABLE usage_history (
+        tenant TEXT, resolution INTEGER, start INTEGER, model TEXT, kind TEXT, first INTEGER, last INTEGER,
+        requests INTEGER, failures INTEGER, device_seconds REAL, queue_seconds REAL,
+        prompt_tokens INTEGER, generated_tokens INTEGER, PRIMARY KEY (tenant, resolution, start, model, kind)
+    ) WITHOUT ROWID;
+    """,
 )
 FORMAT = len(_MIGRATIONS)
 # The journal keeps this much disk, so that an upload can still be removed once the disk is full.
@@ -40,6 +60,7 @@ class ModelChoice(NamedTuple):
 
     unloaded: bool = False
     config: str | None = None  # the JSON that came with the load, such as a version policy that rolls it back
+    pinned: str | None = None  # the one version that serves, whatever the version policy says
 
 
 class UploadRecord(msgspec.Struct, frozen=True):
@@ -54,19 +75,8 @@ class UploadRecord(msgspec.Struct, frozen=True):
     sizes: dict[int, int]  # the memory that each version took in that trial
 
 
-class Usage(NamedTuple):
-    """A tenant's totals, under the names of `Tenant`'s fields and in the order of the table's columns."""
-
-    requests: int = 0
-    failures: int = 0
-    device_seconds: float = 0.0
-    queue_seconds: float = 0.0
-    prompt_tokens: int = 0
-    generated_tokens: int = 0
-
-
 class Database:
-    """Reads are for the start, and block. Writes are durable once they return, and take effect in their order."""
+    """Plain methods are for the start, and block. Coroutines run in their order, and are durable once they return."""
 
     def __init__(self, path: Path | None) -> None:
         """Without a `path` it is in memory. Raises sqlite3.Error if the file is damaged or of a later format."""
@@ -93,19 +103,22 @@ class Database:
         return float(self._connection.execute("SELECT created FROM server").fetchone()[0])
 
     def model_choices(self) -> dict[str, ModelChoice]:
-        rows = self._connection.execute("SELECT name, unloaded, config FROM models")
-        return {name: ModelChoice(bool(unloaded), config) for name, unloaded, config in rows}
+        rows = self._connection.execute("SELECT name, unloaded, config, pinned FROM models")
+        return {name: ModelChoice(bool(unloaded), *rest) for name, unloaded, *rest in rows}
 
     def uploads(self) -> dict[tuple[str, str], UploadRecord]:
         """By tenant and name."""
         rows = self._connection.execute("SELECT tenant, name, record FROM uploads")
         return {(tenant, name): msgspec.json.decode(record, type=UploadRecord) for tenant, name, record in rows}
 
-    def usage(self) -> dict[str, Usage]:
-        return {tenant: Usage(*totals) for tenant, *totals in self._connection.execute("SELECT * FROM usage")}
+    def usage_totals(self) -> dict[str, Account]:
+        return usage_history.totals(self._connection)
+
+    async def usage_in_period(self, tenant: str | None, since: int | None, until: int | None) -> dict[str, Account]:
+        return await self._transact(usage_history.in_period, tenant, since, until)
 
     async def save_model_choice(self, name: str, choice: ModelChoice) -> None:
-        await self._write("REPLACE INTO models VALUES (?, ?, ?)", [(name, *choice)])
+        await self._write("REPLACE INTO models VALUES (?, ?, ?, ?)", [(name, *choice)])
 
     async def forget_model_choice(self, name: str) -> None:
         await self._write("DELETE FROM models WHERE name = ?", [(name,)])
@@ -118,9 +131,11 @@ class Database:
     async def delete_upload(self, tenant: str, name: str) -> None:
         await self._write("DELETE FROM uploads WHERE tenant = ? AND name = ?", [(tenant, name)])
 
-    async def save_usage(self, totals: Mapping[str, Usage]) -> None:
-        rows = [(name, *each) for name, each in totals.items()]
-        await self._write("REPLACE INTO usage VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+    async def add_usage(self, rows: Sequence[UsageRow]) -> None:
+        await self._transact(usage_history.add, rows)
+
+    async def merge_aged_usage(self, now: int) -> None:
+        await self._transact(usage_history.merge_aged, now)
 
     def _prepare(self) -> None:
         # Unlike a write-ahead log, this journal lets the database be read on a full disk.
@@ -134,11 +149,14 @@ class Database:
             raise sqlite3.DatabaseError(verdict)
 
     async def _write(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
-        def write() -> None:
+        await self._transact(lambda connection: connection.executemany(statement, rows).close())
+
+    async def _transact(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+        def run() -> _Result:
             with self._connection:
-                self._connection.executemany(statement, rows)
+                return work(self._connection, *arguments)
 
         try:
-            await asyncio.get_running_loop().run_in_executor(self._writer, write)
+            return await asyncio.get_running_loop().run_in_executor(self._writer, run)
         except sqlite3.Error as failure:
             raise Cause.OUT_OF_SERVICE.error(f"the server cannot save its state: {failure} (state_dir)") from None

@@ -11,6 +11,7 @@ from tensorpier_server.spec.jobs import Target
 from tensorpier_server.telemetry.activity import Activities
 from tensorpier_server.telemetry.faults import Faults
 from tensorpier_server.telemetry.series import ROWS, Histogram, Kind, Series
+from tensorpier_server.telemetry.usage_buffer import UsageBuffer
 from tensorpier_server.tenants.tenant import Caller, Tenant
 
 # Label values for what has no name of the operator's choosing.
@@ -33,6 +34,7 @@ class Monitor(Meter):
         self.batches: defaultdict[tuple[str, Kind, str], Histogram] = defaultdict(lambda: Histogram(ROWS))
         self.activities = Activities()
         self.faults = Faults()
+        self.usage = UsageBuffer()
         self._own_host = own_host
         self._by_tenant: defaultdict[str, dict[tuple[str, Kind], Series]] = defaultdict(dict)
         self._in_order: list[Series] = []
@@ -87,8 +89,10 @@ class Monitor(Meter):
         if (now := time.perf_counter()) > self._flush_at or len(self._waits) > _FLUSH_PAIRS:
             self.flush()
         self._waits[caller, target].append((now, seconds))
+        self.usage.now(self.series_of(caller.tenant.name, target)).queue_seconds += seconds
 
     def charged(self, caller: Caller, target: Target, seconds: float, started: float = math.inf) -> None:
+        self.usage.now(self.series_of(caller.tenant.name, target)).device_seconds += seconds
         if (now := time.perf_counter()) > self._flush_at or len(self._charges) > _FLUSH_PAIRS:
             self.flush()
         if now - started > _FLUSH_SECONDS:  # a sum would lose when it ran
@@ -107,6 +111,9 @@ class Monitor(Meter):
         series = self.series_of(tenant.name, target)
         series.prompt_tokens += prompt
         series.generated_tokens += generated
+        used = self.usage.now(series)
+        used.prompt_tokens += prompt
+        used.generated_tokens += generated
 
     def _charge(self, caller: Caller, target: Target, seconds: float, now: float, started: float = math.inf) -> None:
         self.series_of(caller.tenant.name, target).device_seconds += seconds

@@ -11,8 +11,9 @@ from tensorpier_server.settings import Settings
 from tensorpier_server.telemetry.monitor import COMPUTATIONS, NO_TARGET, UNKNOWN
 from tensorpier_server.telemetry.series import Kind, Series
 from tensorpier_server.telemetry.state import ServerState
+from tensorpier_server.telemetry.usage_buffer import CountedRequest
 from tensorpier_server.tenants.request_context import CANCELLED, RequestContext
-from tensorpier_server.tenants.tenant import NOBODY
+from tensorpier_server.tenants.tenant import NOBODY, Caller
 
 # The operator should hear of these even without an access log.
 _ALWAYS_LOGGED = (Cause.INTERNAL, Cause.WORKER_LOST)
@@ -36,13 +37,18 @@ class RequestRecorder:
         self._state = state
         self._monitor = state.monitor
 
+    def counting(self, context: RequestContext, model: str, op: str) -> CountedRequest:
+        """For the engine, as usage counts only the requests that run work, and before their replies leave."""
+        return CountedRequest(self._monitor.usage, self._series_of(context.caller, model, op), context)
+
     def record(self, context: RequestContext, error: OdlaError | None) -> None:
         if is_counted(context, error):
             self.record_all(context, error, (time.perf_counter() - context.opened_at,))
 
     def record_all(self, context: RequestContext, error: OdlaError | None, latencies: Sequence[float]) -> None:
         """For requests that have ended as this one has, one for each of `latencies`."""
-        now, caller, series, count = time.perf_counter(), context.caller, self._series_of(context), len(latencies)
+        now, caller, count = time.perf_counter(), context.caller, len(latencies)
+        series = self._series_of(caller, context.model, context.op)
         if error is None:
             series.requests[_SUCCESS] += count * context.stacked
             # Only successes have a latency: refusals are quick, and would flatter an overloaded server.
@@ -63,14 +69,14 @@ class RequestRecorder:
             for seconds in latencies:
                 _log_request(context, series.name, error, seconds)
 
-    def _series_of(self, context: RequestContext) -> Series:
+    def _series_of(self, caller: Caller, name: str, op_name: str) -> Series:
         """A client may name any target, so only those that exist get a series of their own."""
         monitor, models = self._monitor, self._state.models
-        if context.caller is NOBODY:
+        if caller is NOBODY:
             return monitor.series(UNKNOWN, NO_TARGET)
-        tenant, name = context.caller.tenant, context.model
-        if context.op:
-            op = self._state.ops.label(context.op)
+        tenant = caller.tenant
+        if op_name:
+            op = self._state.ops.label(op_name)
             return monitor.series(tenant.name, UNKNOWN) if op is None else monitor.series(tenant.name, op, _OP)
         if not name:
             return monitor.series(tenant.name, NO_TARGET)

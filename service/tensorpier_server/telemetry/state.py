@@ -11,6 +11,7 @@ from tensorpier_server.registry.ops.catalogue import OpCatalogue
 from tensorpier_server.scheduler.scheduler import Scheduler
 from tensorpier_server.settings import Settings
 from tensorpier_server.telemetry.monitor import Monitor
+from tensorpier_server.telemetry.usage import UsageKeeper
 from tensorpier_server.tenants.in_flight import BytesInFlight
 from tensorpier_server.tenants.registry import TenantRegistry
 from tensorpier_server.tenants.tenant import Tenant
@@ -29,6 +30,7 @@ class ServerState:
     workers: Workers
     scheduler: Scheduler
     monitor: Monitor
+    usage_keeper: UsageKeeper
     frontend_count: int  # 1 stands for a front end in the engine's own process
     frontend_pids: set[int] = field(default_factory=set)  # of those in processes of their own, while they serve
 
@@ -43,22 +45,22 @@ class ServerState:
 
     def usage(self, viewer: Tenant) -> Iterator[TenantUsage]:
         """Every tenant's for an admin, and otherwise the viewer's own. Each is read as it is reached."""
-        return (
-            {
-                "tenant": tenant.name,
-                "weight": tenant.policy.weight,
-                "requests": tenant.requests,
-                "failures": tenant.failures,
-                "device_seconds": tenant.device_seconds,
-                "queue_seconds": tenant.queue_seconds,
-                "prompt_tokens": tenant.prompt_tokens,
-                "generated_tokens": tenant.generated_tokens,
-                "queued": self.scheduler.queued(tenant),
-                "memory_bytes": tenant.memory_bytes,
-                "memory_quota": tenant.policy.memory,
-                "tensors": self.residents.count(tenant),
-                "uploads": sorted(self.models.uploads.entries(tenant)),
-                "quarantined": self.scheduler.quarantine.barred(tenant),
-            }
-            for tenant in (list(self.tenants) if viewer.policy.admin else [viewer])
-        )
+        return map(self.usage_of, list(self.tenants) if viewer.policy.admin else [viewer])
+
+    def usage_of(self, tenant: Tenant) -> TenantUsage:
+        return {
+            "tenant": tenant.name,
+            "weight": tenant.policy.weight,
+            "requests": tenant.requests,
+            "failures": tenant.failures,
+            "device_seconds": tenant.device_seconds,
+            "queue_seconds": tenant.queue_seconds,
+            "prompt_tokens": tenant.prompt_tokens,
+            "generated_tokens": tenant.generated_tokens,
+            "queued": self.scheduler.queued(tenant),
+            "memory_bytes": tenant.memory_bytes,
+            "memory_quota": tenant.policy.memory,
+            "tensors": self.residents.count(tenant),
+            "uploads": sorted(self.models.uploads.entries(tenant)),
+            "quarantined": self.scheduler.quarantine.barred(tenant),
+        }

@@ -54,6 +54,7 @@ class TenantSettings(BaseModel):
     key_env: str | None = Field(default=None, repr=False)  # where `key` came from
     weight: float = Field(default=1.0, ge=0.001, le=1_000_000)
     memory: Annotated[Bytes, Field(ge=0)] | None = None
+    rate_limit: float | None = Field(default=None, ge=0.0001, le=1e9)  # requests a second
     max_queue: int | None = Field(default=None, gt=0)
     max_queue_bytes: Annotated[Bytes, Field(gt=0)] | None = None
     models: tuple[str, ...] | None = None

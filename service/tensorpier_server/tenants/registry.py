@@ -77,4 +77,5 @@ def _policy(given: TenantSettings, settings: Settings) -> TenantPolicy:
         given.models,
         given.upload,
         given.admin,
+        given.rate_limit,
     )

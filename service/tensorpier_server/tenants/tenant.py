@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause, quoted
+from tensorpier_server.tenants.rate_limit import TokenBucket
 
 ANONYMOUS = "anonymous"
 
@@ -25,11 +26,12 @@ class TenantPolicy(NamedTuple):
     models: tuple[str, ...] | None = None  # names or glob patterns; None permits all
     upload: bool = False
     admin: bool = False
+    rate_limit: float | None = None  # requests a second
 
 
 @dataclass(eq=False, slots=True)
 class Tenant:
-    """The holder of one key, with its policy and its usage. `with tenant:` counts a request."""
+    """The holder of one key, with its policy and its usage."""
 
     name: str
     policy: TenantPolicy
@@ -44,16 +46,9 @@ class Tenant:
     generated_tokens: int = 0
     memory_bytes: int = 0
     page_bytes: int = 0  # the part of that which its sequences' keys and values take
+    bucket: TokenBucket = field(default_factory=TokenBucket)
     # Caches that count in `memory_bytes`, each with the call that gives it up.
     caches: dict[Hashable, Callable[[], None]] = field(default_factory=dict)
-
-    def __enter__(self) -> None:
-        """Count a request, and its failure if it ends in one."""
-        self.requests += 1
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        if failure is not None:
-            self.failures += 1
 
     def may_call(self, model: str) -> bool:
         permitted = self.policy.models

@@ -23,9 +23,9 @@ from tensorpier.protocol.documents import (
     Renewal,
     ServerDevices,
     ServerStatus,
-    TenantUsage,
     TensorMetadata,
     UploadTicket,
+    UsageReport,
 )
 from tensorpier.protocol.op_call import OpCall
 from tensorpier.protocol.overview import Overview
@@ -65,6 +65,12 @@ class GrpcDialect:
     def unload(self, model: str) -> Call[None]:
         request = inference_pb.RepositoryModelUnloadRequest(model_name=model)
         return _command(_INFERENCE + "RepositoryModelUnload", request)
+
+    def pin(self, model: str, version: str) -> Call[None]:
+        return _command(ACCELERATOR + "PinModel", pb.PinModelRequest(model_name=model, model_version=version))
+
+    def unpin(self, model: str) -> Call[None]:
+        return _command(ACCELERATOR + "UnpinModel", pb.UnpinModelRequest(model_name=model))
 
     def carry(self, work: Work) -> Call[Outputs[Any]]:
         return Call(partial(SingleCall, inline_call(work)[0].SerializeToString()), SingleCall.outputs)
@@ -128,9 +134,9 @@ class GrpcDialect:
         call = _call(ACCELERATOR + "Overview", pb.OverviewRequest(), pb.OverviewResponse)
         return call.then(lambda reply: cast(Overview, json.loads(reply.overview_json)))
 
-    def usage(self) -> Call[list[TenantUsage]]:
-        call = _call(ACCELERATOR + "Usage", pb.UsageRequest(), pb.UsageResponse)
-        return call.then(lambda reply: [cast(TenantUsage, _fields(tenant)) for tenant in reply.tenants])
+    def usage(self, since: str, until: str) -> Call[list[UsageReport]]:
+        call = _call(ACCELERATOR + "Usage", pb.UsageRequest(since=since, until=until), pb.UsageResponse)
+        return call.then(lambda reply: [cast(UsageReport, _fields(tenant)) for tenant in reply.tenants])
 
 
 def _call(method: str, request: Message, reply: type[_Reply]) -> Call[_Reply]:

@@ -68,7 +68,12 @@ def read_tensors(reply: pb.TensorsResponse) -> Outputs[Any]:
 
 def error_in(failure: pb.Failure) -> OdlaError:
     return reported_error(
-        failure.odla_status, failure.infini_status, failure.http_code, failure.error, failure.request_id
+        failure.odla_status,
+        failure.infini_status,
+        failure.http_code,
+        failure.error,
+        failure.request_id,
+        failure.retry_after_ms,
     )
 
 

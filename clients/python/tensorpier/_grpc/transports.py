@@ -83,6 +83,7 @@ def _translate(failure: Any, endpoint: Endpoint) -> OdlaError:
             code.name,
             failure.details(),
             trailers.get(headers.REQUEST_ID, ""),
+            trailers.get(headers.RETRY_AFTER_MS, 0),
         )
     if code is grpc.StatusCode.DEADLINE_EXCEEDED:
         return timed_out()

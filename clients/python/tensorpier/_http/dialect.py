@@ -4,7 +4,7 @@ import base64
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from tensorpier._calls import Call
 from tensorpier._http.bodies import FrameReader, JsonBody, TensorBody
@@ -21,8 +21,8 @@ from tensorpier.protocol.documents import (
     Renewal,
     ServerDevices,
     ServerStatus,
-    TenantUsage,
     UploadTicket,
+    UsageReport,
 )
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.op_call import OpCall
@@ -52,6 +52,12 @@ class HttpDialect:
 
     def unload(self, model: str) -> Call[None]:
         return _command("POST", f"/v2/repository{_model_path(model)}/unload")
+
+    def pin(self, model: str, version: str) -> Call[None]:
+        return _command("POST", f"/v1{_model_path(model, version)}/pin")
+
+    def unpin(self, model: str) -> Call[None]:
+        return _command("POST", f"/v1{_model_path(model)}/unpin")
 
     def carry(self, work: Work) -> Call[Outputs[Any]]:
         if work.kind == "infer":
@@ -121,8 +127,8 @@ class HttpDialect:
     def overview(self) -> Call[Overview]:
         return _json_call("GET", "/v1/overview")
 
-    def usage(self) -> Call[list[TenantUsage]]:
-        return _json_call("GET", "/v1/usage")
+    def usage(self, since: str, until: str) -> Call[list[UsageReport]]:
+        return _json_call("GET", f"/v1/usage?{urlencode({'since': since, 'until': until})}")
 
 
 def _model_path(model: str, version: str = "") -> str:

@@ -138,7 +138,8 @@ class ReplyReader:
         if headers.ODLA_STATUS in self._headers:
             (document := JsonBody()).add(Piece(self._headers, body))
             error, request_id = document.document(), self._headers.get(headers.REQUEST_ID, "")
-            return reported_error(error["odla_status"], error["infini_status"], self._code, error["error"], request_id)
+            statuses = error["odla_status"], error["infini_status"], self._code
+            return reported_error(*statuses, error["error"], request_id, self._headers.get(headers.RETRY_AFTER_MS, 0))
         link = self._link
         said = f"HTTP {self._code}: {quoted(link.endpoint.without_key(body.decode(errors='replace')))}"
         proxy = link.forwarder

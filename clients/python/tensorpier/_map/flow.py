@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from tensorpier._calls import NoReplyError, timed_out
 from tensorpier._map.lanes import CallLane, Item, Outcome, StreamLane
 from tensorpier._map.runtimes import END, Reader, Runtime
-from tensorpier._plans import Plan
+from tensorpier._plans import Pause, Plan
 from tensorpier._resident import Handle
 from tensorpier._results import Outputs
 from tensorpier._retries import Attempts
@@ -99,6 +99,7 @@ class Flow:
         if isinstance(outcome, OdlaError):
             failure, outcome = outcome, type(outcome)(outcome.cause, f"item {item.index}: {outcome}")
             outcome.index, outcome.request_id = item.index, failure.request_id
+            outcome.retry_after = failure.retry_after
             if self._terms.return_exceptions:
                 return outcome
         else:
@@ -189,7 +190,9 @@ class Flow:
     def _send(self, item: Item) -> None:
         if item.outcome is None and not self._closed:
             stream = self._stream
-            if stream is not None and stream.works and self._routes.expected_size(item.work) < LARGE_BYTES:
+            is_small = self._routes.expected_size(item.work) < LARGE_BYTES
+            # Under a rate limit, a new item must not take the budget that earlier ones wait for.
+            if stream is not None and stream.works and is_small and not self._calls.is_throttled:
                 stream.add(item)
             else:
                 self._unanswered(item, None)
@@ -224,6 +227,11 @@ class Flow:
             return
         if isinstance(failure, NoReplyError):
             self._calls.add(item, self._routes.carry_again(item.work, failure, attempts))
+        elif failure is not None and failure.retry_after is not None:
+            self._calls.throttle()
+            self._calls.add(
+                item, _not_before(time.monotonic() + failure.retry_after, self._routes.carry(item.work, attempts))
+            )
         else:
             self._calls.add(item, self._routes.carry(item.work, attempts))
 
@@ -243,6 +251,11 @@ class Flow:
         if item.outcome is None:
             item.outcome = outcome
         self._progress.set()
+
+
+def _not_before(moment: float, plan: Plan[Outputs[Any]]) -> Plan[Outputs[Any]]:
+    yield Pause(max(moment - time.monotonic(), 0.0))
+    return (yield from plan)
 
 
 def _closed() -> OdlaError:

@@ -41,19 +41,35 @@ class Item:
 
 
 class CallLane:
-    """Sends each item in a call of its own, several at a time: over HTTP, for large tensors and for retries."""
+    """Sends each item in a call of its own, several at a time: over HTTP, for large tensors and for retries.
+
+    Under a rate limit, calls would race for the budget and the oldest might starve. So their number is halved for
+    each that met the limit, and grows by one for each that did not.
+    """
 
     def __init__(self, runtime: Runtime, finish: Callable[[Item, Outcome], None]) -> None:
         self._runtime = runtime
         self._finish = finish
         self._waiting: deque[tuple[Item, Plan[Outputs[Any]]]] = deque()
         self._callers = 0
+        self._most_callers = _MOST_CALLS
         self._lock = threading.Lock()
 
-    def add(self, item: Item, plan: Plan[Outputs[Any]]) -> None:
+    @property
+    def is_throttled(self) -> bool:
+        return self._most_callers < _MOST_CALLS
+
+    def throttle(self) -> None:
         with self._lock:
-            self._waiting.append((item, plan))
-            if self._callers == _MOST_CALLS:
+            self._most_callers = 1
+
+    def add(self, item: Item, plan: Plan[Outputs[Any]]) -> None:
+        self._waiting.append((item, plan))
+        self._add_caller()
+
+    def _add_caller(self) -> None:
+        with self._lock:
+            if self._callers >= self._most_callers or not self._waiting:
                 return
             self._callers += 1
         self._runtime.spawn(self._call_each())
@@ -65,10 +81,17 @@ class CallLane:
                 self._finish(item, await self._runtime.follow(plan, item.stop))
             except Exception as failure:
                 self._finish(item, failure)
+            self._adapt(item.attempts is not None and item.attempts.was_rate_limited)
+
+    def _adapt(self, was_rate_limited: bool) -> None:
+        with self._lock:
+            most = self._most_callers // 2 if was_rate_limited else self._most_callers + 1
+            self._most_callers = min(max(most, 1), _MOST_CALLS)
+        self._add_caller()
 
     def _take(self) -> tuple[Item, Plan[Outputs[Any]]] | None:
         with self._lock:
-            if self._waiting:
+            if self._waiting and self._callers <= self._most_callers:
                 return self._waiting.popleft()
             self._callers -= 1
             return None

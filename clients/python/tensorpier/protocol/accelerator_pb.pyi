@@ -228,18 +228,20 @@ class TensorCall(_message.Message):
     def __init__(self, infer: _Optional[_Union[InferRequest, _Mapping]] = ..., run_op: _Optional[_Union[OpRequest, _Mapping]] = ..., put: _Optional[_Union[PutTensorsRequest, _Mapping]] = ..., read: _Optional[_Union[ById, _Mapping]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("error", "odla_status", "infini_status", "http_code", "request_id")
+    __slots__ = ("error", "odla_status", "infini_status", "http_code", "request_id", "retry_after_ms")
     ERROR_FIELD_NUMBER: _ClassVar[int]
     ODLA_STATUS_FIELD_NUMBER: _ClassVar[int]
     INFINI_STATUS_FIELD_NUMBER: _ClassVar[int]
     HTTP_CODE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    RETRY_AFTER_MS_FIELD_NUMBER: _ClassVar[int]
     error: str
     odla_status: str
     infini_status: str
     http_code: int
     request_id: str
-    def __init__(self, error: _Optional[str] = ..., odla_status: _Optional[str] = ..., infini_status: _Optional[str] = ..., http_code: _Optional[int] = ..., request_id: _Optional[str] = ...) -> None: ...
+    retry_after_ms: int
+    def __init__(self, error: _Optional[str] = ..., odla_status: _Optional[str] = ..., infini_status: _Optional[str] = ..., http_code: _Optional[int] = ..., request_id: _Optional[str] = ..., retry_after_ms: _Optional[int] = ...) -> None: ...
 
 class TensorReply(_message.Message):
     __slots__ = ("tensors", "failure")
@@ -431,14 +433,51 @@ class OverviewResponse(_message.Message):
     overview_json: str
     def __init__(self, overview_json: _Optional[str] = ...) -> None: ...
 
+class PinModelRequest(_message.Message):
+    __slots__ = ("model_name", "model_version")
+    MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
+    MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    model_name: str
+    model_version: str
+    def __init__(self, model_name: _Optional[str] = ..., model_version: _Optional[str] = ...) -> None: ...
+
+class UnpinModelRequest(_message.Message):
+    __slots__ = ("model_name",)
+    MODEL_NAME_FIELD_NUMBER: _ClassVar[int]
+    model_name: str
+    def __init__(self, model_name: _Optional[str] = ...) -> None: ...
+
 class UsageRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("since", "until")
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
+    since: str
+    until: str
+    def __init__(self, since: _Optional[str] = ..., until: _Optional[str] = ...) -> None: ...
 
 class UsageResponse(_message.Message):
     __slots__ = ("tenants",)
+    class Model(_message.Message):
+        __slots__ = ("model", "kind", "requests", "failures", "device_seconds", "queue_seconds", "prompt_tokens", "generated_tokens")
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        KIND_FIELD_NUMBER: _ClassVar[int]
+        REQUESTS_FIELD_NUMBER: _ClassVar[int]
+        FAILURES_FIELD_NUMBER: _ClassVar[int]
+        DEVICE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        model: str
+        kind: str
+        requests: int
+        failures: int
+        device_seconds: float
+        queue_seconds: float
+        prompt_tokens: int
+        generated_tokens: int
+        def __init__(self, model: _Optional[str] = ..., kind: _Optional[str] = ..., requests: _Optional[int] = ..., failures: _Optional[int] = ..., device_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., prompt_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ...) -> None: ...
     class Tenant(_message.Message):
-        __slots__ = ("tenant", "weight", "requests", "failures", "device_seconds", "queue_seconds", "queued", "memory_bytes", "memory_quota", "tensors", "uploads", "quarantined", "prompt_tokens", "generated_tokens")
+        __slots__ = ("tenant", "weight", "requests", "failures", "device_seconds", "queue_seconds", "queued", "memory_bytes", "memory_quota", "tensors", "uploads", "quarantined", "prompt_tokens", "generated_tokens", "since", "until", "models")
         TENANT_FIELD_NUMBER: _ClassVar[int]
         WEIGHT_FIELD_NUMBER: _ClassVar[int]
         REQUESTS_FIELD_NUMBER: _ClassVar[int]
@@ -453,6 +492,9 @@ class UsageResponse(_message.Message):
         QUARANTINED_FIELD_NUMBER: _ClassVar[int]
         PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
         GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        SINCE_FIELD_NUMBER: _ClassVar[int]
+        UNTIL_FIELD_NUMBER: _ClassVar[int]
+        MODELS_FIELD_NUMBER: _ClassVar[int]
         tenant: str
         weight: float
         requests: int
@@ -467,7 +509,10 @@ class UsageResponse(_message.Message):
         quarantined: _containers.RepeatedScalarFieldContainer[str]
         prompt_tokens: int
         generated_tokens: int
-        def __init__(self, tenant: _Optional[str] = ..., weight: _Optional[float] = ..., requests: _Optional[int] = ..., failures: _Optional[int] = ..., device_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., queued: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., memory_quota: _Optional[int] = ..., tensors: _Optional[int] = ..., uploads: _Optional[_Iterable[str]] = ..., quarantined: _Optional[_Iterable[str]] = ..., prompt_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ...) -> None: ...
+        since: str
+        until: str
+        models: _containers.RepeatedCompositeFieldContainer[UsageResponse.Model]
+        def __init__(self, tenant: _Optional[str] = ..., weight: _Optional[float] = ..., requests: _Optional[int] = ..., failures: _Optional[int] = ..., device_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., queued: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., memory_quota: _Optional[int] = ..., tensors: _Optional[int] = ..., uploads: _Optional[_Iterable[str]] = ..., quarantined: _Optional[_Iterable[str]] = ..., prompt_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., since: _Optional[str] = ..., until: _Optional[str] = ..., models: _Optional[_Iterable[_Union[UsageResponse.Model, _Mapping]]] = ...) -> None: ...
     TENANTS_FIELD_NUMBER: _ClassVar[int]
     tenants: _containers.RepeatedCompositeFieldContainer[UsageResponse.Tenant]
     def __init__(self, tenants: _Optional[_Iterable[_Union[UsageResponse.Tenant, _Mapping]]] = ...) -> None: ...

@@ -111,7 +111,7 @@ class ServerStatus(TypedDict):
 
 
 class TenantUsage(TypedDict):
-    """What a tenant has used since the server's start. `memory_quota` is None where there is none."""
+    """What a tenant has used, and what it holds now. `memory_quota` is None where there is none."""
 
     tenant: str
     weight: float
@@ -127,6 +127,30 @@ class TenantUsage(TypedDict):
     tensors: int
     uploads: list[str]
     quarantined: list[str]
+
+
+class ModelUsage(TypedDict):
+    """What a tenant has used of one target. `kind` is model, upload, op or other."""
+
+    model: str
+    kind: str
+    requests: int
+    failures: int
+    device_seconds: float
+    queue_seconds: float
+    prompt_tokens: int
+    generated_tokens: int
+
+
+class UsageReport(TenantUsage):
+    """A tenant's usage from `since` to `until`, which are in ISO 8601 or None, in all and by model.
+
+    An end is earlier than was asked if the history is too coarse to be divided there.
+    """
+
+    since: str | None
+    until: str | None
+    models: list[ModelUsage]
 
 
 class LocalOffer(TypedDict):
@@ -182,8 +206,11 @@ class CreatedComputation(TypedDict):
     changed: list[str]
 
 
+PINNED = "pinned"
+
+
 class ModelState(TypedDict):
-    """One version of a model. `state` is READY or UNAVAILABLE, and `reason` says why it is not loaded."""
+    """One version of a model. `state` is READY or UNAVAILABLE. `reason` says why it is not loaded, or is `PINNED`."""
 
     name: str
     version: str

@@ -65,6 +65,8 @@ class OdlaError(Exception):
     """Which item of a map failed, counting from 0."""
     request_id: str | None = None
     """What the server's log calls the request, if it was the server that failed it."""
+    retry_after: float | None = None
+    """The seconds to wait before another try, if the tenant is over its rate limit."""
 
     def __init__(self, cause: Cause, message: str) -> None:
         super().__init__(message)
@@ -83,7 +85,8 @@ class OdlaError(Exception):
         return self.cause.retryable
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.cause, str(self)), {"index": self.index, "request_id": self.request_id}
+        carried = {"index": self.index, "request_id": self.request_id, "retry_after": self.retry_after}
+        return type(self), (self.cause, str(self)), carried
 
 
 class InvalidRequestError(OdlaError):

@@ -8,6 +8,8 @@ INFINI_STATUS = "infini-status"
 CLIENT = "tensorpier-client"
 TIMEOUT = "tensorpier-timeout"  # HTTP's counterpart of a gRPC deadline, in microseconds
 REQUEST_ID = "x-request-id"
+RETRY_AFTER = "retry-after"  # in whole seconds
+RETRY_AFTER_MS = "retry-after-ms"  # the same wait, more exactly, as OpenAI's clients read it
 JSON_LENGTH = "inference-header-content-length"
 FRAME_LENGTH_BYTES = 4  # each response on an HTTP stream starts with its own JSON's length, little-endian
 

@@ -48,6 +48,8 @@ class AcceleratorService:
             "WriteUpload": self._write_upload,
             "FinishUpload": self._finish_upload,
             "CancelUpload": self._cancel_upload,
+            "PinModel": self._pin,
+            "UnpinModel": self._unpin,
             **Listings(self._admin).accelerator_methods(),
         }
 
@@ -125,6 +127,14 @@ class AcceleratorService:
 
     async def _cancel_upload(self, request: pb.ById, call: Call, context: RequestContext) -> pb.Done:
         await self._admin.cancel_upload(context.caller.tenant, request.id)
+        return pb.Done()
+
+    async def _pin(self, request: pb.PinModelRequest, call: Call, context: RequestContext) -> pb.Done:
+        await self._admin.pin(context.caller.tenant, request.model_name, request.model_version)
+        return pb.Done()
+
+    async def _unpin(self, request: pb.UnpinModelRequest, call: Call, context: RequestContext) -> pb.Done:
+        await self._admin.unpin(context.caller.tenant, request.model_name)
         return pb.Done()
 
 

@@ -14,6 +14,7 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier_server.api import inflating
 from tensorpier_server.api.grpc.connections import UNKNOWN_BYTES, Connection
+from tensorpier_server.api.rules import retry_after_ms, retry_headers
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.tenants.in_flight import UNCOUNTED
@@ -257,4 +258,8 @@ def text_of(error: OdlaError) -> str:
 
 
 def status_of(error: OdlaError) -> tuple[tuple[str, str], ...]:
-    return (headers.ODLA_STATUS, error.status.wire_name), (headers.INFINI_STATUS, error.infini_status.wire_name)
+    statuses = (headers.ODLA_STATUS, error.status.wire_name), (headers.INFINI_STATUS, error.infini_status.wire_name)
+    if error.retry_after is None:
+        return statuses
+    # gRPC's own retry policies wait for the pushback.
+    return *statuses, *retry_headers(error), ("grpc-retry-pushback-ms", str(retry_after_ms(error)))

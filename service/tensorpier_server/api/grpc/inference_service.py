@@ -222,6 +222,8 @@ def _refusal_on_stream(
     reply.error_message, reply.infer_response.id = text_of(error), request.id[:LOOP_BYTES]
     reply.infer_response.parameters["odla_status"].string_param = error.status.wire_name
     reply.infer_response.parameters["request_id"].string_param = context.id
+    if milliseconds := rules.retry_after_ms(error):
+        reply.infer_response.parameters["retry_after_ms"].int64_param = milliseconds
     return reply
 
 

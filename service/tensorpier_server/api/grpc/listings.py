@@ -52,9 +52,11 @@ class Listings:
     async def _list_ops(self, request: object, call: Call, context: RequestContext) -> SerializedReply:
         return await self._ops.get()
 
-    async def _usage(self, request: object, call: Call, context: RequestContext) -> SerializedReply:
-        read = partial(self._admin.usage, tenant := context.caller.tenant)
-        return await self._list(accelerator_pb.UsageResponse, "tenants", read, tenant)
+    async def _usage(
+        self, request: accelerator_pb.UsageRequest, call: Call, context: RequestContext
+    ) -> SerializedReply:
+        asked = context.caller.tenant, request.since, request.until
+        return await self._list(accelerator_pb.UsageResponse, "tenants", partial(self._admin.usage, *asked), *asked)
 
     async def _overview(self, request: object, call: Call, context: RequestContext) -> SerializedReply:
         kind, tenant = accelerator_pb.OverviewResponse, context.caller.tenant

@@ -14,6 +14,7 @@ from tensorpier.protocol.errors import Cause, OdlaError, quoted
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier.protocol.tensors import Buffer
 from tensorpier_server.api import rules
+from tensorpier_server.api.rules import retry_headers
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.common.diagnostics import to_client_error
 from tensorpier_server.tenants.in_flight import ByteReservation
@@ -223,7 +224,7 @@ def error_headers(error: OdlaError) -> bytes:
         status += header("www-authenticate", "Bearer")
     if isinstance(error, WrongMethodError):
         status += header("allow", error.allowed)
-    return status
+    return status + b"".join(header(*each) for each in retry_headers(error))
 
 
 def error_reply(error: OdlaError) -> Reply:

@@ -38,3 +38,15 @@ def add_repository_routes(app: FastAPI, admin: Admin) -> None:
         """Requests that were already accepted still finish. A tenant's own upload is deleted."""
         await admin.unload(tenant_of(request), name)
         return {}
+
+    @app.post("/v1/models/{name}/versions/{version}/pin", tags=["repository"])
+    async def pin(name: str, version: str, request: Request) -> Done:
+        """Serve only this version, across loads, reloads and restarts. Nothing changes if it fails to load."""
+        await admin.pin(tenant_of(request), name, version)
+        return {}
+
+    @app.post("/v1/models/{name}/unpin", tags=["repository"])
+    async def unpin(name: str, request: Request) -> Done:
+        """Go back to the model's version policy. The pin stays if what that selects fails to load."""
+        await admin.unpin(tenant_of(request), name)
+        return {}

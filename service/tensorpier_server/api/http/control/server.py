@@ -7,7 +7,7 @@ from tensorpier.protocol.documents import (
     LocalOffer,
     ServerDevices,
     ServerStatus,
-    TenantUsage,
+    UsageReport,
 )
 from tensorpier_server.api.devices import list_devices
 from tensorpier_server.api.http import bodies
@@ -63,11 +63,14 @@ def add_server_routes(app: FastAPI, admin: Admin, passes: LocalPasses) -> None:
         authorization, body = dict(request.scope["headers"]).get(b"authorization", b""), bodies.LocalRequest
         return passes.offer(caller_of(request), authorization, (await body_of(request, body)).host)
 
-    @app.get("/v1/usage", tags=["server"], response_model=list[TenantUsage])
-    async def usage(request: Request) -> Response:
-        """The caller's own tenant or, for an admin, every tenant."""
+    @app.get("/v1/usage", tags=["server"], response_model=list[UsageReport])
+    async def usage(request: Request, since: str = "", until: str = "") -> Response:
+        """The caller's own tenant or, for an admin, every tenant.
+
+        `since` and `until` limit it to a period. They are in ISO 8601, and in UTC unless they have an offset.
+        """
 
         async def build() -> bytes:
-            return encode_list(await admin.usage(tenant_of(request)))
+            return encode_list(await admin.usage(tenant_of(request), since, until))
 
-        return await usages.respond(request, build)
+        return await usages.respond(request, build, since, until)
