@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorpier.protocol import __version__
-from tensorpier_server import example
 from tensorpier_server.api.banner import banner
 from tensorpier_server.api.ports import Ports
 from tensorpier_server.api.processes.frontend_link import Services
@@ -50,7 +49,7 @@ from tensorpier_server.registry.snapshots import Snapshots
 from tensorpier_server.registry.sources import Sources
 from tensorpier_server.registry.uploads import Uploads
 from tensorpier_server.registry.version import Host, ModelLoadContext
-from tensorpier_server.reloading import Reloader, bytes_in_flight_of, limits_in
+from tensorpier_server.reloading import Reloader, bytes_in_flight_of, limits_in, model_tables_in
 from tensorpier_server.scheduler.scheduler import Scheduler
 from tensorpier_server.settings import Settings, load_settings, misspelled_variables
 from tensorpier_server.spec.device import Device
@@ -224,9 +223,8 @@ def _wire(
     submitter = JobSubmitter(residents, workers, scheduler, drain)
     builder = Builder(submitter, ops, load_context)
     computations = CreatedComputations(builder)
-    named = settings.model_tables({example.NAME: str(example.PATH)} if settings.example else {})
     folders = store.snapshot_folders()
-    sources, snapshots = Sources(settings.models, named, folders[0]), Snapshots(folders)
+    sources, snapshots = Sources(settings.models, model_tables_in(settings), folders[0]), Snapshots(folders)
     repository = Repository(sources, load_context, ServedComputations(builder).version, snapshots, store.database)
     uploads = Uploads(load_context, upload_loader, _describe_trials(tried_on), store, settings.lease_seconds)
     models = Catalogue(repository, uploads, computations.entry)
@@ -250,7 +248,7 @@ def _wire(
 
     tls = Tls(certificates) if certificates else None
     engine, control = Engine(state, submitter, computations), ModelControl(repository, settings)
-    reloader = Reloader(flags, state, regions, upload_loader, usage, tls, expire)
+    reloader = Reloader(flags, state, regions, upload_loader, control, sources, tls, expire)
     scheduler.models = ModelCalls(engine, models)
     return _Server(state, engine, Admin(state, submitter), regions, reloader, control, store, arena, tallies)
 

@@ -6,20 +6,24 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tensorpier.protocol.errors import OdlaError
+from tensorpier_server import example
 from tensorpier_server.api.processes.pool import FrontEndPool
 from tensorpier_server.api.regions import Regions
 from tensorpier_server.api.tls import Tls, read_certificates
 from tensorpier_server.devices.discovery import host_memory
 from tensorpier_server.executor.isolated_loader import IsolatedLoader
+from tensorpier_server.registry.model_control import ModelControl
+from tensorpier_server.registry.sources import Sources
 from tensorpier_server.scheduler.requests import Limits
 from tensorpier_server.settings import Settings, SettingsError, load_settings
+from tensorpier_server.spec.model_settings import ModelTable
 from tensorpier_server.telemetry.state import ServerState
 from tensorpier_server.tenants.config import withhold
 from tensorpier_server.tenants.tenant import ANONYMOUS
-from tensorpier_server.tenants.usage import UsageKeeper
 
 NEED_RESTART = (
-    *("models", "model", "example", "device", "threads", "host", "http_port", "grpc_port"),
+    *("example", "device", "threads", "host", "http_port", "grpc_port"),
     *("model_control_mode", "load_model", "repository_poll_secs", "log_level", "idle_timeout_seconds"),
     *("max_request", "max_response", "run_memory", "state_dir", "upload_dir", "user_op", "kernel_cache"),
     *("portable_kernels", "local_shared_memory", "log_format", "exact_fp32", "frontends", "standby_worker"),
@@ -36,7 +40,8 @@ class Reloader:
     state: ServerState
     regions: Regions
     upload_loader: IsolatedLoader
-    usage: UsageKeeper
+    control: ModelControl
+    sources: Sources  # of the latest settings
     tls: Tls | None
     expire: Callable[[], Awaitable[None]]  # frees what the tenants that a reload removed have left
     frontends: FrontEndPool | None = None
@@ -48,7 +53,7 @@ class Reloader:
         state.settings = settings
         withhold(settings.key_variables)
         state.tenants.configure(settings)
-        self.usage.follow_tenants()
+        state.usage_keeper.follow_tenants()
         state.models.uploads.restore(state.tenants)
         state.in_flight.limit = bytes_in_flight_of(settings)
         self.regions.enabled = settings.system_shared_memory
@@ -64,9 +69,16 @@ class Reloader:
 
     async def _reload_in_turn(self) -> None:
         async with self._one_at_a_time:
-            await self._reload()
+            if not await self._reload():
+                return
+        # Outside the lock, so that a model's long download never holds up the removal of a key.
+        try:
+            await self.control.reconfigure(self.sources)
+        except OSError as failure:
+            log.error("the models cannot be listed: %s", failure)
+        log.info("the config is reloaded")
 
-    async def _reload(self) -> None:
+    async def _reload(self) -> bool:
         """Apply all of the new settings or, if any is wrong, none."""
         running = self.state.settings
         try:
@@ -79,9 +91,10 @@ class Reloader:
             if self.state.tenants.has_keys and ANONYMOUS in settings.all_tenants() and not settings.allow_anonymous:
                 raise SettingsError("it has no keys, and would admit anyone; set allow_anonymous if that is meant")
             certificates = read_certificates(settings)
-        except SettingsError as failure:
+            self.sources = await asyncio.to_thread(self.sources.changed_to, settings.models, model_tables_in(settings))
+        except (SettingsError, OdlaError, OSError) as failure:
             log.error("the config is not reloaded, and the old one stays: %s", str(failure).replace("\n", "; "))
-            return
+            return False
         if self.tls is not None and certificates is not None:
             self.tls.current = certificates
         self._apply(settings)
@@ -91,7 +104,11 @@ class Reloader:
         for name in NEED_RESTART:
             if getattr(written, name) != getattr(running, name):
                 log.warning("the change to %s needs a restart", name)
-        log.info("the config is reloaded")
+        return True
+
+
+def model_tables_in(settings: Settings) -> dict[str, ModelTable]:
+    return settings.model_tables({example.NAME: str(example.PATH)} if settings.example else {})
 
 
 def limits_in(settings: Settings) -> Limits:

@@ -111,10 +111,11 @@ class Engine:
 
     async def run_op(self, call: OpCall, inputs: Inputs, context: RequestContext) -> Response:
         tenant, submitter = context.caller.tenant, self._submitter
-        with self._drain, self.recorder.counting(context, "", call.op):
+        with self._drain, self.recorder.counting(context, "", call.op) as counted:
             self._accept(context)
             op = await self._ops.resolve_for(tenant, call)
             context.op = op.name
+            counted.series = self.recorder.series_of(context.caller, "", op.name)  # the call may have had its number
             (self._workers.devices if op.on_device else self._workers.host).check_available()
             with PinnedInputs(self._residents, tenant, inputs) as pinned:
                 await pinned.measure_strings()

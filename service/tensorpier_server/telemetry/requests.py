@@ -39,7 +39,7 @@ class RequestRecorder:
 
     def counting(self, context: RequestContext, model: str, op: str) -> CountedRequest:
         """For the engine, as usage counts only the requests that run work, and before their replies leave."""
-        return CountedRequest(self._monitor.usage, self._series_of(context.caller, model, op), context)
+        return CountedRequest(self._monitor.usage, self.series_of(context.caller, model, op), context)
 
     def record(self, context: RequestContext, error: OdlaError | None) -> None:
         if is_counted(context, error):
@@ -48,7 +48,7 @@ class RequestRecorder:
     def record_all(self, context: RequestContext, error: OdlaError | None, latencies: Sequence[float]) -> None:
         """For requests that have ended as this one has, one for each of `latencies`."""
         now, caller, count = time.perf_counter(), context.caller, len(latencies)
-        series = self._series_of(caller, context.model, context.op)
+        series = self.series_of(caller, context.model, context.op)
         if error is None:
             series.requests[_SUCCESS] += count * context.stacked
             # Only successes have a latency: refusals are quick, and would flatter an overloaded server.
@@ -69,7 +69,7 @@ class RequestRecorder:
             for seconds in latencies:
                 _log_request(context, series.name, error, seconds)
 
-    def _series_of(self, caller: Caller, name: str, op_name: str) -> Series:
+    def series_of(self, caller: Caller, name: str, op_name: str) -> Series:
         """A client may name any target, so only those that exist get a series of their own."""
         monitor, models = self._monitor, self._state.models
         if caller is NOBODY:

@@ -1,6 +1,7 @@
 """Notes usage with its time as it happens, for the state store."""
 
 import time
+from typing import Self
 
 from tensorpier_server.store.usage_history import EXACT, SECOND, Usage, UsageRow
 from tensorpier_server.telemetry.series import Series
@@ -47,16 +48,17 @@ class UsageBuffer:
 class CountedRequest:
     """Its `with` block counts a request that runs work, and its failure if it ends in one."""
 
-    __slots__ = ("_buffer", "_context", "_series")
+    __slots__ = ("_buffer", "_context", "series")
 
     def __init__(self, buffer: UsageBuffer, series: Series, context: RequestContext) -> None:
-        self._buffer, self._series, self._context = buffer, series, context
+        self._buffer, self.series, self._context = buffer, series, context
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Self:
         self._context.caller.tenant.requests += 1
+        return self
 
     def __exit__(self, failure: object, *_: object) -> None:
-        tenant, used = self._context.caller.tenant, self._buffer.now(self._series)
+        tenant, used = self._context.caller.tenant, self._buffer.now(self.series)
         if failure is None:
             tenant.requests += self._context.stacked - 1
             used.requests += self._context.stacked
