@@ -10,7 +10,7 @@ GPU_PIP := .venv-gpu/bin/python -m pip --quiet --disable-pip-version-check
 IMAGE_STORAGE ?= $(CURDIR)/build/containers
 pinned = $(shell sed -n 's/^$(1)==//p' constraints.txt)
 
-.PHONY: serve test test-slow test-frontends test-deploy test-image test-gpu fuzz soak install lint bench bench-gpu gpu proto reference constraints
+.PHONY: serve test test-slow test-frontends test-deploy test-image test-install test-gpu fuzz soak install lint bench bench-gpu gpu proto reference constraints
 
 # Pass server flags with ARGS, as in: make serve ARGS="--models my-models"
 # An NVIDIA card gets the CUDA builds, unless CUDA=no. They have an environment of their own, as any later install into
@@ -27,7 +27,7 @@ endif
 # The tests of single ops run kernels that check their bounds.
 test: install
 	NUMBA_BOUNDSCHECK=1 $(BIN)/tensorpier-server compile
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not (slow or deploy or image)" $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not (slow or deploy or image or install)" $(ARGS)
 
 test-slow: install
 	NUMBA_BOUNDSCHECK=1 $(BIN)/tensorpier-server compile
@@ -46,6 +46,10 @@ fuzz: install
 # It needs npm, the Debian packages that .ci/run names, and micromamba, which fetches the other programs.
 test-deploy: install .venv-tools/.fetched
 	PATH=$(CURDIR)/.venv-tools/bin:$$PATH $(BIN)/pytest -m deploy tests/deploy $(ARGS)
+
+# It needs micromamba.
+test-install: .venv/.tests
+	$(BIN)/pytest -m install tests/project/test_environments.py $(ARGS)
 
 # It needs root, buildah and debootstrap, but no Docker engine and no image registry.
 test-image: .venv/.tests

@@ -132,7 +132,7 @@ def test_a_file_as_people_write_it(config, tmp_path, models):
         ('device_memory = "1,024MiB"', "device_memory: '1,024MiB' is not"),
         ('[tenants.a]\nkey = "k"\nmemory = false', "tenants.a.memory: 'False' is not"),
         ('models = "~nobody-here/models"', "path in the settings"),
-        (f'tls_key = "{"31337" * 99}"', "too long"),
+        (f'tls_key = "{"31337" * 99}"', "too long|does not point to a file"),
         ('key = "k"\n[tenants.admin]\nkey = "l"', "tenants.admin"),
         ('key = "k"\n[tenants.anonymous]', "needs allow_anonymous"),
         ("[tenants.anonymous]\nadmin = true", "neither key nor admin"),

@@ -1,5 +1,6 @@
 """The config that the server reports: the model as it is served, and the fields that are honoured."""
 
+from collections.abc import MutableSequence
 from typing import Any, NotRequired
 
 from google.protobuf.message import Message
@@ -129,4 +130,4 @@ def _plain_field(field: Any, value: Any) -> Any:
 
     if field.message_type is not None and field.message_type.GetOptions().map_entry:
         return {key: plain(item) for key, item in sorted(value.items())}
-    return [plain(item) for item in value] if field.is_repeated else plain(value)
+    return [plain(item) for item in value] if isinstance(value, MutableSequence) else plain(value)

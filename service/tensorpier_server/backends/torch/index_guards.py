@@ -54,6 +54,8 @@ def add_guards(module: GraphModule, inputs: Mapping[str, Node]) -> list[Guard]:
                     safe = node.graph.call_function(_thinned, (len(guards), use.indices, size, target))
                 else:
                     safe = node.graph.call_function(_clamped, (len(guards), use.indices, size, use.wraps, use.ignored))
+                    if nodes.aten_name(node) == "take_along_dim":  # torch 2.9 would assert on a negative index
+                        safe = node.graph.call_function(torch.remainder, (safe, size))
             given = nodes.arguments(node)[argument]
             nodes.set_argument(
                 node, argument, safe if position is None else [*given[:position], safe, *given[position + 1 :]]
