@@ -14,7 +14,7 @@ class DeviceType(NamedTuple):
     torch_type: str
     plugin: str | None = None
     driver_file: str | None = None  # where this exists, the hardware is probably there
-    # Several vendors ship a torch of their own that says `cuda`. These tell them apart.
+    # Several vendors ship a torch of their own that says `cuda`. These tell them apart, going by public code and logs.
     attributes: tuple[str, ...] = ()  # any of them, under `torch`
     version: str | None = None  # a pattern in the label of torch's version
     model: str | None = None  # a pattern in the device's name

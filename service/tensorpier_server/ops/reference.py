@@ -12,9 +12,20 @@ from tensorpier_server.ops.op import Op
 
 _INTRODUCTION = """# Op reference
 
-`make reference` generates this page from the ops' declarations. [Ops](ops.md) has the rules that they all share, and
-says what the types of the inputs mean. An offset is a param's place in the op's C struct, in bytes; an extra is not in
-the struct. A default of null is worked out from the other arguments.
+`make reference` generates this page from the ops' declarations. [Ops](ops.md) has the rules that they all share.
+An offset is a param's place in the op's C struct, in bytes; an extra is not in the struct. A default of null is worked
+out from the other arguments.
+
+| An input marked | Takes | The op works in |
+| --- | --- | --- |
+| real | FP16, BF16, FP32, FP64 or any integer type | FP32. A finite value beyond FP32's range is refused |
+| pixel | those, or BOOL | FP32 |
+| number | floats or integers | the type that came |
+| float | FP16, BF16 or FP32; FP64 counts as FP32 | FP32, and returns the type that came |
+| number or FP8, bool or number | what they say | the type that came |
+| integer | any of the eight integer types | the exact value, which is checked for range |
+| mask | BOOL, or any number | set wherever it is not zero; NaN is set |
+| fixed-width, any | every element type; only "any" includes strings | its bits |
 """
 _FAMILIES = (*nn.FAMILIES, *bmcpu.FAMILIES)
 _POSITION = re.compile(r"\.\d+\.")
