@@ -1,55 +1,29 @@
-"""The page, in headless Chromium."""
+"""The page's figures, in headless Chromium."""
 
-import contextlib
-import shutil
+import re
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.support import onnx_models
 from tests.support.keyed_server import key_of
+from tests.support.relays import Relay
+from tests.support.server import Server
 from tests.telemetry.names import MARKUP, MARKUP_MODEL
+from tests.telemetry.page import PHONE, enter, opened, run
 
 pytestmark = pytest.mark.slow
-expect.set_options(timeout=60_000)
+
+SHORT_SPIN = {"inputs": [{"name": "steps", "datatype": "INT64", "shape": [], "data": [100_000]}]}
 
 
-@pytest.fixture(scope="module")
-def browser():
-    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    assert found, "these tests need Chromium on PATH; on Debian, apt-get install chromium"
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=found) as launched:
-        yield launched
+def row_of(page, name):
+    return page.locator("#callers tbody tr").filter(has=page.get_by_text(name, exact=True))
 
 
-@contextlib.contextmanager
-def opened(browser, server, **options):
-    """Fails on a script's error, a breach of the policy, a request to another origin, or a key in a URL."""
-    urls, errors, origin = [], [], server.url("http")
-    with browser.new_context(**options) as context:
-        page = context.new_page()
-        page.on("request", lambda request: urls.append(request.url))
-        page.on("pageerror", errors.append)
-        page.on("console", lambda line: "Failed to load resource" in line.text or errors.append(line.text))
-        assert "default-src 'none'" in page.goto(origin).headers["content-security-policy"]
-        yield page
-        assert page.evaluate("window.ran") is None
-    assert not errors
-    assert len(urls) > 5
-    assert all(url.startswith(f"{origin}/") and "secret" not in url for url in urls), urls
-
-
-def enter(page, key):
-    page.get_by_label("Key", exact=True).fill(key)
-    page.get_by_role("button", name="Open").click()
-
-
-def run(page, target=None):
-    """The status that the form shows."""
-    if target:
-        page.select_option("#target", target)
-    page.click("#run")
-    return page.inner_text("#result .pill")
+def tile(page, label):
+    return page.locator("#figures .card", has_text=label)
 
 
 def test_it_asks_for_a_key_and_shows_what_that_key_may_see(browser, watched):
@@ -60,7 +34,9 @@ def test_it_asks_for_a_key_and_shows_what_that_key_may_see(browser, watched):
         expect(page.locator("#key-problem")).to_contain_text("not one of this server's")
 
         enter(page, key_of("operator"))
-        expect(page.locator("#callers td:first-child")).to_have_text(["operator", "search", MARKUP])
+        names = page.locator("#callers td:first-child")
+        expect(names).to_have_count(3)
+        assert set(names.all_inner_texts()) == {"operator", "search", MARKUP}
         expect(page.locator("#faults")).to_contain_text("broken")
         expect(page.locator("#models")).to_contain_text(MARKUP_MODEL)
         assert run(page, "op:noisy") == "ODLA_SUCCESS"
@@ -77,8 +53,7 @@ def test_it_asks_for_a_key_and_shows_what_that_key_may_see(browser, watched):
 
 
 def test_a_page_just_opened_has_the_past_of_callers_without_a_key(browser, server):
-    body = {"inputs": [{"name": "steps", "datatype": "INT64", "shape": [], "data": [100_000]}]}
-    assert server.http("POST", "/v2/models/spin/infer", body, {"tensorpier-client": "<i>ada"}).code == 200
+    assert server.http("POST", "/v2/models/spin/infer", SHORT_SPIN, {"tensorpier-client": "<i>ada"}).code == 200
     with opened(browser, server, viewport={"width": 360, "height": 700}, color_scheme="dark") as page:
         area = page.locator("#chart polygon", has_text="<i>ada")
         expect(area).to_be_visible()  # so it has a height
@@ -87,28 +62,66 @@ def test_a_page_just_opened_has_the_past_of_callers_without_a_key(browser, serve
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
-def test_the_form_gives_results_and_errors(browser, server):
-    with opened(browser, server) as page:
-        assert run(page, "op:topk") == "ODLA_SUCCESS"
-        expect(page.locator("#result pre").first).to_contain_text("9, 7")
-        page.locator("#params label", has_text="axis").locator("input").fill("5")
-        assert run(page) == "ODLA_INVALID_PARAM"
-        expect(page.locator("#result")).to_contain_text("HTTP 400, request ")
+def test_a_long_run_holds_the_device_and_is_first_in_a_colour_of_its_own(browser, model_folder):
+    with Server("--model", f"spin={model_folder / 'spin.onnx'}") as server, opened(browser, server) as page:
+        for number in range(11):
+            server.http("POST", "/v2/models/spin/infer", SHORT_SPIN, {"tensorpier-client": f"idle {number}"})
+        rows = page.locator("#callers tbody tr")
+        expect(rows).to_have_count(11)
+        with server.send_and_leave_open("spin", onnx_models.ENDLESS_SPIN, "twelfth"):
+            nearly_all = re.compile(r"^(9\d|100)%$")
+            expect(rows.first.locator("td").nth(1)).to_have_text(nearly_all)
+            expect(tile(page, "Device time").locator("strong")).to_have_text(nearly_all)
+            expect(tile(page, "Queued")).to_contain_text("1 running")
+            expect(rows.first).to_contain_text("twelfth")
+            expect(rows.first).to_be_in_viewport()
+            colour = "each => getComputedStyle(each).color"
+            first, *others = page.locator("#callers .swatch").evaluate_all(f"all => all.map({colour})")
+            assert first not in others
+            assert page.locator("#chart polygon", has_text="twelfth").evaluate(colour) == first
 
-        page.select_option("#target", "model:identity_int64")
-        values = page.get_by_label("Values")
-        values.fill(str(np.iinfo(np.int64).max))
-        assert run(page) == "ODLA_SUCCESS"
-        expect(page.locator("#result pre")).to_contain_text(str(np.iinfo(np.int64).max))
-        values.fill("1 2 oops")
-        assert run(page) == "error"
-        expect(page.locator("#result")).to_contain_text("commas")
+
+def test_an_admin_sees_refused_keys(browser, watched):
+    with opened(browser, watched, key_of("operator")) as page:
+        for _ in range(20):
+            assert watched.http("POST", "/v2/models/spin/infer", SHORT_SPIN, key="a wrong key").code == 401
+        total = watched.http("GET", "/v1/overview").json()["refusals"]["total"]
+        expect(tile(page, "Requests")).to_contain_text(f"{total} refused")
+        expect(tile(page, "Requests")).not_to_contain_text("none failing")
+        expect(page.locator("#faults")).to_contain_text(f"{total} requests had a wrong key")
+    with opened(browser, watched, key_of("search")) as page:
+        expect(tile(page, "Requests")).to_contain_text("failing")
+        expect(page.locator("main")).not_to_contain_text("refused")
 
 
-def test_one_click_runs_each_op_and_ordinary_models(browser, server):
-    ops = [f"op:{op['name']}" for op in server.http("GET", "/v1/ops").json() if "." not in op["name"]]
-    models = ("colours", "pair", "lookup", "detector", "spin", "identity_bytes", "identity_bool", "identity_bf16")
-    with opened(browser, server) as page:
-        targets = [*ops, *(f"model:{name}" for name in models)]
-        failed = {target: page.inner_text("#result") for target in targets if run(page, target) != "ODLA_SUCCESS"}
-    assert not failed
+def test_on_a_phone_a_name_is_spelled_out_and_stays_beside_its_figures(browser, server, door):
+    name = f"Zoë@{door}.a-long-name-of-a-host.example"
+    with server.client(door, name=name) as zoe:
+        zoe.infer("colours", {"rgb": np.zeros((1, 3), np.float32)})
+    with opened(browser, server, **PHONE) as page:
+        row = row_of(page, name)
+        expect(row).to_be_visible()
+        row.evaluate("row => row.lastChild.scrollIntoView({block: 'center', inline: 'end'})")
+        assert page.locator("#callers").evaluate("box => box.scrollLeft") > 200
+        for cell in row.locator("td").first, row.locator("td").last:
+            expect(cell).to_be_in_viewport(ratio=0.95)
+        assert row.evaluate("row => row.firstChild.scrollWidth <= row.firstChild.clientWidth")
+
+
+class PrefixGateway(Relay):
+    """Serves under /ml/pier, and nothing else."""
+
+    def pass_on(self, client, server):
+        while data := client.recv(2**16):
+            head = re.match(rb"(GET|POST) (/ml/pier\b/?)?", data)
+            server.sendall(head[1] + (b" /" if head[2] else b" /absent") + data[head.end() :] if head else data)
+
+
+def test_it_works_behind_a_prefix_even_without_its_last_slash(browser, server):
+    with PrefixGateway(server.ports["http"]) as gateway:
+        url = f"http://{gateway.address}/ml/pier"
+        with opened(browser, server, url=f"{url}/") as page:
+            assert [run(page, target) for target in ("op:topk", "model:colours")] == ["ODLA_SUCCESS"] * 2
+        with browser.new_page() as page:
+            page.goto(url, wait_until="commit")
+            expect(page.locator("#state")).to_have_text("ready")

@@ -1,5 +1,8 @@
 """The metrics, the overview, and the page that draws it. The page's files hold no data, so they need no key."""
 
+import base64
+import hashlib
+import re
 from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
@@ -21,8 +24,10 @@ _MEDIA_TYPES = {
     ".json": "application/json",
     ".svg": "image/svg+xml",
 }
+(_INLINE_SCRIPT,) = re.findall(rb"<script>(.*?)</script>", (_FOLDER / "index.html").read_bytes())
 _POLICY = (
-    *("default-src 'none'", "script-src 'self'", "style-src 'self'", "img-src 'self'", "connect-src 'self'"),
+    f"script-src 'self' 'sha256-{base64.b64encode(hashlib.sha256(_INLINE_SCRIPT).digest()).decode()}'",
+    *("default-src 'none'", "style-src 'self'", "img-src 'self'", "connect-src 'self'"),
     *("base-uri 'none'", "form-action 'none'", "frame-ancestors 'none'", "require-trusted-types-for 'script'"),
 )
 _HEADERS = {

@@ -43,6 +43,9 @@ class TextModel(Model):
             from tensorpier_server.registry.text import chat  # it needs the `transformers` extra
 
             self.template = chat.ChatTemplate(text.decoding.chat_template, text.decoding.special_tokens)
+        if text.decoding is not None:
+            prompt_format = {"prompt_format": "chat" if self.template else "text"}
+            description = description._replace(parameters=description.parameters | prompt_format)
         super().__init__(name, version, description, config, counters, max_result_bytes)
         self.task, self.is_plain, self.target.padding = text.task, False, None
         self.target.takes_client_tensors = False

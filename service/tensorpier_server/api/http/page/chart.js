@@ -5,24 +5,28 @@ import { byId, svg } from "./dom.js";
 const HEIGHT = 210;
 const MARGIN = { left: 38, top: 8, bottom: 22 };
 const COLOURS = 8;
+const HOLDERS_LEAD = 1.25; // so that colours do not pass to and fro between equals
 const colours = new Map();
 
 export const nameOf = (caller) => caller.client || caller.tenant;
 
 const keyOf = (caller) => JSON.stringify([caller.tenant, caller.client]);
 
-export const colourOf = (caller) => `var(--series-${colours.get(keyOf(caller))})`;
+export const colourOf = (caller) => `var(--series-${colours.get(keyOf(caller)) ?? "rest"})`;
 
-/** A caller keeps its colour while others come and go. A newcomer gets the one that is least in use. */
-export function assignColours(callers) {
-  const present = new Set(callers.map(keyOf));
-  const uses = Array(COLOURS).fill(0);
-  for (const [key, colour] of colours) present.has(key) ? uses[colour]++ : colours.delete(key);
-  for (const key of present) {
-    if (colours.has(key)) continue;
-    colours.set(key, uses.indexOf(Math.min(...uses)));
-    uses[colours.get(key)]++;
-  }
+export const meanShare = (history) => history.reduce((total, share) => total + share, 0) / (history.length || 1);
+
+/** No colour is shared: the busiest callers have one each, and the rest are grey. A caller keeps its own while it can. */
+export function assignColours({ callers, step_seconds: stepSeconds }, seconds) {
+  const claimOf = (caller) => {
+    const load = caller.share + meanShare(caller.history.slice(-seconds / stepSeconds));
+    return colours.has(keyOf(caller)) ? load * HOLDERS_LEAD + Number.MIN_VALUE : load;
+  };
+  const claims = callers.map((caller) => [keyOf(caller), claimOf(caller)]).sort((one, other) => other[1] - one[1]);
+  const busiest = claims.slice(0, COLOURS).map(([key]) => key);
+  for (const key of colours.keys()) if (!busiest.includes(key)) colours.delete(key);
+  const free = [...Array(COLOURS).keys()].filter((colour) => ![...colours.values()].includes(colour));
+  for (const key of busiest) if (!colours.has(key)) colours.set(key, free.shift());
 }
 
 export function drawChart({ callers, step_seconds: stepSeconds }, seconds) {
@@ -30,7 +34,9 @@ export function drawChart({ callers, step_seconds: stepSeconds }, seconds) {
   const steps = seconds / stepSeconds;
   const layers = [];
   let tops = Array(Math.min(steps + 1, callers[0]?.history.length ?? 0)).fill(0);
-  for (const caller of tops.length ? callers : []) {
+  const layerOf = (caller) => colours.get(keyOf(caller)) ?? COLOURS;
+  const drawn = callers.filter((caller) => caller.history.slice(-tops.length).some(Boolean));
+  for (const caller of drawn.sort((one, other) => layerOf(one) - layerOf(other))) {
     const bottoms = tops;
     tops = caller.history.slice(-bottoms.length).map((share, at) => bottoms[at] + share);
     layers.push({ caller, bottoms, tops });

@@ -35,7 +35,9 @@ export function show(id, ...nodes) {
 
 export const count = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
 
-export const percent = (part) => `${count(part * 100)}%`;
+export const several = (number, thing) => `${count(number)} ${thing}${number === 1 ? "" : "s"}`;
+
+export const percent = (part) => (part > 0 && part < 0.001 ? "<0.1%" : `${count(part * 100)}%`);
 
 export function duration(seconds) {
   if (seconds == null) return "–";

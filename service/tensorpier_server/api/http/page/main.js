@@ -3,37 +3,41 @@
 import { assignColours, drawChart } from "./chart.js";
 import { byId, duration } from "./dom.js";
 import { showPanels } from "./panels.js";
-import { call, forgetKey, hasKey, useKey } from "./server.js";
+import { forgetKey, get, hasKey, Refusal, useKey } from "./server.js";
 import { offerTargets } from "./try.js";
 
 const POLL_MILLISECONDS = 2000;
-const PATIENCE_MILLISECONDS = 10000;
 const view = document.querySelector("main");
 let latest = null;
 
 function setState(text, kind) {
-  Object.assign(byId("state"), { textContent: text, className: `pill ${kind}` });
+  // A screen reader announces each write.
+  if (byId("state").textContent !== text) Object.assign(byId("state"), { textContent: text, className: `pill ${kind}` });
 }
 
-const redrawChart = () => latest && drawChart(latest, Number(byId("span").value));
+function redraw() {
+  if (!latest) return;
+  const seconds = Number(byId("span").value);
+  assignColours(latest, seconds);
+  drawChart(latest, seconds);
+  showPanels(latest);
+}
 
 function showOverview(overview) {
   latest = overview;
-  view.hidden = false;
+  view.hidden = byId("to-form").hidden = false;
   view.classList.remove("stale");
   setState(overview.ready ? "ready" : overview.reason, overview.ready ? "good" : "bad");
   byId("about").textContent = `${overview.version} · up ${duration(overview.uptime_seconds)}`;
   byId("viewer").textContent = overview.has_keys ? `${overview.viewer} · ${overview.sees_all ? "all tenants" : "own use"}` : "";
   Object.assign(byId("change-key"), { hidden: !overview.has_keys, textContent: hasKey() ? "Forget key" : "Use a key" });
-  assignColours(overview.callers);
-  redrawChart();
-  showPanels(overview);
-  offerTargets(overview.models);
+  redraw();
+  offerTargets(overview);
 }
 
 function askForKey(problem) {
   forgetKey();
-  view.hidden = byId("change-key").hidden = true;
+  view.hidden = byId("to-form").hidden = byId("change-key").hidden = true;
   byId("viewer").textContent = "";
   byId("key-problem").textContent = problem;
   byId("key-form").hidden = false;
@@ -45,13 +49,13 @@ async function poll() {
   const asking = () => !byId("key-form").hidden;
   try {
     if (!latest || !document.hidden) {
-      const overview = await call("v1/overview", { signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) });
+      const overview = await get("v1/overview");
       if (!asking()) showOverview(overview);
     }
   } catch (failure) {
     if (failure.code === 401) askForKey(hasKey() ? failure.message : "");
     else {
-      setState(failure.status ? `${failure.status}: ${failure.message}` : "no answer; trying again", "bad");
+      setState(failure instanceof Refusal ? `${failure.status}: ${failure.message}` : "no answer; trying again", "bad");
       view.classList.add("stale");
     }
   }
@@ -71,6 +75,6 @@ byId("change-key").addEventListener("click", () => {
   forgetKey();
   location.reload();
 });
-byId("span").addEventListener("change", redrawChart);
-addEventListener("resize", redrawChart);
+byId("span").addEventListener("change", redraw);
+addEventListener("resize", redraw);
 poll();

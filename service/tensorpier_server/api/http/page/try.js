@@ -1,137 +1,159 @@
-// The form that runs a model or an op.
+// The form that runs a model or an op. Only its user changes the target: a restart leaves the form as it is.
 
-import { byId, count, duration, html, span } from "./dom.js";
+import { completionView, findingsView, rankingView, tensorsView } from "./answers.js";
+import { chatField } from "./chat.js";
+import { byId, duration, html, span } from "./dom.js";
+import { bytesField, paramField, tensorField } from "./fields.js";
 import { forModel, forOp } from "./prefill.js";
-import { call, parse } from "./server.js";
+import { get, NoAnswer, Refusal, runModel, runOp } from "./server.js";
 
-const MOST_VALUES = 4_000_000;
-const VALUES_SHOWN = 60;
 const FIRST_OP = "topk";
-let schemas = null;
-let offered = "";
-let form = null; // the call that the fields describe
-let turn = 0; // so that a slow answer does not replace a later one
+const TICK_MILLISECONDS = 1000;
+const KINDS = { model: { describe: forModel, run: runModel }, op: { describe: forOp, run: runOp } };
+const FIELDS = { tensor: tensorField, bytes: bytesField, chat: chatField };
+const VIEWS = { ranking: rankingView, findings: findingsView, completion: completionView };
+const menu = byId("target");
+let offered = { models: null, uptime: 0 };
+let chosen = null; // the target, with its `form` once the server has described it, or the `failure` to
+let running = null; // the AbortController of the run under way
 
-/** Called with each overview. It leaves the form alone unless what is chosen has gone. */
-export async function offerTargets(models) {
+/** Called with each overview. */
+export async function offerTargets({ models, uptime_seconds: uptime }) {
   const names = [...new Set(models.filter((model) => model.state === "READY").map((model) => model.name))];
-  if (offered === JSON.stringify(names)) return;
-  offered = JSON.stringify(names);
-  try {
-    // ONNX's operators are too many for a menu, and their schemas give no example to fill a form with.
-    const own = (await call("v1/ops")).filter((schema) => !schema.name.startsWith("onnx."));
-    schemas = new Map(own.map((schema) => [schema.name, schema]));
-  } catch {
-    offered = ""; // the next overview tries again
-    return;
+  const now = { models: JSON.stringify(names), uptime };
+  const hasChanged = now.models !== offered.models || uptime < offered.uptime;
+  if (hasChanged && !(await fillMenu(names))) return;
+  offered = now;
+  if (!chosen) {
+    // Not one that is unloaded: opening the page should not evict anything.
+    const loaded = models.find((model) => model.state === "READY" && model.memory_bytes);
+    menu.value = loaded ? `model:${loaded.name}` : `op:${FIRST_OP}`;
   }
-  const list = byId("target");
-  const chosen = list.value;
+  const wasAway = chosen?.failure instanceof NoAnswer || chosen?.failure?.code >= 502;
+  const isOffered = menu.selectedOptions[0].parentNode !== menu;
+  if (!chosen || (chosen.failure && isOffered && (wasAway || hasChanged))) choose();
+}
+
+async function fillMenu(models) {
+  const schemas = await get("v1/ops").catch(() => null);
+  if (!schemas) return false;
+  // ONNX's operators are too many for a menu, and their schemas give no example to fill a form with.
+  const ops = schemas.map((schema) => schema.name).filter((name) => !name.startsWith("onnx."));
   const group = (label, kind, members) =>
     html("optgroup", { label }, ...members.map((name) => html("option", { value: `${kind}:${name}` }, name)));
-  list.replaceChildren(group("Models", "model", names), group("Ops", "op", [...schemas.keys()]));
-  list.value = chosen;
-  if (list.value) return;
-  // Not one that is unloaded: opening the page should not evict anything.
-  const loaded = models.find((model) => model.memory_bytes);
-  list.value = loaded ? `model:${loaded.name}` : `op:${FIRST_OP}`;
-  await choose();
+  const value = menu.value;
+  menu.replaceChildren(group("Models", "model", models), group("Ops", "op", ops));
+  menu.value = value;
+  if (chosen && !menu.value) menu.prepend(html("option", { value }, `${chosen.name} (not available)`));
+  menu.value = value;
+  return true;
 }
 
-async function choose() {
-  const [, kind, name] = /^(\w+):(.*)$/s.exec(byId("target").value);
-  for (const id of ["summary", "inputs", "params"]) byId(id).replaceChildren();
-  form = null;
-  await inTurn(kind === "model" ? forModel(name) : forOp(schemas.get(name)), (first) => {
-    form = { path: first.path, inputs: first.inputs.map(tensorField), params: first.params.map(paramField) };
-    byId("summary").textContent = first.summary;
-    byId("inputs").replaceChildren(...form.inputs.map((field) => field.node));
-    byId("params").replaceChildren(...form.params.map((field) => field.node));
-  });
+function choose() {
+  const [, kind, name] = /^(\w+):(.*)$/s.exec(menu.value);
+  running?.abort();
+  running = null;
+  showButtons();
+  for (const id of ["summary", "inputs", "params", "answer"]) byId(id).replaceChildren();
+  const target = (chosen = { ...KINDS[kind], name });
+  showStatus("quiet busy", "loading");
+  target.described = describe(target).then(
+    () => target === chosen && showStatus(),
+    (failure) => {
+      target.failure = failure;
+      if (target === chosen) showFailure(failure);
+    },
+  );
 }
 
-async function inTurn(work, use) {
-  const mine = ++turn;
-  byId("run").disabled = true;
-  byId("result").replaceChildren();
+/** Builds the fields, unless they are there and the target takes what it did. */
+async function describe(target) {
+  const description = await target.describe(target.name);
+  if (target !== chosen || JSON.stringify(description) === JSON.stringify(target.form?.description)) return;
+  const inputs = description.inputs.map((input) => FIELDS[input.field](input));
+  const params = description.params.map(paramField);
+  target.form = { description, inputs, params };
+  byId("summary").textContent = description.summary;
+  byId("inputs").replaceChildren(...inputs.map((field) => field.node));
+  byId("params").replaceChildren(...params.map((field) => field.node));
+}
+
+async function requestOf({ description: { outputs, fixedParams }, inputs, params }) {
+  const given = await Promise.all(inputs.map((field) => field.read()));
+  return { inputs: given.flat(), outputs, params: { ...Object.fromEntries(params.flatMap((field) => field.read())), ...fixedParams } };
+}
+
+async function run() {
+  if (running || !chosen) return;
+  if (chosen.failure) choose();
+  const [target, own, started] = [chosen, (running = new AbortController()), performance.now()];
+  const elapsed = () => duration((performance.now() - started) / 1000);
+  const ticking = setInterval(() => running === own && (byId("details").textContent = elapsed()), TICK_MILLISECONDS);
+  let view = null;
+  showButtons();
   try {
-    const answer = await work;
-    if (mine === turn) use(answer);
-  } catch (failure) {
-    if (mine === turn) showFailure(failure);
-  }
-  if (mine === turn) byId("run").disabled = !form;
-}
-
-const textBox = (value, placeholder = "") => html("input", { value, placeholder, spellcheck: "false" });
-const listed = (values) => values.map((value) => JSON.stringify(value)).join(", ");
-
-function listIn(box, what) {
-  try {
-    return parse(`[${box.value.trim().replace(/,$/, "")}]`).flat(Infinity);
-  } catch {
-    throw new Error(`${what} must be JSON values with commas between them`);
-  }
-}
-
-function tensorField({ name, summary, datatype, shape, values }) {
-  const hint = shape ? "" : "left out";
-  const boxes = [textBox(datatype), textBox(listed(shape ?? []), hint), textBox(listed(values ?? []), hint)];
-  const labels = ["Type", "Shape", "Values, repeated to fill the shape"].map((text, at) => html("label", {}, text, boxes[at]));
-  const read = () => {
-    const lengths = listIn(boxes[1], `the shape of ${name}`);
-    const given = listIn(boxes[2], `the values of ${name}`);
-    if (!lengths.length && !given.length) return [];
-    const size = lengths.reduce((product, length) => product * length, 1);
-    if (size > MOST_VALUES) throw new Error(`${name} has ${count(size)} values; this form sends up to ${count(MOST_VALUES)}`);
-    const data = given.length && given.length < size ? Array.from({ length: size }, (_, at) => given[at % given.length]) : given;
-    return [{ name, datatype: boxes[0].value.trim(), shape: lengths, data }];
-  };
-  return { node: html("div", { class: "tensor", title: summary ?? "" }, html("b", {}, name), ...labels), read };
-}
-
-function paramField({ name, summary, choices, value, default: usual }) {
-  const written = (given) => (given == null ? "" : typeof given === "string" ? given : JSON.stringify(given));
-  const usualChoice = Object.keys(choices ?? {}).find((choice) => choices[choice] === usual);
-  const box = textBox(written(value), written(usualChoice ?? usual));
-  const options = Object.keys(choices ?? {}).map((choice) => html("option", { value: choice }));
-  if (choices) box.setAttribute("list", `choices-${name}`);
-  const read = () => {
-    const text = box.value.trim();
-    try {
-      return text ? [[name, parse(text.includes(",") && !text.startsWith("[") ? `[${text}]` : text)]] : [];
-    } catch {
-      return [[name, text]];
+    await target.described;
+    if (running !== own || !target.form) return;
+    byId("answer").replaceChildren();
+    showStatus("quiet busy", "running");
+    byId("result").scrollIntoView({ block: "nearest" });
+    const { description, inputs } = target.form;
+    const request = await requestOf(target.form);
+    own.signal.throwIfAborted();
+    view = (inputs[0]?.view ?? VIEWS[description.view] ?? tensorsView)(byId("answer"), request);
+    let times = {};
+    for await (const { outputs, parameters } of target.run(target.name, request, own.signal)) {
+      own.signal.throwIfAborted();
+      if (outputs.length) inView(() => view.add(outputs));
+      times = { ...times, ...parameters };
     }
-  };
-  return { node: html("label", { title: summary }, name, box, html("datalist", { id: `choices-${name}` }, ...options)), read };
+    const [waited, ran] = [times.queue_time_us, times.device_time_us].map((time) => duration(time / 1e6));
+    const details = "device_time_us" in times ? `waited ${waited}, ran ${ran}` : `took ${elapsed()}`;
+    inView(() => showStatus("good", "ODLA_SUCCESS", [details, view.note].filter(Boolean).join(", ")));
+  } catch (failure) {
+    view?.failed?.();
+    if (running !== own) return;
+    inView(() => (own.signal.aborted ? showStatus("quiet", "stopped", `after ${elapsed()}`) : showFailure(failure)));
+    // The target may have been replaced by one that takes other inputs.
+    if (failure instanceof Refusal && failure.code === 400) describe(target).catch(() => {});
+  } finally {
+    clearInterval(ticking);
+    if (running === own) running = null;
+    showButtons();
+  }
 }
 
-async function send() {
-  const inputs = form.inputs.flatMap((field) => field.read());
-  const params = Object.fromEntries(form.params.flatMap((field) => field.read()));
-  return call(form.path, { body: form.params.length ? { inputs, params } : { inputs } });
+/** Follows the result as it grows, unless the user has scrolled away from it. */
+function inView(change) {
+  const { top } = byId("result").getBoundingClientRect();
+  change();
+  if (top >= 0 && top < innerHeight) byId("result").scrollIntoView({ block: "nearest" });
 }
 
-function showAnswer({ outputs, parameters }) {
-  const times = `waited ${duration(parameters.queue_time_us / 1e6)}, ran ${duration(parameters.device_time_us / 1e6)}`;
-  const shown = outputs.map(({ name, datatype, shape, data }) => {
-    const more = data.length > VALUES_SHOWN ? `, and ${count(data.length - VALUES_SHOWN)} more` : "";
-    const values = data.slice(0, VALUES_SHOWN).map((value) => (/^B?FP?(8|16|32)/.test(datatype) ? rounded(value) : value));
-    return html("pre", {}, html("b", {}, name), span("quiet", ` ${datatype} [${shape.join(", ")}]\n`), listed(values) + more);
-  });
-  byId("result").replaceChildren(span("pill good", "ODLA_SUCCESS"), span("quiet", ` ${times}`), ...shown);
+/** Run is never `disabled`, which would take the focus from it. */
+function showButtons() {
+  if (!running && document.activeElement === byId("stop")) byId("run").focus({ preventScroll: true });
+  byId("run").ariaDisabled = byId("answer").ariaBusy = String(Boolean(running));
+  byId("stop").hidden = !running;
 }
 
-const rounded = (value) => (typeof value === "number" ? Number(value.toPrecision(7)) : value);
+function showStatus(kind, status, details = "") {
+  byId("status").replaceChildren(...(status ? [span(`pill ${kind}`, status)] : []));
+  byId("details").textContent = details;
+  byId("problem").textContent = "";
+}
 
 function showFailure({ status, code, requestId, message }) {
-  const details = [code && `HTTP ${code}`, requestId && `request ${requestId}`].filter(Boolean).join(", ");
-  byId("result").replaceChildren(span("pill bad", status ?? "error"), span("quiet", ` ${details}`), html("pre", {}, message));
+  showStatus("bad", status ?? "error", [code && `HTTP ${code}`, requestId && `request ${requestId}`].filter(Boolean).join(", "));
+  byId("problem").textContent = message;
 }
 
-byId("target").addEventListener("change", choose);
+menu.addEventListener("change", choose);
+byId("stop").addEventListener("click", () => running?.abort());
 byId("try").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (form) inTurn(send(), showAnswer);
+  run();
+});
+byId("try").addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) run();
 });
