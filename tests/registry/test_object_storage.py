@@ -106,6 +106,23 @@ def test_the_copy_follows_the_bucket(store, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("store", ["s3"], indirect=True)
+def test_a_reload_keeps_the_copies_and_needs_a_new_bucket_to_be_there(store, tmp_path):
+    for key in ("a/net/1/model.onnx", "a/net/2/model.onnx", "b/other.onnx"):
+        store.put(key, b"first")
+    first, second, absent = (parse_store_url(store.url + end) for end in ("/a", "/b", "-absent"))
+    before = Sources([first], {}, lambda: tmp_path)
+    before.names()
+    files = before.locate("net", refresh=False).files
+    after = before.changed_to([first, second], {})
+    assert (after.known_names(), after.unreachable()) == (["net", "other"], [])
+    assert (after.differs_for("net", before), after.differs_for("other", before)) == (False, True)
+    assert after.locate("net", refresh=False, pinned="1").files == {"1": files["1"]}
+    with pytest.raises(OdlaError, match="-absent"):
+        after.changed_to([absent], {})
+
+
+@pytest.mark.slow
 def test_named_sources_are_files_with_their_weights_or_folders(store, tmp_path):
     onnx.save(scale(2), tmp_path / "net.onnx", save_as_external_data=True, location="net.data", size_threshold=0)
     for name in ("net.onnx", "net.data"):

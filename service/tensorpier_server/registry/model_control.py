@@ -69,7 +69,7 @@ class ModelControl:
             await self._started.wait()
             before, known = repository.sources, list(repository.entries)
             differing = await asyncio.to_thread(set, (name for name in known if sources.differs_for(name, before)))
-            outdated = differing | await asyncio.to_thread(set, filter(repository.is_outdated, known))
+            outdated = differing | await asyncio.to_thread(set, filter(repository.has_new_files, known))
             only = await asyncio.to_thread(self._loaded_unasked, sources)
             repository.sources, repository.only = sources, only
             await repository.discover()
@@ -89,11 +89,7 @@ class ModelControl:
         def is_wanted() -> bool:
             return entry.name not in self._gone and not repository.choice(entry).unloaded
 
-        if not is_wanted():
-            return repository.withdraw(entry, is_wanted)
-        if is_outdated and (entry.serving or entry.failures or entry.changes):
-            return repository.load(entry, repository.choice(entry).config)
-        return None if entry.serving else repository.load_if_absent(entry)
+        return repository.refresh(entry, is_outdated) if is_wanted() else repository.withdraw(entry, is_wanted)
 
     async def follow(self) -> None:
         while self._polls or not self._complete:
@@ -193,6 +189,4 @@ class ModelControl:
         if not self._polls or self._stamps[entry.name] or entry.name in self._repository.sources.named:
             await self._repository.load(entry, choice.config)
         elif reachable and entry.serving:
-            async with entry.lock:  # not an admin's unload, which would outlast the model's return
-                entry.replace({}, {})
-            log.info("model %r has left its repository, and is unloaded", entry.name)
+            await self._repository.withdraw(entry)

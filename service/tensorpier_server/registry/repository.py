@@ -91,23 +91,24 @@ class Repository:
         """Serves only this version from now on or, for None, goes back to the version policy. All or nothing."""
         await asyncio.shield(self._start_change(entry, self._set_pin(entry, version)))
 
-    def is_outdated(self, name: str) -> bool:
-        """Whether its local files have changed since its latest load, or that load is still owed. This blocks."""
-        if (attempt := self._attempts.get(name)) is None:
-            return False
-        paths = self.sources.local_paths(name)
-        return attempt.is_owed or (bool(paths) and stamps_under(paths) != attempt.stamps)
+    def has_new_files(self, name: str) -> bool:
+        """Whether its local files have changed since its latest load. This blocks."""
+        attempt, paths = self._attempts.get(name), self.sources.local_paths(name)
+        return attempt is not None and bool(paths) and stamps_under(paths) != attempt.stamps
 
-    def load_if_absent(self, entry: ModelEntry) -> asyncio.Task[None]:
-        """As at the start: it waits for its first use if there is no room."""
-        return self._start_load(entry, None)
+    def refresh(self, entry: ModelEntry, is_outdated: bool) -> asyncio.Task[None] | None:
+        """Loads, as the start would, all versions of an outdated model, or else those that are missing or failed."""
+        attempt = self._attempts.get(entry.name)
+        if is_outdated or attempt is None or attempt.failures:
+            return self._start_change(entry, self._load(entry, None, is_outdated))
+        return None
 
-    async def withdraw(self, entry: ModelEntry, is_wanted: Callable[[], bool]) -> None:
-        """Unloads a model that the settings no longer ask for. Unlike an admin's unload, this is not remembered."""
+    async def withdraw(self, entry: ModelEntry, is_wanted: Callable[[], bool] = lambda: False) -> None:
+        """Unloads a model that has left its repository or the settings. Unlike an admin's unload, it does not last."""
         async with entry.lock:
             if not is_wanted():  # a later reload may have brought it back
                 if entry.serving:
-                    log.info("model %r has left its repository or the settings, and is unloaded", entry.name)
+                    log.info("model %r has left its repository, and is unloaded", entry.name)
                 entry.replace({}, {})
                 self._attempts.pop(entry.name, None)
 
@@ -204,14 +205,14 @@ class Repository:
         task.add_done_callback(finished)
         return task
 
-    async def _load(self, entry: ModelEntry, asked: ModelChoice | None) -> None:
+    async def _load(self, entry: ModelEntry, asked: ModelChoice | None, is_outdated: bool = False) -> None:
         async with entry.lock:
             earlier = None if asked else self._attempts.get(entry.name)
             owed = earlier.choice if earlier is not None and earlier.is_owed else asked
             if (choice := (owed or self.choice(entry))._replace(pinned=self.choice(entry).pinned)).unloaded:
                 return
             attempt = self._attempts[entry.name] = Attempt(entry, choice, asked is not None, owed is not None)
-            replaces_all = owed or (earlier is not None and (earlier.error or earlier.is_outdated))
+            replaces_all = owed or is_outdated or (earlier is not None and (earlier.error or earlier.is_outdated))
             try:
                 located = await self._locate_for(attempt)
             except OdlaError as error:
