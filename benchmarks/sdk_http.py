@@ -52,10 +52,10 @@ class _Urllib3:
         self._pool = urllib3.connection_from_url(url, maxsize=_CONNECTIONS, retries=False)
         self.close = self._pool.close
 
-    def send(self, request, timeout, stop):
+    def send(self, request, headers, timeout, stop):
         # It writes parts one by one, which spares a large tensor a copy.
         body = request.parts if len(request.parts[-1]) > 2**16 else b"".join(request.parts)
-        reply = self._pool.urlopen(request.method, request.path, body, _headers(request), timeout=timeout)
+        reply = self._pool.urlopen(request.method, request.path, body, _headers(request) | headers, timeout=timeout)
         return _received(request, reply.headers, reply.data)
 
 
@@ -66,8 +66,8 @@ class _Httpx:
         self._url, self._transport = url, httpx.HTTPTransport()
         self.close = self._transport.close
 
-    def send(self, request, timeout, stop):
-        reply = self._transport.handle_request(_httpx_request(self._url, request))
+    def send(self, request, headers, timeout, stop):
+        reply = self._transport.handle_request(_httpx_request(self._url, request, headers))
         return _received(request, reply.headers, reply.read())
 
 
@@ -76,13 +76,15 @@ class _AsyncHttpx:
         self._url, self._transport = url, httpx.AsyncHTTPTransport()
         self.close = self._transport.aclose
 
-    async def send(self, request, timeout):
-        reply = await self._transport.handle_async_request(_httpx_request(self._url, request))
+    async def send(self, request, headers, timeout):
+        reply = await self._transport.handle_async_request(_httpx_request(self._url, request, headers))
         return _received(request, reply.headers, await reply.aread())
 
 
-def _httpx_request(url, request):
-    return httpx.Request(request.method, url + request.path, headers=_headers(request), content=b"".join(request.parts))
+def _httpx_request(url, request, headers):
+    return httpx.Request(
+        request.method, url + request.path, headers=_headers(request) | headers, content=b"".join(request.parts)
+    )
 
 
 class _Aiohttp:
@@ -92,9 +94,11 @@ class _Aiohttp:
         )
         self.close = self._session.close
 
-    async def send(self, request, timeout):
+    async def send(self, request, headers, timeout):
         body = aiohttp.BytesPayload(b"".join(request.parts))
-        async with self._session.request(request.method, request.path, headers=_headers(request), data=body) as reply:
+        async with self._session.request(
+            request.method, request.path, headers=_headers(request) | headers, data=body
+        ) as reply:
             return _received(request, reply.headers, await reply.read())
 
 

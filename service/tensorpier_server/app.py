@@ -56,6 +56,7 @@ from tensorpier_server.spec.device import Device
 from tensorpier_server.store.state_dir import StateDir, open_state_dir
 from tensorpier_server.telemetry.monitor import Monitor
 from tensorpier_server.telemetry.state import ServerState
+from tensorpier_server.telemetry.traces import exporter_from_environment
 from tensorpier_server.telemetry.usage import UsageKeeper
 from tensorpier_server.tenants.config import withhold
 from tensorpier_server.tenants.in_flight import BytesInFlight
@@ -156,6 +157,8 @@ async def _serve_until(stop: asyncio.Event, server: _Server) -> None:
             task.cancel()
         left = max(deadline - time.monotonic(), 0.0)
         await asyncio.gather(frontends.close(left), state.usage_keeper.save(), state.scheduler.stop_instances())
+        if state.traces is not None:
+            await state.traces.close()
         await state.usage_keeper.save()  # for the requests that the close has ended
 
 
@@ -168,9 +171,8 @@ def _frontends_of(server: _Server, ports: Ports) -> "FrontEnd | FrontEndPool":
 
     def config() -> Config:
         numbers = {tenant.name: tenant.number for tenant in state.tenants}
-        return Config(
-            state.settings, numbers, state.in_flight.limit, reloader.tls.current.pem if reloader.tls else None
-        )
+        pem = reloader.tls.current.pem if reloader.tls else None
+        return Config(state.settings, numbers, state.in_flight.limit, pem, engine.is_traced)
 
     services = Services(engine, admin, regions, state.tenants, engine.recorder, arena)
     reloader.frontends = FrontEndPool(services, ports, tallies, config, state.frontend_pids)
@@ -180,7 +182,7 @@ def _frontends_of(server: _Server, ports: Ports) -> "FrontEnd | FrontEndPool":
 def _wire(
     flags: Mapping[str, Any], settings: Settings, store: StateDir, kernels: KernelCache, cache: Path | None
 ) -> _Server:
-    certificates = read_certificates(settings)
+    certificates, traces = read_certificates(settings), exporter_from_environment()
     devices = select_devices(settings.device, settings.threads, settings.run_memory)
     host = host_device(settings.threads, settings.run_memory)
     host, *devices = (device._replace(exact_fp32=settings.exact_fp32, cache=cache) for device in (host, *devices))
@@ -235,7 +237,7 @@ def _wire(
     usage = UsageKeeper(store.database, tenants, monitor.usage)
     usage.follow_tenants()
     state = ServerState(
-        settings, tenants, in_flight, models, ops, residents, workers, scheduler, monitor, usage, frontends
+        settings, tenants, in_flight, models, ops, residents, workers, scheduler, monitor, usage, traces, frontends
     )
     regions = Regions(settings.system_shared_memory)
     logging.getLogger("tensorpier_server").addHandler(monitor.faults)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from contextvars import Context
 from functools import partial
 from typing import Any, Literal, NoReturn, Self, Unpack, overload
 
@@ -333,7 +334,8 @@ class AsyncClient(BaseClient):
         return AsyncResidentTensor(kept, self, leases)
 
     def _start_keeper(self, leases: Leases) -> None:
-        self._keeper = asyncio.create_task(self._keep_leases(leases), name="tensorpier-leases")
+        # With the caller's context, every renewal would join the trace that happened to start it.
+        self._keeper = asyncio.create_task(self._keep_leases(leases), name="tensorpier-leases", context=Context())
 
     async def _keep_leases(self, leases: Leases) -> None:
         while leases.keeper_is_needed():

@@ -33,6 +33,7 @@ from tensorpier.protocol.tensors import Array, Buffer, Shape
 
 Result = TypeVar("Result")
 Converted = TypeVar("Converted")
+Headers = Mapping[str, str]
 
 
 class Call(NamedTuple, Generic[Result]):
@@ -40,6 +41,7 @@ class Call(NamedTuple, Generic[Result]):
 
     request: Any
     read: Callable[[Any], Result]
+    is_one_request: bool = True  # a pipeline is many, each of which the server gives an id
 
     def then(self, convert: Callable[[Result], Converted]) -> "Call[Converted]":
         return Call(self.request, lambda reply: convert(self.read(reply)))
@@ -153,11 +155,13 @@ class Dialect(Protocol):
 
 
 class Transport(Protocol):
-    """Sends a request and blocks for its reply. It raises only `OdlaError`."""
+    """Sends a request, with `headers` beside the endpoint's, and blocks for its reply. It raises only `OdlaError`."""
 
-    def send(self, request: Any, timeout: float | None, stop: Stop | None) -> Any: ...
+    def send(self, request: Any, headers: Headers, timeout: float | None, stop: Stop | None) -> Any: ...
 
-    def stream(self, request: Any, timeout: float | None, stop: Stop | None) -> Generator[Any, None, None]:
+    def stream(
+        self, request: Any, headers: Headers, timeout: float | None, stop: Stop | None
+    ) -> Generator[Any, None, None]:
         """The reply in pieces, read no faster than they are taken. Closing it cancels the request."""
 
     def close(self) -> None: ...
@@ -166,9 +170,9 @@ class Transport(Protocol):
 class AsyncTransport(Protocol):
     """`Transport` for asyncio."""
 
-    async def send(self, request: Any, timeout: float | None) -> Any: ...
+    async def send(self, request: Any, headers: Headers, timeout: float | None) -> Any: ...
 
-    def stream(self, request: Any, timeout: float | None) -> AsyncGenerator[Any, None]: ...
+    def stream(self, request: Any, headers: Headers, timeout: float | None) -> AsyncGenerator[Any, None]: ...
 
     async def close(self) -> None: ...
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from tensorpier._calls import AsyncTransport, Call, Result, Transport
+from tensorpier._correlation import call_headers, with_request_id
 from tensorpier._plans import Pause, Plan, Readable, Send, Step
 from tensorpier._retries import Attempts
 from tensorpier.protocol.errors import OdlaError
@@ -13,18 +14,20 @@ from tensorpier.protocol.errors import OdlaError
 
 def send(transport: Transport, call: Call[Result], attempts: Attempts) -> Result:
     while True:
+        timeout, headers = attempts.time_left(), call_headers(call.is_one_request)
         try:
-            return call.read(transport.send(call.request, attempts.time_left(), attempts.stop))
+            return call.read(transport.send(call.request, headers, timeout, attempts.stop))
         except OdlaError as error:
-            time.sleep(attempts.pause_after(error))
+            time.sleep(attempts.pause_after(with_request_id(error, headers)))
 
 
 async def send_async(transport: AsyncTransport, call: Call[Result], attempts: Attempts) -> Result:
     while True:
+        timeout, headers = attempts.time_left(), call_headers(call.is_one_request)
         try:
-            return call.read(await transport.send(call.request, attempts.time_left()))
+            return call.read(await transport.send(call.request, headers, timeout))
         except OdlaError as error:
-            await asyncio.sleep(attempts.pause_after(error))
+            await asyncio.sleep(attempts.pause_after(with_request_id(error, headers)))
 
 
 def follow(transport: Transport, plan: Plan[Result]) -> Result:

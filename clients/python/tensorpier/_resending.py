@@ -3,12 +3,13 @@
 from weakref import WeakValueDictionary
 
 from tensorpier._calls import Dialect
+from tensorpier._correlation import not_retried
 from tensorpier._plans import Plan, Send
 from tensorpier._retries import Attempts
 from tensorpier._work import Work
 from tensorpier.protocol.computations import is_computation_id
 from tensorpier.protocol.documents import ModelMetadata, OpSchema
-from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.errors import OdlaError
 
 # Models that are made of steps, which may be ops that write.
 _GRAPH_PLATFORMS = ("tensorpier_computation", "ensemble")
@@ -44,8 +45,8 @@ class ResendPolicy:
         """Raises unless the call, whose reply was `lost`, writes nothing."""
         if not (yield from self.may_write(work, attempts)):
             return
-        raise Cause.WORKER_LOST.error(
-            f"the call got no reply, and was not sent again because it may have changed a resident tensor: {lost}"
+        raise not_retried(
+            f"the call got no reply, and was not sent again because it may have changed a resident tensor: {lost}", lost
         )
 
 

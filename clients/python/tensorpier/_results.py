@@ -1,4 +1,4 @@
-"""What a run returns: a dict or a list that also says where the time went."""
+"""What a run returns: a dict or a list that also names its request, and says where the time went."""
 
 from typing import TypeVar
 
@@ -6,6 +6,8 @@ _Value = TypeVar("_Value")
 
 
 class _Timed:
+    request_id: str | None = None
+    """What the server's log and traces call the request."""
     queue_seconds = 0.0
     """How long the request waited for the device."""
     device_seconds = 0.0
@@ -22,4 +24,5 @@ class Outputs(dict[str, _Value], _Timed):
     def in_order(self) -> OutputList[_Value]:
         ordered = OutputList(self.values())
         ordered.queue_seconds, ordered.device_seconds = self.queue_seconds, self.device_seconds
+        ordered.request_id = self.request_id
         return ordered

@@ -8,6 +8,7 @@ from types import EllipsisType
 from typing import TypeAlias
 
 from tensorpier._calls import NoReplyError, UnreachableError, timed_out
+from tensorpier._correlation import not_retried
 from tensorpier._stops import Stop
 from tensorpier.protocol.errors import Cause, OdlaError
 
@@ -50,7 +51,7 @@ class Attempts:
     def pause_after(self, error: OdlaError) -> float:
         """How long to wait before the next try. Raises `error` if there is to be none."""
         if self.at_most_once and error.retryable and _may_have_run(error):
-            raise Cause.WORKER_LOST.error(f"the call was not sent again, because it may have run: {error}") from error
+            raise not_retried(f"the call was not sent again, because it may have run: {error}", error) from error
         if isinstance(error, NoReplyError):
             self.lost_a_reply = True
             if not self.resends:

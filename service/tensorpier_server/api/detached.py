@@ -75,12 +75,13 @@ def _declared_size(label: str, tensor: pb.Tensor) -> int:
 
 async def detach(response: Response, context: RequestContext) -> DetachedReply:
     heavy = any(array.dtype.hasobject or not array.flags.c_contiguous for array in response.outputs.values())
-    return await off_loop_if(heavy and context.reservation.size > LOOP_BYTES, context.caller, _detach, response)
+    is_slow = heavy and context.reservation.size > LOOP_BYTES
+    return await off_loop_if(is_slow, context.caller, _detach, response, context.id)
 
 
-def _detach(response: Response) -> DetachedReply:
+def _detach(response: Response, request_id: str) -> DetachedReply:
     figures: dict[str, Any] = rules.timing(response)
-    reply = DetachedReply(pb.TensorsResponse(**figures), [])
+    reply = DetachedReply(pb.TensorsResponse(request_id=request_id, **figures), [])
     for name, array in response.outputs.items():
         output = reply.message.outputs.add(name=name, datatype=ElementType.of(array.dtype).name, shape=array.shape)
         if response.kept_as is None:

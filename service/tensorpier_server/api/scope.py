@@ -3,10 +3,11 @@
 import asyncio
 import re
 import time
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Coroutine, Mapping
 from typing import Any, Self, TypeVar
 
 from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.headers import TRACEPARENT, TRACESTATE
 from tensorpier_server.api.late_refusals import LATE_REFUSALS
 from tensorpier_server.api.rules import request_too_large
 from tensorpier_server.common import tracing
@@ -15,6 +16,7 @@ from tensorpier_server.engine.engine import Engine
 from tensorpier_server.tenants.in_flight import ByteReservation
 from tensorpier_server.tenants.request_context import CANCELLED, RequestContext
 from tensorpier_server.tenants.tenant import NOBODY, Caller
+from tensorpier_server.tenants.timeline import Timeline
 from tensorpier_server.tenants.turns import TURNS
 
 _Result = TypeVar("_Result")
@@ -38,8 +40,20 @@ class RequestScope:
         self._engine = engine
         self.context = context = RequestContext(NOBODY, time.perf_counter())
         context.frontend, context.route, context.is_probe = frontend, route, is_probe
-        if given_id and _SAFE_ID.fullmatch(given_id):
-            context.known_id = given_id
+        if given_id:
+            self.use_id(given_id)
+        if (engine.is_traced or engine.settings.access_log) and not is_probe:
+            context.timeline = Timeline(engine.is_traced)
+
+    def use_id(self, given_id: str) -> None:
+        if _SAFE_ID.fullmatch(given_id):
+            self.context.known_id = given_id
+
+    def join_trace(self, operation: str, fields: Mapping[str, str]) -> None:
+        """Name the request's span, and find its parent among its headers, which are `fields`."""
+        context = self.context
+        context.operation = operation
+        context.traceparent, context.tracestate = fields.get(TRACEPARENT, ""), fields.get(TRACESTATE, "")
 
     def admit(self, authorization: bytes, client: str, size: int, arrived: bool = True) -> None:
         """Authenticate the request, check its size, and reserve its bytes, which may not have `arrived` yet."""

@@ -49,6 +49,7 @@ class Engine:
         self.identify = state.tenants.identify
         self.recorder = RequestRecorder(state)
         self.record = self.recorder.record
+        self.is_traced = state.traces is not None
         self._state = state
         self._models, self._ops, self._residents = state.models, state.ops, state.residents
         self._workers, self._scheduler = state.workers, state.scheduler
@@ -85,6 +86,8 @@ class Engine:
                 if pinned is not None and (model := pinned.model).is_plain:
                     # The usual request holds no tensors, and is run here to spare it a coroutine.
                     info = self._infos.get(model) or self._info(model)
+                    if context.timeline is not None:
+                        context.timeline.version = model.version
                     on_partial = partial(_send_earlier, on_earlier, info) if on_earlier else None
                     with pinned:
                         job = pinned.job(inputs, request.outputs, context.stacked, on_partial)
@@ -207,6 +210,8 @@ class Engine:
                 pinned = pinned or await self._submitter.pin_model(entry, request.version, context)
                 model = pinned.model
                 info = self._infos.get(model) or self._info(model)
+                if context.timeline is not None:  # a Python model's own calls share its timeline
+                    context.timeline.version = context.timeline.version or model.version
                 on_partial = partial(_send_earlier, on_earlier, info) if on_earlier else None
                 if _only_closes(model, request, context):
                     with pinned:

@@ -19,6 +19,7 @@ from tensorpier_server.ipc.messages import LANES, MAIN, SHORT, State
 from tensorpier_server.ipc.strings import finish
 from tensorpier_server.scheduler import batching, faults, results, steps, waits
 from tensorpier_server.scheduler.fair_queue import FairQueue
+from tensorpier_server.scheduler.job_records import record_batch
 from tensorpier_server.scheduler.policy import LONG_SECONDS, BatchPolicy
 from tensorpier_server.scheduler.requests import Batch, Entry, Limits, Meter, Request, overdue
 from tensorpier_server.spec.jobs import Target, Timing
@@ -60,6 +61,7 @@ class SchedulerContext(Protocol):
     limits: Limits
     quarantine: faults.Quarantine
     meter: Meter
+    recorded_jobs: int  # how many of the unanswered have a `JobRecord`
     clock: Callable[[], float]
     is_frozen: Callable[[int], bool]  # of a process
 
@@ -387,6 +389,8 @@ class DeviceScheduler:
             shares = steps.shares(batch, seconds - warm_up) if is_step else [part.size / size for part in parts]
             for entry, share in zip(entries, shares, strict=True):
                 entry.item.device_seconds += (seconds - warm_up) * share
+        if self._context.recorded_jobs:
+            record_batch([entry.item for entry in entries], batch.started, now)
         succeeded = False
         if isinstance(outputs, OdlaError):
             was_awaited = not first.reply.done()

@@ -97,6 +97,8 @@ class Calls:
             latest = max(parents, key=lambda parent: parent.deadline)
             context.deadline, context.timeout = latest.deadline, latest.timeout
             context.priority, context.known_id = parents[0].priority, parents[0].known_id
+        if len(owners) == 1:
+            context.timeline = parents[0].timeline
         call = self.by_number[message.call] = Call(message.call, context, owners, run)
         if isinstance(message, messages.Call):
             inputs, unread = self._process.unpack(message.inputs)

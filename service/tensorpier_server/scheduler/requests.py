@@ -14,6 +14,7 @@ from tensorpier_server.scheduler.admission import Admission
 from tensorpier_server.scheduler.batching import Chunks
 from tensorpier_server.scheduler.costs import CostModel
 from tensorpier_server.scheduler.fair_queue import QueueEntry
+from tensorpier_server.scheduler.job_records import JobRecord
 from tensorpier_server.scheduler.pages import Generation
 from tensorpier_server.spec.jobs import Job, Target, Timing
 from tensorpier_server.spec.tensors import Tensors
@@ -64,6 +65,7 @@ class Request(Struct, eq=False):
     has_responded: bool = False  # with partial outputs, which a rerun would repeat
     started_at: float = math.inf  # its latest batch
     is_turn: bool = False  # it is not run: the device is lent to a Python model until that gives it back
+    record: JobRecord | None = None  # while its context has a timeline to put it on
 
     @property
     def must_run(self) -> bool:

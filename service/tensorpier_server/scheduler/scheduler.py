@@ -20,6 +20,7 @@ from tensorpier_server.scheduler.fair_queue import LIGHT_QUEUE, FairQueue
 from tensorpier_server.scheduler.faults import Quarantine
 from tensorpier_server.scheduler.instance_calls import Models
 from tensorpier_server.scheduler.instance_pool import InstancePool
+from tensorpier_server.scheduler.job_records import JobRecord
 from tensorpier_server.scheduler.policy import check_wait, note_failure
 from tensorpier_server.scheduler.requests import AdmittedSequence, Entry, Limits, Meter, Request
 from tensorpier_server.spec.jobs import Job, JobResult, Target
@@ -128,6 +129,7 @@ class Scheduler:
         self.limits = limits
         self.quarantine = Quarantine(clock)
         self.meter = meter
+        self.recorded_jobs = 0
         self.clock = clock
         self.is_frozen = is_frozen
         self.devices = DevicePool(devices, self)
@@ -202,6 +204,9 @@ class Scheduler:
             limit = None
         if limit is not None:
             self._queue_limits.add(entry, now + limit.seconds)
+        if context.timeline is not None:
+            request.record = JobRecord(context.timeline, request, arrived)
+            self.recorded_jobs += 1
         self._unanswered.add(request)
         try:
             outputs = await request.reply
@@ -210,11 +215,15 @@ class Scheduler:
             until = self.clock() if entry.waiting or entry.parked else min(request.started_at, self.clock())
             caller.tenant.queue_seconds += (waited := max(0.0, until - arrived - request.run_seconds))
             self.meter.waited(caller, job.target, waited)
+            if request.record is not None:
+                request.record.end(self.clock())
             note_failure(entry, self.clock())
             pool.abandon(entry)
             raise
         finally:
             self._unanswered.remove(request)
+            if context.timeline is not None:
+                self.recorded_jobs -= 1
             if has_deadline:
                 self._deadlines.remove(request)
             if limit is not None:
@@ -223,6 +232,8 @@ class Scheduler:
             waited = 0.0
         caller.tenant.queue_seconds += waited
         self.meter.waited(caller, job.target, waited)
+        if request.record is not None:
+            request.record.end(self.clock(), waited)
         if request.unread:
             await read_strings(request.unread)
         if isinstance(outputs, Chunks):

@@ -31,7 +31,7 @@ def is_logged(settings: Settings, error: OdlaError | None) -> bool:
 
 
 class RequestRecorder:
-    """Adds ended requests to the metrics, the live view and the access log."""
+    """Adds ended requests to the metrics, the live view, the access log and the traces."""
 
     def __init__(self, state: ServerState) -> None:
         self._state = state
@@ -65,9 +65,14 @@ class RequestRecorder:
             # With or without a target: a request that is refused at its headers may not have named one yet.
             if not (error is CANCELLED and caller is NOBODY):
                 self._monitor.activities.failed(caller, count, now)
+        trace_id = ""
+        if (timeline := context.timeline) is not None:
+            timeline.close(ended := context.opened_at + latencies[0])
+            if self._state.traces is not None:
+                trace_id = self._state.traces.export(context, timeline, series.name, error, ended)
         if is_logged(self._state.settings, error):
             for seconds in latencies:
-                _log_request(context, series.name, error, seconds)
+                _log_request(context, series.name, error, seconds, trace_id)
 
     def series_of(self, caller: Caller, name: str, op_name: str) -> Series:
         """A client may name any target, so only those that exist get a series of their own."""
@@ -88,7 +93,7 @@ class RequestRecorder:
         return monitor.series(tenant.name, COMPUTATIONS if is_computation_id(name) else UNKNOWN)
 
 
-def _log_request(context: RequestContext, target: str, error: OdlaError | None, seconds: float) -> None:
+def _log_request(context: RequestContext, target: str, error: OdlaError | None, seconds: float, trace_id: str) -> None:
     caller = None if context.caller is NOBODY else context.caller
     status = (_SUCCESS if error is None else error.status).wire_name
     fields = {
@@ -103,9 +108,20 @@ def _log_request(context: RequestContext, target: str, error: OdlaError | None, 
         "error": None if error is None else str(error),
         "fault": "internal_error" if error is not None and error.cause is Cause.INTERNAL else None,
     }
+    details = []
+    if (timeline := context.timeline) is not None and timeline.version:
+        fields["version"] = timeline.version
+        details.append(f"version {timeline.version}")
+    if timeline is not None and timeline.jobs:
+        for name, spent in ("queue", timeline.queue_seconds), ("device", timeline.device_seconds):
+            fields[f"{name}_seconds"] = round(spent, 6)
+            details.append(f"{name} {spent * 1e3:.1f} ms")
+    if trace_id:
+        fields["trace_id"] = trace_id
+        details.append(f"trace {trace_id}")
     log.log(
         logging.ERROR if error is not None and error.cause in _ALWAYS_LOGGED else logging.INFO,
-        "%s %s from %s: %s in %.1f ms%s",
+        "%s %s from %s: %s in %.1f ms%s%s",
         *(
             context.frontend,
             quoted(context.route),
@@ -113,6 +129,7 @@ def _log_request(context: RequestContext, target: str, error: OdlaError | None, 
             status,
             seconds * 1e3,
         ),
+        f" ({', '.join(details)})" if details else "",
         "" if error is None else f": {quoted(str(error), 500)}",
         extra={"fields": fields},
     )

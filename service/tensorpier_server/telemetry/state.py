@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from tensorpier.protocol.documents import DeviceInUse, TenantUsage
 from tensorpier_server.executor.resident_tensors import ResidentTensors
@@ -15,6 +16,9 @@ from tensorpier_server.telemetry.usage import UsageKeeper
 from tensorpier_server.tenants.in_flight import BytesInFlight
 from tensorpier_server.tenants.registry import TenantRegistry
 from tensorpier_server.tenants.tenant import Tenant
+
+if TYPE_CHECKING:
+    from tensorpier_server.telemetry.trace_export import TraceExporter
 
 
 @dataclass(eq=False, slots=True)
@@ -31,6 +35,7 @@ class ServerState:
     scheduler: Scheduler
     monitor: Monitor
     usage_keeper: UsageKeeper
+    traces: "TraceExporter | None"
     frontend_count: int  # 1 stands for a front end in the engine's own process
     frontend_pids: set[int] = field(default_factory=set)  # of those in processes of their own, while they serve
 

@@ -1,7 +1,7 @@
 """The one object that goes with a request from its front end to the scheduler."""
 
 import math
-import secrets
+import os
 
 from msgspec import Struct
 
@@ -9,10 +9,11 @@ from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.residency import Residency
 from tensorpier_server.tenants.in_flight import UNCOUNTED
 from tensorpier_server.tenants.tenant import Caller
+from tensorpier_server.tenants.timeline import Timeline
 
 # ODLA has no status for a client that stopped waiting. This is the nearest, and what a gRPC deadline gives.
 CANCELLED = Cause.TIMEOUT.error("the caller stopped waiting")
-_TRACE = ("frontend", "route", "model", "op", "known_id")
+_TRACE = ("frontend", "route", "model", "op", "known_id", "operation", "traceparent", "tracestate")
 _LONGEST_TRACED = 1024
 
 
@@ -47,11 +48,13 @@ class RequestContext:
     payloads: list[memoryview] | None = None  # the tensors' bytes of a large gRPC message, until they are staged
     decoded_bytes = 0  # what its gRPC inputs take beyond their wire form: typed contents, and strings as objects
 
-    # The trace, for the metrics and the log.
+    # For the metrics, the log and the trace.
     frontend = route = ""
     model = op = ""  # as the client spelled them
     known_id = ""  # empty unless the client sent an id or `id` has made one
     is_probe = False  # a health check, scrape or live view, which would drown out the work that it watches
+    timeline: Timeline | None = None  # only where there is an access log, or traces
+    operation = traceparent = tracestate = ""  # only where there are traces: its span's name, and the W3C's headers
     ended = False
 
     def __init__(self, caller: Caller, arrived: float) -> None:
@@ -63,12 +66,13 @@ class RequestContext:
     def id(self) -> str:
         """The client's request id, or else one that is made on first use."""
         if not self.known_id:
-            self.known_id = secrets.token_hex(8)
+            self.known_id = os.urandom(8).hex()
         return self.known_id
 
     def trace(self) -> dict[str, object]:
         """What the metrics and the log need beside the caller, for `restore` in another process."""
-        return {name: getattr(self, name)[:_LONGEST_TRACED] for name in _TRACE} | {"stacked": self.stacked}
+        texts = {name: getattr(self, name)[:_LONGEST_TRACED] for name in _TRACE}
+        return texts | {"stacked": self.stacked, "opened_at": self.opened_at}
 
     def restore(self, trace: dict[str, object]) -> None:
         for name, value in trace.items():

@@ -164,5 +164,5 @@ def _unstack(outcome: Outputs[Any], items: list[_Item]) -> list[Outputs[Any]]:
             own[name] = part.copy()
     queue_seconds, device_seconds = outcome.queue_seconds, outcome.device_seconds / count
     for own in results:
-        own.queue_seconds, own.device_seconds = queue_seconds, device_seconds
+        own.queue_seconds, own.device_seconds, own.request_id = queue_seconds, device_seconds, outcome.request_id
     return results

@@ -110,4 +110,5 @@ def _without_inputs(work: Work) -> tuple[pb.TensorCall, Any]:
 def _timed(reply: pb.TensorsResponse) -> Outputs[Any]:
     outputs: Outputs[Any] = Outputs()
     outputs.queue_seconds, outputs.device_seconds = reply.queue_time_us / 1e6, reply.device_time_us / 1e6
+    outputs.request_id = reply.request_id
     return outputs

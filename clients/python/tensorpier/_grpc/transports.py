@@ -15,6 +15,7 @@ import grpc
 from tensorpier._calls import (
     ConnectionLostError,
     Endpoint,
+    Headers,
     UnreachableError,
     reported_error,
     timed_out,
@@ -27,6 +28,7 @@ from tensorpier.protocol import headers
 from tensorpier.protocol.errors import Cause, OdlaError
 
 _Request: TypeAlias = tuple[str, bytes] | Callable[[], Conversation]
+_Metadata: TypeAlias = tuple[tuple[str, str], ...]
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -134,10 +136,11 @@ class GrpcTransport:
             self._connect()
 
     def stream(
-        self, request: tuple[str, bytes], timeout: float | None, stop: Stop | None
+        self, request: tuple[str, bytes], fields: Headers, timeout: float | None, stop: Stop | None
     ) -> Generator[bytes, None, None]:
         self._require_open()
-        call = self._streamed_method(request[0])(request[1], timeout=timeout, metadata=self._metadata)
+        metadata = (*self._metadata, *fields.items())
+        call = self._streamed_method(request[0])(request[1], timeout=timeout, metadata=metadata)
         try:
             with stopped_by(stop, call.cancel):
                 yield from call
@@ -149,15 +152,16 @@ class GrpcTransport:
             if not self._closed:
                 call.cancel()
 
-    def send(self, request: _Request, timeout: float | None, stop: Stop | None) -> Any:
+    def send(self, request: _Request, fields: Headers, timeout: float | None, stop: Stop | None) -> Any:
         self._require_open()
+        metadata = (*self._metadata, *fields.items())
         try:
             if not isinstance(request, tuple):
-                return self._converse(request(), timeout, stop)
+                return self._converse(request(), metadata, timeout, stop)
             method, message = request
             if stop is None:
-                return self._method(method)(message, timeout=timeout, metadata=self._metadata)
-            call = self._method(method).future(message, timeout=timeout, metadata=self._metadata)
+                return self._method(method)(message, timeout=timeout, metadata=metadata)
+            call = self._method(method).future(message, timeout=timeout, metadata=metadata)
             with stop.by(call.cancel):
                 return call.result()
         except grpc.FutureCancelledError:
@@ -165,10 +169,12 @@ class GrpcTransport:
         except grpc.RpcError as failure:
             raise timed_out() if stop is not None and stop.requested else _translate(failure, self._endpoint) from None
 
-    def _converse(self, conversation: Conversation, timeout: float | None, stop: Stop | None) -> Conversation:
+    def _converse(
+        self, conversation: Conversation, metadata: _Metadata, timeout: float | None, stop: Stop | None
+    ) -> Conversation:
         if isinstance(conversation, SingleCall):
             begin = self._streamed_method(conversation.method)
-            return _receive(begin(conversation.request, timeout=timeout, metadata=self._metadata), conversation, stop)
+            return _receive(begin(conversation.request, timeout=timeout, metadata=metadata), conversation, stop)
         more, over = threading.Event(), threading.Event()
         conversation.wake = lambda: None if more.is_set() else more.set()
 
@@ -180,7 +186,7 @@ class GrpcTransport:
                     more.wait()
                     more.clear()
 
-        call = self._channel.stream_stream(conversation.method)(messages(), timeout=timeout, metadata=self._metadata)
+        call = self._channel.stream_stream(conversation.method)(messages(), timeout=timeout, metadata=metadata)
         try:
             return _receive(call, conversation, stop)
         finally:
@@ -208,21 +214,25 @@ class AsyncGrpcTransport:
         """Made on first use, because it belongs to the running loop."""
         return _open(grpc.aio, self._endpoint)
 
-    async def send(self, request: _Request, timeout: float | None) -> Any:
+    async def send(self, request: _Request, fields: Headers, timeout: float | None) -> Any:
         if self._closed:
             raise _closed()
+        metadata = (*self._metadata, *fields.items())
         try:
             if not isinstance(request, tuple):
-                return await self._converse_until(request(), timeout)
+                return await self._converse_until(request(), metadata, timeout)
             method, message = request
-            return await self._method(method)(message, timeout=timeout, metadata=self._metadata)
+            return await self._method(method)(message, timeout=timeout, metadata=metadata)
         except grpc.RpcError as failure:
             raise _translate(failure, self._endpoint) from None
 
-    async def stream(self, request: tuple[str, bytes], timeout: float | None) -> AsyncGenerator[bytes, None]:
+    async def stream(
+        self, request: tuple[str, bytes], fields: Headers, timeout: float | None
+    ) -> AsyncGenerator[bytes, None]:
         if self._closed:
             raise _closed()
-        call = self._streamed_method(request[0])(request[1], timeout=timeout, metadata=self._metadata)
+        metadata = (*self._metadata, *fields.items())
+        call = self._streamed_method(request[0])(request[1], timeout=timeout, metadata=metadata)
         try:
             while (message := await call.read()) is not grpc.aio.EOF:
                 yield message
@@ -231,12 +241,14 @@ class AsyncGrpcTransport:
         finally:
             call.cancel()
 
-    async def _converse_until(self, conversation: Conversation, timeout: float | None) -> Conversation:
+    async def _converse_until(
+        self, conversation: Conversation, metadata: _Metadata, timeout: float | None
+    ) -> Conversation:
         """If a stream ends during a write, gRPC loses its status, or cancels whoever is reading."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout - _EARLY_SECONDS
         try:
             async with asyncio.timeout(timeout):
-                return await self._converse(conversation, timeout)
+                return await self._converse(conversation, metadata, timeout)
         except TimeoutError:
             raise timed_out() from None
         except grpc.aio.AioRpcError as failure:
@@ -252,7 +264,7 @@ class AsyncGrpcTransport:
                 else ConnectionLostError.at(self._endpoint.address, "the stream ended")
             ) from None
 
-    async def _converse(self, conversation: Conversation, timeout: float | None) -> Conversation:
+    async def _converse(self, conversation: Conversation, metadata: _Metadata, timeout: float | None) -> Conversation:
         more = asyncio.Event()
         conversation.wake = more.set
 
@@ -265,11 +277,11 @@ class AsyncGrpcTransport:
                     more.clear()
 
         def begin(requests: Any) -> Any:
-            return self._channel.stream_stream(conversation.method)(requests, timeout=timeout, metadata=self._metadata)
+            return self._channel.stream_stream(conversation.method)(requests, timeout=timeout, metadata=metadata)
 
         if isinstance(conversation, SingleCall):
             method = self._streamed_method(conversation.method)
-            call = method(conversation.request, timeout=timeout, metadata=self._metadata)
+            call = method(conversation.request, timeout=timeout, metadata=metadata)
         else:
             call = begin(messages())
         try:

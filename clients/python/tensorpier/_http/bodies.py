@@ -42,6 +42,7 @@ class TensorBody:
 
     def __init__(self) -> None:
         self._start = bytearray()
+        self._request_id: str | None = None
         self._outputs: Outputs[Any] | None = None
         self._arriving: ArrivingOutputs | None = None
 
@@ -50,10 +51,10 @@ class TensorBody:
             self._arriving.add(piece.data)
             return
         self._start += piece.data
-        length = piece.headers.get(headers.JSON_LENGTH)
+        length, self._request_id = piece.headers.get(headers.JSON_LENGTH), piece.headers.get(headers.REQUEST_ID)
         if length is None or (end := int(length)) > len(self._start):
             return
-        self._outputs, announced = _described_by(_parse(self._start[:end]))
+        self._outputs, announced = _described_by(_parse(self._start[:end]), self._request_id)
         rest, self._start = memoryview(self._start)[end:], bytearray()
         if len(rest) == sum([each[-1] for each in announced]):  # a small reply comes whole, and is cheaper to copy
             for name, datatype, shape, size in announced:
@@ -64,7 +65,7 @@ class TensorBody:
 
     def outputs(self) -> Outputs[Any]:
         if self._outputs is None:  # the body is only JSON, or it broke off there
-            return ArrivingOutputs(*_described_by(_parse(self._start))).outputs()
+            return ArrivingOutputs(*_described_by(_parse(self._start), self._request_id)).outputs()
         return self._outputs if self._arriving is None else self._arriving.outputs()
 
 
@@ -79,7 +80,7 @@ class FrameReader:
     def feed(self, received: Piece) -> Iterator[Outputs[Any]]:
         unread = self._unread
         unread += received.data
-        while (arriving := self._arriving or self._begin_frame()) is not None:
+        while (arriving := self._arriving or self._begin_frame(received.headers.get(headers.REQUEST_ID))) is not None:
             arriving.add(data := unread[: arriving.filler.missing])
             del unread[: len(data)]
             self._arriving = arriving if arriving.filler.missing else None
@@ -92,7 +93,7 @@ class FrameReader:
         if self._arriving is not None or not self._is_final:
             raise ConnectionLostError(Cause.UNAVAILABLE, "the stream ended before its last response")
 
-    def _begin_frame(self) -> ArrivingOutputs | None:
+    def _begin_frame(self, request_id: str | None) -> ArrivingOutputs | None:
         unread, start = self._unread, headers.FRAME_LENGTH_BYTES
         if len(unread) < (end := start + int.from_bytes(unread[:start], "little")):
             return None
@@ -102,7 +103,7 @@ class FrameReader:
             statuses = frame["odla_status"], frame["infini_status"], frame["http_code"]
             raise reported_error(*statuses, frame["error"], frame["request_id"])
         self._is_final = frame["final"]
-        return ArrivingOutputs(*_described_by(frame))
+        return ArrivingOutputs(*_described_by(frame, request_id))
 
 
 def _parse(text: bytes | bytearray) -> Any:
@@ -112,9 +113,10 @@ def _parse(text: bytes | bytearray) -> Any:
         raise ConnectionLostError(Cause.UNAVAILABLE, "the reply's JSON is incomplete") from None
 
 
-def _described_by(document: Any) -> tuple[Outputs[Any], list[Announced]]:
+def _described_by(document: Any, request_id: str | None) -> tuple[Outputs[Any], list[Announced]]:
     """A reply's times and resident outputs, and the outputs whose bytes follow."""
     outputs: Outputs[Any] = Outputs()
+    outputs.request_id = request_id
     parameters = document.get("parameters", {})  # a put or a read is not timed
     outputs.queue_seconds = parameters.get("queue_time_us", 0) / 1e6
     outputs.device_seconds = parameters.get("device_time_us", 0) / 1e6

@@ -69,10 +69,11 @@ class Link:
             self._prefix = f"http://{endpoint.address}{endpoint.path}"
             self._headers += _lines(proxy.headers)
 
-    def write(self, request: Request, timeout: float | None) -> Sequence[Buffer]:
+    def write(self, request: Request, fields: Mapping[str, str], timeout: float | None) -> Sequence[Buffer]:
         """The buffers to send. A call with tensors tells the server its `timeout`, the seconds that it has left."""
         size = sum(map(len, request.parts))
         head = f"{request.method} {self._prefix}{request.path} HTTP/1.1\r\n{self._headers}content-length: {size}\r\n"
+        head += _lines(fields)
         if request.json_length is not None:
             head += f"{headers.JSON_LENGTH}: {request.json_length}\r\n"
             # Not the parameter `timeout`, which would also override a model's queue timeout.
@@ -96,7 +97,7 @@ class Link:
 
 
 def _lines(fields: Mapping[str, str]) -> str:
-    return "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+    return "".join([f"{name}: {value}\r\n" for name, value in fields.items()])
 
 
 class ReplyReader:

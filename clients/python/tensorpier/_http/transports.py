@@ -15,7 +15,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iter
 from functools import partial
 from typing import Any, TypeAlias
 
-from tensorpier._calls import Result
+from tensorpier._calls import Headers, Result
 from tensorpier._http.bodies import Body, Piece
 from tensorpier._http.messages import Link, ReplyReader, Request, TunnelReader
 from tensorpier._stops import Stop, hang_up, stopped_by
@@ -57,20 +57,23 @@ class HttpTransport:
         self._idle: deque[socket.socket] = deque()
         self._owner = os.getpid()
 
-    def send(self, request: Request, timeout: float | None, stop: Stop | None) -> Body:
+    def send(self, request: Request, headers: Headers, timeout: float | None, stop: Stop | None) -> Body:
         body = request.receiver()
-        with contextlib.closing(self.stream(request, timeout, stop)) as pieces:
+        with contextlib.closing(self.stream(request, headers, timeout, stop)) as pieces:
             for piece in pieces:
                 body.add(piece)
         return body
 
-    def stream(self, request: Request, timeout: float | None, stop: Stop | None) -> Generator[Piece, None, None]:
+    def stream(
+        self, request: Request, headers: Headers, timeout: float | None, stop: Stop | None
+    ) -> Generator[Piece, None, None]:
         """The reply's body as it comes, read no faster than it is taken. `timeout` is for the whole of it."""
         deadline = None if timeout is None else time.monotonic() + timeout
         reader, connection = ReplyReader(self._link), None
         try:
             connection = self._take_idle() or self._connect(deadline, stop)
-            yield from _exchange(connection, self._link.write(request, _time_left(deadline)), reader, deadline, stop)
+            buffers = self._link.write(request, headers, _time_left(deadline))
+            yield from _exchange(connection, buffers, reader, deadline, stop)
         except OSError as failure:
             stopped = stop is not None and stop.requested
             raise self._link.error_for(TimeoutError() if stopped else failure, connection is not None) from None
@@ -128,14 +131,14 @@ class AsyncHttpTransport:
         self._idle: list[_Streams] = []
         self._slots = asyncio.Semaphore(_ASYNC_CONNECTIONS)
 
-    async def send(self, request: Request, timeout: float | None) -> Body:
+    async def send(self, request: Request, headers: Headers, timeout: float | None) -> Body:
         body = request.receiver()
-        async with contextlib.aclosing(self.stream(request, timeout)) as pieces:
+        async with contextlib.aclosing(self.stream(request, headers, timeout)) as pieces:
             async for piece in pieces:
                 body.add(piece)
         return body
 
-    async def stream(self, request: Request, timeout: float | None) -> AsyncGenerator[Piece, None]:
+    async def stream(self, request: Request, headers: Headers, timeout: float | None) -> AsyncGenerator[Piece, None]:
         """As `HttpTransport.stream`."""
         deadline = None if timeout is None else time.monotonic() + timeout
         reader, connected = ReplyReader(self._link), False
@@ -146,7 +149,7 @@ class AsyncHttpTransport:
                 if (left := _time_left(deadline)) is not None:
                     # `asyncio.timeout` would cancel whatever the caller awaits between two pieces.
                     timer = asyncio.get_running_loop().call_later(left, incoming.set_exception, TimeoutError())
-                for buffer in self._link.write(request, left):
+                for buffer in self._link.write(request, headers, left):
                     outgoing.write(buffer)
                 while not reader.done:
                     if piece := reader.feed(await incoming.read(_READ_BYTES)):

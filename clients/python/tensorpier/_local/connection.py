@@ -11,6 +11,7 @@ from typing import Any
 from weakref import WeakSet
 
 from tensorpier._calls import ConnectionLostError
+from tensorpier._correlation import call_headers, with_request_id
 from tensorpier._grpc import tensor_messages
 from tensorpier._plans import Plan, Readable
 from tensorpier._results import Outputs
@@ -20,6 +21,7 @@ from tensorpier._work import Work
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol.detached import STALL_SECONDS, Filler
 from tensorpier.protocol.documents import LocalOffer
+from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.local import MARK, MAX_MESSAGE_BYTES, MAX_PACKET_BYTES, Kind, Packet, socket_address
 from tensorpier.protocol.tensors import Buffer
 
@@ -84,6 +86,7 @@ class Connection:
         """The call's outputs, or None if the server has not been given it, so that it may take the network."""
         call, parts = tensor_messages.detached_call(work)
         call.timeout_seconds = attempts.time_left() or 0
+        call.headers.update(headers := call_headers())
         message = call.SerializeToString()
         if len(message) > MAX_MESSAGE_BYTES:
             return None
@@ -101,7 +104,10 @@ class Connection:
         try:
             return (yield from self._read_reply(attempts))
         except OSError as failure:
-            raise ConnectionLostError.at("its local socket", failure) from None
+            raise with_request_id(ConnectionLostError.at("its local socket", failure), headers) from None
+        except OdlaError as error:
+            with_request_id(error, headers)
+            raise
 
     def _read_reply(self, attempts: Attempts) -> Plan[Outputs[Any]]:
         packet = yield from self._receive(0, attempts)

@@ -153,7 +153,7 @@ class StreamLane:
 
     async def _converse(self, pipeline: "Pipeline[Item]") -> OdlaError | None:
         def plan() -> Plan[None]:
-            yield Send(Call(lambda: pipeline, lambda _: None), Attempts(None, 0, stop))
+            yield Send(Call(lambda: pipeline, lambda _: None, is_one_request=False), Attempts(None, 0, stop))
 
         stop = self._stop = Stop()
         if self._closed:

@@ -200,32 +200,43 @@ class OpRequest(_message.Message):
     def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., params_json: _Optional[str] = ..., param_struct: _Optional[bytes] = ..., priority: _Optional[int] = ..., keep: _Optional[str] = ...) -> None: ...
 
 class TensorsResponse(_message.Message):
-    __slots__ = ("outputs", "queue_time_us", "device_time_us", "lease_seconds", "stackable")
+    __slots__ = ("outputs", "queue_time_us", "device_time_us", "lease_seconds", "stackable", "request_id")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_TIME_US_FIELD_NUMBER: _ClassVar[int]
     DEVICE_TIME_US_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STACKABLE_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     queue_time_us: int
     device_time_us: int
     lease_seconds: float
     stackable: int
-    def __init__(self, outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., queue_time_us: _Optional[int] = ..., device_time_us: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., stackable: _Optional[int] = ...) -> None: ...
+    request_id: str
+    def __init__(self, outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., queue_time_us: _Optional[int] = ..., device_time_us: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., stackable: _Optional[int] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class TensorCall(_message.Message):
-    __slots__ = ("infer", "run_op", "put", "read", "timeout_seconds")
+    __slots__ = ("infer", "run_op", "put", "read", "timeout_seconds", "headers")
+    class HeadersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     INFER_FIELD_NUMBER: _ClassVar[int]
     RUN_OP_FIELD_NUMBER: _ClassVar[int]
     PUT_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    HEADERS_FIELD_NUMBER: _ClassVar[int]
     infer: InferRequest
     run_op: OpRequest
     put: PutTensorsRequest
     read: ById
     timeout_seconds: float
-    def __init__(self, infer: _Optional[_Union[InferRequest, _Mapping]] = ..., run_op: _Optional[_Union[OpRequest, _Mapping]] = ..., put: _Optional[_Union[PutTensorsRequest, _Mapping]] = ..., read: _Optional[_Union[ById, _Mapping]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    headers: _containers.ScalarMap[str, str]
+    def __init__(self, infer: _Optional[_Union[InferRequest, _Mapping]] = ..., run_op: _Optional[_Union[OpRequest, _Mapping]] = ..., put: _Optional[_Union[PutTensorsRequest, _Mapping]] = ..., read: _Optional[_Union[ById, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., headers: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("error", "odla_status", "infini_status", "http_code", "request_id", "retry_after_ms")

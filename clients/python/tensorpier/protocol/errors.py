@@ -64,7 +64,7 @@ class OdlaError(Exception):
     index: int | None = None
     """Which item of a map failed, counting from 0."""
     request_id: str | None = None
-    """What the server's log calls the request, if it was the server that failed it."""
+    """What the server's log calls the request, if it may have reached the server."""
     retry_after: float | None = None
     """The seconds to wait before another try, if the tenant is over its rate limit."""
 

@@ -8,6 +8,7 @@ INFINI_STATUS = "infini-status"
 CLIENT = "tensorpier-client"
 TIMEOUT = "tensorpier-timeout"  # HTTP's counterpart of a gRPC deadline, in microseconds
 REQUEST_ID = "x-request-id"
+TRACEPARENT, TRACESTATE = "traceparent", "tracestate"  # of the W3C's Trace Context
 RETRY_AFTER = "retry-after"  # in whole seconds
 RETRY_AFTER_MS = "retry-after-ms"  # the same wait, more exactly, as OpenAI's clients read it
 JSON_LENGTH = "inference-header-content-length"

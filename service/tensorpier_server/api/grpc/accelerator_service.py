@@ -57,7 +57,7 @@ class AcceleratorService:
         return pb.StatusResponse(**await self._admin.status())
 
     async def _run(self, request: tensor_calls.Request, call: Call, context: RequestContext) -> SerializedReply:
-        return await tensors_reply(await self._calls.run_inline(request, context), context.caller)
+        return await tensors_reply(await self._calls.run_inline(request, context), context)
 
     async def _call(self, request: pb.TensorCall, call: Call, context: RequestContext) -> SerializedReply:
         """It is served as unary, which sends the last message and the status together. Any others are written first."""
@@ -141,7 +141,7 @@ class AcceleratorService:
 async def _write_all_but_last(response: Response, call: Call, context: RequestContext) -> SerializedReply:
     """The last of a response's messages, once the others have been written. A small response has only one."""
     if response.kept_as is not None or size_of(response.outputs) <= MAX_INLINE_BYTES:
-        return await tensors_reply(response, context.caller, pb.TransferResponse.TENSORS_FIELD_NUMBER)
+        return await tensors_reply(response, context, pb.TransferResponse.TENSORS_FIELD_NUMBER)
     head, parts = await detach(response, context)
     message = pb.TransferResponse(tensors=head).SerializeToString()
     for following in chunk_messages(pb.TransferResponse.CHUNK_FIELD_NUMBER, parts):

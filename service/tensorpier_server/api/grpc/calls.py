@@ -38,6 +38,7 @@ Method: TypeAlias = Callable[[Any, "Call", RequestContext], Awaitable[Reply]]
 SUCCESS = ((headers.ODLA_STATUS, OdlaStatus.SUCCESS.wire_name),)
 # Clients drop metadata over 8 KiB, and escaping can triple the text.
 _LONGEST_DETAIL = 2000
+_LONGEST_SPAN_NAME = 128
 # A message is taken to be huge if its connection's recent ones were, or if it is the first and took this long to come.
 _HUGE_BYTES, _HUGE_SECONDS = 8 * 1024 * 1024, 0.01
 _OPEN_METHODS = (
@@ -102,6 +103,8 @@ class Call:
 
     def open_scope(self) -> RequestScope:
         scope = RequestScope(self.engine, "grpc", self.route.path, self.given_id, self.route.is_probe)
+        if self.engine.is_traced:
+            scope.join_trace(self.route.path[1:_LONGEST_SPAN_NAME], dict(self.metadata))
         if self.queued_at is not None and self.route.is_unary:
             context = scope.context
             context.opened_at, context.waited = self.queued_at, context.opened_at - self.queued_at

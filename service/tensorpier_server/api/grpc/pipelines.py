@@ -27,7 +27,7 @@ def pipeline_method(calls: TensorCalls) -> StreamMethod:
             await streamed.wait_for_earlier()
         streamed.let_later_pass()
         response = await calls.run(request, inputs, context)
-        return await tensors_reply(response, context.caller, pb.TensorReply.TENSORS_FIELD_NUMBER)
+        return await tensors_reply(response, context, pb.TensorReply.TENSORS_FIELD_NUMBER)
 
     return StreamMethod(respond, _refusal, _Pipeline, pb.TensorCall)
 

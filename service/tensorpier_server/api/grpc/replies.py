@@ -20,6 +20,7 @@ from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES
 from tensorpier_server.ops.operands import DType
 from tensorpier_server.spec.tensors import size_of
 from tensorpier_server.tenants.offloading import LOOP_BYTES, off_loop_if
+from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.tenant import Caller
 
 FINAL = "triton_final_response"
@@ -91,10 +92,10 @@ def _serialized_timing(response: Response) -> bytes:
     return _timing.SerializeToString()
 
 
-async def tensors_reply(response: Response, caller: Caller, in_field: int | None = None) -> SerializedReply:
+async def tensors_reply(response: Response, context: RequestContext, in_field: int | None = None) -> SerializedReply:
     """A `TensorsResponse` with its outputs' data inside, or a message that has one `in_field`."""
     figures: dict[str, Any] = rules.timing(response)
-    head = accelerator_pb.TensorsResponse(stackable=response.stackable, **figures)
+    head = accelerator_pb.TensorsResponse(stackable=response.stackable, request_id=context.id, **figures)
     if response.kept_as is None:
         _check_size(size_of(response.outputs))
     else:
@@ -104,11 +105,11 @@ async def tensors_reply(response: Response, caller: Caller, in_field: int | None
         output = accelerator_pb.Tensor(name=name, datatype=ElementType.of(array.dtype).name, shape=array.shape)
         data = []
         if response.kept_as is None:
-            data = as_field(output.DATA_FIELD_NUMBER, [await _to_raw(array, caller)])
+            data = as_field(output.DATA_FIELD_NUMBER, [await _to_raw(array, context.caller)])
         else:
             output.resident = response.kept_as[name]
         parts += as_field(head.OUTPUTS_FIELD_NUMBER, [output.SerializeToString(), *data])
-    return await _join(parts if in_field is None else as_field(in_field, parts), caller)
+    return await _join(parts if in_field is None else as_field(in_field, parts), context.caller)
 
 
 def chunk_messages(number: int, parts: list[memoryview]) -> Iterator[bytes]:

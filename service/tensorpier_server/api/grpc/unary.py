@@ -10,6 +10,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import Message
 
 from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.headers import REQUEST_ID
 from tensorpier_server.api.connection_limits import HANDSHAKE_SECONDS
 from tensorpier_server.api.grpc.buffered import WINDOW_BYTES
 from tensorpier_server.api.grpc.calls import SUCCESS, Call, Handler, Method
@@ -178,7 +179,8 @@ class _UnaryMethod:
                 context.model = request.model_name
             elif self._names_op:
                 context.op = request.op
-            call.rpc.set_trailing_metadata(SUCCESS)
+            # Metadata is costly, so the id is sent only where the log or a trace has it. The SDK reads the message's.
+            call.rpc.set_trailing_metadata((*SUCCESS, (REQUEST_ID, context.id)) if context.timeline else SUCCESS)
             reply = (await self._method(request, call, context)).SerializeToString()
         except Exception as failure:
             call.report(error := scope.fail(failure), context)

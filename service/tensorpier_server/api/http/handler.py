@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Awaitable
 
+from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
-from tensorpier.protocol.headers import CLIENT, REQUEST_ID, TIMEOUT, decode_client
+from tensorpier.protocol.headers import CLIENT, REQUEST_ID, TIMEOUT, TRACEPARENT, TRACESTATE, decode_client
 from tensorpier_server.api.http import (
     compression,
     control_routes,
@@ -31,6 +32,7 @@ _CLIENT = CLIENT.encode()
 _TIMEOUT = TIMEOUT.encode()
 _LONGEST_TIMEOUT_DIGITS = 15
 _REQUEST_ID = REQUEST_ID.encode()
+_TRACE_CONTEXT = TRACEPARENT, TRACESTATE
 
 
 class HttpHandler:
@@ -44,7 +46,7 @@ class HttpHandler:
         # With TLS, a browser checks the name against the certificate.
         self._can_be_rebound = self._on_loopback and engine.settings.tls_cert is None
         self.app = app = control_routes.create_app(engine, admin, regions, passes)
-        openapi.add_documentation_routes(app)
+        self._templates = [(compile_path(path)[0], path) for path in openapi.add_documentation_routes(app)]
         app.add_middleware(lambda routes: functools.partial(self._around_control_routes, routes))
 
     def read_head(self, scope: Scope) -> Head:
@@ -75,6 +77,9 @@ class HttpHandler:
     def open(self, head: Head) -> Request:
         scope = RequestScope(self.engine, "http", head.path, head.request_id, head.is_probe)
         scope.context.model, scope.context.op = head.model, head.op
+        if self.engine.is_traced:
+            fields = {name: head.headers.get(name.encode(), b"").decode("latin-1") for name in _TRACE_CONTEXT}
+            scope.join_trace(self._operation_of(head), fields)
         return Request(head, scope, self.engine.max_request)
 
     def admit(self, request: Request) -> None:
@@ -112,6 +117,11 @@ class HttpHandler:
     async def _respond_to_compressed(self, routes: TensorRoutes | OpenAiRoutes, request: Request) -> Reply:
         await compression.inflate(request, self.engine.max_request)
         return await routes.respond(request)
+
+    def _operation_of(self, head: Head) -> str:
+        """The method and the route's template, as a span's name must not vary with what a client sends."""
+        template = next((path for pattern, path in self._templates if pattern.match(head.path)), "")
+        return f"{head.method or 'HTTP'} {template}".rstrip()
 
     def _is_open(self, head: Head) -> bool:
         if head.size or b"transfer-encoding" in head.headers:

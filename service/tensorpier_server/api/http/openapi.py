@@ -126,9 +126,11 @@ _CLIENT = {"description": "Callers that share a key share its time equally by th
 _STATUS = {"required": True, "schema": {"enum": [status.wire_name for status in OdlaStatus]}}
 
 
-def add_documentation_routes(app: FastAPI) -> None:
-    """Serve the description of the app's routes. It is built now, as that would hold the event loop for 50 ms."""
-    app.add_route("/openapi.json", Document(msgspec.json.encode(_describe(app))).respond, include_in_schema=False)
+def add_documentation_routes(app: FastAPI) -> list[str]:
+    """Serve the description of all routes, and return their paths. It is built now, as that takes 50 ms."""
+    document = _describe(app)
+    app.add_route("/openapi.json", Document(msgspec.json.encode(document)).respond, include_in_schema=False)
+    return list(document["paths"])
 
 
 def _describe(app: FastAPI) -> dict[str, Any]:

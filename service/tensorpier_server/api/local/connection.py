@@ -7,6 +7,7 @@ import socket
 from tensorpier.protocol import accelerator_pb as pb
 from tensorpier.protocol.detached import STALL_SECONDS, Filler
 from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.headers import REQUEST_ID
 from tensorpier.protocol.local import MAX_MESSAGE_BYTES, MAX_PACKET_BYTES, Kind, Packet
 from tensorpier.protocol.tensors import Buffer
 from tensorpier_server.api.detached import DetachedCall, DetachedReply
@@ -18,9 +19,10 @@ from tensorpier_server.api.stalls import stall_timeout
 from tensorpier_server.api.tensor_calls import TensorCalls, failure_of
 from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES
 from tensorpier_server.tenants.offloading import off_loop_if
-from tensorpier_server.tenants.request_context import RequestContext
 
 _SLOWEST_COPY_BYTES_A_SECOND = 64 * 1024 * 1024
+
+_ROUTE = "TensorCall"
 
 
 class LocalConnection:
@@ -52,10 +54,10 @@ class LocalConnection:
     async def _serve_call(self, packet: Packet) -> bool:
         """Returns whether the connection goes on."""
         self.busy = True
-        with RequestScope(self._calls.engine, "local", "TensorCall") as scope:
+        with RequestScope(self._calls.engine, "local", _ROUTE) as scope:
             try:
                 scope.admit(self._pass.authorization, self._pass.caller.client, packet.size)
-                reply = await scope.run(self._respond(packet, scope.context))
+                reply = await scope.run(self._respond(packet, scope))
                 scope.end()
             except OSError:  # also for want of a descriptor or of memory, where the network may still serve
                 raise
@@ -68,7 +70,7 @@ class LocalConnection:
                 await self._receive()  # the bytes stay reserved until the client has its copy
             return not last
 
-    async def _respond(self, packet: Packet, context: RequestContext) -> Packet:
+    async def _respond(self, packet: Packet, scope: RequestScope) -> Packet:
         if packet.message_bytes > MAX_MESSAGE_BYTES:
             raise Cause.TOO_LARGE.error(f"the call is {packet.message_bytes} bytes; the limit is {MAX_MESSAGE_BYTES}")
         if packet.kind == Kind.RESERVE:
@@ -79,17 +81,19 @@ class LocalConnection:
                 raise ConnectionAbortedError
         if packet.kind != Kind.CALL or self._buffer is None or packet.size > len(self._buffer.room):
             raise ConnectionAbortedError
-        reply = await self._run(await self._copy_in(self._buffer.room[: packet.size], packet, context))
+        reply = await self._run(await self._copy_in(self._buffer.room[: packet.size], packet, scope))
         message = reply.message.SerializeToString()
         header = Packet(Kind.REPLY, False, len(message), sum(map(len, reply.parts)))
         buffer = self._buffer if header.size <= len(self._buffer.room) else await self._replace_buffer(header.size)
         await self._copy(Filler([buffer.room]), [message, *reply.parts])
         return header
 
-    async def _copy_in(self, shared: memoryview, packet: Packet, context: RequestContext) -> DetachedCall:
+    async def _copy_in(self, shared: memoryview, packet: Packet, scope: RequestScope) -> DetachedCall:
         """Copy the call out of the shared buffer before checking it, since the client can still write there."""
-        message = await parse_request(pb.TensorCall, bytes(shared[: packet.message_bytes]), context)
-        call = DetachedCall(self._calls, message, context)
+        message = await parse_request(pb.TensorCall, bytes(shared[: packet.message_bytes]), scope.context)
+        scope.use_id(message.headers.get(REQUEST_ID, ""))
+        scope.join_trace(_ROUTE, message.headers)
+        call = DetachedCall(self._calls, message, scope.context)
         if call.size != packet.tensor_bytes:
             raise Cause.BAD_REQUEST.error(
                 f"the inputs were declared as {call.size} bytes, but {packet.tensor_bytes} came"

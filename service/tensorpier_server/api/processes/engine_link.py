@@ -121,14 +121,15 @@ class EngineLink(Link):
         seconds, caller = time.perf_counter() - context.opened_at, context.caller
         outcome = error and (error.cause, error is CANCELLED)
         target = None if caller is NOBODY else (context.model, context.op)  # a stranger's is not counted apart
-        if is_logged:  # its reply must name the id that the engine logs
+        timeline = 0 if context.timeline is None else context.timeline.number
+        if is_alone := is_logged or timeline:  # its reply must name the id that the engine logs
             context.known_id = context.id
-        alike = object() if is_logged else (caller, target, context.stacked, outcome)
+        alike = object() if is_alone else (caller, target, context.stacked, outcome)
         if (ended := self._ended.get(alike)) is None:
             if not self._ended:
                 self._loop.call_later(_REPORT_SECONDS, self.report_ended)
             trace = caller, context.trace(), outcome, str(error)
-            ended = self._ended[alike] = messages.Ended(dumps(trace, _TO_ENGINE)[0], [])
+            ended = self._ended[alike] = messages.Ended(dumps(trace, _TO_ENGINE)[0], [], timeline)
         ended.seconds.append(seconds)
         if is_logged:
             self.report_ended()
@@ -241,7 +242,7 @@ class EngineLink(Link):
         result, context, _, last = self._pending.pop(call_id)
         if outcome is not None and context is not None:
             context.reservation.take_over(outcome.reserved_more)
-            context.known_id, context.op = context.known_id or outcome.known_id, outcome.op or context.op
+            context.op = outcome.op or context.op
         if result.done():
             return
         if last is not None:
@@ -287,8 +288,9 @@ def _wire(context: RequestContext) -> messages.Context:
         min(context.priority, _LOWEST_PRIORITY),
         context.keep and context.keep.name,
         context.stacked,
-        context.known_id,
+        context.id,
         context.reservation.reserved,
         context.on_stream,
         context.extras,
+        0 if context.timeline is None or context.ended else context.timeline.number,
     )

@@ -37,6 +37,7 @@ from tensorpier_server.tenants.in_flight import ByteReservation, BytesInFlight
 from tensorpier_server.tenants.registry import TenantRegistry
 from tensorpier_server.tenants.request_context import CANCELLED, RequestContext
 from tensorpier_server.tenants.tenant import NOBODY, Caller, Tenant
+from tensorpier_server.tenants.timeline import Timeline
 from tensorpier_server.tenants.turns import TURNS
 
 _Arrays: TypeAlias = list[tuple[str, Array]]
@@ -150,6 +151,7 @@ class FrontEndLink(Link):
         self._by_number: References = {ModelInfo: sharing.number_of, Region: sharing.number_of}
         self._running: dict[int, tuple[asyncio.Task[None], RequestContext | None]] = {}
         self._backlogs: dict[int, Backlog] = {}  # of the running calls that have sent earlier responses
+        self._timelines: dict[int, Timeline] = {}  # by the front end's numbers, until their requests have ended
         self._sequences = SequenceLines()
         self._orders: dict[int, asyncio.Future[None]] = {}
         self._order_ids = itertools.count()
@@ -179,6 +181,7 @@ class FrontEndLink(Link):
             self._obeyed(messages.Obeyed(order_id))
         self._lent.clear()
         self._backlogs.clear()
+        self._timelines.clear()
         self._handlers.clear()
         self._sharing.close()
         del self._inputs, self.in_flight
@@ -217,8 +220,10 @@ class FrontEndLink(Link):
         context.reservation = ByteReservation.continuing(self.in_flight, caller, given.reserved)
         context.deadline, context.timeout = given.deadline, given.timeout
         context.has_own_timeout, context.priority = given.has_own_timeout, given.priority
-        context.stacked, context.known_id, context.frontend = given.stacked, given.known_id, given.frontend
+        context.stacked, context.known_id, context.frontend = given.stacked, given.id, given.frontend
         context.on_stream, context.extras = given.on_stream, given.extras
+        if number := given.timeline:
+            context.timeline = self._timelines.setdefault(number, Timeline(self._services.engine.is_traced))
         if given.keep is not None:
             context.keep = Residency[given.keep]
         return context
@@ -325,13 +330,15 @@ class FrontEndLink(Link):
         if (context := self._running.pop(call_id)[1]) is None:
             return None
         context.ended = True
-        return messages.Outcome(context.reservation.hand_back(), context.known_id, context.op)
+        return messages.Outcome(context.reservation.hand_back(), context.op)
 
     def _record(self, ended: messages.Ended) -> None:
         numbered = self._services.tenants.numbered
         caller, trace, failure, text = loads(ended.context, (), {Tenant: lambda at: numbered.get(at, NOBODY.tenant)})
         context = RequestContext(NOBODY if caller.tenant is NOBODY.tenant else caller, time.perf_counter())
         context.restore(trace)
+        if ended.timeline:
+            context.timeline = self._timelines.pop(ended.timeline, None) or Timeline(self._services.engine.is_traced)
         cause, was_cancelled = failure or (None, False)
         error = CANCELLED if was_cancelled else None if cause is None else cause.error(text)
         self._services.recorder.record_all(context, error, ended.seconds)

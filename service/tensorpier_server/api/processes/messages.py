@@ -36,10 +36,11 @@ class Context(Struct, array_like=True, gc=False):
     priority: int
     keep: str | None
     stacked: int
-    known_id: str
+    id: str
     reserved: Reserved
     on_stream: bool
     extras: RequestExtras | None
+    timeline: int  # the number of one that the engine keeps until the request has `Ended`; 0 for none
 
 
 # From a front end. Each call gets exactly one final `Inferred` or `Returned`, even if it is cancelled.
@@ -89,6 +90,7 @@ class Ended(_Message):
 
     context: bytes  # pickled: the first one's caller, trace and error
     seconds: list[float]
+    timeline: int  # a request that has one is reported alone
 
 
 class Obeyed(_Message):
@@ -105,7 +107,6 @@ class Outcome(Struct, array_like=True, gc=False):
     """What the engine has changed in a request's context."""
 
     reserved_more: Reserved
-    known_id: str
     op: str
 
 
@@ -190,6 +191,7 @@ class Config(NamedTuple):
     tenant_numbers: Mapping[str, int]
     bytes_in_flight: int
     pem: Pem | None
+    is_traced: bool
 
 
 class Setup(NamedTuple):

@@ -48,6 +48,7 @@ class EngineProxy(_Proxy):
         self.max_request = config.settings.max_request
         self.in_flight = BytesInFlight(config.bytes_in_flight, tallies)
         self.tally = tallies.named
+        self.is_traced = config.is_traced
         self._tenants = TenantRegistry()
         self.identify = self._tenants.identify
         self.configure(config)

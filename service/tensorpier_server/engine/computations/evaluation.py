@@ -5,6 +5,7 @@ import copy
 import itertools
 import operator
 from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar, cast
 
 from msgspec.structs import replace
@@ -36,6 +37,8 @@ from tensorpier_server.tenants.request_context import RequestContext
 
 _Value = TypeVar("_Value")
 _turns = itertools.count()
+_NO_SPAN = nullcontext()
+_MOST_TRACED_NAMES, _LONGEST_TRACED_NAME = 32, 64
 
 
 async def evaluate(
@@ -131,9 +134,11 @@ class _Evaluation:
         for position, stage in enumerate(self._plan.stages[start:], start):
             self._position = position
             if isinstance(stage, OpSegment):
-                await self._run_segment(stage)
+                with self._span("ops", (op.step for op in stage.ops)):
+                    await self._run_segment(stage)
             elif isinstance(stage, OnnxSegment):
-                await self._run_onnx_segment(stage)
+                with self._span("ops", stage.steps):
+                    await self._run_onnx_segment(stage)
             elif isinstance(stage.step, ModelStep) and stage.step.streams:
                 await self._run_for_each_response(stage, position + 1, request)
                 return {}, None
@@ -175,6 +180,13 @@ class _Evaluation:
                         await room
             finally:
                 order.leave(responses)
+
+    def _span(self, target: str, steps: Iterable[str]) -> AbstractContextManager[None]:
+        """The span of one stage, which runs these steps."""
+        if (timeline := self._context.timeline) is None or not timeline.is_traced:
+            return _NO_SPAN
+        names = [name[:_LONGEST_TRACED_NAME] for name in itertools.islice(steps, _MOST_TRACED_NAMES)]
+        return timeline.step(f"step {target}", {"tensorpier.steps": names})
 
     def _stateful_later(self) -> frozenset[str]:
         """The stateful models that the request may run after the running stage."""
@@ -238,10 +250,12 @@ class _Evaluation:
         step = stage.step
         try:
             if isinstance(step, OpStep):
-                return await self._run_user_op(step)
-            entry = self._holds.computations.get(step.model) or self._computation.find_model(step.model)
-            with (use := await self._submitter.pin_model(entry, step.version, self._context)):
-                return await self._run_model(use, step, stage, on_partial)
+                with self._span(step.op.name, [step.name]):
+                    return await self._run_user_op(step)
+            with self._span("computation" if is_computation_id(step.model) else step.model, [step.name]):
+                entry = self._holds.computations.get(step.model) or self._computation.find_model(step.model)
+                with (use := await self._submitter.pin_model(entry, step.version, self._context)):
+                    return await self._run_model(use, step, stage, on_partial)
         except OdlaError as error:
             raise in_step(step.name, error) from None
 

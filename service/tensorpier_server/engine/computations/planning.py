@@ -81,6 +81,7 @@ class OnnxSegment(NamedTuple):
     reads: tuple[str, ...]
     makes: tuple[str, ...]
     spent: tuple[str, ...]
+    steps: tuple[str, ...]  # their names
 
 
 _Needed: TypeAlias = tuple[Step, frozenset[str], tuple[str, ...]]  # with what it makes for others, and what it spends
@@ -156,4 +157,5 @@ def _fuse(ops: OnnxOps, steps: Sequence[_Needed], whole: Target, constants: Tens
     held = {value: constants[value] for value in read if value in constants and is_small(constants[value])}
     target = ops.target(nodes, whole.label, whole.name, is_model=True)
     reads = tuple(value for value in read if value not in held)
-    return OnnxSegment(ops, target, pickle.dumps(Program(nodes, held, makes)), reads, makes, tuple(spent))
+    names = tuple(step.name for step, _, _ in steps)
+    return OnnxSegment(ops, target, pickle.dumps(Program(nodes, held, makes)), reads, makes, tuple(spent), names)

@@ -99,6 +99,7 @@ class GenerationRequest:
                 choice.generation = Generation(context.caller, context.priority, prompt.ids, sampling, on_token)
             runs += [partial(self._run_choice, choice, admission()) for choice in self._choices[-fields.n :]]
         self._unfinished, self._job.rows = len(runs), len(runs)
+        waited_before = 0.0 if context.timeline is None else context.timeline.queue_seconds
         try:
             if not fields.exclude_input_in_output:
                 self._repeat_prompts()
@@ -106,6 +107,8 @@ class GenerationRequest:
                 await runs[0]()
             else:
                 await _side_by_side(runs)
+            if context.timeline is not None:  # the sum would count the same wait for each sequence
+                context.timeline.queue_seconds = waited_before + self._spent.queue_seconds
             unsent = [each for each in self._choices if self._send is None or each.texts]
             self._spent.outputs = self._outputs([choice.take_row() for choice in unsent], is_final=True)
         finally:
