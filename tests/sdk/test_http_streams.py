@@ -59,9 +59,9 @@ def stream(request, listener):
     """Opens a stream of `EVENTS` with a timeout, as a blocking generator."""
     with client_of(request.param, url_of(listener)) as pier:
         if request.param == "sync":
-            yield lambda timeout: pier._transport.stream(EVENTS, timeout, None)
+            yield lambda timeout: pier._transport.stream(EVENTS, {}, timeout, None)
         else:
-            yield lambda timeout: pier._iterate(pier._wrapped._transport.stream(EVENTS, timeout))
+            yield lambda timeout: pier._iterate(pier._wrapped._transport.stream(EVENTS, {}, timeout))
 
 
 def test_each_piece_comes_before_the_next_is_sent_and_the_connection_is_kept(listener, stream, threads):
@@ -105,7 +105,7 @@ def test_a_stream_without_its_last_chunk_fails(listener, stream, threads):
 def test_another_thread_stops_a_stream(listener, threads):
     accepted, stop = threads.submit(accept, listener, SUCCESS + CHUNKED + chunk(b"one")), Stop()
     with tensorpier.Client(url_of(listener)) as pier:
-        next(pieces := pier._transport.stream(EVENTS, None, stop))
+        next(pieces := pier._transport.stream(EVENTS, {}, None, stop))
         waiting = threads.submit(next, pieces)
         stop.request()
         assert isinstance(waiting.exception(30), tensorpier.DeadlineError)
@@ -120,7 +120,7 @@ def test_a_cancelled_stream_hangs_up_and_frees_its_place_in_the_pool(listener, t
         async with tensorpier.AsyncClient(url_of(listener)) as pier:
             for _ in range(2):
                 accepted = threads.submit(accept, listener, SUCCESS + CHUNKED + chunk(b"one"))
-                await anext(pieces := pier._transport.stream(EVENTS, 30))
+                await anext(pieces := pier._transport.stream(EVENTS, {}, 30))
                 with pytest.raises(tensorpier.DeadlineError):
                     await pier.status(timeout=0.01)
                 with pytest.raises(TimeoutError):
