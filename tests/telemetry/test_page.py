@@ -82,10 +82,10 @@ def test_a_long_run_holds_the_device_and_is_first_in_a_colour_of_its_own(browser
 
 
 def test_an_admin_sees_refused_keys(browser, watched):
+    total = watched.http("GET", "/v1/overview").json()["refusals"]["total"] + 20  # opening the page adds none
     with opened(browser, watched, key_of("operator")) as page:
         for _ in range(20):
             assert watched.http("POST", "/v2/models/spin/infer", SHORT_SPIN, key="a wrong key").code == 401
-        total = watched.http("GET", "/v1/overview").json()["refusals"]["total"]
         expect(tile(page, "Requests")).to_contain_text(f"{total} refused")
         expect(tile(page, "Requests")).not_to_contain_text("none failing")
         expect(page.locator("#faults")).to_contain_text(f"{total} requests had a wrong key")

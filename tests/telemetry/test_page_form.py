@@ -263,6 +263,15 @@ def test_decoupled_and_stateful_models_run(browser, varied):
         assert run(page) == SUCCESS
         expect(page.locator("#answer")).to_contain_text("after 5 earlier responses")
         assert numbers(page, -2) == [24]
+
+        field(page, "count", "Values").fill("-1")  # which never ends
+        page.click("#run")
+        expect(page.locator("#answer")).to_contain_text("earlier responses")
+        expect(page.locator("#figures")).to_contain_text("1 running")
+        page.click("#stop")
+        assert outcome(page) == "stopped"
+        expect(page.locator("#figures")).to_contain_text("0 running")
+
         assert run(page, "model:history") == SUCCESS
 
 
@@ -339,8 +348,9 @@ def test_a_chat_streams_and_remembers(browser, text_server):
         page.get_by_label("max_tokens").fill("29000")
         cancelled = text_server.cancellations()
         message.press("Enter")
-        expect(said.nth(1)).to_contain_text(re.compile(r"\S"))
-        expect(said.nth(1)).to_be_in_viewport()
+        expect(said.nth(1)).to_contain_text(re.compile(r"[^\0]{400}"))
+        for part in said.nth(1), page.locator("#stop"):
+            expect(part).to_be_in_viewport()
         page.click("#stop")
         assert outcome(page) == "stopped"
         text_server.wait_for_cancellation(cancelled)

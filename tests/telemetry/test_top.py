@@ -10,6 +10,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from tests.support import onnx_models
 from tests.support.keyed_server import key_of
 from tests.support.server import BIN, Server, wait_until
 from tests.telemetry.names import MARKUP_MODEL
@@ -27,6 +28,21 @@ def test_a_pipe_gets_one_view(watched):
         assert expected in shown
     assert "\x1b" not in shown
     assert json.loads(subprocess.check_output([*command, "--json"]))["viewer"] == "operator"
+
+
+def test_a_run_under_way_comes_first_and_refused_keys_are_counted(watched):
+    def busiest():
+        callers = watched.http("GET", "/v1/overview").json()["callers"]
+        return max(callers, key=lambda caller: caller["share"])
+
+    assert watched.http("GET", "/v1/status", key="a wrong key").code == 401
+    with watched.send_and_leave_open("spin", onnx_models.ENDLESS_SPIN, key=key_of("search")):
+        wait_until(lambda: busiest()["running"] and busiest()["share"] > 0.1)
+        shown = subprocess.check_output([*TOP, watched.url("http"), "--key", key_of("operator")], text=True)
+    assert "refused for a bad key" in shown
+    headings, first = (line.split() for line in shown.split("\n\n")[1].splitlines()[:2])
+    share = next(at for at, cell in enumerate(first) if cell.endswith("%"))
+    assert (first[0], first[share + headings.index("run") - headings.index("share")]) == ("search", "1")
 
 
 @pytest.mark.slow

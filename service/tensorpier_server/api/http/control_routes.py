@@ -15,7 +15,7 @@ from tensorpier_server.api.regions import Regions
 from tensorpier_server.engine.admin import Admin
 from tensorpier_server.engine.engine import Engine
 
-OPEN_PATHS = {"/v2/health/live", "/v2/health/ready", "/openapi.json", *docs_page.PATHS, *monitoring_routes.FILES}
+OPEN_PATHS = {"/v2/health/live", "/v2/health/ready", "/openapi.json", *docs_page.PATHS, *monitoring_routes.PAGE_PATHS}
 PROBE_PATHS = OPEN_PATHS | {monitoring_routes.METRICS, "/v1/status", "/v1/overview"}
 
 
@@ -36,7 +36,7 @@ def create_app(engine: Engine, admin: Admin, shared_memory: Regions, passes: Loc
     ops.add_op_routes(app, engine, admin)
     regions.add_region_routes(app, shared_memory)
     absent.add_absent_routes(app)
-    monitoring_routes.add_monitoring_routes(app, admin)
+    monitoring_routes.add_monitoring_routes(app, engine, admin)
     docs_page.add_docs_page(app)
     return app
 

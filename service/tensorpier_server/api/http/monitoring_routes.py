@@ -8,10 +8,12 @@ from pathlib import Path
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 
+from tensorpier.protocol.errors import OdlaError
 from tensorpier.protocol.overview import Overview
 from tensorpier_server.api.http.control.documents import Document, SharedDocuments
 from tensorpier_server.api.http.control.requests import tenant_of
 from tensorpier_server.engine.admin import Admin
+from tensorpier_server.engine.engine import Engine
 
 METRICS = "/metrics"
 
@@ -42,9 +44,11 @@ FILES = {
     for file in _FOLDER.iterdir()
     if file.suffix in _MEDIA_TYPES
 }
+_NEEDS_KEY = "/page/needs-key"
+PAGE_PATHS = {*FILES, _NEEDS_KEY}
 
 
-def add_monitoring_routes(app: FastAPI, admin: Admin) -> None:
+def add_monitoring_routes(app: FastAPI, engine: Engine, admin: Admin) -> None:
     overviews, scrapes = SharedDocuments(), SharedDocuments(_METRICS_TYPE)
 
     @app.get("/v1/overview", tags=["server"], response_model=Overview)
@@ -56,6 +60,15 @@ def add_monitoring_routes(app: FastAPI, admin: Admin) -> None:
     async def prometheus_metrics(request: Request) -> Response:
         """In Prometheus's text format. A key that is not an admin's gets only its own tenant's."""
         return await scrapes.respond(request, lambda: admin.metrics(tenant_of(request)))
+
+    @app.get(_NEEDS_KEY, include_in_schema=False)
+    async def needs_key() -> bool:
+        """The page asks this first, as finding out by a call without a key would count as a refusal."""
+        try:
+            engine.identify(b"")
+        except OdlaError:
+            return True
+        return False
 
     for path, file in FILES.items():
         document = Document(file.read_bytes(), _MEDIA_TYPES[file.suffix], _HEADERS)

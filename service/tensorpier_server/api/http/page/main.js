@@ -48,6 +48,7 @@ function askForKey(problem) {
 async function poll() {
   const asking = () => !byId("key-form").hidden;
   try {
+    if (!latest && !hasKey() && (await get("page/needs-key"))) return askForKey("");
     if (!latest || !document.hidden) {
       const overview = await get("v1/overview");
       if (!asking()) showOverview(overview);

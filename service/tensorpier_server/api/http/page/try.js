@@ -14,7 +14,7 @@ const FIELDS = { tensor: tensorField, bytes: bytesField, chat: chatField };
 const VIEWS = { ranking: rankingView, findings: findingsView, completion: completionView };
 const menu = byId("target");
 let offered = { models: null, uptime: 0 };
-let chosen = null; // the target, with its `form` once the server has described it, or the `failure` to
+let chosen = null; // the target, with its `form` once the server has described it, or else a `failure`
 let running = null; // the AbortController of the run under way
 
 /** Called with each overview. */
@@ -76,6 +76,8 @@ async function describe(target) {
   byId("summary").textContent = description.summary;
   byId("inputs").replaceChildren(...inputs.map((field) => field.node));
   byId("params").replaceChildren(...params.map((field) => field.node));
+  // A chat holds its own answers, so it goes last, beside Run.
+  byId("result").before(byId(inputs[0]?.view ? "inputs" : "params"));
 }
 
 async function requestOf({ description: { outputs, fixedParams }, inputs, params }) {
@@ -96,11 +98,12 @@ async function run() {
     if (running !== own || !target.form) return;
     byId("answer").replaceChildren();
     showStatus("quiet busy", "running");
-    byId("result").scrollIntoView({ block: "nearest" });
+    showResult();
     const { description, inputs } = target.form;
     const request = await requestOf(target.form);
     own.signal.throwIfAborted();
     view = (inputs[0]?.view ?? VIEWS[description.view] ?? tensorsView)(byId("answer"), request);
+    showResult();
     let times = {};
     for await (const { outputs, parameters } of target.run(target.name, request, own.signal)) {
       own.signal.throwIfAborted();
@@ -123,11 +126,13 @@ async function run() {
   }
 }
 
+const showResult = () => byId("result").scrollIntoView({ block: "nearest" });
+
 /** Follows the result as it grows, unless the user has scrolled away from it. */
 function inView(change) {
   const { top } = byId("result").getBoundingClientRect();
   change();
-  if (top >= 0 && top < innerHeight) byId("result").scrollIntoView({ block: "nearest" });
+  if (top >= 0 && top < innerHeight) showResult();
 }
 
 /** Run is never `disabled`, which would take the focus from it. */
