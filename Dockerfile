@@ -52,6 +52,7 @@ RUN --mount=type=secret,id=pip,target=/etc/pip.conf \
 
 
 # Three equals signs rule out torch's +cpu build, and the other brings CUDA's libraries with it.
+# `compile` needs CUDA's headers too, at the version that torch chose.
 # onnxruntime and onnxruntime-gpu write the same files.
 FROM build-cpu AS build-nvidia
 RUN --mount=type=secret,id=pip,target=/etc/pip.conf \
@@ -59,6 +60,7 @@ RUN --mount=type=secret,id=pip,target=/etc/pip.conf \
     pinned() { sed -n "s/^$1==//p" /source/constraints.txt; } \
     && pip="pip --python /opt/tensorpier/bin/python --no-cache-dir" \
     && $pip install --constraint /source/constraints.txt "torch===$(pinned torch)" "/source[gcs,transformers]" \
+    && $pip install "cuda-toolkit[cccl,crt]" \
     && $pip uninstall --yes onnxruntime \
     && $pip install --no-deps "onnxruntime-gpu==$(pinned onnxruntime)"
 
@@ -69,9 +71,12 @@ RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends g++ gcc libc6-dev python3-dev \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/*
 COPY --from=build-nvidia /opt/tensorpier /opt/tensorpier
+# torch looks for CUDA's headers here.
+RUN ln --symbolic /opt/tensorpier/lib/python3*/site-packages/nvidia/cu13 /usr/local/cuda
 # The driver comes from the host: through NVIDIA's container toolkit or, on GKE, mounted at this path.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
-    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
 VOLUME /tmp /var/lib/tensorpier
 

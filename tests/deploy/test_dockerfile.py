@@ -15,7 +15,7 @@ EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["option
 
 def calls(stage, program, folder, **arguments):
     """The calls of `program` that a stage's steps make."""
-    for name in ("apt-get", "find", "pip", "python3", "rm", "tensorpier-server"):
+    for name in ("apt-get", "find", "ln", "pip", "python3", "rm", "tensorpier-server"):
         (folder / name).write_text('#!/bin/sh\necho "$@"\n' if name == program else "#!/bin/sh\n")
         (folder / name).chmod(0o755)
     steps = re.findall(r"^RUN +(?:--mount=\S+ +)*(.*)", DOCKERFILE.split(f" AS {stage}\n")[1].split("\nFROM ")[0], re.M)
@@ -37,11 +37,12 @@ def test_the_cpu_image_gets_the_extra_on_torchs_cpu_build(tmp_path):
 
 
 def test_the_nvidia_image_has_the_extra_and_a_compiler(tmp_path):
-    install, _, onnxruntime = calls("build-nvidia", "pip", tmp_path)
+    install, headers, _, onnxruntime = calls("build-nvidia", "pip", tmp_path)
     (extras,) = re.findall(r" torch===2\.\S+ /source\[(.*)\]", install)
     assert {"transformers"} <= set(extras.split(",")) <= EXTRAS.keys()
+    assert headers.endswith("install cuda-toolkit[cccl,crt]")
     assert "onnxruntime-gpu==1." in onnxruntime
-    assert {"gcc", "libc6-dev", "python3-dev"} <= set(calls("nvidia", "apt-get", tmp_path)[-1].split())
+    assert {"g++", "gcc", "libc6-dev", "python3-dev"} <= set(calls("nvidia", "apt-get", tmp_path)[-1].split())
 
 
 def test_the_extra_is_pinned():
