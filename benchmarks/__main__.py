@@ -30,10 +30,12 @@ from benchmarks import (
     weights,
 )
 from benchmarks.bmcpu import in_process, served, tenfold
+from benchmarks.features import measure as features
 from benchmarks.python_models import measure as python_models
 from benchmarks.simulated import measure as simulated
 
 SECTIONS = {
+    "features": features.run,
     "peers": peers.run,
     "python-models": python_models.run,
     "floor": peers.run_floor,

@@ -70,7 +70,7 @@ def _transformers_serve(folder, precision):
 
 
 @contextlib.contextmanager
-def _llama_cpp(folder, precision):
+def llama_cpp(folder, precision):
     with tempfile.NamedTemporaryFile(suffix=".gguf") as file:
         convert = [sys.executable, "-m", "benchmarks.llama_gguf", folder, file.name, precision]
         subprocess.run(convert, env=servers.with_text_peers(), check=True)
@@ -119,10 +119,10 @@ def run(rounds, seconds, precision="fp32"):
     with (
         _ours(folder, precision) as ours,
         _transformers_serve(folder, precision) as serve,
-        _llama_cpp(folder, precision) as llama_cpp,
+        llama_cpp(folder, precision) as llama,
     ):
         endpoints = Endpoint(ours, "chat", shared_server.key_of("caller")), Endpoint(serve, str(folder))
-        served = [partial(openai_calls.chat_at_once, each) for each in (*endpoints, Endpoint(llama_cpp, "chat"))]
+        served = [partial(openai_calls.chat_at_once, each) for each in (*endpoints, Endpoint(llama, "chat"))]
         in_process = partial(_generate, model, transformers.AutoTokenizer.from_pretrained(folder))
         contenders = dict(zip(_NAMES, [*served, in_process], strict=True))
         answers = {name: contender([_PLAIN_QUESTION], 7).texts[0] for name, contender in contenders.items()}
