@@ -238,7 +238,7 @@ class TestWholeModels:
         config = fetch("hf://owner/whole", False)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
         assert fetch("hf://owner/whole", refresh) == config
-        shutil.rmtree(tmp_path / "cache/models--owner--whole/trees")
+        shutil.rmtree(tmp_path / "cache/models--owner--whole/tensorpier-listings-1")
         assert fetch("hf://owner/whole", refresh) == config
         assert "HF_HUB_OFFLINE" in refusal(OdlaStatus.FILE_NOT_EXIST, fetch, "hf://owner/other", refresh)
 

@@ -1,6 +1,7 @@
 """Handles to torch modules on the server."""
 
 import contextlib
+import sys
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -143,7 +144,13 @@ def create_module(
 def _export(module: Any, example: Any, batch_axis: BatchAxis, free_axes: FreeAxes, path: Path) -> "Export":
     try:
         from tensorpier._remote.export import export
-    except ModuleNotFoundError as missing:
+    except ImportError as missing:
+        if (missing.name or "").startswith("torch.") and (torch := sys.modules.get("torch")):
+            raise ImportError(
+                f"pier.remote needs torch 2.13 or later, and torch {torch.__version__} is installed"
+            ) from missing
+        if not isinstance(missing, ModuleNotFoundError):
+            raise
         raise ModuleNotFoundError(
             f"pier.remote needs torch and onnxscript, and {missing.name} is missing: install those two, "
             "or the SDK with its extra, as in pip install './clients/python[remote]'",
