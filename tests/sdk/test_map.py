@@ -73,15 +73,26 @@ def test_many_items_share_a_message_and_each_is_counted(server, kind):
     assert successes[1] - successes[0] == 1000
 
 
-def test_rows_that_mix_are_never_stacked(server):
-    with server.client("grpc") as pier:
+def test_many_items_share_an_http_request_and_each_is_counted(server, kind):
+    with client_of(kind, server.url("http")) as pier:
+        before = usage(pier)["requests"]
+        results = list(pier.map("rows", list(map(row, range(1000)))))
+        assert usage(pier)["requests"] - before == 1000
+    assert numbers(results) == list(range(1000))
+    assert len({outputs.request_id for outputs in results}) < 900
+
+
+@pytest.mark.parametrize("door", ["grpc", "http"])
+def test_rows_that_mix_are_never_stacked(server, door):
+    with server.client(door) as pier:
         results = pier.map("softmax_across", [{"x": np.zeros((1, 3), np.float32)}] * 200)
         assert all((outputs["y"] == 1).all() for outputs in results)
 
 
-def test_a_bad_item_among_stacked_ones_fails_alone(server):
+@pytest.mark.parametrize("door", ["grpc", "http"])
+def test_a_bad_item_among_stacked_ones_fails_alone(server, door):
     ids = [99 if index == 300 else index % len(TABLE) for index in range(400)]
-    with server.client("grpc") as pier:
+    with server.client(door) as pier:
         results = list(pier.map("lookup", [{"ids": np.array([each])} for each in ids], return_exceptions=True))
     assert results.pop(300).index == 300
     np.testing.assert_array_equal(np.concatenate([each["vectors"] for each in results]), TABLE[ids[:300] + ids[301:]])
@@ -226,10 +237,10 @@ def test_a_short_queue_only_slows_it(strict_server, kind, door):
         assert numbers(pier.map("rows", map(row, range(40)))) == list(range(40))
 
 
-def test_a_gateway_that_denies_the_stream_is_called_item_by_item(server, kind):
+def test_a_gateway_that_denies_the_stream_gets_plain_calls(server, kind):
     with Gateway(server, denied=["Pipeline"]) as gateway, client_of(kind, gateway.url, retries=0) as pier:
         assert numbers(pier.map("rows", map(row, range(40)))) == list(range(40))
-    assert gateway.methods.count("Call") == 40
+    assert set(gateway.methods) == {"Pipeline", "Call"}
 
 
 def test_an_asynchronous_source_feeds_it(server, door):

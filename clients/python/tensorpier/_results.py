@@ -21,6 +21,8 @@ class OutputList(list[_Value], _Timed):
 class Outputs(dict[str, _Value], _Timed):
     """A model's outputs, by name."""
 
+    _stackable = 0  # how many requests like it the server takes as one
+
     def in_order(self) -> OutputList[_Value]:
         ordered = OutputList(self.values())
         ordered.queue_seconds, ordered.device_seconds = self.queue_seconds, self.device_seconds

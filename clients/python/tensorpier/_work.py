@@ -26,6 +26,7 @@ class Work(NamedTuple):
     parameters: Mapping[str, ParameterValue] = MappingProxyType({})  # of an infer: custom ones, and its sequence's
     op: OpCall = OpCall("", {}, None)
     reply_size: int = 0  # where it is known
+    stacked: int = 0  # how many infers it holds along its rows, if several
 
     @property
     def in_sequence(self) -> bool:

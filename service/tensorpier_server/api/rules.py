@@ -34,6 +34,12 @@ def only_resident(label: str, has_data: bool) -> None:
         raise Cause.BAD_REQUEST.error(f"{label} names a resident tensor, so it cannot also have data")
 
 
+def set_stacked(context: RequestContext, count: int) -> None:
+    if count > 1 and context.extras is not None and context.extras.sequence_id:
+        raise Cause.BAD_REQUEST.error("the requests of a sequence cannot be stacked")
+    context.stacked = count
+
+
 def set_schedule(context: RequestContext, timeout_microseconds: int, priority: int) -> None:
     """Apply the parameters `timeout` and `priority`, of which 0 means the default."""
     if timeout_microseconds < 0 or priority < 0:

@@ -67,11 +67,10 @@ def model_request(request: pb.InferRequest, inputs: Inputs, context: RequestCont
     """It also puts the request's parameters into its context."""
     rules.limit_tensors(request.outputs)
     _set_parameters(context, request)
-    context.stacked = request.stacked or 1
     if text := request.parameters_json:
         context.extras = extras.extras_in(_parameters_in(text))
-        if context.stacked > 1 and context.extras is not None and context.extras.sequence_id:
-            raise Cause.BAD_REQUEST.error("the requests of a sequence cannot be stacked")
+    if stacked := request.stacked:
+        rules.set_stacked(context, stacked)
     if request_id := request.id:
         context.extras = extras.with_id(context.extras, request_id)
     return ModelRequest(request.model_name, request.model_version, inputs, request.outputs[:])

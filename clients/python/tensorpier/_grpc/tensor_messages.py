@@ -94,6 +94,8 @@ def _without_inputs(work: Work) -> tuple[pb.TensorCall, Any]:
     if work.kind == "infer":
         request.model_name, request.model_version = work.target, work.version
         request.outputs.extend(work.outputs)
+        if work.stacked:
+            request.stacked = work.stacked
         if work.parameters:
             request.parameters_json = json.dumps(work.parameters, ensure_ascii=False)
     elif work.kind == "run_op":
@@ -110,5 +112,5 @@ def _without_inputs(work: Work) -> tuple[pb.TensorCall, Any]:
 def _timed(reply: pb.TensorsResponse) -> Outputs[Any]:
     outputs: Outputs[Any] = Outputs()
     outputs.queue_seconds, outputs.device_seconds = reply.queue_time_us / 1e6, reply.device_time_us / 1e6
-    outputs.request_id = reply.request_id
+    outputs.request_id, outputs._stackable = reply.request_id, reply.stackable
     return outputs

@@ -120,6 +120,7 @@ def _described_by(document: Any, request_id: str | None) -> tuple[Outputs[Any], 
     parameters = document.get("parameters", {})  # a put or a read is not timed
     outputs.queue_seconds = parameters.get("queue_time_us", 0) / 1e6
     outputs.device_seconds = parameters.get("device_time_us", 0) / 1e6
+    outputs._stackable = parameters.get("stackable", 0)
     announced: list[Announced] = []
     for output in document["outputs"]:
         name, datatype, shape = output["name"], output["datatype"], output["shape"]

@@ -137,6 +137,8 @@ def _model_path(model: str, version: str = "") -> str:
 
 def _model_call(work: Work, action: str) -> Call[Outputs[Any]]:
     parameters = {**_run_parameters(work.priority, work.keep), **work.parameters}
+    if work.stacked:
+        parameters["stacked"] = work.stacked
     fields = {"outputs": [{"name": name} for name in work.outputs], "parameters": parameters}
     return _tensor_call(f"/v1{_model_path(work.target, work.version)}/{action}", fields, work.inputs)
 

@@ -10,14 +10,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensorpier._calls import NoReplyError, timed_out
-from tensorpier._map.lanes import CallLane, Item, Outcome, StreamLane
+from tensorpier._calls import Dialect, NoReplyError, timed_out
+from tensorpier._map.lanes import CallLane, Item, Outcome, StackLane, StreamLane
 from tensorpier._map.runtimes import END, Reader, Runtime
 from tensorpier._plans import Pause, Plan
 from tensorpier._resident import Handle
 from tensorpier._results import Outputs
 from tensorpier._retries import Attempts
 from tensorpier._routes import LARGE_BYTES, Routes
+from tensorpier._stacks import Reply, Stacker
 from tensorpier._stops import Stop
 from tensorpier._work import Work
 from tensorpier.protocol.errors import Cause, OdlaError
@@ -52,7 +53,7 @@ class Terms(NamedTuple):
 class Flow:
     """The state of one map: its window of items, from when each is read until its result is taken."""
 
-    def __init__(self, runtime: Runtime, routes: Routes, source: Source, terms: Terms, streams: bool) -> None:
+    def __init__(self, runtime: Runtime, routes: Routes, source: Source, terms: Terms, dialect: Dialect) -> None:
         self._routes = routes
         self._reader, self._prepare, self._may_reuse = source
         self._terms = terms
@@ -63,9 +64,10 @@ class Flow:
         self._may_write: bool | None = None  # unknown until an item is not plainly safe
         self._source_failure: BaseException | None = None
         self._room, self._progress = source.reader.runtime.signal(), runtime.signal()
-        self._calls = CallLane(runtime, self._finish)
-        listener = self._answered, self._unstacked, self._unanswered
-        self._stream = StreamLane(runtime, terms.timeout, *listener) if streams else None
+        self._calls = CallLane(runtime, self._called)
+        self._stacker = stacker = Stacker(self._answered, self._unstacked)
+        self._stream = StreamLane(runtime, terms.timeout, stacker, self._unanswered) if dialect.has_streams else None
+        self._stacks = StackLane(runtime, dialect, stacker, self._attempts_for)
         source.reader.runtime.spawn(self._read_source())
 
     def is_ready(self) -> bool:
@@ -122,7 +124,7 @@ class Flow:
         """An item's time starts here, so the wait for those before it does not count, just as in a loop of calls."""
         deadline = math.inf if self._terms.timeout is None else time.monotonic() + self._terms.timeout
         while item.outcome is None:
-            left = deadline - time.monotonic() + (_SILENCE_SECONDS if item.stop is None else 0.0)
+            left = deadline - time.monotonic() + (_SILENCE_SECONDS if self._stream and item.stop is None else 0.0)
             if left > 0:
                 await self._progress.wait(None if left == math.inf else left)
                 continue
@@ -190,10 +192,12 @@ class Flow:
     def _send(self, item: Item) -> None:
         if item.outcome is None and not self._closed:
             stream = self._stream
-            is_small = self._routes.expected_size(item.work) < LARGE_BYTES
             # Under a rate limit, a new item must not take the budget that earlier ones wait for.
-            if stream is not None and stream.works and is_small and not self._calls.is_throttled:
+            may_join = self._routes.expected_size(item.work) < LARGE_BYTES and not self._calls.is_throttled
+            if may_join and stream is not None and stream.works:
                 stream.add(item)
+            elif may_join and self._stacker.may_stack(item.work):
+                self._stacks.add(item)
             else:
                 self._unanswered(item, None)
         if self._given == item.index:
@@ -201,7 +205,12 @@ class Flow:
 
     # What the lanes call
 
-    def _answered(self, item: Item, reply: Outputs[Any] | OdlaError | None) -> None:
+    def _called(self, item: Item, outcome: Outcome) -> None:
+        if not isinstance(outcome, Exception):
+            self._stacker.learn(item, outcome)
+        self._finish(item, outcome)
+
+    def _answered(self, item: Item, reply: Reply) -> None:
         self._was_answered = True
         if reply is None or (isinstance(reply, OdlaError) and reply.retryable):
             self._unanswered(item, reply)

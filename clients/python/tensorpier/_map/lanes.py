@@ -1,4 +1,4 @@
-"""The two ways that a map's items go: together on a stream, or each in a call of its own."""
+"""The ways that a map's items go: together on a stream, stacked in a call, or each in a call of its own."""
 
 import threading
 from collections import deque
@@ -7,19 +7,22 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tensorpier._calls import Call
+from tensorpier._calls import Call, Dialect
 from tensorpier._map.runtimes import Runtime
 from tensorpier._plans import Plan, Send
 from tensorpier._results import Outputs
 from tensorpier._retries import Attempts
+from tensorpier._stacks import Stack, Stacker
 from tensorpier._stops import Stop
 from tensorpier._work import Work
 from tensorpier.protocol.errors import Cause, OdlaError
 
 if TYPE_CHECKING:
-    from tensorpier._grpc.pipeline import Pipeline, Reply
+    from tensorpier._grpc.pipeline import Pipeline
 
 _MOST_CALLS = 16
+# Enough to keep the server busy. More would only make for smaller stacks.
+_MOST_STACKS = 4
 _NO_WORK = Work("infer")
 
 Outcome: TypeAlias = Outputs[Any] | Exception
@@ -97,6 +100,48 @@ class CallLane:
             return None
 
 
+class StackLane:
+    """Sends items in stacks, a call for each, with one try. It is for HTTP, which has no pipeline."""
+
+    def __init__(
+        self, runtime: Runtime, dialect: Dialect, stacker: Stacker[Item], attempts_for: Callable[[Item], Attempts]
+    ) -> None:
+        self._runtime = runtime
+        self._dialect = dialect
+        self._stacker = stacker
+        self._attempts_for = attempts_for
+        self._unsent: deque[Item] = deque()
+        self._callers = 0
+        self._lock = threading.Lock()
+
+    def add(self, item: Item) -> None:
+        with self._lock:
+            self._unsent.append(item)
+            if self._callers >= _MOST_STACKS:
+                return
+            self._callers += 1
+        self._runtime.spawn(self._call_each())
+
+    async def _call_each(self) -> None:
+        while (stack := self._take()) is not None:
+            stop = self._attempts_for(stack.items[0]).stop  # the first item's time is the first to run out
+            try:
+                self._stacker.deliver(stack, await self._runtime.follow(self._send(stack, stop), stop))
+            except Exception as failure:
+                self._stacker.deliver(stack, failure if isinstance(failure, OdlaError) else None)
+
+    def _send(self, stack: Stack[Item], stop: Stop | None) -> Plan[Outputs[Any]]:
+        outputs: Outputs[Any] = yield Send(self._dialect.carry(stack.work()), Attempts(None, 0, stop))
+        return outputs
+
+    def _take(self) -> Stack[Item] | None:
+        with self._lock:
+            if self._unsent:
+                return self._stacker.take(self._unsent)
+            self._callers -= 1
+            return None
+
+
 class StreamLane:
     """Sends items on a gRPC pipeline, with one try each. When the stream breaks, the next item opens another."""
 
@@ -104,8 +149,7 @@ class StreamLane:
         self,
         runtime: Runtime,
         timeout: float | None,
-        answered: Callable[[Item, "Reply"], None],
-        unstacked: Callable[[list[Item], list[Outputs[Any]]], None],
+        stacker: Stacker[Item],
         unanswered: Callable[[Item, OdlaError | None], None],
     ) -> None:
         # Imported here, so that a client of HTTP does not pay for protobuf.
@@ -116,7 +160,7 @@ class StreamLane:
         self._unanswered = unanswered
         self._unsent: deque[Item] = deque()
         self._arrived = runtime.signal()
-        self._begin: Callable[[], Pipeline[Item]] = partial(Pipeline, self._unsent, timeout, answered, unstacked)
+        self._begin: Callable[[], Pipeline[Item]] = partial(Pipeline, self._unsent, timeout, stacker)
         self._pipeline: Pipeline[Item] = self._begin()
         self._stop = Stop()
         self._started = self._closed = False

@@ -111,7 +111,7 @@ class Map:
         client, may_reuse = self._client, not isinstance(self._source, list | tuple)
         prepare = self._prepare if self._terms.adopt is None else self._prepare_to_keep
         source = Source(reader, prepare, may_reuse)
-        client._flows.add(flow := Flow(runtime, client._routes, source, self._terms, client._dialect.has_streams))
+        client._flows.add(flow := Flow(runtime, client._routes, source, self._terms, client._dialect))
         return flow
 
     def _prepare_to_keep(self, inputs: Any) -> Plan[Work]:

@@ -5,7 +5,7 @@ from typing import TypeAlias
 ParameterValue: TypeAlias = str | int | float | bool
 
 SEQUENCE_ID, SEQUENCE_START, SEQUENCE_END = SEQUENCE = "sequence_id", "sequence_start", "sequence_end"
-_RESERVED = frozenset(("timeout", "priority", "keep", "binary_data_output", *SEQUENCE))
+_RESERVED = frozenset(("timeout", "priority", "keep", "stacked", "binary_data_output", *SEQUENCE))
 
 
 def is_reserved(name: str) -> bool:

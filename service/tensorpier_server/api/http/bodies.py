@@ -23,7 +23,9 @@ _Data = Annotated[
 ]
 _Figures = Annotated[
     dict[str, float],
-    Meta(description="`queue_time_us` and `device_time_us` of a run, and `lease_seconds` of resident outputs."),
+    Meta(
+        description="A run's `queue_time_us`, `device_time_us` and `stackable`; kept outputs' `lease_seconds`."
+    ),
 ]
 
 PARSED_AT_ONCE_BYTES = 64 * 1024
@@ -77,12 +79,14 @@ class RequestedOutput(Struct):
 class Parameters(Struct):
     """`timeout` is in microseconds. `priority` orders a client's own requests: 1 is the most urgent.
 
-    `keep`, true or a residency, leaves the outputs on the server. Other names go to a Python model.
+    `keep`, true or a residency, leaves the outputs on the server. `stacked` says how many requests are joined along
+    the inputs' rows, up to an earlier response's `stackable`. Other names go to a Python model.
     """
 
     keep: bool | str | None = None
     timeout: _Count | None = None
     priority: int | None = None
+    stacked: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     binary_data_output: bool = False
     sequence_id: int | str | None = None
     sequence_start: bool = False

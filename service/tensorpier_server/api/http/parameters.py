@@ -14,6 +14,8 @@ def set_model_parameters(context: RequestContext, body: bodies.InferRequest) -> 
         custom = given.custom if isinstance(given, bodies.CustomParameters) else {}
         context.extras = extras.with_sequence(custom, given.sequence_id, given.sequence_start, given.sequence_end)
         _apply(context, given)
+        if given.stacked:
+            rules.set_stacked(context, given.stacked)
     if body.id is not None and body.id != "":
         context.extras = extras.with_id(context.extras, str(body.id))
     return given or NO_PARAMETERS

@@ -105,6 +105,8 @@ class TensorRoutes:
         model = response.model
         assert model is not None
         head = bodies.InferResponse(model_name=model.name, model_version=model.version, id=body.id, outputs=[])
+        if response.stackable > 1 and not open_protocol:
+            head.parameters["stackable"] = response.stackable
         return await tensor_codec.encode(request, head, response, as_binary, open_protocol, in_regions)
 
     async def _stream(self, name: str, version: str, request: Request) -> Reply:
