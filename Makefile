@@ -122,7 +122,7 @@ $(BIN)/python:
 
 .venv-tools/.fetched:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge \
-		docker-compose etcd grpcurl kubernetes-client kubernetes-helm kubernetes-server
+		docker-compose etcd grpcurl kubernetes-client kubernetes-helm kubernetes-server otel-tui
 	@touch $@
 
 .venv-llama/.fetched:

@@ -14,6 +14,7 @@ from tensorpier.protocol import inference_pb as pb
 from tensorpier_server.api.grpc.server import GrpcServer
 from tensorpier_server.api.tensor_calls import TensorCalls
 from tensorpier_server.engine.responses import ResponseStream
+from tensorpier_server.settings import Settings
 from tensorpier_server.tenants.in_flight import BytesInFlight
 from tensorpier_server.tenants.tally import Tallies
 from tests.scheduler.simulation import caller
@@ -32,6 +33,8 @@ async def context_of_a_call(method, grpc_seconds, own_seconds):
         identify=lambda _: tenant,
         record=lambda *_: None,
         max_request=1000,
+        is_traced=False,
+        settings=Settings(),
         in_flight=BytesInFlight(1000),
         tally=Tallies().named,
     )

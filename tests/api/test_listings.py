@@ -4,20 +4,14 @@ import contextlib
 import gzip
 import json
 import signal
-import socket
 
 import pytest
 
 import tensorpier
 from tests.support import onnx_models, plugins
 from tests.support.keyed_server import KeyedServer, key_of, refusal
-from tests.support.server import Server, wait_until
+from tests.support.server import Server, free_port, wait_until
 from tests.support.stock_client import StockClient
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @pytest.mark.slow

@@ -78,17 +78,19 @@ def test_requests_in_flight_are_rerun(server, stock, threads):
         np.testing.assert_array_equal(call.result()["y"], sent + index)
 
 
-def test_only_the_request_that_is_there_at_two_deaths_fails(server, pier, threads):
-    culprit = threads.submit(pier.infer, "spin", {"steps": onnx_models.ENDLESS})
-    wait_for_a_run(server)
-    bystander = threads.submit(pier.infer, "identity_fp32", {"x": floats(4)})
-    server.wait_for_queue(1)
-    server.kill_worker()
-    wait_until(lambda: server.status()["ready"])
-    wait_for_a_run(server)
-    server.kill_worker()
-    assert culprit.exception().status is OdlaStatus.PARTITION_RESET
-    assert bystander.result()["y"].tolist() == [0, 1, 2, 3]
+def test_only_the_request_that_is_there_at_two_deaths_fails(model_folder, threads):
+    # The module's limit on a run could pass while a slow machine is still loading the other models.
+    with Server("--models", model_folder, "--no-short-lane") as server, server.client("grpc") as pier:
+        culprit = threads.submit(pier.infer, "spin", {"steps": onnx_models.ENDLESS})
+        wait_for_a_run(server)
+        bystander = threads.submit(pier.infer, "identity_fp32", {"x": floats(4)})
+        server.wait_for_queue(1)
+        server.kill_worker()
+        wait_until(lambda: server.status()["ready"])
+        wait_for_a_run(server)
+        server.kill_worker()
+        assert culprit.exception().status is OdlaStatus.PARTITION_RESET
+        assert bystander.result()["y"].tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.slow

@@ -37,7 +37,8 @@ def inputs_for(path, body):
     def stream(*_):
         raise Cause.NOT_OFFERED.error("a stream needs an event loop")
 
-    engine = SimpleNamespace(max_request=2**28, infer=infer, stream=stream)
+    settings = SimpleNamespace(access_log=False)
+    engine = SimpleNamespace(max_request=2**28, infer=infer, stream=stream, is_traced=False, settings=settings)
     head = Head("POST", path, {b"content-type": b"multipart/form-data; boundary=edge"})
     request = Request(head, RequestScope(engine, "http", path), engine.max_request)
     request.body = body

@@ -1,6 +1,5 @@
 """Models in buckets, against moto's S3 server and a GCS emulator on loopback."""
 
-import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -18,14 +17,9 @@ from tensorpier_server.settings import SettingsError, load_settings
 from tensorpier_server.spec.model_settings import ModelTable
 from tests.registry.test_model_control import change, factor, ready
 from tests.support.onnx_models import scale
-from tests.support.server import Server, wait_until
+from tests.support.server import Server, free_port, wait_until
 
 SECRET = "dummy-secret"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @pytest.fixture(autouse=True)

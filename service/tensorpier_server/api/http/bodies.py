@@ -23,9 +23,7 @@ _Data = Annotated[
 ]
 _Figures = Annotated[
     dict[str, float],
-    Meta(
-        description="A run's `queue_time_us`, `device_time_us` and `stackable`; kept outputs' `lease_seconds`."
-    ),
+    Meta(description="A run's `queue_time_us`, `device_time_us` and `stackable`; kept outputs' `lease_seconds`."),
 ]
 
 PARSED_AT_ONCE_BYTES = 64 * 1024
