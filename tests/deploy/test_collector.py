@@ -35,7 +35,7 @@ def collector():
     command = ["setsid", "--ctty", "otel-tui", "--disable-internal-metrics", *flags]
 
     def watch():
-        with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as screen:
+        with contextlib.suppress(OSError), os.fdopen(ours, "rb", buffering=0) as screen:
             while data := screen.read(2**16):
                 drawn.extend(data)
 
