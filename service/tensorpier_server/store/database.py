@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import sqlite3
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -140,13 +141,17 @@ class Database:
     def _prepare(self) -> None:
         # Unlike a write-ahead log, this journal lets the database be read on a full disk.
         self._connection.execute("PRAGMA journal_mode = PERSIST")
+        try:
+            tempfile.gettempdir()
+        except OSError:  # SQLite looks in the same folders for room to sort, even for a database in memory
+            self._connection.execute("PRAGMA temp_store = MEMORY")
         (found,) = self._connection.execute("PRAGMA user_version").fetchone()
         if found > FORMAT:
             raise sqlite3.DatabaseError(f"a later release wrote it, in format {found}; this one reads up to {FORMAT}")
-        for number, script in enumerate(_MIGRATIONS[found:], found + 1):
-            self._connection.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
         if (verdict := self._connection.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
             raise sqlite3.DatabaseError(verdict)
+        if scripts := "".join(_MIGRATIONS[found:]):  # all or none, so that the release before can still start
+            self._connection.executescript(f"BEGIN; {scripts} PRAGMA user_version = {FORMAT}; COMMIT;")
 
     async def _write(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
         await self._transact(lambda connection: connection.executemany(statement, rows).close())
