@@ -202,3 +202,8 @@ def test_a_connection_keeps_nothing_of_the_requests_that_failed(server):
 @pytest.mark.parametrize("line", [b"CONNECT localhost:1", b"GET http://localhost"])
 def test_a_target_without_a_path(server, line):
     assert "no valid path" in replies_to(server, line + b" HTTP/1.1\r\n\r\n")
+
+
+def test_uvicorns_variables_have_no_effect():
+    with Server(env={"WEB_CONCURRENCY": "auto"}) as server:
+        assert replies_to(server, b"GET /v2/health/live HTTP/1.0\r\n\r\n").startswith("HTTP/1.1 200")

@@ -55,6 +55,7 @@ class HttpServer:
             proxy_headers=False,
             log_config=None,
             access_log=False,
+            workers=1,  # or it reads WEB_CONCURRENCY, and fails on another server's `auto`
         )
         self._state = ServerState()
         self._connections = cast(set[Connection], self._state.connections)
