@@ -270,6 +270,8 @@ def test_speech_is_transcribed(openai):
         for words, options in [
             ("klingon", {"language": "klingon"}),
             ("timestamp_granularities", {"timestamp_granularities": ["word", "segment"]}),
+            ("'keywords' is not supported", {"keywords": ["pier"]}),
+            ("'languages' is not supported", {"languages": ["en"]}),
             ("audio", {"file": b"not a sound"}),
         ]:
             with pytest.raises(openai.BadRequestError, match=words):

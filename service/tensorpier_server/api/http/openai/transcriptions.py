@@ -18,8 +18,10 @@ _PLAIN_TEXT = header("content-type", "text/plain; charset=utf-8")
 _LACKS = {
     "chunking_strategy": (b"auto",),
     "include": (),
+    "keywords": (),
     "known_speaker_names": (),
     "known_speaker_references": (),
+    "languages": (),
     "prompt": (),
     "stream": (b"false", b"False"),
     "temperature": (b"0", b"0.0"),
