@@ -194,11 +194,24 @@ def test_defaults_and_end_tokens_come_from_its_files(decoders, make, do_sample):
     assert decoding.special_tokens["bos_token"] == "<s>"
 
 
+def test_a_model_that_samples_keeps_as_many_tokens_as_generate_does(decoders, make):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    ((folder := make()) / "generation_config.json").write_text('{"do_sample": true}')
+    generated = AutoModelForCausalLM.from_pretrained(folder).generate(
+        torch.tensor([[5]]), max_new_tokens=1, output_scores=True, return_dict_in_generate=True
+    )
+    assert decoders.load(folder).text.decoding.defaults.top_k == generated.scores[0].isfinite().sum()
+
+
 def test_forbidden_tokens_come_from_its_files_and_other_settings_are_reported(decoders, make, caplog):
     folder, forbidding = make(), {"suppress_tokens": [7], "bad_words_ids": [[2], [8], [9, 10]], "eos_token_id": 2}
     others = {"no_repeat_ngram_size": 3, "num_beams": 1, "do_sample": True, "min_p": 0.1, "typical_p": 1.0}
+    others["forced_eos_token_id"] = 0
     (folder / "generation_config.json").write_text(json.dumps(forbidding | others))
-    loaded, lacked = decoders.load(folder), "no_repeat_ngram_size, min_p, bad_words_ids of several tokens"
+    loaded = decoders.load(folder)
+    lacked = "no_repeat_ngram_size, min_p, forced_eos_token_id, bad_words_ids of several tokens"
     assert loaded.text.decoding.defaults.logit_bias == {7: -np.inf, 8: -np.inf}
     assert loaded.parameters["generation_config_not_applied"] == lacked
     assert lacked in caplog.text

@@ -10,16 +10,19 @@ _LACKED: dict[str, object] = {
     **dict.fromkeys(["num_beams", "guidance_scale", "encoder_repetition_penalty"], 1),
     **dict.fromkeys(["min_length", "min_new_tokens", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"], 0),
     **dict.fromkeys(["penalty_alpha", "sequence_bias", "begin_suppress_tokens", "stop_strings", "dola_layers"]),
-    **dict.fromkeys(["forced_bos_token_id", "exponential_decay_length_penalty", "watermarking_config"]),
+    **dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config", "token_healing", "force_words_ids"]),
 }
 _LACKED_IN_DRAWS: dict[str, object] = {"min_p": 0, "top_h": 1, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
+_LACKED_TOKENS = "forced_bos_token_id", "forced_eos_token_id"  # for these, 0 is a token like any other
+# What `generate` takes if the file has no top_k. Before release 5, transformers left this value out as it saved one.
+_USUAL_TOP_K = 50
 
 
 def defaults_of(generation: Any) -> Sampling:
     names = ("repetition_penalty", *(("temperature", "top_p", "top_k") if generation.do_sample else ()))
     stated = {name: value for name in names if (value := getattr(generation, name, None)) is not None}
-    if "top_k" in stated:
-        stated["top_k"] = max(0, stated["top_k"])  # some write -1 for all
+    if generation.do_sample:
+        stated["top_k"] = max(0, stated.get("top_k", _USUAL_TOP_K))  # some write -1 for all
     # `generate` never forbids the end token as a bad word.
     ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
     words = [word[0] for word in generation.bad_words_ids or () if len(word) == 1 and word[0] not in ends]
@@ -29,4 +32,5 @@ def defaults_of(generation: Any) -> Sampling:
 def not_applied(generation: Any) -> list[str]:
     lacked = _LACKED | (_LACKED_IN_DRAWS if generation.do_sample else {})
     names = [name for name, neutral in lacked.items() if (getattr(generation, name, None) or neutral) != neutral]
+    names += [name for name in _LACKED_TOKENS if getattr(generation, name, None) is not None]
     return names + ["bad_words_ids of several tokens"] * any(len(word) > 1 for word in generation.bad_words_ids or ())
