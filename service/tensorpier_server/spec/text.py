@@ -85,6 +85,7 @@ class Decoding(NamedTuple):
     defaults: Sampling  # from its generation_config.json
     chat_template: str = ""
     special_tokens: Mapping[str, str] = {}  # as a template names them, such as bos_token
+    control_tokens: frozenset[str] = frozenset()  # that are plain text in a message, if its tokenizer sanitizes them
 
 
 class TextDescription(NamedTuple):
@@ -98,6 +99,7 @@ class TextDescription(NamedTuple):
     truncates_left: bool = False
     encoding: Encoding | None = None
     decoding: Decoding | None = None
+    splits_special_tokens: bool = False  # an option of the tokenizer that its JSON does not hold
 
 
 ON_REQUEST = frozenset([text.USAGE, text.INDEX, text.FINISH_REASON, text.LOGPROBS])

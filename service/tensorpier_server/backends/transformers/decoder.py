@@ -48,8 +48,10 @@ def load(checkpoint: Checkpoint, task: Task) -> Loaded:
         defaults.defaults_of(model.generation_config),
         _chat_template(tokenizer),
         {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
+        _control_tokens(tokenizer),
     )
-    text = TextDescription(task, serialized, vocabulary, max_tokens, decoding=decoding)
+    splits = tokenizer.split_special_tokens
+    text = TextDescription(task, serialized, vocabulary, max_tokens, decoding=decoding, splits_special_tokens=splits)
     grammars = Grammars(serialized, check.width, decoding.end_tokens, options.label)
     size = weight_bytes(model) + (pages + 1) * packed.page_bytes + fast.graph_bytes
     parameters = {"fast_paths": ", ".join(fast.passed)} if fast.passed else {}
@@ -92,3 +94,14 @@ def _end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
 def _chat_template(tokenizer: Any) -> str:
     template = tokenizer.chat_template or ""
     return str(template.get("default", "") if isinstance(template, dict) else template)
+
+
+def _control_tokens(tokenizer: Any) -> frozenset[str]:
+    """The special tokens, and the other added ones that it lists or else that its template writes."""
+    if not getattr(tokenizer, "sanitize_control_tokens", False):  # older releases of transformers lack the option
+        return frozenset()
+    added, listed = tokenizer.added_tokens_decoder.values(), tokenizer.chat_control_tokens
+    if listed is None:
+        template = _chat_template(tokenizer)
+        listed = [token.content for token in added if token.content in template and not token.content.isspace()]
+    return frozenset(token.content for token in added if token.special or token.content in listed)

@@ -47,7 +47,8 @@ def load(checkpoint: Checkpoint, task: Task) -> Loaded:
     normalizes = steps[-1:] == [normalize]
     encoding = Encoding(width, normalizes, modules.lower_case, modules.prompts, modules.default_prompt, pools_prompt)
     truncates_left = tokenizer.truncation_side == "left"
-    text = TextDescription(task, tokenizer_json(tokenizer), network.vocabulary, max_tokens, truncates_left, encoding)
+    serialized, splits = tokenizer_json(tokenizer), tokenizer.split_special_tokens
+    text = TextDescription(task, serialized, network.vocabulary, max_tokens, truncates_left, encoding, None, splits)
     labels = {SCORES: [str(config.id2label[at]) for at in range(width)]} if task is Task.TEXT_CLASSIFICATION else {}
     return Loaded(runner, text, size, {"batching": batching.name}, labels)
 

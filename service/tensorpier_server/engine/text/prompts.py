@@ -77,7 +77,7 @@ def _from_text(model: TextModel, prompt: str, fields: Fields) -> "array[int]":
 def _from_chat(model: TextModel, rendered: str, fields: Fields) -> "array[int]":
     """The template has added the special tokens."""
     assert model.tokenizer is not None
-    ((ids, is_whole),) = model.tokenizer.encode([rendered], fields.truncate, keep_end=True)
+    ((ids, is_whole),) = model.tokenizer.encode([rendered], fields.truncate, keep_end=True, is_chat=True)
     start = ids if is_whole else model.tokenizer.encode([rendered[:_FIRST_TOKEN_CHARACTERS]], False)[0].ids
     before = [token for token in start[:1] if token in model.tokenizer.special]
     return _fitted(model, before, Tokenized(ids[len(before) :], is_whole), fields)

@@ -6,14 +6,17 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.exceptions
 import jinja2.ext
 import jinja2.meta
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
+import jinja2.utils
 import msgspec
 
 from tensorpier.protocol.errors import Cause, quoted
+from tensorpier_server.registry.text.control_tokens import ControlTokens
 
 MAX_MESSAGES = 4096
 _LONGEST_REASON = 300
@@ -31,6 +34,9 @@ class _Message(msgspec.Struct):
     role: str
     content: str | list[_Part] | None = None
     name: str | None = None
+    reasoning_content: str | None = None
+    thinking: Any = None  # these two are its older names, which some clients use for other things
+    reasoning: Any = None
     tool_calls: list[msgspec.Raw] | None = None
     function_call: dict[str, msgspec.Raw] | None = None
     audio: dict[str, msgspec.Raw] | None = None
@@ -42,19 +48,44 @@ class _GenerationTag(jinja2.ext.Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
         next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Namespace(jinja2.utils.Namespace):
+    """Python and Jinja call attributes such as `__html__` without asking the sandbox, so a template may set none."""
+
+    def __init__(self, /, *arguments: Any, **named: Any) -> None:
+        super().__init__()
+        for name, value in dict(*arguments, **named).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise jinja2.exceptions.SecurityError(f"a namespace may not have the attribute {name}")
+        super().__setitem__(name, value)
+
+
+class _Dict:
+    """Stands for the class `dict`, whose unbound methods would change what the sandbox keeps immutable."""
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> dict[Any, Any]:
+        return dict(*arguments, **named)
+
+    def fromkeys(self, keys: Any, value: Any = None) -> dict[Any, Any]:
+        return dict.fromkeys(keys, value)
 
 
 class ChatTemplate:
     """A model's Jinja template, in a sandbox."""
 
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], control_tokens: ControlTokens | None) -> None:
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
+        environment.globals |= {"dict": _Dict(), "namespace": _Namespace}
         names = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:
             self._template = environment.from_string(source, names | dict(special_tokens))
@@ -63,6 +94,7 @@ class ChatTemplate:
             raise Cause.BAD_REQUEST.error(f"its chat template is malformed: {failure}") from None
         self._options = read - {"messages", *_FIXED, *names, *special_tokens}
         self._system_role = "developer" if "developer" in source else "system"
+        self._control_tokens = control_tokens
 
     def render(self, chat: bytes, options: Mapping[str, object]) -> str:
         """The prompt for the assistant's next message. `options` are variables of the template."""
@@ -78,7 +110,7 @@ class ChatTemplate:
             raise Cause.BAD_REQUEST.error(f"messages must have from 1 to {MAX_MESSAGES}, but has {len(messages)}")
         plain = [self._plain(message, f"messages[{at}]") for at, message in enumerate(messages)]
         try:
-            return self._template.render(messages=plain, **_FIXED, **options)
+            return self._template.render(messages=list(map(self._marked, plain)), **_FIXED, **self._marked(options))
         except Exception as failure:  # a template is a program, and may fail in any way on what it does not expect
             reason = quoted(str(failure), _LONGEST_REASON)
             raise Cause.BAD_REQUEST.error(f"the model's chat template refuses these messages: {reason}") from None
@@ -102,12 +134,21 @@ class ChatTemplate:
             if any(part.text is None for part in content):
                 raise Cause.BAD_REQUEST.error(f"{label} has a part of type 'text' without the field 'text'")
             content = "\n".join(part.text or "" for part in content)
-        return {"role": role, "content": content} | ({"name": message.name} if message.name else {})
+        plain = {"role": role, "content": content} | ({"name": message.name} if message.name else {})
+        for reasoning in (message.reasoning_content, message.thinking, message.reasoning):
+            if isinstance(reasoning, str):
+                return plain | {"reasoning_content": reasoning, "thinking": reasoning}
+        return plain
+
+    def _marked(self, given: Mapping[str, object]) -> Mapping[str, object]:
+        if (tokens := self._control_tokens) is None:
+            return given
+        return {name: tokens.mark(value) if isinstance(value, str) else value for name, value in given.items()}
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
     """Jinja's own escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
 def _refuse(reason: str) -> NoReturn:

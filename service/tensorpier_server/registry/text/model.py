@@ -42,7 +42,8 @@ class TextModel(Model):
         if text.decoding is not None and text.decoding.chat_template:
             from tensorpier_server.registry.text import chat  # it needs the `transformers` extra
 
-            self.template = chat.ChatTemplate(text.decoding.chat_template, text.decoding.special_tokens)
+            control_tokens = self.tokenizer.control_tokens if self.tokenizer else None
+            self.template = chat.ChatTemplate(text.decoding.chat_template, text.decoding.special_tokens, control_tokens)
         if text.decoding is not None:
             prompt_format = {"prompt_format": "chat" if self.template else "text"}
             description = description._replace(parameters=description.parameters | prompt_format)

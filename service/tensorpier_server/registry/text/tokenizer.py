@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorpier.protocol.errors import Cause
+from tensorpier_server.registry.text.control_tokens import ControlTokens
 from tensorpier_server.spec.text import SECOND_SEGMENT, TextDescription
 
 # No text of usual words has more characters for each token than this.
@@ -53,24 +54,32 @@ class TextTokenizer:
         self._tokenizer = Tokenizer.from_str(description.tokenizer)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
+        self._tokenizer.encode_special_tokens = description.splits_special_tokens
+        spellings = description.decoding and description.decoding.control_tokens
+        self.control_tokens = ControlTokens(self._tokenizer, spellings) if spellings else None
         added = self._tokenizer.get_added_tokens_decoder()
         self.special: dict[int, str] = {token: each.content for token, each in added.items() if each.special}
         self._max_tokens = description.max_tokens
         self.most_characters = max(_CHARACTERS_COUNTED, _CHARACTERS_A_TOKEN * description.max_tokens)
         self.single, self.pair = self._frame(None), self._frame("a")
 
-    def encode(self, texts: Sequence[str], will_truncate: bool, keep_end: bool = False) -> list[Tokenized]:
+    def encode(
+        self, texts: Sequence[str], will_truncate: bool, keep_end: bool = False, is_chat: bool = False
+    ) -> list[Tokenized]:
         """Of a very long text, only the start is read, or else the end."""
         most = _CHARACTERS_A_TOKEN * self._max_tokens if will_truncate else self.most_characters
         cut = [text[-most:] if keep_end else text[:most] for text in texts]
-        encoded = self._tokenizer.encode_batch_fast(cut, add_special_tokens=False)
+        if is_chat and self.control_tokens is not None:
+            encoded = list(map(self.control_tokens.encode, cut))
+        else:
+            encoded = [each.ids for each in self._tokenizer.encode_batch_fast(cut, add_special_tokens=False)]
         results = []
-        for text, ids in zip(texts, (each.ids for each in encoded), strict=True):
+        for text, ids in zip(texts, encoded, strict=True):
             # Twice the length, so that the word which the cut has broken is far from those that are kept.
             if len(text) <= most or len(ids) > self._max_tokens * (1 + will_truncate):
                 results.append(Tokenized(ids, len(text) <= most))
             elif most < self.most_characters:
-                results += self.encode([text], False, keep_end)
+                results += self.encode([text], False, keep_end, is_chat)
             elif len(ids) > self._max_tokens:
                 results.append(Tokenized(ids, False))
             else:
