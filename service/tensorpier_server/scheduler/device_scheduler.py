@@ -1,28 +1,26 @@
-"""Feeds one worker's two lanes from the fair queue, watches their batches, and carries requests over its deaths."""
+"""Feeds one worker's two lanes from the fair queue, bills their batches, and carries requests over its deaths."""
 
 import asyncio
 import itertools
-import logging
-import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import Protocol
 
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.common.diagnostics import to_client_error
-from tensorpier_server.common.tracing import fault
 from tensorpier_server.executor.lane import BatchCall, BatchResult
 from tensorpier_server.executor.worker_process import WorkerProcess
 from tensorpier_server.ipc.exits import ExitReason, WorkerExit
 from tensorpier_server.ipc.messages import LANES, MAIN, SHORT, State
 from tensorpier_server.ipc.strings import finish
 from tensorpier_server.scheduler import batching, faults, results, steps, waits
+from tensorpier_server.scheduler.context import SchedulerContext
 from tensorpier_server.scheduler.fair_queue import FairQueue
 from tensorpier_server.scheduler.job_records import record_batch
 from tensorpier_server.scheduler.policy import LONG_SECONDS, BatchPolicy
-from tensorpier_server.scheduler.requests import Batch, Entry, Limits, Meter, Request, overdue
-from tensorpier_server.spec.jobs import Target, Timing
+from tensorpier_server.scheduler.requests import Batch, Entry, Request
+from tensorpier_server.scheduler.watchdog import WATCH_SECONDS, Watchdog, leave_out_freeze
+from tensorpier_server.spec.jobs import Target
 
 # An accelerator gets its next batch this long before the running one should end, and this part of that one's time
 # more. That covers a timer's millisecond, the trip to the worker and the copy to the device. Any sooner, and fewer
@@ -34,40 +32,8 @@ _SHAPES_KEPT = 8192
 # shapes would make its work free.
 _WARM_UP_ALLOWANCE_SECONDS = 5.0
 _WARM_UP_SHARE = 0.02
-_WATCH_SECONDS = 0.01
-_INTERRUPT_GRACE_SECONDS = 1.0
-# If the watchdog is this late, the server was frozen, and perhaps the worker with it.
-_LONGEST_GAP_SECONDS = 0.1
-# A worker that stays frozen for this long, with work to do, is replaced.
-_FROZEN_SECONDS = 5.0
-# Runs of one tenant that hold both lanes, and will not stop, cost the worker once another has waited this long.
-_HELD_UP_SECONDS = 0.25
-# How long a suspect whose caller has left is given to crash again.
-_ABANDONED_RERUN_SECONDS = 2.0
-# A batch may share the device, so it has overrun only when it is far past its prediction.
-_OVERRUN_FACTOR = 8
-_OVERRUN_SLACK_SECONDS = 0.1
-_USUAL_OVERRUN_LIMIT_SECONDS = 1.0
-_LEAST_OVERRUN_FACTOR = 3
 # A Python model's run cannot be interrupted, and may be endless. After this long, other batches run beside it.
 _LONGEST_TURN_SECONDS = 1.0
-
-log = logging.getLogger(__name__)
-
-
-class SchedulerContext(Protocol):
-    """Scheduler-wide state shared by the per-device schedulers."""
-
-    limits: Limits
-    quarantine: faults.Quarantine
-    meter: Meter
-    recorded_jobs: int  # how many of the unanswered have a `JobRecord`
-    clock: Callable[[], float]
-    is_frozen: Callable[[int], bool]  # of a process
-
-    def count_offence(self, culprit: Request, proven: bool) -> None: ...
-
-    def spoiled_a_batch(self, culprit: Request) -> None: ...
 
 
 class DeviceScheduler:
@@ -98,11 +64,9 @@ class DeviceScheduler:
         self._loop = asyncio.get_running_loop()
         self._worker: WorkerProcess | None = None
         self._in_flight: list[deque[Batch]] = [deque() for _ in LANES]
+        self.watchdog = Watchdog(self._in_flight, self._policy, context, dispatch)
         self._shapes_seen: set[Hashable] = set()  # by this worker
         self._warm_up_paid_until: dict[str, float] = {}  # by tenant: when its allowance will be whole again
-        self._watched_at = math.inf  # while the watchdog runs: when it last did
-        self._frozen_for = 0.0  # the worker, until now
-        self._lane_blocker: Batch | None = None  # for which the worker is being killed
         self._culprits: list[Entry] = []  # to be charged once it is known how long the restart took
         self._lost_at = 0.0
         self._turns: dict[Entry, Batch] = {}  # that Python models have been granted, and have not ended
@@ -113,9 +77,6 @@ class DeviceScheduler:
         for entry in itertools.chain(self._queue.in_order(), self._queue.parked):
             if all_of_them or entry.device_index == self.device_index:
                 entry.item.fail(cause.error(message))
-
-    def worker_is_frozen(self) -> bool:
-        return self._worker is not None and self._context.is_frozen(self._worker.pid)
 
     def has_in_flight(self, target: Target) -> bool:
         return any(batch.entries[0].item.job.target is target for batch in self._all_in_flight())
@@ -136,6 +97,7 @@ class DeviceScheduler:
         self._worker, self.is_accelerator, self._shapes_seen = worker, worker.device.is_accelerator, set()
         self._policy.absent, self._policy.is_accelerator = worker.restoring, self.is_accelerator
         self._policy.workers += 1
+        self.watchdog.worker = worker
         for lane in LANES:
             worker.lanes[lane].on_result = partial(self._finish, lane)
         while self._culprits:
@@ -154,19 +116,16 @@ class DeviceScheduler:
 
     def holds_back(self, key: str, crashes: int) -> bool:
         waiting = [entry for entry in self._policy.suspects if entry.waiting]
-        running = [entry for batch in self._running() for entry in batch.entries]
+        running = [entry for batch in self.watchdog.running() for entry in batch.entries]
         targets = [entry.item.job.target for entry in waiting + running if entry.item.crashes >= crashes]
         return bool(targets) and not any(key == target.key or key in target.needs for target in targets)
 
     def worker_lost(self, death: WorkerExit) -> bool:
         """Requeue what was in flight, all but a culprit. Returns whether there was one."""
         self._worker, self._lost_at = None, self._clock()
-        self._skip_own_freeze(self._lost_at)
-        running, batches = self._running(), list(self._all_in_flight())
-        self._in_flight, self._policy.overrun, self._frozen_for = [deque() for _ in LANES], None, 0.0
-        if (blocker := self._lane_blocker) in running:
-            self._charge_for_blocking(blocker, running)
-        self._lane_blocker = None
+        running, batches = self.watchdog.worker_lost(self._lost_at), list(self._all_in_flight())
+        for in_flight in self._in_flight:
+            in_flight.clear()
         culprits = faults.attribute(running, death, self._lost_at, self._context.limits.max_run_seconds)
         lone_crash = len(running) == 1 and death.reason is ExitReason.CRASHED and not death.during_load
         for was_running, entry in [(batch in running, entry) for batch in batches for entry in batch.entries]:
@@ -221,7 +180,7 @@ class DeviceScheduler:
     def _lend(self, entry: Entry) -> None:
         size, seconds = entry.item.job.size, entry.charged
         self._lent = self._turns[entry] = Batch([entry], size, seconds, self._clock(), None, seconds >= LONG_SECONDS)
-        self._loop.call_later(_WATCH_SECONDS, self._watch_turn, self._lent)
+        self._loop.call_later(WATCH_SECONDS, self._watch_turn, self._lent)
         entry.item.succeed({})
 
     def _watch_turn(self, turn: Batch) -> None:
@@ -230,7 +189,7 @@ class DeviceScheduler:
             turn.long = True
             if turn is self._lent and self._clock() - turn.started > _LONGEST_TURN_SECONDS:
                 self._lent = None
-            self._loop.call_later(_WATCH_SECONDS, self._watch_turn, turn)
+            self._loop.call_later(WATCH_SECONDS, self._watch_turn, turn)
             self._dispatch()
 
     # Starting batches
@@ -331,9 +290,7 @@ class DeviceScheduler:
         for entry in entries:
             entry.item.started_at = now
         self._in_flight[lane].append(Batch(entries, size, predicted, now, shape, predicted >= LONG_SECONDS))
-        if self._watched_at == math.inf:
-            self._watched_at = now
-            self._loop.call_later(_WATCH_SECONDS, self._watch)
+        self.watchdog.batch_started(now)
 
     # Ending them
 
@@ -345,18 +302,17 @@ class DeviceScheduler:
             for unread in result.unread:
                 finish(unread)
             results.deliver_partial(in_flight[0], result.outputs)
-            self.interrupt_if_unwanted()
+            self.watchdog.interrupt_if_unwanted()
             return
-        if (now := self._clock()) - self._watched_at > _LONGEST_GAP_SECONDS:
-            self._skip_own_freeze(now)
+        self.watchdog.skip_own_freeze(now := self._clock())
         batch = in_flight.popleft()
         if batch.frozen_seconds:
-            _leave_out_freeze(batch, result, now)
+            leave_out_freeze(batch, result, now)
         if lane == SHORT:
             self._policy.overrun = None
         if in_flight:
             in_flight[0].started = now
-            self.interrupt_if_unwanted()
+            self.watchdog.interrupt_if_unwanted()
         if result.state is State.UNSTARTED:
             for entry in batch.entries:
                 self._settle(entry, 0.0)
@@ -455,25 +411,8 @@ class DeviceScheduler:
         self._context.meter.charged(request.caller, request.job.target, seconds - unbilled, request.started_at)
         self._queue.settle(entry, seconds, request.must_run, batch_seconds)
 
-    # Stopping them
-
-    def interrupt_if_unwanted(self) -> None:
-        for lane, in_flight in enumerate(self._in_flight):
-            if in_flight and self._worker and not any(entry.item.must_run for entry in in_flight[0].entries):
-                self._interrupt(self._worker, lane)
-
-    def _interrupt(self, worker: WorkerProcess, lane: int) -> None:
-        batch = self._in_flight[lane][0]
-        batch.unwanted_at = min(batch.unwanted_at, self._clock())
-        worker.lanes[lane].interrupt()
-
     def _all_in_flight(self) -> Iterator[Batch]:
         return itertools.chain(*self._in_flight)
-
-    def _running(self) -> list[Batch]:
-        """The batches that may have begun: all those in flight on an accelerator, and each lane's oldest on a CPU."""
-        most = None if self.is_accelerator else 1
-        return [batch for in_flight in self._in_flight for batch in itertools.islice(in_flight, most)]
 
     def _clear_other_suspects(self) -> None:
         """A culprit explains the earlier deaths too, so those no longer count against requests that ran with it."""
@@ -484,95 +423,6 @@ class DeviceScheduler:
                 request.clear_suspicion()
                 if not request.must_run:
                     self._queue.remove(entry)
-
-    def _watch(self) -> None:
-        """The watchdog. It also offers the short lane again, as a batch may have turned out to be long."""
-        worker, now = self._worker, self._clock()
-        if worker is None or not any(self._in_flight):
-            self._watched_at, self._frozen_for = math.inf, 0.0
-            return
-        self._loop.call_later(_WATCH_SECONDS, self._watch)
-        self._skip_own_freeze(now)
-        since, self._watched_at = self._watched_at, now
-        if any(batch.started < since for batch in self._running()) and self.worker_is_frozen():
-            self._skip(since, now)
-            self._frozen_for += now - since
-            if self._frozen_for > _FROZEN_SECONDS:
-                worker.kill(ExitReason.KILLED, f"it was frozen for {_FROZEN_SECONDS:g} s")
-            return
-        self._frozen_for = 0.0
-        for lane, in_flight in enumerate(self._in_flight):
-            if not in_flight:
-                continue
-            batch = in_flight[0]
-            batch.long = batch.long or now - batch.started >= LONG_SECONDS
-            if batch.overdue_at is None:
-                if self._must_stop(batch, now, is_in_the_way=lane == SHORT or len(in_flight) > 1):
-                    self._interrupt(worker, lane)
-            elif now - batch.overdue_at > _INTERRUPT_GRACE_SECONDS:
-                worker.kill(ExitReason.HUNG, "a run would not stop")
-        if short := self._in_flight[SHORT]:
-            self._policy.overrun = short[0] if short[0].overran else None
-            if self._blocks_others(short[0], now):
-                self._lane_blocker = short[0]
-                worker.kill(ExitReason.HUNG, "one tenant's runs held both lanes, and would not stop")
-        self._dispatch()
-
-    def _skip_own_freeze(self, now: float) -> None:
-        if now - self._watched_at > _LONGEST_GAP_SECONDS:
-            self._skip(self._watched_at + _WATCH_SECONDS, now)
-            self._watched_at = now - _WATCH_SECONDS
-
-    def _skip(self, since: float, now: float) -> None:
-        for batch in self._all_in_flight():
-            batch.skip(now - max(since, batch.started))
-
-    def _blocks_others(self, short: Batch, now: float) -> bool:
-        """Whether the short lane's run will not stop, and its tenant's other run is not about to end either."""
-        if now - short.unwanted_at <= _INTERRUPT_GRACE_SECONDS or not self._in_flight[MAIN]:
-            return False
-        main = self._in_flight[MAIN][0]
-        elapsed, (first, second) = now - main.started, (batch.entries[0].item for batch in (main, short))
-        if elapsed <= _INTERRUPT_GRACE_SECONDS or abs(main.predicted - elapsed) < _INTERRUPT_GRACE_SECONDS / 2:
-            return False
-        holders, since = {first.principal, second.principal}, now - _HELD_UP_SECONDS
-        return first.caller.tenant is second.caller.tenant and self._policy.is_held_up_by(holders, since)
-
-    def _charge_for_blocking(self, blocker: Batch, running: list[Batch]) -> None:
-        """Both lanes' runs are done again if they are still wanted, but neither is taken for a short one any more."""
-        for batch in running:
-            elapsed = self._lost_at - batch.started
-            for request in (entry.item for entry in batch.entries):
-                request.costs.distrust(request.part.size, max(2 * elapsed, batch.predicted), request.principal)
-                request.lost_seconds += elapsed / len(running) / len(batch.entries)
-        if len(blocker.entries) == 1 and blocker.overdue_at is None:
-            self._context.count_offence(blocker.entries[0].item, proven=False)
-
-    def _must_stop(self, batch: Batch, now: float, is_in_the_way: bool) -> bool:
-        elapsed, first, limit = now - batch.started, batch.entries[0].item, self._context.limits.max_run_seconds
-        if elapsed > limit:
-            batch.overdue_at = now
-            for caller, request in {entry.item.caller: entry.item for entry in batch.entries}.items():
-                noted = fault("hang", caller.tenant, request.context.id)
-                log.warning("%s, for %s", overdue(request.job, limit), caller.label, extra=noted)
-            return True
-        allowed = min(_OVERRUN_FACTOR * batch.predicted + _OVERRUN_SLACK_SECONDS, _USUAL_OVERRUN_LIMIT_SECONDS)
-        if is_in_the_way and not batch.overran and elapsed > max(allowed, _LEAST_OVERRUN_FACTOR * batch.predicted):
-            batch.overran, batch.unwanted_at = True, min(batch.unwanted_at, now)
-            for request in (entry.item for entry in batch.entries):
-                request.costs.distrust(request.part.size, elapsed, request.principal)
-            return not first.runs_once
-        if first.crashes and first.reply.done() and elapsed > _ABANDONED_RERUN_SECONDS:
-            first.clear_suspicion()
-            return True
-        return False
-
-
-def _leave_out_freeze(batch: Batch, result: BatchResult, now: float) -> None:
-    """A run that was far shorter than the freeze cannot have included it: it came before or after, or went on."""
-    if result.device_seconds > max(batch.frozen_seconds / 2, elapsed := now - batch.started):
-        part = elapsed / result.device_seconds
-        result.device_seconds, result.timing = elapsed, Timing(*(seconds * part for seconds in result.timing))
 
 
 def _call_for(entries: list[Entry]) -> tuple[BatchCall, int, Hashable]:

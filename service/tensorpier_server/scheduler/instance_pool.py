@@ -8,7 +8,8 @@ from tensorpier.protocol.errors import Cause
 from tensorpier_server.executor.instance_group import InstanceGroup
 from tensorpier_server.executor.instance_process import InstanceProcess
 from tensorpier_server.scheduler import batching
-from tensorpier_server.scheduler.device_scheduler import DeviceScheduler, SchedulerContext
+from tensorpier_server.scheduler.context import SchedulerContext
+from tensorpier_server.scheduler.device_scheduler import DeviceScheduler
 from tensorpier_server.scheduler.fair_queue import LIGHT_QUEUE, FairQueue
 from tensorpier_server.scheduler.instance_calls import Call, CallContext, Models
 from tensorpier_server.scheduler.instance_scheduler import InstanceScheduler

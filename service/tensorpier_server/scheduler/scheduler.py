@@ -13,9 +13,10 @@ from tensorpier_server.executor.tensor_bindings import TensorBindings
 from tensorpier_server.ipc.arena import SHARED_BYTES, Arena
 from tensorpier_server.scheduler import batching
 from tensorpier_server.scheduler.batching import Chunks
+from tensorpier_server.scheduler.context import SchedulerContext
 from tensorpier_server.scheduler.costs import CostModel
 from tensorpier_server.scheduler.deadlines import Deadlines
-from tensorpier_server.scheduler.device_scheduler import DeviceScheduler, SchedulerContext
+from tensorpier_server.scheduler.device_scheduler import DeviceScheduler
 from tensorpier_server.scheduler.fair_queue import LIGHT_QUEUE, FairQueue
 from tensorpier_server.scheduler.faults import Quarantine
 from tensorpier_server.scheduler.instance_calls import Models
@@ -105,7 +106,7 @@ class DevicePool:
     def abandon(self, entry: Entry) -> None:
         if not entry.waiting and not entry.parked:
             for member in self.members:
-                member.interrupt_if_unwanted()
+                member.watchdog.interrupt_if_unwanted()
         elif not entry.item.must_run:
             self.queue.remove(entry)
 
@@ -255,7 +256,7 @@ class Scheduler:
             pool.set_paused(target, False)
 
     def has_frozen_worker(self) -> bool:
-        return any(device.worker_is_frozen() for device in self.device_schedulers)
+        return any(device.watchdog.worker_is_frozen() for device in self.device_schedulers)
 
     def fail_all(self, cause: Cause, message: str) -> None:
         for request in self._unanswered:
