@@ -15,11 +15,12 @@ from tensorpier_server.ipc.messages import LANES, MAIN, SHORT, State
 from tensorpier_server.ipc.strings import finish
 from tensorpier_server.scheduler import batching, faults, results, steps, waits
 from tensorpier_server.scheduler.context import SchedulerContext
+from tensorpier_server.scheduler.device_turns import DeviceTurns
 from tensorpier_server.scheduler.fair_queue import FairQueue
 from tensorpier_server.scheduler.job_records import record_batch
 from tensorpier_server.scheduler.policy import LONG_SECONDS, BatchPolicy
 from tensorpier_server.scheduler.requests import Batch, Entry, Request
-from tensorpier_server.scheduler.watchdog import WATCH_SECONDS, Watchdog, leave_out_freeze
+from tensorpier_server.scheduler.watchdog import Watchdog, leave_out_freeze
 from tensorpier_server.spec.jobs import Target
 
 # An accelerator gets its next batch this long before the running one should end, and this part of that one's time
@@ -32,8 +33,6 @@ _SHAPES_KEPT = 8192
 # shapes would make its work free.
 _WARM_UP_ALLOWANCE_SECONDS = 5.0
 _WARM_UP_SHARE = 0.02
-# A Python model's run cannot be interrupted, and may be endless. After this long, other batches run beside it.
-_LONGEST_TURN_SECONDS = 1.0
 
 
 class DeviceScheduler:
@@ -56,6 +55,7 @@ class DeviceScheduler:
         self.device_seconds = 0.0
         self.is_accelerator = False
         self.waits = waits.Waits(queue, dispatch, context.clock)
+        self.turns = DeviceTurns(queue, device_index, self.waits, context.clock, dispatch, self._turn_ended)
         self._policy = BatchPolicy(queue, device_index, one_of_several, context.clock, self._all_in_flight)
         self._queue = queue
         self._context = context
@@ -69,8 +69,6 @@ class DeviceScheduler:
         self._warm_up_paid_until: dict[str, float] = {}  # by tenant: when its allowance will be whole again
         self._culprits: list[Entry] = []  # to be charged once it is known how long the restart took
         self._lost_at = 0.0
-        self._turns: dict[Entry, Batch] = {}  # that Python models have been granted, and have not ended
-        self._lent: Batch | None = None  # the one of them that holds the main lane
 
     def fail_waiting(self, cause: Cause, message: str, all_of_them: bool) -> None:
         """Fail queued requests: all if `all_of_them`, else those pinned to this device."""
@@ -150,55 +148,13 @@ class DeviceScheduler:
         self._dispatch()
         return bool(culprits)
 
-    # Turns for Python models
-
-    def ask_for_turn(self, request: Request) -> Entry:
-        """The request succeeds when the device is lent to it. `end_turn` must follow, even before that."""
-        priority = request.context.priority
-        entry = self._queue.push(request.caller, request, 0, priority, None, self.device_index, under_way=True)
-        self.waits.arrived(entry, self._clock())
-        self._dispatch()
-        return entry
-
-    def seconds_lent(self, entry: Entry) -> float:
-        """Less half of the time that it has shared with the worker's batches."""
-        turn = self._turns.get(entry)
-        return 0.0 if turn is None else max(0.0, self._clock() - turn.started - turn.shared_seconds)
-
-    def end_turn(self, entry: Entry) -> float:
-        seconds = self.seconds_lent(entry)
-        if (turn := self._turns.pop(entry, None)) is not None:
-            self._lent = None if self._lent is turn else self._lent
-            self.device_seconds += seconds
-            self._queue.settle(entry, seconds, False, seconds)
-            self.waits.answered([entry], seconds, self._clock(), on_host=not self.is_accelerator)
-        elif entry.waiting:
-            self._queue.remove(entry)
-        self._dispatch()
-        return seconds
-
-    def _lend(self, entry: Entry) -> None:
-        size, seconds = entry.item.job.size, entry.charged
-        self._lent = self._turns[entry] = Batch([entry], size, seconds, self._clock(), None, seconds >= LONG_SECONDS)
-        self._loop.call_later(WATCH_SECONDS, self._watch_turn, self._lent)
-        entry.item.succeed({})
-
-    def _watch_turn(self, turn: Batch) -> None:
-        if turn.entries[0] in self._turns:
-            self._queue.raise_charge(turn.entries[0], self.seconds_lent(turn.entries[0]))
-            turn.long = True
-            if turn is self._lent and self._clock() - turn.started > _LONGEST_TURN_SECONDS:
-                self._lent = None
-            self._loop.call_later(WATCH_SECONDS, self._watch_turn, turn)
-            self._dispatch()
-
     # Starting batches
 
     def send_if_idle(self, request: Request) -> tuple[int, Hashable] | None:
         """With no choice to make, the worker can start before the queue has entered the request. See `was_sent`."""
         job, worker = request.job, self._worker
         main, short = self._in_flight
-        if main or short or self._lent or self._queue or worker is None or self._policy.absent:
+        if main or short or self.turns.current or self._queue or worker is None or self._policy.absent:
             return None
         if request.bindings is not None or (job.by_rows and job.rows > 1) or not self.waits.none_for(request.caller):
             return None
@@ -219,21 +175,21 @@ class DeviceScheduler:
 
     def fill_main_lane(self, only_if_free: bool = False) -> None:
         main, short = self._in_flight
-        while self._worker is not None and self._queue and self._lent is None and not (only_if_free and main):
+        while self._worker is not None and self._queue and self.turns.current is None and not (only_if_free and main):
             if not self._wants_a_batch(now := self._clock()):
                 return
             busy = bool(main or (short and not short[0].overran))
             if not (batches := self._policy.for_main_lane(now, busy)):
                 return
             if batches[0][0].item.is_turn:
-                self._lend(batches[0][0])
+                self.turns.grant(batches[0][0])
             else:
                 self._start(self._worker, MAIN, batches)
 
     def fill_short_lane(self, arrival: Entry | None = None) -> None:
         """With an `arrival`, nothing else has changed since the last call."""
         main, short = self._in_flight
-        beside = main[0] if main else self._lent
+        beside = main[0] if main else self.turns.current
         while self._worker is not None and self._queue and beside is not None and beside.long and not short:
             if not self._context.limits.short_lane:
                 return
@@ -319,7 +275,7 @@ class DeviceScheduler:
         else:
             if other := self._in_flight[MAIN + SHORT - lane]:
                 other[0].shared_seconds += min(result.device_seconds, (now - other[0].started) / 2)
-            for turn in self._turns.values() if self._turns else ():
+            for turn in self.turns.granted.values() if self.turns.granted else ():
                 turn.shared_seconds += min(result.device_seconds, now - turn.started) / 2
             self._conclude(batch, result, now)
         if self._queue:
@@ -378,6 +334,11 @@ class DeviceScheduler:
             self._loop.call_soon(account)  # no turn depends on it, so the response need not wait for it
         else:
             account()
+
+    def _turn_ended(self, entry: Entry, seconds: float) -> None:
+        self.device_seconds += seconds
+        self._queue.settle(entry, seconds, False, seconds)
+        self.waits.answered([entry], seconds, self._clock(), on_host=not self.is_accelerator)
 
     def _learn(self, batch: Batch, seconds: float, warm_up: float) -> None:
         first, alone = batch.entries[0].item, len(batch.entries) == 1

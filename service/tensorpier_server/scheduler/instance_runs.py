@@ -43,7 +43,7 @@ class Run(Batch):
             then()
         else:
             self.resumptions.append(then)
-            self.turn = Turn(self.device, self.entries[0].item, self._resume_all)
+            self.turn = Turn(self.device.turns, self.entries[0].item, self._resume_all)
 
     def end_turn(self) -> None:
         if (turn := self.turn) is not None:
