@@ -20,6 +20,7 @@ from tensorpier_server.scheduler.fair_queue import FairQueue
 from tensorpier_server.scheduler.job_records import record_batch
 from tensorpier_server.scheduler.policy import LONG_SECONDS, BatchPolicy
 from tensorpier_server.scheduler.requests import Batch, Entry, Request
+from tensorpier_server.scheduler.run_times import RunTimes
 from tensorpier_server.scheduler.watchdog import Watchdog, leave_out_freeze
 from tensorpier_server.spec.jobs import Target
 
@@ -28,11 +29,6 @@ from tensorpier_server.spec.jobs import Target
 # requests would have arrived to fill it.
 _LEAD_SECONDS = 0.0015
 _LEAD_PART = 0.1
-_SHAPES_KEPT = 8192
-# Warm-up goes unbilled only up to this much for a tenant, and this part of the time after that. Otherwise ever new
-# shapes would make its work free.
-_WARM_UP_ALLOWANCE_SECONDS = 5.0
-_WARM_UP_SHARE = 0.02
 
 
 class DeviceScheduler:
@@ -65,8 +61,7 @@ class DeviceScheduler:
         self._worker: WorkerProcess | None = None
         self._in_flight: list[deque[Batch]] = [deque() for _ in LANES]
         self.watchdog = Watchdog(self._in_flight, self._policy, context, dispatch)
-        self._shapes_seen: set[Hashable] = set()  # by this worker
-        self._warm_up_paid_until: dict[str, float] = {}  # by tenant: when its allowance will be whole again
+        self._times = RunTimes()
         self._culprits: list[Entry] = []  # to be charged once it is known how long the restart took
         self._lost_at = 0.0
 
@@ -92,7 +87,8 @@ class DeviceScheduler:
     # What the supervisor calls
 
     def worker_ready(self, worker: WorkerProcess) -> None:
-        self._worker, self.is_accelerator, self._shapes_seen = worker, worker.device.is_accelerator, set()
+        self._worker, self.is_accelerator = worker, worker.device.is_accelerator
+        self._times.shapes_seen.clear()
         self._policy.absent, self._policy.is_accelerator = worker.restoring, self.is_accelerator
         self._policy.workers += 1
         self.watchdog.worker = worker
@@ -217,7 +213,8 @@ class DeviceScheduler:
             return False
         first = running.entries[0].item
         on_course = now - running.started < 2 * running.predicted + _LEAD_SECONDS <= 4 * batching.BATCH_SECONDS
-        if not on_course or running.shape not in self._shapes_seen or first.exclusive_seconds or first.runs_once:
+        is_warm = running.shape in self._times.shapes_seen
+        if not on_course or not is_warm or first.exclusive_seconds or first.runs_once:
             return False
         if first.decoding is not None:  # its sequences are about to return, and the next turn may be theirs
             return False
@@ -291,7 +288,8 @@ class DeviceScheduler:
         is_step = first.decoding is not None
         if first.deaths and not (batch.overran or is_step):  # a suspect runs alone, and the worker has survived it
             first.clear_suspicion()
-        warm_up = 0.0 if batch.shape in self._shapes_seen else self._warm_up_in(batch, seconds, now)
+        is_warm = batch.shape in self._times.shapes_seen
+        warm_up = 0.0 if is_warm else self._times.warm_up_in(batch, seconds, now)
         if alone:
             rows, shares = first.part.rows, [1.0]
             first.device_seconds += seconds - warm_up
@@ -323,13 +321,13 @@ class DeviceScheduler:
 
         def account() -> None:
             if succeeded and not batch.frozen_seconds:
-                self._learn(batch, seconds, warm_up)
+                self._times.learn(batch, seconds, warm_up)
             self._context.meter.ran(first.caller, first.job.target, rows)
             for entry, share in zip(entries, shares, strict=True):
                 self._settle(entry, seconds * share, seconds, warm_up * share)
             self.waits.answered(entries, seconds, now, on_host=not self.is_accelerator)
 
-        is_routine = alone and batch.shape in self._shapes_seen and not (self._queue or first.must_run)
+        is_routine = alone and is_warm and not (self._queue or first.must_run)
         if is_routine and not self._queue.contended(entries[0]):
             self._loop.call_soon(account)  # no turn depends on it, so the response need not wait for it
         else:
@@ -339,31 +337,6 @@ class DeviceScheduler:
         self.device_seconds += seconds
         self._queue.settle(entry, seconds, False, seconds)
         self.waits.answered([entry], seconds, self._clock(), on_host=not self.is_accelerator)
-
-    def _learn(self, batch: Batch, seconds: float, warm_up: float) -> None:
-        first, alone = batch.entries[0].item, len(batch.entries) == 1
-        if first_run := batch.shape not in self._shapes_seen:
-            if len(self._shapes_seen) >= _SHAPES_KEPT:
-                self._shapes_seen.clear()
-            self._shapes_seen.add(batch.shape)
-        if not warm_up or seconds - warm_up > 2 * batch.predicted:
-            first.costs.learn(batch.size, seconds - warm_up, first.principal if alone else None, first_run)
-        # The whole batch beat what its leader was to take alone. If it is always batched, nothing else shows that.
-        if not alone and batch.entries[0].charged > 2 * seconds:
-            first.costs.forget_own(first.part.size, first.principal)
-
-    def _warm_up_in(self, batch: Batch, seconds: float, now: float) -> float:
-        """The seconds of a shape's first run that are neither billed nor learned from."""
-        first = batch.entries[0].item
-        principal = first.principal if len(batch.entries) == 1 else None
-        if not (warm_up := first.costs.warm_up_in(batch.size, seconds, principal)):
-            return 0.0
-        tenant = first.caller.tenant.name
-        paid_until = max(self._warm_up_paid_until.get(tenant, now), now) + warm_up / _WARM_UP_SHARE
-        if (paid_until - now) * _WARM_UP_SHARE > _WARM_UP_ALLOWANCE_SECONDS:
-            return 0.0
-        self._warm_up_paid_until[tenant] = paid_until
-        return warm_up
 
     def _settle(self, entry: Entry, seconds: float, batch_seconds: float = 0.0, unbilled: float = 0.0) -> None:
         """What is unbilled still counts in the virtual time, as the device was not free for anyone else."""
