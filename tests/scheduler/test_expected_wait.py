@@ -10,7 +10,7 @@ from tensorpier import OdlaError
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.ipc.exits import ExitReason
 from tensorpier_server.scheduler.fair_queue import LIGHT_QUEUE
-from tensorpier_server.scheduler.policy import LONGEST_WAIT_SECONDS
+from tensorpier_server.scheduler.overload import LONGEST_WAIT_SECONDS
 from tensorpier_server.tenants.request_context import RequestContext
 from tests.scheduler.simulation import caller, job, simulate, target
 

@@ -4,7 +4,7 @@ from tensorpier_server.scheduler import batching
 from tensorpier_server.scheduler.context import SchedulerContext
 from tensorpier_server.scheduler.device_scheduler import DeviceScheduler
 from tensorpier_server.scheduler.fair_queue import LIGHT_QUEUE, FairQueue
-from tensorpier_server.scheduler.policy import check_wait
+from tensorpier_server.scheduler.overload import check_wait
 from tensorpier_server.scheduler.requests import AdmittedSequence, Entry, Request
 from tensorpier_server.spec.jobs import Target
 

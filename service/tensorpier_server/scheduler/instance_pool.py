@@ -13,7 +13,7 @@ from tensorpier_server.scheduler.device_scheduler import DeviceScheduler
 from tensorpier_server.scheduler.fair_queue import LIGHT_QUEUE, FairQueue
 from tensorpier_server.scheduler.instance_calls import Call, CallContext, Models
 from tensorpier_server.scheduler.instance_scheduler import InstanceScheduler
-from tensorpier_server.scheduler.policy import check_wait
+from tensorpier_server.scheduler.overload import check_wait
 from tensorpier_server.scheduler.requests import Entry, Request
 from tensorpier_server.spec.jobs import Target
 

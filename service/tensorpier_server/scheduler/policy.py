@@ -2,15 +2,12 @@
 
 import itertools
 import math
-from bisect import bisect_left
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Set
 
-from tensorpier.protocol.errors import Cause
-from tensorpier_server.scheduler import batching, steps
+from tensorpier_server.scheduler import batching, overload, steps
 from tensorpier_server.scheduler.batching import BATCH_SECONDS
 from tensorpier_server.scheduler.fair_queue import FairQueue
 from tensorpier_server.scheduler.requests import TINY_SECONDS, Batch, Entry, Request
-from tensorpier_server.tenants.request_context import RequestContext
 
 # How far ahead of its turn a rival may go to share a batch, at the least.
 _LEAD_SECONDS = 0.005
@@ -33,17 +30,9 @@ _CLIENTS_SEARCHED = 16
 _DEPTH_SEARCHED = 8
 # So is the search through one client's requests for those of a length that is worth padding.
 _LENGTHS_SEARCHED = 256
-# A request is likely to meet its deadline if it has time for this many of its runs, and this part of its timeout to
-# spare. Its batch is kept to that part too.
-_RUNS_NEEDED = 1.5
-_PART_TO_SPARE = 0.2
-# A client counts as overloaded for this many times the timeout of a request that it has lost.
-_OVERLOADED_TIMEOUTS = 4
 # A client that has waited this long for one device runs out of turn, in at most this part of that device's time.
 _STARVED_SECONDS = 0.5
 _STARVED_SHARE = 0.1
-# The longest expected wait of a request without a deadline.
-LONGEST_WAIT_SECONDS = 600
 
 
 class BatchPolicy:
@@ -94,7 +83,7 @@ class BatchPolicy:
             if (first := out_of_turn or self.next_in_turn()) is None:
                 break
             if out_of_turn is None and now < first.client.overloaded_until:
-                first = self._likely_in_time(first, now)
+                first = overload.likely_in_time(first, now, self._may_run)
             if batches and queue.is_owed_a_turn(batches[-1][0], first):
                 break
             request = first.item
@@ -197,21 +186,6 @@ class BatchPolicy:
         starved = self._starvation_guard.starved(self._queue, self._device_index, now)
         return starved if starved and self._may_run(starved) else None
 
-    def _likely_in_time(self, first: Entry, now: float) -> Entry:
-        """The oldest request of that client and priority that is likely to meet its deadline, or else the newest.
-
-        In a queue that only grows, the oldest would each start just before its deadline, and none would finish.
-        """
-        run = _run_seconds(first)
-        if not _is_late(first, now, run):
-            return first
-        # Older requests are later, so a search by halves finds where those in time begin.
-        line = first.client.holder
-        oldest, end = bisect_left(line, first.order), bisect_left(line, (first.order[0] + 1,))
-        start = bisect_left(line, True, oldest, end, key=lambda place: not _is_late(place[2], now, run))
-        positions = itertools.chain(range(start, end), reversed(range(oldest, start)))
-        return next(filter(self._may_run, (line[position][2] for position in positions)))
-
     def _take_batch(self, first: Entry, seconds: float, now: float, in_turn: bool) -> list[Entry]:
         request, job, queue = first.item, first.item.job, self._queue
         if request.decoding is not None:
@@ -234,7 +208,7 @@ class BatchPolicy:
         if first.group is None:
             return []
         if now < first.client.overloaded_until:
-            seconds, may_explore = min(seconds, _PART_TO_SPARE * (first.item.context.timeout or math.inf)), False
+            seconds, may_explore = min(seconds, overload.longest_batch(first)), False
         job = first.item.job
         budget, most = batching.BatchBudget(job, first.item.costs, seconds, may_explore), job.target.max_batch_size
 
@@ -242,7 +216,7 @@ class BatchPolicy:
             line = list(waiting)
             entries = iter(line)
             if now < line[0].client.overloaded_until:
-                entries = _in_time(line, now, _run_seconds(first))
+                entries = overload.in_time(line, first, now)
             if job.length:
                 searched = itertools.islice(entries, most + _LENGTHS_SEARCHED)
                 entries = (entry for entry in searched if budget.is_worth_padding(entry.item.job))
@@ -276,61 +250,6 @@ class _StarvationGuard:
         self._unserved_clients = {each.client for each in placed}
         self._due_at = now + max(_STARVED_SECONDS, entry.item.predict() / _STARVED_SHARE if entry else 0.0)
         return entry
-
-
-def check_wait(
-    queue: FairQueue[Request], context: RequestContext, group: Hashable | None, own_seconds: float, now: float
-) -> None:
-    """Refuse a request now, rather than let it hold memory until it times out."""
-    if context.on_stream and context.timeout is None:
-        return
-    limit = LONGEST_WAIT_SECONDS if context.timeout is None else max(0.0, context.deadline - now - own_seconds)
-    if (wait := queue.wait_over(limit, context.caller, context.priority, group)) is None:
-        return
-    if context.timeout is None:
-        bound = f"the limit is {LONGEST_WAIT_SECONDS} s for one without a timeout"
-    else:
-        bound = f"it could not then meet its timeout of {context.timeout:.3g} s"
-    raise Cause.QUEUE_FULL.error(
-        f"the queue of {context.caller.label} is too long: this request would wait about {wait:.3g} s, and {bound}"
-    )
-
-
-def note_failure(entry: Entry, now: float) -> None:
-    """Load is shed only for a client that has missed a deadline, so a queue that is in time keeps its order."""
-    context = entry.item.context
-    # The client's own timer may end the call a little before ours.
-    if context.timeout is not None and context.deadline - now < _PART_TO_SPARE * context.timeout:
-        entry.client.overloaded_until = now + _OVERLOADED_TIMEOUTS * context.timeout
-
-
-def _run_seconds(entry: Entry) -> float:
-    """How long the batch that this request leads may take, were it full."""
-    request, job = entry.item, entry.item.job
-    if entry.group is None:
-        return request.predict()
-    full = request.costs.predict(job.size * job.target.max_batch_size // job.rows)
-    return max(request.predict(), min(full, BATCH_SECONDS, _PART_TO_SPARE * (request.context.timeout or math.inf)))
-
-
-def _is_late(entry: Entry, now: float, run_seconds: float) -> bool:
-    request, context = entry.item, entry.item.context
-    if now >= entry.client.overloaded_until:
-        return False
-    # Passing over a request that is half done would waste that half.
-    if context.timeout is None or request.is_half_done or context.under_way:
-        return False
-    return context.deadline - now < _PART_TO_SPARE * context.timeout + _RUNS_NEEDED * run_seconds
-
-
-def _in_time(line: list[Entry], now: float, run_seconds: float) -> Iterator[Entry]:
-    """Those of a client's requests that are likely to meet their deadlines. A run of late ones in front is skipped."""
-
-    def is_in_time(entry: Entry) -> bool:
-        return not _is_late(entry, now, run_seconds)
-
-    start = 0 if is_in_time(line[0]) else bisect_left(line, True, key=is_in_time)
-    return filter(is_in_time, line[start:])
 
 
 def _shortest_run(entry: Entry, may_chunk: bool) -> tuple[float, tuple[int, int], int, Entry]:

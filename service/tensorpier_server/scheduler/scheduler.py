@@ -20,7 +20,7 @@ from tensorpier_server.scheduler.faults import Quarantine
 from tensorpier_server.scheduler.instance_calls import Models
 from tensorpier_server.scheduler.instance_pool import InstancePool
 from tensorpier_server.scheduler.job_records import JobRecord
-from tensorpier_server.scheduler.policy import note_failure
+from tensorpier_server.scheduler.overload import note_failure
 from tensorpier_server.scheduler.requests import AdmittedSequence, Entry, Limits, Meter, Request
 from tensorpier_server.spec.jobs import Job, JobResult, Target
 from tensorpier_server.tenants.request_context import RequestContext
