@@ -67,6 +67,11 @@ def fail_unless_it_may_rerun(request: Request, death: WorkerExit) -> bool:
     return True
 
 
+def log_hang(request: Request, max_run_seconds: float) -> None:
+    noted = fault("hang", request.caller.tenant, request.context.id)
+    log.warning("%s, for %s", overdue(request.job, max_run_seconds), request.caller.label, extra=noted)
+
+
 def _is_guilty(request: Request, batch: Batch, others: list[Request], death: WorkerExit, elapsed: float) -> bool:
     if request.deaths >= _MOST_DEATHS:
         return True

@@ -14,7 +14,7 @@ from tensorpier_server.scheduler.fair_queue import LIGHT_QUEUE, FairQueue
 from tensorpier_server.scheduler.instance_calls import Call, CallContext, Models
 from tensorpier_server.scheduler.instance_scheduler import InstanceScheduler
 from tensorpier_server.scheduler.overload import check_wait
-from tensorpier_server.scheduler.requests import Entry, Request
+from tensorpier_server.scheduler.requests import Entry, Request, has_rivals
 from tensorpier_server.spec.jobs import Target
 
 # A batch is held to so many runs of the lightest recent request, since no other can overtake it: among rivals, and not.
@@ -131,7 +131,7 @@ class InstancePool:
             self._lightest, self._lightest_until = first.charged, now + _LIGHTEST_KEPT_SECONDS
         if first.group is None or not self.queue:
             return []
-        if self._has_rivals(first, now):
+        if has_rivals(first, now):
             seconds = max(_RUNS_AMONG_RIVALS * self._lightest, _LEAST_SECONDS_AMONG_RIVALS)
         else:
             seconds = max(_RUNS_ALONE * self._lightest, _LEAST_SECONDS_ALONE)
@@ -179,12 +179,8 @@ class InstancePool:
         # Requests that could share a batch go ahead only as a full one, or batches would shrink to a request or two.
         if first.group is not None and len(self.queue) * first.item.job.rows < first.item.job.target.max_batch_size:
             return False
-        most = _AHEAD_SECONDS_AMONG_RIVALS if self._has_rivals(first, now) else _AHEAD_SECONDS_ALONE
+        most = _AHEAD_SECONDS_AMONG_RIVALS if has_rivals(first, now) else _AHEAD_SECONDS_ALONE
         return sum([run.predicted for run in runs]) < most and now - runs[0].started < _AHEAD_SECONDS_ALONE
-
-    @staticmethod
-    def _has_rivals(entry: Entry, now: float) -> bool:
-        return entry.tenant.has_rivals(now) or (not entry.item.caller.tenant.keyed and entry.client.has_rivals(now))
 
 
 def _awaited_calls(member: InstanceScheduler) -> list[Call]:

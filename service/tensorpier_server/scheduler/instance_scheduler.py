@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier_server.common.diagnostics import to_client_error
 from tensorpier_server.common.running_time import running_time
-from tensorpier_server.common.tracing import fault
 from tensorpier_server.executor.instance_process import InstanceProcess, error_of
 from tensorpier_server.ipc import instance_messages as messages
 from tensorpier_server.ipc.exits import ExitReason, WorkerExit
@@ -22,7 +21,7 @@ from tensorpier_server.scheduler.device_scheduler import DeviceScheduler
 from tensorpier_server.scheduler.instance_calls import CallContext, Calls
 from tensorpier_server.scheduler.instance_owners import SERVER, Callers
 from tensorpier_server.scheduler.instance_runs import OpenRequest, Run
-from tensorpier_server.scheduler.requests import Batch, Entry, Request, overdue
+from tensorpier_server.scheduler.requests import Batch, Entry, Request
 from tensorpier_server.spec.config_tensors import Links
 from tensorpier_server.spec.jobs import Target, Timing
 from tensorpier_server.spec.tensors import Tensors
@@ -452,8 +451,8 @@ class InstanceScheduler:
             run.unwanted_seconds += elapsed
         first = run.entries[0].item
         if run.own_seconds > limit and run.overdue_at is None:
-            run.overdue_at, noted = self._clock(), fault("hang", first.caller.tenant, first.context.id)
-            log.warning("%s, for %s", overdue(first.job, limit), first.caller.label, extra=noted)
+            run.overdue_at = self._clock()
+            faults.log_hang(first, limit)
             self._process.kill(ExitReason.HUNG, "a run would not end")
             return
         # Not where a restart would cost others their sequences or their responses.

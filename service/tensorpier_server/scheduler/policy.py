@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from tensorpier_server.scheduler import batching, overload, steps
 from tensorpier_server.scheduler.batching import BATCH_SECONDS
 from tensorpier_server.scheduler.fair_queue import FairQueue
-from tensorpier_server.scheduler.requests import TINY_SECONDS, Batch, Entry, Request
+from tensorpier_server.scheduler.requests import TINY_SECONDS, Batch, Entry, Request, has_rivals
 
 # How far ahead of its turn a rival may go to share a batch, at the least.
 _LEAD_SECONDS = 0.005
@@ -159,10 +159,10 @@ class BatchPolicy:
         is_as_large = is_same_target and not request.may_chunk and 2 * job.size > running.size
         if request.principal != leader.principal:
             return is_known or not (is_as_large and job.size >= _PROBED_BYTES)
-        has_rivals = entry.tenant.has_rivals(now) or (not request.caller.tenant.keyed and entry.client.has_rivals(now))
-        if now - running.unwanted_at > _STOP_SECONDS and (has_rivals or is_as_large):
+        is_contended = has_rivals(entry, now)
+        if now - running.unwanted_at > _STOP_SECONDS and (is_contended or is_as_large):
             return False
-        return is_known or not (has_rivals or job.size >= _PROBED_BYTES)
+        return is_known or not (is_contended or job.size >= _PROBED_BYTES)
 
     def _may_run(self, entry: Entry) -> bool:
         if entry.device_index not in (None, self._device_index):

@@ -130,6 +130,11 @@ class Request(Struct, eq=False):
 Entry: TypeAlias = QueueEntry[Request]
 
 
+def has_rivals(entry: Entry, now: float) -> bool:
+    """Whether its principal competes with another."""
+    return entry.tenant.has_rivals(now) or (not entry.item.caller.tenant.keyed and entry.client.has_rivals(now))
+
+
 class Batch(Struct, eq=False):
     """Requests that were sent to a worker as one call of a runner."""
 

@@ -2,19 +2,18 @@
 
 import asyncio
 import itertools
-import logging
 import math
 from collections import deque
 from collections.abc import Callable
 
-from tensorpier_server.common.tracing import fault
 from tensorpier_server.executor.lane import BatchResult
 from tensorpier_server.executor.worker_process import WorkerProcess
 from tensorpier_server.ipc.exits import ExitReason
 from tensorpier_server.ipc.messages import MAIN, SHORT
+from tensorpier_server.scheduler import faults
 from tensorpier_server.scheduler.context import SchedulerContext
 from tensorpier_server.scheduler.policy import LONG_SECONDS, BatchPolicy
-from tensorpier_server.scheduler.requests import Batch, overdue
+from tensorpier_server.scheduler.requests import Batch
 from tensorpier_server.spec.jobs import Timing
 
 WATCH_SECONDS = 0.01
@@ -32,8 +31,6 @@ _OVERRUN_FACTOR = 8
 _OVERRUN_SLACK_SECONDS = 0.1
 _USUAL_OVERRUN_LIMIT_SECONDS = 1.0
 _LEAST_OVERRUN_FACTOR = 3
-
-log = logging.getLogger(__name__)
 
 
 class Watchdog:
@@ -159,9 +156,8 @@ class Watchdog:
         elapsed, first, limit = now - batch.started, batch.entries[0].item, self._context.limits.max_run_seconds
         if elapsed > limit:
             batch.overdue_at = now
-            for caller, request in {entry.item.caller: entry.item for entry in batch.entries}.items():
-                noted = fault("hang", caller.tenant, request.context.id)
-                log.warning("%s, for %s", overdue(request.job, limit), caller.label, extra=noted)
+            for request in {entry.item.caller: entry.item for entry in batch.entries}.values():
+                faults.log_hang(request, limit)
             return True
         allowed = min(_OVERRUN_FACTOR * batch.predicted + _OVERRUN_SLACK_SECONDS, _USUAL_OVERRUN_LIMIT_SECONDS)
         if is_in_the_way and not batch.overran and elapsed > max(allowed, _LEAST_OVERRUN_FACTOR * batch.predicted):
