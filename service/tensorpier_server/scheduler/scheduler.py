@@ -17,8 +17,8 @@ from tensorpier_server.scheduler.deadlines import Deadlines
 from tensorpier_server.scheduler.device_pool import DevicePool
 from tensorpier_server.scheduler.fair_queue import FairQueue
 from tensorpier_server.scheduler.faults import Quarantine
-from tensorpier_server.scheduler.instance_calls import Models
-from tensorpier_server.scheduler.instance_pool import InstancePool
+from tensorpier_server.scheduler.instances.calls import Models
+from tensorpier_server.scheduler.instances.pool import InstancePool
 from tensorpier_server.scheduler.job_records import JobRecord
 from tensorpier_server.scheduler.overload import note_failure
 from tensorpier_server.scheduler.requests import AdmittedSequence, Entry, Limits, Meter, Request

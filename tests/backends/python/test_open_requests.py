@@ -3,7 +3,7 @@
 import pytest
 
 from tensorpier import OdlaStatus
-from tensorpier_server.scheduler.instance_scheduler import MAX_OPEN
+from tensorpier_server.scheduler.instances.scheduler import MAX_OPEN
 from tests.support.keyed_server import KeyedServer, key_of, refusal
 from tests.support.python_models import DOUBLES, TENSORS, row, write
 from tests.support.server import wait_until

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tensorpier_server.ipc.instance_messages import UNHEARD
-from tensorpier_server.scheduler.instance_runs import OpenRequest, Run
+from tensorpier_server.scheduler.instances.runs import OpenRequest, Run
 from tensorpier_server.tenants.tenant import Caller, Tenant, TenantPolicy
 
 # The caller of what a model calls before its first request, as in a warm-up.

@@ -11,8 +11,8 @@ from tensorpier_server.scheduler import batching
 from tensorpier_server.scheduler.context import SchedulerContext
 from tensorpier_server.scheduler.device_scheduler import DeviceScheduler
 from tensorpier_server.scheduler.fair_queue import LIGHT_QUEUE, FairQueue
-from tensorpier_server.scheduler.instance_calls import Call, CallContext, Models
-from tensorpier_server.scheduler.instance_scheduler import InstanceScheduler
+from tensorpier_server.scheduler.instances.calls import Call, CallContext, Models
+from tensorpier_server.scheduler.instances.scheduler import InstanceScheduler
 from tensorpier_server.scheduler.overload import check_wait
 from tensorpier_server.scheduler.requests import Entry, Request, has_rivals
 from tensorpier_server.spec.jobs import Target

@@ -14,22 +14,20 @@ from tensorpier_server.common.running_time import running_time
 from tensorpier_server.executor.instance_process import InstanceProcess, error_of
 from tensorpier_server.ipc import instance_messages as messages
 from tensorpier_server.ipc.exits import ExitReason, WorkerExit
-from tensorpier_server.ipc.instance_messages import SEQUENCE_END, SEQUENCE_START, UNHEARD, Executed, Respond
+from tensorpier_server.ipc.instance_messages import Executed, Respond
 from tensorpier_server.ipc.strings import finish
 from tensorpier_server.scheduler import faults, results
 from tensorpier_server.scheduler.device_scheduler import DeviceScheduler
-from tensorpier_server.scheduler.instance_calls import CallContext, Calls
-from tensorpier_server.scheduler.instance_owners import SERVER, Callers
-from tensorpier_server.scheduler.instance_runs import OpenRequest, Run
+from tensorpier_server.scheduler.instances.calls import CallContext, Calls
+from tensorpier_server.scheduler.instances.conversions import as_listed, messages_for
+from tensorpier_server.scheduler.instances.owners import SERVER, Callers
+from tensorpier_server.scheduler.instances.runs import OpenRequest, Run
 from tensorpier_server.scheduler.requests import Batch, Entry, Request
-from tensorpier_server.spec.config_tensors import Links
 from tensorpier_server.spec.jobs import Target, Timing
-from tensorpier_server.spec.tensors import Tensors
-from tensorpier_server.tenants.request_context import RequestContext, RequestExtras
 from tensorpier_server.tenants.tenant import Tenant
 
 if TYPE_CHECKING:
-    from tensorpier_server.scheduler.instance_pool import InstancePool
+    from tensorpier_server.scheduler.instances.pool import InstancePool
 
 # A model that answers from threads of its own has at most this many requests of one tenant at once.
 MAX_OPEN = 256
@@ -177,7 +175,7 @@ class InstanceScheduler:
         for entry in members:
             try:
                 if entry.item.must_run:
-                    requests += self._messages_for(entry.item, run, len(requests))
+                    requests += messages_for(entry.item, self._ids, self._process, run, len(requests))
                     entries.append((requests[-1].id, entry))
                     continue
             except Exception as failure:
@@ -204,21 +202,6 @@ class InstanceScheduler:
             if entry.item.reply.done():  # a suspect, which runs though its caller has left
                 self.abandon(entry)
         self.has_had_work = True
-
-    def _messages_for(self, request: Request, run: Run, position: int) -> list[messages.Request]:
-        """Its own, after those that fill the empty slots before it."""
-        job, context, pack, made = request.job, request.context, self._process.pack, []
-        extras = None if context.extras is None and context.timeout is None else _extras_of(context)
-        if (step := job.sequence) is not None:
-            if step.slot.process not in (None, self._process.identity):
-                step.slot.is_lost = True
-                raise Cause.WORKER_LOST.error(f"the sequence's state was lost with its instance of {job.target.label}")
-            step.slot.process, flags = self._process.identity, SEQUENCE_START * step.start | SEQUENCE_END * step.end
-            extras = (extras or messages.Extras())._replace(sequence_id=step.id, flags=flags)
-            if step.filler is not None and step.slot.position > position:
-                filler = messages.Request(UNHEARD, pack(step.filler.items(), run.in_use), job.outputs)
-                made = [filler] * (step.slot.position - position)
-        return [*made, messages.Request(next(self._ids), pack(job.inputs.items(), run.in_use), job.outputs, extras)]
 
     def _call(self, message: messages.Call | messages.IsReady) -> None:
         running = self.runs[0] if self.runs else None
@@ -281,11 +264,11 @@ class InstanceScheduler:
                 request.fail(error_of(message.failure))
             elif message.final:
                 request.unread += tuple(unread)
-                request.succeed(_as_listed(dict(arrays), request))
+                request.succeed(as_listed(dict(arrays), request))
             else:
                 for steps in unread:
                     finish(steps)
-                if (behind := results.send_partial(request, _as_listed(dict(arrays), request))) is not None:
+                if (behind := results.send_partial(request, as_listed(dict(arrays), request))) is not None:
                     opened.reader = asyncio.ensure_future(behind)
         except Exception as failure:
             request.fail(to_client_error(failure))
@@ -484,18 +467,3 @@ def _continues(request: Request) -> bool:
 def _is_quiet(opened: OpenRequest) -> bool:
     seconds = opened.run.own_seconds if opened.run.timing is None else opened.quiet_seconds
     return seconds > _STALL_SECONDS and not opened.is_stalled
-
-
-def _extras_of(context: RequestContext) -> messages.Extras:
-    own = context.extras or RequestExtras()
-    flags = SEQUENCE_START * own.sequence_start | SEQUENCE_END * own.sequence_end
-    return messages.Extras(own.id, own.parameters, own.sequence_id, flags, round((context.timeout or 0) * 1e6))
-
-
-def _as_listed(outputs: Tensors, request: Request) -> Tensors:
-    """With the shapes that the config's `reshape` gives them."""
-    if isinstance(links := request.job.params, Links):
-        for name, (_, reshape) in links.outputs.items():
-            if reshape is not None and name in outputs:
-                outputs[name] = outputs[name].reshape(reshape.of(f"output {name!r}", outputs[name].shape))
-    return outputs

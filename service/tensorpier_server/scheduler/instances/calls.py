@@ -13,8 +13,8 @@ from tensorpier_server.executor.instance_process import InstanceProcess
 from tensorpier_server.executor.staging import in_shared_memory, read_strings
 from tensorpier_server.ipc import instance_messages as messages
 from tensorpier_server.ipc.instance_messages import SEQUENCE_END, SEQUENCE_START, CallReply, Failure
-from tensorpier_server.scheduler.instance_owners import SERVER
-from tensorpier_server.scheduler.instance_runs import OpenRequest, Run
+from tensorpier_server.scheduler.instances.owners import SERVER
+from tensorpier_server.scheduler.instances.runs import OpenRequest, Run
 from tensorpier_server.scheduler.requests import Entry
 from tensorpier_server.spec.jobs import JobResult, OnPartial
 from tensorpier_server.spec.tensors import Tensors
