@@ -18,7 +18,8 @@ from tensorpier_server.api.processes.pool import FrontEndPool, count_frontends, 
 from tensorpier_server.api.regions import Regions
 from tensorpier_server.api.tls import Tls, read_certificates
 from tensorpier_server.common import logs
-from tensorpier_server.common.process_tuning import freeze_heap, tune_process
+from tensorpier_server.common.garbage_collection import tune_collector
+from tensorpier_server.common.process_tuning import tune_process
 from tensorpier_server.common.running_time import running_time
 from tensorpier_server.devices.discovery import host_device, host_memory, select_devices
 from tensorpier_server.devices.model_cache import model_cache
@@ -125,7 +126,7 @@ async def _serve_until(stop: asyncio.Event, server: _Server) -> None:
         repository, uploads = state.models.repository, state.models.uploads
         loads = asyncio.gather(state.ops.load_user_ops(), server.control.start(), *uploads.restore(state.tenants))
         await frontends.open()
-        freeze_heap()
+        tune_collector()
 
         async def announce() -> None:
             await loads

@@ -1,16 +1,13 @@
 """What our processes ask of the operating system and of the C library."""
 
-import asyncio
 import contextlib
 import ctypes
-import gc
 import os
 import resource
 import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -19,11 +16,6 @@ _PR_SET_PDEATHSIG = 1
 # A tenth of a busy core. The lowest priority would leave work undone for as long as the load lasts.
 _BACKGROUND_NICENESS = 10
 _MIB = 1024 * 1024
-# The requests in flight alone pass Python's first threshold of 700 objects, and are then walked for nothing.
-_THRESHOLDS = 10_000, 2, 10
-_FULL_COLLECTIONS_PART = 0.01
-_NEVER = 2**31 - 1
-_IDLE_SECONDS, _IDLE_PART = 2.0, 0.02  # of a core
 
 
 def spawn(
@@ -69,42 +61,6 @@ def use_one_heap() -> None:
     to the others, and `malloc_trim` cannot shrink it.
     """
     ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
-
-
-def freeze_heap() -> None:
-    """Call once the imports are done, or each full garbage collection holds the loop while it walks the libraries."""
-    gc.freeze()
-    gc.set_threshold(*_THRESHOLDS)
-    gc.callbacks.append(_FullCollectionPacer().observe)
-    _collect_when_idle(time.process_time(), was_busy=False)
-
-
-def _collect_when_idle(cpu_seconds_before: float, was_busy: bool) -> None:
-    """An idle process allocates too little to start a collection, and its last load's cycles can hold shared memory."""
-    is_busy = time.process_time() - cpu_seconds_before > _IDLE_PART * _IDLE_SECONDS
-    if was_busy and not is_busy:
-        gc.collect()
-    asyncio.get_running_loop().call_later(_IDLE_SECONDS, _collect_when_idle, time.process_time(), is_busy)
-
-
-class _FullCollectionPacer:
-    """Keeps full garbage collections to a small part of the time.
-
-    With thousands of connections each holds the loop for a tenth of a second, and under load Python would start several
-    a second. With few objects they are short, and come as often as ever.
-    """
-
-    def __init__(self) -> None:
-        self._began = self._next_allowed = 0.0
-
-    def observe(self, phase: str, info: dict[str, int]) -> None:
-        if info["generation"] == 1 and time.monotonic() > self._next_allowed:
-            gc.set_threshold(*_THRESHOLDS)
-        elif info["generation"] == 2 and phase == "start":
-            self._began = time.monotonic()
-        elif info["generation"] == 2:
-            self._next_allowed = self._began + (time.monotonic() - self._began) / _FULL_COLLECTIONS_PART
-            gc.set_threshold(*_THRESHOLDS[:2], _NEVER)
 
 
 def tune_process() -> None:

@@ -19,8 +19,9 @@ from tensorpier_server.api.processes.engine_link import EngineLink
 from tensorpier_server.api.processes.proxies import AdminProxy, EngineProxy, RegionsProxy
 from tensorpier_server.api.regions import Regions
 from tensorpier_server.api.tls import Certificates, Tls
+from tensorpier_server.common.garbage_collection import tune_collector
 from tensorpier_server.common.logs import configure_logging
-from tensorpier_server.common.process_tuning import end_with_parent, freeze_heap, tune_process
+from tensorpier_server.common.process_tuning import end_with_parent, tune_process
 from tensorpier_server.common.running_time import running_time
 from tensorpier_server.engine.admin import Admin
 from tensorpier_server.engine.engine import Engine
@@ -51,7 +52,7 @@ class Orders:
         ports = Ports(*(socket.socket(fileno=descriptor) for descriptor in setup.ports))
         proxies = cast(Engine, self._engine), self._admin, cast(Regions, self._regions)
         self._frontend = FrontEnd(*proxies, ports, self._tls, shared=True)
-        freeze_heap()
+        tune_collector()
         await self._frontend.open()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, lambda: self._start(self._leave()))
