@@ -106,7 +106,7 @@ class FrontEndPool:
         while not self._closing:
             up_since, tries = None, tries + 1
             try:
-                async with self._started(slot) as (process, link):
+                async with self._front_end_in(slot) as (process, link):
                     await _while_it_answers(process, link, self._links[link], _CHECKS_MISSED_AT_THE_START)
                     if not link.channel.closed.is_set():
                         log.info("front end %d is up", process.pid)
@@ -131,7 +131,7 @@ class FrontEndPool:
                     await asyncio.sleep(backoff.after_failure())
 
     @contextlib.asynccontextmanager
-    async def _started(self, slot: int) -> AsyncIterator[tuple[subprocess.Popen[bytes], FrontEndLink]]:
+    async def _front_end_in(self, slot: int) -> AsyncIterator[tuple[subprocess.Popen[bytes], FrontEndLink]]:
         """A process that has been told to open. When the block ends it is gone, and holds nothing."""
         arena, own_column, engines_column = self._services.arena, 2 * slot, 2 * slot + 1
         async with contextlib.AsyncExitStack() as cleanup:
@@ -149,11 +149,11 @@ class FrontEndPool:
             cleanup.push_async_callback(asyncio.to_thread, process.wait)
             cleanup.callback(process.kill)
             cleanup.callback(self._pids.discard, process.pid)
-            in_flight = BytesInFlight(0, columns[1])
+            in_flight = BytesInFlight(0, columns[1])  # what the engine reserves for this front end's requests
             link = FrontEndLink(self._services, our_descriptors, inputs, in_flight, self._order_all)
             del inputs
             await link.channel.attach(ours)
-            config = self._config()
+            config = self._config()  # only after the last wait, or a reload during it would miss this front end
             in_flight.limit = config.bytes_in_flight
             self._links[link] = link.order(
                 "open", Setup(config, ports, arena.descriptor, share, self._tallies, own_column)
