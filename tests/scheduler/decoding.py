@@ -10,7 +10,7 @@ import numpy as np
 from tensorpier_server.engine.drain import DrainTracker
 from tensorpier_server.engine.text.generation import GenerationRequest
 from tensorpier_server.engine.text.prompts import within_quota
-from tensorpier_server.engine.text.sampling import Fields
+from tensorpier_server.engine.text.sampling import SamplingFields
 from tensorpier_server.scheduler.admission import Admission
 from tensorpier_server.spec.jobs import Job, Target
 from tensorpier_server.spec.text import PAGE_TOKENS, SAMPLED, Decoding, Sampling, TextDescription
@@ -86,7 +86,7 @@ class DecodingWorld(World):
             times.append(self.now())
             return on_text()
 
-        context, fields = RequestContext(who, began), Fields(max_tokens=count, stream=True)
+        context, fields = RequestContext(who, began), SamplingFields(max_tokens=count, stream=True)
         if timeout is not None:
             context.set_timeout(timeout, began)
         job = Job(self.model.target, {}, ("text_output", "usage"), 0, on_partial=on_partial)

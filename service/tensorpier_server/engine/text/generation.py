@@ -13,9 +13,9 @@ from tensorpier.protocol import text
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.engine.drain import DrainTracker
-from tensorpier_server.engine.text.completion import Completion
+from tensorpier_server.engine.text.detokenizer import Detokenizer
 from tensorpier_server.engine.text.prompts import Prompt
-from tensorpier_server.engine.text.sampling import Fields, sampling_for
+from tensorpier_server.engine.text.sampling import SamplingFields, sampling_for
 from tensorpier_server.registry.text.model import TextModel
 from tensorpier_server.scheduler.admission import Admission
 from tensorpier_server.scheduler.pages import Generation
@@ -44,9 +44,9 @@ class _Choice:
 
     generation: Generation
 
-    def __init__(self, number: int, completion: Completion, most_tokens: int) -> None:
+    def __init__(self, number: int, detokenizer: Detokenizer, most_tokens: int) -> None:
         self.number = number
-        self.completion = completion
+        self.detokenizer = detokenizer
         self.tokens_left = most_tokens
         self.finish_reason = b""
         self.texts: list[str] = []
@@ -67,7 +67,7 @@ class GenerationRequest:
         model: TextModel,
         job: Job,
         context: RequestContext,
-        fields: Fields,
+        fields: SamplingFields,
         scheduler: Scheduler,
         drain: DrainTracker,
     ) -> None:
@@ -92,8 +92,8 @@ class GenerationRequest:
         is_chat = text.MESSAGES in self._job.inputs
         for prompt in prompts:
             for repeat in range(fields.n):
-                completion = Completion(self._tokenizer, () if is_chat else prompt.ids, fields.stops)
-                self._choices.append(choice := _Choice(len(self._choices), completion, prompt.most_tokens))
+                detokenizer = Detokenizer(self._tokenizer, () if is_chat else prompt.ids, fields.stops)
+                self._choices.append(choice := _Choice(len(self._choices), detokenizer, prompt.most_tokens))
                 sampling = sampling_for(self._model, fields, grammar, repeat)
                 on_token = partial(self._on_token, choice)
                 choice.generation = Generation(context.caller, context.priority, prompt.ids, sampling, on_token)
@@ -157,21 +157,21 @@ class GenerationRequest:
 
     def _on_token(self, choice: _Choice, token: int, likely: tuple[Array, Array] | None) -> bool:
         """This runs in the scheduler's callback, which must not raise."""
-        generation, completion = choice.generation, choice.completion
+        generation, detokenizer = choice.generation, choice.detokenizer
         is_first = len(generation.tokens) == generation.prompt_length + 1 and choice.number % self._fields.n == 0
         self._scheduler.meter.used_tokens(generation.caller, self._model.target, generation.prompt_length * is_first, 1)
         choice.tokens_left -= 1
         try:
             new = ""
             if not (has_ended := token in self._end_tokens):
-                new = completion.add(token)
+                new = detokenizer.add(token)
                 if likely is not None:
                     choice.logprobs.append(logprobs := self._logprobs(*likely))
                     if self._send is None:
                         self._hold(len(logprobs))
-            if has_ended or completion.has_stopped or not choice.tokens_left:
-                new += completion.finish()
-                choice.finish_reason = b"stop" if has_ended or completion.has_stopped else b"length"
+            if has_ended or detokenizer.has_stopped or not choice.tokens_left:
+                new += detokenizer.finish()
+                choice.finish_reason = b"stop" if has_ended or detokenizer.has_stopped else b"length"
                 self._unfinished -= 1
             if new or choice.finish_reason:
                 choice.texts.append(new)

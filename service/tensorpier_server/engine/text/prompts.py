@@ -7,7 +7,7 @@ from tensorpier.protocol import text
 from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array
 from tensorpier_server.engine.text import inputs
-from tensorpier_server.engine.text.sampling import MAX_CHOICES, Fields
+from tensorpier_server.engine.text.sampling import MAX_CHOICES, SamplingFields
 from tensorpier_server.registry.text.model import TextModel
 from tensorpier_server.registry.text.tokenizer import Tokenized
 from tensorpier_server.spec.tensors import Tensors
@@ -28,7 +28,7 @@ class Prompt(NamedTuple):
     most_tokens: int
 
 
-def read_prompts(model: TextModel, given: Tensors, fields: Fields) -> list["array[int]"]:
+def read_prompts(model: TextModel, given: Tensors, fields: SamplingFields) -> list["array[int]"]:
     """This blocks for as long as tokenizing takes."""
     assert model.tokenizer is not None
     tokenizer, label = model.tokenizer, model.target.label
@@ -49,7 +49,7 @@ def read_prompts(model: TextModel, given: Tensors, fields: Fields) -> list["arra
     return [_from_chat(model, model.template.render(chat, fields.chat_template_kwargs), fields)]
 
 
-def within_quota(model: TextModel, ids: "array[int]", fields: Fields, tenant: Tenant) -> Prompt:
+def within_quota(model: TextModel, ids: "array[int]", fields: SamplingFields, tenant: Tenant) -> Prompt:
     """A sequence must fit its tenant's quota when it has that to itself, or it could never end."""
     assert model.text.decoding is not None
     most, page_bytes = fields.max_tokens or model.text.max_tokens - len(ids), model.text.decoding.page_bytes
@@ -67,14 +67,14 @@ def within_quota(model: TextModel, ids: "array[int]", fields: Fields, tenant: Te
     return Prompt(ids, min(most, room - len(ids)))
 
 
-def _from_text(model: TextModel, prompt: str, fields: Fields) -> "array[int]":
+def _from_text(model: TextModel, prompt: str, fields: SamplingFields) -> "array[int]":
     assert model.tokenizer is not None
     before, after = model.tokenizer.single.gaps
     ((ids, is_whole),) = model.tokenizer.encode([prompt], fields.truncate, keep_end=True)
     return _fitted(model, before, Tokenized(ids + after, is_whole), fields)
 
 
-def _from_chat(model: TextModel, rendered: str, fields: Fields) -> "array[int]":
+def _from_chat(model: TextModel, rendered: str, fields: SamplingFields) -> "array[int]":
     """The template has added the special tokens."""
     assert model.tokenizer is not None
     ((ids, is_whole),) = model.tokenizer.encode([rendered], fields.truncate, keep_end=True, is_chat=True)
@@ -83,13 +83,13 @@ def _from_chat(model: TextModel, rendered: str, fields: Fields) -> "array[int]":
     return _fitted(model, before, Tokenized(ids[len(before) :], is_whole), fields)
 
 
-def _from_ids(model: TextModel, ids: Array, fields: Fields) -> "array[int]":
+def _from_ids(model: TextModel, ids: Array, fields: SamplingFields) -> "array[int]":
     assert model.tokenizer is not None
     before = [token for token in ids[:1].tolist() if token in model.tokenizer.special]
     return _fitted(model, before, Tokenized(ids[len(before) :][-model.text.max_tokens :].tolist()), fields)
 
 
-def _fitted(model: TextModel, before: list[int], prompt: Tokenized, fields: Fields) -> "array[int]":
+def _fitted(model: TextModel, before: list[int], prompt: Tokenized, fields: SamplingFields) -> "array[int]":
     """Truncation keeps `before`, without which some models write nonsense, and the end of the rest."""
     ids, room = prompt.ids, model.text.max_tokens - (fields.max_tokens or 1) - len(before)
     if len(ids) > room:
@@ -101,7 +101,7 @@ def _fitted(model: TextModel, before: list[int], prompt: Tokenized, fields: Fiel
     return array("i", before + ids)
 
 
-def _too_long(model: TextModel, tokens: int, fields: Fields, prompt: Tokenized) -> Exception:
+def _too_long(model: TextModel, tokens: int, fields: SamplingFields, prompt: Tokenized) -> Exception:
     asked = f"max_tokens is {fields.max_tokens}" if fields.max_tokens else "a completion needs 1 more"
     assert model.text.decoding is not None
     why = ", by its kv_cache_memory" * (model.text.max_tokens == model.text.decoding.pages * PAGE_TOKENS)

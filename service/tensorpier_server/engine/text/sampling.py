@@ -38,7 +38,7 @@ class _ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
     json_schema: _NamedSchema | None = None
 
 
-class Fields(msgspec.Struct):
+class SamplingFields(msgspec.Struct):
     """None leaves a field to the model's generation_config.json."""
 
     max_tokens: _Positive | None = None
@@ -79,7 +79,7 @@ class Fields(msgspec.Struct):
         return {"type": "object"} if wanted.type == "json_object" else None
 
 
-def read_fields(model: TextModel, inputs: Tensors, context: RequestContext) -> Fields:
+def read_fields(model: TextModel, inputs: Tensors, context: RequestContext) -> SamplingFields:
     """From the request's parameters and its inputs, which go first."""
     given: dict[str, Any] = dict(context.extras.parameters) if context.extras else {}
     for name in _AS_JSON:
@@ -94,7 +94,7 @@ def read_fields(model: TextModel, inputs: Tensors, context: RequestContext) -> F
         except (msgspec.DecodeError, ValueError, RecursionError) as failure:
             raise Cause.BAD_REQUEST.error(f"{text.SAMPLING_PARAMETERS} is not a JSON object: {failure}") from None
     given |= {name: bool(inputs[name][0]) for name in (text.STREAM, text.EXCLUDE_INPUT) if name in inputs}
-    fields = fields_of(given, Fields, model.target.label)
+    fields = fields_of(given, SamplingFields, model.target.label)
     if not fields.exclude_input_in_output and text.TEXT_INPUT not in inputs:
         raise Cause.BAD_REQUEST.error(f"{text.EXCLUDE_INPUT} is false, but only a {text.TEXT_INPUT} can be repeated")
     if fields.chat_template_kwargs and text.MESSAGES not in inputs:
@@ -113,7 +113,7 @@ def read_fields(model: TextModel, inputs: Tensors, context: RequestContext) -> F
     return fields
 
 
-def sampling_for(model: TextModel, fields: Fields, grammar: str, choice: int) -> Sampling:
+def sampling_for(model: TextModel, fields: SamplingFields, grammar: str, choice: int) -> Sampling:
     """Each of a prompt's choices has the seed after that of the one before."""
     assert model.text.decoding is not None
     defaults = model.text.decoding.defaults

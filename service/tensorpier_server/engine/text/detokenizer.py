@@ -10,7 +10,7 @@ _CONTEXT_TOKENS = 16
 _UNFINISHED_TOKENS = 64
 
 
-class Completion:
+class Detokenizer:
     """The text of one choice. It holds back half a character, and what may be the start of a stop string."""
 
     def __init__(self, tokenizer: TextTokenizer, before: Sequence[int], stops: Sequence[str]) -> None:

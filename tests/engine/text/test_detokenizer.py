@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from tensorpier.protocol.text import Task
-from tensorpier_server.engine.text.completion import Completion
+from tensorpier_server.engine.text.detokenizer import Detokenizer
 from tensorpier_server.registry.text.tokenizer import TextTokenizer
 from tensorpier_server.spec.text import TextDescription
 
@@ -44,11 +44,11 @@ def pair(request):
 
 
 def pieces_of(ours, before, tokens, stops=()):
-    completion, pieces = Completion(ours, before, stops), []
+    detokenizer, pieces = Detokenizer(ours, before, stops), []
     for token in tokens:
-        if not completion.has_stopped:
-            pieces.append(completion.add(token))
-    return [*pieces, completion.finish()]
+        if not detokenizer.has_stopped:
+            pieces.append(detokenizer.add(token))
+    return [*pieces, detokenizer.finish()]
 
 
 def test_no_piece_has_half_a_character_and_a_prompt_is_continued_with_its_space(pair):
