@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator
 
 from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier_server.tenants.request_context import RequestContext
 
 _DRAIN_POLL_SECONDS = 0.01
 
@@ -38,6 +39,15 @@ class DrainTracker:
             raise self._waits[limit] or expiry from None
         finally:
             del self._waits[limit]
+
+    @contextlib.asynccontextmanager
+    async def waiting_until_deadline(self, context: RequestContext, now: float) -> AsyncIterator[None]:
+        """`waiting`, which also fails at the request's deadline."""
+        try:
+            async with asyncio.timeout(None if context.timeout is None else context.deadline - now), self.waiting():
+                yield
+        except TimeoutError:
+            raise context.timed_out() from None
 
     @contextlib.asynccontextmanager
     async def accepted_wait(self) -> AsyncIterator[None]:

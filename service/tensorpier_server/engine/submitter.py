@@ -1,7 +1,5 @@
 """The steps between a checked request and the scheduler, shared by single calls and by computations."""
 
-import asyncio
-import math
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Container, Hashable, Iterator, Sequence
@@ -150,13 +148,10 @@ class JobSubmitter:
         principal = context.caller.principal
         if not context.under_way:
             context.caller.require_queue_room(self._waiting_outside[principal])
-        seconds = context.deadline - self.scheduler.clock() if context.deadline < math.inf else None
         self._waiting_outside[principal] += 1
         try:
-            async with asyncio.timeout(seconds), self.drain.waiting():
+            async with self.drain.waiting_until_deadline(context, self.scheduler.clock()):
                 return await wait()
-        except TimeoutError:
-            raise context.timed_out() from None
         finally:
             self._waiting_outside[principal] -= 1
             if not self._waiting_outside[principal]:

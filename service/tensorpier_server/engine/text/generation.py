@@ -148,12 +148,8 @@ class GenerationRequest:
             admission.leave(generation)
 
     async def _wait_for(self, event: Awaitable[None]) -> None:
-        seconds = None if self._context.timeout is None else self._context.deadline - self._scheduler.clock()
-        try:
-            async with asyncio.timeout(seconds), self._drain.waiting():
-                await event
-        except TimeoutError:
-            raise self._context.timed_out() from None
+        async with self._drain.waiting_until_deadline(self._context, self._scheduler.clock()):
+            await event
 
     def _on_token(self, choice: _Choice, token: int, likely: tuple[Array, Array] | None) -> bool:
         """This runs in the scheduler's callback, which must not raise."""
