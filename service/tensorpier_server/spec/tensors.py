@@ -1,7 +1,7 @@
 """Named tensors, their sizes, and the meta tensors that stand for them in checks."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -39,6 +39,10 @@ class Strings(np.ndarray[Any, Any]):
         offsets, base = self.offsets[start : start + part.size + 1], self.offsets[0]
         encoded = None if self.encoded is None else self.encoded[offsets[0] - base : offsets[-1] - base]
         return Strings.of(part, offsets, encoded)
+
+
+def string_array(values: Sequence[bytes]) -> Array:
+    return np.fromiter(values, np.object_, len(values))
 
 
 def size_of(tensors: DeviceTensors) -> int:

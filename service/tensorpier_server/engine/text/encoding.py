@@ -15,7 +15,7 @@ from tensorpier_server.registry.text.model import TextModel
 from tensorpier_server.registry.text.tokenizer import Tokenized
 from tensorpier_server.scheduler.scheduler import Scheduler
 from tensorpier_server.spec.jobs import Job, JobResult, Timing
-from tensorpier_server.spec.tensors import Tensors, result_too_large
+from tensorpier_server.spec.tensors import Tensors, result_too_large, string_array
 from tensorpier_server.spec.text import NOT_POOLED, TOKENS, VALUES
 from tensorpier_server.tenants.offloading import off_loop_if
 from tensorpier_server.tenants.request_context import RequestContext
@@ -53,7 +53,7 @@ class EncoderRequest:
         rows = await self._tokenize()
         job.rows, tokens = len(rows), sum(map(len, rows)) // _TOKEN_BYTES
         if rows:
-            strings = np.fromiter(rows, np.object_, len(rows))
+            strings = string_array(rows)
             size, batched = strings.nbytes + tokens * _TOKEN_BYTES, model.target.max_batch_size > 0
             packed = Job(model.target, {TOKENS: strings}, (VALUES,), size, None, len(rows), batched, TOKENS)
             packed.private = model.is_private
@@ -165,7 +165,7 @@ class EncoderRequest:
         if self._model.task is Task.TEXT_CLASSIFICATION:
             labels = self._model.labels[text.SCORES]
             best = [labels[at].encode() for at in values.argmax(1).tolist()]
-            return {text.SCORES: values, text.LABEL: np.fromiter(best, np.object_, len(best))}
+            return {text.SCORES: values, text.LABEL: string_array(best)}
         if self._width < values.shape[1]:
             values = values[:, : self._width].copy()
             if self._encoding.normalizes:

@@ -23,7 +23,7 @@ from tensorpier_server.scheduler.requests import AdmittedSequence
 from tensorpier_server.scheduler.scheduler import Scheduler
 from tensorpier_server.scheduler.steps import TOKEN_SIZE
 from tensorpier_server.spec.jobs import Job, JobResult, Timing
-from tensorpier_server.spec.tensors import Tensors, result_too_large
+from tensorpier_server.spec.tensors import Tensors, result_too_large, string_array
 from tensorpier_server.tenants.request_context import RequestContext
 
 # As OpenAI reports a token that cannot occur; JSON has no infinity.
@@ -197,13 +197,13 @@ class GenerationRequest:
         outputs: Tensors = {}
         for name in self._job.outputs:
             if name == text.TEXT_OUTPUT:
-                outputs[name] = _strings([row.text.encode() for row in rows])
+                outputs[name] = string_array([row.text.encode() for row in rows])
             elif name == text.INDEX:
                 outputs[name] = np.array([row.number for row in rows], np.int32)
             elif name == text.FINISH_REASON:
-                outputs[name] = _strings([row.finish_reason for row in rows])
+                outputs[name] = string_array([row.finish_reason for row in rows])
             elif name == text.LOGPROBS:
-                outputs[name] = _strings([b"[%b]" % b",".join(row.logprobs) for row in rows])
+                outputs[name] = string_array([b"[%b]" % b",".join(row.logprobs) for row in rows])
             elif is_final:
                 every = [choice.generation for choice in self._choices]
                 firsts = every[:: self._fields.n]
@@ -211,10 +211,6 @@ class GenerationRequest:
                 cached = sum(each.cached_tokens for each in firsts)
                 outputs[name] = np.array([sum(each.prompt_length for each in firsts), generated, cached], np.int32)
         return outputs
-
-
-def _strings(values: list[bytes]) -> Array:
-    return np.fromiter(values, np.object_, len(values))
 
 
 async def _side_by_side(runs: Sequence[Callable[[], Awaitable[None]]]) -> None:

@@ -18,10 +18,11 @@ from tensorpier_server.api.http.openai.choices import ChatChoices, Choices, Text
 from tensorpier_server.api.http.openai.documents import CachedTokens, Completion, CompletionUsage, StreamOptions
 from tensorpier_server.api.http.openai.errors import error_body
 from tensorpier_server.api.http.openai.fields import Fields, read_fields, unknown
-from tensorpier_server.api.http.openai.texts import strings, text_inputs
+from tensorpier_server.api.http.openai.texts import text_inputs
 from tensorpier_server.api.http.running_replies import EVENT, EVENT_STREAM, Item, running_reply
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.engine.messages import Inputs, Response
+from tensorpier_server.spec.tensors import string_array
 
 # Each field that the server lacks, with the values that ask for nothing.
 _LACKS: dict[str, tuple[object, ...]] = {
@@ -51,7 +52,7 @@ _encode = msgspec.json.Encoder().encode
 
 async def chat(engine: Engine, request: Request) -> Reply:
     _, fields = await read_fields(request)
-    inputs = [(text.MESSAGES, strings([bytes(fields.require_text("messages"))]))]
+    inputs = [(text.MESSAGES, string_array([bytes(fields.require_text("messages"))]))]
     if wants_logprobs := bool(fields.take("logprobs", bool)):
         fields.texts["logprobs"] = _TRUE
     return await _complete(engine, request, fields, inputs, wants_logprobs, ChatChoices())
@@ -78,7 +79,7 @@ async def _complete(
     options = fields.take("stream_options", StreamOptions) or StreamOptions()
     if is_streamed := fields.take("stream", bool):
         fields.texts["stream"] = _TRUE
-    inputs = [*inputs, (text.SAMPLING_PARAMETERS, strings([_encode(fields.texts)]))]
+    inputs = [*inputs, (text.SAMPLING_PARAMETERS, string_array([_encode(fields.texts)]))]
     outputs = (*_OUTPUTS, text.LOGPROBS) if wants_logprobs else _OUTPUTS
     call = ModelCall.of(engine, request, Task.GENERATION, inputs, outputs)
     name = choices.chunk_object if is_streamed else choices.whole_object

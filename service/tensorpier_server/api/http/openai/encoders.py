@@ -21,9 +21,10 @@ from tensorpier_server.api.http.openai.documents import (
     TextDocument,
 )
 from tensorpier_server.api.http.openai.fields import read_fields
-from tensorpier_server.api.http.openai.texts import strings, text_inputs
+from tensorpier_server.api.http.openai.texts import text_inputs
 from tensorpier_server.engine.engine import Engine
 from tensorpier_server.engine.messages import Response
+from tensorpier_server.spec.tensors import string_array
 from tensorpier_server.tenants.pacing import collect
 
 _VALUES_AT_ONCE = 4096
@@ -63,9 +64,9 @@ async def rerank(engine: Engine, request: Request) -> Reply:
     fields.refuse_unless_neutral(_RERANK_LACKS)
     fields.refuse_the_rest()
     reserve_decoded(request.context, len(given) * STRING_BYTES, engine.max_request)
-    documents = strings(await collect((each if isinstance(each, str) else each.text).encode() for each in given))
+    documents = string_array(await collect((each if isinstance(each, str) else each.text).encode() for each in given))
     del given
-    inputs = [(text.QUERY, strings([query.encode()])), (text.DOCUMENTS, documents)]
+    inputs = [(text.QUERY, string_array([query.encode()])), (text.DOCUMENTS, documents)]
     response = await ModelCall.of(engine, request, Task.RERANK, inputs, (text.SCORES, text.USAGE), parameters).infer()
     scores = response.outputs[text.SCORES]
     results = (

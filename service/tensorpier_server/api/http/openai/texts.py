@@ -1,7 +1,7 @@
 """A field that holds a text, texts, token ids or lists of them, as a model's inputs."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -17,6 +17,7 @@ from tensorpier_server.api.http.openai.errors import bad_field
 from tensorpier_server.api.http.openai.fields import decode_field
 from tensorpier_server.api.staging import on_heap
 from tensorpier_server.engine.messages import Inputs
+from tensorpier_server.spec.tensors import string_array
 from tensorpier_server.tenants.request_context import RequestContext
 from tensorpier_server.tenants.turns import next_turn
 
@@ -27,10 +28,6 @@ _START = re.compile(rb'\s{0,256}(?:(?P<text>")|\[\s{0,256}(?:(?P<texts>")|(?P<id
 _TEXTS = str | list[str]
 
 
-def strings(values: Sequence[bytes]) -> Array:
-    return np.fromiter(values, np.object_, len(values))
-
-
 async def text_inputs(name: str, field: Raw, context: RequestContext, max_request: int) -> Inputs:
     text = memoryview(field)
     if (start := _START.match(text)) is None:
@@ -38,7 +35,9 @@ async def text_inputs(name: str, field: Raw, context: RequestContext, max_reques
     is_text = start.lastgroup in ("text", "texts")
     if is_text and len(text) <= json_text.PIECE_BYTES:
         texts = decode_field(name, text, _TEXTS)
-        return [(TEXT_INPUT, strings([texts.encode()] if isinstance(texts, str) else list(map(str.encode, texts))))]
+        return [
+            (TEXT_INPUT, string_array([texts.encode()] if isinstance(texts, str) else list(map(str.encode, texts))))
+        ]
 
     async def flat(element: ElementType, values: memoryview) -> Array:
         nesting = await json_tensors.nesting_of(values)

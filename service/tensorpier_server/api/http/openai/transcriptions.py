@@ -9,8 +9,8 @@ from tensorpier_server.api.http.openai.documents import Transcription
 from tensorpier_server.api.http.openai.errors import bad_field
 from tensorpier_server.api.http.openai.fields import NO_EFFECT, missing, not_offered, unknown
 from tensorpier_server.api.http.openai.forms import read_form
-from tensorpier_server.api.http.openai.texts import strings
 from tensorpier_server.engine.engine import Engine
+from tensorpier_server.spec.tensors import string_array
 
 _LONGEST_FIELD_BYTES = 1024
 _PLAIN_TEXT = header("content-type", "text/plain; charset=utf-8")
@@ -45,7 +45,7 @@ async def transcribe(engine: Engine, request: Request) -> Reply:
             raise unknown(name)
         if name in _LACKS and value and value not in _LACKS[name]:
             raise not_offered(name)
-    inputs, parameters = [(text.AUDIO, strings([audio]))], {"language": language} if language else None
+    inputs, parameters = [(text.AUDIO, string_array([audio]))], {"language": language} if language else None
     response = await ModelCall.of(engine, request, Task.SPEECH_TO_TEXT, inputs, [text.TEXT_OUTPUT], parameters).infer()
     spoken: bytes = response.outputs[text.TEXT_OUTPUT][0].strip()  # Whisper starts with a space
     if response_format == "text":
