@@ -100,7 +100,7 @@ def configure_logging() -> None:
 
 
 def switch_to_json() -> None:
-    """Log in JSON from here on. Call it in the server process, before that starts any other."""
+    """Log in JSON from here on. Call it in the engine's process, before that starts any other."""
     global _relay
     if _relay is None:
         _relay = _Relay()

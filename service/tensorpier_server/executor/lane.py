@@ -1,4 +1,4 @@
-"""The server's end of a lane: a socket to a thread of the worker, which runs batches in the order that they came."""
+"""The engine's end of a lane: a socket to a thread of the worker, which runs batches in the order that they came."""
 
 import itertools
 import weakref

@@ -1,4 +1,4 @@
-"""What the server and its worker say to each other, and how it is framed.
+"""What the engine and a worker say to each other, and how it is framed.
 
 Batches and their results travel on the lanes' sockets, as MessagePack. Loads and interrupts travel on the control
 socket, as pickles, so that they neither wait for a batch nor hold one up. Only our own processes see either.

@@ -7,7 +7,7 @@ from tensorpier.protocol import inference_pb
 from tensorpier.protocol.errors import Cause, quoted
 from tensorpier_server.registry.lfs import refuse_pointer
 
-# Limits on all of a model's label files together, as they are kept in the server process.
+# Limits on all of a model's label files together, as they are kept in the engine's process.
 _MOST_BYTES = 4 * 1024 * 1024
 _MOST_LINES = 2**18  # a short one takes many times its bytes
 _LONGEST_NAME_BYTES = 255

@@ -1,4 +1,4 @@
-"""What the server process knows of a model once it has been loaded: how to check a request, and how it may run."""
+"""What the engine knows of a model once it has been loaded: how to check a request, and how it may run."""
 
 import dataclasses
 import logging
@@ -47,7 +47,7 @@ class _Layout(NamedTuple):
 
 
 class Model:
-    """A loaded model in the server process. It checks each request, and turns it into a job for the scheduler."""
+    """A loaded model in the engine's process. It checks each request, and turns it into a job for the scheduler."""
 
     instance_count = 1  # of processes that are its own
     task: Task | None = None  # of a Hugging Face model

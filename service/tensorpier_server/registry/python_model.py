@@ -1,4 +1,4 @@
-"""What the server process knows of a Python model. Only its config says what it takes and gives."""
+"""What the engine knows of a Python model. Only its config says what it takes and gives."""
 
 from collections.abc import Sequence
 

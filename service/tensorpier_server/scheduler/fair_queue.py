@@ -1,4 +1,4 @@
-"""The one queue: tenants share device time by weight, and a tenant's clients share its part equally.
+"""The fair queue: tenants share device time by weight, and a tenant's clients share its part equally.
 
 Pure logic. It does no I/O, and is given its clock.
 """

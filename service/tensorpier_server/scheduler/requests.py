@@ -41,7 +41,7 @@ class AdmittedSequence(NamedTuple):
 
 
 class Request(Struct, eq=False):
-    """A job in the scheduler."""
+    """A job in the scheduler, from its arrival until its result. A client's request may make several."""
 
     job: Job
     part: Job  # what its latest batch was given: the job, or a chunk of it

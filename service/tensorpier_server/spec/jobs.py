@@ -1,6 +1,6 @@
 """What a target and a job are: the seam between the front ends, the queue, the worker and the things that run.
 
-A model and an op are both targets. The server process holds a `Target` for each and queues `Job`s for it;
+A model and an op are both targets. The engine holds a `Target` for each and queues `Job`s for it;
 the worker process holds the matching `Runner`.
 """
 

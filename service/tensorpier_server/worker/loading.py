@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 def load(
     spec: LoadSpec, device: Device, stream: Stream, prepared: FinishLoad | None = None
 ) -> tuple[Runner | None, object]:
-    """The runner, unless the spec only asks a question, and the answer for the server process."""
+    """The runner, unless the spec only asks a question, and the answer for the engine's process."""
     match spec:
         case ModelSpec():
             load_model = prepared or partial(loader_of(spec.file.backend).load, spec.file, _options_of(spec), device)

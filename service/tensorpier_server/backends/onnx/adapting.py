@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.backends.onnx import editing
 
-_MOST_LABELS = 2**18  # the server process keeps them
+_MOST_LABELS = 2**18  # the engine keeps them
 _IDENTITY_OPSET = 13
 _DEFAULT_LOCALE = b"en_US.UTF-8"  # ONNX Runtime's
 _NEUTRAL_LOCALE = b"C.UTF-8"

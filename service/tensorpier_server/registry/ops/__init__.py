@@ -1,1 +1,1 @@
-"""The ops that the server offers, as the server process holds them."""
+"""The ops that the server offers, as the engine holds them."""

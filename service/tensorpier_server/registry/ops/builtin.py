@@ -1,4 +1,4 @@
-"""A built-in op: checked in the server process, and loaded into the worker on its first use."""
+"""A built-in op: checked in the engine's process, and loaded into the worker on its first use."""
 
 from collections.abc import Container, Hashable, Sequence
 from pathlib import Path

@@ -16,7 +16,7 @@ RunJob: TypeAlias = Callable[[Job], Awaitable[JobResult]]
 
 
 class ServedOp(Findable, Protocol):
-    """An op in the server process: it describes itself, checks a call, and makes its job."""
+    """An op in the engine's process: it describes itself, checks a call, and makes its job."""
 
     on_device: bool  # otherwise it runs on the host
     modified: Container[int]  # the positions of the inputs that it changes

@@ -1,4 +1,4 @@
-"""A user op in the server process, which knows only its schema: a plug-in's code runs where a crash is survived."""
+"""A user op in the engine's process, which knows only its schema: a plug-in's code runs where a crash is survived."""
 
 from collections.abc import Container, Hashable, Iterable, Sequence
 

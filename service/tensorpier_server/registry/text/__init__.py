@@ -1,1 +1,1 @@
-"""Hugging Face models in the server process, which imports neither torch nor transformers."""
+"""Hugging Face models in the engine's process, which imports neither torch nor transformers."""

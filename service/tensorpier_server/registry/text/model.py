@@ -1,4 +1,4 @@
-"""What the server process knows of a Hugging Face model."""
+"""What the engine knows of a Hugging Face model."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
