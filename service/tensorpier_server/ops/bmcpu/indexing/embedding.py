@@ -16,12 +16,14 @@ from tensorpier_server.ops.bmcpu.indexing.slices import NANOSECONDS_PER_BYTE, ta
 from tensorpier_server.ops.checks import checked_indices, require_shape
 from tensorpier_server.ops.kernels.arguments import Bytes1, Floats1, Floats2, Longs1, Out
 from tensorpier_server.ops.kernels.intrinsics import stopped
-from tensorpier_server.ops.kernels.kernel import kernel
+from tensorpier_server.ops.kernels.kernel import kernel, routine
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.operands import FIXED_WIDTH, FP32, INTEGERS, REALS, DType, Input, Output
 from tensorpier_server.ops.param_types import Choice, Int32, Int64
 from tensorpier_server.ops.params import ParamLayout
 from tensorpier_server.ops.run_context import new_output, stop_flag
+
+_BAG_LOOKAHEAD = 2 * LOOKAHEAD  # as a row is only read, its turn is shorter than in a copy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,20 +155,40 @@ def _reduce_bags(
         start, end, reduced = bounds[bag], bounds[bag + 1], output[bag]
         for column in range(len(reduced)):
             reduced[column] = -np.inf if mode == BagMode.MAX and start < end else 0
-        for i in range(start, end):
+        # Rows tend to be short, so four share the cost of starting a loop. Their order is kept.
+        for i in range(start, end, 4):
             if stopped(flag):
                 return
-            prefetch_row(table, entries[min(i + LOOKAHEAD, len(entries) - 1)], line)
-            # Unsigned, since the largest UINT64 indices have become negative.
-            entry = np.uint64(entries[i])
-            row = table[entry] if entry < np.uint64(len(table)) else zeros
+            for ahead in range(i + _BAG_LOOKAHEAD, min(i + _BAG_LOOKAHEAD + min(end - i, 4), len(entries))):
+                prefetch_row(table, entries[np.uint64(ahead)], line)
+            # A maximum is not changed by a row that comes again, nor a sum by zeros.
+            a, b, c, d = _four_rows(table, zeros, entries[i:end], entries[i] if mode == BagMode.MAX else -1)
             if mode == BagMode.MAX:
-                for column in range(len(reduced)):
-                    kept, value = reduced[column], row[column]
-                    reduced[column] = value if (value > kept) | (value != value) else kept
+                for at in range(len(reduced)):
+                    reduced[at] = _greater(_greater(_greater(_greater(reduced[at], a[at]), b[at]), c[at]), d[at])
             else:
-                for column in range(len(reduced)):
-                    reduced[column] += row[column]
+                for at in range(len(reduced)):
+                    reduced[at] = reduced[at] + a[at] + b[at] + c[at] + d[at]
         if mode == BagMode.MEAN and start < end:
             for column in range(len(reduced)):
                 reduced[column] /= np.float32(end - start)
+
+
+@routine
+def _four_rows(table: Array, zeros: Array, entries: Array, filler: int) -> tuple[Array, ...]:
+    # Unsigned, since the largest UINT64 indices have become negative.
+    a, rows = np.uint64(entries[0]), np.uint64(len(table))
+    b = np.uint64(entries[1] if len(entries) > 1 else filler)
+    c = np.uint64(entries[2] if len(entries) > 2 else filler)
+    d = np.uint64(entries[3] if len(entries) > 3 else filler)
+    return (
+        table[a] if a < rows else zeros,
+        table[b] if b < rows else zeros,
+        table[c] if c < rows else zeros,
+        table[d] if d < rows else zeros,
+    )
+
+
+@routine
+def _greater(kept: np.float32, value: np.float32) -> np.float32:
+    return value if (value > kept) | (value != value) else kept
