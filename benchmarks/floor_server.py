@@ -1,12 +1,14 @@
-"""The least that a server of our design does for a 64-byte call: the floor under our own cost.
+"""The least that a server of our design does for a call with one row: the floor under our own cost.
 
 It parses no request, checks and counts nothing, and answers with fixed bytes. With `--relay` it first does what no such
-server can skip: it reads the caller's key and address, waits for a run in a worker process, and sends a status.
+server can skip: it reads the caller's key and address, hands the row to a worker process in shared memory, waits for
+the run, and sends a status.
 """
 
 import argparse
 import asyncio
 import json
+import mmap
 import multiprocessing
 import socket
 from collections import deque
@@ -20,13 +22,22 @@ import uvloop
 from benchmarks import identity_models
 from tensorpier.protocol import headers
 from tensorpier.protocol import inference_pb as pb
+from tensorpier_server.common.process_tuning import tune_process
 
-_WIDTH = 16
+_parser = argparse.ArgumentParser()
+_parser.add_argument("--http-port", type=int)
+_parser.add_argument("--grpc-port", type=int)
+_parser.add_argument("--width", type=int)
+_parser.add_argument("--relay", action="store_true")
+_ARGUMENTS = _parser.parse_args()
+_WIDTH = _ARGUMENTS.width
 _ROW = bytes(4 * _WIDTH)
+_MOST_ROWS = 64
+_INPUTS, _OUTPUTS = (memoryview(mmap.mmap(-1, _MOST_ROWS * len(_ROW))) for _ in range(2))
 _X, _Y = ({"name": name, "datatype": "FP32", "shape": [-1, -1]} for name in "xy")
 _SERVER = {"name": "floor", "extensions": []}
 _METADATA = {"name": "identity", "inputs": [_X], "outputs": [_Y]}
-_CONFIG = {"name": "identity", "max_batch_size": 64}
+_CONFIG = {"name": "identity", "max_batch_size": _MOST_ROWS}
 _OUTPUT = {**_Y, "shape": [1, _WIDTH]}
 _SUCCESS = ((headers.ODLA_STATUS, "ODLA_SUCCESS"),)
 
@@ -34,8 +45,10 @@ _SUCCESS = ((headers.ODLA_STATUS, "ODLA_SUCCESS"),)
 def _work(link, others_end):
     others_end.close()
     session = onnxruntime.InferenceSession(identity_models.as_onnx())
-    while rows := link.recv(1024 * len(_ROW)):
-        link.sendall(session.run(None, {"x": np.frombuffer(rows, np.float32).reshape(-1, _WIDTH)})[0])
+    inputs, outputs = (np.frombuffer(each, np.float32).reshape(-1, _WIDTH) for each in (_INPUTS, _OUTPUTS))
+    while rows := link.recv(_MOST_ROWS):  # a byte for each
+        outputs[: len(rows)] = session.run(None, {"x": inputs[: len(rows)]})[0]
+        link.sendall(rows)
 
 
 class _Worker(asyncio.Protocol):
@@ -54,11 +67,11 @@ class _Worker(asyncio.Protocol):
             self._loop.call_soon(self._send)
 
     def _send(self):
-        self._transport.write(_ROW * self._unsent)
+        self._transport.write(bytes(self._unsent))
         self._unsent = 0
 
     def data_received(self, data):
-        for _ in range(len(data) // len(_ROW)):
+        for _ in data:
             self._waiting.popleft()()
 
 
@@ -111,10 +124,11 @@ def _grpc_method(message, worker=None):
 
     async def relayed(request, context):
         context.invocation_metadata(), context.peer()
+        _INPUTS[: len(_ROW)] = memoryview(request)[-len(_ROW) :]
         worker.run((answered := asyncio.Event()).set)
         await answered.wait()
         context.set_trailing_metadata(_SUCCESS)
-        return reply
+        return b"".join([memoryview(reply)[: -len(_ROW)], _OUTPUTS[: len(_ROW)]])
 
     return grpc.unary_unary_rpc_method_handler(relayed if worker else at_once)
 
@@ -144,9 +158,5 @@ def _start_worker():
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--http-port", type=int)
-    parser.add_argument("--grpc-port", type=int)
-    parser.add_argument("--relay", action="store_true")
-    arguments = parser.parse_args()
-    uvloop.run(_serve(arguments, _start_worker() if arguments.relay else None))
+    tune_process()
+    uvloop.run(_serve(_ARGUMENTS, _start_worker() if _ARGUMENTS.relay else None))

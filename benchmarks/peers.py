@@ -173,18 +173,27 @@ def run(rounds, seconds):
 def run_floor(rounds, seconds):
     names = _TRITON, "Empty", "Bare relay", _OURS
     print_header("Each one's speed over Triton's.", "Case", "Protocol", *names, "Ours over the relay's")
-    zeros = np.zeros((1, _SMALL), np.float32)
-    question = _Question("identity", {"x": zeros}, "y", zeros)
+    small, medium = (_Question("identity", {"x": x}, "y", x) for x in map(_zeros, (_SMALL, _MEDIUM)))
+    small_cases = [
+        case
+        for door in ("http", "grpc")
+        for case in (
+            _one_client("64 B", small, door, seconds),
+            _analyzer(door, seconds),
+            _many_clients("64 B", small, door, seconds),
+        )
+    ]
     with tempfile.TemporaryDirectory() as name:
         identity_models.write(folder := Path(name))
-        ours = shared_server.start({"caller": 1}, "--models", folder / "tensorpier")
-        with _running(servers.triton(folder / "triton"), servers.floor(), servers.floor("--relay"), ours) as started:
-            for door in ("http", "grpc"):
-                for case in (
-                    _one_client("64 B", question, door, seconds),
-                    _analyzer(door, seconds),
-                    _many_clients("64 B", question, door, seconds),
-                ):
+        for width, cases in ((_SMALL, small_cases), (_MEDIUM, [_one_client("600 KB", medium, "grpc", seconds)])):
+            floors = (servers.floor(f"--width={width}", *flags) for flags in ([], ["--relay"]))
+            ours = shared_server.start({"caller": 1}, "--models", folder / "tensorpier")
+            with _running(servers.triton(folder / "triton"), *floors, ours) as started:
+                for case in cases:
                     triton, *others = _take_turns(case, dict(zip(names, started, strict=True)), rounds).values()
                     ratios = *(ratio(each, triton) for each in others), ratio(others[-1], others[-2])
-                    print_row(case.name, door, _shown(case, triton), *ratios)
+                    print_row(case.name, case.door, _shown(case, triton), *ratios)
+
+
+def _zeros(width):
+    return np.zeros((1, width), np.float32)
