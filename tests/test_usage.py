@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tensorpier import OdlaStatus
-from tensorpier._usage import write_csv
+from tensorpier._usage import moment_text, write_csv
 from tests.support.either_client import KINDS, client_of
 from tests.support.keyed_server import KeyedServer, key_of, refusal
 from tests.support.onnx_models import save, scale
@@ -89,14 +89,41 @@ def test_a_tenant_sees_only_its_own_and_a_time_may_take_any_form(past, door):
             (own,) = pier.usage(since=date(2020, 1, 1), until=until)
             assert (own["requests"], datetime.fromisoformat(own["until"])) == (3, past.middle)
         assert "before since" in refusal(OdlaStatus.INVALID_PARAM, pier.usage, since=past.middle, until=past.began)
-        assert "since must be" in refusal(OdlaStatus.INVALID_PARAM, pier.usage, since=5)
+        assert pier.usage(since=timedelta(days=1), until=past.middle.timestamp())[0]["requests"] == 3
     with past.server.tenant("idle", door) as pier:
         assert [(each["tenant"], each["requests"]) for each in pier.usage(since=past.began)] == [("idle", 0)]
 
 
-def test_a_query_as_people_type_it(past):
-    unescaped = past.middle.astimezone(timezone(timedelta(hours=2))).isoformat()
-    assert counts(past.server.http("GET", f"/v1/usage?until={unescaped}").json()) == {("=1+1", "double"): (3, 0)}
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("2026-03-01T02:00+02:00", "2026-03-01 02:00:00 +0200", "20260301T020000+02", "2026-02-28T19:00-05:00"),
+        *("2026-03-01t00:00:00.000000000z", "2026-03-01 00:00 UTC", "2026-03-01Z", "1772323200", "1772323200.0"),
+    ],
+)
+def test_a_time_means_the_same_in_the_sdk_and_in_a_query_as_people_type_it(past, form):
+    march = datetime(2026, 3, 1, tzinfo=UTC)
+    assert datetime.fromisoformat(moment_text("since", form)) == march
+    report = past.server.http("GET", f"/v1/usage?since={form.replace(' ', '%20')}").json()[0]
+    assert datetime.fromisoformat(report["since"]) == march
+
+
+def test_a_month_an_age_and_a_date_with_an_offset():
+    assert moment_text("since", "2026-03") == moment_text("since", date(2026, 3, 1))
+    assert moment_text("since", "2026-03-01+02:00") == "2026-03-01T00:00:00+02:00"
+    for age in "36h", "1.5d", timedelta(hours=36):
+        before, read, after = datetime.now(UTC), moment_text("since", age), datetime.now(UTC)
+        assert before <= datetime.fromisoformat(read) + timedelta(hours=36) <= after
+
+
+@pytest.mark.parametrize(
+    "given", ["", 2026, True, "1801011200000", "2026-02-30", "03/01/2026", "9" * 30 + "d", np.datetime64("2026-03-01")]
+)
+def test_what_could_be_misread_is_refused(given):
+    assert "until must be" in refusal(OdlaStatus.INVALID_PARAM, moment_text, "until", given)
+
+
+def test_a_bad_query_is_refused(past):
     refused = past.server.http("GET", "/v1/usage?since=yesterday")
     assert (refused.code, "'yesterday'" in refused.json()["error"]) == (400, True)
 

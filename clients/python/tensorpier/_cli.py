@@ -262,7 +262,7 @@ def unpin(connection: Connection, model: str, timeout: Timeout = DEFAULT_TIMEOUT
 @_command
 def usage(
     connection: Connection,
-    since: Annotated[str | None, typer.Option(help="2026-03-01 or 2026-03-01T09:30Z; local without a zone.")] = None,
+    since: Annotated[str | None, typer.Option(help="2026-03, 2026-03-01T09:30Z or 7d; local if no zone.")] = None,
     until: Annotated[str | None, typer.Option(help="The end, which is left out. A date means its start.")] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print a row for each tenant and model.")] = False,
     as_json: AsJson = False,

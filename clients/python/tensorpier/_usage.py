@@ -2,14 +2,14 @@
 
 import csv
 from collections.abc import Iterable
-from datetime import UTC, date, datetime, time
+from datetime import UTC, date, timedelta
 from typing import TextIO, TypeAlias
 
 from tensorpier.protocol.documents import UsageReport
-from tensorpier.protocol.errors import Cause, quoted
+from tensorpier.protocol.moments import read_moment
 
-# A datetime, a date or either in ISO 8601. Without a time zone it is local, as everywhere in Python.
-Moment: TypeAlias = datetime | date | str | None
+# A time, a date, Unix seconds, an age, or any of them as text. Without a time zone it is local, as usual in Python.
+Moment: TypeAlias = date | float | timedelta | str | None
 
 _AMOUNTS = "requests", "failures", "device_seconds", "queue_seconds", "prompt_tokens", "generated_tokens"
 # A spreadsheet runs a cell that starts with one of these, in its usual or its full-width form.
@@ -20,14 +20,10 @@ def moment_text(name: str, given: Moment) -> str:
     """With its offset from UTC, since the server may be in another time zone. Empty for None."""
     if given is None:
         return ""
-    try:
-        moment = datetime.fromisoformat(given.strip()) if isinstance(given, str) else given
-        if not isinstance(moment, datetime):
-            moment = datetime.combine(moment, time())
-    except (TypeError, ValueError):
-        raise Cause.BAD_REQUEST.error(
-            f"{name} must be a date or a time, such as 2026-03-01 or 2026-03-01T09:30Z, but is {quoted(str(given))}"
-        ) from None
+    if isinstance(given, timedelta):
+        given = f"{abs(given).total_seconds():f}s"
+    # The text of another type may be a time in a zone that it does not state, as numpy's is in UTC.
+    moment = read_moment(name, str(given) if isinstance(given, date | float | int | str) else repr(given))
     if moment.utcoffset() is None:
         # `datetime.min` and `max` have no local time.
         moment = moment.astimezone() if 1970 < moment.year < 3000 else moment.replace(tzinfo=UTC)

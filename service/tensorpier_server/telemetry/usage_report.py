@@ -1,5 +1,6 @@
 """The reply to a request for usage: each tenant's amounts, by model, for a period or for all time."""
 
+import re
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import cast
@@ -7,7 +8,8 @@ from typing import cast
 from msgspec.structs import asdict
 
 from tensorpier.protocol.documents import ModelUsage, TenantUsage, UsageReport
-from tensorpier.protocol.errors import Cause, quoted
+from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.moments import read_moment
 from tensorpier_server.store.usage_history import Account
 from tensorpier_server.telemetry.state import ServerState
 from tensorpier_server.telemetry.usage import total_of
@@ -16,6 +18,8 @@ from tensorpier_server.tenants.tenant import Tenant, TenantPolicy
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _LATEST = (datetime.max.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND
+# In a query, the plus of an offset arrives as a space unless it was escaped.
+_SPACE_FOR_PLUS = re.compile(r"([T:][\d.]{1,20}) {1,2}(?=\d)")
 _REMOVED = TenantPolicy(0, 0, weight=0.0)
 
 
@@ -54,14 +58,7 @@ def _report(usage: TenantUsage, account: Account) -> UsageReport:
 def _parse_time(name: str, text: str) -> int | None:
     if not text:
         return None
-    try:
-        # In a query, a plus that was not escaped arrives as a space.
-        head, space, offset = text.rpartition(" ")
-        moment = datetime.fromisoformat(f"{head}+{offset}" if space and ":" in head else text)
-    except ValueError:
-        raise Cause.BAD_REQUEST.error(
-            f"{name} must be a date or time in ISO 8601, such as 2026-03-01T00:00:00Z, but is {quoted(text)}"
-        ) from None
+    moment = read_moment(name, _SPACE_FOR_PLUS.sub(r"\1+", text))
     return min(max((moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // _MICROSECOND, 0), _LATEST)
 
 

@@ -67,7 +67,8 @@ def add_server_routes(app: FastAPI, admin: Admin, passes: LocalPasses) -> None:
     async def usage(request: Request, since: str = "", until: str = "") -> Response:
         """The caller's own tenant or, for an admin, every tenant.
 
-        `since` and `until` limit it to a period. They are in ISO 8601, and in UTC unless they have an offset.
+        `since` and `until` limit it to a period. Each is in ISO 8601, and in UTC unless it has an offset, or is
+        Unix seconds, or an age such as `24h`.
         """
 
         async def build() -> bytes:
