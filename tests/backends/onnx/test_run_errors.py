@@ -12,7 +12,7 @@ from tests.support.onnx_models import FLOAT, INT64, model, node, save, value
 from tests.support.server import Server
 from tests.support.stock_client import StockClient
 
-SOURCE_CODE = re.compile(r"\.(cc|h):\d|onnxruntime|::|was false|Status Message|Non-zero")
+SOURCE_CODE = re.compile(r"\.(cc|h):\d|onnxruntime|::|was false|Status Message|Non-zero|tensorpier_|dim_param")
 INVALID = tensorpier.OdlaStatus.INVALID_PARAM
 # Each node, with shapes that pass the model's signature and that its kernel refuses.
 MISFITS = {
@@ -43,14 +43,17 @@ def server(tmp_path_factory):
         yield running
 
 
-def tokens(ids, others):
-    lengths = {"input_ids": ids, "attention_mask": others, "token_type_ids": others}
-    return {name: np.ones((1, length), np.int64) for name, length in lengths.items()}
+def tokens(*lengths):
+    names = "input_ids", "attention_mask", "token_type_ids"
+    return {name: np.ones((1, length), np.int64) for name, length in zip(names, lengths, strict=True)}
 
 
-@pytest.mark.parametrize(("ids", "others", "reason"), [(4, 8, "'sequence_length' is 4 in"), (600, 600, "512")])
-def test_minilm_names_its_inputs_and_their_lengths(server, pier, door, ids, others, reason):
-    inputs = tokens(ids, others)
+@pytest.mark.parametrize(
+    ("lengths", "reason"),
+    [((4, 8, 8), "'sequence_length' is 4 in"), ((8, 8, 4), "but 4 in 'token_type_ids'"), ((600, 600, 600), "512")],
+)
+def test_minilm_names_its_inputs_and_their_lengths(server, pier, door, lengths, reason):
+    inputs = tokens(*lengths)
     expected = [reason, *(f"{name!r} of shape {list(array.shape)}" for name, array in inputs.items())]
     message = refusal(INVALID, pier.infer, "minilm", inputs)
     assert all(phrase in message for phrase in expected), message
@@ -59,7 +62,7 @@ def test_minilm_names_its_inputs_and_their_lengths(server, pier, door, ids, othe
     with stock.refused(400, *expected):
         stock.infer("minilm", inputs)
     assert refusal(INVALID, lambda: list(pier.stream("minilm", inputs))) == message
-    assert pier.infer("minilm", tokens(8, 8))["last_hidden_state"].shape == (1, 8, 384)
+    assert pier.infer("minilm", tokens(8, 8, 8))["last_hidden_state"].shape == (1, 8, 384)
 
 
 @pytest.mark.parametrize("op", MISFITS)

@@ -9,6 +9,8 @@ import numpy as np
 import onnx
 from onnx import helper, inliner, numpy_helper
 
+PREFIX = "tensorpier_"  # of the names that are added to a model
+
 
 class NodeWriter:
     """Collects the nodes of one graph in order, and makes new ones whose names cannot clash with the model's."""
@@ -16,7 +18,7 @@ class NodeWriter:
     def __init__(self, secret: str = "") -> None:
         """The same `secret` gives the same names."""
         self.nodes: list[onnx.NodeProto] = []
-        self._prefix = f"tensorpier_{secret or secrets.token_hex(6)}"
+        self._prefix = f"{PREFIX}{secret or secrets.token_hex(6)}"
 
     def new_name(self) -> str:
         """For the next of `nodes`."""

@@ -20,11 +20,13 @@ _PREAMBLE = re.compile(
     r"^.{,60}: Load model from .*? failed:|\[ONNXRuntimeError\] : \d+ : \w+ : |^Error in execution: "
 )
 _FAILED_NODE = re.compile(r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message: ")
-# A place in its source, with a function's name or whole signature, and the condition if it is an assertion's.
+# A place in its source, and the condition if it is an assertion's. A path comes with a function's whole signature,
+# and a file's bare name with the function's.
 _SOURCE_LINE = re.compile(
-    r"(?<!\S)\S+\.(?:cc|cpp|cuh?|h):\d+ "
-    r"(?:.*? was false\. ?|(?:\w+|operator\(\)) (?![\w:]+::)|.*?\)(?: const)?(?: \[with .*?\])? )"
+    r"(?<!\S)(\S*/)?[^\s/]+\.(?:cc|cpp|cuh?|h):\d+ "
+    r"(?:.*? was false\. ?|(?(1).*?\)(?: const)?(?:::<lambda\(.*?\)>)*(?: \[with .*?\])?|\S+) )"
 )
+_REUSED_BUFFER = re.compile(r"Shape mismatch attempting to re-use buffer\. (\S+) != (\S+)\. .*")
 _BROADCAST = re.compile(r"Attempting to broadcast an axis by a dimension other than 1\. (\d+) by (\d+)")
 _OVER_THE_ARENA = re.compile(r"Available memory of \d+ is smaller than requested bytes of (\d+)")
 _OUT_OF_MEMORY = re.compile(r"Failed to allocate memory|bad_alloc")
@@ -104,5 +106,6 @@ def _without_source(text: str) -> str:
     """The node and the reason, without the C++ around them."""
     text = _FAILED_NODE.sub(lambda found: f"the {found[1]} node '{found[2]}' failed: ".replace(" '' ", " "), text)
     text = _BROADCAST.sub(r"it cannot combine an axis of length \1 with one of length \2", text)
+    text = _REUSED_BUFFER.sub(r"two tensors that the model declares alike have the shapes \1 and \2", text)
     text = " ".join(_SOURCE_LINE.sub("", text).split())
     return f"{text} it does not take these shapes or values" if text.endswith("failed:") else text

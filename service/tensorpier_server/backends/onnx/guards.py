@@ -72,6 +72,7 @@ _EXACT_IN_FP64 = 2**53
 _MOST_AXES = 64
 _FIRST_TRAP = 7_000_000_000_000
 _NODE_NAME = re.compile(r" node '(.*?)' failed: ")
+_ADDED_NODE = re.compile(rf"the \S+ node '{editing.PREFIX}\w+' failed: ")  # its user would not find it in the model
 
 
 class _Origin(NamedTuple):
@@ -139,7 +140,7 @@ class Guards:
             return Cause.BAD_REQUEST.error(self.shape_checks[nodes[-1]])
         if nodes and nodes[-1] in self.lookups and failure.cause is Cause.BAD_REQUEST:
             return Cause.BAD_REQUEST.error(f"{text} (its indices come from {self.lookups[nodes[-1]]})")
-        return failure
+        return type(failure)(failure.cause, _ADDED_NODE.sub("", text))
 
 
 def has_lookups(nodes: Sequence[onnx.NodeProto], opset: int) -> bool:
