@@ -40,7 +40,7 @@ def _attributes(owner):
 
 
 class Collector(stubs.TraceServiceServicer):
-    def __init__(self):
+    def __init__(self, http_status=200):
         self.spans, collector = [], self
 
         class Handler(http.server.BaseHTTPRequestHandler):
@@ -48,7 +48,7 @@ class Collector(stubs.TraceServiceServicer):
                 assert self.path == "/v1/traces"
                 body = self.rfile.read(int(self.headers["content-length"]))
                 collector.Export(pb.ExportTraceServiceRequest.FromString(body), None)
-                self.send_response(200)
+                self.send_response(http_status)
                 self.end_headers()
 
             def log_message(self, *_):

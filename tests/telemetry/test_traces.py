@@ -267,6 +267,19 @@ def test_a_shutdown_sends_the_spans_that_wait(collector, frontends):
     assert (root.outline(), root.resource["service.name"]) == (JOB, "ranking")
 
 
+def test_a_collector_that_refuses_is_logged_once_and_its_key_never():
+    with Collector(http_status=401) as refusing:
+        variables = refusing.variables("http/protobuf", OTEL_EXPORTER_OTLP_HEADERS="Authorization: Bearer secret")
+        with Server("--example", env=variables) as server:
+            for _ in range(5):
+                refusing.request(post(server))
+    complaints = [line for line in server.log().splitlines() if "WARNING" in line or "ERROR" in line]
+    assert len(complaints) == 2, complaints
+    assert "NAME=VALUE" in complaints[0]
+    assert "401" in complaints[1]
+    assert "secret" not in server.log()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
 def test_a_collector_that_never_answers_holds_up_no_request_and_no_shutdown(protocol):

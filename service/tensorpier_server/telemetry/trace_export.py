@@ -23,15 +23,40 @@ from tensorpier_server.tenants.timeline import Attributes, Span, Timeline
 
 _FLUSH_SECONDS = 3.0  # a dead collector must not hold a shutdown up
 _LONGEST_MESSAGE = 500
+_REPEAT_SECONDS = 600.0
 _W3C = TraceContextTextMapPropagator()
+
+log = logging.getLogger(__name__)
+
+
+class _SdkLog(logging.Handler):
+    """Passes the SDK's complaints to the server's log, each at most once in `_REPEAT_SECONDS`.
+
+    While a collector is down, the SDK has several for every batch of spans.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._quiet_until: dict[tuple[str, int], float] = {}  # by the line of the SDK that complains
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name.startswith("opentelemetry.trace."):  # about a caller's malformed header
+            return
+        if (now := time.monotonic()) < self._quiet_until.get(place := (record.pathname, record.lineno), now):
+            return
+        self._quiet_until[place] = now + _REPEAT_SECONDS
+        if record.name == "opentelemetry.util.re":  # its text repeats the header, which usually holds a key
+            log.warning("traces: a header in an OTEL_*_HEADERS variable is left out, as it is not NAME=VALUE")
+        else:
+            log.warning("traces: %s%s", record.getMessage(), f" {record.exc_info[1]!r}" if record.exc_info else "")
 
 
 class TraceExporter:
     """The server's one tracer. The SDK reads the sampler, the endpoint and the rest from its own variables."""
 
     def __init__(self, over_grpc: bool) -> None:
-        for name in ("span", "propagation.tracecontext"):  # these warn of each malformed header that a caller sends
-            logging.getLogger(f"opentelemetry.trace.{name}").setLevel(logging.ERROR)
+        sdk_log = logging.getLogger("opentelemetry")
+        sdk_log.handlers, sdk_log.propagate = [_SdkLog()], False
         resource = Resource.create({SERVICE_VERSION: __version__})
         if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
             resource = resource.merge(Resource({SERVICE_NAME: "tensorpier"}))
