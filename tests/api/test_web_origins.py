@@ -34,7 +34,8 @@ def keyed(tmp_path_factory):
 def test_an_allowed_page_can_read_every_kind_of_reply(keyed, origin, method, path, body, key, code):
     reply = keyed.http(method, path, body, {"Origin": origin}, key)
     assert (reply.code, reply.headers.get_all("access-control-allow-origin")) == (code, [origin])
-    assert {"odla-status", "x-request-id"} <= set(reply.headers["access-control-expose-headers"].split(", "))
+    exposed = set(reply.headers["access-control-expose-headers"].split(", "))
+    assert {"odla-status", "x-request-id", "retry-after", "retry-after-ms", "x-should-retry"} <= exposed
     assert "origin" in reply.headers.get_all("vary")
 
 

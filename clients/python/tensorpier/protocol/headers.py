@@ -11,6 +11,7 @@ REQUEST_ID = "x-request-id"
 TRACEPARENT, TRACESTATE = "traceparent", "tracestate"  # of the W3C's Trace Context
 RETRY_AFTER = "retry-after"  # in whole seconds
 RETRY_AFTER_MS = "retry-after-ms"  # the same wait, more exactly, as OpenAI's clients read it
+SHOULD_RETRY = "x-should-retry"  # also for OpenAI's clients
 JSON_LENGTH = "inference-header-content-length"
 FRAME_LENGTH_BYTES = 4  # each response on an HTTP stream starts with its own JSON's length, little-endian
 

@@ -12,14 +12,23 @@ from urllib.parse import SplitResult, urlsplit
 from starlette.responses import Response
 
 from tensorpier.protocol.errors import Cause, quoted
-from tensorpier.protocol.headers import JSON_LENGTH, ODLA_STATUS, REQUEST_ID
+from tensorpier.protocol.headers import (
+    INFINI_STATUS,
+    JSON_LENGTH,
+    ODLA_STATUS,
+    REQUEST_ID,
+    RETRY_AFTER,
+    RETRY_AFTER_MS,
+    SHOULD_RETRY,
+)
 
 _LONGEST_HOST = 260  # a DNS name and a port
 _LOCAL_NAMES = ("localhost", "localhost.localdomain")
 # A browser sends at least one of these, and a page cannot remove Accept-Language.
 _BROWSERS_HEADERS = (b"accept-language", b"origin", b"referer", b"sec-fetch-site")
 _VARY = b"vary: origin\r\n"
-_EXPOSED = f"access-control-expose-headers: {ODLA_STATUS}, {REQUEST_ID}, {JSON_LENGTH}, retry-after\r\n".encode()
+_OWN_HEADERS = ODLA_STATUS, INFINI_STATUS, REQUEST_ID, JSON_LENGTH, RETRY_AFTER, RETRY_AFTER_MS, SHOULD_RETRY
+_EXPOSED = f"access-control-expose-headers: {', '.join(_OWN_HEADERS)}\r\n".encode()
 _PREFLIGHT = {
     "access-control-allow-methods": "GET, POST, PUT, DELETE",
     "access-control-allow-private-network": "true",

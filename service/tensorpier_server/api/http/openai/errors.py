@@ -3,12 +3,13 @@
 from typing_extensions import TypedDict
 
 from tensorpier.protocol.errors import Cause, InvalidRequestError, OdlaError
+from tensorpier.protocol.headers import SHOULD_RETRY
 from tensorpier_server.api.http import exchange
 from tensorpier_server.api.http.exchange import Reply, header
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 # Without this, the client sends a request three times after a 429 or any 5xx.
-_NO_RETRY = header("x-should-retry", "false")
+_NO_RETRY = header(SHOULD_RETRY, "false")
 
 
 class ErrorDetails(TypedDict):
