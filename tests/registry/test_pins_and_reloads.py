@@ -117,6 +117,18 @@ def test_a_pin_that_fails_changes_nothing(server, tmp_path, door, kind):
         assert (pier.models(), server.factors()["ranker"]) == (before, 3)
 
 
+def test_a_model_that_has_left_can_be_unpinned(server, tmp_path):
+    versions(tmp_path, 1, 2)
+    server.reload(f'models = "{tmp_path}"')
+    with server.tenant("root") as pier:
+        pier.pin("ranker", 1)
+        server.reload("")
+        pier.unpin("ranker")
+        assert "unknown model" in refusal(OdlaStatus.FILE_NOT_EXIST, pier.unpin, "ranker")
+    server.reload(f'models = "{tmp_path}"')
+    assert server.factors() == {"ranker": 2}
+
+
 def test_a_reload_adds_changes_and_removes_models(server, tmp_path):
     for path, factor in {"old/a": 1, "old/b": 2, "new/a": 3, "five": 5, "six": 6}.items():
         save(scale(factor), tmp_path / f"{path}.onnx")

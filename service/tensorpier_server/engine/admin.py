@@ -226,8 +226,10 @@ class Admin:
 
     async def _set_pin(self, tenant: Tenant, name: str, version: str | None) -> None:
         async with self._drain.accepted_wait():
-            await self._models.repository.discover()
-            await self._models.repository.set_pin(self._models.operators_entry(tenant, name), version)
+            await (repository := self._models.repository).discover()
+            if version is None and tenant.may_call(name) and await repository.unpin_if_gone(name):
+                return
+            await repository.set_pin(self._models.operators_entry(tenant, name), version)
 
     # Uploads in chunks
 

@@ -91,6 +91,13 @@ class Repository:
         """Serves only this version from now on or, for None, goes back to the version policy. All or nothing."""
         await asyncio.shield(self._start_change(entry, self._set_pin(entry, version)))
 
+    async def unpin_if_gone(self, name: str) -> bool:
+        """Drops the pin of a model that has left, which would otherwise bind the next one of its name."""
+        choice = self.choice(entry := ModelEntry(name))
+        if is_gone := choice.pinned is not None and name not in self.entries:
+            await asyncio.shield(self._save(entry, choice._replace(pinned=None)))
+        return is_gone
+
     def has_new_files(self, name: str) -> bool:
         """Whether its local files have changed since its latest load. This blocks."""
         attempt, paths = self._attempts.get(name), self.sources.local_paths(name)
@@ -156,7 +163,7 @@ class Repository:
             return
         if choice == self._default_choice(entry):
             await self._database.forget_model_choice(entry.name)
-            del self.choices[entry.name]
+            self.choices.pop(entry.name, None)
         else:
             await self._database.save_model_choice(entry.name, choice)
             self.choices[entry.name] = choice
