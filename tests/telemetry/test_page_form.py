@@ -264,7 +264,7 @@ def test_decoupled_and_stateful_models_run(browser, varied):
         expect(page.locator("#answer")).to_contain_text("after 5 earlier responses")
         assert numbers(page, -2) == [24]
 
-        field(page, "count", "Values").fill("-1")  # which never ends
+        field(page, "count", "Values").fill("-1")  # which never ends, and comes faster than the page reads
         page.click("#run")
         expect(page.locator("#answer")).to_contain_text("earlier responses")
         expect(page.locator("#figures")).to_contain_text("1 running")

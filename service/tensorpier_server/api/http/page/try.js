@@ -9,6 +9,7 @@ import { get, NoAnswer, Refusal, runModel, runOp } from "./server.js";
 
 const FIRST_OP = "topk";
 const TICK_MILLISECONDS = 1000;
+const LONGEST_TASK_MILLISECONDS = 30;
 const KINDS = { model: { describe: forModel, run: runModel }, op: { describe: forOp, run: runOp } };
 const FIELDS = { tensor: tensorField, bytes: bytesField, chat: chatField };
 const VIEWS = { ranking: rankingView, findings: findingsView, completion: completionView };
@@ -104,11 +105,12 @@ async function run() {
     own.signal.throwIfAborted();
     view = (inputs[0]?.view ?? VIEWS[description.view] ?? tensorsView)(byId("answer"), request);
     showResult();
-    let times = {};
+    let [times, taskBegan] = [{}, performance.now()];
     for await (const { outputs, parameters } of target.run(target.name, request, own.signal)) {
       own.signal.throwIfAborted();
       if (outputs.length) inView(() => view.add(outputs));
       times = { ...times, ...parameters };
+      if (performance.now() - taskBegan > LONGEST_TASK_MILLISECONDS) taskBegan = await nextTask();
     }
     const [waited, ran] = [times.queue_time_us, times.device_time_us].map((time) => duration(time / 1e6));
     const details = "device_time_us" in times ? `waited ${waited}, ran ${ran}` : `took ${elapsed()}`;
@@ -124,6 +126,16 @@ async function run() {
     if (running === own) running = null;
     showButtons();
   }
+}
+
+/**
+ * Responses that have already come are read in one task, so a fast stream would leave no time for drawing or for Stop.
+ * It gives the time at which the next task begins. A timer would be slowed down in a hidden tab.
+ */
+function nextTask() {
+  const { port1, port2 } = new MessageChannel();
+  port2.postMessage(null);
+  return new Promise((resolve) => (port1.onmessage = () => resolve(performance.now()))).finally(() => port1.close());
 }
 
 const showResult = () => byId("result").scrollIntoView({ block: "nearest" });
