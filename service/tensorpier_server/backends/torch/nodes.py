@@ -44,7 +44,7 @@ def has_tag(node: Node, tag: torch.Tag) -> bool:
 
 def lacks_cpu_kernel(node: Node) -> bool:
     """Decomposing a program on a GPU leaves such ops, as for attention."""
-    if not aten_name(node) or not torch._C._dispatch_has_kernel(name := cast(OpOverload, node.target).name()):
+    if not aten_name(node) or not torch._C._dispatch_has_kernel(name := cast(OpOverload, node.target)._name):
         return False
     return not any(torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, key) for key in _CPU_KEYS)
 
