@@ -1,6 +1,7 @@
 """The room for sequences in a Python model's instances, which hold the state themselves."""
 
 import asyncio
+import heapq
 import itertools
 import math
 import secrets
@@ -20,7 +21,8 @@ class Slots:
     def __init__(self, model: Model) -> None:
         assert model.sequences is not None
         self._most = model.sequences.slots or math.inf
-        self._taken: list[set[int]] = [set() for _ in range(model.instance_count)]
+        self._taken = [0] * model.instance_count
+        self._gaps: list[list[int]] = [[] for _ in self._taken]  # a heap of each instance's released positions
         self._held: Counter[Tenant] = Counter()
         self._waiting: dict[asyncio.Future[SequenceSlot], Tenant] = {}
         # Ids under which the model may still hold state, as it has not seen their end.
@@ -28,11 +30,11 @@ class Slots:
 
     def take(self, tenant: Tenant) -> SequenceSlot | None:
         """On the instance with fewest sequences."""
-        instance, taken = min(enumerate(self._taken), key=lambda pair: len(pair[1]))
-        if len(taken) >= self._most:
+        if (taken := min(self._taken)) >= self._most:
             return None
-        position = next(itertools.filterfalse(taken.__contains__, itertools.count()))
-        taken.add(position)
+        instance = self._taken.index(taken)
+        position = heapq.heappop(gaps) if (gaps := self._gaps[instance]) else taken
+        self._taken[instance] += 1
         self._held[tenant] += 1
         return SequenceSlot(instance, position)
 
@@ -47,8 +49,11 @@ class Slots:
             raise
 
     def release(self, tenant: Tenant, slot: SequenceSlot) -> None:
-        self._taken[slot.instance].remove(slot.position)
-        self._held -= Counter([tenant])
+        self._taken[slot.instance] -= 1
+        heapq.heappush(self._gaps[slot.instance], slot.position)
+        self._held[tenant] -= 1
+        if not self._held[tenant]:
+            del self._held[tenant]
         if waiting := [each for each in self._waiting if not each.done()]:
             granted = min(waiting, key=lambda each: self._held[self._waiting[each]])
             free = self.take(self._waiting.pop(granted))

@@ -19,6 +19,7 @@ from tensorpier_server.engine.sequence_slots import Slots
 from tensorpier_server.engine.submitter import JobSubmitter, PinnedModel
 from tensorpier_server.executor.resident_tensors import resident_size
 from tensorpier_server.registry.model import Model
+from tensorpier_server.registry.version import Version
 from tensorpier_server.spec.jobs import Job, JobResult, OnPartial, Overlap, SequenceSlot, SequenceStep
 from tensorpier_server.spec.tensors import Tensors
 from tensorpier_server.tenants.request_context import RequestContext, RequestExtras
@@ -38,6 +39,7 @@ class _Sequence:
     key: _Key
     model: Model
     own_id: int | str  # as the model sees it
+    version: Version  # which it holds while it has a slot, as an eviction would end the instance with its state
     slot: SequenceSlot | None = None
     state: Tensors = field(default_factory=dict)
     state_bytes: int = 0
@@ -148,7 +150,7 @@ class Sequences:
         # An ensemble's request and a direct one may name the same sequence.
         async with self._turn(("step", tenant, key), context) as end_turn:
             start = (extras.sequence_start and may_start) or key in self._account(tenant).unstarted
-            sequence = await self._begin(model, key, context) if start else self._find(model, key, tenant)
+            sequence = await self._begin(pinned, key, context) if start else self._find(model, key, tenant)
             request = self._requests[context]
             sequence.reached_by.add(request.name)
 
@@ -206,15 +208,15 @@ class Sequences:
     def _inputs_of(self, model: Model) -> SequenceInputs:
         return self._inputs.get(model) or self._inputs.setdefault(model, SequenceInputs(model))
 
-    async def _begin(self, model: Model, key: _Key, context: RequestContext) -> _Sequence:
+    async def _begin(self, pinned: PinnedModel, key: _Key, context: RequestContext) -> _Sequence:
         """A start replaces a live sequence of its id, as in Triton."""
-        tenant, account = context.caller.tenant, self._account(context.caller.tenant)
+        model, tenant, account = pinned.model, context.caller.tenant, self._account(context.caller.tenant)
         if (earlier := account.live.get(key)) is not None:
             self._end(earlier)
         if len(account.live) >= MAX_SEQUENCES:
             raise Cause.OVER_QUOTA.error(f"tenant {tenant.name!r} is at the limit of {MAX_SEQUENCES} live sequences")
         account.lost.pop(key, None)
-        sequence = account.live[key] = _Sequence(tenant, key, model, key[1])
+        sequence = account.live[key] = _Sequence(tenant, key, model, key[1], pinned.version)
         if model.backend.own_processes:
             slots = self._slots.get(model) or self._slots.setdefault(model, Slots(model))
             try:
@@ -224,6 +226,7 @@ class Sequences:
             except BaseException:
                 self._end(sequence)
                 raise
+            sequence.version.holders += 1
             sequence.own_id = slots.private_id(tenant, key[1])
         account.unstarted.pop(key, None)
         return sequence
@@ -313,6 +316,8 @@ class Sequences:
         if sequence.timer is not None:
             sequence.timer.cancel()
         if sequence.slot is not None:
+            sequence.version.holders -= 1
+            sequence.version.budget.changed.set()
             slots = self._slots[sequence.model]
             slots.release(sequence.owner, sequence.slot)
             if told_the_model:

@@ -27,7 +27,8 @@ class Allocation(ABC):
     """A model, resident tensor or cache that counts against a budget. It is never evicted while a request pins it."""
 
     spares_models = False  # it is refused if the largest model could then no longer load
-    holders = 0  # accepted requests that will need it, but may be waiting for a model's room
+    # Accepted requests that will need it, but may be waiting for a model's room; or sequences whose state is in it.
+    holders = 0
 
     def __init__(self, budget: "Budget | Budgets", size: int, rank: EvictionPriority) -> None:
         self.budget = budget
@@ -196,7 +197,7 @@ class Budget:
         return [longest]
 
     def _candidates(self, newcomer: Allocation, displacing: EvictionPriority) -> list[Allocation]:
-        """What may be evicted. A tensor that a waiting request holds goes only for a model that needs its room."""
+        """What may be evicted. What has holders goes only for a model that needs its room."""
         allowed = [each for each in self._evictable if each.rank <= displacing]
         unheld = [each for each in allowed if not each.holders]
         is_short = sum(each.size for each in unheld) < newcomer.size - self.free

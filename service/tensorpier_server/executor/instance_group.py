@@ -102,12 +102,15 @@ class InstanceGroup:
         return None
 
     async def start(
-        self, specs: Sequence[InstanceSpec], warm_ups: Callable[[Ready], Sequence[tuple[Sample, Job]]]
+        self, specs: Sequence[InstanceSpec], warm_ups: Callable[[Ready], Sequence[tuple[Sample, Job]]], proven: bool
     ) -> None:
-        """Start all of them, or none. `warm_ups` is given what each reports of its model."""
+        """Start all of them, or none. `warm_ups` is given what each reports of its model.
+
+        A model that is `proven` has run before, so one failed start is no reason to give it up.
+        """
         self.specs, self._warm_ups, self._outages, self.held, self.device_bytes = specs, warm_ups, {}, {}, {}
         first_starts = [asyncio.get_running_loop().create_future() for _ in specs]
-        self._supervisors = [self._in_background(self._supervise(*each)) for each in enumerate(first_starts)]
+        self._supervisors = [self._in_background(self._supervise(*each, proven)) for each in enumerate(first_starts)]
         try:
             await asyncio.gather(*first_starts)
         except BaseException:
@@ -129,13 +132,14 @@ class InstanceGroup:
         task.add_done_callback(self._tasks.remove)
         return task
 
-    async def _supervise(self, number: int, first_start: asyncio.Future[None]) -> None:
+    async def _supervise(self, number: int, first_start: asyncio.Future[None], proven: bool) -> None:
         backoff = Backoff()
         while True:
             try:
                 started = await self._start(number)
             except Exception as failure:
-                if not first_start.done():
+                may_retry = proven and backoff.failures + 1 < _FAILED_STARTS_TO_GIVE_UP_WAITING
+                if not (first_start.done() or may_retry):
                     first_start.set_exception(failure)
                     return
                 await self._back_off(number, backoff, str(to_client_error(failure)))

@@ -91,7 +91,7 @@ class PythonVersion(ModelVersion):
             return [(sample, self._job_for(model, sample, config)) for sample in config.samples]
 
         try:
-            await self._group.start(specs, warm_ups)
+            await self._group.start(specs, warm_ups, proven=self.known is not None)
         except OdlaError as failure:
             raise await asyncio.to_thread(_naming_pointers, failure, home) from None
         self.known = model

@@ -223,6 +223,44 @@ def test_models_are_evicted_even_by_one_that_they_call(tmp_path):
         assert pier.infer("first", flat(0))["y"][0] != first.pid
 
 
+def test_one_death_in_a_load_after_an_eviction_does_not_end_the_model(tmp_path):
+    doomed = tmp_path / "doomed"
+    dies_once = f"""
+import os
+if os.path.exists({str(doomed)!r}):
+    os.remove({str(doomed)!r})
+    os.kill(os.getpid(), 9)
+"""
+    for name in ("first", "second"):
+        home = write(tmp_path / "models", name, _HOLDS)
+        (home / "model.py").write_text(dies_once + (home / "model.py").read_text())
+    with Server("--models", tmp_path / "models", "--device-memory=200MiB") as server, server.client("http") as pier:
+        before = pier.infer("first", flat(0))["y"][0]
+        pier.infer("second", flat(0))
+        doomed.touch()
+        assert pier.infer("first", flat(0))["y"][0] != before
+        assert not doomed.exists()
+
+
+def test_a_model_with_a_live_sequence_is_the_last_to_be_evicted(tmp_path):
+    write(tmp_path, "stateful", _HOLDS, TENSORS + "sequence_batching {max_sequence_idle_microseconds: 600000000}")
+    for name in ("first", "second"):
+        write(tmp_path, name, _HOLDS)
+
+    def use_the_others():
+        for name in ("first", "second"):
+            pier.infer(name, flat(0))
+
+    with Server("--models", tmp_path, "--device-memory=330MiB") as server, server.client("http") as pier:
+        with pier.sequence("stateful") as sequence:
+            process = sequence.infer(flat(0))["y"][0]
+            use_the_others()
+            assert sequence.infer(flat(0))["y"][0] == process
+        use_the_others()
+        with pier.sequence("stateful") as sequence:
+            assert sequence.infer(flat(0))["y"][0] != process
+
+
 def test_an_endless_run_that_nobody_wants_is_ended_for_those_who_wait(tmp_path):
     write(tmp_path, "bad", _MISBEHAVES, BATCHED)
     with Server("--models", tmp_path, "--max-run-seconds=600") as server, server.client("http") as pier:
