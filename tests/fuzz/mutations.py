@@ -6,6 +6,7 @@
 FUZZ_INPUTS replaces each test's own number of inputs, and FUZZ_SEED picks other inputs.
 """
 
+import json
 import os
 import re
 import signal
@@ -158,6 +159,15 @@ def mutate_value(random, value, words=()):
     for _ in _rounds(random):
         value = _mutate_part(random, value, list(words) or EDGE_TEXTS)
     return value
+
+
+def mutated_json(random, document, words=()):
+    """As bytes, and mostly with its syntax intact."""
+    if (way := random.random()) < 0.7:
+        return json.dumps(mutate_value(random, document, words), indent=random.choice([None, 1])).encode()
+    if way < 0.92:
+        return mutate_text(random, json.dumps(document), words).encode(errors="surrogatepass")
+    return mutate_bytes(random, json.dumps(document).encode())
 
 
 def _mutate_part(random, value, words):

@@ -10,17 +10,20 @@ import pytest
 from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2
 
-from tensorpier import ElementType
+from tensorpier import ElementType, OdlaError
 from tensorpier.protocol import inference_pb
 from tensorpier_server.devices.driver import NumpyStream
 from tensorpier_server.engine.computations import ensembles
 from tensorpier_server.engine.computations.checking import Lookups, check
+from tensorpier_server.engine.sequence_inputs import SequenceInputs
+from tensorpier_server.registry import python_config
 from tensorpier_server.registry.config_syntax import parse_json
 from tensorpier_server.registry.model import Model
 from tensorpier_server.registry.model_config import ModelConfig, read_model_config
+from tensorpier_server.registry.python_model import PythonModel
 from tensorpier_server.registry.sources import Sources
 from tensorpier_server.registry.statistics import Counters
-from tensorpier_server.spec.backends import ENSEMBLE, ONNX_RUNTIME
+from tensorpier_server.spec.backends import ENSEMBLE, ONNX_RUNTIME, PYTHON
 from tensorpier_server.spec.description import Description, RowVerdict
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.load_specs import ModelSpec
@@ -41,6 +44,8 @@ SIGNATURE = Signature(
 FILES = {
     "1/model.onnx": b"",
     "2/model.onnx": b"",
+    "1/model.py": b"",
+    "initial_state/x": bytes(8),
     "labels.txt": b"cat\r\ndog\r\n",
     "warmup/ids": struct.pack("<q", 9),
     "warmup/words": b"\1\0\0\0a\0\0\0\0",
@@ -62,6 +67,16 @@ TEXTS = [
     """model_warmup { inputs { key: "x" value { dims: 2 zero_data: true } }
     inputs { key: "ids" value { input_data_file: "ids" } }
     inputs { key: "words" value { dims: 2 input_data_file: "words" } } }""",
+    """sequence_batching { max_sequence_idle_microseconds: 5000 oldest { max_candidate_sequences: 2 }
+    control_input [ { name: "ids" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_INT64 } } ] }""",
+    """sequence_batching { state { input_name: "x" output_name: "y" data_type: TYPE_FP32 dims: [ -1, 2 ]
+    initial_state { data_type: TYPE_FP32 dims: [ 1, 2 ] data_file: "x" } } }""",
+    """backend: "python" max_batch_size: 2 instance_group [ { name: "a" count: 2 kind: KIND_GPU gpus: [ 0 ] }, { } ]
+    sequence_batching { direct { } state { input_name: "a" output_name: "b" data_type: TYPE_STRING dims: -1 }
+    control_input { name: "start" control { kind: CONTROL_SEQUENCE_START fp32_false_true: [ 0, 1 ] } } }""",
+    """backend: "python" dynamic_batching { } model_transaction_policy { decoupled: true }
+    parameters [ { key: "instance_memory" value { string_value: "1GiB" } },
+    { key: "a" value { string_value: "b" } } ]""",
     """platform: "ensemble" max_batch_size: 8
     input { name: "image" data_type: TYPE_FP32 dims: [ 2, 2 ] reshape { shape: 4 } }
     output { name: "scores" data_type: TYPE_FP32 dims: -1 }
@@ -123,18 +138,28 @@ def load(folder, config=None):
     assert files
     if config is not None:
         assert all(path.is_relative_to(folder) for path in [*files.values(), *declared.named_files(folder)])
-    if declared.backend == ENSEMBLE:
+    if declared.backend == PYTHON:
+        assert 0 < len(python_config.placements("net", declared, [DEVICE])) <= python_config.MAX_INSTANCES
+        assert (
+            json.loads(python_config.as_triton_json("net", folder / "1/model.py", declared, [DEVICE]))["name"] == "net"
+        )
+        model = PythonModel("net", "1", declared, Counters(), 2**20, 1)
+    elif declared.backend == ENSEMBLE:
         declared = declared.for_a_computation()
-        description = asyncio.run(ensemble_of(declared))
+        model = model_of(description := asyncio.run(ensemble_of(declared)), declared)
     else:
         few_runs = [sample._replace(runs=min(sample.runs, 2)) for sample in declared.samples]
         spec = ModelSpec("net", None, None, declared.listing, few_runs, 60)
         _, description = configure(spec, Doubler(), Doubler.description, DEVICE, NumpyStream())
-    model = model_of(description, declared)
+        model = model_of(description, declared)
     assert model.classifies_by_rows(2) or not declared.max_batch_size
+    if model.sequences is not None:
+        inputs = SequenceInputs(model)
+        assert inputs.supplied(1, True, False, inputs.initial).keys() == {each.name for each in model.sequences.inputs}
     reported = model.config()
     inference_pb.ModelConfigResponse(config=reported)
-    links = [*description.links.inputs.values(), *description.links.outputs.values()] if description.links else []
+    linked = None if declared.backend == PYTHON else description.links
+    links = [*linked.inputs.values(), *linked.outputs.values()] if linked else []
     # What is reported must read back, unless its batch dimension is a second free size in a reshape such as numpy's.
     if declared.max_batch_size is not None or all(link.reshape.is_in_order for link in links):
         again = read_model_config(folder, parse_json(json.dumps(reported)))
@@ -172,7 +197,7 @@ def as_text(value, name=""):
     return value if isinstance(value, str) and value.isupper() else json.dumps(value, ensure_ascii=False)
 
 
-def mutated_json(random):
+def mutated_load(random):
     document = random.choice(SNAKE_CASE + CAMEL_CASE)
     if random.random() < 0.15:
         return mutate_text(random, json.dumps(document), WORDS)
@@ -185,6 +210,17 @@ def test_the_examples_load_alike_in_both_forms(folder):
         assert load(folder).message == load(folder, parse_json(json.dumps(document))).message
 
 
+def test_the_longest_idle_time_of_a_sequence_is_reported_exactly(folder):
+    (folder / "config.pbtxt").write_text(f"sequence_batching {{ max_sequence_idle_microseconds: {2**64 - 1} }}")
+    assert load(folder).sequences.idle_microseconds == 2**64 - 1
+
+
+def test_a_long_setting_is_not_repeated_whole(folder):
+    config = json.dumps({"parameters": {"instance_memory": {"string_value": "a" * 5000}}, "backend": "python"})
+    with pytest.raises(OdlaError, match=r"^the parameter instance_memory .{,400}$"):
+        load(folder, parse_json(config))
+
+
 def test_config_files(folder):
     def write_and_load(content):
         (folder / "config.pbtxt").write_bytes(content)
@@ -194,4 +230,4 @@ def test_config_files(folder):
 
 
 def test_the_config_of_a_load(folder):
-    fuzz(mutated_json, lambda text: load(folder, parse_json(text)), inputs=800)
+    fuzz(mutated_load, lambda text: load(folder, parse_json(text)), inputs=800)

@@ -1,6 +1,5 @@
 """Whatever a body for OpenAI's routes holds, it is refused with a reason, or its texts reach the engine unchanged."""
 
-import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +9,7 @@ from tensorpier.protocol.errors import Cause
 from tensorpier_server.api.http.exchange import Head, Request
 from tensorpier_server.api.http.openai.routes import POSTS
 from tensorpier_server.api.scope import RequestScope
-from tests.fuzz.mutations import fuzz, mutate_bytes, mutate_text, mutate_value
+from tests.fuzz.mutations import fuzz, mutate_bytes, mutated_json
 from tests.fuzz.readings import read_json
 from tests.support.http_codec import finish, in_pieces_of
 
@@ -51,12 +50,7 @@ def inputs_for(path, body):
 
 def spoiled_body(random):
     path, body = random.choice(BODIES)
-    body, way = {"model": "m", **body}, random.random()
-    if way < 0.6:
-        return path, json.dumps(mutate_value(random, body, WORDS), indent=random.choice([None, 1])).encode()
-    if way < 0.9:
-        return path, mutate_text(random, json.dumps(body), WORDS).encode(errors="surrogatepass")
-    return path, mutate_bytes(random, json.dumps(body).encode())
+    return path, mutated_json(random, {"model": "m", **body}, WORDS)
 
 
 def check_body(given):

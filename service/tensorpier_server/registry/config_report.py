@@ -96,7 +96,7 @@ def report(name: str, description: Description, config: ModelConfig, batches: bo
     if description.backend.own_processes and written.instance_group:
         reported["instance_group"] = [plain_message(group) for group in written.instance_group]
     if config.sequences is not None:
-        idle = {"max_sequence_idle_microseconds": round(config.sequences.idle_seconds * 1e6)}
+        idle = {"max_sequence_idle_microseconds": config.sequences.idle_microseconds}
         strategy: dict[str, Any] = {"direct": {}} if config.sequences.positional else {}
         reported["sequence_batching"] = plain_message(written.sequence_batching) | idle | strategy
     elif config.queue_limit is not None:

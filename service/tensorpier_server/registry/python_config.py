@@ -84,7 +84,7 @@ def as_triton_json(name: str, file: Path, config: ModelConfig, devices: Sequence
         sizes = {"preferred_batch_size": [config.max_batch_size] if config.max_batch_size else []}
         whole["dynamic_batching"] = _BATCHING_DEFAULTS | sizes | written["dynamic_batching"]
     if config.sequences is not None:
-        idle = round(config.sequences.idle_seconds * 1e6)
+        idle = config.sequences.idle_microseconds
         whole["sequence_batching"] |= {"max_sequence_idle_microseconds": idle, "iterative_sequence": False}
     return msgspec.json.encode(whole).decode()
 

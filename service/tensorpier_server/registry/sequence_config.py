@@ -19,7 +19,7 @@ _Kind: TypeAlias = inference_pb.ModelSequenceBatching.Control
 START, READY, END = _Kind.CONTROL_SEQUENCE_START, _Kind.CONTROL_SEQUENCE_READY, _Kind.CONTROL_SEQUENCE_END
 CORRID = _Kind.CONTROL_SEQUENCE_CORRID
 
-_DEFAULT_IDLE_SECONDS = 1.0  # Triton's
+_DEFAULT_IDLE_MICROSECONDS = 10**6  # Triton's
 _DATA_FOLDER = "initial_state"
 _LARGEST_INITIAL_BYTES = 64 * 1024 * 1024  # of all of a model's states together
 _ID_TYPES = (ElementType.INT32, ElementType.UINT32, ElementType.INT64, ElementType.UINT64, ElementType.BYTES)
@@ -57,11 +57,15 @@ class State(NamedTuple):
 class SequenceConfig(NamedTuple):
     """How a stateful model's sequences are run."""
 
-    idle_seconds: float
+    idle_microseconds: int
     controls: Sequence[Control]
     states: Sequence[State]
     slots: int | None  # how many sequences one instance of a Python model may hold; None for any number
     positional: bool  # the direct strategy, under which a sequence always has the same place in a batch
+
+    @property
+    def idle_seconds(self) -> float:
+        return self.idle_microseconds / 1e6
 
     @property
     def inputs(self) -> list[Listed]:
@@ -86,8 +90,8 @@ def read_sequence_config(folder: Path | None, config: inference_pb.ModelConfig) 
         states.append(state)
     positional = not written.HasField("oldest")
     slots = max(config.max_batch_size, 1) if positional else max(written.oldest.max_candidate_sequences, 0) or None
-    idle_seconds = written.max_sequence_idle_microseconds / 1e6 or _DEFAULT_IDLE_SECONDS
-    sequences = SequenceConfig(idle_seconds, controls, states, slots, positional)
+    idle = written.max_sequence_idle_microseconds or _DEFAULT_IDLE_MICROSECONDS
+    sequences = SequenceConfig(idle, controls, states, slots, positional)
     for tensors in (sequences.inputs, sequences.outputs):
         if len({each.name for each in tensors} - {""}) < len(tensors):
             raise Cause.BAD_REQUEST.error(

@@ -82,7 +82,7 @@ class ModelSettings(BaseModel):
         except ValidationError as failure:
             problem = failure.errors()[0]
             raise Cause.BAD_REQUEST.error(
-                f"the parameter {problem['loc'][0]} of {origin} is wrong: {problem['msg']}"
+                f"the parameter {problem['loc'][0]} of {origin} is wrong: {problem['msg']:.300}"
             ) from None
 
     def given(self) -> dict[str, Any]:

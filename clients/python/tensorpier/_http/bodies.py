@@ -8,7 +8,10 @@ from tensorpier._arriving import Announced, ArrivingOutputs
 from tensorpier._calls import ConnectionLostError, kept_output, read_output, reported_error
 from tensorpier._results import Outputs
 from tensorpier.protocol import headers
-from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.errors import Cause, OdlaError
+
+# What reading JSON of another form raises, such as a gateway's own page.
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 
 
 class Piece(NamedTuple):
@@ -47,8 +50,14 @@ class TensorBody:
         self._arriving: ArrivingOutputs | None = None
 
     def add(self, piece: Piece) -> None:
-        if self._arriving is not None:
-            self._arriving.add(piece.data)
+        try:
+            self._add(piece)
+        except _MALFORMED as failure:
+            raise _malformed(failure) from None
+
+    def _add(self, piece: Piece) -> None:
+        if self._outputs is not None:
+            (self._arriving or ArrivingOutputs(self._outputs, ())).add(piece.data)
             return
         self._start += piece.data
         length, self._request_id = piece.headers.get(headers.JSON_LENGTH), piece.headers.get(headers.REQUEST_ID)
@@ -65,7 +74,10 @@ class TensorBody:
 
     def outputs(self) -> Outputs[Any]:
         if self._outputs is None:  # the body is only JSON, or it broke off there
-            return ArrivingOutputs(*_described_by(_parse(self._start), self._request_id)).outputs()
+            try:
+                return ArrivingOutputs(*_described_by(_parse(self._start), self._request_id)).outputs()
+            except _MALFORMED as failure:
+                raise _malformed(failure) from None
         return self._outputs if self._arriving is None else self._arriving.outputs()
 
 
@@ -99,17 +111,25 @@ class FrameReader:
             return None
         frame = _parse(unread[start:end])
         del unread[:end]
-        if "error" in frame:
-            statuses = frame["odla_status"], frame["infini_status"], frame["http_code"]
-            raise reported_error(*statuses, frame["error"], frame["request_id"])
-        self._is_final = frame["final"]
-        return ArrivingOutputs(*_described_by(frame, request_id))
+        try:
+            if "error" in frame:
+                statuses = frame["odla_status"], frame["infini_status"], frame["http_code"]
+                raise reported_error(*statuses, frame["error"], frame["request_id"])
+            self._is_final = frame["final"]
+            return ArrivingOutputs(*_described_by(frame, request_id))
+        except _MALFORMED as failure:
+            raise _malformed(failure) from None
+
+
+def _malformed(failure: Exception) -> OdlaError:
+    return Cause.INTERNAL.error(f"the reply is malformed ({type(failure).__name__}: {failure!s:.200})")
 
 
 def _parse(text: bytes | bytearray) -> Any:
     try:
         return json.loads(text.decode())
-    except ValueError:  # a proxy may pass a reply on without its length, and then only this shows that it broke off
+    # A proxy may pass a reply on without its length, and then only this shows that it broke off.
+    except (ValueError, RecursionError):
         raise ConnectionLostError(Cause.UNAVAILABLE, "the reply's JSON is incomplete") from None
 
 

@@ -5,8 +5,9 @@ import json
 import logging
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
+import msgspec
 import torch
 import transformers
 
@@ -20,6 +21,14 @@ _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _LONGEST_REASON = 400
 
 log = logging.getLogger(__name__)
+
+
+class _Config(TypedDict, total=False):
+    """What is read of config.json before transformers has checked it."""
+
+    model_type: str | None
+    architectures: list[str] | None
+    auto_map: dict[str, Any] | None
 
 
 class Checkpoint:
@@ -42,12 +51,14 @@ class Checkpoint:
             return _DTYPES[self.options.precision]
         return "auto" if self.device.is_accelerator else torch.float32
 
-    def json(self, name: str) -> Any:
-        """One of its files, or an empty dict if it has none of that name."""
+    def json(self, name: str, form: Any = dict) -> Any:
+        """One of its files, which must fit the type `form`, or an empty dict if it has none of that name."""
         if not (path := self.folder / name).exists():
             return {}
         with reading(f"its {name}"):
-            return json.loads(path.read_bytes())
+            msgspec.convert(document := json.loads(path.read_bytes()), form)
+            json.dumps(document, ensure_ascii=False).encode()  # which fails on a lone surrogate
+        return document
 
     def import_code(self) -> None:
         """transformers imports a family's code on first use."""
@@ -83,8 +94,7 @@ class Checkpoint:
         return model
 
     def _refuse_what_is_not_served(self) -> None:
-        if not isinstance(written := self.json("config.json"), dict):
-            raise Cause.BAD_REQUEST.error("its config.json is not a JSON object")
+        written = self.json("config.json", _Config)
         if quantised := written.get("quantization_config") or written.get("quantization"):
             method = quantised.get("quant_method", "") if isinstance(quantised, dict) else ""
             raise Cause.NOT_OFFERED.error(

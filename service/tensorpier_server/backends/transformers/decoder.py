@@ -9,7 +9,7 @@ import transformers
 from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.text import Task
 from tensorpier_server.backends.torch.failures import first_line
-from tensorpier_server.backends.transformers.checkpoint import Checkpoint, tokenizer_json, weight_bytes
+from tensorpier_server.backends.transformers.checkpoint import Checkpoint, reading, tokenizer_json, weight_bytes
 from tensorpier_server.backends.transformers.decoding import architecture, defaults, probe
 from tensorpier_server.backends.transformers.decoding.fast_paths import FastPaths
 from tensorpier_server.backends.transformers.decoding.grammar import Grammars
@@ -33,6 +33,8 @@ def load(checkpoint: Checkpoint, task: Task) -> Loaded:
     tokenizer = checkpoint.tokenizer()
     serialized = tokenizer_json(tokenizer)
     model = checkpoint.model(transformers.AutoModelForCausalLM, attn_implementation=architecture.reference_of(config))
+    with reading("its generation_config.json"):
+        defaults.check(model.generation_config)
     vocabulary = model.get_input_embeddings().weight.shape[0]
     packed, check = _pack(model, vocabulary, checkpoint.torch_device)
     context = architecture.context_of(config, packed.layers)

@@ -1,7 +1,10 @@
 """What a decoder's generation_config.json asks of its sampling."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
 
 from tensorpier_server.spec.text import Sampling
 
@@ -16,6 +19,23 @@ _LACKED_IN_DRAWS: dict[str, object] = {"min_p": 0, "top_h": 1, "typical_p": 1, "
 _LACKED_TOKENS = "forced_bos_token_id", "forced_eos_token_id"  # for these, 0 is a token like any other
 # What `generate` takes if the file has no top_k. Before release 5, transformers left this value out as it saved one.
 _USUAL_TOP_K = 50
+_Token = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
+
+
+class _Applied(msgspec.Struct):
+    """transformers takes these from the file as they are, and fails only in `generate`."""
+
+    temperature: Annotated[float, Meta(ge=0)] | None
+    top_p: Annotated[float, Meta(ge=0)] | None
+    top_k: _Token | None
+    repetition_penalty: Annotated[float, Meta(ge=0)] | None
+    eos_token_id: _Token | list[_Token | None] | None
+    bad_words_ids: list[list[_Token]] | None
+    suppress_tokens: list[_Token] | None
+
+
+def check(generation: Any) -> None:
+    msgspec.convert(generation, _Applied, from_attributes=True)
 
 
 def defaults_of(generation: Any) -> Sampling:

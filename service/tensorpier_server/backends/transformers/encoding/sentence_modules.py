@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, TypedDict
 
 import torch
+from msgspec import Meta
 from safetensors.torch import load_file
 
 from tensorpier.protocol.errors import Cause, OdlaError, quoted
@@ -23,16 +24,37 @@ _OPTIONS_LACKED = (
 )
 
 
+class _Module(TypedDict):
+    type: str
+    path: Annotated[str, Meta(max_length=100, pattern=r"^[^\0]*$")]
+
+
+class _Saved(TypedDict, total=False):
+    prompts: dict[str, str | None] | None
+    default_prompt_name: str | None
+    truncate_dim: Annotated[int, Meta(ge=0, lt=2**31)] | None
+    activation_fn: str | None
+
+
+class _Transformer(TypedDict, total=False):
+    max_seq_length: Annotated[float, Meta(ge=1)] | None
+    modality_config: dict[str, dict[str, Any]] | None
+
+
+class _Pooling(TypedDict, total=False):
+    pooling_mode: str | list[str] | None
+    include_prompt: bool
+
+
 class SentenceModules:
     """A model's modules and prompts. One that sentence-transformers did not save has its defaults."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self.saved: dict[str, Any] = checkpoint.json("config_sentence_transformers.json")
+        self.saved: dict[str, Any] = checkpoint.json("config_sentence_transformers.json", _Saved)
         names = sorted(path.name for path in checkpoint.folder.glob("sentence_*_config.json"))
-        self._transformer: dict[str, Any] = checkpoint.json(names[0]) if names else {}
-        with reading("its modules.json"):
-            self._modules = [(_kind(each["type"]), each["path"]) for each in checkpoint.json("modules.json")]
+        self._transformer: dict[str, Any] = checkpoint.json(names[0], _Transformer) if names else {}
+        self._modules = [(_kind(each["type"]), each["path"]) for each in checkpoint.json("modules.json", list[_Module])]
         if self._modules and (self._modules[0][0] != "Transformer" or self._modules[0][1].strip("./")):
             raise _not_served(*self._modules[0])
         self._refuse_other_inputs()
@@ -58,7 +80,7 @@ class SentenceModules:
         kind, path = self._modules[1]
         if kind != "Pooling":
             raise _not_served(kind, path)
-        if not (config := self._config(path)):
+        if not (config := self._config(path, _Pooling)):
             raise Cause.NOT_FOUND.error(f"its folder lacks {path}/config.json, which says how it pools")
         older = [mode for name, mode in MODES.items() if config.get(f"pooling_mode_{name}")]
         modes = config.get("pooling_mode") or older or "mean"
@@ -86,8 +108,8 @@ class SentenceModules:
             or "torch.nn.Sigmoid"
         )
 
-    def _config(self, path: str) -> Any:
-        return self._checkpoint.json(f"{path}/config.json")
+    def _config(self, path: str, form: Any = dict) -> Any:
+        return self._checkpoint.json(f"{path}/config.json", form)
 
     def _step(self, kind: str, path: str) -> Step:
         config = self._config(path)
@@ -119,7 +141,9 @@ class SentenceModules:
             )
         output = modalities.get("text", {}).get("method_output_name")
         if modalities and output not in ("last_hidden_state", "logits"):
-            raise Cause.NOT_OFFERED.error(f"its modality_config reads the output {output!r}, which is not served")
+            raise Cause.NOT_OFFERED.error(
+                f"its modality_config reads the output {quoted(str(output))}, which is not served"
+            )
 
 
 class _Dense(torch.nn.Module):
