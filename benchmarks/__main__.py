@@ -27,9 +27,11 @@ from benchmarks import (
     sdk_http,
     startup,
     tenants,
+    tenfold,
     weights,
 )
-from benchmarks.bmcpu import in_process, served, tenfold
+from benchmarks.bmcpu import in_process, served
+from benchmarks.bmcpu import tenfold as tenfold_ops
 from benchmarks.features import measure as features
 from benchmarks.python_models import measure as python_models
 from benchmarks.simulated import measure as simulated
@@ -58,10 +60,11 @@ SECTIONS = {
     "control-flood": control_flood.run,
     "weights": weights.run,
     "tenants": tenants.run,
+    "tenfold": tenfold.run,
     "recovery": recovery.run,
     "ops": in_process.run,
     "served-ops": served.run,
-    "tenfold-ops": tenfold.run,
+    "tenfold-ops": tenfold_ops.run,
     "conv": conv.run,
     "chain": chain.run,
     "detector": detector.run,

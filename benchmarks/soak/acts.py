@@ -22,15 +22,15 @@ _LARGE_ROWS = (2100, 6000)
 _NO_ROOM = caused_by(Cause.OVER_QUOTA, Cause.TOO_LARGE)
 
 
-def _act(kind, weight):
-    def register(act):
-        ACTS[kind] = act, weight
-        return act
+def act(kind, weight):
+    def register(function):
+        ACTS[kind] = function, weight
+        return function
 
     return register
 
 
-async def _together(judgements):
+async def together(judgements):
     async def to_its_end(judgement):
         with contextlib.suppress(NoAnswerError):
             await judgement
@@ -62,46 +62,46 @@ def _lookup(tenant):
 # Models and ops
 
 
-@_act("merged models", 16)
+@act("merged models", 16)
 async def _merged(tenant, kind):
     rows = [tenant.numbers(tenant.between(1, 2), WIDTH) for _ in range(tenant.between(1, 6))]
-    await _together(tenant.judge.answers(kind, tenant.any_client().infer("merged", {"x": x}), rotate(x)) for x in rows)
+    await together(tenant.judge.answers(kind, tenant.any_client().infer("merged", {"x": x}), rotate(x)) for x in rows)
 
 
-@_act("padded models", 12)
+@act("padded models", 12)
 async def _padded(tenant, kind):
     rows = [tenant.numbers(tenant.between(1, 3), tenant.between(5, 16)) for _ in range(tenant.between(1, 6))]
-    await _together(tenant.judge.answers(kind, tenant.any_client().infer("padded", {"x": x}), triple(x)) for x in rows)
+    await together(tenant.judge.answers(kind, tenant.any_client().infer("padded", {"x": x}), triple(x)) for x in rows)
 
 
-@_act("sliced models", 0.5)
+@act("sliced models", 0.5)
 async def _sliced(tenant, kind):
     x = tenant.numbers(tenant.between(48, 64), WIDTH)
     await tenant.judge.answers(kind, tenant.any_client().infer("sliced", {"x": x}), rotate(x))
 
 
-@_act("evicted models", 2)
+@act("evicted models", 2)
 async def _evicted(tenant, kind):
     table, ids = tenant.pick(models.TABLES), tenant.random.integers(0, models.TABLE_ROWS, 8)
     await tenant.judge.answers(kind, tenant.any_client().infer(table, {"ids": ids}), models.look_up(table, ids))
 
 
-@_act("a bad input among good ones", 4)
+@act("a bad input among good ones", 4)
 async def _bad_among_good(tenant, kind):
     judge, pier = tenant.judge, tenant.any_client()
     good = [judge.answers(kind, pier.infer("lookup", x), y) for x, y in (_lookup(tenant) for _ in range(3))]
     bad = judge.refuses(kind, pier.infer("lookup", {"ids": np.array([99])}), caused_by(Cause.BAD_REQUEST))
-    await _together([good[0], bad, *good[1:]])
+    await together([good[0], bad, *good[1:]])
 
 
-@_act("ops", 12)
+@act("ops", 12)
 async def _ops(tenant, kind):
     pier, x, k, (weights, order) = tenant.any_client(), _scores(tenant, 4), tenant.between(1, 8), _shuffler(tenant)
     await tenant.judge.answers(kind, pier.run_op("topk", [x], {"k": k}), _top(x, k))
     await tenant.judge.answers(kind, pier.run_op("fully_connected", [x, weights]), [x[:, order]])
 
 
-@_act("computations", 5)
+@act("computations", 5)
 async def _computation(tenant, kind):
     judge, (weights, order) = tenant.judge, _shuffler(tenant)
 
@@ -113,11 +113,11 @@ async def _computation(tenant, kind):
     computation = await judge.step(kind, tenant.any_client().computation(build))
     batches = [_scores(tenant, tenant.between(1, 4)) for _ in range(3)]
     expected = [dict(zip(("values", "indices"), _top(3 * x[:, order], 4), strict=True)) for x in batches]
-    await _together(judge.answers(kind, computation.run({"x": x}), y) for x, y in zip(batches, expected, strict=True))
+    await together(judge.answers(kind, computation.run({"x": x}), y) for x, y in zip(batches, expected, strict=True))
     await judge.step(kind, computation.free())
 
 
-@_act("uploads", 0.1)
+@act("uploads", 0.1)
 async def _upload(tenant, kind):
     """Every tenant's has the same name, and each answers differently."""
     judge, pier, path = tenant.judge, tenant.any_client(), tenant.folder / f"{tenant.name}.onnx"
@@ -132,7 +132,7 @@ async def _upload(tenant, kind):
 # Resident tensors
 
 
-@_act("put tensors", 6)
+@act("put tensors", 6)
 async def _put(tenant, kind):
     """They survive any fault."""
     judge, pier, x = tenant.judge, tenant.any_client(), tenant.numbers(tenant.pick([1, 1, 80, 1100]), WIDTH)
@@ -144,7 +144,7 @@ async def _put(tenant, kind):
     await judge.step(kind, resident.free())
 
 
-@_act("tensors kept in the worker", 4)
+@act("tensors kept in the worker", 4)
 async def _kept(tenant, kind):
     judge, pier, lost = tenant.judge, tenant.any_client(), tenant.lost_from_now()
     x, (weights, order) = _scores(tenant, 8), _shuffler(tenant)
@@ -154,7 +154,7 @@ async def _kept(tenant, kind):
     # Its handle is left to the garbage collector.
 
 
-@_act("tensors changed in place", 3)
+@act("tensors changed in place", 3)
 async def _attention(tenant, kind):
     """Every key is alike, so each answer is the mean of the values so far."""
     judge, pier, lost = tenant.judge, tenant.any_client(), tenant.lost_from_now()
@@ -168,7 +168,7 @@ async def _attention(tenant, kind):
         await judge.step(kind, cache.free())
 
 
-@_act("evictable tensors", 2)
+@act("evictable tensors", 2)
 async def _evictable(tenant, kind):
     judge, pier, x = tenant.judge, tenant.any_client(), tenant.numbers(tenant.between(1, 1500), WIDTH)
     resident = await judge.step(kind, pier.put(x, residency="first_victim"), _NO_ROOM)
@@ -177,7 +177,7 @@ async def _evictable(tenant, kind):
     await judge.step(kind, resident.free())
 
 
-@_act("puts over a quota", 0.3)
+@act("puts over a quota", 0.3)
 async def _over_quota(tenant, kind):
     judge, pier, most = tenant.judge, tenant.any_client(), np.zeros(QUOTA_BYTES * 2 // 3, np.uint8)
     resident = await judge.step(kind, pier.put(most))
@@ -193,9 +193,9 @@ async def _large(tenant, kind, door, shared_memory):
     await tenant.judge.answers(kind, tenant.clients[door, shared_memory].infer("triple", {"x": x}), triple(x))
 
 
-_act("large, in shared memory", 2)(lambda tenant, kind: _large(tenant, kind, tenant.pick(["http", "grpc"]), True))
-_act("large, in chunks", 1)(lambda tenant, kind: _large(tenant, kind, "grpc", False))
-_act("large, in a body", 1)(lambda tenant, kind: _large(tenant, kind, "http", False))
+act("large, in shared memory", 2)(lambda tenant, kind: _large(tenant, kind, tenant.pick(["http", "grpc"]), True))
+act("large, in chunks", 1)(lambda tenant, kind: _large(tenant, kind, "grpc", False))
+act("large, in a body", 1)(lambda tenant, kind: _large(tenant, kind, "http", False))
 
 
 async def _next_of(results):
@@ -204,7 +204,7 @@ async def _next_of(results):
     return result
 
 
-@_act("maps", 2)
+@act("maps", 2)
 async def _map(tenant, kind):
     pier, batches = tenant.any_client(), [_scores(tenant, 1) for _ in range(tenant.between(10, 80))]
     options = {"progress": False, "return_exceptions": True}
@@ -228,7 +228,7 @@ def _mixed_requests(tenant):
         )
 
 
-@_act("Triton's streams", 3)
+@act("Triton's streams", 3)
 async def _stream(tenant, kind):
     requests = list(_mixed_requests(tenant))
     async with wire.grpc_stream(tenant.server, tenant.key) as stream:
@@ -239,7 +239,7 @@ async def _stream(tenant, kind):
             await tenant.judge.answers(kind, wire.stream_reply(stream), expected)
 
 
-@_act("pipelined JSON", 3)
+@act("pipelined JSON", 3)
 async def _json(tenant, kind):
     requests = list(_mixed_requests(tenant))
     async with wire.http_connection(tenant.server) as (reader, writer):
@@ -248,11 +248,11 @@ async def _json(tenant, kind):
             await tenant.judge.answers(kind, wire.json_reply(reader), expected)
 
 
-@_act("bursts over max_queue", 0.3)
+@act("bursts over max_queue", 0.3)
 async def _burst(tenant, kind):
     rows, full = [tenant.numbers(1, WIDTH) for _ in range(2 * MAX_QUEUE)], caused_by(Cause.QUEUE_FULL)
     async with tenant.connect(tenant.pick(["http", "grpc"])) as pier:
-        await _together(tenant.judge.answers(kind, pier.infer("merged", {"x": x}), rotate(x), full) for x in rows)
+        await together(tenant.judge.answers(kind, pier.infer("merged", {"x": x}), rotate(x), full) for x in rows)
 
 
 # Giving up. Each ends with a plain request, which would get any answer that was left over.
@@ -277,7 +277,7 @@ async def _follow_up(tenant, kind, pier):
     await tenant.judge.answers(kind, pier.infer("triple", {"x": x}), triple(x))
 
 
-@_act("deadlines", 4)
+@act("deadlines", 4)
 async def _deadline(tenant, kind):
     pier, seconds, (model, inputs, expected) = (
         tenant.any_client(),
@@ -285,11 +285,11 @@ async def _deadline(tenant, kind):
         _any_request(tenant),
     )
     late = _timed_out_after(seconds)
-    await _together([tenant.judge.answers(kind, pier.infer(model, inputs, timeout=seconds), expected, late)])
+    await together([tenant.judge.answers(kind, pier.infer(model, inputs, timeout=seconds), expected, late)])
     await _follow_up(tenant, kind, pier)
 
 
-@_act("endless runs with a timeout", 0.5)
+@act("endless runs with a timeout", 0.5)
 async def _endless(tenant, kind):
     seconds, x = tenant.random.uniform(0.01, 0.2), tenant.numbers(1, 8)
     async with wire.http_connection(tenant.server) as (reader, writer):
@@ -300,7 +300,7 @@ async def _endless(tenant, kind):
         await tenant.judge.answers(kind, wire.json_reply(reader), triple(x))
 
 
-@_act("cancellations", 4)
+@act("cancellations", 4)
 async def _cancel(tenant, kind):
     pier, (model, inputs, expected) = tenant.any_client(), _any_request(tenant)
     with contextlib.suppress(TimeoutError):
@@ -310,7 +310,7 @@ async def _cancel(tenant, kind):
     await _follow_up(tenant, kind, pier)
 
 
-@_act("disconnects", 3)
+@act("disconnects", 3)
 async def _disconnect(tenant, kind):
     x, pause = tenant.numbers(tenant.pick([1, 100]), WIDTH), tenant.random.uniform(0, 0.1)
     model, inputs = tenant.pick([("triple", {"x": x}), ("merged", {"x": x[:1]}), ("spin", _ENDLESS)])
@@ -327,7 +327,7 @@ async def _disconnect(tenant, kind):
     await _follow_up(tenant, kind, tenant.any_client())
 
 
-@_act("clients that leave their tensors", 1)
+@act("clients that leave their tensors", 1)
 async def _leave(tenant, kind):
     """Only its lease frees such a tensor."""
     x = tenant.numbers(4, WIDTH)

@@ -74,9 +74,9 @@ async def _replace(server, judge, victim, count):
     await asyncio.sleep(0.1)  # so that the bystanders are calling
     with judge.dropping_connections():
         victim.kill()
-        await judge.step(KILLS, _until(lambda: not victim.is_running()))
+        await judge.step(KILLS, resources.until(lambda: not victim.is_running()))
         await asyncio.sleep(_RECONNECT_SECONDS)
-    await judge.step(KILLS, _until(lambda: _serving(server) == count))
+    await judge.step(KILLS, resources.until(lambda: _serving(server) == count))
     judge.note(KILLS, RIGHT)
 
 
@@ -91,8 +91,3 @@ def _serving(server):
         any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in process.connections("tcp"))
         for process in resources.frontends(server.pid)
     )
-
-
-async def _until(condition):
-    while not await asyncio.to_thread(condition):  # noqa: ASYNC110
-        await asyncio.sleep(0.1)

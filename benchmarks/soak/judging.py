@@ -47,6 +47,8 @@ def same(answer, expected):
         return answer.keys() == expected.keys() and all(same(answer[name], expected[name]) for name in expected)
     if isinstance(expected, list):
         return len(answer) == len(expected) and all(map(same, answer, expected))
+    if isinstance(expected, str):
+        return answer == expected
     return answer.dtype == expected.dtype and np.array_equal(answer, expected)
 
 
@@ -74,7 +76,9 @@ class Judge:
 
     def failed(self, kind, error, allowed=None):
         act = _ACT.get(None)
-        if isinstance(error, UnreachableError) and act is not None and act.began <= self._dropping_until:
+        # A stream or a sequence cannot be retried, so the SDK reports its lost connection as another error.
+        unreachable = isinstance(error, UnreachableError) or isinstance(error.__cause__, UnreachableError)
+        if unreachable and act is not None and act.began <= self._dropping_until:
             act.cut_off = True
             self.note(kind, CUT_OFF)
         else:

@@ -1,4 +1,4 @@
-"""Fifty tenants do all that they can, while the worker and the front ends are killed under them."""
+"""Fifty tenants do all that they can, while the server's processes are killed under them."""
 
 import asyncio
 import contextlib
@@ -14,9 +14,10 @@ import psutil
 from benchmarks import servers
 from benchmarks.measuring import print_header, print_row
 from benchmarks.shared_server import key_of
-from benchmarks.soak import accounts, frontend_kills, models, resources
+from benchmarks.soak import accounts, frontend_kills, models, resources, stateful_acts, stateful_models  # noqa: F401
 from benchmarks.soak.acts import ACTS
-from benchmarks.soak.faults import CRASHES, KILLS, Faults
+from benchmarks.soak.faults import KINDS as FAULT_KINDS
+from benchmarks.soak.faults import Faults
 from benchmarks.soak.judging import FORBIDDEN, VERDICTS, Judge, NoAnswerError, begin_act
 from benchmarks.soak.tenant import MAX_QUEUE, QUOTA_BYTES, Tenant
 from tensorpier import OdlaError
@@ -25,6 +26,8 @@ _NAMES = [f"tenant{number}" for number in range(50)]
 _PROBER = "prober"  # watches the kills of front ends; the others fill their own queues at times
 # A brief run should not wait long for what only a lease frees.
 _SHORTEST_LEASE_SECONDS, _LONGEST_LEASE_SECONDS = 10, 30
+# The Python models and about half of the tables, which load last.
+_DEVICE_BYTES = 12 * models.TABLE_BYTES
 _LONGEST_THOUGHT_SECONDS = 0.4
 _FAULT_INTERVAL_SECONDS = 12
 # Parts of the run. Faults stop early, because a worker must live long for its leaks to show.
@@ -38,18 +41,21 @@ _REST_SECONDS = 60
 @contextlib.contextmanager
 def _serving(folder, seconds):
     models.write_for_mix(folder / "models")
+    stateful_models.write(folder / "models")
     tables = [f'[tenants.admin]\nkey = "{key_of("admin")}"\nadmin = true']
     for number, name in enumerate([*_NAMES, _PROBER]):
         rights = f"weight = {1 + number % 3}\nmemory = {QUOTA_BYTES}\nupload = true"
         tables.append(f'[tenants.{name}]\nkey = "{key_of(name)}"\n{rights}')
+    tables.append(f"[model.{stateful_models.DECODER}]\nkv_cache_memory = {stateful_models.KV_CACHE_BYTES}")
     (folder / "server.toml").write_text("\n".join(tables))
     limits = {
-        "device-memory": (len(models.TABLES) - 1) * models.TABLE_BYTES,
+        "device-memory": _DEVICE_BYTES,
         "max-queue": MAX_QUEUE,
         "lease-seconds": np.clip(seconds / 2, _SHORTEST_LEASE_SECONDS, _LONGEST_LEASE_SECONDS),
     }
-    flags = [f"--{name}={value}" for name, value in limits.items()]
+    flags = ["--standby-worker", *(f"--{name}={value}" for name, value in limits.items())]
     with servers.tensorpier("--config", folder / "server.toml", "--models", folder / "models", *flags) as server:
+        asyncio.run(resources.until(lambda: resources.has_standby(server.pid)))
         yield server
 
 
@@ -86,12 +92,15 @@ async def _keep_sampling(server, samples, frontend_count):
         with contextlib.suppress(psutil.NoSuchProcess, OSError):
             if worker := resources.device_worker(server.pid):
                 samples["worker"].append(resources.sample(worker))
+        with contextlib.suppress(psutil.NoSuchProcess, OSError):
+            if instances := resources.instances(server.pid):
+                samples["instances"].append(resources.sample(*instances))
         await asyncio.sleep(1)
 
 
 async def _load(server, folder, judge, faults, seconds, seed):
     """Returns the samples that are to be judged."""
-    random, samples = np.random.default_rng(seed), {"server": [], "worker": [], "front ends": []}
+    random, samples = np.random.default_rng(seed), {"server": [], "worker": [], "front ends": [], "instances": []}
     tenants = [Tenant(name, server, random.spawn(1)[0], judge, faults, folder) for name in _NAMES]
     culprits = [Tenant(name, server, random.spawn(1)[0], judge, faults, folder) for name in _NAMES]
     prober = Tenant(_PROBER, server, random.spawn(1)[0], judge, faults, folder)
@@ -103,16 +112,17 @@ async def _load(server, folder, judge, faults, seconds, seed):
     )
     sampling.cancel()
     await asyncio.gather(*(tenant.close() for tenant in [*culprits, prober]))
-    return _by_phase(samples["server"], samples["worker"], samples["front ends"], end)
+    return _by_phase(samples["server"], samples["worker"], samples["front ends"], samples["instances"], end)
 
 
-def _by_phase(server, workers, frontends, end):
+def _by_phase(server, workers, frontends, instances, end):
     """A death frees the worker's shared memory, so the times with and without faults are not compared."""
     last = [each for each in workers if each.pid == workers[-1].pid]
     phases = {
         "server, with faults": [each for each in server if each.at < min(last[0].at, end)],
         "server, afterwards": [each for each in server if last[0].at <= each.at < end],
         "last worker": [each for each in last if each.at < end],
+        "last Python instances": [each for each in instances if last[0].at <= each.at < end],
     }
     if frontends:  # the last of them was killed before the last worker
         phases["last front ends"] = [each for each in frontends if last[0].at <= each.at < end]
@@ -121,7 +131,7 @@ def _by_phase(server, workers, frontends, end):
 
 def _report_requests(judge, faults):
     print_header("Requests", "Kind", *VERDICTS)
-    kinds = [*ACTS, KILLS, CRASHES, *(frontend_kills.KINDS if faults.frontends else ())]
+    kinds = [*ACTS, *FAULT_KINDS, *(frontend_kills.KINDS if faults.frontends else ())]
     for kind in kinds:
         print_row(kind, *(str(judge.counts[kind][verdict]) for verdict in VERDICTS))
     print_row("all", *(str(sum(judge.counts[kind][verdict] for kind in kinds)) for verdict in VERDICTS))

@@ -6,7 +6,7 @@ from tests.support import onnx_models
 from tests.support.onnx_models import FLOAT, INT64, node, value
 
 WIDTH = 256
-TABLES = [f"table{number}" for number in range(5)]
+TABLES = [f"table{number}" for number in range(8)]
 TABLE_ROWS = 4 * 2**20
 TABLE_BYTES = 4 * TABLE_ROWS
 _PRODUCTS = 8

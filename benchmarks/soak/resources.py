@@ -1,5 +1,6 @@
 """What the server's processes hold of the host, and whether that levels off."""
 
+import asyncio
 import contextlib
 import re
 import statistics
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+from tensorpier_server.executor.instance_process import SCRIPT
 
 _MIB = 2**20
 # How far each may rise between the start and the end of the judged samples. Caches and pools move by this much.
@@ -48,13 +51,21 @@ def _children(server_pid, module):
 
 
 def device_worker(server_pid):
-    """A younger one is an upload's trial."""
+    """A younger one is its standby, or an upload's trial."""
     return min(_children(server_pid, _WORKER), key=psutil.Process.create_time, default=None)
+
+
+def has_standby(server_pid):
+    return len(list(_children(server_pid, _WORKER))) > 1
 
 
 def frontends(server_pid):
     """Empty where the one front end shares the engine's process."""
     return list(_children(server_pid, _FRONTEND))
+
+
+def instances(server_pid):
+    return list(_children(server_pid, str(SCRIPT)))
 
 
 def count_processes(server_pid):
@@ -119,3 +130,8 @@ def trends(samples):
         Trend(resource, statistics.quantiles(values[:third])[0], statistics.quantiles(values[-third:])[0], max(values))
         for resource, values in series.items()
     ]
+
+
+async def until(condition):
+    while not await asyncio.to_thread(condition):  # noqa: ASYNC110
+        await asyncio.sleep(0.1)

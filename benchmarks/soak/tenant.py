@@ -1,6 +1,7 @@
 """One of the soak's tenants, with the SDK's clients for each way that its tensors can travel."""
 
 import asyncio
+import itertools
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,7 @@ class Tenant:
 
     def __post_init__(self):
         self.key = key_of(self.name)
+        self.next_sequence_id = itertools.count(1).__next__
         self.clients = {
             (door, local): self.connect(door, local) for door in ("http", "grpc") for local in (True, False)
         }
@@ -58,8 +60,11 @@ class Tenant:
 
     def lost_from_now(self):
         """Allows the errors of a tensor that only the worker has, once the worker has died."""
-        now = time.perf_counter()
-        return lambda error: error.cause in (Cause.WORKER_LOST, Cause.EVICTED) and self.faults.any_since(now)
+        return _lost_once(lambda: self.faults.worker_died_at)
+
+    def instance_lost_from_now(self):
+        """Allows the errors of a Python model's stream or sequence, once an instance has died."""
+        return _lost_once(lambda: self.faults.instance_died_at)
 
     async def clear_account(self):
         """After a lost call, which may have left an upload, or a tensor that only its lease will free."""
@@ -71,3 +76,8 @@ class Tenant:
 
     async def close(self):
         await asyncio.gather(*(client.close() for client in self.clients.values()))
+
+
+def _lost_once(died_at):
+    now = time.perf_counter()
+    return lambda error: error.cause in (Cause.WORKER_LOST, Cause.EVICTED) and died_at() >= now

@@ -1,4 +1,4 @@
-"""The Open Inference Protocol without the SDK: JSON on a bare socket, and Triton's own gRPC messages."""
+"""Requests without the SDK: JSON on a bare socket, and Triton's own gRPC messages."""
 
 import asyncio
 import contextlib
@@ -27,11 +27,31 @@ def _described(name, array):
     return {"name": name, "datatype": np_to_triton_dtype(array.dtype), "shape": array.shape}
 
 
+def _post(key, path, document):
+    body = json.dumps(document)
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}\r\n"
+    return f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode()
+
+
 def json_request(key, model, inputs, **parameters):
     tensors = [_described(name, array) | {"data": array.ravel().tolist()} for name, array in inputs.items()]
-    body = json.dumps({"inputs": tensors, "parameters": parameters})
-    head = f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}\r\n"
-    return f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode()
+    return _post(key, f"/v2/models/{model}/infer", {"inputs": tensors, "parameters": parameters})
+
+
+def chat_request(key, model, messages, **fields):
+    return _post(key, "/v1/chat/completions", {"model": model, "messages": messages, "stream": True, **fields})
+
+
+async def chat_pieces(reader):
+    head, unread = await reader.readuntil(b"\r\n\r\n"), b""
+    assert head.startswith(b"HTTP/1.1 200"), head
+    while size := int(await reader.readuntil(b"\r\n"), 16):
+        *events, unread = (unread + (await reader.readexactly(size + 2))[:-2]).split(b"\n\n")
+        for event in events:
+            if event.startswith(b"data: {"):
+                chunk = json.loads(event.removeprefix(b"data: "))
+                assert "choices" in chunk, chunk
+                yield "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
 
 
 async def json_reply(reader):
@@ -59,10 +79,9 @@ async def http_connection(server):
 
 
 async def load(server, key, model, config):
-    body = json.dumps({"parameters": {} if config is None else {"config": config}})
-    head = f"POST /v2/repository/models/{model}/load HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}\r\n"
+    document = {"parameters": {} if config is None else {"config": config}}
     async with http_connection(server) as (reader, writer):
-        writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+        writer.write(_post(key, f"/v2/repository/models/{model}/load", document))
         await json_reply(reader)
 
 
