@@ -23,6 +23,8 @@ from tests.support import onnx_models, text_models
 _FACTOR = 10
 _ROW = {"x": np.ones((1, 8), np.float32)}
 _AT_ONCE = 16
+# A standby starts in the background, and would be counted for whichever job it overlaps.
+_FLAGS = "--frontends=1", "--no-standby-worker"
 _GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
@@ -159,7 +161,7 @@ def _measure(case, size, rounds):
     with contextlib.ExitStack() as stack:
         case.write_models(folder := Path(stack.enter_context(tempfile.TemporaryDirectory())), size)
         weights = {f"tenant{number}": 1 for number in range(case.tenants(size))}
-        server = stack.enter_context(shared_server.start(weights, "--models", folder, "--frontends=1"))
+        server = stack.enter_context(shared_server.start(weights, "--models", folder, *_FLAGS))
         turns = [asyncio.run(_turn(server, case, size)) for _ in range(1 + rounds)]
     return [statistics.median(figures) for figures in zip(*turns[1:], strict=True)]
 
