@@ -14,7 +14,7 @@ from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.api.staging import on_heap
 from tensorpier_server.engine.messages import ModelInfo
 from tensorpier_server.engine.text.prompts import read_prompts
-from tensorpier_server.engine.text.sampling import Fields, grammar_for, read_fields, sampling_for
+from tensorpier_server.engine.text.sampling import SamplingFields, grammar_for, read_fields, sampling_for
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.registry.text.model import TextModel
@@ -44,7 +44,7 @@ BODIES = [
     {"messages": CHAT, "sampling_parameters": FIELDS[2], "priority": 1},
     {"input_ids": [5, 6, 7], "input_lengths": [1, 2], "exclude_input_in_output": True, **FIELDS[1]},
 ]
-WORDS = sorted({*Fields.__struct_fields__, *SCHEMA, "$ref", "#", "pattern", "developer"}.union(*BODIES, *CHAT))
+WORDS = sorted({*SamplingFields.__struct_fields__, *SCHEMA, "$ref", "#", "pattern", "developer"}.union(*BODIES, *CHAT))
 
 
 @pytest.fixture(scope="module")
