@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tensorpier.protocol.errors import Cause
+from tensorpier.protocol.errors import Cause, OdlaError
 from tensorpier.protocol.text import Task
 from tensorpier_server.api.http import generate
 from tensorpier_server.api.http.exchange import Head, Request
@@ -111,3 +111,17 @@ def test_sampling_fields_as_parameters(first_token):
 
 def test_messages(first_token):
     fuzz(lambda random: mutated_json(random, CHAT, WORDS), lambda chat: first_token(strings(messages=chat)), inputs=200)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"enum": [-(2**63)]},
+        {"const": {"minimum": -(2**63)}},
+        {"properties": {"minimum": {"const": -(2**63) + 1}}},
+        {"type": "integer", "minimum": -1e19, "maximum": -1e19},
+    ],
+)
+def test_a_number_that_would_crash_the_grammars_compiler_is_refused(schema):
+    with pytest.raises(OdlaError, match="only a minimum may be under"):
+        grammar_for(schema)
