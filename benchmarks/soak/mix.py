@@ -20,13 +20,13 @@ from benchmarks.soak.faults import KINDS as FAULT_KINDS
 from benchmarks.soak.faults import Faults
 from benchmarks.soak.judging import FORBIDDEN, VERDICTS, Judge, NoAnswerError, begin_act
 from benchmarks.soak.tenant import MAX_QUEUE, QUOTA_BYTES, Tenant
-from tensorpier import OdlaError
+from tensorpier import Client, OdlaError
 
 _NAMES = [f"tenant{number}" for number in range(50)]
 _PROBER = "prober"  # watches the kills of front ends; the others fill their own queues at times
 # A brief run should not wait long for what only a lease frees.
 _SHORTEST_LEASE_SECONDS, _LONGEST_LEASE_SECONDS = 10, 30
-# The Python models and about half of the tables, which load last.
+# The Python models and about half of the tables.
 _DEVICE_BYTES = 12 * models.TABLE_BYTES
 _LONGEST_THOUGHT_SECONDS = 0.4
 _FAULT_INTERVAL_SECONDS = 12
@@ -55,6 +55,8 @@ def _serving(folder, seconds):
     }
     flags = ["--standby-worker", *(f"--{name}={value}" for name, value in limits.items())]
     with servers.tensorpier("--config", folder / "server.toml", "--models", folder / "models", *flags) as server:
+        with Client(f"http://{server.addresses['http']}", key_of("admin")) as pier:
+            stateful_models.start_instances(pier)
         asyncio.run(resources.until(lambda: resources.has_standby(server.pid)))
         yield server
 

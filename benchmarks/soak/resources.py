@@ -103,7 +103,9 @@ def open_files(server_pid):
 
 
 def count_sockets(pid):
-    return sum(each.name.startswith("socket:") for each in _descriptors(pid))
+    """Without those whose peer has gone, as a pool keeps them after a front end's death."""
+    dead = sum(each.status == psutil.CONN_CLOSE_WAIT for each in psutil.Process(pid).connections("tcp"))
+    return sum(each.name.startswith("socket:") for each in _descriptors(pid)) - dead
 
 
 def sample(*processes, connections=0):

@@ -76,6 +76,15 @@ def write(folder):
     chats(text_models.decoder(folder / DECODER))
 
 
+def start_instances(pier):
+    """A server's start loads only the models that fit, and these would later be taken for a leak of processes."""
+    row = {"x": np.ones((1, 8), np.float32)}
+    for model in ("doubles", "calls"):
+        pier.infer(model, row, outputs=["y"])
+    pier.sequence("python_sums").infer(row, outputs=["y"], end=True)
+    list(pier.stream("counts", {"x": row["x"][0]}, parameters={"count": 1}))
+
+
 def write_sums(folder, idle_seconds, slots):
     """Two models that add up a sequence's inputs. The server holds the state of one, and the other its own."""
 
