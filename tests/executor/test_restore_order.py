@@ -108,8 +108,8 @@ def process(inputs, params): return inputs
 """
     [path] = plugins.write(tmp_path, {"slow": source})
     loader = IsolatedLoader([Setup(host_device(1, None), 1, runs_models=False)], seconds=2)
-    began = tmp_path / "slow.py.began"
-    assert frozen_after(began.exists, 2.2, lambda: loader.try_out(UserOpSpec(str(path), 1), 7)) == 7
+    began, spec = tmp_path / "slow.py.began", UserOpSpec(str(path), 1, path.read_bytes())
+    assert frozen_after(began.exists, 2.2, lambda: loader.try_out(spec, 7)) == 7
 
 
 def test_a_freeze_does_not_count_against_a_start():

@@ -60,7 +60,9 @@ class Examples:
         self.server, self.document = server, document
 
     def bodies(self, schema):
-        return self.document["components"]["schemas"][schema].get("examples", []) + BODIES.get(schema, [])
+        documented, own = self.document["components"]["schemas"][schema].get("examples", []), BODIES.get(schema, [])
+        # The first must work, and these two name a file and an object that only this test has.
+        return own + documented if schema in ("UploadRequest", "RegisterRequest") else documented + own
 
     def bodies_of(self, operation):
         content = self.document["paths"][operation.path][operation.method].get("requestBody", {}).get("content", {})

@@ -47,7 +47,7 @@ class HttpHandler:
         self._can_be_rebound = self._on_loopback and engine.settings.tls_cert is None
         self.app = app = control_routes.create_app(engine, admin, regions, passes)
         self._templates = [(compile_path(path)[0], path) for path in openapi.add_documentation_routes(app)]
-        app.add_middleware(lambda routes: functools.partial(self._around_control_routes, routes))
+        app.add_middleware(lambda app: functools.partial(self._around_control_routes, app))
 
     def read_head(self, scope: Scope) -> Head:
         headers, path = dict(scope["headers"]), scope["path"].rstrip("/") or "/"
