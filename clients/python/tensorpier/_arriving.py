@@ -29,7 +29,7 @@ class ArrivingOutputs:
             if (element := ElementType.named(datatype)) is ElementType.BYTES:
                 outputs[name] = None
                 rooms.append(np.empty(operator.index(size), np.uint8).data)
-                self._strings.append((name, datatype, list(map(operator.index, shape)), rooms[-1]))
+                self._strings.append((name, datatype, np.broadcast_shapes(tuple(shape)), rooms[-1]))
             else:
                 tensors.require_size(f"output {name!r}", element, shape, size)
                 array = outputs[name] = np.empty(shape, element.dtype)
