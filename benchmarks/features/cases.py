@@ -121,7 +121,7 @@ def _generation_case(own, peer, words, tokens):
         return client.chat.completions.create(model="chat", messages=next(chats), **options).choices[0].message.content
 
     def by_stock(client):
-        return client(parameters=options)[0].decode()
+        return client(parameters=options)[0]
 
     async def by_async_sdk(pier):
         return "".join([piece async for piece in pier.generate("chat", next(chats), **options)])

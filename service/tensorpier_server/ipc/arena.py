@@ -28,7 +28,7 @@ from tensorpier_server.common.memory_files import create_memory_file
 # Below this, a tensor is cheaper inside a message than in shared memory.
 SHARED_BYTES = 16 * 1024
 # A copy of less than this takes the event loop less time than handing it to a thread would.
-COPIED_ON_LOOP_BYTES = 256 * 1024
+COPIED_ON_LOOP_BYTES = 1024 * 1024
 # A file grows by segments, each of which is mapped whole. Workers on a GPU pin the first.
 SEGMENT_BYTES = 256 * 1024 * 1024
 # Fresh pages cost several times more than filling them does, so a smaller block keeps its own until the next `trim`.

@@ -9,11 +9,12 @@ from msgspec import Struct
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.ipc import strings
-from tensorpier_server.ipc.arena import COPIED_ON_LOOP_BYTES, SHARED_BYTES, Place, SharedMemory
+from tensorpier_server.ipc.arena import SHARED_BYTES, Place, SharedMemory
 from tensorpier_server.spec.tensors import Strings, size_of
 
 _DTYPES = [element.dtype for element in ElementType]
 _CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
+_INLINE_BYTES = 256 * 1024  # in one message, past which even small tensors stay in the arena if they lie there
 
 # Named tensors, and the steps that must run before the strings among them have their values.
 Borrowed: TypeAlias = tuple[list[tuple[str, Array]], list[strings.Steps[None]]]
@@ -50,7 +51,7 @@ def pack(tensors: Iterable[tuple[str, Array]], arena: SharedMemory, in_use: list
                 assert ready.offsets is not None
                 assert ready.encoded is not None
                 tensor.laid_out = pack([("", ready.offsets), ("", ready.encoded)], arena, in_use)
-        elif array.nbytes < SHARED_BYTES and (inline < COPIED_ON_LOOP_BYTES or arena.place_of(array) is None):
+        elif array.nbytes < SHARED_BYTES and (inline < _INLINE_BYTES or arena.place_of(array) is None):
             tensor.data = array.tobytes()
             inline += array.nbytes
         else:
