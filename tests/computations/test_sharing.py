@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tensorpier import OdlaError, OdlaStatus
+from tensorpier.protocol.errors import Cause
 from tensorpier_server.engine.drain import DrainTracker
 from tensorpier_server.engine.submitter import JobSubmitter
 from tensorpier_server.tenants.request_context import RequestContext
@@ -176,15 +177,15 @@ def test_work_under_way_is_not_refused_by_its_own_full_queue(shared, threads):
 
 def test_nor_is_it_refused_while_it_waits_for_a_load():
     async def load_for_three(under_way):
-        submitter = JobSubmitter(None, None, None, DrainTracker())
+        submitter = JobSubmitter(None, None, SimpleNamespace(clock=lambda: 0.0), DrainTracker())
         context = RequestContext(Caller(Tenant("a", TenantPolicy(2, MIB)), ""), 0.0)
         context.under_way = under_way
         op = SimpleNamespace(load=lambda _: asyncio.sleep(0))
         loads = [submitter.load_op(op, context) for _ in range(3)]
-        return [isinstance(end, OdlaError) for end in await asyncio.gather(*loads, return_exceptions=True)]
+        return [end and end.cause for end in await asyncio.gather(*loads, return_exceptions=True)]
 
-    assert asyncio.run(load_for_three(False)) == [False, False, True]
-    assert asyncio.run(load_for_three(True)) == [False] * 3
+    assert asyncio.run(load_for_three(False)) == [None, None, Cause.QUEUE_FULL]
+    assert asyncio.run(load_for_three(True)) == [None] * 3
 
 
 def around(model, name):

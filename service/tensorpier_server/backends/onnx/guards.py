@@ -72,7 +72,8 @@ _EXACT_IN_FP64 = 2**53
 _MOST_AXES = 64
 _FIRST_TRAP = 7_000_000_000_000
 _NODE_NAME = re.compile(r" node '(.*?)' failed: ")
-_ADDED_NODE = re.compile(rf"the \S+ node '{editing.PREFIX}\w+' failed: ")  # its user would not find it in the model
+# A user would not find such a node in the model. One with more to its name is explained by whoever named it.
+_ADDED_NODE = re.compile(rf"the \S+ node '{editing.PREFIX}[0-9a-f_]+' failed: ")
 
 
 class _Origin(NamedTuple):
