@@ -1,4 +1,4 @@
-"""When Python collects garbage in a process with an event loop: seldom under load, and once the load has ended."""
+"""When Python collects garbage in a process with an event loop: seldom under load, and soon after it."""
 
 import asyncio
 import gc
@@ -9,22 +9,26 @@ _THRESHOLDS = 10_000, 2, 10
 _FULL_COLLECTIONS_PART = 0.01
 _NEVER = 2**31 - 1
 _IDLE_SECONDS, _IDLE_PART = 2.0, 0.02  # of a core
+_LONGEST_GAP_SECONDS = 10.0
 
 
 def tune_collector() -> None:
     """Call it on the loop, once the imports are done."""
     gc.freeze()  # or each full collection holds the loop while it walks the libraries
     gc.set_threshold(*_THRESHOLDS)
-    gc.callbacks.append(_FullCollectionPacer().observe)
-    _collect_when_idle(time.process_time(), was_busy=False)
+    gc.callbacks.append((pacer := _FullCollectionPacer()).observe)
+    _collect_when_due(pacer, time.process_time(), was_busy=False)
 
 
-def _collect_when_idle(cpu_seconds_before: float, was_busy: bool) -> None:
-    """An idle process allocates too little to start a collection, and its last load's cycles can hold shared memory."""
+def _collect_when_due(pacer: "_FullCollectionPacer", cpu_seconds_before: float, was_busy: bool) -> None:
+    """A quiet process allocates too little to start a collection, and its last load's cycles can hold shared memory.
+
+    Scrapes and probes alone may keep it from ever being idle.
+    """
     is_busy = time.process_time() - cpu_seconds_before > _IDLE_PART * _IDLE_SECONDS
-    if was_busy and not is_busy:
+    if (was_busy and not is_busy) or pacer.is_overdue():
         gc.collect()
-    asyncio.get_running_loop().call_later(_IDLE_SECONDS, _collect_when_idle, time.process_time(), is_busy)
+    asyncio.get_running_loop().call_later(_IDLE_SECONDS, _collect_when_due, pacer, time.process_time(), is_busy)
 
 
 class _FullCollectionPacer:
@@ -35,7 +39,10 @@ class _FullCollectionPacer:
     """
 
     def __init__(self) -> None:
-        self._began = self._next_allowed = 0.0
+        self._began = self._next_allowed = time.monotonic()
+
+    def is_overdue(self) -> bool:
+        return time.monotonic() > max(self._next_allowed, self._began + _LONGEST_GAP_SECONDS)
 
     def observe(self, phase: str, info: dict[str, int]) -> None:
         if info["generation"] == 1 and time.monotonic() > self._next_allowed:
