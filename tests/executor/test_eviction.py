@@ -220,7 +220,8 @@ def test_memory_levels_off(server, activity):
     def act(numbers):
         for number in numbers:
             if activity == "shapes":
-                pier.infer("shapes", {"m0": floats(1 + number % 40, 1 + number // 40, 8)})
+                # The largest come first, as a larger run rightly takes more memory.
+                pier.infer("shapes", {"m0": floats(1 + number % 40, 25 - number // 40, 8)})
             elif number % 5 == 0:
                 pier.unload("shapes")
                 pier.load("shapes")
