@@ -97,6 +97,7 @@ class Streams:
 
     def __init__(self) -> None:
         self._open: set[Stream] = set()
+        self._is_closing = False
 
     def handlers(self, service: ServiceDescriptor, methods: Mapping[str, StreamMethod]) -> dict[str, Handler]:
         """By full method name."""
@@ -110,12 +111,15 @@ class Streams:
 
     def end_all(self) -> None:
         """Stop reading requests. Each stream closes once it has written the responses that it owes."""
+        self._is_closing = True
         for stream in self._open:
             stream.end(Cause.UNAVAILABLE.error("the server is shutting down"))
 
     async def _serve(self, method: StreamMethod, request_class: type[Message], call: Call) -> None:
         stream = (method.kind or Stream)(method, request_class, call)
         self._open.add(stream)
+        if self._is_closing:  # the library had already taken the call
+            self.end_all()
         try:
             await TURNS.run(call.caller, stream.write_replies())
         finally:

@@ -74,10 +74,12 @@ class HttpServer:
         self._loop.remove_reader(self._socket.fileno())
         self._socket.close()
         self._sweeping.cancel()
-        for connection in list(self._connections):
-            connection.shutdown()
         give_up_at = time.monotonic() + seconds
-        while self._connections and time.monotonic() < give_up_at:  # noqa: ASYNC110
+        while True:  # a connection that was accepted just now joins a few turns of the loop later
+            for connection in list(self._connections):
+                connection.shutdown()
+            if not self._connections or time.monotonic() >= give_up_at:
+                return
             await asyncio.sleep(_CLOSE_POLL_SECONDS)
 
     def _listen(self, has_waited: bool = False) -> None:
