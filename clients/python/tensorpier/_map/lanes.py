@@ -1,11 +1,12 @@
 """The ways that a map's items go: together on a stream, stacked in a call, or each in a call of its own."""
 
 import threading
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 from tensorpier._calls import Call, Dialect
 from tensorpier._map.runtimes import Runtime
@@ -26,6 +27,8 @@ _MOST_STACKS = 4
 _NO_WORK = Work("infer")
 
 Outcome: TypeAlias = Outputs[Any] | Exception
+_Waiting = TypeVar("_Waiting")
+_Taken = TypeVar("_Taken")
 
 
 @dataclass(slots=True, eq=False)
@@ -43,31 +46,26 @@ class Item:
         return None if self.attempts is None else self.attempts.stop
 
 
-class CallLane:
-    """Sends each item in a call of its own, several at a time: over HTTP, for large tensors and for retries.
+class _Callers(ABC, Generic[_Waiting, _Taken]):
+    """A queue, and up to `most_callers` tasks that work it off. They start as it fills, and end when it is empty."""
 
-    Under a rate limit, calls would race for the budget and the oldest might starve. So their number is halved for
-    each that met the limit, and grows by one for each that did not.
-    """
-
-    def __init__(self, runtime: Runtime, finish: Callable[[Item, Outcome], None]) -> None:
+    def __init__(self, runtime: Runtime, most_callers: int) -> None:
         self._runtime = runtime
-        self._finish = finish
-        self._waiting: deque[tuple[Item, Plan[Outputs[Any]]]] = deque()
+        self._most_callers = most_callers
+        self._waiting: deque[_Waiting] = deque()
         self._callers = 0
-        self._most_callers = _MOST_CALLS
         self._lock = threading.Lock()
 
-    @property
-    def is_throttled(self) -> bool:
-        return self._most_callers < _MOST_CALLS
+    @abstractmethod
+    def _take(self) -> _Taken:
+        """Removes what one call carries from `_waiting`, which is locked and not empty."""
 
-    def throttle(self) -> None:
+    @abstractmethod
+    async def _call(self, taken: _Taken) -> None: ...
+
+    def _enqueue(self, waiting: _Waiting) -> None:
         with self._lock:
-            self._most_callers = 1
-
-    def add(self, item: Item, plan: Plan[Outputs[Any]]) -> None:
-        self._waiting.append((item, plan))
+            self._waiting.append(waiting)
         self._add_caller()
 
     def _add_caller(self) -> None:
@@ -78,13 +76,50 @@ class CallLane:
         self._runtime.spawn(self._call_each())
 
     async def _call_each(self) -> None:
-        while (waiting := self._take()) is not None:
-            item, plan = waiting
-            try:
-                self._finish(item, await self._runtime.follow(plan, item.stop))
-            except Exception as failure:
-                self._finish(item, failure)
-            self._adapt(item.attempts is not None and item.attempts.was_rate_limited)
+        while True:
+            with self._lock:
+                if not self._waiting or self._callers > self._most_callers:
+                    self._callers -= 1
+                    return
+                taken = self._take()
+            await self._call(taken)
+
+
+_Planned: TypeAlias = tuple[Item, Plan[Outputs[Any]]]
+
+
+class CallLane(_Callers[_Planned, _Planned]):
+    """Sends each item in a call of its own, several at a time: over HTTP, for large tensors and for retries.
+
+    Under a rate limit, calls would race for the budget and the oldest might starve. So their number is halved for
+    each that met the limit, and grows by one for each that did not.
+    """
+
+    def __init__(self, runtime: Runtime, finish: Callable[[Item, Outcome], None]) -> None:
+        super().__init__(runtime, _MOST_CALLS)
+        self._finish = finish
+
+    @property
+    def is_throttled(self) -> bool:
+        return self._most_callers < _MOST_CALLS
+
+    def throttle(self) -> None:
+        with self._lock:
+            self._most_callers = 1
+
+    def add(self, item: Item, plan: Plan[Outputs[Any]]) -> None:
+        self._enqueue((item, plan))
+
+    def _take(self) -> _Planned:
+        return self._waiting.popleft()
+
+    async def _call(self, taken: _Planned) -> None:
+        item, plan = taken
+        try:
+            self._finish(item, await self._runtime.follow(plan, item.stop))
+        except Exception as failure:
+            self._finish(item, failure)
+        self._adapt(item.attempts is not None and item.attempts.was_rate_limited)
 
     def _adapt(self, was_rate_limited: bool) -> None:
         with self._lock:
@@ -92,54 +127,34 @@ class CallLane:
             self._most_callers = min(max(most, 1), _MOST_CALLS)
         self._add_caller()
 
-    def _take(self) -> tuple[Item, Plan[Outputs[Any]]] | None:
-        with self._lock:
-            if self._waiting and self._callers <= self._most_callers:
-                return self._waiting.popleft()
-            self._callers -= 1
-            return None
 
-
-class StackLane:
+class StackLane(_Callers[Item, Stack[Item]]):
     """Sends items in stacks, a call for each, with one try. It is for HTTP, which has no pipeline."""
 
     def __init__(
         self, runtime: Runtime, dialect: Dialect, stacker: Stacker[Item], attempts_for: Callable[[Item], Attempts]
     ) -> None:
-        self._runtime = runtime
+        super().__init__(runtime, _MOST_STACKS)
         self._dialect = dialect
         self._stacker = stacker
         self._attempts_for = attempts_for
-        self._unsent: deque[Item] = deque()
-        self._callers = 0
-        self._lock = threading.Lock()
 
     def add(self, item: Item) -> None:
-        with self._lock:
-            self._unsent.append(item)
-            if self._callers >= _MOST_STACKS:
-                return
-            self._callers += 1
-        self._runtime.spawn(self._call_each())
+        self._enqueue(item)
 
-    async def _call_each(self) -> None:
-        while (stack := self._take()) is not None:
-            stop = self._attempts_for(stack.items[0]).stop  # the first item's time is the first to run out
-            try:
-                self._stacker.deliver(stack, await self._runtime.follow(self._send(stack, stop), stop))
-            except Exception as failure:
-                self._stacker.deliver(stack, failure if isinstance(failure, OdlaError) else None)
+    def _take(self) -> Stack[Item]:
+        return self._stacker.take(self._waiting)
+
+    async def _call(self, taken: Stack[Item]) -> None:
+        stop = self._attempts_for(taken.items[0]).stop  # the first item's time is the first to run out
+        try:
+            self._stacker.deliver(taken, await self._runtime.follow(self._send(taken, stop), stop))
+        except Exception as failure:
+            self._stacker.deliver(taken, failure if isinstance(failure, OdlaError) else None)
 
     def _send(self, stack: Stack[Item], stop: Stop | None) -> Plan[Outputs[Any]]:
         outputs: Outputs[Any] = yield Send(self._dialect.carry(stack.work()), Attempts(None, 0, stop))
         return outputs
-
-    def _take(self) -> Stack[Item] | None:
-        with self._lock:
-            if self._unsent:
-                return self._stacker.take(self._unsent)
-            self._callers -= 1
-            return None
 
 
 class StreamLane:
