@@ -1,6 +1,5 @@
 """Outputs whose bytes follow the message that describes them."""
 
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -28,8 +27,8 @@ class ArrivingOutputs:
         for name, datatype, shape, size in announced:
             if (element := ElementType.named(datatype)) is ElementType.BYTES:
                 outputs[name] = None
-                rooms.append(np.empty(operator.index(size), np.uint8).data)
-                self._strings.append((name, datatype, np.broadcast_shapes(tuple(shape)), rooms[-1]))
+                rooms.append(np.empty(size, np.uint8).data)
+                self._strings.append((name, datatype, shape, rooms[-1]))
             else:
                 tensors.require_size(f"output {name!r}", element, shape, size)
                 array = outputs[name] = np.empty(shape, element.dtype)

@@ -1,6 +1,7 @@
 """What takes a successful reply's body, piece by piece."""
 
 import json
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -8,7 +9,7 @@ from tensorpier._arriving import Announced, ArrivingOutputs
 from tensorpier._calls import ConnectionLostError, kept_output, read_output, reported_error
 from tensorpier._results import Outputs
 from tensorpier.protocol import headers
-from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.errors import Cause
 
 # What reading JSON of another form raises, such as a gateway's own page.
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
@@ -50,21 +51,15 @@ class TensorBody:
         self._arriving: ArrivingOutputs | None = None
 
     def add(self, piece: Piece) -> None:
-        try:
-            self._add(piece)
-        except _MALFORMED as failure:
-            raise _malformed(failure) from None
-
-    def _add(self, piece: Piece) -> None:
         if self._outputs is not None:
             (self._arriving or ArrivingOutputs(self._outputs, ())).add(piece.data)
             return
         self._start += piece.data
         length, self._request_id = piece.headers.get(headers.JSON_LENGTH), piece.headers.get(headers.REQUEST_ID)
-        if length is None or (end := int(length)) > len(self._start):
+        if length is None or (head := _read_head(self._start, 0, length, self._request_id)) is None:
             return
-        self._outputs, announced = _described_by(_parse(self._start[:end]), self._request_id)
-        rest, self._start = memoryview(self._start)[end:], bytearray()
+        self._outputs, announced = head.outputs, head.announced
+        rest, self._start = memoryview(self._start)[head.end :], bytearray()
         if len(rest) == sum([each[-1] for each in announced]):  # a small reply comes whole, and is cheaper to copy
             for name, datatype, shape, size in announced:
                 self._outputs[name], rest = read_output(name, datatype, shape, rest[:size]), rest[size:]
@@ -74,10 +69,9 @@ class TensorBody:
 
     def outputs(self) -> Outputs[Any]:
         if self._outputs is None:  # the body is only JSON, or it broke off there
-            try:
-                return ArrivingOutputs(*_described_by(_parse(self._start), self._request_id)).outputs()
-            except _MALFORMED as failure:
-                raise _malformed(failure) from None
+            head = _read_head(self._start, 0, len(self._start), self._request_id)
+            assert head is not None
+            return ArrivingOutputs(head.outputs, head.announced).outputs()
         return self._outputs if self._arriving is None else self._arriving.outputs()
 
 
@@ -107,22 +101,34 @@ class FrameReader:
 
     def _begin_frame(self, request_id: str | None) -> ArrivingOutputs | None:
         unread, start = self._unread, headers.FRAME_LENGTH_BYTES
-        if len(unread) < (end := start + int.from_bytes(unread[:start], "little")):
+        if (head := _read_head(unread, start, int.from_bytes(unread[:start], "little"), request_id)) is None:
             return None
-        frame = _parse(unread[start:end])
-        del unread[:end]
-        try:
-            if "error" in frame:
-                statuses = frame["odla_status"], frame["infini_status"], frame["http_code"]
-                raise reported_error(*statuses, frame["error"], frame["request_id"])
-            self._is_final = frame["final"]
-            return ArrivingOutputs(*_described_by(frame, request_id))
-        except _MALFORMED as failure:
-            raise _malformed(failure) from None
+        del unread[: head.end]
+        self._is_final = head.is_final
+        return ArrivingOutputs(head.outputs, head.announced)
 
 
-def _malformed(failure: Exception) -> OdlaError:
-    return Cause.INTERNAL.error(f"the reply is malformed ({type(failure).__name__}: {failure!s:.200})")
+class _Head(NamedTuple):
+    """What the JSON before a response's tensors says, and where it ends."""
+
+    outputs: Outputs[Any]
+    announced: list[Announced]
+    is_final: bool
+    end: int
+
+
+def _read_head(data: bytearray, start: int, length: int | str, request_id: str | None) -> _Head | None:
+    """Reads the `length` bytes of JSON at `start`, or gives None until they have all come."""
+    try:
+        if (end := start + int(length)) > len(data):
+            return None
+        document = _parse(data[start:end])
+        if "error" in document:
+            statuses = document["odla_status"], document["infini_status"], document["http_code"]
+            raise reported_error(*statuses, document["error"], document["request_id"])
+        return _Head(*_described_by(document, request_id), document.get("final", False), end)
+    except _MALFORMED as failure:
+        raise Cause.INTERNAL.error(f"the reply is malformed ({type(failure).__name__}: {failure!s:.200})") from None
 
 
 def _parse(text: bytes | bytearray) -> Any:
@@ -147,5 +153,15 @@ def _described_by(document: Any, request_id: str | None) -> tuple[Outputs[Any], 
         if "resident" in output:
             outputs[name] = kept_output(output["resident"], datatype, shape, parameters["lease_seconds"])
         else:
-            announced.append((name, datatype, shape, output["parameters"]["binary_data_size"]))
+            announced.append(_announced(name, datatype, shape, output["parameters"]["binary_data_size"]))
     return outputs, announced
+
+
+def _announced(name: object, datatype: object, shape: object, size: Any) -> Announced:
+    """JSON may hold anything, and arrays are about to be made from these."""
+    if not (isinstance(name, str) and isinstance(datatype, str) and isinstance(shape, list)):
+        raise TypeError("an output's name and datatype must be strings, and its shape a list")
+    for number in (*shape, size):
+        if type(number) is not int or not 0 <= number <= sys.maxsize:
+            raise ValueError(f"output {name!r} has {number!r} as a size")
+    return name, datatype, shape, size
