@@ -149,6 +149,19 @@ def test_a_language_models_inputs_agree_with_each_other():
     }
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "due"),
+    [
+        (["embedder", "-b", 3], {"text_input": [3]}),
+        (["chat", "--shape", "input_ids=9"], {"input_ids": [9], "sampling_parameters": [1]}),
+        (["chat"], {"text_input": [1], "sampling_parameters": [1]}),
+    ],
+)
+def test_a_hugging_face_model_gets_its_text_in_one_form(text_server, arguments, due):
+    assert shapes(text_server.url("grpc"), *arguments, "--key", text_server.key) == due
+
+
 def test_an_image_has_three_channels():
     images = specs(free=("FP32", [-1] * 4), first=("FP16", [-1, 3, -1, -1]), last=("UINT8", [1, -1, -1, 3]))
     inputs = complete_inputs(images, [], [], None, None)

@@ -1,14 +1,16 @@
 """Inputs that usual models accept, made up from their metadata."""
 
+import json
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import Annotated
 
 import numpy as np
 import typer
 
 from tensorpier._array_files import name_arrays
+from tensorpier.protocol import text
 from tensorpier.protocol.documents import TensorMetadata
 from tensorpier.protocol.element_types import ElementType
 from tensorpier.protocol.tensors import Array, Shape
@@ -16,6 +18,8 @@ from tensorpier.protocol.tensors import Array, Shape
 _DEFAULT_LENGTH, _DEFAULT_SIDE = 32, 224
 _MOST_BYTES = 2**30
 _SENTENCE = b"a few plain words stand in for a real sentence"
+# Every answer has one length, so that every request is the same work.
+_SAMPLING = json.dumps({"max_tokens": _DEFAULT_LENGTH, "ignore_eos": True}).encode()
 
 Batch = Annotated[
     int | None, typer.Option("--batch", "--batch-size", "-b", min=1, help="A free first dimension; 1 by default.")
@@ -48,12 +52,14 @@ def complete_inputs(
     batch: int | None,
     length: int | None,
 ) -> dict[str, Array]:
-    """The given arrays, and a made-up one for each other input."""
+    """The given arrays, and a made-up one for each other input that the model needs."""
     names = [spec["name"] for spec in specs]
     given, shapes = name_arrays(arrays, names), _parse_shapes(shape_options, names)
     if both := given.keys() & shapes.keys():
         raise ValueError(f"input {min(both)!r} comes from a file, so --shape cannot apply to it")
     known = {**shapes, **{name: array.shape for name, array in given.items()}}
+    unwanted = _alternatives(set(names), known.keys())
+    specs = [spec for spec in specs if spec["name"] not in unwanted]
     settled = [(spec["shape"], known[spec["name"]]) for spec in specs if spec["name"] in known]
     wanted = {spec["name"]: spec for spec in specs if spec["name"] not in given}
     unshaped = [spec["shape"] for name, spec in wanted.items() if name not in shapes]
@@ -71,6 +77,14 @@ def complete_inputs(
     lengths = (steps for spec in specs if spec["shape"][1:2] == [-1] for steps in chosen[spec["name"]][1:2])
     sequence = next(lengths, 1)
     return {**given, **{name: _values(name.lower(), elements[name], chosen[name], sequence) for name in wanted}}
+
+
+def _alternatives(declared: Set[str], chosen: Set[str]) -> Set[str]:
+    """The inputs to leave out. A Hugging Face model takes its text in one of several forms, and metadata lists all."""
+    if not declared >= {text.TEXT_INPUT, text.INPUT_IDS, text.INPUT_LENGTHS}:
+        return set()
+    prompt = chosen & {text.TEXT_INPUT, text.INPUT_IDS, text.MESSAGES} or {text.TEXT_INPUT}
+    return declared - chosen - prompt - {text.SAMPLING_PARAMETERS}
 
 
 def _shape(
@@ -96,7 +110,7 @@ def _shape(
 def _values(name: str, element: ElementType, shape: Shape, sequence: int) -> Array:
     dtype, random = element.dtype, np.random.default_rng(0)
     if element is ElementType.BYTES:
-        return np.full(shape, _SENTENCE, dtype)
+        return np.full(shape, _SAMPLING if name == text.SAMPLING_PARAMETERS else _SENTENCE, dtype)
     if "mask" in name:
         return np.ones(shape, dtype)
     if dtype.kind == "b" or dtype.names:
