@@ -87,7 +87,8 @@ def test_a_file_as_people_write_it(config, tmp_path, models):
 @pytest.mark.parametrize(
     ("text", "phrase"),
     [
-        ("max_requests = 1", "unknown setting 'max_requests'"),
+        ("max_requests = 1", "unknown setting 'max_requests'; did you mean max_request"),
+        ("zzz = 1", "unknown setting 'zzz'; the settings are models, "),
         ('max_request = "lots"', "max_request: .*'lots'"),
         ("max_queue = 0", "max_queue: .*greater than 0"),
         ("max_queue = 1\nMAX_QUEUE = 2", "twice"),

@@ -97,7 +97,7 @@ def _start_the_log(flags: dict[str, Any], notes: list[str]) -> None:
     if "repository_poll_secs" in flags and settings.model_control_mode != "poll":
         log.warning("--repository-poll-secs is ignored, as --model-control-mode is not poll")
     for name in replaced_collections(flags):
-        log.warning("%s is given twice, and does not add up: a flag replaces a variable, and either the file's", name)
+        log.warning("%s is set in several places, and only one counts: the flag, else the variable", name)
 
 
 def _serve(flags: dict[str, Any]) -> None:

@@ -345,7 +345,9 @@ def _read_config(path: Path) -> dict[str, Any]:
     try:
         config = _respelled(tomllib.loads(path.read_text("utf-8-sig")))
         if unknown := config.keys() - Settings.model_fields.keys():
-            raise ValueError(f"unknown setting {min(unknown)!r}; the settings are {', '.join(Settings.model_fields)}")
+            close = get_close_matches(min(unknown), Settings.model_fields, 1)
+            hint = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(Settings.model_fields)}"
+            raise ValueError(f"unknown setting {min(unknown)!r}; {hint}")
         named = _named_sources(config.get("model", {}))
         models = {name: _model_table(name, given, path.parent) for name, given in named.items()}
         tenants = config["tenants"] if isinstance(config.get("tenants"), dict) else {}
