@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tensorpier.protocol.headers import decode_client, encode_client
 from tests.support import onnx_models
 from tests.support.keyed_server import key_of
-from tests.support.server import wait_until
+from tests.support.server import Server, wait_until
 
 ROWS = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}]}
 
@@ -19,6 +19,12 @@ def overview(server, **options):
 
 def caller(server, name):
     return next((each for each in overview(server)["callers"] if name in (each["client"], each["tenant"])), None)
+
+
+def test_the_first_onnx_operator_leaves_no_unknown_target():
+    with Server() as server, server.client("http") as pier:
+        pier.run_op("onnx.Relu", [np.ones(1, np.float32)])
+        assert [each["name"] for each in overview(server)["targets"]] == ["onnx.Relu"]
 
 
 def test_a_run_has_its_share_before_it_ends_and_is_counted_once(watched):

@@ -12,7 +12,7 @@ from tensorpier.protocol.overview import CallerActivity, ModelInMemory, Percenti
 from tensorpier.protocol.statuses import OdlaStatus
 from tensorpier_server.common.json_text import encode, encode_each, encode_list
 from tensorpier_server.telemetry.activity import CURRENT_STEPS, STEP_SECONDS, STEPS, Activity, Latencies
-from tensorpier_server.telemetry.monitor import NO_TARGET
+from tensorpier_server.telemetry.monitor import NO_TARGET, UNKNOWN
 from tensorpier_server.telemetry.series import Kind, Series
 from tensorpier_server.telemetry.state import ServerState
 from tensorpier_server.tenants.pacing import collect
@@ -161,6 +161,8 @@ def _targets(
             device_seconds += runs.device_seconds.get(series, series.device_seconds)
             latest.merge(series.recent)
             yield None
+        if name == UNKNOWN and not requests:  # the first call of an ONNX operator starts there, and then moves
+            continue
         yield {
             "name": name,
             "requests": requests,
