@@ -24,8 +24,9 @@ from tensorpier_server.backends.onnx.arenas import Arenas
 from tensorpier_server.backends.onnx.errors import RUNTIME_ERRORS
 from tensorpier_server.backends.onnx.guards import Guards
 from tensorpier_server.backends.onnx.providers import index_of, provider_for
-from tensorpier_server.backends.onnx.sessions import LOG_ONLY_FATAL, session_options
+from tensorpier_server.backends.onnx.sessions import session_options
 from tensorpier_server.backends.onnx.source import ModelSource
+from tensorpier_server.common.onnx_sessions import LOG_ONLY_FATAL
 from tensorpier_server.devices.capture_mode import between_captures, capture_lock
 from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.runners import Interrupt, Scope

@@ -131,6 +131,11 @@ class View:
         address = self._builder.bitcast(self._address(row, column, 1), _VECTOR.element.as_pointer())
         return Vector(self._builder, _copies(self._builder, self._builder.load(address)))
 
+    def integer(self, row: Whole) -> Integer:
+        """The row's first element, where the array is of int64."""
+        address = self._builder.bitcast(self._address(row, 0, 1), _LONG.as_pointer())
+        return Integer(self._builder, self._builder.load(address))
+
     def prefetch(self, row: Whole, column: Whole, level: int) -> None:
         """Into the first or the second level of cache. Any position is harmless."""
         address = self._builder.bitcast(self._address(row, column, None), cgutils.voidptr_t)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tensorpier.protocol.errors import Cause
 from tensorpier_server.devices.cpu import Blocking, cpu_info
-from tensorpier_server.ops.nn.conv import choice, gemm, microkernel, tiled
+from tensorpier_server.ops.nn.conv import choice, gemm, microkernel, on_onnxruntime, tiled
 from tensorpier_server.ops.nn.conv.transforms import SchemeName
 from tensorpier_server.ops.run_context import RunContext
 from tensorpier_server.spec.prepack_cache import PrepackCache
@@ -24,6 +24,7 @@ from tests.ops.nn.conv.reference import assert_convolves, convolved, operands
 SIDES = {
     "direct": (1, 1),
     "implicit_gemm": (1, 18),
+    "onnxruntime": (1, 18),
     SchemeName.WINOGRAD_2_3: (3, 3),
     SchemeName.WINOGRAD_4_3: (3, 3),
     SchemeName.WINOGRAD_6_3: (3, 3),
@@ -48,16 +49,23 @@ def any_cpu(request, monkeypatch):
 
 
 def forget_plans():
-    for planner in (tiled.plan_for, gemm.blocks_for, choice._ranked):
+    for planner in (tiled.plan_for, gemm.blocks_for, choice._ranked, choice._gemm_cycles, choice._onnxruntime_cycles):
         planner.cache_clear()
 
 
 def run_as(way, inputs, threads=2, **params):
     context = RunContext(threads, allocate=used_memory(0xFF))
-    if isinstance(way, str):
+    if isinstance(way, str) and way != "onnxruntime":
         return run("conv2d", inputs, context=context, algorithm=way, **params)[0]
+    if (on_library := way == "onnxruntime") and not on_onnxruntime.block():
+        pytest.skip("ONNX Runtime has no blocked kernels for this CPU")
+    process("conv2d", operands((1, 1, 1, 1), (1, 1, 1, 1)))  # loads the kernels that the patches would hide
     # Without the second try, which would hide a scheme that gives NaN.
-    with patch.object(choice, "fastest_scheme", return_value=way), patch.object(gemm, "convolve", None):
+    with (
+        patch.object(choice, "fastest_scheme", return_value=None if on_library else way),
+        patch.object(choice, "suits_onnxruntime", return_value=on_library),
+        patch.object(gemm, "convolve", None),
+    ):
         return run("conv2d", inputs, context=context, **params)[0]
 
 
@@ -67,9 +75,13 @@ def calls(draw, way):
     padding = [draw(st.integers(0, side - 1)) for side in (rows, columns) * 2]
     height = max(rows - padding[0] - padding[2], 1) + draw(st.integers(0, 14))
     width = max(columns - padding[1] - padding[3], 1) + draw(st.sampled_from([0, 1, 6, 15, 16, 70]))
-    channels = draw(st.sampled_from([1, 3, 16, 17, 101][: 5 if rows * columns < 30 else 4]))
+    channels = draw(
+        st.sampled_from(
+            ([1, 3, 16, 20, 100] if way == "onnxruntime" else [1, 3, 16, 17, 101])[: 5 if rows * columns < 30 else 4]
+        )
+    )
     filters = draw(st.sampled_from([1, 7, 16, 33, 50, 129][: 6 if rows * columns < 30 else 5]))
-    stride = [draw(st.integers(1, 3)) if way == "implicit_gemm" else 1 for _ in range(2)]
+    stride = [draw(st.integers(1, 3)) if way in ("implicit_gemm", "onnxruntime") else 1 for _ in range(2)]
     inputs = operands((draw(st.integers(1, 3)), channels, height, width), (filters, channels, rows, columns))
     return inputs, {"padding": padding, "stride": stride, "activation": draw(st.sampled_from(["relu", None]))}
 
@@ -114,6 +126,32 @@ def test_the_transform_of_resident_weights_is_kept_and_used():
     second = PrepackCache({"1": {form: kept}})
     (again,) = process("conv2d", [x, w * np.nan, bias], RunContext(prepacked=second), algorithm="wt8x8")
     np.testing.assert_array_equal(again, y)
+
+
+def test_auto_takes_the_librarys_kernel_for_a_stride_and_keeps_its_weights():
+    x, w, bias = inputs = operands((5, 64, 56, 56), (72, 64, 3, 3))
+    expected, first = run_as("onnxruntime", inputs, stride=2), PrepackCache({"1": {}}, room=1 << 20)
+    assert_convolves(expected, inputs, stride=[2, 2])
+    np.testing.assert_array_equal(process("conv2d", inputs, RunContext(prepacked=first), stride=2)[0], expected)
+    (((_, form), kept),) = first.added.items()
+    assert kept.size == kept.value.nbytes == 80 * 64 * 9 * 4
+    second = RunContext(5, prepacked=PrepackCache({"1": {form: kept}}))
+    np.testing.assert_array_equal(process("conv2d", [x, w * np.nan, bias], second, stride=2)[0], expected)
+
+
+@pytest.mark.parametrize(("channels", "side"), [(3, 3), (20, 3), (32, 1)])
+def test_the_librarys_relu_keeps_a_nan_in_its_windows(channels, side):
+    inputs = operands((1, channels, 9, 9), (20, channels, side, side))
+    inputs[0][0, -1, 4, 4] = np.nan
+    np.testing.assert_array_equal(
+        np.isnan(run_as("onnxruntime", inputs, activation="relu")), np.isnan(convolved(inputs))
+    )
+
+
+@pytest.mark.parametrize(("channels", "filters"), [(17, 16), (18, 64), (1023, 32)])
+def test_auto_takes_channels_that_the_library_does_not(channels, filters):
+    inputs = operands((1, channels, 15, 15), (filters, channels, 3, 3))
+    assert_convolves(run_as("auto", inputs, stride=2), inputs, stride=[2, 2])
 
 
 def test_a_transform_that_is_not_kept_is_never_whole():

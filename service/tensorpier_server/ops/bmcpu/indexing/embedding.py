@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 
@@ -14,16 +14,20 @@ from tensorpier_server.ops.bmcpu.indexing.positions import axis_positions
 from tensorpier_server.ops.bmcpu.indexing.prefetching import LOOKAHEAD, line_length, prefetch_row
 from tensorpier_server.ops.bmcpu.indexing.slices import NANOSECONDS_PER_BYTE, take
 from tensorpier_server.ops.checks import checked_indices, require_shape
-from tensorpier_server.ops.kernels.arguments import Bytes1, Floats1, Floats2, Longs1, Out
+from tensorpier_server.ops.kernels.arguments import Bytes1, Floats2, Longs1, Out
 from tensorpier_server.ops.kernels.intrinsics import stopped
-from tensorpier_server.ops.kernels.kernel import kernel, routine
+from tensorpier_server.ops.kernels.kernel import LANES, kernel, routine, vector_routine
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.operands import FIXED_WIDTH, FP32, INTEGERS, REALS, DType, Input, Output
 from tensorpier_server.ops.param_types import Choice, Int32, Int64
 from tensorpier_server.ops.params import ParamLayout
 from tensorpier_server.ops.run_context import new_output, stop_flag
 
-_BAG_LOOKAHEAD = 2 * LOOKAHEAD  # as a row is only read, its turn is shorter than in a copy
+if TYPE_CHECKING:
+    from tensorpier_server.ops.kernels.vector_code import Code, Integer, View
+
+_BAG_LOOKAHEAD = 3 * LOOKAHEAD  # as a row is only read, its turn is shorter than in a copy
+_ROWS_AT_ONCE, _VECTORS_AT_ONCE = 1024, 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,12 +132,13 @@ class EmbeddingBag(IndexingOp[EmbeddingBagParams]):
         bounds = _bag_bounds(offsets, len(entries))
         output = new_output((len(offsets), weight.shape[1]))
         if output.size:
-            table, zeros, flag = weight[: params.num_embeddings], np.zeros(weight.shape[1], FP32), stop_flag()
-            mode = params.mode.value
+            table, mode, flag = weight[: params.num_embeddings], params.mode.value, stop_flag()
+            # Unsigned, since the largest UINT64 indices have become negative.
+            np.minimum(unsigned := entries.view(np.uint64), len(table), out=unsigned)
             spread(
                 len(output),
-                (1 + len(entries) / len(output)) * (3 + zeros.nbytes * NANOSECONDS_PER_BYTE),
-                lambda first, last: _reduce_bags(table, zeros, entries, bounds[first:], mode, flag, output[first:last]),
+                (1 + len(entries) / len(output)) * (3 + output[0].nbytes * NANOSECONDS_PER_BYTE),
+                lambda first, last: _reduce_bags(table, entries, bounds[first:], mode, flag, output[first:last]),
             )
         return [output]
 
@@ -148,45 +153,74 @@ def _bag_bounds(offsets: Array, entry_count: int) -> Array:
 
 @kernel
 def _reduce_bags(
-    table: Floats2, zeros: Floats1, entries: Longs1, bounds: Longs1, mode: int, flag: Bytes1, output: Out[Floats2]
+    table: Floats2, entries: Longs1, bounds: Longs1, mode: int, flag: Bytes1, output: Out[Floats2]
 ) -> None:
-    line = line_length(table)
+    """An entry that is the table's length stands for a row of zeros."""
+    rows, width = table.shape
     for bag in range(len(output)):
         start, end, reduced = bounds[bag], bounds[bag + 1], output[bag]
-        for column in range(len(reduced)):
+        for column in range(width):
             reduced[column] = -np.inf if mode == BagMode.MAX and start < end else 0
-        # Rows tend to be short, so four share the cost of starting a loop. Their order is kept.
-        for i in range(start, end, 4):
+        for first in range(start, end, _ROWS_AT_ONCE):
             if stopped(flag):
                 return
-            for ahead in range(i + _BAG_LOOKAHEAD, min(i + _BAG_LOOKAHEAD + min(end - i, 4), len(entries))):
-                prefetch_row(table, entries[np.uint64(ahead)], line)
-            # A maximum is not changed by a row that comes again, nor a sum by zeros.
-            a, b, c, d = _four_rows(table, zeros, entries[i:end], entries[i] if mode == BagMode.MAX else -1)
+            count = min(end - first, _ROWS_AT_ONCE)
             if mode == BagMode.MAX:
-                for at in range(len(reduced)):
-                    reduced[at] = _greater(_greater(_greater(_greater(reduced[at], a[at]), b[at]), c[at]), d[at])
-            else:
-                for at in range(len(reduced)):
-                    reduced[at] = reduced[at] + a[at] + b[at] + c[at] + d[at]
+                _keep_greatest(table, entries[first:], count, reduced)
+                continue
+            column = 0
+            while column < width:
+                columns = min(width - column, _VECTORS_AT_ONCE * LANES)
+                columns = columns if columns == _VECTORS_AT_ONCE * LANES else min(columns, LANES)
+                views = (table, column, width), (entries, first, 1), (reduced, column, 1)
+                _add_rows(rows, columns, count, len(entries) - 1 - first, *views)
+                column += columns
         if mode == BagMode.MEAN and start < end:
-            for column in range(len(reduced)):
+            for column in range(width):
                 reduced[column] /= np.float32(end - start)
 
 
+@vector_routine
+def _add_rows(
+    code: "Code",
+    rows: "Integer",
+    columns: "Integer",
+    count: "Integer",
+    last_entry: "Integer",
+    table: "View",
+    entries: "View",
+    sums: "View",
+) -> None:
+    """Adds `count` rows in order, with the sums in registers. It takes `_VECTORS_AT_ONCE` vectors, or at most one."""
+    for whole_vectors in (columns // LANES).cases((0, 1, _VECTORS_AT_ONCE)):
+        lanes = None if whole_vectors else columns
+        totals = {vector * LANES: code.variable() for vector in range(whole_vectors or 1)}
+        for column, total in totals.items():
+            total.set(sums.load(0, column, lanes))
+        for entry in code.loop(count):
+            row, ahead = entries.integer(entry), entries.integer((entry + _BAG_LOOKAHEAD).at_most(last_entry))
+            for column in totals:
+                table.prefetch(ahead, column, level=1)
+            table.prefetch(ahead, columns - 1, level=1)  # a row need not start a cache line
+            for _ in (rows - row).at_most(1).cases((True,)):
+                for column, total in totals.items():
+                    total.set(total.get() + table.load(row, column, lanes))
+        for column, total in totals.items():
+            sums.store(0, column, total.get(), lanes)
+
+
 @routine
-def _four_rows(table: Array, zeros: Array, entries: Array, filler: int) -> tuple[Array, ...]:
-    # Unsigned, since the largest UINT64 indices have become negative.
-    a, rows = np.uint64(entries[0]), np.uint64(len(table))
-    b = np.uint64(entries[1] if len(entries) > 1 else filler)
-    c = np.uint64(entries[2] if len(entries) > 2 else filler)
-    d = np.uint64(entries[3] if len(entries) > 3 else filler)
-    return (
-        table[a] if a < rows else zeros,
-        table[b] if b < rows else zeros,
-        table[c] if c < rows else zeros,
-        table[d] if d < rows else zeros,
-    )
+def _keep_greatest(table: Array, entries: Array, count: int, greatest: Array) -> None:
+    line = line_length(table)
+    for entry in range(count):
+        prefetch_row(table, entries[min(entry + LOOKAHEAD, len(entries) - 1)], line)
+        if entries[entry] == len(table):
+            for at in range(len(greatest)):
+                greatest[at] = _greater(greatest[at], np.float32(0))
+        else:
+            row = table[entries[entry]]
+            for at in range(len(greatest)):
+                greatest[at] = _greater(greatest[at], row[at])
 
 
 @routine

@@ -5,18 +5,25 @@ from functools import lru_cache
 
 from tensorpier_server.devices.cpu import cpu_info
 from tensorpier_server.ops.kernels.kernel import LANES
-from tensorpier_server.ops.nn.conv import tiled
+from tensorpier_server.ops.nn.conv import on_onnxruntime, tiled
+from tensorpier_server.ops.nn.conv.microkernel import widest_panel
 from tensorpier_server.ops.nn.conv.params import Layer
 from tensorpier_server.ops.nn.conv.sizes import pieces, rounded_up
 from tensorpier_server.ops.nn.conv.transforms import SCHEMES, SchemeName
 from tensorpier_server.ops.operands import FP32
 
-# Fitted to timings on an Ice Lake server.
-_GATHER_FILTERS = 32  # gathering a tap takes as long as multiplying it with this many filters
-_OUTPUT_CYCLES, _WEIGHT_CYCLES = 1, 3  # for each float that the matrix product writes, or reads in short runs
+# Fitted to timings on Ice Lake and EPYC servers.
+# Gathering a tap takes as long as multiplying it with this many filters, and with a stride as with the second number.
+_GATHER_FILTERS, _STRIDED_GATHER_FILTERS = 24, 80
+_OUTPUT_CYCLES, _WEIGHT_CYCLES = 1, 1  # for each float that a plain convolution writes, or reads for each image
+_REORDER_CYCLES, _PACKING_CYCLES = (
+    1.5,
+    5,
+)  # ONNX Runtime's, for each float of the images and of weights that are not kept
+_SESSION_CYCLES = 120_000
 _CACHE_CYCLES, _MEMORY_CYCLES, _TRANSFORM_CYCLES = 1, 1.35, 2.5  # for each float of transformed kernels
 _VECTOR_CYCLES = 14  # for each vector of transformed tiles, and again for each register that it takes
-_LEAST_GAIN_CYCLES = 300_000  # below this, the matrix product's smaller errors are worth more
+_LEAST_GAIN_CYCLES = 300_000  # below this, a plain convolution's smaller errors are worth more
 _MOST_DIRECT_FILTERS = 48
 
 
@@ -26,31 +33,54 @@ def suits_direct(layer: Layer) -> bool:
     return window == (1, 1, 1, 1) and layer.filters <= _MOST_DIRECT_FILTERS
 
 
-def fastest_scheme(layer: Layer) -> SchemeName | None:
-    """None if no tiles beat the plain matrix product."""
-    for plan, kept in _ranked(layer):
+def suits_onnxruntime(layer: Layer) -> bool:
+    """Whether its kernels beat our matrix product."""
+    return (
+        on_onnxruntime.fits(layer)
+        and _onnxruntime_cycles(layer, on_onnxruntime.would_keep_weights(layer)) < _gemm_cycles(layer)
+        and on_onnxruntime.has_workspace(layer)
+    )
+
+
+def fastest_scheme(layer: Layer, on_library: bool) -> SchemeName | None:
+    """None if no tiles beat the plain convolution, which is ONNX Runtime's or else the matrix product."""
+    to_beat = (
+        _onnxruntime_cycles(layer, on_onnxruntime.would_keep_weights(layer)) if on_library else _gemm_cycles(layer)
+    )
+    for plan, kept, cycles in _ranked(layer):
+        if cycles >= to_beat:
+            break
         if tiled.would_keep_kernels(plan) == kept and tiled.has_workspace(layer, plan.scheme, kept):
             return plan.scheme
     return None
 
 
 @lru_cache(256)
-def _ranked(layer: Layer) -> list[tuple[tiled.Plan, bool]]:
-    """Those that beat the matrix product, fastest first, with whether their kernels would be kept."""
+def _ranked(layer: Layer) -> list[tuple[tiled.Plan, bool, float]]:
+    """Each scheme with and without its kernels kept, and its cycles, fastest first."""
     if (layer.stride_height, layer.stride_width) != (1, 1):
         return []
     fitting = [name for name, scheme in SCHEMES.items() if scheme.fits(layer.kernel_height, layer.kernel_width)]
     plans = [tiled.plan_for(layer, name, 1) for name in fitting]
-    cycles = {(plan, kept): _tiled_cycles(layer, plan, kept) for plan in plans for kept in (True, False)}
-    to_beat = _gemm_cycles(layer)
-    return sorted((each for each in cycles if cycles[each] < to_beat), key=cycles.__getitem__)
+    timed = [(plan, kept, _tiled_cycles(layer, plan, kept)) for plan in plans for kept in (True, False)]
+    return sorted(timed, key=lambda each: each[2])
 
 
+@lru_cache(256)
 def _gemm_cycles(layer: Layer) -> float:
-    pixels = layer.batch * rounded_up(layer.out_height * layer.out_width, LANES)
-    taps = layer.channels * layer.kernel_height * layer.kernel_width
-    arithmetic = pixels * taps * (layer.filters + _GATHER_FILTERS) / _products_per_cycle()
-    return arithmetic + layer.filters * (pixels * _OUTPUT_CYCLES + layer.batch * taps * _WEIGHT_CYCLES)
+    plane, taps = layer.out_height * layer.out_width, layer.channels * layer.kernel_height * layer.kernel_width
+    # The pixels that do not fill a wide panel take twice as long.
+    pixels, narrow = rounded_up(plane, LANES), rounded_up(plane % widest_panel(), LANES)
+    gather = _STRIDED_GATHER_FILTERS if layer.stride_width > 1 else 0 if suits_direct(layer) else _GATHER_FILTERS
+    arithmetic = taps * (pixels * (layer.filters + gather) + narrow * layer.filters) / _products_per_cycle()
+    return layer.batch * (arithmetic + layer.filters * (pixels * _OUTPUT_CYCLES + taps * _WEIGHT_CYCLES))
+
+
+@lru_cache(256)
+def _onnxruntime_cycles(layer: Layer, kept: bool) -> float:
+    sizes = on_onnxruntime.sizes_of(layer)
+    image = sizes.products / _products_per_cycle() + sizes.floats * _REORDER_CYCLES + sizes.weights * _WEIGHT_CYCLES
+    return layer.batch * image + (0 if kept else sizes.weights * _PACKING_CYCLES) + _SESSION_CYCLES
 
 
 def _tiled_cycles(layer: Layer, plan: tiled.Plan, kept: bool) -> float:

@@ -10,7 +10,7 @@ from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.tensors import Array, Shape
 from tensorpier_server.devices.cpu import cpu_info
 from tensorpier_server.ops.checks import require_shape
-from tensorpier_server.ops.nn.conv import choice, gemm, tiled
+from tensorpier_server.ops.nn.conv import choice, gemm, on_onnxruntime, tiled
 from tensorpier_server.ops.nn.conv.microkernel import ROWS, widest_panel
 from tensorpier_server.ops.nn.conv.params import EVERY_PIXEL, Activation, Algorithm, Layer, Params
 from tensorpier_server.ops.nn.conv.transforms import SchemeName
@@ -53,17 +53,18 @@ class Conv2d(DeviceOpDefinition[Params]):
         "Both backends refuse an algorithm that does not fit.",
         "On the torch backend it is torch's convolution, whichever algorithm is named. It uses TF32 only where x and "
         "w are both FP16 or BF16, whose numbers TF32 holds exactly.",
-        "On the CPU backend, `auto` estimates the time of each algorithm, and of Winograd's F(2x2, 3x3), F(4x4, 3x3) "
-        "and F(4x4, 5x5). The choice follows from the shapes, the CPU, and whether the weights' transform can be kept; "
-        "given those, a call gives the same bits each time and on any number of threads.",
+        "On the CPU backend, `auto` estimates the time of each algorithm, of Winograd's F(2x2, 3x3), F(4x4, 3x3) and "
+        "F(4x4, 5x5), and of ONNX Runtime's direct kernels. The choice follows from the shapes, the CPU, and whether "
+        "the weights' transform can be kept; given those, a call gives the same bits each time and on any number of "
+        "threads.",
         "The transform of resident weights is kept beside them while their owner's quota has room, and is otherwise "
         "worked out on each call. It takes 16, 36 or 64 floats (Winograd) or 94 or 382 floats (FFT) for each pair of a "
-        "filter and a channel. `implicit_gemm` and `direct` keep nothing.",
+        "filter and a channel, or about the weights' size (ONNX Runtime). `implicit_gemm` and `direct` keep nothing.",
         "Winograd and FFT errors scale with the largest values in a tile, not with each result. On 1024 channels of "
         "normal random numbers, they reach about 3e-5 of the largest output with Winograd's 8x8 tiles, and 5e-6 with "
         "the rest. Where small results beside large ones matter, name `implicit_gemm`.",
         "With `wt8x8`, `ft8x8` or `ft16x16`, a NaN or an infinity spreads over its tile. `auto` notices one, and "
-        "computes the call again with `implicit_gemm`. ReLU keeps NaN.",
+        "computes the call again without tiles. ReLU keeps NaN.",
     )
     differences = (
         "`wt8x8` refuses a stride of 2, and `wt8x8_fp16` is `wt8x8`, on ARM too.",
@@ -91,13 +92,17 @@ class Conv2d(DeviceOpDefinition[Params]):
             return [y]
         flat = x.reshape(-1), w.reshape(-1), bias, y.reshape(-1)
         automatic = params.algorithm is Algorithm.AUTO
-        scheme = choice.fastest_scheme(layer) if automatic else _SCHEMES.get(params.algorithm)
+        on_library = automatic and choice.suits_onnxruntime(layer)
+        scheme = choice.fastest_scheme(layer, on_library) if automatic else _SCHEMES.get(params.algorithm)
         if scheme is not None:
             finite = tiled.convolve(layer, scheme, *flat, floor)
             if finite or not automatic:
                 return [y]
-        direct = choice.suits_direct(layer) if automatic else params.algorithm is Algorithm.DIRECT
-        gemm.convolve(layer, direct, *flat, floor)
+        if on_library:
+            on_onnxruntime.convolve(layer, params, x, w, bias, y)
+        else:
+            direct = choice.suits_direct(layer) if automatic else params.algorithm is Algorithm.DIRECT
+            gemm.convolve(layer, direct, *flat, floor)
         return [y]
 
 

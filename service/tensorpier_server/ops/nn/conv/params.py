@@ -9,6 +9,7 @@ from tensorpier_server.ops.param_types import Choice
 
 _NO_PADDING = Sides(0, 0, 0, 0)
 EVERY_PIXEL = Size(1, 1)
+WEIGHTS = 1  # their place among the inputs
 
 
 class Algorithm(IntEnum):

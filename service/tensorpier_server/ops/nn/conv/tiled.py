@@ -10,7 +10,7 @@ from tensorpier_server.devices.cpu import cpu_info
 from tensorpier_server.ops.kernels.kernel import LANES
 from tensorpier_server.ops.kernels.threads import spread
 from tensorpier_server.ops.nn.conv.microkernel import NARROW, ROWS, WIDE, widest_panel
-from tensorpier_server.ops.nn.conv.params import Layer
+from tensorpier_server.ops.nn.conv.params import WEIGHTS, Layer
 from tensorpier_server.ops.nn.conv.sizes import aligned_floats, even_piece, pieces, rounded_up
 from tensorpier_server.ops.nn.conv.tiled_kernels import (
     STRIP_STRIDE,
@@ -23,7 +23,6 @@ from tensorpier_server.ops.nn.conv.transforms import SCHEMES, SchemeName
 from tensorpier_server.ops.operands import FP32
 from tensorpier_server.ops.run_context import current, prepacked, require_workspace, stop_flag, would_keep
 
-_WEIGHTS = 1  # their place among the inputs
 _PASSING_BYTES = 16 << 20  # of kernels that are not kept, and so are transformed a few panels at a time
 # Each block of tiles reads all the kernels. With fewer tiles than these, that takes longer than the arithmetic.
 _FEWEST_TILES, _TILES_FROM_CACHE, _TILES_FROM_MEMORY = 4 * ROWS, 9 * ROWS, 17 * ROWS
@@ -46,7 +45,7 @@ class Plan(NamedTuple):
 
 def would_keep_kernels(plan: Plan) -> bool:
     size = plan.panels * plan.panel_bytes
-    return size <= current.get().run_memory and would_keep(_WEIGHTS, (__name__, plan.scheme), size)
+    return size <= current.get().run_memory and would_keep(WEIGHTS, (__name__, plan.scheme), size)
 
 
 @lru_cache(256)
@@ -107,7 +106,7 @@ def convolve(layer: Layer, scheme: SchemeName, x: Array, w: Array, bias: Array, 
 
     for first in range(0, panels, at_once):
         build = partial(_transformed, layer, scheme, w, first, min(at_once, panels - first))
-        kernels = prepacked(_WEIGHTS, (__name__, scheme), panels * plan.panel_bytes, build) if kept else build()
+        kernels = prepacked(WEIGHTS, (__name__, scheme), panels * plan.panel_bytes, build) if kept else build()
         claims = np.zeros(tiling.blocks + 1, np.int64)
         spread(threads, at_once * plan.nanoseconds / threads, partial(work, kernels, first, claims))
         del kernels
