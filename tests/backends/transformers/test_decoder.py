@@ -135,6 +135,19 @@ def test_groups_of_every_kind_agree(decoders, folder, llama, monkeypatch):
         assert decoders.error_of_mixed_steps(llama, folder, (200, 7, 30, 33, 8, 120, 31, 6), seed) < ROUNDING
 
 
+def test_a_cpus_steps_have_few_sizes(decoders, folder, llama, monkeypatch):
+    """oneDNN keeps kernels for each size, which came to 600 MB over the sizes of a step."""
+    sizes, logits = set(), llama.runner.logits
+    monkeypatch.setattr(llama.runner, "logits", lambda step: sizes.add(len(step.tokens)) or logits(step))
+    due = decoders.plain_logprobs(folder, tokens := [at % 50 for at in range(256)])
+    for length in range(1, 257):
+        piece = Piece(0, 0, tokens[:length], decoders.int32(range(16)), decoders.EVERY_LOGPROB)
+        np.testing.assert_allclose(
+            decoders.logprobs_of(decoders.run(llama, [piece]))[0], due[length - 1], atol=ROUNDING
+        )
+    assert len(sizes) == 48
+
+
 def test_pieces_may_share_pages_and_a_step_may_be_repeated(decoders, folder, llama):
     decoders.fill_pool_with_nan(llama)
     prefix, every = list(range(10, 10 + PAGE_TOKENS)), decoders.EVERY_LOGPROB

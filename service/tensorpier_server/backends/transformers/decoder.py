@@ -80,7 +80,7 @@ def _pack(model: Any, vocabulary: int, device: torch.device) -> tuple[PackedMode
 
 
 def _count_pages(memory: int, page_bytes: int, context: int) -> int:
-    """One more is spare, for the padding of graphs."""
+    """One more is spare, for padding."""
     if memory < 2 * page_bytes:
         raise Cause.TOO_LARGE.error(f"kv_cache_memory is {memory} bytes, and the model needs {2 * page_bytes} or more")
     return min(memory // page_bytes - 1, MOST_CONTEXTS * -(-context // PAGE_TOKENS))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tensorpier_server.backends import cuda_graphs
+from tensorpier_server.backends.buckets import round_up
 from tensorpier_server.backends.device_runs import to_numpy
 from tensorpier_server.backends.transformers.decoding.grammar import Grammars
 from tensorpier_server.backends.transformers.decoding.sampling import sample
@@ -17,6 +18,9 @@ from tensorpier_server.spec.device import Device
 from tensorpier_server.spec.runners import Scope
 from tensorpier_server.spec.tensors import DeviceTensors
 from tensorpier_server.spec.text import SAMPLED, Piece, TextDescription
+
+# oneDNN compiles and keeps 2 MB of kernels for each number of tokens, so a CPU's steps are padded to this many bits.
+_SIZE_BITS = 4
 
 
 class DecoderRunner:
@@ -30,6 +34,7 @@ class DecoderRunner:
         self.logits = logits
         self._grammars, self._device = grammars, device
         self._limits = {"token": text.vocabulary, "position": text.max_tokens, "page": text.decoding.pages}
+        self._spare = Piece(0, 0, [0], np.int32(text.decoding.pages).tobytes())  # on the pool's spare page
         # A step that failed on the other lane's stream may still be writing to its pages.
         self._stepped: Any = torch.get_device_module(torch.device(device.torch_device or "cpu").type).Event()
 
@@ -38,6 +43,8 @@ class DecoderRunner:
     ) -> DeviceTensors:
         step = Step(params)
         self._check(step)
+        if not self._device.is_accelerator and (spare := round_up(len(step.tokens), _SIZE_BITS) - len(step.tokens)):
+            step = Step([*params, *[self._spare] * spare])
         self._stepped.wait()
         try:
             with torch.inference_mode():
