@@ -1,5 +1,7 @@
 """The `tensorpier` command."""
 
+import atexit
+import gc
 import inspect
 import json
 import sys
@@ -323,6 +325,7 @@ def _deliver(results: dict[str, Any], output: Path | None) -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Python's last collections would take a fifth of a short command's time
     try:
         app()
     except OdlaError as error:

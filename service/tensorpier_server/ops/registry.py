@@ -29,7 +29,8 @@ T = TypeVar("T", bound=Findable)
 class OpRegistry(Generic[T]):
     """`unavailable` holds, by name, why a user op that the operator named cannot be called."""
 
-    def __init__(self, ops: Iterable[T]) -> None:
+    def __init__(self, ops: Iterable[T], listing: str = "`tensorpier ops` and GET /v1/ops list them") -> None:
+        self._listing = listing
         self.unavailable: dict[str, OdlaError] = {}
         self._by_name: dict[str, T] = {}
         self._by_number: dict[str, T] = {}
@@ -96,12 +97,12 @@ class OpRegistry(Generic[T]):
         if key in _USER_SLOT:
             raise Cause.UNKNOWN_OP.error("op 3 stands for every user op, and each has a schema under its own name")
         similar = difflib.get_close_matches(key[:_LONGEST_NAME_COMPARED], self._by_name)
-        hint = f"did you mean {' or '.join(similar)}?" if similar else "`tensorpier ops` and GET /v1/ops list them"
+        hint = f"did you mean {' or '.join(similar)}?" if similar else self._listing
         raise Cause.UNKNOWN_OP.error(f"unknown op {quoted(name_or_number)}; {hint}")
 
 
 def bmcpu_ops() -> OpRegistry[Op]:
-    return OpRegistry(map(Op, bmcpu.DEFINITIONS))
+    return OpRegistry(map(Op, bmcpu.DEFINITIONS), "ops() lists those that run in-process, which device ops do not")
 
 
 def builtin_ops() -> OpRegistry[Op]:

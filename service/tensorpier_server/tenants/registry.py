@@ -55,7 +55,10 @@ class TenantRegistry:
             return self._anonymous
         scheme, _, key = authorization.partition(b" ")
         if scheme.lower() != b"bearer" or not (key := key.strip()):
-            raise Cause.UNAUTHENTICATED.error("this server needs a key, in the header 'Authorization: Bearer KEY'")
+            raise Cause.UNAUTHENTICATED.error(
+                "this server needs a key, in the header 'Authorization: Bearer KEY' "
+                "(the SDK's key, and the command's --key)"
+            )
         known = self._keys.get(self._slot(key))
         if known is None or not hmac.compare_digest(known[0], key):
             raise Cause.UNAUTHENTICATED.error("the key is not one of this server's")

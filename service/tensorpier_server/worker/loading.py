@@ -23,7 +23,6 @@ from tensorpier_server.spec.load_specs import (
 )
 from tensorpier_server.spec.runners import BackendLoader, FinishLoad, Runner, Scope
 from tensorpier_server.spec.tensors import DeviceTensors
-from tensorpier_server.worker import op_runners
 from tensorpier_server.worker.warmup import Warmup
 
 log = logging.getLogger(__name__)
@@ -47,6 +46,15 @@ def load(
             except OdlaError as reason:
                 return None, str(reason)
             return None, ""
+        case _:
+            return _load_op(spec, device)
+
+
+def _load_op(spec: BuiltinOpSpec | UserOpSpec | OnnxOpsSpec, device: Device) -> tuple[Runner, object]:
+    # Imported here, as the ops would be a third of a worker's start, which an upload's trial and a restart wait for.
+    from tensorpier_server.worker import op_runners
+
+    match spec:
         case BuiltinOpSpec():
             return op_runners.load_builtin(spec, device), None
         case UserOpSpec():
@@ -60,7 +68,7 @@ def prepare(spec: LoadSpec, device: Device) -> FinishLoad | None:
     if isinstance(spec, ModelSpec):
         return loader_of(spec.file.backend).prepare(spec.file, _options_of(spec), device)
     if isinstance(spec, BuiltinOpSpec):
-        op_runners.load_builtin(spec, device)  # its kernels stay loaded
+        _load_op(spec, device)  # its kernels stay loaded
     return None
 
 

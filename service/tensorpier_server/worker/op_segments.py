@@ -3,7 +3,7 @@
 import pickle
 import time
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -13,8 +13,10 @@ from tensorpier_server.spec.op_jobs import PROGRESS, TURN_SECONDS, SegmentOp, Se
 from tensorpier_server.spec.prepack_cache import PrepackCache
 from tensorpier_server.spec.runners import Scope
 from tensorpier_server.spec.tensors import DeviceTensors, meta_tensor, result_too_large, size_of
-from tensorpier_server.worker.op_runners import OpRunner
 from tensorpier_server.worker.runners import Runners
+
+if TYPE_CHECKING:
+    from tensorpier_server.worker.op_runners import OpRunner
 
 _OPS_KEPT = 512
 
@@ -60,8 +62,7 @@ class SegmentRunner:
         """It keeps nothing."""
 
     def _run_op(self, op: SegmentOp, given: list[Any], scope: Scope) -> DeviceTensors:
-        runner = self._runners.find(op.key)
-        assert isinstance(runner, OpRunner)
+        runner = cast("OpRunner", self._runners.find(op.key))
         if runner.on_device:  # these rely on the checks that the server makes of a single op
             meta_tensors = [meta_tensor(tuple(tensor.shape), self._stream.dtype_of(tensor)) for tensor in given]
             if (size := runner.op.check(meta_tensors, op.params)) > self._max_result_bytes:

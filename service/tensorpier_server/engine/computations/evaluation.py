@@ -284,7 +284,7 @@ class _Evaluation:
             if missing := [name for name in wanted if name not in outputs]:
                 if step.streams and len(missing) == len(wanted):
                     return {}
-                raise Cause.NOT_OFFERED.error(f"{model.target.label} gave no plain tensor as output {missing[0]!r}")
+                raise Cause.NOT_OFFERED.error(f"{model.target.label} gave no output {missing[0]!r}, or not as a tensor")
             return {step.outputs[name]: outputs[name] for name in wanted}
 
         failures: list[OdlaError] = []

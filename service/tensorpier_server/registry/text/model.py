@@ -49,6 +49,7 @@ class TextModel(Model):
             description = description._replace(parameters=description.parameters | prompt_format)
         super().__init__(name, version, description, config, counters, max_result_bytes)
         self.task, self.is_plain, self.target.padding = text.task, False, None
+        self._label_with_task = f"{self._label} ({text.task})"  # wrong inputs are often those of another task
         self.target.takes_client_tensors = False
         self.max_result_bytes = max_result_bytes
         self.is_private = config.options.batch_across_tenants is False
@@ -66,7 +67,7 @@ class TextModel(Model):
 
     def job(self, given: Sequence[tuple[str, Array]], wanted: Sequence[str]) -> Job:
         """It is not for the scheduler: its `params` is this model, for `engine.text`."""
-        inputs = self.signature.check_inputs(self._label, given)
+        inputs = self.signature.check_inputs(self._label_with_task, given)
         outputs = self.signature.check_outputs(self._label, wanted) if wanted else self._usual_outputs
         return Job(self.target, inputs, outputs, size_of(inputs), self)
 
