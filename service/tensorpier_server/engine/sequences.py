@@ -56,6 +56,21 @@ class _Request(NamedTuple):
     end_turn: Callable[[], None]
 
 
+class _Turn:
+    """A held lock, for a `with` block. That gives a function which releases it early."""
+
+    def __init__(self, lock: asyncio.Lock) -> None:
+        self._lock: asyncio.Lock | None = lock
+
+    def __enter__(self) -> Callable[[], None]:
+        return self.__exit__
+
+    def __exit__(self, *_: object) -> None:
+        if self._lock is not None:
+            self._lock.release()
+            self._lock = None
+
+
 @dataclass
 class _Account:
     """One tenant's sequences."""
@@ -92,7 +107,7 @@ class Sequences:
         busy, key = self._account(tenant).busy, (name, extras.sequence_id)
         busy[key] += 1
         try:
-            async with self._turn(("request", tenant, key), context) as end_turn:
+            with await self._turn(("request", tenant, key), context) as end_turn:
                 self._requests[context] = _Request(name, end_turn)
                 yield
         finally:
@@ -148,7 +163,7 @@ class Sequences:
         end = extras.sequence_end and may_end
         shown = inputs.check(given, wanted, extras.sequence_id)
         # An ensemble's request and a direct one may name the same sequence.
-        async with self._turn(("step", tenant, key), context) as end_turn:
+        with await self._turn(("step", tenant, key), context) as end_turn:
             start = (extras.sequence_start and may_start) or key in self._account(tenant).unstarted
             sequence = await self._begin(pinned, key, context) if start else self._find(model, key, tenant)
             request = self._requests[context]
@@ -186,18 +201,14 @@ class Sequences:
                 self._renew(sequence)
         return job, result
 
-    @contextlib.asynccontextmanager
-    async def _turn(self, key: Hashable, context: RequestContext) -> AsyncIterator[Callable[[], None]]:
-        """Gives a function that ends the turn early."""
+    async def _turn(self, key: Hashable, context: RequestContext) -> _Turn:
         lock = self._locks.get(key)
         if lock is None:
             lock = self._locks[key] = asyncio.Lock()
             await lock.acquire()
         else:
             await self._submitter.wait_outside_queue(lock.acquire, context)
-        with contextlib.ExitStack() as held:
-            held.callback(lock.release)
-            yield held.close
+        return _Turn(lock)
 
     def _account(self, tenant: Tenant) -> _Account:
         if (account := self._accounts.get(tenant)) is None:

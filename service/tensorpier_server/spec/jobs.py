@@ -92,7 +92,7 @@ class SequenceStep(NamedTuple):
     end: bool
     slot: "SequenceSlot"
     # The inputs of a request that stands in for an empty slot before this one. None unless positions matter.
-    filler: Tensors | None = None
+    filler: Callable[[], Tensors] | None = None
     overlap: Overlap | None = None
 
 

@@ -63,8 +63,6 @@ class LayoutCache:
         """Remember a request that uses no extension, with its decoded inputs and its timeout and priority."""
         if context.reservation.size >= SHARED_BYTES or not request.raw_input_contents:
             return
-        if context.extras is not None and context.extras.sequence_id:  # they would crowd out the rest
-            return
         # Strings and booleans have their values checked as they are read.
         is_plain = all(array.dtype.kind not in "Ob" for _, array in inputs)
         if is_plain and len(description := _description(request)) <= _LONGEST_DESCRIPTION:

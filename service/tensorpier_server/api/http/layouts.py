@@ -46,8 +46,6 @@ class LayoutCache:
         """Remember what `tensor_codec.decode` has returned. A request with an id will not come again."""
         if body.id or len(json) > _LONGEST_JSON or len(inputs) < len(body.inputs):
             return
-        if body.parameters is not None and body.parameters.sequence_id:  # they would crowd out the rest
-            return
         layout, size = _Layout(body, []), 0
         for tensor, (name, array) in zip(body.inputs, inputs, strict=True):
             if isinstance(array, str) or not _is_plain_binary(tensor, array):

@@ -26,7 +26,7 @@ def messages_for(
         step.slot.process, flags = process.identity, SEQUENCE_START * step.start | SEQUENCE_END * step.end
         extras = (extras or messages.Extras())._replace(sequence_id=step.id, flags=flags)
         if step.filler is not None and step.slot.position > position:
-            filler = messages.Request(UNHEARD, pack(step.filler.items(), run.in_use), job.outputs)
+            filler = messages.Request(UNHEARD, pack(step.filler().items(), run.in_use), job.outputs)
             made = [filler] * (step.slot.position - position)
     return [*made, messages.Request(next(ids), pack(job.inputs.items(), run.in_use), job.outputs, extras)]
 
