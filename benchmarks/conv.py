@@ -1,4 +1,4 @@
-"""conv2d on NNPACK's layers with resident weights, beside onnxruntime, torch and NNPACK itself."""
+"""conv2d on NNPACK's layers and others, with resident weights, beside onnxruntime, torch and NNPACK itself."""
 
 import statistics
 import time
@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 
 from benchmarks.bmcpu.timing import turn_of
-from benchmarks.conv_layers import LAYERS, on_onnxruntime, on_torch, ours
+from benchmarks.conv_layers import LAYERS, OTHER_LAYERS, on_onnxruntime, on_torch, ours
 from benchmarks.measuring import in_turns, median_milliseconds, print_header, print_row, ratio
 from tensorpier_server.common.process_tuning import tune_process
 from tensorpier_server.common.spares import RecyclingAllocator
@@ -37,18 +37,21 @@ def run(rounds, seconds):
     )
     speeds = defaultdict(dict)
     with Server() as server, server.client("http") as pier:
-        for batch, (name, layer) in product(_BATCHES, LAYERS.items()):
+        for batch, (name, layer) in product(_BATCHES, (LAYERS | OTHER_LAYERS).items()):
             turns = _measure(op, pier, layer, batch, rounds, seconds)
             peer = min(turns["onnxruntime"], turns["torch"], key=statistics.median)
             cells = [f"{statistics.median(turns[column]):.2f}" if column in turns else "" for column in _COLUMNS]
             print_row(name, str(batch), ratio(peer, turns["auto"]), *cells)
+            group = "NNPACK's" if name in LAYERS else "the other"
             for label, theirs, mine in [
                 ("the faster peer / auto", peer, turns["auto"]),
                 ("the faster peer / served", peer, turns["served"]),
                 ("NNPACK / auto", turns.get("NNPACK"), turns["auto"]),
             ]:
                 if theirs:
-                    speeds[label][f"{name} at batch {batch}"] = statistics.median(np.divide(theirs, mine))
+                    speeds[f"{label}, on {group} layers"][f"{name} at batch {batch}"] = statistics.median(
+                        np.divide(theirs, mine)
+                    )
     print()
     for label, by_case in speeds.items():
         lowest, mean = min(by_case, key=by_case.get), statistics.geometric_mean(by_case.values())
@@ -61,10 +64,11 @@ def _measure(op, pier, layer, batch, rounds, seconds):
     operands, threads = layer.operands(batch), usable_cores()
     # Each call gets the last one's memory, as it does from onnxruntime's arena. The served column has no such help.
     allocate = cache(RecyclingAllocator().allocate)
-    algorithms = [each for each in ("auto", *_ALGORITHMS) if each != "wt8x8" or layer.kernel == 3]
-    calls = {each: ours(op, operands, layer.params(each), threads, allocate) for each in algorithms}
+    is_nnpacks = layer in LAYERS.values()
+    named = [each for each in _ALGORITHMS if each != "wt8x8" or layer.kernel == 3] if is_nnpacks else ["implicit_gemm"]
+    calls = {each: ours(op, operands, layer.params(each), threads, allocate) for each in ("auto", *named)}
     calls |= {"onnxruntime": on_onnxruntime(layer, operands, threads), "torch": on_torch(layer, operands, threads)}
-    if torch._nnpack_available():
+    if is_nnpacks and torch._nnpack_available():
         calls["NNPACK"] = on_torch(layer, operands, threads, nnpack=True)
     expected = calls["torch"]()[-1]
     for name, call in calls.items():

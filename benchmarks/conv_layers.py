@@ -1,4 +1,4 @@
-"""NNPACK's layers, and each contender as a call that takes and gives NCHW, with the bias and ReLU applied."""
+"""NNPACK's layers and some others, and each contender as a call that takes and gives NCHW, with the bias and ReLU applied."""
 
 from functools import partial
 from typing import NamedTuple
@@ -17,6 +17,7 @@ class Layer(NamedTuple):
     image: int
     kernel: int
     padding: int
+    stride: int = 1
 
     def operands(self, batch):
         rng = np.random.default_rng(0)
@@ -25,7 +26,7 @@ class Layer(NamedTuple):
         return x, w / np.float32(w[0].size ** 0.5), rng.standard_normal(self.filters, np.float32)
 
     def params(self, algorithm="auto"):
-        return {"padding": self.padding, "activation": "relu", "algorithm": algorithm}
+        return {"padding": self.padding, "stride": self.stride, "activation": "relu", "algorithm": algorithm}
 
 
 LAYERS = {
@@ -44,6 +45,16 @@ LAYERS = {
     "OverFeat conv3": Layer(256, 512, 12, 3, 1),
     "OverFeat conv4": Layer(512, 1024, 12, 3, 1),
     "OverFeat conv5": Layer(1024, 1024, 12, 3, 1),
+}
+# Winograd and FFT gain little or nothing on these.
+OTHER_LAYERS = {
+    "ResNet conv1": Layer(3, 64, 224, 7, 3, 2),
+    "ResNet 1x1, first stage": Layer(256, 64, 56, 1, 0),
+    "ResNet 3x3, stride 2": Layer(128, 128, 56, 3, 1, 2),
+    "ResNet 1x1, last stage": Layer(2048, 512, 7, 1, 0),
+    "ViT patches": Layer(3, 768, 224, 16, 0, 16),
+    "LeNet conv1": Layer(1, 6, 32, 5, 0),
+    "MobileNet 1x1": Layer(144, 32, 28, 1, 0),
 }
 
 
@@ -64,7 +75,9 @@ def on_onnxruntime(layer, operands, threads):
     x, w, bias = operands
     graph = helper.make_graph(
         [
-            helper.make_node("Conv", ["x", "w", "bias"], ["sums"], pads=[layer.padding] * 4),
+            helper.make_node(
+                "Conv", ["x", "w", "bias"], ["sums"], pads=[layer.padding] * 4, strides=[layer.stride] * 2
+            ),
             helper.make_node("Relu", ["sums"], ["y"]),
         ],
         "layer",
@@ -85,5 +98,5 @@ def on_torch(layer, operands, threads, nnpack=False):
 
     torch.set_num_threads(threads)
     convolve = torch._nnpack_spatial_convolution if nnpack else torch.nn.functional.conv2d
-    call = partial(convolve, *map(torch.from_numpy, operands), padding=[layer.padding] * 2)
+    call = partial(convolve, *map(torch.from_numpy, operands), padding=[layer.padding] * 2, stride=[layer.stride] * 2)
     return lambda: call().relu_().numpy()
