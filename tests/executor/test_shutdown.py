@@ -1,9 +1,12 @@
 """How a real server ends."""
 
+import contextlib
 import signal
 import socket
+import threading
 from pathlib import Path
 
+import grpc
 import pytest
 
 from tests.support.arrays import floats
@@ -93,3 +96,24 @@ def test_an_upload_under_way_is_answered():
         wait_until(lambda: is_gone(worker))
         connection.sendall(b": []}")
         assert connection.recv(12) == b"HTTP/1.1 503"
+
+
+def test_idle_callers_that_arrive_as_it_begins_do_not_hold_it_up(door, threads):
+    with Server("--drain-seconds", 3000) as server, contextlib.ExitStack() as held:
+        channel = held.enter_context(grpc.insecure_channel(server.address("grpc")))
+        stream = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
+        over, opened = threading.Event(), []
+        held.callback(over.set)
+
+        def arrive():
+            with contextlib.suppress(ConnectionError):
+                while len(opened) < 500 and server.process.poll() is None:
+                    if door == "grpc":
+                        opened.append(stream(iter(over.wait, True)))
+                    else:
+                        opened.append(held.enter_context(socket.create_connection(("127.0.0.1", server.ports[door]))))
+                    if len(opened) == 20:
+                        server.process.terminate()
+
+        threads.submit(arrive).result()
+        assert server.process.wait(60) == 0
