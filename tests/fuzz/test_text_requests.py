@@ -6,15 +6,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tensorpier.protocol.errors import Cause, OdlaError
+from tensorpier.protocol.errors import Cause
 from tensorpier.protocol.text import Task
 from tensorpier_server.api.http import generate
 from tensorpier_server.api.http.exchange import Head, Request
 from tensorpier_server.api.scope import RequestScope
 from tensorpier_server.api.staging import on_heap
 from tensorpier_server.engine.messages import ModelInfo
+from tensorpier_server.engine.text.grammars import grammar_for
 from tensorpier_server.engine.text.prompts import read_prompts
-from tensorpier_server.engine.text.sampling import SamplingFields, grammar_for, read_fields, sampling_for
+from tensorpier_server.engine.text.sampling import SamplingFields, read_fields, sampling_for
 from tensorpier_server.registry.model_config import ModelConfig
 from tensorpier_server.registry.statistics import Counters
 from tensorpier_server.registry.text.model import TextModel
@@ -61,7 +62,7 @@ def first_token(tmp_path_factory):
         fields = read_fields(model, inputs, context)
         ids = read_prompts(model, inputs, fields)[0].tolist()
         assert 0 < len(ids) <= loaded.text.max_tokens - (fields.max_tokens or 1)
-        sampling = sampling_for(model, fields, "" if fields.schema is None else grammar_for(fields.schema), 0)
+        sampling = sampling_for(model, fields, "" if fields.schema is None else grammar_for("", fields.schema), 0)
         [token] = decoders.run(loaded, [Piece(0, 0, ids, pages, sampling, decoders.int32(ids), len(ids))])[SAMPLED]
         assert 0 <= token < text_models.VOCABULARY or sampling.grammar
 
@@ -111,17 +112,3 @@ def test_sampling_fields_as_parameters(first_token):
 
 def test_messages(first_token):
     fuzz(lambda random: mutated_json(random, CHAT, WORDS), lambda chat: first_token(strings(messages=chat)), inputs=200)
-
-
-@pytest.mark.parametrize(
-    "schema",
-    [
-        {"enum": [-(2**63)]},
-        {"const": {"minimum": -(2**63)}},
-        {"properties": {"minimum": {"const": -(2**63) + 1}}},
-        {"type": "integer", "minimum": -1e19, "maximum": -1e19},
-    ],
-)
-def test_a_number_that_would_crash_the_grammars_compiler_is_refused(schema):
-    with pytest.raises(OdlaError, match="only a minimum may be under"):
-        grammar_for(schema)

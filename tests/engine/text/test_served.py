@@ -225,6 +225,29 @@ def test_a_bad_request_is_refused_with_its_cause(served, inputs, phrase):
         assert phrase in refusal(INVALID, pier.infer, "chat", arrays)
 
 
+def references(count):
+    return {
+        "$ref": "#/d/0",
+        "d": {str(at): {"$ref": f"#/d/{at + 1}"} for at in range(count)} | {str(count): {"const": 7}},
+    }
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [references(2000), {"enum": [-(2**63)]}, {"type": "integer", "minimum": -1e19, "maximum": -1e19}],
+    ids=["references", "constant", "range"],
+)
+def test_a_schema_that_crashes_its_compiler_costs_only_its_request(pier, schema):
+    def answer(schema):
+        wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+        return "".join(pier.generate("chat", "Boats", response_format=wanted, max_tokens=4))
+
+    restarts = pier.status()["worker_restarts"]
+    assert "too deeply" in refusal(INVALID, answer, schema)
+    assert answer(references(10) | {"title": str(schema)[:20]}) == "7"
+    assert pier.status()["worker_restarts"] == restarts
+
+
 def test_an_ensemble_may_generate_and_embed(pier):
     made = pier.infer("both", {"prompt": np.array(["Boats"], object)})["vector"]
     assert np.linalg.norm(made, axis=1) == pytest.approx([1])

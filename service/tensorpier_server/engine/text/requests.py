@@ -11,6 +11,7 @@ from tensorpier_server.engine.drain import DrainTracker
 from tensorpier_server.engine.text import inputs, prompts, sampling
 from tensorpier_server.engine.text.encoding import EncoderRequest
 from tensorpier_server.engine.text.generation import GenerationRequest
+from tensorpier_server.engine.text.grammars import grammar_for
 from tensorpier_server.executor.workers import Workers
 from tensorpier_server.registry.text.model import TextModel
 from tensorpier_server.scheduler.admission import Admission
@@ -47,7 +48,7 @@ class TextRequests:
         is_heavy = job.size > inputs.LOOP_BYTES or text.MESSAGES in job.inputs
         read = await off_loop_if(is_heavy, caller, prompts.read_prompts, model, job.inputs, fields)
         schema = fields.schema
-        grammar = "" if schema is None else await off_loop_if(True, caller, sampling.grammar_for, schema)
+        grammar = "" if schema is None else await off_loop_if(True, caller, grammar_for, caller.tenant.name, schema)
         fitted = [prompts.within_quota(model, ids, fields, caller.tenant) for ids in read]
         self._require_room(context, count := len(fitted) * fields.n)
         context.reservation.grow(_TOKEN_BYTES * fields.n * sum(map(len, read)), has_run=context.under_way)

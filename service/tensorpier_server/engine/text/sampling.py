@@ -18,11 +18,6 @@ from tensorpier_server.tenants.request_context import RequestContext
 MAX_FIELD_BYTES = 64 * 1024
 MAX_CHOICES = 128
 _SEEDS = 2**63
-# Free white space lets a small model pad its JSON for ever.
-_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LONGEST_REASON = 300
-# llguidance 1.9 overflows its stack, and so ends the process, on a range that ends at -2**63 once it is rounded.
-_LEAST_NUMBER = -9e18
 # A parameter can hold a list or an object only as JSON.
 _AS_JSON = ("logit_bias", "response_format", "stop", "chat_template_kwargs")
 
@@ -134,37 +129,3 @@ def sampling_for(model: TextModel, fields: SamplingFields, grammar: str, choice:
         fields.top_logprobs if fields.logprobs else None,
         grammar,
     )
-
-
-def grammar_for(schema: dict[str, Any]) -> str:
-    """This can take tens of milliseconds, without the GIL."""
-    from llguidance import LLMatcher  # of the `transformers` extra
-
-    _require_numbers_in_range(schema)
-    own = {key: value for key, value in schema.items() if key != "x-guidance"}  # which could have keywords ignored
-    try:
-        grammar = LLMatcher.grammar_from_json_schema(msgspec.json.encode(own).decode(), _JSON_LAYOUT)  # type: ignore[arg-type]
-        is_wrong, reasons = LLMatcher.validate_grammar_with_warnings(grammar)
-    except (ValueError, OverflowError, RecursionError) as failure:
-        is_wrong, reasons = True, [str(failure)]
-    if is_wrong:
-        reason = reasons[0].partition("\n")[0][:_LONGEST_REASON]
-        raise Cause.BAD_REQUEST.error(f"the schema of response_format is not supported: {reason!r}")
-    return grammar
-
-
-def _require_numbers_in_range(schema: dict[str, Any]) -> None:
-    """Only a lower bound may be less, as that of an int64 is. Within a constant, no name is a keyword."""
-    unseen: list[tuple[object, bool]] = [(schema, False)]
-    while unseen:
-        value, is_constant = unseen.pop()
-        if isinstance(value, dict):
-            for key, each in value.items():
-                if is_constant or key not in ("minimum", "exclusiveMinimum") or isinstance(each, dict | list):
-                    unseen.append((each, is_constant or key in ("const", "enum")))
-        elif isinstance(value, list):
-            unseen += [(each, is_constant) for each in value]
-        elif isinstance(value, int | float) and value < _LEAST_NUMBER:
-            raise Cause.BAD_REQUEST.error(
-                f"the schema of response_format is not supported: only a minimum may be under {_LEAST_NUMBER:g}"
-            )
