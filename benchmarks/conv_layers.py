@@ -1,4 +1,4 @@
-"""NNPACK's layers and some others, and each contender as a call that takes and gives NCHW, with the bias and ReLU applied."""
+"""Some layers, and each contender as a call that takes and gives NCHW, with the bias and ReLU applied."""
 
 from functools import partial
 from typing import NamedTuple
