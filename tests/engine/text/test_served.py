@@ -1,6 +1,7 @@
 """Text through a real server: limits, pages, deaths, and models as steps of an ensemble."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from tensorpier import OdlaStatus
 from tests.support.keyed_server import KeyedServer, refusal, usage
-from tests.support.server import Server, wait_until
+from tests.support.server import Server, is_gone, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -232,20 +233,38 @@ def references(count):
     }
 
 
-@pytest.mark.parametrize(
-    "schema",
-    [references(2000), {"enum": [-(2**63)]}, {"type": "integer", "minimum": -1e19, "maximum": -1e19}],
-    ids=["references", "constant", "range"],
-)
-def test_a_schema_that_crashes_its_compiler_costs_only_its_request(pier, schema):
-    def answer(schema):
-        wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
-        return "".join(pier.generate("chat", "Boats", response_format=wanted, max_tokens=4))
+def following(pier, schema):
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+    return "".join(pier.generate("chat", "Boats", response_format=wanted, max_tokens=4))
 
+
+COSTLY_SCHEMAS = {
+    "references": (references(2000), "too deeply"),
+    "constant": ({"enum": [-(2**63)]}, "out of range"),
+    "range": ({"type": "integer", "minimum": -1e19, "maximum": -1e19}, "out of range"),
+    "slow": ({"allOf": [{"type": "string", "pattern": f"a{at}"} for at in range(900)]}, "over 1 s|too large"),
+    "pattern": ({"items": {"type": "string", "pattern": "a?" * 2049}}, "4098 characters"),
+    "keys": ({"patternProperties": {"a?" * 2049: {}}}, "4098 characters"),
+}
+
+
+@pytest.mark.parametrize("name", COSTLY_SCHEMAS)
+def test_a_schema_that_would_crash_or_stall_a_worker_costs_only_its_request(pier, name):
+    schema, reason = COSTLY_SCHEMAS[name]
     restarts = pier.status()["worker_restarts"]
-    assert "too deeply" in refusal(INVALID, answer, schema)
-    assert answer(references(10) | {"title": str(schema)[:20]}) == "7"
+    assert re.search(reason, refusal(INVALID, following, pier, schema))
+    assert following(pier, references(10) | {"title": name}) == "7"
     assert pier.status()["worker_restarts"] == restarts
+
+
+def test_a_compiler_of_schemas_that_is_killed_while_idle_costs_no_request(served, pier):
+    assert following(pier, {"const": 1}) == "1"
+    compilers = served.children("engine.text.grammar_main")
+    assert compilers
+    for compiler in compilers:
+        compiler.kill()
+    wait_until(lambda: all(is_gone(each) and each.num_threads() == 1 for each in compilers))
+    assert following(pier, {"const": 2}) == "2"
 
 
 def test_an_ensemble_may_generate_and_embed(pier):

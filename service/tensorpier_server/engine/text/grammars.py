@@ -1,5 +1,6 @@
 """Makes a grammar of a client's JSON schema, in a process of its own: some schemas overflow llguidance's stack."""
 
+import contextlib
 import json
 import signal
 import socket
@@ -20,7 +21,7 @@ _TOO_COMPLEX = "it nests or refers too deeply, is too large, or has a number out
 _ENDINGS = {
     -signal.SIGSEGV: _TOO_COMPLEX,
     -signal.SIGABRT: _TOO_COMPLEX,
-    -signal.SIGPROF: f"it takes over {MOST_SECONDS} seconds to compile",
+    -signal.SIGPROF: f"it takes over {MOST_SECONDS} s to compile",
 }
 
 
@@ -59,15 +60,20 @@ def grammar_for(tenant: str, schema: dict[str, Any]) -> str:
 @lru_cache(_GRAMMARS_KEPT)
 def _compiled(tenant: str, schema: bytes) -> str:
     """Hits show in timing, so each tenant has its own entries."""
-    try:
-        compiler = _idle.pop()
-    except IndexError:
-        compiler = _Compiler()
+    compiler = _take_compiler()
     grammar, reason = compiler.compile(schema)
     _idle.append(compiler)
     if reason:
         raise _unsupported(repr(reason.partition("\n")[0][:_LONGEST_REASON]))
     return grammar
+
+
+def _take_compiler() -> _Compiler:
+    with contextlib.suppress(IndexError):  # none is idle
+        while (compiler := _idle.pop()).process.poll() is not None:  # it was killed while idle
+            pass
+        return compiler
+    return _Compiler()
 
 
 def _unsupported(reason: str) -> OdlaError:

@@ -16,11 +16,8 @@ from tensorpier_server.ops.operands import FP32
 # Gathering a tap takes as long as multiplying it with this many filters, and with a stride as with the second number.
 _GATHER_FILTERS, _STRIDED_GATHER_FILTERS = 24, 80
 _OUTPUT_CYCLES, _WEIGHT_CYCLES = 1, 1  # for each float that a plain convolution writes, or reads for each image
-_REORDER_CYCLES, _PACKING_CYCLES = (
-    1.5,
-    5,
-)  # ONNX Runtime's, for each float of the images and of weights that are not kept
-_SESSION_CYCLES = 120_000
+# ONNX Runtime's: for each float of the images, for each of weights that are not kept, and for a call.
+_REORDER_CYCLES, _PACKING_CYCLES, _SESSION_CYCLES = 1.5, 5, 120_000
 _CACHE_CYCLES, _MEMORY_CYCLES, _TRANSFORM_CYCLES = 1, 1.35, 2.5  # for each float of transformed kernels
 _VECTOR_CYCLES = 14  # for each vector of transformed tiles, and again for each register that it takes
 _LEAST_GAIN_CYCLES = 300_000  # below this, a plain convolution's smaller errors are worth more
