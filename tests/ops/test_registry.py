@@ -24,6 +24,8 @@ def test_an_op_is_found_by_name_in_any_case_or_by_number(key):
 @pytest.mark.parametrize("key", ["", "-17", "1000", "None", "²", pytest.param("9" * 5000, id="long")])
 def test_an_unknown_op_is_refused(key):
     with refused(Cause.UNKNOWN_OP, "GET /v1/ops list them"):
+        ALL_OPS.find(key)
+    with refused(Cause.UNKNOWN_OP, "which device ops do not"):
         OPS.find(key)
 
 
