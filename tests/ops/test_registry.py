@@ -8,7 +8,7 @@ from tensorpier.protocol.errors import Cause
 from tensorpier_server.ops.bmcpu.numeric.sorting import TopK
 from tensorpier_server.ops.op import Op
 from tensorpier_server.ops.registry import OpRegistry
-from tests.ops.calls import OPS, refused
+from tests.ops.calls import ALL_OPS, OPS, refused
 
 
 def test_ops_come_sorted_by_name():
