@@ -13,7 +13,7 @@ from benchmarks.features.cases import FEATURES
 from benchmarks.measuring import in_turns, latencies, print_header, print_row
 
 _TURN_SECONDS = 0.2  # for each of --seconds
-_SECONDS_UNTIL_IDLE = 0.05  # threads spin on for a while, and would slow the next contender
+_SECONDS_UNTIL_IDLE = 0.12  # numpy's threads spin on for a tenth of a second, and would slow the next contender
 _LOW = 0.8
 # What a script must import to call each peer.
 _LIBRARIES = {

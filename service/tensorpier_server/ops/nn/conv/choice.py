@@ -14,7 +14,8 @@ from tensorpier_server.ops.operands import FP32
 
 # Fitted to timings on Ice Lake and EPYC servers.
 # Gathering a tap takes as long as multiplying it with this many filters, and with a stride as with the second number.
-_GATHER_FILTERS, _STRIDED_GATHER_FILTERS = 24, 80
+_GATHER_FILTERS, _STRIDED_GATHER_FILTERS = 10, 64
+_RUN_CYCLES = 200  # to start gathering a row of the output, for each place in the window
 _OUTPUT_CYCLES, _WEIGHT_CYCLES = 1, 1  # for each float that a plain convolution writes, or reads for each image
 # ONNX Runtime's: for each float of the images, for each of weights that are not kept, and for a call.
 _REORDER_CYCLES, _PACKING_CYCLES, _SESSION_CYCLES = 1.5, 5, 120_000
@@ -70,7 +71,10 @@ def _gemm_cycles(layer: Layer) -> float:
     pixels, narrow = rounded_up(plane, LANES), rounded_up(plane % widest_panel(), LANES)
     gather = _STRIDED_GATHER_FILTERS if layer.stride_width > 1 else 0 if suits_direct(layer) else _GATHER_FILTERS
     arithmetic = taps * (pixels * (layer.filters + gather) + narrow * layer.filters) / _products_per_cycle()
-    return layer.batch * (arithmetic + layer.filters * (pixels * _OUTPUT_CYCLES + taps * _WEIGHT_CYCLES))
+    runs = 0 if suits_direct(layer) else layer.out_height * layer.kernel_height * layer.kernel_width
+    return layer.batch * (
+        arithmetic + runs * _RUN_CYCLES + layer.filters * (pixels * _OUTPUT_CYCLES + taps * _WEIGHT_CYCLES)
+    )
 
 
 @lru_cache(256)
