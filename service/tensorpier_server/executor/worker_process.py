@@ -32,7 +32,7 @@ _FROZEN_SECONDS, _FREEZE_POLL_SECONDS = 5.0, 0.25
 # These libraries would count the machine's cores, whatever a container may use of them.
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # Once two of a worker's threads have run torch, GNU OpenMP sees more threads than cores, and by default sleeps at every
-# barrier. That makes a small model 2.5 times as slow. ACTIVE lets it spin briefly then, and the count is its default for
+# barrier. That makes a small model 2.5 times as slow. ACTIVE lets it spin briefly then. The count is its default for
 # other times. A count like 10000 makes a decoder 4 times slower beside a busy process: threads that sleep between
 # layers wake on one core, where each spins while the other waits.
 _OPENMP_WAITS = {"OMP_WAIT_POLICY": "ACTIVE", "GOMP_SPINCOUNT": "300000", "KMP_BLOCKTIME": "1"}
