@@ -1,6 +1,7 @@
 """The CPU's algorithms in-process, where their vectors are checked against the arrays' bounds."""
 
 import os
+import platform
 import subprocess
 import sys
 import threading
@@ -57,8 +58,8 @@ def run_as(way, inputs, threads=2, **params):
     context = RunContext(threads, allocate=used_memory(0xFF))
     if isinstance(way, str) and way != "onnxruntime":
         return run("conv2d", inputs, context=context, algorithm=way, **params)[0]
-    if (on_library := way == "onnxruntime") and not on_onnxruntime.block():
-        pytest.skip("ONNX Runtime has no blocked kernels for this CPU")
+    if (on_library := way == "onnxruntime") and platform.machine() != "x86_64":
+        pytest.skip("ONNX Runtime has blocked kernels only for x86")
     process("conv2d", operands((1, 1, 1, 1), (1, 1, 1, 1)))  # loads the kernels that the patches would hide
     # Without the second try, which would hide a scheme that gives NaN.
     with (
@@ -129,7 +130,7 @@ def test_the_transform_of_resident_weights_is_kept_and_used():
 
 
 def test_auto_takes_the_librarys_kernel_for_a_stride_and_keeps_its_weights():
-    x, w, bias = inputs = operands((5, 64, 56, 56), (72, 64, 3, 3))
+    x, w, bias = inputs = operands((5, 64, 56, 56), (76, 64, 3, 3))
     expected, first = run_as("onnxruntime", inputs, stride=2), PrepackCache({"1": {}}, room=1 << 20)
     assert_convolves(expected, inputs, stride=[2, 2])
     np.testing.assert_array_equal(process("conv2d", inputs, RunContext(prepacked=first), stride=2)[0], expected)
@@ -137,6 +138,13 @@ def test_auto_takes_the_librarys_kernel_for_a_stride_and_keeps_its_weights():
     assert kept.size == kept.value.nbytes == 80 * 64 * 9 * 4
     second = RunContext(5, prepacked=PrepackCache({"1": {form: kept}}))
     np.testing.assert_array_equal(process("conv2d", [x, w * np.nan, bias], second, stride=2)[0], expected)
+
+
+def test_a_library_that_reads_its_weights_in_another_order_is_not_used(monkeypatch):
+    inputs, packed = operands((1, 64, 56, 56), (64, 64, 3, 3)), on_onnxruntime._packed
+    monkeypatch.setattr(on_onnxruntime, "_packed", lambda *given: packed(*given)[::-1].copy())
+    monkeypatch.setattr(on_onnxruntime, "is_usable", on_onnxruntime.is_usable.__wrapped__)
+    assert_convolves(run_as("auto", inputs, stride=2), inputs, stride=[2, 2])
 
 
 @pytest.mark.parametrize(("channels", "side"), [(3, 3), (20, 3), (32, 1)])

@@ -4,6 +4,7 @@ ONNX Runtime uses them for a `Conv` only if the session owns the weights. Its NC
 instead, so one session serves any weights, and their packed form counts against their owner's quota.
 """
 
+import contextvars
 import logging
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from tensorpier_server.ops.nn.conv.params import WEIGHTS, Activation, Layer, Par
 from tensorpier_server.ops.nn.conv.sizes import aligned_floats, even_piece, rounded_up
 from tensorpier_server.ops.nn.window_params import Sides, Size
 from tensorpier_server.ops.operands import FP32
-from tensorpier_server.ops.run_context import checkpoint, current, prepacked, would_keep
+from tensorpier_server.ops.run_context import RunContext, checkpoint, current, prepacked, would_keep
 
 _DOMAIN = "com.microsoft.nchwc"
 _CHANNELS_AT_ONCE = 4  # ReorderInput takes only multiples of this
@@ -29,14 +30,34 @@ log = logging.getLogger(__name__)
 
 
 @cache
-def block() -> int:
-    """The channels in a block, or 0 where ONNX Runtime has no such kernels, as on most ARM machines."""
+def is_usable() -> bool:
+    """Whether ONNX Runtime has these kernels, as on x86, and they read the weights as we pack them."""
+    probe = contextvars.Context()
+    probe.run(current.set, RunContext())
     try:
-        session = _open(f"g (float[n, c, h, w] x) => (float[n, b, h, w] y) {{ y = {_DOMAIN}.ReorderInput(x) }}", 1)
-        [y] = session.run(None, {"x": np.zeros((1, _CHANNELS_AT_ONCE, 1, 1), FP32)})
+        for channels, side in (3, 3), (block() + _CHANNELS_AT_ONCE, 3), (2 * block(), 1):  # each has its own kernel
+            probe.run(_check, channels, side)
     except Exception as failure:
         log.info("conv2d does without ONNX Runtime's kernels: %s", failure)
-        return 0
+        return False
+    return True
+
+
+def _check(channels: int, side: int) -> None:
+    """On whole numbers, whose sums are exact in any order."""
+    filters, random = block() + 1, np.random.default_rng(0)
+    shapes = (1, channels, side, side), (filters, channels, side, side), (filters,), (1, filters, 1, 1)
+    x, w, bias, y = (random.integers(-9, 9, shape).astype(FP32) for shape in shapes)
+    convolve(Layer(1, channels, side, side, filters, side, side, 0, 0, 1, 1, 1, 1), Params(), x, w, bias, y)
+    if not np.array_equal(y.ravel(), (x * w).sum((1, 2, 3)) + bias):
+        raise ValueError("they fail the self-check")
+
+
+@cache
+def block() -> int:
+    """The channels in a block."""
+    session = _open(f"g (float[n, c, h, w] x) => (float[n, b, h, w] y) {{ y = {_DOMAIN}.ReorderInput(x) }}", 1)
+    [y] = session.run(None, {"x": np.zeros((1, _CHANNELS_AT_ONCE, 1, 1), FP32)})
     return int(y.shape[1])
 
 
@@ -63,7 +84,7 @@ def sizes_of(layer: Layer) -> Sizes:
 
 def fits(layer: Layer) -> bool:
     return (
-        block() > 0
+        is_usable()
         and (layer.channels < block() or not layer.channels % _CHANNELS_AT_ONCE)
         and layer.stride_height <= layer.height
         and layer.stride_width <= layer.width
