@@ -14,7 +14,7 @@ from tensorpier_server.ops.bmcpu.indexing.positions import axis_positions
 from tensorpier_server.ops.bmcpu.indexing.prefetching import LOOKAHEAD, line_length, prefetch_row
 from tensorpier_server.ops.bmcpu.indexing.slices import NANOSECONDS_PER_BYTE, take
 from tensorpier_server.ops.checks import checked_indices, require_shape
-from tensorpier_server.ops.kernels.arguments import Bytes1, Floats2, Longs1, Out
+from tensorpier_server.ops.kernels.arguments import Bytes1, Floats1, Floats2, Longs1, Out
 from tensorpier_server.ops.kernels.intrinsics import stopped
 from tensorpier_server.ops.kernels.kernel import LANES, kernel, routine, vector_routine
 from tensorpier_server.ops.kernels.threads import spread
@@ -133,12 +133,13 @@ class EmbeddingBag(IndexingOp[EmbeddingBagParams]):
         output = new_output((len(offsets), weight.shape[1]))
         if output.size:
             table, mode, flag = weight[: params.num_embeddings], params.mode.value, stop_flag()
+            zeros = np.zeros(weight.shape[1], FP32)
             # Unsigned, since the largest UINT64 indices have become negative.
             np.minimum(unsigned := entries.view(np.uint64), len(table), out=unsigned)
             spread(
                 len(output),
-                (1 + len(entries) / len(output)) * (3 + output[0].nbytes * NANOSECONDS_PER_BYTE),
-                lambda first, last: _reduce_bags(table, entries, bounds[first:], mode, flag, output[first:last]),
+                (1 + len(entries) / len(output)) * (3 + zeros.nbytes * NANOSECONDS_PER_BYTE),
+                lambda first, last: _reduce_bags(table, zeros, entries, bounds[first:], mode, flag, output[first:last]),
             )
         return [output]
 
@@ -153,7 +154,7 @@ def _bag_bounds(offsets: Array, entry_count: int) -> Array:
 
 @kernel
 def _reduce_bags(
-    table: Floats2, entries: Longs1, bounds: Longs1, mode: int, flag: Bytes1, output: Out[Floats2]
+    table: Floats2, zeros: Floats1, entries: Longs1, bounds: Longs1, mode: int, flag: Bytes1, output: Out[Floats2]
 ) -> None:
     """An entry that is the table's length stands for a row of zeros."""
     rows, width = table.shape
@@ -166,7 +167,7 @@ def _reduce_bags(
                 return
             count = min(end - first, _ROWS_AT_ONCE)
             if mode == BagMode.MAX:
-                _keep_greatest(table, entries[first:], count, reduced)
+                _keep_greatest(table, zeros, entries[first:], count, reduced)
                 continue
             column = 0
             while column < width:
@@ -210,17 +211,29 @@ def _add_rows(
 
 
 @routine
-def _keep_greatest(table: Array, entries: Array, count: int, greatest: Array) -> None:
+def _keep_greatest(table: Array, zeros: Array, entries: Array, count: int, greatest: Array) -> None:
+    """Rows tend to be short, so four share the cost of starting a loop. A row that comes again changes no maximum."""
     line = line_length(table)
-    for entry in range(count):
-        prefetch_row(table, entries[min(entry + LOOKAHEAD, len(entries) - 1)], line)
-        if entries[entry] == len(table):
-            for at in range(len(greatest)):
-                greatest[at] = _greater(greatest[at], np.float32(0))
-        else:
-            row = table[entries[entry]]
-            for at in range(len(greatest)):
-                greatest[at] = _greater(greatest[at], row[at])
+    for i in range(0, count, 4):
+        for ahead in range(i + _BAG_LOOKAHEAD, min(i + _BAG_LOOKAHEAD + min(count - i, 4), len(entries))):
+            prefetch_row(table, entries[np.uint64(ahead)], line)
+        a, b, c, d = _four_rows(table, zeros, entries[i:count])
+        for at in range(len(greatest)):
+            greatest[at] = _greater(_greater(_greater(_greater(greatest[at], a[at]), b[at]), c[at]), d[at])
+
+
+@routine
+def _four_rows(table: Array, zeros: Array, entries: Array) -> tuple[Array, ...]:
+    a, rows = np.uint64(entries[0]), np.uint64(len(table))
+    b = np.uint64(entries[1]) if len(entries) > 1 else a
+    c = np.uint64(entries[2]) if len(entries) > 2 else a
+    d = np.uint64(entries[3]) if len(entries) > 3 else a
+    return (
+        table[a] if a < rows else zeros,
+        table[b] if b < rows else zeros,
+        table[c] if c < rows else zeros,
+        table[d] if d < rows else zeros,
+    )
 
 
 @routine
