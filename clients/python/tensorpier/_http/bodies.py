@@ -101,7 +101,8 @@ class FrameReader:
 
     def _begin_frame(self, request_id: str | None) -> ArrivingOutputs | None:
         unread, start = self._unread, headers.FRAME_LENGTH_BYTES
-        if (head := _read_head(unread, start, int.from_bytes(unread[:start], "little"), request_id)) is None:
+        length = int.from_bytes(unread[:start], "little")
+        if (head := _read_head(unread, start, length, request_id, is_frame=True)) is None:
             return None
         del unread[: head.end]
         self._is_final = head.is_final
@@ -117,16 +118,18 @@ class _Head(NamedTuple):
     end: int
 
 
-def _read_head(data: bytearray, start: int, length: int | str, request_id: str | None) -> _Head | None:
+def _read_head(
+    data: bytearray, start: int, length: int | str, request_id: str | None, is_frame: bool = False
+) -> _Head | None:
     """Reads the `length` bytes of JSON at `start`, or gives None until they have all come."""
     try:
         if (end := start + int(length)) > len(data):
             return None
         document = _parse(data[start:end])
-        if "error" in document:
+        if is_frame and "error" in document:
             statuses = document["odla_status"], document["infini_status"], document["http_code"]
             raise reported_error(*statuses, document["error"], document["request_id"])
-        return _Head(*_described_by(document, request_id), document.get("final", False), end)
+        return _Head(*_described_by(document, request_id), not is_frame or document["final"], end)
     except _MALFORMED as failure:
         raise Cause.INTERNAL.error(f"the reply is malformed ({type(failure).__name__}: {failure!s:.200})") from None
 
