@@ -241,6 +241,8 @@ def following(pier, schema):
 COSTLY_SCHEMAS = {
     "references": (references(2000), "too deeply"),
     "constant": ({"enum": [-(2**63)]}, "out of range"),
+    "object": ({"const": {"minimum": -(2**63)}}, "out of range"),
+    "property": ({"properties": {"minimum": {"const": -(2**63) + 1}}}, "out of range"),
     "range": ({"type": "integer", "minimum": -1e19, "maximum": -1e19}, "out of range"),
     "slow": ({"allOf": [{"type": "string", "pattern": f"a{at}"} for at in range(900)]}, "over 1 s|too large"),
     "pattern": ({"items": {"type": "string", "pattern": "a?" * 2049}}, "4098 characters"),
